@@ -1,0 +1,167 @@
+"""`get_model`: from a model's description to this rank's stages and their placement table."""
+
+import fnmatch
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from runner.config.errors import InputError
+from runner.config.request import suggest
+from runner.config.schema import Config
+from runner.models.providers import Provider, provider_of
+from runner.parallel.data_parallel import DataParallel, data_parallel
+from runner.parallel.dropout import Dropout
+from runner.parallel.initial import key_of
+from runner.parallel.mesh import Mesh
+from runner.parallel.model import Model
+from runner.parallel.partition import partition
+from runner.parallel.placement import Shard, place, placement_of
+from runner.parallel.precision import DTYPES
+from runner.parallel.stage import Stage
+
+Layers = Mapping[str, nn.Module]
+
+
+def get_model(
+    config: Config,
+    mesh: Mesh,
+    provider: Provider | None = None,
+    *,
+    wrap_with_ddp: bool = True,
+    initialize: bool = True,
+) -> Model:
+    """Build this rank's stages. On the meta device it takes no memory and no communication.
+
+    Every rank describes the whole model, which costs no memory, and allocates only its own part.
+    Pass `initialize=False` if every weight is about to be loaded.
+    """
+    with torch.random.fork_rng(devices=[]):  # for plain PyTorch modules, which fill themselves
+        torch.default_generator.manual_seed(config.seed)
+        layers = (provider or provider_of(config.model))(config.model, mesh)
+    cuts = [{name: layers[name] for name in names} for names in partition(layers, mesh.layout)]
+    names = _global_names(layers)
+    _freeze(layers, names, config.train.freeze)
+    users: dict[str, list[int]] = {}  # the stages that use each tensor
+    for index, cut in enumerate(cuts):
+        for name in dict.fromkeys(names[tensor] for _, tensor in _tensors(cut)):
+            users.setdefault(name, []).append(index)
+    tied = {
+        name: mesh.across_stages({index % mesh.pp.size for index in stages})
+        for name, stages in users.items()
+        if len(stages) > 1
+    }
+
+    engine = data_parallel(config.ddp, mesh) if wrap_with_ddp else DataParallel(config.ddp, mesh)
+    stages, shards = [], []
+    for index in range(mesh.pp.rank, len(cuts), mesh.pp.size):
+        cut = cuts[index]
+        _key_dropout(cut, config.seed)
+        paths = {names[tensor]: path for path, tensor in _tensors(cut)}
+        _take_own_copies(cut, {tensor for _, tensor in _tensors(cut) if names[tensor] in tied})
+        described = dict(_tensors(cut))
+        held = {
+            name: (placement_of(described[path]), *engine.holding(described[path]))
+            for name, path in paths.items()
+        }
+        stage = Stage(
+            cut,
+            last=index == len(cuts) - 1,
+            seed=config.seed,
+            dtype=DTYPES[config.precision.name],
+            recompute=config.train.recompute,
+        )
+        stages.append(engine.wrap(stage, lambda module: _allocate(module, mesh.device)))
+        allocated = dict(_tensors(cut))
+        for name, (placement, box, replicas) in held.items():
+            first_copy = users[name][0] == index and (placement.split or mesh.tp.rank == 0)
+            shards.append(Shard(name, placement, allocated[paths[name]], box, replicas, first_copy))
+
+    if initialize and mesh.device.type != "meta":
+        _initialize(shards, config.seed)
+    if config.optim.zero and wrap_with_ddp:
+        _assign_owners(shards)
+    ties = [
+        (copies, group)
+        for name, group in tied.items()
+        if (copies := [shard for shard in shards if shard.name == name and shard.trainable])
+    ]
+    modules = (module for layer in layers.values() for module in layer.modules())
+    statistics = sorted({name for module in modules for name in getattr(module, "statistics", ())})
+    return Model(stages, mesh, shards, ties, engine, statistics)
+
+
+def _tensors(layers: Layers) -> Iterator[tuple[str, Tensor]]:
+    """The parameters and persistent buffers of `layers`, under each path that leads to them."""
+    for name, layer in layers.items():
+        yield from layer.state_dict(prefix=f"{name}.", keep_vars=True).items()
+
+
+def _global_names(layers: Layers) -> dict[Tensor, str]:
+    """A tensor that several layers share is named after its first use."""
+    return {tensor: path for path, tensor in reversed(list(_tensors(layers)))}
+
+
+def _freeze(layers: Layers, names: Mapping[Tensor, str], globs: Iterable[str]) -> None:
+    tensors = dict(_tensors(layers))
+    for glob in globs:
+        matches = [path for path in tensors if fnmatch.fnmatchcase(path, glob)]
+        if not matches:
+            examples = ", ".join(list(tensors)[:4])
+            hint = suggest(glob, tensors) or f"; names look like {examples}"
+            raise InputError(f"train.freeze: {glob} matches no parameter{hint}")
+        for path in matches:
+            tensors[path].requires_grad_(False)
+    if globs and not any(tensor.requires_grad for tensor in names):
+        raise InputError("train.freeze matches every parameter, which leaves nothing to train")
+
+
+def _key_dropout(layers: Layers, seed: int) -> None:
+    for name, layer in layers.items():
+        for site, module in layer.named_modules(prefix=name):
+            if isinstance(module, Dropout):
+                module.key.fill_(key_of(seed, site))
+
+
+def _take_own_copies(layers: Layers, shared: set[Tensor]) -> None:
+    """Give a stage its own copy of each parameter that it shares, even on the same rank."""
+    copies = {p: nn.Parameter(p.detach().clone(), p.requires_grad) for p in shared}
+    for module in (module for layer in layers.values() for module in layer.modules()):
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if parameter in copies:
+                place(copies[parameter], placement_of(parameter))
+                module.register_parameter(name, copies[parameter])
+
+
+def _allocate(module: nn.Module, device: torch.device) -> None:
+    """Move `module` to `device`. Its parameters keep their identity, and so their ties."""
+    for parameter in module.parameters():
+        if parameter.device != device:
+            data = (
+                torch.empty_like(parameter, device=device)
+                if parameter.is_meta
+                else parameter.to(device)
+            )
+            allocated = nn.Parameter(data.detach(), parameter.requires_grad)
+            place(allocated, placement_of(parameter))
+            torch.utils.swap_tensors(parameter, allocated)
+    for owner in module.modules():
+        for name, buffer in owner.named_buffers(recurse=False):
+            setattr(owner, name, buffer.to(device))
+
+
+def _initialize(shards: Iterable[Shard], seed: int) -> None:
+    for shard in shards:
+        if (initial := shard.placement.initial) is not None:
+            initial.fill(shard.value, shard.box, shard.placement.shape, key_of(seed, shard.name))
+
+
+def _assign_owners(shards: Iterable[Shard]) -> None:
+    """ZeRO: from the largest parameter down, the replica with the least so far takes the next."""
+    load: Counter[tuple[tuple[int, ...], int]] = Counter()
+    shared = [shard for shard in shards if shard.trainable and shard.replicas.size > 1]
+    for shard in sorted(shared, key=lambda shard: -shard.value.numel()):
+        ranks = shard.replicas.ranks
+        shard.owner = min((load[ranks, replica], replica) for replica in range(len(ranks)))[1]
+        load[ranks, shard.owner] += shard.value.numel()

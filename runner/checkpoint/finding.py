@@ -1,0 +1,80 @@
+"""Finding the newest checkpoint that is whole."""
+
+import itertools
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner.checkpoint import names
+from runner.checkpoint.manifest import MANIFEST, TOKENIZER, DamagedError, Manifest
+from runner.config.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    manifest: Manifest
+
+
+def has_checkpoints(run_dir: str) -> bool:
+    """Whether the run ever saved. If so it must never start over, even if nothing is left."""
+    checkpoints = names.checkpoints_of(run_dir)
+    return bool(names.saved_steps(checkpoints)) or (checkpoints / names.TRACKER).exists()
+
+
+def candidates(path: str | Path) -> list[Path]:
+    """The checkpoints that `path` may mean, best first: it is one, or holds some, or is a run."""
+    path = Path(path).expanduser()
+    if (path / MANIFEST).exists() or (
+        path.name.startswith("iter_") and any(path.glob("mp_rank_*"))
+    ):
+        return [path]
+    if names.checkpoints_of(path).is_dir():
+        path = names.checkpoints_of(path)
+    folders = [names.get_checkpoint_name(path, step) for step in names.saved_steps(path)]
+    return folders + list(path.glob(names.RELEASE))
+
+
+def peek(key: str, path: str) -> Checkpoint:
+    """The newest checkpoint whose manifest and tokenizer are whole. Its tensors aren't checked."""
+
+    def check(folder: Path) -> Manifest:
+        manifest = Manifest.read(folder)
+        small = {name: file for name, file in manifest.files.items() if name.startswith(TOKENIZER)}
+        manifest.model_copy(update={"files": small}).check_files(folder)
+        return manifest
+
+    return newest_whole(key, path, check)[0]
+
+
+def newest_whole(
+    key: str, path: str, check: Callable[[Path], Manifest]
+) -> tuple[Checkpoint, dict[Path, str]]:
+    """The first checkpoint of `path` to pass `check`, and what is wrong with those before it."""
+    if not Path(path).expanduser().is_dir():
+        raise InputError(f"{key}={path}: there is no such folder")
+    damaged: dict[Path, str] = {}
+    for folder in candidates(path):
+        try:
+            return Checkpoint(folder, check(folder)), damaged
+        except DamagedError as error:
+            damaged[folder] = str(error)
+    if any(next(folder.glob("*/model_optim_rng.pt"), None) for folder in damaged):
+        raise InputError(f"{key}={path} holds Megatron-LM's own checkpoints, which can't be loaded")
+    mend = "restore one from a copy, or start again in a new run_dir"
+    if not damaged:
+        mend = mend if key == "run_dir" else "give a run's folder, or one checkpoint's"
+        raise InputError(f"{key}={path} holds no checkpoint; {mend}")
+    reasons = "".join(f"\n  {folder.name}: {reason}" for folder, reason in damaged.items())
+    raise InputError(f"{key}={path} holds no usable checkpoint; {mend}{reasons}")
+
+
+def set_aside(folder: Path) -> None:
+    """Rename a damaged checkpoint, so that it is out of the way but can still be looked at."""
+    spare = (folder.with_name(f"damaged_{n}_{folder.name}") for n in itertools.count(1))
+    target = next(path for path in spare if not path.exists())
+    folder.rename(target)
+    log.warning("%s is set aside as %s", folder.name, target)

@@ -1,0 +1,37 @@
+"""Where checkpoints live. The names are Megatron-LM's."""
+
+import re
+from pathlib import Path
+
+from runner.config.schema import ParallelConfig
+
+TRACKER = "latest_checkpointed_iteration.txt"
+RELEASE = "release"
+UNFINISHED = ".unfinished"  # the suffix of a checkpoint that is being written or removed
+
+
+def checkpoints_of(run_dir: str | Path) -> Path:
+    return Path(run_dir).expanduser() / "checkpoints"
+
+
+def get_checkpoint_name(
+    checkpoints: Path, step: int | None, layout: ParallelConfig | None = None, rank: int = 0
+) -> Path:
+    """The checkpoint of `step` (None for a release) or, given a `layout`, `rank`'s folder in it."""
+    folder = checkpoints / (RELEASE if step is None else f"iter_{step:07d}")
+    if layout is None:
+        return folder
+    pp_rank, dp_rank, tp_rank = (
+        rank // (layout.tp * layout.dp),
+        rank // layout.tp % layout.dp,
+        rank % layout.tp,
+    )
+    stage = f"_{pp_rank:03d}" if layout.pp > 1 else ""
+    replica = f"_dp_rank_{dp_rank:04d}" if dp_rank else ""
+    return folder / f"mp_rank_{tp_rank:02d}{stage}{replica}"
+
+
+def saved_steps(checkpoints: Path) -> list[int]:
+    """The steps that have a checkpoint, newest first."""
+    names = (re.fullmatch(r"iter_(\d{7,})", path.name) for path in checkpoints.glob("iter_*"))
+    return sorted((int(name[1]) for name in names if name), reverse=True)

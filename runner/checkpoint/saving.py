@@ -1,0 +1,142 @@
+"""Saving, in an order that a crash at any moment leaves either whole or invisible."""
+
+import logging
+import shutil
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from runner.checkpoint import names
+from runner.checkpoint.manifest import TOKENIZER, DamagedError, File, Manifest
+from runner.checkpoint.tensors import Part, write_parts
+from runner.config.errors import RunError
+from runner.config.files import sync, write_atomically
+from runner.config.schema import CheckpointConfig
+from runner.data.tokenizer import Tokenizer
+from runner.parallel.mesh import Mesh
+
+log = logging.getLogger(__name__)
+
+
+class Saver:
+    """Writes checkpoints into one folder, one at a time. All ranks call each method together."""
+
+    def __init__(
+        self, checkpoints: Path, config: CheckpointConfig, tokenizer: Tokenizer, mesh: Mesh
+    ) -> None:
+        self.checkpoints, self.config, self.tokenizer, self.mesh = (
+            checkpoints,
+            config,
+            tokenizer,
+            mesh,
+        )
+        self.group = mesh.side_channel()
+        self._thread: threading.Thread | None = None
+        self._failure: Exception | None = None
+        if mesh.rank == 0:
+            checkpoints.mkdir(parents=True, exist_ok=True)
+            for leftover in checkpoints.glob(f".*{names.UNFINISHED}"):
+                shutil.rmtree(leftover, ignore_errors=True)
+        self.group.gather_objects(None)
+
+    def save(
+        self,
+        parts: Mapping[str, Part],
+        manifest: Manifest,
+        *,
+        prune: bool = True,
+        before_commit: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Save, or with `checkpoint.background` save a copy while training goes on."""
+        self.wait()
+        if self.config.background:
+            parts = {k: replace(p, values=p.values.to("cpu", copy=True)) for k, p in parts.items()}
+
+        def work() -> None:
+            try:
+                self._write(parts, manifest, before_commit)
+                if prune and self.mesh.rank == 0:
+                    self._prune()
+            except Exception as error:
+                self._failure = error
+
+        self._thread = threading.Thread(target=work, name="checkpoint", daemon=True)
+        self._thread.start()
+        if not self.config.background:
+            self.wait()
+
+    def wait(self) -> None:
+        """Return once the last save is on the disk."""
+        if self._thread is not None:
+            self._thread.join()
+        self.raise_failure()
+
+    def raise_failure(self) -> None:
+        failure, self._failure = self._failure, None
+        if isinstance(failure, OSError):
+            raise RunError(
+                f"saving to {self.checkpoints} failed: {failure}. The earlier checkpoints are "
+                "intact, and the same command resumes from the newest"
+            ) from failure
+        if failure is not None:
+            raise failure
+
+    def _write(
+        self, parts: Mapping[str, Part], manifest: Manifest, before_commit: Callable[[], None]
+    ) -> None:
+        step = None if manifest.release else manifest.step
+        mine = names.get_checkpoint_name(self.checkpoints, step, self.mesh.layout, self.mesh.rank)
+        final, draft = mine.parent, _unfinished(mine.parent)
+        try:
+            index = write_parts(parts, draft, mine.name, self.group)
+            listings = self.group.gather_objects(_seal(draft, draft / mine.name))
+            if self.mesh.rank == 0:
+                self.tokenizer.save(draft / TOKENIZER)
+                listings.append(_seal(draft, draft / TOKENIZER))
+                files = {name: file for listing in listings for name, file in listing.items()}
+                before_commit()
+                manifest.model_copy(update={"files": files, "tensors": index}).write(draft)
+                draft.rename(final)
+                point_tracker_at(self.checkpoints, step)
+                log.info("saved %s", final)
+        except OSError:
+            shutil.rmtree(draft, ignore_errors=True)  # a full disk gets its room back
+            raise
+
+    def _prune(self) -> None:
+        """Runs only after a whole checkpoint was added, so the only good one is never removed."""
+        for step in (
+            names.saved_steps(self.checkpoints)[self.config.keep :] if self.config.keep else ()
+        ):
+            folder = names.get_checkpoint_name(self.checkpoints, step)
+            if not is_milestone(self.config, step) and not _is_pinned(folder):
+                shutil.rmtree(folder.rename(_unfinished(folder)), ignore_errors=True)
+
+
+def is_milestone(config: CheckpointConfig, step: int) -> bool:
+    return config.keep_every is not None and step % config.keep_every == 0
+
+
+def point_tracker_at(checkpoints: Path, step: int | None) -> None:
+    write_atomically(checkpoints / names.TRACKER, names.RELEASE if step is None else str(step))
+
+
+def _unfinished(folder: Path) -> Path:
+    # Hidden, so that a pattern such as `iter_*` only ever finds whole checkpoints.
+    return folder.with_name(f".{folder.name}{names.UNFINISHED}")
+
+
+def _is_pinned(folder: Path) -> bool:
+    try:
+        return Manifest.read(folder).pinned
+    except DamagedError:
+        return True  # what is damaged is for the user to look at
+
+
+def _seal(checkpoint: Path, folder: Path) -> dict[str, File]:
+    """Sync the files of `folder`, if there is one, and measure them."""
+    files = sorted(folder.glob("*"))
+    for path in [*files, folder] if files else []:
+        sync(path)
+    return {path.relative_to(checkpoint).as_posix(): File.measure(path) for path in files}

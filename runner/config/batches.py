@@ -1,0 +1,72 @@
+"""Batch sizes and the length of a run, as functions of the samples consumed."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from runner.config.schema import Config, TrainConfig
+
+# Few enough for a CPU's caches to matter, and enough for its matrix products to run at full speed.
+AUTO_MICRO_BATCH_TOKENS = 1024
+
+
+def batch_sizes(train: TrainConfig) -> range:
+    """Every global batch size of the run, smallest first."""
+    start, increment, _ = train.rampup or (train.global_batch, 1, 0)
+    return range(start, train.global_batch + 1, increment)
+
+
+def batch_size(train: TrainConfig, consumed: int) -> int:
+    """The size of the global batch that follows `consumed` samples."""
+    if train.rampup is None or consumed >= train.rampup[2]:
+        return train.global_batch
+    sizes = batch_sizes(train)
+    return sizes[consumed * (len(sizes) - 1) // train.rampup[2]]
+
+
+def batch_ranges(train: TrainConfig, consumed: int) -> Iterator[range]:
+    """The positions of each global batch's samples from `consumed` on, without end."""
+    while True:
+        batch = range(consumed, consumed + batch_size(train, consumed))
+        yield batch
+        consumed = batch.stop
+
+
+def samples_after(train: TrainConfig, steps: int, consumed: int = 0) -> int:
+    """The samples consumed after `steps` more steps."""
+    while steps > 0 and (size := batch_size(train, consumed)) < train.global_batch:
+        consumed, steps = consumed + size, steps - 1
+    return consumed + max(steps, 0) * train.global_batch
+
+
+def last_step(train: TrainConfig, step: int = 0, consumed: int = 0) -> int:
+    """The number of the run's last step, seen from `step` with `consumed` samples behind it."""
+    if train.samples is None:
+        assert train.steps is not None
+        return train.steps
+    while consumed < train.samples and (size := batch_size(train, consumed)) < train.global_batch:
+        consumed, step = consumed + size, step + 1
+    return step + max(0, -(-(train.samples - consumed) // train.global_batch))
+
+
+def micro_batch(config: Config) -> int:
+    """`train.micro_batch`, or a modest size that divides every batch and keeps a pipeline fed."""
+    if config.train.micro_batch is not None:
+        return config.train.micro_batch
+    per_rank = math.gcd(*batch_sizes(config.train)) // config.parallel.dp
+    to_fill_pipeline = 1 if config.parallel.pp == 1 else 2 * config.parallel.pp
+    limit = min(
+        AUTO_MICRO_BATCH_TOKENS // config.data.seq_len,
+        config.train.global_batch // config.parallel.dp // to_fill_pipeline,
+    )
+    return max((size for size in range(1, limit + 1) if per_rank % size == 0), default=1)
+
+
+@dataclass
+class Progress:
+    """How far a run is. The batch size, the rate and the place in the data follow from this."""
+
+    step: int = 0
+    samples: int = 0
+    tokens: int = 0
+    valid_samples: int = 0

@@ -1,0 +1,38 @@
+"""The ways a command ends early. Each is shown as one message, without a traceback."""
+
+import signal
+
+
+class CommandError(Exception):
+    """An expected end, with the exit status that goes with it."""
+
+    status = 1
+
+
+class InputError(CommandError):
+    """Bad config or input. The message names the key or file, and the mend."""
+
+    status = 2
+
+    @classmethod
+    def listing(cls, problems: list[str]) -> "InputError":
+        """One error for all of `problems`."""
+        if len(problems) == 1:
+            return cls(problems[0])
+        return cls("\n  - ".join([f"{len(problems)} problems:", *problems]))
+
+
+class RunError(CommandError):
+    """A failure while running."""
+
+
+class SignalledError(CommandError):
+    """A signal stopped the work. The status is 128 plus its number, as in a shell."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(number)
+        self.signal = signal.Signals(number)
+        self.status = 128 + number
+
+    def __str__(self) -> str:
+        return f"stopped by {self.signal.name}"

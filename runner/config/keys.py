@@ -1,0 +1,45 @@
+"""Reading and changing a config by dotted keys such as `parallel.tp`."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from runner.config.schema import Config
+
+# These hold a user's own names, so each counts as one value.
+OPEN_KEYS = ("data.valid", "model.options", "launcher.sbatch")
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The leaves of a nested config, by dotted key."""
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, Mapping) and key not in OPEN_KEYS:
+            flat |= flatten(value, f"{key}.")
+        else:
+            flat[key] = value
+    return flat
+
+
+def values(config: Config) -> dict[str, Any]:
+    """Every key of `config` with its value as JSON would hold it."""
+    return flatten(json.loads(config.model_dump_json()))
+
+
+def replace(config: Config, changes: Mapping[str, Any]) -> Config:
+    """A validated copy of `config` with the dotted keys of `changes` set."""
+    tree = config.model_dump()
+    for key, value in changes.items():
+        *parents, name = key.split(".")
+        section = tree
+        for parent in parents:
+            section = section[parent]
+        section[name] = value
+    return Config.model_validate(tree)
+
+
+def spell(key: str, value: object) -> str:
+    """`key=value` as it would be typed."""
+    text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+    return f"{key}={text}"

@@ -1,0 +1,59 @@
+"""A user's own code, named in config as `path/to/file.py:name` or `package.module:name`."""
+
+import hashlib
+import importlib
+import importlib.util
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from runner.config.errors import InputError
+
+
+def reference_problems(key: str, reference: str | None, others: str = "") -> Iterator[str]:
+    """What can be seen to be wrong with `reference` without running it."""
+    if reference is None:
+        return
+    source, _, name = reference.rpartition(":")
+    if not source or not name:
+        yield f"{key}={reference}: it should be {others}file.py:name or module:name"
+    elif source.endswith(".py") and not Path(source).expanduser().is_file():
+        yield f"{key}={reference}: there is no file {source}"
+
+
+def load_reference(key: str, reference: str) -> Any:
+    """The object that `reference` names."""
+    source, _, name = reference.rpartition(":")
+    try:
+        if source.endswith(".py"):
+            module = _import_file(Path(source).expanduser().resolve())
+        else:
+            module = importlib.import_module(source)
+    except (ImportError, SyntaxError) as error:
+        raise InputError(f"{key}={reference}: {error}") from error
+    if not hasattr(module, name):
+        raise InputError(f"{key}={reference}: {source} defines no {name}")
+    return getattr(module, name)
+
+
+def _import_file(path: Path) -> ModuleType:
+    # A name of our own, so that a user's `model.py` or `data.py` can't displace another module.
+    name = f"lockstep_user_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None and spec.loader is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def is_reference(value: object) -> bool:
+    """Whether a config value names code."""
+    return isinstance(value, str) and re.fullmatch(r"(.+\.py|[\w.]+):\w+", value, re.S) is not None

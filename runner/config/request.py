@@ -1,0 +1,95 @@
+"""From the tree that Hydra composed to a typed request."""
+
+import copy
+import difflib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+
+from runner.config import keys
+from runner.config.schema import Config
+
+DEFAULT_STEPS = 1000
+
+
+@dataclass(frozen=True)
+class Request:
+    """A config, and which of its keys the user typed: those outrank presets and checkpoints."""
+
+    config: Config
+    typed: frozenset[str] = frozenset()
+
+    def was_typed(self, key: str) -> bool:
+        """Whether `key` was typed, or a key inside it."""
+        return any(typed == key or typed.startswith(f"{key}.") for typed in self.typed)
+
+    def replace(self, changes: Mapping[str, Any]) -> "Request":
+        return Request(keys.replace(self.config, changes), self.typed)
+
+
+def parse(tree: Mapping[str, Any], overrides: Iterable[str]) -> tuple[Request, dict[str, str]]:
+    """Type `tree`. Returns what is wrong with single keys too, by key.
+
+    A bad key falls back to its default, so that the checks between keys can still run and the
+    user gets all problems in one message.
+    """
+    typed = frozenset(item.partition("=")[0].lstrip("+~") for item in overrides)
+    tree = copy.deepcopy(dict(tree))
+    problems: dict[str, str] = {}
+    try:
+        config = Config.model_validate(tree)
+    except ValidationError as error:
+        known = list(keys.values(Config()))
+        for detail in error.errors():
+            key, value = _remove(tree, detail["loc"])
+            if detail["type"] == "extra_forbidden":
+                key = next(iter(keys.flatten({key: value})), key)
+                problems[key] = f"{key} is not a key{suggest(key, known)}"
+            elif key:
+                problems[key] = f"{keys.spell(key, value)}: {_reason(detail)}"
+        config = Config.model_validate(tree)
+    return _settle_length(Request(config, typed)), problems
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The end of a sentence that offers the choices nearest to `word`, if any is near."""
+    choices = list(choices)
+    same_ending = [choice for choice in choices if choice.endswith(f".{word.split('.')[-1]}")]
+    near = difflib.get_close_matches(word, choices, n=1, cutoff=0.7) + same_ending
+    return f"; did you mean {' or '.join(dict.fromkeys(near))}?" if near else ""
+
+
+def _remove(tree: dict[str, Any], location: tuple[int | str, ...]) -> tuple[str, Any]:
+    """Take out the key that an error is about. Returns no key if an earlier error took it."""
+    path: list[str] = []
+    for name in map(str, location):
+        if name not in tree:
+            break
+        path.append(name)
+        last = len(path) == len(location) or ".".join(path) in keys.OPEN_KEYS
+        if last or not isinstance(tree[name], dict) or location[len(path)] not in tree[name]:
+            if last or not isinstance(tree[name], dict) or len(path) > 1:
+                return ".".join(path), tree.pop(name)
+            break
+        tree = tree[name]
+    return "", None
+
+
+def _reason(detail: Mapping[str, Any]) -> str:
+    if detail["type"] in ("missing", "too_long"):
+        return "the list has too few values" if detail["type"] == "missing" else "too many values"
+    message: str = detail["msg"].replace("valid tuple", "list, in square brackets")
+    return message.replace("Input should", "it should").replace("valid ", "")
+
+
+def _settle_length(request: Request) -> Request:
+    """A run has one length, and the typed one replaces a preset's."""
+    train = request.config.train
+    if train.steps is None and train.samples is None:
+        return request.replace({"train.steps": DEFAULT_STEPS})
+    lengths = {"train.steps", "train.samples"}
+    if train.steps and train.samples and len(preset := lengths - request.typed) == 1:
+        return request.replace({preset.pop(): None})
+    return request

@@ -1,0 +1,78 @@
+"""Checks between keys. Each yields sentences that name the keys and the nearest legal values."""
+
+from collections.abc import Iterator
+
+from runner.config.batches import batch_sizes
+from runner.config.nearest import nearest_divisors, nearest_multiples
+from runner.config.references import reference_problems
+from runner.config.schema import Config
+
+
+def layout_problems(config: Config) -> Iterator[str]:
+    parallel, seq_len = config.parallel, config.data.seq_len
+    if parallel.dp % parallel.ep:
+        yield (
+            f"parallel.ep={parallel.ep} must divide parallel.dp={parallel.dp}; try "
+            f"{nearest_divisors('parallel.ep', parallel.ep, parallel.dp)}, or "
+            f"{nearest_multiples('parallel.dp', parallel.dp, parallel.ep)}"
+        )
+    if parallel.sequence_parallel and seq_len % parallel.tp:
+        yield (
+            f"parallel.sequence_parallel cuts data.seq_len={seq_len} into parallel.tp="
+            f"{parallel.tp} equal parts; "
+            f"try {nearest_multiples('data.seq_len', seq_len, parallel.tp)}"
+        )
+
+
+def batch_problems(config: Config) -> Iterator[str]:
+    train, dp = config.train, config.parallel.dp
+    unit = (train.micro_batch or 1) * dp
+    parts = f"parallel.dp={dp}"
+    if train.micro_batch:
+        parts = f"train.micro_batch={train.micro_batch} × {parts}"
+    if train.global_batch % unit:
+        mends = [nearest_multiples("train.global_batch", train.global_batch, unit)]
+        if train.global_batch % dp:
+            mends.append(nearest_divisors("parallel.dp", dp, train.global_batch))
+        elif train.micro_batch:
+            per_rank = train.global_batch // dp
+            mends.append(nearest_divisors("train.micro_batch", train.micro_batch, per_rank))
+        yield (
+            f"train.global_batch={train.global_batch} doesn't divide by {parts}; "
+            f"try {', or '.join(mends)}"
+        )
+    elif train.rampup:
+        start, increment, _ = train.rampup
+        if train.global_batch not in (sizes := batch_sizes(train)):
+            yield (
+                f"train.rampup: going up from {start} by {increment} never lands on "
+                f"train.global_batch={train.global_batch}; try a start and an increment of {unit}"
+            )
+        elif odd := [size for size in sizes if size % unit]:
+            yield (
+                f"train.rampup passes through a batch of {odd[0]}, which doesn't divide by "
+                f"{parts}; make the start and the increment multiples of {unit}"
+            )
+
+
+def training_problems(config: Config) -> Iterator[str]:
+    train, optim, checkpoint = config.train, config.optim, config.checkpoint
+    if train.steps and train.samples:
+        yield "train.steps and train.samples both give the length of the run; set only one"
+    if not config.data.split[0]:
+        yield "data.split leaves nothing to train on; make its first share more than zero"
+    if optim.name not in ("adamw", "sgd"):
+        yield from reference_problems("optim.name", optim.name, "adamw, sgd or ")
+    if (
+        (min_lr := config.schedule.min_lr)
+        and min_lr > optim.lr
+        and config.schedule.name != "constant"
+    ):
+        yield f"schedule.min_lr={min_lr} is above optim.lr={optim.lr}; lower it"
+    if (scale := config.precision.loss_scale).dynamic and scale.initial < scale.min:
+        yield (
+            f"precision.loss_scale.initial={scale.initial:g} is below "
+            f"precision.loss_scale.min={scale.min:g}; raise it"
+        )
+    if checkpoint.load and checkpoint.branch:
+        yield "checkpoint.load and checkpoint.branch both say where to start; set only one"

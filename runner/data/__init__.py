@@ -1,0 +1,1 @@
+"""From text to tokens, samples and batches. Nothing here imports torch."""

@@ -1,0 +1,112 @@
+"""Iterators over one data-parallel rank's share of each batch, from consumed-sample counts."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runner.config import batches
+from runner.config.batches import Progress
+from runner.config.schema import Config
+from runner.data.corpus import Corpus
+from runner.data.datasets import IGNORE, Dataset, Datasets, SampleCounts, Shuffled, build_datasets
+
+Samples = dict[str, NDArray[Any]]  # stacked, with their `sample_ids`
+
+FIXED_ORDER_SEED = 0
+
+
+class Share(NamedTuple):
+    """Which data-parallel rank reads, and of how many."""
+
+    rank: int = 0
+    size: int = 1
+
+    def of(self, positions: range) -> range:
+        each = len(positions) // self.size
+        return positions[self.rank * each : (self.rank + 1) * each]
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The samples of one evaluation. It can be read again, as the EMA's score needs."""
+
+    dataset: Dataset
+    positions: range
+    batch_size: int
+    unit: int  # micro-batch × dp, to which the last batch is filled up with unlabelled samples
+    share: Share
+
+    def __iter__(self) -> Iterator[Samples]:
+        for start in self.positions[:: self.batch_size]:
+            size = min(self.batch_size, -(-(self.positions.stop - start) // self.unit) * self.unit)
+            samples = collate(self.dataset, self.share.of(range(start, start + size)))
+            samples["labels"][samples["sample_ids"] >= self.positions.stop] = IGNORE
+            yield samples
+
+
+class DataIterators(NamedTuple):
+    train: Iterator[Samples]
+    valid: Iterator[dict[str, HeldOut]]  # for each validation, the sets by their metrics' prefix
+    test: HeldOut | None
+
+
+def build_train_valid_test_data_iterators(
+    config: Config, corpus: Corpus, consumed: Progress, share: Share
+) -> DataIterators:
+    """Iterators that go on from the `consumed` samples, whatever layout consumed them."""
+    datasets = build_datasets(config, corpus, sample_counts(config, consumed))
+    train = (
+        collate(datasets.train, share.of(positions))
+        for positions in batches.batch_ranges(config.train, consumed.samples)
+        if datasets.train is not None
+    )
+    valid = _validations(config, datasets, consumed.valid_samples, share)
+    return DataIterators(
+        train, valid, held_out(config, datasets.test, share) if datasets.test else None
+    )
+
+
+def sample_counts(config: Config, consumed: Progress) -> SampleCounts:
+    last = batches.last_step(config.train, consumed.step, consumed.samples)
+    train = batches.samples_after(config.train, last - consumed.step, consumed.samples)
+    each = (config.eval.batches or 0) * config.train.global_batch
+    validations = 1 if config.eval.fixed else last // (config.eval.every or last) + 1
+    return SampleCounts(train, each * validations, each)
+
+
+def held_out(
+    config: Config, dataset: Dataset, share: Share, consumed: int | None = None
+) -> HeldOut:
+    """`eval.batches` of `dataset`: always the same samples, or those after `consumed`."""
+    size = config.train.global_batch
+    count = min(len(dataset), (config.eval.batches or len(dataset)) * size)
+    seed, start = (FIXED_ORDER_SEED, 0) if consumed is None else (config.data_seed, consumed)
+    order = Shuffled(dataset, seed, start + count)
+    return HeldOut(
+        order, range(start, start + count), size, batches.micro_batch(config) * share.size, share
+    )
+
+
+def collate(dataset: Dataset, indices: Sequence[int]) -> Samples:
+    samples = [dataset[index % len(dataset)] for index in indices]
+    stacked = {name: np.stack([sample[name] for sample in samples]) for name in samples[0]}
+    return stacked | {"sample_ids": np.array(indices, dtype=np.int64)}
+
+
+def _validations(
+    config: Config, datasets: Datasets, consumed: int, share: Share
+) -> Iterator[dict[str, HeldOut]]:
+    named = {
+        f"valid/{name}": held_out(config, part, share) for name, part in datasets.named.items()
+    }
+    if datasets.valid is None:
+        yield from itertools.repeat(named)
+        return
+    while True:
+        valid = held_out(config, datasets.valid, share, None if config.eval.fixed else consumed)
+        yield {"valid": valid, **named}
+        consumed += len(valid.positions)

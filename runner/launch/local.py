@@ -1,0 +1,113 @@
+"""Starting a layout's ranks on this machine, and watching over them."""
+
+import multiprocessing
+import multiprocessing.forkserver
+import os
+import pickle
+import signal
+import tempfile
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any, TypeVar
+
+from runner.config.errors import RunError, SignalledError
+from runner.config.schema import Config
+from runner.launch.seat import Seat
+from runner.launch.signals import STOP_SIGNALS, STOPPING, handling
+from runner.launch.worker import Report, Surroundings, work_as_rank
+
+T = TypeVar("T")
+
+# Imported once by the fork server, instead of once by each rank. The server itself computes
+# nothing, because a process that has run PyTorch's threads hangs when it is forked.
+PRELOAD = ["runner.launch.rank", "runner.training.loop", "runner.assembly", "torch._dynamo"]
+# After one rank fails, the others have this long to close their files.
+GRACE_S = 3
+
+
+def warm_up() -> None:
+    """Start the fork server, whose imports then run alongside the caller's."""
+    multiprocessing.set_forkserver_preload(PRELOAD)
+    multiprocessing.forkserver.ensure_running()
+
+
+def run_processes(work: Callable[[Any], T], config: Config) -> T:
+    """Run `work` in a process for each rank. Gives rank 0's result, or the first failure."""
+    warm_up()
+    context, size = multiprocessing.get_context("forkserver"), config.parallel.world_size
+    ranks: dict[Connection, BaseProcess] = {}
+    pickled = pickle.dumps(work)
+    with tempfile.TemporaryDirectory(prefix="lockstep-") as meeting_place:
+        try:
+            for rank in range(size):
+                ours, theirs = context.Pipe(duplex=False)
+                seat = Seat(rank, size, rank, size, f"file://{meeting_place}/store")
+                process = context.Process(
+                    target=work_as_rank,
+                    args=(pickled, config, seat, Surroundings(), theirs),
+                    name=f"rank {rank}",
+                )
+                process.start()
+                theirs.close()
+                ranks[ours] = process
+            result: T = _supervise(ranks)
+            return result
+        finally:
+            for connection, started in ranks.items():
+                started.kill()
+                started.join()
+                connection.close()
+
+
+def _supervise(ranks: dict[Connection, BaseProcess]) -> Any:
+    received: list[int] = []
+
+    def forward(number: int) -> None:
+        if number == signal.SIGINT:
+            if number in received:
+                raise KeyboardInterrupt
+            os.write(2, STOPPING)
+        received.append(number)
+        for process in ranks.values():
+            process.terminate()
+
+    reports: dict[Connection, Report] = {}
+    deadline = float("inf")
+    with handling(STOP_SIGNALS, forward):
+        while len(reports) < len(ranks) and time.monotonic() < deadline:
+            for connection in wait([c for c in ranks if c not in reports], timeout=0.2):
+                assert isinstance(connection, Connection)
+                report = reports[connection] = _last_word(connection, ranks[connection], received)
+                if report.error is not None and (
+                    report.time == 0 or not isinstance(report.error, SignalledError)
+                ):
+                    deadline = min(deadline, time.monotonic() + GRACE_S)
+    # The others fail because of the first, and a rank that died without a word came before them.
+    for report in sorted(
+        reports.values(), key=lambda r: (r.time > 0 and isinstance(r.error, SignalledError), r.time)
+    ):
+        if isinstance(report.error, SignalledError) and received:
+            raise SignalledError(received[0])
+        if report.error is not None:
+            raise report.error
+    return reports[next(iter(ranks))].result
+
+
+def _last_word(connection: Connection, process: BaseProcess, received: list[int]) -> Report:
+    try:
+        report: Report = connection.recv()
+    except (EOFError, OSError):
+        process.join()
+        code = process.exitcode or 0
+        if received and code == -signal.SIGTERM:  # before it had anything to save
+            return Report(error=SignalledError(received[0]))
+        how = (
+            f"was killed by {signal.Signals(-code).name}"
+            if code < 0
+            else f"exited with status {code}"
+        )
+        hint = ", as happens when memory runs out" if code == -signal.SIGKILL else ""
+        return Report(error=RunError(f"{process.name} {how}{hint}"))
+    return report

@@ -1,0 +1,73 @@
+"""Making this process a rank: its device, threads, allocator and connections."""
+
+import contextlib
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from runner.config.errors import InputError
+from runner.config.schema import Config
+from runner.launch.seat import Seat
+from runner.parallel.mesh import Mesh
+from runner.tracking.logs import set_up_console
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+@contextlib.contextmanager
+def take_seat(seat: Seat, config: Config) -> Iterator[Mesh]:
+    set_up_console(speaks=seat.rank == 0)
+    keep_freed_memory()
+    torch.set_num_threads(config.launcher.threads or _share_of_cores(seat.local_size))
+    device = torch.device(choose_device(config.device, seat.local_size))
+    if device.type == "cuda":
+        device = torch.device("cuda", seat.local_rank)
+        torch.cuda.set_device(device)
+        torch.set_float32_matmul_precision("high" if config.precision.tf32 else "highest")
+    connected = seat.world_size > 1
+    if connected:
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            seat.rendezvous,
+            timedelta(seconds=config.parallel.timeout_s),
+            seat.world_size,
+            seat.rank,
+        )
+    mesh = Mesh(config.parallel, seat.rank, device, connected)
+    yield mesh
+    if connected:  # not after an error: the others may never come
+        mesh.host.gather_objects(None)
+        dist.destroy_process_group()
+
+
+def choose_device(asked: str, local_ranks: int) -> str:
+    """`cpu` or `cuda`, for `local_ranks` ranks on this machine."""
+    gpus = 0 if asked == "cpu" else torch.cuda.device_count()
+    if asked == "cuda" and not gpus:
+        raise InputError("device=cuda, but PyTorch finds no GPU here; use device=cpu")
+    if 0 < gpus < local_ranks:
+        raise InputError(
+            f"the layout puts {local_ranks} ranks on this machine, which has {gpus} GPU(s), and "
+            "each rank needs its own; use device=cpu, or a smaller parallel.tp × pp × dp"
+        )
+    return "cuda" if gpus else "cpu"
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse the memory of freed tensors, rather than fault in new pages every step."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def _share_of_cores(local_ranks: int) -> int:
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
+        return max(1, int(asked))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, min(cores or 1, torch.get_num_threads()) // local_ranks)

@@ -1,0 +1,60 @@
+"""The one way to run work on a layout's ranks, whoever starts their processes."""
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from runner.config.errors import InputError
+from runner.config.schema import Config
+from runner.launch import local
+from runner.launch.seat import Seat
+
+if TYPE_CHECKING:
+    from runner.parallel.mesh import Mesh
+
+T = TypeVar("T")
+
+
+def run_on_ranks(work: Callable[["Mesh"], T], config: Config) -> T:
+    """Call `work` on each rank and return rank 0's result, or under torchrun this rank's.
+
+    `work` must be picklable. A layout of one rank runs in the calling process.
+    """
+    from runner.launch.rank import choose_device, take_seat
+
+    seat, size = given_seat(), config.parallel.world_size
+    if seat is None and size > 1:
+        choose_device(config.device, size)
+        return local.run_processes(work, config)
+    with take_seat(seat or Seat(), config) as mesh:
+        return work(mesh)
+
+
+def prepare_to_run(config: Config) -> None:
+    """Check the number of processes, and let them start while the caller does its own checks."""
+    seat, parallel = given_seat(), config.parallel
+    if seat is not None and seat.world_size != parallel.world_size:
+        raise InputError(
+            f"{seat.world_size} processes were started, but parallel.tp × pp × dp is "
+            f"{parallel.tp} × {parallel.pp} × {parallel.dp} = {parallel.world_size}; "
+            "make them equal"
+        )
+    if seat is None and parallel.world_size > 1:
+        local.warm_up()
+
+
+def given_seat() -> Seat | None:
+    """This process's place, if torchrun started it as one of the ranks."""
+    env = os.environ
+    if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= env.keys():
+        return None
+    rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
+    return Seat(
+        rank, size, int(env.get("LOCAL_RANK", rank)), int(env.get("LOCAL_WORLD_SIZE", size))
+    )
+
+
+def is_leader() -> bool:
+    """Whether this is the one process that speaks to the user and guards the run's folder."""
+    seat = given_seat()
+    return seat is None or seat.rank == 0

@@ -1,0 +1,89 @@
+"""The life of one process of the local launcher."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import DupFd
+from typing import Any
+
+from runner.config.errors import CommandError, RunError
+from runner.config.schema import Config
+from runner.launch.seat import Seat
+
+
+@dataclass(frozen=True)
+class Report:
+    """A rank's last word to the launcher."""
+
+    result: Any = None
+    error: CommandError | None = None
+    time: float = 0.0
+
+
+class Surroundings:
+    """The launcher's environment and standard streams, which a fork server's child lacks."""
+
+    def __init__(self) -> None:
+        self.environment = dict(os.environ)
+        self.streams: dict[int, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        streams = {}
+        for number in (0, 1, 2):
+            with contextlib.suppress(OSError):  # it may be closed
+                os.fstat(number)
+                streams[number] = DupFd(number)
+        return {"environment": self.environment, "streams": streams}
+
+    def adopt(self) -> None:
+        os.environ.clear()
+        os.environ.update(self.environment)
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        for number, stream in self.streams.items():
+            os.dup2(received := stream.detach(), number)
+            os.close(received)
+        if 0 in self.streams:
+            sys.stdin = open(0, closefd=False)  # noqa: SIM115
+
+
+def work_as_rank(
+    work: bytes, config: Config, seat: Seat, around: Surroundings, launcher: Connection
+) -> None:
+    """Run the pickled `work`, tell the launcher how it went, and exit."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher decides what Ctrl-C means
+    threading.Thread(target=_die_with_launcher, daemon=True).start()
+    around.adopt()
+    try:
+        from runner.launch.rank import take_seat
+
+        with take_seat(seat, config) as mesh:
+            result = pickle.loads(work)(mesh)
+        launcher.send(Report(result if seat.rank == 0 else None))
+    except CommandError as error:
+        launcher.send(Report(error=error, time=time.monotonic()))
+    except BaseException as error:
+        failed_at = time.monotonic()
+        cause = traceback.format_exception_only(error)[-1].strip()
+        failure = RunError(f"rank {seat.rank} failed: {cause}\n\n{traceback.format_exc().rstrip()}")
+        launcher.send(Report(error=failure, time=failed_at))
+    finally:
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(0)  # without waiting for threads that are stuck on a dead rank
+
+
+def _die_with_launcher() -> None:
+    launcher = multiprocessing.parent_process()
+    assert launcher is not None
+    launcher.join()
+    os._exit(1)

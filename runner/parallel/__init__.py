@@ -1,0 +1,1 @@
+"""The mesh, placements, sharded layers, the pipeline and data parallelism."""

@@ -1,0 +1,70 @@
+"""What every layer is told about the samples that pass through it."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+IGNORE = -100  # the label of a position that takes no part in the loss
+
+
+class AttentionCache(Protocol):
+    """Keys and values of earlier positions, kept while decoding."""
+
+    def extend(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Add `key` and `value`, [batch, heads, new, head], and return all that `layer` has."""
+        ...
+
+
+class Batch:
+    """A micro-batch. Every stage gets its own, so only activations travel between stages.
+
+    `fields` are the samples' arrays, stacked: `tokens`, `labels`, `sample_ids` and whatever else
+    the data set gives. The head gives the loss if there are labels, and logits if not.
+    """
+
+    def __init__(
+        self, fields: Mapping[str, Tensor], cache: AttentionCache | None = None, key: int = 0
+    ) -> None:
+        self.fields = dict(fields)
+        self.shapes = tuple(tensor.shape for tensor in fields.values())
+        self.cache = cache
+        self.key = key  # tells this micro-batch from the run's others, without asking the device
+        self.losses: list[Tensor] = []
+        self.records: list[tuple[str, Tensor]] = []
+
+    @property
+    def tokens(self) -> Tensor:
+        """[batch, sequence]"""
+        return self.fields["tokens"]
+
+    @property
+    def labels(self) -> Tensor | None:
+        """[batch, sequence]: the token that should follow each position, or `IGNORE`."""
+        return self.fields.get("labels")
+
+    @property
+    def positions(self) -> Tensor:
+        """[batch or 1, sequence]"""
+        if "positions" not in self.fields:
+            self.fields["positions"] = torch.arange(self.tokens.size(1), device=self.tokens.device)[
+                None
+            ]
+        return self.fields["positions"]
+
+    @property
+    def mask(self) -> Tensor | None:
+        """[batch, 1, queries, keys], true where attention is allowed. None means causal."""
+        if "mask" not in self.fields and "documents" in self.fields:
+            documents = self.fields["documents"]
+            self.fields["mask"] = (documents[:, None, :, None] == documents[:, None, None]).tril()
+        return self.fields.get("mask")
+
+    def add_loss(self, loss: Tensor) -> None:
+        """Train on `loss` too. Like the main loss, it is a sum over the valid tokens."""
+        self.losses.append(loss)
+
+    def record(self, name: str, total: Tensor) -> None:
+        """Log `total` per valid token as `name`, which the layer lists in its `statistics`."""
+        self.records.append((name, total.detach()))

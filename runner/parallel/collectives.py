@@ -1,0 +1,103 @@
+"""The ways into and out of a tensor-parallel region, with their gradients.
+
+Outside a region the ranks hold copies of the activations or, with sequence parallelism, one part
+of the sequence each. Inside it they all see the whole sequence and hold different features.
+"""
+
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from runner.parallel.mesh import Mesh, wait
+from runner.parallel.precision import computing_in
+
+SEQUENCE = 1  # activations are [batch, sequence, features]
+
+
+def enter_region(x: Tensor, mesh: Mesh) -> Tensor:
+    """The whole sequence of `x`. In backward, the ranks' gradients are summed."""
+    return x if mesh.tp.size == 1 else cast(Tensor, _Enter.apply(x, mesh))
+
+
+def leave_region(partial: Tensor, mesh: Mesh) -> Tensor:
+    """The sum of the ranks' `partial` results, which it may overwrite."""
+    return partial if mesh.tp.size == 1 else cast(Tensor, _Leave.apply(partial, mesh))
+
+
+def own_positions(x: Tensor, mesh: Mesh) -> Tensor:
+    """The part of the sequence that this rank holds outside a region."""
+    return x.chunk(mesh.tp.size, SEQUENCE)[mesh.tp.rank] if mesh.sequence_parallel else x
+
+
+def enter_with_products(x: Tensor, weights: list[Tensor], mesh: Mesh) -> tuple[Tensor, ...]:
+    """`enter_region`, then a product with each of `weights`."""
+    return tuple(_EnterWithProducts.apply(x, mesh, *weights))
+
+
+def _gather(x: Tensor, mesh: Mesh) -> Tensor:
+    return torch.cat(mesh.tp.gather(x), SEQUENCE) if mesh.sequence_parallel else x
+
+
+def _start_sum(x: Tensor, mesh: Mesh) -> tuple[Tensor, list[dist.Work]]:
+    if mesh.sequence_parallel:
+        return mesh.tp.start_sum_scatter(x, SEQUENCE)
+    x = x.contiguous()
+    return x, mesh.tp.start_sum_(x)
+
+
+def _sum(x: Tensor, mesh: Mesh) -> Tensor:
+    total, works = _start_sum(x, mesh)
+    wait(works)
+    return total
+
+
+class _Enter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mesh: Mesh) -> Tensor:
+        ctx.mesh = mesh
+        return _gather(x, mesh)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _sum(grad.clone(), ctx.mesh), None  # other nodes may hold the same gradient
+
+
+class _Leave(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, partial: Tensor, mesh: Mesh) -> Tensor:
+        ctx.mesh = mesh
+        return _sum(partial.detach(), mesh)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _gather(grad, ctx.mesh), None
+
+
+class _EnterWithProducts(torch.autograd.Function):
+    """One node, so that the input's gradient travels while those of the weights are computed."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mesh: Mesh, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.mesh = mesh
+        ctx.save_for_backward(x, *weights)  # only this rank's positions are kept
+        sequence = _gather(x, mesh)
+        return tuple(F.linear(sequence, weight) for weight in weights)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        x, *weights = ctx.saved_tensors
+        rows = _gather(x, ctx.mesh).flatten(0, -2)
+        with computing_in(grads[0].dtype, x.device):
+            partial = grads[0] @ weights[0]
+            for grad, weight in zip(grads[1:], weights[1:], strict=True):
+                partial += grad @ weight
+            grad_x, works = _start_sum(partial, ctx.mesh)
+            grad_weights = [
+                grad.flatten(0, -2).T @ rows if needed else None
+                for grad, needed in zip(grads, ctx.needs_input_grad[2:], strict=True)
+            ]
+        wait(works)
+        return grad_x, None, *grad_weights

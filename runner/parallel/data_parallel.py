@@ -1,0 +1,186 @@
+"""The three ways to average gradients over the data-parallel ranks, behind one interface."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from runner.config.schema import DdpConfig
+from runner.parallel.batch import Batch
+from runner.parallel.mesh import Group, Mesh
+from runner.parallel.placement import Box, placement_of
+from runner.parallel.precision import DTYPES
+from runner.parallel.reducer import Reducer
+from runner.parallel.stage import Stage
+
+MIB = 1 << 20
+
+
+class DataParallel:
+    """No wrapper and no averaging, which is all that one data-parallel rank needs.
+
+    Experts have fewer replicas than other parameters, which PyTorch's engines would get wrong in
+    silence. So under every engine they are left to our own reducer.
+    """
+
+    def __init__(self, config: DdpConfig, mesh: Mesh) -> None:
+        self.config, self.mesh = config, mesh
+        self.stages: list[nn.Module] = []
+        self.reducers: dict[nn.Module, list[Reducer]] = defaultdict(list)
+        self._in_buckets: set[Tensor] = set()
+
+    def wrap(self, stage: Stage, allocate: Callable[[nn.Module], None]) -> nn.Module:
+        """Give `stage` its memory by `allocate`, and return the module to call in its place."""
+        allocate(stage)
+        self.stages.append(stage)
+        return stage
+
+    def holding(self, tensor: Tensor) -> tuple[Box, Group]:
+        """The part of a parameter that this rank keeps, and the replicas that keep the same."""
+        placement = placement_of(tensor)
+        return placement.box, self.mesh.expert_dp if placement.expert else self.mesh.dp
+
+    def zero_gradients(self) -> None:
+        for stage in self.stages:
+            for reducer in self.reducers[stage]:
+                reducer.zero()
+            for parameter in stage.parameters():
+                if parameter not in self._in_buckets:
+                    self._clear(parameter)
+
+    def forward(self, stage: nn.Module, inputs: tuple[Tensor, ...], batch: Batch) -> Any:
+        return stage(inputs, batch)
+
+    def before_last_backward(self, stage: nn.Module, roots: list[Tensor]) -> None:
+        for reducer in self.reducers[stage]:
+            reducer.before_last_backward()
+
+    def finish(self) -> None:
+        """Wait until each gradient is the mean over the data-parallel ranks."""
+        for stage in self.stages:
+            for reducer in self.reducers[stage]:
+                reducer.finish()
+
+    def release(self) -> None:
+        """Drop gathered copies of the parameters, which are about to go stale."""
+
+    def _clear(self, parameter: Tensor) -> None:
+        parameter.grad = None
+
+    def _reduce_ourselves(
+        self, stage: nn.Module, parameters: Iterable[Tensor], dtype: torch.dtype = torch.float32
+    ) -> None:
+        learning = [p for p in parameters if p.requires_grad]
+        self._in_buckets.update(learning)
+        for group, expert in ((self.mesh.dp, False), (self.mesh.expert_dp, True)):
+            members = [p for p in learning if placement_of(p).expert == expert]
+            size = self.config.bucket_mib * MIB
+            self.reducers[stage].append(Reducer(members, group, self.mesh.dp.size, size, dtype))
+
+
+class LocalDataParallel(DataParallel):
+    def wrap(self, stage: Stage, allocate: Callable[[nn.Module], None]) -> nn.Module:
+        super().wrap(stage, allocate)
+        self._reduce_ourselves(stage, stage.parameters(), DTYPES[self.config.reduce_dtype])
+        return stage
+
+
+class TorchDataParallel(DataParallel):
+    def wrap(self, stage: Stage, allocate: Callable[[nn.Module], None]) -> nn.Module:
+        allocate(stage)
+        ours = {
+            name: p
+            for name, p in stage.named_parameters()
+            if placement_of(p).expert or not p.requires_grad
+        }
+        wrapped: nn.Module = stage
+        if len(ours) < len(list(stage.parameters())):  # DDP refuses a stage with nothing to do
+            ignored = [*ours, *(name for name, _ in stage.named_buffers())]
+            DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(stage, ignored)
+            wrapped = DistributedDataParallel(
+                stage,
+                process_group=self.mesh.dp.process_group,
+                bucket_cap_mb=self.config.bucket_mib,
+                gradient_as_bucket_view=True,
+                init_sync=False,
+                # This also stops DDP from reordering its buckets after the first step, which
+                # would change the rounding, so that a resumed run would differ at dp ≥ 3.
+                find_unused_parameters=True,
+            )
+        self.stages.append(wrapped)
+        self._reduce_ourselves(wrapped, ours.values())
+        return wrapped
+
+    def forward(self, stage: nn.Module, inputs: tuple[Tensor, ...], batch: Batch) -> Any:
+        # Past the wrapper, which would take the next backward pass for the one to reduce. In a
+        # pipeline that is an earlier micro-batch's.
+        return (stage.module if isinstance(stage, DistributedDataParallel) else stage)(
+            inputs, batch
+        )
+
+    def before_last_backward(self, stage: nn.Module, roots: list[Tensor]) -> None:
+        super().before_last_backward(stage, roots)
+        if isinstance(stage, DistributedDataParallel):
+            stage.reducer.prepare_for_backward(roots)
+
+    def _clear(self, parameter: Tensor) -> None:
+        if parameter.grad is not None:
+            parameter.grad.zero_()  # it is a view of DDP's bucket
+
+
+class FullyShardedDataParallel(DataParallel):
+    """Splits each parameter's rows over the ranks, and gathers one layer at a time."""
+
+    def __init__(self, config: DdpConfig, mesh: Mesh) -> None:
+        super().__init__(config, mesh)
+        self.units: list[Any] = []
+
+    def wrap(self, stage: Stage, allocate: Callable[[nn.Module], None]) -> nn.Module:
+        # These take most of a second to import.
+        from torch.distributed.device_mesh import DeviceMesh
+        from torch.distributed.fsdp import fully_shard
+
+        device_mesh = DeviceMesh.from_group(self.mesh.dp.process_group, self.mesh.device.type)
+        uses = Counter(p for layer in stage.layers for p in layer.parameters())
+        alone = [layer for layer in stage.layers if all(uses[p] == 1 for p in layer.parameters())]
+        whole = {p for p in uses if self._stays_whole(p)}
+        for unit in [*alone, stage]:  # layers that share a parameter stay with the stage's unit
+            allocate(unit)
+            keep = self.config.keep_gathered or unit is stage
+            fully_shard(
+                unit, mesh=device_mesh, reshard_after_forward=not keep, ignored_params=whole
+            )
+            self.units.append(unit)
+        self.stages.append(stage)
+        self._reduce_ourselves(stage, [p for p in uses if p in whole])
+        return stage
+
+    def holding(self, tensor: Tensor) -> tuple[Box, Group]:
+        box, replicas = super().holding(tensor)
+        if self._stays_whole(tensor):
+            return box, replicas
+        height = -(-len(box[0]) // replicas.size)  # FSDP cuts as `torch.chunk` does
+        rows = box[0][height * replicas.rank : height * (replicas.rank + 1)]
+        return (rows, *box[1:]), Group((self.mesh.rank,))
+
+    def release(self) -> None:
+        for unit in self.units:
+            unit.reshard()
+
+    @staticmethod
+    def _stays_whole(tensor: Tensor) -> bool:
+        return (
+            not isinstance(tensor, nn.Parameter) or tensor.dim() == 0 or placement_of(tensor).expert
+        )
+
+
+def data_parallel(config: DdpConfig, mesh: Mesh) -> DataParallel:
+    engines = {
+        "torch": TorchDataParallel,
+        "local": LocalDataParallel,
+        "fsdp": FullyShardedDataParallel,
+    }
+    return (engines[config.name] if mesh.dp.size > 1 else DataParallel)(config, mesh)

@@ -1,0 +1,47 @@
+"""Dropout whose mask is a function of the seed, the sample and the place in the model."""
+
+import torch
+from torch import Tensor, nn
+
+from runner.parallel.batch import Batch
+from runner.parallel.mesh import Mesh
+
+# Odd constants with well-mixed bits, as signed integers: the products are meant to wrap around.
+GOLDEN_64, MIX_64 = -0x61C8864680B583EB, -0x40A7B892E31B1A47
+MIX_32 = (0x7FEB352D, -0x7B935975)
+
+
+class Dropout(nn.Module):
+    """Dropout over [batch, sequence, features] outside a tensor-parallel region.
+
+    A sample gets the same mask on any layout and in any micro-batch, and again when its forward
+    pass is recomputed. Use one module for each place, as the module's name keys the mask.
+    """
+
+    key: Tensor
+
+    def __init__(self, p: float, mesh: Mesh) -> None:
+        super().__init__()
+        self.p, self.mesh = p, mesh
+        self.register_buffer("key", torch.tensor(0), persistent=False)  # set by `get_model`
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        if not self.training or self.p == 0:
+            return x
+        count = x[0].numel()
+        first = count * self.mesh.tp.rank if self.mesh.sequence_parallel else 0
+        elements = torch.arange(first, first + count, dtype=torch.int32, device=x.device)
+        bits = _hash(elements, batch.fields["sample_ids"] * GOLDEN_64 + self.key)
+        keep = bits.view(x.shape) >= round((self.p - 0.5) * 2**32)
+        return (x * keep).mul_(1 / (1 - self.p))
+
+
+def _hash(elements: Tensor, keys: Tensor) -> Tensor:
+    """Uniform int32 values, [keys, elements]."""
+    for _ in range(2):
+        keys = (keys ^ (keys >> 29)) * MIX_64
+    stride, offset = ((keys >> 32) | 1).int(), (keys >> 8).int()
+    bits = torch.addcmul(offset[:, None], stride[:, None], elements)
+    for constant in MIX_32:
+        bits.bitwise_xor_(bits >> 15).mul_(constant)
+    return bits

@@ -1,0 +1,71 @@
+"""Linear layers and embeddings that are split over the tensor-parallel ranks."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from runner.parallel.collectives import enter_with_products, leave_region
+from runner.parallel.initial import Initial
+from runner.parallel.mesh import Mesh
+from runner.parallel.placement import parameter
+
+
+class ColumnParallelLinear(nn.Module):
+    """A linear layer whose output features are split. It enters a tensor-parallel region."""
+
+    def __init__(
+        self, inputs: int, outputs: int, mesh: Mesh, *, bias: bool = True, std: float = 0.02
+    ) -> None:
+        super().__init__()
+        self.mesh = mesh
+        self.weight = parameter(outputs, inputs, initial=Initial(std=std), split=(0, mesh.tp))
+        self.bias = parameter(outputs, initial=Initial(), split=(0, mesh.tp)) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return project(x, self)[0]
+
+
+def project(x: Tensor, *layers: ColumnParallelLinear) -> list[Tensor]:
+    """Apply several layers to one input, at the communication cost of one."""
+    mesh = layers[0].mesh
+    if mesh.tp.size == 1:
+        return [F.linear(x, layer.weight, layer.bias) for layer in layers]
+    products = enter_with_products(x, [layer.weight for layer in layers], mesh)
+    return [_add(y, layer.bias) for y, layer in zip(products, layers, strict=True)]
+
+
+class RowParallelLinear(nn.Module):
+    """A linear layer whose input features are split. It leaves a tensor-parallel region."""
+
+    def __init__(
+        self, inputs: int, outputs: int, mesh: Mesh, *, bias: bool = True, std: float = 0.02
+    ) -> None:
+        super().__init__()
+        self.mesh = mesh
+        self.weight = parameter(outputs, inputs, initial=Initial(std=std), split=(1, mesh.tp))
+        self.bias = parameter(outputs, initial=Initial()) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.mesh.tp.size == 1:
+            return F.linear(x, self.weight, self.bias)
+        return _add(leave_region(F.linear(x, self.weight), self.mesh), self.bias)
+
+
+class VocabParallelEmbedding(nn.Module):
+    """An embedding whose rows are split. The parts may differ in size, so nothing is padded."""
+
+    def __init__(self, vocab_size: int, hidden: int, mesh: Mesh, *, std: float = 0.02) -> None:
+        super().__init__()
+        self.mesh = mesh
+        self.ids = mesh.tp.share(vocab_size)
+        self.weight = parameter(vocab_size, hidden, initial=Initial(std=std), split=(0, mesh.tp))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        if self.mesh.tp.size == 1:
+            return F.embedding(tokens, self.weight)
+        mine = (tokens >= self.ids.start) & (tokens < self.ids.stop)
+        rows = F.embedding((tokens - self.ids.start) * mine, self.weight)
+        return leave_region(rows * mine[..., None], self.mesh)
+
+
+def _add(x: Tensor, bias: Tensor | None) -> Tensor:
+    return x if bias is None else x + bias.to(x.dtype)

@@ -1,0 +1,92 @@
+"""`task=eval`: the loss, perplexity and bits per byte of a checkpoint."""
+
+import functools
+import json
+import logging
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from runner.config.batches import Progress
+from runner.config.errors import InputError
+from runner.config.files import output_problems, write_atomically
+from runner.config.request import Request
+from runner.config.rules import batch_problems
+from runner.launch.ranks import is_leader, run_on_ranks
+from runner.tasks.job import Job, job_problems, prepare_job
+
+if TYPE_CHECKING:
+    from runner.data.datasets import Dataset
+    from runner.parallel.mesh import Mesh
+    from runner.training.scoring import Score
+
+log = logging.getLogger(__name__)
+
+
+def problems(request: Request) -> Iterator[str]:
+    yield from job_problems(request.config, needs_weights=True)
+    yield from batch_problems(request.config)
+    yield from request.config.data.problems()
+    yield from output_problems("eval.out", request.config.eval.out)
+
+
+def main(request: Request) -> float:
+    job = prepare_job(request)
+    _datasets(job)
+    scores = run_on_ranks(functools.partial(_score_all, job), job.config)
+    reports = {name: _report(name, score) for name, score in scores.items()}
+    if (out := job.config.eval.out) is not None and is_leader():
+        Path(out).expanduser().parent.mkdir(parents=True, exist_ok=True)
+        first = next(iter(reports.values()))
+        write_atomically(
+            Path(out).expanduser(), json.dumps({**first, "sets": reports}, indent=2) + "\n"
+        )
+        log.info("wrote %s", out)
+    return next(iter(scores.values())).loss
+
+
+def _datasets(job: Job) -> "dict[str, Dataset]":
+    from runner.data.datasets import build_datasets
+    from runner.data.iterators import sample_counts
+
+    config = job.config
+    datasets = build_datasets(config, job.data, sample_counts(config, Progress()))
+    chosen = {
+        str(config.eval.split): datasets.valid if config.eval.split == "valid" else datasets.test
+    }
+    chosen |= {f"valid/{name}": dataset for name, dataset in datasets.named.items()}
+    if found := {name: dataset for name, dataset in chosen.items() if dataset}:
+        return found
+    raise InputError(
+        f"data.split={list(config.data.split)} leaves no {config.eval.split} sample of "
+        f"data.seq_len={config.data.seq_len}; data.split=[0,1,0] scores all of the data"
+    )
+
+
+def _score_all(job: Job, mesh: "Mesh") -> "dict[str, Score]":
+    from runner.config.batches import micro_batch
+    from runner.data.iterators import Share, held_out
+    from runner.parallel.pipeline import Pipeline
+    from runner.tasks.start import open_origin, start_model
+    from runner.training.scoring import score
+
+    config, share = job.config, Share(mesh.dp.rank, mesh.dp.size)
+    pipeline = Pipeline(start_model(job, mesh, open_origin(job, mesh)))
+    lengths = job.tokenizer.byte_lengths()
+    return {
+        name: score(pipeline, held_out(config, dataset, share), micro_batch(config), lengths)
+        for name, dataset in _datasets(job).items()
+    }
+
+
+def _report(name: str, score: "Score") -> dict[str, float | None]:
+    figures = {
+        "loss": score.loss,
+        "perplexity": math.inf if score.loss > 700 else math.exp(score.loss),
+        "bits_per_byte": score.nats / math.log(2) / score.bytes if score.bytes else math.nan,
+    }
+    text = "  ".join(f"{key.replace('_', ' ')} {value:.4f}" for key, value in figures.items())
+    log.info("%s: %s  over %s tokens", name, text, f"{score.tokens:,}")
+    strict = {key: value if math.isfinite(value) else None for key, value in figures.items()}
+    return {**strict, "tokens": score.tokens, "bytes": score.bytes}

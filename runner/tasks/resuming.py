@@ -1,0 +1,62 @@
+"""Comparing a run that goes on with the one that saved its checkpoint."""
+
+import logging
+from collections.abc import Iterator
+
+from runner.checkpoint.manifest import Manifest
+from runner.config import keys
+from runner.config.errors import InputError
+from runner.tasks.job import Job
+from runner.tracking.provenance import code_versions
+
+log = logging.getLogger(__name__)
+
+# With the data itself, these decide which sample has which number.
+SAMPLE_KEYS = ("data.seq_len", "data.split", "data.weights")
+
+
+def check_continuation(job: Job) -> None:
+    """Say what differs from the saved run, and refuse what would corrupt it."""
+    if job.origin is None or not job.origin.whole_state:
+        return
+    checkpoint = job.origin.peek()
+    saved = checkpoint.manifest
+    if problems := list(_corrupting(job, saved)):
+        raise InputError.listing([f"{checkpoint.folder}: {problem}" for problem in problems])
+    before = saved.config | saved.code
+    for key, value in (keys.values(job.config) | code_versions(job.config)).items():
+        if before.get(key, value) != value and key != "run_dir":
+            log.info(
+                "changed since the checkpoint: %s, was %s",
+                keys.spell(key, value),
+                keys.spell("", before[key])[1:],
+            )
+
+
+def _corrupting(job: Job, saved: Manifest) -> Iterator[str]:
+    config, now = job.config, keys.values(job.config)
+    optimizers = [
+        str(name).rpartition(":")[2] for name in (saved.config["optim.name"], config.optim.name)
+    ]
+    if optimizers[0] != optimizers[1]:
+        yield (
+            f"its optimizer state is {optimizers[0]}'s, but optim.name={config.optim.name}; use "
+            "that, or start a new run from its weights with checkpoint.load"
+        )
+    if config.checkpoint.allow_data_change:
+        return
+    changed = [
+        f"{keys.spell(key, now[key])} was {keys.spell(key, saved.config[key])}"
+        for key in SAMPLE_KEYS
+        if saved.config[key] != now[key]
+    ]
+    seeds = saved.config["data.seed"], saved.config["seed"]
+    if (seed := next(seed for seed in seeds if seed is not None)) != config.data_seed:
+        changed.append(f"the data's seed (data.seed, or else seed) was {seed}")
+    if saved.data != job.data.fingerprint:
+        changed.append("the content of data.path is different")
+    if changed:
+        yield (
+            f"the data has changed ({'; '.join(changed)}), so samples would be repeated or missed. "
+            "Undo that, or set checkpoint.allow_data_change=true"
+        )

@@ -1,0 +1,33 @@
+"""Everywhere that a step's metrics go."""
+
+import contextlib
+from collections.abc import Mapping
+from pathlib import Path
+
+from runner.config.schema import Config
+from runner.tracking.metrics import MetricsFile
+from runner.tracking.progress import ProgressDisplay
+from runner.tracking.wandb_mirror import WandbMirror
+
+
+class Recorder(contextlib.ExitStack):
+    """Rank 0 records. On the other ranks it does nothing."""
+
+    def __init__(self, config: Config, rank: int, step: int, last: int) -> None:
+        super().__init__()
+        self.metrics: MetricsFile | None = None
+        self.sinks: list[MetricsFile | WandbMirror | ProgressDisplay] = []
+        if rank == 0:
+            run_dir = Path(config.run_dir)
+            self.metrics = MetricsFile(run_dir, step)
+            self.sinks = [self.metrics, WandbMirror(config, run_dir), ProgressDisplay(step, last)]
+        for sink in self.sinks:
+            self.callback(sink.close)
+
+    def write(self, row: Mapping[str, float]) -> None:
+        for sink in self.sinks:
+            sink.write(row)
+
+    def sync(self) -> None:
+        if self.metrics is not None:
+            self.metrics.sync()

@@ -1,0 +1,58 @@
+"""An exponential moving average of the weights, held wherever their optimizer state is."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from runner.checkpoint.finding import Checkpoint
+from runner.checkpoint.loading import part_of, read
+from runner.checkpoint.tensors import Part
+from runner.parallel.model import Model
+
+
+class Ema:
+    """Starts from the weights as they are when it is made."""
+
+    def __init__(self, model: Model, decay: float, warmup: bool) -> None:
+        self.model, self.decay, self.warmup = model, decay, warmup
+        self.averages = {shard: shard.value.clone() for shard in model.shards if shard.updated_here}
+        self.updates = 0
+
+    def update(self) -> None:
+        decay = self.decay
+        if self.warmup:
+            decay = min(decay, (1 + self.updates) / (10 + self.updates))
+        if self.averages:
+            weights = [shard.value for shard in self.averages]
+            torch._foreach_lerp_(list(self.averages.values()), weights, 1 - decay)
+        self.updates += 1
+
+    @contextlib.contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        """The model has the averages for its weights. All ranks enter and leave together."""
+        self._swap()
+        yield  # after an error the run ends, and the other ranks would not join a swap back
+        self._swap()
+
+    def parts(self) -> dict[str, Part]:
+        return {
+            f"ema/{s.name}": part_of(s, average)
+            for s, average in self.averages.items()
+            if s.counted
+        }
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        """What the checkpoint has no average of starts from its weights."""
+        self.updates = checkpoint.manifest.state["ema_updates"]
+        for shard, average in self.averages.items():
+            if (key := f"ema/{shard.name}") in checkpoint.manifest.tensors:
+                read(checkpoint, key, part_of(shard, average))
+            else:
+                average.copy_(shard.value)
+
+    def _swap(self) -> None:
+        for shard, average in self.averages.items():
+            self.averages[shard] = shard.value.clone()
+            shard.value.copy_(average)
+        self.model.share_updates()

@@ -1,0 +1,104 @@
+"""The one training loop."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+from runner.checkpoint.saving import is_milestone
+from runner.config import batches
+from runner.config.errors import RunError
+from runner.data.iterators import DataIterators, HeldOut
+from runner.parallel.spans import span
+from runner.tracking.memory import peak_memory_mib
+from runner.training.scoring import score
+from runner.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Step:
+    """A finished step, and what all ranks agreed to do after it."""
+
+    row: dict[str, float]
+    save: bool
+    pin: bool  # the checkpoint is never to be pruned
+    signal: int  # the signal that ends the loop here, or 0
+
+
+def train_steps(
+    trainer: Trainer, data: DataIterators, signalled: Callable[[], int]
+) -> Iterator[Step]:
+    """Yield each step until the run's end, `train.stop_at` or a signal to any rank."""
+    config, progress = trainer.config, trainer.progress
+    last = batches.last_step(config.train, progress.step, progress.samples)
+    stop = min(last, config.train.stop_at or last)
+    saved_at = time.monotonic()
+
+    def notes() -> dict[str, float]:
+        minutes = (time.monotonic() - saved_at) / 60
+        return {
+            "signal": signalled(),
+            "minutes": minutes,
+            "memory": peak_memory_mib(trainer.mesh.device),
+        }
+
+    signal = 0
+    while progress.step < stop and not signal:
+        started = time.perf_counter()
+        with span("data"):
+            samples = next(data.train)
+        gradients = trainer.backward(samples, notes)
+        row = trainer.update(gradients)
+        seconds = time.perf_counter() - started
+        row["perf/step_s"] = seconds
+        row["perf/tokens_per_s"] = gradients.tokens / seconds
+        row["perf/peak_memory_mib"] = max(gradients.notes["memory"])
+        if progress.step == last or _falls_on(progress.step, config.eval.every):
+            row |= _validate(trainer, next(data.valid))
+        if progress.step == last and data.test is not None:
+            row["test/loss"] = score(trainer.pipeline, data.test, trainer.micro_batch).loss
+
+        signal = int(max(gradients.notes["signal"]))
+        pin = is_milestone(config.checkpoint, progress.step) or _is_last_before_decay(trainer)
+        overdue = max(gradients.notes["minutes"]) >= (
+            config.checkpoint.every_minutes or float("inf")
+        )
+        due = overdue or _falls_on(progress.step, config.checkpoint.every)
+        save = pin or due or bool(signal) or progress.step == stop
+        diverged = trainer.skipped_in_a_row >= config.train.max_skipped
+        yield Step(row, save and not diverged, pin, signal)
+        if diverged:
+            raise RunError(
+                f"the gradient was not finite in {trainer.skipped_in_a_row} steps in a row, "
+                f"up to step {progress.step} (train.max_skipped). Earlier checkpoints are kept: "
+                "go on from one with checkpoint.branch and a lower optim.lr, or with data.skip"
+            )
+        if save:
+            saved_at = time.monotonic()
+
+
+def _falls_on(step: int, every: int | None) -> bool:
+    return bool(every and step % every == 0)
+
+
+def _is_last_before_decay(trainer: Trainer) -> bool:
+    """From this step's checkpoint, a warm-up-stable-decay run can go on to any other length."""
+    samples = trainer.progress.samples
+    following = batches.samples_after(trainer.config.train, 1, samples)
+    return trainer.config.schedule.name == "wsd" and samples <= trainer.rate.decay_start < following
+
+
+def _validate(trainer: Trainer, sets: Mapping[str, HeldOut]) -> dict[str, float]:
+    def losses(name: str) -> dict[str, float]:
+        return {
+            f"{prefix}/{name}": score(trainer.pipeline, samples, trainer.micro_batch).loss
+            for prefix, samples in sets.items()
+        }
+
+    with span("validation"):
+        row = losses("loss")
+        if trainer.ema is not None:
+            with trainer.ema.swapped_in():
+                row |= losses("ema_loss")
+    if "valid" in sets:
+        trainer.progress.valid_samples += len(sets["valid"].positions)
+    return row

@@ -1,0 +1,109 @@
+"""A PyTorch optimizer over the shards that this rank updates, with state keyed by their names."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runner.checkpoint.finding import Checkpoint
+from runner.checkpoint.loading import part_of, read
+from runner.checkpoint.tensors import Part
+from runner.config.errors import InputError
+from runner.config.references import load_reference
+from runner.config.schema import OptimConfig
+from runner.parallel.model import Model
+from runner.parallel.placement import Shard
+
+NUMBER = "#"  # ends the name of a slot that the optimizer keeps as a Python number
+
+
+class Optimizer:
+    """It sees plain local tensors only, so it is the same under TP, ZeRO and FSDP."""
+
+    def __init__(self, model: Model, config: OptimConfig) -> None:
+        self.model, self.name = model, config.name
+        mine = [shard for shard in model.shards if shard.updated_here and shard.value.numel()]
+        matrices = [shard for shard in mine if shard.value.dim() > 1]
+        vectors = [shard for shard in mine if shard.value.dim() <= 1]  # norms and biases
+        self.shards = matrices + vectors
+        groups = [
+            {"params": [shard.value for shard in shards], "weight_decay": decay}
+            for shards, decay in ((matrices, config.weight_decay), (vectors, 0.0))
+            if shards
+        ]
+        self.inner = _build(groups, config) if groups else None
+
+    def step(self, rate: float) -> None:
+        if self.inner is not None:
+            for group in self.inner.param_groups:
+                group["lr"] = rate
+            for shard in self.shards:
+                shard.value.grad = shard.grad
+            self.inner.step()
+            for shard in self.shards:
+                shard.value.grad = None
+        self.model.share_updates()
+
+    def parts(self) -> dict[str, Part]:
+        """This rank's contribution to one copy of the state."""
+        parts = {}
+        for shard in (shard for shard in self.shards if shard.counted):
+            for slot, value in self._state(shard).items():
+                if isinstance(value, int | float):
+                    dtype = torch.int64 if isinstance(value, int) else torch.float64
+                    slot, value = slot + NUMBER, torch.tensor(value, dtype=dtype)
+                key = f"optimizer/{slot}/{shard.name}"
+                if isinstance(value, Tensor) and value.shape == shard.value.shape:
+                    parts[key] = part_of(shard, value)
+                elif isinstance(value, Tensor) and value.dim() == 0:
+                    if not any(indices.start for indices in shard.box):
+                        parts[key] = Part(value, (), ())
+                elif value is not None:
+                    raise InputError(
+                        f"optim.name={self.name} keeps `{slot}`, which is neither a number nor "
+                        "shaped like its parameter, so it would depend on the layout"
+                    )
+        return parts
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        """A parameter that was frozen until now has no saved state, and starts afresh."""
+        slots = defaultdict(list)
+        for key in checkpoint.manifest.tensors:
+            if key.startswith("optimizer/"):
+                _, slot, name = key.split("/", 2)
+                slots[name].append(slot)
+        state = {
+            index: {
+                slot.rstrip(NUMBER): _read_slot(checkpoint, slot, shard)
+                for slot in slots[shard.name]
+            }
+            for index, shard in enumerate(self.shards)
+            if shard.name in slots
+        }
+        if self.inner is not None:
+            self.inner.load_state_dict({**self.inner.state_dict(), "state": state})
+
+    def _state(self, shard: Shard) -> dict[str, Any]:
+        return self.inner.state.get(shard.value, {}) if self.inner else {}
+
+
+def _read_slot(checkpoint: Checkpoint, slot: str, shard: Shard) -> Tensor | float:
+    key = f"optimizer/{slot}/{shard.name}"
+    stored = checkpoint.manifest.tensors[key]
+    if stored.shape:
+        part = part_of(shard, torch.empty_like(shard.value))
+    else:
+        dtype = {"int64": torch.int64, "float64": torch.float64}.get(stored.dtype, torch.float32)
+        part = Part(torch.empty((), dtype=dtype), (), ())
+    read(checkpoint, key, part)
+    return part.values.item() if slot.endswith(NUMBER) else part.values
+
+
+def _build(groups: list[dict[str, Any]], config: OptimConfig) -> torch.optim.Optimizer:
+    if config.name == "adamw":
+        return torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
+    if config.name == "sgd":
+        return torch.optim.SGD(groups, config.lr, config.momentum, foreach=True)
+    optimizer: torch.optim.Optimizer = load_reference("optim.name", config.name)(groups, config)
+    return optimizer

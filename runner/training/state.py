@@ -1,0 +1,82 @@
+"""A trainer's whole state, to and from a checkpoint."""
+
+import logging
+from dataclasses import asdict, replace
+from typing import Any
+
+from runner.checkpoint.finding import Checkpoint
+from runner.checkpoint.loading import load_weights, weight_parts
+from runner.checkpoint.tensors import Part
+from runner.config import batches, keys
+from runner.config.batches import Progress
+from runner.training.rate import Horizon
+from runner.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+
+def tensors_of(trainer: Trainer) -> dict[str, Part]:
+    averages = trainer.ema.parts() if trainer.ema else {}
+    return weight_parts(trainer.model.shards) | trainer.optimizer.parts() | averages
+
+
+def numbers_of(trainer: Trainer) -> dict[str, Any]:
+    scaler = trainer.scaler
+    return {
+        "progress": asdict(trainer.progress),
+        "horizon": asdict(trainer.rate.horizon),
+        "next_rate": _next_rate(trainer),
+        "scaler": {
+            "scale": scaler.scale,
+            "clean_steps": scaler.clean_steps,
+            "overflows": scaler.overflows,
+        },
+        "skipped_in_a_row": trainer.skipped_in_a_row,
+        "ema_updates": trainer.ema.updates if trainer.ema else 0,
+    }
+
+
+def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
+    """Go on from `checkpoint`. A saved number gives way only if the key behind it was changed."""
+    saved, now = checkpoint.manifest.state, keys.values(trainer.config)
+
+    def unchanged(*names: str) -> bool:
+        return all(checkpoint.manifest.config.get(name) == now[name] for name in names)
+
+    load_weights(checkpoint, trainer.model.shards)
+    trainer.optimizer.load(checkpoint)
+    if trainer.ema is not None:
+        trainer.ema.load(checkpoint)
+    trainer.progress = Progress(**saved["progress"])
+    trainer.skipped_in_a_row = saved["skipped_in_a_row"]
+    if unchanged("precision.name", "precision.loss_scale.initial", "precision.loss_scale.dynamic"):
+        trainer.scaler = replace(trainer.scaler, **saved["scaler"])
+
+    old, new = Horizon(**saved["horizon"]), Horizon.of(trainer.config, trainer.progress)
+    told_otherwise = now["schedule.horizon_steps"] and not unchanged("schedule.horizon_steps")
+    horizon = Horizon(
+        warmup=old.warmup if unchanged("schedule.warmup_steps") else new.warmup,
+        end=new.end if told_otherwise else old.end,
+    )
+    trainer.rate = replace(trainer.rate, horizon=horizon)
+    rates = saved["next_rate"], _next_rate(trainer)
+    if rates[0] != rates[1] or not unchanged("train.steps", "train.samples"):
+        log.info("the next step's learning rate was to be %.4g, and is now %.4g", *rates)
+    if horizon.end != new.end and trainer.config.schedule.name != "constant":
+        last = batches.last_step(
+            trainer.config.train, trainer.progress.step, trainer.progress.samples
+        )
+        rate = replace(trainer.rate, horizon=replace(horizon, end=new.end))(_after_next(trainer))
+        log.info(
+            "the schedule keeps its saved horizon of %d samples; schedule.horizon_steps=%d would "
+            "move it to the end of the run, and make the next rate %.4g",
+            *(horizon.end, last, rate),
+        )
+
+
+def _after_next(trainer: Trainer) -> int:
+    return batches.samples_after(trainer.config.train, 1, trainer.progress.samples)
+
+
+def _next_rate(trainer: Trainer) -> float:
+    return trainer.rate(_after_next(trainer))

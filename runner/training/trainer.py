@@ -1,0 +1,134 @@
+"""One step of training, and the state that steps change."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from runner.config import batches
+from runner.config.batches import Progress
+from runner.config.schema import Config
+from runner.data.iterators import Samples
+from runner.parallel.model import Model
+from runner.parallel.pipeline import Pipeline
+from runner.parallel.spans import span
+from runner.training.clipping import clip_grad_norm, combine_norms, own_grad_norm
+from runner.training.consensus import exchange
+from runner.training.ema import Ema
+from runner.training.feeding import micro_batches, valid_tokens
+from runner.training.optimizer import Optimizer
+from runner.training.rate import Horizon, RateSchedule
+from runner.training.scaler import LossScaler
+
+Notes = Callable[[], Mapping[str, float]]
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """What all ranks know about a global batch once its gradients are in place."""
+
+    samples: int
+    tokens: int
+    loss: float
+    norm: float
+    unscale: float  # times `.grad` gives the gradient of `loss`
+    statistics: dict[str, float]
+    notes: dict[str, list[float]]  # by rank
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.norm)
+
+
+class Trainer:
+    """Make it once the model has the weights to start from, as the EMA starts from them too."""
+
+    def __init__(self, config: Config, model: Model) -> None:
+        self.config, self.model, self.mesh = config, model, model.mesh
+        self.pipeline = Pipeline(model)
+        self.micro_batch = batches.micro_batch(config)
+        self.progress = Progress()
+        self.optimizer = Optimizer(model, config.optim)
+        self.rate = RateSchedule(
+            config.optim.lr, config.schedule, Horizon.of(config, self.progress)
+        )
+        self.scaler = LossScaler.of(config.precision)
+        self.ema = (
+            None if config.ema.decay is None else Ema(model, config.ema.decay, config.ema.warmup)
+        )
+        self.skipped_in_a_row = 0
+
+    def backward(self, samples: Samples, notes: Notes = dict) -> Gradients:
+        """Compute the gradients of a global batch. `notes` are numbers to tell the other ranks."""
+        model, mesh = self.model, self.mesh
+        # The count of valid tokens is known only after the exchange. Until then a power of two
+        # near it stands in, which changes no bit of any gradient but its exponent.
+        stand_in = 2 ** math.ceil(math.log2(samples["labels"].size * mesh.dp.size))
+        loss_scale = self.scaler.scale / stand_in
+        model.data_parallel.zero_gradients()
+        outcome = self.pipeline.run(
+            micro_batches(samples, self.micro_batch, mesh.device), loss_scale
+        )
+        with span("finish_gradients"):
+            model.finish_gradients()
+
+        sums: dict[str, Tensor | float] = dict.fromkeys(["loss", "valid", *model.statistics], 0.0)
+        if mesh.speaks_for_replica:
+            sums |= {"loss": sum(outcome.results), "valid": valid_tokens(samples)}
+        for name, total in outcome.records if mesh.tp.rank == 0 else ():
+            sums[name] = sums[name] + total
+        with span("grad_norm"):
+            norm = own_grad_norm(model.trainable, self.config.clip.norm_type, mesh.device)
+        told = notes()
+        table = exchange({**sums, "norm": norm, **told}, mesh)
+
+        valid = max(1.0, table["valid"].sum().item())
+        unscale = mesh.dp.size / loss_scale / valid  # the engines leave a mean over the replicas
+        return Gradients(
+            samples=len(samples["tokens"]) * mesh.dp.size,
+            tokens=samples["tokens"].size * mesh.dp.size,
+            loss=table["loss"].sum().item() / valid,
+            norm=combine_norms(table["norm"], self.config.clip.norm_type).item() * unscale,
+            unscale=unscale,
+            statistics={name: table[name].sum().item() / valid for name in model.statistics},
+            notes={name: table[name].tolist() for name in told},
+        )
+
+    def update(self, gradients: Gradients) -> dict[str, float]:
+        """Apply the gradients, unless any isn't finite, and return the step's metrics."""
+        progress = self.progress
+        progress.step += 1
+        progress.samples += gradients.samples
+        progress.tokens += gradients.tokens
+        rate = self.rate(progress.samples)
+        row = {
+            "step": progress.step,
+            "samples": progress.samples,
+            "tokens": progress.tokens,
+            "train/loss": gradients.loss,
+            "train/grad_norm": gradients.norm,
+            "train/lr": rate,
+            "train/skipped": not gradients.finite,
+            **gradients.statistics,
+        }
+        if self.config.precision.name == "fp16":
+            row["train/loss_scale"] = self.scaler.scale
+        if gradients.finite:
+            self.skipped_in_a_row = 0
+            self._apply(gradients, rate)
+        elif not (self.scaler.can_fall and math.isfinite(gradients.loss)):
+            self.skipped_in_a_row += 1  # a scale that is still finding its level doesn't count
+        self.scaler.update(overflow=not gradients.finite)
+        return row
+
+    def _apply(self, gradients: Gradients, rate: float) -> None:
+        with span("unscale_and_clip"):
+            clip_grad_norm(
+                self.optimizer.shards, gradients.norm, self.config.clip, gradients.unscale
+            )
+        with span("optimizer"):
+            self.optimizer.step(rate)
+        if self.ema is not None:
+            with span("ema"):
+                self.ema.update()
