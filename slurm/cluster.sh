@@ -1,0 +1,135 @@
+#!/bin/bash
+# A private Slurm cluster of two nodes on loopback. It needs the packages slurm-wlm and munge,
+# but no root, systemd or cgroups, and it leaves a Slurm that the machine already has alone.
+#
+#   eval "$(slurm/cluster.sh start)"    start it, and point this shell's sbatch and squeue at it
+#   slurm/cluster.sh stop               cancel its jobs and stop it
+#
+# A second argument names the folder for its state. Jobs in the partition `urgent` preempt those
+# in `main`, and those in `graceful` after a warning.
+set -euo pipefail
+PATH=$PATH:/usr/sbin:/sbin
+home=$(realpath -m "${2:-${TMPDIR:-/tmp}/lockstep-slurm-$(id -u)}")
+nodes=(127.0.0.1 127.0.0.2)
+export SLURM_CONF=$home/slurm.conf
+
+fail() {
+    echo "error: $*" >&2
+    exit 1
+}
+
+# Runs a command until it succeeds, for at most $1 tenths of a second.
+await() {
+    for _ in $(seq "$1"); do
+        "${@:2}" && return
+        sleep 0.1
+    done
+    return 1
+}
+
+# The daemons that are alive. A stale file's number may since have gone to another process.
+daemons() {
+    for file in "$home"/*.pid; do
+        [[ -s $file ]] && pid=$(<"$file") || continue
+        if grep -qsFz "SLURM_CONF=$SLURM_CONF" "/proc/$pid/environ"; then echo "$pid"; fi
+    done
+}
+
+is_down() { [[ -z $(daemons) ]]; }
+is_idle() { [[ $(sinfo -h -p main -t idle -o %D 2>/dev/null) == 2 ]]; }
+has_no_jobs() { [[ -z $(squeue -h 2>/dev/null) ]]; }
+
+configure() {
+    # The daemons listen on the one address that this machine's name stands for.
+    local address ports
+    read -r address 'ports[0]' 'ports[1]' 'ports[2]' < <(python3 -c '
+import socket
+address = socket.gethostbyname(socket.gethostname())
+held = [socket.create_server((address, 0)) for _ in range(3)]
+print(address, *(server.getsockname()[1] for server in held))')
+    [[ $address == 127.* ]] ||
+        echo "note: $(hostname) is $address, so Slurm listens there, and admits only you" >&2
+    cat >"$SLURM_CONF" <<CONF
+ClusterName=lockstep
+SlurmctldHost=$(hostname -s)($address)
+SlurmctldPort=${ports[0]}
+CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
+SlurmUser=$(id -un)
+SlurmdUser=$(id -un)
+AuthInfo=socket=$home/munge.socket,cred_expire=5
+StateSaveLocation=$home/state
+SlurmdSpoolDir=$home/spool/%n
+SlurmctldPidFile=$home/slurmctld.pid
+SlurmdPidFile=$home/slurmd-%n.pid
+SlurmctldLogFile=$home/slurmctld.log
+SlurmdLogFile=$home/slurmd-%n.log
+MailProg=/bin/true
+MpiDefault=none
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SchedulerParameters=sched_interval=1,sched_min_interval=0,batch_sched_delay=0
+SlurmdParameters=config_overrides
+EnforcePartLimits=ALL
+ReturnToService=2
+MessageTimeout=60
+KillWait=60
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+GresTypes=gpu
+NodeName=DEFAULT CPUs=16 RealMemory=64000 Gres=gpu:2
+NodeName=${nodes[0]} NodeHostname=${nodes[0]} NodeAddr=$address Port=${ports[1]}
+NodeName=${nodes[1]} NodeHostname=${nodes[1]} NodeAddr=$address Port=${ports[2]}
+PartitionName=DEFAULT Nodes=ALL MaxTime=7-0
+PartitionName=main Default=YES
+PartitionName=graceful GraceTime=120
+PartitionName=urgent PriorityTier=2 PreemptMode=OFF
+CONF
+    # Stand-ins, so that jobs can ask for GPUs.
+    for gpu in 0 1; do ln -s /dev/null "$home/gpu$gpu"; done
+    echo "Name=gpu File=$home/gpu[0-1]" >"$home/gres.conf"
+}
+
+start() {
+    for program in munged slurmctld slurmd sbatch python3; do
+        command -v $program >/dev/null ||
+            fail "$program is missing: apt-get install --no-install-recommends slurm-wlm munge"
+    done
+    [[ $home =~ ^[[:alnum:]/._-]{1,80}$ ]] || fail "Slurm needs a short, plain path, not $home"
+    if is_down; then
+        [[ ! -e $home || -O $home && (-e $home/munge.key || -z $(ls -A "$home")) ]] ||
+            fail "$home holds something else; name an empty folder of your own"
+        rm -rf "$home"/{state,spool,gpu0,gpu1}
+        mkdir -p "$home"/{state,spool}
+        chmod 700 "$home" # the socket is the only way in
+        (umask 077 && head -c 128 /dev/urandom >"$home/munge.key")
+        configure
+        {
+            munged --force --key-file="$home/munge.key" --socket="$home/munge.socket" \
+                --pid-file="$home/munged.pid" --log-file="$home/munged.log" \
+                --seed-file="$home/munge.seed"
+            slurmctld -c
+            for node in "${nodes[@]}"; do slurmd -N "$node"; done
+        } >"$home/start.log" 2>&1 </dev/null && await 300 is_idle || {
+            stop
+            fail "the cluster didn't come up; see the logs in $home"
+        }
+    fi
+    printf 'export SLURM_CONF=%q\n' "$SLURM_CONF"
+}
+
+stop() {
+    is_down && return
+    if scontrol ping >/dev/null 2>&1; then
+        scancel --me || true
+        await 700 has_no_jobs || true
+    fi
+    daemons | xargs -r kill
+    await 100 is_down || daemons | xargs -r kill -KILL
+}
+
+case ${1:-} in
+start | stop) "$1" ;;
+*) fail "usage: $0 start|stop [folder]" ;;
+esac
