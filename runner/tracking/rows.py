@@ -1,0 +1,59 @@
+"""Reading parts of a `metrics.jsonl` that may be far too long to read whole, and still growing."""
+
+import bisect
+import json
+import math
+import os
+from collections.abc import Iterator
+from typing import BinaryIO
+
+Row = dict[str, float]
+
+LONGEST_LINE = 2**20
+
+
+def size_of(file: BinaryIO) -> int:
+    return os.fstat(file.fileno()).st_size
+
+
+def rows_between(file: BinaryIO, start: int, stop: float = math.inf) -> Iterator[Row]:
+    """The whole rows that begin in a range of bytes. Afterwards `file` stands at the next row."""
+    file.seek(max(0, start - 1))
+    if start > 0:
+        file.readline(LONGEST_LINE)
+    while (at := file.tell()) < stop:
+        line = file.readline(LONGEST_LINE)
+        if not line.endswith(b"\n") and len(line) < LONGEST_LINE:  # it is still being written
+            file.seek(at)
+            return
+        if (row := _parse(line)) is not None:
+            yield row
+
+
+def offset_of(file: BinaryIO, step: float) -> int:
+    """The offset from which `rows_between` begins with `step`, or with the first step above it."""
+
+    def step_at(offset: int) -> float:
+        row = next(rows_between(file, offset, offset + LONGEST_LINE), None)
+        return math.inf if row is None else row["step"]
+
+    return bisect.bisect_left(range(size_of(file)), step, key=step_at)
+
+
+def row_at(file: BinaryIO, step: float) -> Row | None:
+    offset = offset_of(file, step)
+    return next(rows_between(file, offset, offset + LONGEST_LINE), None)
+
+
+def _parse(line: bytes) -> Row | None:
+    """A line's numbers, with NaN for null. Gives None for what isn't a row."""
+    try:
+        fields = json.loads(line)
+        row = {
+            key: math.nan if value is None else value + 0  # a bool becomes 0 or 1
+            for key, value in fields.items()
+            if value is None or isinstance(value, int | float)
+        }
+        return row if math.isfinite(row["step"]) else None
+    except (ValueError, AttributeError, KeyError, OverflowError, RecursionError):
+        return None
