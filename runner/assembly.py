@@ -8,15 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from runner.config.errors import InputError
+from runner.config.references import load_reference
 from runner.config.request import suggest
-from runner.config.schema import Config
+from runner.config.schema import Config, ParallelConfig
 from runner.models.providers import Provider, provider_of
 from runner.parallel.data_parallel import DataParallel, data_parallel
 from runner.parallel.dropout import Dropout
 from runner.parallel.initial import key_of
 from runner.parallel.mesh import Mesh
 from runner.parallel.model import Model
-from runner.parallel.partition import partition
+from runner.parallel.partition import cost_of, partition
 from runner.parallel.placement import Shard, place, placement_of
 from runner.parallel.precision import DTYPES
 from runner.parallel.stage import Stage
@@ -37,10 +38,12 @@ def get_model(
     Every rank describes the whole model, which costs no memory, and allocates only its own part.
     Pass `initialize=False` if every weight is about to be loaded.
     """
-    with torch.random.fork_rng(devices=[]):  # for plain PyTorch modules, which fill themselves
-        torch.default_generator.manual_seed(config.seed)
-        layers = (provider or provider_of(config.model))(config.model, mesh)
-    cuts = [{name: layers[name] for name in names} for names in partition(layers, mesh.layout)]
+    layers = describe(config, mesh, provider)
+    cuts = [
+        {name: layers[name] for name in names}
+        for names in partition(layers, mesh.layout, config.data.seq_len)
+    ]
+    loss = load_reference("model.loss", config.model.loss) if config.model.loss else None
     names = _global_names(layers)
     _freeze(layers, names, config.train.freeze)
     users: dict[str, list[int]] = {}  # the stages that use each tensor
@@ -71,6 +74,7 @@ def get_model(
             seed=config.seed,
             dtype=DTYPES[config.precision.name],
             recompute=config.train.recompute,
+            loss=loss,
         )
         stages.append(engine.wrap(stage, lambda module: _allocate(module, mesh.device)))
         allocated = dict(_tensors(cut))
@@ -90,6 +94,39 @@ def get_model(
     modules = (module for layer in layers.values() for module in layer.modules())
     statistics = sorted({name for module in modules for name in getattr(module, "statistics", ())})
     return Model(stages, mesh, shards, ties, engine, statistics)
+
+
+def describe(config: Config, mesh: Mesh, provider: Provider | None = None) -> Layers:
+    """All of the model's layers, with this rank's part of each parameter not yet allocated."""
+    with torch.random.fork_rng(devices=[]):  # for plain PyTorch modules, which fill themselves
+        torch.default_generator.manual_seed(config.seed)
+        layers = (provider or provider_of(config.model))(config.model, mesh)
+    named = isinstance(layers, Mapping) and all(isinstance(m, nn.Module) for m in layers.values())
+    if not named or len(layers) < 2:
+        raise InputError(
+            f"model.provider={config.model.provider} must return a dict from names to modules, "
+            "with the embedding first and the head last"
+        )
+    _refuse_shared_modules(layers)
+    return layers
+
+
+def flops_per_token(config: Config) -> float:
+    """Of the forward and backward pass through the whole model, counted as in PaLM's MFU."""
+    _, *layers = describe(config, Mesh(ParallelConfig(), device="meta")).values()
+    return 6 * sum(cost_of(layer, config.data.seq_len) for layer in layers)
+
+
+def _refuse_shared_modules(layers: Layers) -> None:
+    """A module has one stage, one dropout key and one place in a cache. A parameter can be tied."""
+    seen: dict[nn.Module, str] = {}
+    for name, layer in layers.items():
+        for path, module in layer.named_modules(prefix=name):
+            if seen.setdefault(module, path) != path and [*module.parameters(), *module.buffers()]:
+                raise InputError(
+                    f"{seen[module]} and {path} are one module; give each layer its own, and "
+                    "share their parameters instead, as in `second.weight = first.weight`"
+                )
 
 
 def _tensors(layers: Layers) -> Iterator[tuple[str, Tensor]]:

@@ -2,36 +2,115 @@
 
 from collections.abc import Iterator
 
+from runner.config.model import CODE_KEYS, FAMILIES, ModelConfig
 from runner.config.nearest import nearest_divisors, nearest_multiples
 from runner.config.references import reference_problems
-from runner.config.schema import Config
+from runner.config.schema import Config, ParallelConfig
 
 
 def model_problems(config: Config) -> Iterator[str]:
-    model, parallel = config.model, config.parallel
-    yield from reference_problems("model.provider", model.provider)
-    if model.hidden % model.heads:
+    model, parallel, seq_len = config.model, config.parallel, config.data.seq_len
+    for key in CODE_KEYS:
+        yield from reference_problems(f"model.{key}", getattr(model, key))
+    if model.name not in FAMILIES and model.provider is None:
+        yield (
+            f"model.name={model.name} is not built in; pick model={' or '.join(FAMILIES)}, "
+            "or name your own function in model.provider"
+        )
+    yield from _head_problems(model, parallel.tp)
+    yield from _position_problems(model, seq_len)
+    yield from _stage_problems(model, parallel)
+    yield from _expert_problems(model, parallel.ep)
+
+
+def _head_problems(model: ModelConfig, tp: int) -> Iterator[str]:
+    if model.head_size is None and model.hidden % model.heads:
         yield (
             f"model.hidden={model.hidden} doesn't divide into model.heads={model.heads}; try "
             f"{nearest_multiples('model.hidden', model.hidden, model.heads)}, or "
             f"{nearest_divisors('model.heads', model.heads, model.hidden)}"
         )
-    if model.heads % parallel.tp:
+    elif model.name == "llama" and model.head_width % 2:
         yield (
-            f"model.heads={model.heads} doesn't divide by parallel.tp={parallel.tp}; try "
-            f"{nearest_divisors('parallel.tp', parallel.tp, model.heads)}, or "
-            f"{nearest_multiples('model.heads', model.heads, parallel.tp)}"
+            f"model.hidden={model.hidden} and model.heads={model.heads} give heads of "
+            f"{model.head_width} features, but rotary positions turn them in pairs; try "
+            f"model.head_size={model.head_width + 1}"
         )
-    if model.blocks < parallel.stages:
-        virtual = parallel.virtual_stages
-        interleaved = f" × parallel.virtual_stages={virtual}" if virtual > 1 else ""
+    if model.heads % model.key_heads:
+        yield (
+            f"model.kv_heads={model.kv_heads} must divide model.heads={model.heads}; try "
+            f"{nearest_divisors('model.kv_heads', model.key_heads, model.heads)}"
+        )
+    elif model.key_heads % tp:
+        key = "model.heads" if model.key_heads == model.heads else "model.kv_heads"
+        yield (
+            f"{key}={model.key_heads} doesn't divide by parallel.tp={tp}; try "
+            f"{nearest_divisors('parallel.tp', tp, model.key_heads)}"
+            + ("" if model.pretrained else f", or {nearest_multiples(key, model.key_heads, tp)}")
+        )
+
+
+def _position_problems(model: ModelConfig, seq_len: int) -> Iterator[str]:
+    if model.max_positions is not None and seq_len > model.max_positions:
+        yield (
+            f"data.seq_len={seq_len} is more than the model has positions for "
+            f"(model.max_positions={model.max_positions}); try data.seq_len={model.max_positions}"
+            + ("" if model.learns_positions else f", or model.max_positions={seq_len}")
+        )
+    if (rope := model.rope).low_freq_factor >= rope.high_freq_factor:
+        yield (
+            f"model.rope.low_freq_factor={rope.low_freq_factor:g} must be below "
+            f"model.rope.high_freq_factor={rope.high_freq_factor:g}"
+        )
+    if not 4 <= (relative := model.relative).buckets < 2 * relative.max_distance:
+        yield (
+            f"model.relative.buckets={relative.buckets} must be at least 4, and less than twice "
+            f"model.relative.max_distance={relative.max_distance}"
+        )
+    if model.encoder_decoder and seq_len < 4:
+        yield f"data.seq_len={seq_len} leaves no room for a span to hide; try data.seq_len=4"
+
+
+def _stage_problems(model: ModelConfig, parallel: ParallelConfig) -> Iterator[str]:
+    virtual, stages, split = parallel.virtual_stages, parallel.stages, parallel.split_rank
+    interleaved = f" × parallel.virtual_stages={virtual}" if virtual > 1 else ""
+    if model.blocks < stages:
         yield (
             f"model.layers={model.layers} is too few for parallel.pp={parallel.pp}{interleaved}: "
             f"each stage needs a layer; try parallel.pp={max(1, model.blocks // virtual)}, or "
-            f"model.layers={parallel.stages}"
+            f"model.layers={stages}"
         )
-    if model.max_positions is not None and config.data.seq_len > model.max_positions:
+    elif model.encoder_decoder and split is not None and stages > 1:
+        least, most = max(1, stages - model.decoder_blocks), min(stages - 1, model.layers)
+        if not least <= split <= most:
+            yield (
+                f"parallel.split_rank={split} doesn't share parallel.pp={parallel.pp}{interleaved} "
+                f"between {model.layers} encoder and {model.decoder_blocks} decoder layers; "
+                f"try parallel.split_rank={min(max(split, least), most)}"
+            )
+
+
+def _expert_problems(model: ModelConfig, ep: int) -> Iterator[str]:
+    experts, top_k = model.moe.experts, model.moe.top_k
+    if not experts:
+        if ep > 1:
+            yield (
+                f"parallel.ep={ep} spreads experts, but model.moe.experts=0; "
+                f"try parallel.ep=1, or model.moe.experts={2 * ep}"
+            )
+        return
+    if model.encoder_decoder:
+        yield f"model.moe.experts={experts} needs model=gpt or model=llama; T5 is dense"
+    if model.mlp is not None:
+        yield f"model.mlp and model.moe.experts={experts} both replace the MLP; set only one"
+    if top_k > experts:
         yield (
-            f"data.seq_len={config.data.seq_len} is more than the model has positions for "
-            f"(model.max_positions={model.max_positions}); try data.seq_len={model.max_positions}"
+            f"model.moe.top_k={top_k} is more than model.moe.experts={experts}; "
+            f"try model.moe.top_k={experts}"
+        )
+    if experts % ep:
+        yield (
+            f"model.moe.experts={experts} doesn't divide by parallel.ep={ep}; try "
+            f"{nearest_divisors('parallel.ep', ep, experts)}, or "
+            f"{nearest_multiples('model.moe.experts', experts, ep)}"
         )

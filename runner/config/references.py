@@ -17,8 +17,8 @@ def reference_problems(key: str, reference: str | None, others: str = "") -> Ite
     """What can be seen to be wrong with `reference` without running it."""
     if reference is None:
         return
-    source, _, name = reference.rpartition(":")
-    if not source or not name:
+    source = reference.rpartition(":")[0]
+    if not is_reference(reference):
         yield f"{key}={reference}: it should be {others}file.py:name or module:name"
     elif source.endswith(".py") and not Path(source).expanduser().is_file():
         yield f"{key}={reference}: there is no file {source}"
@@ -26,6 +26,8 @@ def reference_problems(key: str, reference: str | None, others: str = "") -> Ite
 
 def load_reference(key: str, reference: str) -> Any:
     """The object that `reference` names."""
+    for problem in reference_problems(key, reference):
+        raise InputError(problem)
     source, _, name = reference.rpartition(":")
     try:
         if source.endswith(".py"):

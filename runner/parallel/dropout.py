@@ -1,10 +1,14 @@
 """Dropout whose mask is a function of the seed, the sample and the place in the model."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 
 from runner.parallel.batch import Batch
-from runner.parallel.mesh import Mesh
+from runner.parallel.initial import key_of
+from runner.parallel.mesh import Group, Mesh
 
 # Odd constants with well-mixed bits, as signed integers: the products are meant to wrap around.
 GOLDEN_64, MIX_64 = -0x61C8864680B583EB, -0x40A7B892E31B1A47
@@ -34,6 +38,22 @@ class Dropout(nn.Module):
         bits = _hash(elements, batch.fields["sample_ids"] * GOLDEN_64 + self.key)
         keep = bits.view(x.shape) >= round((self.p - 0.5) * 2**32)
         return (x * keep).mul_(1 / (1 - self.p))
+
+
+def generator_of(device: torch.device) -> torch.Generator:
+    """The generator from which PyTorch's own dropout draws."""
+    cuda = device.type == "cuda"
+    return torch.cuda.default_generators[device.index] if cuda else torch.default_generator
+
+
+@contextlib.contextmanager
+def drawing_apart(ranks: Group, device: torch.device) -> Iterator[None]:
+    """Inside, each of `ranks` draws its own numbers from PyTorch. Afterwards they agree again."""
+    generator = generator_of(device)
+    seed = generator.initial_seed()
+    generator.manual_seed(key_of(seed, ranks.rank))
+    yield
+    generator.manual_seed(key_of(seed))
 
 
 def _hash(elements: Tensor, keys: Tensor) -> Tensor:

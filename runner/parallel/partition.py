@@ -11,26 +11,46 @@ from runner.config.schema import ParallelConfig
 from runner.parallel.placement import placement_of
 
 
-def partition(layers: Mapping[str, nn.Module], layout: ParallelConfig) -> list[list[str]]:
-    """The names of each stage's layers. The first layer, a lookup, never gets a stage to itself."""
-    first, *names = layers
-    if len(names) < layout.stages:
+def partition(
+    layers: Mapping[str, nn.Module], layout: ParallelConfig, length: int = 0
+) -> list[list[str]]:
+    """The names of each stage's layers, for sequences of `length`.
+
+    Stage `split_rank` starts with the layer that `begins_decoder`, if there are both.
+    """
+    names, stages, split = list(layers), layout.stages, layout.split_rank
+    costs = [cost_of(layer, length) for layer in layers.values()]
+    marks = [getattr(layer, "begins_decoder", False) for layer in layers.values()]
+    if split is None or stages == 1 or not any(marks):
+        return _cut(names, costs, stages)
+    at = marks.index(True)
+    return _cut(names[:at], costs[:at], split) + _cut(names[at:], costs[at:], stages - split)
+
+
+def cost_of(layer: nn.Module, length: int) -> float:
+    """Multiplications for one token: `layer.cost` or `.cost(length)`, or else one a weight."""
+    if (cost := getattr(layer, "cost", None)) is not None:
+        return float(cost(length) if callable(cost) else cost)
+    own = weight_count(layer, recurse=False)
+    return own + sum(cost_of(child, length) for child in layer.children())
+
+
+def weight_count(layer: nn.Module, recurse: bool = True) -> int:
+    """The elements of `layer`'s parameters, on all ranks together."""
+    return sum(math.prod(placement_of(p).shape) for p in layer.parameters(recurse))
+
+
+def _cut(names: list[str], costs: list[float], stages: int) -> list[list[str]]:
+    """The first layer, a lookup, never gets a stage to itself."""
+    first, *others = names
+    if not 0 < stages <= len(others):
         raise InputError(
-            f"the model has {len(names)} layers after its embedding, too few for "
-            f"{layout.stages} stages; lower parallel.pp or parallel.virtual_stages"
+            f"{len(others)} layers after {first} can't fill {stages} stages; change parallel.pp, "
+            "parallel.virtual_stages or parallel.split_rank"
         )
-    runs = _balance([_cost(layers[name]) for name in names], layout.stages)
-    stages = [names[run.start : run.stop] for run in runs]
-    stages[0].insert(0, first)
-    return stages
-
-
-def _cost(layer: nn.Module) -> float:
-    """Multiplications for one token: a layer's own `cost`, or else one for each weight."""
-    if isinstance(cost := getattr(layer, "cost", None), int | float):
-        return cost
-    own = sum(math.prod(placement_of(p).shape) for p in layer.parameters(recurse=False))
-    return own + sum(map(_cost, layer.children()))
+    cuts = [others[run.start : run.stop] for run in _balance(costs[1:], stages)]
+    cuts[0].insert(0, first)
+    return cuts
 
 
 def _balance(costs: Sequence[float], stages: int) -> list[range]:

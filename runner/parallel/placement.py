@@ -43,6 +43,13 @@ class Placement:
     split: bool = False  # the tensor-parallel ranks hold different parts, not copies
     partial: bool = False  # they hold copies, but each computes only a part of the gradient
     expert: bool = False  # only some data-parallel ranks hold it
+    stacked: bool = False  # its first dimension counts experts
+    always_gathered: bool = False  # FSDP leaves it whole, so that layers can share it at no cost
+
+    @property
+    def decays(self) -> bool:
+        """Weight decay is for matrices, not for norms and biases."""
+        return len(self.shape) - self.stacked > 1
 
 
 def parameter(
@@ -50,17 +57,30 @@ def parameter(
     initial: Initial,
     split: tuple[int, Group] | None = None,
     partial: bool = False,
+    ep: Group | None = None,
+    always_gathered: bool = False,
 ) -> nn.Parameter:
     """A parameter of global `shape`, optionally `split` along a dimension over a group.
 
+    With `ep`, its first dimension counts experts, which are shared out over that group.
     It takes no memory until `get_model` finds that it belongs to this rank.
     """
     box = list(whole(shape))
     if split is not None:
         dim, group = split
         box[dim] = group.share(shape[dim])
+    if ep is not None:
+        box[0] = ep.share(shape[0])
     tensor = nn.Parameter(torch.empty([len(part) for part in box], device="meta"))
-    place(tensor, Placement(shape, tuple(box), initial, split is not None, partial))
+    placement = Placement(
+        *(shape, tuple(box), initial),
+        split=split is not None,
+        partial=partial,
+        expert=ep is not None and ep.size > 1,
+        stacked=ep is not None,
+        always_gathered=always_gathered,
+    )
+    place(tensor, placement)
     return tensor
 
 

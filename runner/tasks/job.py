@@ -48,6 +48,7 @@ def prepare_job(request: Request, *, with_data: bool = True) -> Job:
     from runner.data.corpus import choose_tokenizer, prepare_corpus
     from runner.data.datasets import build_datasets
     from runner.data.iterators import sample_counts
+    from runner.data.objectives import ids_needed
 
     origin, tokenizer, corpus = origin_of(config), None, None
     if origin is not None:
@@ -56,11 +57,12 @@ def prepare_job(request: Request, *, with_data: bool = True) -> Job:
         corpus = prepare_corpus(config.data, tokenizer)
         tokenizer = corpus.tokenizer
     tokenizer = tokenizer or choose_tokenizer(config.data)
-    vocab_size = config.model.vocab_size or tokenizer.vocab_size
-    if vocab_size < tokenizer.vocab_size:
+    needed = ids_needed(config.model, tokenizer)
+    vocab_size = config.model.vocab_size or needed
+    if vocab_size < needed:
         raise InputError(
-            f"model.vocab_size={vocab_size}, but data.tokenizer={config.data.tokenizer} has "
-            f"{tokenizer.vocab_size} ids; raise it, or leave it out"
+            f"model.vocab_size={vocab_size}, but data.tokenizer={config.data.tokenizer} needs "
+            f"{needed} ids; raise it, or leave it out"
         )
     positions = config.model.max_positions or config.data.seq_len
     config = request.replace(

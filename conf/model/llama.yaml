@@ -1,0 +1,5 @@
+name: llama
+activation: silu
+gated: true
+bias: false
+tied: false

@@ -1,0 +1,50 @@
+"""The MLP, and the linear layers that read from the residual stream and write to it."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from runner.config.model import ModelConfig
+from runner.parallel.batch import Batch
+from runner.parallel.layers import ColumnParallelLinear, RowParallelLinear, project
+from runner.parallel.mesh import Mesh
+
+ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+    "silu": F.silu,
+}
+
+
+def residual_std(config: ModelConfig) -> float:
+    """Layers that write to the residual stream start smaller, so that depth doesn't inflate it."""
+    return config.init_std / math.sqrt(2 * config.layers)
+
+
+def reading(width: int, config: ModelConfig, mesh: Mesh) -> ColumnParallelLinear:
+    return ColumnParallelLinear(config.hidden, width, mesh, bias=config.bias, std=config.init_std)
+
+
+def writing(width: int, config: ModelConfig, mesh: Mesh) -> RowParallelLinear:
+    return RowParallelLinear(width, config.hidden, mesh, bias=config.bias, std=residual_std(config))
+
+
+class Mlp(nn.Module):
+    """Two linear layers or, gated, three: with SiLU that is SwiGLU."""
+
+    def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
+        super().__init__()
+        self.activation = ACTIVATIONS[config.activation]
+        self.gate = reading(config.mlp_width, config, mesh) if config.gated else None
+        self.up = reading(config.mlp_width, config, mesh)
+        self.down = writing(config.mlp_width, config, mesh)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        if self.gate is None:
+            return self.down.forward(self.activation(self.up(x)))
+        gate, up = project(x, self.gate, self.up)
+        return self.down.forward(self.activation(gate) * up)
