@@ -56,7 +56,9 @@ class MixtureOfExperts(nn.Module):
         """The Switch Transformer's loss, which is 1 for an even load, within each sequence."""
         moe, layers = self.config.moe, self.config.layers
         valid = valid[..., None]
-        load = (F.one_hot(chosen, moe.experts).sum(2) * valid).sum(1) / moe.top_k  # [batch, experts]
+        load = (F.one_hot(chosen, moe.experts).sum(2) * valid).sum(
+            1
+        ) / moe.top_k  # [batch, experts]
         preference = (probabilities * valid).sum(1) / valid.sum(1).clamp(min=1)
         loss = moe.experts * (load * preference).sum() / layers
         batch.add_loss(loss * moe.balance_weight / self.mesh.tp.size)  # the ranks' gradients add up

@@ -38,7 +38,7 @@ class RelativeBias(nn.Module):
         self.weight = parameter(*shape, initial=initial, split=(1, mesh.tp), always_gathered=True)
 
     def forward(self, behind: Tensor, allowed: Tensor | None) -> Tensor:
-        """An additive mask, from how far each key is `behind` each query, [batch, queries, keys]."""
+        """An additive mask, from how far keys are `behind` queries: [batch, queries, keys]."""
         bias = F.embedding(self._bucket(behind), self.weight).movedim(-1, 1)
         return bias if allowed is None else torch.where(allowed, bias, -math.inf)
 
@@ -46,7 +46,10 @@ class RelativeBias(nn.Module):
         buckets = self.relative.buckets // 2 if self.both_ways else self.relative.buckets
         exact, distance = buckets // 2, behind.abs()
         growth = (distance.clamp(min=exact) / exact).log()
-        far = exact + (growth / math.log(self.relative.max_distance / exact) * (buckets - exact)).long()
+        far = (
+            exact
+            + (growth / math.log(self.relative.max_distance / exact) * (buckets - exact)).long()
+        )
         bucket = torch.where(distance < exact, distance, far.clamp(max=buckets - 1))
         return bucket + buckets * (behind < 0) if self.both_ways else bucket
 

@@ -79,7 +79,7 @@ def dispatch(
     rows = x.flatten(0, -2).index_select(0, order // chosen.size(-1))
     counts = chosen.flatten().bincount(minlength=experts)
     answers = run(rows, counts.tolist()) if ep.size == 1 else _run_remotely(rows, counts, run, ep)
-    return _unsort(answers, order).unflatten(0, chosen.shape)
+    return _unsort(answers, order).view(*chosen.shape, answers.size(1))
 
 
 def _run_remotely(

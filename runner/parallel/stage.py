@@ -45,7 +45,9 @@ class Stage(nn.Module):
         for name, layer in zip(self.names, self.layers, strict=True):
             is_head = self.last and name == self.names[-1]
             if self.recompute and self.training and not is_head:
-                x = checkpoint(self._run, name, layer, x, batch, use_reentrant=False, preserve_rng_state=False)
+                x = checkpoint(
+                    self._run, name, layer, x, batch, use_reentrant=False, preserve_rng_state=False
+                )
             elif self.loss is not None and self.training and is_head:
                 logits = self._run(name, layer, x, batch.with_fields(labels=None))
                 x = self.loss(cast(Tensor, logits), batch)
