@@ -1,9 +1,15 @@
 """The built-in text: Python's help topics, and some of its standard library's source."""
 
+import json
 import sysconfig
 import zlib
 from pathlib import Path
 from pydoc_data.topics import topics
+
+from runner.config.errors import InputError
+from runner.config.files import write_atomically
+from runner.data.cache import Cache, digest
+from runner.data.documents import Fields
 
 MODULES = (
     *("argparse", "calendar", "configparser", "dataclasses", "difflib", "enum", "fractions"),
@@ -24,3 +30,18 @@ def builtin_documents() -> list[str]:
         for start in range(0, len(paragraphs), PARAGRAPHS_A_DOCUMENT)
     ]
     return sorted(documents, key=lambda document: zlib.crc32(document.encode()))
+
+
+def builtin_file(cache: Cache, fields: Fields) -> Path:
+    """The documents as a file in the cache, so that they take the same way as any others."""
+    text = "".join(json.dumps({fields.text: document}) + "\n" for document in builtin_documents())
+    if not (path := cache.folder / "builtin" / f"{digest(text)}.jsonl").exists():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, text)
+        except OSError as error:
+            raise InputError(
+                f"the cache {cache.folder} can't be written to ({error.strerror}); "
+                "choose another place with data.cache_dir"
+            ) from error
+    return path

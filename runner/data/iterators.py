@@ -1,6 +1,7 @@
 """Iterators over one data-parallel rank's share of each batch, from consumed-sample counts."""
 
 import itertools
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,6 +14,10 @@ from runner.config.batches import Progress
 from runner.config.schema import Config
 from runner.data.corpus import Corpus
 from runner.data.datasets import IGNORE, Dataset, Datasets, SampleCounts, Shuffled, build_datasets
+from runner.data.prefetch import prefetched
+from runner.data.skipping import sample_numbers
+
+log = logging.getLogger(__name__)
 
 Samples = dict[str, NDArray[Any]]  # stacked, with their `sample_ids`
 
@@ -41,6 +46,9 @@ class HeldOut:
     share: Share
 
     def __iter__(self) -> Iterator[Samples]:
+        return prefetched(self._batches())
+
+    def _batches(self) -> Iterator[Samples]:
         for start in self.positions[:: self.batch_size]:
             size = min(self.batch_size, -(-(self.positions.stop - start) // self.unit) * self.unit)
             samples = collate(self.dataset, self.share.of(range(start, start + size)))
@@ -59,8 +67,10 @@ def build_train_valid_test_data_iterators(
 ) -> DataIterators:
     """Iterators that go on from the `consumed` samples, whatever layout consumed them."""
     datasets = build_datasets(config, corpus, sample_counts(config, consumed))
-    train = (
-        collate(datasets.train, share.of(positions))
+    if config.task == "train":
+        _describe(config, datasets)
+    train = prefetched(
+        collate(datasets.train, sample_numbers(share.of(positions), config.data.skip))
         for positions in batches.batch_ranges(config.train, consumed.samples)
         if datasets.train is not None
     )
@@ -72,7 +82,8 @@ def build_train_valid_test_data_iterators(
 
 def sample_counts(config: Config, consumed: Progress) -> SampleCounts:
     last = batches.last_step(config.train, consumed.step, consumed.samples)
-    train = batches.samples_after(config.train, last - consumed.step, consumed.samples)
+    positions = batches.samples_after(config.train, last - consumed.step, consumed.samples)
+    train = sample_numbers([positions - 1], config.data.skip)[0] + 1
     each = (config.eval.batches or 0) * config.train.global_batch
     validations = 1 if config.eval.fixed else last // (config.eval.every or last) + 1
     return SampleCounts(train, each * validations, each)
@@ -95,6 +106,20 @@ def collate(dataset: Dataset, indices: Sequence[int]) -> Samples:
     samples = [dataset[index % len(dataset)] for index in indices]
     stacked = {name: np.stack([sample[name] for sample in samples]) for name in samples[0]}
     return stacked | {"sample_ids": np.array(indices, dtype=np.int64)}
+
+
+def _describe(config: Config, datasets: Datasets) -> None:
+    data = config.data
+    for line in datasets.epochs:
+        log.info("the run takes %s", line)
+    parts = {"validation": datasets.valid, "test": datasets.test}
+    for (name, part), share in zip(parts.items(), data.split[1:], strict=True):
+        if share and part is None and data.provider is None:
+            log.warning(
+                "there will be no %s loss: its share of the data (data.split) is shorter than one "
+                "sample of data.seq_len=%d",
+                *(name, data.seq_len),
+            )
 
 
 def _validations(

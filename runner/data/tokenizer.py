@@ -82,6 +82,12 @@ class Tokenizer:
         facts = sorted(self._backend.get_vocab().items()), self.eod, self.encode(PROBE)
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 
+    @cached_property
+    def digest(self) -> str:
+        """Differs wherever the definitions do, so it is safe to keep tokens under."""
+        settings = json.dumps(self.settings, sort_keys=True)
+        return hashlib.sha256((self.definition + settings).encode()).hexdigest()
+
     def save(self, folder: Path) -> None:
         """Write files for `load_saved_tokenizer`, and for `transformers.AutoTokenizer`."""
         settings = self.settings | {

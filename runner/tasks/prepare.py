@@ -1,0 +1,72 @@
+"""`task=prepare`: tokenize ahead of time, into the cache or to a prefix of the user's choice."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from runner.config.files import output_problems
+from runner.config.request import Request
+from runner.config.schema import ParallelConfig
+from runner.tasks.job import prepare_job
+from runner.tasks.origin import origin_of
+
+if TYPE_CHECKING:
+    from runner.data.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+def problems(request: Request) -> Iterator[str]:
+    data, out = request.config.data, request.config.prepare.out
+    yield from data.problems()
+    if out is None:
+        return
+    prefix = _prefix(out)
+    if out.endswith("/") or not prefix.name:
+        yield f"prepare.out={out} is a folder; add the files' name, as in {Path(out, 'corpus')}"
+    elif not Path(f"{prefix}.meta").exists() and any(
+        Path(f"{prefix}{suffix}").exists() for suffix in (".bin", ".idx")
+    ):
+        yield f"prepare.out={out} would replace files that another tool wrote; choose another name"
+    else:
+        yield from output_problems("prepare.out", f"{prefix}.bin")
+    if data.weights is not None and len(data.paths) > 1:
+        yield (
+            "prepare.out joins all of data.path, so data.weights would be lost; "
+            "prepare each path on its own, or leave prepare.out out to fill the cache"
+        )
+
+
+def main(request: Request) -> None:
+    from runner.data.cache import Cache
+    from runner.data.corpus import prepare_corpus, prepare_prefix
+
+    data, prepare, tokenizer = request.config.data, request.config.prepare, _brought(request)
+    if prepare.out is None:
+        corpus = prepare_corpus(data, tokenizer, prepare.workers)
+        sources = [*corpus.sources, *corpus.named.values()]
+        ending = f"the tokens are in the cache, {Cache.of(data).folder}"
+    else:
+        prefix = _prefix(prepare.out)
+        sources = [prepare_prefix(data, prefix, tokenizer, prepare.workers)]
+        ending = (
+            f"{prefix}.bin and .idx are ready; "
+            f"train with data.path={prefix} data.tokenizer={data.tokenizer}"
+        )
+    for source in sources:
+        tokens, documents = source.summary.tokens, source.summary.documents
+        log.info("%s: %s tokens in %s document(s)", source.name, f"{tokens:,}", f"{documents:,}")
+    log.info("%s", ending)
+
+
+def _prefix(out: str) -> Path:
+    return Path(out.removesuffix(".bin").removesuffix(".idx")).expanduser()
+
+
+def _brought(request: Request) -> "Tokenizer | None":
+    """The tokenizer that comes with the weights which a run would start from, if any."""
+    if origin_of(request.config) is None and request.config.model.pretrained is None:
+        return None
+    alone = request.replace({"parallel": ParallelConfig().model_dump()})
+    return prepare_job(alone, with_data=False).tokenizer

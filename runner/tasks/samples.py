@@ -1,0 +1,92 @@
+"""`task=samples`: what one training step read, as text."""
+
+import itertools
+import logging
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from runner.config import batches, keys
+from runner.config.batches import Progress
+from runner.config.request import Request
+from runner.config.schema import ParallelConfig, TrainConfig
+from runner.data.skipping import merged, sample_numbers
+from runner.tasks.job import prepare_job
+from runner.tracking.metrics import read_metrics
+
+if TYPE_CHECKING:
+    from runner.data.datasets import Sample
+    from runner.data.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey these
+
+
+def problems(request: Request) -> Iterator[str]:
+    yield from request.config.data.problems()
+    if not request.config.data.split[0]:
+        yield "data.split leaves no training samples to show; make its first share more than zero"
+
+
+def main(request: Request) -> None:
+    from runner.data.datasets import build_datasets
+    from runner.data.iterators import sample_counts
+
+    job = prepare_job(request.replace({"parallel": ParallelConfig().model_dump()}))
+    config, step, run_dir = job.config, job.config.samples.step, Path(job.config.run_dir)
+    if job.origin is not None:
+        checkpoint = job.origin.peek()
+        run_dir = checkpoint.folder.resolve().parent.parent
+        if checkpoint.manifest.data != job.data.fingerprint:
+            log.warning("this is not the data that %s was trained on", checkpoint.folder)
+    numbers = sample_numbers(_positions(config.train, run_dir, step), config.data.skip)
+    counts = sample_counts(config, Progress())
+    counts = counts._replace(train=max(counts.train, numbers[-1] + 1))
+    dataset = build_datasets(config, job.data, counts).train
+    assert dataset is not None
+    for number in numbers:
+        text = _as_text(dataset[number % len(dataset)], job.tokenizer)
+        log.info("=== sample %d ===\n%s", number, CONTROL.sub(lambda c: ascii(c[0])[1:-1], text))
+    skip = merged([*config.data.skip, (numbers[0], numbers[-1] + 1)])
+    log.info("=== step %d has %d samples. To leave them out:", step, len(numbers))
+    log.info("'%s'", keys.spell("data.skip", skip))
+
+
+def _positions(train: TrainConfig, run_dir: Path, step: int) -> range:
+    """From the run's record as far as it goes, since the batch size may have changed on the way."""
+    consumed = {0: 0} | {row["step"]: row["samples"] for row in read_metrics(run_dir)}
+    known = max(earlier for earlier in consumed if earlier < step)
+    if step not in consumed:
+        start = batches.samples_after(train, step - 1 - known, consumed[known])
+        return next(batches.batch_ranges(train, start))
+    if known == step - 1:
+        return range(consumed[known], consumed[step])
+    # The first step of a branch, whose record has no row before it.
+    stop, sizes = consumed[step], batches.batch_sizes(train)
+    fitting = (
+        size for size in sizes if size <= stop and batches.batch_size(train, stop - size) == size
+    )
+    return range(max(stop - next(fitting, train.global_batch), 0), stop)
+
+
+def _as_text(sample: "Sample", tokenizer: "Tokenizer") -> str:
+    """One text where each label is the next token, and otherwise the input and the target."""
+    tokens, labels = sample["tokens"], sample["labels"]
+    if tokens[1:].tolist() == labels[:-1].tolist() and labels[-1] >= 0:
+        return _decode([*tokens, labels[-1]], tokenizer)
+    if "attention_mask" in sample:
+        tokens = tokens[sample["attention_mask"].astype(bool)]
+    return (
+        f"{_decode(tokens, tokenizer)}\n--- learns ---\n{_decode(labels[labels >= 0], tokenizer)}"
+    )
+
+
+def _decode(ids: Iterable[int], tokenizer: "Tokenizer") -> str:
+    """Ids that the tokenizer lacks are shown as numbers."""
+    runs = itertools.groupby(ids, lambda token: token < tokenizer.vocab_size)
+    return "".join(
+        tokenizer.decode(run, special=True) if known else "".join(f"<{token}>" for token in run)
+        for known, run in runs
+    )
