@@ -1,0 +1,128 @@
+"""One prompt on its way to a continuation."""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple
+
+from runner.generation.codec import Codec
+from runner.generation.options import Options
+from runner.generation.steps import Draw, Row, Score
+from runner.generation.transcript import Transcript
+
+Ending = Literal["stop", "length", "not finite"]
+NOT_FINITE = "the model's scores are not finite; try precision=fp32, or an earlier checkpoint"
+
+
+class Piece(NamedTuple):
+    """What a completion has gained."""
+
+    text: str
+    scores: list[Score]
+    ending: Ending | None
+
+
+class Completion:
+    def __init__(self, codec: Codec, prompt: list[int], options: Options, seed: int) -> None:
+        self.codec, self.prompt, self.options, self.seed = codec, prompt, options, seed
+        self.max_tokens = min(options.max_tokens, codec.room_after(prompt))
+        self.prompt_scores: list[Score] = []  # from its second token on, if they were asked for
+        self.scores: list[Score] = []  # one for each token generated
+        self.ending: Ending | None = None
+        self.abandoned = False  # any thread may set this, to free the completion's seat
+        self._tokens = list(prompt) if codec.decoder_start is None else [codec.decoder_start]
+        self._read = 0  # how many of them the model has seen
+        self._taken = 0
+        self.positions = max(len(prompt), len(self._tokens) + self.max_tokens - 1)
+        before = [] if codec.has_encoder else prompt
+        self.transcript = Transcript(codec.tokenizer, before, options.stop)
+
+    @property
+    def text(self) -> str:
+        return self.transcript.text
+
+    @property
+    def over(self) -> bool:
+        return self.ending is not None or self.abandoned
+
+    @property
+    def reading_prompt(self) -> bool:
+        return not self.scores and not self.over
+
+    def take(self) -> Piece:
+        """What is new since the last call."""
+        scores, self._taken = self.scores[self._taken :], len(self.scores)
+        return Piece(self.transcript.take(), scores, self.ending)
+
+    def next_row(self, most: int, cached: bool) -> Row:
+        """The tokens that the model hasn't seen, up to `most`. Without a cache, all of them."""
+        start = self._read if cached else 0
+        end = self._read = min(len(self._tokens), start + most) if cached else len(self._tokens)
+        scoring = self.options.score_prompt and not self.scores
+        source = self.prompt if self.codec.has_encoder else None
+        return Row(
+            self._tokens[start:end],
+            start,
+            source if start == 0 else None,
+            len(source or ()),
+            tuple(self._tokens[start + 1 : end + 1]) if scoring else (),
+            self._draw() if end == len(self._tokens) and self.max_tokens else None,
+            self.options.alternatives,
+        )
+
+    def advance(self, row: Row, scores: list[Score]) -> None:
+        """Take the model's answer to `row`."""
+        if not all(math.isfinite(score.logprob) for score in scores):
+            return self._end("not finite")
+        self.prompt_scores += scores[: len(row.known)]
+        if row.draw is not None:
+            self._append(scores[-1])
+        elif self._read == len(self._tokens):
+            self._end("length")
+        return None
+
+    def _append(self, score: Score) -> None:
+        self.scores.append(score)
+        self._tokens.append(score.token)
+        if score.token in (self.codec.tokenizer.eod, self.options.stop_token):
+            self._end("stop")
+            return
+        self.transcript.add(score.token)
+        if self.transcript.stopped:
+            self._end("stop")
+        elif len(self.scores) == self.max_tokens:
+            self._end("length")
+
+    def _end(self, ending: Ending) -> None:
+        self.transcript.close()
+        self.ending = ending
+
+    def _draw(self) -> Draw:
+        options, tokenizer, count = self.options, self.codec.tokenizer, len(self.scores)
+        banned = None
+        if not options.newline_after_colon and tokenizer.token_text(self._tokens[-1]) == ":":
+            newline = tokenizer.encode("\n")
+            banned = newline[-1] if newline else None
+        if options.greedy:
+            return Draw(0.0, banned=banned)
+        top_p, seed = options.top_p_after(count), _hash(self.seed, count)
+        return Draw(options.temperature, options.top_k, top_p, seed, banned)
+
+
+def completions(
+    codec: Codec, prompts: Iterable[list[int]], options: Options, seed: int
+) -> Iterator[Completion]:
+    """A prompt's random numbers come from `seed`, its tokens and how often it came before.
+
+    So neither its place among other prompts nor its batch matters, and repeats get new samples.
+    """
+    repeats: Counter[int] = Counter()
+    for prompt in prompts:
+        key = _hash(seed, prompt)
+        yield Completion(codec, prompt, options, _hash(key, repeats[key]))
+        repeats[key] += 1
+
+
+def _hash(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())

@@ -1,0 +1,33 @@
+"""Samples from a model that is being trained."""
+
+import torch
+
+from runner.config.schema import Config
+from runner.data.tokenizer import Tokenizer
+from runner.generation.codec import Codec
+from runner.generation.completion import completions
+from runner.generation.engine import Engine
+from runner.generation.options import Options
+from runner.generation.ranks import with_engine
+from runner.parallel.model import Model
+
+
+def sample(model: Model, tokenizer: Tokenizer, config: Config) -> list[tuple[str, str]]:
+    """On rank 0, each prompt of `generate.during_training` with its continuation.
+
+    Every rank must call this. It changes no weight and draws from no shared generator.
+    """
+    codec, prompts = Codec.of(config.model, tokenizer), config.generate.during_training
+    if not prompts:
+        return []
+
+    def continue_all(engine: Engine) -> list[tuple[str, str]]:
+        options = Options.of(config.generate)
+        texts = list(completions(codec, map(codec.encode, prompts), options, config.seed))
+        engine.add(texts)
+        while engine.load:  # unlike `complete`, this lets a run whose scores overflow go on
+            engine.step()
+        return [(prompt, text.text) for prompt, text in zip(prompts, texts, strict=True)]
+
+    with torch.compiler.set_stance("force_eager"):  # or each new shape would be compiled
+        return with_engine(continue_all, model, codec, config.generate, pack_weights=False) or []

@@ -1,0 +1,98 @@
+"""The prompts of `task=generate`, all read and checked before any work is done."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from runner.config.errors import InputError
+from runner.config.generate import GenerateConfig
+from runner.generation.codec import Codec
+from runner.generation.dialogue import knowledge_prompter, response_prompter
+from runner.generation.lines import Lines, json_of
+
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str | None  # None for an unconditional sample
+    ids: list[int]
+
+
+def read_prompts(config: GenerateConfig, codec: Codec) -> list[Prompt]:
+    match config.mode:
+        case "interactive":
+            return []
+        case "unconditional":
+            return [Prompt(None, codec.encode(""))] * config.num_samples
+        case "prompt":
+            return (
+                named_prompts("generate.prompt", [config.prompt or ""], codec) * config.num_samples
+            )
+    assert config.input is not None
+    lines, text_of = Lines("generate.input", config.input), _prompter(config)
+    if config.mode == "file" and _is_json_lines(lines):
+        lines, text_of = lines.without_blanks(), _json_prompt
+    return lines.parse(lambda line: Prompt(text := text_of(line), codec.encode(text)))
+
+
+def named_prompts(key: str, texts: Iterable[str], codec: Codec) -> list[Prompt]:
+    try:
+        return [Prompt(text, codec.encode(text)) for text in texts]
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from error
+
+
+def input_problems(config: GenerateConfig) -> Iterator[str]:
+    """Keys that the mode needs and lacks."""
+    if config.mode == "prompt" and config.prompt is None:
+        other = "generate.mode=file" if config.input else "generate.mode=interactive"
+        yield f'generate.mode=prompt needs generate.prompt="some text"; or use {other}'
+    needed = {
+        "file": ["input"],
+        "knowledge": ["input", "examples"],
+        "response": ["input", "examples"],
+    }
+    for key in needed.get(config.mode, []):
+        if (path := getattr(config, key)) is None:
+            yield f"generate.mode={config.mode} needs a file in generate.{key}"
+        elif not (file := Path(path).expanduser()).exists() or file.is_dir():
+            yield f"generate.{key}={path}: there is no such file"
+        elif (out := output_of(config)) and out.exists() and out.samefile(file):
+            yield f"generate.output={out} would overwrite generate.{key}; name another file"
+
+
+def output_of(config: GenerateConfig) -> Path | None:
+    if config.output is not None:
+        return Path(config.output).expanduser()
+    if config.mode in ("file", "knowledge", "response") and config.input is not None:
+        return Path(f"{config.input}.out").expanduser()
+    return None
+
+
+def _prompter(config: GenerateConfig) -> Callable[[str], str]:
+    if config.mode == "file":
+        return str
+    assert config.examples is not None
+    examples = Lines("generate.examples", config.examples).without_blanks()
+    if config.mode == "knowledge":
+        return knowledge_prompter(examples)
+    return response_prompter(examples, config.num_examples)
+
+
+def _is_json_lines(lines: Lines) -> bool:
+    """By its name, or else by its first line."""
+    try:
+        first = next(text for text in lines.texts if text.strip())
+        by_content = first.lstrip().startswith("{") and _json_prompt(first) is not None
+    except InputError:
+        by_content = False
+    return by_content or lines.path.lower().endswith(JSON_SUFFIXES)
+
+
+def _json_prompt(line: str) -> str:
+    value = json_of(line)
+    prompt = value.get("prompt", value.get("text")) if isinstance(value, dict) else value
+    if not isinstance(prompt, str):
+        raise InputError('it has no prompt; write it as {"prompt": "some text"}')
+    return prompt

@@ -1,0 +1,147 @@
+"""What rank 0 does with the engine in each `generate.mode`."""
+
+import contextlib
+import itertools
+import json
+import logging
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import TextIO
+
+from runner.config.errors import InputError, RunError
+from runner.config.generate import GenerateConfig
+from runner.generation.codec import Codec
+from runner.generation.completion import Completion, completions
+from runner.generation.dialogue import first_line
+from runner.generation.engine import Engine, sound
+from runner.generation.inputs import Prompt, output_of
+from runner.generation.options import Options
+
+log = logging.getLogger(__name__)
+
+DIALOGUE_MODES = ("knowledge", "response")
+SECONDS_BETWEEN_LINES = 5
+
+
+def run_mode(
+    engine: Engine, prompts: list[Prompt], codec: Codec, config: GenerateConfig, seed: int
+) -> None:
+    options, path = Options.of(config), output_of(config)
+    if config.mode in DIALOGUE_MODES:
+        options = Options(config.max_tokens, top_k=1, stop=("\n",))
+    asked, answered = itertools.tee(prompts or _typed_prompts(codec))
+    pending = completions(codec, (prompt.ids for prompt in asked), options, seed)
+    # An encoder's prompt is answered, not continued.
+    lead_in = config.prompt if config.mode == "prompt" and not codec.has_encoder else None
+    done: Iterator[Completion]
+    if config.mode == "interactive" or (config.mode == "prompt" and len(prompts) == 1):
+        done = (_streamed(engine, completion, lead_in or "") for completion in pending)
+    elif config.mode == "prompt" or path is None:
+        done = _printed(engine.complete(pending), lead_in or "")
+    else:
+        done = _with_progress(engine.complete(pending), len(prompts))
+    with _opened(path) as file:
+        for completion, prompt in zip(_noting_cuts(done), answered, strict=True):
+            if file is not None:
+                print(_output_line(prompt, completion, config), file=file, flush=True)
+    if path is not None:
+        print(f"wrote {path}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def _opened(path: Path | None) -> Iterator[TextIO | None]:
+    try:
+        if path is None:
+            yield None
+        else:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("w", encoding="utf-8", newline="\n") as file:
+                yield file
+    except OSError as error:
+        raise RunError(f"can't write the output: {error.strerror}") from error
+
+
+def _output_line(prompt: Prompt, completion: Completion, config: GenerateConfig) -> str:
+    if config.mode in DIALOGUE_MODES:
+        return first_line(completion.text)
+    row: dict[str, object] = {} if prompt.text is None else {"prompt": prompt.text}
+    row |= {
+        "text": completion.text,
+        "length": len(completion.scores),
+        "finished": completion.ending == "stop",
+    }
+    if config.logprobs:
+        row["tokens"] = [score.token for score in completion.scores]
+        row["logprobs"] = [score.logprob for score in completion.scores]
+    # JSON allows these in a string, but some readers would end the line there.
+    escapes = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+    return json.dumps(row, ensure_ascii=False).translate(escapes)
+
+
+def _typed_prompts(codec: Codec) -> Iterator[Prompt]:
+    if at_terminal := sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (gives `input` line editing and a history)
+        print("Type a prompt. Ctrl-D or `stop` ends.")
+    for number in itertools.count(1):
+        try:
+            text = input("> " if at_terminal else "").removesuffix("\r").removeprefix("\ufeff")
+            if text == "stop":
+                return
+            yield Prompt(text, codec.encode(text))
+        except EOFError:
+            print(end="\n" * at_terminal)
+            return
+        except (InputError, UnicodeDecodeError) as error:
+            log.warning("line %d is skipped: %s", number, error)
+
+
+def _streamed(engine: Engine, completion: Completion, lead_in: str) -> Completion:
+    _show(lead_in)
+    engine.add([completion])
+    while not completion.over:
+        engine.step()
+        _show(completion.take().text)
+    _show("\n")
+    return sound(completion)
+
+
+def _printed(done: Iterable[Completion], lead_in: str) -> Iterator[Completion]:
+    for number, completion in enumerate(done, 1):
+        _show(f"--- sample {number}\n{lead_in}{completion.text}\n")
+        yield completion
+
+
+def _show(text: str) -> None:
+    """Print `text`, even where the console's encoding lacks some of it."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+
+
+def _with_progress(done: Iterable[Completion], total: int) -> Iterator[Completion]:
+    started = printed = time.monotonic()
+    tokens, at_terminal = 0, sys.stderr.isatty()
+    for count, completion in enumerate(done, 1):
+        yield completion
+        tokens += len(completion.scores)
+        now = time.monotonic()
+        if at_terminal or count in (1, total) or now - printed >= SECONDS_BETWEEN_LINES:
+            printed, spent = now, now - started
+            left = timedelta(seconds=round(spent / count * (total - count)))
+            line = f"{count}/{total} done  {tokens / spent:,.0f} tokens/s  {left} left"
+            end = "   \r" if at_terminal and count < total else "\n"
+            print(line, end=end, file=sys.stderr, flush=True)
+
+
+def _noting_cuts(done: Iterable[Completion]) -> Iterator[Completion]:
+    """Say once that the model's context ended a text, since `max_tokens` doesn't explain that."""
+    noted = False
+    for completion in done:
+        short = completion.max_tokens < completion.options.max_tokens
+        if short and completion.ending == "length" and not noted:
+            noted, context = True, completion.codec.context
+            print(f"(a text ends when it fills the model's {context} positions)", file=sys.stderr)
+        yield completion

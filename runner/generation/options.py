@@ -1,0 +1,42 @@
+"""How a prompt is to be continued."""
+
+from dataclasses import dataclass
+
+from runner.config.generate import GenerateConfig
+
+# Dividing by less than this would overflow, and would pick the likeliest token anyway.
+COLDEST = 1e-6
+
+
+@dataclass(frozen=True)
+class Options:
+    max_tokens: int = 64
+    temperature: float = 1.0
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0  # 0 and 1 keep all
+    top_p_decay: float = 1.0  # multiplies `top_p` after each token, down to `top_p_bound`
+    top_p_bound: float = 0.0
+    stop: tuple[str, ...] = ()
+    stop_token: int | None = None
+    newline_after_colon: bool = True
+    score_prompt: bool = False
+    alternatives: int = 0  # how many of the likeliest tokens to report at each position
+
+    @classmethod
+    def of(cls, config: GenerateConfig) -> "Options":
+        return cls(
+            config.max_tokens,
+            config.temperature,
+            config.top_k,
+            config.top_p,
+            stop=tuple(config.stop),
+        )
+
+    @property
+    def greedy(self) -> bool:
+        return self.top_k == 1 or self.temperature < COLDEST
+
+    def top_p_after(self, tokens: int) -> float:
+        if self.top_p == 0 or self.top_p_decay == 1:
+            return self.top_p or 1.0
+        return max(self.top_p * self.top_p_decay**tokens, self.top_p_bound if tokens else 0)

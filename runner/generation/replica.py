@@ -1,0 +1,86 @@
+"""One rank's share of a decoding step."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from runner.generation.cache import Cache
+from runner.generation.products import PackedProducts
+from runner.generation.sampling import answer
+from runner.generation.steps import Score, Step
+from runner.parallel.batch import Batch
+from runner.parallel.model import Model
+from runner.parallel.pipeline import Pipeline
+from runner.parallel.stage import Activations, Stage
+
+
+class Replica:
+    """Runs steps through this rank's stages, and leaves the model as it found it."""
+
+    def __init__(self, model: Model, vocab_size: int, *, pack_weights: bool) -> None:
+        self.mesh, self.vocab_size = model.mesh, vocab_size
+        self.cache = Cache()
+        self._pipeline = Pipeline(model)
+        self._stage = next(module for module in model[-1].modules() if isinstance(module, Stage))
+        packed = pack_weights and PackedProducts.available(self.mesh.device)
+        self._products = PackedProducts() if packed else contextlib.nullcontext()
+
+    def run(self, step: Step) -> list[list[Score]] | None:
+        """Each row's scores, on the one rank that speaks for the replica."""
+        lengths = [len(row.tokens) for row in step.rows]
+        last_only = max(lengths) > 1 and not any(row.known for row in step.rows)
+        with torch.no_grad():
+            batch = self._batch(step)
+            with self._decoding(lengths if last_only else None), self._products:
+                results = self._pipeline.run([batch]).results
+            if not self.mesh.speaks_for_replica:
+                return None
+            return [
+                answer(row, logits[:length] if row.known else logits[:length][-1:], self.vocab_size)
+                for row, logits, length in zip(step.rows, results[0], lengths, strict=True)
+            ]
+
+    def _batch(self, step: Step) -> Batch:
+        rows, device = step.rows, self.mesh.device
+        fields = {"tokens": self._padded([row.tokens for row in rows])}
+        starts = torch.tensor([[row.start] for row in rows], device=device)
+        positions = starts + torch.arange(fields["tokens"].size(1), device=device)
+        self.cache.prepare(step, positions)
+        if rows[0].source_length:
+            fields["source_mask"] = self._padded([[1] * row.source_length for row in rows]).bool()
+            if rows[0].source is not None:
+                fields["source"] = self._padded([row.source or [] for row in rows])
+        # The mask grows with every step but never travels, so it is left out of `Batch.shapes`.
+        batch = Batch(fields, self.cache)
+        if latest := max(row.start for row in rows):  # a first pass is simply causal
+            slots = torch.arange(latest + positions.size(1), device=device)
+            batch.fields |= {"positions": positions, "mask": slots <= positions[:, None, :, None]}
+        return batch
+
+    def _padded(self, rows: Sequence[list[int]]) -> Tensor:
+        width = max(map(len, rows))
+        return torch.tensor(
+            [row + [0] * (width - len(row)) for row in rows], device=self.mesh.device
+        )
+
+    @contextlib.contextmanager
+    def _decoding(self, lengths: list[int] | None) -> Iterator[None]:
+        """Keep sequences whole and, given their `lengths`, show the head only their last tokens."""
+
+        def last_tokens(_: nn.Module, inputs: tuple[Activations, Batch]) -> object:
+            assert lengths is not None
+            x, batch = inputs
+            last = range(len(lengths)), [length - 1 for length in lengths]
+            return x[last][:, None] if isinstance(x, Tensor) else (
+                x[0][last][:, None],
+                *x[1:],
+            ), batch
+
+        with contextlib.ExitStack() as stack:
+            stack.callback(setattr, self.mesh, "sequence_parallel", self.mesh.sequence_parallel)
+            self.mesh.sequence_parallel = False
+            if lengths is not None and self._stage.last:
+                stack.enter_context(self._stage.layers[-1].register_forward_pre_hook(last_tokens))
+            yield

@@ -1,0 +1,46 @@
+"""`task=generate`: text from a checkpoint or a pretrained model."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from runner.config.files import output_problems
+from runner.config.request import Request
+from runner.generation.codec import Codec
+from runner.generation.inputs import Prompt, input_problems, output_of, read_prompts
+from runner.launch.ranks import run_on_ranks
+from runner.tasks.job import Job, job_problems, prepare_job
+
+if TYPE_CHECKING:
+    from runner.parallel.mesh import Mesh
+
+
+def problems(request: Request) -> Iterator[str]:
+    config = request.config
+    yield from job_problems(config, needs_weights=True)
+    yield from input_problems(config.generate)
+    if (output := output_of(config.generate)) is not None:
+        yield from output_problems("generate.output", str(output))
+
+
+def main(request: Request) -> None:
+    with contextlib.redirect_stdout(sys.stderr):  # standard output is for the text alone
+        job = prepare_job(request, with_data=False)
+        prompts = read_prompts(job.config.generate, Codec.of(job.config.model, job.tokenizer))
+    run_on_ranks(functools.partial(_generate, job, prompts), job.config)
+
+
+def _generate(job: Job, prompts: list[Prompt], mesh: "Mesh") -> None:
+    from runner.generation.modes import run_mode
+    from runner.generation.ranks import with_engine
+    from runner.tasks.start import open_origin, start_model
+
+    config, codec = job.config.generate, Codec.of(job.config.model, job.tokenizer)
+    with contextlib.redirect_stdout(sys.stderr):
+        model = start_model(job, mesh, open_origin(job, mesh))
+    work = functools.partial(
+        run_mode, prompts=prompts, codec=codec, config=config, seed=job.config.seed
+    )
+    with_engine(work, model, codec, config, pack_weights=True)

@@ -1,0 +1,56 @@
+"""`task=serve`: generation over HTTP, in Megatron's protocol and OpenAI's."""
+
+import functools
+import importlib.util
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from runner.config.request import Request
+from runner.generation.codec import Codec
+from runner.generation.serving.access import access_problems, listen
+from runner.launch.ranks import is_leader, run_on_ranks
+from runner.launch.signals import STOP_SIGNALS, handling
+from runner.tasks.job import Job, job_problems, prepare_job
+
+if TYPE_CHECKING:
+    from runner.generation.engine import Engine
+    from runner.parallel.mesh import Mesh
+
+
+def problems(request: Request) -> Iterator[str]:
+    yield from job_problems(request.config, needs_weights=True)
+    yield from access_problems(request.config.serve)
+    if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
+        yield "task=serve needs FastAPI and uvicorn; pip install 'lockstep-runner[serve]'"
+
+
+def main(request: Request) -> None:
+    if is_leader():
+        listen(request.config.serve).close()  # to hear of a taken port before the weights load
+    job = prepare_job(request, with_data=False)
+    run_on_ranks(functools.partial(_serve, job), job.config)
+
+
+def _serve(job: Job, mesh: "Mesh") -> None:
+    from runner.generation.ranks import with_engine
+    from runner.tasks.start import open_origin, start_model
+
+    config, codec = job.config, Codec.of(job.config.model, job.tokenizer)
+    model = start_model(job, mesh, open_origin(job, mesh))
+    signals: list[int] = []
+
+    def answer(engine: "Engine") -> None:
+        from runner.generation.serving.protocol import Intake
+        from runner.generation.serving.server import serve
+
+        serve(engine, Intake(codec, config.serve), _model_name(job), lambda: bool(signals))
+
+    with handling(STOP_SIGNALS, signals.append):  # the other ranks stop when rank 0 tells them
+        with_engine(answer, model, codec, config.generate, pack_weights=True)
+
+
+def _model_name(job: Job) -> str:
+    """What the user called the weights, less the folders that lead to them."""
+    name = job.origin.path if job.origin else job.config.model.pretrained or ""
+    return Path(name).resolve().name if job.origin or Path(name).exists() else name
