@@ -11,10 +11,13 @@ from runner.parallel.collectives import enter_region
 from runner.parallel.initial import Initial
 from runner.parallel.mesh import Group, Mesh
 from runner.parallel.placement import parameter
+from runner.parallel.products import linear, product, weight_gradient
 
 # Logits in one chunk: a CPU wants them in its cache, and a GPU wants few, large products.
 CHUNK_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 28}
 MIN_CHUNK_TOKENS = 256
+# A chunk's gradients are summed before any loss scale applies, and must stay below 65,504.
+MAX_FP16_CHUNK_TOKENS = 2048
 # Tensor cores are several times slower on a vocabulary that isn't a multiple of this.
 GPU_ALIGNMENT = 64
 
@@ -40,7 +43,7 @@ class VocabParallelHead(nn.Module):
         return loss
 
     def _logits(self, x: Tensor) -> Tensor:
-        mine = F.linear(x, self.weight).float()
+        mine = linear(x, self.weight).float()
         if self.mesh.tp.size == 1:
             return mine
         return self.mesh.tp.sum_(F.pad(mine, (self.ids.start, self.vocab_size - self.ids.stop)))
@@ -62,19 +65,19 @@ class _CrossEntropy(torch.autograd.Function):
         size = max(
             MIN_CHUNK_TOKENS, CHUNK_LOGITS.get(x.device.type, 0) * tp.size // head.vocab_size
         )
+        if x.dtype == torch.float16:
+            size = min(size, MAX_FP16_CHUNK_TOKENS)
         loss = torch.zeros((), device=x.device)
         for start in range(0, len(x), size):
             rows = slice(start, start + size)
-            logits = F.linear(x[rows], weight).float()
+            logits = product(x[rows], weight.T).float()
             logits[:, len(ids) :] = -torch.inf
             loss += _softmax_loss_(logits, labels[rows], ids, tp)
             grad_logits = logits.to(x.dtype)
             if grad_x is not None:
-                grad_x[rows] = grad_logits @ weight
-            if grad_weight is not None and x.dtype == grad_weight.dtype and not padding:
-                grad_weight.addmm_(grad_logits.T, x[rows])
-            elif grad_weight is not None:
-                grad_weight += (grad_logits.T @ x[rows])[: len(ids)]
+                grad_x[rows] = product(grad_logits, weight)
+            if grad_weight is not None:
+                grad_weight += weight_gradient(grad_logits, x[rows])[: len(ids)]
         ctx.grads = grad_x, grad_weight
         return loss
 

@@ -1,0 +1,94 @@
+"""Matrix products, each by the fastest kernel for the machine, the size and the precision."""
+
+import functools
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+# oneDNN takes some 20 µs to start a product, which smaller ones don't win back.
+ONEDNN_MIN_MULTIPLICATIONS = 1 << 21
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` in the dtype of `x`. It keeps no half-precision copy of the weight."""
+    return cast(Tensor, _Linear.apply(x, weight, bias))
+
+
+def product(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ matrix + bias` in the dtype of `x`, outside autograd. `matrix` may be transposed."""
+    dtype, rows = x.dtype, x.flatten(0, -2) if x.dim() > 1 else x[None]
+    matrix, bias = matrix.to(dtype), None if bias is None else bias.to(dtype)
+    kernel = _kernel(x.device.type, dtype, rows.size(0) * matrix.numel())
+    if kernel != dtype:
+        rows, matrix, bias = rows.float(), matrix.float(), None if bias is None else bias.float()
+    if x.is_cpu and _suits_onednn(kernel, rows.size(0) * matrix.numel()):
+        # Private, and the only way to oneDNN's products that takes plain tensors.
+        result: Tensor = torch.ops.mkldnn._linear_pointwise(rows, matrix.T, bias, "none", [], "")
+    else:
+        result = rows @ matrix if bias is None else torch.addmm(bias, rows, matrix)
+    return result.to(dtype).view(*x.shape[:-1], matrix.size(1))
+
+
+def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    """The gradient of the weight that took `x` to an output whose gradient is `grad`."""
+    grad, x = grad.reshape(-1, grad.size(-1)), x.reshape(-1, x.size(-1)).to(grad.dtype)
+    if not (grad.is_cpu and _suits_onednn(grad.dtype, grad.numel() * x.size(1))):
+        return product(grad.T, x)
+    # oneDNN wants its left side row by row, so copy whichever way moves fewer elements.
+    if grad.numel() <= x.numel() + grad.size(1) * x.size(1):
+        return product(_transposed(grad), x)
+    return _transposed(product(_transposed(x), grad))
+
+
+def _transposed(matrix: Tensor) -> Tensor:
+    """A contiguous transpose. With a third dimension, PyTorch copies on all threads."""
+    return matrix.T[None].contiguous()[0]
+
+
+def _kernel(device: str, dtype: torch.dtype, multiplications: int) -> torch.dtype:
+    """The dtype to multiply in. A CPU without native half precision is 30 times faster in fp32."""
+    if device != "cpu" or dtype.itemsize > 2:
+        return dtype
+    native = dtype == torch.bfloat16 and _suits_onednn(dtype, multiplications)
+    return dtype if native and _has_bf16() else torch.float32
+
+
+def _suits_onednn(dtype: torch.dtype, multiplications: int) -> bool:
+    if multiplications < ONEDNN_MIN_MULTIPLICATIONS or dtype == torch.float64:
+        return False
+    return _mkl_is_slow() or (dtype == torch.bfloat16 and _has_bf16())
+
+
+@functools.cache
+def _mkl_is_slow() -> bool:
+    """MKL, PyTorch's default, leaves the AVX-512 of AMD's CPUs unused: half of their speed."""
+    return bool(_cpu().get("avx512_f")) and "AMD" in _cpu().get("cpu_name", "")
+
+
+@functools.cache
+def _has_bf16() -> bool:
+    return bool(_cpu().get("avx512_bf16") or _cpu().get("amx_bf16"))
+
+
+def _cpu() -> dict[str, Any]:
+    known = torch.backends.mkldnn.is_available() and hasattr(torch.cpu, "get_capabilities")
+    return dict(torch.cpu.get_capabilities()) if known else {}
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return product(x, weight.T, bias).detach()  # not a view, so it may be changed in place
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        for_x, for_weight, for_bias = ctx.needs_input_grad
+        rows = grad.reshape(-1, grad.size(-1))
+        return (
+            product(rows, weight).view(*grad.shape[:-1], weight.size(1)) if for_x else None,
+            weight_gradient(rows, x) if for_weight else None,
+            rows.sum(0, dtype=torch.float32) if for_bias else None,
+        )

@@ -1,0 +1,39 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from runner.parallel import products
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "last_place"),
+    [(torch.float32, 1e-6), (torch.bfloat16, 2**-7), (torch.float16, 2**-10)],
+)
+@pytest.mark.parametrize(
+    ("tokens", "inputs", "outputs"), [(150, 33, 500), (150, 500, 33), (1, 8, 8), (0, 8, 8)]
+)
+def test_every_kernel_matches_float64(
+    onednn, dtype, last_place, tokens, inputs, outputs, monkeypatch
+):
+    if onednn and not torch.backends.mkldnn.is_available():
+        pytest.skip("this PyTorch has no oneDNN")
+    monkeypatch.setattr(products, "_mkl_is_slow", lambda: onednn)
+    torch.manual_seed(0)
+    tensors = [
+        torch.randn(2, tokens, inputs).to(dtype),
+        torch.randn(outputs, inputs),
+        torch.randn(outputs),
+    ]
+    grad = torch.randn(2, tokens, outputs).to(dtype)
+
+    def results(function, tensors, grad):
+        y = function(*(tensor.requires_grad_() for tensor in tensors))
+        return [y, *torch.autograd.grad(y, tensors, grad)]
+
+    expected = results(F.linear, [tensor.double() for tensor in tensors], grad.double())
+    found = results(products.linear, tensors, grad)
+    assert [tensor.dtype for tensor in found] == [dtype, dtype, torch.float32, torch.float32]
+    for ours, exact in zip(found, expected, strict=True):
+        assert ours.shape == exact.shape
+        assert (ours - exact).norm() <= last_place * exact.norm()
