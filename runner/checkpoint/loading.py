@@ -8,6 +8,7 @@ from torch import Tensor
 
 from runner.checkpoint.finding import Checkpoint, newest_whole, set_aside
 from runner.checkpoint.manifest import DamagedError, Manifest
+from runner.checkpoint.names import TRACKER
 from runner.checkpoint.saving import point_tracker_at
 from runner.checkpoint.tensors import Part, read_part
 from runner.config.errors import InputError
@@ -45,8 +46,20 @@ def open_checkpoint(key: str, path: str, ranks: Group, *, repair: bool = False) 
     if repair and ranks.rank == 0:
         for folder in damaged:
             set_aside(folder)
+        _warn_if_tracker_disagrees(checkpoint)
         point_tracker_at(checkpoint.folder.parent, checkpoint.manifest.step)
     return checkpoint
+
+
+def _warn_if_tracker_disagrees(checkpoint: Checkpoint) -> None:
+    tracker = checkpoint.folder.parent / TRACKER
+    named = tracker.read_text(errors="replace").strip() if tracker.exists() else "nothing"
+    if named != str(checkpoint.manifest.step):
+        log.warning(
+            "%s names %s, but the newest whole checkpoint is %s, and the run goes on from that; "
+            "checkpoint.branch starts from any other",
+            *(tracker, named, checkpoint.folder.name),
+        )
 
 
 def part_of(shard: Shard, values: Tensor | None = None) -> Part:

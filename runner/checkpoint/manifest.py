@@ -104,6 +104,8 @@ class Manifest(BaseModel):
                 found = File.measure(folder / name)
             except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
                 raise DamagedError(f"{name} is missing") from error
+            except OSError as error:  # says nothing about the file, so it is not set aside
+                raise InputError(f"{folder / name} can't be read: {error.strerror}") from error
             if found.size != self.files[name].size:
                 raise DamagedError(f"{name} has {found.size} bytes, not {self.files[name].size}")
             if found.crc32 != self.files[name].crc32:

@@ -6,11 +6,12 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Self
 
 from runner.checkpoint import names
 from runner.checkpoint.manifest import TOKENIZER, DamagedError, File, Manifest
 from runner.checkpoint.tensors import Part, write_parts
-from runner.config.errors import RunError
+from runner.config.errors import DivergedError, RunError
 from runner.config.files import sync, write_atomically
 from runner.config.schema import CheckpointConfig
 from runner.data.tokenizer import Tokenizer
@@ -45,10 +46,14 @@ class Saver:
         parts: Mapping[str, Part],
         manifest: Manifest,
         *,
+        keep: int | None = None,
         prune: bool = True,
         before_commit: Callable[[], None] = lambda: None,
     ) -> None:
-        """Save, or with `checkpoint.background` save a copy while training goes on."""
+        """Save, or with `checkpoint.background` save a copy while training goes on.
+
+        Afterwards only the newest `keep` and the milestones remain. None removes nothing.
+        """
         self.wait()
         if self.config.background:
             parts = {k: replace(p, values=p.values.to("cpu", copy=True)) for k, p in parts.items()}
@@ -56,8 +61,8 @@ class Saver:
         def work() -> None:
             try:
                 self._write(parts, manifest, before_commit)
-                if prune and self.mesh.rank == 0:
-                    self._prune()
+                if keep and prune and self.mesh.rank == 0:
+                    self._prune(keep)
             except Exception as error:
                 self._failure = error
 
@@ -71,6 +76,16 @@ class Saver:
         if self._thread is not None:
             self._thread.join()
         self.raise_failure()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        """Let a save under way finish, unless a rank may be gone or the user can't wait."""
+        together = error is None or isinstance(error, DivergedError)
+        if together or (self.group.size == 1 and isinstance(error, Exception)):
+            self.wait()
+            self.mesh.host.gather_objects(None)  # no rank may leave before the checkpoint counts
 
     def raise_failure(self) -> None:
         failure, self._failure = self._failure, None
@@ -104,11 +119,9 @@ class Saver:
             shutil.rmtree(draft, ignore_errors=True)  # a full disk gets its room back
             raise
 
-    def _prune(self) -> None:
+    def _prune(self, keep: int) -> None:
         """Runs only after a whole checkpoint was added, so the only good one is never removed."""
-        for step in (
-            names.saved_steps(self.checkpoints)[self.config.keep :] if self.config.keep else ()
-        ):
+        for step in names.saved_steps(self.checkpoints)[keep:]:
             folder = names.get_checkpoint_name(self.checkpoints, step)
             if not is_milestone(self.config, step) and not _is_pinned(folder):
                 shutil.rmtree(folder.rename(_unfinished(folder)), ignore_errors=True)

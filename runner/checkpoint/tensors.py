@@ -81,9 +81,12 @@ def read_part(folder: Path, key: str, stored: Stored, part: Part) -> None:
 
 
 def _read_piece(folder: Path, piece: Piece) -> Tensor:
-    with (folder / piece.file).open("rb") as file:
-        file.seek(piece.start)
-        content = io.BytesIO(file.read(piece.length))
+    try:
+        with (folder / piece.file).open("rb") as file:
+            file.seek(piece.start)
+            content = io.BytesIO(file.read(piece.length))
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror}. Did a live run prune it?") from error
     try:
         tensor = torch.load(content, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from runner.config.schema import Config, TrainConfig
 
-# Few enough for a CPU's caches to matter, and enough for its matrix products to run at full speed.
-AUTO_MICRO_BATCH_TOKENS = 1024
+# About the fewest with which matrix products run at full speed.
+CPU_MICRO_BATCH_TOKENS, GPU_MICRO_BATCH_TOKENS = 1024, 8192
 
 
 def batch_sizes(train: TrainConfig) -> range:
@@ -55,8 +55,9 @@ def micro_batch(config: Config) -> int:
         return config.train.micro_batch
     per_rank = math.gcd(*batch_sizes(config.train)) // config.parallel.dp
     to_fill_pipeline = 1 if config.parallel.pp == 1 else 2 * config.parallel.pp
+    tokens = GPU_MICRO_BATCH_TOKENS if config.device == "cuda" else CPU_MICRO_BATCH_TOKENS
     limit = min(
-        AUTO_MICRO_BATCH_TOKENS // config.data.seq_len,
+        tokens // config.data.seq_len,
         config.train.global_batch // config.parallel.dp // to_fill_pipeline,
     )
     return max((size for size in range(1, limit + 1) if per_rank % size == 0), default=1)

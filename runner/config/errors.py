@@ -26,6 +26,10 @@ class RunError(CommandError):
     """A failure while running."""
 
 
+class DivergedError(RunError):
+    """Training can't go on, as all ranks found at the same step."""
+
+
 class SignalledError(CommandError):
     """A signal stopped the work. The status is 128 plus its number, as in a shell."""
 

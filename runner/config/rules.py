@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from runner.config.batches import batch_sizes
+from runner.config.batches import batch_sizes, last_step
 from runner.config.nearest import nearest_divisors, nearest_multiples
 from runner.config.references import reference_problems
 from runner.config.schema import Config
@@ -74,5 +74,19 @@ def training_problems(config: Config) -> Iterator[str]:
             f"precision.loss_scale.initial={scale.initial:g} is below "
             f"precision.loss_scale.min={scale.min:g}; raise it"
         )
+    yield from _profile_problems(config)
     if checkpoint.load and checkpoint.branch:
         yield "checkpoint.load and checkpoint.branch both say where to start; set only one"
+
+
+def _profile_problems(config: Config) -> Iterator[str]:
+    profile, size = config.profile, config.parallel.world_size
+    if not profile.enabled:
+        return
+    if any(rank >= size for rank in profile.ranks or ()):
+        yield f"profile.ranks={profile.ranks}, but the layout's ranks are 0 to {size - 1}"
+    if (unseen := profile.wait + profile.warmup) >= last_step(config.train):
+        yield (
+            f"the run ends within profile.wait + profile.warmup = {unseen} steps, before anything "
+            f"is recorded; try train.steps={unseen + profile.active}"
+        )

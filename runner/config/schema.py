@@ -115,6 +115,19 @@ class CheckpointConfig(Section):
     allow_data_change: bool = False
 
 
+class ProfileConfig(Section):
+    enabled: bool = False
+    ranks: list[Index] | None = None
+    wait: Index = 1
+    warmup: Count = 1
+    active: Count = 3
+    modules: bool = False
+    shapes: bool = False
+    memory: bool = False
+    nvtx: bool = False
+    peak_tflops: Positive | None = None
+
+
 class VerifyConfig(Section):
     steps: Count = 3
 
@@ -144,6 +157,7 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     launcher: LauncherConfig = LauncherConfig()
     wandb: WandbConfig = WandbConfig()
+    profile: ProfileConfig = ProfileConfig()
     verify: VerifyConfig = VerifyConfig()
     prepare: PrepareConfig = PrepareConfig()
     samples: SamplesConfig = SamplesConfig()

@@ -11,7 +11,7 @@ LEARNING_KEYS = (
 )
 TRAINING_KEYS = (
     *("train.stop_at", "eval.every", "checkpoint.every", "checkpoint.every_minutes"),
-    *("checkpoint.keep", "checkpoint.keep_every", "checkpoint.background"),
+    *("checkpoint.keep", "checkpoint.keep_every", "checkpoint.background", "profile"),
 )
 
 
@@ -38,7 +38,7 @@ def _conditions(c: Config) -> Iterator[tuple[Sequence[str], bool, str]]:
     dynamics = [f"precision.loss_scale.{key}" for key in ("window", "hysteresis", "min")]
     yield dynamics, scale.dynamic, "precision.loss_scale.dynamic=true"
     yield ["precision.loss_scale"], c.precision.name == "fp16", "precision=fp16"
-    yield ["precision.tf32"], c.device != "cpu", "a GPU"
+    yield ["precision.tf32", "profile.nvtx"], c.device != "cpu", "a GPU"
     yield ["ddp.reduce_dtype"], c.ddp.name == "local", "ddp=local"
     yield ["ddp.keep_gathered"], c.ddp.name == "fsdp", "ddp=fsdp"
     yield ["ddp.bucket_mib", "optim.zero"], c.ddp.name != "fsdp", "ddp=torch or ddp=local"
@@ -48,9 +48,13 @@ def _conditions(c: Config) -> Iterator[tuple[Sequence[str], bool, str]]:
     yield decay_keys, c.schedule.name != "constant", "a schedule that decays"
     yield ["schedule.decay_share"], c.schedule.name == "wsd", "schedule.name=wsd"
     yield ["ema.warmup"], c.ema.decay is not None, "ema.decay"
-    yield ["checkpoint.weights"], c.checkpoint.load is not None, "checkpoint.load"
+    loads = c.checkpoint.load is not None or c.task not in ("train", "verify")
+    yield ["checkpoint.weights"], loads, "checkpoint.load"
     moe_keys = ["model.moe.top_k", "model.moe.balance_weight"]
+    moe_keys += ["parallel.ep"] if c.parallel.ep > 1 else []
     yield moe_keys, c.model.moe.experts > 0, "model.moe.experts above 0"
+    options = ("ranks", "wait", "warmup", "active", "modules", "shapes", "memory", "nvtx")
+    yield [f"profile.{key}" for key in options], c.profile.enabled, "profile.enabled=true"
     yield LEARNING_KEYS, c.task in ("train", "verify", "plan"), "task=train"
     yield TRAINING_KEYS, c.task == "train", "task=train"
     yield ["eval.out", "eval.split"], c.task == "eval", "task=eval"

@@ -1,11 +1,14 @@
 """The three ways to average gradients over the data-parallel ranks, behind one interface."""
 
+import contextlib
+import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from runner.config.schema import DdpConfig
@@ -54,9 +57,14 @@ class DataParallel:
     def forward(self, stage: nn.Module, inputs: tuple[Tensor, ...], batch: Batch) -> Any:
         return stage(inputs, batch)
 
-    def before_last_backward(self, stage: nn.Module, roots: list[Tensor]) -> None:
+    @contextlib.contextmanager
+    def reducing(self, stage: nn.Module, roots: list[Tensor]) -> Iterator[None]:
+        """Around a stage's last backward pass, which starts from `roots`."""
         for reducer in self.reducers[stage]:
             reducer.before_last_backward()
+        yield
+        for reducer in self.reducers[stage]:
+            reducer.after_last_backward()
 
     def finish(self) -> None:
         """Wait until each gradient is the mean over the data-parallel ranks."""
@@ -89,6 +97,8 @@ class LocalDataParallel(DataParallel):
 
 
 class TorchDataParallel(DataParallel):
+    _advised = False
+
     def wrap(self, stage: Stage, allocate: Callable[[nn.Module], None]) -> nn.Module:
         allocate(stage)
         ours = {
@@ -106,10 +116,11 @@ class TorchDataParallel(DataParallel):
                 bucket_cap_mb=self.config.bucket_mib,
                 gradient_as_bucket_view=True,
                 init_sync=False,
-                # This also stops DDP from reordering its buckets after the first step, which
-                # would change the rounding, so that a resumed run would differ at dp ≥ 3.
-                find_unused_parameters=True,
+                find_unused_parameters=True,  # without it, such a parameter gets a wrong gradient
             )
+            # Without a hook DDP multiplies by 1/dp in its first step and divides by dp in later
+            # ones. That rounds differently, so a resumed run would differ at dp=3.
+            wrapped.register_comm_hook(self.mesh.dp.process_group, allreduce_hook)
         self.stages.append(wrapped)
         self._reduce_ourselves(wrapped, ours.values())
         return wrapped
@@ -121,10 +132,15 @@ class TorchDataParallel(DataParallel):
             inputs, batch
         )
 
-    def before_last_backward(self, stage: nn.Module, roots: list[Tensor]) -> None:
-        super().before_last_backward(stage, roots)
+    @contextlib.contextmanager
+    def reducing(self, stage: nn.Module, roots: list[Tensor]) -> Iterator[None]:
         if isinstance(stage, DistributedDataParallel):
-            stage.reducer.prepare_for_backward(roots)
+            # The first call advises, from C++, to drop find_unused_parameters. Users can't.
+            with contextlib.nullcontext() if self._advised else _muted_stderr():
+                stage.reducer.prepare_for_backward(roots)
+            self._advised = True
+        with super().reducing(stage, roots):
+            yield
 
     def _clear(self, parameter: Tensor) -> None:
         if parameter.grad is not None:
@@ -184,3 +200,15 @@ def data_parallel(config: DdpConfig, mesh: Mesh) -> DataParallel:
         "fsdp": FullyShardedDataParallel,
     }
     return (engines[config.name] if mesh.dp.size > 1 else DataParallel)(config, mesh)
+
+
+@contextlib.contextmanager
+def _muted_stderr() -> Iterator[None]:
+    kept, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 2)
+    try:
+        yield
+    finally:
+        os.dup2(kept, 2)
+        os.close(kept)
+        os.close(nowhere)

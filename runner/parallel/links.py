@@ -70,7 +70,7 @@ class Links:
         """Post all that was queued, as one batch."""
         operations, self._queued = self._queued, []
         headers, self._headers = self._headers, []
-        with span("send_recv"):
+        with span("send_recv", "communication"):
             works = dist.batch_isend_irecv(operations) if operations else []
         return Transfer(operations, works, [work for work, _ in headers])
 

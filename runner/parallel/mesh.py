@@ -40,7 +40,7 @@ class Group:
     def sum_(self, tensor: Tensor) -> Tensor:
         """Replace `tensor` by its sum over the group."""
         if self.size > 1:
-            with span("all_reduce"):
+            with span("all_reduce", "communication"):
                 dist.all_reduce(tensor, group=self.process_group)
         return tensor
 
@@ -48,14 +48,14 @@ class Group:
         """Start `sum_` in the background. The result is there after `wait`."""
         if self.size == 1:
             return []
-        with span("all_reduce"):
+        with span("all_reduce", "communication"):
             return [dist.all_reduce(tensor, group=self.process_group, async_op=True)]
 
     def start_broadcast_(self, tensor: Tensor, source: int) -> list[dist.Work]:
         """Start overwriting `tensor` with that of the group's rank `source`."""
         if self.size == 1:
             return []
-        with span("broadcast"):
+        with span("broadcast", "communication"):
             return [dist.broadcast(tensor, self.ranks[source], self.process_group, async_op=True)]
 
     def gather(self, tensor: Tensor) -> list[Tensor]:
@@ -64,7 +64,7 @@ class Group:
             return [tensor]
         tensor = tensor.contiguous()
         parts = [torch.empty_like(tensor) for _ in self.ranks]
-        with span("all_gather"):
+        with span("all_gather", "communication"):
             dist.all_gather(parts, tensor, group=self.process_group)
         return parts
 
@@ -74,7 +74,7 @@ class Group:
             return tensor, []
         parts = [part.contiguous() for part in tensor.chunk(self.size, dim)]
         mine = torch.empty_like(parts[0])
-        with span("reduce_scatter"):
+        with span("reduce_scatter", "communication"):
             return mine, [dist.reduce_scatter(mine, parts, group=self.process_group, async_op=True)]
 
     def gather_objects(self, value: T) -> list[T]:
@@ -86,7 +86,7 @@ class Group:
 
 
 def wait(works: Iterable[dist.Work]) -> None:
-    with span("wait"):
+    with span("wait", "communication"):
         for work in works:
             work.wait()
 
@@ -113,8 +113,9 @@ class Mesh:
         self.tp = self._along(1, tp)
         self.dp = self._along(tp, dp)
         self.pp = self._along(tp * dp, pp)
-        self.ep = self._along(tp, ep)
-        self.expert_dp = self._along(tp * ep, dp // ep)  # the ranks that hold the same experts
+        # Never the same group as `dp`, whose calls may start in another order than the experts'.
+        self.ep = self._new_group(self._lines(tp, ep))
+        self.expert_dp = self.dp if ep == 1 else self._along(tp * ep, dp // ep)  # same experts
         # For small values that live on the host, so that they never make a GPU wait.
         self.host = self.side_channel()
         self.sequence_parallel = layout.sequence_parallel and tp > 1
@@ -134,8 +135,11 @@ class Mesh:
         return self._split(tuple(tuple(i + width * p for p in chosen) for i in range(width)))
 
     def _along(self, stride: int, size: int) -> Group:
+        return self._split(self._lines(stride, size))
+
+    def _lines(self, stride: int, size: int) -> tuple[tuple[int, ...], ...]:
         firsts = (r for r in range(self.layout.world_size) if r // stride % size == 0)
-        return self._split(tuple(tuple(range(r, r + stride * size, stride)) for r in firsts))
+        return tuple(tuple(range(r, r + stride * size, stride)) for r in firsts)
 
     def _new_group(self, groups: tuple[tuple[int, ...], ...], backend: str | None = None) -> Group:
         mine = Group((self.rank,))

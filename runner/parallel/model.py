@@ -1,13 +1,17 @@
 """One rank's part of a model: its stages, and the table of what they hold."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from runner.parallel.data_parallel import DataParallel
 from runner.parallel.mesh import Group, Mesh, wait
 from runner.parallel.placement import Shard
+from runner.parallel.stage import Stage
+
+ALIGNMENT = 64  # elements; kernels are fastest on tensors that start at such a boundary
 
 
 class Model(list[nn.Module]):
@@ -27,6 +31,25 @@ class Model(list[nn.Module]):
         self.ties = ties  # for a tied parameter: this rank's copies, and the ranks that have some
         self.statistics = statistics  # the names that any stage's layers may record
         self.trainable = [shard for shard in shards if shard.trainable]
+        self._owned = _pack_by_owner(shards)
+
+    def stages(self) -> list[Stage]:
+        """The stages without their wrappers."""
+        return [module for stage in self for module in stage.modules() if isinstance(module, Stage)]
+
+    def layers(self) -> dict[str, nn.Module]:
+        return {
+            name: layer
+            for s in self.stages()
+            for name, layer in zip(s.names, s.layers, strict=True)
+        }
+
+    def compile_blocks(self) -> None:
+        """Compile each layer between the embedding and the head. Equal ones share the work."""
+        layers = list(self.layers().values())
+        first, last = self.mesh.pp.rank == 0, self.mesh.pp.rank == self.mesh.pp.size - 1
+        for layer in layers[first : len(layers) - last]:
+            layer.compile()
 
     @torch.no_grad()
     def finish_gradients(self) -> None:
@@ -51,9 +74,21 @@ class Model(list[nn.Module]):
 
     def share_updates(self) -> None:
         """Under ZeRO, send each parameter from the replica that updates it to the others."""
-        wait([
-            work
-            for shard in self.shards
-            if shard.owner is not None
-            for work in shard.replicas.start_broadcast_(shard.value, shard.owner)
-        ])  # fmt: skip
+        wait([w for flat, group, owner in self._owned for w in group.start_broadcast_(flat, owner)])
+
+
+def _pack_by_owner(shards: list[Shard]) -> list[tuple[Tensor, Group, int]]:
+    """Move the weights that each replica updates into one buffer, which one broadcast can send."""
+    members: dict[tuple[Group, int], list[Shard]] = defaultdict(list)
+    for shard in shards:
+        if shard.owner is not None:
+            members[shard.replicas, shard.owner].append(shard)
+    packed = []
+    for (group, owner), owned in members.items():
+        sizes = [-(-shard.value.numel() // ALIGNMENT) * ALIGNMENT for shard in owned]
+        flat = owned[0].value.new_empty(sum(sizes))
+        for shard, room in zip(owned, flat.split(sizes), strict=True):
+            shard.value = room[: shard.value.numel()].view_as(shard.value).copy_(shard.value)
+            shard.tensor.data = shard.value
+        packed.append((flat, group, owner))
+    return packed

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -76,7 +77,10 @@ class Pipeline:
         for tensor in _floating(inputs):
             tensor.requires_grad_(stage.training)
         batch.records = []
-        with span(f"forward/stage_{action.stage}"), torch.set_grad_enabled(stage.training):
+        with (
+            span(f"forward/stage_{action.stage}", "forward"),
+            torch.set_grad_enabled(stage.training),
+        ):
             outputs, losses = self.model.data_parallel.forward(stage, inputs, batch)
         outcome.records += batch.records
         if action.stage < self.stages - 1:
@@ -98,11 +102,9 @@ class Pipeline:
         pairs = [*zip(_floating(outputs), grads, strict=True)]
         pairs += [(loss, torch.full_like(loss, loss_scale)) for loss in losses]
         roots = [root for root, _ in pairs if root.requires_grad]
-        if last:
-            self.model.data_parallel.before_last_backward(
-                self.model[action.stage // self.pp.size], roots
-            )
-        with span(f"backward/stage_{action.stage}"):
+        stage = self.model[action.stage // self.pp.size]
+        reducing = self.model.data_parallel.reducing(stage, roots) if last else nullcontext()
+        with span(f"backward/stage_{action.stage}", "backward"), reducing:
             torch.autograd.backward(roots, [grad for root, grad in pairs if root.requires_grad])
         return tuple(torch.zeros_like(x) if x.grad is None else x.grad for x in _floating(inputs))
 

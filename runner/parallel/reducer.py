@@ -35,10 +35,12 @@ class Reducer:
     def before_last_backward(self) -> None:
         self._missing = [len(members) for members in self.members]
 
-    def finish(self) -> None:
-        """Reduce the buckets that an unused parameter held back, and wait for them all."""
+    def after_last_backward(self) -> None:
+        """Start the buckets that an unused parameter held back, before another stage's start."""
         while len(self._started) < len(self.buckets):
             self._start_next()
+
+    def finish(self) -> None:
         for bucket, (reduced, works) in zip(self.buckets, self._started, strict=True):
             wait(works)
             if reduced is not bucket:

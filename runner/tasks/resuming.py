@@ -25,7 +25,7 @@ def check_continuation(job: Job) -> None:
         raise InputError.listing([f"{checkpoint.folder}: {problem}" for problem in problems])
     before = saved.config | saved.code
     for key, value in (keys.values(job.config) | code_versions(job.config)).items():
-        if before.get(key, value) != value and key != "run_dir":
+        if before.get(key, value) != value and key not in ("run_dir", "device"):
             log.info(
                 "changed since the checkpoint: %s, was %s",
                 keys.spell(key, value),

@@ -12,7 +12,7 @@ from runner.launch.ranks import is_leader, run_on_ranks
 from runner.tasks.job import job_problems, prepare_job
 from runner.tasks.origin import origin_of
 from runner.tasks.resuming import check_continuation
-from runner.tracking.run_folder import exclusive
+from runner.tracking.run_folder import exclusive, run_dir_problems
 
 
 def problems(request: Request) -> Iterator[str]:
@@ -20,6 +20,7 @@ def problems(request: Request) -> Iterator[str]:
     yield from batch_problems(request.config)
     yield from training_problems(request.config)
     yield from request.config.data.problems()
+    yield from run_dir_problems(request.config.run_dir)
 
 
 def main(request: Request) -> float | None:

@@ -1,8 +1,10 @@
 """What each rank does in `task=train`."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
+from runner.assembly import flops_per_token
 from runner.checkpoint.manifest import Manifest
 from runner.checkpoint.names import checkpoints_of
 from runner.checkpoint.saving import Saver
@@ -17,9 +19,11 @@ from runner.tasks.start import start_trainer
 from runner.tracking.layout import show_layout
 from runner.tracking.logs import rank_log
 from runner.tracking.metrics import METRICS, read_metrics
+from runner.tracking.profiler import profiling
 from runner.tracking.provenance import code_versions
 from runner.tracking.recorder import Recorder
 from runner.tracking.run_folder import CONFIG, write_config
+from runner.tracking.speed import Speedometer
 from runner.training.loop import train_steps
 from runner.training.state import numbers_of, tensors_of
 from runner.training.trainer import Trainer
@@ -28,6 +32,7 @@ log = logging.getLogger(__name__)
 
 
 def train(job: Job, mesh: Mesh) -> float | None:
+    job = replace(job, config=keys.replace(job.config, {"device": mesh.device.type}))
     config, run_dir = job.config, Path(job.config.run_dir)
     with rank_log(run_dir, mesh.rank):
         trainer = start_trainer(job, mesh)
@@ -56,29 +61,26 @@ def _run(job: Job, trainer: Trainer, last: int) -> None:
     show_layout(config, trainer.model)
     share = Share(mesh.dp.rank, mesh.dp.size)
     data = build_train_valid_test_data_iterators(config, job.data, progress, share)
-    saver = Saver(checkpoints_of(config.run_dir), config.checkpoint, job.tokenizer, mesh)
-    description = Manifest(
-        step=0,
-        config=keys.values(config),
-        code=code_versions(config),
-        tokenizer=job.tokenizer.fingerprint,
-        data=job.data.fingerprint,
-    )
-    with stop_requests() as signalled, Recorder(config, mesh.rank, progress.step, last) as recorder:
-        for step in train_steps(trainer, data, signalled):
-            recorder.write(step.row)
+    speed = Speedometer(config, mesh, flops_per_token(config))
+    code = code_versions(config)
+    with (
+        stop_requests() as signalled,
+        Recorder(config, mesh.rank, progress.step, last) as recorder,
+        Saver(checkpoints_of(config.run_dir), config.checkpoint, job.tokenizer, mesh) as saver,
+        profiling(config.profile, trainer.model, Path(config.run_dir)) as next_profile_step,
+        speed.stopwatch.running(),
+    ):
+        for step in train_steps(trainer, data, speed, signalled):
+            with span("logging", "logging"):
+                recorder.write(step.row)
             saver.raise_failure()
             if step.save:
-                state = {"step": progress.step, "pinned": step.pin, "state": numbers_of(trainer)}
-                with span("save"):
-                    # Weights that give no finite gradient must not push good ones out.
-                    prune = not step.row["train/skipped"]
-                    manifest = description.model_copy(update=state)
+                with span("save", "save"):
+                    manifest = _manifest(job, trainer, code, step.pin)
                     saver.save(
-                        tensors_of(trainer), manifest, prune=prune, before_commit=recorder.sync
+                        tensors_of(trainer), manifest, keep=step.keep, before_commit=recorder.sync
                     )
-        saver.wait()
-        mesh.host.gather_objects(None)  # no rank may leave before the checkpoint counts
+            next_profile_step()
     ending = (
         "finished"
         if progress.step == last
@@ -89,3 +91,15 @@ def _run(job: Job, trainer: Trainer, last: int) -> None:
         log.info("  %s", Path(config.run_dir) / name)
     if step.signal and progress.step < last:
         raise SignalledError(step.signal)
+
+
+def _manifest(job: Job, trainer: Trainer, code: dict[str, str], pinned: bool) -> Manifest:
+    return Manifest(
+        step=trainer.progress.step,
+        pinned=pinned,
+        config=keys.values(job.config),
+        code=code,
+        tokenizer=job.tokenizer.fingerprint,
+        data=job.data.fingerprint,
+        state=numbers_of(trainer),
+    )

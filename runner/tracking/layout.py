@@ -6,7 +6,6 @@ import math
 from runner.config import batches
 from runner.config.schema import Config
 from runner.parallel.model import Model
-from runner.parallel.stage import Stage
 
 log = logging.getLogger(__name__)
 
@@ -16,8 +15,9 @@ RANKS_SHOWN = 16
 def show_layout(config: Config, model: Model) -> None:
     """All ranks call it. The console shows the first ranks, and the logs hold all."""
     mesh, layout = model.mesh, config.parallel
-    stages = [module for stage in model for module in stage.modules() if isinstance(module, Stage)]
-    layers = " + ".join(" … ".join(dict.fromkeys([s.names[0], s.names[-1]])) for s in stages)
+    layers = " + ".join(
+        " … ".join(dict.fromkeys([s.names[0], s.names[-1]])) for s in model.stages()
+    )
     held = sum(shard.value.numel() for shard in model.shards)
     line = (
         f"tp {mesh.tp.rank}, pp {mesh.pp.rank}, dp {mesh.dp.rank}  {held:>13,} parameters  {layers}"

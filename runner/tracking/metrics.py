@@ -1,11 +1,15 @@
 """`metrics.jsonl`, the record of a run."""
 
+import itertools
 import json
+import logging
 import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+log = logging.getLogger(__name__)
 
 METRICS = "metrics.jsonl"
 
@@ -16,6 +20,12 @@ class MetricsFile:
     def __init__(self, run_dir: Path, step: int) -> None:
         path = run_dir / METRICS
         keep = max((end for end, row in _rows(path) if row["step"] <= step), default=0)
+        if not keep and any(_rows(path)):
+            spare = (path.with_suffix(f".{n}.jsonl") for n in itertools.count(1))
+            kept = path.rename(next(name for name in spare if not name.exists()))
+            log.warning(
+                "there is no checkpoint, so the run starts over; its old rows are in %s", kept
+            )
         self._file = path.open("ab", buffering=0)
         self._file.truncate(keep)
 

@@ -13,8 +13,9 @@ from pathlib import Path
 import yaml
 
 from runner.config.errors import InputError
-from runner.config.files import write_atomically
+from runner.config.files import output_problems, write_atomically
 from runner.config.schema import Config
+from runner.tracking.metrics import METRICS
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,16 @@ def exclusive(run_dir: Path) -> Iterator[None]:
         file.truncate(0)
         print(f"process {os.getpid()} on {socket.gethostname()}", end="", file=file, flush=True)
         yield
+
+
+def run_dir_problems(run_dir: str) -> Iterator[str]:
+    """Why training may not write to `run_dir`."""
+    yield from output_problems("run_dir", run_dir, folder=True)
+    config, is_run = Path(run_dir) / CONFIG, (Path(run_dir) / METRICS).exists()
+    if Path(run_dir) == Path():
+        yield "run_dir is empty or the current folder; name a folder for this run alone"
+    elif config.is_file() and not is_run and not config.read_bytes().startswith(HEADER.encode()):
+        yield f"run_dir={run_dir} has a {CONFIG} that isn't a run's; name another folder"
 
 
 def write_config(config: Config) -> None:

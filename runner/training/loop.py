@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from runner.checkpoint.saving import is_milestone
 from runner.config import batches
-from runner.config.errors import RunError
+from runner.config.errors import DivergedError
+from runner.config.schema import CheckpointConfig
 from runner.data.iterators import DataIterators, HeldOut
 from runner.parallel.spans import span
-from runner.tracking.memory import peak_memory_mib
+from runner.tracking.speed import Speedometer
 from runner.training.scoring import score
 from runner.training.trainer import Trainer
 
@@ -20,12 +21,13 @@ class Step:
 
     row: dict[str, float]
     save: bool
+    keep: int | None  # how many checkpoints to keep after that
     pin: bool  # the checkpoint is never to be pruned
     signal: int  # the signal that ends the loop here, or 0
 
 
 def train_steps(
-    trainer: Trainer, data: DataIterators, signalled: Callable[[], int]
+    trainer: Trainer, data: DataIterators, speed: Speedometer, signalled: Callable[[], int]
 ) -> Iterator[Step]:
     """Yield each step until the run's end, `train.stop_at` or a signal to any rank."""
     config, progress = trainer.config, trainer.progress
@@ -35,27 +37,20 @@ def train_steps(
 
     def notes() -> dict[str, float]:
         minutes = (time.monotonic() - saved_at) / 60
-        return {
-            "signal": signalled(),
-            "minutes": minutes,
-            "memory": peak_memory_mib(trainer.mesh.device),
-        }
+        return {"signal": signalled(), "minutes": minutes, **speed.notes()}
 
     signal = 0
     while progress.step < stop and not signal:
-        started = time.perf_counter()
-        with span("data"):
+        speed.start()
+        with span("data", "data"):
             samples = next(data.train)
         gradients = trainer.backward(samples, notes)
-        row = trainer.update(gradients)
-        seconds = time.perf_counter() - started
-        row["perf/step_s"] = seconds
-        row["perf/tokens_per_s"] = gradients.tokens / seconds
-        row["perf/peak_memory_mib"] = max(gradients.notes["memory"])
+        row = trainer.update(gradients) | speed.metrics(gradients.tokens, gradients.notes)
         if progress.step == last or _falls_on(progress.step, config.eval.every):
             row |= _validate(trainer, next(data.valid))
         if progress.step == last and data.test is not None:
             row["test/loss"] = score(trainer.pipeline, data.test, trainer.micro_batch).loss
+        speed.stopwatch.reset()  # scoring is no part of a step
 
         signal = int(max(gradients.notes["signal"]))
         pin = is_milestone(config.checkpoint, progress.step) or _is_last_before_decay(trainer)
@@ -65,9 +60,10 @@ def train_steps(
         due = overdue or _falls_on(progress.step, config.checkpoint.every)
         save = pin or due or bool(signal) or progress.step == stop
         diverged = trainer.skipped_in_a_row >= config.train.max_skipped
-        yield Step(row, save and not diverged, pin, signal)
+        keep = _checkpoints_to_keep(config.checkpoint, gradients.finite, progress.step == last)
+        yield Step(row, save and not diverged, keep, pin, signal)
         if diverged:
-            raise RunError(
+            raise DivergedError(
                 f"the gradient was not finite in {trainer.skipped_in_a_row} steps in a row, "
                 f"up to step {progress.step} (train.max_skipped). Earlier checkpoints are kept: "
                 "go on from one with checkpoint.branch and a lower optim.lr, or with data.skip"
@@ -78,6 +74,16 @@ def train_steps(
 
 def _falls_on(step: int, every: int | None) -> bool:
     return bool(every and step % every == 0)
+
+
+def _checkpoints_to_keep(config: CheckpointConfig, finite: bool, finished: bool) -> int | None:
+    """Weights that give no finite gradient must not push the last good ones out.
+
+    The newest weights haven't shown yet which kind they are, so a spare stays until the end.
+    """
+    if config.keep is None or not finite:
+        return None
+    return config.keep if finished else max(config.keep, 2)
 
 
 def _is_last_before_decay(trainer: Trainer) -> bool:

@@ -105,5 +105,9 @@ def _build(groups: list[dict[str, Any]], config: OptimConfig) -> torch.optim.Opt
         return torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
     if config.name == "sgd":
         return torch.optim.SGD(groups, config.lr, config.momentum, foreach=True)
-    optimizer: torch.optim.Optimizer = load_reference("optim.name", config.name)(groups, config)
+    build = load_reference("optim.name", config.name)
+    stock = isinstance(build, type) and build.__module__.startswith("torch.optim")
+    optimizer: torch.optim.Optimizer = (
+        build(groups, lr=config.lr) if stock else build(groups, config)
+    )
     return optimizer

@@ -46,6 +46,8 @@ class Trainer:
 
     def __init__(self, config: Config, model: Model) -> None:
         self.config, self.model, self.mesh = config, model, model.mesh
+        if config.train.compile:
+            model.compile_blocks()
         self.pipeline = Pipeline(model)
         self.micro_batch = batches.micro_batch(config)
         self.progress = Progress()
@@ -70,7 +72,7 @@ class Trainer:
         outcome = self.pipeline.run(
             micro_batches(samples, self.micro_batch, mesh.device), loss_scale
         )
-        with span("finish_gradients"):
+        with span("finish_gradients", "communication"):
             model.finish_gradients()
 
         sums: dict[str, Tensor | float] = dict.fromkeys(["loss", "valid", *model.statistics], 0.0)
@@ -78,7 +80,7 @@ class Trainer:
             sums |= {"loss": sum(outcome.results), "valid": valid_tokens(samples)}
         for name, total in outcome.records if mesh.tp.rank == 0 else ():
             sums[name] = sums[name] + total
-        with span("grad_norm"):
+        with span("grad_norm", "clip"):
             norm = own_grad_norm(model.trainable, self.config.clip.norm_type, mesh.device)
         told = notes()
         table = exchange({**sums, "norm": norm, **told}, mesh)
@@ -123,12 +125,12 @@ class Trainer:
         return row
 
     def _apply(self, gradients: Gradients, rate: float) -> None:
-        with span("unscale_and_clip"):
+        with span("unscale_and_clip", "clip"):
             clip_grad_norm(
                 self.optimizer.shards, gradients.norm, self.config.clip, gradients.unscale
             )
-        with span("optimizer"):
+        with span("optimizer", "optimizer"):
             self.optimizer.step(rate)
         if self.ema is not None:
-            with span("ema"):
+            with span("ema", "ema"):
                 self.ema.update()

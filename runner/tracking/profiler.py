@@ -1,0 +1,73 @@
+"""`profile.enabled`: a Chrome trace and a table of operators for each chosen rank."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from runner.config.schema import ProfileConfig
+from runner.parallel.model import Model
+
+log = logging.getLogger(__name__)
+
+TOP_OPERATORS = 30
+
+
+@contextlib.contextmanager
+def profiling(config: ProfileConfig, model: Model, run_dir: Path) -> Iterator[Callable[[], None]]:
+    """Yields the function to call after each step."""
+    rank, cuda = model.mesh.rank, model.mesh.device.type == "cuda"
+    if not config.enabled or (config.ranks is not None and rank not in config.ranks):
+        yield lambda: None
+        return
+    with _module_ranges(model) if config.modules else contextlib.nullcontext():
+        if config.nvtx and cuda:  # Nsight and PyTorch's profiler can't both trace a process
+            with torch.autograd.profiler.emit_nvtx(record_shapes=config.shapes):
+                yield lambda: None
+            return
+        with torch.profiler.profile(
+            schedule=torch.profiler.schedule(
+                wait=config.wait, warmup=config.warmup, active=config.active, repeat=1
+            ),
+            on_trace_ready=functools.partial(
+                _write, run_dir / "profile", rank, config.shapes, cuda
+            ),
+            record_shapes=config.shapes,
+            profile_memory=config.memory,
+            acc_events=True,
+        ) as profiler:
+            yield profiler.step
+
+
+def _write(folder: Path, rank: int, by_shape: bool, cuda: bool, profiler: Any) -> None:
+    folder.mkdir(exist_ok=True)
+    profiler.export_chrome_trace(str(folder / f"rank_{rank}.trace.json"))
+    order = "self_device_time_total" if cuda else "self_cpu_time_total"
+    table = profiler.key_averages(group_by_input_shape=by_shape).table(order, TOP_OPERATORS)
+    (folder / f"rank_{rank}.operators.txt").write_text(table)
+    log.info("wrote the profile to %s", folder)
+
+
+@contextlib.contextmanager
+def _module_ranges(model: Model) -> Iterator[None]:
+    """A range around each module's forward pass."""
+    entered: list[Any] = []
+
+    def enter(name: str, *_: object) -> None:
+        entered.append(torch.profiler.record_function(f"module/{name}").__enter__())
+
+    def leave(*_: object) -> None:
+        entered.pop().__exit__(None, None, None)
+
+    with contextlib.ExitStack() as hooks:
+        for layer_name, layer in model.layers().items():
+            for name, module in layer.named_modules(prefix=layer_name):
+                hooks.enter_context(
+                    module.register_forward_pre_hook(functools.partial(enter, name))
+                )
+                hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+        yield
