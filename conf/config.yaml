@@ -5,6 +5,8 @@ defaults:
   - ddp: torch
   - precision: fp32
   - launcher: local
+  - override hydra/launcher: lockstep
+  - override hydra/sweeper: grid
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
   - _self_
@@ -24,6 +26,7 @@ hydra:
         python -m runner +exp=gpt_tp2_pp2                  a small GPT on four local processes
         python -m runner +exp=gpt_tp2_pp2 optim.lr=3e-4    override any key below
         python -m runner +exp=gpt_tp2_pp2 --cfg job        show the config and stop
+        python -m runner -m +exp=gpt_tp2_pp2 seed=1,2      a sweep; launcher=slurm submits it
 
       == Experiments (+exp=NAME) and groups (GROUP=NAME) ==
 

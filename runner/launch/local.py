@@ -1,7 +1,10 @@
 """Starting a layout's ranks on this machine, and watching over them."""
 
+import atexit
+import contextlib
 import multiprocessing
 import multiprocessing.forkserver
+import multiprocessing.resource_tracker
 import os
 import pickle
 import signal
@@ -15,7 +18,7 @@ from typing import Any, TypeVar
 from runner.config.errors import RunError, SignalledError
 from runner.config.schema import Config
 from runner.launch.seat import Seat
-from runner.launch.signals import STOP_SIGNALS, STOPPING, handling
+from runner.launch.signals import STOP_SIGNALS, STOPPING, STOPPING_UNSAVED, handling
 from runner.launch.worker import Report, Surroundings, work_as_rank
 
 T = TypeVar("T")
@@ -30,7 +33,23 @@ GRACE_S = 3
 def warm_up() -> None:
     """Start the fork server, whose imports then run alongside the caller's."""
     multiprocessing.set_forkserver_preload(PRELOAD)
-    multiprocessing.forkserver.ensure_running()
+    multiprocessing.resource_tracker.ensure_running()  # first, as it resets the signal mask
+    # The server inherits the mask. Otherwise a Ctrl-C during its imports would print their stack.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        multiprocessing.forkserver.ensure_running()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    atexit.unregister(_end_server)
+    atexit.register(_end_server)
+
+
+def _end_server() -> None:
+    """It ends by itself with the launcher, but not before its imports are through."""
+    if server := getattr(multiprocessing.forkserver._forkserver, "_forkserver_pid", None):
+        with contextlib.suppress(ProcessLookupError, ChildProcessError):
+            os.kill(server, signal.SIGKILL)
+            os.waitpid(server, 0)
 
 
 def run_processes(work: Callable[[Any], T], config: Config) -> T:
@@ -43,7 +62,7 @@ def run_processes(work: Callable[[Any], T], config: Config) -> T:
         try:
             for rank in range(size):
                 ours, theirs = context.Pipe(duplex=False)
-                seat = Seat(rank, size, rank, size, f"file://{meeting_place}/store")
+                seat = Seat(rank, size, rank, size, f"{meeting_place}/store")
                 process = context.Process(
                     target=work_as_rank,
                     args=(pickled, config, seat, Surroundings(), theirs),
@@ -52,7 +71,7 @@ def run_processes(work: Callable[[Any], T], config: Config) -> T:
                 process.start()
                 theirs.close()
                 ranks[ours] = process
-            result: T = _supervise(ranks)
+            result: T = _supervise(ranks, STOPPING if config.task == "train" else STOPPING_UNSAVED)
             return result
         finally:
             for connection, started in ranks.items():
@@ -61,14 +80,14 @@ def run_processes(work: Callable[[Any], T], config: Config) -> T:
                 connection.close()
 
 
-def _supervise(ranks: dict[Connection, BaseProcess]) -> Any:
+def _supervise(ranks: dict[Connection, BaseProcess], stopping: bytes) -> Any:
     received: list[int] = []
 
     def forward(number: int) -> None:
         if number == signal.SIGINT:
             if number in received:
                 raise KeyboardInterrupt
-            os.write(2, STOPPING)
+            os.write(2, stopping)
         received.append(number)
         for process in ranks.values():
             process.terminate()

@@ -10,9 +10,10 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from runner.config.errors import InputError
+from runner.config.errors import InputError, SignalledError
 from runner.config.schema import Config
-from runner.launch.seat import Seat
+from runner.launch.meeting import meet
+from runner.launch.seat import Seat, is_launched_rank
 from runner.parallel.mesh import Mesh
 from runner.tracking.logs import set_up_console
 
@@ -33,16 +34,24 @@ def take_seat(seat: Seat, config: Config) -> Iterator[Mesh]:
     if connected:
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
-            seat.rendezvous,
-            timedelta(seconds=config.parallel.timeout_s),
-            seat.world_size,
-            seat.rank,
+            timeout=timedelta(seconds=config.parallel.timeout_s),
+            world_size=seat.world_size,
+            rank=seat.rank,
+            store=meet(seat),
         )
     mesh = Mesh(config.parallel, seat.rank, device, connected)
-    yield mesh
-    if connected:  # not after an error: the others may never come
-        mesh.host.gather_objects(None)
-        dist.destroy_process_group()
+
+    def leave_together() -> None:
+        if connected:
+            mesh.host.gather_objects(None)
+            dist.destroy_process_group()
+
+    try:
+        yield mesh
+    except SignalledError:  # all ranks raise it; after other errors the others may never come
+        leave_together()
+        raise
+    leave_together()
 
 
 def choose_device(asked: str, local_ranks: int) -> str:
@@ -69,5 +78,7 @@ def keep_freed_memory() -> None:
 def _share_of_cores(local_ranks: int) -> int:
     if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
         return max(1, int(asked))
+    if "SLURM_CPUS_PER_TASK" in os.environ and not is_launched_rank():  # this task's alone
+        return int(os.environ["SLURM_CPUS_PER_TASK"])
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, min(cores or 1, torch.get_num_threads()) // local_ranks)

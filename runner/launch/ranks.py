@@ -1,13 +1,12 @@
 """The one way to run work on a layout's ranks, whoever starts their processes."""
 
-import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from runner.config.errors import InputError
 from runner.config.schema import Config
 from runner.launch import local
-from runner.launch.seat import Seat
+from runner.launch.seat import Seat, given_seat
 
 if TYPE_CHECKING:
     from runner.parallel.mesh import Mesh
@@ -16,7 +15,7 @@ T = TypeVar("T")
 
 
 def run_on_ranks(work: Callable[["Mesh"], T], config: Config) -> T:
-    """Call `work` on each rank and return rank 0's result, or under torchrun this rank's.
+    """Call `work` on each rank and return rank 0's result, or under torchrun or srun this rank's.
 
     `work` must be picklable. A layout of one rank runs in the calling process.
     """
@@ -43,15 +42,13 @@ def prepare_to_run(config: Config) -> None:
         local.warm_up()
 
 
-def given_seat() -> Seat | None:
-    """This process's place, if torchrun started it as one of the ranks."""
-    env = os.environ
-    if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= env.keys():
-        return None
-    rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
-    return Seat(
-        rank, size, int(env.get("LOCAL_RANK", rank)), int(env.get("LOCAL_WORLD_SIZE", size))
-    )
+def agreed(name: str, choice: str) -> str:
+    """The leader's `choice`, where each of the started processes would make its own."""
+    if (seat := given_seat()) is None or seat.world_size == 1:
+        return choice
+    from runner.launch.meeting import leaders_choice
+
+    return leaders_choice(seat, name, choice)
 
 
 def is_leader() -> bool:

@@ -10,8 +10,10 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
+from runner.checkpoint.names import checkpoints_of, saved_steps
 from runner.config import keys
-from runner.config.errors import InputError
+from runner.config.batches import last_step
+from runner.config.errors import CommandError, InputError, SignalledError
 from runner.config.files import write_atomically
 from runner.config.request import Request
 from runner.config.schema import Config
@@ -34,11 +36,14 @@ class Order(Record):
     typed: list[str] = []
     asked: dict[str, Any] = {}  # as it was composed, before a checkpoint or a launcher had a say
     swept: dict[str, Any] = {}
+    cwd: str = "."
     restarts: int = 0  # before this order
     process: tuple[str, int] | None = None  # the host and the id of a local launcher
     slurm_id: str | None = None
-    log: str | None = None  # these two are relative to the run's folder, which may be moved
+    # These are relative to the run's folder, which may be moved.
+    log: str | None = None
     code: str | None = None
+    after: str | None = None  # the folder of the job that tokenizes its data
 
     @property
     def request(self) -> Request:
@@ -53,6 +58,22 @@ class Outcome(Record):
     idle_restarts: int = 0  # in a row, from the same checkpoint
     first_step: int = 0  # of the latest start
     metrics_size: int = 0  # if it has changed, the run went on without a word
+    is_success: bool = False  # the task returned, though perhaps at `train.stop_at`
+
+    @classmethod
+    def of_result(cls, task: str, config: Config, loss: float | None) -> "Outcome":
+        train, steps = config.train, saved_steps(checkpoints_of(config.run_dir))
+        if task == "train" and train.stop_at and max(steps, default=0) < last_step(train):
+            return cls(state="stopped", cause="at train.stop_at", loss=loss, is_success=True)
+        return cls(state="finished", loss=loss, is_success=True)
+
+    @classmethod
+    def of_error(cls, error: BaseException, where: str = "") -> "Outcome":
+        if isinstance(error, KeyboardInterrupt | SignalledError):
+            return cls(state="stopped", cause=str(error) or "stopped at once")
+        text = str(error) if isinstance(error, CommandError) else f"{type(error).__name__}: {error}"
+        # A traceback follows after an empty line.
+        return cls(state="failed", cause=where + " ".join(text.partition("\n\n")[0].split())[:500])
 
 
 R = TypeVar("R", bound=Record)
@@ -64,10 +85,6 @@ class Ledger:
 
     folder: Path
     task: str
-
-    @classmethod
-    def of(cls, config: Config) -> "Ledger":
-        return cls(Path(config.run_dir), config.task)
 
     @classmethod
     def foremost(cls, folder: Path) -> "Ledger":

@@ -1,5 +1,8 @@
 """A process's place among the ranks."""
 
+import multiprocessing
+import os
+import re
 from dataclasses import dataclass
 
 
@@ -9,4 +12,31 @@ class Seat:
     world_size: int = 1
     local_rank: int = 0
     local_size: int = 1  # the ranks that share this machine
-    rendezvous: str = "env://"  # where they all meet, as `init_process_group` takes it
+    store_file: str | None = None  # where the local launcher's ranks meet
+
+
+def given_seat() -> Seat | None:
+    """This process's place, if torchrun or srun started it as one of the ranks."""
+    env = os.environ
+    if {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= env.keys():
+        rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
+        return Seat(
+            rank, size, int(env.get("LOCAL_RANK", rank)), int(env.get("LOCAL_WORLD_SIZE", size))
+        )
+    # A batch script and a lone task have a SLURM_PROCID too, but they start their own ranks.
+    if (size := int(env.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
+        tasks_per_node = [
+            int(tasks)
+            for tasks, nodes in re.findall(
+                r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"]
+            )
+            for _ in range(int(nodes or 1))
+        ]
+        here = tasks_per_node[int(env["SLURM_NODEID"])]
+        return Seat(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), here)
+    return None
+
+
+def is_launched_rank() -> bool:
+    """Whether the local launcher started this process."""
+    return multiprocessing.parent_process() is not None

@@ -1,14 +1,16 @@
 """Turning a signal into a wish that the loop grants at the end of a step."""
 
 import contextlib
-import multiprocessing
 import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
 
+from runner.launch.seat import is_launched_rank
+
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
 STOPPING = b"\nStopping once this step is saved. Press Ctrl-C again to stop at once.\n"
+STOPPING_UNSAVED = b"\nStopping. Press Ctrl-C again to stop at once.\n"
 
 
 @contextlib.contextmanager
@@ -37,10 +39,17 @@ def stop_requests() -> Iterator[Callable[[], int]]:
         received.append(number)
 
     # A rank of the local launcher ignores Ctrl-C, and gets SIGTERM from the launcher instead.
-    heeded = tuple(n for n in STOP_SIGNALS if n != signal.SIGINT or not _is_launched_rank())
+    heeded = tuple(n for n in STOP_SIGNALS if n != signal.SIGINT or not is_launched_rank())
     with handling(heeded, note):
-        yield lambda: received[0] if received else 0
+        held = signal.pthread_sigmask(signal.SIG_UNBLOCK, heeded)
+        try:
+            yield lambda: received[0] if received else 0
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, held)
 
 
-def _is_launched_rank() -> bool:
-    return multiprocessing.parent_process() is not None
+def hold(*numbers: int) -> None:
+    """Keep these signals for `stop_requests`: they end the process neither before nor after it."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    for number in numbers:
+        signal.signal(number, lambda *_: None)

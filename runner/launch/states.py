@@ -37,7 +37,13 @@ class JobState:
     config: dict[str, Any] = field(default_factory=dict)  # by dotted key; empty without a record
     log: Path | None = None  # Slurm's output
     loss: float | None = None  # what the task returned
-    started: bool = True
+    started: bool = False  # under its latest order
+    is_success: bool = False  # finished, or stopped at `train.stop_at`
+
+    @property
+    def summary(self) -> str:
+        loss = "" if self.loss is None else f"loss {self.loss:.4f}"
+        return ", ".join(filter(None, [self.state, self.cause, loss]))
 
 
 def points_of(run_dir: Path) -> list[Path]:
@@ -72,6 +78,10 @@ def _state(ledger: Ledger, order: Order | None, job: SlurmJob | None) -> JobStat
         state, cause = _on_slurm(job, outcome, log)
     else:
         state, cause = _here(order, outcome)
+    if state == "cancelled" and order.after and outcome is None:
+        tokenizing = Ledger.foremost(ledger.folder / order.after).read(Outcome)
+        if tokenizing and tokenizing.state == "failed":
+            state, cause = "failed", f"tokenizing failed: {tokenizing.cause}"
     if state not in ACTIVE:
         if ledger.task == "train" and _is_locked(ledger.folder):
             state, cause = "running", ""
@@ -86,7 +96,8 @@ def _state(ledger: Ledger, order: Order | None, job: SlurmJob | None) -> JobStat
         config=order.config,
         log=log,
         loss=outcome.loss if outcome else None,
-        started=outcome is not None or order.restarts > 0 or ledger.metrics_size() > 0,
+        started=outcome is not None or (not order.config and ledger.metrics_size() > 0),
+        is_success=outcome is not None and outcome.is_success and state == outcome.state,
     )
 
 
@@ -95,8 +106,8 @@ def _on_slurm(job: SlurmJob | None, outcome: Outcome | None, log: Path | None) -
         return "queued", "" if job.reason == "None" else job.reason
     if job and job.state not in (*ENDINGS, "COMPLETED", "FAILED"):
         return "running", ""
-    if outcome and outcome.state == "finished":
-        return "finished", ""
+    if outcome and outcome.is_success:
+        return outcome.state, outcome.cause
     if job and job.state in ENDINGS:
         return ENDINGS[job.state]
     if outcome and outcome.state not in ACTIVE:

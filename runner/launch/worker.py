@@ -1,6 +1,7 @@
 """The life of one process of the local launcher."""
 
 import contextlib
+import fcntl
 import multiprocessing
 import os
 import pickle
@@ -85,5 +86,8 @@ def work_as_rank(
 def _die_with_launcher() -> None:
     launcher = multiprocessing.parent_process()
     assert launcher is not None
+    # SIGIO ends the process when the launcher's pipe closes, even while it is stuck with the GIL.
+    fcntl.fcntl(launcher.sentinel, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(launcher.sentinel, fcntl.F_SETFL, os.O_ASYNC)
     launcher.join()
     os._exit(1)

@@ -1,0 +1,2 @@
+_target_: hydra_plugins.lockstep.GridSweeper
+params: null

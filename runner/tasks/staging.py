@@ -1,0 +1,47 @@
+"""What a job needs before it starts: its downloads, and its data as tokens."""
+
+import hashlib
+from typing import TYPE_CHECKING
+
+from runner.config.request import Request
+from runner.tasks.job import _saved_tokenizer
+from runner.tasks.origin import origin_of
+
+if TYPE_CHECKING:
+    from runner.data.tokenizer import Tokenizer
+
+TOKENIZE = "tokenize"  # the name of the job that fills the cache, in place of a task's
+READS_DATA = ("train", "eval", "verify")
+
+
+def inputs_key(request: Request) -> str:
+    """Equal for requests that need the same downloads and tokens."""
+    config, origin = request.config, origin_of(request.config)
+    data = config.data.model_dump(exclude={"seq_len", "split", "skip", "seed", "weights"})
+    inputs = (data, config.model.pretrained, origin and origin.path, config.task in READS_DATA)
+    return hashlib.sha256(ascii(inputs).encode()).hexdigest()[:12]
+
+
+def fetch_inputs(request: Request) -> bool:
+    """Download what the job would. Returns whether its data has yet to be tokenized."""
+    from runner.data.corpus import choose_tokenizer, is_prepared
+
+    data, tokenizer = request.config.data, _tokenizer_of_weights(request)
+    if request.config.task in READS_DATA:
+        return not is_prepared(data, tokenizer)
+    if tokenizer is None and data.tokenizer != "char":  # which would read all of the data
+        choose_tokenizer(data)
+    return False
+
+
+def tokenize(request: Request) -> None:
+    from runner.data.corpus import prepare_corpus
+
+    config = request.config
+    workers = config.prepare.workers or config.launcher.prepare_cpus
+    prepare_corpus(config.data, _tokenizer_of_weights(request), workers)
+
+
+def _tokenizer_of_weights(request: Request) -> "Tokenizer | None":
+    origin = origin_of(request.config)
+    return _saved_tokenizer(request.config, origin.peek()) if origin else None
