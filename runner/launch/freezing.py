@@ -27,7 +27,7 @@ NOT_CODE = ("run_dir", "launcher.", "wandb.", "generate.", "serve.", "data.path"
 
 
 class Snapshot:
-    """Lockstep, the user's code that `configs` name, and what it imports from the working folder."""
+    """Lockstep, the code that `configs` name, and what that imports from the working folder."""
 
     def __init__(self, parent: Path, configs: Iterable[Config]) -> None:
         self.files = dict(_package_files("runner", Path(runner.__file__).parent))

@@ -1,4 +1,4 @@
-"""What srun starts for each rank of a submitted job: `python -m runner.tasks.submitted TASK DIR`."""
+"""A rank of a submitted job, which srun starts as `python -m runner.tasks.submitted TASK DIR`."""
 
 import faulthandler
 import os
