@@ -1,6 +1,5 @@
 """Our own files in a run's `wandb/` folder, which the rank and its courier share."""
 
-import contextlib
 import secrets
 import shlex
 from pathlib import Path
@@ -19,11 +18,12 @@ class WandbFolder:
 
     def run_id(self) -> str:
         """The same at every restart, which is what makes them one wandb run."""
-        with contextlib.suppress(FileNotFoundError):
-            if saved := self._id.read_text().strip():
-                return saved
-        write_atomically(self._id, new := secrets.token_hex(6))
-        return new
+        if not self.saved_id():
+            write_atomically(self._id, secrets.token_hex(6))
+        return self.saved_id()
+
+    def saved_id(self) -> str:
+        return self._id.read_text().strip() if self._id.exists() else ""
 
     def delivered(self) -> int:
         """The step up to which wandb is sure to have the record."""

@@ -1,0 +1,33 @@
+"""`task=report`: `report.html` for the run or sweep in `run_dir`."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+from runner.config.errors import InputError
+from runner.config.files import write_atomically
+from runner.config.request import Request
+from runner.tasks.survey import run_dir_problems, survey
+from runner.tracking.report.page import REPORT, render_report
+from runner.tracking.tables import printable
+
+log = logging.getLogger(__name__)
+
+
+def problems(request: Request) -> Iterator[str]:
+    yield from run_dir_problems(request)
+
+
+def main(request: Request) -> None:
+    run_dir = Path(request.config.run_dir)
+    page = render_report(survey(run_dir))
+    # A colleague's run can be read but not written to.
+    for path in (run_dir / REPORT, Path(f"{run_dir.resolve().name}.{REPORT}")):
+        try:
+            write_atomically(path, page)
+        except OSError as error:
+            log.warning("%s can't be written: %s", path, error.strerror)
+        else:
+            log.info("wrote %s", printable(path))
+            return
+    raise InputError("run task=report from a folder that can be written to")

@@ -1,0 +1,16 @@
+"""`task=status`: a table of the run or sweep in `run_dir`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from runner.config.request import Request
+from runner.tasks.survey import run_dir_problems, survey
+from runner.tracking.status import show_status
+
+
+def problems(request: Request) -> Iterator[str]:
+    yield from run_dir_problems(request)
+
+
+def main(request: Request) -> None:
+    show_status(survey(Path(request.config.run_dir)))

@@ -1,0 +1,96 @@
+"""A run's latest values and its curves, for a bounded amount of reading."""
+
+import contextlib
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from runner.tracking.metrics import METRICS
+from runner.tracking.rows import Row, row_at, rows_between, size_of
+
+TAIL_BYTES = 2**15
+SPEED_STEPS = 20
+SPEEDS = ("perf/step_s", "perf/tokens_per_s", "perf/mfu")
+
+
+@dataclass(frozen=True)
+class Latest:
+    """The last value of each metric, and the step that it is from. Speeds are recent medians."""
+
+    values: Row = field(default_factory=dict)
+    steps: dict[str, int] = field(default_factory=dict)
+
+
+class Knot(NamedTuple):
+    """A metric over neighbouring rows. Without a finite value there, its last three are NaN."""
+
+    x: float
+    mean: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Curves:
+    knots: dict[str, list[Knot]] = field(default_factory=dict)
+    share_read: float = 1.0
+
+
+def read_latest(run_dir: Path, validates_every: int) -> Latest:
+    rows: list[Row] = []
+    with contextlib.suppress(OSError), (run_dir / METRICS).open("rb") as file:
+        size = size_of(file)
+        for tail in (TAIL_BYTES, 64 * TAIL_BYTES):  # a lost node can leave a stretch of zeros
+            rows = rows or list(rows_between(file, max(0, size - tail), size))
+        if rows and validates_every:
+            validated = rows[-1]["step"] // validates_every * validates_every
+            if 0 < validated < rows[0]["step"] and (row := row_at(file, validated)):
+                rows.insert(0, row)
+    values = {key: value for row in rows for key, value in row.items()}
+    for key in SPEEDS:
+        recent = [row.get(key, math.nan) for row in rows[-SPEED_STEPS:]]
+        if finite := list(filter(math.isfinite, recent)):
+            values[key] = statistics.median(finite)
+    return Latest(values, {key: int(row["step"]) for row in rows for key in row})
+
+
+def read_curves(run_dir: Path, x: str, validates_every: int, knots: int, budget: int) -> Curves:
+    """Cut the file into `knots` stretches, and read `budget` bytes in all from their starts."""
+    curves: dict[str, list[Knot]] = defaultdict(list)
+    with contextlib.suppress(OSError), (run_dir / METRICS).open("rb") as file:
+        size = size_of(file)
+        whole = size <= budget
+        for index in range(knots):
+            start, stop = size * index // knots, size * (index + 1) // knots
+            rows = list(rows_between(file, start, stop if whole else start + budget // knots))
+            if rows and not whole:
+                rows += _next_validation(file, rows[-1]["step"], validates_every)
+            if index == knots - 1 and not whole:
+                rows += list(rows_between(file, max(start, size - TAIL_BYTES), size))[-1:]
+            for key, knot in _knots(rows, x):
+                if not curves[key] or knot.x > curves[key][-1].x:
+                    curves[key].append(knot)
+        return Curves(dict(curves), 1.0 if whole else budget / size)
+    return Curves()
+
+
+def _next_validation(file: BinaryIO, step: float, every: int) -> list[Row]:
+    """Validations are rare, and reading here and there would miss most."""
+    row = row_at(file, (step // every + 1) * every) if every else None
+    wanted = ("step", "tokens", "valid/")
+    return [{key: value for key, value in row.items() if key.startswith(wanted)}] if row else []
+
+
+def _knots(rows: list[Row], x: str) -> Iterable[tuple[str, Knot]]:
+    rows = [row for row in rows if math.isfinite(row.get(x, math.nan))]
+    for key in dict.fromkeys(key for row in rows for key in row):
+        having = [row for row in rows if key in row]
+        finite = [row for row in having if math.isfinite(row[key])]
+        values = [row[key] for row in finite] or [math.nan]
+        place = statistics.fmean([row[x] for row in finite or having])
+        mean = sum(value / len(values) for value in values)
+        yield key, Knot(place, mean, min(values), max(values))
