@@ -11,15 +11,11 @@ from runner.data.tokenizer import Tokenizer
 class Codec:
     tokenizer: Tokenizer
     context: int  # the most tokens that the model reads
-    decoder_start: int | None = None  # set if an encoder reads the prompt
+    has_encoder: bool = False  # then the encoder reads the prompt, and the decoder starts afresh
 
     @classmethod
     def of(cls, model: ModelConfig, tokenizer: Tokenizer) -> "Codec":
-        return cls(tokenizer, model.positions)
-
-    @property
-    def has_encoder(self) -> bool:
-        return self.decoder_start is not None
+        return cls(tokenizer, model.positions, model.encoder_decoder)
 
     @property
     def beginning(self) -> int:

@@ -10,6 +10,7 @@ from runner.generation.codec import Codec
 from runner.generation.options import Options
 from runner.generation.steps import Draw, Row, Score
 from runner.generation.transcript import Transcript
+from runner.models.t5 import START
 
 Ending = Literal["stop", "length", "not finite"]
 NOT_FINITE = "the model's scores are not finite; try precision=fp32, or an earlier checkpoint"
@@ -31,7 +32,7 @@ class Completion:
         self.scores: list[Score] = []  # one for each token generated
         self.ending: Ending | None = None
         self.abandoned = False  # any thread may set this, to free the completion's seat
-        self._tokens = list(prompt) if codec.decoder_start is None else [codec.decoder_start]
+        self._tokens = [START] if codec.has_encoder else list(prompt)
         self._read = 0  # how many of them the model has seen
         self._taken = 0
         self.positions = max(len(prompt), len(self._tokens) + self.max_tokens - 1)
@@ -60,12 +61,12 @@ class Completion:
         start = self._read if cached else 0
         end = self._read = min(len(self._tokens), start + most) if cached else len(self._tokens)
         scoring = self.options.score_prompt and not self.scores
-        source = self.prompt if self.codec.has_encoder else None
+        source = self.prompt if self.codec.has_encoder else ()
         return Row(
             self._tokens[start:end],
             start,
-            source if start == 0 else None,
-            len(source or ()),
+            source if start == 0 else (),
+            len(source),
             tuple(self._tokens[start + 1 : end + 1]) if scoring else (),
             self._draw() if end == len(self._tokens) and self.max_tokens else None,
             self.options.alternatives,

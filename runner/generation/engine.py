@@ -123,7 +123,7 @@ class Engine:
 
 def blank_step(seat: int, has_encoder: bool, first_pass: bool) -> Step:
     """For a replica with nothing to do. It runs all the same: experts and FSDP need every rank."""
-    source = [0] if has_encoder and first_pass else None
+    source = [0] if has_encoder and first_pass else []
     return Step([Row([0], int(not first_pass), source, int(has_encoder))], seat, [], 2)
 
 

@@ -7,18 +7,23 @@ from pathlib import Path
 from typing import TypeVar
 
 from runner.config.errors import InputError
+from runner.data.decoding import read_text
 
 T = TypeVar("T")
 
 MOST_FAULTS = 10
+LONGEST_LINE = 4_000_000
 
 
 class Lines:
     def __init__(self, key: str, path: str) -> None:
         self.path, self.name = path, f"{key}={path}"
-        self._numbered = list(
-            enumerate(Path(path).expanduser().read_text("utf-8-sig").split("\n"), 1)
-        )
+        try:
+            with Path(path).expanduser().open("rb") as file:
+                lines = read_text(file, Path(path), LONGEST_LINE + 2, by_line=True)
+                self._numbered = [self._whole(number, line) for number, line in lines]
+        except OSError as error:
+            raise InputError(f"{self.name} can't be read: {error.strerror}") from error
         while self._numbered and not self._numbered[-1][1].strip():
             self._numbered.pop()
         if not self._numbered:
@@ -46,6 +51,13 @@ class Lines:
         if faults:
             raise InputError.listing(faults)
         return items
+
+    def _whole(self, number: int, line: str) -> tuple[int, str]:
+        if len(text := line.removesuffix("\n")) > LONGEST_LINE:
+            raise InputError(
+                f"{self.name}, line {number}: it is too long, with over {LONGEST_LINE:,} characters"
+            )
+        return number, text
 
 
 def json_of(line: str) -> object:

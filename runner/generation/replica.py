@@ -1,6 +1,7 @@
 """One rank's share of a decoding step."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -44,14 +45,17 @@ class Replica:
 
     def _batch(self, step: Step) -> Batch:
         rows, device = step.rows, self.mesh.device
-        fields = {"tokens": self._padded([row.tokens for row in rows])}
+        tokens = self._padded([row.tokens for row in rows])
         starts = torch.tensor([[row.start] for row in rows], device=device)
-        positions = starts + torch.arange(fields["tokens"].size(1), device=device)
+        positions = starts + torch.arange(tokens.size(1), device=device)
         self.cache.prepare(step, positions)
+        fields = {"tokens": tokens}
         if rows[0].source_length:
-            fields["source_mask"] = self._padded([[1] * row.source_length for row in rows]).bool()
-            if rows[0].source is not None:
-                fields["source"] = self._padded([row.source or [] for row in rows])
+            fields = {
+                "tokens": self._padded([row.source for row in rows]),
+                "attention_mask": self._padded([[1] * row.source_length for row in rows]).bool(),
+                "decoder_tokens": tokens,
+            }
         # The mask grows with every step but never travels, so it is left out of `Batch.shapes`.
         batch = Batch(fields, self.cache)
         if latest := max(row.start for row in rows):  # a first pass is simply causal
@@ -59,28 +63,26 @@ class Replica:
             batch.fields |= {"positions": positions, "mask": slots <= positions[:, None, :, None]}
         return batch
 
-    def _padded(self, rows: Sequence[list[int]]) -> Tensor:
+    def _padded(self, rows: Sequence[Sequence[int]]) -> Tensor:
         width = max(map(len, rows))
-        return torch.tensor(
-            [row + [0] * (width - len(row)) for row in rows], device=self.mesh.device
-        )
+        padded = [[*row, *[0] * (width - len(row))] for row in rows]
+        return torch.tensor(padded, dtype=torch.int64, device=self.mesh.device)
 
     @contextlib.contextmanager
     def _decoding(self, lengths: list[int] | None) -> Iterator[None]:
         """Keep sequences whole and, given their `lengths`, show the head only their last tokens."""
-
-        def last_tokens(_: nn.Module, inputs: tuple[Activations, Batch]) -> object:
-            assert lengths is not None
-            x, batch = inputs
-            last = range(len(lengths)), [length - 1 for length in lengths]
-            return x[last][:, None] if isinstance(x, Tensor) else (
-                x[0][last][:, None],
-                *x[1:],
-            ), batch
-
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, self.mesh, "sequence_parallel", self.mesh.sequence_parallel)
             self.mesh.sequence_parallel = False
             if lengths is not None and self._stage.last:
-                stack.enter_context(self._stage.layers[-1].register_forward_pre_hook(last_tokens))
+                hook = functools.partial(_last_tokens, lengths)
+                stack.enter_context(self._stage.layers[-1].register_forward_pre_hook(hook))
             yield
+
+
+def _last_tokens(
+    lengths: list[int], head: nn.Module, inputs: tuple[Activations, Batch]
+) -> tuple[Activations, Batch]:
+    x, batch = inputs
+    last = [[row] for row in range(len(lengths))], [[length - 1] for length in lengths]
+    return x[last] if isinstance(x, Tensor) else (x[0][last], *x[1:]), batch

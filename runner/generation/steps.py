@@ -1,5 +1,6 @@
 """What rank 0 asks of a data-parallel replica, and what it gets back."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -18,7 +19,7 @@ class Row(NamedTuple):
 
     tokens: list[int]
     start: int = 0  # the position of the first of them; earlier ones are in the cache
-    source: list[int] | None = None  # for an encoder, in the first pass alone
+    source: Sequence[int] = ()  # for an encoder, in the first pass alone
     source_length: int = 0
     known: tuple[int, ...] = ()  # the tokens that follow the first positions, to be scored
     draw: Draw | None = None  # for the token that follows the last position

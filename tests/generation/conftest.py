@@ -1,0 +1,12 @@
+import pytest
+
+from tests.generation.support import LIVELY
+from tests.support import train
+
+
+@pytest.fixture(scope="package")
+def run(tmp_path_factory):
+    """A GPT with 300 rows for its 257 ids, saved by two tensor-parallel ranks, with an EMA."""
+    folder = tmp_path_factory.mktemp("run")
+    train(folder, *LIVELY, "model.vocab_size=300", "ema.decay=0.9", "parallel.tp=2")
+    return folder

@@ -1,0 +1,112 @@
+import math
+
+import pytest
+import torch
+
+from runner.generation import engine
+from tests.generation.support import LIVELY, PROMPTS, generate, tokens_of
+from tests.plain_gpt import loss_and_gradients
+from tests.support import last_checkpoint, saved_tensors, train
+
+SAMPLED = ("generate.temperature=1.5", "generate.top_p=0.95")
+
+
+@pytest.fixture(scope="module")
+def alone(run, tmp_path_factory):
+    """Samples from one process that takes one prompt at a time."""
+    return generate(
+        tmp_path_factory.mktemp("alone"), run, PROMPTS, *SAMPLED, "generate.batch_size=1"
+    )
+
+
+def plain_logprob(weights, row):
+    """The log-probability of a row's tokens, by a float64 model that has no cache."""
+    prompt = list(row["prompt"].encode())
+    tokens = torch.tensor([prompt + row["tokens"]])
+    labels = tokens[:, 1:].clone()
+    labels[:, : len(prompt) - 1] = -100
+    return -loss_and_gradients(weights, tokens[:, :-1], labels, heads=4)[0] * row["length"]
+
+
+@pytest.mark.parametrize("which", ["model", "ema"])
+def test_log_probabilities_are_those_of_a_plain_model(run, tmp_path, which):
+    saved = saved_tensors(last_checkpoint(run))
+    weights = {k.partition("/")[2]: v for k, v in saved.items() if k.startswith(f"{which}/")}
+    for row in generate(tmp_path, run, PROMPTS, f"checkpoint.weights={which}"):
+        assert sum(row["logprobs"]) == pytest.approx(plain_logprob(weights, row), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "generate.batch_size=32",
+        "generate.batch_size=3",
+        "generate.cache_tokens=100",
+        "parallel.tp=2 parallel.pp=2 parallel.virtual_stages=2 parallel.sequence_parallel=true",
+        "parallel.dp=3 generate.batch_size=2",
+    ],
+)
+def test_neither_batch_nor_layout_changes_a_sample(run, tmp_path, alone, layout):
+    rows = generate(tmp_path, run, PROMPTS, *SAMPLED, *layout.split())
+    assert tokens_of(rows) == tokens_of(alone)
+    for row, other in zip(rows, alone, strict=True):
+        assert row["logprobs"] == pytest.approx(other["logprobs"], abs=1e-3)
+
+
+def test_sequences_that_end_early_hand_on_their_seats(run, tmp_path):
+    prompts = [f"{number}" * (1 + number % 9) for number in range(40)]
+    early = "generate.stop=[a,e,i,o,u,t,n,s,r]", "generate.max_tokens=30"
+    alone = generate(tmp_path, run, prompts, *early, "generate.batch_size=1")
+    assert len({row["length"] for row in alone}) > 5
+    together = generate(tmp_path, run, prompts, *early, "generate.batch_size=6", "parallel.dp=2")
+    assert tokens_of(together) == tokens_of(alone)
+
+
+def test_a_long_prompt_is_read_in_parts(run, tmp_path, alone, monkeypatch):
+    monkeypatch.setattr(engine, "PASS_TOKENS", 16)
+    assert tokens_of(generate(tmp_path, run, PROMPTS, *SAMPLED)) == tokens_of(alone)
+
+
+def test_seeds_follow_the_prompt_and_not_its_line(run, tmp_path, alone):
+    rows = generate(tmp_path, run, [*PROMPTS[::-1], PROMPTS[0]], *SAMPLED)
+    assert tokens_of(rows[-2::-1]) == tokens_of(alone)
+    assert rows[-1]["tokens"] != alone[0]["tokens"]
+    assert tokens_of(generate(tmp_path, run, PROMPTS, *SAMPLED, "seed=7")) != tokens_of(alone)
+
+
+def test_padding_ids_are_never_drawn(run, tmp_path):
+    rows = generate(tmp_path, run, ["a"] * 32, "generate.temperature=100")
+    drawn = [token for row in rows for token in row["tokens"]]
+    assert len(drawn) > 300 and 240 < max(drawn) <= 256
+
+
+def test_a_text_ends_with_the_context(run, tmp_path, capfd):
+    rows = generate(tmp_path, run, ["x" * 90, "x" * 96], "generate.top_k=1")
+    assert [(row["length"], row["finished"]) for row in rows] == [(7, False), (1, False)]
+    assert "96 positions" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_is_near_fp32(run, tmp_path, precision):
+    full, half = (
+        generate(tmp_path, run, PROMPTS, "generate.top_k=1", f"precision={name}")
+        for name in ("fp32", precision)
+    )
+    firsts = [[row["logprobs"][0] for row in rows] for rows in (full, half)]
+    assert firsts[0] != firsts[1] == pytest.approx(firsts[0], abs=0.2)
+    assert all(math.isfinite(logprob) for row in half for logprob in row["logprobs"])
+
+
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        ("model=llama model.kv_heads=2", "parallel.tp=2 parallel.pp=2"),
+        ("model.moe.experts=4", "parallel.dp=2 parallel.ep=2 parallel.tp=2"),
+        ("model=t5 model.layers=2", "parallel.dp=2 parallel.pp=2"),
+    ],
+)
+def test_every_family_gives_one_output_on_any_layout(tmp_path, model, layout):
+    train(run := tmp_path / "run", *LIVELY, *model.split())
+    alone = generate(tmp_path, run, PROMPTS, *SAMPLED, "generate.batch_size=1")
+    split = generate(tmp_path, run, PROMPTS, *SAMPLED, "generate.batch_size=3", *layout.split())
+    assert tokens_of(split) == tokens_of(alone)

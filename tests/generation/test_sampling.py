@@ -1,0 +1,56 @@
+from collections import Counter
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from runner.generation.options import Options
+from runner.generation.products import PackedProducts
+from runner.generation.sampling import draw_token
+from runner.generation.steps import Draw
+
+CHANCES = torch.tensor([0.05, 0.4, 0.1, 0.3, 0.15])
+
+
+@pytest.mark.parametrize(
+    ("draw", "weights"),
+    [
+        (Draw(1.0), CHANCES.tolist()),
+        (Draw(0.5), (CHANCES**2).tolist()),
+        (Draw(0.0), [0, 1, 0, 0, 0]),
+        (Draw(0.0, banned=1), [0, 0, 0, 1, 0]),
+        (Draw(1.0, top_k=2), [0, 4, 0, 3, 0]),
+        (Draw(1.0, top_k=99), CHANCES.tolist()),
+        (Draw(1.0, top_p=0.71), [0, 40, 0, 30, 15]),
+        (Draw(1.0, top_p=1e-9), [0, 1, 0, 0, 0]),
+        (Draw(1.0, top_k=3, top_p=0.8), [0, 4, 0, 3, 0]),
+    ],
+)
+def test_tokens_come_as_often_as_they_should(draw, weights):
+    counts = Counter(draw_token(CHANCES.log(), draw._replace(seed=seed)) for seed in range(2000))
+    assert set(counts) == {token for token, weight in enumerate(weights) if weight}
+    shares = [counts[token] / 2000 for token in range(5)]
+    assert shares == pytest.approx([weight / sum(weights) for weight in weights], abs=0.035)
+
+
+def test_a_wide_nucleus_is_not_cut_short():
+    logits = -torch.arange(4000) * 1e-6
+    drawn = [draw_token(logits, Draw(1.0, top_p=0.5, seed=seed)) for seed in range(100)]
+    assert 1800 < max(drawn) < 2001
+
+
+def test_top_p_decays_down_to_its_bound():
+    options = Options(top_p=0.8, top_p_decay=0.5, top_p_bound=0.15)
+    assert [options.top_p_after(count) for count in range(4)] == [0.8, 0.4, 0.2, 0.15]
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
+@pytest.mark.parametrize("rows", [0, 1, 5])
+def test_packed_products_equal_plain_ones(rows):
+    assert PackedProducts.available(torch.device("cpu"))
+    layer, x = torch.nn.Linear(256, 301), torch.randn(rows, 256, 2).transpose(1, 2)
+    with torch.no_grad(), torch.profiler.profile() as profile, PackedProducts():
+        product = layer(x)
+    assert any("mkldnn" in event.name for event in profile.events()) == (rows > 0)
+    expected = F.linear(x.double(), layer.weight.double(), layer.bias.double())
+    torch.testing.assert_close(product, expected.float())
