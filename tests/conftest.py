@@ -4,6 +4,7 @@ import os
 import pytest
 
 from runner.launch import local
+from tests import installing
 
 
 def pytest_configure():
@@ -19,3 +20,19 @@ def pytest_configure():
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["LOCKSTEP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def project_copy(tmp_path_factory):
+    return installing.copy_project(tmp_path_factory.mktemp("project") / "lockstep")
+
+
+@pytest.fixture(scope="session")
+def wheel(project_copy, tmp_path_factory):
+    return installing.build_wheel(project_copy, tmp_path_factory.mktemp("dist"))
+
+
+@pytest.fixture(scope="session")
+def installed_wheel(wheel, tmp_path_factory):
+    """The Python of a clean environment with the wheel installed."""
+    return installing.clean_environment(tmp_path_factory.mktemp("wheel"), wheel)

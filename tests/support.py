@@ -89,7 +89,10 @@ def tiny_config(*overrides):
         f"{k}.name" if k in ("model", "ddp", "precision") else k: yaml.safe_load(v)
         for k, v in pairs
     }
-    return keys.replace(Config(), changes)
+    family = yaml.safe_load(
+        (ROOT / f"conf/model/{changes.get('model.name', 'gpt')}.yaml").read_text()
+    )
+    return keys.replace(Config(), keys.flatten(family, "model.") | changes)
 
 
 def on_ranks(function, config, *arguments):

@@ -1,0 +1,75 @@
+"""Ranks that are killed, at random moments and in each phase of saving."""
+
+import functools
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from benchmarks.soak import soak
+from runner.checkpoint import saving
+from runner.checkpoint.manifest import Manifest
+from runner.config.errors import RunError
+from runner.config.request import Request
+from runner.launch.ranks import run_on_ranks
+from runner.tasks import train_ranks
+from runner.tasks.job import prepare_job
+from tests.support import metrics, tiny_config, train
+
+RUN = (
+    "parallel.pp=2",
+    "model.layers=2",
+    "checkpoint.every=1",
+    "checkpoint.keep=2",
+    "train.steps=4",
+)
+# The function that dies, and how many calls of it go well first.
+PHASES = {
+    "before the tensors": (saving, "write_parts", 2),
+    "before the checksums": (saving, "_seal", 4),
+    "before the manifest": (Manifest, "write", 2),
+    "before the rename": (Path, "rename", 5),  # DCP renames its index, too
+    "before the tracker": (saving, "point_tracker_at", 2),
+    "while pruning": (shutil, "rmtree", 0),
+}
+
+
+def test_a_short_soak(tmp_path):
+    outcome = soak(tmp_path, kills=4, seed=1)
+    assert outcome.kills > 0 and outcome.same_metrics and outcome.same_state
+
+
+def train_until_killed(job, phase, mesh):
+    owner, name, spared = PHASES[phase]
+    original, calls = getattr(owner, name), iter(range(spared))
+
+    def dying(*arguments, **named):
+        if next(calls, None) is None:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return original(*arguments, **named)
+
+    if mesh.rank == 0:
+        setattr(owner, name, dying)
+    train_ranks.train(job, mesh)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("unbroken"), *RUN)
+
+
+@pytest.mark.parametrize("phase", PHASES)
+def test_a_restart_takes_the_newest_whole_checkpoint(phase, unbroken, tmp_path, capfd):
+    job = prepare_job(
+        Request(tiny_config(*RUN, f"run_dir={tmp_path}", "checkpoint.background=false"))
+    )
+    with pytest.raises(RunError, match="rank 0 was killed"):
+        run_on_ranks(functools.partial(train_until_killed, job, phase), job.config)
+    assert len(metrics(tmp_path)) == 3
+    assert train(tmp_path, *RUN) == unbroken
+    whole = 3 if phase in ("before the tracker", "while pruning") else 2
+    assert f"going on from step {whole} " in capfd.readouterr().out
+    left = sorted(path.name for path in (tmp_path / "checkpoints").iterdir())
+    assert left == ["iter_0000003", "iter_0000004", "latest_checkpointed_iteration.txt"]
