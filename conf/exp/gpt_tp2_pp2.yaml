@@ -21,3 +21,7 @@ eval:
   batches: 4
 checkpoint:
   every: 100
+generate:
+  during_training: ["def "]
+  max_tokens: 56
+  temperature: 0.7

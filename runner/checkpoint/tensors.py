@@ -58,7 +58,7 @@ def write_parts(
         while error is not None:  # torch.save hides a full disk behind an error of its own
             causes.append(error)
             error = error.__context__
-        raise OSError(str(next((e for e in causes if isinstance(e, OSError)), causes[0]))) from None
+        raise next((e for e in causes if isinstance(e, OSError)), causes[0]) from None
     return writer.index
 
 
@@ -136,9 +136,10 @@ class _RankFolderWriter(dcp.FileSystemWriter):
 
     def finish(self, metadata: dcp.Metadata, results: list[list[Any]]) -> None:
         super().finish(metadata, results)
+        written = {result.index: result.storage_data for some in results for result in some}
         for key, tensor in metadata.state_dict_metadata.items():
             assert isinstance(tensor, dcp.TensorStorageMetadata)
-            places = (metadata.storage_data[MetadataIndex(key, c.offsets)] for c in tensor.chunks)
+            places = (written[MetadataIndex(key, c.offsets)] for c in tensor.chunks)
             pieces = [
                 Piece(
                     origin=c.offsets,

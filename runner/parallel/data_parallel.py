@@ -161,8 +161,9 @@ class FullyShardedDataParallel(DataParallel):
 
         device_mesh = DeviceMesh.from_group(self.mesh.dp.process_group, self.mesh.device.type)
         uses = Counter(p for layer in stage.layers for p in layer.parameters())
-        alone = [layer for layer in stage.layers if all(uses[p] == 1 for p in layer.parameters())]
         whole = {p for p in uses if self._stays_whole(p)}
+        shared = {p for p in uses if uses[p] > 1} - whole
+        alone = [layer for layer in stage.layers if shared.isdisjoint(layer.parameters())]
         for unit in [*alone, stage]:  # layers that share a parameter stay with the stage's unit
             allocate(unit)
             keep = self.config.keep_gathered or unit is stage
@@ -188,9 +189,9 @@ class FullyShardedDataParallel(DataParallel):
 
     @staticmethod
     def _stays_whole(tensor: Tensor) -> bool:
-        return (
-            not isinstance(tensor, nn.Parameter) or tensor.dim() == 0 or placement_of(tensor).expert
-        )
+        placement = placement_of(tensor)
+        has_rows = isinstance(tensor, nn.Parameter) and tensor.dim() > 0
+        return not has_rows or placement.expert or placement.always_gathered
 
 
 def data_parallel(config: DdpConfig, mesh: Mesh) -> DataParallel:

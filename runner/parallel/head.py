@@ -14,7 +14,7 @@ from runner.parallel.placement import parameter
 from runner.parallel.products import linear, product, weight_gradient
 
 # Logits in one chunk: a CPU wants them in its cache, and a GPU wants few, large products.
-CHUNK_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 28}
+CHUNK_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 28, "meta": 1 << 28}
 MIN_CHUNK_TOKENS = 256
 # A chunk's gradients are summed before any loss scale applies, and must stay below 65,504.
 MAX_FP16_CHUNK_TOKENS = 2048

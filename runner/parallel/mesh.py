@@ -127,7 +127,8 @@ class Mesh:
 
     def side_channel(self) -> Group:
         """A new group of all ranks for host data, as each thread needs. All ranks must call it."""
-        return self._new_group((tuple(range(self.layout.world_size)),), "gloo")
+        backend = "gloo" if self.device.type == "cuda" else None
+        return self._new_group(self._lines(1, self.layout.world_size), backend)
 
     def across_stages(self, pp_ranks: Iterable[int]) -> Group:
         """This rank's peers at `pp_ranks` of the pipeline. All ranks must call it."""

@@ -4,15 +4,39 @@ import functools
 from typing import Any, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 # oneDNN takes some 20 µs to start a product, which smaller ones don't win back.
 ONEDNN_MIN_MULTIPLICATIONS = 1 << 21
+PACK_MIN_ELEMENTS, PACK_FOR_ROWS = 1 << 16, 8
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` in the dtype of `x`. It keeps no half-precision copy of the weight."""
+    if (packed := vars(weight).get("packed")) is not None and x.numel():
+        rounded = None if bias is None else bias.to(x.dtype).to(packed.dtype)
+        return _onednn_linear(x.to(packed.dtype), packed, rounded).to(x.dtype)
+    if torch.compiler.is_compiling():  # the compiler picks kernels itself
+        return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+    if not torch.is_grad_enabled():
+        return product(x, weight.T, bias)
     return cast(Tensor, _Linear.apply(x, weight, bias))
+
+
+def pack(weight: Tensor, dtype: torch.dtype) -> None:
+    """Give `linear` a copy, in oneDNN's blocked layout, of a weight that will never change.
+
+    Otherwise each product rearranges the weight, which for a few rows is most of the work.
+    """
+    if (
+        weight.is_cpu
+        and weight.numel() >= PACK_MIN_ELEMENTS
+        and torch.backends.mkldnn.is_available()
+    ):
+        kernel = dtype if dtype == torch.bfloat16 and _has_bf16() else torch.float32
+        rounded = weight.detach().to(dtype).to(kernel)
+        vars(weight)["packed"] = torch.ops.mkldnn._reorder_linear_weight(rounded, PACK_FOR_ROWS)
 
 
 def product(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -23,8 +47,7 @@ def product(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     if kernel != dtype:
         rows, matrix, bias = rows.float(), matrix.float(), None if bias is None else bias.float()
     if x.is_cpu and _suits_onednn(kernel, rows.size(0) * matrix.numel()):
-        # Private, and the only way to oneDNN's products that takes plain tensors.
-        result: Tensor = torch.ops.mkldnn._linear_pointwise(rows, matrix.T, bias, "none", [], "")
+        result = _onednn_linear(rows, matrix.T, bias)
     else:
         result = rows @ matrix if bias is None else torch.addmm(bias, rows, matrix)
     return result.to(dtype).view(*x.shape[:-1], matrix.size(1))
@@ -39,6 +62,11 @@ def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     if grad.numel() <= x.numel() + grad.size(1) * x.size(1):
         return product(_transposed(grad), x)
     return _transposed(product(_transposed(x), grad))
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    # Private, and the only way to oneDNN's products that takes plain tensors.
+    return cast(Tensor, torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], ""))
 
 
 def _transposed(matrix: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from runner.checkpoint.manifest import Manifest
 from runner.config import keys
 from runner.config.errors import InputError
+from runner.data.skipping import skip_problems
 from runner.tasks.job import Job
 from runner.tracking.provenance import code_versions
 
@@ -45,6 +46,8 @@ def _corrupting(job: Job, saved: Manifest) -> Iterator[str]:
         )
     if config.checkpoint.allow_data_change:
         return
+    consumed = saved.state["progress"]["samples"]
+    yield from skip_problems(saved.config["data.skip"], config.data.skip, consumed)
     changed = [
         f"{keys.spell(key, now[key])} was {keys.spell(key, saved.config[key])}"
         for key in SAMPLE_KEYS

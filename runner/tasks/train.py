@@ -26,7 +26,12 @@ def problems(request: Request) -> Iterator[str]:
 def main(request: Request) -> float | None:
     """Returns the last validation loss."""
     job = prepare_job(request)
+    from runner.generation.codec import Codec
+    from runner.generation.inputs import named_prompts
     from runner.tasks.train_ranks import train
+
+    codec = Codec.of(job.config.model, job.tokenizer)
+    named_prompts("generate.during_training", job.config.generate.during_training, codec)
 
     with exclusive(Path(job.config.run_dir)) if is_leader() else contextlib.nullcontext():
         job = replace(job, origin=origin_of(job.config))  # another launch may have saved meanwhile

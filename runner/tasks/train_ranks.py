@@ -1,6 +1,7 @@
 """What each rank does in `task=train`."""
 
 import logging
+import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,9 @@ from runner.checkpoint.names import checkpoints_of
 from runner.checkpoint.saving import Saver
 from runner.config import batches, keys
 from runner.config.errors import SignalledError
+from runner.config.schema import Config
 from runner.data.iterators import Share, build_train_valid_test_data_iterators
+from runner.generation.during_training import sample
 from runner.launch.signals import stop_requests
 from runner.parallel.mesh import Mesh
 from runner.parallel.spans import span
@@ -80,15 +83,10 @@ def _run(job: Job, trainer: Trainer, last: int) -> None:
                     saver.save(
                         tensors_of(trainer), manifest, keep=step.keep, before_commit=recorder.sync
                     )
+            if step.validated:
+                recorder.write_samples(progress.step, sample(trainer.model, job.tokenizer, config))
             next_profile_step()
-    ending = (
-        "finished"
-        if progress.step == last
-        else "stopped; the same command with this run_dir goes on"
-    )
-    log.info("step %d: %s. In run_dir=%s:", progress.step, ending, config.run_dir)
-    for name in (CONFIG, METRICS, "checkpoints", "logs"):
-        log.info("  %s", Path(config.run_dir) / name)
+    _say_where(config, progress.step, last)
     if step.signal and progress.step < last:
         raise SignalledError(step.signal)
 
@@ -103,3 +101,17 @@ def _manifest(job: Job, trainer: Trainer, code: dict[str, str], pinned: bool) ->
         data=job.data.fingerprint,
         state=numbers_of(trainer),
     )
+
+
+def _say_where(config: Config, step: int, last: int) -> None:
+    run_dir = shlex.quote(config.run_dir)
+    if step < last:
+        log.info("Stopped after step %d. The same command with run_dir=%s goes on.", step, run_dir)
+        return
+    written = (Path(config.run_dir) / name for name in (CONFIG, METRICS, "checkpoints", "logs"))
+    log.info("Finished, and wrote:\n  %s", "\n  ".join(map(str, written)))
+    if prompts := config.generate.during_training:
+        command = (
+            f"task=generate checkpoint.load={run_dir} generate.prompt={shlex.quote(prompts[0])}"
+        )
+        log.info("For more text:\n  python -m runner %s", command)

@@ -20,6 +20,7 @@ class Step:
     """A finished step, and what all ranks agreed to do after it."""
 
     row: dict[str, float]
+    validated: bool
     save: bool
     keep: int | None  # how many checkpoints to keep after that
     pin: bool  # the checkpoint is never to be pruned
@@ -46,7 +47,7 @@ def train_steps(
             samples = next(data.train)
         gradients = trainer.backward(samples, notes)
         row = trainer.update(gradients) | speed.metrics(gradients.tokens, gradients.notes)
-        if progress.step == last or _falls_on(progress.step, config.eval.every):
+        if validated := progress.step == last or _falls_on(progress.step, config.eval.every):
             row |= _validate(trainer, next(data.valid))
         if progress.step == last and data.test is not None:
             row["test/loss"] = score(trainer.pipeline, data.test, trainer.micro_batch).loss
@@ -61,7 +62,7 @@ def train_steps(
         save = pin or due or bool(signal) or progress.step == stop
         diverged = trainer.skipped_in_a_row >= config.train.max_skipped
         keep = _checkpoints_to_keep(config.checkpoint, gradients.finite, progress.step == last)
-        yield Step(row, save and not diverged, keep, pin, signal)
+        yield Step(row, validated, save and not diverged, keep, pin, signal)
         if diverged:
             raise DivergedError(
                 f"the gradient was not finite in {trainer.skipped_in_a_row} steps in a row, "

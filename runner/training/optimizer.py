@@ -24,8 +24,8 @@ class Optimizer:
     def __init__(self, model: Model, config: OptimConfig) -> None:
         self.model, self.name = model, config.name
         mine = [shard for shard in model.shards if shard.updated_here and shard.value.numel()]
-        matrices = [shard for shard in mine if shard.value.dim() > 1]
-        vectors = [shard for shard in mine if shard.value.dim() <= 1]  # norms and biases
+        matrices = [shard for shard in mine if shard.placement.decays]
+        vectors = [shard for shard in mine if not shard.placement.decays]  # norms and biases
         self.shards = matrices + vectors
         groups = [
             {"params": [shard.value for shard in shards], "weight_decay": decay}
