@@ -111,6 +111,13 @@ def describe(config: Config, mesh: Mesh, provider: Provider | None = None) -> La
     return layers
 
 
+def whole_tensors(config: Config) -> dict[str, Tensor]:
+    """Each of the model's parameters and persistent buffers once, unsplit, on the meta device."""
+    layers = describe(config, Mesh(ParallelConfig(), device="meta"))
+    names = _global_names(layers)
+    return {names[tensor]: tensor.detach().to("meta") for _, tensor in _tensors(layers)}
+
+
 def flops_per_token(config: Config) -> float:
     """Of the forward and backward pass through the whole model, counted as in PaLM's MFU."""
     _, *layers = describe(config, Mesh(ParallelConfig(), device="meta")).values()

@@ -1,7 +1,10 @@
 """Mending a command line where Hydra's grammar would refuse or misread what the user meant."""
 
+import logging
 import shlex
 from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -11,12 +14,17 @@ from runner.config import keys
 from runner.config.errors import InputError
 from runner.config.schema import Config
 
+log = logging.getLogger(__name__)
+
+CONFIG_DIR = "config_dir"  # the key that carries `--config-dir` into the composed config
+BUILT_IN = Path(__file__).parent.parent / "conf"
 GROUPS = ("model", "ddp", "precision", "launcher")
 PROMPT_KEYS = ("generate.prompt",)
 PATH_KEYS = (
     *("run_dir", "data.path", "data.tokenizer", "data.cache_dir", "data.provider", "prepare.out"),
     *("checkpoint.load", "checkpoint.branch", "model.pretrained", "model.provider", "eval.out"),
     *("export.out", "generate.input", "generate.output", "generate.examples"),
+    *("model.attention", "model.mlp", "model.norm", "model.loss", "optim.name"),
 )
 FLAGS_WITH_VALUE = (
     *("--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn"),
@@ -46,7 +54,33 @@ def mend_arguments(arguments: Sequence[str]) -> list[str]:
             f"Hydra can't parse {broken}. If its value is text, quote it for Hydra too:\n"
             f"  python -m runner {shlex.join([*flags, *quoted])}"
         )
-    return [*(_admit(override, known, only_shows) for override in mended), *flags]
+    admitted = [_admit(override, known, only_shows) for override in mended]
+    if (folder := _config_dir(flags)) is not None:
+        _check_names(folder, admitted)
+        admitted.append(f"++{CONFIG_DIR}={_as_text(str(folder.absolute()))}")
+    return [*admitted, *flags]
+
+
+def _config_dir(flags: Sequence[str]) -> Path | None:
+    words = [word for flag in flags for word in (flag.split("=", 1) if flag[:1] == "-" else [flag])]
+    folders = [value for flag, value in pairwise(words) if flag in ("--config-dir", "-cd")]
+    return Path(folders[-1]) if folders else None
+
+
+def _check_names(folder: Path, overrides: Sequence[str]) -> None:
+    """Of two options with one name, Hydra takes the built-in one and says nothing."""
+    picks = (override.lstrip("+").partition("=") for override in overrides)
+    picked = {(key, name.strip("[]'\" ")) for key, _, value in picks for name in value.split(",")}
+    for ours in sorted(BUILT_IN.rglob("*.yaml")):
+        theirs = folder / ours.relative_to(BUILT_IN)
+        if theirs.is_file() and theirs.read_bytes() != ours.read_bytes():
+            clash = (
+                f"{theirs} has the name of a built-in config, which Hydra takes in its place; "
+                f"rename it, say to my_{theirs.name}"
+            )
+            if (ours.parent.name, ours.stem) in picked:
+                raise InputError(clash)
+            log.warning("%s", clash)
 
 
 def _quote_text(override: str, sweep: bool) -> str:

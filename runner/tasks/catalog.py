@@ -14,10 +14,14 @@ from typing import Any, Protocol
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from runner.config import keys
+from runner.config.arguments import CONFIG_DIR
 from runner.config.errors import InputError
+from runner.config.model import CODE_KEYS
+from runner.config.references import is_reference
 from runner.config.request import Request, parse, suggest
 from runner.config.unused import unused_keys
-from runner.tasks.origin import inherit
+from runner.tasks.inheritance import inherit
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +29,7 @@ TASKS = (
     *("train", "eval", "verify", "prepare", "samples", "export", "generate", "serve"),
     *("status", "report", "dashboard", "plan"),
 )
+CODE_NAMING_KEYS = (*(f"model.{key}" for key in CODE_KEYS), "data.provider", "optim.name")
 
 
 class Task(Protocol):
@@ -53,7 +58,11 @@ def validate_composed(composed: DictConfig, overrides: Iterable[str]) -> Request
 
 def validate(tree: Mapping[str, Any], overrides: Iterable[str]) -> Request:
     """The request that a composed config makes, or an error with all that is wrong with it."""
+    tree = dict(tree)
+    config_dir = tree.pop(CONFIG_DIR, None)
     request, bad_keys = parse(tree, overrides)
+    if config_dir is not None:
+        request = _find_code_beside_presets(request, Path(config_dir))
     request = request.replace({"run_dir": str(Path(request.config.run_dir).expanduser())})
     problems = list(bad_keys.values())
     if (task := request.config.task) not in TASKS:
@@ -69,3 +78,15 @@ def validate(tree: Mapping[str, Any], overrides: Iterable[str]) -> Request:
     if problems:
         raise InputError.listing(problems)
     return request
+
+
+def _find_code_beside_presets(request: Request, folder: Path) -> Request:
+    """A file of code is looked for in `--config-dir`, but a typed one first where the user is."""
+    found = {}
+    for key, value in keys.values(request.config).items():
+        if is_reference(value) and key in CODE_NAMING_KEYS:
+            file = Path(value.rpartition(":")[0])
+            typed_and_there = request.was_typed(key) and file.is_file()
+            if file.suffix == ".py" and (folder / file).is_file() and not typed_and_there:
+                found[key] = str(folder / value)
+    return request.replace(found)

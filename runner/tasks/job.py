@@ -1,10 +1,13 @@
 """What the launcher works out once, before any worker starts, and hands to the ranks."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.checkpoint.finding import Checkpoint
+from runner.checkpoint.hub import fetch_weights, find_file
 from runner.checkpoint.manifest import TOKENIZER
 from runner.config.batches import Progress
 from runner.config.errors import InputError
@@ -19,6 +22,8 @@ if TYPE_CHECKING:
     from runner.data.corpus import Corpus
     from runner.data.tokenizer import Tokenizer
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Job:
@@ -26,6 +31,7 @@ class Job:
     origin: Origin | None
     tokenizer: "Tokenizer"
     corpus: "Corpus | None"
+    pretrained: tuple[Path, ...] = ()  # the files of `model.pretrained`, if there is no `origin`
 
     @property
     def data(self) -> "Corpus":
@@ -53,6 +59,9 @@ def prepare_job(request: Request, *, with_data: bool = True) -> Job:
     origin, tokenizer, corpus = origin_of(config), None, None
     if origin is not None:
         tokenizer = _saved_tokenizer(config, origin.peek())
+    elif config.model.pretrained is not None:
+        tokenizer = _pretrained_tokenizer(config, config.model.pretrained)
+    pretrained = fetch_pretrained(config)
     if with_data:
         corpus = prepare_corpus(config.data, tokenizer)
         tokenizer = corpus.tokenizer
@@ -62,7 +71,8 @@ def prepare_job(request: Request, *, with_data: bool = True) -> Job:
     if vocab_size < needed:
         raise InputError(
             f"model.vocab_size={vocab_size}, but data.tokenizer={config.data.tokenizer} needs "
-            f"{needed} ids; raise it, or leave it out"
+            f"{needed} ids; "
+            + ("use the model's own tokenizer" if pretrained else "raise it, or leave it out")
         )
     positions = config.model.max_positions or config.data.seq_len
     config = request.replace(
@@ -70,8 +80,42 @@ def prepare_job(request: Request, *, with_data: bool = True) -> Job:
     ).config
     if corpus is not None:
         build_datasets(config, corpus, sample_counts(config, Progress()))
-    _build_on_meta(config)
-    return Job(config, origin, tokenizer, corpus)
+        if origin is not None and config.task == "eval" and not request.was_typed("data.path"):
+            _warn_of_other_data(origin.peek(), corpus)
+    _build_on_meta(config, pretrained)
+    return Job(config, origin, tokenizer, corpus, pretrained)
+
+
+def fetch_pretrained(config: Config) -> tuple[Path, ...]:
+    """The weight files of `model.pretrained`, unless a checkpoint outranks it. Needs no torch."""
+    source = config.model.pretrained
+    return () if source is None or origin_of(config) else tuple(fetch_weights(source))
+
+
+def _pretrained_tokenizer(config: Config, source: str) -> "Tokenizer | None":
+    """The model's own, if it has one. One of another name must give the same ids."""
+    from runner.data.corpus import choose_tokenizer
+    from runner.data.tokenizer import load_tokenizer
+
+    name = config.data.tokenizer
+    if find_file(source, "tokenizer.json") is None:
+        log.warning("%s has no tokenizer.json, so it runs with data.tokenizer=%s", source, name)
+        return None
+    own = load_tokenizer(source, "model.pretrained")
+    if (
+        name not in (source, own.kind)
+        and choose_tokenizer(config.data).fingerprint != own.fingerprint
+    ):
+        raise InputError(
+            f"data.tokenizer={name} gives other ids than the tokenizer of "
+            f"model.pretrained={source}; leave the key out"
+        )
+    return own
+
+
+def _warn_of_other_data(checkpoint: Checkpoint, corpus: "Corpus") -> None:
+    if checkpoint.manifest.data not in ("", corpus.fingerprint):
+        log.warning("this is not the same data as %s was trained on", checkpoint.folder)
 
 
 def _saved_tokenizer(config: Config, checkpoint: Checkpoint) -> "Tokenizer":
@@ -91,8 +135,12 @@ def _saved_tokenizer(config: Config, checkpoint: Checkpoint) -> "Tokenizer":
     return load_saved_tokenizer(checkpoint.folder / TOKENIZER)
 
 
-def _build_on_meta(config: Config) -> None:
-    from runner.assembly import get_model
+def _build_on_meta(config: Config, pretrained: tuple[Path, ...]) -> None:
+    from runner.assembly import get_model, whole_tensors
+    from runner.checkpoint.pretrained import PretrainedWeights
     from runner.parallel.mesh import Mesh
 
     get_model(config, Mesh(config.parallel, device="meta"), wrap_with_ddp=False)
+    if pretrained:
+        shapes = {name: tensor.shape for name, tensor in whole_tensors(config).items()}
+        PretrainedWeights(pretrained, config.model).check(shapes)

@@ -4,7 +4,8 @@ import logging
 
 from runner.assembly import get_model
 from runner.checkpoint.finding import Checkpoint
-from runner.checkpoint.loading import load_weights, open_checkpoint
+from runner.checkpoint.loading import load_weights, open_checkpoint, part_of
+from runner.checkpoint.pretrained import PretrainedWeights
 from runner.parallel.mesh import Mesh
 from runner.parallel.model import Model
 from runner.tasks.job import Job
@@ -24,11 +25,17 @@ def open_origin(job: Job, mesh: Mesh) -> Checkpoint | None:
 def start_model(
     job: Job, mesh: Mesh, checkpoint: Checkpoint | None, *, wrap_with_ddp: bool = False
 ) -> Model:
-    """The model with the weights of `checkpoint`, or else with its initial ones."""
-    model = get_model(job.config, mesh, wrap_with_ddp=wrap_with_ddp, initialize=checkpoint is None)
+    """The model with the weights of `checkpoint`, or the pretrained ones, or its initial ones."""
+    fresh = checkpoint is None and not job.pretrained
+    model = get_model(job.config, mesh, wrap_with_ddp=wrap_with_ddp, initialize=fresh)
     if checkpoint is not None:
         load_weights(checkpoint, model.shards, job.config.checkpoint.weights)
         log.info("loaded the %s weights of %s", job.config.checkpoint.weights, checkpoint.folder)
+    elif job.pretrained:
+        weights = PretrainedWeights(job.pretrained, job.config.model)
+        for shard in model.shards:
+            weights.read(shard.name, part_of(shard))
+        log.info("loaded the weights of %s", job.config.model.pretrained)
     return model
 
 

@@ -1,0 +1,1 @@
+"""How `transformers` spells our families' configs and weights. Nothing here imports torch."""

@@ -1,0 +1,61 @@
+"""Writing whole tensors to safetensors files, with no more than one file's worth in memory."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from runner.checkpoint.hub import INDEX, WEIGHTS
+from runner.config.model import ModelConfig
+from runner.models.huggingface.names import links_of
+
+FILE_BYTES = 5 * 10**9
+
+Named = Iterable[tuple[str, Tensor]]
+
+
+def as_transformers_has_them(model: ModelConfig, tensors: Named) -> Iterator[tuple[str, Tensor]]:
+    fused: dict[str, dict[int, Tensor]] = defaultdict(dict)
+    for name, tensor in tensors:
+        for link in links_of(model, name):
+            parts = fused[link.name]
+            parts[link.part] = tensor if link.expert is None else tensor[link.expert]
+            if len(parts) == link.parts:
+                whole = torch.cat([parts.pop(index) for index in range(link.parts)])
+                yield link.name, whole.T.contiguous() if link.transposed else whole
+
+
+def write_safetensors(tensors: Named, folder: Path, file_bytes: int = FILE_BYTES) -> None:
+    """One file or, for a large model, several with an index."""
+    contents, total = [], 0
+    for number, group in enumerate(_in_groups(tensors, file_bytes)):
+        save_file(group, folder / f"{number}.part", {"format": "pt"})
+        contents.append(list(group))
+        total += sum(tensor.nbytes for tensor in group.values())
+        group.clear()
+    count = len(contents)
+    places: dict[str, str] = {}
+    for number, names in enumerate(contents):
+        file = WEIGHTS if count == 1 else f"model-{number + 1:05d}-of-{count:05d}.safetensors"
+        written = (folder / f"{number}.part").rename(folder / file)
+        written.chmod(folder.stat().st_mode & 0o666)  # the library makes it private
+        places |= dict.fromkeys(names, file)
+    if count > 1:
+        index = {"metadata": {"total_size": total}, "weight_map": places}
+        (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+
+
+def _in_groups(tensors: Named, most_bytes: int) -> Iterator[dict[str, Tensor]]:
+    group: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        if group and size + tensor.nbytes > most_bytes:
+            yield group
+            group, size = {}, 0
+        group[name] = tensor
+        size += tensor.nbytes
+    yield group

@@ -1,0 +1,92 @@
+"""Reading a pretrained model's safetensors files, slice by slice."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from runner.checkpoint.tensors import Part
+from runner.config.errors import InputError
+from runner.config.model import ModelConfig
+from runner.models.huggingface.names import NOT_WEIGHTS, Link, embedding_names, links_of
+
+FLOATS = ("F16", "BF16", "F32", "F64")
+
+
+class PretrainedWeights:
+    """The tensors of `files` by our names. They are memory-mapped, so a slice reads only itself."""
+
+    def __init__(self, files: Iterable[Path], model: ModelConfig) -> None:
+        self.model = model
+        self.stored: dict[str, Any] = {}
+        for file in files:
+            try:
+                opened: Any = safe_open(file, "pt")
+            except (SafetensorError, OSError) as error:
+                raise self._error(f"{file} can't be read ({error}); fetch it again") from error
+            self.stored |= {_short(name): opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
+        # A file holds a tied tensor under any of its names, and an untied head may equal it.
+        usual, *self.twins = map(_short, embedding_names(model))
+        for name in (usual, *self.twins):
+            if name in self.stored:
+                self.stored.setdefault(usual, self.stored[name])
+        if model.encoder_decoder and usual in self.stored:
+            self.stored.setdefault("lm_head.weight", self.stored[usual])
+        self.embedding = self.stored.get(usual)
+
+    def read(self, name: str, part: Part) -> None:
+        """Fill `part` of our tensor `name`."""
+        for link in links_of(self.model, name):
+            values, box, rows = part.values, part.box, part.shape[0]
+            if link.expert is not None:
+                if link.expert not in box[0]:
+                    continue
+                values, box = values[link.expert - box[0].start], box[1:]
+            index = [slice(indices.start, indices.stop) for indices in box]
+            index[0] = slice(link.part * rows + box[0].start, link.part * rows + box[0].stop)
+            if values.numel():
+                found = self.stored[_short(link.name)][
+                    tuple(index[:: -1 if link.transposed else 1])
+                ]
+                values.copy_(found.T if link.transposed else found)
+
+    def check(self, shapes: Mapping[str, Sequence[int]]) -> None:
+        """Refuse files that don't hold exactly the model whose tensors have these `shapes`."""
+        unused = {name for name in self.stored if not NOT_WEIGHTS.fullmatch(name)}
+        for name, shape in shapes.items():
+            if not (links := links_of(self.model, name)):
+                raise self._error(f"it has nothing to fill your model's {name} with")
+            for link in links:
+                self._check_link(link, list(shape))
+                unused.discard(_short(link.name))
+        for name in unused.intersection(self.twins):
+            if self.stored[name] is not self.embedding:
+                assert self.embedding is not None
+                if not torch.equal(self.stored[name][:], self.embedding[:]):
+                    raise self._error(
+                        f"{name} differs from the embedding, though tie_word_embeddings is true"
+                    )
+        if extra := sorted(unused.difference(self.twins)):
+            raise self._error(f"the model has no place for its {extra[0]} ({len(extra)} in all)")
+
+    def _check_link(self, link: Link, shape: list[int]) -> None:
+        if (stored := self.stored.get(_short(link.name))) is None:
+            raise self._error(f"its weights lack {link.name}")
+        rows, *rest = shape if link.expert is None else shape[1:]
+        shape = [rows * link.parts, *rest][:: -1 if link.transposed else 1]
+        if stored.get_shape() != shape:
+            raise self._error(
+                f"{link.name} has shape {stored.get_shape()}, but its config makes it {shape}"
+            )
+        if stored.get_dtype() not in FLOATS:
+            raise self._error(f"{link.name} is quantized to {stored.get_dtype()}")
+
+    def _error(self, problem: str) -> InputError:
+        return InputError(f"model.pretrained={self.model.pretrained}: {problem}")
+
+
+def _short(name: str) -> str:
+    """A model that was saved without its head has no such prefix."""
+    return name.removeprefix("transformer.").removeprefix("model.")

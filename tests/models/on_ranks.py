@@ -1,0 +1,36 @@
+"""What the ranks of these tests run, and the way from a command line to its job."""
+
+import numpy as np
+import torch
+import yaml
+
+from runner.config import keys
+from runner.config.schema import Config
+from runner.parallel.batch import Batch
+from runner.parallel.pipeline import Pipeline
+from runner.tasks.catalog import validate
+from runner.tasks.job import prepare_job
+from runner.tasks.start import start_model
+from runner.training.trainer import Trainer
+from tests.support import pieces
+
+
+def pretrained_job(source, *overrides):
+    overrides = [f"model.pretrained={source}", "device=cpu", "data.seq_len=16", *overrides]
+    pairs = (item.split("=", 1) for item in overrides)
+    config = keys.replace(Config(), {key: yaml.safe_load(value) for key, value in pairs})
+    return prepare_job(validate(config.model_dump(), overrides), with_data=False)
+
+
+def logits(mesh, config, job, fields):
+    batch = Batch({name: torch.from_numpy(array) for name, array in fields.items()})
+    results = Pipeline(start_model(job, mesh, None)).run([batch]).results
+    return results[0].numpy() if mesh.speaks_for_replica else None
+
+
+def gradients(mesh, config, job, samples):
+    """The loss, the statistics and this rank's part of each raw gradient."""
+    model = start_model(job, mesh, None, wrap_with_ddp=True)
+    mine = {name: np.split(array, mesh.dp.size)[mesh.dp.rank] for name, array in samples.items()}
+    found = Trainer(config, model).backward(mine)
+    return found, pieces(model.trainable, lambda shard: shard.grad * found.unscale)

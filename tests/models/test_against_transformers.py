@@ -1,0 +1,89 @@
+"""Imported models compute what `transformers` computes, on any layout."""
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from runner.checkpoint.exporting import as_transformers_has_them
+from tests.models import theirs
+from tests.models.on_ranks import gradients, logits, pretrained_job
+from tests.support import assemble, on_ranks
+
+
+def uneven_samples(encoder_decoder):
+    generator = np.random.default_rng(0)
+    tokens, labels = generator.integers(theirs.VOCABULARY, size=(2, 4, 16))
+    samples = {"tokens": tokens, "sample_ids": np.arange(4)}
+    if encoder_decoder:
+        labels = labels[:, :14].copy()
+        samples["attention_mask"] = np.arange(16) < np.array([[16], [9], [1], [12]])
+    labels[np.arange(labels.shape[1]) >= np.array([[16], [5], [0], [11]])] = -100
+    return samples | {"labels": labels}
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout"),
+    [
+        ("gpt2", "parallel.tp=2 parallel.pp=2"),
+        ("gpt2_untied", "parallel.dp=2 ddp.name=fsdp"),
+        ("llama", ""),
+        ("llama_3", "parallel.tp=2 parallel.pp=2 parallel.sequence_parallel=true"),
+        ("llama_biased", "parallel.tp=2 train.recompute=true"),
+        ("mixtral", ""),
+        ("mixtral", "parallel.tp=2 parallel.dp=2 parallel.ep=2 parallel.sequence_parallel=true"),
+        ("t5", ""),
+        ("t5", "parallel.pp=4 parallel.split_rank=2"),
+        (
+            "t5",
+            "parallel.tp=2 parallel.pp=2 parallel.virtual_stages=2 parallel.sequence_parallel=true",
+        ),
+        ("flan", "parallel.pp=2 parallel.dp=2 ddp.name=fsdp train.recompute=true"),
+    ],
+)
+def test_loss_and_gradients_of_small_random_models(kind, layout, tmp_path):
+    source = theirs.save_random(kind, tmp_path / "model", max_shard_size="40KB")
+    job = pretrained_job(
+        source,
+        "train.global_batch=4",
+        "train.micro_batch=1",
+        "model.moe.balance_weight=0",
+        *layout.split(),
+    )
+    samples = uneven_samples(job.config.model.encoder_decoder)
+    found, parts = zip(*on_ranks(gradients, job.config, job, samples), strict=True)
+
+    model = theirs.load(source)
+    loss = theirs.mean_loss(model, samples)
+    loss.backward()
+    for parameter in model.parameters():  # saved, they get the names and shapes of the files
+        parameter.data = parameter.grad
+    model.save_pretrained(tmp_path / "gradients")
+    expected = load_file(tmp_path / "gradients/model.safetensors")
+    ours = dict(as_transformers_has_them(job.config.model, assemble(parts).items()))
+    assert found[0].loss == pytest.approx(loss.item(), rel=1e-5)
+    torch.testing.assert_close(ours, expected, rtol=1e-4, atol=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "split"),
+    [
+        ("distilbert/distilgpt2", "parallel.tp=2 parallel.pp=2"),
+        ("HuggingFaceTB/SmolLM2-135M", "parallel.tp=3 parallel.pp=2"),
+        ("google-t5/t5-small", "parallel.tp=2 parallel.pp=2 parallel.split_rank=1"),
+    ],
+)
+def test_logits_of_hub_models(name, split, from_hub):
+    jobs = [pretrained_job(from_hub(name), *layout.split()) for layout in ("", split)]
+    text = "The layout is not a hyperparameter: any checkpoint continues on any number of machines."
+    tokens = np.array([jobs[0].tokenizer.encode(text)])
+    fields, inputs = {"tokens": tokens}, {"input_ids": torch.tensor(tokens)}
+    if jobs[0].config.model.encoder_decoder:
+        fields["decoder_tokens"] = np.array([[0, *tokens[0, :10]]])
+        inputs["decoder_input_ids"] = torch.tensor(fields["decoder_tokens"])
+    with torch.no_grad():
+        expected = theirs.load(name)(**inputs).logits.numpy()
+    for job in jobs:
+        (found,) = (x for x in on_ranks(logits, job.config, job, fields) if x is not None)
+        print(f"{name} on {job.config.parallel.world_size}: {abs(found - expected).max():.1e}")
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-3)

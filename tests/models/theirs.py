@@ -1,0 +1,85 @@
+"""Small random models that `transformers` builds and saves."""
+
+import torch
+import transformers
+
+VOCABULARY = 361
+DECODER = {"vocab_size": VOCABULARY, "bos_token_id": 256, "eos_token_id": 256}
+LLAMA = DECODER | {
+    "hidden_size": 32,
+    "intermediate_size": 52,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 64,
+}
+LLAMA_3 = {
+    "rope_type": "llama3",
+    "rope_theta": 100.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 3.0,
+    "original_max_position_embeddings": 32,
+}
+GPT2 = DECODER | {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 32}
+T5 = {
+    "vocab_size": VOCABULARY,
+    "d_model": 32,
+    "d_kv": 6,
+    "d_ff": 40,
+    "num_layers": 2,
+    "num_decoder_layers": 3,
+    "num_heads": 4,
+    "relative_attention_num_buckets": 8,
+    "relative_attention_max_distance": 12,
+    "decoder_start_token_id": 0,
+}
+MODELS = {
+    "gpt2": ("gpt2", GPT2),
+    "gpt2_untied": ("gpt2", GPT2 | {"tie_word_embeddings": False, "activation_function": "relu"}),
+    "llama": ("llama", LLAMA | {"tie_word_embeddings": True, "head_dim": 12}),
+    "llama_3": ("llama", LLAMA | {"rope_parameters": LLAMA_3}),
+    "llama_biased": ("llama", LLAMA | {"attention_bias": True, "mlp_bias": True}),
+    "mixtral": ("mixtral", LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "t5": ("t5", T5),
+    "flan": ("t5", T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
+}
+
+
+def _auto_class(config):
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    return transformers.AutoModelForCausalLM
+
+
+def save_random(kind, folder, **saving):
+    """Norms and biases are random too, so that mixing two up would show."""
+    model_type, fields = MODELS[kind]
+    config = transformers.AutoConfig.for_model(model_type, **fields)
+    model = _auto_class(config).from_config(config)
+    if kind == "flan":
+        model.lm_head.weight = torch.nn.Parameter(torch.empty_like(model.shared.weight))
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        is_scale = parameter.dim() == 1 and name.endswith("weight")
+        parameter.data.normal_(float(is_scale), 0.2, generator=generator)
+    model.save_pretrained(folder, **saving)
+    return folder
+
+
+def load(source):
+    """In fp32 and without dropout. Every weight must be there, and none left over."""
+    model, report = _auto_class(transformers.AutoConfig.from_pretrained(source)).from_pretrained(
+        source, dtype=torch.float32, output_loading_info=True
+    )
+    assert not report["missing_keys"] and not report["mismatched_keys"]
+    assert not [key for key in report["unexpected_keys"] if not key.endswith(".attn.bias")]
+    return model.eval()
+
+
+def mean_loss(model, samples):
+    """Our labels are already moved by one place, which a decoder's in `transformers` are not."""
+    tokens, labels = torch.tensor(samples["tokens"]), torch.tensor(samples["labels"])
+    if model.config.is_encoder_decoder:
+        return model(tokens, torch.tensor(samples["attention_mask"]), labels=labels).loss
+    return torch.nn.functional.cross_entropy(model(tokens).logits.flatten(0, 1), labels.flatten())
