@@ -1,8 +1,7 @@
 """`get_model`: from a model's description to this rank's stages and their placement table."""
 
 import fnmatch
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +17,7 @@ from runner.parallel.initial import key_of
 from runner.parallel.mesh import Mesh
 from runner.parallel.model import Model
 from runner.parallel.partition import cost_of, partition
-from runner.parallel.placement import Shard, place, placement_of
+from runner.parallel.placement import Shard, owners_of, place, placement_of
 from runner.parallel.precision import DTYPES
 from runner.parallel.stage import Stage
 
@@ -201,11 +200,10 @@ def _initialize(shards: Iterable[Shard], seed: int) -> None:
             initial.fill(shard.value, shard.box, shard.placement.shape, key_of(seed, shard.name))
 
 
-def _assign_owners(shards: Iterable[Shard]) -> None:
-    """ZeRO: from the largest parameter down, the replica with the least so far takes the next."""
-    load: Counter[tuple[tuple[int, ...], int]] = Counter()
+def _assign_owners(shards: Sequence[Shard]) -> None:
     shared = [shard for shard in shards if shard.trainable and shard.replicas.size > 1]
-    for shard in sorted(shared, key=lambda shard: -shard.value.numel()):
-        ranks = shard.replicas.ranks
-        shard.owner = min((load[ranks, replica], replica) for replica in range(len(ranks)))[1]
-        load[ranks, shard.owner] += shard.value.numel()
+    for ranks in {shard.replicas.ranks for shard in shared}:
+        members = [shard for shard in shared if shard.replicas.ranks == ranks]
+        owners = owners_of([shard.value.numel() for shard in members], len(ranks))
+        for shard, owner in zip(members, owners, strict=True):
+            shard.owner = owner

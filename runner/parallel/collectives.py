@@ -8,11 +8,10 @@ from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 
 from runner.parallel.mesh import Mesh, wait
-from runner.parallel.precision import computing_in
+from runner.parallel.products import product, weight_gradient
 
 SEQUENCE = 1  # activations are [batch, sequence, features]
 
@@ -84,20 +83,19 @@ class _EnterWithProducts(torch.autograd.Function):
         ctx.mesh = mesh
         ctx.save_for_backward(x, *weights)  # only this rank's positions are kept
         sequence = _gather(x, mesh)
-        return tuple(F.linear(sequence, weight) for weight in weights)
+        return tuple(product(sequence, weight.T).detach() for weight in weights)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
-        rows = _gather(x, ctx.mesh).flatten(0, -2)
-        with computing_in(grads[0].dtype, x.device):
-            partial = grads[0] @ weights[0]
-            for grad, weight in zip(grads[1:], weights[1:], strict=True):
-                partial += grad @ weight
-            grad_x, works = _start_sum(partial, ctx.mesh)
-            grad_weights = [
-                grad.flatten(0, -2).T @ rows if needed else None
-                for grad, needed in zip(grads, ctx.needs_input_grad[2:], strict=True)
-            ]
+        sequence = _gather(x, ctx.mesh)
+        partial = product(grads[0], weights[0])
+        for grad, weight in zip(grads[1:], weights[1:], strict=True):
+            partial += product(grad, weight)
+        grad_x, works = _start_sum(partial, ctx.mesh)
+        grad_weights = [
+            weight_gradient(grad, sequence) if needed else None
+            for grad, needed in zip(grads, ctx.needs_input_grad[2:], strict=True)
+        ]
         wait(works)
         return grad_x, None, *grad_weights

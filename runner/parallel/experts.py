@@ -5,13 +5,13 @@ from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from runner.parallel.batch import Batch
 from runner.parallel.initial import Initial
 from runner.parallel.mesh import Group, Mesh
 from runner.parallel.placement import parameter
+from runner.parallel.products import linear
 from runner.parallel.spans import span
 
 
@@ -65,7 +65,7 @@ class ExpertLinear(nn.Module):
         so that the ranks' backward passes, and the collectives in them, stay alike."""
         biases = [None] * len(counts) if self.bias is None else self.bias * self.bias_share
         parts = zip(x.split(counts), self.weight, biases, strict=True)
-        return torch.cat([F.linear(rows, weight, bias) for rows, weight, bias in parts])
+        return torch.cat([linear(rows, weight, bias) for rows, weight, bias in parts])
 
 
 def dispatch(

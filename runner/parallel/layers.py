@@ -7,6 +7,7 @@ from runner.parallel.collectives import enter_with_products, leave_region
 from runner.parallel.initial import Initial
 from runner.parallel.mesh import Mesh
 from runner.parallel.placement import parameter
+from runner.parallel.products import linear
 
 
 class ColumnParallelLinear(nn.Module):
@@ -28,7 +29,7 @@ def project(x: Tensor, *layers: ColumnParallelLinear) -> list[Tensor]:
     """Apply several layers to one input, at the communication cost of one."""
     mesh = layers[0].mesh
     if mesh.tp.size == 1:
-        return [F.linear(x, layer.weight, layer.bias) for layer in layers]
+        return [linear(x, layer.weight, layer.bias) for layer in layers]
     products = enter_with_products(x, [layer.weight for layer in layers], mesh)
     return [_add(y, layer.bias) for y, layer in zip(products, layers, strict=True)]
 
@@ -46,8 +47,8 @@ class RowParallelLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.mesh.tp.size == 1:
-            return F.linear(x, self.weight, self.bias)
-        return _add(leave_region(F.linear(x, self.weight), self.mesh), self.bias)
+            return linear(x, self.weight, self.bias)
+        return _add(leave_region(linear(x, self.weight), self.mesh), self.bias)
 
 
 class VocabParallelEmbedding(nn.Module):

@@ -4,6 +4,7 @@ Initialisation, gradient reduction, the norm, the optimizer, the EMA and checkpo
 table, and none of them knows a model's class.
 """
 
+import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -131,6 +132,15 @@ class Shard:
     def counted(self) -> bool:
         """True for exactly one copy of each element of the model: the one to count and to save."""
         return self.first_copy and self.replicas.rank == (self.owner or 0)
+
+
+def owners_of(sizes: Sequence[int], replicas: int) -> list[int]:
+    """ZeRO: from the largest parameter down, the replica with the least so far takes the next."""
+    loads, owners = [(0, replica) for replica in range(replicas)], [0] * len(sizes)
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        load, owners[index] = loads[0]
+        heapq.heapreplace(loads, (load + sizes[index], owners[index]))
+    return owners
 
 
 def local(tensor: Tensor) -> Tensor:

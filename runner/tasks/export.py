@@ -151,6 +151,5 @@ def _write_release(job: Job, out: Path, mesh: "Mesh") -> None:
     manifest = (checkpoint.manifest if checkpoint else manifest).model_copy(
         update={"release": True, "state": {}}
     )
-    saver = Saver(out, config.checkpoint, job.tokenizer, mesh)
-    saver.save(parts, manifest, prune=False)
-    saver.wait()
+    with Saver(out, config.checkpoint, job.tokenizer, mesh) as saver:
+        saver.save(parts, manifest)

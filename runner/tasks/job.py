@@ -56,12 +56,8 @@ def prepare_job(request: Request, *, with_data: bool = True) -> Job:
     from runner.data.iterators import sample_counts
     from runner.data.objectives import ids_needed
 
-    origin, tokenizer, corpus = origin_of(config), None, None
-    if origin is not None:
-        tokenizer = _saved_tokenizer(config, origin.peek())
-    elif config.model.pretrained is not None:
-        tokenizer = _pretrained_tokenizer(config, config.model.pretrained)
-    pretrained = fetch_pretrained(config)
+    origin, corpus = origin_of(config), None
+    tokenizer, pretrained = _tokenizer_of_weights(config), _pretrained_files(config)
     if with_data:
         corpus = prepare_corpus(config.data, tokenizer)
         tokenizer = corpus.tokenizer
@@ -86,10 +82,25 @@ def prepare_job(request: Request, *, with_data: bool = True) -> Job:
     return Job(config, origin, tokenizer, corpus, pretrained)
 
 
-def fetch_pretrained(config: Config) -> tuple[Path, ...]:
-    """The weight files of `model.pretrained`, unless a checkpoint outranks it. Needs no torch."""
+def fetch(request: Request) -> "Tokenizer | None":
+    """Download what the weights need, without torch. Returns their tokenizer, if they have one."""
+    _pretrained_files(request.config)
+    return _tokenizer_of_weights(request.config)
+
+
+def _pretrained_files(config: Config) -> tuple[Path, ...]:
+    """There are none to fetch once a checkpoint outranks them, or for a task that reads none."""
     source = config.model.pretrained
-    return () if source is None or origin_of(config) else tuple(fetch_weights(source))
+    if source is None or origin_of(config) or config.task in ("plan", "samples", "prepare"):
+        return ()
+    return tuple(fetch_weights(source))
+
+
+def _tokenizer_of_weights(config: Config) -> "Tokenizer | None":
+    if (origin := origin_of(config)) is not None:
+        return _saved_tokenizer(config, origin.peek())
+    source = config.model.pretrained
+    return None if source is None else _pretrained_tokenizer(config, source)
 
 
 def _pretrained_tokenizer(config: Config, source: str) -> "Tokenizer | None":

@@ -1,14 +1,10 @@
 """What a job needs before it starts: its downloads, and its data as tokens."""
 
 import hashlib
-from typing import TYPE_CHECKING
 
 from runner.config.request import Request
-from runner.tasks.job import _saved_tokenizer
+from runner.tasks.job import fetch
 from runner.tasks.origin import origin_of
-
-if TYPE_CHECKING:
-    from runner.data.tokenizer import Tokenizer
 
 TOKENIZE = "tokenize"  # the name of the job that fills the cache, in place of a task's
 READS_DATA = ("train", "eval", "verify")
@@ -26,7 +22,7 @@ def fetch_inputs(request: Request) -> bool:
     """Download what the job would. Returns whether its data has yet to be tokenized."""
     from runner.data.corpus import choose_tokenizer, is_prepared
 
-    data, tokenizer = request.config.data, _tokenizer_of_weights(request)
+    data, tokenizer = request.config.data, fetch(request)
     if request.config.task in READS_DATA:
         return not is_prepared(data, tokenizer)
     if tokenizer is None and data.tokenizer != "char":  # which would read all of the data
@@ -39,9 +35,4 @@ def tokenize(request: Request) -> None:
 
     config = request.config
     workers = config.prepare.workers or config.launcher.prepare_cpus
-    prepare_corpus(config.data, _tokenizer_of_weights(request), workers)
-
-
-def _tokenizer_of_weights(request: Request) -> "Tokenizer | None":
-    origin = origin_of(request.config)
-    return _saved_tokenizer(request.config, origin.peek()) if origin else None
+    prepare_corpus(config.data, fetch(request), workers)

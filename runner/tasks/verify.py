@@ -18,7 +18,9 @@ def problems(request: Request) -> Iterator[str]:
 
 
 def main(request: Request) -> None:
-    job = prepare_job(request)
+    if request.config.model.attention_dropout:
+        log.info("model.attention_dropout is turned off here, as its masks depend on the layout")
+    job = prepare_job(request.replace({"model.attention_dropout": 0}))
     from runner.tasks.verify_ranks import verify
 
     if differences := run_on_ranks(functools.partial(verify, job), job.config):

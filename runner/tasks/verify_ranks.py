@@ -1,7 +1,7 @@
 """What each rank does in `task=verify`."""
 
 import contextlib
-import logging
+import os
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,9 +15,8 @@ from runner.tasks.job import Job
 from runner.tasks.start import start_trainer
 from runner.training import comparison
 from runner.training.comparison import Reference
+from runner.training.routing import Follower, record_choices
 from runner.training.trainer import Gradients, Trainer
-
-log = logging.getLogger(__name__)
 
 # Enough for a dynamic loss scale to fall from 2^32 to where gradients are finite.
 MOST_SKIPPED_STEPS = 40
@@ -30,13 +29,14 @@ def verify(job: Job, mesh: Mesh) -> list[str]:
         reference = mesh.host.gather_objects(reference)[0]
         assert reference is not None
         trainer, errors = start_trainer(job, mesh), {}
+        routers = Follower(trainer.model, reference.choices)
         steps: list[Gradients] = []
         for gradients in _steps(job, trainer):
             if len(steps) == reference.gradient_step:
                 errors = comparison.gradient_errors(trainer.model, gradients, reference)
             steps.append(gradients)
         drifted = comparison.drifted_copies(trainer.model)
-    return comparison.judge(job.config, reference, steps, errors, drifted)
+    return comparison.judge(job.config, reference, steps, errors, drifted, routers.flips())
 
 
 def _run_plainly(job: Job, mesh: Mesh, folder: Path) -> Reference:
@@ -49,6 +49,7 @@ def _run_plainly(job: Job, mesh: Mesh, folder: Path) -> Reference:
     job = replace(job, config=keys.replace(job.config, plain))
     trainer = start_trainer(job, Mesh(job.config.parallel, device=mesh.device))
     reference = Reference(folder)
+    record_choices(trainer.model, reference.choices)
     for gradients in _steps(job, trainer):
         reference.add(trainer.model, gradients)
     return reference
@@ -73,7 +74,8 @@ def _shared_folder(config: Config, mesh: Mesh) -> Iterator[Path]:
     with contextlib.ExitStack() as stack:
         name = ""
         if mesh.rank == 0:
-            place = next(p for p in Path(config.run_dir).absolute().parents if p.is_dir())
+            parents = Path(config.run_dir).absolute().parents
+            place = next((p for p in parents if p.is_dir() and os.access(p, os.W_OK)), None)
             name = stack.enter_context(tempfile.TemporaryDirectory(prefix=".verify-", dir=place))
         yield Path(mesh.host.gather_objects(name)[0])
         mesh.host.gather_objects(None)

@@ -16,6 +16,7 @@ from runner.checkpoint.tensors import read_part, write_parts
 from runner.config.schema import Config
 from runner.parallel.mesh import Group
 from runner.parallel.model import Model
+from runner.training.routing import Choices, Flips
 from runner.training.trainer import Gradients
 
 log = logging.getLogger(__name__)
@@ -37,6 +38,7 @@ class Reference:
     gradient_step: int | None = None
     index: dict[str, Stored] = field(default_factory=dict)
     norms: dict[str, float] = field(default_factory=dict)  # in the model's order
+    choices: Choices = field(default_factory=dict)
 
     def add(self, model: Model, gradients: Gradients) -> None:
         if self.gradient_step is None and gradients.finite:
@@ -91,6 +93,7 @@ def judge(
     steps: Sequence[Gradients],
     errors: Mapping[str, float],
     drifted: Sequence[str],
+    flips: Flips | None,
 ) -> list[str]:
     """Show the largest differences, and return those that rounding doesn't explain."""
     tolerance = tolerance_of(config)
@@ -111,6 +114,10 @@ def judge(
         log.info("  %-14s %.1e", name, difference)
     log.info("  %-14s %s", "copies", "differ" if drifted else "all agree, bit for bit")
     found = [f"the {name}: {value:.1e}" for name, value in largest.items() if value > tolerance]
+    if flips is not None:
+        log.info("  %-14s %d of %d choices", "routing flips", flips.flipped, flips.tokens)
+        if flips.widest > tolerance:
+            found.append(f"{flips.router} chose other experts, by a lead of {flips.widest:.1e}")
     if [step.finite for step in steps] != [step.finite for step in reference.steps]:
         found.append("the two skipped different steps")
     if wrong := [name for name, error in errors.items() if error > tolerance]:

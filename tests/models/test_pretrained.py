@@ -1,0 +1,115 @@
+"""What `model.pretrained` brings, what outranks it, and what it refuses."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file, save_file
+
+from runner.__main__ import main
+from runner.data.tokenizer import char_tokenizer
+from tests.models import theirs
+from tests.support import metrics, refusal
+
+QUICK = ("train.steps=2", "train.global_batch=2", "eval.batches=1", "device=cpu")
+
+
+def edited(folder, kind, fields=None, change=lambda tensors: None):
+    theirs.save_random(kind, folder)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | (fields or {})))
+    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")
+    return f"model.pretrained={folder}"
+
+
+def test_it_replaces_a_presets_model_and_is_not_needed_once_there_is_a_checkpoint(tmp_path):
+    source = theirs.save_random("llama", tmp_path / "café model")
+    char_tokenizer("abcdefghijklmnopqrstuvwxyz ").save(source)
+    preset = "+exp=t5_tp2_pp2", "parallel.tp=1", "parallel.pp=1"
+    command = [*preset, *QUICK, f"model.pretrained={source}", f"run_dir={tmp_path / 'run'}"]
+    assert main([*command, "train.stop_at=1"]) == 0
+    config = yaml.safe_load((tmp_path / "run/config.yaml").read_text())
+    assert (config["model"]["name"], config["model"]["hidden"]) == ("llama", 32)
+    assert config["data"]["tokenizer"] == str(source)
+    shutil.rmtree(source)
+    assert main(command) == 0
+    assert len(metrics(tmp_path / "run")) == 2
+
+
+@pytest.mark.parametrize(
+    ("typed", "said"),
+    [
+        ("model.hidden=64", "has model.hidden=32"),
+        ("model=t5", "has model.name=gpt"),
+        ("model.moe.experts=4", "has model.moe.experts=0"),
+        ("data.seq_len=64", "try data.seq_len=32"),
+        ("data.tokenizer=byte", "gives other ids"),
+        ("parallel.tp=3", "try parallel.tp=2 or 4"),
+    ],
+)
+def test_a_typed_key_that_conflicts_is_refused(typed, said, tmp_path, capfd):
+    source = theirs.save_random("gpt2", tmp_path / "model")
+    char_tokenizer("abc").save(source)
+    assert said in refusal(capfd, f"model.pretrained={source}", f"run_dir={tmp_path}/run", typed)
+
+
+@pytest.mark.parametrize(
+    ("kind", "field", "value"),
+    [
+        ("gpt2", "model_type", "bert"),
+        ("gpt2", "scale_attn_by_inverse_layer_idx", True),
+        ("gpt2", "activation_function", "quick_gelu"),
+        ("gpt2", "n_layer", "six"),
+        ("gpt2", "auto_map", {"AutoModel": "custom.Model"}),
+        ("llama", "rope_scaling", {"type": "yarn", "factor": 4}),
+        ("llama", "mlp_bias", True),
+        ("llama", "quantization_config", {"bits": 4}),
+        ("mixtral", "sliding_window", 8),
+        ("t5", "feed_forward_proj", "gated-mish"),
+        ("t5", "decoder_start_token_id", 3),
+    ],
+)
+def test_a_config_that_we_cannot_reproduce_is_refused_by_its_field(kind, field, value, tmp_path, capfd):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind, field: value}))
+    assert f"config.json, {field}" in refusal(capfd, f"model.pretrained={tmp_path}")
+
+
+@pytest.mark.parametrize(
+    ("fields", "change", "said"),
+    [
+        ({}, lambda t: t.pop("transformer.ln_f.bias"), "lack transformer.ln_f.bias"),
+        ({"n_layer": 1}, lambda t: None, "no place for its h.1."),
+        ({"n_inner": 64}, lambda t: None, "has shape [32, 128], but its config makes it [32, 64]"),
+        ({}, lambda t: t.update({"lm_head.weight": torch.ones(361, 32)}), "tie_word_embeddings"),
+        ({}, lambda t: t.update({"transformer.ln_f.bias": torch.ones(32).char()}), "quantized"),
+    ],
+)
+def test_weights_that_do_not_fit_their_config_are_refused(fields, change, said, tmp_path, capfd):
+    source = edited(tmp_path / "model", "gpt2", fields, change)
+    assert said in refusal(capfd, "task=export", source, f"export.out={tmp_path / 'out'}")
+
+
+def test_weights_without_a_prefix_and_tied_under_the_heads_name_are_found(tmp_path):
+    def as_others_save(tensors):
+        for name in list(tensors):
+            tensors[name.removeprefix("transformer.")] = tensors.pop(name)
+        tensors |= {"lm_head.weight": tensors.pop("wte.weight"), "h.0.attn.bias": torch.ones(1)}
+
+    source = edited(tmp_path / "model", "gpt2", change=as_others_save)
+    assert main(["task=export", source, f"export.out={tmp_path / 'out'}"]) == 0
+    expected = load_file(theirs.save_random("gpt2", tmp_path / "plain") / "model.safetensors")
+    torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), expected, rtol=0, atol=0)
+
+
+def test_missing_cut_and_pickled_files_are_refused(tmp_path, capfd):
+    command = f"model.pretrained={tmp_path}/model", f"run_dir={tmp_path}/run"
+    assert "no such folder" in refusal(capfd, *command)
+    weights = theirs.save_random("gpt2", tmp_path / "model") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    assert "can't be read" in refusal(capfd, *command)
+    weights.rename(weights.with_name("pytorch_model.bin"))
+    assert "Pickled weights" in refusal(capfd, *command)
