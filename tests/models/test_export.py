@@ -35,7 +35,9 @@ def test_import_then_export_returns_the_same_model(kind, tmp_path):
     out = export(tmp_path / "out", f"model.pretrained={source}")
     assert_bit_equal(tensors_in(out), tensors_in(source))
     samples = {"tokens": [[*range(9, 29)]], "labels": [[*range(20)]], "attention_mask": [[1] * 20]}
-    assert theirs.mean_loss(theirs.load(out), samples) == theirs.mean_loss(theirs.load(source), samples)
+    assert theirs.mean_loss(theirs.load(out), samples) == theirs.mean_loss(
+        theirs.load(source), samples
+    )
 
 
 @pytest.mark.parametrize(
@@ -75,14 +77,22 @@ def test_transformers_gives_an_export_the_loss_of_task_eval(start, weights, tmp_
     train(tmp_path / "run", *options, *start.split())
     load = f"checkpoint.load={tmp_path / 'run'}", f"checkpoint.weights={weights}"
     report = tmp_path / "eval.json"
-    assert main(["task=eval", *load, "data.split=[0,1,0]", "eval.batches=null", f"eval.out={report}"]) == 0
+    assert (
+        main(["task=eval", *load, "data.split=[0,1,0]", "eval.batches=null", f"eval.out={report}"])
+        == 0
+    )
 
     out = export(tmp_path / "out", *load)
-    tokenizer, found = transformers.AutoTokenizer.from_pretrained(out), json.loads(report.read_text())
+    tokenizer, found = (
+        transformers.AutoTokenizer.from_pretrained(out),
+        json.loads(report.read_text()),
+    )
     ids = np.array([*tokenizer(TEXT).input_ids, tokenizer.eos_token_id])[: found["tokens"] + 1]
     assert len(ids) > len(TEXT) - 16
     samples = {"tokens": ids[:-1].reshape(-1, 16), "labels": ids[1:].reshape(-1, 16)}
-    assert theirs.mean_loss(theirs.load(out), samples).item() == pytest.approx(found["loss"], rel=1e-5)
+    assert theirs.mean_loss(theirs.load(out), samples).item() == pytest.approx(
+        found["loss"], rel=1e-5
+    )
 
 
 SEQUENCES = """
@@ -103,7 +113,9 @@ def test_transformers_gives_a_t5_trained_here_the_loss_of_its_validation(tmp_pat
     pairs = names["pairs"](None, None, None)[1]
     samples = {key: [pair[key] for pair in pairs] for key in pairs[0]}
     exported = theirs.load(export(tmp_path / "out", f"checkpoint.load={tmp_path / 'run'}"))
-    assert theirs.mean_loss(exported, samples).item() == pytest.approx(rows[-1]["valid/loss"], rel=1e-5)
+    assert theirs.mean_loss(exported, samples).item() == pytest.approx(
+        rows[-1]["valid/loss"], rel=1e-5
+    )
 
 
 def test_a_model_that_transformers_lacks_is_offered_plain_safetensors(tmp_path, capfd):

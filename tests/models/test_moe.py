@@ -12,7 +12,12 @@ from runner.parallel.mesh import Mesh
 from runner.training.trainer import Trainer
 from tests.support import assemble, on_ranks, pieces, tiny, tiny_config
 
-MOE = ("model.layers=2", "model.moe.experts=4", "model.init_std=0.3", "model.moe.balance_weight=0.5")
+MOE = (
+    "model.layers=2",
+    "model.moe.experts=4",
+    "model.init_std=0.3",
+    "model.moe.balance_weight=0.5",
+)
 
 
 @pytest.mark.parametrize("top_k", [1, 2])
@@ -35,12 +40,18 @@ def test_output_balance_loss_and_load_match_a_formula(top_k):
     expected = (every * gates[..., None]).sum(2)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, check_dtype=False)
 
-    shares = [(n, picked[i, :n].mean(0) / top_k, chances[i, :n].mean(0)) for i, n in enumerate(lengths) if n]
+    shares = [
+        (n, picked[i, :n].mean(0) / top_k, chances[i, :n].mean(0))
+        for i, n in enumerate(lengths)
+        if n
+    ]
     balance = sum(n * 4 * (load @ chance) for n, load, chance in shares).item() / 2  # of two layers
     records = {name: total.item() for name, total in batch.records}
     assert batch.losses[0].item() == pytest.approx(0.5 * balance)
     assert records["moe/balance_loss"] == pytest.approx(balance)
-    assert records["moe/max_load"] == pytest.approx(sum(n * load.max() for n, load, _ in shares) / 2)
+    assert records["moe/max_load"] == pytest.approx(
+        sum(n * load.max() for n, load, _ in shares) / 2
+    )
     assert records["moe/load/3"] == pytest.approx(sum(n * load[3] for n, load, _ in shares) / 2)
 
 
@@ -89,6 +100,8 @@ def test_the_experts_biases_do_not_decay():
 def test_verify_reports_the_flips_that_rounding_causes_and_still_passes(tmp_path, capfd):
     layout = ("precision=bf16", "parallel.tp=2", "model.moe.experts=8", "model.layers=2")
     assert main(tiny("task=verify", f"run_dir={tmp_path}/run", *layout)) == 0
-    flipped, total = re.search(r"routing flips +(\d+) of (\d+)", "".join(capfd.readouterr())).groups()
+    flipped, total = re.search(
+        r"routing flips +(\d+) of (\d+)", "".join(capfd.readouterr())
+    ).groups()
     assert int(total) == 3 * 12 * 16 * 2  # steps, samples, positions, layers
     assert 0 < int(flipped) < int(total) / 10

@@ -60,7 +60,10 @@ def test_with_its_own_loss_optimizer_and_data_it_resumes_on_any_layout(project, 
     evaluate = ["task=eval", f"checkpoint.load={tmp_path / 'split'}", "eval.batches=1"]
     assert "model.provider" in refusal(capfd, *evaluate)
     report = tmp_path / "eval.json"
-    assert main([*evaluate, f"--config-dir={project}", "+exp=palm", EXTRAS[2], f"eval.out={report}"]) == 0
+    assert (
+        main([*evaluate, f"--config-dir={project}", "+exp=palm", EXTRAS[2], f"eval.out={report}"])
+        == 0
+    )
     assert json.loads(report.read_text())["loss"] == pytest.approx(rows[-1]["valid/loss"], rel=1e-5)
 
 
@@ -86,8 +89,16 @@ def test_verify_passes_it_and_names_the_parameter_of_a_planted_fault(project, tm
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [
-        ('return {"embedding": embedding, **blocks, "head": head}', "return head", "must return a dict"),
-        ("blocks = {", "one = ParallelBlock(config, mesh)\n    blocks = {'a': one, 'b': one} or {", "a and b are one module"),
+        (
+            'return {"embedding": embedding, **blocks, "head": head}',
+            "return head",
+            "must return a dict",
+        ),
+        (
+            "blocks = {",
+            "one = ParallelBlock(config, mesh)\n    blocks = {'a': one, 'b': one} or {",
+            "a and b are one module",
+        ),
         ("def palm(", "def other(", "defines no palm"),
         ("import Tensor, nn", "import Tensor nn", "invalid syntax"),
     ],
@@ -107,7 +118,10 @@ def test_a_faulty_provider_is_refused(old, new, said, project, tmp_path, capfd):
 )
 def test_one_class_of_a_built_in_model_can_be_swapped(family, swap, tmp_path):
     base = f"model={family}", "model.layers=1", "train.steps=1"
-    (swapped,), (plain,) = train(tmp_path / "swapped", *base, swap), train(tmp_path / "plain", *base)
+    (swapped,), (plain,) = (
+        train(tmp_path / "swapped", *base, swap),
+        train(tmp_path / "plain", *base),
+    )
     assert swapped["train/grad_norm"] != pytest.approx(plain["train/grad_norm"], rel=1e-4)
 
 
@@ -128,6 +142,8 @@ def test_code_that_a_checkpoint_names_is_never_run(key, tmp_path):
     manifest = Manifest.read(folder)
     manifest.config[f"model.{key}"] = f"{tmp_path}/code.py:thing"
     manifest.write(folder)
-    status = main([f"checkpoint.branch={folder}", f"run_dir={tmp_path / 'branch'}", "train.steps=2"])
+    status = main(
+        [f"checkpoint.branch={folder}", f"run_dir={tmp_path / 'branch'}", "train.steps=2"]
+    )
     assert status == (0 if key == "loss" else 2)
     assert not (tmp_path / "ran").exists()

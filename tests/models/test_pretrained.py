@@ -73,7 +73,9 @@ def test_a_typed_key_that_conflicts_is_refused(typed, said, tmp_path, capfd):
         ("t5", "decoder_start_token_id", 3),
     ],
 )
-def test_a_config_that_we_cannot_reproduce_is_refused_by_its_field(kind, field, value, tmp_path, capfd):
+def test_a_config_that_we_cannot_reproduce_is_refused_by_its_field(
+    kind, field, value, tmp_path, capfd
+):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": kind, field: value}))
     assert f"config.json, {field}" in refusal(capfd, f"model.pretrained={tmp_path}")
 
@@ -102,7 +104,9 @@ def test_weights_without_a_prefix_and_tied_under_the_heads_name_are_found(tmp_pa
     source = edited(tmp_path / "model", "gpt2", change=as_others_save)
     assert main(["task=export", source, f"export.out={tmp_path / 'out'}"]) == 0
     expected = load_file(theirs.save_random("gpt2", tmp_path / "plain") / "model.safetensors")
-    torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), expected, rtol=0, atol=0)
+    torch.testing.assert_close(
+        load_file(tmp_path / "out/model.safetensors"), expected, rtol=0, atol=0
+    )
 
 
 def test_missing_cut_and_pickled_files_are_refused(tmp_path, capfd):
