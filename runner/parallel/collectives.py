@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from runner.parallel.mesh import Mesh, wait
-from runner.parallel.products import product, weight_gradient
+from runner.parallel.products import linear, product, weight_gradient
 
 SEQUENCE = 1  # activations are [batch, sequence, features]
 
@@ -83,7 +83,7 @@ class _EnterWithProducts(torch.autograd.Function):
         ctx.mesh = mesh
         ctx.save_for_backward(x, *weights)  # only this rank's positions are kept
         sequence = _gather(x, mesh)
-        return tuple(product(sequence, weight.T).detach() for weight in weights)
+        return tuple(linear(sequence, weight) for weight in weights)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
