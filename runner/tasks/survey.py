@@ -1,10 +1,11 @@
 """What the tasks that look at runs share: the runs' files, joined with their jobs' states."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from runner.config.request import Request
-from runner.launch.states import job_states, points_of
+from runner.launch.states import JobState, job_states, points_of
 from runner.tracking.points import Point, Sweep, saved_config
 
 
@@ -23,17 +24,16 @@ def run_dir_problems(request: Request) -> Iterator[str]:
 
 
 def survey(run_dir: Path) -> Sweep:
-    points = [
-        Point(
-            folder=folder,
-            state=job.state,
-            config=job.config or saved_config(folder),
-            swept=job.swept,
-            cause=job.cause,
-            restarts=job.restarts,
-            slurm_id=job.slurm_id,
-            log=job.log,
-        )
-        for folder, job in job_states(points_of(run_dir)).items()
-    ]
-    return Sweep(run_dir, points)
+    return Sweep(run_dir, [_point(*item) for item in job_states(points_of(run_dir)).items()])
+
+
+def _point(folder: Path, job: JobState) -> Point:
+    config = job.config or saved_config(folder)
+    point = Point(
+        folder, job.state, config, job.swept, job.cause, job.restarts, job.slurm_id, job.log
+    )
+    # A folder may have been copied without its job's records.
+    unrecorded = not job.config and job.state == "stopped"
+    if unrecorded and point.step == point.last_step:
+        return replace(point, state="finished", cause="")
+    return point

@@ -17,14 +17,6 @@ SPEED_STEPS = 20
 SPEEDS = ("perf/step_s", "perf/tokens_per_s", "perf/mfu")
 
 
-@dataclass(frozen=True)
-class Latest:
-    """The last value of each metric, and the step that it is from. Speeds are recent medians."""
-
-    values: Row = field(default_factory=dict)
-    steps: dict[str, int] = field(default_factory=dict)
-
-
 class Knot(NamedTuple):
     """A metric over neighbouring rows. Without a finite value there, its last three are NaN."""
 
@@ -40,7 +32,8 @@ class Curves:
     share_read: float = 1.0
 
 
-def read_latest(run_dir: Path, validates_every: int) -> Latest:
+def read_latest(run_dir: Path, validates_every: int) -> Row:
+    """The last value of each metric. Speeds are medians of the last steps."""
     rows: list[Row] = []
     with contextlib.suppress(OSError), (run_dir / METRICS).open("rb") as file:
         size = size_of(file)
@@ -55,7 +48,7 @@ def read_latest(run_dir: Path, validates_every: int) -> Latest:
         recent = [row.get(key, math.nan) for row in rows[-SPEED_STEPS:]]
         if finite := list(filter(math.isfinite, recent)):
             values[key] = statistics.median(finite)
-    return Latest(values, {key: int(row["step"]) for row in rows for key in row})
+    return values
 
 
 def read_curves(run_dir: Path, x: str, validates_every: int, knots: int, budget: int) -> Curves:

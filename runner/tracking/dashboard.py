@@ -9,7 +9,7 @@ from typing import Any
 
 from runner.config.errors import InputError, RunError
 from runner.config.tracking import WandbConfig
-from runner.tracking.panels import USUAL_KEYS, Panel, panels_for
+from runner.tracking.panels import PHASES, USUAL_KEYS, Panel, panels_for
 from runner.tracking.points import Sweep, metric_keys
 from runner.tracking.wandb_courier import SAMPLES_KEY
 from runner.tracking.wandb_folder import WandbFolder
@@ -101,19 +101,23 @@ def _workspace(dashboard: Dashboard, entity: str) -> Any:
     if dashboard.has_samples:
         sections["Samples"] = [wr.MediaBrowser(media_keys=[SAMPLES_KEY])]
 
-    group, filters = dashboard.wandb.group, []
-    if group:
-        filters.append(ws.Metric("Group") == group)
-    elif dashboard.run_ids:
-        filters.append(ws.Metric("ID").isin(dashboard.run_ids))
-    title = re.sub(
-        r"[^\w .,/-]", " ", group or dashboard.wandb.name or ""
-    )  # wandb allows no symbols
+    title = dashboard.wandb.group or dashboard.wandb.name or ""
+    title = re.sub(r"[^\w .,/-]", " ", title)  # a view's name may have no symbols
     return ws.Workspace(
         entity=entity,
         project=dashboard.wandb.chosen_project,
         name=f"Lockstep {title}".strip(),
-        sections=[ws.Section(name, panels, is_open=True) for name, panels in sections.items()],
+        sections=[
+            ws.Section(name, panels, is_open=name != PHASES) for name, panels in sections.items()
+        ],
         settings=ws.WorkspaceSettings(x_axis="step", max_runs=MOST_RUNS_DRAWN),
-        runset_settings=ws.RunsetSettings(filters=ws.And(*filters) if filters else ""),
+        runset_settings=ws.RunsetSettings(filters=_filter(dashboard)),
     )
+
+
+def _filter(dashboard: Dashboard) -> str:
+    """wandb-workspaces rewrites it and parses it as Python, so names go in as escapes."""
+    if group := dashboard.wandb.group:
+        escaped = "".join(f"\\U{ord(character):08x}" for character in group)
+        return f"Metric('Group') == '{escaped}'"
+    return f"Metric('ID') in {dashboard.run_ids}" if dashboard.run_ids else ""

@@ -14,6 +14,7 @@ class Panel(NamedTuple):
     scale: Scale = "zero"
 
 
+PHASES = "Time by phase"  # many charts that are seldom needed, so they start folded
 # A key goes to the first panel that it matches. A pattern gives a panel for each such key.
 SECTIONS = {
     "Loss": [
@@ -33,8 +34,10 @@ SECTIONS = {
         Panel("perf/step_s", "Seconds a step"),
         Panel("perf/peak_memory_mib", "Peak memory of a rank, MiB"),
         Panel("perf/mfu", "Model FLOPs utilisation"),
-        Panel("perf/*", ""),
+        Panel("perf/flops_per_s", "FLOPs a second"),
+        Panel("perf/slowest_rank", "Slowest rank"),
     ],
+    PHASES: [Panel("perf/*", "")],
     "Model": [Panel("*", "")],
 }
 NOT_CHARTED = ("step", "samples", "tokens", "test/loss")

@@ -14,7 +14,8 @@ from pydantic import ValidationError
 
 from runner.config import batches, keys
 from runner.config.schema import TrainConfig
-from runner.tracking.curves import Latest, read_latest
+from runner.tracking.curves import read_latest
+from runner.tracking.rows import Row
 from runner.tracking.run_folder import CONFIG
 
 # Where a point runs and is shown says nothing about what it learns.
@@ -39,8 +40,12 @@ class Point:
         return str(self.config.get("wandb.name") or self.folder.resolve().name)
 
     @cached_property
-    def latest(self) -> Latest:
+    def latest(self) -> Row:
         return read_latest(self.folder, self.validates_every)
+
+    @property
+    def step(self) -> int:
+        return int(self.latest.get("step", 0))
 
     @property
     def validates_every(self) -> int:
@@ -91,13 +96,13 @@ class Sweep:
     @cached_property
     def measure(self) -> str:
         """The metric that points are ranked by."""
-        scored = (key for point in self.points for key in point.latest.values)
+        scored = (key for point in self.points for key in point.latest)
         losses = {key for key in scored if key.startswith("valid/") and key.endswith("/loss")}
         return "valid/loss" if "valid/loss" in losses else min(losses, default="train/loss")
 
     @cached_property
     def ranked(self) -> list[Point]:
-        return sorted(self.points, key=lambda p: _rank(p.latest.values.get(self.measure)))
+        return sorted(self.points, key=lambda p: _rank(p.latest.get(self.measure)))
 
     @cached_property
     def families(self) -> "list[Family]":
@@ -123,12 +128,12 @@ class Family:
     @property
     def counted(self) -> list[Point]:
         """Once a seed has finished, those that haven't would only blur the mean."""
-        started = [point for point in self.points if point.latest.values]
+        started = [point for point in self.points if point.latest]
         return [point for point in started if point.state == "finished"] or started
 
     def spread(self, key: str) -> tuple[float, float | None] | None:
         """The mean and the sample standard deviation, as far as there are values for them."""
-        values = [p.latest.values[key] for p in self.counted if key in p.latest.values]
+        values = [p.latest[key] for p in self.counted if key in p.latest]
         if not values:
             return None
         if not all(map(math.isfinite, values)):
@@ -148,7 +153,7 @@ def saved_config(run_dir: Path) -> dict[str, Any]:
 
 
 def metric_keys(points: Iterable[Point]) -> list[str]:
-    return list(dict.fromkeys(key for point in points for key in point.latest.values))
+    return list(dict.fromkeys(key for point in points for key in point.latest))
 
 
 def _text(value: object) -> str:

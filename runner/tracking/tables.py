@@ -30,7 +30,7 @@ class Table(Generic[T]):
 
 def points_table(sweep: Sweep, points: Sequence[Point]) -> Table[Point]:
     def metric(key: str, form: str) -> Callable[[Point], str]:
-        return lambda point: _number(point.latest.values.get(key), form)
+        return lambda point: _number(point.latest.get(key), form)
 
     named = not all(point.swept for point in points)
     texts: dict[str, Callable[[Point], str]] = {
@@ -117,17 +117,13 @@ def _number(value: float | None, form: str) -> str:
     return format(value, form if abs(value) < 1e12 else ".3g") if math.isfinite(value) else "nan"
 
 
-def _step(point: Point) -> int:
-    return point.latest.steps.get("step", 0)
-
-
 def _progress(point: Point) -> str:
-    return f"{_step(point):,}" + (f"/{point.last_step:,}" if point.last_step else "")
+    return f"{point.step:,}" + (f"/{point.last_step:,}" if point.last_step else "")
 
 
 def _time_left(point: Point) -> str:
-    steps = (point.last_step or 0) - _step(point)
-    seconds = steps * point.latest.values.get("perf/step_s", math.nan)
+    steps = (point.last_step or 0) - point.step
+    seconds = steps * point.latest.get("perf/step_s", math.nan)
     if point.state != "running" or not 0 < seconds < math.inf:
         return ""
     minutes, seconds = divmod(round(seconds), 60)
@@ -140,5 +136,5 @@ def _seeds(family: Family) -> str:
 
 
 def _steps(family: Family) -> str:
-    steps = sorted({_step(point) for point in family.counted})
+    steps = sorted({point.step for point in family.counted})
     return "–".join(f"{step:,}" for step in steps[:1] + steps[1:][-1:])

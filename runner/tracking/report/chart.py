@@ -35,10 +35,10 @@ class Axis:
             factors = (1, 2, 5) if len(powers) <= 4 else (1,)
             values = [f * 10.0**power for power in powers[:: len(powers) // 8 + 1] for f in factors]
         else:
-            rough = (self.high - self.low) / 6
+            rough = (self.high - self.low) / 7
             power = 10.0 ** math.floor(math.log10(rough))
             gap = next(f * power for f in (1, 2, 5, 10) if f * power >= rough)
-            values = [(math.floor(self.low / gap) + index) * gap for index in range(9)]
+            values = [(math.floor(self.low / gap) + index) * gap for index in range(10)]
         inside = [value for value in values if self.low <= value <= self.high]
         return [(round(100 * self.share(value), 2), _short(value)) for value in inside]
 
@@ -96,12 +96,12 @@ def _shows(knot: Knot) -> bool:
 def _y_axis(panel: Panel, curves: Sequence[Sequence[float]]) -> Axis:
     low, high = min(map(min, curves)), max(map(max, curves))
     if panel.scale == "loss" and low > 0:
-        high = min(high, 1.5 * statistics.median_low(map(max, curves)))
+        high = min(high, 1.25 * statistics.median_low(map(max, curves)))
     if panel.scale != "zero" and low > 1 / LARGEST and high / low >= LOG_FROM_RATIO:
         return Axis(low / 1.1, high * 1.1, log=True)
     if panel.scale != "loss":
         low = min(low, 0)
-    margin = max(0.05 * (high - low), 1e-4 * abs(high)) if high - low > 1 / LARGEST else 1
+    margin = max(0.05 * (high - low), 1e-3 * abs(high)) if high - low > 1 / LARGEST else 1
     return Axis(low - margin if low else 0, high + margin)
 
 

@@ -10,15 +10,15 @@ import jinja2
 
 from runner.tracking import tables
 from runner.tracking.curves import Curves, read_curves
-from runner.tracking.panels import panels_for
+from runner.tracking.panels import PHASES, panels_for
 from runner.tracking.points import Sweep
 from runner.tracking.report.chart import SIDE, Chart, draw
 
 REPORT = "report.html"
-# Shared out between the points, so that neither the time nor the file grows with the sweep.
+# Shared out between the points, which keeps a wide sweep quick to read and its charts legible.
 BYTES_READ = 2**25
-KNOTS = 10_000
-KNOTS_A_CURVE = range(20, 301)
+KNOTS = 800
+FEWEST_KNOTS, MOST_KNOTS = 60, 200
 COLOURS = 10  # in page.css; the families after these are grey
 BATCH_KEYS = ("train.global_batch", "train.rampup", "data.seq_len")
 
@@ -26,7 +26,7 @@ BATCH_KEYS = ("train.global_batch", "train.rampup", "data.seq_len")
 def render_report(sweep: Sweep) -> str:
     points, here = sweep.ranked, Path(__file__).parent
     x = "tokens" if set(BATCH_KEYS) & set(sweep.differing) else "step"
-    knots = max(KNOTS_A_CURVE[0], min(KNOTS_A_CURVE[-1], KNOTS // len(points)))
+    knots = max(FEWEST_KNOTS, min(MOST_KNOTS, KNOTS // len(points)))
     curves = [
         read_curves(point.folder, x, point.validates_every, knots, BYTES_READ // len(points))
         for point in points
@@ -49,6 +49,7 @@ def render_report(sweep: Sweep) -> str:
         number={point: index for index, point in enumerate(points)},
         colour={p: min(index, COLOURS) for index, group in enumerate(alike) for p in group},
         sections=_charts(sweep, curves, x),
+        folded=PHASES,
         x=x,
         side=SIDE,
         share_read=min(curve.share_read for curve in curves),
@@ -59,7 +60,7 @@ def render_report(sweep: Sweep) -> str:
 
 
 def _charts(sweep: Sweep, curves: list[Curves], x: str) -> dict[str, list[Chart]]:
-    ends = [point.latest.values.get(x, 0) for point in sweep.points]
+    ends = [point.latest.get(x, 0) for point in sweep.points]
     x_end = max([1, *filter(math.isfinite, ends)])
     eventful = {  # a chart of nothing but zeros, such as no skipped step, says nothing
         key

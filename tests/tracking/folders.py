@@ -1,0 +1,25 @@
+"""Run folders written by hand, for what would take too long to train."""
+
+import json
+
+from runner.config import keys
+from runner.config.schema import Config
+from runner.launch.records import Ledger, Order, Outcome
+
+
+def write_rows(folder, rows):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def write_point(folder, swept, losses, state="finished", cause=""):
+    """A point of 3 steps that has validated after each step so far."""
+    rows = [
+        {"step": step, "tokens": 8 * step, "train/loss": loss, "valid/loss": loss}
+        for step, loss in enumerate(losses, 1)
+    ]
+    write_rows(folder, rows)
+    config = keys.replace(Config(), {"train.steps": 3, "run_dir": str(folder), **swept})
+    ledger = Ledger(folder, "train")
+    ledger.open(Order(config=keys.values(config), swept=swept))
+    ledger.write(Outcome(state=state, cause=cause))
