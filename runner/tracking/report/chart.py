@@ -101,7 +101,8 @@ def _y_axis(panel: Panel, curves: Sequence[Sequence[float]]) -> Axis:
         return Axis(low / 1.1, high * 1.1, log=True)
     if panel.scale != "loss":
         low = min(low, 0)
-    margin = max(0.05 * (high - low), 1e-3 * abs(high)) if high - low > 1 / LARGEST else 1
+    margin = max(0.05 * (high - low), 1e-3 * abs(high))
+    margin = margin if margin > 1 / LARGEST else 1
     return Axis(low - margin if low else 0, high + margin)
 
 
