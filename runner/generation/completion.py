@@ -37,7 +37,7 @@ class Completion:
         self._taken = 0
         self.positions = max(len(prompt), len(self._tokens) + self.max_tokens - 1)
         before = [] if codec.has_encoder else prompt
-        self.transcript = Transcript(codec.tokenizer, before, options.stop)
+        self.transcript = Transcript(codec, before, options.stop)
 
     @property
     def text(self) -> str:

@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 TURN_SEPARATOR = " [SEP] "
 # A period after one of these doesn't end a sentence. They stand in for NLTK's English model.
 ABBREVIATIONS = (
-    "mr mrs ms dr prof st jr sr gen sen rep col lt maj inc corp co ltd bros vs ft ave "
+    "mr mrs ms dr prof st jr sr gen sen rep col lt maj inc corp co ltd bros vs ft ave ok "
     "jan feb aug sept oct nov dec a.m p.m u.s u.k u.n u.s.a d.c n.y l.a ph.d"
 )
 

@@ -33,7 +33,7 @@ def with_engine(
 ) -> T | None:
     """Call `work` on rank 0, with an engine that runs on all. Every rank must call this."""
     mesh = model.mesh
-    replica = Replica(model, codec.tokenizer.vocab_size, pack_weights=pack_weights)
+    replica = Replica(model, codec.vocab_size, pack_weights=pack_weights)
 
     def run(steps: list[Step]) -> list[list[list[Score]]]:
         answers = mesh.host.gather_objects(replica.run(steps[mesh.dp.rank]))

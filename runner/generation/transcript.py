@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from runner.data.tokenizer import Tokenizer
+from runner.generation.codec import Codec
 
 BROKEN = "\ufffd"  # what the first bytes of a character decode to, until the rest is there
 
@@ -10,10 +10,10 @@ BROKEN = "\ufffd"  # what the first bytes of a character decode to, until the re
 class Transcript:
     """Gives out text only once it can't change: whole characters that begin no stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, before: Sequence[int], stop: Sequence[str]) -> None:
+    def __init__(self, codec: Codec, before: Sequence[int], stop: Sequence[str]) -> None:
         self.text = ""
         self.stopped = False
-        self._tokenizer, self._stop = tokenizer, stop
+        self._codec, self._stop = codec, stop
         # A token's text depends on those before it, so each is decoded after some others.
         self._lead_in, self._open = list(before), list[int]()
         self._settled = ""  # the text of all but the `_open` tokens
@@ -40,8 +40,8 @@ class Transcript:
         return piece
 
     def _open_text(self) -> str:
-        lead_in = self._tokenizer.decode(self._lead_in, special=True)
-        both = self._tokenizer.decode(self._lead_in + self._open, special=True)
+        lead_in = self._codec.decode(self._lead_in)
+        both = self._codec.decode(self._lead_in + self._open)
         return both[len(lead_in) :]
 
     def _show(self, tail: str) -> None:

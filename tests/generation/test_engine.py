@@ -3,10 +3,17 @@ import math
 import pytest
 import torch
 
-from runner.generation import engine
+from runner.assembly import get_model
+from runner.config.errors import RunError
+from runner.data.tokenizer import byte_tokenizer
+from runner.generation.codec import Codec
+from runner.generation.completion import completions
+from runner.generation.options import Options
+from runner.generation.ranks import with_engine
+from runner.parallel.mesh import Mesh
 from tests.generation.support import LIVELY, PROMPTS, generate, tokens_of
 from tests.plain_gpt import loss_and_gradients
-from tests.support import last_checkpoint, saved_tensors, train
+from tests.support import ROOT, last_checkpoint, saved_tensors, tiny_config, train
 
 SAMPLED = ("generate.temperature=1.5", "generate.top_p=0.95")
 
@@ -63,7 +70,7 @@ def test_sequences_that_end_early_hand_on_their_seats(run, tmp_path):
 
 
 def test_a_long_prompt_is_read_in_parts(run, tmp_path, alone, monkeypatch):
-    monkeypatch.setattr(engine, "PASS_TOKENS", 16)
+    monkeypatch.setattr("runner.generation.engine.PASS_TOKENS", 16)
     assert tokens_of(generate(tmp_path, run, PROMPTS, *SAMPLED)) == tokens_of(alone)
 
 
@@ -110,3 +117,29 @@ def test_every_family_gives_one_output_on_any_layout(tmp_path, model, layout):
     alone = generate(tmp_path, run, PROMPTS, *SAMPLED, "generate.batch_size=1")
     split = generate(tmp_path, run, PROMPTS, *SAMPLED, "generate.batch_size=3", *layout.split())
     assert tokens_of(split) == tokens_of(alone)
+
+
+def test_attention_that_ignores_the_cache_is_given_whole_sequences(tmp_path):
+    own = f"model.attention={ROOT}/tests/generation/own_attention.py:Forgetful"
+    train(tmp_path / "stock", *LIVELY)
+    train(tmp_path / "own", *LIVELY, own)
+    expected = generate(tmp_path, tmp_path / "stock", PROMPTS)
+    assert tokens_of(generate(tmp_path, tmp_path / "own", PROMPTS, own)) == tokens_of(expected)
+
+
+def test_scores_that_overflow_are_an_error_and_spoil_no_other_text():
+    config, codec = tiny_config("model.tied=false"), Codec(byte_tokenizer(), 16)
+    model = get_model(config, Mesh(config.parallel))
+    next(s for s in model.shards if s.name == "embedding.tokens.weight").value[7] = math.nan
+
+    def work(engine):
+        def texts(*prompts):
+            done = engine.complete(completions(codec, prompts, Options(4, top_k=1), seed=0))
+            return [completion.text for completion in done]
+
+        before = texts([97] * 9, [98])
+        with pytest.raises(RunError, match="not finite"):
+            texts([7] * 12, [7] * 12)
+        assert texts([97] * 9, [98]) == before
+
+    with_engine(work, model, codec, config.generate, pack_weights=False)

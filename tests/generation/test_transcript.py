@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models
 
 from runner.data.tokenizer import Tokenizer, byte_tokenizer
+from runner.generation.codec import Codec
 from runner.generation.transcript import Transcript
 
 BYTES = byte_tokenizer()
@@ -12,7 +13,7 @@ quick = settings(max_examples=150, derandomize=True, deadline=None, database=Non
 
 
 def streamed(tokenizer, before, tokens, stop=()):
-    transcript, pieces = Transcript(tokenizer, before, stop), []
+    transcript, pieces = Transcript(Codec(tokenizer, 99), before, stop), []
     for token in tokens:
         transcript.add(token)
         pieces.append(transcript.take())

@@ -72,4 +72,4 @@ class MegatronRequest(Body):
 
 def _segments(completion: Completion) -> list[str]:
     tokens = [*completion.prompt, *(score.token for score in completion.scores)]
-    return list(map(completion.codec.tokenizer.token_text, tokens))
+    return list(map(completion.codec.token_text, tokens))

@@ -75,9 +75,9 @@ class Reply:
 
     def __init__(self, request: CompletionRequest, completions: list[Completion], model: str):
         self._request, self._completions = request, completions
-        self._tokenizer = completions[0].codec.tokenizer
+        self._codec = completions[0].codec
         self._prompts = [
-            prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt, special=True)
+            prompt if isinstance(prompt, str) else self._codec.decode(prompt)
             for prompt in request.prompts
         ]
         self._offsets: dict[int, int] = {}  # of each begun choice's next token, in characters
@@ -114,7 +114,7 @@ class Reply:
         }
 
     def _logprobs(self, index: int, piece: Piece, echoes: bool) -> dict[str, object]:
-        completion, text_of = self._completions[index], self._tokenizer.token_text
+        completion, text_of = self._completions[index], self._codec.token_text
         scores = completion.prompt_scores * echoes + piece.scores
         unscored = completion.prompt[:1] * echoes  # nothing comes before the first token
         tokens = [text_of(token) for token in (*unscored, *(score.token for score in scores))]
