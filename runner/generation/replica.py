@@ -8,25 +8,28 @@ import torch
 from torch import Tensor, nn
 
 from runner.generation.cache import Cache
-from runner.generation.products import PackedProducts
 from runner.generation.sampling import answer
 from runner.generation.steps import Score, Step
 from runner.parallel.batch import Batch
+from runner.parallel.head import VocabParallelHead
+from runner.parallel.layers import ColumnParallelLinear, RowParallelLinear
 from runner.parallel.model import Model
 from runner.parallel.pipeline import Pipeline
+from runner.parallel.products import pack
 from runner.parallel.stage import Activations, Stage
 
 
 class Replica:
-    """Runs steps through this rank's stages, and leaves the model as it found it."""
+    """Runs steps through this rank's stages. Weights that are packed must never change again."""
 
     def __init__(self, model: Model, vocab_size: int, *, pack_weights: bool) -> None:
         self.mesh, self.vocab_size = model.mesh, vocab_size
         self.cache = Cache()
         self._pipeline = Pipeline(model)
         self._stage = next(module for module in model[-1].modules() if isinstance(module, Stage))
-        packed = pack_weights and PackedProducts.available(self.mesh.device)
-        self._products = PackedProducts() if packed else contextlib.nullcontext()
+        for module in nn.ModuleList(model).modules() if pack_weights else ():
+            if isinstance(module, ColumnParallelLinear | RowParallelLinear | VocabParallelHead):
+                pack(module.weight, self._stage.dtype)
 
     def run(self, step: Step) -> list[list[Score]] | None:
         """Each row's scores, on the one rank that speaks for the replica."""
@@ -34,7 +37,7 @@ class Replica:
         last_only = max(lengths) > 1 and not any(row.known for row in step.rows)
         with torch.no_grad():
             batch = self._batch(step)
-            with self._decoding(lengths if last_only else None), self._products:
+            with self._decoding(lengths if last_only else None):
                 results = self._pipeline.run([batch]).results
             if not self.mesh.speaks_for_replica:
                 return None

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from runner.generation.options import Options
-from runner.generation.products import PackedProducts
 from runner.generation.sampling import draw_token
 from runner.generation.steps import Draw
+from runner.parallel.products import linear, pack
 
 CHANCES = torch.tensor([0.05, 0.4, 0.1, 0.3, 0.15])
 
@@ -46,11 +46,12 @@ def test_top_p_decays_down_to_its_bound():
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
 @pytest.mark.parametrize("rows", [0, 1, 5])
-def test_packed_products_equal_plain_ones(rows):
-    assert PackedProducts.available(torch.device("cpu"))
-    layer, x = torch.nn.Linear(256, 301), torch.randn(rows, 256, 2).transpose(1, 2)
-    with torch.no_grad(), torch.profiler.profile() as profile, PackedProducts():
-        product = layer(x)
-    assert any("mkldnn" in event.name for event in profile.events()) == (rows > 0)
-    expected = F.linear(x.double(), layer.weight.double(), layer.bias.double())
-    torch.testing.assert_close(product, expected.float())
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_packed_products_equal_plain_ones(rows, dtype):
+    torch.manual_seed(0)
+    layer, x = torch.nn.Linear(256, 301), torch.randn(rows, 256, 2).transpose(1, 2).to(dtype)
+    expected = F.linear(*(tensor.to(dtype).double() for tensor in (x, layer.weight, layer.bias)))
+    pack(layer.weight, dtype)
+    with torch.no_grad():
+        layer.weight.zero_()  # so that only the packed copy gives the right answer
+        torch.testing.assert_close(linear(x, layer.weight, layer.bias), expected.to(dtype))

@@ -1,1 +1,1 @@
-"""The engine behind HTTP. The protocols are plain data; only `app` needs the `serve` extra."""
+"""The engine behind HTTP. Only `app` and `server` need the `serve` extra."""

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from runner.config.errors import InputError
 from runner.config.generate import ServeConfig
-from runner.generation.serving.protocol import Refusal
+from runner.generation.serving.refusal import Refusal
 
 # Not a config key, as those show in the list of processes and are saved with runs.
 TOKEN_VARIABLE = "LOCKSTEP_SERVE_TOKEN"

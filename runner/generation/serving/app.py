@@ -14,7 +14,8 @@ from runner.generation.serving.access import check_access
 from runner.generation.serving.desk import Desk, Order
 from runner.generation.serving.megatron import MegatronRequest
 from runner.generation.serving.openai import CompletionRequest, Reply
-from runner.generation.serving.protocol import Intake, Refusal
+from runner.generation.serving.protocol import Intake
+from runner.generation.serving.refusal import Refusal
 
 BODY_TIMEOUT_S = 30
 ROUTES = "PUT /api, POST /v1/completions, GET /v1/models and GET /health"

@@ -8,7 +8,7 @@ from typing import Any
 
 from runner.generation.completion import NOT_FINITE, Completion, Piece
 from runner.generation.engine import Engine
-from runner.generation.serving.protocol import Refusal
+from runner.generation.serving.refusal import Refusal
 
 # How long an idle decoding thread sleeps before it looks for a stop signal.
 NAP_S = 0.2

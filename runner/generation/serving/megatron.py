@@ -6,7 +6,8 @@ from pydantic import Field
 
 from runner.generation.completion import Completion
 from runner.generation.options import Options
-from runner.generation.serving.protocol import Body, Intake, Refusal
+from runner.generation.serving.protocol import Body, Intake
+from runner.generation.serving.refusal import Refusal
 
 Share = Annotated[float, Field(ge=0, le=1)]
 

@@ -10,7 +10,8 @@ from pydantic import Field
 
 from runner.generation.completion import Completion, Piece
 from runner.generation.options import Options
-from runner.generation.serving.protocol import Body, Intake, Refusal
+from runner.generation.serving.protocol import Body, Intake
+from runner.generation.serving.refusal import Refusal
 
 Ids = Annotated[list[int], Field(fail_fast=True)]
 Prompts = Annotated[list[str], Field(fail_fast=True)] | Annotated[list[Ids], Field(fail_fast=True)]

@@ -1,4 +1,4 @@
-"""What the two protocols share: reading a body, the server's limits, and refusals."""
+"""What the two protocols share: reading a body, and the server's limits."""
 
 import codecs
 import secrets
@@ -14,20 +14,7 @@ from runner.config.generate import ServeConfig
 from runner.generation.codec import Codec
 from runner.generation.completion import Completion, completions
 from runner.generation.options import Options
-
-LONGEST_MESSAGE = 400
-
-
-class Refusal(Exception):
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
-
-    def body(self) -> dict[str, object]:
-        """Megatron's client reads `message`, and OpenAI's reads `error`."""
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        message = str(self)[:LONGEST_MESSAGE]
-        return {"message": message, "error": {"message": message, "type": kind}}
+from runner.generation.serving.refusal import Refusal
 
 
 class Body(BaseModel):
