@@ -32,13 +32,17 @@ SECTIONS = {
     "Throughput and memory": [
         Panel("perf/tokens_per_s", "Tokens a second"),
         Panel("perf/step_s", "Seconds a step"),
-        Panel("perf/peak_memory_mib", "Peak memory of a rank, MiB"),
+        Panel("perf/peak_memory_mib", "Peak MiB"),
         Panel("perf/mfu", "Model FLOPs utilisation"),
         Panel("perf/flops_per_s", "FLOPs a second"),
         Panel("perf/slowest_rank", "Slowest rank"),
     ],
     PHASES: [Panel("perf/*", "")],
-    "Model": [Panel("*", "")],
+    "Model": [
+        Panel("moe/balance_loss", "Balance loss of the experts"),
+        Panel("moe/max_load", "Load of the busiest expert"),
+        Panel("*", ""),
+    ],
 }
 NOT_CHARTED = ("step", "samples", "tokens", "test/loss")
 MOST_PER_SECTION = 24

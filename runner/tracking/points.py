@@ -85,7 +85,9 @@ class Sweep:
     @property
     def columns(self) -> list[str]:
         """The keys that tell points apart. A folder of runs made by hand has no swept ones."""
-        return self.swept or self.differing[:MOST_UNSWEPT_COLUMNS]
+        return self.swept or sorted(
+            self.differing[:MOST_UNSWEPT_COLUMNS], key=lambda k: k == "seed"
+        )
 
     @property
     def shared(self) -> dict[str, Any]:

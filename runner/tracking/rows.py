@@ -4,12 +4,14 @@ import bisect
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
 from typing import BinaryIO
 
 Row = dict[str, float]
 
 LONGEST_LINE = 2**20
+USUAL_START = re.compile(rb'\{"step": (\d{1,18}),.*\}\n')
 
 
 def size_of(file: BinaryIO) -> int:
@@ -18,9 +20,7 @@ def size_of(file: BinaryIO) -> int:
 
 def rows_between(file: BinaryIO, start: int, stop: float = math.inf) -> Iterator[Row]:
     """The whole rows that begin in a range of bytes. Afterwards `file` stands at the next row."""
-    file.seek(max(0, start - 1))
-    if start > 0:
-        file.readline(LONGEST_LINE)
+    _seek_line(file, start)
     while (at := file.tell()) < stop:
         line = file.readline(LONGEST_LINE)
         if not line.endswith(b"\n") and len(line) < LONGEST_LINE:  # it is still being written
@@ -34,6 +34,9 @@ def offset_of(file: BinaryIO, step: float) -> int:
     """The offset from which `rows_between` begins with `step`, or with the first step above it."""
 
     def step_at(offset: int) -> float:
+        _seek_line(file, offset)
+        if usual := USUAL_START.match(file.readline(LONGEST_LINE)):  # spares parsing the rest
+            return int(usual[1])
         row = next(rows_between(file, offset, offset + LONGEST_LINE), None)
         return math.inf if row is None else row["step"]
 
@@ -45,6 +48,13 @@ def row_at(file: BinaryIO, step: float) -> Row | None:
     return next(rows_between(file, offset, offset + LONGEST_LINE), None)
 
 
+def _seek_line(file: BinaryIO, offset: int) -> None:
+    """Go to the first line that begins at or after `offset`."""
+    file.seek(max(0, offset - 1))
+    if offset > 0:
+        file.readline(LONGEST_LINE)
+
+
 def _parse(line: bytes) -> Row | None:
     """A line's numbers, with NaN for null. Gives None for what isn't a row."""
     try:
@@ -52,7 +62,7 @@ def _parse(line: bytes) -> Row | None:
         row = {
             key: math.nan if value is None else value + 0  # a bool becomes 0 or 1
             for key, value in fields.items()
-            if value is None or isinstance(value, int | float)
+            if value is None or isinstance(value, (int, float))
         }
         return row if math.isfinite(row["step"]) else None
     except (ValueError, AttributeError, KeyError, OverflowError, RecursionError):

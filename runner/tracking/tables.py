@@ -84,7 +84,7 @@ def tally(sweep: Sweep) -> str:
 
 def spell(value: Any) -> str:
     """A config value as it would be typed."""
-    text = keys.spell("", value)[1:]
+    text = f"{value:.12g}" if isinstance(value, float) else keys.spell("", value)[1:]
     return printable(text if len(text) <= LONGEST_VALUE else f"{text[:LONGEST_VALUE]}…")
 
 

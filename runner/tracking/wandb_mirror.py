@@ -77,6 +77,7 @@ class WandbMirror:
         if folder.delivered() >= first_step:  # steps that are replayed are delivered again
             folder.mark_delivered(first_step - 1)
         tree = json.loads(self.config.model_dump_json())
+        tree["launcher"].pop("setup")  # shell lines, which may export secrets
         names = {name.lower(): f"SLURM_{name}" for name in SLURM_IDS}
         if ids := {key: os.environ[name] for key, name in names.items() if name in os.environ}:
             tree["slurm"] = ids
@@ -118,7 +119,7 @@ class WandbMirror:
     def _harmlessly(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError) as error:
+        except Exception as error:
             log.warning("wandb is off, so metrics go to metrics.jsonl alone: %s", error)
             self._turn_off()
 

@@ -77,6 +77,13 @@ def test_a_spike_survives_averaging(tmp_path):
     assert sorted(knot.high for knot in knots) == [1] * 9 + [9]
 
 
+def test_a_run_that_diverges_leaves_the_chart_but_starts_on_it():
+    runs = {0: [5, 4, 3], 1: [5, 4, 2], 2: [9, 80, 1e6]}
+    curves = {i: [Knot(x, v, v, v) for x, v in enumerate(run, 1)] for i, run in runs.items()}
+    axis = draw(Panel("key", "", "loss"), curves, 3).y
+    assert axis.low < 2 and 9 < axis.high < 20
+
+
 @pytest.mark.parametrize("scale", ["loss", "log", "zero"])
 def test_any_values_get_an_axis_with_distinct_ticks(scale):
     chance = random.Random(0)

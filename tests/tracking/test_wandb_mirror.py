@@ -102,6 +102,7 @@ def test_four_ranks_and_three_restarts_make_one_run_with_every_step(tmp_path, se
     config = runs[-1]["config"]["update"]
     assert config["slurm"] == {"job_id": "71", "restart_count": "3"}
     assert (config["parallel"]["tp"], config["model"]["vocab_size"]) == (2, 257)
+    assert "setup" not in config["launcher"]
     assert not server.runs, "without credentials nothing is sent"
 
 

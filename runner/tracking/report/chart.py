@@ -96,7 +96,8 @@ def _shows(knot: Knot) -> bool:
 def _y_axis(panel: Panel, curves: Sequence[Sequence[float]]) -> Axis:
     low, high = min(map(min, curves)), max(map(max, curves))
     if panel.scale == "loss" and low > 0:
-        high = min(high, 1.25 * statistics.median_low(map(max, curves)))
+        usual_start, worst_best = statistics.median_low(map(max, curves)), max(map(min, curves))
+        high = min(high, 1.25 * max(usual_start, worst_best))
     if panel.scale != "zero" and low > 1 / LARGEST and high / low >= LOG_FROM_RATIO:
         return Axis(low / 1.1, high * 1.1, log=True)
     if panel.scale != "loss":
@@ -111,5 +112,6 @@ def _short(value: float) -> str:
         if size <= abs(value) < 1e15:
             return f"{value / size:.6g}{suffix}"
     if 0 < abs(value) < 1e-3:
-        return f"{value:.1e}".replace(".0e", "e").replace("e-0", "e-")
+        digits, _, power = f"{value:.5e}".partition("e")
+        return f"{float(digits):g}e{int(power)}"
     return f"{value:.6g}"

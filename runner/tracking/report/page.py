@@ -16,7 +16,7 @@ from runner.tracking.report.chart import SIDE, Chart, draw
 
 REPORT = "report.html"
 # Shared out between the points, which keeps a wide sweep quick to read and its charts legible.
-BYTES_READ = 2**25
+BYTES_READ = 2**24
 KNOTS = 800
 FEWEST_KNOTS, MOST_KNOTS = 60, 200
 COLOURS = 10  # in page.css; the families after these are grey
