@@ -5,8 +5,8 @@
 #   eval "$(slurm/cluster.sh start)"    start it, and point this shell's sbatch and squeue at it
 #   slurm/cluster.sh stop               cancel its jobs and stop it
 #
-# A second argument names the folder for its state. Jobs in the partition `urgent` preempt those
-# in `main`, and those in `graceful` after a warning.
+# A second argument names the folder for its state. Jobs in the default partition, `main`, preempt
+# those in `scavenge` at once, and those in `graceful` after a grace time.
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
 home=$(realpath -m "${2:-${TMPDIR:-/tmp}/lockstep-slurm-$(id -u)}")
@@ -82,9 +82,9 @@ NodeName=DEFAULT CPUs=16 RealMemory=64000 Gres=gpu:2
 NodeName=${nodes[0]} NodeHostname=${nodes[0]} NodeAddr=$address Port=${ports[1]}
 NodeName=${nodes[1]} NodeHostname=${nodes[1]} NodeAddr=$address Port=${ports[2]}
 PartitionName=DEFAULT Nodes=ALL MaxTime=7-0
-PartitionName=main Default=YES
+PartitionName=main Default=YES PriorityTier=2 PreemptMode=OFF
+PartitionName=scavenge
 PartitionName=graceful GraceTime=120
-PartitionName=urgent PriorityTier=2 PreemptMode=OFF
 CONF
     # Stand-ins, so that jobs can ask for GPUs.
     for gpu in 0 1; do ln -s /dev/null "$home/gpu$gpu"; done

@@ -8,6 +8,7 @@ import multiprocessing.resource_tracker
 import os
 import pickle
 import signal
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -103,6 +104,9 @@ def _supervise(ranks: dict[Connection, BaseProcess], stopping: bytes) -> Any:
                     report.time == 0 or not isinstance(report.error, SignalledError)
                 ):
                     deadline = min(deadline, time.monotonic() + GRACE_S)
+    for connection, process in ranks.items():
+        if connection not in reports and any(_timed_out(report) for report in reports.values()):
+            _show_stack(process)
     # The others fail because of the first, and a rank that died without a word came before them.
     for report in sorted(
         reports.values(), key=lambda r: (r.time > 0 and isinstance(r.error, SignalledError), r.time)
@@ -112,6 +116,18 @@ def _supervise(ranks: dict[Connection, BaseProcess], stopping: bytes) -> Any:
         if report.error is not None:
             raise report.error
     return reports[next(iter(ranks))].result
+
+
+def _timed_out(report: Report) -> bool:
+    return "timed out" in str(report.error).lower()
+
+
+def _show_stack(process: BaseProcess) -> None:
+    assert process.pid is not None
+    print(f"{process.name} didn't end with the others. It is at:", file=sys.stderr, flush=True)
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(process.pid, signal.SIGUSR1)
+    time.sleep(0.5)
 
 
 def _last_word(connection: Connection, process: BaseProcess, received: list[int]) -> Report:

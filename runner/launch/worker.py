@@ -1,6 +1,7 @@
 """The life of one process of the local launcher."""
 
 import contextlib
+import faulthandler
 import fcntl
 import multiprocessing
 import os
@@ -63,6 +64,7 @@ def work_as_rank(
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher decides what Ctrl-C means
     threading.Thread(target=_die_with_launcher, daemon=True).start()
     around.adopt()
+    faulthandler.register(signal.SIGUSR1, 2)  # for the question where a hung rank is
     try:
         from runner.launch.rank import take_seat
 

@@ -1,0 +1,317 @@
+"""Jobs on a real Slurm of two nodes. The scenarios mostly wait, so they all run side by side."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import yaml
+
+from runner.__main__ import main
+from runner.launch.states import ACTIVE, job_states, points_of
+from tests.launch.launching import TRAP, caught, environment, finish, order, runner, trapped, until
+from tests.support import ROOT, assert_same_run, last_checkpoint, metrics, saved_tensors, tiny
+from tests.wandb_support import described, history
+
+SCENARIOS = {}
+LAYOUTS = {"one": (), "tp2": ("parallel.tp=2",), "tp2_pp2": ("parallel.tp=2", "parallel.pp=2")}
+HOSTILE = 'it\'s "a" $(touch pwned); `touch pwned` 100%j #x: é'
+
+
+def scenario(function):
+    SCENARIOS[function.__name__] = function
+    return function
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    if not shutil.which("slurmd", path=f"{os.environ['PATH']}:/usr/sbin"):
+        required = os.environ.get("LOCKSTEP_REQUIRE_ALL") == "1"
+        (pytest.fail if required else pytest.skip)("needs the packages slurm-wlm and munge")
+    script = ROOT / "slurm" / "cluster.sh"
+    with tempfile.TemporaryDirectory() as home, pytest.MonkeyPatch.context() as patch:
+        subprocess.run([script, "start", home], check=True)
+        patch.setenv("SLURM_CONF", f"{home}/slurm.conf")
+        yield
+        subprocess.run([script, "stop", home], check=True)
+
+
+@pytest.fixture(scope="module")
+def played(cluster, request, tmp_path_factory):
+    """Each selected scenario's future."""
+    unbroken = tmp_path_factory.mktemp("unbroken")
+    for name, layout in LAYOUTS.items():
+        assert main(trapped(f"run_dir={unbroken / name}", *layout)) == 0
+    selected = {item.name for item in request.session.items}
+    with ThreadPoolExecutor(len(SCENARIOS)) as pool:
+        yield {
+            name: pool.submit(play, User(tmp_path_factory.mktemp(name[:20]), unbroken))
+            for name, play in SCENARIOS.items()
+            if f"test_on_the_cluster[{name}]" in selected
+        }
+
+
+class User:
+    def __init__(self, folder, unbroken):
+        self.folder, self.unbroken, self.run_dir = folder, unbroken, folder / "run"
+        self.env = environment(folder)
+
+    def run(self, *command, status=0):
+        done = finish(command, self.folder, self.env)
+        assert done.returncode == status, done.stdout + done.stderr
+        return done.stdout + done.stderr
+
+    def submit(self, *overrides, flags=(), status=0):
+        arguments = trapped("launcher=slurm", "run_dir=run", *overrides)
+        return self.run(*runner(*flags, *arguments), status=status)
+
+    def state(self):
+        return job_states([self.run_dir])[self.run_dir]
+
+    @property
+    def job(self):
+        return self.state().slurm_id
+
+    def slurm_says(self, field="State", job=None):
+        return self.run("squeue", "-h", "-t", "all", "-O", field, "-j", job or self.job).strip()
+
+    def end(self):
+        until(lambda: self.state().state not in ACTIVE, "the job's end")
+        return self.state()
+
+    def assert_unbroken(self, layout, restarts, run_dir=None):
+        if run_dir is None:
+            state, run_dir = self.end(), self.run_dir
+            assert (state.state, state.restarts) == ("finished", restarts), state.log.read_text()
+            assert self.slurm_says() == "COMPLETED"
+        assert metrics(run_dir) == metrics(self.unbroken / layout)
+        expected = shutil.copytree(self.unbroken / layout, self.folder / "expected")
+        ours, theirs = (saved_tensors(last_checkpoint(run)) for run in (run_dir, expected))
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+    def assert_went_on_from_a_save(self):
+        assert "going on from step 4" in (self.run_dir / "logs" / "rank_0.log").read_text()
+
+
+@scenario
+def points_of_1_2_and_4_tasks_match_the_local_runs(user):
+    del user.env["TRAP"]
+    sweep = ("parallel.tp=1,2", "parallel.pp=1,2", "launcher.tasks_per_node=2")
+    sweep += (f"run_dir={HOSTILE}", "launcher.sbatch.comment='$(touch pwned) #1'")
+    said = user.submit(*sweep, "launcher.max_parallel=1", flags=["-m"])
+    states = job_states(points_of(user.folder / HOSTILE))
+    jobs = {tuple(state.swept.values()): state.slurm_id for state in states.values()}
+    assert all(f"job {job} " in said for job in jobs.values())
+    assert user.submit(*sweep, "launcher.wait=true", flags=["-m"]).count("is already") == 4
+
+    sizes = {
+        point: user.slurm_says("NumNodes,NumTasks", job).split() for point, job in jobs.items()
+    }
+    assert sizes == {(1, 1): ["1", "1"], (1, 2): ["1", "2"], (2, 1): ["1", "2"], (2, 2): ["2", "4"]}
+    assert jobs[1, 2].replace("_0", "_1") == jobs[2, 1]  # one array
+    assert user.slurm_says("Comment:50", jobs[1, 1]) == "$(touch pwned) #1"
+    assert not list(user.folder.rglob("pwned"))
+    for folder, state in job_states(states).items():
+        assert state.state == "finished" and "step 6: finished" in state.log.read_text()
+        assert_same_run(metrics(folder), metrics(user.unbroken / "one"))
+        assert (
+            yaml.safe_load((folder / "config.yaml").read_text())["checkpoint"]["every_minutes"]
+            == 30
+        )
+    user.assert_unbroken("tp2_pp2", 0, user.folder / HOSTILE / "parallel.pp-2_parallel.tp-2")
+
+
+def preempt(user, partition, node, *overrides):
+    place = (f"launcher.partition={partition}", f"launcher.sbatch.nodelist={node}")
+    user.submit(*place, "launcher.gpus_per_node=2", *overrides)
+    caught(user.folder)
+    user.run("sbatch", "--gpus-per-node=2", f"--nodelist={node}", "--wrap=true")
+
+
+@scenario
+def a_preempted_job_goes_on_exactly(user):
+    preempt(user, "scavenge", "127.0.0.1", "parallel.tp=2")
+    order(user.folder, "await SIGTERM")
+    user.assert_unbroken("tp2", restarts=1)
+    user.assert_went_on_from_a_save()
+
+
+@scenario
+def a_job_with_a_grace_time_gives_way_early(user):
+    preempt(user, "graceful", "127.0.0.2")
+    order(user.folder, "await SIGTERM")
+    user.assert_unbroken("one", restarts=1)
+    assert "requeued after SIGTERM" in user.state().log.read_text()
+
+
+@scenario
+def a_signal_to_one_rank_requeues_into_the_same_wandb_run(user):
+    user.submit("parallel.tp=2", "launcher.tasks_per_node=1", "wandb.mode=offline")
+    os.kill(caught(user.folder), signal.SIGUSR2)
+    order(user.folder)
+    user.assert_unbroken("tp2", restarts=1)
+    user.assert_went_on_from_a_save()
+    first, second = described(user.run_dir)
+    assert first["run_id"] == second["run_id"]
+    assert [row["step"] for row in history(user.run_dir)] == [1, 2, 3, 4, 5, 6]
+
+
+@scenario
+def a_killed_job_fails_and_goes_on_exactly_when_requeued(user):
+    order(user.folder, "die")
+    user.submit("parallel.tp=2", "checkpoint.every=2", "checkpoint.background=false")
+    state = user.end()
+    assert (state.state, user.slurm_says()) == ("failed", "FAILED")
+    assert state.cause.startswith("rank 1 died: Killed")
+    user.run("scontrol", "requeue", user.job)
+    user.assert_unbroken("tp2", restarts=1)
+
+
+@scenario
+def a_cancelled_job_saves_and_stays_cancelled(user):
+    user.submit()
+    caught(user.folder)
+    assert "in use by job" in user.run(*runner(*trapped("run_dir=run")), status=2)
+    user.run("scancel", user.job)
+    order(user.folder, "await SIGTERM")
+    assert (user.end().state, user.slurm_says()) == ("cancelled", "CANCELLED")
+    assert user.slurm_says("RestartCnt") == "0"
+    assert last_checkpoint(user.run_dir).name == "iter_0000004"
+    assert (
+        json.loads((user.run_dir / "jobs/train.outcome.json").read_text())["state"] == "cancelled"
+    )
+
+
+@scenario
+def an_error_on_rank_1_fails_the_job_and_idle_requeues_end(user):
+    order(user.folder, "raise")
+    said = user.submit(
+        "parallel.tp=2", "launcher.wait=true", "launcher.max_idle_requeues=0", status=1
+    )
+    cause = "rank 1 failed: ValueError: the trap has sprung"
+    assert (user.state().cause, user.slurm_says()) == (cause, "FAILED")
+    assert f"error: run: failed, {cause}" in said
+    user.run("scontrol", "requeue", user.job)
+    assert "without a new checkpoint" in user.end().cause
+
+
+@scenario
+def a_hung_rank_ends_the_job_with_every_stack(user):
+    order(user.folder, "hang")
+    user.submit("parallel.tp=2", "launcher.stall_min=0.25")
+    assert "it hung" in user.end().cause and user.slurm_says() == "FAILED"
+    waiting, hung = ((user.run_dir / "logs" / f"rank_{rank}.log").read_text() for rank in (0, 1))
+    assert "in hang_with_the_gil" in hung
+    assert "in train_steps" in waiting and "in hang_with_the_gil" not in waiting
+
+
+@scenario
+def a_collective_that_times_out_shows_where_the_other_rank_is(user):
+    order(user.folder, "hang")
+    user.submit("parallel.tp=2", "parallel.timeout_s=30")
+    assert "rank 0 failed" in user.end().cause and user.slurm_says() == "FAILED"
+    assert "in hang_with_the_gil" in (user.run_dir / "logs" / "rank_1.log").read_text()
+
+
+@scenario
+def a_queued_job_is_unaffected_by_edits(user):
+    del user.env["TRAP"], user.env["PYTHONPATH"]
+    for package in ("runner", "hydra_plugins"):
+        shutil.copytree(ROOT / package, user.folder / package)
+    shutil.copy(TRAP, user.folder / "helper.py")
+    (user.folder / "mine.py").write_text("from helper import Trap")
+    (preset := user.folder / "runner/conf/exp/mine.yaml").write_text(
+        "# @package _global_\nseed: 1234"
+    )
+    git = ("git", "-c", "user.name=test", "-c", "user.email=test@localhost")
+    user.run(*git, "init")
+    user.run(*git, "commit", "--allow-empty", "--message=first")
+    user.submit("+exp=mine", "optim.name=mine.py:Trap", "launcher.sbatch.hold=true")
+    assert (user.state().state, user.state().cause) == ("queued", "JobHeldUser")
+
+    preset.write_text("# @package _global_\nseed: 1")
+    for name in ("mine.py", "helper.py", "runner/__init__.py", "runner/models/gpt.py"):
+        (user.folder / name).write_text("raise SystemExit('edited')")
+    user.run("scontrol", "release", user.job)
+    user.assert_unbroken("one", restarts=0)
+    versions = json.loads(next(user.run_dir.glob("slurm/code-*/versions.json")).read_text())
+    assert versions["git"]["working folder"] == user.run("git", "rev-parse", "HEAD").strip()
+    assert versions["packages"]["torch"].partition("+")[0] == torch.__version__.partition("+")[0]
+
+
+@scenario
+def a_refusal_is_quoted_and_the_mended_command_submits_the_rest(user):
+    sweep = ("parallel.dp=1,3", "launcher.sbatch.hold=true")
+    said = user.submit(*sweep, "launcher.tasks_per_node=1", flags=["-m"], status=2)
+    assert said.count("sbatch: error: Batch job submission failed") == 1
+    submitted, left = said.partition("Submitted:")[2].split("Not submitted:")
+    assert "parallel.dp-1" in submitted and "parallel.dp-3" in left and "dp-1" not in left
+    said = user.submit(*sweep, flags=["-m"])
+    assert "parallel.dp-1 is already queued" in said and "dp-3 is already" not in said
+    states = job_states(points_of(user.run_dir))
+    user.run("scancel", *(state.slurm_id for state in states.values()))
+    assert [state.state for state in job_states(states).values()] == ["cancelled"] * 2
+
+
+@scenario
+def text_is_tokenized_by_a_cpu_job_under_a_sites_preset(user):
+    del user.env["TRAP"]
+    (user.folder / "text.txt").write_text(TRAP.read_text() * 20)
+    site = ("launcher=my_site", "launcher.sbatch.mail-type=NONE", "launcher.gpus_per_node=0")
+    data = ("data.path=text.txt", "data.cache_dir=cache", "launcher.prepare_cpus=2")
+    flags = ["--config-dir", ROOT / "slurm" / "conf"]
+    said = user.submit(*site, *data, "launcher.sbatch.hold=true", flags=flags)
+    first = said.partition("  tokenizes")[0].split()[-1]
+    assert not list(user.folder.glob("cache/**/*.bin"))
+    assert user.slurm_says("NumTasks,NumCPUs", first).split() == ["1", "2"]
+    user.run("scontrol", "release", first, user.job)
+    assert user.end().state == "finished"
+    assert "tokenizing data.path" in (user.run_dir / "slurm" / f"{first}.log").read_text()
+    assert "tokenizing" not in user.state().log.read_text()
+
+    score = ("task=eval", "run_dir=run", "eval.out=score.json", "data.cache_dir=cache")
+    user.run(*runner(*score, "launcher=slurm", "launcher.wait=true"))
+    assert 0 < json.loads((user.folder / "score.json").read_text())["loss"] < 6
+    assert user.state().config["task"] == "train"
+
+
+@scenario
+def bad_data_and_a_bad_set_up_line_are_named_as_causes(user):
+    (user.folder / "bad.jsonl").write_text('{"text": "fine"}\n{"text": \n')
+    data = ("data.path=bad.jsonl", "data.cache_dir=cache")
+    said = user.submit(*data, "launcher.wait=true", status=1)
+    assert "tokenizing failed" in said and "bad.jsonl" in user.state().cause
+    said = user.submit("launcher.setup=[no_such_program]", "launcher.wait=true", status=1)
+    assert "no_such_program: command not found" in said
+
+
+@scenario
+def the_plain_sbatch_example_survives_the_warning(user):
+    arguments = trapped("parallel.pp=1", "optim.lr=1e-3")
+    example = ("--ntasks-per-node=1", ROOT / "slurm" / "train.sbatch")
+    job = user.run("sbatch", "--parsable", *example, *arguments).strip()
+    caught(user.folder)
+    user.run("scancel", "--signal=USR2", job)
+    order(user.folder)
+    until(lambda: user.slurm_says(job=job) in ("COMPLETED", "FAILED"), "the job's end")
+    assert user.slurm_says("State,RestartCnt", job).split() == ["COMPLETED", "1"]
+    user.assert_unbroken("tp2", 1, user.folder / "outputs" / f"job_{job}")
+    assert not list(user.folder.glob(".lockstep-*"))
+
+
+@scenario
+def a_lone_task_in_an_allocation_starts_its_own_ranks(user):
+    command = runner(*tiny("run_dir=run", "parallel.tp=2", "parallel.pp=2"))
+    user.run("salloc", "--ntasks=4", "srun", "--ntasks=1", "--nodes=1", *command)
+    assert len(list(user.run_dir.glob("logs/rank_*.log"))) == 4
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_on_the_cluster(played, name):
+    played[name].result()
