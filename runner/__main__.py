@@ -1,5 +1,6 @@
 """`python -m runner`: compose the config, validate it, and hand over to the task."""
 
+import functools
 import os
 import secrets
 import signal
@@ -50,7 +51,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _compose_and_run(arguments: Sequence[str]) -> None:
     ConfigStore.instance().store("schema", Config().model_dump(mode="json"))
-    OmegaConf.register_new_resolver("new_run_dir", _new_run_dir, replace=True, use_cache=True)
+    # One name for the whole command, though each point of a sweep asks for it.
+    OmegaConf.register_new_resolver("new_run_dir", functools.cache(_new_run_dir), replace=True)
     command = Command()
     # Hydra reads sys.argv. It would also print errors and exit 1, where we owe status 2.
     with (

@@ -100,7 +100,7 @@ start() {
     if is_down; then
         [[ ! -e $home || -O $home && (-e $home/munge.key || -z $(ls -A "$home")) ]] ||
             fail "$home holds something else; name an empty folder of your own"
-        rm -rf "$home"/{state,spool,gpu0,gpu1}
+        rm -rf "$home"/{spool,gpu0,gpu1} # the state stays, so that no job id is used twice
         mkdir -p "$home"/{state,spool}
         chmod 700 "$home" # the socket is the only way in
         (umask 077 && head -c 128 /dev/urandom >"$home/munge.key")

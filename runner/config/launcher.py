@@ -18,6 +18,7 @@ OWN_OPTIONS = {
     "output": "run_dir",
     "error": "run_dir",
     "wait": "launcher.wait",
+    "chdir": "the working folder",
 }
 
 

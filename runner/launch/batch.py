@@ -13,24 +13,25 @@ import tempfile
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from runner.checkpoint.names import checkpoints_of, saved_steps
-from runner.config.schema import Config
 from runner.launch.attempt import ATTEMPT_VARIABLE, STACKS_S, Attempt
 from runner.launch.records import JOBS, Ledger, Order, Outcome
-from runner.launch.scheduler import SlurmJob, UnreachableError, own_job_id, slurm_jobs
+from runner.launch.scheduler import UnreachableError, own_job_id, slurm_jobs
 from runner.launch.signals import handling
 
 RANK_MODULE = "runner.tasks.submitted"
+LOST_PEER = r"closed by peer|reset by peer|Broken pipe|remote process exit|Failed to recv"
 
 
 def main(task: str, folders: Sequence[str]) -> int:
     ledger = Ledger(Path(folders[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))]), task)
     order = ledger.read(Order)
     assert order is not None, f"{ledger.folder} was removed while its job was queued"
-    config, counts = order.request.config, _counts(ledger)
+    launcher, counts = order.request.config.launcher, _counts(ledger)
 
     def record(outcome: Outcome) -> None:
         ledger.write(outcome.model_copy(update=counts))
@@ -38,7 +39,7 @@ def main(task: str, folders: Sequence[str]) -> int:
 
     terminated = threading.Event()  # Slurm is ending the job; the ranks have time to save
     with handling((signal.SIGTERM,), lambda _: terminated.set()):
-        if (idle := counts["idle_restarts"]) > config.launcher.max_idle_requeues:
+        if (idle := counts["idle_restarts"]) > launcher.max_idle_requeues:
             outcome = Outcome(
                 state="failed",
                 cause=f"it was requeued {idle} times in a row without a new checkpoint "
@@ -46,7 +47,8 @@ def main(task: str, folders: Sequence[str]) -> int:
             )
         else:
             record(Outcome(state="running"))
-            outcome = _judge(_run_ranks(ledger, config), terminated.is_set())
+            ending = _run_ranks(ledger, launcher.stall_min)
+            outcome = ending.outcome(ended_by_slurm=not _is_running() or terminated.is_set())
         record(outcome)
         if outcome.state == "queued" and not terminated.is_set():
             if refusal := _requeue():
@@ -64,48 +66,62 @@ def _counts(ledger: Ledger) -> dict[str, int]:
     return {"restarts": restarts, "idle_restarts": idle, "first_step": step}
 
 
-def _run_ranks(ledger: Ledger, config: Config) -> dict[str, Any]:
-    """The ranks' words, with what only srun and the clock can tell."""
+@dataclass
+class _Ending:
+    """What is known once srun has ended."""
+
+    words: dict[str, Any] = field(default_factory=dict)  # the ranks' own
+    first_exit: tuple[str, str] | None = None  # which tasks, and how, in srun's words
+    due_to: str | None = None  # why Slurm ended the job, which it doesn't say for scancel
+    last_line: str = ""
+
+    def hear(self, line: str) -> None:
+        self.last_line = line.strip()
+        if not self.first_exit and (
+            found := re.match(r"srun: error: .*: tasks? (\S+): (.*)", line)
+        ):
+            self.first_exit = found[1], found[2]
+        if found := re.search(r"\*\*\* STEP .* DUE TO ([A-Z ]+[A-Z])", line):
+            self.due_to = found[1].lower()
+
+    def outcome(self, ended_by_slurm: bool) -> Outcome:
+        told, (tasks, how) = self.words.get("failure"), self.first_exit or ("", "")
+        if "result" in self.words and told is None:
+            return Outcome.model_validate(self.words["result"])
+        if ended_by_slurm and self.due_to:  # if Slurm requeues it, the next start replaces this
+            return Outcome(state="stopped", cause=f"Slurm ended it due to {self.due_to}")
+        if ended_by_slurm:
+            return Outcome(state="cancelled")
+        if how == signal.strsignal(signal.SIGUSR2):  # while Python was still starting
+            return Outcome(state="queued", cause="requeued after SIGUSR2")
+        if "signal" in self.words and told is None:
+            return Outcome(state="queued", cause=f"requeued after {self.words['signal']}")
+        # A rank that dies can't say so, and the others then tell only of having lost it.
+        if how and (told is None or re.search(LOST_PEER, told)):
+            hint = ", as happens when memory runs out" if how == "Killed" else ""
+            told = f"rank {tasks} died: {how}{hint}"
+        return Outcome(state="failed", cause=told or self.last_line or "it ended without a result")
+
+
+def _run_ranks(ledger: Ledger, stall_min: float | None) -> _Ending:
+    ending = _Ending()
+    cpus = os.environ.get("SLURM_CPUS_PER_TASK")  # which srun no longer takes over from the job
+    command = [
+        *("srun", "--kill-on-bad-exit=1", "--wait=0", "--export=ALL", "--input=none"),
+        *([f"--cpus-per-task={cpus}"] if cpus else []),
+        *(sys.executable, "-u", "-m", RANK_MODULE, ledger.task, str(ledger.folder)),
+    ]
     with tempfile.TemporaryDirectory(prefix=".", dir=ledger.folder / JOBS) as folder:
-        attempt = Attempt(Path(folder).absolute())
-        # Since Slurm 22.05, srun doesn't take this over from the job.
-        cpus = os.environ.get("SLURM_CPUS_PER_TASK")
-        srun = subprocess.Popen(
-            [
-                *("srun", "--kill-on-bad-exit=1", "--wait=0", "--export=ALL", "--input=none"),
-                *([f"--cpus-per-task={cpus}"] if cpus else []),
-                *(sys.executable, "-u", "-m", RANK_MODULE, ledger.task, ledger.folder),
-            ],
-            env=os.environ | {ATTEMPT_VARIABLE: str(attempt.folder)},
-            stderr=subprocess.PIPE,
-            text=True,
-            errors="replace",
-        )
-        if minutes := config.launcher.stall_min:
-            watch = (srun, ledger, attempt, minutes)
-            threading.Thread(target=_end_if_stalled, args=watch, daemon=True).start()
-        first_exit, last_line = None, ""
-        assert srun.stderr is not None
-        for last_line in srun.stderr:
-            print(last_line, end="", file=sys.stderr, flush=True)
-            first_exit = first_exit or re.match(r"srun: error: .*: tasks? (\S+): (.*)", last_line)
-        srun.wait()
-        words = attempt.words()
-    if first_exit and first_exit[2] == signal.strsignal(signal.SIGUSR2):  # as Python was starting
-        return {"signal": "SIGUSR2"}
-    # The others fail because a rank has died, and it can't say so itself.
-    if first_exit and not first_exit[2].startswith("Exited") and not _blames_a_cause(words):
-        hint = ", as happens when memory runs out" if first_exit[2] == "Killed" else ""
-        words["failure"] = f"rank {first_exit[1]} died: {first_exit[2]}{hint}"
-    if srun.returncode and not words:
-        words["failure"] = first_exit[0] if first_exit else last_line.strip()
-    return words
-
-
-def _blames_a_cause(words: dict[str, Any]) -> bool:
-    """Whether a failure was told that isn't just the loss of another rank."""
-    lost_peer = r"closed by peer|reset by peer|Broken pipe|remote process exit|Failed to recv"
-    return "failure" in words and not re.search(lost_peer, words["failure"])
+        attempt, env = Attempt(Path(folder)), os.environ | {ATTEMPT_VARIABLE: folder}
+        with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, errors="replace") as srun:
+            if stall_min:
+                watched = (srun, ledger, attempt, stall_min)
+                threading.Thread(target=_end_if_stalled, args=watched, daemon=True).start()
+            for line in srun.stderr or ():
+                print(line, end="", file=sys.stderr, flush=True)
+                ending.hear(line)
+        ending.words = attempt.words()
+    return ending
 
 
 def _end_if_stalled(
@@ -128,24 +144,11 @@ def _end_if_stalled(
     srun.terminate()  # on which it kills the ranks
 
 
-def _judge(words: dict[str, Any], terminated: bool) -> Outcome:
-    if "result" in words and "failure" not in words:
-        return Outcome.model_validate(words["result"])
-    job = _own_job()
-    if job.reason == "TimeLimit":
-        return Outcome(state="stopped", cause="it ran into launcher.time_min")
-    if terminated or job.state != "RUNNING":
-        # If Slurm has requeued the job instead, it says so, and the next start replaces this.
-        return Outcome(state="cancelled")
-    if "signal" in words and "failure" not in words:
-        return Outcome(state="queued", cause=f"requeued after {words['signal']}")
-    return Outcome(state="failed", cause=words.get("failure", "it ended without a result"))
-
-
-def _own_job() -> SlurmJob:
-    with contextlib.suppress(UnreachableError):
-        return slurm_jobs([own_job_id()]).get(own_job_id(), SlurmJob("RUNNING"))
-    return SlurmJob("RUNNING")
+def _is_running() -> bool:
+    """Whether the job is still meant to. To requeue one that was cancelled would revive it."""
+    with contextlib.suppress(UnreachableError, KeyError):
+        return slurm_jobs([own_job_id()])[own_job_id()].state == "RUNNING"
+    return True
 
 
 def _requeue() -> str:

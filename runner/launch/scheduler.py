@@ -18,6 +18,7 @@ class UnreachableError(RunError):
 class SlurmJob:
     state: str  # in Slurm's words
     reason: str = ""
+    work_dir: str = ""
 
 
 def slurm_jobs(ids: Collection[str]) -> dict[str, SlurmJob]:
@@ -27,12 +28,14 @@ def slurm_jobs(ids: Collection[str]) -> dict[str, SlurmJob]:
     """
     found: dict[str, SlurmJob] = {}
     if ids:
-        answer = _ask("squeue", "--all", "--array", "--states=all", "--format=%i|%T|%r", ids=ids)
+        answer = _ask("squeue", "--all", "--array", "--states=all", "--format=%i|%T|%r|%Z", ids=ids)
         if answer.returncode and "Invalid job id" not in answer.stderr:
             raise UnreachableError(f"Slurm doesn't answer: {answer.stderr.strip()}")
         found = _parse(answer.stdout)
     if rest := set(ids) - found.keys():
-        answer = _ask("sacct", "--allocations", "--parsable2", "--format=JobID,State", ids=rest)
+        answer = _ask(
+            "sacct", "--allocations", "--parsable2", "--format=JobID,State,Reason,WorkDir", ids=rest
+        )
         found = _parse(answer.stdout) | found
     return found
 
@@ -64,6 +67,6 @@ def _ask(*command: str, ids: Collection[str]) -> subprocess.CompletedProcess[str
 
 
 def _parse(table: str) -> dict[str, SlurmJob]:
-    rows = (line.split("|", 2) for line in table.splitlines() if "|" in line)
+    rows = (line.split("|", 3) for line in table.splitlines() if line.count("|") >= 3)
     # sacct says "CANCELLED by 1000".
     return {job: SlurmJob(state.partition(" ")[0], *rest) for job, state, *rest in rows}

@@ -3,7 +3,7 @@
 import fcntl
 import os
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -62,20 +62,19 @@ def job_states(folders: Iterable[Path]) -> dict[Path, JobState]:
 
 
 def ledger_states(ledgers: Iterable[Ledger]) -> dict[Ledger, JobState]:
-    orders = {ledger: ledger.read(Order) for ledger in ledgers}
+    orders = {ledger: ledger.read(Order) or Order(config={}) for ledger in ledgers}
     # Slurm is asked first: a job writes its outcome before it ends.
-    jobs = slurm_jobs([order.slurm_id for order in orders.values() if order and order.slurm_id])
-    return {
-        ledger: _state(ledger, order, jobs.get(order.slurm_id or "") if order else None)
-        for ledger, order in orders.items()
-    }
+    jobs = slurm_jobs([order.slurm_id for order in orders.values() if order.slurm_id])
+    return {ledger: _state(ledger, order, jobs) for ledger, order in orders.items()}
 
 
-def _state(ledger: Ledger, order: Order | None, job: SlurmJob | None) -> JobState:
-    order, outcome = order or Order(config={}), ledger.read(Outcome)
+def _state(ledger: Ledger, order: Order, jobs: Mapping[str, SlurmJob]) -> JobState:
+    outcome, size = ledger.read(Outcome), ledger.metrics_size()
     log = Path(os.path.normpath(ledger.folder / order.log)) if order.log else None
     if order.slurm_id:
-        state, cause = _on_slurm(job, outcome, log)
+        job = jobs.get(order.slurm_id)
+        # On another cluster, or after the ids have wrapped around, the id is another job's.
+        state, cause = _on_slurm(job if job and job.work_dir == order.cwd else None, outcome, log)
     else:
         state, cause = _here(order, outcome)
     if state == "cancelled" and order.after and outcome is None:
@@ -85,7 +84,7 @@ def _state(ledger: Ledger, order: Order | None, job: SlurmJob | None) -> JobStat
     if state not in ACTIVE:
         if ledger.task == "train" and _is_locked(ledger.folder):
             state, cause = "running", ""
-        elif state == "finished" and outcome and outcome.metrics_size != ledger.metrics_size():
+        elif outcome and outcome.state not in ACTIVE and outcome.metrics_size != size:
             state, cause = "stopped", "it went on later, and left no word of its end"
     return JobState(
         state=state,
@@ -96,7 +95,7 @@ def _state(ledger: Ledger, order: Order | None, job: SlurmJob | None) -> JobStat
         config=order.config,
         log=log,
         loss=outcome.loss if outcome else None,
-        started=outcome is not None or (not order.config and ledger.metrics_size() > 0),
+        started=outcome is not None or (not order.config and size > 0),
         is_success=outcome is not None and outcome.is_success and state == outcome.state,
     )
 

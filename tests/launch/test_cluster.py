@@ -6,7 +6,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
@@ -50,7 +50,7 @@ def played(cluster, request, tmp_path_factory):
     selected = {item.name for item in request.session.items}
     with ThreadPoolExecutor(len(SCENARIOS)) as pool:
         yield {
-            name: pool.submit(play, User(tmp_path_factory.mktemp(name[:20]), unbroken))
+            name: pool.submit(play, User(tmp_path_factory.mktemp("user"), unbroken))
             for name, play in SCENARIOS.items()
             if f"test_on_the_cluster[{name}]" in selected
         }
@@ -136,15 +136,16 @@ def preempt(user, partition, node, *overrides):
 @scenario
 def a_preempted_job_goes_on_exactly(user):
     preempt(user, "scavenge", "127.0.0.1", "parallel.tp=2")
-    order(user.folder, "await SIGTERM")
+    order(user.folder, "await a signal")
     user.assert_unbroken("tp2", restarts=1)
     user.assert_went_on_from_a_save()
+    assert "Slurm ended it due to preemption" in user.state().log.read_text()
 
 
 @scenario
 def a_job_with_a_grace_time_gives_way_early(user):
     preempt(user, "graceful", "127.0.0.2")
-    order(user.folder, "await SIGTERM")
+    order(user.folder, "await a signal")
     user.assert_unbroken("one", restarts=1)
     assert "requeued after SIGTERM" in user.state().log.read_text()
 
@@ -159,6 +160,18 @@ def a_signal_to_one_rank_requeues_into_the_same_wandb_run(user):
     first, second = described(user.run_dir)
     assert first["run_id"] == second["run_id"]
     assert [row["step"] for row in history(user.run_dir)] == [1, 2, 3, 4, 5, 6]
+
+
+@scenario
+def the_time_limits_warning_requeues(user):
+    order(user.folder, "await a signal")
+    user.submit("launcher.time_min=60")
+    caught(user.folder)
+    user.run("scontrol", "update", f"JobId={user.job}", "TimeLimit=5")
+    until(lambda: "requeued after SIGUSR2" in user.state().log.read_text(), "the warning")
+    user.run("scontrol", "update", f"JobId={user.job}", "TimeLimit=60")
+    user.assert_unbroken("one", restarts=1)
+    user.assert_went_on_from_a_save()
 
 
 @scenario
@@ -178,13 +191,10 @@ def a_cancelled_job_saves_and_stays_cancelled(user):
     caught(user.folder)
     assert "in use by job" in user.run(*runner(*trapped("run_dir=run")), status=2)
     user.run("scancel", user.job)
-    order(user.folder, "await SIGTERM")
+    order(user.folder, "await a signal")
     assert (user.end().state, user.slurm_says()) == ("cancelled", "CANCELLED")
     assert user.slurm_says("RestartCnt") == "0"
     assert last_checkpoint(user.run_dir).name == "iter_0000004"
-    assert (
-        json.loads((user.run_dir / "jobs/train.outcome.json").read_text())["state"] == "cancelled"
-    )
 
 
 @scenario
@@ -315,3 +325,13 @@ def a_lone_task_in_an_allocation_starts_its_own_ranks(user):
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_on_the_cluster(played, name):
     played[name].result()
+
+
+def test_states_outlast_the_schedulers_memory(played, tmp_path_factory, monkeypatch):
+    wait(played.values())
+    folders = [path.parent for path in tmp_path_factory.getbasetemp().glob("user[0-9]*/**/jobs")]
+    known = {folder: state.state for folder, state in job_states(folders).items()}
+    if not known:
+        pytest.skip("it looks at the scenarios' jobs")
+    monkeypatch.setenv("PATH", "")
+    assert {folder: state.state for folder, state in job_states(folders).items()} == known

@@ -103,7 +103,7 @@ def test_ctrl_c_saves_and_stops_a_whole_sweep(tmp_path, unbroken):
         caught(tmp_path)
         assert (state_of(first).state, state_of(second).state) == ("running", "queued")
         os.killpg(launcher.pid, signal.SIGINT)
-        order(tmp_path, "await SIGTERM")
+        order(tmp_path, "await a signal")
         assert launcher.wait() == 130
         until(lambda: not alive(launcher.pid), "all processes to end")
     assert "Traceback" not in (tmp_path / "said").read_text()

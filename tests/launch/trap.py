@@ -32,8 +32,9 @@ class Trap(torch.optim.AdamW):
 def spring(folder):
     if (folder / "reached").exists():
         return
-    terminated, heed = [], signal.getsignal(signal.SIGTERM)
-    signal.signal(signal.SIGTERM, lambda *given: terminated.append(heed(*given)))
+    signals, heed = [], signal.getsignal(signal.SIGTERM)
+    for number in (signal.SIGTERM, signal.SIGUSR2):
+        signal.signal(number, lambda *given: signals.append(heed(*given)))
     (folder / "pid").write_text(str(os.getpid()))
     (folder / "pid").rename(folder / "reached")
     while not (folder / "do").exists():
@@ -45,8 +46,8 @@ def spring(folder):
             os.kill(os.getpid(), signal.SIGKILL)
         case "exit":
             os._exit(3)
-        case "await SIGTERM":
-            while not terminated:
+        case "await a signal":
+            while not signals:
                 time.sleep(0.05)
         case "hang":
             hang_with_the_gil()
