@@ -245,7 +245,7 @@ def model_from(fields: Fields) -> ModelConfig:
         return _model_with(_explicit(model))
     except ValidationError as error:
         detail = error.errors()[0]
-        field = architecture.field_of(".".join(map(str, detail["loc"])))
+        field = architecture.field_of(".".join(map(str, detail["loc"][1:])))
         raise MismatchError(f"{field} is {json.dumps(detail['input'])}: {detail['msg']}") from error
 
 
@@ -255,6 +255,8 @@ def fields_of(model: ModelConfig) -> Fields:
         if (code := getattr(model, key)) is not None:
             raise MismatchError(f"model.{key}={code} is your own code")
     family = {"gpt": GPT2, "llama": MIXTRAL if model.moe.experts else LLAMA, "t5": T5}
+    if model.name not in family:
+        raise MismatchError(f"model.name={model.name} is not built in")
     return family[model.name].write(model)
 
 

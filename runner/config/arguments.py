@@ -12,6 +12,7 @@ from hydra.errors import HydraException
 
 from runner.config import keys
 from runner.config.errors import InputError
+from runner.config.model import FAMILIES
 from runner.config.schema import Config
 
 log = logging.getLogger(__name__)
@@ -106,6 +107,8 @@ def _admit(override: str, known: set[str], only_shows: bool) -> str:
     key, _, value = override.partition("=")
     if key == "exp":
         return f"+{override}"
+    if key == "model.name" and set(value.split(",")) <= set(FAMILIES):
+        return f"model={value}"  # which brings the family's other defaults
     if override.startswith(("+", "~", "hydra.", "hydra/")) or "@" in key:
         return override
     if key in keys.OPEN_KEYS or key.startswith(tuple(f"{name}." for name in keys.OPEN_KEYS)):

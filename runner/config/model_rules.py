@@ -93,11 +93,6 @@ def _stage_problems(model: ModelConfig, parallel: ParallelConfig) -> Iterator[st
 def _expert_problems(model: ModelConfig, ep: int) -> Iterator[str]:
     experts, top_k = model.moe.experts, model.moe.top_k
     if not experts:
-        if ep > 1:
-            yield (
-                f"parallel.ep={ep} spreads experts, but model.moe.experts=0; "
-                f"try parallel.ep=1, or model.moe.experts={2 * ep}"
-            )
         return
     if model.encoder_decoder:
         yield f"model.moe.experts={experts} needs model=gpt or model=llama; T5 is dense"

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+OLD_TOKENIZERS = ("vocab.json", "tokenizer.model", "spiece.model")
+
 
 @dataclass(frozen=True)
 class Job:
@@ -110,6 +112,11 @@ def _pretrained_tokenizer(config: Config, source: str) -> "Tokenizer | None":
 
     name = config.data.tokenizer
     if find_file(source, "tokenizer.json") is None:
+        if name in ("byte", "char") and any(find_file(source, file) for file in OLD_TOKENIZERS):
+            raise InputError(
+                f"model.pretrained={source} has its tokenizer only in an older format; "
+                "`save_pretrained` of a transformers tokenizer writes the tokenizer.json it needs"
+            )
         log.warning("%s has no tokenizer.json, so it runs with data.tokenizer=%s", source, name)
         return None
     own = load_tokenizer(source, "model.pretrained")

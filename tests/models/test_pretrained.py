@@ -113,6 +113,9 @@ def test_missing_cut_and_pickled_files_are_refused(tmp_path, capfd):
     command = f"model.pretrained={tmp_path}/model", f"run_dir={tmp_path}/run"
     assert "no such folder" in refusal(capfd, *command)
     weights = theirs.save_random("gpt2", tmp_path / "model") / "model.safetensors"
+    weights.with_name("vocab.json").touch()
+    assert "older format" in refusal(capfd, *command)
+    weights.with_name("vocab.json").unlink()
     weights.write_bytes(weights.read_bytes()[:-100])
     assert "can't be read" in refusal(capfd, *command)
     weights.rename(weights.with_name("pytorch_model.bin"))
