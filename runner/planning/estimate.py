@@ -1,0 +1,149 @@
+"""What training would take on a layout: memory, traffic and time."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from runner.config.batches import micro_batch
+from runner.config.errors import InputError
+from runner.config.schema import Config
+from runner.data.tokenizer import Tokenizer
+from runner.parallel.head import CHUNK_LOGITS
+from runner.parallel.partition import partition
+from runner.parallel.placement import placement_of
+from runner.planning.flow import Flow
+from runner.planning.hardware import OVERHEAD_TOKENS, bytes_per_second, tflops, waiting
+from runner.planning.passes import Passes, passes_of
+from runner.planning.sketch import Cuts, Numbers, Sketch
+from runner.planning.stand_ins import ring_share
+from runner.planning.state import Holdings, Slots, State, state_of
+
+LOGIT_BYTES = 8  # for each score in a chunk of the head's: itself, and its rounded copies
+
+
+class Memory(NamedTuple):
+    """Bytes on one rank. The first four are exact."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    ema: int
+    activations: int
+    buffers: int
+
+
+class Traffic(NamedTuple):
+    """The most bytes that any rank sends in a step, for each kind of parallelism."""
+
+    tp: float
+    pp: float
+    dp: float
+    ep: float
+
+
+@dataclass(frozen=True)
+class Estimate:
+    config: Config
+    parameters: int  # of the whole model
+    rank: int  # the fullest, whose `memory` this is
+    memory: Memory
+    traffic: Traffic
+    micro_batches: int
+    bubble: float
+    seconds: float  # of a step
+
+
+def estimates(configs: Iterable[Config], tokenizer: Tokenizer, slots: Slots) -> Iterator[Estimate]:
+    """For configs that differ in the chosen keys alone.
+
+    A layout with more stages than a user's model has layers is left out.
+    """
+    cuts: dict[tuple[int, int | None], Cuts] = {}
+    sketches: dict[tuple[int, int, bool], Sketch] = {}
+    for layout, (first, *others) in itertools.groupby(configs, lambda config: config.parallel):
+        if (share := (layout.tp, layout.ep, layout.sequence_parallel)) not in sketches:
+            sketches[share] = Sketch(first, tokenizer)
+        if (stages := (layout.stages, layout.split_rank)) not in cuts:
+            cuts[stages] = _cuts(sketches[share], first)
+        if cuts[stages]:
+            shared = _Layout(first, sketches[share], cuts[stages], slots)
+            yield from map(shared.estimate, [first, *others])
+
+
+def _cuts(sketch: Sketch, config: Config) -> Cuts:
+    with contextlib.suppress(InputError):
+        stages = partition(sketch.layers, config.parallel, config.data.seq_len)
+        return tuple(itertools.accumulate(map(len, stages), initial=0))
+    return ()
+
+
+class _Layout:
+    """What the configs with the same `parallel.*` keys have in common. Arrays are by pp rank."""
+
+    def __init__(self, config: Config, sketch: Sketch, cuts: Cuts, slots: Slots) -> None:
+        self.config, self.sketch, self.cuts, self.slots = config, sketch, cuts, slots
+        self.layout = layout = config.parallel
+        self.counts = sketch.counts(cuts).reshape(-1, layout.pp, len(sketch.kinds)).sum(0)
+        self.speeds = bytes_per_second(config)[:, None]
+        self.states: dict[tuple[str, bool], tuple[State, Numbers]] = {}
+        self.passes = functools.cache(self._passes)
+
+    def estimate(self, config: Config) -> Estimate:
+        layout, size = self.layout, micro_batch(config)
+        micros = config.train.global_batch // (layout.dp * size)
+        passes, bubble = self.passes(size, micros, config.train.recompute)
+        if (engine := (config.ddp.name, config.optim.zero)) not in self.states:
+            self.states[engine] = self._state(config)
+        state, once = self.states[engine]
+
+        exact = state.weights, state.gradients, state.optimizer, state.ema
+        memory = np.array([*exact, passes.activations, state.buffers + passes.buffers])
+        memory[-1, -1] += self._logits(size)
+        pp_rank = int(memory.sum(0).argmax())
+
+        each_micro = np.array([passes.tp, passes.pp, state.sent_each_micro_batch, passes.ep])
+        computing = passes.flops / (1e12 * tflops(config))
+        slowest = (computing + waiting(each_micro / self.speeds, computing)).max()
+        finishing = waiting(once / self.speeds, computing * 2 / 3).max()  # the last backward pass
+        return Estimate(
+            config,
+            parameters=self.sketch.parameters,
+            rank=(pp_rank * layout.dp + int(state.replica[pp_rank]) + 1) * layout.tp - 1,
+            memory=Memory(*map(round, memory[:, pp_rank].tolist())),
+            traffic=Traffic(*(micros * each_micro + once).max(1).tolist()),
+            micro_batches=micros,
+            bubble=bubble,
+            seconds=float(micros * slowest / (1 - bubble) + finishing),
+        )
+
+    def _passes(self, size: int, micros: int, recompute: bool) -> tuple[Passes, float]:
+        flow = Flow.of(self.layout.pp, self.layout.stages, micros)
+        tokens = size * self.config.data.seq_len + OVERHEAD_TOKENS
+        flops = 2 * self.sketch.costs * tokens / self.layout.tp
+        usages = self.sketch.usages(size, self.cuts)
+        return passes_of(usages, flops, self.cuts, flow, recompute), flow.bubble
+
+    def _state(self, config: Config) -> tuple[State, Numbers]:
+        """Also what is sent once a step to finish the gradients: [kinds of traffic, pp ranks]."""
+        sketch, layout = self.sketch, self.layout
+        holdings = Holdings.of(sketch, config)
+        state = state_of(config, self.counts, sketch.by_layer, holdings, self.slots)
+        gradients = holdings.held * holdings.learns
+        placements = map(placement_of, sketch.kinds)
+        partial = [p.partial or (layout.sequence_parallel and not p.split) for p in placements]
+        tp = self.counts @ (gradients * partial) * 2 * ring_share(layout.tp)
+        pp = self.ties @ gradients
+        return state, np.array([tp, pp, state.sent_each_step, np.zeros(layout.pp)])
+
+    @functools.cached_property
+    def ties(self) -> Numbers:
+        return self.sketch.tie_passes(self.cuts, self.layout.pp)
+
+    def _logits(self, size: int) -> float:
+        logits = size * self.config.data.seq_len * self.config.model.vocabulary / self.layout.tp
+        return LOGIT_BYTES * min(logits, CHUNK_LOGITS[self.sketch.device_type])

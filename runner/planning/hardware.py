@@ -1,0 +1,42 @@
+"""How fast the planned cluster computes and communicates."""
+
+import numpy as np
+
+from runner.config.schema import Config
+from runner.planning.sketch import Numbers
+
+# About what an H100 reaches on a transformer's layers.
+TFLOPS = {"fp32": 40, "tf32": 200, "bf16": 500, "fp16": 500}
+# Reading the weights and adding to their gradients takes a micro-batch as long as this many tokens.
+OVERHEAD_TOKENS = 512
+# The most of the data-parallel traffic that goes on behind the computing.
+OVERLAP = 0.75
+# The rest is left for the CUDA context, NCCL and the allocator's fragments.
+USABLE_MEMORY = 0.9
+GIB = 1 << 30
+
+
+def usable_bytes(config: Config) -> float:
+    return config.plan.memory_gib * GIB * USABLE_MEMORY
+
+
+def tflops(config: Config) -> float:
+    name = config.precision.name
+    return (
+        config.plan.tflops or TFLOPS["tf32" if name == "fp32" and config.precision.tf32 else name]
+    )
+
+
+def bytes_per_second(config: Config) -> Numbers:
+    """For the tp, pp, dp and ep groups. One that leaves a node goes at the network's speed."""
+    plan, layout = config.plan, config.parallel
+    spans = np.array([layout.tp, plan.devices, layout.tp * layout.dp, layout.tp * layout.ep])
+    inside = (plan.devices_per_node % spans == 0) | (plan.devices <= plan.devices_per_node)
+    return 1e9 * np.where(inside, plan.node_gb_per_s, plan.network_gb_per_s)
+
+
+def waiting(sending: Numbers, computing: Numbers) -> Numbers:
+    """The seconds that are lost to `sending`, [tp, pp, dp and ep, ranks], beside `computing`."""
+    _, _, dp, _ = sending
+    lost: Numbers = sending.sum(0) - np.minimum(OVERLAP * dp, computing)
+    return lost

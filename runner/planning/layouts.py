@@ -1,0 +1,151 @@
+"""The ways to put a model on `plan.devices` that the rules of training allow."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from runner.config import keys
+from runner.config.batches import batch_sizes
+from runner.config.model_rules import model_problems
+from runner.config.nearest import divisors
+from runner.config.request import Request
+from runner.config.rules import batch_problems, layout_problems, training_problems
+from runner.config.schema import Config
+
+# In this order: a config that breaks a rule at one key can't be mended by a later one.
+CHOSEN_KEYS = (
+    *("parallel.tp", "parallel.pp", "parallel.dp", "parallel.ep", "parallel.virtual_stages"),
+    *("parallel.split_rank", "parallel.sequence_parallel", "train.micro_batch", "train.recompute"),
+    *("ddp.name", "optim.zero"),
+)
+GRID_KEYS = CHOSEN_KEYS[:3]
+ALWAYS_SPELLED = (*GRID_KEYS, "train.micro_batch")
+MOST_VIRTUAL_STAGES = 4
+MOST_MICRO_BATCH_TOKENS = 1 << 15
+NEARBY_COUNTS = 64  # how far from `plan.devices` to look for a number that works
+
+
+def held_keys(request: Request) -> dict[str, Any]:
+    """The chosen keys that were typed. A plan leaves these as they are."""
+    typed = request.typed | {f"{group}.name" for group in request.typed}
+    return {key: _get(request.config, key) for key in CHOSEN_KEYS if key in typed}
+
+
+def on_one_device(config: Config) -> Config:
+    """`config` with the default of each chosen key."""
+    return keys.replace(config, {key: _get(Config(), key) for key in CHOSEN_KEYS})
+
+
+def legal_configs(request: Request) -> list[Config]:
+    return _search(request)[0]
+
+
+def plan_problems(request: Request) -> Iterator[str]:
+    """What is wrong on any layout or, failing that, why no layout is legal."""
+    plain = _set(on_one_device(request.config), "profile.enabled", False)  # which names ranks
+    yield from training_problems(plain)
+    if problems := list(_broken_rules(plain)):
+        yield from problems
+        return
+    configs, reason = _search(request, CHOSEN_KEYS.index("train.recompute"))
+    if not configs:
+        devices = request.config.plan.devices
+        ways = (range(devices - 1, 0, -1), range(devices + 1, devices + 1 + NEARBY_COUNTS))
+        nearest = [str(count) for way in ways for count in _first_legal(request, way)]
+        mend = f"\nOr keep the rest, and try plan.devices={' or '.join(nearest)}" if nearest else ""
+        yield f"no layout is legal on plan.devices={devices}. For one, {reason}{mend}"
+
+
+def overrides(chosen: Config, given: Config) -> list[str]:
+    """What to add to the command that made `given`, to get `chosen`."""
+    return [
+        spell(key, _get(chosen, key))
+        for key in CHOSEN_KEYS
+        if key in ALWAYS_SPELLED or not _get(chosen, key) == _get(given, key) == _get(Config(), key)
+    ]
+
+
+def spell(key: str, value: object) -> str:
+    return keys.spell(key.removesuffix(".name"), value)
+
+
+def _search(request: Request, depth: int | None = None) -> tuple[list[Config], str]:
+    """Choose one key after another. If that leaves nothing, also says what stopped one config."""
+    held, configs = held_keys(request), [on_one_device(request.config)]
+    for key in CHOSEN_KEYS[:depth]:
+        tried = [
+            _set(config, key, value)
+            for config in configs
+            for value in ([held[key]] if key in held else _choices(key, config, request.config))
+        ]
+        configs = [config for config in tried if not any(_problems(config, key))]
+        if not configs:
+            return [], next(_problems(tried[0], key))
+    return configs, ""
+
+
+def _choices(key: str, config: Config, given: Config) -> Sequence[object]:
+    """The values of `key` that make a difference, given the keys before it. Plainest first."""
+    parallel = config.parallel
+    left = config.plan.devices // parallel.world_size
+    match key:
+        case "parallel.tp" | "parallel.pp":
+            return divisors(left)
+        case "parallel.dp":
+            return [left]
+        case "parallel.ep" if config.model.moe.experts:
+            return divisors(parallel.dp)
+        case "parallel.virtual_stages" if parallel.pp > 1:
+            return range(1, MOST_VIRTUAL_STAGES + 1)
+        case "parallel.sequence_parallel" if parallel.tp > 1:
+            return [False, True]
+        case "train.micro_batch":
+            most = max(1, MOST_MICRO_BATCH_TOKENS // config.data.seq_len)
+            sizes = divisors(math.gcd(*batch_sizes(config.train)) // parallel.dp)
+            return [size for size in sizes if size <= most]
+        case "train.recompute":
+            return [False, True]
+        case "ddp.name":
+            unsharded = "torch" if given.ddp.name == "fsdp" else given.ddp.name
+            return [unsharded, "fsdp"] if parallel.dp > 1 else [unsharded]
+        case "optim.zero" if parallel.dp > 1 and config.ddp.name != "fsdp":
+            return [False, True]
+    return [_get(config, key)]
+
+
+def _problems(config: Config, last_chosen: str) -> Iterator[str]:
+    parallel, devices = config.parallel, config.plan.devices
+    growing = last_chosen in GRID_KEYS[:-1]
+    if devices % parallel.world_size or not (growing or parallel.world_size == devices):
+        yield (
+            f"parallel.tp × pp × dp is {parallel.tp} × {parallel.pp} × {parallel.dp}, which can't "
+            f"make {devices}; leave those keys out, and the plan chooses them"
+        )
+    yield from _broken_rules(config)
+
+
+def _broken_rules(config: Config) -> Iterator[str]:
+    for rules in (model_problems, layout_problems, batch_problems):
+        yield from rules(config)
+
+
+def _first_legal(request: Request, counts: range) -> Iterator[int]:
+    depth = CHOSEN_KEYS.index("train.recompute")
+    requests = (
+        (count, Request(_set(request.config, "plan.devices", count), request.typed))
+        for count in counts[:NEARBY_COUNTS]
+    )
+    return itertools.islice((count for count, other in requests if _search(other, depth)[0]), 1)
+
+
+def _get(config: Config, key: str) -> Any:
+    section, name = key.split(".")
+    return getattr(getattr(config, section), name)
+
+
+def _set(config: Config, key: str, value: object) -> Config:
+    """Unlike `keys.replace` it validates nothing, and so is quick enough for thousands."""
+    section, name = key.split(".")
+    changed = getattr(config, section).model_copy(update={name: value})
+    return config.model_copy(update={section: changed})

@@ -1,0 +1,24 @@
+"""The best settings for each layout, and the layouts in order."""
+
+from collections.abc import Iterable
+
+from runner.planning.estimate import Estimate
+from runner.planning.hardware import usable_bytes
+
+
+def fits(estimate: Estimate) -> bool:
+    return sum(estimate.memory) <= usable_bytes(estimate.config)
+
+
+def ranked(estimates: Iterable[Estimate]) -> list[Estimate]:
+    """One for each tp × pp × dp × ep: those that fit by their time, then the rest by memory."""
+    best: dict[tuple[int, ...], Estimate] = {}
+    for estimate in sorted(estimates, key=_merit):
+        layout = estimate.config.parallel
+        best.setdefault((layout.tp, layout.pp, layout.dp, layout.ep), estimate)
+    return list(best.values())
+
+
+def _merit(estimate: Estimate) -> tuple[bool, float]:
+    """Among equals the first stays ahead, and that is the one with the plainest settings."""
+    return (False, estimate.seconds) if fits(estimate) else (True, sum(estimate.memory))

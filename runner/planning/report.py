@@ -1,0 +1,135 @@
+"""A plan as text."""
+
+import math
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from runner.config.request import Request
+from runner.planning.estimate import Estimate
+from runner.planning.hardware import (
+    GIB,
+    OVERHEAD_TOKENS,
+    OVERLAP,
+    USABLE_MEMORY,
+    tflops,
+    usable_bytes,
+)
+from runner.planning.layouts import held_keys, overrides, spell
+from runner.planning.ranking import fits
+
+WIDTH = 100
+UNITS = {"GiB": GIB, "MiB": 1 << 20, "KiB": 1 << 10}
+
+
+def report(request: Request, plan: Sequence[Estimate]) -> str:
+    shown = plan[: request.config.plan.top]
+    paragraphs = [
+        _summary(request, plan),
+        "\n".join(_table(shown)),
+        "\n".join(_overrides(request, shown)),
+        _exact_bytes(plan[0]),
+        _method(request),
+    ]
+    if not fits(plan[0]):
+        paragraphs.append("\n".join(_advice(request, plan[0])))
+    return "\n\n".join(paragraphs)
+
+
+def _summary(request: Request, plan: Sequence[Estimate]) -> str:
+    config = request.config
+    held = " ".join(spell(key, value) for key, value in held_keys(request).items())
+    sentences = [
+        f"{config.model.name} with {plan[0].parameters:,} parameters, in {config.precision.name},",
+        f"on batches of {config.train.global_batch:,} × {config.data.seq_len:,} tokens.",
+        f"Legal layouts on {config.plan.devices:,} × {config.plan.memory_gib:g} GiB: {len(plan)}, "
+        f"of which {sum(map(fits, plan))} fit.",
+        f"plan.top={len(plan)} shows them all." if len(plan) > config.plan.top else "",
+        f"Held as typed: {held}" if held else "",
+    ]
+    return _filled(" ".join(filter(None, sentences)))
+
+
+def _table(shown: Sequence[Estimate]) -> Iterator[str]:
+    grid = ["tp", "pp", "dp", *["ep"] * bool(shown[0].config.model.moe.experts)]
+    memory_name, memory_unit = _unit(min(sum(estimate.memory) for estimate in shown))
+    sent_name, sent_unit = _unit(max(max(estimate.traffic) for estimate in shown))
+    parts = ["weights", "grads", "optim", "EMA", "activ.~", "buffers~", "total~"]
+    rows = [["", *grid, *parts, "bubble", *(f"{kind}~" for kind in grid), "s/step~", ""]]
+    for number, estimate in enumerate(shown, 1):
+        rows.append([
+            f"{number}.",
+            *(str(getattr(estimate.config.parallel, kind)) for kind in grid),
+            *(f"{size / memory_unit:.1f}" for size in (*estimate.memory, sum(estimate.memory))),
+            f"{estimate.bubble:.1%}",
+            *(f"{getattr(estimate.traffic, kind) / sent_unit:.1f}" for kind in grid),
+            f"{estimate.seconds:.3g}",
+            "" if fits(estimate) else "too big",
+        ])  # fmt: skip
+    widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
+    memory_from, sent_from = (sum(widths[: rows[0].index(name)]) for name in ("weights", "tp~"))
+    heading = f"{'':{memory_from}}{memory_name} on the fullest rank"
+    yield f"{heading:{sent_from}}{sent_name} sent a step"
+    for row in rows:
+        yield "".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True))[
+            2:
+        ].rstrip()
+
+
+def _overrides(request: Request, shown: Sequence[Estimate]) -> Iterator[str]:
+    yield "To train on one, put these in place of task=plan and its keys:"
+    width = len(str(len(shown)))
+    for number, estimate in enumerate(shown, 1):
+        yield f"{number:{width}}. {' '.join(overrides(estimate.config, request.config))}"
+
+
+def _exact_bytes(first: Estimate) -> str:
+    memory = first.memory
+    return _filled(
+        f"In layout 1, rank {first.rank} is the fullest. It holds exactly {memory.weights:,} bytes "
+        f"of weights, {memory.gradients:,} of gradients, {memory.optimizer:,} of optimizer state "
+        f"and {memory.ema:,} of EMA, and saves about {memory.activations:,} for backward."
+    )
+
+
+def _method(request: Request) -> str:
+    config, plan = request.config, request.config.plan
+    devices = "CPUs" if config.device == "cpu" else "GPUs (device=cpu plans for CPUs)"
+    return _filled(
+        f"Figures marked ~ are estimates, for {devices}; the bubble takes all stages as equally "
+        f"long. Each layout has its quickest settings that fit in {USABLE_MEMORY:.0%} of the "
+        "memory. The time is for comparing layouts: the slowest stage's products at "
+        f"{tflops(config):g} TFLOP/s, with {OVERHEAD_TOKENS} tokens' worth of overhead a "
+        f"micro-batch, plus the bubble, plus the traffic at {plan.node_gb_per_s:g} GB/s within a "
+        f"node of {plan.devices_per_node} devices and {plan.network_gb_per_s:g} GB/s between "
+        f"nodes. Up to {OVERLAP:.0%} of dp's traffic hides behind the products."
+    )
+
+
+def _advice(request: Request, smallest: Estimate) -> Iterator[str]:
+    config, memory = request.config, smallest.memory
+    need, room = sum(memory), usable_bytes(config)
+    name, unit = _unit(room)
+    yield (
+        f"No layout fits: the smallest needs {need / unit:.1f} {name} a rank, and "
+        f"{room / unit:.1f} can be used. What would help:"
+    )
+    if held := held_keys(request):
+        yield f"  - leaving out {', '.join(key.removesuffix('.name') for key in held)}"
+    devices = config.plan.devices * 2 ** math.ceil(math.log2(need / room))
+    yield f"  - more devices: try plan.devices={devices}"
+    yield f"  - larger ones: plan.memory_gib={math.ceil(10 * need / USABLE_MEMORY / GIB) / 10:g}"
+    if 4 * (memory.activations + memory.buffers) > need:
+        half = "precision=bf16, or " if config.precision.name == "fp32" else ""
+        yield f"  - fewer activations: {half}a shorter data.seq_len"
+    if 4 * (memory.gradients + memory.optimizer + memory.ema) > need:
+        no_ema = "ema.decay=null, or " if memory.ema else ""
+        yield f"  - less state: {no_ema}train.freeze on some of the layers"
+
+
+def _unit(size: float) -> tuple[str, int]:
+    """The largest unit in which `size` has two digits."""
+    return next((unit for unit in UNITS.items() if size >= 10 * unit[1]), ("KiB", UNITS["KiB"]))
+
+
+def _filled(text: str) -> str:
+    return textwrap.fill(text, WIDTH, break_on_hyphens=False)

@@ -1,0 +1,88 @@
+"""Measuring what a layer saves and sends, by running it on the meta device."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from runner.config.errors import InputError
+from runner.parallel.batch import Batch
+from runner.parallel.stage import Stage
+from runner.planning.stand_ins import CountingGroup, imitating
+
+Tensors = tuple[Tensor, ...]
+
+
+class Usage(NamedTuple):
+    """A layer's bytes for one micro-batch.
+
+    What it hands on, such as an encoder's output, may be saved by several layers but is there once.
+    """
+
+    saved: float  # for backward, but for what it hands on
+    saved_and_handed_on: float
+    inputs: float  # all that it saves if it is recomputed, again in two parts
+    inputs_handed_on: float
+    outputs: float
+    tp_forward: float  # sent to the other ranks
+    tp_backward: float
+    ep_forward: float
+    ep_backward: float
+
+
+def trace(
+    stage: Stage,
+    inputs: Tensors,
+    batch: Batch,
+    groups: tuple[CountingGroup, CountingGroup],
+    device_type: str,
+) -> tuple[Usage, Tensors]:
+    """Run a stage of one layer forward and backward. `groups` are its tp and its ep ranks."""
+    saved: list[Tensor] = []
+
+    def save(tensor: Tensor) -> Tensor:
+        saved.append(tensor.detach())
+        return saved[-1]
+
+    for group in groups:
+        group.sent = 0
+    try:
+        with imitating(device_type, stage.dtype):
+            with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
+                outputs, losses = stage(inputs, batch)
+            tp_forward, ep_forward = (group.sent for group in groups)
+            roots = [root for root in (*outputs, *losses) if root.requires_grad]
+            saved += _kept_on_contexts(roots)
+            torch.autograd.backward(roots, [torch.empty_like(root) for root in roots])
+    except (RuntimeError, NotImplementedError) as error:
+        raise InputError(
+            f"task=plan runs each layer on tensors that have shapes but no values, and "
+            f"{stage.names[0]} failed on them: {str(error).splitlines()[0]}\n"
+            "Where it needs values, give it a branch for `x.is_meta` that does the same work"
+        ) from error
+
+    kept = _memory(saved) - _memory([*stage.parameters(), *stage.buffers(), *batch.fields.values()])
+    received, handed_on = _memory(inputs), _memory(outputs)
+    parts = (kept - handed_on, kept & handed_on, received - handed_on, received & handed_on)
+    sizes = (sum(storage.nbytes() for storage in part) for part in (*parts, handed_on))
+    tp, ep = (group.sent for group in groups)
+    return Usage(*sizes, tp_forward, tp - tp_forward, ep_forward, ep - ep_forward), outputs  # type: ignore[call-arg]
+
+
+def _memory(tensors: Iterable[Tensor]) -> set[UntypedStorage]:
+    """Views of one tensor take its memory once."""
+    return {tensor.untyped_storage() for tensor in tensors}
+
+
+def _kept_on_contexts(roots: Iterable[Tensor]) -> Iterator[Tensor]:
+    """The tensors that autograd functions keep as attributes, which no hook gets to see."""
+    seen, nodes = set(), [root.grad_fn for root in roots]
+    while nodes:
+        if (node := nodes.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        nodes += [following for following, _ in node.next_functions]
+        for value in getattr(node, "__dict__", {}).values():
+            items = value if isinstance(value, tuple | list) else [value]
+            yield from (item for item in items if isinstance(item, Tensor))

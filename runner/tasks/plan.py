@@ -1,0 +1,33 @@
+"""`task=plan`: the legal layouts of the configured model on a cluster, best first."""
+
+import logging
+from collections.abc import Iterator
+
+from runner.config.errors import InputError
+from runner.config.request import Request
+from runner.planning.layouts import legal_configs, on_one_device, plan_problems
+from runner.tasks.job import prepare_job
+
+log = logging.getLogger(__name__)
+
+
+def problems(request: Request) -> Iterator[str]:
+    yield from plan_problems(request)
+
+
+def main(request: Request) -> None:
+    job = prepare_job(Request(on_one_device(request.config), request.typed), with_data=False)
+    from runner.planning.estimate import estimates
+    from runner.planning.ranking import ranked
+    from runner.planning.report import report
+    from runner.planning.state import Slots
+    from runner.training.optimizer import _build as build_optimizer
+
+    request = request.replace({"model": job.config.model})
+    slots = Slots.of(build_optimizer, job.config.optim)
+    if not (plan := ranked(estimates(legal_configs(request), job.tokenizer, slots))):
+        raise InputError(
+            f"every layout on plan.devices={request.config.plan.devices} has more pipeline stages "
+            "than the model has layers; try fewer devices, or a larger train.global_batch"
+        )
+    log.info("%s", report(request, plan))

@@ -1,0 +1,131 @@
+"""What real ranks hold, save and send in a step, and what was planned for them."""
+
+import weakref
+from collections import Counter
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from runner.assembly import get_model
+from runner.data.iterators import collate
+from runner.data.objectives import with_objective
+from runner.data.tokenizer import byte_tokenizer
+from runner.parallel import head
+from runner.planning.estimate import estimates
+from runner.planning.state import Slots
+from runner.training.optimizer import _build as build_optimizer
+from runner.training.trainer import Trainer
+
+# For each collective: which argument is the whole tensor, and how often it goes round a ring.
+RING_PASSES = {
+    "allreduce_": (0, 2),
+    "broadcast_": (0, 1),
+    "allgather_": (0, 1),
+    "_allgather_base_": (0, 1),
+    "reduce_scatter_": (1, 1),
+    "_reduce_scatter_base_": (1, 1),
+    "alltoall_base_": (1, 1),
+}
+
+
+class Saved:
+    """The peak of the memory that autograd keeps, other than `resident` tensors."""
+
+    def __init__(self, resident):
+        self.resident, self.holders, self.peak = resident, Counter(), 0
+
+    def pack(self, tensor):
+        kept, storage = tensor.detach(), tensor.untyped_storage()
+        if not isinstance(tensor._base if tensor._is_view() else tensor, torch.nn.Parameter):
+            self.watch(kept, (storage.data_ptr(), storage.nbytes()))
+        return kept
+
+    def watch(self, holder, place):
+        if place[0] not in self.resident:
+            self.holders[place] += 1
+            weakref.finalize(holder, self.holders.subtract, [place])
+            self.peak = max(self.peak, sum(size for _, size in +self.holders))
+
+
+class Sent(TorchDispatchMode):
+    """The bytes that ring algorithms send for this rank's calls, by process group."""
+
+    def __init__(self):
+        super().__init__()
+        self.by_group = Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "c10d" and (name := func._opname) != "recv_":
+            boxed = next(arg for arg in args if isinstance(arg, torch.ScriptObject))
+            group = torch.distributed.ProcessGroup.unbox(boxed)
+            index, passes = (0, None) if name == "send" else RING_PASSES[name]
+            share = 1 if passes is None else passes * (group.size() - 1) / group.size()
+            self.by_group[group] += share * sum(t.nbytes for t in tree_leaves(args[index]))
+        return func(*args, **kwargs or {})
+
+
+def estimate_of(config):
+    (estimate,) = estimates([config], byte_tokenizer(), Slots.of(build_optimizer, config.optim))
+    return estimate
+
+
+def some_samples(config, count):
+    length = config.data.seq_len
+    more = {"documents": np.arange(length) // 5} if config.data.isolate_documents else {}
+    texts = np.random.default_rng(0).integers(256, size=(count, length + 1))
+    windows = [{"tokens": text[:-1], "labels": text[1:], **more} for text in texts]
+    return collate(with_objective(windows, config, byte_tokenizer()), range(count))
+
+
+def observe_step(mesh, config):
+    trainer = Trainer(config, get_model(config, mesh))
+    samples = some_samples(config, config.train.global_batch // mesh.dp.size)
+    saved = Saved({array.ctypes.data for array in samples.values()})
+    cross_entropy = head._CrossEntropy.forward
+
+    def watching(ctx, *arguments):  # the head keeps its gradients where no hook sees them
+        loss = cross_entropy(ctx, *arguments)
+        for grad in (grad for grad in ctx.grads if grad is not None):
+            saved.watch(grad, (grad.data_ptr(), grad.nbytes))
+        return loss
+
+    head._CrossEntropy.forward = staticmethod(watching)
+    try:
+        with Sent() as sent:
+            with torch.autograd.graph.saved_tensors_hooks(saved.pack, lambda tensor: tensor):
+                gradients = trainer.backward(samples)
+            trainer.update(gradients)
+    finally:
+        head._CrossEntropy.forward = staticmethod(cross_entropy)
+    return {**_state(trainer), "activations": saved.peak, "sent": _by_kind(sent, trainer.model)}
+
+
+def _state(trainer):
+    modules = torch.nn.ModuleList(trainer.model)
+    inner, ema = trainer.optimizer.inner, trainer.ema
+    tensors = {
+        "weights": set(modules.state_dict(keep_vars=True).values()),
+        "gradients": [p.grad for p in modules.parameters() if p.grad is not None],
+        "optimizer": tree_leaves(list(inner.state.values())) if inner else [],
+        "ema": ema.averages.values() if ema else [],
+    }
+    return {
+        name: sum(getattr(t, "_local_tensor", t).nbytes for t in found if torch.is_tensor(t))
+        for name, found in tensors.items()
+    }
+
+
+def _by_kind(sent, model):
+    mesh = model.mesh
+    groups = {
+        "tp": [mesh.tp],
+        "pp": [mesh.pp, *(group for _, group in model.ties)],
+        "dp": [mesh.dp, mesh.expert_dp],
+        "ep": [mesh.ep],
+    }
+    return {
+        kind: sum(sent.by_group[handle] for handle in {group.handle for group in members})
+        for kind, members in groups.items()
+    }
