@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
+PEERS ?= .venv-peers
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench bench-gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m runner +exp=gpt_tp2_pp2
@@ -15,6 +16,18 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: $(VENV)/.installed $(PEERS)/.installed
+	$(BIN)/python -m benchmarks.training $(PEERS)/bin/python $(ARGS)
+
+bench-gpu: $(VENV)/.installed-dev
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+$(PEERS)/.installed: constraints.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python -m pip install --quiet --constraint constraints.txt torch transformers ninja setuptools wheel
+	DS_ACCELERATOR=cpu $(PEERS)/bin/python -m pip install --quiet --constraint constraints.txt deepspeed==0.20.3
+	@touch $@
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Lockstep needs Python 3.11 or later: try make PYTHON=python3.11")'

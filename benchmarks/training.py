@@ -1,0 +1,79 @@
+"""Training speed and memory on workload W, beside transformers and DeepSpeed."""
+
+import argparse
+import functools
+import json
+import os
+import statistics
+from pathlib import Path
+
+from benchmarks.runs import Figures, figures_of, in_turns, output_of, ratios, show, torchrun
+
+TOKENS_A_STEP = 16 * 256
+OURS = {
+    "one process": (),
+    "dp2": ("parallel.dp=2",),
+    "dp2 with ZeRO": ("parallel.dp=2", "optim.zero=true"),
+    "tp2": ("parallel.tp=2",),
+    "pp2": ("parallel.pp=2", "train.micro_batch=2"),
+    "one process with EMA": ("ema.decay=0.999",),
+}
+PEERS = {
+    "transformers": (1, "transformers_loop"),
+    "transformers with our allocator": (1, "transformers_loop", "--keep-memory"),
+    "DeepSpeed ZeRO-1": (2, "deepspeed_zero"),
+    "DeepSpeed pipeline": (2, "deepspeed_pipeline"),
+    "66 products by torch.mm": (1, "bare_products", "--keep-memory"),
+    "66 products by oneDNN": (1, "bare_onednn_products", "--keep-memory"),
+}
+
+
+def peer(python: str, ranks: int, *arguments: str) -> Figures:
+    start = torchrun(python, ranks) if ranks > 1 else [python]
+    path = (
+        f"{Path(python).parent.absolute()}{os.pathsep}{os.environ['PATH']}"  # DeepSpeed runs ninja
+    )
+    command = [*start, str(Path(__file__).with_name("peers.py")), *arguments]
+    output = output_of(command, DS_ACCELERATOR="cpu", PATH=path)
+    return json.loads(next(line for line in output.splitlines() if line.startswith('{"step_s"')))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peers_python", help="the Python of an environment with the peers")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    ours = functools.partial(figures_of, "+exp=workload_w", "device=cpu")
+    entrants = {name: functools.partial(ours, *overrides) for name, overrides in OURS.items()}
+    entrants |= {
+        name: functools.partial(peer, options.peers_python, *how) for name, how in PEERS.items()
+    }
+    results = in_turns(entrants, options.rounds)
+
+    for name, runs in results.items():
+        show(f"{name}, tokens/s", [TOKENS_A_STEP / run["step_s"] for run in runs], ",.0f")
+        show(f"{name}, MiB a rank", [run["memory_mib"] for run in runs], ",.0f")
+    best = min(OURS, key=lambda name: statistics.median(run["step_s"] for run in results[name]))
+    for us, them in (
+        ("one process", "transformers"),
+        ("one process", "transformers with our allocator"),
+        ("dp2 with ZeRO", "DeepSpeed ZeRO-1"),
+        ("pp2", "DeepSpeed pipeline"),
+        ("tp2", "dp2"),
+        (best, "66 products by torch.mm"),
+        (best, "66 products by oneDNN"),
+    ):
+        show(f"speed of {us} / {them}", ratios(results, "step_s", them, us))
+    show(
+        "memory of one process / transformers",
+        ratios(results, "memory_mib", "one process", "transformers"),
+    )
+    extras = [
+        (run["logging_s"] + run["clip_s"] + run["ema_s"]) / run["step_s"]
+        for run in results["one process with EMA"]
+    ]
+    show("logging, wandb, clipping and EMA, of a step", extras, ".1%")
+
+
+if __name__ == "__main__":
+    main()
