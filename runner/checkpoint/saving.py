@@ -47,7 +47,6 @@ class Saver:
         manifest: Manifest,
         *,
         keep: int | None = None,
-        prune: bool = True,
         before_commit: Callable[[], None] = lambda: None,
     ) -> None:
         """Save, or with `checkpoint.background` save a copy while training goes on.
@@ -61,7 +60,7 @@ class Saver:
         def work() -> None:
             try:
                 self._write(parts, manifest, before_commit)
-                if keep and prune and self.mesh.rank == 0:
+                if keep and self.mesh.rank == 0:
                     self._prune(keep)
             except Exception as error:
                 self._failure = error
