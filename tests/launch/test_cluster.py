@@ -117,7 +117,7 @@ def points_of_1_2_and_4_tasks_match_the_local_runs(user):
     assert user.slurm_says("Comment:50", jobs[1, 1]) == "$(touch pwned) #1"
     assert not list(user.folder.rglob("pwned"))
     for folder, state in job_states(states).items():
-        assert state.state == "finished" and "step 6: finished" in state.log.read_text()
+        assert state.state == "finished" and "step 6/6" in state.log.read_text()
         assert_same_run(metrics(folder), metrics(user.unbroken / "one"))
         assert (
             yaml.safe_load((folder / "config.yaml").read_text())["checkpoint"]["every_minutes"]

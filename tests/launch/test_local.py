@@ -156,7 +156,7 @@ def test_torchruns_ranks_are_joined_and_share_a_default_folder(tmp_path, unbroke
     done = finish(command, tmp_path, environment(tmp_path, GLOO_SOCKET_IFNAME="lo"))
     assert done.returncode == 0, done.stderr
     [run_dir] = (tmp_path / "outputs").iterdir()
-    assert metrics(run_dir) == unbroken and done.stdout.count("finished") == 1
+    assert metrics(run_dir) == unbroken and done.stdout.count("metrics.jsonl") == 1
 
 
 def test_the_wrong_number_of_started_processes_is_refused(tmp_path, monkeypatch, capfd):

@@ -91,7 +91,7 @@ def test_points_share_a_default_folder_and_can_be_scored_in_it(tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     assert main(["-m", *tiny("seed=1,2", "train.steps=2")]) == 0
     [run_dir] = (tmp_path / "outputs").iterdir()
-    scoring = ("task=eval", "seed=1,2", f"run_dir={run_dir}", "eval.out='${run_dir}/score.json'")
+    scoring = ("task=eval", "seed=1,2", f"run_dir={run_dir}", "eval.out=${run_dir}/score.json")
     assert main(["-m", *scoring]) == 0
     assert len({path.read_text() for path in run_dir.glob("seed-?/score.json")}) == 2
 
