@@ -74,4 +74,6 @@ class Codec:
     def _ids(self, text: str) -> list[int]:
         marks = {name: [token] for token, name in self.added.items()}
         parts = SENTINEL.split(text) if marks else [text]
-        return [token for part in parts for token in marks.get(part) or self.tokenizer.encode(part)]
+        # Unlike `encode`, this lets other threads run while it works on a long text.
+        encoded = zip(parts, self.tokenizer.encode_batch(parts), strict=True)
+        return [token for part, ids in encoded for token in marks.get(part) or ids.tolist()]

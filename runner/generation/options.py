@@ -24,13 +24,9 @@ class Options:
 
     @classmethod
     def of(cls, config: GenerateConfig) -> "Options":
-        return cls(
-            config.max_tokens,
-            config.temperature,
-            config.top_k,
-            config.top_p,
-            stop=tuple(config.stop),
-        )
+        # A command line has no easy way to hold a real newline.
+        stop = tuple(text.replace(r"\n", "\n") for text in config.stop)
+        return cls(config.max_tokens, config.temperature, config.top_k, config.top_p, stop=stop)
 
     @property
     def greedy(self) -> bool:

@@ -1,6 +1,7 @@
 import pytest
 
 from tests.generation.support import LIVELY
+from tests.models.conftest import from_hub  # noqa: F401
 from tests.support import train
 
 

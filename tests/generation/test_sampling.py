@@ -4,6 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from runner.config.generate import GenerateConfig
+from runner.data.tokenizer import byte_tokenizer
+from runner.generation.codec import Codec
+from runner.generation.completion import Completion
 from runner.generation.options import Options
 from runner.generation.sampling import draw_token
 from runner.generation.steps import Draw
@@ -37,6 +41,17 @@ def test_a_wide_nucleus_is_not_cut_short():
     logits = -torch.arange(4000) * 1e-6
     drawn = [draw_token(logits, Draw(1.0, top_p=0.5, seed=seed)) for seed in range(100)]
     assert 1800 < max(drawn) < 2001
+
+
+@pytest.mark.parametrize(("prompt", "banned"), [(b"a:", 10), (b":a", None)])
+def test_a_newline_can_be_banned_after_a_colon(prompt, banned):
+    options = Options(newline_after_colon=False)
+    completion = Completion(Codec(byte_tokenizer(), 9), list(prompt), options, seed=0)
+    assert completion.next_row(9, cached=True).draw.banned == banned
+
+
+def test_a_stop_string_may_spell_its_newline():
+    assert Options.of(GenerateConfig(stop=[r"\n\n", "."])).stop == ("\n\n", ".")
 
 
 def test_top_p_decays_down_to_its_bound():
