@@ -85,9 +85,10 @@ def prepare_prefix(
     tokenizer = tokenizer or preparer.choose_tokenizer()
     inputs = preparer.inputs([file for _, found in preparer.training for file in found.documents])
     name = ", ".join(name for name, _ in preparer.training)
-    if not any(preparer.has_text(file.path) for file in inputs):
+    recipe = Recipe(inputs, preparer.fields, tokenizer, data.tokenizer)
+    if not recipe.is_made(prefix) and not any(preparer.has_text(file.path) for file in inputs):
         raise InputError(f"{name} holds no text")
-    preparer.make(name, {prefix: Recipe(inputs, preparer.fields, tokenizer, data.tokenizer)})
+    preparer.make(name, {prefix: recipe})
     return preparer.summarized(name, [prefix])
 
 

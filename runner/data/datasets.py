@@ -137,6 +137,11 @@ def build_datasets(config: Config, corpus: Corpus, counts: SampleCounts) -> Data
         for prefix, summary in source.parts:
             place = f"{source.name} ({beside(prefix, BIN).name})"
             _check_ids(place, summary.lowest, summary.highest, config)
+        if source.summary.prompt_tokens and config.model.encoder_decoder:
+            raise InputError(
+                f"{source.name} has prompts and completions, but an encoder-decoder model learns "
+                "by filling in spans of plain text; use a decoder, or set data.text_field"
+            )
 
     def windows(streams: Sequence[Stream]) -> Windows:
         return Windows(Stream(span for stream in streams for span in stream.spans), data, opener)

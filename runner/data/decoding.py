@@ -61,8 +61,8 @@ def _decoded(file: io.BufferedReader, path: Path) -> io.TextIOWrapper:
     what = next((what for magic, what in NOT_TEXT.items() if head.startswith(magic)), None)
     if what or "\0" in head.decode(encoding, errors="ignore"):
         raise InputError(
-            f"{path} is {what or 'a binary file'}. Data must be text or JSON Lines "
-            "(plain, gzip or zstd), Parquet, or a .bin/.idx pair"
+            f"{path} is {what or 'a binary file, or text with NUL characters'}. Data must be text "
+            "or JSON Lines (plain, gzip or zstd), Parquet, or a .bin/.idx pair"
         )
     errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
     return io.TextIOWrapper(file, encoding, errors)

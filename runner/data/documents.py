@@ -22,10 +22,9 @@ FORMATS = {
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
 }
 COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
-# Where no tokenizer's token spans, best first: after a letter, at a space or else at punctuation.
-SAFE_CUTS = (
-    re.compile(r".*[^\W\d_](?=\s)", re.DOTALL),
-    re.compile(r".*\w(?=[\s,.;\u3001\u3002\uff0c])", re.DOTALL),
+# Where tokens don't span, surest first: a word's end before white space, then before punctuation.
+SAFE_CUTS = tuple(
+    re.compile(f".*(?:{end})", re.DOTALL) for end in (r"\w(?=\s)|\S(?= )", r"\S(?=\s)", r"\w(?=\W)")
 )
 
 
@@ -106,16 +105,16 @@ def _cut(blocks: Iterable[str], context: str = "") -> Iterator[Piece]:
 
 def _trimmed(blocks: Iterable[str]) -> Iterator[str]:
     """Without blank lines at either end, and with one final newline."""
-    started, newlines = False, 0
+    started, blank = False, ""
     for block in blocks:
-        block = block if started else block.lstrip("\n")
-        if text := block.rstrip("\n"):
-            yield from ("\n" * min(PIECE, left) for left in range(newlines, 0, -PIECE))
-            yield text
-            started, newlines = True, 0
-        newlines += len(block) - len(text)
+        text = blank + block if started else re.sub(r"\A[ \t\n]*\n", "", blank + block)
+        stop = max(len(text.rstrip(" \t\n")), len(text) - PIECE)
+        if stop:
+            started = True
+            yield text[:stop]
+        blank = text[stop:]
     if started:
-        yield "\n"
+        yield blank.partition("\n")[0] + "\n"
 
 
 def _json_records(file: io.BufferedReader, path: Path) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -79,7 +79,8 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         """Equal for tokenizers that give the same ids, however their files are spelled."""
-        facts = sorted(self._backend.get_vocab().items()), self.eod, self.encode(PROBE)
+        names = list(map(self._backend.id_to_token, range(self.vocab_size)))
+        facts = names, self.eod, self.encode(PROBE)
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 
     @cached_property

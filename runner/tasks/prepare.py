@@ -3,16 +3,10 @@
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from runner.config.files import output_problems
 from runner.config.request import Request
-from runner.config.schema import ParallelConfig
-from runner.tasks.job import prepare_job
-from runner.tasks.origin import origin_of
-
-if TYPE_CHECKING:
-    from runner.data.tokenizer import Tokenizer
+from runner.tasks.job import fetch
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +36,7 @@ def main(request: Request) -> None:
     from runner.data.cache import Cache
     from runner.data.corpus import prepare_corpus, prepare_prefix
 
-    data, prepare, tokenizer = request.config.data, request.config.prepare, _brought(request)
+    data, prepare, tokenizer = request.config.data, request.config.prepare, fetch(request)
     if prepare.out is None:
         corpus = prepare_corpus(data, tokenizer, prepare.workers)
         sources = [*corpus.sources, *corpus.named.values()]
@@ -62,11 +56,3 @@ def main(request: Request) -> None:
 
 def _prefix(out: str) -> Path:
     return Path(out.removesuffix(".bin").removesuffix(".idx")).expanduser()
-
-
-def _brought(request: Request) -> "Tokenizer | None":
-    """The tokenizer that comes with the weights which a run would start from, if any."""
-    if origin_of(request.config) is None and request.config.model.pretrained is None:
-        return None
-    alone = request.replace({"parallel": ParallelConfig().model_dump()})
-    return prepare_job(alone, with_data=False).tokenizer
