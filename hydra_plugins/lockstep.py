@@ -27,7 +27,7 @@ class PointLauncher(Launcher):
             (overrides, functools.partial(self._compose, overrides, number))
             for number, overrides in enumerate(job_overrides, initial_job_idx)
         ]
-        losses = self.command.sweep(self.config.hydra, points)
+        losses = self.command.sweep(self.config, points)
         return [
             JobReturn(overrides=overrides, status=JobStatus.COMPLETED, _return_value=loss)
             for overrides, loss in zip(job_overrides, losses, strict=True)

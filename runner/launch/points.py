@@ -65,9 +65,9 @@ class Folders:
     def find(self, asked: Mapping[str, Any], swept: Mapping[str, Any]) -> Path:
         folder = self.root / folder_name(swept)
         if (order := self.known.get(folder)) is not None:
-            if order.asked["seed"] == asked["seed"]:
+            if order.asked.get("seed") == asked.get("seed"):
                 return folder
-            folder = self.root / folder_name({**swept, "seed": asked["seed"]})
+            folder = self.root / folder_name({**swept, "seed": asked.get("seed")})
         if folder in self.known:
             return folder
         # A point keeps its folder when the sweep gains or loses a key, such as a second seed.

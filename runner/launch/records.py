@@ -102,6 +102,8 @@ class Ledger:
             return kind.model_validate(content)
         except (FileNotFoundError, NotADirectoryError):
             return None
+        except OSError as error:
+            raise InputError(f"{path} can't be read: {error.strerror}") from error
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{path} is damaged; remove it, which loses no training") from error
 

@@ -11,6 +11,7 @@ from omegaconf import DictConfig
 
 from runner.config.errors import InputError, RunError
 from runner.config.files import output_problems
+from runner.config.schema import Config
 from runner.config.unused import unused_keys
 from runner.launch.points import Point
 from runner.launch.records import Ledger
@@ -18,9 +19,18 @@ from runner.launch.seat import given_seat
 from runner.launch.states import ACTIVE, JobState, ledger_states
 from runner.tasks import here
 from runner.tasks.catalog import run
-from runner.tasks.sweep import ABOUT_THE_SWEEP, Corner, is_submitted, single_point, sweep_points
+from runner.tasks.sweep import (
+    ABOUT_THE_SWEEP,
+    Corner,
+    is_submitted,
+    refusal,
+    single_point,
+    sweep_points,
+)
 
 log = logging.getLogger(__name__)
+
+GRID_SWEEPERS = ("grid", "basic")
 
 
 class Command:
@@ -34,23 +44,27 @@ class Command:
         # It is run later, outside Hydra, which would add a line of its own to any error.
         self.single = composed, list(HydraConfig.get().overrides.task)
 
-    def sweep(self, hydra: DictConfig, corners: Sequence[Corner]) -> list[float]:
+    def sweep(self, whole: DictConfig, corners: Sequence[Corner]) -> list[float]:
         """The validation loss of each point. One that has none is as bad as can be."""
-        found = sweep_points(hydra.overrides.task, corners)
+        searches = whole.hydra.runtime.choices["hydra/sweeper"] not in GRID_SWEEPERS
+        found, illegal = sweep_points(whole.hydra.overrides.task, corners)
         points = [point for point in found if point]
-        config = points[0].request.config
-        if config.task in ABOUT_THE_SWEEP:
+        # A search goes on to other points, but a grid has no more.
+        if illegal and not (whole.launcher.get("skip_invalid") is True and (points or searches)):
+            raise refusal(illegal, len(points))
+        for problem, names in illegal.items():
+            log.warning("dropped %s: %s", "; ".join(names), problem)
+        if points and points[0].ledger.task in ABOUT_THE_SWEEP:
             run(points[0].request)
-        else:
-            waits = config.launcher.wait or not is_submitted(config)
-            if hydra.runtime.choices["hydra/sweeper"] not in ("grid", "basic") and (
-                config.launcher.dry_run or not waits
-            ):
+        elif points:
+            if searches and not _gives_results(points[0].request.config):
                 raise InputError(
                     "this sweeper needs each point's result; set launcher.wait=true, "
                     "and leave launcher.dry_run out"
                 )
             self._launch(points, in_sweep=True)
+        if searches:  # it writes its findings there
+            Path(whole.hydra.sweep.dir).mkdir(parents=True, exist_ok=True)
         states = (point and self.ended.get(point.ledger) for point in found)
         return [s.loss if s and s.loss is not None else math.inf for s in states]
 
@@ -98,11 +112,11 @@ class Command:
             log.info("To see how it goes: %s", submit.status_command(home))
         elif on_slurm:
             submit.follow([point.ledger for point in on_slurm])
-        self.ended |= ledger_states(
-            point.ledger
-            for point in points
-            if first.launcher.wait or not is_submitted(point.request.config)
-        )
+        self.ended |= ledger_states(p.ledger for p in points if _gives_results(p.request.config))
+
+
+def _gives_results(config: Config) -> bool:
+    return not config.launcher.dry_run and (config.launcher.wait or not is_submitted(config))
 
 
 def _is_due(point: Point, state: JobState, in_sweep: bool) -> bool:

@@ -22,6 +22,8 @@ def fetch_inputs(request: Request) -> bool:
     """Download what the job would. Returns whether its data has yet to be tokenized."""
     from runner.data.corpus import choose_tokenizer, is_prepared
 
+    if request.config.launcher.dry_run and request.config.model.pretrained:
+        return False  # not worth downloading its weights to find out
     data, tokenizer = request.config.data, fetch(request)
     if request.config.task in READS_DATA:
         return not is_prepared(data, tokenizer)

@@ -7,7 +7,6 @@ import os
 import re
 import shlex
 import shutil
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -72,7 +71,9 @@ class _Submission:
         self.submitted: dict[Ledger, str] = {}
         self.inputs = {point.ledger: staging.inputs_key(point.request) for point in points}
         self.tokenizing = {
-            key: replace(point, swept={}, chore=Ledger(self.folder / key, staging.TOKENIZE))
+            key: replace(
+                point, swept={}, chore=Ledger(self.folder / f"data-{key}", staging.TOKENIZE)
+            )
             for key, point in {self.inputs[point.ledger]: point for point in points}.items()
             if staging.fetch_inputs(point.request)
         }
@@ -164,5 +165,5 @@ def _show(output: Path, start: int) -> int:
     with output.open("rb") as file:
         file.seek(start)
         lines = b"".join(line for line in file if line.endswith(b"\n"))
-    print(lines.decode(errors="replace"), end="", file=sys.stdout, flush=True)
+    print(lines.decode(errors="replace"), end="", flush=True)
     return len(lines)

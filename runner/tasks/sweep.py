@@ -1,7 +1,6 @@
 """From what Hydra composed to points: validated, named, and each in its folder."""
 
 import json
-import logging
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
@@ -21,8 +20,6 @@ from runner.config.schema import Config
 from runner.launch.points import Folders, Point, label
 from runner.launch.records import Order
 from runner.tasks.catalog import validate_composed
-
-log = logging.getLogger(__name__)
 
 HYDRA_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError)
 ABOUT_THE_SWEEP = ("status", "report", "dashboard")  # these take its folder, and not a point's
@@ -46,8 +43,10 @@ def single_point(composed: DictConfig, overrides: Sequence[str]) -> Point:
     return _settled(request, asked, before.swept if before else {})
 
 
-def sweep_points(command_line: Sequence[str], corners: Sequence[Corner]) -> list[Point | None]:
-    """A point for each corner, or None for an illegal one that may be dropped."""
+def sweep_points(
+    command_line: Sequence[str], corners: Sequence[Corner]
+) -> tuple[list[Point | None], dict[str, list[str]]]:
+    """A point for each corner or None for an illegal one, and the illegal ones by their problem."""
     parsed = OverridesParser.create().parse_overrides(list(command_line))
     fixed = {item.key_or_group for item in parsed if not item.is_sweep_override()}
     folders: dict[tuple[Path, str], Folders] = {}
@@ -60,12 +59,20 @@ def sweep_points(command_line: Sequence[str], corners: Sequence[Corner]) -> list
         except (InputError, *HYDRA_ERRORS) as error:
             points.append(None)
             illegal[explain(error)].append(label(swept))
-    legal = [point for point in points if point]
-    if illegal and not (legal and legal[0].request.config.launcher.skip_invalid):
-        raise _refusal(illegal, len(legal))
+    return points, illegal
+
+
+def refusal(illegal: dict[str, list[str]], legal: int) -> InputError:
+    if not legal and len(illegal) == 1:
+        return InputError(next(iter(illegal)))
+    count = sum(map(len, illegal.values()))
+    lines = [f"{count} of {count + legal} points can't run, so none was started:"]
     for problem, names in illegal.items():
-        log.warning("dropped %s: %s", "; ".join(names), problem)
-    return points
+        more = f"; and {len(names) - SHOWN_POINTS} more" if names[SHOWN_POINTS:] else ""
+        lines += [f"{'; '.join(names[:SHOWN_POINTS])}{more}:", f"  {problem}"]
+    if legal:
+        lines.append("launcher.skip_invalid=true drops them, and runs the rest")
+    return InputError("\n".join(lines))
 
 
 def explain(error: Exception) -> str:
@@ -127,18 +134,5 @@ def _settled(request: Request, asked: dict[str, Any], swept: dict[str, Any]) -> 
 def _slurm_problems(config: Config) -> Iterator[str]:
     yield from config.launcher.problems()
     yield from directive_problems("run_dir", str(Path(config.run_dir).absolute()))
-    if config.task == "generate" and keys.values(config).get("generate.mode") == "interactive":
+    if config.task == "generate" and config.generate.mode == "interactive":
         yield "generate.mode=interactive needs a terminal; use launcher=local under `srun --pty`"
-
-
-def _refusal(illegal: dict[str, list[str]], legal: int) -> InputError:
-    if not legal and len(illegal) == 1:
-        return InputError(next(iter(illegal)))
-    count = sum(map(len, illegal.values()))
-    lines = [f"{count} of {count + legal} points can't run, so none was started:"]
-    for problem, names in illegal.items():
-        more = f"; and {len(names) - SHOWN_POINTS} more" if names[SHOWN_POINTS:] else ""
-        lines += [f"{'; '.join(names[:SHOWN_POINTS])}{more}:", f"  {problem}"]
-    if legal:
-        lines.append("launcher.skip_invalid=true drops them, and runs the rest")
-    return InputError("\n".join(lines))

@@ -129,6 +129,14 @@ def test_optuna_gets_each_points_validation_loss(tmp_path, capfd):
     assert losses[found["best_params"]["optim.lr"]] == found["best_value"] == min(losses.values())
 
 
+def test_a_search_goes_on_past_illegal_points(tmp_path):
+    pytest.importorskip("optuna")
+    search = ("hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweeper.n_jobs=1")
+    assert main(sweep(tmp_path, *search, "model.heads=5,4", "launcher.skip_invalid=true")) == 0
+    found = yaml.safe_load((tmp_path / "optimization_results.yaml").read_text())
+    assert found["best_params"] == {"model.heads": 4}
+
+
 VALUES = st.text(max_size=300) | st.floats() | st.lists(st.integers(), max_size=3) | st.none()
 
 
