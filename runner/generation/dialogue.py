@@ -49,7 +49,7 @@ def first_line(text: str) -> str:
 
 def word_spacer() -> Callable[[str], str]:
     """Puts spaces between words and punctuation, as NLTK's `word_tokenize` splits them."""
-    from nltk.tokenize import NLTKWordTokenizer, punkt  # type: ignore[import-untyped,unused-ignore]
+    from nltk.tokenize import NLTKWordTokenizer, punkt
 
     try:
         sentences = punkt.PunktTokenizer()
