@@ -6,9 +6,11 @@ from pydantic import Field
 
 from runner.config.section import Count, Positive, Section
 
+MOST_DEVICES = 1 << 17
+
 
 class PlanConfig(Section):
-    devices: Annotated[int, Field(ge=1, le=1 << 17)] = 8
+    devices: Annotated[int, Field(ge=1, le=MOST_DEVICES)] = 8
     memory_gib: Positive = 80
     devices_per_node: Count = 8
     tflops: Positive | None = None

@@ -17,7 +17,7 @@ from runner.parallel.head import CHUNK_LOGITS
 from runner.parallel.partition import partition
 from runner.parallel.placement import placement_of
 from runner.planning.flow import Flow
-from runner.planning.hardware import OVERHEAD_TOKENS, bytes_per_second, tflops, waiting
+from runner.planning.hardware import LATENCY_S, OVERHEAD_TOKENS, bytes_per_second, tflops, waiting
 from runner.planning.passes import Passes, passes_of
 from runner.planning.sketch import Cuts, Numbers, Sketch
 from runner.planning.stand_ins import ring_share
@@ -107,7 +107,7 @@ class _Layout:
         pp_rank = int(memory.sum(0).argmax())
 
         each_micro = np.array([passes.tp, passes.pp, state.sent_each_micro_batch, passes.ep])
-        computing = passes.flops / (1e12 * tflops(config))
+        computing = passes.flops / (1e12 * tflops(config)) + passes.exchanges * LATENCY_S
         slowest = (computing + waiting(each_micro / self.speeds, computing)).max()
         finishing = waiting(once / self.speeds, computing * 2 / 3).max()  # the last backward pass
         return Estimate(

@@ -9,6 +9,7 @@ from runner.planning.sketch import Numbers
 TFLOPS = {"fp32": 40, "tf32": 200, "bf16": 500, "fp16": 500}
 # Reading the weights and adding to their gradients takes a micro-batch as long as this many tokens.
 OVERHEAD_TOKENS = 512
+LATENCY_S = 20e-6  # of each exchange that a pass waits for
 # The most of the data-parallel traffic that goes on behind the computing.
 OVERLAP = 0.75
 # The rest is left for the CUDA context, NCCL and the allocator's fragments.

@@ -1,6 +1,5 @@
 """The ways to put a model on `plan.devices` that the rules of training allow."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,18 +8,18 @@ from runner.config import keys
 from runner.config.batches import batch_sizes
 from runner.config.model_rules import model_problems
 from runner.config.nearest import divisors
+from runner.config.plan import MOST_DEVICES
 from runner.config.request import Request
 from runner.config.rules import batch_problems, layout_problems, training_problems
 from runner.config.schema import Config
 
 # In this order: a config that breaks a rule at one key can't be mended by a later one.
-CHOSEN_KEYS = (
-    *("parallel.tp", "parallel.pp", "parallel.dp", "parallel.ep", "parallel.virtual_stages"),
-    *("parallel.split_rank", "parallel.sequence_parallel", "train.micro_batch", "train.recompute"),
-    *("ddp.name", "optim.zero"),
+GRID_KEYS = ("parallel.tp", "parallel.pp", "parallel.dp")
+RULED_KEYS = (
+    *(*GRID_KEYS, "parallel.ep", "parallel.virtual_stages", "parallel.split_rank"),
+    *("parallel.sequence_parallel", "train.micro_batch"),
 )
-GRID_KEYS = CHOSEN_KEYS[:3]
-ALWAYS_SPELLED = (*GRID_KEYS, "train.micro_batch")
+CHOSEN_KEYS = (*RULED_KEYS, "train.recompute", "ddp.name", "optim.zero")
 MOST_VIRTUAL_STAGES = 4
 MOST_MICRO_BATCH_TOKENS = 1 << 15
 NEARBY_COUNTS = 64  # how far from `plan.devices` to look for a number that works
@@ -29,12 +28,14 @@ NEARBY_COUNTS = 64  # how far from `plan.devices` to look for a number that work
 def held_keys(request: Request) -> dict[str, Any]:
     """The chosen keys that were typed. A plan leaves these as they are."""
     typed = request.typed | {f"{group}.name" for group in request.typed}
-    return {key: _get(request.config, key) for key in CHOSEN_KEYS if key in typed}
+    values = {key: _get(request.config, key) for key in CHOSEN_KEYS if key in typed}
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def on_one_device(config: Config) -> Config:
     """`config` with the default of each chosen key."""
-    return keys.replace(config, {key: _get(Config(), key) for key in CHOSEN_KEYS})
+    defaults = Config()
+    return keys.replace(config, {key: _get(defaults, key) for key in CHOSEN_KEYS})
 
 
 def legal_configs(request: Request) -> list[Config]:
@@ -43,37 +44,31 @@ def legal_configs(request: Request) -> list[Config]:
 
 def plan_problems(request: Request) -> Iterator[str]:
     """What is wrong on any layout or, failing that, why no layout is legal."""
-    plain = _set(on_one_device(request.config), "profile.enabled", False)  # which names ranks
+    plain = _set(on_one_device(request.config), "profile.enabled", False)  # it names ranks
     yield from training_problems(plain)
     if problems := list(_broken_rules(plain)):
         yield from problems
-        return
-    configs, reason = _search(request, CHOSEN_KEYS.index("train.recompute"))
-    if not configs:
+    elif reason := _search(request, RULED_KEYS)[1]:
         devices = request.config.plan.devices
-        ways = (range(devices - 1, 0, -1), range(devices + 1, devices + 1 + NEARBY_COUNTS))
-        nearest = [str(count) for way in ways for count in _first_legal(request, way)]
-        mend = f"\nOr keep the rest, and try plan.devices={' or '.join(nearest)}" if nearest else ""
-        yield f"no layout is legal on plan.devices={devices}. For one, {reason}{mend}"
+        ways = range(devices - 1, 0, -1), range(devices + 1, MOST_DEVICES + 1)
+        nearest = [str(count) for way in ways if (count := _first_legal(request, way))]
+        mend = f". Or try plan.devices={' or '.join(nearest)}" if nearest else ""
+        yield f"no layout is legal on plan.devices={devices}. In the plainest, {reason}{mend}"
 
 
 def overrides(chosen: Config, given: Config) -> list[str]:
     """What to add to the command that made `given`, to get `chosen`."""
-    return [
-        spell(key, _get(chosen, key))
-        for key in CHOSEN_KEYS
-        if key in ALWAYS_SPELLED or not _get(chosen, key) == _get(given, key) == _get(Config(), key)
-    ]
+    changed = [k for k in CHOSEN_KEYS if k in GRID_KEYS or _get(chosen, k) != _get(given, k)]
+    spelled = [keys.spell(key, _get(chosen, key)) for key in changed]
+    if given.ddp.name == "fsdp":  # a preset may have set the key itself, which outranks the group
+        return spelled
+    return [item.replace("ddp.name=", "ddp=") for item in spelled]
 
 
-def spell(key: str, value: object) -> str:
-    return keys.spell(key.removesuffix(".name"), value)
-
-
-def _search(request: Request, depth: int | None = None) -> tuple[list[Config], str]:
+def _search(request: Request, chosen: Sequence[str] = CHOSEN_KEYS) -> tuple[list[Config], str]:
     """Choose one key after another. If that leaves nothing, also says what stopped one config."""
     held, configs = held_keys(request), [on_one_device(request.config)]
-    for key in CHOSEN_KEYS[:depth]:
+    for key in chosen:
         tried = [
             _set(config, key, value)
             for config in configs
@@ -130,13 +125,12 @@ def _broken_rules(config: Config) -> Iterator[str]:
         yield from rules(config)
 
 
-def _first_legal(request: Request, counts: range) -> Iterator[int]:
-    depth = CHOSEN_KEYS.index("train.recompute")
-    requests = (
-        (count, Request(_set(request.config, "plan.devices", count), request.typed))
-        for count in counts[:NEARBY_COUNTS]
-    )
-    return itertools.islice((count for count, other in requests if _search(other, depth)[0]), 1)
+def _first_legal(request: Request, counts: range) -> int | None:
+    for count in counts[:NEARBY_COUNTS]:
+        other = Request(_set(request.config, "plan.devices", count), request.typed)
+        if _search(other, RULED_KEYS)[0]:
+            return count
+    return None
 
 
 def _get(config: Config, key: str) -> Any:

@@ -18,6 +18,7 @@ class Passes:
     tp: Numbers
     pp: Numbers
     ep: Numbers
+    exchanges: Numbers
     flops: Numbers
 
 
@@ -47,5 +48,6 @@ def passes_of(usages: Numbers, flops: Numbers, cuts: Cuts, flow: Flow, recompute
         tp=total(layers.tp_forward * (1 + again) + layers.tp_backward),
         pp=by_rank(sent + received).sum(0),  # what it received goes back as a gradient
         ep=total(layers.ep_forward * (1 + again) + layers.ep_backward),
+        exchanges=total(layers.exchanges) + by_rank(np.sign(sent) + np.sign(received)).sum(0),
         flops=total(flops * (3 + again)),
     )

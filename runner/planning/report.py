@@ -4,17 +4,19 @@ import math
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from runner.config import keys
 from runner.config.request import Request
 from runner.planning.estimate import Estimate
 from runner.planning.hardware import (
     GIB,
+    LATENCY_S,
     OVERHEAD_TOKENS,
     OVERLAP,
     USABLE_MEMORY,
     tflops,
     usable_bytes,
 )
-from runner.planning.layouts import held_keys, overrides, spell
+from runner.planning.layouts import held_keys, overrides
 from runner.planning.ranking import fits
 
 WIDTH = 100
@@ -24,7 +26,7 @@ UNITS = {"GiB": GIB, "MiB": 1 << 20, "KiB": 1 << 10}
 def report(request: Request, plan: Sequence[Estimate]) -> str:
     shown = plan[: request.config.plan.top]
     paragraphs = [
-        _summary(request, plan),
+        "\n".join(_summary(request, plan)),
         "\n".join(_table(shown)),
         "\n".join(_overrides(request, shown)),
         _exact_bytes(plan[0]),
@@ -35,18 +37,19 @@ def report(request: Request, plan: Sequence[Estimate]) -> str:
     return "\n\n".join(paragraphs)
 
 
-def _summary(request: Request, plan: Sequence[Estimate]) -> str:
+def _summary(request: Request, plan: Sequence[Estimate]) -> Iterator[str]:
     config = request.config
-    held = " ".join(spell(key, value) for key, value in held_keys(request).items())
-    sentences = [
-        f"{config.model.name} with {plan[0].parameters:,} parameters, in {config.precision.name},",
-        f"on batches of {config.train.global_batch:,} × {config.data.seq_len:,} tokens.",
+    yield (
+        f"{config.model.name} with {plan[0].parameters:,} parameters, in {config.precision.name}, "
+        f"on batches of {config.train.global_batch:,} × {config.data.seq_len:,} tokens."
+    )
+    more = f" plan.top={len(plan)} shows them all." if len(plan) > config.plan.top else ""
+    yield (
         f"Legal layouts on {config.plan.devices:,} × {config.plan.memory_gib:g} GiB: {len(plan)}, "
-        f"of which {sum(map(fits, plan))} fit.",
-        f"plan.top={len(plan)} shows them all." if len(plan) > config.plan.top else "",
-        f"Held as typed: {held}" if held else "",
-    ]
-    return _filled(" ".join(filter(None, sentences)))
+        f"of which {sum(map(fits, plan))} fit.{more}"
+    )
+    if held := held_keys(request):
+        yield f"Held as typed: {' '.join(keys.spell(key, value) for key, value in held.items())}"
 
 
 def _table(shown: Sequence[Estimate]) -> Iterator[str]:
@@ -101,7 +104,8 @@ def _method(request: Request) -> str:
         f"{tflops(config):g} TFLOP/s, with {OVERHEAD_TOKENS} tokens' worth of overhead a "
         f"micro-batch, plus the bubble, plus the traffic at {plan.node_gb_per_s:g} GB/s within a "
         f"node of {plan.devices_per_node} devices and {plan.network_gb_per_s:g} GB/s between "
-        f"nodes. Up to {OVERLAP:.0%} of dp's traffic hides behind the products."
+        f"nodes, and {LATENCY_S * 1e6:g} µs an exchange. Up to {OVERLAP:.0%} of dp's traffic hides "
+        "behind the products."
     )
 
 

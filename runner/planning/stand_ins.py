@@ -23,7 +23,7 @@ class CountingGroup(dist.ProcessGroup):
 
     def __init__(self, rank: int, size: int) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
-        self.sent = 0.0
+        self.sent, self.calls = 0.0, 0
 
     def allreduce(self, tensors: list[Tensor], *_: object) -> Any:  # type: ignore[override]
         return self._send(tensors, passes=2)
@@ -43,6 +43,7 @@ class CountingGroup(dist.ProcessGroup):
 
     def _send(self, tensors: Sequence[Tensor], passes: int = 1) -> "_Done":
         self.sent += passes * ring_share(self.size()) * sum(tensor.nbytes for tensor in tensors)
+        self.calls += 1
         return _Done()
 
 

@@ -29,6 +29,7 @@ class Usage(NamedTuple):
     tp_backward: float
     ep_forward: float
     ep_backward: float
+    exchanges: float  # not bytes: the calls that send them
 
 
 def trace(
@@ -46,7 +47,7 @@ def trace(
         return saved[-1]
 
     for group in groups:
-        group.sent = 0
+        group.sent = group.calls = 0
     try:
         with imitating(device_type, stage.dtype):
             with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
@@ -65,9 +66,10 @@ def trace(
     kept = _memory(saved) - _memory([*stage.parameters(), *stage.buffers(), *batch.fields.values()])
     received, handed_on = _memory(inputs), _memory(outputs)
     parts = (kept - handed_on, kept & handed_on, received - handed_on, received & handed_on)
-    sizes = (sum(storage.nbytes() for storage in part) for part in (*parts, handed_on))
-    tp, ep = (group.sent for group in groups)
-    return Usage(*sizes, tp_forward, tp - tp_forward, ep_forward, ep - ep_forward), outputs  # type: ignore[call-arg]
+    sizes = [sum(storage.nbytes() for storage in part) for part in (*parts, handed_on)]
+    tp, ep = groups
+    traffic = tp_forward, tp.sent - tp_forward, ep_forward, ep.sent - ep_forward
+    return Usage._make([*sizes, *traffic, tp.calls + ep.calls]), outputs
 
 
 def _memory(tensors: Iterable[Tensor]) -> set[UntypedStorage]:

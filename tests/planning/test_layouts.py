@@ -1,9 +1,12 @@
 """The layouts that a plan considers, against what `task=train` accepts."""
 
 import itertools
+import re
 
 import pytest
+import yaml
 
+from runner.__main__ import main
 from runner.config import keys
 from runner.config.request import Request
 from runner.planning.layouts import legal_configs
@@ -50,8 +53,26 @@ def test_typed_keys_are_held_and_a_presets_are_not():
         ("parallel.tp=2 parallel.pp=2 parallel.dp=3", "2 × 2 × 3, which can't make 8"),
         ("train.micro_batch=5", "doesn't divide by train.micro_batch=5"),
         ("model.heads=5", "model.hidden=32 doesn't divide into model.heads=5"),
+        ("plan.devices=131072 parallel.tp=3", "no layout is legal on plan.devices=131072"),
         ("plan.devices=1e9", "plan.devices=1000000000.0: it should be less than"),
     ],
 )
 def test_with_no_legal_layout_it_says_why(arguments, expected, capfd):
     assert expected in refusal(capfd, *tiny("task=plan", *arguments.split()))
+
+
+def test_overrides_undo_what_a_preset_chose(capfd, tmp_path):
+    (tmp_path / "exp").mkdir()
+    preset = "# @package _global_\nddp: {name: fsdp}\ntrain: {recompute: true, micro_batch: 1}\n"
+    (tmp_path / "exp" / "mine.yaml").write_text(preset)
+    command = ["--config-dir", str(tmp_path), "+exp=mine"]
+    assert main([*command, "task=plan", "plan.devices=1"]) == 0
+    pasted = re.search(r"1\. (parallel.*)", capfd.readouterr().out)[1].split()
+    assert main([*command, *pasted, "--cfg", "job"]) == 0
+    shown = yaml.safe_load(capfd.readouterr().out)
+    chosen = shown["train"]
+    assert (shown["ddp"]["name"], chosen["recompute"], chosen["micro_batch"]) == (
+        "torch",
+        False,
+        24,
+    )

@@ -64,12 +64,13 @@ def test_its_overrides_train_on_the_layout_of_their_row(capfd, tmp_path):
     command = ["+exp=gpt_tp2_pp2", "model.hidden=32", "train.steps=1", f"run_dir={tmp_path / 'r'}"]
     text = plan(capfd, *command, "plan.devices=2", "data.path=/no/such/corpus.jsonl")
     assert not (tmp_path / "r").exists()
-    assert "Legal layouts on 2 × 80 GiB: 3, of which 3 fit" in " ".join(text.split())
+    assert "Legal layouts on 2 × 80 GiB: 3, of which 3 fit" in text
     assert "are estimates" in text
     seconds = [float(row[-1]) for row in rows(text)]
     assert seconds == sorted(seconds)
     grids = [[item.split("=")[1] for item in paste[:3]] for paste in pastes(text)]
     assert grids == [row[:3] for row in rows(text)]
+    assert grids[0] == ["1", "1", "2"]  # so small a model gains nothing from being split
 
     assert main([*command, "eval.batches=1", *pastes(text)[0]]) == 0
     assert "tp={} × pp={} × dp={}".format(*grids[0]) in capfd.readouterr().out
