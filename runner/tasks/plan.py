@@ -1,5 +1,7 @@
 """`task=plan`: the legal layouts of the configured model on a cluster, best first."""
 
+import contextlib
+import gc
 import logging
 from collections.abc import Iterator
 
@@ -15,6 +17,17 @@ def problems(request: Request) -> Iterator[str]:
     yield from plan_problems(request)
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A plan makes many objects and little garbage, and would spend seconds looking for it."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@_collector_paused()
 def main(request: Request) -> None:
     job = prepare_job(Request(on_one_device(request.config), request.typed), with_data=False)
     from runner.planning.estimate import estimates

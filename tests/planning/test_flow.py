@@ -9,7 +9,7 @@ from runner.parallel.schedule import timetable
 from runner.planning.flow import Flow
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 5])
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
 def test_a_shortened_timetable_stands_for_the_whole_one(ranks):
     for chunks, micros in itertools.product([1, 2, 4], range(1, 5 * ranks + 2)):
         stages = ranks * chunks

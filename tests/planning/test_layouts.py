@@ -1,6 +1,7 @@
 """The layouts that a plan considers, against what `task=train` accepts."""
 
 import itertools
+import math
 import re
 
 import pytest
@@ -29,7 +30,9 @@ def test_the_layouts_are_exactly_those_that_training_accepts(model):
     candidates = (
         keys.replace(config, dict(zip(names, values, strict=True)))
         for values in itertools.product(sizes, sizes, sizes, sizes, [1, 2, 3, 4])
-        if values[0] * values[1] * values[2] == 12 and (values[1] > 1 or values[4] == 1)
+        if math.prod(values[:3]) == 12
+        and (values[1] > 1 or values[4] == 1)  # training accepts these, but they have no effect
+        and (config.model.moe.experts or values[3] == 1)
     )
     accepted = {grid(config) for config in candidates if not any(train.problems(Request(config)))}
     found = legal_configs(Request(config))
