@@ -58,7 +58,10 @@ class _CrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         ids, tp = head.ids, head.mesh.tp
         grad_x = torch.empty_like(x) if learning and ctx.needs_input_grad[0] else None
-        grad_weight = torch.zeros_like(weight) if learning and ctx.needs_input_grad[1] else None
+        # Transposed while it is summed, which spares a CPU one transpose for each chunk.
+        grad_weight = (
+            weight.new_zeros(weight.T.shape) if learning and ctx.needs_input_grad[1] else None
+        )
         padding = -len(ids) % GPU_ALIGNMENT if x.is_cuda else 0
         weight = F.pad(weight.to(x.dtype), (0, 0, 0, padding)) if padding else weight.to(x.dtype)
         # Ranks must cut the same chunks, though their parts of the vocabulary may differ by one.
@@ -77,8 +80,8 @@ class _CrossEntropy(torch.autograd.Function):
             if grad_x is not None:
                 grad_x[rows] = product(grad_logits, weight)
             if grad_weight is not None:
-                grad_weight += weight_gradient(grad_logits, x[rows])[: len(ids)]
-        ctx.grads = grad_x, grad_weight
+                grad_weight += weight_gradient(x[rows], grad_logits)[:, : len(ids)]
+        ctx.grads = grad_x, None if grad_weight is None else grad_weight.T.contiguous()
         return loss
 
     @staticmethod

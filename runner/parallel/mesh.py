@@ -2,15 +2,16 @@
 
 import functools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from runner.config.schema import ParallelConfig
+from runner.parallel.shared_memory import SharedSums
 from runner.parallel.spans import span
 
 T = TypeVar("T")
@@ -23,6 +24,7 @@ class Group:
     ranks: tuple[int, ...] = (0,)
     rank: int = 0  # this process's place in `ranks`
     handle: dist.ProcessGroup | None = None
+    shared: SharedSums | None = None
 
     @property
     def size(self) -> int:
@@ -40,8 +42,7 @@ class Group:
     def sum_(self, tensor: Tensor) -> Tensor:
         """Replace `tensor` by its sum over the group."""
         if self.size > 1:
-            with span("all_reduce", "communication"):
-                dist.all_reduce(tensor, group=self.process_group)
+            wait(self.start_sum_(tensor))
         return tensor
 
     def start_sum_(self, tensor: Tensor) -> list[dist.Work]:
@@ -49,6 +50,9 @@ class Group:
         if self.size == 1:
             return []
         with span("all_reduce", "communication"):
+            if self.shared is not None and self.shared.takes(tensor):
+                self.shared.start_sum_(tensor)
+                return [cast(dist.Work, self.shared)]  # it has the `wait` of one
             return [dist.all_reduce(tensor, group=self.process_group, async_op=True)]
 
     def start_broadcast_(self, tensor: Tensor, source: int) -> list[dist.Work]:
@@ -111,6 +115,8 @@ class Mesh:
         tp, dp, pp, ep = layout.tp, layout.dp, layout.pp, layout.ep
         self.world = self._along(1, layout.world_size)
         self.tp = self._along(1, tp)
+        if self.tp.handle is not None and self.device.type == "cpu":
+            self.tp = replace(self.tp, shared=SharedSums.connect(self.tp.handle))
         self.dp = self._along(tp, dp)
         self.pp = self._along(tp * dp, pp)
         # Never the same group as `dp`, whose calls may start in another order than the experts'.

@@ -60,18 +60,13 @@ def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
         return product(grad.T, x)
     # oneDNN wants its left side row by row, so copy whichever way moves fewer elements.
     if grad.numel() <= x.numel() + grad.size(1) * x.size(1):
-        return product(_transposed(grad), x)
-    return _transposed(product(_transposed(x), grad))
+        return product(grad.T.contiguous(), x)
+    return product(x.T.contiguous(), grad).T.contiguous()
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     # Private, and the only way to oneDNN's products that takes plain tensors.
     return cast(Tensor, torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], ""))
-
-
-def _transposed(matrix: Tensor) -> Tensor:
-    """A contiguous transpose. With a third dimension, PyTorch copies on all threads."""
-    return matrix.T[None].contiguous()[0]
 
 
 def _kernel(device: str, dtype: torch.dtype, multiplications: int) -> torch.dtype:

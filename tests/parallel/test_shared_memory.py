@@ -1,0 +1,30 @@
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from runner.parallel.mesh import wait
+from runner.parallel.shared_memory import SLOT_BYTES
+from tests.support import on_ranks, tiny_config
+
+
+def sums(mesh, config):
+    """Sums of all sizes and types, two at a time, against gloo's."""
+    torch.manual_seed(mesh.rank)
+    shapes = [(), (0,), (3, 5), (1000,), (SLOT_BYTES // 4 + 1,), *[(7,)] * 30]
+    equal = []
+    for shape, dtype in zip(
+        shapes, [torch.float32, torch.bfloat16, torch.int64] * 12, strict=False
+    ):
+        ours = [torch.randint(-9, 9, shape).to(dtype) for _ in range(2)]
+        theirs = torch.stack(ours)
+        wait([work for tensor in ours for work in mesh.tp.start_sum_(tensor)])
+        dist.all_reduce(theirs)
+        equal.append(torch.equal(torch.stack(ours), theirs))
+    return mesh.tp.shared is not None, all(equal)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems sum through gloo")
+def test_sums_through_memory_equal_gloos():
+    assert on_ranks(sums, tiny_config("parallel.tp=3")) == [(True, True)] * 3
