@@ -1,6 +1,7 @@
 """A run's latest values and its curves, for a bounded amount of reading."""
 
 import contextlib
+import logging
 import math
 import statistics
 from collections import defaultdict
@@ -11,6 +12,8 @@ from typing import BinaryIO, NamedTuple
 
 from runner.tracking.metrics import METRICS
 from runner.tracking.rows import Row, row_at, rows_between, size_of
+
+log = logging.getLogger(__name__)
 
 TAIL_BYTES = 2**15
 SPEED_STEPS = 20
@@ -39,6 +42,8 @@ def read_latest(run_dir: Path, validates_every: int) -> Row:
         size = size_of(file)
         for tail in (TAIL_BYTES, 64 * TAIL_BYTES):  # a lost node can leave a stretch of zeros
             rows = rows or list(rows_between(file, max(0, size - tail), size))
+        if size and not rows:
+            log.warning("%r has no whole row to show", str(run_dir / METRICS))
         if rows and validates_every:
             validated = rows[-1]["step"] // validates_every * validates_every
             if 0 < validated < rows[0]["step"] and (row := row_at(file, validated)):

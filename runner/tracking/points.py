@@ -1,6 +1,7 @@
 """A sweep's points side by side: where each stands, and how they differ. A run is one point."""
 
 import json
+import logging
 import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,6 +18,8 @@ from runner.config.schema import TrainConfig
 from runner.tracking.curves import read_latest
 from runner.tracking.rows import Row
 from runner.tracking.run_folder import CONFIG
+
+log = logging.getLogger(__name__)
 
 # Where a point runs and is shown says nothing about what it learns.
 INCIDENTAL = ("run_dir", "wandb.", "launcher.")
@@ -150,7 +153,10 @@ def saved_config(run_dir: Path) -> dict[str, Any]:
             loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
             tree = yaml.load(file.read(LONGEST_CONFIG), loader)
         return keys.flatten(json.loads(json.dumps(tree, default=str)))
+    except FileNotFoundError:
+        return {}
     except (OSError, ValueError, TypeError, AttributeError, yaml.YAMLError):
+        log.warning("%r can't be read, so that run shows without its keys", str(run_dir / CONFIG))
         return {}
 
 

@@ -62,7 +62,9 @@ def test_damaged_files(tmp_path, capfd, config, task):
     rows = b'{"step": 1, "train/loss": 2.5, "perf/step_s": null}\n{"step": 2, "train/lo'
     (tmp_path / "torn" / "metrics.jsonl").write_bytes(rows)
     assert main([f"task={task}", f"run_dir={tmp_path}"]) == 0
-    shown = capfd.readouterr().out if task == "status" else (tmp_path / "report.html").read_text()
+    said = capfd.readouterr()
+    assert ("config.yaml' can't be read" in said.err) != config.startswith(b"train")
+    shown = said.out if task == "status" else (tmp_path / "report.html").read_text()
     assert "2.5000" in shown and "empty" in shown
 
 
