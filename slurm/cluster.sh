@@ -78,7 +78,7 @@ KillWait=60
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 GresTypes=gpu
-NodeName=DEFAULT CPUs=16 RealMemory=64000 Gres=gpu:2
+NodeName=DEFAULT CPUs=64 RealMemory=64000 Gres=gpu:2
 NodeName=${nodes[0]} NodeHostname=${nodes[0]} NodeAddr=$address Port=${ports[1]}
 NodeName=${nodes[1]} NodeHostname=${nodes[1]} NodeAddr=$address Port=${ports[2]}
 PartitionName=DEFAULT Nodes=ALL MaxTime=7-0

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import platform
+import signal
 from collections.abc import Iterator
 from datetime import timedelta
 
@@ -49,6 +50,8 @@ def take_seat(seat: Seat, config: Config) -> Iterator[Mesh]:
     try:
         yield mesh
     except SignalledError:  # all ranks raise it; after other errors the others may never come
+        if connected:  # the first to exit has srun end the rest, which would change their status
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
         leave_together()
         raise
     leave_together()
