@@ -19,7 +19,7 @@ from runner.config.data import DataConfig
 from runner.data.builtin import builtin_documents
 from runner.data.corpus import choose_tokenizer, prepare_prefix
 
-ROUNDS, BARE_BATCH = 7, 1000
+ROUNDS, BARE_BATCH = 5, 1000
 
 
 def write_corpus(path: Path, megabytes: float) -> None:

@@ -140,3 +140,11 @@ def test_tokens_of_another_tokenizer_or_beside_their_text_are_refused(tmp_path, 
     assert "was prepared with data.tokenizer=char" in message
     assert "both documents" in refusal(capfd, *keys, f"data.path={tmp_path}")
     assert "tokenized already" in refusal(capfd, *keys, f"data.path={tmp_path}/book")
+
+
+def test_samples_knows_the_first_step_of_a_branch(tmp_path, book, capfd):
+    train(tmp_path / "run", f"data.path={book}", "train.stop_at=2")
+    keys = f"checkpoint.branch={tmp_path}/run", "train.global_batch=4", "data.skip=[24,26]"
+    train(tmp_path / "branch", *keys, "train.stop_at=3")
+    text = output(capfd, "task=samples", f"run_dir={tmp_path}/branch", "samples.step=3")
+    assert re.findall(r"=== sample (\d+)", text) == ["26", "27", "28", "29"]
