@@ -24,6 +24,7 @@ def _collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        gc.freeze()  # or the search would only be put off, until now and until the exit
         gc.enable()
 
 
