@@ -1,6 +1,7 @@
 """Where messages go: the console from one process, and a file from each rank."""
 
 import contextlib
+import io
 import logging
 import sys
 from collections.abc import Iterator
@@ -24,6 +25,8 @@ class _Console(logging.Handler):
 
 def set_up_console(speaks: bool) -> None:
     """Show this process's messages on the console, or keep them off it."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks "×" must not end the run
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger(ROOT)
     logger.setLevel(logging.DEBUG)
     logger.propagate = False
