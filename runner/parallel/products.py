@@ -14,11 +14,11 @@ PACK_MIN_ELEMENTS, PACK_FOR_ROWS = 1 << 16, 8
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` in the dtype of `x`. It keeps no half-precision copy of the weight."""
+    if torch.compiler.is_compiling():  # the compiler picks kernels itself
+        return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
     if (packed := vars(weight).get("packed")) is not None and x.numel():
         rounded = None if bias is None else bias.to(x.dtype).to(packed.dtype)
         return _onednn_linear(x.to(packed.dtype), packed, rounded).to(x.dtype)
-    if torch.compiler.is_compiling():  # the compiler picks kernels itself
-        return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
     if not torch.is_grad_enabled():
         return product(x, weight.T, bias)
     return cast(Tensor, _Linear.apply(x, weight, bias))

@@ -15,7 +15,7 @@ class Action(NamedTuple):
     @property
     def successor(self) -> "Action":
         """The same pass on the stage that takes this one's result."""
-        return self._replace(stage=self.stage + (-1 if self.backward else 1))
+        return Action(self.backward, self.stage + (-1 if self.backward else 1), self.micro)
 
 
 @functools.lru_cache(maxsize=16)
