@@ -1,13 +1,20 @@
 """Every shipped experiment: the small ones train, and the large ones validate and build."""
 
+import math
+
 import pytest
 import yaml
 
 from runner.__main__ import main
+from runner.assembly import get_model
+from runner.config import keys
+from runner.parallel.mesh import Mesh
+from runner.tasks.catalog import validate
 from tests.support import ROOT, metrics
 
-# Run by the tests of their own parts, as they need a download or a cluster's worth of devices.
-ELSEWHERE = {"finetune", "gpt2_124m", "gpt3_1_3b", "gpt3_175b", "llama_8b"}
+# The published parameter counts; GPT-3's follow from its paper's sizes.
+LARGE = {"gpt2_124m": 124.4e6, "gpt3_1_3b": 1.316e9, "gpt3_175b": 174.6e9, "llama_8b": 8.03e9}
+ELSEWHERE = {"finetune", *LARGE}  # `finetune` needs a download
 SMALL = sorted({path.stem for path in (ROOT / "conf/exp").glob("*.yaml")} - ELSEWHERE)
 
 
@@ -20,3 +27,16 @@ def test_a_small_experiment_learns(name, tmp_path, capfd):
     assert rows[-1]["train/loss"] < rows[0]["train/loss"]
     assert "no effect" not in capfd.readouterr().err
     assert yaml.safe_load((tmp_path / "config.yaml").read_text())["train"]["steps"] == 3
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_a_large_experiment_validates_and_builds_without_memory(name, capfd):
+    assert main([f"+exp={name}", "--cfg", "job", "--resolve"]) == 0
+    config = validate(yaml.safe_load(capfd.readouterr().out), []).config
+    config = keys.replace(config, {"model.max_positions": config.data.seq_len})
+    layout, shapes = config.parallel, {}
+    for rank in range(0, layout.world_size, layout.tp * layout.dp):
+        model = get_model(config, Mesh(layout, rank, "meta"), wrap_with_ddp=False)
+        assert all(shard.value.is_meta for shard in model.shards)
+        shapes |= {shard.name: shard.placement.shape for shard in model.shards}
+    assert sum(map(math.prod, shapes.values())) == pytest.approx(LARGE[name], rel=1e-3)

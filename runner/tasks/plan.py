@@ -35,7 +35,7 @@ def main(request: Request) -> None:
     from runner.planning.ranking import ranked
     from runner.planning.report import report
     from runner.planning.state import Slots
-    from runner.training.optimizer import _build as build_optimizer
+    from runner.training.optimizer import build_optimizer
 
     request = request.replace({"model": job.config.model})
     slots = Slots.of(build_optimizer, job.config.optim)

@@ -32,7 +32,7 @@ class Optimizer:
             for shards, decay in ((matrices, config.weight_decay), (vectors, 0.0))
             if shards
         ]
-        self.inner = _build(groups, config) if groups else None
+        self.inner = build_optimizer(groups, config) if groups else None
 
     def step(self, rate: float) -> None:
         if self.inner is not None:
@@ -100,7 +100,7 @@ def _read_slot(checkpoint: Checkpoint, slot: str, shard: Shard) -> Tensor | floa
     return part.values.item() if slot.endswith(NUMBER) else part.values
 
 
-def _build(groups: list[dict[str, Any]], config: OptimConfig) -> torch.optim.Optimizer:
+def build_optimizer(groups: list[dict[str, Any]], config: OptimConfig) -> torch.optim.Optimizer:
     if config.name == "adamw":
         return torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
     if config.name == "sgd":

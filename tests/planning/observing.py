@@ -15,7 +15,7 @@ from runner.data.tokenizer import byte_tokenizer
 from runner.parallel import head
 from runner.planning.estimate import estimates
 from runner.planning.state import Slots
-from runner.training.optimizer import _build as build_optimizer
+from runner.training.optimizer import build_optimizer
 from runner.training.trainer import Trainer
 
 # For each collective: which argument is the whole tensor, and how often it goes round a ring.

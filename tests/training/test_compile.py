@@ -1,0 +1,30 @@
+"""`train.compile` traces the blocks and changes no gradient."""
+
+import pytest
+import torch
+
+from tests.parallel.test_gradients import one_step
+from tests.support import assemble, on_ranks, tiny_config
+
+
+def compiled_step(mesh, config):
+    graphs = []
+
+    def backend(graph, inputs):  # traces both passes, but needs no C++ compiler
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    with torch.compiler.set_stance(force_backend=backend):
+        return one_step(mesh, config)[2], len(graphs)
+
+
+@pytest.mark.parametrize("layout", ["parallel.pp=2", "parallel.tp=2 model=llama"])
+def test_compiled_blocks_give_the_same_gradients(layout):
+    run = ("model.dropout=0.1", "train.micro_batch=6", *layout.split())
+    expected = assemble(raw for _, _, raw, _ in on_ranks(one_step, tiny_config(*run)))
+    found, graphs = zip(
+        *on_ranks(compiled_step, tiny_config(*run, "train.compile=true")), strict=True
+    )
+    torch.testing.assert_close(assemble(found), expected, rtol=1e-4, atol=1e-7)
+    # Without tensor parallelism a block is one graph, and a stage's blocks share it.
+    assert min(graphs) > 1 if "tp" in layout else graphs == (1, 1)
