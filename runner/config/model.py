@@ -69,6 +69,11 @@ class ModelConfig(Section):
     options: dict[str, Any] = {}
 
     @property
+    def own_code(self) -> bool:
+        """Whether any of its layers are a user's."""
+        return any((self.provider, self.attention, self.mlp, self.norm))
+
+    @property
     def encoder_decoder(self) -> bool:
         return self.name == "t5"
 

@@ -27,7 +27,12 @@ def sample(model: Model, tokenizer: Tokenizer, config: Config) -> list[tuple[str
         engine.add(texts)
         while engine.load:  # unlike `complete`, this lets a run whose scores overflow go on
             engine.step()
-        return [(prompt, text.text) for prompt, text in zip(prompts, texts, strict=True)]
+        arrow = " -> " * codec.has_encoder  # an encoder's prompt is answered, not continued
+        return [(prompt + arrow, text.text) for prompt, text in zip(prompts, texts, strict=True)]
 
     with torch.compiler.set_stance("force_eager"):  # or each new shape would be compiled
-        return with_engine(continue_all, model, codec, config.generate, pack_weights=False) or []
+        own_code = config.model.own_code
+        samples = with_engine(
+            continue_all, model, codec, config.generate, pack_weights=False, own_code=own_code
+        )
+    return samples or []

@@ -1,5 +1,6 @@
 """Rank 0 leads and the others follow, so that only one of them needs to know about prompts."""
 
+import logging
 import pickle
 from collections.abc import Callable
 from datetime import timedelta
@@ -11,10 +12,13 @@ import torch.distributed as dist
 from runner.config.generate import GenerateConfig
 from runner.generation.codec import Codec
 from runner.generation.engine import Engine, blank_step
+from runner.generation.probe import cache_is_faithful
 from runner.generation.replica import Replica
 from runner.generation.steps import Score, Step
 from runner.parallel.mesh import Group
 from runner.parallel.model import Model
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -30,6 +34,7 @@ def with_engine(
     config: GenerateConfig,
     *,
     pack_weights: bool,
+    own_code: bool = False,
 ) -> T | None:
     """Call `work` on rank 0, with an engine that runs on all. Every rank must call this."""
     mesh = model.mesh
@@ -42,6 +47,13 @@ def with_engine(
     # A first pass warms up, and shows whether a user's own attention takes the cache.
     replica.run(blank_step(0, codec.has_encoder, first_pass=True))
     cached = any(mesh.host.gather_objects(replica.cache.used))
+    if cached and own_code:
+        cached = cache_is_faithful(lambda step: run([step] * mesh.dp.size)[0], codec, replica.dtype)
+        if not cached and mesh.rank == 0:
+            log.warning(
+                "this model scores tokens otherwise one at a time than all at once, so it decodes "
+                "without the cache, which is slower; see Limits in docs/generation.md"
+            )
     if mesh.rank > 0:
         while steps := _broadcast([], mesh.host):
             run(steps)

@@ -16,7 +16,7 @@ from runner.parallel.layers import ColumnParallelLinear, RowParallelLinear
 from runner.parallel.model import Model
 from runner.parallel.pipeline import Pipeline
 from runner.parallel.products import pack
-from runner.parallel.stage import Activations, Stage
+from runner.parallel.stage import Activations
 
 
 class Replica:
@@ -26,10 +26,11 @@ class Replica:
         self.mesh, self.vocab_size = model.mesh, vocab_size
         self.cache = Cache()
         self._pipeline = Pipeline(model)
-        self._stage = next(module for module in model[-1].modules() if isinstance(module, Stage))
+        self._stage = model.stages()[-1]
+        self.dtype = self._stage.dtype
         for module in nn.ModuleList(model).modules() if pack_weights else ():
             if isinstance(module, ColumnParallelLinear | RowParallelLinear | VocabParallelHead):
-                pack(module.weight, self._stage.dtype)
+                pack(module.weight, self.dtype)
 
     def run(self, step: Step) -> list[list[Score]] | None:
         """Each row's scores, on the one rank that speaks for the replica."""

@@ -43,4 +43,4 @@ def _generate(job: Job, prompts: list[Prompt], mesh: "Mesh") -> None:
     work = functools.partial(
         run_mode, prompts=prompts, codec=codec, config=config, seed=job.config.seed
     )
-    with_engine(work, model, codec, config, pack_weights=True)
+    with_engine(work, model, codec, config, pack_weights=True, own_code=job.config.model.own_code)

@@ -47,7 +47,8 @@ def _serve(job: Job, mesh: "Mesh") -> None:
         serve(engine, Intake(codec, config.serve), _model_name(job), lambda: bool(signals))
 
     with handling(STOP_SIGNALS, signals.append):  # the other ranks stop when rank 0 tells them
-        with_engine(answer, model, codec, config.generate, pack_weights=True)
+        own_code = config.model.own_code
+        with_engine(answer, model, codec, config.generate, pack_weights=True, own_code=own_code)
 
 
 def _model_name(job: Job) -> str:

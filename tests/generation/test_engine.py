@@ -15,6 +15,7 @@ from tests.generation.support import LIVELY, PROMPTS, generate, tokens_of
 from tests.plain_gpt import loss_and_gradients
 from tests.support import ROOT, last_checkpoint, saved_tensors, tiny_config, train
 
+OWN = ROOT / "tests/generation/own_layers.py"
 SAMPLED = ("generate.temperature=1.5", "generate.top_p=0.95")
 
 
@@ -120,11 +121,34 @@ def test_every_family_gives_one_output_on_any_layout(tmp_path, model, layout):
 
 
 def test_attention_that_ignores_the_cache_is_given_whole_sequences(tmp_path):
-    own = f"model.attention={ROOT}/tests/generation/own_attention.py:Forgetful"
+    own = f"model.attention={OWN}:Forgetful"
     train(tmp_path / "stock", *LIVELY)
     train(tmp_path / "own", *LIVELY, own)
     expected = generate(tmp_path, tmp_path / "stock", PROMPTS)
     assert tokens_of(generate(tmp_path, tmp_path / "own", PROMPTS, own)) == tokens_of(expected)
+
+
+def test_a_layer_that_mixes_positions_itself_decodes_without_the_cache(caplog):
+    config, codec = tiny_config(f"model.mlp={OWN}:ShiftedMlp"), Codec(byte_tokenizer(), 16)
+
+    def work(engine):
+        [drawn] = engine.complete(completions(codec, [[97]], Options(8), seed=0))
+        whole = [97, *(score.token for score in drawn.scores)]
+        [scored] = engine.complete(completions(codec, [whole], Options(0, score_prompt=True), 0))
+        expected = [score.logprob for score in scored.prompt_scores]
+        assert [score.logprob for score in drawn.scores] == pytest.approx(expected, abs=1e-5)
+
+    model = get_model(config, Mesh(config.parallel))
+    with_engine(work, model, codec, config.generate, pack_weights=False, own_code=True)
+    assert "without the cache" in caplog.text
+
+
+@pytest.mark.parametrize(("mlp", "warns"), [("Mlp", False), ("ShiftedMlp", True)])
+def test_own_layers_lose_the_cache_only_if_they_must(tmp_path, capfd, mlp, warns):
+    own = f"model.mlp={OWN}:{mlp}"
+    train(run := tmp_path / "run", *LIVELY, "model=t5", "model.layers=1", own)
+    generate(tmp_path, run, PROMPTS, own, "parallel.pp=2")
+    assert ("without the cache" in capfd.readouterr().err) == warns
 
 
 def test_scores_that_overflow_are_an_error_and_spoil_no_other_text():
