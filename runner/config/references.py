@@ -38,7 +38,9 @@ def load_reference(key: str, reference: str) -> Any:
         raise InputError(f"{key}={reference}: {error}") from error
     if not hasattr(module, name):
         raise InputError(f"{key}={reference}: {source} defines no {name}")
-    return getattr(module, name)
+    if not callable(found := getattr(module, name)):
+        raise InputError(f"{key}={reference}: {name} should be a class or a function")
+    return found
 
 
 def _import_file(path: Path) -> ModuleType:

@@ -4,6 +4,7 @@ A saved config is data. A value in it that names code is never taken over, so th
 stranger's checkpoint imports nothing; the user has to name that code.
 """
 
+import logging
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -19,6 +20,8 @@ from runner.config.references import is_reference
 from runner.config.request import DEFAULT_STEPS, Request
 from runner.config.schema import Config
 from runner.tasks.origin import Origin, origin_of
+
+log = logging.getLogger(__name__)
 
 Values = Mapping[str, Any]  # by dotted key
 
@@ -110,16 +113,29 @@ def _differences(request: Request, brought: Values) -> dict[str, Any]:
 def _defaults(request: Request, saved: Values) -> dict[str, Any]:
     """Saved keys that stand unless they are typed."""
     config = request.config
-    defaults = {
+    kept = {
         key: saved[key]
         for key in _keys_to_keep(request, saved)
-        if key in saved and not _is_typed(request, key) and not is_reference(saved[key])
+        if key in saved and not _is_typed(request, key)
     }
+    if config.task in ("train", "verify", "eval", "samples"):
+        _warn_of_code_left_out(kept, keys.values(config))
+    defaults = {key: value for key, value in kept.items() if not is_reference(value)}
     if "train.global_batch" in defaults and config.task not in ("train", "verify", "samples"):
         unit = config.parallel.dp * (config.train.micro_batch or 1)
         if not isinstance(batch := defaults["train.global_batch"], int) or batch % unit:
             defaults["train.global_batch"] = -(-config.train.global_batch // unit) * unit
     return defaults
+
+
+def _warn_of_code_left_out(saved: Values, now: Values) -> None:
+    for key, value in saved.items():
+        if is_reference(value) and not _same_name(value, now[key]):
+            log.warning(
+                "the checkpoint was made with %s, which is left out, as code is never run on a "
+                "checkpoint's word; if you trust it, set that key yourself",
+                keys.spell(key, value),
+            )
 
 
 def _keys_to_keep(request: Request, saved: Values) -> list[str]:

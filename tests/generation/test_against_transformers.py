@@ -23,11 +23,12 @@ def test_greedy_output_is_that_of_transformers(tmp_path, from_hub, name, prompts
     answers = prompts is ANSWERED
     kind = transformers.AutoModelForSeq2SeqLM if answers else transformers.AutoModelForCausalLM
     model = kind.from_pretrained(name, dtype=torch.float32)
-    tokenizer, expected = transformers.AutoTokenizer.from_pretrained(name), []
-    for prompt in prompts:
-        inputs = tokenizer(prompt, return_tensors="pt")
-        [ids] = model.generate(**inputs, max_new_tokens=12, do_sample=False)
-        expected.append(ids[1 if answers else inputs.input_ids.size(1) :].tolist())
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    inputs = tokenizer(prompts, return_tensors="pt", padding=True)
+    outputs = model.generate(**inputs, max_new_tokens=12, do_sample=False)
+    end, start = tokenizer.eos_token_id, 1 if answers else inputs.input_ids.size(1)
+    expected = [ids[: [*ids, end].index(end) + 1] for ids in outputs[:, start:].tolist()]
     for layout in ([], [f"parallel.tp={tp}", "parallel.pp=2"]):
         rows = generate(tmp_path, f"model.pretrained={name}", prompts, "generate.top_k=1", *layout)
         assert tokens_of(rows) == expected

@@ -7,7 +7,9 @@ import subprocess
 import pytest
 
 from runner.__main__ import main
-from tests.support import ROOT, assert_same_run, metrics, refusal, tiny, train
+from runner.checkpoint.manifest import Manifest
+from runner.tasks.catalog import CODE_NAMING_KEYS
+from tests.support import ROOT, assert_same_run, last_checkpoint, metrics, refusal, tiny, train
 
 EXAMPLE = ROOT / "examples/palm"
 EXTRAS = (
@@ -59,6 +61,8 @@ def test_with_its_own_loss_optimizer_and_data_it_resumes_on_any_layout(project, 
 
     evaluate = ["task=eval", f"checkpoint.load={tmp_path / 'split'}", "eval.batches=1"]
     assert "model.provider" in refusal(capfd, *evaluate)
+    assert main([*evaluate, f"--config-dir={project}", "+exp=palm"]) == 0
+    assert "extras.py:sums, which is left out" in capfd.readouterr().err
     report = tmp_path / "eval.json"
     assert (
         main([*evaluate, f"--config-dir={project}", "+exp=palm", EXTRAS[2], f"eval.out={report}"])
@@ -100,6 +104,7 @@ def test_verify_passes_it_and_names_the_parameter_of_a_planted_fault(project, tm
             "a and b are one module",
         ),
         ("def palm(", "def other(", "defines no palm"),
+        ("def palm(", "palm = 3\ndef other(", "should be a class or a function"),
         ("import Tensor, nn", "import Tensor nn", "invalid syntax"),
     ],
 )
@@ -132,18 +137,15 @@ def test_an_experiment_with_a_built_in_name_does_not_lose_in_silence(project, ca
     assert "gpt_tp2_pp2.yaml has the name of a built-in" in "".join(capfd.readouterr())
 
 
-@pytest.mark.parametrize("key", ["provider", "attention", "mlp", "norm", "loss"])
-def test_code_that_a_checkpoint_names_is_never_run(key, tmp_path):
-    from runner.checkpoint.manifest import Manifest
-
+def test_code_that_a_checkpoint_names_is_never_run(tmp_path, capfd):
     train(tmp_path / "run", "model.layers=1", "train.steps=1")
-    (folder,) = (tmp_path / "run/checkpoints").glob("iter_*")
+    folder = last_checkpoint(tmp_path / "run")
     (tmp_path / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    manifest = Manifest.read(folder)
-    manifest.config[f"model.{key}"] = f"{tmp_path}/code.py:thing"
-    manifest.write(folder)
-    status = main(
-        [f"checkpoint.branch={folder}", f"run_dir={tmp_path / 'branch'}", "train.steps=2"]
-    )
-    assert status == (0 if key == "loss" else 2)
+    original = Manifest.read(folder)
+    for key in CODE_NAMING_KEYS:
+        planted = original.config | {key: f"{tmp_path}/code.py:thing"}
+        original.model_copy(update={"config": planted}).write(folder)
+        status = main([f"checkpoint.branch={folder}", f"run_dir={tmp_path / key}", "train.steps=2"])
+        assert status == (0 if key in ("model.loss", "data.provider") else 2)
+        assert "never run on a checkpoint's word" in capfd.readouterr().err
     assert not (tmp_path / "ran").exists()
