@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from pathlib import PurePath
 
 from runner.checkpoint.manifest import Manifest
 from runner.config import keys
@@ -21,11 +22,17 @@ def check_continuation(job: Job) -> None:
     if job.origin is None or not job.origin.whole_state:
         return
     checkpoint = job.origin.peek()
-    saved = checkpoint.manifest
+    saved, now = checkpoint.manifest, keys.values(job.config)
     if problems := list(_corrupting(job, saved)):
         raise InputError.listing([f"{checkpoint.folder}: {problem}" for problem in problems])
+    for key in ("checkpoint.load", "checkpoint.branch"):
+        if job.origin.key == "run_dir" and now[key] not in (None, saved.config.get(key)):
+            log.warning(
+                "%s has no effect, as run_dir has a checkpoint of its own; choose a new run_dir",
+                keys.spell(key, now[key]),
+            )
     before = saved.config | saved.code
-    for key, value in (keys.values(job.config) | code_versions(job.config)).items():
+    for key, value in (now | code_versions(job.config)).items():
         if before.get(key, value) != value and key not in ("run_dir", "device"):
             log.info(
                 "changed since the checkpoint: %s, was %s",
@@ -53,6 +60,9 @@ def _corrupting(job: Job, saved: Manifest) -> Iterator[str]:
         for key in SAMPLE_KEYS
         if saved.config[key] != now[key]
     ]
+    providers = config.data.provider, saved.config["data.provider"]
+    if len({PurePath(str(name)).name for name in providers}) > 1:  # its file may have moved
+        changed.append(" was ".join(keys.spell("data.provider", name) for name in providers))
     seeds = saved.config["data.seed"], saved.config["seed"]
     if (seed := next(seed for seed in seeds if seed is not None)) != config.data_seed:
         changed.append(f"the data's seed (data.seed, or else seed) was {seed}")

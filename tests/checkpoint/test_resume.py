@@ -153,3 +153,20 @@ def test_fine_tuning_starts_a_new_run_from_the_weights(weights, saved, tmp_path)
 def test_a_typed_size_must_agree_with_the_weights(saved, capfd):
     assert "has model.layers=4" in refusal(capfd, f"checkpoint.load={saved}", "model.layers=2")
     assert "no such folder" in refusal(capfd, f"checkpoint.load={saved}/missing")
+
+
+def test_a_branch_into_its_own_run_is_said_to_have_no_effect(command, saved, capfd):
+    assert main(command(f"checkpoint.branch={saved}/checkpoints/iter_0000005")) == 0
+    assert "iter_0000005 has no effect" in "".join(capfd.readouterr())
+
+
+def test_a_provider_may_move_but_not_change(tmp_path, capfd):
+    source = "def one(*_): return [dict(tokens=[1] * 16, labels=[1] * 16)], None, None\ntwo = one"
+    for folder in ("here", "there"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "own.py").write_text(source)
+    run = tmp_path / "run"
+    train(run, "train.steps=3", f"data.provider={tmp_path}/here/own.py:one")
+    other = tiny(f"run_dir={run}", f"data.provider={tmp_path}/here/own.py:two")
+    assert "allow_data_change" in refusal(capfd, *other)
+    assert len(train(run, f"data.provider={tmp_path}/there/own.py:one")) == 6
