@@ -1,6 +1,6 @@
 #!/bin/bash
-# A private Slurm cluster of two nodes on loopback. It needs the packages slurm-wlm and munge,
-# but no root, systemd or cgroups, and it leaves a Slurm that the machine already has alone.
+# A private Slurm cluster of two nodes on loopback. It needs the packages slurm-wlm, munge and
+# libnss-wrapper, but no root, systemd or cgroups, and it leaves the machine's own Slurm alone.
 #
 #   eval "$(slurm/cluster.sh start)"    start it, and point this shell's sbatch and squeue at it
 #   slurm/cluster.sh stop               cancel its jobs and stop it
@@ -12,6 +12,7 @@ PATH=$PATH:/usr/sbin:/sbin
 home=$(realpath -m "${2:-${TMPDIR:-/tmp}/lockstep-slurm-$(id -u)}")
 nodes=(127.0.0.1 127.0.0.2)
 export SLURM_CONF=$home/slurm.conf
+exported=(SLURM_CONF)
 
 fail() {
     echo "error: $*" >&2
@@ -39,19 +40,26 @@ is_down() { [[ -z $(daemons) ]]; }
 is_idle() { [[ $(sinfo -h -p main -t idle -o %D 2>/dev/null) == 2 ]]; }
 has_no_jobs() { [[ -z $(squeue -h 2>/dev/null) ]]; }
 
+# Slurm's daemons and srun listen at the address that this machine's name stands for. Where that
+# is another than 127.0.0.1, as in a container, nss_wrapper tells them otherwise.
+keep_to_loopback() {
+    [[ $(getent ahostsv4 "$(hostname)") == "127.0.0.1 "* ]] && return
+    [[ -z $(LD_PRELOAD=libnss_wrapper.so env true 2>&1) ]] ||
+        fail "$(hostname) isn't 127.0.0.1; to keep Slurm there: apt-get install libnss-wrapper"
+    export LD_PRELOAD="libnss_wrapper.so${LD_PRELOAD:+ $LD_PRELOAD}" NSS_WRAPPER_HOSTS=$home/hosts
+    exported+=(LD_PRELOAD NSS_WRAPPER_HOSTS)
+}
+
 configure() {
-    # The daemons listen on the one address that this machine's name stands for.
-    local address ports
-    read -r address 'ports[0]' 'ports[1]' 'ports[2]' < <(python3 -c '
+    local ports
+    read -ra ports < <(python3 -c '
 import socket
-address = socket.gethostbyname(socket.gethostname())
-held = [socket.create_server((address, 0)) for _ in range(3)]
-print(address, *(server.getsockname()[1] for server in held))')
-    [[ $address == 127.* ]] ||
-        echo "note: $(hostname) is $address, so Slurm listens there, and admits only you" >&2
+held = [socket.create_server(("127.0.0.1", 0)) for _ in range(3)]
+print(*(server.getsockname()[1] for server in held))')
+    echo "127.0.0.1 $(hostname) localhost" >"$home/hosts"
     cat >"$SLURM_CONF" <<CONF
 ClusterName=lockstep
-SlurmctldHost=$(hostname -s)($address)
+SlurmctldHost=$(hostname -s)(127.0.0.1)
 SlurmctldPort=${ports[0]}
 CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 SlurmUser=$(id -un)
@@ -79,8 +87,8 @@ PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 GresTypes=gpu
 NodeName=DEFAULT CPUs=64 RealMemory=64000 Gres=gpu:2
-NodeName=${nodes[0]} NodeHostname=${nodes[0]} NodeAddr=$address Port=${ports[1]}
-NodeName=${nodes[1]} NodeHostname=${nodes[1]} NodeAddr=$address Port=${ports[2]}
+NodeName=${nodes[0]} NodeHostname=${nodes[0]} NodeAddr=127.0.0.1 Port=${ports[1]}
+NodeName=${nodes[1]} NodeHostname=${nodes[1]} NodeAddr=127.0.0.1 Port=${ports[2]}
 PartitionName=DEFAULT Nodes=ALL MaxTime=7-0
 PartitionName=main Default=YES PriorityTier=2 PreemptMode=OFF
 PartitionName=scavenge
@@ -97,6 +105,7 @@ start() {
             fail "$program is missing: apt-get install --no-install-recommends slurm-wlm munge"
     done
     [[ $home =~ ^[[:alnum:]/._-]{1,80}$ ]] || fail "Slurm needs a short, plain path, not $home"
+    keep_to_loopback
     if is_down; then
         [[ ! -e $home || -O $home && (-e $home/munge.key || -z $(ls -A "$home")) ]] ||
             fail "$home holds something else; name an empty folder of your own"
@@ -116,7 +125,7 @@ start() {
             fail "the cluster didn't come up; see the logs in $home"
         }
     fi
-    printf 'export SLURM_CONF=%q\n' "$SLURM_CONF"
+    for name in "${exported[@]}"; do printf 'export %s=%q\n' "$name" "${!name}"; done
 }
 
 stop() {

@@ -4,8 +4,6 @@ import json
 import os
 import shutil
 import signal
-import subprocess
-import tempfile
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
@@ -14,6 +12,7 @@ import yaml
 
 from runner.__main__ import main
 from runner.launch.states import ACTIVE, job_states, points_of
+from tests.launch.cluster import private_cluster
 from tests.launch.launching import TRAP, caught, environment, finish, order, runner, trapped, until
 from tests.support import ROOT, assert_same_run, last_checkpoint, metrics, saved_tensors, tiny
 from tests.wandb_support import described, history
@@ -30,15 +29,8 @@ def scenario(function):
 
 @pytest.fixture(scope="module")
 def cluster():
-    if not shutil.which("slurmd", path=f"{os.environ['PATH']}:/usr/sbin"):
-        required = os.environ.get("LOCKSTEP_REQUIRE_ALL") == "1"
-        (pytest.fail if required else pytest.skip)("needs the packages slurm-wlm and munge")
-    script = ROOT / "slurm" / "cluster.sh"
-    with tempfile.TemporaryDirectory() as home, pytest.MonkeyPatch.context() as patch:
-        subprocess.run([script, "start", home], check=True)
-        patch.setenv("SLURM_CONF", f"{home}/slurm.conf")
+    with private_cluster():
         yield
-        subprocess.run([script, "stop", home], check=True)
 
 
 @pytest.fixture(scope="module")
@@ -159,6 +151,10 @@ def a_signal_to_one_rank_requeues_into_the_same_wandb_run(user):
     user.assert_went_on_from_a_save()
     first, second = described(user.run_dir)
     assert first["run_id"] == second["run_id"]
+    told = second["config"]["update"]["slurm"]
+    assert (told["job_id"], told["restart_count"]) == (user.job, "1")
+    row = user.run(*runner("task=status", "run_dir=run")).splitlines()[-1].split()
+    assert row[:3] + row[-2:] == ["run", "finished", "6/6", "1", user.job]
     assert [row["step"] for row in history(user.run_dir)] == [1, 2, 3, 4, 5, 6]
 
 
