@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 from runner.config.errors import RunError, SignalledError
 from runner.config.schema import Config
 from runner.launch.seat import Seat
-from runner.launch.signals import STOP_SIGNALS, STOPPING, STOPPING_UNSAVED, handling
+from runner.launch.signals import STOPPING, STOPPING_UNSAVED, stop_requests
 from runner.launch.worker import Report, Surroundings, work_as_rank
 
 T = TypeVar("T")
@@ -82,24 +82,18 @@ def run_processes(work: Callable[[Any], T], config: Config) -> T:
 
 
 def _supervise(ranks: dict[Connection, BaseProcess], stopping: bytes) -> Any:
-    received: list[int] = []
-
-    def forward(number: int) -> None:
-        if number == signal.SIGINT:
-            if number in received:
-                raise KeyboardInterrupt
-            os.write(2, stopping)
-        received.append(number)
+    def pass_on() -> None:
         for process in ranks.values():
             process.terminate()
 
     reports: dict[Connection, Report] = {}
     deadline = float("inf")
-    with handling(STOP_SIGNALS, forward):
+    with stop_requests(stopping, pass_on) as signalled:
         while len(reports) < len(ranks) and time.monotonic() < deadline:
             for connection in wait([c for c in ranks if c not in reports], timeout=0.2):
                 assert isinstance(connection, Connection)
-                report = reports[connection] = _last_word(connection, ranks[connection], received)
+                report = _last_word(connection, ranks[connection], signalled())
+                reports[connection] = report
                 if report.error is not None and (
                     report.time == 0 or not isinstance(report.error, SignalledError)
                 ):
@@ -111,8 +105,8 @@ def _supervise(ranks: dict[Connection, BaseProcess], stopping: bytes) -> Any:
     for report in sorted(
         reports.values(), key=lambda r: (r.time > 0 and isinstance(r.error, SignalledError), r.time)
     ):
-        if isinstance(report.error, SignalledError) and received:
-            raise SignalledError(received[0])
+        if isinstance(report.error, SignalledError) and signalled():
+            raise SignalledError(signalled())
         if report.error is not None:
             raise report.error
     return reports[next(iter(ranks))].result
@@ -130,14 +124,14 @@ def _show_stack(process: BaseProcess) -> None:
     time.sleep(0.5)
 
 
-def _last_word(connection: Connection, process: BaseProcess, received: list[int]) -> Report:
+def _last_word(connection: Connection, process: BaseProcess, received: int) -> Report:
     try:
         report: Report = connection.recv()
     except (EOFError, OSError):
         process.join()
         code = process.exitcode or 0
         if received and code == -signal.SIGTERM:  # before it had anything to save
-            return Report(error=SignalledError(received[0]))
+            return Report(error=SignalledError(received))
         how = (
             f"was killed by {signal.Signals(-code).name}"
             if code < 0

@@ -27,7 +27,9 @@ def handling(numbers: tuple[int, ...], handler: Callable[[int], None]) -> Iterat
 
 
 @contextlib.contextmanager
-def stop_requests() -> Iterator[Callable[[], int]]:
+def stop_requests(
+    notice: bytes = STOPPING, pass_on: Callable[[], None] = lambda: None
+) -> Iterator[Callable[[], int]]:
     """Yields a function that gives the first stop signal so far, or 0. A second Ctrl-C raises."""
     received: list[int] = []
 
@@ -35,8 +37,9 @@ def stop_requests() -> Iterator[Callable[[], int]]:
         if number == signal.SIGINT:
             if number in received:
                 raise KeyboardInterrupt
-            os.write(2, STOPPING)
+            os.write(2, notice)
         received.append(number)
+        pass_on()
 
     # A rank of the local launcher ignores Ctrl-C, and gets SIGTERM from the launcher instead.
     heeded = tuple(n for n in STOP_SIGNALS if n != signal.SIGINT or not is_launched_rank())
@@ -46,6 +49,26 @@ def stop_requests() -> Iterator[Callable[[], int]]:
             yield lambda: received[0] if received else 0
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, held)
+
+
+@contextlib.contextmanager
+def overhearing() -> Iterator[list[int]]:
+    """Yields a list that afterwards holds the stop signals that came, whoever handled them."""
+    heard: list[int] = []
+    if threading.current_thread() is not threading.main_thread():
+        yield heard
+        return
+    listening, speaking = os.pipe()
+    os.set_blocking(speaking, False)
+    with os.fdopen(listening, "rb") as numbers:
+        before = signal.set_wakeup_fd(speaking, warn_on_full_buffer=False)
+        try:
+            yield heard
+        finally:
+            signal.set_wakeup_fd(before)
+            os.write(speaking, b"\0")  # so that there is something to read
+            os.close(speaking)
+        heard += (number for number in numbers.read1() if number in STOP_SIGNALS)
 
 
 def hold(*numbers: int) -> None:

@@ -12,6 +12,7 @@ from runner.config.errors import CommandError, InputError, SignalledError
 from runner.launch.points import Point, label
 from runner.launch.ranks import is_leader
 from runner.launch.records import Ledger, Outcome
+from runner.launch.signals import overhearing
 from runner.launch.states import ACTIVE, JobState, ledger_states
 from runner.tasks.catalog import run, task_of
 
@@ -62,7 +63,10 @@ def run_points(points: Sequence[Point], before: Mapping[Ledger, JobState]) -> No
         while waiting:
             point = waiting.pop(0)
             log.info("\n== point %d of %d: %s", count - len(waiting), count, label(point.swept))
-            _run_point(point)
+            with overhearing() as signals:
+                _run_point(point)
+            if signals:  # in its last step, so the point finished all the same
+                raise SignalledError(signals[0])
     finally:
         for point in waiting:  # their turn won't come
             point.ledger.open(point.order(before[point.ledger]))

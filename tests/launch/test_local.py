@@ -114,6 +114,15 @@ def test_ctrl_c_saves_and_stops_a_whole_sweep(tmp_path, unbroken):
     assert (state_of(first).restarts, state_of(second).restarts) == (1, 0)
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_ctrl_c_in_a_points_last_step_stops_the_sweep(trap, ranks):
+    order(trap, "press Ctrl-C")
+    sweep = trapped(f"run_dir={trap}", f"parallel.tp={ranks}", "train.steps=3", "seed=1,2")
+    assert main(["-m", *sweep]) == 130
+    assert state_of(trap / "seed-1").state == "finished"
+    assert state_of(trap / "seed-2").cause == "it was never started"
+
+
 def test_a_second_ctrl_c_stops_at_once(tmp_path):
     with launched(tmp_path, *trapped("run_dir=run", "parallel.tp=2")) as launcher:
         caught(tmp_path)  # and never let go

@@ -1,6 +1,7 @@
 """A user's optimizer that stops at one step of one rank, and there does what a test tells it."""
 
 import ctypes
+import multiprocessing
 import os
 import signal
 import time
@@ -48,6 +49,11 @@ def spring(folder):
             os._exit(3)
         case "await a signal":
             while not signals:
+                time.sleep(0.05)
+        case "press Ctrl-C":
+            launcher = multiprocessing.parent_process()
+            os.kill(launcher.pid if launcher else os.getpid(), signal.SIGINT)
+            while launcher and not signals:
                 time.sleep(0.05)
         case "hang":
             hang_with_the_gil()
