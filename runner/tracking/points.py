@@ -55,6 +55,10 @@ class Point:
         every = self.config.get("eval.every")
         return every if isinstance(every, int) and every > 0 else 0
 
+    @property
+    def trains(self) -> bool:
+        return bool(self.config.get("task", "train") == "train")
+
     @cached_property
     def last_step(self) -> int | None:
         names = ("steps", "samples", "global_batch", "rampup")

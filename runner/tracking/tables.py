@@ -35,6 +35,7 @@ def points_table(sweep: Sweep, points: Sequence[Point]) -> Table[Point]:
     named = not all(point.swept for point in points)
     texts: dict[str, Callable[[Point], str]] = {
         "run": lambda point: point.name if named else "",
+        "task": lambda point: "" if point.trains else str(point.config["task"]),
         **{key: _value_of(key) for key in sweep.columns},
         "state": lambda point: point.state,
     }
@@ -118,6 +119,8 @@ def _number(value: float | None, form: str) -> str:
 
 
 def _progress(point: Point) -> str:
+    if not point.trains:
+        return ""
     return f"{point.step:,}" + (f"/{point.last_step:,}" if point.last_step else "")
 
 

@@ -68,6 +68,12 @@ def test_damaged_files(tmp_path, capfd, config, task):
     assert "2.5000" in shown and "empty" in shown
 
 
+def test_a_job_that_does_not_train_shows_its_task_and_no_step(tmp_path, capfd):
+    write_point(tmp_path, {"task": "export"}, [])
+    [row], _ = status(capfd, tmp_path)
+    assert row == {"task": "export", "state": "finished", "restarts": "0"}
+
+
 def test_text_stays_text(tmp_path, capfd):
     name = "[/bold] :smile: \x1b[2J"
     write_point(tmp_path / "a", {"wandb.name": name}, [1], "failed", name)
