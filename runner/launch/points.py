@@ -15,8 +15,9 @@ from runner.launch.states import JobState
 MAX_NAME = 120
 # These say where and how a point runs, and leave its result alone.
 INCIDENTAL = ("run_dir", "launcher.", "wandb.")
+LENGTHS = ("train.steps", "train.samples")
 # These may change when a run goes on.
-EXTENDING = ("train.steps", "train.samples", "train.stop_at")
+EXTENDING = (*LENGTHS, "train.stop_at")
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,15 @@ class Point:
             **details,
         )
 
-    def is_repeat(self) -> bool:
-        """Whether it asks for just what its folder's last order did."""
+    def changes(self) -> list[str]:
+        """The keys that it asks for otherwise than its folder's last order did."""
         order = self.ledger.read(Order)
-        return order is not None and not _differ(self.asked, order.asked, INCIDENTAL)
+        return _differ(self.asked, order.asked, INCIDENTAL) if order else list(self.asked)
+
+    def is_longer(self) -> bool:
+        """Whether it asks for more training than its folder's last order did."""
+        order, now = self.ledger.read(Order), keys.values(self.request.config)
+        return not order or any((now[key] or 0) > (order.config.get(key) or 0) for key in LENGTHS)
 
     def note_swept(self) -> None:
         """A point that is skipped still belongs to a sweep that may have gained a key."""
@@ -92,6 +98,8 @@ def label(swept: Mapping[str, Any]) -> str:
     return " ".join(keys.spell(key, value) for key, value in swept.items())
 
 
-def _differ(one: Mapping[str, Any], other: Mapping[str, Any], ignored: tuple[str, ...]) -> bool:
+def _differ(
+    one: Mapping[str, Any], other: Mapping[str, Any], ignored: tuple[str, ...]
+) -> list[str]:
     """A key that only one of them has came with another version of Lockstep."""
-    return any(one[key] != other[key] for key in one.keys() & other if not key.startswith(ignored))
+    return [k for k in one if k in other and one[k] != other[k] and not k.startswith(ignored)]

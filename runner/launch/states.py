@@ -47,12 +47,12 @@ class JobState:
 
 
 def points_of(run_dir: Path) -> list[Path]:
-    """A run's own folder, or the folders of a sweep's points."""
+    """A run's own folder, and those of a sweep's points. One `run_dir` may have served both."""
 
     def is_run(folder: Path) -> bool:
         return any((folder / name).exists() for name in (JOBS, CONFIG, METRICS))
 
-    return [run_dir] if is_run(run_dir) else sorted(filter(is_run, run_dir.glob("*/")))
+    return list(filter(is_run, [run_dir, *sorted(run_dir.glob("*/"))]))
 
 
 def job_states(folders: Iterable[Path]) -> dict[Path, JobState]:

@@ -120,12 +120,22 @@ def _gives_results(config: Config) -> bool:
 
 
 def _is_due(point: Point, state: JobState, in_sweep: bool) -> bool:
-    # What another task did is out of date once the run that it read has gone on.
-    lasts = in_sweep or point.ledger.task == "train"
-    if state.state not in ACTIVE and not (lasts and state.is_success and point.is_repeat()):
+    if state.state not in ACTIVE and not _is_done(point, state, in_sweep):
         return True
     job = f" as job {state.slurm_id}" if state.slurm_id else ""
     log.info("%s is already %s%s", point.ledger.folder, state.state, job)
+    if changes := point.changes():
+        log.warning(
+            "it keeps its earlier %s; for other values, choose another run_dir", ", ".join(changes)
+        )
     if not point.request.config.launcher.dry_run:
         point.note_swept()
     return False
+
+
+def _is_done(point: Point, state: JobState, in_sweep: bool) -> bool:
+    trains = point.ledger.task == "train"
+    if trains and state.state == "finished":  # a new order would put other keys to its results
+        return not point.is_longer()
+    # What another task did is out of date once the run that it read has gone on.
+    return (in_sweep or trains) and state.is_success and not point.changes()

@@ -56,6 +56,15 @@ def test_the_same_sweep_runs_only_what_is_new(tmp_path, capfd):
     assert len(metrics(tmp_path / "optim.lr-1")) == 3 and len(states(tmp_path)) == 5
 
 
+def test_finished_points_keep_the_keys_that_they_trained_with(tmp_path, capfd):
+    assert main(sweep(tmp_path, "seed=1,2", "optim.lr=0.1")) == 0
+    assert main(sweep(tmp_path, "seed=1,2", "optim.lr=0.5", "train.steps=1")) == 0
+    assert capfd.readouterr().err.count("keeps its earlier train.steps, optim.lr") == 2
+    assert {(s.config["optim.lr"], s.restarts) for s in states(tmp_path).values()} == {(0.1, 0)}
+    train(tmp_path, "train.steps=1")  # a run in the sweep's folder doesn't hide the points
+    assert list(states(tmp_path)) == [tmp_path.name, "seed-1", "seed-2"]
+
+
 def test_a_failed_point_leaves_the_others_alone_and_is_tried_again(tmp_path, capfd, monkeypatch):
     monkeypatch.setenv("TRAP", str(tmp_path))
     order(tmp_path, "raise")
