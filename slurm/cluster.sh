@@ -41,13 +41,13 @@ is_idle() { [[ $(sinfo -h -p main -t idle -o %D 2>/dev/null) == 2 ]]; }
 has_no_jobs() { [[ -z $(squeue -h 2>/dev/null) ]]; }
 
 # Slurm's daemons and srun listen at the address that this machine's name stands for. Where that
-# is another than 127.0.0.1, as in a container, nss_wrapper tells them otherwise.
+# is another than 127.0.0.1, as in a container, nss_wrapper tells them that it is localhost.
 keep_to_loopback() {
-    [[ $(getent ahostsv4 "$(hostname)") == "127.0.0.1 "* ]] && return
+    [[ $(getent ahostsv4 "$(hostname)") == "127.0.0.1 "* ]] && return 0
     [[ -z $(LD_PRELOAD=libnss_wrapper.so env true 2>&1) ]] ||
         fail "$(hostname) isn't 127.0.0.1; to keep Slurm there: apt-get install libnss-wrapper"
-    export LD_PRELOAD="libnss_wrapper.so${LD_PRELOAD:+ $LD_PRELOAD}" NSS_WRAPPER_HOSTS=$home/hosts
-    exported+=(LD_PRELOAD NSS_WRAPPER_HOSTS)
+    export LD_PRELOAD="libnss_wrapper.so${LD_PRELOAD:+ $LD_PRELOAD}" NSS_WRAPPER_HOSTNAME=localhost
+    exported+=(LD_PRELOAD NSS_WRAPPER_HOSTNAME)
 }
 
 configure() {
@@ -56,7 +56,6 @@ configure() {
 import socket
 held = [socket.create_server(("127.0.0.1", 0)) for _ in range(3)]
 print(*(server.getsockname()[1] for server in held))')
-    echo "127.0.0.1 $(hostname) localhost" >"$home/hosts"
     cat >"$SLURM_CONF" <<CONF
 ClusterName=lockstep
 SlurmctldHost=$(hostname -s)(127.0.0.1)
