@@ -47,7 +47,7 @@ class Point:
     def changes(self) -> list[str]:
         """The keys that it asks for otherwise than its folder's last order did."""
         order = self.ledger.read(Order)
-        return _differ(self.asked, order.asked, INCIDENTAL) if order else list(self.asked)
+        return _differ(self.asked, order.asked, INCIDENTAL) if order else []
 
     def is_longer(self) -> bool:
         """Whether it asks for more training than its folder's last order did."""

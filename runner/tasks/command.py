@@ -138,4 +138,5 @@ def _is_done(point: Point, state: JobState, in_sweep: bool) -> bool:
     if trains and state.state == "finished":  # a new order would put other keys to its results
         return not point.is_longer()
     # What another task did is out of date once the run that it read has gone on.
-    return (in_sweep or trains) and state.is_success and not point.changes()
+    lasts = (in_sweep or trains) and bool(state.config)
+    return lasts and state.is_success and not point.changes()
