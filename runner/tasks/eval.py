@@ -60,7 +60,8 @@ def _datasets(job: Job) -> "dict[str, Dataset]":
         return found
     raise InputError(
         f"data.split={list(config.data.split)} leaves no {config.eval.split} sample of "
-        f"data.seq_len={config.data.seq_len}; data.split=[0,1,0] scores all of the data"
+        f"data.seq_len={config.data.seq_len}; "
+        "data.split=[0,1,0] with eval.batches=null scores all of the data"
     )
 
 
