@@ -9,7 +9,7 @@ demo: $(VENV)/.installed
 	$(BIN)/python -m runner +exp=gpt_tp2_pp2
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -45,7 +45,8 @@ class Attention(nn.Module):
         return weight_count(self) + 2 * self.width * length
 
     def _heads(self, x: Tensor, *layers: ColumnParallelLinear) -> list[Tensor]:
-        return [y.unflatten(-1, (-1, self.head_size)).transpose(1, 2) for y in project(x, *layers)]
+        sizes = (-1, self.head_size)  # the method `unflatten` breaks the compiler in half precision
+        return [torch.unflatten(y, -1, sizes).transpose(1, 2) for y in project(x, *layers)]
 
     def _mix(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool

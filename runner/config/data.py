@@ -11,7 +11,7 @@ from pydantic import BeforeValidator
 
 from runner.config.files import output_problems
 from runner.config.references import reference_problems
-from runner.config.section import Count, Index, NonNegative, Positive, Section
+from runner.config.section import Count, Index, NonNegative, Place, Positive, Section
 
 
 def _as_ranges(value: object) -> object:
@@ -26,14 +26,14 @@ class DataConfig(Section):
     text_field: str = "text"
     prompt_field: str = "prompt"
     completion_field: str = "completion"
-    tokenizer: str = "byte"
+    tokenizer: Place = "byte"
     seq_len: Count = 128
     isolate_documents: bool = False
     split: tuple[NonNegative, NonNegative, NonNegative] = (969, 30, 1)
     valid: dict[str, str] = {}
     skip: Annotated[list[tuple[Index, Index]], BeforeValidator(_as_ranges)] = []
     seed: Index | None = None
-    cache_dir: str | None = None
+    cache_dir: Place | None = None
     provider: str | None = None
 
     @property
@@ -66,7 +66,7 @@ class DataConfig(Section):
 
 
 class PrepareConfig(Section):
-    out: str | None = None
+    out: Place | None = None
     workers: Count | None = None
 
 

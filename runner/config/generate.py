@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from runner.config.section import Count, Index, NonNegative, Section
+from runner.config.section import Count, Index, NonNegative, Place, Section
 
 Mode = Literal["prompt", "file", "unconditional", "interactive", "knowledge", "response"]
 
@@ -12,9 +12,9 @@ Mode = Literal["prompt", "file", "unconditional", "interactive", "knowledge", "r
 class GenerateConfig(Section):
     mode: Mode = "prompt"
     prompt: str | None = None
-    input: str | None = None
-    output: str | None = None
-    examples: str | None = None
+    input: Place | None = None
+    output: Place | None = None
+    examples: Place | None = None
     num_examples: Index = 10
     num_samples: Count = 1
     max_tokens: Count = 64

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from runner.config.section import Count, Fraction, Index, NonNegative, Positive, Section
+from runner.config.section import Count, Fraction, Index, NonNegative, Place, Positive, Section
 
 FAMILIES = ("gpt", "llama", "t5")
 CODE_KEYS = ("provider", "attention", "mlp", "norm", "loss")  # each names a user's own code
@@ -39,7 +39,7 @@ class SpansConfig(Section):
 
 class ModelConfig(Section):
     name: str = "gpt"
-    pretrained: str | None = None
+    pretrained: Place | None = None
     layers: Count = 4
     decoder_layers: Count | None = None
     hidden: Count = 128

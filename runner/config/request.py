@@ -81,7 +81,11 @@ def _reason(detail: Mapping[str, Any]) -> str:
     if detail["type"] in ("missing", "too_long"):
         return "the list has too few values" if detail["type"] == "missing" else "too many values"
     message: str = detail["msg"].replace("valid tuple", "list, in square brackets")
-    return message.replace("Input should", "it should").replace("valid ", "")
+    return (
+        message.removeprefix("Value error, ")
+        .replace("Input should", "it should")
+        .replace("valid ", "")
+    )
 
 
 def _settle_length(request: Request) -> Request:

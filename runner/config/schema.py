@@ -9,7 +9,7 @@ from runner.config.generate import GenerateConfig, ServeConfig
 from runner.config.launcher import LauncherConfig
 from runner.config.model import ModelConfig
 from runner.config.plan import PlanConfig
-from runner.config.section import Count, Fraction, Index, NonNegative, Positive, Section
+from runner.config.section import Count, Fraction, Index, NonNegative, Place, Positive, Section
 from runner.config.tracking import WandbConfig
 
 
@@ -100,7 +100,7 @@ class EvalConfig(Section):
     batches: Count | None = 8
     fixed: bool = True
     split: Literal["valid", "test"] = "valid"
-    out: str | None = None
+    out: Place | None = None
 
 
 class CheckpointConfig(Section):
@@ -109,9 +109,9 @@ class CheckpointConfig(Section):
     background: bool = True
     keep: Count | None = 3
     keep_every: Count | None = None
-    load: str | None = None
+    load: Place | None = None
     weights: Literal["model", "ema"] = "model"
-    branch: str | None = None
+    branch: Place | None = None
     allow_data_change: bool = False
 
 
@@ -133,14 +133,14 @@ class VerifyConfig(Section):
 
 
 class ExportConfig(Section):
-    out: str | None = None
+    out: Place | None = None
     format: Literal["hf", "release", "safetensors"] = "hf"
     dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
 
 
 class Config(Section):
     task: str = "train"
-    run_dir: str = "${new_run_dir:}"
+    run_dir: Place = "${new_run_dir:}"
     seed: Index = 1234
     device: Literal["auto", "cpu", "cuda"] = "auto"
     model: ModelConfig = ModelConfig()

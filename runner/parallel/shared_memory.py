@@ -54,6 +54,7 @@ class SharedSums:
         return self._pending is None and tensor.is_cpu and 0 < tensor.nbytes <= SLOT_BYTES
 
     def start_sum_(self, tensor: Tensor) -> None:
+        tensor = tensor.detach()  # as with gloo, autograd doesn't see the sum
         slots = self.slots[self.turn, :, : tensor.nbytes].view(tensor.dtype).view(-1, *tensor.shape)
         slots[self.group.rank()].copy_(tensor)
         self.turn ^= 1

@@ -1,6 +1,7 @@
 """From what Hydra composed to points: validated, named, and each in its folder."""
 
 import json
+import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
@@ -102,7 +103,7 @@ def _point(
     if composed.task in ABOUT_THE_SWEEP:
         return Point(validate_composed(composed, overrides), asked, {})
     swept = {key: asked.get(key, text) for key, text in typed.items()}
-    sweep = Path(str(composed.run_dir)).expanduser(), str(composed.task)
+    sweep = Path(os.path.expanduser(str(composed.run_dir))), str(composed.task)  # noqa: PTH111
     if sweep not in folders:
         folders[sweep] = Folders(*sweep)
     folder = folders[sweep].find(asked, swept)

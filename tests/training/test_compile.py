@@ -18,7 +18,7 @@ def compiled_step(mesh, config):
         return one_step(mesh, config)[2], len(graphs)
 
 
-@pytest.mark.parametrize("layout", ["parallel.pp=2", "parallel.tp=2 model=llama"])
+@pytest.mark.parametrize("layout", ["parallel.pp=2 precision=bf16", "parallel.tp=2 model=llama"])
 def test_compiled_blocks_give_the_same_gradients(layout):
     run = ("model.dropout=0.1", "train.micro_batch=6", *layout.split())
     expected = assemble(raw for _, _, raw, _ in on_ranks(one_step, tiny_config(*run)))
