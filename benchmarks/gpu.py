@@ -8,12 +8,14 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
 
 from benchmarks.runs import WARM_UP, Figures, in_turns, ratios, show
 from runner.__main__ import main as run_command
+from runner.checkpoint.saving import Saver
 from runner.tracking.metrics import read_metrics
 
 STEPS = 10
@@ -55,7 +57,8 @@ def train(w: Workload, *overrides: str) -> list[dict[str, float]]:
     ]
     rest = [f"train.steps={STEPS}", "data.split=[1,0,0]", "wandb.mode=disabled", "optim.lr=1e-4"]
     _release_memory()
-    with tempfile.TemporaryDirectory() as folder:
+    # Without the last step's checkpoint, which for the Llama is 15 GB.
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Saver, "save"):
         if run_command([*model, *batch, *rest, f"run_dir={folder}", *overrides]):
             raise SystemExit("training failed")
         return list(read_metrics(Path(folder)))

@@ -1,5 +1,6 @@
 import multiprocessing.forkserver
 import os
+import signal
 
 import pytest
 
@@ -8,6 +9,8 @@ from tests import installing
 
 
 def pytest_configure():
+    # A background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ.update(WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false")
     for setting in ("STATS", "META", "MACHINE_INFO"):
         os.environ[f"WANDB_X_DISABLE_{setting}"] = "true"

@@ -18,12 +18,12 @@ SEQUENCE = 1  # activations are [batch, sequence, features]
 
 def enter_region(x: Tensor, mesh: Mesh) -> Tensor:
     """The whole sequence of `x`. In backward, the ranks' gradients are summed."""
-    return x if mesh.tp.size == 1 else cast(Tensor, _apply(_Enter, x, mesh))
+    return x if mesh.tp.size == 1 else cast(Tensor, communicate(_Enter, x, mesh))
 
 
 def leave_region(partial: Tensor, mesh: Mesh) -> Tensor:
     """The sum of the ranks' `partial` results, which it may overwrite."""
-    return partial if mesh.tp.size == 1 else cast(Tensor, _apply(_Leave, partial, mesh))
+    return partial if mesh.tp.size == 1 else cast(Tensor, communicate(_Leave, partial, mesh))
 
 
 def own_positions(x: Tensor, mesh: Mesh) -> Tensor:
@@ -33,12 +33,12 @@ def own_positions(x: Tensor, mesh: Mesh) -> Tensor:
 
 def enter_with_products(x: Tensor, weights: list[Tensor], mesh: Mesh) -> tuple[Tensor, ...]:
     """`enter_region`, then a product with each of `weights`."""
-    return tuple(_apply(_EnterWithProducts, x, mesh, *weights))
+    return tuple(communicate(_EnterWithProducts, x, mesh, *weights))
 
 
-def _apply(function: type[torch.autograd.Function], *arguments: object) -> Any:
-    """Keep communication out of compiled graphs. As a decorator, `disable` would slow imports."""
-    if torch.compiler.is_compiling():
+def communicate(function: type[torch.autograd.Function], *arguments: object) -> Any:
+    """Apply `function` outside any compiled graph, where a collective can give wrong results."""
+    if torch.compiler.is_compiling():  # `disable` as a decorator would import the compiler
         return torch.compiler.disable(function.apply)(*arguments)
     return function.apply(*arguments)
 

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from runner.parallel.batch import Batch
+from runner.parallel.collectives import communicate
 from runner.parallel.initial import Initial
 from runner.parallel.mesh import Group, Mesh
 from runner.parallel.placement import parameter
@@ -91,9 +92,9 @@ def _run_remotely(
     # Rows arrive sorted by their sender first, and only then by their expert.
     expert_of_row = torch.arange(table.size(2)).tile(ep.size).repeat_interleave(arriving.flatten())
     order = expert_of_row.argsort(stable=True).to(rows.device)
-    rows = _AllToAll.apply(rows, sent, received, ep)
+    rows = communicate(_AllToAll, rows, sent, received, ep)
     answers = _unsort(run(rows.index_select(0, order), arriving.sum(0).tolist()), order)
-    return cast(Tensor, _AllToAll.apply(answers, received, sent, ep))
+    return cast(Tensor, communicate(_AllToAll, answers, received, sent, ep))
 
 
 def _unsort(rows: Tensor, order: Tensor) -> Tensor:
@@ -107,7 +108,7 @@ class _AllToAll(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], ep: Group) -> Tensor:
         ctx.way_back = received, sent, ep
         arrived = rows.new_empty(sum(received), rows.size(1))
-        with span("all_to_all"):
+        with span("all_to_all", "communication"):
             dist.all_to_all_single(arrived, rows.contiguous(), received, sent, ep.process_group)
         return arrived
 

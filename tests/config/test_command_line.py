@@ -133,4 +133,6 @@ def test_a_folder_with_a_users_own_config_is_left_alone(tmp_path, capfd):
 
 def test_the_docs_name_every_key():
     docs = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
-    assert set(keys.values(Config())) - set(re.findall(r"\w+(?:\.\w+)*", docs)) == set()
+    named = set(re.findall(r"`\.?([\w.]+)", docs))  # in full, or within its section's table
+    spellings = {key: {key.split(".", n)[-1] for n in range(3)} for key in keys.values(Config())}
+    assert [key for key in spellings if not spellings[key] & named] == []

@@ -1,5 +1,6 @@
 """What real ranks hold, save and send in a step, and what was planned for them."""
 
+import dataclasses
 import weakref
 from collections import Counter
 
@@ -80,6 +81,7 @@ def some_samples(config, count):
 
 
 def observe_step(mesh, config):
+    mesh.tp = dataclasses.replace(mesh.tp, shared=None)  # so that all traffic is a collective
     trainer = Trainer(config, get_model(config, mesh))
     samples = some_samples(config, config.train.global_batch // mesh.dp.size)
     saved = Saved({array.ctypes.data for array in samples.values()})
