@@ -9,7 +9,7 @@ data:
   seq_len: 256
   split: [1, 0, 0]
 train:
-  steps: 12
+  steps: 10
   global_batch: 16
 schedule:
   name: constant

@@ -55,7 +55,8 @@ def micro_batch(config: Config) -> int:
         return config.train.micro_batch
     per_rank = math.gcd(*batch_sizes(config.train)) // config.parallel.dp
     to_fill_pipeline = 1 if config.parallel.pp == 1 else 2 * config.parallel.pp
-    tokens = GPU_MICRO_BATCH_TOKENS if config.device == "cuda" else CPU_MICRO_BATCH_TOKENS
+    on_cpu = CPU_MICRO_BATCH_TOKENS * config.parallel.tp  # each rank has only a part of the work
+    tokens = GPU_MICRO_BATCH_TOKENS if config.device == "cuda" else on_cpu
     limit = min(
         tokens // config.data.seq_len,
         config.train.global_batch // config.parallel.dp // to_fill_pipeline,
