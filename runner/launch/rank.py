@@ -18,13 +18,13 @@ from runner.launch.seat import Seat, is_launched_rank
 from runner.parallel.mesh import Mesh
 from runner.tracking.logs import set_up_console
 
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
 
 
 @contextlib.contextmanager
 def take_seat(seat: Seat, config: Config) -> Iterator[Mesh]:
     set_up_console(speaks=seat.rank == 0)
-    keep_freed_memory()
+    _tune_allocator(fully_sharded=config.ddp.name == "fsdp" and config.parallel.dp > 1)
     torch.set_num_threads(config.launcher.threads or _share_of_cores(seat.local_size))
     device = torch.device(choose_device(config.device, seat.local_size))
     if device.type == "cuda":
@@ -70,12 +70,20 @@ def choose_device(asked: str, local_ranks: int) -> str:
     return "cuda" if gpus else "cpu"
 
 
-def keep_freed_memory() -> None:
-    """Have glibc reuse the memory of freed tensors, rather than fault in new pages every step."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
+def _tune_allocator(fully_sharded: bool) -> None:
+    """Have glibc reuse the memory of freed tensors, rather than fault in new pages every step.
+
+    FSDP gets the opposite. It gathers and frees a layer at a time, and glibc can't fit an aligned
+    tensor into the hole that its like has left, so the heap would outgrow the unsharded model.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    if fully_sharded:
+        libc.mallopt(M_MMAP_THRESHOLD, 1 << 20)
+    else:
         libc.mallopt(M_MMAP_MAX, 0)
-        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+    libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def _share_of_cores(local_ranks: int) -> int:

@@ -76,7 +76,9 @@ class DataParallel:
         """Drop gathered copies of the parameters, which are about to go stale."""
 
     def _clear(self, parameter: Tensor) -> None:
-        parameter.grad = None
+        # It may be a view of DDP's bucket, and one made anew each step would fragment the heap.
+        if parameter.grad is not None:
+            parameter.grad.zero_()
 
     def _reduce_ourselves(
         self, stage: nn.Module, parameters: Iterable[Tensor], dtype: torch.dtype = torch.float32
@@ -142,10 +144,6 @@ class TorchDataParallel(DataParallel):
         with super().reducing(stage, roots):
             yield
 
-    def _clear(self, parameter: Tensor) -> None:
-        if parameter.grad is not None:
-            parameter.grad.zero_()  # it is a view of DDP's bucket
-
 
 class FullyShardedDataParallel(DataParallel):
     """Splits each parameter's rows over the ranks, and gathers one layer at a time."""
@@ -186,6 +184,9 @@ class FullyShardedDataParallel(DataParallel):
     def release(self) -> None:
         for unit in self.units:
             unit.reshard()
+
+    def _clear(self, parameter: Tensor) -> None:
+        parameter.grad = None
 
     @staticmethod
     def _stays_whole(tensor: Tensor) -> bool:

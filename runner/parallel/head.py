@@ -81,6 +81,7 @@ class _CrossEntropy(torch.autograd.Function):
                 grad_x[rows] = product(grad_logits, weight)
             if grad_weight is not None:
                 grad_weight += weight_gradient(x[rows], grad_logits)[:, : len(ids)]
+            del logits, grad_logits  # so that the next chunk's take their place
         ctx.grads = grad_x, None if grad_weight is None else grad_weight.T.contiguous()
         return loss
 
