@@ -113,5 +113,5 @@ class _Linear(torch.autograd.Function):
         return (
             product(rows, weight).view(*grad.shape[:-1], weight.size(1)) if for_x else None,
             weight_gradient(rows, x) if for_weight else None,
-            rows.sum(0, dtype=torch.float32) if for_bias else None,
+            rows.sum(0) if for_bias else None,
         )
