@@ -1,3 +1,4 @@
+import gc
 import multiprocessing.forkserver
 import os
 import signal
@@ -18,6 +19,10 @@ def pytest_configure():
     preload = ["pytest", "tests.support", "runner.tasks.train_ranks", "torch.distributed.fsdp"]
     multiprocessing.set_forkserver_preload([*local.PRELOAD, *preload])
     multiprocessing.forkserver.ensure_running()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # walking PyTorch's and transformers' objects would cost each command 0.3 s
 
 
 @pytest.fixture(scope="session", autouse=True)

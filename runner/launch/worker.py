@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import fcntl
+import gc
 import multiprocessing
 import os
 import pickle
@@ -61,6 +62,7 @@ def work_as_rank(
     work: bytes, config: Config, seat: Seat, around: Surroundings, launcher: Connection
 ) -> None:
     """Run the pickled `work`, tell the launcher how it went, and exit."""
+    gc.freeze()  # or a collection would walk, and so copy, all that the fork server imported
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher decides what Ctrl-C means
     threading.Thread(target=_die_with_launcher, daemon=True).start()
     around.adopt()
