@@ -1,4 +1,4 @@
-"""Jobs on a real Slurm of two nodes. The scenarios mostly wait, so they all run side by side."""
+"""Jobs on a real Slurm of two nodes. The scenarios wait a lot, so several run side by side."""
 
 import json
 import os
@@ -18,6 +18,7 @@ from tests.support import ROOT, assert_same_run, last_checkpoint, metrics, saved
 from tests.wandb_support import described, history
 
 SCENARIOS = {}
+AT_ONCE = 5  # more would starve the tests that run beside these, and fill a laptop's memory
 LAYOUTS = {"one": (), "tp2": ("parallel.tp=2",), "tp2_pp2": ("parallel.tp=2", "parallel.pp=2")}
 HOSTILE = 'it\'s "a" $(touch pwned); `touch pwned` 100%j #x: é'
 
@@ -40,7 +41,7 @@ def played(cluster, request, tmp_path_factory):
     for name, layout in LAYOUTS.items():
         assert main(trapped(f"run_dir={unbroken / name}", *layout)) == 0
     selected = {item.name for item in request.session.items}
-    with ThreadPoolExecutor(len(SCENARIOS)) as pool:
+    with ThreadPoolExecutor(AT_ONCE) as pool:
         yield {
             name: pool.submit(play, User(tmp_path_factory.mktemp("user"), unbroken))
             for name, play in SCENARIOS.items()
