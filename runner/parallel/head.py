@@ -11,10 +11,10 @@ from runner.parallel.collectives import enter_region
 from runner.parallel.initial import Initial
 from runner.parallel.mesh import Group, Mesh
 from runner.parallel.placement import parameter
-from runner.parallel.products import linear, product, weight_gradient
+from runner.parallel.products import add_weight_gradient, linear, product
 
-# Logits in one chunk: a CPU wants them in its cache, and a GPU wants few, large products.
-CHUNK_LOGITS = {"cpu": 1 << 21, "cuda": 1 << 28, "meta": 1 << 28}
+# Logits in one chunk. Each chunk reads the whole weight, so smaller ones save memory but cost time.
+CHUNK_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 28, "meta": 1 << 28}
 MIN_CHUNK_TOKENS = 256
 # A chunk's gradients are summed before any loss scale applies, and must stay below 65,504.
 MAX_FP16_CHUNK_TOKENS = 2048
@@ -58,10 +58,7 @@ class _CrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         ids, tp = head.ids, head.mesh.tp
         grad_x = torch.empty_like(x) if learning and ctx.needs_input_grad[0] else None
-        # Transposed while it is summed, which spares a CPU one transpose for each chunk.
-        grad_weight = (
-            weight.new_zeros(weight.T.shape) if learning and ctx.needs_input_grad[1] else None
-        )
+        grad_weight = None
         padding = -len(ids) % GPU_ALIGNMENT if x.is_cuda else 0
         weight = F.pad(weight.to(x.dtype), (0, 0, 0, padding)) if padding else weight.to(x.dtype)
         # Ranks must cut the same chunks, though their parts of the vocabulary may differ by one.
@@ -79,10 +76,10 @@ class _CrossEntropy(torch.autograd.Function):
             grad_logits = logits.to(x.dtype)
             if grad_x is not None:
                 grad_x[rows] = product(grad_logits, weight)
-            if grad_weight is not None:
-                grad_weight += weight_gradient(x[rows], grad_logits)[:, : len(ids)]
+            if learning and ctx.needs_input_grad[1]:
+                grad_weight = add_weight_gradient(grad_weight, grad_logits, x[rows])
             del logits, grad_logits  # so that the next chunk's take their place
-        ctx.grads = grad_x, None if grad_weight is None else grad_weight.T.contiguous()
+        ctx.grads = grad_x, None if grad_weight is None else grad_weight[: len(ids)].contiguous()
         return loss
 
     @staticmethod

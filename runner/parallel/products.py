@@ -19,6 +19,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if (packed := vars(weight).get("packed")) is not None and x.numel():
         rounded = None if bias is None else bias.to(x.dtype).to(packed.dtype)
         return _onednn_linear(x.to(packed.dtype), packed, rounded).to(x.dtype)
+    if x.dtype == weight.dtype == torch.float32 and not (x.is_cpu and _mkl_is_slow()):
+        return F.linear(x, weight, bias).to(x.dtype)  # nothing to round, and no better kernel
     if not torch.is_grad_enabled():
         return product(x, weight.T, bias)
     return cast(Tensor, _Linear.apply(x, weight, bias))
@@ -55,13 +57,33 @@ def product(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     """The gradient of the weight that took `x` to an output whose gradient is `grad`."""
-    grad, x = grad.reshape(-1, grad.size(-1)), x.reshape(-1, x.size(-1)).to(grad.dtype)
-    if not (grad.is_cpu and _suits_onednn(grad.dtype, grad.numel() * x.size(1))):
+    return _weight_gradient(grad.reshape(-1, grad.size(-1)), x.reshape(-1, x.size(-1))).contiguous()
+
+
+def add_weight_gradient(total: Tensor | None, grad: Tensor, x: Tensor) -> Tensor:
+    """Add the `weight_gradient` of two matrices to `total`, in place and in fp32 at least.
+
+    Start from None. The sum may lie transposed in memory, where that spares a copy for each term.
+    """
+    if total is None:
+        return _weight_gradient(grad, x).to(torch.promote_types(grad.dtype, torch.float32))
+    if total.dtype == grad.dtype == x.dtype and not _by_onednn(grad, x):
+        return total.addmm_(grad.T, x)
+    return total.add_(_weight_gradient(grad, x))
+
+
+def _weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    x = x.to(grad.dtype)
+    if not _by_onednn(grad, x):
         return product(grad.T, x)
     # oneDNN wants its left side row by row, so copy whichever way moves fewer elements.
     if grad.numel() <= x.numel() + grad.size(1) * x.size(1):
         return product(grad.T.contiguous(), x)
-    return product(x.T.contiguous(), grad).T.contiguous()
+    return product(x.T.contiguous(), grad).T
+
+
+def _by_onednn(grad: Tensor, x: Tensor) -> bool:
+    return grad.is_cpu and _suits_onednn(grad.dtype, grad.numel() * x.size(1))
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

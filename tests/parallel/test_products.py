@@ -37,3 +37,19 @@ def test_every_kernel_matches_float64(
     for ours, exact in zip(found, expected, strict=True):
         assert ours.shape == exact.shape
         assert (ours - exact).norm() <= last_place * exact.norm()
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize(("dtype", "last_place"), [(torch.float32, 1e-6), (torch.bfloat16, 2**-7)])
+def test_weight_gradients_of_uneven_chunks_add_up_in_fp32(onednn, dtype, last_place, monkeypatch):
+    if onednn and not torch.backends.mkldnn.is_available():
+        pytest.skip("this PyTorch has no oneDNN")
+    monkeypatch.setattr(products, "_mkl_is_slow", lambda: onednn)
+    torch.manual_seed(0)
+    grad, x = torch.randn(610, 500).to(dtype), torch.randn(610, 33).to(dtype)
+    total = None
+    for chunk in zip(grad.split(300), x.split(300), strict=True):  # oneDNN skips the short one
+        total = products.add_weight_gradient(total, *chunk)
+    exact = grad.double().T @ x.double()
+    assert total.dtype == torch.float32
+    assert (total - exact).norm() <= last_place * exact.norm()
