@@ -26,6 +26,12 @@ PEERS = {
     "66 products by torch.mm": (1, "bare_products", "--keep-memory"),
     "66 products by oneDNN": (1, "bare_onednn_products", "--keep-memory"),
 }
+# Runs that are compared follow each other, since a machine's speed drifts within minutes.
+ORDER = (
+    *("transformers", "one process", "transformers with our allocator", "one process with EMA"),
+    *("DeepSpeed ZeRO-1", "dp2 with ZeRO", "66 products by torch.mm", "66 products by oneDNN"),
+    *("dp2", "tp2", "pp2", "DeepSpeed pipeline"),
+)
 
 
 def peer(python: str, ranks: int, *arguments: str) -> Figures:
@@ -48,7 +54,7 @@ def main() -> None:
     entrants |= {
         name: functools.partial(peer, options.peers_python, *how) for name, how in PEERS.items()
     }
-    results = in_turns(entrants, options.rounds)
+    results = in_turns({name: entrants[name] for name in ORDER}, options.rounds)
 
     for name, runs in results.items():
         show(f"{name}, tokens/s", [TOKENS_A_STEP / run["step_s"] for run in runs], ",.0f")
