@@ -149,11 +149,11 @@ def main():
     if dist.is_initialized():
         dist.all_reduce(memory, dist.ReduceOp.MAX)
     if os.environ.get("RANK", "0") == "0":
-        print(
-            json.dumps(
-                {"step_s": statistics.median(seconds[WARM_UP:]), "memory_mib": memory.item()}
-            )
-        )
+        figures = {"step_s": statistics.median(seconds[WARM_UP:]), "memory_mib": memory.item()}
+        print(json.dumps(figures), flush=True)
+    if dist.is_initialized():
+        dist.barrier()
+        os._exit(0)  # under DeepSpeed, the interpreter's own shutdown sometimes aborts
 
 
 if __name__ == "__main__":
