@@ -24,7 +24,11 @@ TYPES = st.sampled_from(["u1", "i1", "<i2", "<u2", "<i4", "<i8"])
 
 @pytest.fixture(scope="module")
 def megatron():
-    with warnings.catch_warnings(action="ignore"):  # about GPU libraries that it can do without
+    # It warns about GPU libraries that it can do without. It also decorates kernels that no test
+    # calls with `torch.jit.script`, which PyTorch 2.16 doesn't have.
+    with warnings.catch_warnings(action="ignore"), pytest.MonkeyPatch.context() as patch:
+        if not hasattr(torch.jit, "script"):
+            patch.setattr(torch.jit, "script", lambda function: function, raising=False)
         from megatron.core.datasets import indexed_dataset
     return indexed_dataset
 
