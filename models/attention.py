@@ -4,11 +4,11 @@ import contextlib
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from runner.config.model import ModelConfig, RopeConfig
 from runner.models.mlp import reading, writing
+from runner.parallel.attention import attend
 from runner.parallel.batch import Batch
 from runner.parallel.dropout import drawing_apart
 from runner.parallel.layers import ColumnParallelLinear, project
@@ -53,12 +53,7 @@ class Attention(nn.Module):
     ) -> Tensor:
         dropout = self.dropout if self.training else 0.0
         with drawing_apart(self.mesh.tp, query.device) if dropout else contextlib.nullcontext():
-            mixed = F.scaled_dot_product_attention(
-                *(query, key, value, mask, dropout),
-                is_causal=causal,
-                scale=self.scale,
-                enable_gqa=key.size(1) < query.size(1),
-            )
+            mixed = attend(query, key, value, mask, dropout, causal=causal, scale=self.scale)
         return self.out.forward(mixed.transpose(1, 2).flatten(2))
 
 

@@ -14,8 +14,8 @@ from runner.models.providers import Provider, provider_of
 from runner.parallel.data_parallel import DataParallel, data_parallel
 from runner.parallel.dropout import Dropout
 from runner.parallel.initial import key_of
-from runner.parallel.mesh import Mesh
-from runner.parallel.model import Model
+from runner.parallel.mesh import Group, Mesh
+from runner.parallel.model import Model, Tie
 from runner.parallel.partition import cost_of, partition
 from runner.parallel.placement import Shard, owners_of, place, placement_of
 from runner.parallel.precision import DTYPES
@@ -37,7 +37,7 @@ def get_model(
     Every rank describes the whole model, which costs no memory, and allocates only its own part.
     Pass `initialize=False` if every weight is about to be loaded.
     """
-    layers = describe(config, mesh, provider)
+    layers, pp = describe(config, mesh, provider), mesh.pp.size
     cuts = [
         {name: layers[name] for name in names}
         for names in partition(layers, mesh.layout, config.data.seq_len)
@@ -82,13 +82,15 @@ def get_model(
             shards.append(Shard(name, placement, allocated[paths[name]], box, replicas, first_copy))
 
     if initialize and mesh.device.type != "meta":
-        _initialize(shards, config.seed)
+        _initialize(shards, config.seed, mesh.tp)
     if config.optim.zero and wrap_with_ddp:
         _assign_owners(shards)
     ties = [
-        (copies, group)
+        Tie(
+            copies, group, source=len({i % pp for i in users[name] if i % pp < users[name][0] % pp})
+        )
         for name, group in tied.items()
-        if (copies := [shard for shard in shards if shard.name == name and shard.trainable])
+        if (copies := [shard for shard in shards if shard.name == name])
     ]
     modules = (module for layer in layers.values() for module in layer.modules())
     statistics = sorted({name for module in modules for name in getattr(module, "statistics", ())})
@@ -178,7 +180,7 @@ def _take_own_copies(layers: Layers, shared: set[Tensor]) -> None:
 
 
 def _allocate(module: nn.Module, device: torch.device) -> None:
-    """Move `module` to `device`. Its parameters keep their identity, and so their ties."""
+    """Move `module` to `device`. Its tensors keep their identity, and so their ties."""
     for parameter in module.parameters():
         if parameter.device != device:
             data = (
@@ -189,15 +191,18 @@ def _allocate(module: nn.Module, device: torch.device) -> None:
             allocated = nn.Parameter(data.detach(), parameter.requires_grad)
             place(allocated, placement_of(parameter))
             torch.utils.swap_tensors(parameter, allocated)
-    for owner in module.modules():
-        for name, buffer in owner.named_buffers(recurse=False):
-            setattr(owner, name, buffer.to(device))
+    for buffer in module.buffers():
+        if buffer.device != device:
+            torch.utils.swap_tensors(buffer, buffer.to(device))
 
 
-def _initialize(shards: Iterable[Shard], seed: int) -> None:
+def _initialize(shards: Iterable[Shard], seed: int, tp: Group) -> None:
     for shard in shards:
-        if (initial := shard.placement.initial) is not None:
-            initial.fill(shard.value, shard.box, shard.placement.shape, key_of(seed, shard.name))
+        placement = shard.placement
+        if placement.initial is not None:
+            same_rows = tp if placement.split_dim else Group()
+            key = key_of(seed, shard.name)
+            placement.initial.fill(shard.value, shard.box, placement.shape, key, same_rows)
 
 
 def _assign_owners(shards: Sequence[Shard]) -> None:

@@ -10,6 +10,9 @@ from tests import installing
 
 
 def pytest_configure():
+    # Only the tests in tests/cuda use GPUs, in a process of their own.
+    os.environ.setdefault("LOCKSTEP_REAL_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     # A background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ.update(WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false")

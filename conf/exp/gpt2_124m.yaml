@@ -25,3 +25,5 @@ schedule:
   warmup_steps: 700
 eval:
   every: 500
+launcher:
+  needs_gpus: true

@@ -33,3 +33,5 @@ schedule:
   warmup_steps: 1400
 eval:
   every: 1000
+launcher:
+  needs_gpus: true

@@ -26,3 +26,5 @@ schedule:
   warmup_steps: 360
 eval:
   every: 1000
+launcher:
+  needs_gpus: true

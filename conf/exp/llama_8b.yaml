@@ -35,3 +35,5 @@ schedule:
   warmup_steps: 2000
 eval:
   every: 1000
+launcher:
+  needs_gpus: true

@@ -1,8 +1,9 @@
 """Loading a checkpoint into whatever part of the model this rank holds."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TypeVar
 
 from torch import Tensor
 
@@ -17,28 +18,38 @@ from runner.parallel.placement import Shard
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 
-def open_checkpoint(key: str, path: str, ranks: Group, *, repair: bool = False) -> Checkpoint:
-    """The newest whole checkpoint of `path`, on which all `ranks` agree. They share the checking.
 
+def load_checkpoint(
+    key: str, path: str, ranks: Group, load: Callable[[Checkpoint], None], *, repair: bool = False
+) -> Checkpoint:
+    """Call `load` on the newest checkpoint of `path` in which none of `ranks` finds damage.
+
+    Tensors are checked as they are read, so `load` may be called again with an older checkpoint.
+    It must not communicate, as it may stop early on some ranks.
     With `repair`, for the folder that the run is about to write to, damaged ones are set aside.
     """
 
-    def check(folder: Path) -> Manifest:
-        found: Manifest | DamagedError
+    def together(folder: Path, step: Callable[[], T]) -> T:
+        """What `step` gives on this rank, unless it found damage on any."""
+        damage = None
         try:
-            found = Manifest.read(folder)
-            found.check_files(folder, ranks.rank, ranks.size)
+            result = step()
         except DamagedError as error:
-            found = error
-        verdict = (folder.name, found if isinstance(found, DamagedError) else None)
-        for name, damage in (verdicts := ranks.gather_objects(verdict)):
-            if name != verdicts[0][0]:
+            damage = error
+        for name, found in ranks.gather_objects((folder.name, damage)):
+            if name != folder.name:
                 raise InputError(f"{key}={path} changed while it was being opened; try again")
-            if damage is not None:
-                raise damage
-        assert isinstance(found, Manifest)
-        return found
+            if found is not None:
+                raise found
+        return result
+
+    def check(folder: Path) -> Manifest:
+        manifest = together(folder, lambda: Manifest.read(folder))
+        together(folder, lambda: manifest.check_files(folder, ranks.rank, ranks.size))
+        together(folder, lambda: load(Checkpoint(folder, manifest)))
+        return manifest
 
     checkpoint, damaged = newest_whole(key, path, check)
     for folder, reason in damaged.items():
@@ -79,11 +90,15 @@ def read(checkpoint: Checkpoint, key: str, part: Part) -> None:
 
 
 def load_weights(checkpoint: Checkpoint, shards: Iterable[Shard], weights: str = "model") -> None:
-    """Load the `model` or the `ema` weights. A frozen parameter is its own average."""
-    for shard in shards:
-        key = f"{weights}/{shard.name}"
-        read(
-            checkpoint,
-            key if key in checkpoint.manifest.tensors else f"model/{shard.name}",
-            part_of(shard),
-        )
+    """Read the `model` or the `ema` weights of the counted shards.
+
+    `Model.broadcast_weights` then fills the other copies, so that each weight is read once.
+    """
+    for shard in (shard for shard in shards if shard.counted):
+        read(checkpoint, weight_key(checkpoint, shard.name, weights), part_of(shard))
+
+
+def weight_key(checkpoint: Checkpoint, name: str, weights: str) -> str:
+    """Where the `model` or `ema` weight `name` is. A frozen parameter is its own average."""
+    key = f"{weights}/{name}"
+    return key if key in checkpoint.manifest.tensors else f"model/{name}"

@@ -1,16 +1,20 @@
 """The manifest: all that a checkpoint holds besides its tensors' bytes, as plain JSON."""
 
+import functools
 import json
+import os
 import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, ValidationError
 
 from runner.config.errors import InputError
 from runner.config.files import write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+CHECKSUM_BYTES = 4
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer"
 
@@ -30,35 +34,85 @@ InsidePath = Annotated[str, AfterValidator(_inside)]
 
 class File(BaseModel):
     size: int
-    crc32: int
+    crc32: int | None = None  # a file of tensors has a checksum after each record instead
 
     @classmethod
-    def measure(cls, path: Path) -> "File":
-        checksum = 0
+    def measure(cls, path: Path, *, checksum: bool = True) -> "File":
         with path.open("rb") as file:
-            while block := file.read(1 << 22):
-                checksum = zlib.crc32(block, checksum)
-            return cls(size=file.tell(), crc32=checksum)
+            crc32 = 0
+            while checksum and (block := file.read(1 << 22)):
+                crc32 = zlib.crc32(block, crc32)
+            return cls(size=file.seek(0, os.SEEK_END), crc32=crc32 if checksum else None)
 
 
 class Piece(BaseModel):
-    """A box of a tensor, and the bytes of a file that hold it."""
+    """One box of each tensor of a group, and the consecutive records of a file that hold them."""
 
     origin: tuple[int, ...]
     size: tuple[int, ...]
     file: InsidePath
     start: int
-    length: int
+    length: int  # of one record, without its checksum
+    # What the checksums start from. It is random, so that another file's records don't pass.
+    # In format 1 records have no checksums.
+    salt: int | None = None
+
+    @property
+    def box(self) -> tuple[range, ...]:
+        return tuple(range(a, a + n) for a, n in zip(self.origin, self.size, strict=True))
+
+    def start_of(self, index: int) -> int:
+        """Where the record of the group's tensor number `index` starts."""
+        return self.start + index * (self.length + CHECKSUM_BYTES)
 
 
-class Stored(BaseModel):
+class TensorGroup(BaseModel):
+    """Tensors of one shape and dtype that are stored in the same boxes."""
+
+    names: list[str]
     shape: tuple[int, ...]
     dtype: str
     pieces: list[Piece]
 
+    def overlapping(self, box: tuple[range, ...]) -> list[Piece]:
+        if box not in self._overlaps:
+            self._overlaps[box] = [
+                piece
+                for piece in self.pieces
+                if all(
+                    max(a.start, b.start) < min(a.stop, b.stop)
+                    for a, b in zip(piece.box, box, strict=True)
+                )
+            ]
+        return self._overlaps[box]
+
+    @functools.cached_property
+    def _overlaps(self) -> dict[tuple[range, ...], list[Piece]]:
+        return {}
+
+
+class Stored(NamedTuple):
+    """One tensor: the groups that hold pieces of it, each with the tensor's number in it."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    groups: list[tuple[TensorGroup, int]]
+
+    def overlapping(self, box: tuple[range, ...]) -> Iterator[tuple[Piece, int]]:
+        return ((piece, index) for group, index in self.groups for piece in group.overlapping(box))
+
+
+def index_by_name(groups: Iterable[TensorGroup]) -> dict[str, Stored]:
+    index: dict[str, Stored] = {}
+    for group in groups:
+        for number, name in enumerate(group.names):
+            stored = index.setdefault(name, Stored(group.shape, group.dtype, []))
+            stored.groups.append((group, number))
+    return index
+
 
 class Manifest(BaseModel):
-    format_version: Literal[1] = 1
+    format_version: Literal[2] = 2
     step: int
     release: bool = False  # weights alone
     pinned: bool = False  # never pruned
@@ -68,7 +122,11 @@ class Manifest(BaseModel):
     data: str
     state: dict[str, Any] = {}
     files: dict[InsidePath, File] = {}
-    tensors: dict[str, Stored] = {}
+    tensor_groups: list[TensorGroup] = []
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, Stored]:
+        return index_by_name(self.tensor_groups)
 
     def write(self, folder: Path) -> None:
         content = self.model_dump(mode="json")
@@ -93,15 +151,15 @@ class Manifest(BaseModel):
         if checksum != _checksum(content):
             raise DamagedError(f"its {MANIFEST} doesn't match its checksum")
         try:
-            return cls.model_validate(content)
+            return cls.model_validate(_from_format_1(content) if version == 1 else content)
         except ValidationError as error:
             raise DamagedError(f"its {MANIFEST} is invalid: {error.errors()[0]['msg']}") from error
 
     def check_files(self, folder: Path, part: int = 0, parts: int = 1) -> None:
-        """Check the sizes and checksums of every `parts`-th file, from number `part`."""
+        """Check the sizes and whole-file checksums of every `parts`-th file, from number `part`."""
         for name in sorted(self.files)[part::parts]:
             try:
-                found = File.measure(folder / name)
+                found = File.measure(folder / name, checksum=self.files[name].crc32 is not None)
             except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
                 raise DamagedError(f"{name} is missing") from error
             except OSError as error:  # says nothing about the file, so it is not set aside
@@ -110,6 +168,12 @@ class Manifest(BaseModel):
                 raise DamagedError(f"{name} has {found.size} bytes, not {self.files[name].size}")
             if found.crc32 != self.files[name].crc32:
                 raise DamagedError(f"{name} doesn't match its checksum")
+
+
+def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 lists each tensor on its own, and has a checksum for each whole file."""
+    groups = [{"names": [name], **stored} for name, stored in content.get("tensors", {}).items()]
+    return content | {"format_version": 2, "tensor_groups": groups}
 
 
 def _checksum(content: object) -> int:

@@ -3,14 +3,15 @@
 import logging
 import shutil
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
 from runner.checkpoint import names
-from runner.checkpoint.manifest import TOKENIZER, DamagedError, File, Manifest
-from runner.checkpoint.tensors import Part, write_parts
+from runner.checkpoint.dcp_metadata import METADATA, write_dcp_metadata
+from runner.checkpoint.manifest import TOKENIZER, DamagedError, File, Manifest, TensorGroup
+from runner.checkpoint.tensors import Part, merge_groups, write_parts
 from runner.config.errors import DivergedError, RunError
 from runner.config.files import sync, write_atomically
 from runner.config.schema import CheckpointConfig
@@ -18,6 +19,10 @@ from runner.data.tokenizer import Tokenizer
 from runner.parallel.mesh import Mesh
 
 log = logging.getLogger(__name__)
+
+TENSORS = "state_0.distcp"
+
+Written = tuple[list[TensorGroup], dict[str, File]]  # one rank's tensors and files
 
 
 class Saver:
@@ -102,21 +107,51 @@ class Saver:
         step = None if manifest.release else manifest.step
         mine = names.get_checkpoint_name(self.checkpoints, step, self.mesh.layout, self.mesh.rank)
         final, draft = mine.parent, _unfinished(mine.parent)
+        written: Written | OSError
         try:
-            index = write_parts(parts, draft, mine.name, self.group)
-            listings = self.group.gather_objects(_seal(draft, draft / mine.name))
+            groups = write_parts(parts, draft, f"{mine.name}/{TENSORS}")
+            written = groups, _seal(draft, draft / mine.name, checksum=False)
+        except OSError as error:
+            written = error
+        reports, failure = self.group.gather_objects_on_first(written), None
+        try:
             if self.mesh.rank == 0:
-                self.tokenizer.save(draft / TOKENIZER)
-                listings.append(_seal(draft, draft / TOKENIZER))
-                files = {name: file for listing in listings for name, file in listing.items()}
-                before_commit()
-                manifest.model_copy(update={"files": files, "tensors": index}).write(draft)
+                self._describe(draft, reports, manifest, before_commit)
                 draft.rename(final)
                 point_tracker_at(self.checkpoints, step)
                 log.info("saved %s", final)
-        except OSError:
+        except OSError as error:
             shutil.rmtree(draft, ignore_errors=True)  # a full disk gets its room back
-            raise
+            failure = error
+        if failure := self.group.gather_objects(failure)[0]:
+            raise failure
+
+    def _describe(
+        self,
+        draft: Path,
+        reports: Sequence[Written | OSError],
+        manifest: Manifest,
+        before_commit: Callable[[], None],
+    ) -> None:
+        """Add the tokenizer and both indexes to what the ranks wrote, the manifest last."""
+        groups, files = list[TensorGroup](), dict[str, File]()
+        for report in reports:
+            if isinstance(report, OSError):
+                raise report
+            groups += report[0]
+            files |= report[1]
+        groups = merge_groups(groups)
+        self.tokenizer.save(draft / TOKENIZER)
+        files |= _seal(draft, draft / TOKENIZER, checksum=True)
+        write_dcp_metadata(groups, draft)
+        sync(draft / METADATA)
+        before_commit()
+        manifest = manifest.model_copy(update={"files": files, "tensor_groups": groups})
+        try:
+            manifest.check_files(draft)
+        except DamagedError as error:
+            raise OSError(f"on rank 0's node {error}; all nodes must share run_dir") from error
+        manifest.write(draft)
 
     def _prune(self, keep: int) -> None:
         """Runs only after a whole checkpoint was added, so the only good one is never removed."""
@@ -146,9 +181,12 @@ def _is_pinned(folder: Path) -> bool:
         return True  # what is damaged is for the user to look at
 
 
-def _seal(checkpoint: Path, folder: Path) -> dict[str, File]:
+def _seal(checkpoint: Path, folder: Path, *, checksum: bool) -> dict[str, File]:
     """Sync the files of `folder`, if there is one, and measure them."""
     files = sorted(folder.glob("*"))
     for path in [*files, folder] if files else []:
         sync(path)
-    return {path.relative_to(checkpoint).as_posix(): File.measure(path) for path in files}
+    return {
+        path.relative_to(checkpoint).as_posix(): File.measure(path, checksum=checksum)
+        for path in files
+    }

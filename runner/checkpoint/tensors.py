@@ -1,28 +1,27 @@
-"""Boxes of named tensors, in the files of `torch.distributed.checkpoint` (DCP).
+"""Writing and reading boxes of named tensors.
 
-DCP writes them, so PyTorch's own tools can read a checkpoint. We read them back through the
-manifest's index, because DCP's own index is a pickle, and unpickling can run code.
+Each rank writes one file. It holds a `torch.save` record for each box, as the files of
+`torch.distributed.checkpoint` do, and after each record a checksum. Boxes that are alike lie one
+after another, so the index lists them once and doesn't grow with layers × ranks.
 """
 
 import io
+import itertools
 import math
 import pickle
-import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+import secrets
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.filesystem import _StoragePrefix
-from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 
-from runner.checkpoint.manifest import Piece, Stored
+from runner.checkpoint.manifest import CHECKSUM_BYTES, DamagedError, Piece, Stored, TensorGroup
 from runner.config.errors import InputError
-from runner.parallel.mesh import Group
 from runner.parallel.placement import Box, overlap, within
 
 
@@ -34,32 +33,41 @@ class Part:
     box: Box
     shape: tuple[int, ...]
 
+    @property
+    def form(self) -> tuple[tuple[int, ...], str, tuple[int, ...], tuple[int, ...]]:
+        """The tensor's shape and dtype, and the box's origin and size."""
+        dtype = str(self.values.dtype).removeprefix("torch.")
+        return self.shape, dtype, tuple(r.start for r in self.box), tuple(map(len, self.box))
 
-def write_parts(
-    parts: Mapping[str, Part], folder: Path, mine: str, group: Group
-) -> dict[str, Stored]:
-    """All ranks write their parts, each into its sub-folder `mine`. Rank 0 gets the index."""
-    writer = _RankFolderWriter(folder, mine)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            dcp.save(
-                {},
-                storage_writer=writer,
-                planner=_PartPlanner(
-                    {key: part for key, part in parts.items() if part.values.numel()}
-                ),
-                process_group=group.handle,
-                no_dist=group.size == 1,
-            )
-    except dcp.CheckpointException as failures:
-        error: BaseException | None = failures.failures[min(failures.failures)][0]
-        causes = []
-        while error is not None:  # torch.save hides a full disk behind an error of its own
-            causes.append(error)
-            error = error.__context__
-        raise next((e for e in causes if isinstance(e, OSError)), causes[0]) from None
-    return writer.index
+
+def write_parts(parts: Mapping[str, Part], folder: Path, file: str) -> list[TensorGroup]:
+    """Write this rank's `parts` to `file` in `folder`. With nothing to write it makes no file."""
+    ordered = sorted((part.form, name) for name, part in parts.items() if part.values.numel())
+    if not ordered:
+        return []
+    (folder / file).parent.mkdir(parents=True, exist_ok=True)
+    salt, groups, start = secrets.randbits(32), [], 0
+    with (folder / file).open("wb") as stream:
+        records = [(form, _write(stream, parts[name].values, salt), name) for form, name in ordered]
+    for ((shape, dtype, origin, size), length), alike in itertools.groupby(
+        records, lambda r: r[:2]
+    ):
+        names = [name for _, _, name in alike]
+        piece = Piece(origin=origin, size=size, file=file, start=start, length=length, salt=salt)
+        groups.append(TensorGroup(names=names, shape=shape, dtype=dtype, pieces=[piece]))
+        start = piece.start_of(len(names))
+    return groups
+
+
+def merge_groups(groups: Iterable[TensorGroup]) -> list[TensorGroup]:
+    """Join the groups that several ranks wrote of the same tensors."""
+    pieces: dict[tuple[tuple[str, ...], tuple[int, ...], str], list[Piece]] = defaultdict(list)
+    for group in groups:
+        pieces[tuple(group.names), group.shape, group.dtype] += group.pieces
+    return [
+        TensorGroup(names=list(names), shape=shape, dtype=dtype, pieces=found)
+        for (names, shape, dtype), found in pieces.items()
+    ]
 
 
 def read_part(folder: Path, key: str, stored: Stored, part: Part) -> None:
@@ -70,25 +78,36 @@ def read_part(folder: Path, key: str, stored: Stored, part: Part) -> None:
             f"but {list(part.shape)} in this model"
         )
     filled = 0
-    for piece in stored.pieces:
-        box = tuple(range(a, a + n) for a, n in zip(piece.origin, piece.size, strict=True))
-        common = overlap(box, part.box)
-        if all(common):
-            part.values[within(common, part.box)] = _read_piece(folder, piece)[within(common, box)]
-            filled += math.prod(map(len, common))
+    for piece, index in stored.overlapping(part.box):
+        common, values = overlap(piece.box, part.box), _read(folder, piece, index)
+        part.values[within(common, part.box)] = values[within(common, piece.box)]
+        filled += math.prod(map(len, common))
     if filled != part.values.numel():
         raise InputError(f"{folder} holds only a part of {key}")
 
 
-def _read_piece(folder: Path, piece: Piece) -> Tensor:
+def _write(stream: BinaryIO, values: Tensor, salt: int) -> int:
+    """Write one record and its checksum, and return the record's length."""
+    values = values.detach().cpu().contiguous()
+    if values.untyped_storage().nbytes() > values.nbytes:  # torch.save writes a view's whole base
+        values = values.clone()
+    torch.save(values, record := io.BytesIO())
+    length = stream.write(record.getbuffer())
+    stream.write(_checksum(record.getbuffer(), salt))
+    return length
+
+
+def _read(folder: Path, piece: Piece, index: int) -> Tensor:
     try:
-        with (folder / piece.file).open("rb") as file:
-            file.seek(piece.start)
-            content = io.BytesIO(file.read(piece.length))
+        with (folder / piece.file).open("rb") as stream:
+            stream.seek(piece.start_of(index))
+            record, checksum = stream.read(piece.length), stream.read(CHECKSUM_BYTES)
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}. Did a live run prune it?") from error
+    if piece.salt is not None and checksum != _checksum(record, piece.salt):
+        raise DamagedError(f"{piece.file} doesn't match its checksum")
     try:
-        tensor = torch.load(content, map_location="cpu", weights_only=True)
+        tensor = torch.load(io.BytesIO(record), map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError):
         tensor = None
     if not isinstance(tensor, Tensor) or tensor.shape != piece.size:
@@ -96,59 +115,5 @@ def _read_piece(folder: Path, piece: Piece) -> Tensor:
     return tensor
 
 
-class _PartPlanner(dcp.DefaultSavePlanner):
-    def __init__(self, parts: Mapping[str, Part]) -> None:
-        super().__init__(flatten_state_dict=False)
-        self.parts = parts
-
-    def create_local_plan(self) -> dcp.SavePlan:
-        items = []
-        for key, part in self.parts.items():
-            origin = torch.Size(indices.start for indices in part.box)
-            chunk = dcp.ChunkStorageMetadata(origin, part.values.shape)
-            data = TensorWriteData(
-                chunk, TensorProperties(part.values.dtype), torch.Size(part.shape)
-            )
-            items.append(
-                dcp.WriteItem(MetadataIndex(key, origin), WriteItemType.SHARD, tensor_data=data)
-            )
-        self.plan = dcp.SavePlan(items)
-        return self.plan
-
-    def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
-        return self.parts[write_item.index.fqn].values
-
-
-class _RankFolderWriter(dcp.FileSystemWriter):
-    def __init__(self, folder: Path, mine: str) -> None:
-        super().__init__(folder, per_thread_copy_ahead=0)
-        self.mine = folder / mine
-        self.index: dict[str, Stored] = {}
-
-    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
-        if not plan.items:  # a replica with no state of its own gets no folder
-            nothing: torch.futures.Future[list[Any]] = torch.futures.Future()
-            nothing.set_result([])
-            return nothing
-        self.mine.mkdir(exist_ok=True)
-        prefix = _StoragePrefix(f"{self.mine.name}/state_")
-        return super().write_data(replace(plan, storage_data=prefix), planner)
-
-    def finish(self, metadata: dcp.Metadata, results: list[list[Any]]) -> None:
-        super().finish(metadata, results)
-        written = {result.index: result.storage_data for some in results for result in some}
-        for key, tensor in metadata.state_dict_metadata.items():
-            assert isinstance(tensor, dcp.TensorStorageMetadata)
-            places = (written[MetadataIndex(key, c.offsets)] for c in tensor.chunks)
-            pieces = [
-                Piece(
-                    origin=c.offsets,
-                    size=c.sizes,
-                    file=p.relative_path,
-                    start=p.offset,
-                    length=p.length,
-                )
-                for c, p in zip(tensor.chunks, places, strict=True)
-            ]
-            dtype = str(tensor.properties.dtype).removeprefix("torch.")
-            self.index[key] = Stored(shape=tensor.size, dtype=dtype, pieces=pieces)
+def _checksum(record: bytes | memoryview, salt: int) -> bytes:
+    return zlib.crc32(record, salt).to_bytes(CHECKSUM_BYTES, "little")

@@ -26,6 +26,7 @@ PATH_KEYS = (
     *("checkpoint.load", "checkpoint.branch", "model.pretrained", "model.provider", "eval.out"),
     *("export.out", "generate.input", "generate.output", "generate.examples"),
     *("model.attention", "model.mlp", "model.norm", "model.loss", "optim.name"),
+    "launcher.python",
 )
 FLAGS_WITH_VALUE = (
     *("--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn"),
@@ -91,7 +92,7 @@ def _quote_text(override: str, sweep: bool) -> str:
         return override
     if key in PROMPT_KEYS:
         return _quoted(override)
-    if key in PATH_KEYS or key.startswith("data.valid."):
+    if key in PATH_KEYS or key.startswith(("data.valid.", "launcher.srun.")):
         if value.startswith("[") and value.endswith("]") and not _parses(override):
             items = (_as_text(item.strip()) for item in value[1:-1].split(","))
             return f"{key}=[{','.join(items)}]"

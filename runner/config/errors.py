@@ -1,6 +1,7 @@
 """The ways a command ends early. Each is shown as one message, without a traceback."""
 
 import signal
+import sys
 
 
 class CommandError(Exception):
@@ -26,6 +27,10 @@ class RunError(CommandError):
     """A failure while running."""
 
 
+class InfrastructureError(RunError):
+    """A GPU, a node or a connection between ranks failed. A submitted job is requeued."""
+
+
 class DivergedError(RunError):
     """Training can't go on, as all ranks found at the same step."""
 
@@ -40,3 +45,10 @@ class SignalledError(CommandError):
 
     def __str__(self) -> str:
         return f"stopped by {self.signal.name}"
+
+
+def is_infrastructure_fault(error: BaseException) -> bool:
+    """Whether `error` comes from a GPU or from communication, so that a restart may cure it."""
+    torch = sys.modules.get("torch")  # if it was never imported, the error isn't one of its
+    of_torch = (torch.AcceleratorError, torch.distributed.DistError) if torch else ()
+    return isinstance(error, (InfrastructureError, *of_torch))

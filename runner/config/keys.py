@@ -7,7 +7,7 @@ from typing import Any
 from runner.config.schema import Config
 
 # These hold a user's own names, so each counts as one value.
-OPEN_KEYS = ("data.valid", "model.options", "launcher.sbatch")
+OPEN_KEYS = ("data.valid", "model.options", "launcher.sbatch", "launcher.srun")
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

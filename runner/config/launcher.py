@@ -1,6 +1,7 @@
 """The `launcher.*` keys."""
 
 import re
+import shlex
 from collections.abc import Iterator
 from typing import Literal
 
@@ -20,6 +21,13 @@ OWN_OPTIONS = {
     "wait": "launcher.wait",
     "chdir": "the working folder",
 }
+# The same for srun. The ranks must be laid out as the job is, and report through its stderr.
+OWN_SRUN_OPTIONS = {
+    **{key: OWN_OPTIONS[key] for key in ("nodes", "ntasks", "ntasks-per-node", "output", "error")},
+    **dict.fromkeys(("nodelist", "relative", "exclude"), "launcher.sbatch"),
+    **dict.fromkeys(("kill-on-bad-exit", "wait"), "launcher.stall_min"),
+    "export": "launcher.setup",
+}
 
 
 class LauncherConfig(Section):
@@ -36,17 +44,32 @@ class LauncherConfig(Section):
     tasks_per_node: Count | None = None
     gpus_per_node: Index = 0
     gpu_type: str | None = None
+    needs_gpus: bool = False
     cpus_per_task: Count | None = None
     mem_gb: Positive | None = None
     time_min: Count = 60
     setup: list[str] = []
     sbatch: dict[str, str | bool | int] = {}
+    srun: dict[str, str | bool | int] = {}
+    python: str | list[str] | None = None
     max_parallel: Count | None = None
     prepare_partition: str | None = None
     prepare_cpus: Count = 8
     warning_s: Count | None = None
     max_idle_requeues: Index = 3
     stall_min: Positive | None = 60
+    startup_min: Positive | None = 60
+
+    @property
+    def asks_for_gpus(self) -> bool:
+        """Whether the job asks Slurm for GPUs, in any of sbatch's ways."""
+        named = (f"{option}={value}" for option, value in self.sbatch.items())
+        return self.gpus_per_node > 0 or any(re.match(r"gpus|(gres|tres).*gpu", n) for n in named)
+
+    @property
+    def python_command(self) -> list[str]:
+        """`python` as a list of words. No shell reads it, so nothing in it is expanded."""
+        return shlex.split(self.python) if isinstance(self.python, str) else self.python or []
 
     @property
     def warning(self) -> int:
@@ -65,14 +88,21 @@ class LauncherConfig(Section):
                 f"launcher.warning_s={self.warning} leaves no time to work in launcher.time_min="
                 f"{self.time_min}; lower it"
             )
-        for option in self.sbatch:
-            if not re.fullmatch(r"[a-z][a-z_-]+", option):
-                yield f"launcher.sbatch: {option!r} should be a long option without its dashes"
-            elif instead := OWN_OPTIONS.get(option.replace("_", "-")):
-                yield f"launcher.sbatch.{option} is set by the launcher; change {instead} instead"
+        for program, own in (("sbatch", OWN_OPTIONS), ("srun", OWN_SRUN_OPTIONS)):
+            for option in getattr(self, program):
+                key = f"launcher.{program}"
+                if not re.fullmatch(r"[a-z][a-z_-]+", option):
+                    yield f"{key}: {option!r} should be a long option without its dashes"
+                elif instead := own.get(option.replace("_", "-")):
+                    yield f"{key}.{option} is set by the launcher; change {instead} instead"
+        try:
+            if self.python is not None and not self.python_command:
+                yield "launcher.python is empty; give the command that starts Python on a node"
+        except ValueError as error:
+            yield f"launcher.python={self.python} can't be split into words: {error}"
         options = {f"sbatch.{option}": value for option, value in self.sbatch.items()}
         for key, value in (dict(self) | options).items():
-            if isinstance(value, str):
+            if isinstance(value, str) and key != "python":
                 yield from directive_problems(f"launcher.{key}", value)
 
 

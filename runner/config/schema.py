@@ -23,6 +23,7 @@ class TrainConfig(Section):
     freeze: list[str] = []
     recompute: bool = False
     compile: bool = False
+    deterministic: bool = False
     max_skipped: Count = 10
 
 
@@ -35,6 +36,7 @@ class ParallelConfig(Section):
     sequence_parallel: bool = False
     split_rank: Count | None = None
     timeout_s: Positive = 1800
+    connect_timeout_s: Positive = 300
 
     @property
     def world_size(self) -> int:

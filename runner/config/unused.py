@@ -103,7 +103,7 @@ def _generating(c: Config) -> Conditions:
 
 
 def _running(c: Config) -> Conditions:
-    yield "precision.tf32 profile.nvtx", c.device != "cpu", "a GPU"
+    yield "precision.tf32 profile.nvtx train.deterministic", c.device != "cpu", "a GPU"
     options = "ranks wait warmup active modules shapes memory nvtx"
     yield _each("profile", options), c.profile.enabled, "profile.enabled=true"
     yield "launcher.gpu_type", bool(c.launcher.gpus_per_node), "launcher.gpus_per_node"

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from runner.generation.cache import Cache
 from runner.generation.sampling import answer
@@ -17,6 +18,12 @@ from runner.parallel.model import Model
 from runner.parallel.pipeline import Pipeline
 from runner.parallel.products import pack
 from runner.parallel.stage import Activations
+
+ATTENTION_WITHOUT_CUDNN = [
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+]
 
 
 class Replica:
@@ -78,6 +85,8 @@ class Replica:
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, self.mesh, "sequence_parallel", self.mesh.sequence_parallel)
             self.mesh.sequence_parallel = False
+            if self.mesh.device.type == "cuda":  # cuDNN would build a graph for each key length
+                stack.enter_context(sdpa_kernel(ATTENTION_WITHOUT_CUDNN))
             if lengths is not None and self._stage.last:
                 hook = functools.partial(_last_tokens, lengths)
                 stack.enter_context(self._stage.layers[-1].register_forward_pre_hook(hook))

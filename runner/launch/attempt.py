@@ -4,12 +4,18 @@ import contextlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 ATTEMPT_VARIABLE = "LOCKSTEP_ATTEMPT"
 STACKS_S = 3  # what the ranks get to write their stacks, before they are killed
 
 Word = Literal["result", "signal", "failure"]
+
+
+class Failure(NamedTuple):
+    cause: str
+    rank: int | None  # the rank that reported it, if one did
+    is_retryable: bool  # a restart, perhaps on other nodes, may cure it
 
 
 @dataclass(frozen=True)

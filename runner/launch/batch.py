@@ -1,6 +1,6 @@
 """The batch process of a Slurm job. It starts the ranks, and decides what their end means.
 
-Run as `python -m runner.launch.batch TASK FOLDER...`, with a folder for each job of an array.
+Run as `python -m runner.launch.batch TASK RUN_DIR srun ...`.
 """
 
 import contextlib
@@ -18,17 +18,19 @@ from pathlib import Path
 from typing import Any
 
 from runner.checkpoint.names import checkpoints_of, saved_steps
-from runner.launch.attempt import ATTEMPT_VARIABLE, STACKS_S, Attempt
+from runner.config.launcher import LauncherConfig
+from runner.launch.attempt import ATTEMPT_VARIABLE, STACKS_S, Attempt, Failure
+from runner.launch.network import slurm_node_address
 from runner.launch.records import JOBS, Ledger, Order, Outcome
 from runner.launch.scheduler import UnreachableError, own_job_id, slurm_jobs
 from runner.launch.signals import handling
 
-RANK_MODULE = "runner.tasks.submitted"
-LOST_PEER = r"closed by peer|reset by peer|Broken pipe|remote process exit|Failed to recv"
+STALL_CHECK_S = 2
+EXIT_AFTER_REPORT = "Exited with exit code 1"  # as srun describes a rank that reported its failure
 
 
-def main(task: str, folders: Sequence[str]) -> int:
-    ledger = Ledger(Path(folders[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))]), task)
+def main(task: str, folder: Path, srun: Sequence[str]) -> int:
+    ledger = Ledger(folder, task)
     order = ledger.read(Order)
     assert order is not None, f"{ledger.folder} was removed while its job was queued"
     launcher, counts = order.request.config.launcher, _counts(ledger)
@@ -47,20 +49,29 @@ def main(task: str, folders: Sequence[str]) -> int:
             )
         else:
             record(Outcome(state="running"))
-            ending = _run_ranks(ledger, launcher.stall_min)
-            outcome = ending.outcome(ended_by_slurm=not _is_running() or terminated.is_set())
+            ending = _run_ranks(ledger, launcher, srun)
+            progressed = _saved_step(ledger) > counts["first_step"]
+            outcome = ending.outcome(
+                ended_by_slurm=not _is_running() or terminated.is_set(),
+                may_retry=progressed or idle < launcher.max_idle_requeues,
+            )
         record(outcome)
         if outcome.state == "queued" and not terminated.is_set():
             if refusal := _requeue():
-                record(Outcome(state="stopped", cause=refusal))
+                cause = f"{outcome.cause.removeprefix('requeued after ')}; {refusal}"
+                record(Outcome(state="stopped", cause=cause))
             else:
                 terminated.wait(60)
     return 0 if outcome.is_success else 1
 
 
+def _saved_step(ledger: Ledger) -> int:
+    return max(saved_steps(checkpoints_of(ledger.folder)), default=0)
+
+
 def _counts(ledger: Ledger) -> dict[str, int]:
     before = ledger.read(Outcome)
-    step = max(saved_steps(checkpoints_of(ledger.folder)), default=0)
+    step = _saved_step(ledger)
     idle = before.idle_restarts + 1 if before and before.first_step == step else 0
     restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
     return {"restarts": restarts, "idle_restarts": idle, "first_step": step}
@@ -73,6 +84,7 @@ class _Ending:
     words: dict[str, Any] = field(default_factory=dict)  # the ranks' own
     first_exit: tuple[str, str] | None = None  # which tasks, and how, in srun's words
     due_to: str | None = None  # why Slurm ended the job, which it doesn't say for scancel
+    lost_node: str | None = None
     last_line: str = ""
 
     def hear(self, line: str) -> None:
@@ -83,10 +95,12 @@ class _Ending:
             self.first_exit = found[1], found[2]
         if found := re.search(r"\*\*\* STEP .* DUE TO ([A-Z ]+[A-Z])", line):
             self.due_to = found[1].lower()
+        if found := re.match(r"srun: error: Node failure on (\S+)", line):
+            self.lost_node = found[1]
 
-    def outcome(self, ended_by_slurm: bool) -> Outcome:
-        told, (tasks, how) = self.words.get("failure"), self.first_exit or ("", "")
-        if "result" in self.words and told is None:
+    def outcome(self, *, ended_by_slurm: bool, may_retry: bool) -> Outcome:
+        reported, how = "failure" in self.words, self.first_exit[1] if self.first_exit else ""
+        if "result" in self.words and not reported:
             return Outcome.model_validate(self.words["result"])
         if ended_by_slurm and self.due_to:  # if Slurm requeues it, the next start replaces this
             return Outcome(state="stopped", cause=f"Slurm ended it due to {self.due_to}")
@@ -94,28 +108,45 @@ class _Ending:
             return Outcome(state="cancelled")
         if how == signal.strsignal(signal.SIGUSR2):  # while Python was still starting
             return Outcome(state="queued", cause="requeued after SIGUSR2")
-        if "signal" in self.words and told is None:
+        if "signal" in self.words and not reported:
             return Outcome(state="queued", cause=f"requeued after {self.words['signal']}")
-        # A rank that dies can't say so, and the others then tell only of having lost it.
-        if how and (told is None or re.search(LOST_PEER, told)):
-            hint = ", as happens when memory runs out" if how == "Killed" else ""
-            told = f"rank {tasks} died: {how}{hint}"
-        return Outcome(state="failed", cause=told or self.last_line or "it ended without a result")
+        cause, _, is_retryable = self._first_failure()
+        if is_retryable and may_retry:
+            return Outcome(state="queued", cause=f"requeued after a failure: {cause}")
+        if is_retryable:
+            cause += "; it has used up launcher.max_idle_requeues without a new checkpoint"
+        return Outcome(state="failed", cause=cause)
+
+    def _first_failure(self) -> Failure:
+        """A rank that dies can't report it, and the others report only a broken connection.
+
+        A rank that reports waits before it exits, so if another exits first, that one died.
+        """
+        reported = Failure(*self.words["failure"]) if "failure" in self.words else None
+        if self.lost_node:
+            return Failure(f"node {self.lost_node} failed", None, is_retryable=True)
+        if reported and (reported.rank is None or not reported.is_retryable):
+            return reported
+        if self.first_exit is None:
+            return reported or Failure(self.last_line or "it ended without a result", None, False)
+        tasks, how = self.first_exit
+        if reported and how == EXIT_AFTER_REPORT:
+            return reported
+        aborted = how.startswith(str(signal.strsignal(signal.SIGABRT)))
+        hint = ", as NCCL's watchdog does after a time-out or an error" if aborted else ""
+        hint = ", as happens when memory runs out" if how == "Killed" else hint
+        return Failure(f"rank {tasks} died: {how}{hint}", None, is_retryable=aborted)
 
 
-def _run_ranks(ledger: Ledger, stall_min: float | None) -> _Ending:
+def _run_ranks(ledger: Ledger, launcher: LauncherConfig, command: Sequence[str]) -> _Ending:
     ending = _Ending()
-    cpus = os.environ.get("SLURM_CPUS_PER_TASK")  # which srun no longer takes over from the job
-    command = [
-        *("srun", "--kill-on-bad-exit=1", "--wait=0", "--export=ALL", "--input=none"),
-        *([f"--cpus-per-task={cpus}"] if cpus else []),
-        *(sys.executable, "-u", "-m", RANK_MODULE, ledger.task, str(ledger.folder)),
-    ]
+    # Rank 0 runs on this node. In a container it couldn't ask Slurm for the node's address.
+    address = {"MASTER_ADDR": slurm_node_address(os.environ["SLURMD_NODENAME"])}
     with tempfile.TemporaryDirectory(prefix=".", dir=ledger.folder / JOBS) as folder:
-        attempt, env = Attempt(Path(folder)), os.environ | {ATTEMPT_VARIABLE: folder}
+        attempt, env = Attempt(Path(folder)), address | os.environ | {ATTEMPT_VARIABLE: folder}
         with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, errors="replace") as srun:
-            if stall_min:
-                watched = (srun, ledger, attempt, stall_min)
+            if ledger.task == "train":
+                watched = (srun, ledger, attempt, launcher)
                 threading.Thread(target=_end_if_stalled, args=watched, daemon=True).start()
             for line in srun.stderr or ():
                 print(line, end="", file=sys.stderr, flush=True)
@@ -125,20 +156,19 @@ def _run_ranks(ledger: Ledger, stall_min: float | None) -> _Ending:
 
 
 def _end_if_stalled(
-    srun: "subprocess.Popen[str]", ledger: Ledger, attempt: Attempt, minutes: float
+    srun: "subprocess.Popen[str]", ledger: Ledger, attempt: Attempt, launcher: LauncherConfig
 ) -> None:
     """A rank that hangs alone, or all in the same place, runs into no collective's time-out."""
-    size, deadline = ledger.metrics_size(), float("inf")
-    while time.monotonic() < deadline:
-        time.sleep(min(10, minutes * 6))
+    minutes, what = launcher.startup_min, "no first step in {:g} minutes (launcher.startup_min)"
+    size, since = ledger.metrics_size(), time.monotonic()
+    while minutes is None or time.monotonic() < since + minutes * 60:
+        time.sleep(STALL_CHECK_S)
         if (now := ledger.metrics_size()) > size:
-            deadline = time.monotonic() + minutes * 60
+            minutes, what = launcher.stall_min, "no step in {:g} minutes (launcher.stall_min)"
+            since = time.monotonic()
         size = now
-    attempt.tell(
-        "failure",
-        f"it hung: no step in {minutes:g} minutes (launcher.stall_min); "
-        "each rank's stack is in its log",
-    )
+    cause = f"it hung: {what.format(minutes)}; each rank's stack is in its log"
+    attempt.tell("failure", Failure(cause, None, is_retryable=True))
     srun.send_signal(signal.SIGUSR1)  # which srun passes on
     time.sleep(STACKS_S)
     srun.terminate()  # on which it kills the ranks
@@ -158,4 +188,4 @@ def _requeue() -> str:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1], sys.argv[2:]))
+    sys.exit(main(sys.argv[1], Path(sys.argv[2]), sys.argv[3:]))

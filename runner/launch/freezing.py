@@ -21,6 +21,12 @@ from runner.config.schema import Config
 
 FORMAT_VERSION = 1
 VERSIONS = "versions.json"
+# srun starts each rank as `python SNAPSHOT TASK RUN_DIR`. That puts the snapshot first on the path,
+# whatever working folder and PYTHONPATH a container sets.
+RANK_ENTRY_POINT = b"""from runner.tasks.submitted import main
+
+raise SystemExit(main())
+"""
 MAX_DATA_BYTES = 2**20  # a larger file in a package is data, and not a part of its code
 # Text in these may look like `module:name`.
 NOT_CODE = ("run_dir", "launcher.", "wandb.", "generate.", "serve.", "data.path")
@@ -31,6 +37,7 @@ class Snapshot:
 
     def __init__(self, parent: Path, configs: Iterable[Config]) -> None:
         self.files = dict(_package_files("runner", Path(runner.__file__).parent))
+        self.files[Path("__main__.py")] = RANK_ENTRY_POINT
         self.seen = {"runner"}
         self.moved: dict[str, Path] = {}  # each `file.py` of a reference, and its place in here
         named = {source for config in configs for _, source, _ in _references(config)}

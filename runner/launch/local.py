@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
-from runner.config.errors import RunError, SignalledError
+from runner.config.errors import InfrastructureError, RunError, SignalledError
 from runner.config.schema import Config
 from runner.launch.seat import Seat
 from runner.launch.signals import STOPPING, STOPPING_UNSAVED, stop_requests
@@ -98,9 +98,9 @@ def _supervise(ranks: dict[Connection, BaseProcess], stopping: bytes) -> Any:
                     report.time == 0 or not isinstance(report.error, SignalledError)
                 ):
                     deadline = min(deadline, time.monotonic() + GRACE_S)
-    for connection, process in ranks.items():
-        if connection not in reports and any(_timed_out(report) for report in reports.values()):
-            _show_stack(process)
+    if all(isinstance(r.error, InfrastructureError | None) for r in reports.values()):
+        for connection in ranks.keys() - reports.keys():  # the others timed out waiting for it
+            _show_stack(ranks[connection])
     # The others fail because of the first, and a rank that died without a word came before them.
     for report in sorted(
         reports.values(), key=lambda r: (r.time > 0 and isinstance(r.error, SignalledError), r.time)
@@ -110,10 +110,6 @@ def _supervise(ranks: dict[Connection, BaseProcess], stopping: bytes) -> Any:
         if report.error is not None:
             raise report.error
     return reports[next(iter(ranks))].result
-
-
-def _timed_out(report: Report) -> bool:
-    return "timed out" in str(report.error).lower()
 
 
 def _show_stack(process: BaseProcess) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import random
 import socket
 import time
 from datetime import timedelta
@@ -11,21 +12,19 @@ import torch.distributed as dist
 
 from runner.config.errors import RunError
 from runner.config.files import write_atomically
+from runner.launch import network
 from runner.launch.attempt import ATTEMPT_VARIABLE
 from runner.launch.seat import Seat
 
 # How far apart ranks may start. They read their code and data at very different speeds.
 PATIENCE = timedelta(minutes=30)
+LISTINGS_PER_S = 100
 
 
 def meet(seat: Seat) -> dist.Store:
-    """Wait for all ranks. Gives a part of the store that no earlier meeting has used."""
+    """A part of the store that no earlier rendezvous of these processes has used."""
     store = _store(seat)
-    room = dist.PrefixStore(f"meeting {store.add(f'visits of {seat.rank}', 1)}", store)
-    if room.add("present", 1) == seat.world_size:
-        room.set("complete", "")
-    room.wait(["complete"], PATIENCE)
-    return room
+    return dist.PrefixStore(f"rendezvous {store.add(f'count of rank {seat.rank}', 1)}", store)
 
 
 def leaders_choice(seat: Seat, name: str, choice: str) -> str:
@@ -39,6 +38,7 @@ def leaders_choice(seat: Seat, name: str, choice: str) -> str:
 @functools.cache  # rank 0 serves the store, so it has to last as long as the process
 def _store(seat: Seat) -> dist.Store:
     env = os.environ
+    network.raise_open_file_limit(seat.world_size)
     if seat.store_file is not None:
         return dist.FileStore(seat.store_file, seat.world_size)
     if not {"MASTER_ADDR", "MASTER_PORT"} <= env.keys():
@@ -58,16 +58,16 @@ def _store_under_srun(seat: Seat) -> dist.Store:
         env.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "STEP_ID", "RESTART_COUNT")
     )
     notice = Path(env.get(ATTEMPT_VARIABLE, ".")) / f".lockstep-{step}"
-    host = env["SLURMD_NODENAME"]
-    if on_one_machine := host.startswith("127.") or seat.local_size == seat.world_size:
-        host = "127.0.0.1"
-        env.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if seat.rank > 0:
-        host, port = _await(notice).split()
-        store = dist.TCPStore(host, int(port), timeout=PATIENCE)
+        env["MASTER_ADDR"], port = _await(notice, seat.world_size).split()
+        store = dist.TCPStore(env["MASTER_ADDR"], int(port), timeout=PATIENCE)
         if store.add("have read the notice", 1) == seat.world_size - 1:
             notice.unlink()
         return store
+    host = env.get("MASTER_ADDR") or network.slurm_node_address(env["SLURMD_NODENAME"])
+    if on_one_machine := host.startswith("127.") or seat.local_size == seat.world_size:
+        host = "127.0.0.1"
+    env["MASTER_ADDR"] = host
     listener = socket.create_server((host if on_one_machine else "", 0), backlog=seat.world_size)
     free = listener.getsockname()[1]
     write_atomically(notice, f"{host} {free}")
@@ -76,7 +76,8 @@ def _store_under_srun(seat: Seat) -> dist.Store:
     )
 
 
-def _await(notice: Path) -> str:
+def _await(notice: Path, world_size: int) -> str:
+    """The content of `notice`. All ranks together list its folder about as often as ten would."""
     deadline = time.monotonic() + PATIENCE.total_seconds()
     while notice not in notice.parent.iterdir():  # NFS would remember that a name was missing
         if time.monotonic() > deadline:
@@ -84,5 +85,5 @@ def _await(notice: Path) -> str:
                 f"rank 0 never wrote {notice.absolute()}; run in a folder that all nodes share, "
                 "or set MASTER_ADDR and MASTER_PORT"
             )
-        time.sleep(0.1)
+        time.sleep(random.uniform(0.5, 1.5) * max(0.1, world_size / LISTINGS_PER_S))
     return notice.read_text()

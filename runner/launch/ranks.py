@@ -19,11 +19,11 @@ def run_on_ranks(work: Callable[["Mesh"], T], config: Config) -> T:
 
     `work` must be picklable. A layout of one rank runs in the calling process.
     """
-    from runner.launch.rank import choose_device, take_seat
+    from runner.launch.rank import check_device, take_seat
 
     seat, size = given_seat(), config.parallel.world_size
     if seat is None and size > 1:
-        choose_device(config.device, size)
+        check_device(config)
         return local.run_processes(work, config)
     with take_seat(seat or Seat(), config) as mesh:
         return work(mesh)

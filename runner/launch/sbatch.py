@@ -19,6 +19,10 @@ from runner.config.launcher import LauncherConfig
 from runner.config.schema import Config, ParallelConfig
 
 MAX_ARRAY = 1000  # Slurm's default MaxArraySize allows no more
+SRUN = (
+    "srun --kill-on-bad-exit=1 --wait=0 --export=ALL --input=none"
+    " ${SLURM_CPUS_PER_TASK:+--cpus-per-task=$SLURM_CPUS_PER_TASK}"  # srun doesn't inherit this
+)
 KEPT_VARIABLES = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT")
 
 
@@ -36,6 +40,7 @@ def resources(config: Config) -> dict[str, Any]:
     launcher, on_cpus = config.launcher, config.task == "prepare"
     nodes, tasks = (1, 1) if on_cpus else spread(config.parallel, launcher)
     further = {option.replace("_", "-"): value for option, value in launcher.sbatch.items()}
+    srun = {option.replace("_", "-"): value for option, value in launcher.srun.items()}
     needs: dict[str, Any] = {
         "nodes": nodes,
         "ntasks-per-node": tasks,
@@ -49,7 +54,7 @@ def resources(config: Config) -> dict[str, Any]:
         "requeue": "no-requeue" not in further,
     }
     if on_cpus:
-        further = {k: v for k, v in further.items() if "gpu" not in k and k != "gres"}
+        further, srun = _without_gpus(further), _without_gpus(srun)
         needs["cpus-per-task"] = config.prepare.workers or launcher.prepare_cpus
         if launcher.prepare_partition:
             needs |= {"partition": launcher.prepare_partition, "constraint": None}
@@ -63,7 +68,15 @@ def resources(config: Config) -> dict[str, Any]:
         "setup": launcher.setup,
         "signal_delay_s": launcher.warning,
         "array_parallelism": launcher.max_parallel or MAX_ARRAY,
+        "rank_command": [
+            *(f"--{k}" if v is True else f"--{k}={v}" for k, v in srun.items() if v is not False),
+            *(launcher.python_command or [sys.executable]),
+        ],
     }
+
+
+def _without_gpus(options: dict[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in options.items() if "gpu" not in k and k != "gres"}
 
 
 @dataclass(frozen=True)
@@ -90,14 +103,19 @@ class Array:
         return [f"{job}_{index}" for index in range(count)] if count > 1 else [job]
 
     def _command(self) -> str:
-        folders = [shlex.quote(str(folder.absolute())) for folder in self.folders]
-        start = shlex.join(["exec", sys.executable, "-m", "runner.launch.batch", self.task])
-        return "\n".join(
-            [
-                "unset PYTHONSAFEPATH",
-                f"cd {shlex.quote(str(self.code.absolute()))}",
-                " \\\n  ".join([start, *folders]),
-            ]
+        """The batch process gets the task, the run's folder, and the srun command to supervise."""
+        code = str(self.code.absolute())
+        folders = "".join(f"  {shlex.quote(str(folder.absolute()))}\n" for folder in self.folders)
+        supervisor = shlex.join([sys.executable, "-m", "runner.launch.batch", self.task])
+        rank = shlex.join([*self.needs["rank_command"], "-u", code, self.task])
+        return (
+            f"folders=(\n{folders})\n"
+            "folder=${folders[${SLURM_ARRAY_TASK_ID:-0}]}\n"
+            "unset PYTHONSAFEPATH\n"
+            f"cd {shlex.quote(code)}\n"
+            f'exec {supervisor} "$folder" \\\n'
+            f"  {SRUN} \\\n"
+            f'  {rank} "$folder"'
         )
 
     def _executor(self, scratch: Path) -> "_Executor":
@@ -110,7 +128,7 @@ class Array:
             options["dependency"] = ",".join(str(wait) for wait in waits if wait)
             options["kill-on-invalid-dep"] = "yes"
         executor = _Executor(scratch)
-        executor.parameters = self.needs | {
+        executor.parameters = {k: v for k, v in self.needs.items() if k != "rank_command"} | {
             "additional_parameters": options,
             "setup": ["set -e", *self.needs["setup"]],
             "map_count": count if count > 1 else None,

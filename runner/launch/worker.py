@@ -17,8 +17,14 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import DupFd
 from typing import Any
 
-from runner.config.errors import CommandError, RunError
+from runner.config.errors import (
+    CommandError,
+    InfrastructureError,
+    RunError,
+    is_infrastructure_fault,
+)
 from runner.config.schema import Config
+from runner.launch.network import LOOPBACK_INTERFACE
 from runner.launch.seat import Seat
 
 
@@ -49,8 +55,8 @@ class Surroundings:
     def adopt(self) -> None:
         os.environ.clear()
         os.environ.update(self.environment)
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
-        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        for library in ("GLOO", "NCCL"):
+            os.environ[f"{library}_SOCKET_IFNAME"] = LOOPBACK_INTERFACE
         for number, stream in self.streams.items():
             os.dup2(received := stream.detach(), number)
             os.close(received)
@@ -78,7 +84,8 @@ def work_as_rank(
     except BaseException as error:
         failed_at = time.monotonic()
         cause = traceback.format_exception_only(error)[-1].strip()
-        failure = RunError(f"rank {seat.rank} failed: {cause}\n\n{traceback.format_exc().rstrip()}")
+        kind = InfrastructureError if is_infrastructure_fault(error) else RunError
+        failure = kind(f"rank {seat.rank} failed: {cause}\n\n{traceback.format_exc().rstrip()}")
         launcher.send(Report(error=failure, time=failed_at))
     finally:
         with contextlib.suppress(OSError):

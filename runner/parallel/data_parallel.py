@@ -1,14 +1,15 @@
 """The three ways to average gradients over the data-parallel ranks, behind one interface."""
 
 import contextlib
-import os
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.autograd.graph import Node, get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from runner.config.schema import DdpConfig
@@ -58,8 +59,8 @@ class DataParallel:
         return stage(inputs, batch)
 
     @contextlib.contextmanager
-    def reducing(self, stage: nn.Module, roots: list[Tensor]) -> Iterator[None]:
-        """Around a stage's last backward pass, which starts from `roots`."""
+    def reducing(self, stage: nn.Module) -> Iterator[None]:
+        """Around a stage's last backward pass."""
         for reducer in self.reducers[stage]:
             reducer.before_last_backward()
         yield
@@ -99,33 +100,49 @@ class LocalDataParallel(DataParallel):
 
 
 class TorchDataParallel(DataParallel):
-    _advised = False
+    def __init__(self, config: DdpConfig, mesh: Mesh) -> None:
+        super().__init__(config, mesh)
+        self._accumulators: dict[nn.Module, dict[Tensor, Node]] = {}  # for what DDP reduces
+        self._unused: dict[Tensor, Node] = {}  # so far, in the last backward pass
 
     def wrap(self, stage: Stage, allocate: Callable[[nn.Module], None]) -> nn.Module:
         allocate(stage)
+        parameters = dict(stage.named_parameters())
         ours = {
-            name: p
-            for name, p in stage.named_parameters()
-            if placement_of(p).expert or not p.requires_grad
+            n: p for n, p in parameters.items() if placement_of(p).expert or not p.requires_grad
         }
         wrapped: nn.Module = stage
-        if len(ours) < len(list(stage.parameters())):  # DDP refuses a stage with nothing to do
-            ignored = [*ours, *(name for name, _ in stage.named_buffers())]
-            DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(stage, ignored)
-            wrapped = DistributedDataParallel(
-                stage,
-                process_group=self.mesh.dp.process_group,
-                bucket_cap_mb=self.config.bucket_mib,
-                gradient_as_bucket_view=True,
-                init_sync=False,
-                find_unused_parameters=True,  # without it, such a parameter gets a wrong gradient
+        if theirs := [p for name, p in parameters.items() if name not in ours]:
+            wrapped = self._wrap_in_ddp(
+                stage, theirs, ignored=[*ours, *dict(stage.named_buffers())]
             )
-            # Without a hook DDP multiplies by 1/dp in its first step and divides by dp in later
-            # ones. That rounds differently, so a resumed run would differ at dp=3.
-            wrapped.register_comm_hook(self.mesh.dp.process_group, allreduce_hook)
         self.stages.append(wrapped)
         self._reduce_ourselves(wrapped, ours.values())
         return wrapped
+
+    def _wrap_in_ddp(
+        self, stage: Stage, parameters: list[nn.Parameter], ignored: list[str]
+    ) -> nn.Module:
+        # DDP turns a gradient that exists now into a view of its bucket. Otherwise the first step
+        # would hold all gradients twice. These zeros take no memory.
+        for parameter in parameters:
+            parameter.grad = _zeros_like(parameter)
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(stage, ignored)
+        wrapped = DistributedDataParallel(
+            stage,
+            process_group=self.mesh.dp.process_group,
+            bucket_cap_mb_list=[cast(int, self.config.bucket_mib)],
+            gradient_as_bucket_view=True,
+            init_sync=False,
+        )
+        wrapped.register_comm_hook(self.mesh.dp, _average_bucket)
+        self._accumulators[wrapped] = {p: get_gradient_edge(p).node for p in parameters}
+        for parameter, node in self._accumulators[wrapped].items():
+            node.register_hook(functools.partial(self._on_gradient, parameter))
+        return wrapped
+
+    def _on_gradient(self, parameter: Tensor, *_: object) -> None:
+        self._unused.pop(parameter, None)
 
     def forward(self, stage: nn.Module, inputs: tuple[Tensor, ...], batch: Batch) -> Any:
         # Past the wrapper, which would take the next backward pass for the one to reduce. In a
@@ -135,14 +152,32 @@ class TorchDataParallel(DataParallel):
         )
 
     @contextlib.contextmanager
-    def reducing(self, stage: nn.Module, roots: list[Tensor]) -> Iterator[None]:
+    def reducing(self, stage: nn.Module) -> Iterator[None]:
         if isinstance(stage, DistributedDataParallel):
-            # The first call advises, from C++, to drop find_unused_parameters. Users can't.
-            with contextlib.nullcontext() if self._advised else _muted_stderr():
-                stage.reducer.prepare_for_backward(roots)
-            self._advised = True
-        with super().reducing(stage, roots):
+            stage.reducer.prepare_for_backward([])
+            self._unused = dict(self._accumulators[stage])
+        with super().reducing(stage):
             yield
+            # DDP waits for a gradient of every parameter. Its own `find_unused_parameters` would
+            # walk the graph and add an all-reduce in every step.
+            if unused := list(self._unused):
+                torch.autograd.backward(unused, list(map(_zeros_like, unused)))
+
+
+def _zeros_like(parameter: Tensor) -> Tensor:
+    return parameter.new_zeros(()).expand_as(parameter)
+
+
+def _average_bucket(group: Group, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """Without a hook, DDP rounds differently in its first step, and so after a resume."""
+    gradients = bucket.buffer().div_(group.size)
+
+    def reduced(done: torch.futures.Future[Any]) -> Tensor:
+        done.value()  # raises if the all-reduce failed
+        return gradients
+
+    work = dist.all_reduce(gradients, group=group.process_group, async_op=True)
+    return cast("torch.futures.Future[Tensor]", work.get_future().then(reduced))
 
 
 class FullyShardedDataParallel(DataParallel):
@@ -202,15 +237,3 @@ def data_parallel(config: DdpConfig, mesh: Mesh) -> DataParallel:
         "fsdp": FullyShardedDataParallel,
     }
     return (engines[config.name] if mesh.dp.size > 1 else DataParallel)(config, mesh)
-
-
-@contextlib.contextmanager
-def _muted_stderr() -> Iterator[None]:
-    kept, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
-    os.dup2(nowhere, 2)
-    try:
-        yield
-    finally:
-        os.dup2(kept, 2)
-        os.close(kept)
-        os.close(nowhere)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, cast
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from runner.parallel.batch import Batch
@@ -13,7 +12,6 @@ from runner.parallel.initial import Initial
 from runner.parallel.mesh import Group, Mesh
 from runner.parallel.placement import parameter
 from runner.parallel.products import linear
-from runner.parallel.spans import span
 
 
 class Router(nn.Module):
@@ -107,10 +105,7 @@ class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], ep: Group) -> Tensor:
         ctx.way_back = received, sent, ep
-        arrived = rows.new_empty(sum(received), rows.size(1))
-        with span("all_to_all", "communication"):
-            dist.all_to_all_single(arrived, rows.contiguous(), received, sent, ep.process_group)
-        return arrived
+        return ep.all_to_all(rows, sent, received)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

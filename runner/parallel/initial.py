@@ -2,11 +2,14 @@
 
 import hashlib
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from runner.parallel.mesh import Group
 
 # Values are drawn in blocks of whole rows, so that a rank draws little more than it keeps.
 # Changing this changes every run's initial weights.
@@ -20,8 +23,19 @@ class Initial:
     mean: float = 0.0
     std: float = 0.0
 
-    def fill(self, out: Tensor, box: tuple[range, ...], shape: tuple[int, ...], key: int) -> None:
-        """Write the part `box` of the tensor of `shape` that `key` determines into `out`."""
+    def fill(
+        self,
+        out: Tensor,
+        box: tuple[range, ...],
+        shape: tuple[int, ...],
+        key: int,
+        peers: Group | None = None,
+    ) -> None:
+        """Write the part `box` of the tensor of `shape` that `key` determines into `out`.
+
+        A row can only be drawn whole. So `peers`, which hold other columns of the same rows and
+        make the same call, take turns to draw the blocks and broadcast them.
+        """
         if self.std == 0:
             out.fill_(self.mean)
             return
@@ -29,12 +43,27 @@ class Initial:
             out, box, shape = out.view(1), (range(1),), (1,)
         rows, columns = box[0], tuple(slice(part.start, part.stop) for part in box[1:])
         height = max(1, BLOCK_ELEMENTS // math.prod(shape[1:]))
-        for top in range(rows.start // height * height, rows.stop, height):
-            start, stop = max(top, rows.start), min(top + height, rows.stop)
-            generator = np.random.default_rng([key, top])
-            block = generator.standard_normal((stop - top, *shape[1:]), dtype=np.float32)
-            mine = torch.from_numpy(block[(slice(start - top, None), *columns)])
-            out[start - rows.start : stop - rows.start] = mine * self.std + self.mean
+        tops = range(rows.start // height * height, rows.stop, height)
+        if peers is None or peers.handle is None or len(tops) == 1:
+            peers = Group()
+
+        def draw(index: int) -> Tensor:
+            top = tops[index]
+            size, skipped = (min(height, rows.stop - top), *shape[1:]), max(0, rows.start - top)
+            if index % peers.size != peers.rank:
+                return out.new_empty(size)[skipped:]
+            block = np.random.default_rng([key, top]).standard_normal(size, dtype=np.float32)
+            return torch.from_numpy(block[skipped:])
+
+        threads = torch.get_num_threads()
+        with ThreadPoolExecutor(threads) as pool:  # NumPy draws without the GIL
+            for first in range(0, len(tops), threads * peers.size):
+                indices = range(len(tops))[first : first + threads * peers.size]
+                for index, block in zip(indices, list(pool.map(draw, indices)), strict=True):
+                    block = block.to(out.device)
+                    peers.broadcast_(block, index % peers.size)
+                    start = max(0, tops[index] - rows.start)
+                    out[start : start + len(block)] = block[:, *columns] * self.std + self.mean
 
 
 def key_of(*counters: int | str) -> int:

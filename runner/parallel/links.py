@@ -35,8 +35,8 @@ class Links:
         self._received: dict[Hashable, Shapes] = {}
         self._queued: list[dist.P2POp] = []
         self._headers: list[tuple[dist.Work, Tensor]] = []
-        # NCCL needs all ranks of a group in its first call, which a send between two is not.
-        mesh.pp.sum_(torch.zeros(1, device=mesh.device))
+        # Ranks that share GPUs use gloo, which sends and receives only CPU tensors.
+        self._wire = mesh.device if mesh.pp.nccl else torch.device("cpu")
 
     def send(self, tensors: Sequence[Tensor], pp_rank: int, kind: Hashable) -> None:
         peer = self.mesh.pp.ranks[pp_rank]
@@ -52,16 +52,16 @@ class Links:
                 f"a stage's output changed from {self._sent[kind]} to {shapes} for a batch of the "
                 "same shape; what passes between layers may depend only on the batch's shape"
             )
-        self._queue(dist.isend, [tensor.detach().contiguous() for tensor in tensors], peer)
+        self._queue(dist.isend, [t.detach().to(self._wire).contiguous() for t in tensors], peer)
 
     def receive(self, pp_rank: int, kind: Hashable) -> tuple[Tensor, ...]:
-        """Buffers that are filled once the work of the next `flush` is done."""
+        """Buffers that are filled by the next `flush`. Under gloo they are on the host."""
         peer = self.mesh.pp.ranks[pp_rank]
         if kind not in self._received:
             header = torch.empty(HEADER_LENGTH, dtype=torch.int64)
             dist.recv(header, peer, self.mesh.host.process_group)
             self._received[kind] = _decode(header)
-        device = self.mesh.device
+        device = self._wire
         buffers = [torch.empty(s, dtype=dtype, device=device) for dtype, s in self._received[kind]]
         self._queue(dist.irecv, buffers, peer)
         return tuple(buffers)

@@ -1,10 +1,11 @@
 """Who this rank is, and whom it talks to."""
 
+import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,11 @@ from runner.parallel.shared_memory import SharedSums
 from runner.parallel.spans import span
 
 T = TypeVar("T")
+# PyTorch 2.13 renamed it.
+all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+Lines = tuple[tuple[int, ...], ...]  # groups of ranks, of which each rank is in at most one
+# Runs the set-up of a communicator, given its name and its ranks, and raises if that hangs.
+Deadline = Callable[[str, Sequence[int], Callable[[], Any]], Any]
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,7 @@ class Group:
     rank: int = 0  # this process's place in `ranks`
     handle: dist.ProcessGroup | None = None
     shared: SharedSums | None = None
+    nccl: bool = False  # if not, gloo, which can't send, receive or all-to-all GPU tensors
 
     @property
     def size(self) -> int:
@@ -62,6 +69,12 @@ class Group:
         with span("broadcast", "communication"):
             return [dist.broadcast(tensor, self.ranks[source], self.process_group, async_op=True)]
 
+    def broadcast_(self, tensor: Tensor, source: int) -> None:
+        """Overwrite `tensor` with that of the group's rank `source`."""
+        if self.size > 1 and tensor.numel():
+            wait(self.start_broadcast_(dense := tensor.contiguous(), source))
+            tensor.copy_(dense)
+
     def gather(self, tensor: Tensor) -> list[Tensor]:
         """Every rank's `tensor`, on every rank."""
         if self.size == 1:
@@ -69,8 +82,17 @@ class Group:
         tensor = tensor.contiguous()
         parts = [torch.empty_like(tensor) for _ in self.ranks]
         with span("all_gather", "communication"):
-            dist.all_gather(parts, tensor, group=self.process_group)
+            wait([dist.all_gather(parts, tensor, group=self.process_group, async_op=True)])
         return parts
+
+    def gather_stacked(self, tensor: Tensor) -> Tensor:
+        """Every rank's `tensor`, [ranks, ...], received straight into one tensor."""
+        if self.size == 1:
+            return tensor[None]
+        stacked = tensor.new_empty(self.size, *tensor.shape)
+        with span("all_gather", "communication"):
+            wait([all_gather_single(stacked.view(-1), tensor.reshape(-1), self.handle, True)])
+        return stacked
 
     def start_sum_scatter(self, tensor: Tensor, dim: int) -> tuple[Tensor, list[dist.Work]]:
         """Start summing `tensor` over the group, keeping only this rank's part along `dim`."""
@@ -81,18 +103,46 @@ class Group:
         with span("reduce_scatter", "communication"):
             return mine, [dist.reduce_scatter(mine, parts, group=self.process_group, async_op=True)]
 
+    def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Send `sent[i]` of `rows` to rank i, and return the `received[i]` rows from each."""
+        outgoing = rows.contiguous() if self.nccl or not rows.is_cuda else rows.cpu()
+        arrived = outgoing.new_empty(sum(received), *rows.shape[1:])
+        with span("all_to_all", "communication"):
+            wait([dist.all_to_all_single(arrived, outgoing, received, sent, self.handle, True)])
+        return arrived.to(rows.device)
+
     def gather_objects(self, value: T) -> list[T]:
         """Every rank's `value`, on every rank."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=self.process_group)
+            with _network_errors():
+                dist.all_gather_object(values, value, group=self.process_group)
+        return values
+
+    def gather_objects_on_first(self, value: T) -> list[T]:
+        """Every rank's `value` on the group's first rank, and an empty list on the others."""
+        values = [value] * self.size if self.rank == 0 else []
+        if self.size > 1:
+            with _network_errors():
+                dist.gather_object(value, values or None, self.ranks[0], self.process_group)
         return values
 
 
 def wait(works: Iterable[dist.Work]) -> None:
-    with span("wait", "communication"):
+    with span("wait", "communication"), _network_errors():
         for work in works:
             work.wait()
+
+
+@contextlib.contextmanager
+def _network_errors() -> Iterator[None]:
+    """gloo raises a plain RuntimeError for a time-out or a lost peer. Give it NCCL's base type."""
+    try:
+        yield
+    except RuntimeError as error:
+        if type(error) is not RuntimeError:
+            raise
+        raise dist.DistNetworkError(str(error)) from error
 
 
 class Mesh:
@@ -108,20 +158,23 @@ class Mesh:
         rank: int = 0,
         device: torch.device | str = "cpu",
         connected: bool = False,
+        *,
+        nccl: bool = False,
+        deadline: Deadline = lambda name, ranks, connect: connect(),
     ) -> None:
         self.layout, self.rank, self.device = layout, rank, torch.device(device)
-        self._connected = connected
-        self._split = functools.cache(self._new_group)
+        self._connected, self._nccl, self._deadline = connected, nccl, deadline
+        self._groups: dict[Lines, Group] = {}
         tp, dp, pp, ep = layout.tp, layout.dp, layout.pp, layout.ep
-        self.world = self._along(1, layout.world_size)
-        self.tp = self._along(1, tp)
+        self.tp = self._group("tp", self._lines(1, tp))
         if self.tp.handle is not None and self.device.type == "cpu":
             self.tp = replace(self.tp, shared=SharedSums.connect(self.tp.handle))
-        self.dp = self._along(tp, dp)
-        self.pp = self._along(tp * dp, pp)
+        self.dp = self._group("dp", self._lines(tp, dp))
+        self.pp = self._group("pp", self._lines(tp * dp, pp))
         # Never the same group as `dp`, whose calls may start in another order than the experts'.
-        self.ep = self._new_group(self._lines(tp, ep))
-        self.expert_dp = self.dp if ep == 1 else self._along(tp * ep, dp // ep)  # same experts
+        self.ep = self._new_group("ep", self._lines(tp, ep), nccl)
+        self.expert_dp = self._group("expert dp", self._lines(tp * ep, dp // ep))  # same experts
+        self.world = self._group("world", self._lines(1, layout.world_size))
         # For small values that live on the host, so that they never make a GPU wait.
         self.host = self.side_channel()
         self.sequence_parallel = layout.sequence_parallel and tp > 1
@@ -133,28 +186,48 @@ class Mesh:
 
     def side_channel(self) -> Group:
         """A new group of all ranks for host data, as each thread needs. All ranks must call it."""
-        backend = "gloo" if self.device.type == "cuda" else None
-        return self._new_group(self._lines(1, self.layout.world_size), backend)
+        return self._new_group("host", self._lines(1, self.layout.world_size), nccl=False)
 
     def across_stages(self, pp_ranks: Iterable[int]) -> Group:
         """This rank's peers at `pp_ranks` of the pipeline. All ranks must call it."""
         width, chosen = self.layout.tp * self.layout.dp, sorted(pp_ranks)
-        return self._split(tuple(tuple(i + width * p for p in chosen) for i in range(width)))
+        lines = tuple(tuple(i + width * p for p in chosen) for i in range(width))
+        return self._group("tied weights", lines)
 
-    def _along(self, stride: int, size: int) -> Group:
-        return self._split(self._lines(stride, size))
-
-    def _lines(self, stride: int, size: int) -> tuple[tuple[int, ...], ...]:
+    def _lines(self, stride: int, size: int) -> Lines:
         firsts = (r for r in range(self.layout.world_size) if r // stride % size == 0)
         return tuple(tuple(range(r, r + stride * size, stride)) for r in firsts)
 
-    def _new_group(self, groups: tuple[tuple[int, ...], ...], backend: str | None = None) -> Group:
-        mine = Group((self.rank,))
-        for ranks in groups:
-            handle = None
-            if self._connected and len(ranks) > 1:
-                timeout = timedelta(seconds=self.layout.timeout_s)
-                handle = dist.new_group(list(ranks), timeout, backend)
-            if self.rank in ranks:
-                mine = Group(ranks, ranks.index(self.rank), handle)
-        return mine
+    def _group(self, name: str, lines: Lines) -> Group:
+        """Axes with the same ranks share one communicator."""
+        if lines not in self._groups:
+            self._groups[lines] = self._new_group(name, lines, self._nccl)
+        return self._groups[lines]
+
+    def _new_group(self, name: str, lines: Lines, nccl: bool) -> Group:
+        ranks = next((line for line in lines if self.rank in line), (self.rank,))
+        group = Group(ranks, ranks.index(self.rank), nccl=nccl)
+        if not self._connected or len(lines[0]) == 1:
+            return group
+        connect = functools.partial(self._connect, lines, group, neighbours=name == "pp")
+        return cast(Group, self._deadline(name, ranks, connect))
+
+    def _connect(self, lines: Lines, group: Group, *, neighbours: bool) -> Group:
+        """Create the communicator and use it once, as NCCL connects only at the first use."""
+        timeout, backend = (
+            timedelta(seconds=self.layout.timeout_s),
+            "gloo" if self._nccl and not group.nccl else None,
+        )
+        for line in lines:  # PyTorch wants every rank to create every group
+            handle = dist.new_group(list(line), timeout, backend)
+            if line == group.ranks:
+                group = replace(group, handle=handle)
+        if group.nccl and group.size > 1:
+            probe = group.sum_(torch.ones(1, device=self.device))
+            for step in (1, -1) if neighbours else ():  # it connects each pair apart, too
+                to, source = (group.ranks[(group.rank + s) % group.size] for s in (step, -step))
+                send = dist.P2POp(dist.isend, probe.clone(), to, group.handle)
+                receive = dist.P2POp(dist.irecv, probe, source, group.handle)
+                wait(dist.batch_isend_irecv([send, receive]))
+            probe.item()
+        return group

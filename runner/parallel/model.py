@@ -1,7 +1,8 @@
 """One rank's part of a model: its stages, and the table of what they hold."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,14 @@ from runner.parallel.stage import Stage
 ALIGNMENT = 64  # elements; kernels are fastest on tensors that start at such a boundary
 
 
+class Tie(NamedTuple):
+    """A tensor that several stages use."""
+
+    copies: list[Shard]  # this rank's, in the order of its stages
+    group: Group  # the ranks that have copies
+    source: int  # the one among them that has the first stage's
+
+
 class Model(list[nn.Module]):
     """This rank's stages in order, each in its data-parallel wrapper if it has one."""
 
@@ -22,13 +31,13 @@ class Model(list[nn.Module]):
         stages: Iterable[nn.Module],
         mesh: Mesh,
         shards: list[Shard],
-        ties: list[tuple[list[Shard], Group]],
+        ties: list[Tie],
         data_parallel: DataParallel,
         statistics: list[str],
     ) -> None:
         super().__init__(stages)
         self.mesh, self.shards, self.data_parallel = mesh, shards, data_parallel
-        self.ties = ties  # for a tied parameter: this rank's copies, and the ranks that have some
+        self.ties = ties
         self.statistics = statistics  # the names that any stage's layers may record
         self.trainable = [shard for shard in shards if shard.trainable]
         self._owned = _pack_by_owner(shards)
@@ -65,12 +74,29 @@ class Model(list[nn.Module]):
             flat = self.mesh.tp.sum_(torch.cat([grad.flatten() for grad in partial]))
             for grad, total in zip(partial, flat.split([g.numel() for g in partial]), strict=True):
                 grad.copy_(total.view_as(grad))
-        for (first, *others), group in self.ties:
+        for (first, *others), group, _ in (tie for tie in self.ties if tie.copies[0].trainable):
             for other in others:
                 first.grad.add_(other.grad)
             group.sum_(first.grad)
             for other in others:
                 other.grad.copy_(first.grad)
+
+    def broadcast_weights(self) -> None:
+        """Overwrite every copy of each weight with the counted one. All ranks must call it."""
+        self.broadcast({shard: [shard.value] for shard in self.shards})
+
+    def broadcast(self, tensors: Mapping[Shard, Sequence[Tensor]]) -> None:
+        """The same for other `tensors` that each copy of a shard has, such as optimizer state."""
+        for shard in (shard for shard in self.shards if shard in tensors):
+            for tensor in tensors[shard]:
+                shard.replicas.broadcast_(tensor, shard.owner or 0)
+                if not shard.placement.split:
+                    self.mesh.tp.broadcast_(tensor, 0)
+        for (first, *others), group, source in self.ties:
+            for index, tensor in enumerate(tensors.get(first, ())):
+                group.broadcast_(tensor, source)
+                for other in others:
+                    tensors[other][index].copy_(tensor)
 
     def share_updates(self) -> None:
         """Under ZeRO, send each parameter from the replica that updates it to the others."""

@@ -51,6 +51,7 @@ class Pipeline:
                 if action in arrived:
                     incoming, transfer = arrived.pop(action)
                     transfer.wait_for_receives()
+                    incoming = tuple(x.to(self.model.mesh.device) for x in incoming)
                 if action.backward:
                     assert loss_scale is not None
                     last = action.micro == len(batches) - 1
@@ -103,8 +104,12 @@ class Pipeline:
         pairs += [(loss, torch.full_like(loss, loss_scale)) for loss in losses]
         roots = [root for root, _ in pairs if root.requires_grad]
         stage = self.model[action.stage // self.pp.size]
-        reducing = self.model.data_parallel.reducing(stage, roots) if last else nullcontext()
-        with span(f"backward/stage_{action.stage}", "backward"), reducing:
+        reducing = self.model.data_parallel.reducing(stage) if last else nullcontext()
+        with (
+            span(f"backward/stage_{action.stage}", "backward"),
+            torch.autograd.set_multithreading_enabled(False),  # only this thread has the timer
+            reducing,
+        ):
             torch.autograd.backward(roots, [grad for root, grad in pairs if root.requires_grad])
         return tuple(torch.zeros_like(x) if x.grad is None else x.grad for x in _floating(inputs))
 

@@ -41,11 +41,15 @@ class Placement:
     shape: tuple[int, ...]
     box: Box
     initial: Initial | None = None  # None: the layer gave the tensor its values itself
-    split: bool = False  # the tensor-parallel ranks hold different parts, not copies
+    split_dim: int | None = None  # along it the tp ranks hold different parts, not copies
     partial: bool = False  # they hold copies, but each computes only a part of the gradient
     expert: bool = False  # only some data-parallel ranks hold it
     stacked: bool = False  # its first dimension counts experts
     always_gathered: bool = False  # FSDP leaves it whole, so that layers can share it at no cost
+
+    @property
+    def split(self) -> bool:
+        return self.split_dim is not None
 
     @property
     def decays(self) -> bool:
@@ -75,7 +79,7 @@ def parameter(
     tensor = nn.Parameter(torch.empty([len(part) for part in box], device="meta"))
     placement = Placement(
         *(shape, tuple(box), initial),
-        split=split is not None,
+        split_dim=None if split is None else split[0] % len(shape),
         partial=partial,
         expert=ep is not None and ep.size > 1,
         stacked=ep is not None,
@@ -127,6 +131,11 @@ class Shard:
     def updated_here(self) -> bool:
         """Whether this rank holds the optimizer state and the EMA for it."""
         return self.trainable and self.owner in (None, self.replicas.rank)
+
+    @property
+    def reads_own_state(self) -> bool:
+        """Whether a resume reads its optimizer state and EMA here, or gets them by broadcast."""
+        return self.counted or self.owner is not None
 
     @property
     def counted(self) -> bool:

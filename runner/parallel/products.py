@@ -6,6 +6,7 @@ from typing import Any, cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 # oneDNN takes some 20 µs to start a product, which smaller ones don't win back.
 ONEDNN_MIN_MULTIPLICATIONS = 1 << 21
@@ -15,7 +16,11 @@ PACK_MIN_ELEMENTS, PACK_FOR_ROWS = 1 << 16, 8
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` in the dtype of `x`. It keeps no half-precision copy of the weight."""
     if torch.compiler.is_compiling():  # the compiler picks kernels itself
-        return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+        if weight.dtype != x.dtype:  # cast it again in backward, rather than save the copy
+            weight = checkpoint(
+                _cast, weight, x.dtype, use_reentrant=False, preserve_rng_state=False
+            )
+        return F.linear(x, weight, None if bias is None else bias.to(x.dtype))
     if (packed := vars(weight).get("packed")) is not None and x.numel():
         rounded = None if bias is None else bias.to(x.dtype).to(packed.dtype)
         return _onednn_linear(x.to(packed.dtype), packed, rounded).to(x.dtype)
@@ -24,6 +29,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not torch.is_grad_enabled():
         return product(x, weight.T, bias)
     return cast(Tensor, _Linear.apply(x, weight, bias))
+
+
+def _cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return weight.to(dtype)
 
 
 def pack(weight: Tensor, dtype: torch.dtype) -> None:

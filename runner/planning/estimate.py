@@ -102,8 +102,7 @@ class _Layout:
         state, once = self.states[engine]
 
         exact = state.weights, state.gradients, state.optimizer, state.ema
-        memory = np.array([*exact, passes.activations, state.buffers + passes.buffers])
-        memory[-1, -1] += self._logits(size)
+        memory = np.array([*exact, passes.activations, self._buffers(state, passes, size)])
         pp_rank = int(memory.sum(0).argmax())
 
         each_micro = np.array([passes.tp, passes.pp, state.sent_each_micro_batch, passes.ep])
@@ -143,6 +142,18 @@ class _Layout:
     @functools.cached_property
     def ties(self) -> Numbers:
         return self.sketch.tie_passes(self.cuts, self.layout.pp)
+
+    def _buffers(self, state: State, passes: Passes, size: int) -> Numbers:
+        """What is held in passing, at the fullest of three moments.
+
+        In the loss and in a layer's backward pass, FSDP holds that layer's weights and the next's.
+        After that pass it holds the next layer's, the gradients, and two copies that it reduces.
+        """
+        logits = self._logits(size) * (np.arange(self.layout.pp) == self.layout.pp - 1)
+        computing = np.maximum(logits, passes.working + state.largest_gradient)
+        reducing = 4 * state.largest_layer - passes.freed
+        most: Numbers = np.maximum(computing + 2 * state.largest_layer, reducing)
+        return state.buffers + passes.outputs + most
 
     def _logits(self, size: int) -> float:
         logits = size * self.config.data.seq_len * self.config.model.vocabulary / self.layout.tp

@@ -14,7 +14,9 @@ class Passes:
     """For each pipeline rank: bytes at their peak, and what one micro-batch sends and costs."""
 
     activations: Numbers
-    buffers: Numbers
+    outputs: Numbers  # of stages, kept until their backward pass
+    working: Numbers  # the gradients of the layer in backward, and what it has just recomputed
+    freed: Numbers  # by the end of the first layer's backward pass
     tp: Numbers
     pp: Numbers
     ep: Numbers
@@ -40,11 +42,12 @@ def passes_of(usages: Numbers, flops: Numbers, cuts: Cuts, flow: Flow, recompute
 
     boundaries = np.asarray(layers.outputs)[starts[1:] - 1]
     sent, received = np.append(boundaries, 0), np.append(0, boundaries)
-    # The layer whose backward pass is running: its gradients, and what it has just recomputed.
     working = by_rank(np.maximum.reduceat(layers.saved * (0.5 + again), starts)).max(0)
     return Passes(
         activations=flow.peak(saved),
-        buffers=flow.peak(sent) + working,
+        outputs=flow.peak(sent),
+        working=working,
+        freed=by_rank(np.maximum.reduceat(own, starts)).max(0),
         tp=total(layers.tp_forward * (1 + again) + layers.tp_backward),
         pp=by_rank(sent + received).sum(0),  # what it received goes back as a gradient
         ep=total(layers.ep_forward * (1 + again) + layers.ep_backward),

@@ -47,6 +47,7 @@ class Sketch:
         (whole,) = get_model(config, mesh, wrap_with_ddp=False)
         assert isinstance(whole, Stage)
         self._whole, self._sample = whole, _blank_sample(config, tokenizer)
+        self._compiled = config.train.compile
         self.device_type = "cpu" if config.device == "cpu" else "cuda"
         self.layers: Mapping[str, nn.Module] = dict(zip(whole.names, whole.layers, strict=True))
         self.parameters = weight_count(whole)
@@ -116,7 +117,12 @@ class Sketch:
             facts = kind, micro_batch, *((x.shape, x.dtype, x.requires_grad) for x in inputs)
             if facts not in self._traced:
                 self._traced[facts] = trace(
-                    self._alone(name), inputs, Batch(fields), self._groups, self.device_type
+                    self._alone(name),
+                    inputs,
+                    Batch(fields),
+                    self._groups,
+                    self.device_type,
+                    compiled=self._compiled and name != self._whole.names[-1],
                 )
             usage, outputs = self._traced[facts]
             usages.append(usage)

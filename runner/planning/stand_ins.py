@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
 from runner.parallel.precision import PRODUCTS, computing_in
@@ -53,11 +53,15 @@ class _Done:
 
 
 @contextlib.contextmanager
-def imitating(device_type: str, dtype: torch.dtype) -> Iterator[None]:
-    """Make operations on meta tensors save for backward what they would on `device_type`."""
+def imitating(device_type: str, dtype: torch.dtype) -> Iterator[dict[UntypedStorage, Tensor]]:
+    """Make operations on meta tensors save for backward what they would on `device_type`.
+
+    Yields the results that `torch.compile` would recompute in backward, each with its input.
+    """
     on_gpu = device_type != "cpu"
-    with _Kernels(dtype, on_gpu), computing_in(dtype, torch.device("meta" if on_gpu else "cpu")):
-        yield
+    kernels = _Kernels(dtype, on_gpu)
+    with kernels, computing_in(dtype, torch.device("meta" if on_gpu else "cpu")):
+        yield kernels.recomputable
 
 
 class _Kernels(TorchFunctionMode):
@@ -66,6 +70,7 @@ class _Kernels(TorchFunctionMode):
     def __init__(self, dtype: torch.dtype, on_gpu: bool) -> None:
         super().__init__()
         self.dtype, self.on_gpu = dtype, on_gpu
+        self.recomputable: dict[UntypedStorage, Tensor] = {}
 
     def __torch_function__(
         self,
@@ -84,7 +89,10 @@ class _Kernels(TorchFunctionMode):
             torch.bincount: _even_counts,
         }
         called: Callable[..., Any] = stand_ins.get(func, func)
-        return called(*args, **kwargs)
+        result = called(*args, **kwargs)
+        if func in (Tensor.float, F.silu):  # a norm's input in fp32, and SwiGLU's gate
+            self.recomputable[result.untyped_storage()] = args[0]
+        return result
 
     def _cast(self, value: object) -> object:
         if self.on_gpu and isinstance(value, Tensor) and value.is_floating_point():

@@ -18,9 +18,6 @@ from runner.planning.stand_ins import ring_share
 
 Build = Callable[[list[dict[str, Any]], OptimConfig], torch.optim.Optimizer]
 
-# FSDP holds a layer's weights, the next layer's, their gradients, and a copy of those to reduce.
-GATHERED_LAYERS = 4
-
 
 class Slots(NamedTuple):
     """What an optimizer keeps for one parameter."""
@@ -72,7 +69,9 @@ class State:
     gradients: Numbers
     optimizer: Numbers
     ema: Numbers
-    buffers: Numbers
+    buffers: Numbers  # held throughout the passes
+    largest_layer: float  # as FSDP gathers it
+    largest_gradient: float
     sent_each_step: Numbers
     sent_each_micro_batch: Numbers
 
@@ -90,10 +89,7 @@ def state_of(
     gathers = 1 if ddp.keep_gathered else 2
     padded = tensors.held * dp * tensors.sharded
 
-    buffers = GATHERED_LAYERS * (by_layer @ padded).max() + (tensors.whole * tensors.learns).max()
-    buffers += counts @ (
-        padded * ddp.keep_gathered + learning * ring.astype(bool) * (narrowing % 1)
-    )
+    buffers = counts @ (padded * ddp.keep_gathered + learning * ring.astype(bool) * (narrowing % 1))
     return State(
         replica=replica,
         weights=counts @ tensors.held,
@@ -101,6 +97,8 @@ def state_of(
         optimizer=slots.copies * updated + slots.extra_bytes * parameters,
         ema=updated * (config.ema.decay is not None),
         buffers=buffers,
+        largest_layer=(by_layer @ padded).max(),
+        largest_gradient=(tensors.whole * tensors.learns).max(),
         sent_each_step=counts @ (learning * ring * passes),
         sent_each_micro_batch=counts @ (padded * ring_share(dp) * (gathers + tensors.learns)),
     )

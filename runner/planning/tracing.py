@@ -38,6 +38,8 @@ def trace(
     batch: Batch,
     groups: tuple[CountingGroup, CountingGroup],
     device_type: str,
+    *,
+    compiled: bool,
 ) -> tuple[Usage, Tensors]:
     """Run a stage of one layer forward and backward. `groups` are its tp and its ep ranks."""
     saved: list[Tensor] = []
@@ -49,7 +51,7 @@ def trace(
     for group in groups:
         group.sent = group.calls = 0
     try:
-        with imitating(device_type, stage.dtype):
+        with imitating(device_type, stage.dtype) as recomputable:
             with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
                 outputs, losses = stage(inputs, batch)
             tp_forward, ep_forward = (group.sent for group in groups)
@@ -63,6 +65,8 @@ def trace(
             "Where it needs values, give it a branch for `x.is_meta` that does the same work"
         ) from error
 
+    if compiled:
+        saved = [recomputable.get(tensor.untyped_storage(), tensor) for tensor in saved]
     kept = _memory(saved) - _memory([*stage.parameters(), *stage.buffers(), *batch.fields.values()])
     received, handed_on = _memory(inputs), _memory(outputs)
     parts = (kept - handed_on, kept & handed_on, received - handed_on, received & handed_on)

@@ -1,6 +1,5 @@
 """`task=eval`: the loss, perplexity and bits per byte of a checkpoint."""
 
-import functools
 import json
 import logging
 import math
@@ -13,7 +12,7 @@ from runner.config.errors import InputError
 from runner.config.files import output_problems, write_atomically
 from runner.config.request import Request
 from runner.config.rules import batch_problems
-from runner.launch.ranks import is_leader, run_on_ranks
+from runner.launch.ranks import is_leader
 from runner.tasks.job import Job, job_problems, prepare_job
 
 if TYPE_CHECKING:
@@ -34,7 +33,7 @@ def problems(request: Request) -> Iterator[str]:
 def main(request: Request) -> float:
     job = prepare_job(request)
     _datasets(job)
-    scores = run_on_ranks(functools.partial(_score_all, job), job.config)
+    scores = job.run(_score_all)
     reports = {name: _report(name, score) for name, score in scores.items()}
     if (out := job.config.eval.out) is not None and is_leader():
         Path(out).expanduser().parent.mkdir(parents=True, exist_ok=True)
@@ -69,11 +68,11 @@ def _score_all(job: Job, mesh: "Mesh") -> "dict[str, Score]":
     from runner.config.batches import micro_batch
     from runner.data.iterators import Share, held_out
     from runner.parallel.pipeline import Pipeline
-    from runner.tasks.start import open_origin, start_model
+    from runner.tasks.start import start_model
     from runner.training.scoring import score
 
     config, share = job.config, Share(mesh.dp.rank, mesh.dp.size)
-    pipeline = Pipeline(start_model(job, mesh, open_origin(job, mesh)))
+    pipeline = Pipeline(start_model(job, mesh))
     lengths = job.tokenizer.byte_lengths()
     return {
         name: score(pipeline, held_out(config, dataset, share), micro_batch(config), lengths)

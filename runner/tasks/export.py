@@ -9,12 +9,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.hub import CONFIG
 from runner.config import keys
 from runner.config.errors import InputError, RunError
 from runner.config.files import output_problems, write_atomically
 from runner.config.request import Request
-from runner.launch.ranks import is_leader, run_on_ranks
+from runner.config.schema import ParallelConfig
+from runner.launch.ranks import is_leader
 from runner.models.huggingface.configs import MismatchError, fields_of
 from runner.tasks.job import Job, job_problems, prepare_job
 
@@ -53,18 +55,24 @@ def main(request: Request) -> None:
     assert job.config.export.out is not None
     out = Path(job.config.export.out).expanduser()
     if job.config.export.format == "release":
-        run_on_ranks(functools.partial(_write_release, job, out), job.config)
+        job.run(functools.partial(_write_release, out))
     elif is_leader():
         _write_or_leave_empty(job, out)
     log.info("wrote %s", out)
 
 
 def _write_or_leave_empty(job: Job, out: Path) -> None:
+    from runner.parallel.mesh import Mesh
+    from runner.tasks.start import load_origin
+
     existed = out.exists()
     draft = out / ".unfinished"
     try:
         draft.mkdir(parents=True)
-        _write_folder(job, draft)
+        if job.origin is None:
+            _write_folder(job, draft, None)
+        else:
+            load_origin(job, Mesh(ParallelConfig()), functools.partial(_write_folder, job, draft))
         for file in sorted(draft.iterdir(), key=lambda file: file.name in (CONFIG, DESCRIPTION)):
             file.rename(out / file.name)
     except OSError as error:
@@ -75,14 +83,14 @@ def _write_or_leave_empty(job: Job, out: Path) -> None:
             out.rmdir()
 
 
-def _write_folder(job: Job, folder: Path) -> None:
+def _write_folder(job: Job, folder: Path, checkpoint: Checkpoint | None) -> None:
     """One process does it, whatever the layout, as it never builds the model."""
     from runner.checkpoint.exporting import as_transformers_has_them, write_safetensors
 
     config, tokenizer = job.config, job.tokenizer
     description: dict[str, Any]
     if config.export.format == "hf":
-        write_safetensors(as_transformers_has_them(config.model, _weights(job)), folder)
+        write_safetensors(as_transformers_has_them(config.model, _weights(job, checkpoint)), folder)
         name, description = CONFIG, fields_of(config.model)
         description |= {
             "bos_token_id": tokenizer.eod if tokenizer.bos is None else tokenizer.bos,
@@ -90,27 +98,24 @@ def _write_folder(job: Job, folder: Path) -> None:
             "torch_dtype": DTYPE_NAMES[config.export.dtype],
         }
     else:
-        write_safetensors(_weights(job), folder)
+        write_safetensors(_weights(job, checkpoint), folder)
         name = DESCRIPTION
         description = {"format_version": DESCRIPTION_VERSION, "model": config.model.model_dump()}
     tokenizer.save(folder)
     write_atomically(folder / name, json.dumps(description, indent=2) + "\n")
 
 
-def _weights(job: Job) -> "Iterator[tuple[str, Tensor]]":
+def _weights(job: Job, checkpoint: Checkpoint | None) -> "Iterator[tuple[str, Tensor]]":
     """Each tensor whole, in `export.dtype`, read only when it is asked for."""
     import torch
 
     from runner.assembly import whole_tensors
-    from runner.checkpoint.loading import read
+    from runner.checkpoint.loading import read, weight_key
     from runner.checkpoint.pretrained import PretrainedWeights
     from runner.checkpoint.tensors import Part
-    from runner.config.schema import ParallelConfig
-    from runner.parallel.mesh import Mesh
     from runner.parallel.placement import whole
-    from runner.tasks.start import open_origin
 
-    config, checkpoint = job.config, open_origin(job, Mesh(ParallelConfig()))
+    config = job.config
     pretrained = PretrainedWeights(job.pretrained, config.model)
     for name, tensor in whole_tensors(config).items():
         part = Part(
@@ -118,9 +123,8 @@ def _weights(job: Job) -> "Iterator[tuple[str, Tensor]]":
         )
         if checkpoint is None:
             pretrained.read(name, part)
-        else:  # a frozen parameter is its own average
-            key = f"{config.checkpoint.weights}/{name}"
-            read(checkpoint, key if key in checkpoint.manifest.tensors else f"model/{name}", part)
+        else:
+            read(checkpoint, weight_key(checkpoint, name, config.checkpoint.weights), part)
         yield name, _rounded(name, part.values, config.export.dtype)
 
 
@@ -133,14 +137,14 @@ def _rounded(name: str, tensor: "Tensor", dtype: str) -> "Tensor":
     return rounded
 
 
-def _write_release(job: Job, out: Path, mesh: "Mesh") -> None:
+def _write_release(out: Path, job: Job, mesh: "Mesh") -> None:
     from runner.checkpoint.loading import weight_parts
     from runner.checkpoint.manifest import Manifest
     from runner.checkpoint.saving import Saver
-    from runner.tasks.start import open_origin, start_model
+    from runner.tasks.start import load_model
 
-    config, checkpoint = job.config, open_origin(job, mesh)
-    weights = weight_parts(start_model(job, mesh, checkpoint).shards)
+    config, (model, checkpoint) = job.config, load_model(job, mesh)
+    weights = weight_parts(model.shards)
     parts = {
         key: replace(part, values=_rounded(key, part.values, config.export.dtype))
         for key, part in weights.items()

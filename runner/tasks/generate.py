@@ -10,7 +10,6 @@ from runner.config.files import output_problems
 from runner.config.request import Request
 from runner.generation.codec import Codec
 from runner.generation.inputs import Prompt, input_problems, output_of, read_prompts
-from runner.launch.ranks import run_on_ranks
 from runner.tasks.job import Job, job_problems, prepare_job
 
 if TYPE_CHECKING:
@@ -29,17 +28,17 @@ def main(request: Request) -> None:
     with contextlib.redirect_stdout(sys.stderr):  # standard output is for the text alone
         job = prepare_job(request, with_data=False)
         prompts = read_prompts(job.config.generate, Codec.of(job.config.model, job.tokenizer))
-    run_on_ranks(functools.partial(_generate, job, prompts), job.config)
+    job.run(functools.partial(_generate, prompts))
 
 
-def _generate(job: Job, prompts: list[Prompt], mesh: "Mesh") -> None:
+def _generate(prompts: list[Prompt], job: Job, mesh: "Mesh") -> None:
     from runner.generation.modes import run_mode
     from runner.generation.ranks import with_engine
-    from runner.tasks.start import open_origin, start_model
+    from runner.tasks.start import start_model
 
     config, codec = job.config.generate, Codec.of(job.config.model, job.tokenizer)
     with contextlib.redirect_stdout(sys.stderr):
-        model = start_model(job, mesh, open_origin(job, mesh))
+        model = start_model(job, mesh)
     work = functools.partial(
         run_mode, prompts=prompts, codec=codec, config=config, seed=job.config.seed
     )

@@ -1,28 +1,33 @@
 """What the launcher works out once, before any worker starts, and hands to the ranks."""
 
+import functools
 import logging
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.hub import fetch_weights, find_file
 from runner.checkpoint.manifest import TOKENIZER
+from runner.config import keys
 from runner.config.batches import Progress
 from runner.config.errors import InputError
 from runner.config.model_rules import model_problems
 from runner.config.request import Request
 from runner.config.rules import layout_problems
 from runner.config.schema import Config
-from runner.launch.ranks import prepare_to_run
+from runner.launch.ranks import prepare_to_run, run_on_ranks
 from runner.tasks.origin import Origin, origin_of
 
 if TYPE_CHECKING:
     from runner.data.corpus import Corpus
     from runner.data.tokenizer import Tokenizer
+    from runner.parallel.mesh import Mesh
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 OLD_TOKENIZERS = ("vocab.json", "tokenizer.model", "spiece.model")
 
@@ -39,6 +44,14 @@ class Job:
     def data(self) -> "Corpus":
         assert self.corpus is not None, "this job was prepared without data"
         return self.corpus
+
+    def run(self, work: "Callable[[Job, Mesh], T]") -> T:
+        """Call `work` on every rank, where `config.device` names the device that was chosen."""
+        return run_on_ranks(functools.partial(self._run_on_rank, work), self.config)
+
+    def _run_on_rank(self, work: "Callable[[Job, Mesh], T]", mesh: "Mesh") -> T:
+        config = keys.replace(self.config, {"device": mesh.device.type})
+        return work(replace(self, config=config), mesh)
 
 
 def job_problems(config: Config, *, needs_weights: bool = False) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """`task=serve`: generation over HTTP, in Megatron's protocol and OpenAI's."""
 
-import functools
 import importlib.util
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING
 from runner.config.request import Request
 from runner.generation.codec import Codec
 from runner.generation.serving.access import access_problems, listen
-from runner.launch.ranks import is_leader, run_on_ranks
+from runner.launch.ranks import is_leader
 from runner.launch.signals import STOP_SIGNALS, handling
 from runner.tasks.job import Job, job_problems, prepare_job
 
@@ -29,15 +28,15 @@ def main(request: Request) -> None:
     if is_leader():
         listen(request.config.serve).close()  # to hear of a taken port before the weights load
     job = prepare_job(request, with_data=False)
-    run_on_ranks(functools.partial(_serve, job), job.config)
+    job.run(_serve)
 
 
 def _serve(job: Job, mesh: "Mesh") -> None:
     from runner.generation.ranks import with_engine
-    from runner.tasks.start import open_origin, start_model
+    from runner.tasks.start import start_model
 
     config, codec = job.config, Codec.of(job.config.model, job.tokenizer)
-    model = start_model(job, mesh, open_origin(job, mesh))
+    model = start_model(job, mesh)
     signals: list[int] = []
 
     def answer(engine: "Engine") -> None:

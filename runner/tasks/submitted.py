@@ -1,5 +1,6 @@
-"""A rank of a submitted job, which srun starts as `python -m runner.tasks.submitted TASK DIR`."""
+"""A rank of a submitted job, which srun starts with the task and the run's folder."""
 
+import contextlib
 import faulthandler
 import os
 import signal
@@ -9,14 +10,16 @@ import time
 import traceback
 from pathlib import Path
 
-from runner.config.errors import CommandError, SignalledError
-from runner.launch.attempt import ATTEMPT_VARIABLE, STACKS_S, Attempt
+import runner
+from runner.config.errors import CommandError, SignalledError, is_infrastructure_fault
+from runner.launch.attempt import ATTEMPT_VARIABLE, STACKS_S, Attempt, Failure
 from runner.launch.scheduler import own_job_id
 from runner.launch.seat import Seat, given_seat
 from runner.launch.signals import hold
 
 
-def main(task: str, folder: Path) -> int:
+def main() -> int:
+    task, folder = sys.argv[1], Path(sys.argv[2])
     # Only training can stop with its work saved. It does so after its next step.
     hold(signal.SIGUSR2, *([signal.SIGTERM] if task == "train" else []))
     from runner.launch.records import Ledger, Order, Outcome
@@ -42,7 +45,8 @@ def main(task: str, folder: Path) -> int:
         attempt.tell("signal", error.signal.name)
     except BaseException as error:
         where = f"rank {seat.rank} failed: " if seat.world_size > 1 else ""
-        if attempt.tell("failure", Outcome.of_error(error, where).cause):
+        cause = Outcome.of_error(error, where).cause
+        if attempt.tell("failure", Failure(cause, seat.rank, is_infrastructure_fault(error))):
             details = error if isinstance(error, CommandError) else traceback.format_exc()
             print(f"error: {where}{details}", file=sys.stderr, flush=True)
             if seat.world_size > 1:
@@ -54,7 +58,7 @@ def main(task: str, folder: Path) -> int:
 
 def _work_in(folder: str) -> None:
     """Go from the frozen code to where the command was typed, but keep importing the former."""
-    frozen = str(Path.cwd())
+    frozen = str(Path(runner.__file__).parent.parent)
     os.chdir(folder)
     sys.path.append(folder)
     paths = [frozen, *filter(None, [os.environ.get("PYTHONPATH")]), folder]
@@ -65,8 +69,5 @@ def _work_in(folder: str) -> None:
 def _ask_for_stacks() -> None:
     """The cause may be a time-out, and then the question is where the others are."""
     step = f"{own_job_id()}.{os.environ['SLURM_STEP_ID']}"
-    subprocess.run(["scancel", "--signal=USR1", step], capture_output=True)
-
-
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1], Path(sys.argv[2])))
+    with contextlib.suppress(FileNotFoundError):  # a container has no scancel
+        subprocess.run(["scancel", "--signal=USR1", step], capture_output=True)

@@ -127,6 +127,8 @@ def _settled(request: Request, asked: dict[str, Any], swept: dict[str, Any]) -> 
     if is_submitted(config):
         if problems := list(_slurm_problems(config)):
             raise InputError.listing(problems)
+        if config.launcher.needs_gpus and config.device == "auto":
+            changes["device"] = "cuda"  # so that the job never falls back on its CPUs
         if not config.checkpoint.every_minutes and "checkpoint.every_minutes" not in request.typed:
             changes["checkpoint.every_minutes"] = SLURM_SAVE_MINUTES
     return Point(request.replace(changes) if changes else request, asked, swept)
@@ -135,5 +137,12 @@ def _settled(request: Request, asked: dict[str, Any], swept: dict[str, Any]) -> 
 def _slurm_problems(config: Config) -> Iterator[str]:
     yield from config.launcher.problems()
     yield from directive_problems("run_dir", str(Path(config.run_dir).absolute()))
+    wants_gpus = config.launcher.needs_gpus and config.device != "cpu" and config.task != "prepare"
+    if wants_gpus and not config.launcher.asks_for_gpus:
+        yield (
+            "this experiment is meant for GPUs (launcher.needs_gpus), but the job asks for none; "
+            "set launcher.gpus_per_node to the number that a node has, such as 8. Where a "
+            "partition gives GPUs unasked, set launcher.needs_gpus=false"
+        )
     if config.task == "generate" and config.generate.mode == "interactive":
         yield "generate.mode=interactive needs a terminal; use launcher=local under `srun --pty`"

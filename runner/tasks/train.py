@@ -1,14 +1,13 @@
 """`task=train`: start a run, or go on with it."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from runner.config.request import Request
 from runner.config.rules import batch_problems, training_problems
-from runner.launch.ranks import is_leader, run_on_ranks
+from runner.launch.ranks import is_leader
 from runner.tasks.job import job_problems, prepare_job
 from runner.tasks.origin import origin_of
 from runner.tasks.resuming import check_continuation
@@ -36,4 +35,4 @@ def main(request: Request) -> float | None:
     with exclusive(Path(job.config.run_dir)) if is_leader() else contextlib.nullcontext():
         job = replace(job, origin=origin_of(job.config))  # another launch may have saved meanwhile
         check_continuation(job)
-        return run_on_ranks(functools.partial(train, job), job.config)
+        return job.run(train)

@@ -2,7 +2,6 @@
 
 import logging
 import shlex
-from dataclasses import replace
 from pathlib import Path
 
 from runner.assembly import flops_per_token
@@ -35,7 +34,6 @@ log = logging.getLogger(__name__)
 
 
 def train(job: Job, mesh: Mesh) -> float | None:
-    job = replace(job, config=keys.replace(job.config, {"device": mesh.device.type}))
     config, run_dir = job.config, Path(job.config.run_dir)
     with rank_log(run_dir, mesh.rank):
         trainer = start_trainer(job, mesh)

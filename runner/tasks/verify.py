@@ -1,12 +1,10 @@
 """`task=verify`: a few steps at the configured layout, against the same steps in one process."""
 
-import functools
 import logging
 from collections.abc import Iterator
 
 from runner.config.errors import RunError
 from runner.config.request import Request
-from runner.launch.ranks import run_on_ranks
 from runner.tasks import train
 from runner.tasks.job import prepare_job
 
@@ -23,6 +21,6 @@ def main(request: Request) -> None:
     job = prepare_job(request.replace({"model.attention_dropout": 0}))
     from runner.tasks.verify_ranks import verify
 
-    if differences := run_on_ranks(functools.partial(verify, job), job.config):
+    if differences := job.run(verify):
         raise RunError("this layout differs from one process:\n  " + "\n  ".join(differences))
     log.info("This layout matches one process.")

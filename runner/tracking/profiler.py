@@ -10,18 +10,20 @@ from typing import Any
 import torch
 
 from runner.config.schema import ProfileConfig
+from runner.parallel.mesh import Mesh
 from runner.parallel.model import Model
 
 log = logging.getLogger(__name__)
 
 TOP_OPERATORS = 30
+ALL_RANKS_UP_TO = 8
 
 
 @contextlib.contextmanager
 def profiling(config: ProfileConfig, model: Model, run_dir: Path) -> Iterator[Callable[[], None]]:
     """Yields the function to call after each step."""
     rank, cuda = model.mesh.rank, model.mesh.device.type == "cuda"
-    if not config.enabled or (config.ranks is not None and rank not in config.ranks):
+    if not config.enabled or not _is_profiled(config, model.mesh):
         yield lambda: None
         return
     with _module_ranges(model) if config.modules else contextlib.nullcontext():
@@ -41,6 +43,13 @@ def profiling(config: ProfileConfig, model: Model, run_dir: Path) -> Iterator[Ca
             acc_events=True,
         ) as profiler:
             yield profiler.step
+
+
+def _is_profiled(config: ProfileConfig, mesh: Mesh) -> bool:
+    """By default, all ranks of a small run, and in a large one the first of each pipeline rank."""
+    if config.ranks is not None:
+        return mesh.rank in config.ranks
+    return mesh.world.size <= ALL_RANKS_UP_TO or mesh.tp.rank == mesh.dp.rank == 0
 
 
 def _write(folder: Path, rank: int, by_shape: bool, cuda: bool, profiler: Any) -> None:

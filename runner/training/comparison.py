@@ -11,10 +11,9 @@ from pathlib import Path
 import torch
 
 from runner.checkpoint.loading import part_of
-from runner.checkpoint.manifest import Stored
+from runner.checkpoint.manifest import Stored, index_by_name
 from runner.checkpoint.tensors import read_part, write_parts
 from runner.config.schema import Config
-from runner.parallel.mesh import Group
 from runner.parallel.model import Model
 from runner.training.routing import Choices, Flips
 from runner.training.trainer import Gradients
@@ -44,7 +43,7 @@ class Reference:
         if self.gradient_step is None and gradients.finite:
             self.gradient_step = len(self.steps)
             parts = {s.name: part_of(s, s.grad.mul(gradients.unscale)) for s in model.trainable}
-            self.index = write_parts(parts, self.folder, "gradients", Group())
+            self.index = index_by_name(write_parts(parts, self.folder, "gradients"))
             self.norms = {name: part.values.double().norm().item() for name, part in parts.items()}
         self.steps.append(gradients)
 

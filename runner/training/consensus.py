@@ -16,12 +16,14 @@ def exchange(values: Mapping[str, Tensor | float], mesh: Mesh) -> dict[str, Tens
     """
     on_host = {name: value for name, value in values.items() if not isinstance(value, Tensor)}
     on_device = {name: value for name, value in values.items() if isinstance(value, Tensor)}
-    mine = torch.tensor(list(on_host.values()), dtype=torch.float64)
+    # Over gloo, an all-gather is a ring of TCP hops through every rank, with the GPUs idle.
+    group, device = (mesh.world, mesh.device) if mesh.world.nccl else (mesh.host, "cpu")
+    numbers = torch.tensor(list(on_host.values()), dtype=torch.float64)
+    scalars = dict(zip(on_host, numbers.to(device, non_blocking=True), strict=True))
     if on_device:
-        mine = torch.cat(
-            [mine, torch.stack([value.double() for value in on_device.values()]).cpu()]
-        )
+        numbers = torch.stack([value.double() for value in on_device.values()])
+        scalars |= zip(on_device, numbers.to(device), strict=True)
     # By name, since what is a tensor on one rank may be a plain zero on another.
-    order = sorted(range(len(values)), key=[*on_host, *on_device].__getitem__)
-    table = torch.stack(mesh.host.gather(mine[order]), dim=1)
-    return dict(zip(sorted(values), table, strict=True))
+    names = sorted(values)
+    table = group.gather_stacked(torch.stack([scalars[name] for name in names])).cpu()
+    return dict(zip(names, table.T.contiguous(), strict=True))

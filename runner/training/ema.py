@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from runner.checkpoint.finding import Checkpoint
-from runner.checkpoint.loading import part_of, read
+from runner.checkpoint.loading import part_of, read, weight_key
 from runner.checkpoint.tensors import Part
 from runner.parallel.model import Model
 
@@ -46,10 +46,12 @@ class Ema:
         """What the checkpoint has no average of starts from its weights."""
         self.updates = checkpoint.manifest.state["ema_updates"]
         for shard, average in self.averages.items():
-            if (key := f"ema/{shard.name}") in checkpoint.manifest.tensors:
-                read(checkpoint, key, part_of(shard, average))
-            else:
-                average.copy_(shard.value)
+            if shard.reads_own_state:
+                read(checkpoint, weight_key(checkpoint, shard.name, "ema"), part_of(shard, average))
+
+    def broadcast_state(self) -> None:
+        """After `load`, fill the averages of the copies that didn't read theirs."""
+        self.model.broadcast({s: [a] for s, a in self.averages.items() if s.owner is None})
 
     def _swap(self) -> None:
         for shard, average in self.averages.items():

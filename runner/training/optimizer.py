@@ -33,6 +33,12 @@ class Optimizer:
             if shards
         ]
         self.inner = build_optimizer(groups, config) if groups else None
+        if self.inner is not None and config.name == "adamw":
+            # AdamW would allocate this after the first backward pass. A run that doesn't fit in
+            # memory should fail in its first step, and not in its second.
+            for value in (shard.value for shard in self.shards):
+                moments = {name: torch.zeros_like(value) for name in ("exp_avg", "exp_avg_sq")}
+                self.inner.state[value] = {"step": value.new_zeros(()), **moments}
 
     def step(self, rate: float) -> None:
         if self.inner is not None:
@@ -68,6 +74,8 @@ class Optimizer:
 
     def load(self, checkpoint: Checkpoint) -> None:
         """A parameter that was frozen until now has no saved state, and starts afresh."""
+        if self.inner is not None:
+            self.inner.state.clear()  # so that the old and the new state never both take memory
         slots = defaultdict(list)
         for key in checkpoint.manifest.tensors:
             if key.startswith("optimizer/"):
@@ -84,6 +92,20 @@ class Optimizer:
         if self.inner is not None:
             self.inner.load_state_dict({**self.inner.state_dict(), "state": state})
 
+    def broadcast_state(self) -> None:
+        """After `load`, fill the state of the copies that didn't read theirs."""
+        self.model.broadcast(
+            {
+                shard: [
+                    value
+                    for _, value in sorted(self._state(shard).items())
+                    if isinstance(value, Tensor) and value.dim()
+                ]
+                for shard in self.shards
+                if shard.owner is None
+            }
+        )
+
     def _state(self, shard: Shard) -> dict[str, Any]:
         return self.inner.state.get(shard.value, {}) if self.inner else {}
 
@@ -96,7 +118,8 @@ def _read_slot(checkpoint: Checkpoint, slot: str, shard: Shard) -> Tensor | floa
     else:
         dtype = {"int64": torch.int64, "float64": torch.float64}.get(stored.dtype, torch.float32)
         part = Part(torch.empty((), dtype=dtype), (), ())
-    read(checkpoint, key, part)
+    if shard.reads_own_state or not stored.shape:
+        read(checkpoint, key, part)
     return part.values.item() if slot.endswith(NUMBER) else part.values
 
 

@@ -36,6 +36,14 @@ def numbers_of(trainer: Trainer) -> dict[str, Any]:
     }
 
 
+def read_tensors(trainer: Trainer, checkpoint: Checkpoint) -> None:
+    """Read this rank's share of the tensors from disk. `restore` must follow."""
+    load_weights(checkpoint, trainer.model.shards)
+    trainer.optimizer.load(checkpoint)
+    if trainer.ema is not None:
+        trainer.ema.load(checkpoint)
+
+
 def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
     """Go on from `checkpoint`. A saved number gives way only if the key behind it was changed."""
     saved, now = checkpoint.manifest.state, keys.values(trainer.config)
@@ -43,10 +51,10 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
     def unchanged(*names: str) -> bool:
         return all(checkpoint.manifest.config.get(name) == now[name] for name in names)
 
-    load_weights(checkpoint, trainer.model.shards)
-    trainer.optimizer.load(checkpoint)
+    trainer.model.broadcast_weights()
+    trainer.optimizer.broadcast_state()
     if trainer.ema is not None:
-        trainer.ema.load(checkpoint)
+        trainer.ema.broadcast_state()
     trainer.progress = Progress(**saved["progress"])
     trainer.skipped_in_a_row = saved["skipped_in_a_row"]
     if unchanged("precision.name", "precision.loss_scale.initial", "precision.loss_scale.dynamic"):

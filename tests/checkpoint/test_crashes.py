@@ -30,7 +30,7 @@ PHASES = {
     "before the tensors": (saving, "write_parts", 2),
     "before the checksums": (saving, "_seal", 4),
     "before the manifest": (Manifest, "write", 2),
-    "before the rename": (Path, "rename", 5),  # DCP renames its index, too
+    "before the rename": (Path, "rename", 2),
     "before the tracker": (saving, "point_tracker_at", 2),
     "while pruning": (shutil, "rmtree", 0),
 }

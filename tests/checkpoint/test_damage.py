@@ -41,6 +41,9 @@ def flip_a_bit(path):
 DAMAGE = {
     "flipped bit": lambda folder: flip_a_bit(next(folder.glob("*_dp_rank_0001/*"))),
     "truncated": lambda folder: next(folder.glob("mp_rank_00/*")).write_bytes(b"PK"),
+    "an older file": lambda folder: shutil.copy(
+        folder.with_name("iter_0000004") / "mp_rank_00/state_0.distcp", folder / "mp_rank_00"
+    ),
     "missing rank": lambda folder: shutil.rmtree(folder / "mp_rank_00"),
     "missing manifest": lambda folder: (folder / "manifest.json").unlink(),
     "changed manifest": lambda folder: flip_a_bit(folder / "manifest.json"),
@@ -120,8 +123,20 @@ def test_a_strangers_pickles_are_never_run(run, tmp_path, capfd):
     torch.save(Payload(marker), folder / "payload")
     manifest = Manifest.read(folder)
     manifest.files["payload"] = File.measure(folder / "payload")
-    piece = manifest.tensors["model/head.norm.bias"].pieces[0]
-    piece.file, piece.start, piece.length = "payload", 0, manifest.files["payload"].size
+    [(group, _)] = manifest.tensors["model/head.norm.bias"].groups
+    piece, group.names = group.pieces[0], [f"{name}?" for name in group.names]
+    payload = {
+        "file": "payload",
+        "start": 0,
+        "length": manifest.files["payload"].size,
+        "salt": None,
+    }
+    manifest.tensor_groups += [
+        group.model_copy(
+            update={"names": [name[:-1]], "pieces": [piece.model_copy(update=payload)]}
+        )
+        for name in group.names
+    ]
     manifest.write(folder)
     assert "something other than the tensor" in refusal(
         capfd, "task=eval", f"checkpoint.load={folder}"
@@ -149,6 +164,6 @@ def test_code_that_a_strangers_config_names_is_never_run(
 
 def test_a_newer_format_is_refused_and_left_alone(run, saved, capfd):
     path = run / "checkpoints/iter_0000006/manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
     assert "upgrade lockstep-runner" in refusal(capfd, *tiny(f"run_dir={run}", *RUN))
     assert listing(run) == listing(saved)

@@ -2,8 +2,10 @@
 
 import json
 import os
+import shlex
 import shutil
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
@@ -208,9 +210,52 @@ def an_error_on_rank_1_fails_the_job_and_idle_requeues_end(user):
 
 
 @scenario
+def a_job_that_loses_a_gpu_is_requeued(user):
+    order(user.folder, "lose the GPU")
+    user.submit("checkpoint.every=2", "checkpoint.background=false", "launcher.max_idle_requeues=0")
+    user.assert_unbroken("one", restarts=1)
+    assert "requeued after a failure: AcceleratorError" in user.state().log.read_text()
+
+
+@scenario
+def a_job_that_nccl_aborts_is_requeued(user):
+    order(user.folder, "abort")
+    user.submit("parallel.tp=2")
+    user.assert_unbroken("tp2", restarts=1)
+    assert "requeued after a failure: rank 1 died: Aborted" in user.state().log.read_text()
+
+
+@scenario
+def a_job_that_never_reaches_its_first_step_is_requeued_within_the_bound(user):
+    never = "launcher.python=sh -c 'sleep 600'"
+    user.submit(never, "launcher.startup_min=0.02", "launcher.max_idle_requeues=1")
+    state = user.end()
+    assert (state.state, state.restarts) == ("failed", 1)
+    assert "no first step" in state.cause and "max_idle_requeues" in state.cause
+
+
+@scenario
+def ranks_start_through_a_wrapper_with_further_srun_options(user):
+    """Like a container, the wrapper has its own working folder and path, and none of Slurm."""
+    del user.env["TRAP"]
+    (wrapper := user.folder / "in container").write_text(
+        f'#!/bin/sh
+echo "wrapped: $1, $SLURM_JOB_NAME"; shift; cd /
+'
+        f'PATH= PYTHONPATH= exec {sys.executable} "$@"
+'
+    )
+    wrapper.chmod(0o755)
+    python = f"launcher.python={shlex.join([str(wrapper), '$(touch pwned)'])} "
+    user.submit("parallel.tp=2", "launcher.tasks_per_node=1", python, "launcher.srun.label=true")
+    user.assert_unbroken("tp2", restarts=0)
+    assert "1: wrapped: $(touch pwned), run" in user.state().log.read_text()
+
+
+@scenario
 def a_hung_rank_ends_the_job_with_every_stack(user):
     order(user.folder, "hang")
-    user.submit("parallel.tp=2", "launcher.stall_min=0.25")
+    user.submit("parallel.tp=2", "launcher.stall_min=0.25", "launcher.max_idle_requeues=0")
     assert "it hung" in user.end().cause and user.slurm_says() == "FAILED"
     waiting, hung = ((user.run_dir / "logs" / f"rank_{rank}.log").read_text() for rank in (0, 1))
     assert "in hang_with_the_gil" in hung
@@ -221,7 +266,8 @@ def a_hung_rank_ends_the_job_with_every_stack(user):
 def a_collective_that_times_out_shows_where_the_other_rank_is(user):
     order(user.folder, "hang")
     user.submit("parallel.tp=2", "parallel.timeout_s=30")
-    assert "rank 0 failed" in user.end().cause and user.slurm_says() == "FAILED"
+    user.assert_unbroken("tp2", restarts=1)
+    assert "requeued after a failure: rank 0 failed" in user.state().log.read_text()
     assert "in hang_with_the_gil" in (user.run_dir / "logs" / "rank_1.log").read_text()
 
 
@@ -322,6 +368,19 @@ def a_lone_task_in_an_allocation_starts_its_own_ranks(user):
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_on_the_cluster(played, name):
     played[name].result()
+
+
+@pytest.mark.timeout(600)
+def test_a_job_that_loses_a_node_is_requeued(played, tmp_path_factory):
+    wait(played.values())  # their jobs would lose the node too
+    user = User(tmp_path_factory.mktemp("user"), tmp_path_factory.getbasetemp() / "unbroken0")
+    user.submit("parallel.tp=2", "launcher.tasks_per_node=1")
+    caught(user.folder)
+    node = ("scontrol", "update", "NodeName=127.0.0.2")
+    user.run(*node, "State=DOWN", "Reason=test")
+    order(user.folder)
+    user.run(*node, "State=RESUME")
+    user.assert_unbroken("tp2", restarts=1)
 
 
 def test_states_outlast_the_schedulers_memory(played, tmp_path_factory, monkeypatch):

@@ -7,7 +7,7 @@ from runner.config.launcher import LauncherConfig
 from runner.config.schema import ParallelConfig
 from runner.launch.freezing import Snapshot
 from runner.launch.sbatch import spread
-from tests.support import refusal, tiny, tiny_config
+from tests.support import ROOT, refusal, tiny, tiny_config
 
 
 @pytest.fixture(autouse=True)
@@ -71,6 +71,8 @@ def test_prepare_is_one_task_without_gpus(capfd, tmp_path):
         ("run_dir='a\ntouch b'", "control character"),
         ("launcher.sbatch.nodes=2", "change launcher.tasks_per_node instead"),
         ("launcher.sbatch.N=2", "long option"),
+        ("launcher.srun.ntasks=2", "change the layout instead"),
+        ("launcher.python=nsys 'profile", "can't be split into words"),
         ("launcher.warning_s=3600", "leaves no time"),
         ("launcher.tasks_per_node=4", "each task needs a GPU"),
     ],
@@ -78,6 +80,49 @@ def test_prepare_is_one_task_without_gpus(capfd, tmp_path):
 def test_what_would_make_a_wrong_script_is_refused(capfd, override, message):
     dry = ("launcher=slurm", "launcher.dry_run=true", "launcher.gpus_per_node=2")
     assert message in refusal(capfd, *tiny(*dry, override))
+
+
+@pytest.mark.parametrize(
+    ("site", "words"),
+    [
+        ("pyxis", "--container-mounts=/shared:/shared --cpu-bind=cores python -u "),
+        ("apptainer", "--bind /shared /shared/images/pytorch.sif python -u "),
+    ],
+)
+def test_a_dry_run_shows_the_whole_srun_command_of_a_container_preset(capfd, site, words):
+    command = [
+        "--config-dir",
+        str(ROOT / "slurm/conf"),
+        f"launcher={site}",
+        "launcher.dry_run=true",
+    ]
+    assert main([*command, *tiny()]) == 0
+    assert words in capfd.readouterr().out.partition("\n  srun --kill-on-bad-exit=1 ")[2]
+
+
+def test_srun_options_are_text(capfd):
+    options = ("launcher.srun.container-image=host#nvidia/pytorch:25.01", "launcher.srun.mpi=false")
+    assert (
+        main(
+            tiny(
+                "launcher=slurm",
+                "launcher.dry_run=true",
+                *options,
+                "launcher.srun.container-mounts=/a:/a,/b:/b",
+            )
+        )
+        == 0
+    )
+    shown = "'--container-image=host#nvidia/pytorch:25.01' --container-mounts=/a:/a,/b:/b "
+    assert shown in capfd.readouterr().out
+
+
+@pytest.mark.parametrize("preset", ["gpt2_124m", "gpt3_1_3b", "gpt3_175b", "llama_8b"])
+def test_a_preset_for_gpus_is_never_submitted_without_them(capfd, preset):
+    command = (f"+exp={preset}", "launcher=slurm", "launcher.dry_run=true", "data.tokenizer=byte")
+    assert "launcher.gpus_per_node" in refusal(capfd, *command)
+    assert main([*command, "launcher.gpus_per_node=8"]) == 0
+    assert "--gpus-per-node=8" in capfd.readouterr().out
 
 
 def test_a_machine_without_slurm_says_so(capfd, monkeypatch):

@@ -45,6 +45,10 @@ def spring(folder):
             raise ValueError("the trap has sprung")
         case "die":
             os.kill(os.getpid(), signal.SIGKILL)
+        case "abort":  # as NCCL's watchdog does
+            os.abort()
+        case "lose the GPU":
+            raise torch.AcceleratorError("CUDA error: uncorrectable ECC error encountered")
         case "exit":
             os._exit(3)
         case "await a signal":

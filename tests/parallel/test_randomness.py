@@ -1,13 +1,19 @@
 """Counter-based weights and masks must look like real random draws."""
 
+from unittest import mock
+
+import numpy as np
 import pytest
 import torch
 
+from runner.assembly import get_model
 from runner.config.schema import ParallelConfig
 from runner.parallel.batch import Batch
 from runner.parallel.dropout import Dropout
 from runner.parallel.initial import Initial, key_of
+from runner.parallel.layers import RowParallelLinear
 from runner.parallel.mesh import Mesh
+from tests.support import assemble, on_ranks, pieces, tiny_config
 
 
 def masks(site, p):
@@ -34,3 +40,24 @@ def test_a_box_of_weights_is_a_slice_of_the_whole():
     assert torch.equal(part, whole[1001:2501, 700:])
     assert (whole.mean().item(), whole.std().item()) == pytest.approx((1, 0.5), abs=2e-3)
     assert len(whole.unique(dim=0)) == 3000
+
+
+def drawn_values(mesh, config):
+    """How many blocks this rank draws for a weight that is split by its columns."""
+    drawn, default_rng = [], np.random.default_rng
+
+    def counting(seed):
+        drawn.append(seed)
+        return default_rng(seed)
+
+    layer = RowParallelLinear(2048, 2000, mesh)
+    with mock.patch.object(np.random, "default_rng", counting):
+        model = get_model(config, mesh, lambda *_: {"first": torch.nn.Identity(), "second": layer})
+    return len(drawn), pieces(model.shards)
+
+
+def test_tensor_parallel_ranks_share_the_drawing_of_a_row_parallel_weight():
+    [(blocks, whole)] = on_ranks(drawn_values, tiny_config())
+    counts, parts = zip(*on_ranks(drawn_values, tiny_config("parallel.tp=2")), strict=True)
+    assert counts == (blocks // 2, blocks // 2)
+    torch.testing.assert_close(assemble(parts), assemble([whole]), rtol=0, atol=0)

@@ -123,7 +123,7 @@ def _by_kind(sent, model):
     mesh = model.mesh
     groups = {
         "tp": [mesh.tp],
-        "pp": [mesh.pp, *(group for _, group in model.ties)],
+        "pp": [mesh.pp, *(group for _, group, _ in model.ties)],
         "dp": [mesh.dp, mesh.expert_dp],
         "ep": [mesh.ep],
     }

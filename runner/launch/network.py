@@ -1,0 +1,65 @@
+"""Addresses, network interfaces and sockets for the connections between ranks."""
+
+import contextlib
+import ipaddress
+import re
+import resource
+import socket
+import subprocess
+import sys
+
+from runner.config.errors import InputError
+
+LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+# A gloo group takes a socket for each of its ranks. A rank has up to five that span the world (two
+# under NCCL) and the smaller ones of the mesh's axes, and rank 0 also serves the rendezvous store.
+SOCKETS_PER_PEER = 8
+OTHER_FILES = 1024  # data, logs, libraries, CUDA and NCCL
+
+
+def open_files_needed(world_size: int) -> int:
+    return OTHER_FILES + SOCKETS_PER_PEER * world_size
+
+
+def raise_open_file_limit(world_size: int) -> None:
+    """Raise the soft limit on open files to what a rank needs, as far as the hard limit allows."""
+    needed, (soft, hard) = open_files_needed(world_size), resource.getrlimit(resource.RLIMIT_NOFILE)
+    allowed = needed if hard == resource.RLIM_INFINITY else min(needed, hard)
+    if allowed < needed - OTHER_FILES * 3 // 4:
+        raise InputError(
+            f"each of {world_size} ranks may open {needed} files and sockets, but the hard limit "
+            f"on {socket.gethostname()} is {hard}; have `ulimit -Hn` raised"
+        )
+    if soft != resource.RLIM_INFINITY and soft < allowed:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+
+
+def slurm_node_address(node: str) -> str:
+    """The address at which Slurm's own daemons reach `node`, whose name may be only an alias."""
+    with contextlib.suppress(OSError, subprocess.SubprocessError):  # a container has no scontrol
+        command = ["scontrol", "show", "node", node]
+        shown = subprocess.run(command, capture_output=True, text=True, timeout=60).stdout
+        if found := re.search(r"\bNodeAddr=(\S+)", shown):
+            return found[1]
+    return socket.gethostname()
+
+
+def resolve(host: str) -> str:
+    """The IP address that `host` has as seen from this machine."""
+    return str(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0][4][0])
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def interface_towards(address: str) -> str | None:
+    """The network interface through which this machine reaches the IP `address`."""
+    import psutil
+
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((address, 1))  # this only picks a route, and sends nothing
+        own = probe.getsockname()[0]
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, found in interfaces if own in (a.address for a in found)), None)

@@ -1,0 +1,55 @@
+"""Scaled dot-product attention, in a form that one of CUDA's fused kernels accepts.
+
+For any other form PyTorch silently uses its math kernel, which stores all sequence × sequence
+scores. Flash attention takes grouped queries, but only in half precision and without a mask.
+Memory-efficient attention takes fp32 and masks, but needs a key head for each query head.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+HEAD_ALIGNMENT_BYTES = 16  # of memory-efficient attention
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    *,
+    causal: bool,
+    scale: float,
+) -> Tensor:
+    """The inputs are [batch, heads, sequence, head]. Keys and values may have fewer heads."""
+    groups, head_size = query.size(1) // key.size(1), value.size(-1)
+    if not query.is_cuda or (mask is None and _suits_flash(query)):
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, dropout, is_causal=causal, scale=scale, enable_gqa=groups > 1
+        )
+    shape = (*query.shape[:-1], head_size)
+    if groups > 1 and query.size(2) == 1 and not causal and (mask is None or mask.size(1) == 1):
+        # In a decode step a group's heads can stand in as positions, so the cache isn't copied.
+        query = query.reshape(query.size(0), key.size(1), groups, -1)
+    elif groups > 1:
+        key, value = (
+            x[:, :, None].expand(-1, -1, groups, -1, -1).flatten(1, 2) for x in (key, value)
+        )
+    if padding := -head_size % (HEAD_ALIGNMENT_BYTES // query.element_size()):
+        query, key, value = (F.pad(x, (0, padding)) for x in (query, key, value))
+    if mask is not None and mask.stride(-1) != 1:
+        mask = mask.clone(memory_format=torch.contiguous_format)
+    mixed = F.scaled_dot_product_attention(
+        query, key, value, mask, dropout, is_causal=causal, scale=scale
+    )
+    return (mixed[..., :head_size] if padding else mixed).reshape(shape)
+
+
+def _suits_flash(query: Tensor) -> bool:
+    is_half = query.dtype in (torch.bfloat16, torch.float16)
+    return (
+        is_half
+        and query.size(-1) <= 256
+        and torch.cuda.get_device_properties(query.device).major >= 8
+    )

@@ -1,0 +1,150 @@
+"""CUDA's fused kernels that a CPU build lacks. They save for backward what CUDA's do."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tests.cuda.emulator.aliases import on_device, on_host
+
+LIBRARY = torch.library.Library("aten", "IMPL")
+
+
+def install():
+    LIBRARY.impl("scaled_dot_product_attention", attention, "AutogradCUDA")
+    LIBRARY.impl("scaled_dot_product_attention", attention, "CUDA")
+    LIBRARY.impl("_fused_rms_norm", rms_norm, "CUDA")
+    LIBRARY.impl("_fused_rms_norm_backward", rms_norm_backward, "CUDA")
+
+
+def why_not_fused(query, key, value, mask, enable_gqa):
+    """Why neither flash nor memory-efficient attention would take the call, or None.
+
+    The rules are those of PyTorch's sdp_utils.cpp on an A100 or later. cuDNN's kernel is left out,
+    as what it takes depends on its version.
+    """
+    half, head_size = query.dtype != torch.float32, query.size(-1)
+    if query.dtype == torch.float64 or any(x.dim() != 4 for x in (query, key, value)):
+        return "the inputs must have four dimensions, and be fp32 or half precision"
+    if any(x is not None and x.stride(-1) != 1 for x in (query, key, value, mask)):
+        return "the last dimension of the inputs and of the mask must have stride 1"
+    if not query.size(2) or not key.size(2):
+        return "a sequence is empty"
+    grouped = query.size(1) != key.size(1)
+    if half and mask is None and head_size <= 256 and (enable_gqa or not grouped):
+        return None  # flash attention
+    if grouped:
+        return "only flash attention takes grouped queries, and it takes neither fp32 nor a mask"
+    if head_size % (8 if half else 4):
+        return f"memory-efficient attention can't take heads of {head_size} features"
+    return None
+
+
+def attention(
+    query, key, value, mask=None, dropout_p=0.0, is_causal=False, *, scale=None, enable_gqa=False
+):
+    if mask is not None and mask.dtype == torch.bool:  # PyTorch does this before any kernel
+        mask = torch.where(mask, 0.0, -torch.inf).to(query.dtype)
+    if reason := why_not_fused(query, key, value, mask, enable_gqa):
+        raise RuntimeError(f"CUDA would send this attention to the math kernel: {reason}")
+    tensors = [x for x in (query, key, value, mask) if x is not None]
+    if len({(x.device, x.dtype) for x in tensors}) > 1:
+        raise RuntimeError("attention's inputs and mask must have one device and one dtype")
+    return fused_attention(query, key, value, mask, dropout_p, is_causal, scale)[0]
+
+
+def _attend(inputs, dropout_p, is_causal, scale, seed):
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(int(seed))
+        return F.scaled_dot_product_attention(
+            *inputs, dropout_p=dropout_p, is_causal=is_causal, scale=scale, enable_gqa=True
+        )
+
+
+def _in_fp32_on_host(tensors):
+    return [on_host(x).detach().float() for x in tensors if x is not None]
+
+
+@torch.library.custom_op("emulator::attention", mutates_args=())
+def fused_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+) -> tuple[Tensor, Tensor]:
+    """The output, and in place of each query's log-sum-exp, the seed of the dropout mask."""
+    seed = float(torch.randint(1 << 24, ())) if dropout_p else 0.0
+    output = _attend(_in_fp32_on_host([query, key, value, mask]), dropout_p, is_causal, scale, seed)
+    return on_device(output, query), query.new_full(query.shape[:-1], seed, dtype=torch.float32)
+
+
+@fused_attention.register_fake
+def _(query, *_):
+    return torch.empty_like(query), query.new_empty(query.shape[:-1], dtype=torch.float32)
+
+
+@torch.library.custom_op("emulator::attention_backward", mutates_args=())
+def fused_attention_backward(
+    grad: Tensor,
+    output: Tensor,
+    seed: Tensor,
+    inputs: list[Tensor],
+    wanted: int,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+) -> list[Tensor]:
+    """The gradients of the first `wanted` of the query, the key, the value and the mask."""
+    leaves = _in_fp32_on_host(inputs)
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for key in ("AutogradFunctionality", "ADInplaceOrView"):  # an operator runs below autograd
+        excluded = excluded.remove(getattr(torch._C.DispatchKey, key))
+    with (
+        torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded),
+        torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda saved: saved),
+        torch.enable_grad(),
+    ):
+        learning = [x.requires_grad_() for x in leaves[:wanted]]
+        again = _attend(leaves, dropout_p, is_causal, scale, on_host(seed).max())
+        grads = torch.autograd.grad(again, learning, on_host(grad).float())
+    return list(map(on_device, grads, inputs))
+
+
+@fused_attention_backward.register_fake
+def _(grad, output, seed, inputs, wanted, *_):
+    return [torch.empty_like(x) for x in inputs[:wanted]]
+
+
+def _save(ctx, inputs, output):
+    ctx.save_for_backward(*output, *(x for x in inputs[:4] if x is not None))
+    ctx.mark_non_differentiable(output[1])
+    ctx.options = inputs[4:]
+
+
+def _backward(ctx, grad, _):
+    output, seed, *inputs = ctx.saved_tensors
+    wanted = 4 if ctx.needs_input_grad[3] else 3
+    grads = fused_attention_backward(grad, output, seed, inputs, wanted, *ctx.options)
+    return *grads, *[None] * (7 - wanted)
+
+
+fused_attention.register_autograd(_backward, setup_context=_save)
+
+
+def rms_norm(x, shape, weight, eps):
+    """Over the last dimension. Returns the output and the reciprocal of the root mean square."""
+    host = on_host(x).float()
+    scale = (host.square().mean(-1, keepdim=True) + (eps or torch.finfo().eps)).rsqrt()
+    output = host * scale if weight is None else host * scale * on_host(weight)
+    return on_device(output, x), scale.to(x.device, non_blocking=True)
+
+
+def rms_norm_backward(grad, x, shape, scale, weight, wanted):
+    grad, scale = on_host(grad).float(), on_host(scale)
+    normed = on_host(x) * scale
+    weighted = grad if weight is None else grad * on_host(weight)
+    grad_x = scale * (weighted - normed * (weighted * normed).mean(-1, keepdim=True))
+    grad_weight = (grad * normed).reshape(-1, x.size(-1)).sum(0)
+    return on_device(grad_x, x), on_device(grad_weight, weight) if wanted[1] else None
