@@ -1,25 +1,36 @@
-"""Check CUDA against the CPU, then measure GPT-2 124M and a 1B Llama beside transformers."""
+"""Check GPUs against the CPU, measure one rank beside transformers, and measure several ranks.
+
+Everything goes into one JSON file, which is rewritten after each result.
+"""
 
 import argparse
 import functools
 import gc
+import json
+import os
+import platform
 import statistics
-import tempfile
+import sys
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from unittest import mock
 
 import torch
 import transformers
 
-from benchmarks.runs import WARM_UP, Figures, in_turns, ratios, show
-from runner.__main__ import main as run_command
-from runner.checkpoint.saving import Saver
-from runner.tracking.metrics import read_metrics
+import runner
+from benchmarks.runs import WARM_UP, Figures, in_turns, ratios, rows_of
 
 STEPS = 10
 TOLERANCES = {"fp32": 1e-4, "bf16": 2**-6, "fp16": 2**-9}
+LAYOUTS = (
+    "parallel.dp={n}",
+    "parallel.dp={n} ddp=local optim.zero=true",
+    "parallel.dp={n} ddp=fsdp",
+    "parallel.tp=2 parallel.dp={half} parallel.sequence_parallel=true",
+    "parallel.pp=2 parallel.dp={half}",
+)
 
 
 @dataclass(frozen=True)
@@ -47,7 +58,7 @@ SMALL = {
 
 
 def train(w: Workload, *overrides: str) -> list[dict[str, float]]:
-    """In this process, so that later rounds reuse what the first compiled."""
+    """The metrics of a run in fresh processes."""
     names = ("layers", "hidden", "heads", "kv_heads", "ffn_hidden", "vocab_size")
     model = [f"model={w.family}", "model.tied=true", *(f"model.{n}={getattr(w, n)}" for n in names)]
     batch = [
@@ -56,44 +67,42 @@ def train(w: Workload, *overrides: str) -> list[dict[str, float]]:
         f"train.global_batch={w.batch}",
     ]
     rest = [f"train.steps={STEPS}", "data.split=[1,0,0]", "wandb.mode=disabled", "optim.lr=1e-4"]
-    _release_memory()
-    # Without the last step's checkpoint, which for the Llama is 15 GB.
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Saver, "save"):
-        if run_command([*model, *batch, *rest, f"run_dir={folder}", *overrides]):
-            raise SystemExit("training failed")
-        return list(read_metrics(Path(folder)))
+    return rows_of(*model, *batch, *rest, *overrides)
 
 
-def check(device: str) -> bool:
-    agrees = True
-    for name, workload in SMALL.items():
-        for precision, tolerance in TOLERANCES.items():
-            run = functools.partial(train, workload, "model.dropout=0.1", f"precision={precision}")
-            pairs = zip(run(f"device={device}"), run("device=cpu"), strict=True)
-            worst = max(
-                abs(a[key] / b[key] - 1)
-                for a, b in pairs
-                for key in ("train/loss", "train/grad_norm")
-                if a[key] and b[key]
-            )
-            print(
-                f"{name} in {precision}: {device} is within {worst:.1e} of the CPU "
-                f"({tolerance:.1e} allowed)"
-            )
-            agrees &= worst <= tolerance
-    return agrees
-
-
-def ours(w: Workload, device: str) -> Figures:
-    compiled = f"train.compile={device == 'cuda'}"
-    rows = train(w, f"device={device}", "precision=bf16", compiled)[WARM_UP:]
+def difference_from_cpu(w: Workload, precision: str, layout: str) -> dict[str, object]:
+    run = functools.partial(train, w, "model.dropout=0.1", f"precision={precision}")
+    pairs = zip(run("device=cuda", *layout.split()), run("device=cpu"), strict=True)
+    worst = max(
+        abs(a[key] / b[key] - 1)
+        for a, b in pairs
+        for key in ("train/loss", "train/grad_norm")
+        if a[key] and b[key]
+    )
     return {
-        key: statistics.median(row.get(f"perf/{key}", 0) for row in rows)
-        for key in ("tokens_per_s", "mfu")
+        "difference": worst,
+        "allowed": TOLERANCES[precision],
+        "ok": worst <= TOLERANCES[precision],
     }
 
 
-def theirs(w: Workload, device: str) -> Figures:
+def ours(w: Workload, *layout: str) -> Figures:
+    rows = train(w, "device=cuda", "precision=bf16", "train.compile=true", *layout)[WARM_UP:]
+    return {
+        key: statistics.median(row.get(f"perf/{key}", 0) for row in rows)
+        for key in ("tokens_per_s", "mfu", "peak_memory_mib", "communication_s", "step_s")
+    }
+
+
+def theirs(w: Workload) -> Figures:
+    try:
+        return _transformers_loop(w, "cuda")
+    finally:
+        gc.collect()
+        torch.cuda.empty_cache()  # our runs are other processes
+
+
+def _transformers_loop(w: Workload, device: str) -> Figures:
     shared = {"vocab_size": w.vocab_size, "use_cache": False, "tie_word_embeddings": True}
     shared |= {
         "num_hidden_layers": w.layers,
@@ -108,7 +117,6 @@ def theirs(w: Workload, device: str) -> Figures:
         config = transformers.LlamaConfig(
             num_key_value_heads=w.kv_heads, intermediate_size=w.ffn_hidden, **shared
         )
-    _release_memory()
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config).train()
     optimizer, seconds = torch.optim.AdamW(model.parameters(), 1e-4, fused=True), []
@@ -127,30 +135,80 @@ def theirs(w: Workload, device: str) -> Figures:
     return {"tokens_per_s": w.batch * w.seq_len / statistics.median(seconds[WARM_UP:])}
 
 
-def _release_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()
+def beside_transformers(w: Workload, rounds: int) -> dict[str, object]:
+    entrants = {run.__name__: functools.partial(run, w) for run in (ours, theirs)}
+    results = in_turns(entrants, rounds)
+    return {"speed / transformers": ratios(results, "tokens_per_s", "ours", "theirs"), **results}
+
+
+def describe_machine(ranks: int) -> dict[str, object]:
+    gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    return {
+        "format": 1,
+        "lockstep": runner.__version__,
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+        "cuda": torch.version.cuda,
+        "transformers": transformers.__version__,
+        "gpus": [f"{gpu.name}, {gpu.total_memory >> 30} GiB" for gpu in gpus],
+        "ranks": ranks,
+        "communication": "NCCL" if ranks <= len(gpus) else "through the host, on shared GPUs",
+    }
+
+
+def measurements(small: bool, ranks: int, rounds: int) -> dict[str, Callable[[], object]]:
+    layouts = [layout.format(n=ranks, half=ranks // 2) for layout in LAYOUTS]
+    plan: dict[str, Callable[[], object]] = {}
+    for name, workload in SMALL.items():
+        workload = replace(workload, batch=workload.batch * ranks)
+        cases = [*((p, "") for p in TOLERANCES), *(("fp32", layout) for layout in layouts)]
+        for precision, layout in cases:
+            check = functools.partial(difference_from_cpu, workload, precision, layout)
+            plan[f"check: {name}, {precision}, {layout or 'one rank'}"] = check
+    workloads = SMALL if small else WORKLOADS
+    for name, workload in workloads.items():
+        plan[f"speed: {name}, one rank"] = functools.partial(beside_transformers, workload, rounds)
+    # Ranks that share a GPU also share its memory, so they get the smaller model.
+    name = list(workloads)[-1 if ranks <= torch.cuda.device_count() else 0]
+    workload = replace(workloads[name], batch=workloads[name].batch * ranks)
+    for layout in layouts:
+        plan[f"speed: {name}, {layout}"] = functools.partial(ours, workload, *layout.split())
+    return plan
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("outputs/bench-gpu.json"))
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--rehearse", action="store_true", help="try the script: small models, CPU")
+    parser.add_argument("--ranks", type=int, help="an even number; by default one for each GPU")
+    parser.add_argument("--only", default="", help="only the results with this in their name")
+    parser.add_argument("--small", action="store_true", help="tiny models, to try the script")
+    parser.add_argument("--rehearse", action="store_true", help="--small, on emulated GPUs")
     options = parser.parse_args()
-    device = "cpu" if options.rehearse else "cuda"
-    if not options.rehearse and not torch.cuda.is_available():
+    if options.rehearse:
+        arguments = [argument for argument in sys.argv[1:] if argument != "--rehearse"]
+        emulated = ["-m", "tests.cuda.emulator", "-m", "benchmarks.gpu", "--small", "--ranks=2"]
+        os.execv(sys.executable, [sys.executable, *emulated, *arguments])
+    if not torch.cuda.is_available():
         raise SystemExit("PyTorch finds no GPU here; --rehearse tries the script without one")
-    agrees = check(device)
-    for name, workload in (SMALL if options.rehearse else WORKLOADS).items():
-        entrants = {
-            run.__name__: functools.partial(run, workload, device) for run in (ours, theirs)
-        }
-        results = in_turns(entrants, options.rounds)
-        show(f"{name}, tokens/s", [run["tokens_per_s"] for run in results["ours"]], ",.0f")
-        if results["ours"][0]["mfu"]:
-            show(f"{name}, MFU", [run["mfu"] for run in results["ours"]], ".1%")
-        show(f"{name}, speed / transformers", ratios(results, "tokens_per_s", "ours", "theirs"))
-    raise SystemExit(0 if agrees else "CUDA and the CPU differ by more than rounding explains")
+    ranks = options.ranks or max(2, torch.cuda.device_count() // 2 * 2)
+    if ranks < 2 or ranks % 2:
+        parser.error("--ranks must be a positive, even number")
+    results: dict[str, object] = {}
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    for name, measure in measurements(options.small, ranks, options.rounds).items():
+        if options.only in name:
+            try:
+                results[name] = measure()
+            except (SystemExit, RuntimeError) as failure:  # the other results are still of use
+                results[name] = {"ok": False, "error": str(failure)}
+            print(f"{name}: {results[name]}", flush=True)
+            options.out.write_text(json.dumps(describe_machine(ranks) | results, indent=1) + "\n")
+    if not results:
+        parser.error(f"no result has {options.only!r} in its name")
+    print(f"wrote {options.out}")
+    failed = [name for name, r in results.items() if isinstance(r, dict) and not r.get("ok", True)]
+    raise SystemExit(f"failed: {'; '.join(failed)}" if failed else 0)
 
 
 if __name__ == "__main__":

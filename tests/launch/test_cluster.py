@@ -239,11 +239,8 @@ def ranks_start_through_a_wrapper_with_further_srun_options(user):
     """Like a container, the wrapper has its own working folder and path, and none of Slurm."""
     del user.env["TRAP"]
     (wrapper := user.folder / "in container").write_text(
-        f'#!/bin/sh
-echo "wrapped: $1, $SLURM_JOB_NAME"; shift; cd /
-'
-        f'PATH= PYTHONPATH= exec {sys.executable} "$@"
-'
+        '#!/bin/sh\necho "wrapped: $1, $SLURM_JOB_NAME"; shift; cd /\n'
+        f'PATH= PYTHONPATH= exec {sys.executable} "$@"\n'
     )
     wrapper.chmod(0o755)
     python = f"launcher.python={shlex.join([str(wrapper), '$(touch pwned)'])} "
