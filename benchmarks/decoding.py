@@ -11,6 +11,7 @@ import time
 import torch
 import transformers
 
+from runner.cli.validation import validate
 from runner.config import keys
 from runner.config.schema import Config
 from runner.generation.codec import Codec
@@ -18,11 +19,10 @@ from runner.generation.completion import completions
 from runner.generation.engine import Engine
 from runner.generation.options import Options
 from runner.generation.ranks import with_engine
+from runner.job.build import start_model
+from runner.job.prepare import Job, prepare_job
 from runner.launch.ranks import run_on_ranks
 from runner.parallel.mesh import Mesh
-from runner.tasks.catalog import validate
-from runner.tasks.job import Job, prepare_job
-from runner.tasks.start import start_model
 
 PROMPT_TOKENS = 32
 TEXT = (

@@ -16,8 +16,8 @@ import tokenizers
 
 from benchmarks.fresh import in_fresh_process
 from runner.config.data import DataConfig
-from runner.data.builtin import builtin_documents
-from runner.data.corpus import choose_tokenizer, prepare_prefix
+from runner.data.preprocessing.builtin import builtin_documents
+from runner.data.preprocessing.corpus import choose_tokenizer, prepare_prefix
 
 ROUNDS, BARE_BATCH = 5, 1000
 

@@ -31,7 +31,7 @@ from runner.checkpoint.manifest import File, Manifest, Piece, TensorGroup
 from runner.checkpoint.saving import TENSORS, Saver
 from runner.config import keys
 from runner.config.schema import Config
-from runner.data.tokenizer import byte_tokenizer
+from runner.data.tokenizers.tokenizer import byte_tokenizer
 from runner.launch.network import open_files_needed
 from runner.launch.ranks import run_on_ranks
 from runner.parallel.data_parallel import data_parallel

@@ -15,7 +15,7 @@ from omegaconf import DictConfig, open_dict
 
 
 class PointLauncher(Launcher):
-    """Its task function is a `runner.tasks.command.Command`, which takes all points at once."""
+    """Its task function is a `runner.cli.sweep.Command`, which takes all points at once."""
 
     def setup(self, *, hydra_context: HydraContext, task_function: Any, config: DictConfig) -> None:
         self.loader, self.command, self.config = hydra_context.config_loader, task_function, config

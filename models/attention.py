@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from runner.config.model import ModelConfig, RopeConfig
+from runner.kernels.attention import attend
 from runner.models.mlp import reading, writing
-from runner.parallel.attention import attend
 from runner.parallel.batch import Batch
 from runner.parallel.dropout import drawing_apart
 from runner.parallel.layers import ColumnParallelLinear, project

@@ -6,9 +6,9 @@ from torch import nn
 
 from runner.config.model import ModelConfig
 from runner.config.references import load_reference
-from runner.models.gpt import gpt
-from runner.models.llama import llama
-from runner.models.t5 import t5
+from runner.models.families.gpt import gpt
+from runner.models.families.llama import llama
+from runner.models.families.t5 import t5
 from runner.parallel.mesh import Mesh
 
 Provider = Callable[[ModelConfig, Mesh], Mapping[str, nn.Module]]

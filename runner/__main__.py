@@ -15,12 +15,12 @@ import hydra
 from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
-from runner.config.arguments import mend_arguments
-from runner.config.errors import CommandError, InputError, SignalledError
+from runner.cli.arguments import mend_arguments
+from runner.cli.points import HYDRA_ERRORS, explain
+from runner.cli.sweep import Command
 from runner.config.schema import Config
+from runner.errors import CommandError, InputError, SignalledError
 from runner.launch.ranks import agreed, is_leader
-from runner.tasks.command import Command
-from runner.tasks.sweep import HYDRA_ERRORS, explain
 from runner.tracking.logs import set_up_console
 
 # Under torchrun or srun all ranks mostly find the same fault, and the first to exit ends the rest.

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from runner.config.errors import InputError
 from runner.config.references import load_reference
 from runner.config.request import suggest
 from runner.config.schema import Config, ParallelConfig
+from runner.errors import InputError
+from runner.kernels.precision import DTYPES
 from runner.models.providers import Provider, provider_of
 from runner.parallel.data_parallel import DataParallel, data_parallel
 from runner.parallel.dropout import Dropout
@@ -18,7 +19,6 @@ from runner.parallel.mesh import Group, Mesh
 from runner.parallel.model import Model, Tie
 from runner.parallel.partition import cost_of, partition
 from runner.parallel.placement import Shard, owners_of, place, placement_of
-from runner.parallel.precision import DTYPES
 from runner.parallel.stage import Stage
 
 Layers = Mapping[str, nn.Module]

@@ -19,7 +19,7 @@ def pytest_configure():
     for setting in ("STATS", "META", "MACHINE_INFO"):
         os.environ[f"WANDB_X_DISABLE_{setting}"] = "true"
     # Every multi-rank test forks its ranks from this one warm process.
-    preload = ["pytest", "tests.support", "runner.tasks.train_ranks", "torch.distributed.fsdp"]
+    preload = ["pytest", "tests.support", "runner.job.train", "torch.distributed.fsdp"]
     multiprocessing.set_forkserver_preload([*local.PRELOAD, *preload])
     multiprocessing.forkserver.ensure_running()
 

@@ -7,9 +7,9 @@ import yaml
 
 from runner.__main__ import main
 from runner.assembly import get_model
+from runner.cli.validation import validate
 from runner.config import keys
 from runner.parallel.mesh import Mesh
-from runner.tasks.catalog import validate
 from tests.support import ROOT, metrics
 
 # The published parameter counts; GPT-3's follow from its paper's sizes.

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from runner.checkpoint import names
 from runner.checkpoint.manifest import MANIFEST, TOKENIZER, DamagedError, Manifest
-from runner.config.errors import InputError
+from runner.errors import InputError
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from runner.config.errors import InputError
 from runner.config.model import ModelConfig
+from runner.errors import InputError
 from runner.models.huggingface.configs import MismatchError, model_from
 
 CONFIG = "config.json"

@@ -12,7 +12,7 @@ from runner.checkpoint.manifest import DamagedError, Manifest
 from runner.checkpoint.names import TRACKER
 from runner.checkpoint.saving import point_tracker_at
 from runner.checkpoint.tensors import Part, read_part
-from runner.config.errors import InputError
+from runner.errors import InputError
 from runner.parallel.mesh import Group
 from runner.parallel.placement import Shard
 

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, ValidationError
 
-from runner.config.errors import InputError
-from runner.config.files import write_atomically
+from runner.errors import InputError
+from runner.files import write_atomically
 
 FORMAT_VERSION = 2
 CHECKSUM_BYTES = 4

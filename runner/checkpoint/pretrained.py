@@ -8,8 +8,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from runner.checkpoint.tensors import Part
-from runner.config.errors import InputError
 from runner.config.model import ModelConfig
+from runner.errors import InputError
 from runner.models.huggingface.names import NOT_WEIGHTS, Link, embedding_names, links_of
 
 FLOATS = ("F16", "BF16", "F32", "F64")

@@ -12,10 +12,10 @@ from runner.checkpoint import names
 from runner.checkpoint.dcp_metadata import METADATA, write_dcp_metadata
 from runner.checkpoint.manifest import TOKENIZER, DamagedError, File, Manifest, TensorGroup
 from runner.checkpoint.tensors import Part, merge_groups, write_parts
-from runner.config.errors import DivergedError, RunError
-from runner.config.files import sync, write_atomically
 from runner.config.schema import CheckpointConfig
-from runner.data.tokenizer import Tokenizer
+from runner.data.tokenizers.tokenizer import Tokenizer
+from runner.errors import DivergedError, RunError
+from runner.files import sync, write_atomically
 from runner.parallel.mesh import Mesh
 
 log = logging.getLogger(__name__)

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from runner.checkpoint.manifest import CHECKSUM_BYTES, DamagedError, Piece, Stored, TensorGroup
-from runner.config.errors import InputError
+from runner.errors import InputError
 from runner.parallel.placement import Box, overlap, within
 
 

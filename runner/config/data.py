@@ -9,9 +9,9 @@ from typing import Annotated
 
 from pydantic import BeforeValidator
 
-from runner.config.files import output_problems
 from runner.config.references import reference_problems
 from runner.config.section import Count, Index, NonNegative, Place, Positive, Section
+from runner.files import output_problems
 
 
 def _as_ranges(value: object) -> object:

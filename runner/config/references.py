@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from runner.config.errors import InputError
+from runner.errors import InputError
 
 
 def reference_problems(key: str, reference: str | None, others: str = "") -> Iterator[str]:

@@ -10,15 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runner.config.data import DataConfig
-from runner.config.errors import InputError
 from runner.config.references import load_reference
 from runner.config.schema import Config
-from runner.data.corpus import Corpus, Source
 from runner.data.indexed import BIN, IndexedDataset, beside
-from runner.data.objectives import with_objective
+from runner.data.preprocessing.corpus import Corpus, Source
 from runner.data.shuffle import shuffled_index
+from runner.data.span_corruption import with_objective
 from runner.data.stream import Span, Stream
-from runner.data.tokenizer import Tokenizer
+from runner.data.tokenizers.tokenizer import Tokenizer
+from runner.errors import InputError
 
 IGNORE = -100  # the label of a position that takes no part in the loss
 MOST_OPEN = 128  # indexed data sets, of two or three files each

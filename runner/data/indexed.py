@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from pydantic import BaseModel, ValidationError
 
-from runner.config.errors import InputError
+from runner.errors import InputError
 
 FORMAT_VERSION = 1
 BIN, IDX, META, PROMPTS = ".bin", ".idx", ".meta", ".prompts"

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from runner.config import batches
 from runner.config.batches import Progress
 from runner.config.schema import Config
-from runner.data.corpus import Corpus
 from runner.data.datasets import IGNORE, Dataset, Datasets, SampleCounts, Shuffled, build_datasets
 from runner.data.prefetch import prefetched
+from runner.data.preprocessing.corpus import Corpus
 from runner.data.skipping import sample_numbers
 
 log = logging.getLogger(__name__)

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from runner.config.errors import InputError
 from runner.config.model import ModelConfig
-from runner.data.objectives import sentinels
-from runner.data.tokenizer import Tokenizer
+from runner.data.span_corruption import sentinels
+from runner.data.tokenizers.tokenizer import Tokenizer
+from runner.errors import InputError
 
 SENTINEL = re.compile(r"(<extra_id_\d+>)")
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable
 
-from runner.config.errors import InputError
+from runner.errors import InputError
 from runner.generation.lines import Lines, json_of
 
 log = logging.getLogger(__name__)

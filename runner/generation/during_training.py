@@ -3,7 +3,7 @@
 import torch
 
 from runner.config.schema import Config
-from runner.data.tokenizer import Tokenizer
+from runner.data.tokenizers.tokenizer import Tokenizer
 from runner.generation.codec import Codec
 from runner.generation.completion import completions
 from runner.generation.engine import Engine

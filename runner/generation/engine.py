@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from runner.config.errors import RunError
 from runner.config.generate import GenerateConfig
+from runner.errors import RunError
 from runner.generation.completion import NOT_FINITE, Completion
 from runner.generation.steps import Row, Score, Step
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from runner.config.errors import InputError
 from runner.config.generate import GenerateConfig
+from runner.errors import InputError
 from runner.generation.codec import Codec
 from runner.generation.dialogue import knowledge_prompter, response_prompter
 from runner.generation.lines import Lines, json_of

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from runner.config.errors import InputError
-from runner.data.decoding import read_text
+from runner.data.preprocessing.decoding import read_text
+from runner.errors import InputError
 
 T = TypeVar("T")
 

@@ -11,8 +11,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TextIO
 
-from runner.config.errors import InputError, RunError
 from runner.config.generate import GenerateConfig
+from runner.errors import InputError, RunError
 from runner.generation.codec import Codec
 from runner.generation.completion import Completion, completions
 from runner.generation.dialogue import first_line

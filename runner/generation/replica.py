@@ -11,12 +11,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from runner.generation.cache import Cache
 from runner.generation.sampling import answer
 from runner.generation.steps import Score, Step
+from runner.kernels.matmul import pack
 from runner.parallel.batch import Batch
 from runner.parallel.head import VocabParallelHead
 from runner.parallel.layers import ColumnParallelLinear, RowParallelLinear
 from runner.parallel.model import Model
 from runner.parallel.pipeline import Pipeline
-from runner.parallel.products import pack
 from runner.parallel.stage import Activations
 
 ATTENTION_WITHOUT_CUDNN = [

@@ -17,10 +17,10 @@ import torch
 import torch.distributed as dist
 
 from runner.config import keys
-from runner.config.errors import InfrastructureError, InputError
 from runner.config.schema import Config
+from runner.errors import InfrastructureError, InputError
 from runner.launch import network
-from runner.launch.seat import Seat
+from runner.launch.rank_info import Seat
 
 HOSTS_NAMED = 8
 ERRORS = {error.__name__: error for error in (InputError, InfrastructureError)}

@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from runner.config.errors import InfrastructureError
+from runner.errors import InfrastructureError
 from runner.launch.agreement import name_ranks
 
 T = TypeVar("T")

@@ -16,9 +16,9 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
-from runner.config.errors import InfrastructureError, RunError, SignalledError
 from runner.config.schema import Config
-from runner.launch.seat import Seat
+from runner.errors import InfrastructureError, RunError, SignalledError
+from runner.launch.rank_info import Seat
 from runner.launch.signals import STOPPING, STOPPING_UNSAVED, stop_requests
 from runner.launch.worker import Report, Surroundings, work_as_rank
 
@@ -26,7 +26,12 @@ T = TypeVar("T")
 
 # Imported once by the fork server, instead of once by each rank. The server itself computes
 # nothing, because a process that has run PyTorch's threads hangs when it is forked.
-PRELOAD = ["runner.launch.rank", "runner.training.loop", "runner.assembly", "torch._dynamo"]
+PRELOAD = [
+    "runner.launch.init_distributed",
+    "runner.training.loop",
+    "runner.assembly",
+    "torch._dynamo",
+]
 # After one rank fails, the others have this long to close their files.
 GRACE_S = 3
 

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 
-from runner.config.errors import InputError
+from runner.errors import InputError
 
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 # A gloo group takes a socket for each of its ranks. A rank has up to five that span the world (two

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
-from runner.config.errors import InputError
 from runner.config.schema import Config
+from runner.errors import InputError
 from runner.launch import local
-from runner.launch.seat import Seat, given_seat
+from runner.launch.rank_info import Seat, given_seat
 
 if TYPE_CHECKING:
     from runner.parallel.mesh import Mesh
@@ -19,7 +19,7 @@ def run_on_ranks(work: Callable[["Mesh"], T], config: Config) -> T:
 
     `work` must be picklable. A layout of one rank runs in the calling process.
     """
-    from runner.launch.rank import check_device, take_seat
+    from runner.launch.init_distributed import check_device, take_seat
 
     seat, size = given_seat(), config.parallel.world_size
     if seat is None and size > 1:
@@ -46,7 +46,7 @@ def agreed(name: str, choice: str) -> str:
     """The leader's `choice`, where each of the started processes would make its own."""
     if (seat := given_seat()) is None or seat.world_size == 1:
         return choice
-    from runner.launch.meeting import leaders_choice
+    from runner.launch.rendezvous import leaders_choice
 
     return leaders_choice(seat, name, choice)
 

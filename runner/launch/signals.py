@@ -6,7 +6,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 
-from runner.launch.seat import is_launched_rank
+from runner.launch.rank_info import is_launched_rank
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
 STOPPING = b"\nStopping once this step is saved. Press Ctrl-C again to stop at once.\n"

@@ -17,15 +17,15 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import DupFd
 from typing import Any
 
-from runner.config.errors import (
+from runner.config.schema import Config
+from runner.errors import (
     CommandError,
     InfrastructureError,
     RunError,
     is_infrastructure_fault,
 )
-from runner.config.schema import Config
 from runner.launch.network import LOOPBACK_INTERFACE
-from runner.launch.seat import Seat
+from runner.launch.rank_info import Seat
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def work_as_rank(
     around.adopt()
     faulthandler.register(signal.SIGUSR1, 2)  # for the question where a hung rank is
     try:
-        from runner.launch.rank import take_seat
+        from runner.launch.init_distributed import take_seat
 
         with take_seat(seat, config) as mesh:
             result = pickle.loads(work)(mesh)

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from runner.kernels.matmul import linear, product, weight_gradient
 from runner.parallel.mesh import Mesh, wait
-from runner.parallel.products import linear, product, weight_gradient
 
 SEQUENCE = 1  # activations are [batch, sequence, features]
 

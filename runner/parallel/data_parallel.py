@@ -13,10 +13,10 @@ from torch.autograd.graph import Node, get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from runner.config.schema import DdpConfig
+from runner.kernels.precision import DTYPES
 from runner.parallel.batch import Batch
 from runner.parallel.mesh import Group, Mesh
 from runner.parallel.placement import Box, placement_of
-from runner.parallel.precision import DTYPES
 from runner.parallel.reducer import Reducer
 from runner.parallel.stage import Stage
 

@@ -6,12 +6,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from runner.kernels.matmul import linear
 from runner.parallel.batch import Batch
 from runner.parallel.collectives import communicate
 from runner.parallel.initial import Initial
 from runner.parallel.mesh import Group, Mesh
 from runner.parallel.placement import parameter
-from runner.parallel.products import linear
 
 
 class Router(nn.Module):

@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from runner.kernels.matmul import add_weight_gradient, linear, product
 from runner.parallel.batch import IGNORE
 from runner.parallel.collectives import enter_region
 from runner.parallel.initial import Initial
 from runner.parallel.mesh import Group, Mesh
 from runner.parallel.placement import parameter
-from runner.parallel.products import add_weight_gradient, linear, product
 
 # Logits in one chunk. Each chunk reads the whole weight, so smaller ones save memory but cost time.
 CHUNK_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 28, "meta": 1 << 28}

@@ -3,11 +3,11 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from runner.kernels.matmul import linear
 from runner.parallel.collectives import enter_with_products, leave_region
 from runner.parallel.initial import Initial
 from runner.parallel.mesh import Mesh
 from runner.parallel.placement import parameter
-from runner.parallel.products import linear
 
 
 class ColumnParallelLinear(nn.Module):

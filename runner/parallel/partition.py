@@ -6,8 +6,8 @@ from itertools import accumulate, pairwise
 
 from torch import nn
 
-from runner.config.errors import InputError
 from runner.config.schema import ParallelConfig
+from runner.errors import InputError
 from runner.parallel.placement import placement_of
 
 

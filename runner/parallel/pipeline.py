@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from runner.parallel.batch import Batch
-from runner.parallel.links import Links, Transfer
 from runner.parallel.model import Model
+from runner.parallel.p2p import Links, Transfer
 from runner.parallel.schedule import Action, timetable
 from runner.parallel.spans import span
 

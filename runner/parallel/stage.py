@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from runner.kernels.precision import computing_in
 from runner.parallel.batch import Batch
 from runner.parallel.dropout import generator_of
 from runner.parallel.initial import key_of
-from runner.parallel.precision import computing_in
 
 Activations = Tensor | tuple[Tensor, ...]
 Loss = Callable[[Tensor, Batch], Tensor]  # from the logits to a sum over the valid tokens

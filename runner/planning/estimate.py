@@ -10,17 +10,17 @@ from typing import NamedTuple
 import numpy as np
 
 from runner.config.batches import micro_batch
-from runner.config.errors import InputError
 from runner.config.schema import Config
-from runner.data.tokenizer import Tokenizer
+from runner.data.tokenizers.tokenizer import Tokenizer
+from runner.errors import InputError
 from runner.parallel.head import CHUNK_LOGITS
 from runner.parallel.partition import partition
 from runner.parallel.placement import placement_of
 from runner.planning.flow import Flow
 from runner.planning.hardware import LATENCY_S, OVERHEAD_TOKENS, bytes_per_second, tflops, waiting
+from runner.planning.meta_stubs import ring_share
+from runner.planning.model_profile import Cuts, Numbers, Sketch
 from runner.planning.passes import Passes, passes_of
-from runner.planning.sketch import Cuts, Numbers, Sketch
-from runner.planning.stand_ins import ring_share
 from runner.planning.state import Holdings, Slots, State, state_of
 
 LOGIT_BYTES = 8  # for each score in a chunk of the head's: itself, and its rounded copies

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from runner.parallel.schedule import timetable
-from runner.planning.sketch import Numbers
+from runner.planning.model_profile import Numbers
 
 
 @dataclass(frozen=True)

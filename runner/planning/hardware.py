@@ -3,7 +3,7 @@
 import numpy as np
 
 from runner.config.schema import Config
-from runner.planning.sketch import Numbers
+from runner.planning.model_profile import Numbers
 
 # About what an H100 reaches on a transformer's layers.
 TFLOPS = {"fp32": 40, "tf32": 200, "bf16": 500, "fp16": 500}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from runner.planning.flow import Flow
-from runner.planning.sketch import Cuts, Numbers
+from runner.planning.model_profile import Cuts, Numbers
 from runner.planning.tracing import Usage
 
 

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from runner.config.schema import Config, OptimConfig, ParallelConfig
+from runner.kernels.precision import DTYPES
 from runner.parallel.data_parallel import DataParallel, data_parallel
 from runner.parallel.mesh import Mesh
 from runner.parallel.placement import owners_of
-from runner.parallel.precision import DTYPES
-from runner.planning.sketch import Numbers, Sketch
-from runner.planning.stand_ins import ring_share
+from runner.planning.meta_stubs import ring_share
+from runner.planning.model_profile import Numbers, Sketch
 
 Build = Callable[[list[dict[str, Any]], OptimConfig], torch.optim.Optimizer]
 

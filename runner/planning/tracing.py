@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from runner.config.errors import InputError
+from runner.errors import InputError
 from runner.parallel.batch import Batch
 from runner.parallel.stage import Stage
-from runner.planning.stand_ins import CountingGroup, imitating
+from runner.planning.meta_stubs import CountingGroup, imitating
 
 Tensors = tuple[Tensor, ...]
 

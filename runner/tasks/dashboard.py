@@ -5,13 +5,13 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from runner.config.errors import InputError
 from runner.config.request import Request
+from runner.errors import InputError
+from runner.reporting.collect import run_dir_problems, survey
+from runner.reporting.dashboard import Dashboard, publish
+from runner.reporting.summaries import Sweep
+from runner.reporting.tables import printable
 from runner.tasks import report
-from runner.tasks.survey import run_dir_problems, survey
-from runner.tracking.dashboard import Dashboard, publish
-from runner.tracking.points import Sweep
-from runner.tracking.tables import printable
 
 log = logging.getLogger(__name__)
 

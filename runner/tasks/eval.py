@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.config.batches import Progress
-from runner.config.errors import InputError
-from runner.config.files import output_problems, write_atomically
 from runner.config.request import Request
 from runner.config.rules import batch_problems
+from runner.errors import InputError
+from runner.files import output_problems, write_atomically
+from runner.job.prepare import Job, job_problems, prepare_job
 from runner.launch.ranks import is_leader
-from runner.tasks.job import Job, job_problems, prepare_job
 
 if TYPE_CHECKING:
     from runner.data.datasets import Dataset
     from runner.parallel.mesh import Mesh
-    from runner.training.scoring import Score
+    from runner.training.evaluate import Score
 
 log = logging.getLogger(__name__)
 
@@ -67,9 +67,9 @@ def _datasets(job: Job) -> "dict[str, Dataset]":
 def _score_all(job: Job, mesh: "Mesh") -> "dict[str, Score]":
     from runner.config.batches import micro_batch
     from runner.data.iterators import Share, held_out
+    from runner.job.build import start_model
     from runner.parallel.pipeline import Pipeline
-    from runner.tasks.start import start_model
-    from runner.training.scoring import score
+    from runner.training.evaluate import score
 
     config, share = job.config, Share(mesh.dp.rank, mesh.dp.size)
     pipeline = Pipeline(start_model(job, mesh))

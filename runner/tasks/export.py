@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.hub import CONFIG
 from runner.config import keys
-from runner.config.errors import InputError, RunError
-from runner.config.files import output_problems, write_atomically
 from runner.config.request import Request
 from runner.config.schema import ParallelConfig
+from runner.errors import InputError, RunError
+from runner.files import output_problems, write_atomically
+from runner.job.prepare import Job, job_problems, prepare_job
 from runner.launch.ranks import is_leader
 from runner.models.huggingface.configs import MismatchError, fields_of
-from runner.tasks.job import Job, job_problems, prepare_job
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -62,8 +62,8 @@ def main(request: Request) -> None:
 
 
 def _write_or_leave_empty(job: Job, out: Path) -> None:
+    from runner.job.build import load_origin
     from runner.parallel.mesh import Mesh
-    from runner.tasks.start import load_origin
 
     existed = out.exists()
     draft = out / ".unfinished"
@@ -129,7 +129,7 @@ def _weights(job: Job, checkpoint: Checkpoint | None) -> "Iterator[tuple[str, Te
 
 
 def _rounded(name: str, tensor: "Tensor", dtype: str) -> "Tensor":
-    from runner.parallel.precision import DTYPES
+    from runner.kernels.precision import DTYPES
 
     rounded = tensor.to(DTYPES[dtype]) if tensor.is_floating_point() else tensor
     if dtype == "fp16" and (rounded.isinf() & tensor.isfinite()).any():
@@ -141,7 +141,7 @@ def _write_release(out: Path, job: Job, mesh: "Mesh") -> None:
     from runner.checkpoint.loading import weight_parts
     from runner.checkpoint.manifest import Manifest
     from runner.checkpoint.saving import Saver
-    from runner.tasks.start import load_model
+    from runner.job.build import load_model
 
     config, (model, checkpoint) = job.config, load_model(job, mesh)
     weights = weight_parts(model.shards)

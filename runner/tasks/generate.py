@@ -6,11 +6,11 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from runner.config.files import output_problems
 from runner.config.request import Request
+from runner.files import output_problems
 from runner.generation.codec import Codec
 from runner.generation.inputs import Prompt, input_problems, output_of, read_prompts
-from runner.tasks.job import Job, job_problems, prepare_job
+from runner.job.prepare import Job, job_problems, prepare_job
 
 if TYPE_CHECKING:
     from runner.parallel.mesh import Mesh
@@ -34,7 +34,7 @@ def main(request: Request) -> None:
 def _generate(prompts: list[Prompt], job: Job, mesh: "Mesh") -> None:
     from runner.generation.modes import run_mode
     from runner.generation.ranks import with_engine
-    from runner.tasks.start import start_model
+    from runner.job.build import start_model
 
     config, codec = job.config.generate, Codec.of(job.config.model, job.tokenizer)
     with contextlib.redirect_stdout(sys.stderr):

@@ -5,10 +5,10 @@ import gc
 import logging
 from collections.abc import Iterator
 
-from runner.config.errors import InputError
 from runner.config.request import Request
+from runner.errors import InputError
+from runner.job.prepare import prepare_job
 from runner.planning.layouts import legal_configs, on_one_device, plan_problems
-from runner.tasks.job import prepare_job
 
 log = logging.getLogger(__name__)
 

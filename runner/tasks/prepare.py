@@ -4,9 +4,9 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
-from runner.config.files import output_problems
 from runner.config.request import Request
-from runner.tasks.job import fetch
+from runner.files import output_problems
+from runner.job.prepare import fetch
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +33,8 @@ def problems(request: Request) -> Iterator[str]:
 
 
 def main(request: Request) -> None:
-    from runner.data.cache import Cache
-    from runner.data.corpus import prepare_corpus, prepare_prefix
+    from runner.data.preprocessing.cache import Cache
+    from runner.data.preprocessing.corpus import prepare_corpus, prepare_prefix
 
     data, prepare, tokenizer = request.config.data, request.config.prepare, fetch(request)
     if prepare.out is None:

@@ -4,12 +4,12 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
-from runner.config.errors import InputError
-from runner.config.files import write_atomically
 from runner.config.request import Request
-from runner.tasks.survey import run_dir_problems, survey
-from runner.tracking.report.page import REPORT, render_report
-from runner.tracking.tables import printable
+from runner.errors import InputError
+from runner.files import write_atomically
+from runner.reporting.collect import run_dir_problems, survey
+from runner.reporting.report.page import REPORT, render_report
+from runner.reporting.tables import printable
 
 log = logging.getLogger(__name__)
 

@@ -12,12 +12,12 @@ from runner.config.batches import Progress
 from runner.config.request import Request
 from runner.config.schema import ParallelConfig, TrainConfig
 from runner.data.skipping import merged, sample_numbers
-from runner.tasks.job import prepare_job
+from runner.job.prepare import prepare_job
 from runner.tracking.metrics import read_metrics
 
 if TYPE_CHECKING:
     from runner.data.datasets import Sample
-    from runner.data.tokenizer import Tokenizer
+    from runner.data.tokenizers.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from runner.config.request import Request
 from runner.generation.codec import Codec
-from runner.generation.serving.access import access_problems, listen
+from runner.job.prepare import Job, job_problems, prepare_job
 from runner.launch.ranks import is_leader
 from runner.launch.signals import STOP_SIGNALS, handling
-from runner.tasks.job import Job, job_problems, prepare_job
+from runner.serving.access import access_problems, listen
 
 if TYPE_CHECKING:
     from runner.generation.engine import Engine
@@ -33,15 +33,15 @@ def main(request: Request) -> None:
 
 def _serve(job: Job, mesh: "Mesh") -> None:
     from runner.generation.ranks import with_engine
-    from runner.tasks.start import start_model
+    from runner.job.build import start_model
 
     config, codec = job.config, Codec.of(job.config.model, job.tokenizer)
     model = start_model(job, mesh)
     signals: list[int] = []
 
     def answer(engine: "Engine") -> None:
-        from runner.generation.serving.protocol import Intake
-        from runner.generation.serving.server import serve
+        from runner.serving.protocol import Intake
+        from runner.serving.server import serve
 
         serve(engine, Intake(codec, config.serve), _model_name(job), lambda: bool(signals))
 

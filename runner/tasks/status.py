@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from runner.config.request import Request
-from runner.tasks.survey import run_dir_problems, survey
-from runner.tracking.status import show_status
+from runner.reporting.collect import run_dir_problems, survey
+from runner.reporting.status import show_status
 
 
 def problems(request: Request) -> Iterator[str]:

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from runner.config.request import Request
 from runner.config.rules import batch_problems, training_problems
+from runner.job.origin import origin_of
+from runner.job.prepare import job_problems, prepare_job
+from runner.job.resume_checks import check_continuation
 from runner.launch.ranks import is_leader
-from runner.tasks.job import job_problems, prepare_job
-from runner.tasks.origin import origin_of
-from runner.tasks.resuming import check_continuation
 from runner.tracking.run_folder import exclusive, run_dir_problems
 
 
@@ -27,7 +27,7 @@ def main(request: Request) -> float | None:
     job = prepare_job(request)
     from runner.generation.codec import Codec
     from runner.generation.inputs import named_prompts
-    from runner.tasks.train_ranks import train
+    from runner.job.train import train
 
     codec = Codec.of(job.config.model, job.tokenizer)
     named_prompts("generate.during_training", job.config.generate.during_training, codec)

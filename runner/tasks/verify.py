@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Iterator
 
-from runner.config.errors import RunError
 from runner.config.request import Request
+from runner.errors import RunError
+from runner.job.prepare import prepare_job
 from runner.tasks import train
-from runner.tasks.job import prepare_job
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ def main(request: Request) -> None:
     if request.config.model.attention_dropout:
         log.info("model.attention_dropout is turned off here, as its masks depend on the layout")
     job = prepare_job(request.replace({"model.attention_dropout": 0}))
-    from runner.tasks.verify_ranks import verify
+    from runner.verification.verify import verify
 
     if differences := job.run(verify):
         raise RunError("this layout differs from one process:\n  " + "\n  ".join(differences))

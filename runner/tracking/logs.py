@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from runner.config.errors import CommandError
+from runner.errors import CommandError
 
 ROOT = "runner"
 

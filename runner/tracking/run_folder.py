@@ -12,9 +12,9 @@ from pathlib import Path
 
 import yaml
 
-from runner.config.errors import InputError
-from runner.config.files import output_problems, write_atomically
 from runner.config.schema import Config
+from runner.errors import InputError
+from runner.files import output_problems, write_atomically
 from runner.tracking.metrics import METRICS
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ import secrets
 import shlex
 from pathlib import Path
 
-from runner.config.files import write_atomically
+from runner.files import write_atomically
 
 
 class WandbFolder:

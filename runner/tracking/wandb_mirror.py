@@ -133,7 +133,7 @@ class _Courier:
         environment = {**WANDB_DEFAULTS, **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
         for name in ("WANDB_MODE", "WANDB_SERVICE"):  # the service would be another program's
             environment.pop(name, None)
-        module = "runner.tracking.wandb_courier"
+        module = "runner.tracking.wandb_worker"
         with folder.log.open("ab") as errors, _stop_signals_blocked():
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, folder.path.parent.absolute(), mode],

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from runner.checkpoint.saving import is_milestone
 from runner.config import batches
-from runner.config.errors import DivergedError
 from runner.config.schema import CheckpointConfig
 from runner.data.iterators import DataIterators, HeldOut
+from runner.errors import DivergedError
 from runner.parallel.spans import span
 from runner.tracking.speed import Speedometer
-from runner.training.scoring import score
+from runner.training.evaluate import score
 from runner.training.trainer import Trainer
 
 

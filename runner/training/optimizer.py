@@ -9,9 +9,9 @@ from torch import Tensor
 from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.loading import part_of, read
 from runner.checkpoint.tensors import Part
-from runner.config.errors import InputError
 from runner.config.references import load_reference
 from runner.config.schema import OptimConfig
+from runner.errors import InputError
 from runner.parallel.model import Model
 from runner.parallel.placement import Shard
 

@@ -9,7 +9,7 @@ from runner.checkpoint.loading import load_weights, weight_parts
 from runner.checkpoint.tensors import Part
 from runner.config import batches, keys
 from runner.config.batches import Progress
-from runner.training.rate import Horizon
+from runner.training.lr_schedule import Horizon
 from runner.training.trainer import Trainer
 
 log = logging.getLogger(__name__)

@@ -14,12 +14,12 @@ from runner.parallel.model import Model
 from runner.parallel.pipeline import Pipeline
 from runner.parallel.spans import span
 from runner.training.clipping import clip_grad_norm, combine_norms, own_grad_norm
-from runner.training.consensus import exchange
 from runner.training.ema import Ema
-from runner.training.feeding import micro_batches, valid_tokens
+from runner.training.lr_schedule import Horizon, RateSchedule
+from runner.training.microbatches import micro_batches, valid_tokens
 from runner.training.optimizer import Optimizer
-from runner.training.rate import Horizon, RateSchedule
 from runner.training.scaler import LossScaler
+from runner.training.step_gather import exchange
 
 Notes = Callable[[], Mapping[str, float]]
 

@@ -11,11 +11,11 @@ import pytest
 from benchmarks.soak import soak
 from runner.checkpoint import saving
 from runner.checkpoint.manifest import Manifest
-from runner.config.errors import RunError
 from runner.config.request import Request
+from runner.errors import RunError
+from runner.job import train as train_ranks
+from runner.job.prepare import prepare_job
 from runner.launch.ranks import run_on_ranks
-from runner.tasks import train_ranks
-from runner.tasks.job import prepare_job
 from tests.support import metrics, tiny_config, train
 
 RUN = (

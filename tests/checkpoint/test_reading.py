@@ -6,8 +6,8 @@ import pytest
 
 from runner.checkpoint import tensors
 from runner.config.request import Request
-from runner.tasks.job import prepare_job
-from runner.tasks.start import start_trainer
+from runner.job.build import start_trainer
+from runner.job.prepare import prepare_job
 from tests.support import last_checkpoint, tiny_config, train
 
 

@@ -76,7 +76,7 @@ class GpuMachine:
 
 
 def _warm_up():
-    preload = ["tests.support", "runner.tasks.train_ranks", "torch.distributed.fsdp"]
+    preload = ["tests.support", "runner.job.train", "torch.distributed.fsdp"]
     multiprocessing.set_forkserver_preload([*local.PRELOAD, *preload])
     multiprocessing.forkserver.ensure_running()
     return os.getpid()

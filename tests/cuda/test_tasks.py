@@ -95,7 +95,7 @@ def micro_batch_of(job, mesh):
 
 def default_micro_batch():
     from runner.config.request import Request
-    from runner.tasks.job import prepare_job
+    from runner.job.prepare import prepare_job
     from tests.support import tiny_config
 
     config = tiny_config("task=eval", "device=auto", "train.global_batch=256")

@@ -10,11 +10,11 @@ import pytest
 
 from runner.config.batches import Progress
 from runner.config.data import DataConfig
-from runner.config.errors import InputError
-from runner.data.corpus import prepare_corpus
 from runner.data.datasets import build_datasets
 from runner.data.iterators import sample_counts
-from runner.data.tokenizer import load_tokenizer
+from runner.data.preprocessing.corpus import prepare_corpus
+from runner.data.tokenizers.tokenizer import load_tokenizer
+from runner.errors import InputError
 
 EOD = 256
 TEXTS = ["Première ligne\nsecond line", 'a "quoted" \\ word', "世界 🙂", "last"]

@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 
 from runner.config.data import DataConfig
-from runner.config.errors import InputError, RunError
-from runner.data import corpus, documents, tokenizing
-from runner.data.builtin import builtin_documents
-from runner.data.corpus import is_prepared, prepare_corpus, prepare_prefix
-from runner.data.draft import Draft
-from runner.data.tokenizer import ByteTokenizer
+from runner.data.preprocessing import corpus, documents, tokenizing
+from runner.data.preprocessing.builtin import builtin_documents
+from runner.data.preprocessing.corpus import is_prepared, prepare_corpus, prepare_prefix
+from runner.data.preprocessing.indexed_writer import Draft
+from runner.data.tokenizers.tokenizer import ByteTokenizer
+from runner.errors import InputError, RunError
 from tests.data.corpora import TEXTS, byte_ids, json_lines, tokens_of, write, write_indexed
 
 
@@ -105,7 +105,7 @@ def test_a_full_disk_keeps_the_old_output_and_the_work_done(mixed, tmp_path, mon
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="No space left"):
-        patch.setattr("runner.data.draft.write_index", full)
+        patch.setattr("runner.data.preprocessing.indexed_writer.write_index", full)
         prepared(mixed, tmp_path / "out")
     assert {p.name: p.read_bytes() for p in (tmp_path / "out").glob("corpus*")} == old
     assert prepared(mixed, tmp_path / "out") == prepared(mixed, tmp_path / "unbroken")

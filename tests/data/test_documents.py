@@ -9,8 +9,8 @@ import pyarrow.parquet
 import pytest
 import zstandard
 
-from runner.config.errors import InputError
-from runner.data import documents
+from runner.data.preprocessing import documents
+from runner.errors import InputError
 from tests.data.corpora import TEXTS, byte_ids, json_lines, tokens_of, write
 from tests.support import refusal
 

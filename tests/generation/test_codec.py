@@ -2,7 +2,7 @@ import tokenizers
 from tokenizers import models, processors
 
 from runner.config.model import ModelConfig
-from runner.data.tokenizer import Tokenizer, byte_tokenizer
+from runner.data.tokenizers.tokenizer import Tokenizer, byte_tokenizer
 from runner.generation.codec import Codec
 
 

@@ -4,9 +4,9 @@ import nltk
 import pytest
 
 from runner.__main__ import main
-from runner.config.errors import InputError
 from runner.config.generate import GenerateConfig
-from runner.data.tokenizer import byte_tokenizer
+from runner.data.tokenizers.tokenizer import byte_tokenizer
+from runner.errors import InputError
 from runner.generation.codec import Codec
 from runner.generation.dialogue import word_spacer
 from runner.generation.inputs import read_prompts

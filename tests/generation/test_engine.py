@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from runner.assembly import get_model
-from runner.config.errors import RunError
-from runner.data.tokenizer import byte_tokenizer
+from runner.data.tokenizers.tokenizer import byte_tokenizer
+from runner.errors import RunError
 from runner.generation.codec import Codec
 from runner.generation.completion import completions
 from runner.generation.options import Options

@@ -5,13 +5,13 @@ import torch
 import torch.nn.functional as F
 
 from runner.config.generate import GenerateConfig
-from runner.data.tokenizer import byte_tokenizer
+from runner.data.tokenizers.tokenizer import byte_tokenizer
 from runner.generation.codec import Codec
 from runner.generation.completion import Completion
 from runner.generation.options import Options
 from runner.generation.sampling import draw_token
 from runner.generation.steps import Draw
-from runner.parallel.products import linear, pack
+from runner.kernels.matmul import linear, pack
 
 CHANCES = torch.tensor([0.05, 0.4, 0.1, 0.3, 0.15])
 

@@ -13,7 +13,7 @@ import openai
 import pytest
 
 from runner.config.generate import ServeConfig
-from runner.generation.serving.access import TOKEN_VARIABLE, access_problems
+from runner.serving.access import TOKEN_VARIABLE, access_problems
 from tests.generation.support import PROMPTS, generate, server
 from tests.support import refusal
 

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders, models
 
-from runner.data.tokenizer import Tokenizer, byte_tokenizer
+from runner.data.tokenizers.tokenizer import Tokenizer, byte_tokenizer
 from runner.generation.codec import Codec
 from runner.generation.transcript import Transcript
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from runner.__main__ import main
-from runner.launch.seat import Seat, given_seat
-from runner.launch.states import job_states
+from runner.launch.rank_info import Seat, given_seat
+from runner.runs.states import job_states
 from tests.launch.launching import caught, environment, finish, order, runner, trapped, until
 from tests.support import last_checkpoint, metrics, refusal
 

@@ -5,8 +5,8 @@ import pytest
 from runner.__main__ import main
 from runner.config.launcher import LauncherConfig
 from runner.config.schema import ParallelConfig
-from runner.launch.freezing import Snapshot
-from runner.launch.sbatch import spread
+from runner.launch.slurm.code_snapshot import Snapshot
+from runner.launch.slurm.sbatch import spread
 from tests.support import ROOT, refusal, tiny, tiny_config
 
 

@@ -14,11 +14,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from runner.config.errors import InfrastructureError, InputError
+from runner.errors import InfrastructureError, InputError
 from runner.launch import network
 from runner.launch.agreement import agree, name_ranks
 from runner.launch.deadline import ConnectDeadline
-from runner.launch.seat import Seat
+from runner.launch.rank_info import Seat
 from tests.launch.launching import environment, finish
 from tests.support import tiny, tiny_config
 

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from runner.checkpoint.hub import fetch_weights
-from runner.config.errors import InputError
+from runner.errors import InputError
 
 
 @pytest.fixture

@@ -4,13 +4,13 @@ import numpy as np
 import torch
 import yaml
 
+from runner.cli.validation import validate
 from runner.config import keys
 from runner.config.schema import Config
+from runner.job.build import start_model
+from runner.job.prepare import prepare_job
 from runner.parallel.batch import Batch
 from runner.parallel.pipeline import Pipeline
-from runner.tasks.catalog import validate
-from runner.tasks.job import prepare_job
-from runner.tasks.start import start_model
 from runner.training.trainer import Trainer
 from tests.support import pieces
 

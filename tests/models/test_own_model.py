@@ -8,7 +8,7 @@ import pytest
 
 from runner.__main__ import main
 from runner.checkpoint.manifest import Manifest
-from runner.tasks.catalog import CODE_NAMING_KEYS
+from runner.cli.validation import CODE_NAMING_KEYS
 from tests.support import ROOT, assert_same_run, last_checkpoint, metrics, refusal, tiny, train
 
 EXAMPLE = ROOT / "examples/palm"

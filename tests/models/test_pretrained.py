@@ -9,7 +9,7 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 from runner.__main__ import main
-from runner.data.tokenizer import char_tokenizer
+from runner.data.tokenizers.tokenizer import char_tokenizer
 from tests.models import theirs
 from tests.support import metrics, refusal
 

@@ -3,8 +3,8 @@ import pytest
 
 from runner.assembly import describe
 from runner.config.model import SpansConfig
-from runner.data.objectives import SpanCorruption
-from runner.data.tokenizer import byte_tokenizer, load_tokenizer
+from runner.data.span_corruption import SpanCorruption
+from runner.data.tokenizers.tokenizer import byte_tokenizer, load_tokenizer
 from runner.parallel.mesh import Mesh
 from runner.parallel.partition import partition
 from tests.support import tiny_config

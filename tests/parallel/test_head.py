@@ -3,7 +3,8 @@ import torch
 import torch.nn.functional as F
 
 from runner.config.schema import ParallelConfig
-from runner.parallel import head, products
+from runner.kernels import matmul as products
+from runner.parallel import head
 from runner.parallel.batch import IGNORE
 from runner.parallel.mesh import Mesh
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from runner.assembly import get_model
-from runner.parallel.links import Links
+from runner.parallel.p2p import Links
 from runner.training.trainer import Trainer
 from tests.parallel.test_gradients import one_step, uneven_samples
 from tests.plain_gpt import loss_and_gradients

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from runner.parallel import products
+from runner.kernels import matmul as products
 
 
 @pytest.mark.parametrize("onednn", [False, True])

@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 from runner.assembly import get_model
 from runner.data.iterators import collate
-from runner.data.objectives import with_objective
-from runner.data.tokenizer import byte_tokenizer
+from runner.data.span_corruption import with_objective
+from runner.data.tokenizers.tokenizer import byte_tokenizer
 from runner.parallel import head
 from runner.planning.estimate import estimates
 from runner.planning.state import Slots

@@ -4,7 +4,7 @@ import json
 
 from runner.config import keys
 from runner.config.schema import Config
-from runner.launch.records import Ledger, Order, Outcome
+from runner.runs.records import Ledger, Order, Outcome
 
 
 def write_rows(folder, rows):

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from runner.tracking.curves import Knot, read_curves, read_latest
-from runner.tracking.panels import Panel
-from runner.tracking.report.chart import draw
+from runner.reporting.curves import Knot, read_curves, read_latest
+from runner.reporting.panels import Panel
+from runner.reporting.report.chart import draw
 from runner.tracking.rows import row_at, rows_between
 from tests.tracking.folders import write_rows
 

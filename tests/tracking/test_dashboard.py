@@ -4,7 +4,7 @@ import sys
 
 from runner.__main__ import main
 from runner.config import keys
-from runner.tracking.panels import USUAL_KEYS
+from runner.reporting.panels import USUAL_KEYS
 from tests.support import ROOT, refusal, tiny
 from tests.tracking.folders import write_point
 from tests.wandb_support import described, history

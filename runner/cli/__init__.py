@@ -1,0 +1,1 @@
+"""From a command line to validated runs, which it starts here or submits to Slurm."""

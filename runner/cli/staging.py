@@ -1,0 +1,40 @@
+"""What a job needs before it starts: its downloads, and its data as tokens."""
+
+import hashlib
+
+from runner.config.request import Request
+from runner.job.origin import origin_of
+from runner.job.prepare import fetch
+
+TOKENIZE = "tokenize"  # the name of the job that fills the cache, in place of a task's
+READS_DATA = ("train", "eval", "verify")
+
+
+def inputs_key(request: Request) -> str:
+    """Equal for requests that need the same downloads and tokens."""
+    config, origin = request.config, origin_of(request.config)
+    data = config.data.model_dump(exclude={"seq_len", "split", "skip", "seed", "weights"})
+    inputs = (data, config.model.pretrained, origin and origin.path, config.task in READS_DATA)
+    return hashlib.sha256(ascii(inputs).encode()).hexdigest()[:12]
+
+
+def fetch_inputs(request: Request) -> bool:
+    """Download what the job would. Returns whether its data has yet to be tokenized."""
+    from runner.data.preprocessing.corpus import choose_tokenizer, is_prepared
+
+    if request.config.launcher.dry_run and request.config.model.pretrained:
+        return False  # not worth downloading its weights to find out
+    data, tokenizer = request.config.data, fetch(request)
+    if request.config.task in READS_DATA:
+        return not is_prepared(data, tokenizer)
+    if tokenizer is None and data.tokenizer != "char":  # which would read all of the data
+        choose_tokenizer(data)
+    return False
+
+
+def tokenize(request: Request) -> None:
+    from runner.data.preprocessing.corpus import prepare_corpus
+
+    config = request.config
+    workers = config.prepare.workers or config.launcher.prepare_cpus
+    prepare_corpus(config.data, fetch(request), workers)

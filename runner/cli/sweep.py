@@ -1,0 +1,142 @@
+"""Carrying out a command line: its one run or its sweep's points, here or on Slurm."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from runner.cli import run_local as here
+from runner.cli.points import (
+    ABOUT_THE_SWEEP,
+    Corner,
+    is_submitted,
+    refusal,
+    single_point,
+    sweep_points,
+)
+from runner.cli.validation import run
+from runner.config.schema import Config
+from runner.config.unused import unused_keys
+from runner.errors import InputError, RunError
+from runner.files import output_problems
+from runner.launch.rank_info import given_seat
+from runner.runs.points import Point
+from runner.runs.records import Ledger
+from runner.runs.states import ACTIVE, JobState, ledger_states
+
+log = logging.getLogger(__name__)
+
+GRID_SWEEPERS = ("grid", "basic")
+
+
+class Command:
+    """Hydra calls it with a single run, and the plugin calls `sweep` with each batch of points."""
+
+    def __init__(self) -> None:
+        self.single: tuple[DictConfig, list[str]] | None = None
+        self.ended: dict[Ledger, JobState] = {}
+
+    def __call__(self, composed: DictConfig) -> None:
+        # It is run later, outside Hydra, which would add a line of its own to any error.
+        self.single = composed, list(HydraConfig.get().overrides.task)
+
+    def sweep(self, whole: DictConfig, corners: Sequence[Corner]) -> list[float]:
+        """The validation loss of each point. One that has none is as bad as can be."""
+        searches = whole.hydra.runtime.choices["hydra/sweeper"] not in GRID_SWEEPERS
+        found, illegal = sweep_points(whole.hydra.overrides.task, corners)
+        points = [point for point in found if point]
+        # A search goes on to other points, but a grid has no more.
+        if illegal and not (whole.launcher.get("skip_invalid") is True and (points or searches)):
+            raise refusal(illegal, len(points))
+        for problem, names in illegal.items():
+            log.warning("dropped %s: %s", "; ".join(names), problem)
+        if points and points[0].ledger.task in ABOUT_THE_SWEEP:
+            run(points[0].request)
+        elif points:
+            if searches and not _gives_results(points[0].request.config):
+                raise InputError(
+                    "this sweeper needs each point's result; set launcher.wait=true, "
+                    "and leave launcher.dry_run out"
+                )
+            self._launch(points, in_sweep=True)
+        if searches:  # it writes its findings there
+            Path(whole.hydra.sweep.dir).mkdir(parents=True, exist_ok=True)
+        states = (point and self.ended.get(point.ledger) for point in found)
+        return [s.loss if s and s.loss is not None else math.inf for s in states]
+
+    def finish(self) -> None:
+        """Do what is left once Hydra has returned, and raise if any point fell short."""
+        if self.single is not None:
+            point = single_point(*self.single)
+            if is_submitted(config := point.request.config) or config.launcher.dry_run:
+                self._launch([point], in_sweep=False)
+            else:
+                here.run_alone(point)
+        short = [
+            f"{ledger.folder}: {state.summary}" + (f" (see {state.log})" if state.log else "")
+            for ledger, state in self.ended.items()
+            if not state.is_success and state.state not in ACTIVE
+        ]
+        if short and self.single is None:
+            short.insert(0, f"{len(short)} of {len(self.ended)} points didn't finish:")
+        if short:
+            raise RunError("\n  ".join(short))
+
+    def _launch(self, points: Sequence[Point], *, in_sweep: bool) -> None:
+        if given_seat() is not None:
+            raise InputError(
+                "-m and launcher=slurm start their own processes; run them without torchrun or srun"
+            )
+        points = list({point.ledger: point for point in points}.values())
+        first = points[0].request.config
+        home = Path(first.run_dir).parent if in_sweep else Path(first.run_dir)
+        if problems := list(output_problems("run_dir", str(home), folder=True)):
+            raise InputError.listing(problems)
+        for warning in unused_keys([point.request for point in points]):
+            log.warning("%s", warning)
+        from runner.tasks import submit  # a single local run shouldn't wait for submitit
+
+        on_slurm = [point for point in points if is_submitted(point.request.config)]
+        with submit.turn(home, first.launcher) if on_slurm else contextlib.nullcontext():
+            states = ledger_states(point.ledger for point in points)
+            due = [point for point in points if _is_due(point, states[point.ledger], in_sweep)]
+            submit.submit([p for p in due if is_submitted(p.request.config)], states, home)
+        here.run_points([p for p in due if not is_submitted(p.request.config)], states)
+        if first.launcher.dry_run:
+            return
+        if on_slurm and not first.launcher.wait:
+            log.info("To see how it goes: %s", submit.status_command(home))
+        elif on_slurm:
+            submit.follow([point.ledger for point in on_slurm])
+        self.ended |= ledger_states(p.ledger for p in points if _gives_results(p.request.config))
+
+
+def _gives_results(config: Config) -> bool:
+    return not config.launcher.dry_run and (config.launcher.wait or not is_submitted(config))
+
+
+def _is_due(point: Point, state: JobState, in_sweep: bool) -> bool:
+    if state.state not in ACTIVE and not _is_done(point, state, in_sweep):
+        return True
+    job = f" as job {state.slurm_id}" if state.slurm_id else ""
+    log.info("%s is already %s%s", point.ledger.folder, state.state, job)
+    if changes := point.changes():
+        log.warning(
+            "it keeps its earlier %s; for other values, choose another run_dir", ", ".join(changes)
+        )
+    if not point.request.config.launcher.dry_run:
+        point.note_swept()
+    return False
+
+
+def _is_done(point: Point, state: JobState, in_sweep: bool) -> bool:
+    trains = point.ledger.task == "train"
+    if trains and state.state == "finished":  # a new order would put other keys to its results
+        return not point.is_longer()
+    # What another task did is out of date once the run that it read has gone on.
+    lasts = (in_sweep or trains) and bool(state.config)
+    return lasts and state.is_success and not point.changes()

@@ -1,0 +1,94 @@
+"""The cache's folder, and its notes on files, which spare an unchanged file a second reading."""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from runner.config.data import DataConfig
+from runner.data.indexed import FORMAT_VERSION
+from runner.errors import InputError
+from runner.files import write_atomically
+from runner.progress import Advance, showing_progress
+
+
+class NotCachedError(Exception):
+    """An answer needs work that this cache was told not to do."""
+
+
+def digest(facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def stamp(*paths: Path) -> list[int]:
+    """The size first, then what else changes when a file does."""
+    try:
+        states = [path.stat() for path in paths]
+    except OSError as error:
+        raise InputError(f"{error.filename} can't be read: {error.strerror}") from error
+    return [fact for s in states for fact in (s.st_size, s.st_mtime_ns, s.st_ctime_ns)]
+
+
+@dataclass(frozen=True)
+class Cache:
+    folder: Path
+    fills: bool = True
+
+    @classmethod
+    def of(cls, data: DataConfig, *, fills: bool = True) -> "Cache":
+        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lockstep")
+        folder = data.cache_dir or os.environ.get("LOCKSTEP_CACHE") or default
+        return cls(Path(folder).expanduser().absolute(), fills)
+
+    def prefix(self, key: str) -> Path:
+        return self.folder / "tokens" / key
+
+    def recall(
+        self,
+        topic: object,
+        stamps: dict[Path, list[int]],
+        work_out: Callable[[Path, Advance], Any],
+    ) -> dict[Path, Any]:
+        """For each path, what `work_out` gave when it last had this stamp, or else gives now."""
+        pages = {folder: self._page(topic, folder) for folder in {path.parent for path in stamps}}
+        notes = {folder: _read(page) for folder, page in pages.items()}
+        answers, new = {}, dict[Path, dict[str, Any]]()
+        for path, now in stamps.items():
+            then, answer = notes[path.parent].get(path.name, (None, None))
+            if then == now:
+                answers[path] = answer
+        missing = [path for path in stamps if path not in answers]
+        if missing and not self.fills:
+            raise NotCachedError
+        try:
+            with showing_progress("checking", sum(stamps[path][0] for path in missing)) as advance:
+                for path in missing:
+                    answers[path] = work_out(path, advance)
+                    new.setdefault(path.parent, {})[path.name] = stamps[path], answers[path]
+        finally:
+            for folder, lines in new.items():
+                _add(pages[folder], lines)
+        return answers
+
+    def _page(self, topic: object, folder: Path) -> Path:
+        """One file of notes for each folder of data, since a corpus may have a million files."""
+        name = digest([FORMAT_VERSION, topic, str(folder.resolve())])
+        return self.folder / "notes" / f"{name}.json"
+
+
+def _read(page: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(page.read_bytes()))
+    except (OSError, ValueError):
+        return {}
+
+
+def _add(page: Path, lines: dict[str, Any]) -> None:
+    """A note that is lost, to a race or a read-only disk, only costs another reading."""
+    with contextlib.suppress(OSError):
+        page.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(page, json.dumps(_read(page) | lines))

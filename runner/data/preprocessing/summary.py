@@ -1,0 +1,49 @@
+"""What one pass over a data set's tokens finds, so that no launch needs another."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from runner.data.indexed import CHUNK, IndexedDataset
+from runner.progress import Advance
+
+# The checksum is the sum of token i × BASE ** i. Unlike a hash, that of joined data follows from
+# those of its parts, so it doesn't depend on how the tokens are shared out between files.
+BASE, MODULUS = 0x9E3779B97F4A7C15, 2**64
+
+
+class Summary(NamedTuple):
+    tokens: int = 0
+    checksum: int = 0
+    lowest: int = 0  # of the ids, and zero
+    highest: int = 0
+    documents: int = 0
+    prompt_tokens: int = 0
+
+    def then(self, other: "Summary") -> "Summary":
+        """The summary of these tokens followed by the `other`'s."""
+        return Summary(
+            self.tokens + other.tokens,
+            (self.checksum + other.checksum * pow(BASE, self.tokens, MODULUS)) % MODULUS,
+            min(self.lowest, other.lowest),
+            max(self.highest, other.highest),
+            self.documents + other.documents,
+            self.prompt_tokens + other.prompt_tokens,
+        )
+
+
+def summarize(prefix: Path, advance: Advance) -> Summary:
+    dataset = IndexedDataset(prefix)
+    dataset.check_index()
+    edges = dataset.prompt_edges.chunks() if dataset.prompt_edges else ()
+    summary = Summary(
+        documents=max(len(dataset.document_starts) - 1, 0),
+        prompt_tokens=sum(int((chunk[1::2] - chunk[::2]).sum()) for chunk in edges),
+    )
+    powers = np.full(min(CHUNK, len(dataset.tokens)), BASE, np.uint64).cumprod()
+    for ids in dataset.tokens.chunks():
+        checksum = int(ids.astype(np.uint64) @ powers[: len(ids)])
+        summary = summary.then(Summary(len(ids), checksum, int(ids.min()), int(ids.max())))
+        advance(ids.nbytes)
+    return summary

@@ -1,0 +1,84 @@
+"""What a model is asked to predict of each sample."""
+
+import zlib
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runner.config.model import ModelConfig, SpansConfig
+from runner.config.schema import Config
+from runner.data.tokenizers.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from runner.data.datasets import Dataset, Sample
+
+SENTINELS = 100  # as many as T5's vocabulary has
+
+
+def with_objective(dataset: "Dataset", config: Config, tokenizer: Tokenizer) -> "Dataset":
+    """`dataset` as the configured model learns from it. A decoder predicts each next token."""
+    if not config.model.encoder_decoder:
+        return dataset
+    return SpanCorruption(dataset, config.model.spans, tokenizer, config.parallel.tp)
+
+
+def ids_needed(model: ModelConfig, tokenizer: Tokenizer) -> int:
+    """The size of the smallest vocabulary that serves."""
+    marks = sentinels(tokenizer) if model.encoder_decoder else [0]
+    return max(tokenizer.vocab_size, max(marks) + 1)
+
+
+def sentinels(tokenizer: Tokenizer) -> list[int]:
+    """The ids that stand for hidden spans: the tokenizer's own, or else new ones after its last."""
+    own = [tokenizer.token_id(f"<extra_id_{index}>") for index in range(SENTINELS)]
+    found = [token for token in own if token is not None]
+    return found or list(range(tokenizer.vocab_size, tokenizer.vocab_size + SENTINELS))
+
+
+class SpanCorruption:
+    """T5's objective: the input has a sentinel for each hidden span, and the labels spell them out.
+
+    The input is padded to its old length, and the labels to a `multiple`, for sequence parallelism.
+    """
+
+    def __init__(
+        self, dataset: "Dataset", spans: SpansConfig, tokenizer: Tokenizer, multiple: int = 1
+    ) -> None:
+        self.dataset, self.spans, self.multiple = dataset, spans, multiple
+        self.sentinels, self.end = sentinels(tokenizer), tokenizer.eod
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> "Sample":
+        from runner.data.datasets import IGNORE  # which imports this module
+
+        window = self.dataset[index]["tokens"].astype(np.int64)
+        # Keyed by the text, not the seed, so that held-out samples are the same in every run.
+        generator = np.random.default_rng([index, zlib.crc32(window.tobytes())])
+        pieces = self._cut(window[:-1], generator)  # the end token takes the last place
+        marks = [[mark] for mark in self.sentinels]
+        kept = [part for pair in zip(pieces[::2], marks, strict=False) for part in pair]
+        hidden = [part for pair in zip(marks, pieces[1::2], strict=False) for part in pair]
+        tokens, labels = (np.concatenate([*parts, [self.end]]) for parts in (kept, hidden))
+        return {
+            "tokens": np.pad(tokens, (0, len(window) - len(tokens))),
+            "attention_mask": np.arange(len(window)) < len(tokens),
+            "labels": np.pad(labels, (0, -len(labels) % self.multiple), constant_values=IGNORE),
+        }
+
+    def _cut(
+        self, text: NDArray[np.int64], generator: np.random.Generator
+    ) -> list[NDArray[np.int64]]:
+        """Pieces to keep and to hide in turn. Their numbers depend on the length alone."""
+        hidden = min(max(round(len(text) * self.spans.share), 1), len(text) - 1)
+        most = min(hidden, len(text) - hidden, len(self.sentinels))
+        count = min(max(round(hidden / self.spans.mean_length), 1), most)
+
+        def lengths(total: int) -> NDArray[np.int64]:
+            edges = np.sort(generator.choice(total - 1, count - 1, replace=False)) + 1
+            return np.diff(edges, prepend=0, append=total)
+
+        in_turn = np.stack([lengths(len(text) - hidden), lengths(hidden)], 1).flatten()
+        return np.split(text, in_turn.cumsum()[:-1])

@@ -1,0 +1,201 @@
+"""Text to token ids and back. Every kind is defined by the two files that Hugging Face reads."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+from tokenizers import decoders, models, pre_tokenizers
+
+from runner.data.tokenizers.files import DEFINITION, SETTINGS, read_tokenizer_files
+from runner.errors import InputError
+
+FORMAT_VERSION = 1
+END_OF_DOCUMENT = "<|endoftext|>"
+UNKNOWN = "\ufffd"
+PROBE = " It's 12345.6,\tnot  Café\n\n(e\u0301 \ufb01 \u4e16\u754c \U0001f642) "
+
+Ids = NDArray[np.integer[Any]]
+
+
+def _byte_symbols() -> str:
+    """The character that a byte-level vocabulary writes for each of the 256 bytes."""
+    visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+    stand_ins = iter(range(0x100, 0x200))
+    return "".join(chr(byte if byte in visible else next(stand_ins)) for byte in range(256))
+
+
+BYTE_SYMBOLS = _byte_symbols()
+
+
+class Tokenizer:
+    """A Hugging Face tokenizer. Its subclasses get the same ids by a faster way."""
+
+    kind = "huggingface"
+
+    def __init__(self, definition: str, settings: Mapping[str, Any]) -> None:
+        """From the text of `tokenizer.json`, and the names of its special tokens."""
+        self.definition, self.settings = definition, dict(settings)
+        self.vocab_size: int = max(self._backend.get_vocab().values()) + 1
+        self.eod: int = self._backend.token_to_id(settings["eos_token"])
+        self.bos = self.token_id(settings["bos_token"]) if "bos_token" in settings else None
+
+    def encode(self, text: str, special: bool = False) -> list[int]:
+        """With `special`, the tokens that the model expects around a text are added."""
+        ids: list[int] = self._backend.encode(text, add_special_tokens=special).ids
+        return ids
+
+    def encode_batch(self, texts: Sequence[str]) -> list[Ids]:
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+    def decode(self, ids: Iterable[int], special: bool = False) -> str:
+        """Ids outside the vocabulary are left out, and so are special tokens unless `special`."""
+        known = [int(i) for i in ids if 0 <= i < self.vocab_size]
+        text: str = self._backend.decode(known, skip_special_tokens=not special)
+        return text
+
+    def token_id(self, name: str) -> int | None:
+        """The id of a token as the vocabulary spells it, such as `<extra_id_0>`."""
+        found: int | None = self._backend.token_to_id(name)
+        return found
+
+    def token_text(self, token: int) -> str:
+        """What one token stands for, with its leading space; for a special one, its name."""
+        return self._bytes_of(token).decode(errors="replace")
+
+    def byte_lengths(self) -> NDArray[np.int64]:
+        """How many bytes of text each id stands for."""
+        lengths = np.array([len(self._bytes_of(i)) for i in range(self.vocab_size)], np.int64)
+        lengths[[self.eod, *(i for i, token in self._added.items() if token.special)]] = 0
+        return lengths
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for tokenizers that give the same ids, however their files are spelled."""
+        names = list(map(self._backend.id_to_token, range(self.vocab_size)))
+        facts = names, self.eod, self.encode(PROBE)
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+
+    @cached_property
+    def digest(self) -> str:
+        """Differs wherever the definitions do, so it is safe to keep tokens under."""
+        settings = json.dumps(self.settings, sort_keys=True)
+        return hashlib.sha256((self.definition + settings).encode()).hexdigest()
+
+    def save(self, folder: Path) -> None:
+        """Write files for `load_saved_tokenizer`, and for `transformers.AutoTokenizer`."""
+        settings = self.settings | {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "model_input_names": ["input_ids", "attention_mask"],
+            "clean_up_tokenization_spaces": False,
+            "lockstep": {"format": FORMAT_VERSION, "kind": self.kind},
+        }
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / DEFINITION).write_text(self.definition, "utf-8")
+        (folder / SETTINGS).write_text(json.dumps(settings, indent=2) + "\n", "utf-8")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Most ranks never encode, so what is slow to build is built again only on demand."""
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    @cached_property
+    def _backend(self) -> Any:
+        backend = tokenizers.Tokenizer.from_str(self.definition)
+        backend.no_truncation()
+        backend.no_padding()
+        if isinstance(backend.model, models.BPE):
+            backend.model.dropout = None
+        backend.encode_special_tokens = bool(self.settings.get("split_special_tokens"))
+        return backend
+
+    @cached_property
+    def _added(self) -> dict[int, Any]:
+        return dict(self._backend.get_added_tokens_decoder())
+
+    @cached_property
+    def _decoder(self) -> str:
+        return json.dumps(json.loads(self.definition).get("decoder"))
+
+    def _bytes_of(self, token: int) -> bytes:
+        name: str | None = self._backend.id_to_token(token) if token >= 0 else None
+        if name is None or token in self._added:
+            return (name or "").encode()
+        if "ByteLevel" in self._decoder and all(symbol in BYTE_SYMBOLS for symbol in name):
+            return bytes(map(BYTE_SYMBOLS.index, name))
+        if "ByteFallback" in self._decoder and re.fullmatch("<0x[0-9A-F]{2}>", name):
+            return bytes.fromhex(name[3:5])
+        if "WordPiece" in self._decoder:
+            return (name[2:] if name.startswith("##") else f" {name}").encode()
+        return (name if self.kind == "char" else name.replace("\u2581", " ")).encode()
+
+
+class ByteTokenizer(Tokenizer):
+    """One token for each byte of UTF-8, and one that ends a document."""
+
+    kind = "byte"
+
+    def encode_batch(self, texts: Sequence[str]) -> list[Ids]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+
+class CharTokenizer(Tokenizer):
+    """One token for each character of a corpus. Any other character becomes U+FFFD."""
+
+    kind = "char"
+
+    def encode_batch(self, texts: Sequence[str]) -> list[Ids]:
+        return [self._table[np.frombuffer(text.encode("utf-32-le"), "<u4")] for text in texts]
+
+    @cached_property
+    def _table(self) -> NDArray[np.int32]:
+        """The id of each code point."""
+        vocabulary = self._backend.get_vocab()
+        table = np.full(0x110000, vocabulary[UNKNOWN], np.int32)
+        for name, token in vocabulary.items():
+            if len(name) == 1:
+                table[ord(name)] = token
+        return table
+
+
+def byte_tokenizer() -> Tokenizer:
+    backend = tokenizers.Tokenizer(models.BPE({s: i for i, s in enumerate(BYTE_SYMBOLS)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    return _with_end_token(ByteTokenizer, backend)
+
+
+def char_tokenizer(characters: Iterable[str]) -> Tokenizer:
+    vocabulary = {character: i for i, character in enumerate(sorted({*characters, UNKNOWN}))}
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, [], unk_token=UNKNOWN))
+    backend.decoder = decoders.Fuse()
+    return _with_end_token(CharTokenizer, backend)
+
+
+def _with_end_token(kind: type[Tokenizer], backend: Any) -> Tokenizer:
+    """The token's name in a text stays text."""
+    backend.add_special_tokens([END_OF_DOCUMENT])
+    return kind(backend.to_str(), {"eos_token": END_OF_DOCUMENT, "split_special_tokens": True})
+
+
+def load_tokenizer(id_or_folder: str | Path, key: str = "data.tokenizer") -> Tokenizer:
+    """A tokenizer from a folder or from the Hugging Face hub. Errors name the config's `key`."""
+    try:
+        definition, settings, ours = read_tokenizer_files(str(id_or_folder))
+        if ours.get("format", FORMAT_VERSION) != FORMAT_VERSION:
+            raise InputError(f"it has format {ours['format']}; upgrade Lockstep to read it")
+        kinds = {kind.kind: kind for kind in (ByteTokenizer, CharTokenizer)}
+        return kinds.get(ours.get("kind", ""), Tokenizer)(definition, settings)
+    except InputError as error:
+        raise InputError(f"{key}={id_or_folder}: {error}") from error
+
+
+def load_saved_tokenizer(folder: Path) -> Tokenizer:
+    """The tokenizer that `Tokenizer.save` wrote to `folder`."""
+    return load_tokenizer(folder.absolute(), "the saved tokenizer")

@@ -1,0 +1,205 @@
+"""The keys that a checkpoint or a pretrained model brings with its weights.
+
+A saved config is data. A value in it that names code is never taken over, so that loading a
+stranger's checkpoint imports nothing; the user has to name that code.
+"""
+
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from runner.checkpoint.finding import Checkpoint
+from runner.checkpoint.hub import find_file, pretrained_model
+from runner.config import keys
+from runner.config.model import CODE_KEYS
+from runner.config.references import is_reference
+from runner.config.request import DEFAULT_STEPS, Request
+from runner.config.schema import Config
+from runner.errors import InputError
+from runner.job.origin import Origin, origin_of
+
+log = logging.getLogger(__name__)
+
+Values = Mapping[str, Any]  # by dotted key
+
+LENGTHS = ("train.steps", "train.samples")
+BRANCH_SECTIONS = ("optim", "schedule", "clip", "ema", "precision", "eval", "train", "model")
+NOT_FOR_A_BRANCH = ("train.stop_at", "train.micro_batch", "optim.zero", "model.pretrained")
+
+
+def inherit(request: Request) -> tuple[Request, list[str]]:
+    """Take over the keys that the weights decide. Also returns the typed keys that conflict."""
+    config = request.config
+    if (origin := origin_of(config)) is not None:
+        return _from_checkpoint(request, origin)
+    if config.model.pretrained is None or config.task in ("status", "report", "dashboard"):
+        return request, []
+    return _from_pretrained(request, config.model.pretrained)
+
+
+def _from_pretrained(request: Request, source: str) -> tuple[Request, list[str]]:
+    model = pretrained_model(source)
+    users_own = {f"model.{key}" for key in (*CODE_KEYS, "options")}
+    brought = {key: value for key, value in model.architecture().items() if key not in users_own}
+    changes = _differences(request, brought)
+    conflicts = [
+        _conflict(request, key, value, f"model.pretrained={source}", "leave the key out")
+        for key, value in changes.items()
+        if _is_typed(request, key)
+    ]
+    if not request.was_typed("data.tokenizer") and find_file(source, "tokenizer.json"):
+        changes["data.tokenizer"] = source
+    if not request.was_typed("data.seq_len"):
+        changes["data.seq_len"] = min(request.config.data.seq_len, model.positions)
+    return request.replace(changes), conflicts
+
+
+def _from_checkpoint(request: Request, origin: Origin) -> tuple[Request, list[str]]:
+    config, checkpoint = request.config, origin.peek()
+    saved = checkpoint.manifest.config
+    started_elsewhere = (
+        config.checkpoint.load or config.checkpoint.branch or config.model.pretrained
+    )
+    # A plain resume repeats its whole command, so there a preset that differs is a mistake too.
+    plain_resume = origin.key == "run_dir" and config.task == "train" and not started_elsewhere
+
+    changes, conflicts = _architecture(request, origin, checkpoint, insists=plain_resume)
+    if not plain_resume and not request.was_typed("data.tokenizer"):
+        changes["data.tokenizer"] = saved["data.tokenizer"]  # else they are compared by content
+    changes |= _defaults(request, saved)
+    conflicts += _source_problems(request, origin, checkpoint)
+    try:
+        return request.replace(changes), conflicts
+    except ValidationError as error:
+        detail = error.errors()[0]
+        key = ".".join(map(str, detail["loc"]))
+        raise InputError(f"{checkpoint.folder} has an invalid {key}: {detail['msg']}") from error
+
+
+def _architecture(
+    request: Request, origin: Origin, checkpoint: Checkpoint, *, insists: bool
+) -> tuple[dict[str, Any], list[str]]:
+    """The saved model's keys, and the conflicts. If the command `insists`, presets conflict too."""
+    saved, now = checkpoint.manifest.config, keys.values(request.config)
+    brought = {key: saved[key] for key in request.config.model.architecture() if key in saved}
+    mend = "use that, or a new run_dir" if origin.key == "run_dir" else "leave the key out"
+    changes, conflicts = {}, []
+    for key, value in _differences(request, brought).items():
+        if not is_reference(value):
+            changes[key] = value
+            if now[key] is not None and (insists or _is_typed(request, key)):
+                conflicts.append(_conflict(request, key, value, str(checkpoint.folder), mend))
+        elif not _same_name(value, now[key]):
+            conflicts.append(
+                f"{checkpoint.folder} was made with {keys.spell(key, value)}, and code is "
+                "never run on a checkpoint's word; if you trust it, set that key yourself"
+            )
+    return changes, conflicts
+
+
+def _differences(request: Request, brought: Values) -> dict[str, Any]:
+    """What differs from the request. Positions that are no weight's size may be chosen anew."""
+    now = keys.values(request.config)
+    differences = {key: value for key, value in brought.items() if value != now[key]}
+    family = request.config.model.model_copy(update={"name": brought.get("model.name")})
+    if request.was_typed("model.max_positions") and not family.learns_positions:
+        differences.pop("model.max_positions", None)
+    return differences
+
+
+def _defaults(request: Request, saved: Values) -> dict[str, Any]:
+    """Saved keys that stand unless they are typed."""
+    config = request.config
+    kept = {
+        key: saved[key]
+        for key in _keys_to_keep(request, saved)
+        if key in saved and not _is_typed(request, key)
+    }
+    if config.task in ("train", "verify", "eval", "samples"):
+        _warn_of_code_left_out(kept, keys.values(config))
+    defaults = {key: value for key, value in kept.items() if not is_reference(value)}
+    if "train.global_batch" in defaults and config.task not in ("train", "verify", "samples"):
+        unit = config.parallel.dp * (config.train.micro_batch or 1)
+        if not isinstance(batch := defaults["train.global_batch"], int) or batch % unit:
+            defaults["train.global_batch"] = -(-config.train.global_batch // unit) * unit
+    return defaults
+
+
+def _warn_of_code_left_out(saved: Values, now: Values) -> None:
+    for key, value in saved.items():
+        if is_reference(value) and not _same_name(value, now[key]):
+            log.warning(
+                "the checkpoint was made with %s, which is left out, as code is never run on a "
+                "checkpoint's word; if you trust it, set that key yourself",
+                keys.spell(key, value),
+            )
+
+
+def _keys_to_keep(request: Request, saved: Values) -> list[str]:
+    config = request.config
+    data = [key for key in keys.values(config) if key.startswith("data.")]
+    data = [key for key in data if key not in ("data.tokenizer", "data.cache_dir")]
+    if request.was_typed("data.path"):  # other data, to which the saved blend and split don't apply
+        data = ["data.seq_len"]
+    if config.task == "samples":
+        return [*data, "seed", "train.global_batch", "train.rampup"]
+    if config.task not in ("train", "verify"):
+        return [*data, "train.global_batch", "model.spans.share", "model.spans.mean_length"]
+    if config.checkpoint.branch is not None:
+        return _keys_of_the_same_run(request, data)
+    limit = config.model.max_positions if request.was_typed("model.max_positions") else None
+    too_long = config.data.seq_len > (limit or saved.get("model.max_positions") or math.inf)
+    return ["data.seq_len"] if too_long else []
+
+
+def _keys_of_the_same_run(request: Request, data: list[str]) -> list[str]:
+    """A branch is the saved run, but for what the command or its presets set."""
+    config = request.config
+    now, default = keys.values(config), keys.values(Config())
+    run = [*data, "seed", *(key for key in now if key.partition(".")[0] in BRANCH_SECTIONS)]
+    apart = {*NOT_FOR_A_BRANCH, *LENGTHS, *config.model.architecture()}
+    untouched = [key for key in run if key not in apart and now[key] == default[key]]
+    has_length = config.train.steps != DEFAULT_STEPS or any(map(request.was_typed, LENGTHS))
+    return untouched if has_length else [*untouched, *LENGTHS]
+
+
+def _source_problems(request: Request, origin: Origin, checkpoint: Checkpoint) -> Iterator[str]:
+    config, manifest = request.config, checkpoint.manifest
+    if origin.whole_state and config.task in ("train", "verify"):
+        if manifest.release:
+            yield (
+                f"{checkpoint.folder} holds weights alone; "
+                "start from it with checkpoint.load and a new run_dir"
+            )
+    elif config.checkpoint.weights == "ema" and not any(
+        key.startswith("ema/") for key in manifest.tensors
+    ):
+        yield (
+            f"checkpoint.weights=ema, but {checkpoint.folder} has no EMA; "
+            "use checkpoint.weights=model"
+        )
+    two_sources = origin.key != "run_dir" and request.was_typed("model.pretrained")
+    if two_sources and config.model.pretrained not in (
+        None,
+        manifest.config.get("model.pretrained"),
+    ):
+        yield f"model.pretrained and {origin.key} both say where to start; set only one"
+
+
+def _is_typed(request: Request, key: str) -> bool:
+    """Picking from a group, as in `model=llama`, types its name."""
+    group, _, name = key.partition(".")
+    return request.was_typed(key) or (name == "name" and group in request.typed)
+
+
+def _conflict(request: Request, key: str, value: object, source: str, mend: str) -> str:
+    asked = keys.spell(key, keys.values(request.config)[key])
+    return f"{asked}, but {source} has {keys.spell(key, value)}; {mend}"
+
+
+def _same_name(saved: str, now: object) -> bool:
+    """A user's file may have moved, as it does when a job's code is frozen."""
+    return isinstance(now, str) and saved.rpartition(":")[2] == now.rpartition(":")[2]

@@ -1,0 +1,75 @@
+"""Comparing a run that goes on with the one that saved its checkpoint."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import PurePath
+
+from runner.checkpoint.manifest import Manifest
+from runner.config import keys
+from runner.data.skipping import skip_problems
+from runner.errors import InputError
+from runner.job.prepare import Job
+from runner.tracking.provenance import code_versions
+
+log = logging.getLogger(__name__)
+
+# With the data itself, these decide which sample has which number.
+SAMPLE_KEYS = ("data.seq_len", "data.split", "data.weights")
+
+
+def check_continuation(job: Job) -> None:
+    """Say what differs from the saved run, and refuse what would corrupt it."""
+    if job.origin is None or not job.origin.whole_state:
+        return
+    checkpoint = job.origin.peek()
+    saved, now = checkpoint.manifest, keys.values(job.config)
+    if problems := list(_corrupting(job, saved)):
+        raise InputError.listing([f"{checkpoint.folder}: {problem}" for problem in problems])
+    for key in ("checkpoint.load", "checkpoint.branch"):
+        if job.origin.key == "run_dir" and now[key] not in (None, saved.config.get(key)):
+            log.warning(
+                "%s has no effect, as run_dir has a checkpoint of its own; choose a new run_dir",
+                keys.spell(key, now[key]),
+            )
+    before = saved.config | saved.code
+    for key, value in (now | code_versions(job.config)).items():
+        if before.get(key, value) != value and key not in ("run_dir", "device"):
+            log.info(
+                "changed since the checkpoint: %s, was %s",
+                keys.spell(key, value),
+                keys.spell("", before[key])[1:],
+            )
+
+
+def _corrupting(job: Job, saved: Manifest) -> Iterator[str]:
+    config, now = job.config, keys.values(job.config)
+    optimizers = [
+        str(name).rpartition(":")[2] for name in (saved.config["optim.name"], config.optim.name)
+    ]
+    if optimizers[0] != optimizers[1]:
+        yield (
+            f"its optimizer state is {optimizers[0]}'s, but optim.name={config.optim.name}; use "
+            "that, or start a new run from its weights with checkpoint.load"
+        )
+    if config.checkpoint.allow_data_change:
+        return
+    consumed = saved.state["progress"]["samples"]
+    yield from skip_problems(saved.config["data.skip"], config.data.skip, consumed)
+    changed = [
+        f"{keys.spell(key, now[key])} was {keys.spell(key, saved.config[key])}"
+        for key in SAMPLE_KEYS
+        if saved.config[key] != now[key]
+    ]
+    providers = config.data.provider, saved.config["data.provider"]
+    if len({PurePath(str(name)).name for name in providers}) > 1:  # its file may have moved
+        changed.append(" was ".join(keys.spell("data.provider", name) for name in providers))
+    seeds = saved.config["data.seed"], saved.config["seed"]
+    if (seed := next(seed for seed in seeds if seed is not None)) != config.data_seed:
+        changed.append(f"the data's seed (data.seed, or else seed) was {seed}")
+    if saved.data != job.data.fingerprint:
+        changed.append("the content of data.path is different")
+    if changed:
+        yield (
+            f"the data has changed ({'; '.join(changed)}), so samples would be repeated or missed. "
+            "Undo that, or set checkpoint.allow_data_change=true"
+        )

@@ -1,0 +1,1 @@
+"""Arithmetic whose best implementation depends on the device."""

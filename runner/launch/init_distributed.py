@@ -1,0 +1,138 @@
+"""Making this process a rank: its device, threads, allocator and connections."""
+
+import contextlib
+import ctypes
+import functools
+import logging
+import os
+import platform
+import signal
+import socket
+from collections.abc import Iterator
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from runner.config.schema import Config
+from runner.errors import InfrastructureError, InputError, SignalledError
+from runner.launch.agreement import agree, expects_gpus
+from runner.launch.deadline import ConnectDeadline
+from runner.launch.network import LOOPBACK_INTERFACE, interface_towards
+from runner.launch.rank_info import Seat, is_launched_rank
+from runner.launch.rendezvous import PATIENCE, meet
+from runner.parallel.mesh import Mesh
+from runner.tracking.logs import set_up_console
+
+log = logging.getLogger(__name__)
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from glibc's malloc.h
+
+
+@contextlib.contextmanager
+def take_seat(seat: Seat, config: Config) -> Iterator[Mesh]:
+    set_up_console(speaks=seat.rank == 0)
+    _tune_allocator(fully_sharded=config.ddp.name == "fsdp" and config.parallel.dp > 1)
+    torch.set_num_threads(config.launcher.threads or _share_of_cores(seat.local_size))
+    device, connected = _select_device(config, seat), seat.world_size > 1
+    mesh = _connect(seat, config, device) if connected else Mesh(config.parallel, 0, device)
+
+    def leave_together() -> None:
+        if connected:
+            mesh.host.gather_objects(None)
+            dist.destroy_process_group()
+
+    try:
+        yield mesh
+    except SignalledError:  # all ranks raise it; after other errors the others may never come
+        if connected:  # the first to exit has srun end the rest, which would change their status
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        leave_together()
+        raise
+    leave_together()
+
+
+def check_device(config: Config) -> None:
+    """Refuse a run that should be on GPUs, if this machine shows none."""
+    given_gpus = expects_gpus(config) and torch.backends.cuda.is_built()
+    if (config.device == "cuda" or given_gpus) and not torch.cuda.device_count():
+        if given_gpus:
+            raise InfrastructureError(
+                f"the job was given GPUs, but PyTorch finds none on {socket.gethostname()}; "
+                "check nvidia-smi there, or use device=cpu"
+            )
+        raise InputError("device=cuda, but PyTorch finds no GPU here; use device=cpu")
+
+
+def _select_device(config: Config, seat: Seat) -> torch.device:
+    """With fewer GPUs than local ranks, the ranks take them in turn."""
+    if not (gpus := 0 if config.device == "cpu" else torch.cuda.device_count()):
+        if seat.world_size == 1 or config.device == "auto":  # else `agree` names the ranks
+            check_device(config)
+        return torch.device("cpu")
+    _choose_kernels(config)
+    device = torch.device("cuda", seat.local_rank % gpus)
+    torch.cuda.set_device(device)
+    return device
+
+
+def _choose_kernels(config: Config) -> None:
+    torch.set_float32_matmul_precision("high" if config.precision.tf32 else "highest")
+    if config.train.deterministic:
+        # cuBLAS and NCCL read these when they are first used. A ring always adds in one order.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        os.environ.setdefault("NCCL_ALGO", "Ring")
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    if config.train.deterministic != torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(config.train.deterministic)
+
+
+def _connect(seat: Seat, config: Config, device: torch.device) -> Mesh:
+    store, layout = meet(seat), config.parallel
+    agreed = agree(store, seat, config, device, PATIENCE)
+    if 0 < agreed.gpus < seat.world_size:
+        log.info(
+            "%d ranks share %d GPU%s, and communicate through the host instead of NCCL",
+            *(seat.world_size, agreed.gpus, "s" if agreed.gpus > 1 else ""),
+        )
+    # Left alone, gloo uses the address of the host's name, which other hosts may not reach.
+    address = agreed.store_address
+    if interface := interface_towards(address) if address else LOOPBACK_INTERFACE:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    deadline = ConnectDeadline(store, seat.rank, agreed.hosts, device, layout.connect_timeout_s)
+    initialize = functools.partial(
+        dist.init_process_group,
+        agreed.backend,
+        timeout=timedelta(seconds=layout.timeout_s),
+        world_size=seat.world_size,
+        rank=seat.rank,
+        store=store,
+    )
+    deadline("default", range(seat.world_size), initialize)
+    nccl = agreed.backend == "nccl"
+    return Mesh(layout, seat.rank, device, connected=True, nccl=nccl, deadline=deadline)
+
+
+def _tune_allocator(fully_sharded: bool) -> None:
+    """Have glibc reuse the memory of freed tensors, rather than fault in new pages every step.
+
+    FSDP gets the opposite. It gathers and frees a layer at a time, and glibc can't fit an aligned
+    tensor into the hole that its like has left, so the heap would outgrow the unsharded model.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    if fully_sharded:
+        libc.mallopt(M_MMAP_THRESHOLD, 1 << 20)
+    else:
+        libc.mallopt(M_MMAP_MAX, 0)
+    libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def _share_of_cores(local_ranks: int) -> int:
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
+        return max(1, int(asked))
+    if "SLURM_CPUS_PER_TASK" in os.environ and not is_launched_rank():  # this task's alone
+        return int(os.environ["SLURM_CPUS_PER_TASK"])
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, min(cores or 1, torch.get_num_threads()) // local_ranks)

@@ -1,0 +1,1 @@
+"""Batch scripts, the code snapshot that a job runs, and the process that supervises its ranks."""

@@ -1,0 +1,143 @@
+"""One tensor- and expert-parallel share of a model, as tables for any pipeline to be cut from."""
+
+import functools
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from runner.assembly import get_model
+from runner.config.schema import Config, ParallelConfig
+from runner.data.iterators import Samples, collate
+from runner.data.span_corruption import with_objective
+from runner.data.tokenizers.tokenizer import Tokenizer
+from runner.parallel.batch import Batch
+from runner.parallel.mesh import Mesh
+from runner.parallel.partition import cost_of, weight_count
+from runner.parallel.placement import placement_of
+from runner.parallel.stage import Stage
+from runner.planning.meta_stubs import CountingGroup, ring_share
+from runner.planning.tracing import Tensors, Usage, trace
+
+Numbers = NDArray[np.float64]
+Cuts = tuple[int, ...]  # the number of each stage's first layer, and then the count of layers
+
+
+class Sketch:
+    """The last tensor-parallel rank's share, which is the largest where a split is uneven.
+
+    Most layers and tensors of a model are alike, so only one of each kind is looked at.
+    """
+
+    def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
+        given = config.parallel
+        layout = ParallelConfig(
+            tp=given.tp, dp=given.ep, ep=given.ep, sequence_parallel=given.sequence_parallel
+        )
+        mesh = Mesh(layout, given.tp - 1, "meta")
+        self._groups = CountingGroup(mesh.tp.rank, given.tp), CountingGroup(0, given.ep)
+        mesh.tp = replace(mesh.tp, handle=self._groups[0])
+        mesh.ep = replace(mesh.ep, handle=self._groups[1])
+        config = config.model_copy(update={"parallel": layout})
+        (whole,) = get_model(config, mesh, wrap_with_ddp=False)
+        assert isinstance(whole, Stage)
+        self._whole, self._sample = whole, _blank_sample(config, tokenizer)
+        self._compiled = config.train.compile
+        self.device_type = "cpu" if config.device == "cpu" else "cuda"
+        self.layers: Mapping[str, nn.Module] = dict(zip(whole.names, whole.layers, strict=True))
+        self.parameters = weight_count(whole)
+        _, *others = whole.layers
+        self.costs = np.array([0, *(cost_of(layer, config.data.seq_len) for layer in others)])
+
+        self.kinds: list[Tensor] = []  # one tensor of each kind
+        self._kind_of: dict[Tensor, int] = {}
+        self._tensors = [set(layer.state_dict(keep_vars=True).values()) for layer in whole.layers]
+        numbers: dict[object, int] = {}
+        for tensor in set().union(*self._tensors):
+            facts = placement_of(tensor), tensor.dtype, tensor.requires_grad, type(tensor)
+            self._kind_of[tensor] = numbers.setdefault(facts, len(numbers))
+            self.kinds += [tensor] * (len(numbers) - len(self.kinds))
+        self.by_layer = self.counts(tuple(range(len(self.layers) + 1)))
+
+        self._traced: dict[Hashable, tuple[Usage, Tensors]] = {}
+        self._layer_kinds = [
+            (*map(type, layer.modules()), *row)
+            for layer, row in zip(whole.layers, self.by_layer, strict=True)
+        ]
+        self._usages = functools.cache(self._trace_all)
+
+    def counts(self, cuts: Cuts) -> Numbers:
+        """[stages, kinds]: how many tensors each stage holds. Each has its own copy of a tie."""
+        return np.stack([self._count(dict.fromkeys(held, 1)) for held in self._held(cuts)])
+
+    def tie_passes(self, cuts: Cuts, ranks: int) -> Numbers:
+        """[pp ranks, kinds]: how many times its size a rank sends to sum the tied gradients."""
+        stages = self._held(cuts)
+        held = [set().union(*stages[rank::ranks]) for rank in range(ranks)]
+        holders = Counter(tensor for tensors in held for tensor in tensors)
+        tied = {tensor: 2 * ring_share(count) for tensor, count in holders.items() if count > 1}
+        return np.stack([self._count({t: tied[t] for t in tied.keys() & mine}) for mine in held])
+
+    def usages(self, micro_batch: int, cuts: Cuts) -> Numbers:
+        """[layers, the fields of `Usage`]. Bytes grow in a straight line with the micro-batch."""
+        # What a stage receives needs a gradient, even if every layer before it is frozen.
+        one, two = (
+            np.concatenate([self._usages(n, False)[: cuts[1]], self._usages(n, True)[cuts[1] :]])
+            for n in (1, 2)
+        )
+        usages: Numbers = one + (micro_batch - 1) * (two - one)
+        return usages
+
+    def _held(self, cuts: Cuts) -> list[set[Tensor]]:
+        return [set().union(*self._tensors[start:stop]) for start, stop in pairwise(cuts)]
+
+    def _count(self, weights: Mapping[Tensor, float]) -> Numbers:
+        kinds = np.array([self._kind_of[tensor] for tensor in weights], np.int64)
+        return np.bincount(kinds, list(weights.values()), len(self.kinds)).astype(np.float64)
+
+    def _trace_all(self, micro_batch: int, inputs_learn: bool) -> Numbers:
+        fields = {
+            name: torch.from_numpy(array.repeat(micro_batch, 0)).to("meta")
+            for name, array in self._sample.items()
+        }
+        usages = []
+        outputs: Sequence[Tensor] = ()
+        for name, kind in zip(self.layers, self._layer_kinds, strict=True):
+            inputs = tuple(
+                x.detach().requires_grad_(
+                    x.requires_grad or (inputs_learn and x.is_floating_point())
+                )
+                for x in outputs
+            )
+            facts = kind, micro_batch, *((x.shape, x.dtype, x.requires_grad) for x in inputs)
+            if facts not in self._traced:
+                self._traced[facts] = trace(
+                    self._alone(name),
+                    inputs,
+                    Batch(fields),
+                    self._groups,
+                    self.device_type,
+                    compiled=self._compiled and name != self._whole.names[-1],
+                )
+            usage, outputs = self._traced[facts]
+            usages.append(usage)
+        return np.array(usages, np.float64)
+
+    def _alone(self, name: str) -> Stage:
+        whole = self._whole
+        last = name == whole.names[-1]
+        return Stage(
+            {name: self.layers[name]}, last=last, seed=0, dtype=whole.dtype, loss=whole.loss
+        )
+
+
+def _blank_sample(config: Config, tokenizer: Tokenizer) -> Samples:
+    """A batch of one, with the fields and shapes of the real ones."""
+    names = ["tokens", "labels", *["documents"] * config.data.isolate_documents]
+    window = {name: np.zeros(config.data.seq_len, np.int64) for name in names}
+    return collate(with_objective([window], config, tokenizer), [0])

@@ -1,0 +1,1 @@
+"""Reading runs afterwards: status tables, the HTML report and the wandb workspace."""

@@ -1,0 +1,39 @@
+"""What the tasks that look at runs share: the runs' files, joined with their jobs' states."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from runner.config.request import Request
+from runner.reporting.summaries import Point, Sweep, saved_config
+from runner.runs.states import JobState, job_states, points_of
+
+
+def run_dir_problems(request: Request) -> Iterator[str]:
+    task, run_dir = request.config.task, Path(request.config.run_dir)
+    try:
+        if points_of(run_dir):
+            return
+        found = "holds no run or sweep" if run_dir.is_dir() else "is not a folder"
+    except OSError as error:
+        found = f"can't be read ({error.strerror})"
+    if request.was_typed("run_dir"):
+        yield f"run_dir={run_dir} {found}; name the folder that a run or a sweep printed"
+    else:
+        yield f"task={task} needs run_dir, the folder of a run or a sweep, such as run_dir=outputs"
+
+
+def survey(run_dir: Path) -> Sweep:
+    return Sweep(run_dir, [_point(*item) for item in job_states(points_of(run_dir)).items()])
+
+
+def _point(folder: Path, job: JobState) -> Point:
+    config = job.config or saved_config(folder)
+    point = Point(
+        folder, job.state, config, job.swept, job.cause, job.restarts, job.slurm_id, job.log
+    )
+    # A folder may have been copied without its job's records.
+    unrecorded = not job.config and job.state == "stopped"
+    if unrecorded and point.step == point.last_step:
+        return replace(point, state="finished", cause="")
+    return point

@@ -1,0 +1,117 @@
+"""The geometry of a line chart: axes with round ticks, and curves as SVG paths."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from runner.reporting.curves import Knot
+from runner.reporting.panels import Panel
+
+SIDE = 10_000  # of the square that curves are drawn in, and that the page stretches
+LOG_FROM_RATIO = 8
+MOST_CURVES_WITH_BANDS = 3
+LARGEST = 1e100  # so that no sum or difference overflows
+
+
+@dataclass(frozen=True)
+class Axis:
+    low: float
+    high: float
+    log: bool = False
+
+    def share(self, value: float) -> float:
+        """How far along the axis `value` lies."""
+        if self.log:
+            return math.log(max(value, self.low / 2) / self.low) / math.log(self.high / self.low)
+        return (value - self.low) / (self.high - self.low)
+
+    @property
+    def ticks(self) -> list[tuple[float, str]]:
+        """Each as a percentage of the axis, with its label."""
+        if self.log:
+            powers = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
+            factors = (1, 2, 5) if len(powers) <= 4 else (1,)
+            values = [f * 10.0**power for power in powers[:: len(powers) // 8 + 1] for f in factors]
+        else:
+            rough = (self.high - self.low) / 7
+            power = 10.0 ** math.floor(math.log10(rough))
+            gap = next(f * power for f in (1, 2, 5, 10) if f * power >= rough)
+            values = [(math.floor(self.low / gap) + index) * gap for index in range(10)]
+        inside = [value for value in values if self.low <= value <= self.high]
+        return [(round(100 * self.share(value), 2), _short(value)) for value in inside]
+
+
+@dataclass(frozen=True)
+class Line:
+    point: int
+    path: str
+    band: str  # between the least and the greatest values that the path averages
+    dotted: bool
+
+
+@dataclass(frozen=True)
+class Chart:
+    panel: Panel
+    x: Axis
+    y: Axis
+    lines: list[Line]
+
+
+def draw(panel: Panel, curves: Mapping[int, Sequence[Knot]], x_end: float) -> Chart | None:
+    """None if no curve has a finite value."""
+    banded = len(curves) <= MOST_CURVES_WITH_BANDS
+    values = [
+        [v for knot in knots if _shows(knot) for v in (knot[1:] if banded else [knot.mean])]
+        for knots in curves.values()
+    ]
+    if not any(values):
+        return None
+    x, y = Axis(0, x_end), _y_axis(panel, [curve for curve in values if curve])
+
+    def place(at: float, value: float) -> str:
+        height = min(max(y.share(value), -10), 10)
+        return f"{round(SIDE * x.share(at))},{round(SIDE * (1 - height))}"
+
+    lines = []
+    for point, knots in curves.items():
+        stretches = [list(run) for shows, run in itertools.groupby(knots, _shows) if shows]
+        # `h0` makes a stretch of one knot show as a dot.
+        path = "".join(f"M{' '.join(place(k.x, k.mean) for k in run)}h0" for run in stretches)
+        band = "".join(
+            f"M{' '.join(place(k.x, k.high) for k in run)} "
+            f"{' '.join(place(k.x, k.low) for k in reversed(run))}z"
+            for run in stretches
+            if banded and any(k.low < k.high for k in run)
+        )
+        lines.append(Line(point, path, band, dotted=all(len(run) == 1 for run in stretches)))
+    return Chart(panel, x, y, lines)
+
+
+def _shows(knot: Knot) -> bool:
+    return abs(knot.low) < LARGEST and abs(knot.high) < LARGEST
+
+
+def _y_axis(panel: Panel, curves: Sequence[Sequence[float]]) -> Axis:
+    low, high = min(map(min, curves)), max(map(max, curves))
+    if panel.scale == "loss" and low > 0:
+        usual_start, worst_best = statistics.median_low(map(max, curves)), max(map(min, curves))
+        high = min(high, 1.25 * max(usual_start, worst_best))
+    if panel.scale != "zero" and low > 1 / LARGEST and high / low >= LOG_FROM_RATIO:
+        return Axis(low / 1.1, high * 1.1, log=True)
+    if panel.scale != "loss":
+        low = min(low, 0)
+    margin = max(0.05 * (high - low), 1e-3 * abs(high))
+    margin = margin if margin > 1 / LARGEST else 1
+    return Axis(low - margin if low else 0, high + margin)
+
+
+def _short(value: float) -> str:
+    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if size <= abs(value) < 1e15:
+            return f"{value / size:.6g}{suffix}"
+    if 0 < abs(value) < 1e-3:
+        digits, _, power = f"{value:.5e}".partition("e")
+        return f"{float(digits):g}e{int(power)}"
+    return f"{value:.6g}"

@@ -1,0 +1,78 @@
+"""Filling the report's template."""
+
+import base64
+import hashlib
+import math
+import time
+from pathlib import Path
+
+import jinja2
+
+from runner.reporting import tables
+from runner.reporting.curves import Curves, read_curves
+from runner.reporting.panels import PHASES, panels_for
+from runner.reporting.report.chart import SIDE, Chart, draw
+from runner.reporting.summaries import Sweep
+
+REPORT = "report.html"
+# Shared out between the points, which keeps a wide sweep quick to read and its charts legible.
+BYTES_READ = 2**24
+KNOTS = 800
+FEWEST_KNOTS, MOST_KNOTS = 60, 200
+COLOURS = 10  # in page.css; the families after these are grey
+BATCH_KEYS = ("train.global_batch", "train.rampup", "data.seq_len")
+
+
+def render_report(sweep: Sweep) -> str:
+    points, here = sweep.ranked, Path(__file__).parent
+    x = "tokens" if set(BATCH_KEYS) & set(sweep.differing) else "step"
+    knots = max(FEWEST_KNOTS, min(MOST_KNOTS, KNOTS // len(points)))
+    curves = [
+        read_curves(point.folder, x, point.validates_every, knots, BYTES_READ // len(points))
+        for point in points
+    ]
+    # With one setting alone, colours are better spent on telling its seeds apart.
+    alike = [f.points for f in sweep.families] if sweep.families[1:] else [[p] for p in points]
+    script = (here / "page.js").read_text(encoding="utf-8")
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters.update(printable=tables.printable, spell=tables.spell)
+    return environment.from_string((here / "page.html").read_text(encoding="utf-8")).render(
+        sweep=sweep,
+        written=time.strftime("%Y-%m-%d %H:%M %Z"),
+        tally=tables.tally(sweep),
+        ranking=tables.points_table(sweep, points),
+        seeds=tables.seeds_table(sweep),
+        differences=tables.differences_table(sweep),
+        shared=sweep.shared,
+        number={point: index for index, point in enumerate(points)},
+        colour={p: min(index, COLOURS) for index, group in enumerate(alike) for p in group},
+        sections=_charts(sweep, curves, x),
+        folded=PHASES,
+        x=x,
+        side=SIDE,
+        share_read=min(curve.share_read for curve in curves),
+        style=(here / "page.css").read_text(encoding="utf-8"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _charts(sweep: Sweep, curves: list[Curves], x: str) -> dict[str, list[Chart]]:
+    ends = [point.latest.get(x, 0) for point in sweep.points]
+    x_end = max([1, *filter(math.isfinite, ends)])
+    eventful = {  # a chart of nothing but zeros, such as no skipped step, says nothing
+        key
+        for curve in curves
+        for key, knots in curve.knots.items()
+        if any(knot.low or knot.high for knot in knots)
+    }
+    sections = {}
+    for name, panels in panels_for(eventful).items():
+        charts = (
+            draw(p, {i: c.knots[p.key] for i, c in enumerate(curves) if p.key in c.knots}, x_end)
+            for p in panels
+        )
+        sections[name] = [chart for chart in charts if chart]
+    return {name: charts for name, charts in sections.items() if charts}

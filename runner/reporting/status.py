@@ -1,0 +1,58 @@
+"""A sweep's tables on the console."""
+
+import sys
+from typing import Any
+
+import rich.box
+import rich.table
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from runner.reporting.summaries import Sweep
+from runner.reporting.tables import Column, Table, points_table, printable, seeds_table, tally
+
+COLOURS = {"finished": "green", "running": "cyan", "failed": "bold red", "stopped": "yellow"}
+DISPENSABLE = ("test/loss", "valid/ema_loss", "job", "left")  # in a narrow terminal, in this order
+
+
+def show_status(sweep: Sweep) -> None:
+    # Into a pipe, each point stays on one line however long that is.
+    width = None if sys.stdout.isatty() else 10_000
+    console = Console(width=width, markup=False, emoji=False, highlight=False)
+    console.print(f"{printable(sweep.folder)}: {tally(sweep)}\n", style="bold", soft_wrap=True)
+    console.print(_fitted(points_table(sweep, sweep.points), console))
+    if seeds := seeds_table(sweep):
+        console.print("\nMean ± standard deviation over seeds, best first\n", style="bold")
+        console.print(_fitted(seeds, console))
+    if troubled := [point for point in sweep.points if point.cause]:
+        console.print()
+    for point in troubled:
+        line = Text.assemble((point.state, COLOURS.get(point.state, "")), "  ")
+        line.append(printable(f"{point.name}: {point.cause}"))
+        if point.log and point.state == "failed":
+            line.append(printable(f" (see {point.log})"), "dim")
+        console.print(line, soft_wrap=True)
+
+
+def _fitted(table: Table[Any], console: Console) -> rich.table.Table:
+    columns = table.columns
+    for title in DISPENSABLE:
+        needed = sum(max(map(cell_len, [c.title, *c.cells])) + 2 for c in columns) - 1
+        if needed > console.width:
+            columns = [column for column in columns if column.title != title]
+    return _drawn(columns)
+
+
+def _drawn(columns: list[Column]) -> rich.table.Table:
+    drawn = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
+    texts = []
+    for column in columns:
+        drawn.add_column(
+            Text(column.title), justify="right" if column.numeric else "left", overflow="fold"
+        )
+        colours = COLOURS if column.title == "state" else {}
+        texts.append([Text(cell, colours.get(cell, "")) for cell in column.cells])
+    for cells in zip(*texts, strict=True):
+        drawn.add_row(*cells)
+    return drawn

@@ -1,0 +1,180 @@
+"""A sweep's points side by side: where each stands, and how they differ. A run is one point."""
+
+import json
+import logging
+import math
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from runner.config import batches, keys
+from runner.config.schema import TrainConfig
+from runner.reporting.curves import read_latest
+from runner.tracking.rows import Row
+from runner.tracking.run_folder import CONFIG
+
+log = logging.getLogger(__name__)
+
+# Where a point runs and is shown says nothing about what it learns.
+INCIDENTAL = ("run_dir", "wandb.", "launcher.")
+MOST_UNSWEPT_COLUMNS = 4
+LONGEST_CONFIG = 2**20
+
+
+@dataclass(frozen=True, eq=False)
+class Point:
+    folder: Path
+    state: str
+    config: Mapping[str, Any]  # by dotted key
+    swept: Mapping[str, Any] = field(default_factory=dict)
+    cause: str = ""
+    restarts: int = 0
+    slurm_id: str | None = None
+    log: Path | None = None
+
+    @property
+    def name(self) -> str:
+        return str(self.config.get("wandb.name") or self.folder.resolve().name)
+
+    @cached_property
+    def latest(self) -> Row:
+        return read_latest(self.folder, self.validates_every)
+
+    @property
+    def step(self) -> int:
+        return int(self.latest.get("step", 0))
+
+    @property
+    def validates_every(self) -> int:
+        every = self.config.get("eval.every")
+        return every if isinstance(every, int) and every > 0 else 0
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.config.get("task", "train") == "train")
+
+    @cached_property
+    def last_step(self) -> int | None:
+        names = ("steps", "samples", "global_batch", "rampup")
+        try:
+            train = TrainConfig(**{name: self.config[f"train.{name}"] for name in names})
+        except (KeyError, ValidationError):
+            return None
+        return batches.last_step(train) if train.steps or train.samples else None
+
+    def value(self, key: str) -> Any:
+        """Of a key or a config group, which a sweep may have gained after this point."""
+        return self.swept.get(key, self.config.get(key, self.config.get(f"{key}.name")))
+
+
+class Sweep:
+    def __init__(self, folder: Path, points: Sequence[Point]) -> None:
+        self.folder = folder
+        self.swept = list(dict.fromkeys(key for point in points for key in point.swept))
+        self.differing = [
+            key
+            for key in dict.fromkeys(key for point in points for key in point.config)
+            if len({_text(point.config[key]) for point in points if key in point.config}) > 1
+            and (key in self.swept or not key.startswith(INCIDENTAL))
+        ]
+        self.points = sorted(points, key=lambda p: [_order(p.value(key)) for key in self.columns])
+
+    @property
+    def name(self) -> str:
+        return self.folder.resolve().name
+
+    @property
+    def columns(self) -> list[str]:
+        """The keys that tell points apart. A folder of runs made by hand has no swept ones."""
+        return self.swept or sorted(
+            self.differing[:MOST_UNSWEPT_COLUMNS], key=lambda k: k == "seed"
+        )
+
+    @property
+    def shared(self) -> dict[str, Any]:
+        """The keys on which all points agree."""
+        configs = [point.config for point in self.points if point.config] or [{}]
+        return {k: v for k, v in configs[0].items() if all(c.get(k, v) == v for c in configs)}
+
+    @cached_property
+    def measure(self) -> str:
+        """The metric that points are ranked by."""
+        scored = (key for point in self.points for key in point.latest)
+        losses = {key for key in scored if key.startswith("valid/") and key.endswith("/loss")}
+        return "valid/loss" if "valid/loss" in losses else min(losses, default="train/loss")
+
+    @cached_property
+    def ranked(self) -> list[Point]:
+        return sorted(self.points, key=lambda p: _rank(p.latest.get(self.measure)))
+
+    @cached_property
+    def families(self) -> "list[Family]":
+        """Every point is in one. The best comes first."""
+        others = [key for key in self.differing if key != "seed"]
+        members: dict[str, list[Point]] = {}
+        for point in self.points:
+            identity = [point.config.get(key) for key in others] if point.config else point.folder
+            members.setdefault(_text(identity), []).append(point)
+        families = []
+        for points in members.values():
+            repeats = len({_text(point.value("seed")) for point in points}) < len(points)
+            families += [Family([point]) for point in points] if repeats else [Family(points)]
+        return sorted(families, key=lambda f: _rank((f.spread(self.measure) or [None])[0]))
+
+
+@dataclass(frozen=True)
+class Family:
+    """Points that differ only in `seed`."""
+
+    points: list[Point]
+
+    @property
+    def counted(self) -> list[Point]:
+        """Once a seed has finished, those that haven't would only blur the mean."""
+        started = [point for point in self.points if point.latest]
+        return [point for point in started if point.state == "finished"] or started
+
+    def spread(self, key: str) -> tuple[float, float | None] | None:
+        """The mean and the sample standard deviation, as far as there are values for them."""
+        values = [p.latest[key] for p in self.counted if key in p.latest]
+        if not values:
+            return None
+        if not all(map(math.isfinite, values)):
+            return math.nan, None
+        return statistics.mean(values), statistics.stdev(values) if len(values) > 1 else None
+
+
+def saved_config(run_dir: Path) -> dict[str, Any]:
+    """A run's `config.yaml` by dotted key, or nothing if it can't be read."""
+    try:
+        with (run_dir / CONFIG).open("rb") as file:
+            loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+            tree = yaml.load(file.read(LONGEST_CONFIG), loader)
+        return keys.flatten(json.loads(json.dumps(tree, default=str)))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, TypeError, AttributeError, yaml.YAMLError):
+        log.warning("%r can't be read, so that run shows without its keys", str(run_dir / CONFIG))
+        return {}
+
+
+def metric_keys(points: Iterable[Point]) -> list[str]:
+    return list(dict.fromkeys(key for point in points for key in point.latest))
+
+
+def _text(value: object) -> str:
+    return json.dumps(value, sort_keys=True, default=str)
+
+
+def _order(value: object) -> tuple[float, str]:
+    return (value, "") if isinstance(value, int | float) else (math.inf, _text(value))
+
+
+def _rank(loss: float | None) -> tuple[int, float]:
+    return (2, 0) if loss is None else (0, loss) if math.isfinite(loss) else (1, 0)

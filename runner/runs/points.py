@@ -1,0 +1,105 @@
+"""The points of a sweep, and which folder each one has."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from runner.config import keys
+from runner.config.request import Request
+from runner.runs.records import Ledger, Order
+from runner.runs.states import JobState
+
+MAX_NAME = 120
+# These say where and how a point runs, and leave its result alone.
+INCIDENTAL = ("run_dir", "launcher.", "wandb.")
+LENGTHS = ("train.steps", "train.samples")
+# These may change when a run goes on.
+EXTENDING = (*LENGTHS, "train.stop_at")
+
+
+@dataclass(frozen=True)
+class Point:
+    """A single run is a point too, with nothing swept."""
+
+    request: Request
+    asked: dict[str, Any]  # by dotted key, as it was composed
+    swept: dict[str, Any]
+    chore: Ledger | None = None  # a job that only prepares for the request keeps records of its own
+
+    @property
+    def ledger(self) -> Ledger:
+        return self.chore or Ledger(Path(self.request.config.run_dir), self.request.config.task)
+
+    def order(self, before: JobState, **details: Any) -> Order:
+        return Order(
+            config=keys.values(self.request.config),
+            typed=sorted(self.request.typed),
+            asked=self.asked,
+            swept=self.swept,
+            cwd=str(Path.cwd()),
+            restarts=before.restarts + before.started,
+            **details,
+        )
+
+    def changes(self) -> list[str]:
+        """The keys that it asks for otherwise than its folder's last order did."""
+        order = self.ledger.read(Order)
+        return _differ(self.asked, order.asked, INCIDENTAL) if order else []
+
+    def is_longer(self) -> bool:
+        """Whether it asks for more training than its folder's last order did."""
+        order, now = self.ledger.read(Order), keys.values(self.request.config)
+        return not order or any((now[key] or 0) > (order.config.get(key) or 0) for key in LENGTHS)
+
+    def note_swept(self) -> None:
+        """A point that is skipped still belongs to a sweep that may have gained a key."""
+        if (order := self.ledger.read(Order)) and order.swept != self.swept:
+            self.ledger.write(order.model_copy(update={"swept": self.swept}))
+
+
+class Folders:
+    """Gives each point of a sweep its folder, which is the same whenever it is asked for."""
+
+    def __init__(self, root: Path, task: str) -> None:
+        self.root = root
+        orders = {folder: Ledger(folder, task).read(Order) for folder in sorted(root.glob("*/"))}
+        self.known = {folder: order for folder, order in orders.items() if order and order.asked}
+
+    def find(self, asked: Mapping[str, Any], swept: Mapping[str, Any]) -> Path:
+        folder = self.root / folder_name(swept)
+        if (order := self.known.get(folder)) is not None:
+            if order.asked.get("seed") == asked.get("seed"):
+                return folder
+            folder = self.root / folder_name({**swept, "seed": asked.get("seed")})
+        if folder in self.known:
+            return folder
+        # A point keeps its folder when the sweep gains or loses a key, such as a second seed.
+        for other, order in self.known.items():
+            varied = [key for key in (*swept, *order.swept) if key in asked]
+            same = all(asked[key] == order.asked.get(key) for key in varied)
+            if same and not _differ(asked, order.asked, INCIDENTAL + EXTENDING):
+                return other
+        return folder
+
+
+def folder_name(swept: Mapping[str, Any]) -> str:
+    """Such as `optim.lr-0.001_seed-2`, which Hydra and a shell both take without quotes."""
+    name = "_".join(keys.spell(key, swept[key]).replace("=", "-", 1) for key in sorted(swept))
+    plain = re.sub(r"[^A-Za-z0-9._-]+", "-", name).strip("-.")[:MAX_NAME]
+    if plain != name:  # other values could come to the same
+        return f"{plain}-{hashlib.sha256(ascii(name).encode()).hexdigest()[:8]}"
+    return name or "point"
+
+
+def label(swept: Mapping[str, Any]) -> str:
+    return " ".join(keys.spell(key, value) for key, value in swept.items())
+
+
+def _differ(
+    one: Mapping[str, Any], other: Mapping[str, Any], ignored: tuple[str, ...]
+) -> list[str]:
+    """A key that only one of them has came with another version of Lockstep."""
+    return [k for k in one if k in other and one[k] != other[k] and not k.startswith(ignored)]

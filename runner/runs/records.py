@@ -1,0 +1,127 @@
+"""What a run's folder holds about its job: the order for it, and how it went.
+
+They are two files because they have two writers, the command that submits and the job itself.
+"""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict
+
+from runner.checkpoint.names import checkpoints_of, saved_steps
+from runner.config import keys
+from runner.config.batches import last_step
+from runner.config.request import Request
+from runner.config.schema import Config
+from runner.errors import CommandError, InputError, SignalledError
+from runner.files import write_atomically
+from runner.tracking.metrics import METRICS
+
+FORMAT_VERSION = 1
+JOBS = "jobs"
+
+State = Literal["queued", "running", "finished", "failed", "cancelled", "stopped"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings", defer_build=True)
+
+    format: int = FORMAT_VERSION
+
+
+class Order(Record):
+    config: dict[str, Any]  # by dotted key, as it is to run
+    typed: list[str] = []
+    asked: dict[str, Any] = {}  # as it was composed, before a checkpoint or a launcher had a say
+    swept: dict[str, Any] = {}
+    cwd: str = "."
+    restarts: int = 0  # before this order
+    process: tuple[str, int] | None = None  # the host and the id of a local launcher
+    slurm_id: str | None = None
+    # These are relative to the run's folder, which may be moved.
+    log: str | None = None
+    code: str | None = None
+    after: str | None = None  # the folder of the job that tokenizes its data
+
+    @property
+    def request(self) -> Request:
+        return Request(keys.replace(Config(), self.config), frozenset(self.typed))
+
+
+class Outcome(Record):
+    state: State
+    cause: str = ""
+    loss: float | None = None
+    restarts: int = 0  # under this order
+    idle_restarts: int = 0  # in a row, from the same checkpoint
+    first_step: int = 0  # of the latest start
+    metrics_size: int = 0  # if it has changed, the run went on without a word
+    is_success: bool = False  # the task returned, though perhaps at `train.stop_at`
+
+    @classmethod
+    def of_result(cls, task: str, config: Config, loss: float | None) -> "Outcome":
+        train, steps = config.train, saved_steps(checkpoints_of(config.run_dir))
+        if task == "train" and train.stop_at and max(steps, default=0) < last_step(train):
+            return cls(state="stopped", cause="at train.stop_at", loss=loss, is_success=True)
+        return cls(state="finished", loss=loss, is_success=True)
+
+    @classmethod
+    def of_error(cls, error: BaseException, where: str = "") -> "Outcome":
+        if isinstance(error, KeyboardInterrupt | SignalledError):
+            return cls(state="stopped", cause=str(error) or "stopped at once")
+        text = str(error) if isinstance(error, CommandError) else f"{type(error).__name__}: {error}"
+        # A traceback follows after an empty line.
+        return cls(state="failed", cause=where + " ".join(text.partition("\n\n")[0].split())[:500])
+
+
+R = TypeVar("R", bound=Record)
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """The records of one task in a folder, so that scoring a run leaves its training's alone."""
+
+    folder: Path
+    task: str
+
+    @classmethod
+    def foremost(cls, folder: Path) -> "Ledger":
+        """Training's, or else that of the task that was ordered last."""
+        orders = sorted((folder / JOBS).glob("*.order.json"), key=lambda path: path.stat().st_mtime)
+        tasks = [path.name.partition(".")[0] for path in orders]
+        return cls(folder, "train" if "train" in tasks or not tasks else tasks[-1])
+
+    def read(self, kind: type[R]) -> R | None:
+        path = self._path(kind)
+        try:
+            content = json.loads(path.read_bytes())
+            if content["format"] > FORMAT_VERSION:
+                raise InputError(f"{path} was written by a newer Lockstep; upgrade to read it")
+            return kind.model_validate(content)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise InputError(f"{path} can't be read: {error.strerror}") from error
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{path} is damaged; remove it, which loses no training") from error
+
+    def write(self, record: Record) -> None:
+        if isinstance(record, Outcome):
+            record = record.model_copy(update={"metrics_size": self.metrics_size()})
+        path = self._path(type(record))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, record.model_dump_json(indent=1) + "\n")
+
+    def open(self, order: Order) -> None:
+        """Begin again with a new order."""
+        self._path(Outcome).unlink(missing_ok=True)
+        self.write(order)
+
+    def metrics_size(self) -> int:
+        path = self.folder / METRICS
+        return path.stat().st_size if self.task == "train" and path.exists() else 0
+
+    def _path(self, kind: type[Record]) -> Path:
+        return self.folder / JOBS / f"{self.task}.{kind.__name__.lower()}.json"

@@ -1,0 +1,1 @@
+"""Comparing a layout's first steps with those of a single process."""

@@ -1,0 +1,81 @@
+"""What each rank does in `task=verify`."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from runner.config import batches, keys
+from runner.config.schema import Config, ParallelConfig
+from runner.data.iterators import Share, build_train_valid_test_data_iterators
+from runner.job.build import start_trainer
+from runner.job.prepare import Job
+from runner.parallel.mesh import Mesh
+from runner.training.trainer import Gradients, Trainer
+from runner.verification import comparison
+from runner.verification.comparison import Reference
+from runner.verification.routing import Follower, record_choices
+
+# Enough for a dynamic loss scale to fall from 2^32 to where gradients are finite.
+MOST_SKIPPED_STEPS = 40
+
+
+def verify(job: Job, mesh: Mesh) -> list[str]:
+    """What differs. Rank 0 first runs the plain process, and leaves its gradients on disk."""
+    with _shared_folder(job.config, mesh) as folder:
+        reference = _run_plainly(job, mesh, folder) if mesh.rank == 0 else None
+        reference = mesh.host.gather_objects(reference)[0]
+        assert reference is not None
+        trainer, errors = start_trainer(job, mesh), {}
+        routers = Follower(trainer.model, reference.choices)
+        steps: list[Gradients] = []
+        for gradients in _steps(job, trainer):
+            if len(steps) == reference.gradient_step:
+                errors = comparison.gradient_errors(trainer.model, gradients, reference)
+            steps.append(gradients)
+        drifted = comparison.drifted_copies(trainer.model)
+    return comparison.judge(job.config, reference, steps, errors, drifted, routers.flips())
+
+
+def _run_plainly(job: Job, mesh: Mesh, folder: Path) -> Reference:
+    plain = {
+        "parallel": ParallelConfig().model_dump(),
+        "train.micro_batch": batches.micro_batch(job.config),
+        "train.recompute": False,
+        "train.compile": False,
+    }
+    job = replace(job, config=keys.replace(job.config, plain))
+    trainer = start_trainer(job, Mesh(job.config.parallel, device=mesh.device))
+    reference = Reference(folder)
+    record_choices(trainer.model, reference.choices)
+    for gradients in _steps(job, trainer):
+        reference.add(trainer.model, gradients)
+    return reference
+
+
+def _steps(job: Job, trainer: Trainer) -> Iterator[Gradients]:
+    """Each step's gradients, before they are applied, until `verify.steps` were finite."""
+    config, dp = job.config, trainer.mesh.dp
+    data = build_train_valid_test_data_iterators(
+        config, job.data, trainer.progress, Share(dp.rank, dp.size)
+    )
+    applied = skipped = 0
+    while applied < config.verify.steps and skipped < MOST_SKIPPED_STEPS:
+        yield (gradients := trainer.backward(next(data.train)))
+        trainer.update(gradients)
+        applied, skipped = applied + gradients.finite, skipped + (not gradients.finite)
+
+
+@contextlib.contextmanager
+def _shared_folder(config: Config, mesh: Mesh) -> Iterator[Path]:
+    """A temporary folder beside `run_dir`, as that is on a disk that all ranks can reach."""
+    with contextlib.ExitStack() as stack:
+        name = ""
+        if mesh.rank == 0:
+            parents = Path(config.run_dir).absolute().parents
+            place = next((p for p in parents if p.is_dir() and os.access(p, os.W_OK)), None)
+            name = stack.enter_context(tempfile.TemporaryDirectory(prefix=".verify-", dir=place))
+        yield Path(mesh.host.gather_objects(name)[0])
+        mesh.host.gather_objects(None)
