@@ -27,7 +27,7 @@ from runner.assembly import get_model
 from runner.checkpoint import names
 from runner.checkpoint.finding import peek
 from runner.checkpoint.loading import load_checkpoint
-from runner.checkpoint.manifest import File, Manifest, Piece, TensorGroup
+from runner.checkpoint.manifest import File, Manifest, StoredBox, TensorGroup
 from runner.checkpoint.saving import TENSORS, Saver
 from runner.config import keys
 from runner.config.schema import Config
@@ -36,7 +36,7 @@ from runner.launch.network import open_files_needed
 from runner.launch.ranks import run_on_ranks
 from runner.parallel.data_parallel import data_parallel
 from runner.parallel.mesh import Group, Mesh
-from runner.parallel.shared_memory import SharedSums
+from runner.parallel.shared_memory import SharedMemoryAllReduce
 from runner.training.state import read_tensors, tensors_of
 from runner.training.trainer import Trainer
 
@@ -76,7 +76,9 @@ def report_of(config: Config, rank: int, checkpoints: Path) -> tuple[list[Tensor
         origin, size = tuple(r.start for r in box), tuple(map(len, box))
         if length := 4 * math.prod(size):
             held = sorted(f"{slot}/{shard.name}" for slot in SLOTS for shard in shards)
-            piece = Piece(origin=origin, size=size, file=file, start=start, length=length, salt=0)
+            piece = StoredBox(
+                origin=origin, size=size, file=file, start=start, length=length, salt=0
+            )
             groups.append(TensorGroup(names=held, shape=shape, dtype="float32", pieces=[piece]))
             start = piece.start_of(len(held))
     return groups, {file: File(size=start)}
@@ -88,10 +90,10 @@ class OtherRanks(Group):
 
     reports: list[bytes] = field(default_factory=list)
 
-    def gather_objects_on_first(self, value):
+    def gather_object(self, value):
         return [value, *map(pickle.loads, self.reports)]
 
-    def gather_objects(self, value):
+    def all_gather_object(self, value):
         return [pickle.loads(pickle.dumps(value)) for _ in self.ranks]
 
 
@@ -104,9 +106,11 @@ def cpu_seconds(work) -> float:
 def save_and_resume(config: Config, folder: Path) -> None:
     reports = [report_of(config, rank, folder) for rank in range(1, RANKS)]
     everyone = OtherRanks(tuple(range(RANKS)), reports=list(map(pickle.dumps, reports)))
-    with mock.patch.object(SharedSums, "connect", return_value=None):  # it needs real peers
+    with mock.patch.object(
+        SharedMemoryAllReduce, "connect", return_value=None
+    ):  # it needs real peers
         mesh = Mesh(config.parallel, 0, connected=True)
-    mesh.side_channel = lambda: everyone
+    mesh.new_host_group = lambda: everyone
     trainer = Trainer(config, get_model(config, mesh, initialize=False))
     mesh.host = everyone
     saver = Saver(folder, config.checkpoint, byte_tokenizer(), mesh)
@@ -149,8 +153,8 @@ def reads_per_weight(manifest: Manifest, reports) -> float:
 
 
 def count_open_files(mesh: Mesh) -> int:
-    channel = mesh.side_channel()  # the saver's
-    return max(channel.gather_objects(psutil.Process().num_fds()))
+    channel = mesh.new_host_group()  # the saver's
+    return max(channel.all_gather_object(psutil.Process().num_fds()))
 
 
 def open_files() -> None:

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from runner.config.model import ModelConfig, RopeConfig
 from runner.kernels.attention import attend
-from runner.models.mlp import reading, writing
+from runner.models.mlp import column_linear, row_linear
 from runner.parallel.batch import Batch
-from runner.parallel.dropout import drawing_apart
+from runner.parallel.dropout import fork_rng_per_rank
 from runner.parallel.layers import ColumnParallelLinear, project
 from runner.parallel.mesh import Mesh
 from runner.parallel.partition import weight_count
@@ -24,10 +24,10 @@ class Attention(nn.Module):
         self.mesh, self.dropout = mesh, config.attention_dropout
         self.head_size, self.width = config.head_width, config.heads * config.head_width
         self.scale = 1.0 if config.encoder_decoder else self.head_size**-0.5
-        self.query = reading(self.width, config, mesh)
-        self.key = reading(config.key_heads * self.head_size, config, mesh)
-        self.value = reading(config.key_heads * self.head_size, config, mesh)
-        self.out = writing(self.width, config, mesh)
+        self.query = column_linear(self.width, config, mesh)
+        self.key = column_linear(config.key_heads * self.head_size, config, mesh)
+        self.value = column_linear(config.key_heads * self.head_size, config, mesh)
+        self.out = row_linear(self.width, config, mesh)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         query, key, value = self._heads(x, self.query, self.key, self.value)
@@ -52,7 +52,7 @@ class Attention(nn.Module):
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool
     ) -> Tensor:
         dropout = self.dropout if self.training else 0.0
-        with drawing_apart(self.mesh.tp, query.device) if dropout else contextlib.nullcontext():
+        with fork_rng_per_rank(self.mesh.tp, query.device) if dropout else contextlib.nullcontext():
             mixed = attend(query, key, value, mask, dropout, causal=causal, scale=self.scale)
         return self.out.forward(mixed.transpose(1, 2).flatten(2))
 

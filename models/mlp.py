@@ -25,11 +25,11 @@ def residual_std(config: ModelConfig) -> float:
     return config.init_std / math.sqrt(2 * config.layers)
 
 
-def reading(width: int, config: ModelConfig, mesh: Mesh) -> ColumnParallelLinear:
+def column_linear(width: int, config: ModelConfig, mesh: Mesh) -> ColumnParallelLinear:
     return ColumnParallelLinear(config.hidden, width, mesh, bias=config.bias, std=config.init_std)
 
 
-def writing(width: int, config: ModelConfig, mesh: Mesh) -> RowParallelLinear:
+def row_linear(width: int, config: ModelConfig, mesh: Mesh) -> RowParallelLinear:
     return RowParallelLinear(width, config.hidden, mesh, bias=config.bias, std=residual_std(config))
 
 
@@ -39,9 +39,9 @@ class Mlp(nn.Module):
     def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
         super().__init__()
         self.activation = ACTIVATIONS[config.activation]
-        self.gate = reading(config.mlp_width, config, mesh) if config.gated else None
-        self.up = reading(config.mlp_width, config, mesh)
-        self.down = writing(config.mlp_width, config, mesh)
+        self.gate = column_linear(config.mlp_width, config, mesh) if config.gated else None
+        self.up = column_linear(config.mlp_width, config, mesh)
+        self.down = row_linear(config.mlp_width, config, mesh)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if self.gate is None:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from runner.config.model import ModelConfig
 from runner.models.mlp import ACTIVATIONS, residual_std
 from runner.parallel.batch import IGNORE, Batch
-from runner.parallel.collectives import enter_region, leave_region
+from runner.parallel.collectives import copy_to_tp_region, reduce_from_tp_region
 from runner.parallel.experts import ExpertLinear, Router, dispatch
 from runner.parallel.mesh import Mesh
 
@@ -32,7 +32,7 @@ class MixtureOfExperts(nn.Module):
         self.statistics = ["moe/balance_loss", "moe/max_load", *loads]
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        x = enter_region(x, self.mesh)
+        x = copy_to_tp_region(x, self.mesh)
         probabilities, chosen = self.router(x, batch)
         weights = probabilities.gather(-1, chosen)  # [batch, sequence, top_k]
         if self.config.moe.top_k > 1:  # a lone weight would become 1, and the router couldn't learn
@@ -40,7 +40,7 @@ class MixtureOfExperts(nn.Module):
         if self.training and batch.labels is not None:
             self._balance(probabilities, chosen, batch.labels != IGNORE, batch)
         answers = dispatch(x, chosen, self._experts, self.config.moe.experts, self.mesh.ep)
-        return leave_region((answers * weights[..., None]).sum(-2).to(x.dtype), self.mesh)
+        return reduce_from_tp_region((answers * weights[..., None]).sum(-2).to(x.dtype), self.mesh)
 
     def cost(self, length: int) -> float:
         config = self.config

@@ -15,12 +15,12 @@ import hydra
 from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
-from runner.cli.arguments import mend_arguments
+from runner.cli.arguments import rewrite_arguments
 from runner.cli.points import HYDRA_ERRORS, explain
 from runner.cli.sweep import Command
 from runner.config.schema import Config
 from runner.errors import CommandError, InputError, SignalledError
-from runner.launch.ranks import agreed, is_leader
+from runner.launch.ranks import agreed, is_rank_0
 from runner.tracking.logs import set_up_console
 
 # Under torchrun or srun all ranks mostly find the same fault, and the first to exit ends the rest.
@@ -29,13 +29,13 @@ LEADER_FIRST_S = 5
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line, and return its exit status."""
-    set_up_console(speaks=is_leader())
+    set_up_console(speaks=is_rank_0())
     try:
         _compose_and_run(sys.argv[1:] if arguments is None else arguments)
     except CommandError as error:
-        if not is_leader() and isinstance(error, InputError):
+        if not is_rank_0() and isinstance(error, InputError):
             time.sleep(LEADER_FIRST_S)
-        if is_leader() or not isinstance(error, SignalledError):
+        if is_rank_0() or not isinstance(error, SignalledError):
             print(f"error: {error}" if error.status < 128 else error, file=sys.stderr)
         return error.status
     except KeyboardInterrupt:
@@ -56,7 +56,7 @@ def _compose_and_run(arguments: Sequence[str]) -> None:
     command = Command()
     # Hydra reads sys.argv. It would also print errors and exit 1, where we owe status 2.
     with (
-        mock.patch.object(sys, "argv", ["runner", *mend_arguments(arguments)]),
+        mock.patch.object(sys, "argv", ["runner", *rewrite_arguments(arguments)]),
         mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
     ):
         try:

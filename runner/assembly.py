@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from runner.config.parallel import ParallelConfig
 from runner.config.references import load_reference
 from runner.config.request import suggest
-from runner.config.schema import Config, ParallelConfig
+from runner.config.schema import Config
 from runner.errors import InputError
 from runner.kernels.precision import DTYPES
 from runner.models.providers import Provider, provider_of

@@ -101,7 +101,7 @@ def on_ranks(function, config, *arguments):
 
 
 def _gathered(function, config, arguments, mesh):
-    return mesh.host.gather_objects(function(mesh, config, *arguments))
+    return mesh.host.all_gather_object(function(mesh, config, *arguments))
 
 
 def assemble(ranks):

@@ -1,1 +1,1 @@
-"""One module for each model family. Each defines `FAMILY`, and doesn't import torch until it builds."""
+"""One module for each model family. Each defines `FAMILY`, and imports torch only to build."""

@@ -15,7 +15,7 @@ from torch.distributed.checkpoint import ChunkStorageMetadata, Metadata, TensorS
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 
-from runner.checkpoint.manifest import Piece, TensorGroup
+from runner.checkpoint.manifest import StoredBox, TensorGroup
 
 METADATA = ".metadata"
 
@@ -55,7 +55,7 @@ def write_dcp_metadata(groups: Sequence[TensorGroup], folder: Path) -> None:
     (folder / METADATA).write_bytes(pickle.dumps(metadata))
 
 
-def _locations(names: list[str], piece: Piece) -> _Call:
+def _locations(names: list[str], piece: StoredBox) -> _Call:
     """Pairs of a tensor's box, and where its record is."""
     starts = range(piece.start, piece.start_of(len(names)), piece.start_of(1) - piece.start)
     return _Call(

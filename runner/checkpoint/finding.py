@@ -64,12 +64,12 @@ def newest_whole(
             damaged[folder] = str(error)
     if any(next(folder.glob("*/model_optim_rng.pt"), None) for folder in damaged):
         raise InputError(f"{key}={path} holds Megatron-LM's own checkpoints, which can't be loaded")
-    mend = "restore one from a copy, or start again in a new run_dir"
+    fix = "restore one from a copy, or start again in a new run_dir"
     if not damaged:
-        mend = mend if key == "run_dir" else "give a run's folder, or one checkpoint's"
-        raise InputError(f"{key}={path} holds no checkpoint; {mend}")
+        fix = fix if key == "run_dir" else "give a run's folder, or one checkpoint's"
+        raise InputError(f"{key}={path} holds no checkpoint; {fix}")
     reasons = "".join(f"\n  {folder.name}: {reason}" for folder, reason in damaged.items())
-    raise InputError(f"{key}={path} holds no usable checkpoint; {mend}{reasons}")
+    raise InputError(f"{key}={path} holds no usable checkpoint; {fix}{reasons}")
 
 
 def set_aside(folder: Path) -> None:

@@ -38,7 +38,7 @@ def load_checkpoint(
             result = step()
         except DamagedError as error:
             damage = error
-        for name, found in ranks.gather_objects((folder.name, damage)):
+        for name, found in ranks.all_gather_object((folder.name, damage)):
             if name != folder.name:
                 raise InputError(f"{key}={path} changed while it was being opened; try again")
             if found is not None:

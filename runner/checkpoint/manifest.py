@@ -45,7 +45,7 @@ class File(BaseModel):
             return cls(size=file.seek(0, os.SEEK_END), crc32=crc32 if checksum else None)
 
 
-class Piece(BaseModel):
+class StoredBox(BaseModel):
     """One box of each tensor of a group, and the consecutive records of a file that hold them."""
 
     origin: tuple[int, ...]
@@ -72,9 +72,9 @@ class TensorGroup(BaseModel):
     names: list[str]
     shape: tuple[int, ...]
     dtype: str
-    pieces: list[Piece]
+    pieces: list[StoredBox]
 
-    def overlapping(self, box: tuple[range, ...]) -> list[Piece]:
+    def overlapping(self, box: tuple[range, ...]) -> list[StoredBox]:
         if box not in self._overlaps:
             self._overlaps[box] = [
                 piece
@@ -87,7 +87,7 @@ class TensorGroup(BaseModel):
         return self._overlaps[box]
 
     @functools.cached_property
-    def _overlaps(self) -> dict[tuple[range, ...], list[Piece]]:
+    def _overlaps(self) -> dict[tuple[range, ...], list[StoredBox]]:
         return {}
 
 
@@ -98,7 +98,7 @@ class Stored(NamedTuple):
     dtype: str
     groups: list[tuple[TensorGroup, int]]
 
-    def overlapping(self, box: tuple[range, ...]) -> Iterator[tuple[Piece, int]]:
+    def overlapping(self, box: tuple[range, ...]) -> Iterator[tuple[StoredBox, int]]:
         return ((piece, index) for group, index in self.groups for piece in group.overlapping(box))
 
 

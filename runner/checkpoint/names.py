@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from runner.config.schema import ParallelConfig
+from runner.config.parallel import ParallelConfig
 
 TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"

@@ -12,7 +12,7 @@ from runner.checkpoint import names
 from runner.checkpoint.dcp_metadata import METADATA, write_dcp_metadata
 from runner.checkpoint.manifest import TOKENIZER, DamagedError, File, Manifest, TensorGroup
 from runner.checkpoint.tensors import Part, merge_groups, write_parts
-from runner.config.schema import CheckpointConfig
+from runner.config.checkpoint import CheckpointConfig
 from runner.data.tokenizers.tokenizer import Tokenizer
 from runner.errors import DivergedError, RunError
 from runner.files import sync, write_atomically
@@ -37,14 +37,14 @@ class Saver:
             tokenizer,
             mesh,
         )
-        self.group = mesh.side_channel()
+        self.group = mesh.new_host_group()
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
         if mesh.rank == 0:
             checkpoints.mkdir(parents=True, exist_ok=True)
             for leftover in checkpoints.glob(f".*{names.UNFINISHED}"):
                 shutil.rmtree(leftover, ignore_errors=True)
-        self.group.gather_objects(None)
+        self.group.all_gather_object(None)
 
     def save(
         self,
@@ -89,7 +89,7 @@ class Saver:
         together = error is None or isinstance(error, DivergedError)
         if together or (self.group.size == 1 and isinstance(error, Exception)):
             self.wait()
-            self.mesh.host.gather_objects(None)  # no rank may leave before the checkpoint counts
+            self.mesh.host.all_gather_object(None)  # no rank may leave before the checkpoint counts
 
     def raise_failure(self) -> None:
         failure, self._failure = self._failure, None
@@ -113,7 +113,7 @@ class Saver:
             written = groups, _seal(draft, draft / mine.name, checksum=False)
         except OSError as error:
             written = error
-        reports, failure = self.group.gather_objects_on_first(written), None
+        reports, failure = self.group.gather_object(written), None
         try:
             if self.mesh.rank == 0:
                 self._describe(draft, reports, manifest, before_commit)
@@ -123,7 +123,7 @@ class Saver:
         except OSError as error:
             shutil.rmtree(draft, ignore_errors=True)  # a full disk gets its room back
             failure = error
-        if failure := self.group.gather_objects(failure)[0]:
+        if failure := self.group.all_gather_object(failure)[0]:
             raise failure
 
     def _describe(

@@ -20,7 +20,7 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
-from runner.checkpoint.manifest import CHECKSUM_BYTES, DamagedError, Piece, Stored, TensorGroup
+from runner.checkpoint.manifest import CHECKSUM_BYTES, DamagedError, Stored, StoredBox, TensorGroup
 from runner.errors import InputError
 from runner.parallel.placement import Box, overlap, within
 
@@ -53,7 +53,9 @@ def write_parts(parts: Mapping[str, Part], folder: Path, file: str) -> list[Tens
         records, lambda r: r[:2]
     ):
         names = [name for _, _, name in alike]
-        piece = Piece(origin=origin, size=size, file=file, start=start, length=length, salt=salt)
+        piece = StoredBox(
+            origin=origin, size=size, file=file, start=start, length=length, salt=salt
+        )
         groups.append(TensorGroup(names=names, shape=shape, dtype=dtype, pieces=[piece]))
         start = piece.start_of(len(names))
     return groups
@@ -61,7 +63,7 @@ def write_parts(parts: Mapping[str, Part], folder: Path, file: str) -> list[Tens
 
 def merge_groups(groups: Iterable[TensorGroup]) -> list[TensorGroup]:
     """Join the groups that several ranks wrote of the same tensors."""
-    pieces: dict[tuple[tuple[str, ...], tuple[int, ...], str], list[Piece]] = defaultdict(list)
+    pieces: dict[tuple[tuple[str, ...], tuple[int, ...], str], list[StoredBox]] = defaultdict(list)
     for group in groups:
         pieces[tuple(group.names), group.shape, group.dtype] += group.pieces
     return [
@@ -97,7 +99,7 @@ def _write(stream: BinaryIO, values: Tensor, salt: int) -> int:
     return length
 
 
-def _read(folder: Path, piece: Piece, index: int) -> Tensor:
+def _read(folder: Path, piece: StoredBox, index: int) -> Tensor:
     try:
         with (folder / piece.file).open("rb") as stream:
             stream.seek(piece.start_of(index))

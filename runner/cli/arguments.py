@@ -35,7 +35,7 @@ FLAGS_WITH_VALUE = (
 INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
 
 
-def mend_arguments(arguments: Sequence[str]) -> list[str]:
+def rewrite_arguments(arguments: Sequence[str]) -> list[str]:
     """The arguments as Hydra needs them: overrides in one run, quoted where text is meant."""
     flags: list[str] = []
     overrides: list[str] = []
@@ -47,16 +47,16 @@ def mend_arguments(arguments: Sequence[str]) -> list[str]:
     sweep = "-m" in flags or "--multirun" in flags
     only_shows = any(flag == "-c" or flag.startswith("--cfg") for flag in flags)
     known = {*keys.values(Config()), *Config.model_fields}
-    mended = [_quote_text(override, sweep) for override in overrides]
-    for broken in (override for override in mended if not _parses(override)):
+    fixed = [_quote_text(override, sweep) for override in overrides]
+    for broken in (override for override in fixed if not _parses(override)):
         if "=" not in broken:
             raise InputError(f"{broken!r} is not of the form key=value; --help lists the keys")
-        quoted = [item if _parses(item) else _quoted(item) for item in mended]
+        quoted = [item if _parses(item) else _quoted(item) for item in fixed]
         raise InputError(
             f"Hydra can't parse {broken}. If its value is text, quote it for Hydra too:\n"
             f"  python -m runner {shlex.join([*flags, *quoted])}"
         )
-    admitted = [_admit(override, known, only_shows) for override in mended]
+    admitted = [_admit(override, known, only_shows) for override in fixed]
     if (folder := _config_dir(flags)) is not None:
         _check_names(folder, admitted)
         admitted.append(f"++{CONFIG_DIR}={_as_text(str(folder.absolute()))}")

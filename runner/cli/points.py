@@ -19,8 +19,8 @@ from runner.config.launcher import directive_problems
 from runner.config.request import Request
 from runner.config.schema import Config
 from runner.errors import InputError
-from runner.runs.points import Folders, Point, label
-from runner.runs.records import Order
+from runner.runs.points import Folders, RunPoint, label
+from runner.runs.records import JobSpec
 
 HYDRA_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError)
 ABOUT_THE_SWEEP = ("status", "report", "dashboard")  # these take its folder, and not a point's
@@ -29,31 +29,31 @@ SLURM_SAVE_MINUTES = 30
 SHOWN_POINTS = 3
 
 # A point's overrides, and the means to compose them.
-Corner = tuple[Sequence[str], Callable[[], DictConfig]]
+SweepPoint = tuple[Sequence[str], Callable[[], DictConfig]]
 
 
 def is_submitted(config: Config) -> bool:
     return config.launcher.name == "slurm" and config.task not in NEVER_SUBMITTED
 
 
-def single_point(composed: DictConfig, overrides: Sequence[str]) -> Point:
+def single_point(composed: DictConfig, overrides: Sequence[str]) -> RunPoint:
     """It may be a point of a sweep that goes on alone."""
     asked, request = _asked(composed), validate_composed(composed, overrides)
-    point = Point(request, asked, {})
-    before = point.ledger.read(Order) if request.config.task == "train" else None
+    point = RunPoint(request, asked, {})
+    before = point.records.read(JobSpec) if request.config.task == "train" else None
     return _settled(request, asked, before.swept if before else {})
 
 
 def sweep_points(
-    command_line: Sequence[str], corners: Sequence[Corner]
-) -> tuple[list[Point | None], dict[str, list[str]]]:
+    command_line: Sequence[str], sweep: Sequence[SweepPoint]
+) -> tuple[list[RunPoint | None], dict[str, list[str]]]:
     """A point for each corner or None for an illegal one, and the illegal ones by their problem."""
     parsed = OverridesParser.create().parse_overrides(list(command_line))
     fixed = {item.key_or_group for item in parsed if not item.is_sweep_override()}
     folders: dict[tuple[Path, str], Folders] = {}
-    points: list[Point | None] = []
+    points: list[RunPoint | None] = []
     illegal: dict[str, list[str]] = defaultdict(list)
-    for overrides, compose in corners:
+    for overrides, compose in sweep:
         swept = dict(_swept(overrides, fixed))
         try:
             points.append(_point(compose(), overrides, swept, folders))
@@ -98,17 +98,17 @@ def _point(
     overrides: Sequence[str],
     typed: dict[str, str],
     folders: dict[tuple[Path, str], Folders],
-) -> Point:
+) -> RunPoint:
     asked = _asked(composed)
     if composed.task in ABOUT_THE_SWEEP:
-        return Point(validate_composed(composed, overrides), asked, {})
+        return RunPoint(validate_composed(composed, overrides), asked, {})
     swept = {key: asked.get(key, text) for key, text in typed.items()}
     sweep = Path(os.path.expanduser(str(composed.run_dir))), str(composed.task)  # noqa: PTH111
     if sweep not in folders:
         folders[sweep] = Folders(*sweep)
     folder = folders[sweep].find(asked, swept)
     composed.run_dir = str(folder).replace("${", "\\${")
-    earlier = order.swept if (order := folders[sweep].known.get(folder)) else {}
+    earlier = spec.swept if (spec := folders[sweep].known.get(folder)) else {}
     return _settled(validate_composed(composed, overrides), asked, earlier | swept)
 
 
@@ -118,7 +118,7 @@ def _asked(composed: DictConfig) -> dict[str, Any]:
     return keys.flatten(json.loads(tree, parse_constant=str))
 
 
-def _settled(request: Request, asked: dict[str, Any], swept: dict[str, Any]) -> Point:
+def _settled(request: Request, asked: dict[str, Any], swept: dict[str, Any]) -> RunPoint:
     """With the defaults that come of being in a sweep, or on Slurm."""
     config, changes = request.config, dict[str, Any]()
     if swept:
@@ -131,7 +131,7 @@ def _settled(request: Request, asked: dict[str, Any], swept: dict[str, Any]) -> 
             changes["device"] = "cuda"  # so that the job never falls back on its CPUs
         if not config.checkpoint.every_minutes and "checkpoint.every_minutes" not in request.typed:
             changes["checkpoint.every_minutes"] = SLURM_SAVE_MINUTES
-    return Point(request.replace(changes) if changes else request, asked, swept)
+    return RunPoint(request.replace(changes) if changes else request, asked, swept)
 
 
 def _slurm_problems(config: Config) -> Iterator[str]:

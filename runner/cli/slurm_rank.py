@@ -12,7 +12,7 @@ from pathlib import Path
 
 import runner
 from runner.errors import CommandError, SignalledError, is_infrastructure_fault
-from runner.launch.rank_info import Seat, given_seat
+from runner.launch.rank_info import RankInfo, rank_info_from_environment
 from runner.launch.signals import hold
 from runner.launch.slurm.attempt import ATTEMPT_VARIABLE, STACKS_S, Attempt, Failure
 from runner.runs.slurm_queue import own_job_id
@@ -24,34 +24,37 @@ def main() -> int:
     hold(signal.SIGUSR2, *([signal.SIGTERM] if task == "train" else []))
     from runner.cli import staging
     from runner.cli.validation import task_of
-    from runner.runs.records import Ledger, Order, Outcome
+    from runner.runs.records import JobRecords, JobResult, JobSpec
     from runner.tracking.logs import rank_log_path, set_up_console
 
-    seat, attempt = given_seat() or Seat(), Attempt(Path(os.environ[ATTEMPT_VARIABLE]))
-    set_up_console(speaks=seat.rank == 0)
-    (log := rank_log_path(folder, seat.rank)).parent.mkdir(exist_ok=True)
+    rank_info, attempt = (
+        rank_info_from_environment() or RankInfo(),
+        Attempt(Path(os.environ[ATTEMPT_VARIABLE])),
+    )
+    set_up_console(speaks=rank_info.rank == 0)
+    (log := rank_log_path(folder, rank_info.rank)).parent.mkdir(exist_ok=True)
     faulthandler.register(signal.SIGUSR1, log.open("a"))
     faulthandler.enable()
     try:
-        order = Ledger(folder, task).read(Order)
-        assert order is not None
-        _work_in(order.cwd)
-        request = order.request
+        spec = JobRecords(folder, task).read(JobSpec)
+        assert spec is not None
+        _work_in(spec.cwd)
+        request = spec.request
         loss = (staging.tokenize if task == staging.TOKENIZE else task_of(request).main)(request)
-        if seat.rank == 0:
-            attempt.tell("result", Outcome.of_result(task, request.config, loss).model_dump())
+        if rank_info.rank == 0:
+            attempt.tell("result", JobResult.of_result(task, request.config, loss).model_dump())
     except SignalledError as error:
         # A status above 0 would have srun kill the ranks that are still closing their files.
         attempt.tell("signal", error.signal.name)
     except BaseException as error:
-        where = f"rank {seat.rank} failed: " if seat.world_size > 1 else ""
-        cause = Outcome.of_error(error, where).cause
-        if attempt.tell("failure", Failure(cause, seat.rank, is_infrastructure_fault(error))):
+        where = f"rank {rank_info.rank} failed: " if rank_info.world_size > 1 else ""
+        cause = JobResult.of_error(error, where).cause
+        if attempt.tell("failure", Failure(cause, rank_info.rank, is_infrastructure_fault(error))):
             details = error if isinstance(error, CommandError) else traceback.format_exc()
             print(f"error: {where}{details}", file=sys.stderr, flush=True)
-            if seat.world_size > 1:
+            if rank_info.world_size > 1:
                 _ask_for_stacks()
-        time.sleep(STACKS_S if seat.world_size > 1 else 0)
+        time.sleep(STACKS_S if rank_info.world_size > 1 else 0)
         os._exit(1)  # without waiting for threads that are stuck on a dead rank
     return 0
 

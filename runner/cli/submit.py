@@ -16,12 +16,12 @@ from pathlib import Path
 from runner.cli import staging
 from runner.config.launcher import LauncherConfig
 from runner.errors import InputError
-from runner.launch.slurm.code_snapshot import Snapshot
+from runner.launch.slurm.code_snapshot import CodeSnapshot
 from runner.launch.slurm.sbatch import MAX_ARRAY, Array, resources
-from runner.runs.points import Point
-from runner.runs.records import Ledger, Order
+from runner.runs.points import RunPoint
+from runner.runs.records import JobRecords, JobSpec
 from runner.runs.slurm_queue import UnreachableError
-from runner.runs.states import ACTIVE, JobState, ledger_states
+from runner.runs.states import ACTIVE, JobState, states_of_records
 from runner.tracking.run_folder import exclusive
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ def turn(home: Path, launcher: LauncherConfig) -> contextlib.AbstractContextMana
     return exclusive(home / SLURM)
 
 
-def submit(points: Sequence[Point], before: Mapping[Ledger, JobState], home: Path) -> None:
+def submit(points: Sequence[RunPoint], before: Mapping[JobRecords, JobState], home: Path) -> None:
     if not points:
         return
     submission = _Submission(points, before, home)
@@ -50,8 +50,8 @@ def submit(points: Sequence[Point], before: Mapping[Ledger, JobState], home: Pat
         for array, members, tokenizing in submission.arrays():
             submission.hand_over(array, members, tokenizing)
     except InputError as refusal:
-        left = [f"  {p.ledger.folder}" for p in points if p.ledger not in submission.submitted]
-        done = [f"  job {job}  {ledger.folder}" for ledger, job in submission.submitted.items()]
+        left = [f"  {p.records.folder}" for p in points if p.records not in submission.submitted]
+        done = [f"  job {job}  {records.folder}" for records, job in submission.submitted.items()]
         lines = [str(refusal), "Submitted:" if done else "Nothing was submitted.", *done]
         lines += [
             "Not submitted:",
@@ -63,72 +63,76 @@ def submit(points: Sequence[Point], before: Mapping[Ledger, JobState], home: Pat
 
 class _Submission:
     def __init__(
-        self, points: Sequence[Point], before: Mapping[Ledger, JobState], home: Path
+        self, points: Sequence[RunPoint], before: Mapping[JobRecords, JobState], home: Path
     ) -> None:
         self.points, self.before, self.folder = points, dict(before), home / SLURM
         self.name = re.sub(r"[^\w.-]+", "-", home.absolute().name)
         self.dry_run = points[0].request.config.launcher.dry_run
-        self.submitted: dict[Ledger, str] = {}
-        self.inputs = {point.ledger: staging.inputs_key(point.request) for point in points}
+        self.submitted: dict[JobRecords, str] = {}
+        self.inputs = {point.records: staging.inputs_key(point.request) for point in points}
         self.tokenizing = {
             key: replace(
-                point, swept={}, chore=Ledger(self.folder / f"data-{key}", staging.TOKENIZE)
+                point, swept={}, auxiliary=JobRecords(self.folder / f"data-{key}", staging.TOKENIZE)
             )
-            for key, point in {self.inputs[point.ledger]: point for point in points}.items()
+            for key, point in {self.inputs[point.records]: point for point in points}.items()
             if staging.fetch_inputs(point.request)
         }
-        self.before |= ledger_states(point.ledger for point in self.tokenizing.values())
-        self.code = Snapshot(self.folder, (point.request.config for point in points))
+        self.before |= states_of_records(point.records for point in self.tokenizing.values())
+        self.code = CodeSnapshot(self.folder, (point.request.config for point in points))
         if not self.dry_run:
             self.code.write()
 
-    def arrays(self) -> Iterator[tuple[Array, Sequence[Point], Ledger | None]]:
+    def arrays(self) -> Iterator[tuple[Array, Sequence[RunPoint], JobRecords | None]]:
         """Each with its points, and the job that they wait for, which comes earlier."""
         for point in self.tokenizing.values():
-            if (state := self.before[point.ledger]).state in ACTIVE and state.slurm_id:
-                self.submitted[point.ledger] = state.slurm_id
+            if (state := self.before[point.records]).state in ACTIVE and state.slurm_id:
+                self.submitted[point.records] = state.slurm_id
             else:
                 needs = resources(point.request.replace({"task": "prepare"}).config)
                 yield self._array([point], needs), [point], None
-        groups: dict[tuple[str, str, Ledger | None], list[Point]] = defaultdict(list)
+        groups: dict[tuple[str, str, JobRecords | None], list[RunPoint]] = defaultdict(list)
         for point in self.points:
-            first = self.tokenizing.get(self.inputs[point.ledger])
+            first = self.tokenizing.get(self.inputs[point.records])
             needs = resources(point.request.config)
-            groups[point.ledger.task, json.dumps(needs), first.ledger if first else None] += [point]
+            groups[point.records.task, json.dumps(needs), first.records if first else None] += [
+                point
+            ]
         for (_, written, after), group in groups.items():
             for start in range(0, len(group), MAX_ARRAY):
                 members = group[start : start + MAX_ARRAY]
                 job = self.submitted[after] if after else None
                 yield replace(self._array(members, json.loads(written)), after=job), members, after
 
-    def hand_over(self, array: Array, members: Sequence[Point], after: Ledger | None) -> None:
+    def hand_over(
+        self, array: Array, members: Sequence[RunPoint], after: JobRecords | None
+    ) -> None:
         if self.dry_run:
             print(array.script())
-            self.submitted |= {point.ledger: "JOB_ID" for point in members}
+            self.submitted |= {point.records: "JOB_ID" for point in members}
             return
-        orders = [self._order(point, after) for point in members]
-        for point, order in zip(members, orders, strict=True):
-            point.ledger.open(order)  # the job may start before sbatch has returned
-        for point, order, job in zip(members, orders, array.submit(), strict=True):
-            output = os.path.relpath(self.folder / f"{job}.log", point.ledger.folder)
-            point.ledger.write(order.model_copy(update={"slurm_id": job, "log": output}))
-            self.submitted[point.ledger] = job
+        specs = [self._spec(point, after) for point in members]
+        for point, spec in zip(members, specs, strict=True):
+            point.records.open(spec)  # the job may start before sbatch has returned
+        for point, spec, job in zip(members, specs, array.submit(), strict=True):
+            output = os.path.relpath(self.folder / f"{job}.log", point.records.folder)
+            point.records.write(spec.model_copy(update={"slurm_id": job, "log": output}))
+            self.submitted[point.records] = job
             log.info(
-                "job %s  %s", job, "tokenizes the data" if point.chore else point.ledger.folder
+                "job %s  %s", job, "tokenizes the data" if point.auxiliary else point.records.folder
             )
 
-    def _array(self, members: Sequence[Point], needs: dict[str, object]) -> Array:
-        folders = [point.ledger.folder for point in members]
+    def _array(self, members: Sequence[RunPoint], needs: dict[str, object]) -> Array:
+        folders = [point.records.folder for point in members]
         return Array(
-            self.name, members[0].ledger.task, folders, needs, self.code.folder, self.folder
+            self.name, members[0].records.task, folders, needs, self.code.folder, self.folder
         )
 
-    def _order(self, point: Point, after: Ledger | None) -> Order:
+    def _spec(self, point: RunPoint, after: JobRecords | None) -> JobSpec:
         frozen = point.request.replace(self.code.redirections(point.request.config))
-        return replace(point, request=frozen).order(
-            self.before[point.ledger],
-            code=os.path.relpath(self.code.folder, point.ledger.folder),
-            after=after and os.path.relpath(after.folder, point.ledger.folder),
+        return replace(point, request=frozen).spec(
+            self.before[point.records],
+            code=os.path.relpath(self.code.folder, point.records.folder),
+            after=after and os.path.relpath(after.folder, point.records.folder),
         )
 
 
@@ -136,26 +140,26 @@ def status_command(home: Path) -> str:
     return f"python -m runner task=status {shlex.quote(f'run_dir={home}')}"
 
 
-def follow(ledgers: Sequence[Ledger]) -> None:
+def follow(all_records: Sequence[JobRecords]) -> None:
     """Tell each change of state until all jobs are over. A single job's output is shown too."""
-    told: dict[Ledger, str] = {}
-    waiting, shown, pause = list(ledgers), 0, 0.5
+    told: dict[JobRecords, str] = {}
+    waiting, shown, pause = list(all_records), 0, 0.5
     try:
         while waiting:
             time.sleep(pause)
             pause = min(pause * 1.05, LONGEST_PAUSE_S)  # the scheduler serves everyone
             try:
-                states = ledger_states(waiting)
+                states = states_of_records(waiting)
             except UnreachableError as error:
                 log.warning("%s", error)
                 continue
-            for ledger, state in states.items():
-                if len(ledgers) == 1 and state.log and state.log.exists():
+            for records, state in states.items():
+                if len(all_records) == 1 and state.log and state.log.exists():
                     shown += _show(state.log, shown)
-                if told.get(ledger) != state.state:
-                    told[ledger] = state.state
-                    log.info("%s: %s", ledger.folder, state.summary)
-            waiting = [ledger for ledger, state in states.items() if state.state in ACTIVE]
+                if told.get(records) != state.state:
+                    told[records] = state.state
+                    log.info("%s: %s", records.folder, state.summary)
+            waiting = [records for records, state in states.items() if state.state in ACTIVE]
     except KeyboardInterrupt:
         log.warning("the jobs go on; the same command follows them again, and scancel stops them")
         raise

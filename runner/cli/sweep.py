@@ -9,10 +9,10 @@ from pathlib import Path
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from runner.cli import run_local as here
+from runner.cli import run_local
 from runner.cli.points import (
     ABOUT_THE_SWEEP,
-    Corner,
+    SweepPoint,
     is_submitted,
     refusal,
     single_point,
@@ -23,10 +23,10 @@ from runner.config.schema import Config
 from runner.config.unused import unused_keys
 from runner.errors import InputError, RunError
 from runner.files import output_problems
-from runner.launch.rank_info import given_seat
-from runner.runs.points import Point
-from runner.runs.records import Ledger
-from runner.runs.states import ACTIVE, JobState, ledger_states
+from runner.launch.rank_info import rank_info_from_environment
+from runner.runs.points import RunPoint
+from runner.runs.records import JobRecords
+from runner.runs.states import ACTIVE, JobState, states_of_records
 
 log = logging.getLogger(__name__)
 
@@ -38,23 +38,23 @@ class Command:
 
     def __init__(self) -> None:
         self.single: tuple[DictConfig, list[str]] | None = None
-        self.ended: dict[Ledger, JobState] = {}
+        self.ended: dict[JobRecords, JobState] = {}
 
     def __call__(self, composed: DictConfig) -> None:
         # It is run later, outside Hydra, which would add a line of its own to any error.
         self.single = composed, list(HydraConfig.get().overrides.task)
 
-    def sweep(self, whole: DictConfig, corners: Sequence[Corner]) -> list[float]:
+    def sweep(self, whole: DictConfig, sweep: Sequence[SweepPoint]) -> list[float]:
         """The validation loss of each point. One that has none is as bad as can be."""
         searches = whole.hydra.runtime.choices["hydra/sweeper"] not in GRID_SWEEPERS
-        found, illegal = sweep_points(whole.hydra.overrides.task, corners)
+        found, illegal = sweep_points(whole.hydra.overrides.task, sweep)
         points = [point for point in found if point]
         # A search goes on to other points, but a grid has no more.
         if illegal and not (whole.launcher.get("skip_invalid") is True and (points or searches)):
             raise refusal(illegal, len(points))
         for problem, names in illegal.items():
             log.warning("dropped %s: %s", "; ".join(names), problem)
-        if points and points[0].ledger.task in ABOUT_THE_SWEEP:
+        if points and points[0].records.task in ABOUT_THE_SWEEP:
             run(points[0].request)
         elif points:
             if searches and not _gives_results(points[0].request.config):
@@ -65,7 +65,7 @@ class Command:
             self._launch(points, in_sweep=True)
         if searches:  # it writes its findings there
             Path(whole.hydra.sweep.dir).mkdir(parents=True, exist_ok=True)
-        states = (point and self.ended.get(point.ledger) for point in found)
+        states = (point and self.ended.get(point.records) for point in found)
         return [s.loss if s and s.loss is not None else math.inf for s in states]
 
     def finish(self) -> None:
@@ -75,10 +75,10 @@ class Command:
             if is_submitted(config := point.request.config) or config.launcher.dry_run:
                 self._launch([point], in_sweep=False)
             else:
-                here.run_alone(point)
+                run_local.run_single(point)
         short = [
-            f"{ledger.folder}: {state.summary}" + (f" (see {state.log})" if state.log else "")
-            for ledger, state in self.ended.items()
+            f"{records.folder}: {state.summary}" + (f" (see {state.log})" if state.log else "")
+            for records, state in self.ended.items()
             if not state.is_success and state.state not in ACTIVE
         ]
         if short and self.single is None:
@@ -86,12 +86,12 @@ class Command:
         if short:
             raise RunError("\n  ".join(short))
 
-    def _launch(self, points: Sequence[Point], *, in_sweep: bool) -> None:
-        if given_seat() is not None:
+    def _launch(self, points: Sequence[RunPoint], *, in_sweep: bool) -> None:
+        if rank_info_from_environment() is not None:
             raise InputError(
                 "-m and launcher=slurm start their own processes; run them without torchrun or srun"
             )
-        points = list({point.ledger: point for point in points}.values())
+        points = list({point.records: point for point in points}.values())
         first = points[0].request.config
         home = Path(first.run_dir).parent if in_sweep else Path(first.run_dir)
         if problems := list(output_problems("run_dir", str(home), folder=True)):
@@ -102,28 +102,30 @@ class Command:
 
         on_slurm = [point for point in points if is_submitted(point.request.config)]
         with submit.turn(home, first.launcher) if on_slurm else contextlib.nullcontext():
-            states = ledger_states(point.ledger for point in points)
-            due = [point for point in points if _is_due(point, states[point.ledger], in_sweep)]
+            states = states_of_records(point.records for point in points)
+            due = [point for point in points if _is_due(point, states[point.records], in_sweep)]
             submit.submit([p for p in due if is_submitted(p.request.config)], states, home)
-        here.run_points([p for p in due if not is_submitted(p.request.config)], states)
+        run_local.run_points([p for p in due if not is_submitted(p.request.config)], states)
         if first.launcher.dry_run:
             return
         if on_slurm and not first.launcher.wait:
             log.info("To see how it goes: %s", submit.status_command(home))
         elif on_slurm:
-            submit.follow([point.ledger for point in on_slurm])
-        self.ended |= ledger_states(p.ledger for p in points if _gives_results(p.request.config))
+            submit.follow([point.records for point in on_slurm])
+        self.ended |= states_of_records(
+            p.records for p in points if _gives_results(p.request.config)
+        )
 
 
 def _gives_results(config: Config) -> bool:
     return not config.launcher.dry_run and (config.launcher.wait or not is_submitted(config))
 
 
-def _is_due(point: Point, state: JobState, in_sweep: bool) -> bool:
+def _is_due(point: RunPoint, state: JobState, in_sweep: bool) -> bool:
     if state.state not in ACTIVE and not _is_done(point, state, in_sweep):
         return True
     job = f" as job {state.slurm_id}" if state.slurm_id else ""
-    log.info("%s is already %s%s", point.ledger.folder, state.state, job)
+    log.info("%s is already %s%s", point.records.folder, state.state, job)
     if changes := point.changes():
         log.warning(
             "it keeps its earlier %s; for other values, choose another run_dir", ", ".join(changes)
@@ -133,8 +135,8 @@ def _is_due(point: Point, state: JobState, in_sweep: bool) -> bool:
     return False
 
 
-def _is_done(point: Point, state: JobState, in_sweep: bool) -> bool:
-    trains = point.ledger.task == "train"
+def _is_done(point: RunPoint, state: JobState, in_sweep: bool) -> bool:
+    trains = point.records.task == "train"
     if trains and state.state == "finished":  # a new order would put other keys to its results
         return not point.is_longer()
     # What another task did is out of date once the run that it read has gone on.

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from runner.config.schema import Config, TrainConfig
+from runner.config.schema import Config
+from runner.config.training import TrainConfig
 
 # About the fewest with which matrix products run at full speed.
 CPU_MICRO_BATCH_TOKENS, GPU_MICRO_BATCH_TOKENS = 1024, 8192

@@ -10,7 +10,19 @@ from typing import Annotated
 from pydantic import BeforeValidator
 
 from runner.config.references import reference_problems
-from runner.config.section import Count, Index, NonNegative, Place, Positive, Section
+from runner.config.section import (
+    CODE,
+    LITERAL,
+    Count,
+    Index,
+    Needs,
+    NonNegative,
+    PathText,
+    Positive,
+    Section,
+    key,
+)
+from runner.config.task import needs_task
 from runner.files import output_problems
 
 
@@ -21,20 +33,45 @@ def _as_ranges(value: object) -> object:
 
 
 class DataConfig(Section):
-    path: str | list[str] | None = None
-    weights: list[Positive] | None = None
-    text_field: str = "text"
-    prompt_field: str = "prompt"
-    completion_field: str = "completion"
-    tokenizer: Place = "byte"
-    seq_len: Count = 128
-    isolate_documents: bool = False
-    split: tuple[NonNegative, NonNegative, NonNegative] = (969, 30, 1)
-    valid: dict[str, str] = {}
-    skip: Annotated[list[tuple[Index, Index]], BeforeValidator(_as_ranges)] = []
-    seed: Index | None = None
-    cache_dir: Place | None = None
-    provider: str | None = None
+    path: str | list[str] | None = key(
+        None,
+        "A file, folder, glob or .bin/.idx prefix, or a list of them. By default a small built-in "
+        "text",
+        LITERAL,
+    )
+    weights: list[Positive] | None = key(
+        None,
+        "One weight for each path, to blend them. Without weights, each path weighs by its size",
+        Needs("several in data.path", lambda c: len(c.data.paths) > 1 or c.data.provider),
+    )
+    text_field: str = key("text", "The field or column that holds a record's text")
+    prompt_field: str = key(
+        "prompt", "The field with a fine-tuning record's prompt, which takes no part in the loss"
+    )
+    completion_field: str = key("completion", "The field with a fine-tuning record's completion")
+    tokenizer: PathText = key("byte", "byte, char, or a Hugging Face id or folder", LITERAL)
+    seq_len: Count = key(128, "Tokens in a sample")
+    isolate_documents: bool = key(
+        False,
+        "Stop attention at the ends of documents",
+        Needs("a decoder-only model", lambda c: not c.model.encoder_decoder),
+    )
+    split: tuple[NonNegative, NonNegative, NonNegative] = key(
+        (969, 30, 1), "Shares for training, validation and test; a zero turns that part off"
+    )
+    valid: dict[str, str] = key(
+        {}, "data.valid.NAME=PATH holds a path out whole, and logs valid/NAME/loss", LITERAL
+    )
+    skip: Annotated[list[tuple[Index, Index]], BeforeValidator(_as_ranges)] = key(
+        [], "Ranges [start, stop] of training samples to leave out; stop itself is kept"
+    )
+    seed: Index | None = key(None, "Decides the order of samples. By default the run's seed")
+    cache_dir: PathText | None = key(
+        None,
+        "Where tokenized data is kept. By default $LOCKSTEP_CACHE, or else ~/.cache/lockstep",
+        LITERAL,
+    )
+    provider: str | None = key(None, "Your own data sets, as file.py:name or module:name", CODE)
 
     @property
     def paths(self) -> list[str]:
@@ -66,12 +103,21 @@ class DataConfig(Section):
 
 
 class PrepareConfig(Section):
-    out: Place | None = None
-    workers: Count | None = None
+    out: PathText | None = key(
+        None,
+        "The .bin/.idx prefix to write. Without it, task=prepare fills the cache",
+        LITERAL,
+        needs_task("prepare"),
+    )
+    workers: Count | None = key(
+        None,
+        "Threads that tokenize. By default one for each core",
+        Needs("task=prepare", lambda c: c.task == "prepare" or c.launcher.name == "slurm"),
+    )
 
 
 class SamplesConfig(Section):
-    step: Count = 1
+    step: Count = key(1, "The training step whose samples are shown")
 
 
 def matches(path: str) -> Iterator[Path]:

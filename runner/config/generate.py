@@ -4,36 +4,118 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from runner.config.section import Count, Index, NonNegative, Place, Section
+from runner.config.section import (
+    LITERAL,
+    PROMPT,
+    Count,
+    Index,
+    Needs,
+    NonNegative,
+    PathText,
+    Section,
+    key,
+)
+from runner.config.task import needs_task, task_named
+from runner.config.training import TRAINS
 
 Mode = Literal["prompt", "file", "unconditional", "interactive", "knowledge", "response"]
 
 
+GENERATE = needs_task("generate")
+SAMPLES = Needs(
+    "task=generate or generate.during_training",
+    lambda c: c.task == "generate" or (c.task == "train" and c.generate.during_training),
+)
+DECODES = Needs("task=generate or serve", lambda c: task_named(c.task).decodes or SAMPLES.is_met(c))
+NOT_DIALOGUE = Needs(
+    "another generate.mode, as dialogue is greedy",
+    lambda c: c.generate.mode not in ("knowledge", "response"),
+)
+
+
+def _needs_mode(*modes: Mode) -> Needs:
+    return Needs(f"generate.mode={' or '.join(modes)}", lambda c: c.generate.mode in modes)
+
+
 class GenerateConfig(Section):
-    mode: Mode = "prompt"
-    prompt: str | None = None
-    input: Place | None = None
-    output: Place | None = None
-    examples: Place | None = None
-    num_examples: Index = 10
-    num_samples: Count = 1
-    max_tokens: Count = 64
-    temperature: NonNegative = 1.0
-    top_k: Index = 0
-    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
-    stop: list[Annotated[str, Field(min_length=1)]] = []
-    logprobs: bool = False
-    batch_size: Count = 32
-    cache_tokens: Count = 32768
-    during_training: list[str] = []
+    mode: Mode = key(
+        "prompt",
+        "prompt, file, unconditional, interactive, or the dialogue modes knowledge and response",
+        GENERATE,
+    )
+    prompt: str | None = key(
+        None, "The text to continue, taken literally", PROMPT, _needs_mode("prompt"), GENERATE
+    )
+    input: PathText | None = key(
+        None,
+        "The file of prompts: text or JSON Lines",
+        LITERAL,
+        _needs_mode("file", "knowledge", "response"),
+        GENERATE,
+    )
+    output: PathText | None = key(
+        None,
+        "The file to write, flushed line by line. By default the input's name with .out added",
+        LITERAL,
+        GENERATE,
+    )
+    examples: PathText | None = key(
+        None,
+        "The file of few-shot examples for a dialogue mode",
+        LITERAL,
+        _needs_mode("knowledge", "response"),
+        GENERATE,
+    )
+    num_examples: Index = key(
+        10,
+        "How many lines of generate.examples the response mode uses",
+        _needs_mode("response"),
+        GENERATE,
+    )
+    num_samples: Count = key(
+        1, "How many continuations to sample", _needs_mode("prompt", "unconditional"), GENERATE
+    )
+    max_tokens: Count = key(64, "The most tokens to add", SAMPLES)
+    temperature: NonNegative = key(
+        1.0, "The sampling temperature; 0 is greedy", NOT_DIALOGUE, SAMPLES
+    )
+    top_k: Index = key(
+        0, "Sample from the k likeliest tokens. 1 is greedy, and 0 keeps all", NOT_DIALOGUE, SAMPLES
+    )
+    top_p: Annotated[float, Field(ge=0, le=1)] = key(
+        1.0,
+        "Of those, sample from the fewest that hold this much probability. 0 and 1 keep all",
+        NOT_DIALOGUE,
+        SAMPLES,
+    )
+    stop: list[Annotated[str, Field(min_length=1)]] = key(
+        [],
+        "Strings that end a text and are left out of it. Backslash-n stands for a newline",
+        NOT_DIALOGUE,
+        SAMPLES,
+    )
+    logprobs: bool = key(
+        False, "Add the token ids and their log-probabilities to the output", NOT_DIALOGUE, GENERATE
+    )
+    batch_size: Count = key(32, "The most sequences that a replica decodes at once", DECODES)
+    cache_tokens: Count = key(
+        32768,
+        "Bounds the KV cache: the batch's size times its longest sequence stays below this",
+        DECODES,
+    )
+    during_training: list[str] = key([], "Prompts to continue at each validation", TRAINS)
 
 
 class ServeConfig(Section):
-    host: str = "127.0.0.1"
-    port: Annotated[int, Field(ge=0, le=65535)] = 5000
-    max_body_bytes: Count = 1 << 20
-    max_prompts: Count = 128
-    max_tokens: Count = 1024
-    max_request_tokens: Count = 131072
-    max_queue: Count = 256
-    grace_s: NonNegative = 3
+    host: str = key("127.0.0.1", "The address to listen on. Any but loopback needs an access token")
+    port: Annotated[int, Field(ge=0, le=65535)] = key(5000, "The port; 0 takes a free one")
+    max_body_bytes: Count = key(1 << 20, "The largest request body (413 beyond it)")
+    max_prompts: Count = key(128, "The most completions in a request: its prompts × n")
+    max_tokens: Count = key(1024, "The most new tokens for a prompt")
+    max_request_tokens: Count = key(
+        131072, "The most prompt tokens and new ones in a whole request"
+    )
+    max_queue: Count = key(
+        256, "The most completions that wait or run, over all requests (429 beyond it)"
+    )
+    grace_s: NonNegative = key(3.0, "Seconds that requests get to finish after a stop signal")

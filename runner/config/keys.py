@@ -4,10 +4,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from runner.config.declarations import declarations
 from runner.config.schema import Config
 
-# These hold a user's own names, so each counts as one value.
-OPEN_KEYS = ("data.valid", "model.options", "launcher.sbatch", "launcher.srun")
+OPEN_KEYS = tuple(key.name for key in declarations(Config) if key.is_open)
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -5,7 +5,15 @@ import shlex
 from collections.abc import Iterator
 from typing import Literal
 
-from runner.config.section import Count, Index, Positive, Section
+from runner.config.section import (
+    LITERAL,
+    Count,
+    Index,
+    Needs,
+    Positive,
+    Section,
+    key,
+)
 
 # sbatch options that the launcher sets, and what to change instead.
 OWN_OPTIONS = {
@@ -29,36 +37,102 @@ OWN_SRUN_OPTIONS = {
     "export": "launcher.setup",
 }
 
+ON_SLURM = Needs("launcher=slurm", lambda c: c.launcher.name == "slurm")
+
 
 class LauncherConfig(Section):
-    name: Literal["local", "slurm"] = "local"
-    threads: Count | None = None
-    skip_invalid: bool = False
-    dry_run: bool = False
-    # The rest belongs to Slurm.
-    wait: bool = False
-    partition: str | None = None
-    account: str | None = None
-    qos: str | None = None
-    constraint: str | None = None
-    tasks_per_node: Count | None = None
-    gpus_per_node: Index = 0
-    gpu_type: str | None = None
-    needs_gpus: bool = False
-    cpus_per_task: Count | None = None
-    mem_gb: Positive | None = None
-    time_min: Count = 60
-    setup: list[str] = []
-    sbatch: dict[str, str | bool | int] = {}
-    srun: dict[str, str | bool | int] = {}
-    python: str | list[str] | None = None
-    max_parallel: Count | None = None
-    prepare_partition: str | None = None
-    prepare_cpus: Count = 8
-    warning_s: Count | None = None
-    max_idle_requeues: Index = 3
-    stall_min: Positive | None = 60
-    startup_min: Positive | None = 60
+    name: Literal["local", "slurm"] = key("local", "Set by launcher=NAME: local or slurm")
+    threads: Count | None = key(
+        None,
+        "PyTorch's threads in each rank. By default a rank's share of the cores, or its CPUs "
+        "under Slurm",
+    )
+    skip_invalid: bool = key(False, "Drop a sweep's invalid points, and run the rest")
+    dry_run: bool = key(
+        False,
+        "Print the batch scripts with their srun commands, or the local points, and start nothing",
+    )
+    wait: bool = key(
+        False,
+        "Follow the jobs to their end, and exit 1 unless all finish. Ctrl-C leaves them running",
+        ON_SLURM,
+    )
+    partition: str | None = key(None, "sbatch's --partition", ON_SLURM)
+    account: str | None = key(None, "sbatch's --account", ON_SLURM)
+    qos: str | None = key(None, "sbatch's --qos", ON_SLURM)
+    constraint: str | None = key(None, "sbatch's --constraint", ON_SLURM)
+    tasks_per_node: Count | None = key(
+        None,
+        "The most ranks on a node. By default gpus_per_node, or else all on one node",
+        ON_SLURM,
+    )
+    gpus_per_node: Index = key(
+        0, "The most GPUs on a node. A job asks for one for each rank", ON_SLURM
+    )
+    gpu_type: str | None = key(
+        None,
+        "The kind of GPU, as Slurm names it",
+        Needs("launcher.gpus_per_node", lambda c: c.launcher.gpus_per_node),
+        ON_SLURM,
+    )
+    needs_gpus: bool = key(
+        False,
+        "Refuse to submit without asking for GPUs, and never fall back on CPUs. The presets for "
+        "large models set it",
+        ON_SLURM,
+    )
+    cpus_per_task: Count | None = key(None, "CPUs for each rank", ON_SLURM)
+    mem_gb: Positive | None = key(None, "Memory on each node, in GiB", ON_SLURM)
+    time_min: Count = key(
+        60, "The time limit of one start. A longer run resumes after a requeue", ON_SLURM
+    )
+    setup: list[str] = key(
+        [],
+        "Shell lines that run first, in the working folder. One that fails fails the job",
+        ON_SLURM,
+    )
+    sbatch: dict[str, str | bool | int] = key(
+        {}, "Further long options for sbatch, as in launcher.sbatch.exclusive=true", ON_SLURM
+    )
+    srun: dict[str, str | bool | int] = key(
+        {}, "Further long options for srun, as in launcher.srun.cpu-bind=cores", LITERAL, ON_SLURM
+    )
+    python: str | list[str] | None = key(
+        None,
+        "The command that starts Python for a rank, as one string or a list of words. By default "
+        "the Python that submits",
+        LITERAL,
+        ON_SLURM,
+    )
+    max_parallel: Count | None = key(None, "How many jobs of each array run at once", ON_SLURM)
+    prepare_partition: str | None = key(
+        None,
+        "The partition of the tokenizing job. If it is set, launcher.constraint doesn't apply "
+        "there",
+        ON_SLURM,
+    )
+    prepare_cpus: Count = key(
+        8, "CPUs for the tokenizing job, unless prepare.workers is set", ON_SLURM
+    )
+    warning_s: Count | None = key(
+        None,
+        "How long before the time limit a job is told to save; it must cover a step and a save. "
+        "By default 300, or a quarter of the limit if that is less",
+        ON_SLURM,
+    )
+    max_idle_requeues: Index = key(
+        3, "Requeues in a row without a new checkpoint, after which the job fails", ON_SLURM
+    )
+    stall_min: Positive | None = key(
+        60.0,
+        "Minutes without a training step, after which the job counts as hung; null never",
+        ON_SLURM,
+    )
+    startup_min: Positive | None = key(
+        60.0,
+        "Minutes from a start to its first step, after which the job counts as hung; null never",
+        ON_SLURM,
+    )
 
     @property
     def asks_for_gpus(self) -> bool:

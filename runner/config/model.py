@@ -1,72 +1,137 @@
-"""The `model.*` keys. The defaults are GPT's; `conf/model/` has the other families'."""
+"""The `model.*` keys. The defaults are GPT's; each family's record has its own."""
 
+import functools
+import operator
 from typing import Any, Literal
 
-from runner.config.section import Count, Fraction, Index, NonNegative, Place, Positive, Section
-
-FAMILIES = ("gpt", "llama", "t5")
-CODE_KEYS = ("provider", "attention", "mlp", "norm", "loss")  # each names a user's own code
-# These say how a model is trained, and may change while its weights keep their meaning.
-TRAINING_KEYS = (
-    *("pretrained", "loss", "init_std", "dropout", "attention_dropout"),
-    *("moe.balance_weight", "spans.share", "spans.mean_length"),
+from runner.config.declarations import declarations
+from runner.config.family import Family, family_named
+from runner.config.section import (
+    CODE,
+    LITERAL,
+    TRAINING,
+    Count,
+    Fraction,
+    Index,
+    Needs,
+    NonNegative,
+    PathText,
+    Positive,
+    Section,
+    key,
 )
+from runner.config.training import OPTIMIZES
+
+ROTARY = Needs(
+    "model=llama", lambda c: c.model.family.rotary or c.model.attention or c.model.provider
+)
+TWO_STACKS = Needs("model=t5", lambda c: c.model.encoder_decoder or c.model.provider)
+ROUTED = Needs("model.moe.experts above 0", lambda c: c.model.moe.experts or c.model.provider)
 
 
 class MoeConfig(Section):
-    experts: Index = 0
-    top_k: Count = 2
-    balance_weight: NonNegative = 0.01
+    experts: Index = key(0, "Experts in each layer; 0 is a dense model")
+    top_k: Count = key(2, "Experts that each token is routed to", ROUTED)
+    balance_weight: NonNegative = key(
+        0.01, "The weight of the load-balancing loss", TRAINING, ROUTED
+    )
 
 
 class RopeConfig(Section):
-    theta: Positive = 10000
-    factor: Positive = 1  # this and the rest are Llama 3's scaling, which 1 turns off
-    low_freq_factor: Positive = 1
-    high_freq_factor: Positive = 4
-    original_positions: Count = 8192
+    theta: Positive = key(10000.0, "The base of the rotary frequencies")
+    factor: Positive = key(1.0, "Llama 3's context scaling, which 1 turns off. Llama 3.1 has 8")
+    low_freq_factor: Positive = key(
+        1.0, "Frequencies that turn fewer times than this in the original context are fully scaled"
+    )
+    high_freq_factor: Positive = key(
+        4.0, "Frequencies that turn more times than this in the original context are not scaled"
+    )
+    original_positions: Count = key(8192, "The context length before scaling")
 
 
 class RelativeConfig(Section):
-    buckets: Count = 32
-    max_distance: Count = 128
+    buckets: Count = key(32, "Buckets of relative distance")
+    max_distance: Count = key(128, "The distance from which all keys share the last bucket")
 
 
 class SpansConfig(Section):
-    share: Fraction = 0.15
-    mean_length: Positive = 3
+    share: Fraction = key(0.15, "The fraction of tokens that span corruption hides", TRAINING)
+    mean_length: Positive = key(3.0, "The mean length of a hidden span", TRAINING)
 
 
 class ModelConfig(Section):
-    name: str = "gpt"
-    pretrained: Place | None = None
-    layers: Count = 4
-    decoder_layers: Count | None = None
-    hidden: Count = 128
-    heads: Count = 4
-    kv_heads: Count | None = None
-    head_size: Count | None = None
-    ffn_hidden: Count | None = None
-    vocab_size: Count | None = None
-    max_positions: Count | None = None
-    activation: Literal["gelu", "gelu_tanh", "relu", "silu"] = "gelu"
-    gated: bool = False
-    bias: bool = True
-    tied: bool = True
-    norm_eps: Positive = 1e-5
-    init_std: Positive = 0.02
-    dropout: Fraction = 0.0
-    attention_dropout: Fraction = 0.0
-    rope: RopeConfig = RopeConfig()
-    relative: RelativeConfig = RelativeConfig()
-    spans: SpansConfig = SpansConfig()
-    moe: MoeConfig = MoeConfig()
-    provider: str | None = None
-    attention: str | None = None
-    mlp: str | None = None
-    norm: str | None = None
-    loss: str | None = None
-    options: dict[str, Any] = {}
+    name: str = key(
+        "gpt", "The family, set by model=NAME. With model.provider, a name of your choice"
+    )
+    pretrained: PathText | None = key(
+        None, "A Hugging Face id or folder to start from", LITERAL, TRAINING
+    )
+    layers: Count = key(4, "Transformer blocks; for T5, the encoder's")
+    decoder_layers: Count | None = key(
+        None, "T5's decoder blocks. By default model.layers", TWO_STACKS
+    )
+    hidden: Count = key(128, "The width of the residual stream")
+    heads: Count = key(4, "Attention heads")
+    kv_heads: Count | None = key(
+        None, "Key-value heads. Fewer than model.heads gives grouped-query attention"
+    )
+    head_size: Count | None = key(None, "Features in a head. By default hidden / heads")
+    ffn_hidden: Count | None = key(
+        None,
+        "The width of the MLP, or of one expert. By default 4 × hidden or, gated, 8/3 × hidden "
+        "rounded up to a multiple of 64",
+    )
+    vocab_size: Count | None = key(
+        None, "By default the tokenizer's. It may be larger, and needn't divide by parallel.tp"
+    )
+    max_positions: Count | None = key(
+        None,
+        "The longest sequence, in generation too. By default data.seq_len. Without learned "
+        "positions it may be raised on trained weights",
+    )
+    activation: Literal["gelu", "gelu_tanh", "relu", "silu"] = key(
+        "gelu", "gelu, gelu_tanh (GPT-2's own), relu or silu"
+    )
+    gated: bool = key(False, "Gate the MLP with a third matrix: SwiGLU, with silu")
+    bias: bool = key(True, "Biases in linear layers and LayerNorm")
+    tied: bool = key(True, "The head uses the embedding's weight")
+    norm_eps: Positive = key(1e-5, "The norms' epsilon")
+    init_std: Positive = key(
+        0.02,
+        "The standard deviation of initial weights. Layers that write to the residual stream "
+        "divide it by sqrt(2 × layers)",
+        TRAINING,
+    )
+    dropout: Fraction = key(
+        0.0,
+        "Dropout after the embedding and on each residual branch. Its masks are the same on any "
+        "layout",
+        TRAINING,
+    )
+    attention_dropout: Fraction = key(
+        0.0,
+        "Dropout of attention weights. The kernel draws its masks, so they depend on the layout "
+        "and the micro-batch",
+        TRAINING,
+    )
+    rope: RopeConfig = key(RopeConfig(), "Rotary positions", ROTARY)
+    relative: RelativeConfig = key(RelativeConfig(), "T5's relative position bias", TWO_STACKS)
+    spans: SpansConfig = key(SpansConfig(), "T5's span corruption", TWO_STACKS)
+    moe: MoeConfig = key(MoeConfig(), "A mixture of experts in place of each MLP")
+    provider: str | None = key(
+        None, "Your own function that builds the layers, as file.py:name or module:name", CODE
+    )
+    attention: str | None = key(None, "Your own attention class, as file.py:name", CODE)
+    mlp: str | None = key(None, "Your own MLP class, as file.py:name", CODE)
+    norm: str | None = key(None, "Your own norm class, as file.py:name", CODE)
+    loss: str | None = key(
+        None,
+        "Your own training loss of the logits and the batch, as file.py:name",
+        CODE,
+        TRAINING,
+        OPTIMIZES,
+    )
+    options: dict[str, Any] = key({}, "Free keys for your own layers")
 
     @property
     def own_code(self) -> bool:
@@ -74,13 +139,17 @@ class ModelConfig(Section):
         return any((self.provider, self.attention, self.mlp, self.norm))
 
     @property
+    def family(self) -> Family:
+        return family_named(self.name)
+
+    @property
     def encoder_decoder(self) -> bool:
-        return self.name == "t5"
+        return self.family.encoder_decoder
 
     @property
     def learns_positions(self) -> bool:
         """Whether `max_positions` may be the size of a weight, and so can't be raised later."""
-        return self.name not in ("llama", "t5")
+        return self.family.learns_positions
 
     @property
     def decoder_blocks(self) -> int:
@@ -120,7 +189,9 @@ class ModelConfig(Section):
 
     def architecture(self) -> dict[str, Any]:
         """The keys that give stored weights their meaning, by their dotted names."""
-        keys = self.model_dump(mode="json")
-        for section in ("rope", "relative", "spans", "moe"):
-            keys |= {f"{section}.{key}": value for key, value in keys.pop(section).items()}
-        return {f"model.{key}": value for key, value in keys.items() if key not in TRAINING_KEYS}
+        values = self.model_dump(mode="json")
+        return {
+            f"model.{key.name}": functools.reduce(operator.getitem, key.name.split("."), values)
+            for key in declarations(ModelConfig)
+            if TRAINING not in key.traits
+        }

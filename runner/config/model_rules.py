@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from runner.config.model import CODE_KEYS, FAMILIES, ModelConfig
 from runner.config.nearest import nearest_divisors, nearest_multiples
+from runner.config.parallel import ParallelConfig
 from runner.config.references import reference_problems
-from runner.config.schema import Config, ParallelConfig
+from runner.config.schema import Config
 
 
 def model_problems(config: Config) -> Iterator[str]:

@@ -4,16 +4,35 @@ from typing import Annotated
 
 from pydantic import Field
 
-from runner.config.section import Count, Positive, Section
+from runner.config.section import (
+    Count,
+    Positive,
+    Section,
+    key,
+)
 
 MOST_DEVICES = 1 << 17
 
 
 class PlanConfig(Section):
-    devices: Annotated[int, Field(ge=1, le=MOST_DEVICES)] = 8
-    memory_gib: Positive = 80
-    devices_per_node: Count = 8
-    tflops: Positive | None = None
-    node_gb_per_s: Positive = 300
-    network_gb_per_s: Positive = 40
-    top: Count = 10
+    devices: Annotated[int, Field(ge=1, le=MOST_DEVICES)] = key(
+        8, "The number of ranks, up to 131,072. Every layout uses them all"
+    )
+    memory_gib: Positive = key(
+        80.0,
+        "The memory of one device. A layout must fit in 90% of it; the rest is for the CUDA "
+        "context, NCCL and fragmentation",
+    )
+    devices_per_node: Count = key(8, "Devices in one node")
+    tflops: Positive | None = key(
+        None,
+        "What one device reaches on the model's layers. By default 500 in half precision, 200 "
+        "with TF32 and 40 in fp32",
+    )
+    node_gb_per_s: Positive = key(
+        300.0, "What one device sends within a node, in gigabytes a second"
+    )
+    network_gb_per_s: Positive = key(
+        40.0, "What one device sends between nodes, in gigabytes a second"
+    )
+    top: Count = key(10, "How many layouts to show")

@@ -31,15 +31,15 @@ def batch_problems(config: Config) -> Iterator[str]:
     if train.micro_batch:
         parts = f"train.micro_batch={train.micro_batch} × {parts}"
     if train.global_batch % unit:
-        mends = [nearest_multiples("train.global_batch", train.global_batch, unit)]
+        fixes = [nearest_multiples("train.global_batch", train.global_batch, unit)]
         if train.global_batch % dp:
-            mends.append(nearest_divisors("parallel.dp", dp, train.global_batch))
+            fixes.append(nearest_divisors("parallel.dp", dp, train.global_batch))
         elif train.micro_batch:
             per_rank = train.global_batch // dp
-            mends.append(nearest_divisors("train.micro_batch", train.micro_batch, per_rank))
+            fixes.append(nearest_divisors("train.micro_batch", train.micro_batch, per_rank))
         yield (
             f"train.global_batch={train.global_batch} doesn't divide by {parts}; "
-            f"try {', or '.join(mends)}"
+            f"try {', or '.join(fixes)}"
         )
     elif train.rampup:
         start, increment, _ = train.rampup

@@ -1,172 +1,68 @@
-"""Every key with its type, range and default. `docs/configuration.md` says what each one means."""
+"""The whole config. Each section's keys are declared in a module beside this one."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import Field
-
+from runner.config.checkpoint import CheckpointConfig, ExportConfig
 from runner.config.data import DataConfig, PrepareConfig, SamplesConfig
 from runner.config.generate import GenerateConfig, ServeConfig
 from runner.config.launcher import LauncherConfig
 from runner.config.model import ModelConfig
+from runner.config.parallel import DdpConfig, ParallelConfig
 from runner.config.plan import PlanConfig
-from runner.config.section import Count, Fraction, Index, NonNegative, Place, Positive, Section
-from runner.config.tracking import WandbConfig
-
-
-class TrainConfig(Section):
-    steps: Count | None = None
-    samples: Count | None = None
-    global_batch: Count = 24
-    micro_batch: Count | None = None
-    rampup: tuple[Count, Count, Count] | None = None
-    stop_at: Count | None = None
-    freeze: list[str] = []
-    recompute: bool = False
-    compile: bool = False
-    deterministic: bool = False
-    max_skipped: Count = 10
-
-
-class ParallelConfig(Section):
-    tp: Count = 1
-    pp: Count = 1
-    dp: Count = 1
-    ep: Count = 1
-    virtual_stages: Count = 1
-    sequence_parallel: bool = False
-    split_rank: Count | None = None
-    timeout_s: Positive = 1800
-    connect_timeout_s: Positive = 300
-
-    @property
-    def world_size(self) -> int:
-        return self.tp * self.pp * self.dp
-
-    @property
-    def stages(self) -> int:
-        """Pipeline stages over all ranks. Without a pipeline there is nothing to interleave."""
-        return self.pp * self.virtual_stages if self.pp > 1 else 1
-
-
-class DdpConfig(Section):
-    name: Literal["torch", "local", "fsdp"] = "torch"
-    bucket_mib: Positive = 25
-    reduce_dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
-    keep_gathered: bool = False
-
-
-class LossScaleConfig(Section):
-    initial: Positive = 65536
-    dynamic: bool = True
-    window: Count = 1000
-    hysteresis: Count = 2
-    min: Positive = 1
-
-
-class PrecisionConfig(Section):
-    name: Literal["fp32", "bf16", "fp16"] = "fp32"
-    tf32: bool = False
-    loss_scale: LossScaleConfig = LossScaleConfig()
-
-
-class OptimConfig(Section):
-    name: str = "adamw"
-    lr: NonNegative = 1e-3
-    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
-    eps: Positive = 1e-8
-    momentum: Fraction = 0.0
-    weight_decay: NonNegative = 0.1
-    zero: bool = False
-
-
-class ScheduleConfig(Section):
-    name: Literal["constant", "linear", "cosine", "wsd"] = "cosine"
-    warmup_steps: Index = 0
-    min_lr: NonNegative | None = None
-    horizon_steps: Count | None = None
-    decay_share: Annotated[float, Field(gt=0, le=1)] = 0.2
-
-
-class ClipConfig(Section):
-    max_norm: Positive | None = 1.0
-    norm_type: Annotated[float, Field(ge=1)] = 2.0
-
-
-class EmaConfig(Section):
-    decay: Fraction | None = None
-    warmup: bool = False
-
-
-class EvalConfig(Section):
-    every: Index | None = 100
-    batches: Count | None = 8
-    fixed: bool = True
-    split: Literal["valid", "test"] = "valid"
-    out: Place | None = None
-
-
-class CheckpointConfig(Section):
-    every: Index | None = 1000
-    every_minutes: Positive | None = None
-    background: bool = True
-    keep: Count | None = 3
-    keep_every: Count | None = None
-    load: Place | None = None
-    weights: Literal["model", "ema"] = "model"
-    branch: Place | None = None
-    allow_data_change: bool = False
-
-
-class ProfileConfig(Section):
-    enabled: bool = False
-    ranks: list[Index] | None = None
-    wait: Index = 1
-    warmup: Count = 1
-    active: Count = 3
-    modules: bool = False
-    shapes: bool = False
-    memory: bool = False
-    nvtx: bool = False
-    peak_tflops: Positive | None = None
-
-
-class VerifyConfig(Section):
-    steps: Count = 3
-
-
-class ExportConfig(Section):
-    out: Place | None = None
-    format: Literal["hf", "release", "safetensors"] = "hf"
-    dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
+from runner.config.section import LITERAL, Index, PathText, Section, key
+from runner.config.task import needs_task
+from runner.config.tracking import ProfileConfig, WandbConfig
+from runner.config.training import (
+    OPTIMIZES,
+    ClipConfig,
+    EmaConfig,
+    EvalConfig,
+    OptimConfig,
+    PrecisionConfig,
+    ScheduleConfig,
+    TrainConfig,
+    VerifyConfig,
+)
 
 
 class Config(Section):
-    task: str = "train"
-    run_dir: Place = "${new_run_dir:}"
-    seed: Index = 1234
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    model: ModelConfig = ModelConfig()
-    data: DataConfig = DataConfig()
-    train: TrainConfig = TrainConfig()
-    parallel: ParallelConfig = ParallelConfig()
-    ddp: DdpConfig = DdpConfig()
-    precision: PrecisionConfig = PrecisionConfig()
-    optim: OptimConfig = OptimConfig()
-    schedule: ScheduleConfig = ScheduleConfig()
-    clip: ClipConfig = ClipConfig()
-    ema: EmaConfig = EmaConfig()
-    eval: EvalConfig = EvalConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
-    launcher: LauncherConfig = LauncherConfig()
-    wandb: WandbConfig = WandbConfig()
-    profile: ProfileConfig = ProfileConfig()
-    verify: VerifyConfig = VerifyConfig()
-    prepare: PrepareConfig = PrepareConfig()
-    samples: SamplesConfig = SamplesConfig()
-    export: ExportConfig = ExportConfig()
-    generate: GenerateConfig = GenerateConfig()
-    serve: ServeConfig = ServeConfig()
-    plan: PlanConfig = PlanConfig()
+    task: str = key("train", "What to do: one of the tasks that --help lists")
+    run_dir: PathText = key(
+        "${new_run_dir:}",
+        "The folder that holds all of a run; by default a new one in outputs/. The same command "
+        "with the same run_dir resumes",
+        LITERAL,
+    )
+    seed: Index = key(
+        1234, "Decides the initial weights, the dropout masks and the order of samples"
+    )
+    device: Literal["auto", "cpu", "cuda"] = key(
+        "auto",
+        "cpu, cuda, or auto for CUDA where there is a GPU. With fewer GPUs than local ranks, the "
+        "ranks share them",
+    )
+    model: ModelConfig = key(ModelConfig(), "The architecture")
+    data: DataConfig = key(DataConfig(), "The corpus, its tokenizer and its samples")
+    train: TrainConfig = key(TrainConfig(), "The run's length and batches")
+    parallel: ParallelConfig = key(ParallelConfig(), "The layout. There are tp × pp × dp ranks")
+    ddp: DdpConfig = key(DdpConfig(), "How data-parallel ranks reduce gradients", OPTIMIZES)
+    precision: PrecisionConfig = key(PrecisionConfig(), "Mixed precision")
+    optim: OptimConfig = key(OptimConfig(), "The optimizer", OPTIMIZES)
+    schedule: ScheduleConfig = key(ScheduleConfig(), "The learning-rate schedule", OPTIMIZES)
+    clip: ClipConfig = key(ClipConfig(), "Gradient clipping", OPTIMIZES)
+    ema: EmaConfig = key(EmaConfig(), "An exponential moving average of the weights", OPTIMIZES)
+    eval: EvalConfig = key(EvalConfig(), "Validation during training, and task=eval")
+    checkpoint: CheckpointConfig = key(CheckpointConfig(), "Saving and loading")
+    launcher: LauncherConfig = key(LauncherConfig(), "Where runs start: here, or on Slurm")
+    wandb: WandbConfig = key(WandbConfig(), "Reporting to Weights & Biases")
+    profile: ProfileConfig = key(ProfileConfig(), "PyTorch's profiler")
+    verify: VerifyConfig = key(VerifyConfig(), "For task=verify", needs_task("verify"))
+    prepare: PrepareConfig = key(PrepareConfig(), "For task=prepare")
+    samples: SamplesConfig = key(SamplesConfig(), "For task=samples", needs_task("samples"))
+    export: ExportConfig = key(ExportConfig(), "For task=export", needs_task("export"))
+    generate: GenerateConfig = key(GenerateConfig(), "Generating text")
+    serve: ServeConfig = key(ServeConfig(), "For task=serve", needs_task("serve"))
+    plan: PlanConfig = key(PlanConfig(), "The cluster that task=plan plans for", needs_task("plan"))
 
     @property
     def data_seed(self) -> int:

@@ -1,27 +1,12 @@
-"""What every part of the schema is made of."""
+"""What the schema is made of: sections, keys, and the types of their values."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
-
-
-def _has_home(path: str) -> str:
-    try:
-        Path(path).expanduser()
-    except RuntimeError:
-        raise ValueError(
-            f"there is no such home folder; write ./{path} if ~ is in its name"
-        ) from None
-    return path
-
-
-Place = Annotated[str, AfterValidator(_has_home)]  # a path, or what may be one
-Count = Annotated[int, Field(ge=1)]
-Index = Annotated[int, Field(ge=0)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Section(BaseModel):
@@ -34,3 +19,47 @@ class Section(BaseModel):
         ser_json_inf_nan="strings",
         defer_build=True,
     )
+
+
+@dataclass(frozen=True)
+class Needs:
+    """A condition without which a key, or each key of a section, has no effect."""
+
+    text: str  # completes "it needs ..."
+    is_met: Callable[[Any], object]  # given the whole config
+
+
+class Trait(Enum):
+    """What other parts of Lockstep must know about a key."""
+
+    LITERAL = auto()  # the command line takes its value as text, whatever Hydra would make of it
+    PROMPT = auto()  # the same, even where it reads as a list or a sweep
+    CODE = auto()  # it may name a user's code, as file.py:name or module:name
+    TRAINING = auto()  # a model key that may change while the weights keep their meaning
+
+
+def key(default: Any, description: str, *facts: Needs | Trait) -> Any:
+    """Declare a key or a section. `--help` and docs/keys.md show the description."""
+    field = Field(default, description=description)
+    field.metadata += facts
+    return field
+
+
+def _has_home(path: str) -> str:
+    try:
+        Path(path).expanduser()
+    except RuntimeError:
+        raise ValueError(
+            f"there is no such home folder; write ./{path} if ~ is in its name"
+        ) from None
+    return path
+
+
+PathText = Annotated[str, AfterValidator(_has_home)]  # a path, or a name that may be one
+Count = Annotated[int, Field(ge=1)]
+Index = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+LITERAL, PROMPT, CODE, TRAINING = Trait

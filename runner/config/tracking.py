@@ -1,4 +1,4 @@
-"""The `wandb.*` keys."""
+"""The `wandb.*` and `profile.*` keys."""
 
 import os
 from typing import Annotated, Literal
@@ -6,7 +6,16 @@ from typing import Annotated, Literal
 from pydantic import Field, field_validator
 from pydantic_core import PydanticCustomError
 
-from runner.config.section import Positive, Section
+from runner.config.section import (
+    Count,
+    Index,
+    Needs,
+    Positive,
+    Section,
+    key,
+)
+from runner.config.task import needs_task
+from runner.config.training import ON_GPUS, TRAINS
 
 Mode = Literal["auto", "online", "offline", "disabled"]
 
@@ -19,15 +28,30 @@ ENVIRONMENT_MODES: dict[str, Mode] = {
     "disabled": "disabled",
 }
 
+REPORTS = needs_task("train", "dashboard")
+PROFILES = Needs("profile.enabled=true", lambda c: c.profile.enabled)
+
 
 class WandbConfig(Section):
-    mode: Mode = "auto"
-    project: Annotated[str, Field(min_length=1, max_length=128)] | None = None
-    entity: str | None = None
-    group: str | None = None
-    name: str | None = None
-    tags: list[Annotated[str, Field(min_length=1, max_length=64)]] = []
-    wait_s: Positive = 20
+    mode: Mode = key(
+        "auto",
+        "online, offline, disabled, or auto: as WANDB_MODE says, or else online with credentials "
+        "and offline without",
+    )
+    project: Annotated[str, Field(min_length=1, max_length=128)] | None = key(
+        None, "By default WANDB_PROJECT, or else lockstep", REPORTS
+    )
+    entity: str | None = key(
+        None, "By default WANDB_ENTITY, or else your account's default", REPORTS
+    )
+    group: str | None = key(None, "By default, in a sweep, the name of its folder", REPORTS)
+    name: str | None = key(
+        None, "By default the swept values, or else the name of the run's folder", TRAINS
+    )
+    tags: list[Annotated[str, Field(min_length=1, max_length=64)]] = key(
+        [], "The wandb run's tags", TRAINS
+    )
+    wait_s: Positive = key(20.0, "How long the end of a launch waits for wandb", TRAINS)
 
     @field_validator("project")
     @classmethod
@@ -46,3 +70,24 @@ class WandbConfig(Section):
     @property
     def chosen_project(self) -> str:
         return self.project or os.environ.get("WANDB_PROJECT") or "lockstep"
+
+
+class ProfileConfig(Section):
+    enabled: bool = key(False, "Write a trace and a table of operators for a few steps", TRAINS)
+    ranks: list[Index] | None = key(
+        None,
+        "The ranks to trace. By default all of up to 8, and otherwise one for each pipeline rank",
+        PROFILES,
+    )
+    wait: Index = key(1, "Steps to skip first", PROFILES)
+    warmup: Count = key(1, "Steps to warm the profiler up with", PROFILES)
+    active: Count = key(3, "Steps to record", PROFILES)
+    modules: bool = key(False, "Add a range for each module's forward pass", PROFILES)
+    shapes: bool = key(False, "Record the operators' shapes", PROFILES)
+    memory: bool = key(False, "Record allocations", PROFILES)
+    nvtx: bool = key(
+        False, "Emit NVTX ranges for Nsight instead of writing a trace", ON_GPUS, PROFILES
+    )
+    peak_tflops: Positive | None = key(
+        None, "One device's peak TFLOP/s, for perf/mfu. Known for common GPUs in half precision"
+    )

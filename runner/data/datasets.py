@@ -15,7 +15,7 @@ from runner.config.schema import Config
 from runner.data.indexed import BIN, IndexedDataset, beside
 from runner.data.preprocessing.corpus import Corpus, Source
 from runner.data.shuffle import shuffled_index
-from runner.data.span_corruption import with_objective
+from runner.data.span_corruption import with_span_corruption
 from runner.data.stream import Span, Stream
 from runner.data.tokenizers.tokenizer import Tokenizer
 from runner.errors import InputError
@@ -147,7 +147,7 @@ def build_datasets(config: Config, corpus: Corpus, counts: SampleCounts) -> Data
         return Windows(Stream(span for stream in streams for span in stream.spans), data, opener)
 
     def finished(dataset: Dataset) -> Dataset:
-        return with_objective(dataset, config, corpus.tokenizer)
+        return with_span_corruption(dataset, config, corpus.tokenizer)
 
     named = {
         name: finished(_long_enough(windows([_stream(source)]), source.name))

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 SENTINELS = 100  # as many as T5's vocabulary has
 
 
-def with_objective(dataset: "Dataset", config: Config, tokenizer: Tokenizer) -> "Dataset":
+def with_span_corruption(dataset: "Dataset", config: Config, tokenizer: Tokenizer) -> "Dataset":
     """`dataset` as the configured model learns from it. A decoder predicts each next token."""
     if not config.model.encoder_decoder:
         return dataset

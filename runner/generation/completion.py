@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from runner.generation.codec import Codec
 from runner.generation.options import Options
-from runner.generation.steps import Draw, Row, Score
+from runner.generation.steps import Row, SamplingParams, Score
 from runner.generation.transcript import Transcript
 from runner.models.families.t5 import START
 
@@ -16,7 +16,7 @@ Ending = Literal["stop", "length", "not finite"]
 NOT_FINITE = "the model's scores are not finite; try precision=fp32, or an earlier checkpoint"
 
 
-class Piece(NamedTuple):
+class Delta(NamedTuple):
     """What a completion has gained."""
 
     text: str
@@ -48,13 +48,13 @@ class Completion:
         return self.ending is not None or self.abandoned
 
     @property
-    def reading_prompt(self) -> bool:
+    def is_prefilling(self) -> bool:
         return not self.scores and not self.over
 
-    def take(self) -> Piece:
+    def take(self) -> Delta:
         """What is new since the last call."""
         scores, self._taken = self.scores[self._taken :], len(self.scores)
-        return Piece(self.transcript.take(), scores, self.ending)
+        return Delta(self.transcript.take(), scores, self.ending)
 
     def next_row(self, most: int, cached: bool) -> Row:
         """The tokens that the model hasn't seen, up to `most`. Without a cache, all of them."""
@@ -68,7 +68,7 @@ class Completion:
             source if start == 0 else (),
             len(source),
             tuple(self._tokens[start + 1 : end + 1]) if scoring else (),
-            self._draw() if end == len(self._tokens) and self.max_tokens else None,
+            self._sampling_params() if end == len(self._tokens) and self.max_tokens else None,
             self.options.alternatives,
         )
 
@@ -99,16 +99,16 @@ class Completion:
         self.transcript.close()
         self.ending = ending
 
-    def _draw(self) -> Draw:
+    def _sampling_params(self) -> SamplingParams:
         options, tokenizer, count = self.options, self.codec.tokenizer, len(self.scores)
         banned = None
         if not options.newline_after_colon and tokenizer.token_text(self._tokens[-1]) == ":":
             newline = tokenizer.encode("\n")
             banned = newline[-1] if newline else None
         if options.greedy:
-            return Draw(0.0, banned=banned)
+            return SamplingParams(0.0, banned=banned)
         top_p, seed = options.top_p_after(count), _hash(self.seed, count)
-        return Draw(options.temperature, options.top_k, top_p, seed, banned)
+        return SamplingParams(options.temperature, options.top_k, top_p, seed, banned)
 
 
 def completions(

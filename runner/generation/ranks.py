@@ -41,12 +41,12 @@ def with_engine(
     replica = Replica(model, codec.vocab_size, pack_weights=pack_weights)
 
     def run(steps: list[Step]) -> list[list[list[Score]]]:
-        answers = mesh.host.gather_objects(replica.run(steps[mesh.dp.rank]))
+        answers = mesh.host.all_gather_object(replica.run(steps[mesh.dp.rank]))
         return [answer for answer in answers if answer is not None]
 
     # A first pass warms up, and shows whether a user's own attention takes the cache.
-    replica.run(blank_step(0, codec.has_encoder, first_pass=True))
-    cached = any(mesh.host.gather_objects(replica.cache.used))
+    replica.run(blank_step(0, codec.has_encoder, prefill=True))
+    cached = any(mesh.host.all_gather_object(replica.cache.used))
     if cached and own_code:
         cached = cache_is_faithful(lambda step: run([step] * mesh.dp.size)[0], codec, replica.dtype)
         if not cached and mesh.rank == 0:

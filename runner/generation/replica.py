@@ -47,7 +47,7 @@ class Replica:
             batch = self._batch(step)
             with self._decoding(lengths if last_only else None):
                 results = self._pipeline.run([batch]).results
-            if not self.mesh.speaks_for_replica:
+            if not self.mesh.is_loss_rank:
                 return None
             return [
                 answer(row, logits[:length] if row.known else logits[:length][-1:], self.vocab_size)

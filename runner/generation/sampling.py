@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from runner.generation.steps import Draw, Row, Score
+from runner.generation.steps import Row, SamplingParams, Score
 
 # Sorting a whole vocabulary is slow, and this many tokens mostly hold the `top_p` that is asked.
 LIKELY_NUCLEUS = 512
@@ -30,7 +30,7 @@ def answer(row: Row, logits: Tensor, vocab_size: int) -> list[Score]:
     return [Score(*triple) for triple in zip(tokens, own, best, strict=True)]
 
 
-def draw_token(logits: Tensor, draw: Draw) -> int:
+def draw_token(logits: Tensor, draw: SamplingParams) -> int:
     if draw.banned is not None:
         logits = logits.clone()
         logits[draw.banned] = -torch.inf

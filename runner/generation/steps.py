@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 
-class Draw(NamedTuple):
+class SamplingParams(NamedTuple):
     """How to pick one token."""
 
     temperature: float  # 0 takes the likeliest
@@ -22,7 +22,7 @@ class Row(NamedTuple):
     source: Sequence[int] = ()  # for an encoder, in the first pass alone
     source_length: int = 0
     known: tuple[int, ...] = ()  # the tokens that follow the first positions, to be scored
-    draw: Draw | None = None  # for the token that follows the last position
+    draw: SamplingParams | None = None  # for the token that follows the last position
     alternatives: int = 0
 
 
@@ -30,7 +30,7 @@ class Step(NamedTuple):
     """One forward pass. Its rows sit in consecutive seats of the cache, the last that are taken."""
 
     rows: list[Row]
-    first_seat: int
+    first_slot: int
     moves: list[tuple[int, int]]  # (from, to): sequences that changed seats since the last step
     positions: int  # the most that any seated sequence will need
 

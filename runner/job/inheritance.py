@@ -85,13 +85,13 @@ def _architecture(
     """The saved model's keys, and the conflicts. If the command `insists`, presets conflict too."""
     saved, now = checkpoint.manifest.config, keys.values(request.config)
     brought = {key: saved[key] for key in request.config.model.architecture() if key in saved}
-    mend = "use that, or a new run_dir" if origin.key == "run_dir" else "leave the key out"
+    fix = "use that, or a new run_dir" if origin.key == "run_dir" else "leave the key out"
     changes, conflicts = {}, []
     for key, value in _differences(request, brought).items():
         if not is_reference(value):
             changes[key] = value
             if now[key] is not None and (insists or _is_typed(request, key)):
-                conflicts.append(_conflict(request, key, value, str(checkpoint.folder), mend))
+                conflicts.append(_conflict(request, key, value, str(checkpoint.folder), fix))
         elif not _same_name(value, now[key]):
             conflicts.append(
                 f"{checkpoint.folder} was made with {keys.spell(key, value)}, and code is "
@@ -195,9 +195,9 @@ def _is_typed(request: Request, key: str) -> bool:
     return request.was_typed(key) or (name == "name" and group in request.typed)
 
 
-def _conflict(request: Request, key: str, value: object, source: str, mend: str) -> str:
+def _conflict(request: Request, key: str, value: object, source: str, fix: str) -> str:
     asked = keys.spell(key, keys.values(request.config)[key])
-    return f"{asked}, but {source} has {keys.spell(key, value)}; {mend}"
+    return f"{asked}, but {source} has {keys.spell(key, value)}; {fix}"
 
 
 def _same_name(saved: str, now: object) -> bool:

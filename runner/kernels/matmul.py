@@ -27,7 +27,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if x.dtype == weight.dtype == torch.float32 and not (x.is_cpu and _mkl_is_slow()):
         return F.linear(x, weight, bias).to(x.dtype)  # nothing to round, and no better kernel
     if not torch.is_grad_enabled():
-        return product(x, weight.T, bias)
+        return matmul(x, weight.T, bias)
     return cast(Tensor, _Linear.apply(x, weight, bias))
 
 
@@ -50,7 +50,7 @@ def pack(weight: Tensor, dtype: torch.dtype) -> None:
         vars(weight)["packed"] = torch.ops.mkldnn._reorder_linear_weight(rounded, PACK_FOR_ROWS)
 
 
-def product(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+def matmul(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ matrix + bias` in the dtype of `x`, outside autograd. `matrix` may be transposed."""
     dtype, rows = x.dtype, x.flatten(0, -2) if x.dim() > 1 else x[None]
     matrix, bias = matrix.to(dtype), None if bias is None else bias.to(dtype)
@@ -84,11 +84,11 @@ def add_weight_gradient(total: Tensor | None, grad: Tensor, x: Tensor) -> Tensor
 def _weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     x = x.to(grad.dtype)
     if not _by_onednn(grad, x):
-        return product(grad.T, x)
+        return matmul(grad.T, x)
     # oneDNN wants its left side row by row, so copy whichever way moves fewer elements.
     if grad.numel() <= x.numel() + grad.size(1) * x.size(1):
-        return product(grad.T.contiguous(), x)
-    return product(x.T.contiguous(), grad).T
+        return matmul(grad.T.contiguous(), x)
+    return matmul(x.T.contiguous(), grad).T
 
 
 def _by_onednn(grad: Tensor, x: Tensor) -> bool:
@@ -134,7 +134,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return product(x, weight.T, bias).detach()  # not a view, so it may be changed in place
+        return matmul(x, weight.T, bias).detach()  # not a view, so it may be changed in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -142,7 +142,7 @@ class _Linear(torch.autograd.Function):
         for_x, for_weight, for_bias = ctx.needs_input_grad
         rows = grad.reshape(-1, grad.size(-1))
         return (
-            product(rows, weight).view(*grad.shape[:-1], weight.size(1)) if for_x else None,
+            matmul(rows, weight).view(*grad.shape[:-1], weight.size(1)) if for_x else None,
             weight_gradient(rows, x) if for_weight else None,
             rows.sum(0) if for_bias else None,
         )

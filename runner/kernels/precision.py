@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
-PRODUCTS = frozenset({
+MATMULS = frozenset({
     *(F.linear, F.scaled_dot_product_attention, torch.einsum),
     *(torch.matmul, torch.mm, torch.bmm, torch.addmm, torch.baddbmm),
     *(Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm),
@@ -19,19 +19,19 @@ PRODUCTS = frozenset({
 
 
 @contextlib.contextmanager
-def computing_in(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
+def autocast(dtype: torch.dtype, device: torch.device) -> Iterator[None]:
     """Make matrix products and attention take and give `dtype`, whatever their inputs are."""
     if dtype == torch.float32 or device.type == "meta":
         yield
     elif device.type == "cpu":
-        with _RoundedProducts(dtype):
+        with _RoundedMatmuls(dtype):
             yield
     else:
         with torch.autocast(device.type, dtype):
             yield
 
 
-class _RoundedProducts(TorchFunctionMode):
+class _RoundedMatmuls(TorchFunctionMode):
     """Rounds the inputs of a product, multiplies in fp32, and rounds the result.
 
     A GPU does the same, as it accumulates in fp32. PyTorch's own half-precision kernels are some
@@ -49,7 +49,7 @@ class _RoundedProducts(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        if func not in PRODUCTS:
+        if func not in MATMULS:
             return func(*args, **kwargs or {})
         named = {name: self._round(value) for name, value in (kwargs or {}).items()}
         return func(*map(self._round, args), **named).to(self.dtype)

@@ -20,7 +20,7 @@ from runner.config import keys
 from runner.config.schema import Config
 from runner.errors import InfrastructureError, InputError
 from runner.launch import network
-from runner.launch.rank_info import Seat
+from runner.launch.rank_info import RankInfo
 
 HOSTS_NAMED = 8
 ERRORS = {error.__name__: error for error in (InputError, InfrastructureError)}
@@ -47,24 +47,28 @@ class Agreement:
 
 
 def agree(
-    store: dist.Store, seat: Seat, config: Config, device: torch.device, patience: timedelta
+    store: dist.Store,
+    rank_info: RankInfo,
+    config: Config,
+    device: torch.device,
+    patience: timedelta,
 ) -> Agreement:
     """Wait for all ranks, and raise on each of them unless they can train together."""
     values = keys.values(config)
-    if seat.rank == 0:
+    if rank_info.rank == 0:
         store.set("config", json.dumps(values))
     store.wait(["config"], patience)
     leaders = json.loads(store.get("config"))
-    address = os.environ.get("MASTER_ADDR") if seat.store_file is None else None
+    address = os.environ.get("MASTER_ADDR") if rank_info.store_file is None else None
     report = RankReport(
         host=socket.gethostname(),
         gpu=str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None,
         differences=[keys.spell(key, v) for key, v in values.items() if leaders.get(key) != v],
         store_address=address and network.resolve(address),
     )
-    store.set(f"report/{seat.rank}", json.dumps(asdict(report)))
-    if seat.rank == 0:
-        store.set("verdict", json.dumps(_verdict(store, seat.world_size, config, patience)))
+    store.set(f"report/{rank_info.rank}", json.dumps(asdict(report)))
+    if rank_info.rank == 0:
+        store.set("verdict", json.dumps(_verdict(store, rank_info.world_size, config, patience)))
     store.wait(["verdict"], 2 * patience)
     verdict = json.loads(store.get("verdict"))
     if "error" not in verdict:

@@ -19,8 +19,8 @@ from runner.errors import InfrastructureError, InputError, SignalledError
 from runner.launch.agreement import agree, expects_gpus
 from runner.launch.deadline import ConnectDeadline
 from runner.launch.network import LOOPBACK_INTERFACE, interface_towards
-from runner.launch.rank_info import Seat, is_launched_rank
-from runner.launch.rendezvous import PATIENCE, meet
+from runner.launch.rank_info import RankInfo, is_launched_rank
+from runner.launch.rendezvous import PATIENCE, rendezvous
 from runner.parallel.mesh import Mesh
 from runner.tracking.logs import set_up_console
 
@@ -30,16 +30,16 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from glibc's mall
 
 
 @contextlib.contextmanager
-def take_seat(seat: Seat, config: Config) -> Iterator[Mesh]:
-    set_up_console(speaks=seat.rank == 0)
+def init_distributed(rank_info: RankInfo, config: Config) -> Iterator[Mesh]:
+    set_up_console(speaks=rank_info.rank == 0)
     _tune_allocator(fully_sharded=config.ddp.name == "fsdp" and config.parallel.dp > 1)
-    torch.set_num_threads(config.launcher.threads or _share_of_cores(seat.local_size))
-    device, connected = _select_device(config, seat), seat.world_size > 1
-    mesh = _connect(seat, config, device) if connected else Mesh(config.parallel, 0, device)
+    torch.set_num_threads(config.launcher.threads or _share_of_cores(rank_info.local_size))
+    device, connected = _select_device(config, rank_info), rank_info.world_size > 1
+    mesh = _connect(rank_info, config, device) if connected else Mesh(config.parallel, 0, device)
 
     def leave_together() -> None:
         if connected:
-            mesh.host.gather_objects(None)
+            mesh.host.all_gather_object(None)
             dist.destroy_process_group()
 
     try:
@@ -64,14 +64,14 @@ def check_device(config: Config) -> None:
         raise InputError("device=cuda, but PyTorch finds no GPU here; use device=cpu")
 
 
-def _select_device(config: Config, seat: Seat) -> torch.device:
+def _select_device(config: Config, rank_info: RankInfo) -> torch.device:
     """With fewer GPUs than local ranks, the ranks take them in turn."""
     if not (gpus := 0 if config.device == "cpu" else torch.cuda.device_count()):
-        if seat.world_size == 1 or config.device == "auto":  # else `agree` names the ranks
+        if rank_info.world_size == 1 or config.device == "auto":  # else `agree` names the ranks
             check_device(config)
         return torch.device("cpu")
     _choose_kernels(config)
-    device = torch.device("cuda", seat.local_rank % gpus)
+    device = torch.device("cuda", rank_info.local_rank % gpus)
     torch.cuda.set_device(device)
     return device
 
@@ -87,30 +87,32 @@ def _choose_kernels(config: Config) -> None:
         torch.use_deterministic_algorithms(config.train.deterministic)
 
 
-def _connect(seat: Seat, config: Config, device: torch.device) -> Mesh:
-    store, layout = meet(seat), config.parallel
-    agreed = agree(store, seat, config, device, PATIENCE)
-    if 0 < agreed.gpus < seat.world_size:
+def _connect(rank_info: RankInfo, config: Config, device: torch.device) -> Mesh:
+    store, layout = rendezvous(rank_info), config.parallel
+    agreed = agree(store, rank_info, config, device, PATIENCE)
+    if 0 < agreed.gpus < rank_info.world_size:
         log.info(
             "%d ranks share %d GPU%s, and communicate through the host instead of NCCL",
-            *(seat.world_size, agreed.gpus, "s" if agreed.gpus > 1 else ""),
+            *(rank_info.world_size, agreed.gpus, "s" if agreed.gpus > 1 else ""),
         )
     # Left alone, gloo uses the address of the host's name, which other hosts may not reach.
     address = agreed.store_address
     if interface := interface_towards(address) if address else LOOPBACK_INTERFACE:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    deadline = ConnectDeadline(store, seat.rank, agreed.hosts, device, layout.connect_timeout_s)
+    deadline = ConnectDeadline(
+        store, rank_info.rank, agreed.hosts, device, layout.connect_timeout_s
+    )
     initialize = functools.partial(
         dist.init_process_group,
         agreed.backend,
         timeout=timedelta(seconds=layout.timeout_s),
-        world_size=seat.world_size,
-        rank=seat.rank,
+        world_size=rank_info.world_size,
+        rank=rank_info.rank,
         store=store,
     )
-    deadline("default", range(seat.world_size), initialize)
+    deadline("default", range(rank_info.world_size), initialize)
     nccl = agreed.backend == "nccl"
-    return Mesh(layout, seat.rank, device, connected=True, nccl=nccl, deadline=deadline)
+    return Mesh(layout, rank_info.rank, device, connected=True, nccl=nccl, deadline=deadline)
 
 
 def _tune_allocator(fully_sharded: bool) -> None:

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 from runner.config.schema import Config
 from runner.errors import InfrastructureError, RunError, SignalledError
-from runner.launch.rank_info import Seat
+from runner.launch.rank_info import RankInfo
 from runner.launch.signals import STOPPING, STOPPING_UNSAVED, stop_requests
 from runner.launch.worker import Report, Surroundings, work_as_rank
 
@@ -68,10 +68,10 @@ def run_processes(work: Callable[[Any], T], config: Config) -> T:
         try:
             for rank in range(size):
                 ours, theirs = context.Pipe(duplex=False)
-                seat = Seat(rank, size, rank, size, f"{meeting_place}/store")
+                rank_info = RankInfo(rank, size, rank, size, f"{meeting_place}/store")
                 process = context.Process(
                     target=work_as_rank,
-                    args=(pickled, config, seat, Surroundings(), theirs),
+                    args=(pickled, config, rank_info, Surroundings(), theirs),
                     name=f"rank {rank}",
                 )
                 process.start()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0
@@ -15,12 +15,12 @@ class Seat:
     store_file: str | None = None  # where the local launcher's ranks meet
 
 
-def given_seat() -> Seat | None:
+def rank_info_from_environment() -> RankInfo | None:
     """This process's place, if torchrun or srun started it as one of the ranks."""
     env = os.environ
     if {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= env.keys():
         rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
-        return Seat(
+        return RankInfo(
             rank, size, int(env.get("LOCAL_RANK", rank)), int(env.get("LOCAL_WORLD_SIZE", size))
         )
     # A batch script and a lone task have a SLURM_PROCID too, but they start their own ranks.
@@ -33,7 +33,7 @@ def given_seat() -> Seat | None:
             for _ in range(int(nodes or 1))
         ]
         here = tasks_per_node[int(env["SLURM_NODEID"])]
-        return Seat(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), here)
+        return RankInfo(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), here)
     return None
 
 

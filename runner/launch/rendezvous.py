@@ -13,7 +13,7 @@ import torch.distributed as dist
 from runner.errors import RunError
 from runner.files import write_atomically
 from runner.launch import network
-from runner.launch.rank_info import Seat
+from runner.launch.rank_info import RankInfo
 from runner.launch.slurm.attempt import ATTEMPT_VARIABLE
 
 # How far apart ranks may start. They read their code and data at very different speeds.
@@ -21,29 +21,29 @@ PATIENCE = timedelta(minutes=30)
 LISTINGS_PER_S = 100
 
 
-def meet(seat: Seat) -> dist.Store:
+def rendezvous(rank_info: RankInfo) -> dist.Store:
     """A part of the store that no earlier rendezvous of these processes has used."""
-    store = _store(seat)
-    return dist.PrefixStore(f"rendezvous {store.add(f'count of rank {seat.rank}', 1)}", store)
+    store = _store(rank_info)
+    return dist.PrefixStore(f"rendezvous {store.add(f'count of rank {rank_info.rank}', 1)}", store)
 
 
-def leaders_choice(seat: Seat, name: str, choice: str) -> str:
+def broadcast_from_rank_0(rank_info: RankInfo, name: str, choice: str) -> str:
     """What rank 0 chose for `name`."""
-    store = _store(seat)
-    if seat.rank == 0:
+    store = _store(rank_info)
+    if rank_info.rank == 0:
         store.set(name, choice)
     return store.get(name).decode()
 
 
 @functools.cache  # rank 0 serves the store, so it has to last as long as the process
-def _store(seat: Seat) -> dist.Store:
+def _store(rank_info: RankInfo) -> dist.Store:
     env = os.environ
-    network.raise_open_file_limit(seat.world_size)
-    if seat.store_file is not None:
-        return dist.FileStore(seat.store_file, seat.world_size)
+    network.raise_open_file_limit(rank_info.world_size)
+    if rank_info.store_file is not None:
+        return dist.FileStore(rank_info.store_file, rank_info.world_size)
     if not {"MASTER_ADDR", "MASTER_PORT"} <= env.keys():
-        return _store_under_srun(seat)
-    serves = seat.rank == 0 and env.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        return _store_under_srun(rank_info)
+    serves = rank_info.rank == 0 and env.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     store = dist.TCPStore(
         env["MASTER_ADDR"], int(env["MASTER_PORT"]), None, serves, PATIENCE, wait_for_workers=False
     )
@@ -51,24 +51,26 @@ def _store(seat: Seat) -> dist.Store:
     return dist.PrefixStore(f"lockstep {env.get('TORCHELASTIC_RESTART_COUNT')}", store)
 
 
-def _store_under_srun(seat: Seat) -> dist.Store:
+def _store_under_srun(rank_info: RankInfo) -> dist.Store:
     """Rank 0 takes a free port and posts it in a shared folder, as any fixed one may be taken."""
     env = os.environ
     step = "-".join(
         env.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "STEP_ID", "RESTART_COUNT")
     )
     notice = Path(env.get(ATTEMPT_VARIABLE, ".")) / f".lockstep-{step}"
-    if seat.rank > 0:
-        env["MASTER_ADDR"], port = _await(notice, seat.world_size).split()
+    if rank_info.rank > 0:
+        env["MASTER_ADDR"], port = _await(notice, rank_info.world_size).split()
         store = dist.TCPStore(env["MASTER_ADDR"], int(port), timeout=PATIENCE)
-        if store.add("have read the notice", 1) == seat.world_size - 1:
+        if store.add("have read the notice", 1) == rank_info.world_size - 1:
             notice.unlink()
         return store
     host = env.get("MASTER_ADDR") or network.slurm_node_address(env["SLURMD_NODENAME"])
-    if on_one_machine := host.startswith("127.") or seat.local_size == seat.world_size:
+    if on_one_machine := host.startswith("127.") or rank_info.local_size == rank_info.world_size:
         host = "127.0.0.1"
     env["MASTER_ADDR"] = host
-    listener = socket.create_server((host if on_one_machine else "", 0), backlog=seat.world_size)
+    listener = socket.create_server(
+        (host if on_one_machine else "", 0), backlog=rank_info.world_size
+    )
     free = listener.getsockname()[1]
     write_atomically(notice, f"{host} {free}")
     return dist.TCPStore(

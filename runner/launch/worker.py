@@ -25,7 +25,7 @@ from runner.errors import (
     is_infrastructure_fault,
 )
 from runner.launch.network import LOOPBACK_INTERFACE
-from runner.launch.rank_info import Seat
+from runner.launch.rank_info import RankInfo
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Surroundings:
 
 
 def work_as_rank(
-    work: bytes, config: Config, seat: Seat, around: Surroundings, launcher: Connection
+    work: bytes, config: Config, rank_info: RankInfo, around: Surroundings, launcher: Connection
 ) -> None:
     """Run the pickled `work`, tell the launcher how it went, and exit."""
     gc.freeze()  # or a collection would walk, and so copy, all that the fork server imported
@@ -74,18 +74,20 @@ def work_as_rank(
     around.adopt()
     faulthandler.register(signal.SIGUSR1, 2)  # for the question where a hung rank is
     try:
-        from runner.launch.init_distributed import take_seat
+        from runner.launch.init_distributed import init_distributed
 
-        with take_seat(seat, config) as mesh:
+        with init_distributed(rank_info, config) as mesh:
             result = pickle.loads(work)(mesh)
-        launcher.send(Report(result if seat.rank == 0 else None))
+        launcher.send(Report(result if rank_info.rank == 0 else None))
     except CommandError as error:
         launcher.send(Report(error=error, time=time.monotonic()))
     except BaseException as error:
         failed_at = time.monotonic()
         cause = traceback.format_exception_only(error)[-1].strip()
         kind = InfrastructureError if is_infrastructure_fault(error) else RunError
-        failure = kind(f"rank {seat.rank} failed: {cause}\n\n{traceback.format_exc().rstrip()}")
+        failure = kind(
+            f"rank {rank_info.rank} failed: {cause}\n\n{traceback.format_exc().rstrip()}"
+        )
         launcher.send(Report(error=failure, time=failed_at))
     finally:
         with contextlib.suppress(OSError):

@@ -10,20 +10,24 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from runner.kernels.matmul import linear, product, weight_gradient
+from runner.kernels.matmul import linear, matmul, weight_gradient
 from runner.parallel.mesh import Mesh, wait
 
 SEQUENCE = 1  # activations are [batch, sequence, features]
 
 
-def enter_region(x: Tensor, mesh: Mesh) -> Tensor:
+def copy_to_tp_region(x: Tensor, mesh: Mesh) -> Tensor:
     """The whole sequence of `x`. In backward, the ranks' gradients are summed."""
-    return x if mesh.tp.size == 1 else cast(Tensor, communicate(_Enter, x, mesh))
+    return x if mesh.tp.size == 1 else cast(Tensor, communicate(_CopyToTpRegion, x, mesh))
 
 
-def leave_region(partial: Tensor, mesh: Mesh) -> Tensor:
+def reduce_from_tp_region(partial: Tensor, mesh: Mesh) -> Tensor:
     """The sum of the ranks' `partial` results, which it may overwrite."""
-    return partial if mesh.tp.size == 1 else cast(Tensor, communicate(_Leave, partial, mesh))
+    return (
+        partial
+        if mesh.tp.size == 1
+        else cast(Tensor, communicate(_ReduceFromTpRegion, partial, mesh))
+    )
 
 
 def own_positions(x: Tensor, mesh: Mesh) -> Tensor:
@@ -31,9 +35,11 @@ def own_positions(x: Tensor, mesh: Mesh) -> Tensor:
     return x.chunk(mesh.tp.size, SEQUENCE)[mesh.tp.rank] if mesh.sequence_parallel else x
 
 
-def enter_with_products(x: Tensor, weights: list[Tensor], mesh: Mesh) -> tuple[Tensor, ...]:
-    """`enter_region`, then a product with each of `weights`."""
-    return tuple(communicate(_EnterWithProducts, x, mesh, *weights))
+def copy_to_tp_region_and_matmul(
+    x: Tensor, weights: list[Tensor], mesh: Mesh
+) -> tuple[Tensor, ...]:
+    """`copy_to_tp_region`, then a product with each of `weights`."""
+    return tuple(communicate(_CopyAndMatmul, x, mesh, *weights))
 
 
 def communicate(function: type[torch.autograd.Function], *arguments: object) -> Any:
@@ -43,63 +49,63 @@ def communicate(function: type[torch.autograd.Function], *arguments: object) -> 
     return function.apply(*arguments)
 
 
-def _gather(x: Tensor, mesh: Mesh) -> Tensor:
-    return torch.cat(mesh.tp.gather(x), SEQUENCE) if mesh.sequence_parallel else x
+def _all_gather(x: Tensor, mesh: Mesh) -> Tensor:
+    return torch.cat(mesh.tp.all_gather(x), SEQUENCE) if mesh.sequence_parallel else x
 
 
-def _start_sum(x: Tensor, mesh: Mesh) -> tuple[Tensor, list[dist.Work]]:
+def _start_reduce(x: Tensor, mesh: Mesh) -> tuple[Tensor, list[dist.Work]]:
     if mesh.sequence_parallel:
-        return mesh.tp.start_sum_scatter(x, SEQUENCE)
+        return mesh.tp.start_reduce_scatter(x, SEQUENCE)
     x = x.contiguous()
-    return x, mesh.tp.start_sum_(x)
+    return x, mesh.tp.start_all_reduce_(x)
 
 
-def _sum(x: Tensor, mesh: Mesh) -> Tensor:
-    total, works = _start_sum(x, mesh)
+def _reduce(x: Tensor, mesh: Mesh) -> Tensor:
+    total, works = _start_reduce(x, mesh)
     wait(works)
     return total
 
 
-class _Enter(torch.autograd.Function):
+class _CopyToTpRegion(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, mesh: Mesh) -> Tensor:
         ctx.mesh = mesh
-        return _gather(x, mesh)
+        return _all_gather(x, mesh)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _sum(grad.clone(), ctx.mesh), None  # other nodes may hold the same gradient
+        return _reduce(grad.clone(), ctx.mesh), None  # other nodes may hold the same gradient
 
 
-class _Leave(torch.autograd.Function):
+class _ReduceFromTpRegion(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, partial: Tensor, mesh: Mesh) -> Tensor:
         ctx.mesh = mesh
-        return _sum(partial.detach(), mesh)
+        return _reduce(partial.detach(), mesh)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _gather(grad, ctx.mesh), None
+        return _all_gather(grad, ctx.mesh), None
 
 
-class _EnterWithProducts(torch.autograd.Function):
+class _CopyAndMatmul(torch.autograd.Function):
     """One node, so that the input's gradient travels while those of the weights are computed."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, mesh: Mesh, *weights: Tensor) -> tuple[Tensor, ...]:
         ctx.mesh = mesh
         ctx.save_for_backward(x, *weights)  # only this rank's positions are kept
-        sequence = _gather(x, mesh)
+        sequence = _all_gather(x, mesh)
         return tuple(linear(sequence, weight) for weight in weights)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
-        sequence = _gather(x, ctx.mesh)
-        partial = product(grads[0], weights[0])
+        sequence = _all_gather(x, ctx.mesh)
+        partial = matmul(grads[0], weights[0])
         for grad, weight in zip(grads[1:], weights[1:], strict=True):
-            partial += product(grad, weight)
-        grad_x, works = _start_sum(partial, ctx.mesh)
+            partial += matmul(grad, weight)
+        grad_x, works = _start_reduce(partial, ctx.mesh)
         grad_weights = [
             weight_gradient(grad, sequence) if needed else None
             for grad, needed in zip(grads, ctx.needs_input_grad[2:], strict=True)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
-from runner.config.schema import DdpConfig
+from runner.config.parallel import DdpConfig
 from runner.kernels.precision import DTYPES
 from runner.parallel.batch import Batch
 from runner.parallel.mesh import Group, Mesh

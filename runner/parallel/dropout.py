@@ -47,7 +47,7 @@ def generator_of(device: torch.device) -> torch.Generator:
 
 
 @contextlib.contextmanager
-def drawing_apart(ranks: Group, device: torch.device) -> Iterator[None]:
+def fork_rng_per_rank(ranks: Group, device: torch.device) -> Iterator[None]:
     """Inside, each of `ranks` draws its own numbers from PyTorch. Afterwards they agree again."""
     generator = generator_of(device)
     seed = generator.initial_seed()

@@ -25,7 +25,7 @@ class Router(nn.Module):
     def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """The probabilities, [batch, sequence, experts], and the indices of the `top_k` largest."""
         # In fp32 under any precision, as rounded scores would often tie. On a CPU, `inner` is
-        # not among the products that `computing_in` rounds.
+        # not among the products that `autocast` rounds.
         with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
             probabilities = torch.inner(x.float(), self.weight).softmax(-1)
         return probabilities, probabilities.topk(self.top_k).indices
@@ -84,7 +84,9 @@ def dispatch(
 def _run_remotely(
     rows: Tensor, counts: Tensor, run: Callable[[Tensor, list[int]], Tensor], ep: Group
 ) -> Tensor:
-    table = torch.stack(ep.gather(counts)).cpu().view(ep.size, ep.size, -1)  # [from, to, expert]
+    table = (
+        torch.stack(ep.all_gather(counts)).cpu().view(ep.size, ep.size, -1)
+    )  # [from, to, expert]
     arriving = table[:, ep.rank]
     sent, received = table[ep.rank].sum(1).tolist(), arriving.sum(1).tolist()
     # Rows arrive sorted by their sender first, and only then by their expert.

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from runner.kernels.matmul import add_weight_gradient, linear, product
+from runner.kernels.matmul import add_weight_gradient, linear, matmul
 from runner.parallel.batch import IGNORE
-from runner.parallel.collectives import enter_region
+from runner.parallel.collectives import copy_to_tp_region
 from runner.parallel.initial import Initial
 from runner.parallel.mesh import Group, Mesh
 from runner.parallel.placement import parameter
@@ -33,7 +33,7 @@ class VocabParallelHead(nn.Module):
 
     def forward(self, x: Tensor, labels: Tensor | None) -> Tensor:
         """The cross-entropy summed over the valid `labels` or, without labels, all the logits."""
-        x = enter_region(x, self.mesh)
+        x = copy_to_tp_region(x, self.mesh)
         if labels is None:
             return self._logits(x)
         learning = torch.is_grad_enabled()
@@ -46,7 +46,9 @@ class VocabParallelHead(nn.Module):
         mine = linear(x, self.weight).float()
         if self.mesh.tp.size == 1:
             return mine
-        return self.mesh.tp.sum_(F.pad(mine, (self.ids.start, self.vocab_size - self.ids.stop)))
+        return self.mesh.tp.all_reduce_(
+            F.pad(mine, (self.ids.start, self.vocab_size - self.ids.stop))
+        )
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -70,12 +72,12 @@ class _CrossEntropy(torch.autograd.Function):
         loss = torch.zeros((), device=x.device)
         for start in range(0, len(x), size):
             rows = slice(start, start + size)
-            logits = product(x[rows], weight.T).float()
+            logits = matmul(x[rows], weight.T).float()
             logits[:, len(ids) :] = -torch.inf
             loss += _softmax_loss_(logits, labels[rows], ids, tp)
             grad_logits = logits.to(x.dtype)
             if grad_x is not None:
-                grad_x[rows] = product(grad_logits, weight)
+                grad_x[rows] = matmul(grad_logits, weight)
             if learning and ctx.needs_input_grad[1]:
                 grad_weight = add_weight_gradient(grad_weight, grad_logits, x[rows])
             del logits, grad_logits  # so that the next chunk's take their place
@@ -97,7 +99,7 @@ def _softmax_loss_(logits: Tensor, labels: Tensor, ids: range, tp: Group) -> Ten
     peak = logits.amax(1, keepdim=True)
     total = logits.sub_(peak).exp_().sum(1, keepdim=True)
     # One exchange carries both: [ranks, tokens, 1] each.
-    log_totals, targets = torch.stack(tp.gather(torch.stack([peak + total.log(), target])), 1)
+    log_totals, targets = torch.stack(tp.all_gather(torch.stack([peak + total.log(), target])), 1)
     log_total = log_totals.logsumexp(0)
     logits.mul_((peak - log_total).exp() * valid).scatter_add_(1, columns, -mine.float())
     return torch.sum((log_total - targets.sum(0)) * valid)

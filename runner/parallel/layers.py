@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from runner.kernels.matmul import linear
-from runner.parallel.collectives import enter_with_products, leave_region
+from runner.parallel.collectives import copy_to_tp_region_and_matmul, reduce_from_tp_region
 from runner.parallel.initial import Initial
 from runner.parallel.mesh import Mesh
 from runner.parallel.placement import parameter
@@ -30,8 +30,8 @@ def project(x: Tensor, *layers: ColumnParallelLinear) -> list[Tensor]:
     mesh = layers[0].mesh
     if mesh.tp.size == 1:
         return [linear(x, layer.weight, layer.bias) for layer in layers]
-    products = enter_with_products(x, [layer.weight for layer in layers], mesh)
-    return [_add(y, layer.bias) for y, layer in zip(products, layers, strict=True)]
+    outputs = copy_to_tp_region_and_matmul(x, [layer.weight for layer in layers], mesh)
+    return [_add(y, layer.bias) for y, layer in zip(outputs, layers, strict=True)]
 
 
 class RowParallelLinear(nn.Module):
@@ -48,7 +48,7 @@ class RowParallelLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.mesh.tp.size == 1:
             return linear(x, self.weight, self.bias)
-        return _add(leave_region(linear(x, self.weight), self.mesh), self.bias)
+        return _add(reduce_from_tp_region(linear(x, self.weight), self.mesh), self.bias)
 
 
 class VocabParallelEmbedding(nn.Module):
@@ -65,7 +65,7 @@ class VocabParallelEmbedding(nn.Module):
             return F.embedding(tokens, self.weight)
         mine = (tokens >= self.ids.start) & (tokens < self.ids.stop)
         rows = F.embedding((tokens - self.ids.start) * mine, self.weight)
-        return leave_region(rows * mine[..., None], self.mesh)
+        return reduce_from_tp_region(rows * mine[..., None], self.mesh)
 
 
 def _add(x: Tensor, bias: Tensor | None) -> Tensor:

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from runner.config.schema import ParallelConfig
-from runner.parallel.shared_memory import SharedSums
+from runner.config.parallel import ParallelConfig
+from runner.parallel.shared_memory import SharedMemoryAllReduce
 from runner.parallel.spans import span
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ class Group:
     ranks: tuple[int, ...] = (0,)
     rank: int = 0  # this process's place in `ranks`
     handle: dist.ProcessGroup | None = None
-    shared: SharedSums | None = None
+    shared: SharedMemoryAllReduce | None = None
     nccl: bool = False  # if not, gloo, which can't send, receive or all-to-all GPU tensors
 
     @property
@@ -46,19 +46,19 @@ class Group:
         """This rank's part of `length` items. Parts differ by one item at most."""
         return range(length * self.rank // self.size, length * (self.rank + 1) // self.size)
 
-    def sum_(self, tensor: Tensor) -> Tensor:
+    def all_reduce_(self, tensor: Tensor) -> Tensor:
         """Replace `tensor` by its sum over the group."""
         if self.size > 1:
-            wait(self.start_sum_(tensor))
+            wait(self.start_all_reduce_(tensor))
         return tensor
 
-    def start_sum_(self, tensor: Tensor) -> list[dist.Work]:
-        """Start `sum_` in the background. The result is there after `wait`."""
+    def start_all_reduce_(self, tensor: Tensor) -> list[dist.Work]:
+        """Start `all_reduce_` in the background. The result is there after `wait`."""
         if self.size == 1:
             return []
         with span("all_reduce", "communication"):
             if self.shared is not None and self.shared.takes(tensor):
-                self.shared.start_sum_(tensor)
+                self.shared.start_all_reduce_(tensor)
                 return [cast(dist.Work, self.shared)]  # it has the `wait` of one
             return [dist.all_reduce(tensor, group=self.process_group, async_op=True)]
 
@@ -75,7 +75,7 @@ class Group:
             wait(self.start_broadcast_(dense := tensor.contiguous(), source))
             tensor.copy_(dense)
 
-    def gather(self, tensor: Tensor) -> list[Tensor]:
+    def all_gather(self, tensor: Tensor) -> list[Tensor]:
         """Every rank's `tensor`, on every rank."""
         if self.size == 1:
             return [tensor]
@@ -85,7 +85,7 @@ class Group:
             wait([dist.all_gather(parts, tensor, group=self.process_group, async_op=True)])
         return parts
 
-    def gather_stacked(self, tensor: Tensor) -> Tensor:
+    def all_gather_stacked(self, tensor: Tensor) -> Tensor:
         """Every rank's `tensor`, [ranks, ...], received straight into one tensor."""
         if self.size == 1:
             return tensor[None]
@@ -94,7 +94,7 @@ class Group:
             wait([all_gather_single(stacked.view(-1), tensor.reshape(-1), self.handle, True)])
         return stacked
 
-    def start_sum_scatter(self, tensor: Tensor, dim: int) -> tuple[Tensor, list[dist.Work]]:
+    def start_reduce_scatter(self, tensor: Tensor, dim: int) -> tuple[Tensor, list[dist.Work]]:
         """Start summing `tensor` over the group, keeping only this rank's part along `dim`."""
         if self.size == 1:
             return tensor, []
@@ -111,7 +111,7 @@ class Group:
             wait([dist.all_to_all_single(arrived, outgoing, received, sent, self.handle, True)])
         return arrived.to(rows.device)
 
-    def gather_objects(self, value: T) -> list[T]:
+    def all_gather_object(self, value: T) -> list[T]:
         """Every rank's `value`, on every rank."""
         values = [value] * self.size
         if self.size > 1:
@@ -119,7 +119,7 @@ class Group:
                 dist.all_gather_object(values, value, group=self.process_group)
         return values
 
-    def gather_objects_on_first(self, value: T) -> list[T]:
+    def gather_object(self, value: T) -> list[T]:
         """Every rank's `value` on the group's first rank, and an empty list on the others."""
         values = [value] * self.size if self.rank == 0 else []
         if self.size > 1:
@@ -168,7 +168,7 @@ class Mesh:
         tp, dp, pp, ep = layout.tp, layout.dp, layout.pp, layout.ep
         self.tp = self._group("tp", self._lines(1, tp))
         if self.tp.handle is not None and self.device.type == "cpu":
-            self.tp = replace(self.tp, shared=SharedSums.connect(self.tp.handle))
+            self.tp = replace(self.tp, shared=SharedMemoryAllReduce.connect(self.tp.handle))
         self.dp = self._group("dp", self._lines(tp, dp))
         self.pp = self._group("pp", self._lines(tp * dp, pp))
         # Never the same group as `dp`, whose calls may start in another order than the experts'.
@@ -176,15 +176,15 @@ class Mesh:
         self.expert_dp = self._group("expert dp", self._lines(tp * ep, dp // ep))  # same experts
         self.world = self._group("world", self._lines(1, layout.world_size))
         # For small values that live on the host, so that they never make a GPU wait.
-        self.host = self.side_channel()
+        self.host = self.new_host_group()
         self.sequence_parallel = layout.sequence_parallel and tp > 1
 
     @property
-    def speaks_for_replica(self) -> bool:
+    def is_loss_rank(self) -> bool:
         """True on one of the ranks that know a data-parallel replica's loss."""
         return self.tp.rank == 0 and self.pp.rank == self.pp.size - 1
 
-    def side_channel(self) -> Group:
+    def new_host_group(self) -> Group:
         """A new group of all ranks for host data, as each thread needs. All ranks must call it."""
         return self._new_group("host", self._lines(1, self.layout.world_size), nccl=False)
 
@@ -223,7 +223,7 @@ class Mesh:
             if line == group.ranks:
                 group = replace(group, handle=handle)
         if group.nccl and group.size > 1:
-            probe = group.sum_(torch.ones(1, device=self.device))
+            probe = group.all_reduce_(torch.ones(1, device=self.device))
             for step in (1, -1) if neighbours else ():  # it connects each pair apart, too
                 to, source = (group.ranks[(group.rank + s) % group.size] for s in (step, -step))
                 send = dist.P2POp(dist.isend, probe.clone(), to, group.handle)

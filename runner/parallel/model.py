@@ -71,13 +71,13 @@ class Model(list[nn.Module]):
             if shard.placement.partial or (sequence_parallel and not shard.placement.split)
         ]
         if partial and self.mesh.tp.size > 1:
-            flat = self.mesh.tp.sum_(torch.cat([grad.flatten() for grad in partial]))
+            flat = self.mesh.tp.all_reduce_(torch.cat([grad.flatten() for grad in partial]))
             for grad, total in zip(partial, flat.split([g.numel() for g in partial]), strict=True):
                 grad.copy_(total.view_as(grad))
         for (first, *others), group, _ in (tie for tie in self.ties if tie.copies[0].trainable):
             for other in others:
                 first.grad.add_(other.grad)
-            group.sum_(first.grad)
+            group.all_reduce_(first.grad)
             for other in others:
                 other.grad.copy_(first.grad)
 
@@ -98,7 +98,7 @@ class Model(list[nn.Module]):
                 for other in others:
                     tensors[other][index].copy_(tensor)
 
-    def share_updates(self) -> None:
+    def broadcast_updates(self) -> None:
         """Under ZeRO, send each parameter from the replica that updates it to the others."""
         wait([w for flat, group, owner in self._owned for w in group.start_broadcast_(flat, owner)])
 

@@ -23,7 +23,7 @@ HEADER_LENGTH = 128
 Shapes = list[tuple[torch.dtype, list[int]]]
 
 
-class Links:
+class P2P:
     """Sends and receives tuples of tensors, in batches that `flush` posts.
 
     The first message under a `kind` is announced with its shapes, and later ones must match it.

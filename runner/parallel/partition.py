@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 
 from torch import nn
 
-from runner.config.schema import ParallelConfig
+from runner.config.parallel import ParallelConfig
 from runner.errors import InputError
 from runner.parallel.placement import placement_of
 

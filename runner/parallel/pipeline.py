@@ -10,8 +10,8 @@ from torch import Tensor
 
 from runner.parallel.batch import Batch
 from runner.parallel.model import Model
-from runner.parallel.p2p import Links, Transfer
-from runner.parallel.schedule import Action, timetable
+from runner.parallel.p2p import P2P, Transfer
+from runner.parallel.schedule import Action, pipeline_schedule
 from runner.parallel.spans import span
 
 Tensors = tuple[Tensor, ...]
@@ -21,7 +21,7 @@ SENDS_IN_FLIGHT = 2
 
 
 @dataclass
-class Outcome:
+class PipelineOutput:
     """What this rank's stages produced."""
 
     results: list[Tensor] = field(default_factory=list)  # the head's, on the last stage alone
@@ -32,19 +32,19 @@ class Pipeline:
     def __init__(self, model: Model) -> None:
         self.model, self.pp = model, model.mesh.pp
         self.stages = model.mesh.layout.stages
-        self.links = Links(model.mesh)
+        self.p2p = P2P(model.mesh)
 
-    def run(self, batches: Sequence[Batch], loss_scale: float | None = None) -> Outcome:
+    def run(self, batches: Sequence[Batch], loss_scale: float | None = None) -> PipelineOutput:
         """Run `batches` forward and, given a `loss_scale`, backward from the scaled losses."""
         train = loss_scale is not None
         for stage in self.model:
             if stage.training != train:
                 stage.train(train)
-        outcome = Outcome()
+        output = PipelineOutput()
         arrived: dict[Action, tuple[Tensors, Transfer]] = {}
         kept: dict[Action, tuple[Tensors, Tensors, list[Tensor]]] = {}
         transfers: deque[Transfer] = deque()
-        for tick in timetable(self.pp.size, self.stages, len(batches), train):
+        for tick in pipeline_schedule(self.pp.size, self.stages, len(batches), train):
             result: Tensors = ()
             if action := tick[self.pp.rank]:
                 incoming: Tensors = ()
@@ -57,21 +57,21 @@ class Pipeline:
                     last = action.micro == len(batches) - 1
                     result = self._backward(action, *kept.pop(action), incoming, loss_scale, last)
                 else:
-                    result, losses = self._forward(action, incoming, batches[action.micro], outcome)
+                    result, losses = self._forward(action, incoming, batches[action.micro], output)
                     if train:
                         kept[action._replace(backward=True)] = incoming, result, losses
             expected = self._exchange(tick, result, batches)
-            transfers.append(self.links.flush())
+            transfers.append(self.p2p.flush())
             arrived |= {action: (buffers, transfers[-1]) for action, buffers in expected.items()}
             if len(transfers) > SENDS_IN_FLIGHT:
                 transfers.popleft().finish()
         for transfer in transfers:
             transfer.finish()
         self.model.data_parallel.release()
-        return outcome
+        return output
 
     def _forward(
-        self, action: Action, inputs: Tensors, batch: Batch, outcome: Outcome
+        self, action: Action, inputs: Tensors, batch: Batch, output: PipelineOutput
     ) -> tuple[Tensors, list[Tensor]]:
         """The activations to pass on, and the losses to start the backward pass from."""
         stage = self.model[action.stage // self.pp.size]
@@ -83,10 +83,10 @@ class Pipeline:
             torch.set_grad_enabled(stage.training),
         ):
             outputs, losses = self.model.data_parallel.forward(stage, inputs, batch)
-        outcome.records += batch.records
+        output.records += batch.records
         if action.stage < self.stages - 1:
             return outputs, losses
-        outcome.results.append(outputs[0].detach())
+        output.results.append(outputs[0].detach())
         return (), [outputs[0], *losses]
 
     def _backward(
@@ -124,9 +124,9 @@ class Pipeline:
         moving = [action for action in tick if action and 0 <= action.successor.stage < self.stages]
         if (mine := tick[self.pp.rank]) in moving:
             assert mine is not None
-            self.links.send(result, mine.successor.stage % self.pp.size, kind(mine))
+            self.p2p.send(result, mine.successor.stage % self.pp.size, kind(mine))
         return {
-            action.successor: self.links.receive(action.stage % self.pp.size, kind(action))
+            action.successor: self.p2p.receive(action.stage % self.pp.size, kind(action))
             for action in moving
             if action.successor.stage % self.pp.size == self.pp.rank
         }

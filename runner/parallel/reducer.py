@@ -65,7 +65,7 @@ class Reducer:
 
     def _start_next(self) -> None:
         reduced = self.buckets[len(self._started)].div_(self.divisor).to(self.dtype)
-        self._started.append((reduced, self.group.start_sum_(reduced)))
+        self._started.append((reduced, self.group.start_all_reduce_(reduced)))
 
 
 def _pack(parameters: Sequence[Tensor], bucket_bytes: float) -> list[list[Tensor]]:

@@ -19,7 +19,9 @@ class Action(NamedTuple):
 
 
 @functools.lru_cache(maxsize=16)
-def timetable(ranks: int, stages: int, micros: int, train: bool) -> list[list[Action | None]]:
+def pipeline_schedule(
+    ranks: int, stages: int, micros: int, train: bool
+) -> list[list[Action | None]]:
     """What each rank does at each tick: 1F1B, interleaved when ranks have several stages.
 
     Results are handed over between ticks. As every rank reads the same table, all post their

@@ -18,7 +18,7 @@ from runner.parallel.spans import span
 SLOT_BYTES = 1 << 24  # a larger tensor goes through gloo; only pages that are used take memory
 
 
-class SharedSums:
+class SharedMemoryAllReduce:
     """Each rank has two slots, used in turn, so that none is overwritten while another reads it."""
 
     def __init__(self, memory: mmap.mmap, group: dist.ProcessGroup) -> None:
@@ -28,7 +28,7 @@ class SharedSums:
         self._pending: tuple[dist.Work, Tensor, Tensor] | None = None
 
     @classmethod
-    def connect(cls, group: dist.ProcessGroup) -> "SharedSums | None":
+    def connect(cls, group: dist.ProcessGroup) -> "SharedMemoryAllReduce | None":
         """All ranks of `group` call it. None unless all of them can map the same memory."""
 
         def everyone(value: object) -> list[object]:
@@ -53,7 +53,7 @@ class SharedSums:
     def takes(self, tensor: Tensor) -> bool:
         return self._pending is None and tensor.is_cpu and 0 < tensor.nbytes <= SLOT_BYTES
 
-    def start_sum_(self, tensor: Tensor) -> None:
+    def start_all_reduce_(self, tensor: Tensor) -> None:
         tensor = tensor.detach()  # as with gloo, autograd doesn't see the sum
         slots = self.slots[self.turn, :, : tensor.nbytes].view(tensor.dtype).view(-1, *tensor.shape)
         slots[self.group.rank()].copy_(tensor)

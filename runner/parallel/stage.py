@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from runner.kernels.precision import computing_in
+from runner.kernels.precision import autocast
 from runner.parallel.batch import Batch
 from runner.parallel.dropout import generator_of
 from runner.parallel.initial import key_of
@@ -62,7 +62,7 @@ class Stage(nn.Module):
         device = batch.tokens.device
         if self.training:  # whatever draws from PyTorch's own generator then repeats after a resume
             generator_of(device).manual_seed(key_of(self.seed, batch.key, name))
-        with computing_in(self.dtype, device):
+        with autocast(self.dtype, device):
             result: Activations = layer(x, batch)
         return result
 

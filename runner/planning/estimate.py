@@ -19,7 +19,7 @@ from runner.parallel.placement import placement_of
 from runner.planning.flow import Flow
 from runner.planning.hardware import LATENCY_S, OVERHEAD_TOKENS, bytes_per_second, tflops, waiting
 from runner.planning.meta_stubs import ring_share
-from runner.planning.model_profile import Cuts, Numbers, Sketch
+from runner.planning.model_profile import Cuts, ModelProfile, Numbers
 from runner.planning.passes import Passes, passes_of
 from runner.planning.state import Holdings, Slots, State, state_of
 
@@ -64,20 +64,20 @@ def estimates(configs: Iterable[Config], tokenizer: Tokenizer, slots: Slots) -> 
     A layout with more stages than a user's model has layers is left out.
     """
     cuts: dict[tuple[int, int | None], Cuts] = {}
-    sketches: dict[tuple[int, int, bool], Sketch] = {}
+    profiles: dict[tuple[int, int, bool], ModelProfile] = {}
     for layout, (first, *others) in itertools.groupby(configs, lambda config: config.parallel):
-        if (share := (layout.tp, layout.ep, layout.sequence_parallel)) not in sketches:
-            sketches[share] = Sketch(first, tokenizer)
+        if (share := (layout.tp, layout.ep, layout.sequence_parallel)) not in profiles:
+            profiles[share] = ModelProfile(first, tokenizer)
         if (stages := (layout.stages, layout.split_rank)) not in cuts:
-            cuts[stages] = _cuts(sketches[share], first)
+            cuts[stages] = _cuts(profiles[share], first)
         if cuts[stages]:
-            shared = _Layout(first, sketches[share], cuts[stages], slots)
+            shared = _Layout(first, profiles[share], cuts[stages], slots)
             yield from map(shared.estimate, [first, *others])
 
 
-def _cuts(sketch: Sketch, config: Config) -> Cuts:
+def _cuts(profile: ModelProfile, config: Config) -> Cuts:
     with contextlib.suppress(InputError):
-        stages = partition(sketch.layers, config.parallel, config.data.seq_len)
+        stages = partition(profile.layers, config.parallel, config.data.seq_len)
         return tuple(itertools.accumulate(map(len, stages), initial=0))
     return ()
 
@@ -85,10 +85,10 @@ def _cuts(sketch: Sketch, config: Config) -> Cuts:
 class _Layout:
     """What the configs with the same `parallel.*` keys have in common. Arrays are by pp rank."""
 
-    def __init__(self, config: Config, sketch: Sketch, cuts: Cuts, slots: Slots) -> None:
-        self.config, self.sketch, self.cuts, self.slots = config, sketch, cuts, slots
+    def __init__(self, config: Config, profile: ModelProfile, cuts: Cuts, slots: Slots) -> None:
+        self.config, self.profile, self.cuts, self.slots = config, profile, cuts, slots
         self.layout = layout = config.parallel
-        self.counts = sketch.counts(cuts).reshape(-1, layout.pp, len(sketch.kinds)).sum(0)
+        self.counts = profile.counts(cuts).reshape(-1, layout.pp, len(profile.kinds)).sum(0)
         self.speeds = bytes_per_second(config)[:, None]
         self.states: dict[tuple[str, bool], tuple[State, Numbers]] = {}
         self.passes = functools.cache(self._passes)
@@ -111,7 +111,7 @@ class _Layout:
         finishing = waiting(once / self.speeds, computing * 2 / 3).max()  # the last backward pass
         return Estimate(
             config,
-            parameters=self.sketch.parameters,
+            parameters=self.profile.parameters,
             rank=(pp_rank * layout.dp + int(state.replica[pp_rank]) + 1) * layout.tp - 1,
             memory=Memory(*map(round, memory[:, pp_rank].tolist())),
             traffic=Traffic(*(micros * each_micro + once).max(1).tolist()),
@@ -123,17 +123,17 @@ class _Layout:
     def _passes(self, size: int, micros: int, recompute: bool) -> tuple[Passes, float]:
         flow = Flow.of(self.layout.pp, self.layout.stages, micros)
         tokens = size * self.config.data.seq_len + OVERHEAD_TOKENS
-        flops = 2 * self.sketch.costs * tokens / self.layout.tp
-        usages = self.sketch.usages(size, self.cuts)
+        flops = 2 * self.profile.costs * tokens / self.layout.tp
+        usages = self.profile.usages(size, self.cuts)
         return passes_of(usages, flops, self.cuts, flow, recompute), flow.bubble
 
     def _state(self, config: Config) -> tuple[State, Numbers]:
         """Also what is sent once a step to finish the gradients: [kinds of traffic, pp ranks]."""
-        sketch, layout = self.sketch, self.layout
-        holdings = Holdings.of(sketch, config)
-        state = state_of(config, self.counts, sketch.by_layer, holdings, self.slots)
+        profile, layout = self.profile, self.layout
+        holdings = Holdings.of(profile, config)
+        state = state_of(config, self.counts, profile.by_layer, holdings, self.slots)
         gradients = holdings.held * holdings.learns
-        placements = map(placement_of, sketch.kinds)
+        placements = map(placement_of, profile.kinds)
         partial = [p.partial or (layout.sequence_parallel and not p.split) for p in placements]
         tp = self.counts @ (gradients * partial) * 2 * ring_share(layout.tp)
         pp = self.ties @ gradients
@@ -141,7 +141,7 @@ class _Layout:
 
     @functools.cached_property
     def ties(self) -> Numbers:
-        return self.sketch.tie_passes(self.cuts, self.layout.pp)
+        return self.profile.tie_passes(self.cuts, self.layout.pp)
 
     def _buffers(self, state: State, passes: Passes, size: int) -> Numbers:
         """What is held in passing, at the fullest of three moments.
@@ -157,4 +157,4 @@ class _Layout:
 
     def _logits(self, size: int) -> float:
         logits = size * self.config.data.seq_len * self.config.model.vocabulary / self.layout.tp
-        return LOGIT_BYTES * min(logits, CHUNK_LOGITS[self.sketch.device_type])
+        return LOGIT_BYTES * min(logits, CHUNK_LOGITS[self.profile.device_type])

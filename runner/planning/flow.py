@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runner.parallel.schedule import timetable
+from runner.parallel.schedule import pipeline_schedule
 from runner.planning.model_profile import Numbers
 
 
@@ -33,7 +33,7 @@ class Flow:
 
 @functools.lru_cache(maxsize=256)
 def _in_flight(ranks: int, stages: int, micros: int) -> Numbers:
-    ticks = timetable(ranks, stages, micros, True)
+    ticks = pipeline_schedule(ranks, stages, micros, True)
     changes = np.zeros((len(ticks), stages))
     for change, tick in zip(changes, ticks, strict=True):
         for action in filter(None, tick):

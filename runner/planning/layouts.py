@@ -52,8 +52,8 @@ def plan_problems(request: Request) -> Iterator[str]:
         devices = request.config.plan.devices
         ways = range(devices - 1, 0, -1), range(devices + 1, MOST_DEVICES + 1)
         nearest = [str(count) for way in ways if (count := _first_legal(request, way))]
-        mend = f". Or try plan.devices={' or '.join(nearest)}" if nearest else ""
-        yield f"no layout is legal on plan.devices={devices}. In the plainest, {reason}{mend}"
+        fix = f". Or try plan.devices={' or '.join(nearest)}" if nearest else ""
+        yield f"no layout is legal on plan.devices={devices}. In the plainest, {reason}{fix}"
 
 
 def overrides(chosen: Config, given: Config) -> list[str]:

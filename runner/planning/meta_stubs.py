@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
-from runner.kernels.precision import PRODUCTS, computing_in
+from runner.kernels.precision import MATMULS, autocast
 
 
 def ring_share(ranks: int) -> float:
@@ -60,7 +60,7 @@ def imitating(device_type: str, dtype: torch.dtype) -> Iterator[dict[UntypedStor
     """
     on_gpu = device_type != "cpu"
     kernels = _Kernels(dtype, on_gpu)
-    with kernels, computing_in(dtype, torch.device("meta" if on_gpu else "cpu")):
+    with kernels, autocast(dtype, torch.device("meta" if on_gpu else "cpu")):
         yield kernels.recomputable
 
 
@@ -80,7 +80,7 @@ class _Kernels(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if func in PRODUCTS:
+        if func in MATMULS:
             args = tuple(map(self._cast, args))
             kwargs = {name: self._cast(value) for name, value in kwargs.items()}
         stand_ins: dict[object, Callable[..., Any]] = {

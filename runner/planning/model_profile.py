@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from runner.assembly import get_model
-from runner.config.schema import Config, ParallelConfig
+from runner.config.parallel import ParallelConfig
+from runner.config.schema import Config
 from runner.data.iterators import Samples, collate
-from runner.data.span_corruption import with_objective
+from runner.data.span_corruption import with_span_corruption
 from runner.data.tokenizers.tokenizer import Tokenizer
 from runner.parallel.batch import Batch
 from runner.parallel.mesh import Mesh
@@ -28,7 +29,7 @@ Numbers = NDArray[np.float64]
 Cuts = tuple[int, ...]  # the number of each stage's first layer, and then the count of layers
 
 
-class Sketch:
+class ModelProfile:
     """The last tensor-parallel rank's share, which is the largest where a split is uneven.
 
     Most layers and tensors of a model are alike, so only one of each kind is looked at.
@@ -140,4 +141,4 @@ def _blank_sample(config: Config, tokenizer: Tokenizer) -> Samples:
     """A batch of one, with the fields and shapes of the real ones."""
     names = ["tokens", "labels", *["documents"] * config.data.isolate_documents]
     window = {name: np.zeros(config.data.seq_len, np.int64) for name in names}
-    return collate(with_objective([window], config, tokenizer), [0])
+    return collate(with_span_corruption([window], config, tokenizer), [0])

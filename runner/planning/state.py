@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from runner.config.schema import Config, OptimConfig, ParallelConfig
+from runner.config.parallel import ParallelConfig
+from runner.config.schema import Config
+from runner.config.training import OptimConfig
 from runner.kernels.precision import DTYPES
 from runner.parallel.data_parallel import DataParallel, data_parallel
 from runner.parallel.mesh import Mesh
 from runner.parallel.placement import owners_of
 from runner.planning.meta_stubs import ring_share
-from runner.planning.model_profile import Numbers, Sketch
+from runner.planning.model_profile import ModelProfile, Numbers
 
 Build = Callable[[list[dict[str, Any]], OptimConfig], torch.optim.Optimizer]
 
@@ -48,11 +50,11 @@ class Holdings:
     replicas: Numbers  # how many ranks hold the same
 
     @classmethod
-    def of(cls, sketch: Sketch, config: Config) -> "Holdings":
+    def of(cls, profile: ModelProfile, config: Config) -> "Holdings":
         mesh = Mesh(ParallelConfig(dp=config.parallel.dp, ep=config.parallel.ep), device="meta")
         engine, plain = data_parallel(config.ddp, mesh), DataParallel(config.ddp, mesh)
         rows = []
-        for tensor in sketch.kinds:
+        for tensor in profile.kinds:
             box, replicas = holding = engine.holding(tensor)
             held = math.prod(map(len, box)) * tensor.element_size()
             sharded = holding != plain.holding(tensor)

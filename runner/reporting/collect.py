@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from runner.config.request import Request
-from runner.reporting.summaries import Point, Sweep, saved_config
+from runner.reporting.summaries import RunSummary, Sweep, saved_config
 from runner.runs.states import JobState, job_states, points_of
 
 
@@ -23,13 +23,13 @@ def run_dir_problems(request: Request) -> Iterator[str]:
         yield f"task={task} needs run_dir, the folder of a run or a sweep, such as run_dir=outputs"
 
 
-def survey(run_dir: Path) -> Sweep:
-    return Sweep(run_dir, [_point(*item) for item in job_states(points_of(run_dir)).items()])
+def collect_runs(run_dir: Path) -> Sweep:
+    return Sweep(run_dir, [_summary(*item) for item in job_states(points_of(run_dir)).items()])
 
 
-def _point(folder: Path, job: JobState) -> Point:
+def _summary(folder: Path, job: JobState) -> RunSummary:
     config = job.config or saved_config(folder)
-    point = Point(
+    point = RunSummary(
         folder, job.state, config, job.swept, job.cause, job.restarts, job.slurm_id, job.log
     )
     # A folder may have been copied without its job's records.

@@ -20,7 +20,7 @@ SPEED_STEPS = 20
 SPEEDS = ("perf/step_s", "perf/tokens_per_s", "perf/mfu")
 
 
-class Knot(NamedTuple):
+class Bucket(NamedTuple):
     """A metric over neighbouring rows. Without a finite value there, its last three are NaN."""
 
     x: float
@@ -31,7 +31,7 @@ class Knot(NamedTuple):
 
 @dataclass(frozen=True)
 class Curves:
-    knots: dict[str, list[Knot]] = field(default_factory=dict)
+    knots: dict[str, list[Bucket]] = field(default_factory=dict)
     share_read: float = 1.0
 
 
@@ -58,7 +58,7 @@ def read_latest(run_dir: Path, validates_every: int) -> Row:
 
 def read_curves(run_dir: Path, x: str, validates_every: int, knots: int, budget: int) -> Curves:
     """Cut the file into `knots` stretches, and read `budget` bytes in all from their starts."""
-    curves: dict[str, list[Knot]] = defaultdict(list)
+    curves: dict[str, list[Bucket]] = defaultdict(list)
     with contextlib.suppress(OSError), (run_dir / METRICS).open("rb") as file:
         size = size_of(file)
         whole = size <= budget
@@ -83,7 +83,7 @@ def _next_validation(file: BinaryIO, step: float, every: int) -> list[Row]:
     return [{key: value for key, value in row.items() if key.startswith(wanted)}] if row else []
 
 
-def _knots(rows: list[Row], x: str) -> Iterable[tuple[str, Knot]]:
+def _knots(rows: list[Row], x: str) -> Iterable[tuple[str, Bucket]]:
     rows = [row for row in rows if math.isfinite(row.get(x, math.nan))]
     for key in dict.fromkeys(key for row in rows for key in row):
         having = [row for row in rows if key in row]
@@ -91,4 +91,4 @@ def _knots(rows: list[Row], x: str) -> Iterable[tuple[str, Knot]]:
         values = [row[key] for row in finite] or [math.nan]
         place = statistics.fmean([row[x] for row in finite or having])
         mean = sum(value / len(values) for value in values)
-        yield key, Knot(place, mean, min(values), max(values))
+        yield key, Bucket(place, mean, min(values), max(values))

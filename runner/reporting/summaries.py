@@ -14,7 +14,7 @@ import yaml
 from pydantic import ValidationError
 
 from runner.config import batches, keys
-from runner.config.schema import TrainConfig
+from runner.config.training import TrainConfig
 from runner.reporting.curves import read_latest
 from runner.tracking.rows import Row
 from runner.tracking.run_folder import CONFIG
@@ -28,7 +28,7 @@ LONGEST_CONFIG = 2**20
 
 
 @dataclass(frozen=True, eq=False)
-class Point:
+class RunSummary:
     folder: Path
     state: str
     config: Mapping[str, Any]  # by dotted key
@@ -74,7 +74,7 @@ class Point:
 
 
 class Sweep:
-    def __init__(self, folder: Path, points: Sequence[Point]) -> None:
+    def __init__(self, folder: Path, points: Sequence[RunSummary]) -> None:
         self.folder = folder
         self.swept = list(dict.fromkeys(key for point in points for key in point.swept))
         self.differing = [
@@ -110,32 +110,32 @@ class Sweep:
         return "valid/loss" if "valid/loss" in losses else min(losses, default="train/loss")
 
     @cached_property
-    def ranked(self) -> list[Point]:
+    def ranked(self) -> list[RunSummary]:
         return sorted(self.points, key=lambda p: _rank(p.latest.get(self.measure)))
 
     @cached_property
     def families(self) -> "list[Family]":
         """Every point is in one. The best comes first."""
         others = [key for key in self.differing if key != "seed"]
-        members: dict[str, list[Point]] = {}
+        members: dict[str, list[RunSummary]] = {}
         for point in self.points:
             identity = [point.config.get(key) for key in others] if point.config else point.folder
             members.setdefault(_text(identity), []).append(point)
         families = []
         for points in members.values():
             repeats = len({_text(point.value("seed")) for point in points}) < len(points)
-            families += [Family([point]) for point in points] if repeats else [Family(points)]
+            families += [SeedGroup([point]) for point in points] if repeats else [SeedGroup(points)]
         return sorted(families, key=lambda f: _rank((f.spread(self.measure) or [None])[0]))
 
 
 @dataclass(frozen=True)
-class Family:
+class SeedGroup:
     """Points that differ only in `seed`."""
 
-    points: list[Point]
+    points: list[RunSummary]
 
     @property
-    def counted(self) -> list[Point]:
+    def counted(self) -> list[RunSummary]:
         """Once a seed has finished, those that haven't would only blur the mean."""
         started = [point for point in self.points if point.latest]
         return [point for point in started if point.state == "finished"] or started
@@ -164,7 +164,7 @@ def saved_config(run_dir: Path) -> dict[str, Any]:
         return {}
 
 
-def metric_keys(points: Iterable[Point]) -> list[str]:
+def metric_keys(points: Iterable[RunSummary]) -> list[str]:
     return list(dict.fromkeys(key for point in points for key in point.latest))
 
 

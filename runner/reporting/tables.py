@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from runner.config import keys
-from runner.reporting.summaries import Family, Point, Sweep
+from runner.reporting.summaries import RunSummary, SeedGroup, Sweep
 
 T = TypeVar("T")
 
@@ -28,18 +28,18 @@ class Table(Generic[T]):
     columns: list[Column]
 
 
-def points_table(sweep: Sweep, points: Sequence[Point]) -> Table[Point]:
-    def metric(key: str, form: str) -> Callable[[Point], str]:
+def points_table(sweep: Sweep, points: Sequence[RunSummary]) -> Table[RunSummary]:
+    def metric(key: str, form: str) -> Callable[[RunSummary], str]:
         return lambda point: _number(point.latest.get(key), form)
 
     named = not all(point.swept for point in points)
-    texts: dict[str, Callable[[Point], str]] = {
+    texts: dict[str, Callable[[RunSummary], str]] = {
         "run": lambda point: point.name if named else "",
         "task": lambda point: "" if point.trains else str(point.config["task"]),
         **{key: _value_of(key) for key in sweep.columns},
         "state": lambda point: point.state,
     }
-    numbers: dict[str, Callable[[Point], str]] = {
+    numbers: dict[str, Callable[[RunSummary], str]] = {
         "step": _progress,
         **{key: metric(key, ".4f") for key in dict.fromkeys([*LOSSES, sweep.measure])},
         "tokens/s": metric("perf/tokens_per_s", ",.0f"),
@@ -50,15 +50,15 @@ def points_table(sweep: Sweep, points: Sequence[Point]) -> Table[Point]:
     return _table(points, texts, numbers)
 
 
-def seeds_table(sweep: Sweep) -> Table[Family] | None:
+def seeds_table(sweep: Sweep) -> Table[SeedGroup] | None:
     """None unless some points differ only in their seed."""
     if len(sweep.families) == len(sweep.points):
         return None
 
-    def first(cell: Callable[[Point], str]) -> Callable[[Family], str]:
+    def first(cell: Callable[[RunSummary], str]) -> Callable[[SeedGroup], str]:
         return lambda family: cell(family.points[0])
 
-    def spread(key: str, form: str) -> Callable[[Family], str]:
+    def spread(key: str, form: str) -> Callable[[SeedGroup], str]:
         return lambda family: " ± ".join(
             _number(part, form) for part in family.spread(key) or () if part is not None
         )
@@ -73,7 +73,7 @@ def seeds_table(sweep: Sweep) -> Table[Family] | None:
     return _table(sweep.families, texts, numbers)
 
 
-def differences_table(sweep: Sweep) -> Table[Point]:
+def differences_table(sweep: Sweep) -> Table[RunSummary]:
     texts = {key: _value_of(key) for key in sweep.differing}
     return _table(sweep.ranked, {"folder": lambda point: point.folder.name, **texts}, {})
 
@@ -108,7 +108,7 @@ def _table(
     return Table(subjects, [column for column in columns if any(column.cells)])
 
 
-def _value_of(key: str) -> Callable[[Point], str]:
+def _value_of(key: str) -> Callable[[RunSummary], str]:
     return lambda point: spell(point.value(key)) if point.config or point.swept else ""
 
 
@@ -118,13 +118,13 @@ def _number(value: float | None, form: str) -> str:
     return format(value, form if abs(value) < 1e12 else ".3g") if math.isfinite(value) else "nan"
 
 
-def _progress(point: Point) -> str:
+def _progress(point: RunSummary) -> str:
     if not point.trains:
         return ""
     return f"{point.step:,}" + (f"/{point.last_step:,}" if point.last_step else "")
 
 
-def _time_left(point: Point) -> str:
+def _time_left(point: RunSummary) -> str:
     steps = (point.last_step or 0) - point.step
     seconds = steps * point.latest.get("perf/step_s", math.nan)
     if point.state != "running" or not 0 < seconds < math.inf:
@@ -133,11 +133,11 @@ def _time_left(point: Point) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
-def _seeds(family: Family) -> str:
+def _seeds(family: SeedGroup) -> str:
     counted, size = len(family.counted), len(family.points)
     return str(size) if counted == size else f"{counted} of {size}"
 
 
-def _steps(family: Family) -> str:
+def _steps(family: SeedGroup) -> str:
     steps = sorted({point.step for point in family.counted})
     return "–".join(f"{step:,}" for step in steps[:1] + steps[1:][-1:])

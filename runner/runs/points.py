@@ -9,7 +9,7 @@ from typing import Any
 
 from runner.config import keys
 from runner.config.request import Request
-from runner.runs.records import Ledger, Order
+from runner.runs.records import JobRecords, JobSpec
 from runner.runs.states import JobState
 
 MAX_NAME = 120
@@ -21,20 +21,24 @@ EXTENDING = (*LENGTHS, "train.stop_at")
 
 
 @dataclass(frozen=True)
-class Point:
+class RunPoint:
     """A single run is a point too, with nothing swept."""
 
     request: Request
     asked: dict[str, Any]  # by dotted key, as it was composed
     swept: dict[str, Any]
-    chore: Ledger | None = None  # a job that only prepares for the request keeps records of its own
+    auxiliary: JobRecords | None = (
+        None  # a job that only prepares for the request keeps records of its own
+    )
 
     @property
-    def ledger(self) -> Ledger:
-        return self.chore or Ledger(Path(self.request.config.run_dir), self.request.config.task)
+    def records(self) -> JobRecords:
+        return self.auxiliary or JobRecords(
+            Path(self.request.config.run_dir), self.request.config.task
+        )
 
-    def order(self, before: JobState, **details: Any) -> Order:
-        return Order(
+    def spec(self, before: JobState, **details: Any) -> JobSpec:
+        return JobSpec(
             config=keys.values(self.request.config),
             typed=sorted(self.request.typed),
             asked=self.asked,
@@ -46,18 +50,18 @@ class Point:
 
     def changes(self) -> list[str]:
         """The keys that it asks for otherwise than its folder's last order did."""
-        order = self.ledger.read(Order)
-        return _differ(self.asked, order.asked, INCIDENTAL) if order else []
+        spec = self.records.read(JobSpec)
+        return _differ(self.asked, spec.asked, INCIDENTAL) if spec else []
 
     def is_longer(self) -> bool:
         """Whether it asks for more training than its folder's last order did."""
-        order, now = self.ledger.read(Order), keys.values(self.request.config)
-        return not order or any((now[key] or 0) > (order.config.get(key) or 0) for key in LENGTHS)
+        spec, now = self.records.read(JobSpec), keys.values(self.request.config)
+        return not spec or any((now[key] or 0) > (spec.config.get(key) or 0) for key in LENGTHS)
 
     def note_swept(self) -> None:
         """A point that is skipped still belongs to a sweep that may have gained a key."""
-        if (order := self.ledger.read(Order)) and order.swept != self.swept:
-            self.ledger.write(order.model_copy(update={"swept": self.swept}))
+        if (spec := self.records.read(JobSpec)) and spec.swept != self.swept:
+            self.records.write(spec.model_copy(update={"swept": self.swept}))
 
 
 class Folders:
@@ -65,22 +69,24 @@ class Folders:
 
     def __init__(self, root: Path, task: str) -> None:
         self.root = root
-        orders = {folder: Ledger(folder, task).read(Order) for folder in sorted(root.glob("*/"))}
-        self.known = {folder: order for folder, order in orders.items() if order and order.asked}
+        specs = {
+            folder: JobRecords(folder, task).read(JobSpec) for folder in sorted(root.glob("*/"))
+        }
+        self.known = {folder: spec for folder, spec in specs.items() if spec and spec.asked}
 
     def find(self, asked: Mapping[str, Any], swept: Mapping[str, Any]) -> Path:
         folder = self.root / folder_name(swept)
-        if (order := self.known.get(folder)) is not None:
-            if order.asked.get("seed") == asked.get("seed"):
+        if (spec := self.known.get(folder)) is not None:
+            if spec.asked.get("seed") == asked.get("seed"):
                 return folder
             folder = self.root / folder_name({**swept, "seed": asked.get("seed")})
         if folder in self.known:
             return folder
         # A point keeps its folder when the sweep gains or loses a key, such as a second seed.
-        for other, order in self.known.items():
-            varied = [key for key in (*swept, *order.swept) if key in asked]
-            same = all(asked[key] == order.asked.get(key) for key in varied)
-            if same and not _differ(asked, order.asked, INCIDENTAL + EXTENDING):
+        for other, spec in self.known.items():
+            varied = [key for key in (*swept, *spec.swept) if key in asked]
+            same = all(asked[key] == spec.asked.get(key) for key in varied)
+            if same and not _differ(asked, spec.asked, INCIDENTAL + EXTENDING):
                 return other
         return folder
 

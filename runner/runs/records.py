@@ -6,7 +6,7 @@ They are two files because they have two writers, the command that submits and t
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
@@ -28,10 +28,16 @@ State = Literal["queued", "running", "finished", "failed", "cancelled", "stopped
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings", defer_build=True)
 
+    FILE: ClassVar[str]  # its part of the file's name
+
     format: int = FORMAT_VERSION
 
 
-class Order(Record):
+class JobSpec(Record):
+    """What a job was asked to run."""
+
+    FILE = "order"
+
     config: dict[str, Any]  # by dotted key, as it is to run
     typed: list[str] = []
     asked: dict[str, Any] = {}  # as it was composed, before a checkpoint or a launcher had a say
@@ -50,7 +56,11 @@ class Order(Record):
         return Request(keys.replace(Config(), self.config), frozenset(self.typed))
 
 
-class Outcome(Record):
+class JobResult(Record):
+    """How a job ended, or that it is running."""
+
+    FILE = "outcome"
+
     state: State
     cause: str = ""
     loss: float | None = None
@@ -61,14 +71,14 @@ class Outcome(Record):
     is_success: bool = False  # the task returned, though perhaps at `train.stop_at`
 
     @classmethod
-    def of_result(cls, task: str, config: Config, loss: float | None) -> "Outcome":
+    def of_result(cls, task: str, config: Config, loss: float | None) -> "JobResult":
         train, steps = config.train, saved_steps(checkpoints_of(config.run_dir))
         if task == "train" and train.stop_at and max(steps, default=0) < last_step(train):
             return cls(state="stopped", cause="at train.stop_at", loss=loss, is_success=True)
         return cls(state="finished", loss=loss, is_success=True)
 
     @classmethod
-    def of_error(cls, error: BaseException, where: str = "") -> "Outcome":
+    def of_error(cls, error: BaseException, where: str = "") -> "JobResult":
         if isinstance(error, KeyboardInterrupt | SignalledError):
             return cls(state="stopped", cause=str(error) or "stopped at once")
         text = str(error) if isinstance(error, CommandError) else f"{type(error).__name__}: {error}"
@@ -80,17 +90,17 @@ R = TypeVar("R", bound=Record)
 
 
 @dataclass(frozen=True)
-class Ledger:
+class JobRecords:
     """The records of one task in a folder, so that scoring a run leaves its training's alone."""
 
     folder: Path
     task: str
 
     @classmethod
-    def foremost(cls, folder: Path) -> "Ledger":
+    def foremost(cls, folder: Path) -> "JobRecords":
         """Training's, or else that of the task that was ordered last."""
-        orders = sorted((folder / JOBS).glob("*.order.json"), key=lambda path: path.stat().st_mtime)
-        tasks = [path.name.partition(".")[0] for path in orders]
+        specs = sorted((folder / JOBS).glob("*.order.json"), key=lambda path: path.stat().st_mtime)
+        tasks = [path.name.partition(".")[0] for path in specs]
         return cls(folder, "train" if "train" in tasks or not tasks else tasks[-1])
 
     def read(self, kind: type[R]) -> R | None:
@@ -108,20 +118,20 @@ class Ledger:
             raise InputError(f"{path} is damaged; remove it, which loses no training") from error
 
     def write(self, record: Record) -> None:
-        if isinstance(record, Outcome):
+        if isinstance(record, JobResult):
             record = record.model_copy(update={"metrics_size": self.metrics_size()})
         path = self._path(type(record))
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, record.model_dump_json(indent=1) + "\n")
 
-    def open(self, order: Order) -> None:
+    def open(self, spec: JobSpec) -> None:
         """Begin again with a new order."""
-        self._path(Outcome).unlink(missing_ok=True)
-        self.write(order)
+        self._path(JobResult).unlink(missing_ok=True)
+        self.write(spec)
 
     def metrics_size(self) -> int:
         path = self.folder / METRICS
         return path.stat().st_size if self.task == "train" and path.exists() else 0
 
     def _path(self, kind: type[Record]) -> Path:
-        return self.folder / JOBS / f"{self.task}.{kind.__name__.lower()}.json"
+        return self.folder / JOBS / f"{self.task}.{kind.FILE}.json"

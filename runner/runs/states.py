@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from runner.runs.records import JOBS, Ledger, Order, Outcome, State
+from runner.runs.records import JOBS, JobRecords, JobResult, JobSpec, State
 from runner.runs.slurm_queue import SlurmJob, slurm_jobs
 from runner.tracking.metrics import METRICS
 from runner.tracking.run_folder import CONFIG, LOCK
@@ -57,61 +57,63 @@ def points_of(run_dir: Path) -> list[Path]:
 
 def job_states(folders: Iterable[Path]) -> dict[Path, JobState]:
     """The state of each run, for one question to the scheduler."""
-    states = ledger_states(Ledger.foremost(folder) for folder in folders)
-    return {ledger.folder: state for ledger, state in states.items()}
+    states = states_of_records(JobRecords.foremost(folder) for folder in folders)
+    return {records.folder: state for records, state in states.items()}
 
 
-def ledger_states(ledgers: Iterable[Ledger]) -> dict[Ledger, JobState]:
-    orders = {ledger: ledger.read(Order) or Order(config={}) for ledger in ledgers}
+def states_of_records(all_records: Iterable[JobRecords]) -> dict[JobRecords, JobState]:
+    specs = {records: records.read(JobSpec) or JobSpec(config={}) for records in all_records}
     # Slurm is asked first: a job writes its outcome before it ends.
-    jobs = slurm_jobs([order.slurm_id for order in orders.values() if order.slurm_id])
-    return {ledger: _state(ledger, order, jobs) for ledger, order in orders.items()}
+    jobs = slurm_jobs([spec.slurm_id for spec in specs.values() if spec.slurm_id])
+    return {records: _state(records, spec, jobs) for records, spec in specs.items()}
 
 
-def _state(ledger: Ledger, order: Order, jobs: Mapping[str, SlurmJob]) -> JobState:
-    outcome, size = ledger.read(Outcome), ledger.metrics_size()
-    log = Path(os.path.normpath(ledger.folder / order.log)) if order.log else None
-    if order.slurm_id:
-        job = jobs.get(order.slurm_id)
+def _state(records: JobRecords, spec: JobSpec, jobs: Mapping[str, SlurmJob]) -> JobState:
+    result, size = records.read(JobResult), records.metrics_size()
+    log = Path(os.path.normpath(records.folder / spec.log)) if spec.log else None
+    if spec.slurm_id:
+        job = jobs.get(spec.slurm_id)
         # On another cluster, or after the ids have wrapped around, the id is another job's.
-        state, cause = _on_slurm(job if job and job.work_dir == order.cwd else None, outcome, log)
+        state, cause = _on_slurm(job if job and job.work_dir == spec.cwd else None, result, log)
     else:
-        state, cause = _here(order, outcome)
-    if state == "cancelled" and order.after and outcome is None:
-        tokenizing = Ledger.foremost(ledger.folder / order.after).read(Outcome)
+        state, cause = _local_state(spec, result)
+    if state == "cancelled" and spec.after and result is None:
+        tokenizing = JobRecords.foremost(records.folder / spec.after).read(JobResult)
         if tokenizing and tokenizing.state == "failed":
             state, cause = "failed", f"tokenizing failed: {tokenizing.cause}"
     if state not in ACTIVE:
-        if ledger.task == "train" and _is_locked(ledger.folder):
+        if records.task == "train" and _is_locked(records.folder):
             state, cause = "running", ""
-        elif outcome and outcome.state not in ACTIVE and outcome.metrics_size != size:
+        elif result and result.state not in ACTIVE and result.metrics_size != size:
             state, cause = "stopped", "it went on later, and left no word of its end"
     return JobState(
         state=state,
         cause=cause,
-        restarts=order.restarts + (outcome.restarts if outcome else 0),
-        slurm_id=order.slurm_id,
-        swept=order.swept,
-        config=order.config,
+        restarts=spec.restarts + (result.restarts if result else 0),
+        slurm_id=spec.slurm_id,
+        swept=spec.swept,
+        config=spec.config,
         log=log,
-        loss=outcome.loss if outcome else None,
-        started=outcome is not None or (not order.config and size > 0),
-        is_success=outcome is not None and outcome.is_success and state == outcome.state,
+        loss=result.loss if result else None,
+        started=result is not None or (not spec.config and size > 0),
+        is_success=result is not None and result.is_success and state == result.state,
     )
 
 
-def _on_slurm(job: SlurmJob | None, outcome: Outcome | None, log: Path | None) -> tuple[State, str]:
+def _on_slurm(
+    job: SlurmJob | None, result: JobResult | None, log: Path | None
+) -> tuple[State, str]:
     if job and job.state in WAITING:
         return "queued", "" if job.reason == "None" else job.reason
     if job and job.state not in (*ENDINGS, "COMPLETED", "FAILED"):
         return "running", ""
-    if outcome and outcome.is_success:
-        return outcome.state, outcome.cause
+    if result and result.is_success:
+        return result.state, result.cause
     if job and job.state in ENDINGS:
         return ENDINGS[job.state]
-    if outcome and outcome.state not in ACTIVE:
-        return outcome.state, outcome.cause
-    if outcome and outcome.state == "queued":
+    if result and result.state not in ACTIVE:
+        return result.state, result.cause
+    if result and result.state == "queued":
         return "cancelled", "it left the queue without starting again"
     if log and log.exists():
         return "failed", f"it ended without a word; its log ends with: {_last_line(log)}"
@@ -120,12 +122,12 @@ def _on_slurm(job: SlurmJob | None, outcome: Outcome | None, log: Path | None) -
     return "cancelled", "it left the queue without starting"
 
 
-def _here(order: Order, outcome: Outcome | None) -> tuple[State, str]:
-    if outcome and outcome.state not in ACTIVE:
-        return outcome.state, outcome.cause
-    if order.process and _is_alive(*order.process):
-        return outcome.state if outcome else "queued", ""
-    if outcome is None and order.config:
+def _local_state(spec: JobSpec, result: JobResult | None) -> tuple[State, str]:
+    if result and result.state not in ACTIVE:
+        return result.state, result.cause
+    if spec.process and _is_alive(*spec.process):
+        return result.state if result else "queued", ""
+    if result is None and spec.config:
         return "stopped", "it was never started"
     return "stopped", "it left no word of its end"
 

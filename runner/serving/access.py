@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from runner.config.generate import ServeConfig
 from runner.errors import InputError
-from runner.serving.http_error import Refusal
+from runner.serving.http_error import HttpError
 
 # Not a config key, as those show in the list of processes and are saved with runs.
 TOKEN_VARIABLE = "LOCKSTEP_SERVE_TOKEN"
@@ -58,10 +58,10 @@ def check_access(headers: Mapping[str, str], token: str) -> None:
         scheme, _, given = headers.get("authorization", "").partition(" ")
         same = hmac.compare_digest(given.strip().encode("latin-1"), os.fsencode(token))
         if scheme.lower() != "bearer" or not same:
-            raise Refusal(401, "send the server's token as `Authorization: Bearer TOKEN`")
+            raise HttpError(401, "send the server's token as `Authorization: Bearer TOKEN`")
     # A web page can point its own name at loopback, but can't hide that name.
     elif not is_loopback(_host_name(headers.get("host", "localhost"))):
-        raise Refusal(403, f"use the name localhost, or start the server with {TOKEN_VARIABLE}")
+        raise HttpError(403, f"use the name localhost, or start the server with {TOKEN_VARIABLE}")
 
 
 def _host_name(header: str) -> str:

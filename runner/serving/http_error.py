@@ -3,7 +3,7 @@
 LONGEST_MESSAGE = 400
 
 
-class Refusal(Exception):
+class HttpError(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status

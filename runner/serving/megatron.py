@@ -6,7 +6,7 @@ from pydantic import Field
 
 from runner.generation.completion import Completion
 from runner.generation.options import Options
-from runner.serving.http_error import Refusal
+from runner.serving.http_error import HttpError
 from runner.serving.protocol import Body, Intake
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -32,15 +32,15 @@ class MegatronRequest(Body):
     def completions(self, intake: Intake) -> list[Completion]:
         scores_prompt = self.logprobs and not intake.codec.has_encoder
         if self.top_k and self.top_p:
-            raise Refusal(400, "set top_k or top_p, not both")
+            raise HttpError(400, "set top_k or top_p, not both")
         if not self.top_p and (self.top_p_decay or self.top_p_bound):
-            raise Refusal(400, "top_p_decay and top_p_bound need top_p")
+            raise HttpError(400, "top_p_decay and top_p_bound need top_p")
         if self.top_p_bound > self.top_p:
-            raise Refusal(400, "top_p_bound may not be above top_p")
+            raise HttpError(400, "top_p_bound may not be above top_p")
         if self.tokens_to_generate == 0 and not scores_prompt:
-            raise Refusal(400, "tokens_to_generate=0 needs logprobs, and a model with no encoder")
+            raise HttpError(400, "tokens_to_generate=0 needs logprobs, and a model with no encoder")
         if "" in self.prompts and not self.add_BOS:
-            raise Refusal(400, "an empty prompt needs add_BOS")
+            raise HttpError(400, "an empty prompt needs add_BOS")
         options = Options(
             self.tokens_to_generate,
             self.temperature,

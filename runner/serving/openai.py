@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from runner.generation.completion import Completion, Piece
+from runner.generation.completion import Completion, Delta
 from runner.generation.options import Options
-from runner.serving.http_error import Refusal
+from runner.serving.http_error import HttpError
 from runner.serving.protocol import Body, Intake
 
 Ids = Annotated[list[int], Field(fail_fast=True)]
@@ -50,7 +50,7 @@ class CompletionRequest(Body):
     def completions(self, intake: Intake) -> list[Completion]:
         scores_prompt = self.echo and self.logprobs is not None
         if scores_prompt and intake.codec.has_encoder:
-            raise Refusal(400, "an encoder doesn't score its prompt; leave out echo or logprobs")
+            raise HttpError(400, "an encoder doesn't score its prompt; leave out echo or logprobs")
         options = Options(
             self.max_tokens,
             self.temperature,
@@ -93,7 +93,7 @@ class Reply:
         choices = [self._choice(index, c.take()) for index, c in enumerate(self._completions)]
         return self.usage() | {"choices": choices}
 
-    def chunk(self, index: int, piece: Piece) -> dict[str, object]:
+    def chunk(self, index: int, piece: Delta) -> dict[str, object]:
         return {**self._head, "choices": [self._choice(index, piece)]}
 
     def usage(self) -> dict[str, object]:
@@ -102,7 +102,7 @@ class Reply:
         usage = {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
         return {**self._head, "choices": [], "usage": usage}
 
-    def _choice(self, index: int, piece: Piece) -> dict[str, object]:
+    def _choice(self, index: int, piece: Delta) -> dict[str, object]:
         prompt = self._prompts[index // self._request.n]
         echoes = self._request.echo and index not in self._offsets
         self._offsets.setdefault(index, 0 if echoes else len(prompt))
@@ -114,7 +114,7 @@ class Reply:
             "finish_reason": piece.ending,
         }
 
-    def _logprobs(self, index: int, piece: Piece, echoes: bool) -> dict[str, object]:
+    def _logprobs(self, index: int, piece: Delta, echoes: bool) -> dict[str, object]:
         completion, text_of = self._completions[index], self._codec.token_text
         scores = completion.prompt_scores * echoes + piece.scores
         unscored = completion.prompt[:1] * echoes  # nothing comes before the first token

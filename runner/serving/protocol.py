@@ -14,7 +14,7 @@ from runner.errors import InputError
 from runner.generation.codec import Codec
 from runner.generation.completion import Completion, completions
 from runner.generation.options import Options
-from runner.serving.http_error import Refusal
+from runner.serving.http_error import HttpError
 
 
 class Body(BaseModel):
@@ -27,17 +27,17 @@ class Body(BaseModel):
         try:
             fields = pydantic_core.from_json(raw.removeprefix(codecs.BOM_UTF8))
         except ValueError as error:
-            raise Refusal(400, f"the body isn't JSON: {error}") from error
+            raise HttpError(400, f"the body isn't JSON: {error}") from error
         if not isinstance(fields, dict):
-            raise Refusal(400, "the body must be a JSON object")
+            raise HttpError(400, "the body must be a JSON object")
         given = {name: value for name, value in fields.items() if value is not None}
         if unknown := next((name for name in given if name not in cls.model_fields), None):
-            raise Refusal(400, f"{unknown} is not supported; use {', '.join(cls.model_fields)}")
+            raise HttpError(400, f"{unknown} is not supported; use {', '.join(cls.model_fields)}")
         try:
             return cls.model_validate(given)
         except ValidationError as error:
             first = error.errors()[0]
-            raise Refusal(400, f"{first['loc'][0]}: {first['msg']}") from error
+            raise HttpError(400, f"{first['loc'][0]}: {first['msg']}") from error
 
 
 @dataclass(frozen=True)
@@ -61,21 +61,21 @@ class Intake:
         """A length that was given must fit. The default one is cut to what does."""
         most = min(self.limits.max_prompts, self.limits.max_queue)
         if not 1 <= len(prompts) * copies <= most:
-            raise Refusal(400, f"ask for 1 to {most} completions, not {len(prompts) * copies}")
+            raise HttpError(400, f"ask for 1 to {most} completions, not {len(prompts) * copies}")
         if length_given and options.max_tokens > self.limits.max_tokens:
-            raise Refusal(400, f"{length_key} may be {self.limits.max_tokens} at most")
+            raise HttpError(400, f"{length_key} may be {self.limits.max_tokens} at most")
         options = replace(options, max_tokens=min(options.max_tokens, self.limits.max_tokens))
         encoded = [self._encode(number, prompt, begin) for number, prompt in enumerate(prompts, 1)]
         longest = max(encoded, key=len)
         if length_given and options.max_tokens > (room := self.codec.room_after(longest)):
-            raise Refusal(
+            raise HttpError(
                 400,
                 f"{length_key} may be {room} at most after a prompt of {len(longest)} tokens, "
                 f"as the model has {self.codec.context} positions",
             )
         total = sum(len(ids) + options.max_tokens for ids in encoded) * copies
         if total > self.limits.max_request_tokens:
-            raise Refusal(
+            raise HttpError(
                 400,
                 f"prompts and completions come to {total} tokens, and one request may have "
                 f"{self.limits.max_request_tokens}; split it",
@@ -90,4 +90,4 @@ class Intake:
                 return self.codec.encode(prompt, begin=begin)
             return self.codec.checked(prompt)
         except InputError as error:
-            raise Refusal(400, f"prompt {number}: {error}") from error
+            raise HttpError(400, f"prompt {number}: {error}") from error

@@ -13,7 +13,7 @@ from runner.generation.engine import Engine
 from runner.serving.access import access_token, listen, url_of
 from runner.serving.app import ROUTES, create_app
 from runner.serving.protocol import Intake
-from runner.serving.request_queue import Desk
+from runner.serving.request_queue import RequestQueue
 
 log = logging.getLogger(__name__)
 
@@ -24,9 +24,9 @@ LAST_WORDS_S = 2
 def serve(engine: Engine, intake: Intake, model: str, stopping: Callable[[], bool]) -> None:
     """Answer requests until `stopping`, then give those under way `serve.grace_s` to finish."""
     limits = intake.limits
-    desk = Desk(limits.max_queue)
+    request_queue = RequestQueue(limits.max_queue)
     settings = uvicorn.Config(
-        create_app(desk, intake, model, access_token()),
+        create_app(request_queue, intake, model, access_token()),
         log_config=None,
         log_level="error",
         lifespan="off",
@@ -43,10 +43,10 @@ def serve(engine: Engine, intake: Intake, model: str, stopping: Callable[[], boo
                 if stopping() and not server.should_exit:
                     server.should_exit, deadline = True, time.monotonic() + limits.grace_s
                 if time.monotonic() >= deadline:
-                    desk.close()
-                desk.work(engine)
+                    request_queue.close()
+                request_queue.work(engine)
         finally:
-            desk.close()
+            request_queue.close()
             asked_to, server.should_exit = server.should_exit, True
             thread.join(LAST_WORDS_S)
     if not asked_to:

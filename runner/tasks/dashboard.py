@@ -7,7 +7,7 @@ from pathlib import Path
 
 from runner.config.request import Request
 from runner.errors import InputError
-from runner.reporting.collect import run_dir_problems, survey
+from runner.reporting.collect import collect_runs, run_dir_problems
 from runner.reporting.dashboard import Dashboard, publish
 from runner.reporting.summaries import Sweep
 from runner.reporting.tables import printable
@@ -23,7 +23,7 @@ def problems(request: Request) -> Iterator[str]:
 
 def main(request: Request) -> None:
     wandb, run_dir = request.config.wandb, Path(request.config.run_dir)
-    sweep = None if any(run_dir_problems(request)) else survey(run_dir)
+    sweep = None if any(run_dir_problems(request)) else collect_runs(run_dir)
     dashboard = Dashboard.of_sweep(wandb, sweep) if sweep else Dashboard.of_project(wandb)
     mode = wandb.chosen_mode
     if mode in ("auto", "online") and (url := publish(dashboard)):

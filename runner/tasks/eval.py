@@ -13,7 +13,7 @@ from runner.config.rules import batch_problems
 from runner.errors import InputError
 from runner.files import output_problems, write_atomically
 from runner.job.prepare import Job, job_problems, prepare_job
-from runner.launch.ranks import is_leader
+from runner.launch.ranks import is_rank_0
 
 if TYPE_CHECKING:
     from runner.data.datasets import Dataset
@@ -35,7 +35,7 @@ def main(request: Request) -> float:
     _datasets(job)
     scores = job.run(_score_all)
     reports = {name: _report(name, score) for name, score in scores.items()}
-    if (out := job.config.eval.out) is not None and is_leader():
+    if (out := job.config.eval.out) is not None and is_rank_0():
         Path(out).expanduser().parent.mkdir(parents=True, exist_ok=True)
         first = next(iter(reports.values()))
         write_atomically(

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.hub import CONFIG
 from runner.config import keys
+from runner.config.parallel import ParallelConfig
 from runner.config.request import Request
-from runner.config.schema import ParallelConfig
 from runner.errors import InputError, RunError
 from runner.files import output_problems, write_atomically
 from runner.job.prepare import Job, job_problems, prepare_job
-from runner.launch.ranks import is_leader
+from runner.launch.ranks import is_rank_0
 from runner.models.huggingface.configs import MismatchError, fields_of
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def main(request: Request) -> None:
     out = Path(job.config.export.out).expanduser()
     if job.config.export.format == "release":
         job.run(functools.partial(_write_release, out))
-    elif is_leader():
+    elif is_rank_0():
         _write_or_leave_empty(job, out)
     log.info("wrote %s", out)
 

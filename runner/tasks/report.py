@@ -7,7 +7,7 @@ from pathlib import Path
 from runner.config.request import Request
 from runner.errors import InputError
 from runner.files import write_atomically
-from runner.reporting.collect import run_dir_problems, survey
+from runner.reporting.collect import collect_runs, run_dir_problems
 from runner.reporting.report.page import REPORT, render_report
 from runner.reporting.tables import printable
 
@@ -20,7 +20,7 @@ def problems(request: Request) -> Iterator[str]:
 
 def main(request: Request) -> None:
     run_dir = Path(request.config.run_dir)
-    page = render_report(survey(run_dir))
+    page = render_report(collect_runs(run_dir))
     # A colleague's run can be read but not written to.
     for path in (run_dir / REPORT, Path(f"{run_dir.resolve().name}.{REPORT}")):
         try:

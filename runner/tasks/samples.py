@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 
 from runner.config import batches, keys
 from runner.config.batches import Progress
+from runner.config.parallel import ParallelConfig
 from runner.config.request import Request
-from runner.config.schema import ParallelConfig, TrainConfig
+from runner.config.training import TrainConfig
 from runner.data.skipping import merged, sample_numbers
 from runner.job.prepare import prepare_job
 from runner.tracking.metrics import read_metrics

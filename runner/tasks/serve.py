@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from runner.config.request import Request
 from runner.generation.codec import Codec
 from runner.job.prepare import Job, job_problems, prepare_job
-from runner.launch.ranks import is_leader
+from runner.launch.ranks import is_rank_0
 from runner.launch.signals import STOP_SIGNALS, handling
 from runner.serving.access import access_problems, listen
 
@@ -25,7 +25,7 @@ def problems(request: Request) -> Iterator[str]:
 
 
 def main(request: Request) -> None:
-    if is_leader():
+    if is_rank_0():
         listen(request.config.serve).close()  # to hear of a taken port before the weights load
     job = prepare_job(request, with_data=False)
     job.run(_serve)

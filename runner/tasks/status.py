@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from runner.config.request import Request
-from runner.reporting.collect import run_dir_problems, survey
+from runner.reporting.collect import collect_runs, run_dir_problems
 from runner.reporting.status import show_status
 
 
@@ -13,4 +13,4 @@ def problems(request: Request) -> Iterator[str]:
 
 
 def main(request: Request) -> None:
-    show_status(survey(Path(request.config.run_dir)))
+    show_status(collect_runs(Path(request.config.run_dir)))

@@ -10,7 +10,7 @@ from runner.config.rules import batch_problems, training_problems
 from runner.job.origin import origin_of
 from runner.job.prepare import job_problems, prepare_job
 from runner.job.resume_checks import check_continuation
-from runner.launch.ranks import is_leader
+from runner.launch.ranks import is_rank_0
 from runner.tracking.run_folder import exclusive, run_dir_problems
 
 
@@ -32,7 +32,7 @@ def main(request: Request) -> float | None:
     codec = Codec.of(job.config.model, job.tokenizer)
     named_prompts("generate.during_training", job.config.generate.during_training, codec)
 
-    with exclusive(Path(job.config.run_dir)) if is_leader() else contextlib.nullcontext():
+    with exclusive(Path(job.config.run_dir)) if is_rank_0() else contextlib.nullcontext():
         job = replace(job, origin=origin_of(job.config))  # another launch may have saved meanwhile
         check_continuation(job)
         return job.run(train)

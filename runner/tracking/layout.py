@@ -23,7 +23,7 @@ def show_layout(config: Config, model: Model) -> None:
         f"tp {mesh.tp.rank}, pp {mesh.pp.rank}, dp {mesh.dp.rank}  {held:>13,} parameters  {layers}"
     )
     sizes = {shard.name: math.prod(shard.placement.shape) for shard in model.shards}
-    ranks = mesh.host.gather_objects((line, sizes if mesh.tp.rank == mesh.dp.rank == 0 else {}))
+    ranks = mesh.host.all_gather_object((line, sizes if mesh.tp.rank == mesh.dp.rank == 0 else {}))
     total = sum({name: size for _, sizes in ranks for name, size in sizes.items()}.values())
     log.info(
         "%s with %s parameters on tp=%d × pp=%d × dp=%d (%s, %s), in micro-batches of %d",

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from runner.config.schema import ProfileConfig
+from runner.config.tracking import ProfileConfig
 from runner.parallel.mesh import Mesh
 from runner.parallel.model import Model
 

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from runner.config.schema import Config
 from runner.tracking.wandb_folder import WandbFolder
-from runner.tracking.wandb_segments import mend_segments
+from runner.tracking.wandb_segments import repair_segments
 
 log = logging.getLogger(__name__)
 
@@ -37,17 +37,17 @@ class WandbMirror:
     def __init__(self, config: Config, run_dir: Path) -> None:
         self.config, self.run_dir, self.folder = config, run_dir, WandbFolder(run_dir)
         self.mode: str = config.wandb.chosen_mode
-        self.courier: _Courier | None = None
+        self.worker: _Worker | None = None
         self.spares = SPARE_COURIERS
 
     def write(self, row: Mapping[str, float]) -> None:
         """Call it once `row` is in `metrics.jsonl`, which is where the courier takes it from."""
         with self._harmlessly():
-            if self.courier is None and self.mode != "disabled":
+            if self.worker is None and self.mode != "disabled":
                 self._place_order(first_step=int(row["step"]))
-                self.courier = _Courier(self.folder, self.mode)
-            elif self.courier is not None and self.courier.has_ended():
-                self._replace(self.courier)
+                self.worker = _Worker(self.folder, self.mode)
+            elif self.worker is not None and self.worker.has_ended():
+                self._replace(self.worker)
 
     def write_samples(self, step: int, samples: list[tuple[str, str]]) -> None:
         """Log (prompt, continuation) pairs."""
@@ -64,10 +64,10 @@ class WandbMirror:
             self.spares, wait_s = 0, min(wait_s, WAIT_AFTER_ERROR_S)
         try:
             with self._harmlessly():
-                while self.courier is not None and not isinstance(error, KeyboardInterrupt):
-                    if self.courier.finish(failed=error is not None, wait_s=wait_s):
+                while self.worker is not None and not isinstance(error, KeyboardInterrupt):
+                    if self.worker.finish(failed=error is not None, wait_s=wait_s):
                         break
-                    self._replace(self.courier)
+                    self._replace(self.worker)
         finally:
             self._turn_off()
 
@@ -94,11 +94,11 @@ class WandbMirror:
             json.dumps({"init": init, "first_step": first_step, "argv": sys.argv})
         )
 
-    def _replace(self, courier: "_Courier") -> None:
+    def _replace(self, worker: "_Worker") -> None:
         # Slurm's SIGTERM ends wandb's service process, which says nothing about the server.
-        cut_off = courier.joined and courier.has_ended()
-        cause, self.courier = courier.dismiss(), None
-        if not self.spares or (courier.mode == "offline" and not cut_off):
+        cut_off = worker.joined and worker.has_ended()
+        cause, self.worker = worker.dismiss(), None
+        if not self.spares or (worker.mode == "offline" and not cut_off):
             log.warning("wandb may lack steps that metrics.jsonl has: %s", cause)
             self.mode = "disabled"
             return
@@ -108,12 +108,12 @@ class WandbMirror:
             log.warning("wandb failed, and goes on offline: %s", cause)
             self.mode = "offline"
         self.spares -= 1
-        self.courier = _Courier(self.folder, self.mode)
+        self.worker = _Worker(self.folder, self.mode)
 
     def _turn_off(self) -> None:
-        courier, self.courier, self.mode = self.courier, None, "disabled"
-        if courier is not None:
-            courier.dismiss()
+        worker, self.worker, self.mode = self.worker, None, "disabled"
+        if worker is not None:
+            worker.dismiss()
 
     @contextlib.contextmanager
     def _harmlessly(self) -> Iterator[None]:
@@ -124,7 +124,7 @@ class WandbMirror:
             self._turn_off()
 
 
-class _Courier:
+class _Worker:
     """The rank's end of `wandb_courier`, which dies when the pipe to its input closes."""
 
     def __init__(self, folder: WandbFolder, mode: str) -> None:
@@ -170,7 +170,7 @@ class _Courier:
         self._listen(2)  # the service holds the pipe too, until it sees that its parent is gone
         self.input.close()
         self.output.close()
-        mend_segments(self.folder.path)
+        repair_segments(self.folder.path)
         cause = self.cause or f"its process ended with status {self.process.returncode}"
         return f"{cause}; see {self.folder.log}"
 

@@ -18,7 +18,7 @@ CHUNK_HEADER = struct.Struct("<IHB")  # checksum, length, kind
 KINDS_THAT_END_A_RECORD = (1, 4)
 
 
-def mend_segments(folder: Path) -> None:
+def repair_segments(folder: Path) -> None:
     """Cut each back to its whole records, and remove those that have none."""
     for segment in folder.glob("offline-run-*"):
         with contextlib.suppress(OSError):

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from runner.tracking.metrics import METRICS
 from runner.tracking.rows import offset_of, rows_between
 from runner.tracking.wandb_folder import WandbFolder
-from runner.tracking.wandb_segments import mend_segments
+from runner.tracking.wandb_segments import repair_segments
 
 if TYPE_CHECKING:
     from wandb import Run
@@ -34,7 +34,7 @@ def main(run_dir: Path, mode: str) -> None:
     ending: queue.SimpleQueue[int] = queue.SimpleQueue()
     threading.Thread(target=_listen_to_rank, args=(ending,), daemon=True).start()
     folder = WandbFolder(run_dir)
-    mend_segments(folder.path)
+    repair_segments(folder.path)
     order = json.loads(folder.order.read_text())
     sys.argv = order["argv"]  # wandb shows it as the run's command
     run = _join_run(run_dir, mode, order["init"])

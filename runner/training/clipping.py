@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from runner.config.schema import ClipConfig
+from runner.config.training import ClipConfig
 from runner.parallel.placement import Shard
 
 EPSILON = 1e-6  # as in `torch.nn.utils.clip_grad_norm_`
 
 
-def own_grad_norm(shards: Sequence[Shard], p: float, device: torch.device) -> Tensor:
+def local_grad_norm(shards: Sequence[Shard], p: float, device: torch.device) -> Tensor:
     """The p-norm of the elements that this rank counts. Not finite if any that it holds isn't."""
     shards = [shard for shard in shards if shard.value.numel()]
     if not shards:

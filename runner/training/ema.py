@@ -57,4 +57,4 @@ class Ema:
         for shard, average in self.averages.items():
             self.averages[shard] = shard.value.clone()
             shard.value.copy_(average)
-        self.model.share_updates()
+        self.model.broadcast_updates()

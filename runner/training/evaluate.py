@@ -11,7 +11,7 @@ from runner.data.iterators import Samples
 from runner.parallel.batch import IGNORE
 from runner.parallel.pipeline import Pipeline
 from runner.training.microbatches import micro_batches
-from runner.training.step_gather import exchange
+from runner.training.step_gather import gather_scalars
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Score:
         return self.nats / self.tokens if self.tokens else math.nan
 
 
-def score(
+def evaluate(
     pipeline: Pipeline,
     batches: Iterable[Samples],
     micro_batch: int,
@@ -41,7 +41,7 @@ def score(
         if byte_lengths is not None:
             size += int(byte_lengths[labels[labels < len(byte_lengths)]].sum())
     mine = {"nats": sum(loss.double() for loss in losses), "tokens": tokens, "bytes": size}
-    totals = exchange(mine if mesh.speaks_for_replica else dict.fromkeys(mine, 0), mesh)
+    totals = gather_scalars(mine if mesh.is_loss_rank else dict.fromkeys(mine, 0), mesh)
     return Score(
         totals["nats"].sum().item(), int(totals["tokens"].sum()), int(totals["bytes"].sum())
     )

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from runner.checkpoint.saving import is_milestone
 from runner.config import batches
-from runner.config.schema import CheckpointConfig
+from runner.config.checkpoint import CheckpointConfig
 from runner.data.iterators import DataIterators, HeldOut
 from runner.errors import DivergedError
 from runner.parallel.spans import span
 from runner.tracking.speed import Speedometer
-from runner.training.evaluate import score
+from runner.training.evaluate import evaluate
 from runner.training.trainer import Trainer
 
 
@@ -50,7 +50,7 @@ def train_steps(
         if validated := progress.step == last or _falls_on(progress.step, config.eval.every):
             row |= _validate(trainer, next(data.valid))
         if progress.step == last and data.test is not None:
-            row["test/loss"] = score(trainer.pipeline, data.test, trainer.micro_batch).loss
+            row["test/loss"] = evaluate(trainer.pipeline, data.test, trainer.micro_batch).loss
         speed.stopwatch.reset()  # scoring is no part of a step
 
         signal = int(max(gradients.notes["signal"]))
@@ -91,13 +91,16 @@ def _is_last_before_decay(trainer: Trainer) -> bool:
     """From this step's checkpoint, a warm-up-stable-decay run can go on to any other length."""
     samples = trainer.progress.samples
     following = batches.samples_after(trainer.config.train, 1, samples)
-    return trainer.config.schedule.name == "wsd" and samples <= trainer.rate.decay_start < following
+    return (
+        trainer.config.schedule.name == "wsd"
+        and samples <= trainer.lr_schedule.decay_start < following
+    )
 
 
 def _validate(trainer: Trainer, sets: Mapping[str, HeldOut]) -> dict[str, float]:
     def losses(name: str) -> dict[str, float]:
         return {
-            f"{prefix}/{name}": score(trainer.pipeline, samples, trainer.micro_batch).loss
+            f"{prefix}/{name}": evaluate(trainer.pipeline, samples, trainer.micro_batch).loss
             for prefix, samples in sets.items()
         }
 

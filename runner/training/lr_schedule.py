@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from runner.config import batches
 from runner.config.batches import Progress
-from runner.config.schema import Config, ScheduleConfig
+from runner.config.schema import Config
+from runner.config.training import ScheduleConfig
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Horizon:
 
 
 @dataclass(frozen=True)
-class RateSchedule:
+class LrSchedule:
     peak: float
     config: ScheduleConfig
     horizon: Horizon

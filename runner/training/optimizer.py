@@ -10,7 +10,7 @@ from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.loading import part_of, read
 from runner.checkpoint.tensors import Part
 from runner.config.references import load_reference
-from runner.config.schema import OptimConfig
+from runner.config.training import OptimConfig
 from runner.errors import InputError
 from runner.parallel.model import Model
 from runner.parallel.placement import Shard
@@ -40,16 +40,16 @@ class Optimizer:
                 moments = {name: torch.zeros_like(value) for name in ("exp_avg", "exp_avg_sq")}
                 self.inner.state[value] = {"step": value.new_zeros(()), **moments}
 
-    def step(self, rate: float) -> None:
+    def step(self, lr: float) -> None:
         if self.inner is not None:
             for group in self.inner.param_groups:
-                group["lr"] = rate
+                group["lr"] = lr
             for shard in self.shards:
                 shard.value.grad = shard.grad
             self.inner.step()
             for shard in self.shards:
                 shard.value.grad = None
-        self.model.share_updates()
+        self.model.broadcast_updates()
 
     def parts(self) -> dict[str, Part]:
         """This rank's contribution to one copy of the state."""

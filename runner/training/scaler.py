@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from runner.config.schema import LossScaleConfig, PrecisionConfig
+from runner.config.training import LossScaleConfig, PrecisionConfig
 
 NO_SCALING = LossScaleConfig(initial=1, dynamic=False)
 

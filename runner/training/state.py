@@ -24,8 +24,8 @@ def numbers_of(trainer: Trainer) -> dict[str, Any]:
     scaler = trainer.scaler
     return {
         "progress": asdict(trainer.progress),
-        "horizon": asdict(trainer.rate.horizon),
-        "next_rate": _next_rate(trainer),
+        "horizon": asdict(trainer.lr_schedule.horizon),
+        "next_rate": _next_lr(trainer),
         "scaler": {
             "scale": scaler.scale,
             "clean_steps": scaler.clean_steps,
@@ -66,19 +66,21 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
         warmup=old.warmup if unchanged("schedule.warmup_steps") else new.warmup,
         end=new.end if told_otherwise else old.end,
     )
-    trainer.rate = replace(trainer.rate, horizon=horizon)
-    rates = saved["next_rate"], _next_rate(trainer)
-    if rates[0] != rates[1] or not unchanged("train.steps", "train.samples"):
-        log.info("the next step's learning rate was to be %.4g, and is now %.4g", *rates)
+    trainer.lr_schedule = replace(trainer.lr_schedule, horizon=horizon)
+    lrs = saved["next_rate"], _next_lr(trainer)
+    if lrs[0] != lrs[1] or not unchanged("train.steps", "train.samples"):
+        log.info("the next step's learning rate was to be %.4g, and is now %.4g", *lrs)
     if horizon.end != new.end and trainer.config.schedule.name != "constant":
         last = batches.last_step(
             trainer.config.train, trainer.progress.step, trainer.progress.samples
         )
-        rate = replace(trainer.rate, horizon=replace(horizon, end=new.end))(_after_next(trainer))
+        lr = replace(trainer.lr_schedule, horizon=replace(horizon, end=new.end))(
+            _after_next(trainer)
+        )
         log.info(
             "the schedule keeps its saved horizon of %d samples; schedule.horizon_steps=%d would "
             "move it to the end of the run, and make the next rate %.4g",
-            *(horizon.end, last, rate),
+            *(horizon.end, last, lr),
         )
 
 
@@ -86,5 +88,5 @@ def _after_next(trainer: Trainer) -> int:
     return batches.samples_after(trainer.config.train, 1, trainer.progress.samples)
 
 
-def _next_rate(trainer: Trainer) -> float:
-    return trainer.rate(_after_next(trainer))
+def _next_lr(trainer: Trainer) -> float:
+    return trainer.lr_schedule(_after_next(trainer))

@@ -8,7 +8,7 @@ from torch import Tensor
 from runner.parallel.mesh import Mesh
 
 
-def exchange(values: Mapping[str, Tensor | float], mesh: Mesh) -> dict[str, Tensor]:
+def gather_scalars(values: Mapping[str, Tensor | float], mesh: Mesh) -> dict[str, Tensor]:
     """Each named number of every rank, as a float64 vector on the host.
 
     The numbers are gathered rather than reduced: each may then be combined in its own way, a NaN
@@ -25,5 +25,5 @@ def exchange(values: Mapping[str, Tensor | float], mesh: Mesh) -> dict[str, Tens
         scalars |= zip(on_device, numbers.to(device), strict=True)
     # By name, since what is a tensor on one rank may be a plain zero on another.
     names = sorted(values)
-    table = group.gather_stacked(torch.stack([scalars[name] for name in names])).cpu()
+    table = group.all_gather_stacked(torch.stack([scalars[name] for name in names])).cpu()
     return dict(zip(names, table.T.contiguous(), strict=True))

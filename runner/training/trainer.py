@@ -13,13 +13,13 @@ from runner.data.iterators import Samples
 from runner.parallel.model import Model
 from runner.parallel.pipeline import Pipeline
 from runner.parallel.spans import span
-from runner.training.clipping import clip_grad_norm, combine_norms, own_grad_norm
+from runner.training.clipping import clip_grad_norm, combine_norms, local_grad_norm
 from runner.training.ema import Ema
-from runner.training.lr_schedule import Horizon, RateSchedule
+from runner.training.lr_schedule import Horizon, LrSchedule
 from runner.training.microbatches import micro_batches, valid_tokens
 from runner.training.optimizer import Optimizer
 from runner.training.scaler import LossScaler
-from runner.training.step_gather import exchange
+from runner.training.step_gather import gather_scalars
 
 Notes = Callable[[], Mapping[str, float]]
 
@@ -52,7 +52,7 @@ class Trainer:
         self.micro_batch = batches.micro_batch(config)
         self.progress = Progress()
         self.optimizer = Optimizer(model, config.optim)
-        self.rate = RateSchedule(
+        self.lr_schedule = LrSchedule(
             config.optim.lr, config.schedule, Horizon.of(config, self.progress)
         )
         self.scaler = LossScaler.of(config.precision)
@@ -69,21 +69,21 @@ class Trainer:
         stand_in = 2 ** math.ceil(math.log2(samples["labels"].size * mesh.dp.size))
         loss_scale = self.scaler.scale / stand_in
         model.data_parallel.zero_gradients()
-        outcome = self.pipeline.run(
+        output = self.pipeline.run(
             micro_batches(samples, self.micro_batch, mesh.device), loss_scale
         )
         with span("finish_gradients", "communication"):
             model.finish_gradients()
 
         sums: dict[str, Tensor | float] = dict.fromkeys(["loss", "valid", *model.statistics], 0.0)
-        if mesh.speaks_for_replica:
-            sums |= {"loss": sum(outcome.results), "valid": valid_tokens(samples)}
-        for name, total in outcome.records if mesh.tp.rank == 0 else ():
+        if mesh.is_loss_rank:
+            sums |= {"loss": sum(output.results), "valid": valid_tokens(samples)}
+        for name, total in output.records if mesh.tp.rank == 0 else ():
             sums[name] = sums[name] + total
         with span("grad_norm", "clip"):
-            norm = own_grad_norm(model.trainable, self.config.clip.norm_type, mesh.device)
+            norm = local_grad_norm(model.trainable, self.config.clip.norm_type, mesh.device)
         told = notes()
-        table = exchange({**sums, "norm": norm, **told}, mesh)
+        table = gather_scalars({**sums, "norm": norm, **told}, mesh)
 
         valid = max(1.0, table["valid"].sum().item())
         unscale = mesh.dp.size / loss_scale / valid  # the engines leave a mean over the replicas
@@ -103,14 +103,14 @@ class Trainer:
         progress.step += 1
         progress.samples += gradients.samples
         progress.tokens += gradients.tokens
-        rate = self.rate(progress.samples)
+        lr = self.lr_schedule(progress.samples)
         row = {
             "step": progress.step,
             "samples": progress.samples,
             "tokens": progress.tokens,
             "train/loss": gradients.loss,
             "train/grad_norm": gradients.norm,
-            "train/lr": rate,
+            "train/lr": lr,
             "train/skipped": not gradients.finite,
             **gradients.statistics,
         }
@@ -118,19 +118,19 @@ class Trainer:
             row["train/loss_scale"] = self.scaler.scale
         if gradients.finite:
             self.skipped_in_a_row = 0
-            self._apply(gradients, rate)
+            self._apply(gradients, lr)
         elif not (self.scaler.can_fall and math.isfinite(gradients.loss)):
             self.skipped_in_a_row += 1  # a scale that is still finding its level doesn't count
         self.scaler.update(overflow=not gradients.finite)
         return row
 
-    def _apply(self, gradients: Gradients, rate: float) -> None:
+    def _apply(self, gradients: Gradients, lr: float) -> None:
         with span("unscale_and_clip", "clip"):
             clip_grad_norm(
                 self.optimizer.shards, gradients.norm, self.config.clip, gradients.unscale
             )
         with span("optimizer", "optimizer"):
-            self.optimizer.step(rate)
+            self.optimizer.step(lr)
         if self.ema is not None:
             with span("ema", "ema"):
                 self.ema.update()

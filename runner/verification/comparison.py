@@ -58,7 +58,9 @@ def gradient_errors(model: Model, gradients: Gradients, reference: Reference) ->
         distance = (shard.grad * gradients.unscale - expected.values).double().norm().item()
         mine.append((shard.name, _relative(distance, max(reference.norms[shard.name], floor))))
     errors = dict.fromkeys(reference.norms, 0.0)
-    for name, error in (pair for pairs in model.mesh.host.gather_objects(mine) for pair in pairs):
+    for name, error in (
+        pair for pairs in model.mesh.host.all_gather_object(mine) for pair in pairs
+    ):
         errors[name] = max(errors[name], error)
     return errors
 
@@ -75,7 +77,7 @@ def drifted_copies(model: Model) -> list[str]:
     ]
     checksums = defaultdict(set)
     for name, box, checksum in (
-        row for rows in model.mesh.host.gather_objects(mine) for row in rows
+        row for rows in model.mesh.host.all_gather_object(mine) for row in rows
     ):
         checksums[name, box].add(checksum)
     return list(dict.fromkeys(name for (name, _), found in checksums.items() if len(found) > 1))

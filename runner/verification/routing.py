@@ -45,7 +45,7 @@ class Follower:
 
     def flips(self) -> Flips | None:
         """Over all ranks, which call it together. None for a dense model."""
-        ranks = self.model.mesh.host.gather_objects(self.seen)
+        ranks = self.model.mesh.host.all_gather_object(self.seen)
         seen = {place: flips for rank in ranks for place, flips in rank.items()}.values()
         if not seen:
             return None

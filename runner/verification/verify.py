@@ -8,7 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from runner.config import batches, keys
-from runner.config.schema import Config, ParallelConfig
+from runner.config.parallel import ParallelConfig
+from runner.config.schema import Config
 from runner.data.iterators import Share, build_train_valid_test_data_iterators
 from runner.job.build import start_trainer
 from runner.job.prepare import Job
@@ -26,7 +27,7 @@ def verify(job: Job, mesh: Mesh) -> list[str]:
     """What differs. Rank 0 first runs the plain process, and leaves its gradients on disk."""
     with _shared_folder(job.config, mesh) as folder:
         reference = _run_plainly(job, mesh, folder) if mesh.rank == 0 else None
-        reference = mesh.host.gather_objects(reference)[0]
+        reference = mesh.host.all_gather_object(reference)[0]
         assert reference is not None
         trainer, errors = start_trainer(job, mesh), {}
         routers = Follower(trainer.model, reference.choices)
@@ -77,5 +78,5 @@ def _shared_folder(config: Config, mesh: Mesh) -> Iterator[Path]:
             parents = Path(config.run_dir).absolute().parents
             place = next((p for p in parents if p.is_dir() and os.access(p, os.W_OK)), None)
             name = stack.enter_context(tempfile.TemporaryDirectory(prefix=".verify-", dir=place))
-        yield Path(mesh.host.gather_objects(name)[0])
-        mesh.host.gather_objects(None)
+        yield Path(mesh.host.all_gather_object(name)[0])
+        mesh.host.all_gather_object(None)

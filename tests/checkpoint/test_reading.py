@@ -20,7 +20,7 @@ def records_read(job, mesh):
 
     tensors._read = recording
     start_trainer(job, mesh)
-    return [record for rank in mesh.host.gather_objects(records) for record in rank]
+    return [record for rank in mesh.host.all_gather_object(records) for record in rank]
 
 
 @pytest.mark.parametrize(

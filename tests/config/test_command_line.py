@@ -34,14 +34,14 @@ def test_all_problems_come_at_once_with_the_nearest_values_and_without_torch(tmp
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.stdout == "2 False\n"
     assert result.stderr.startswith("error: 6 problems:")
-    for mend in (
+    for fix in (
         "parallel.tp=2 or 4",
         "parallel.pp=4",
         "train.micro_batch=4 or 6",
         "café.jsonl",
         "mean optim.lr?",
     ):
-        assert mend in result.stderr
+        assert fix in result.stderr
     assert not (tmp_path / "run").exists()
 
 

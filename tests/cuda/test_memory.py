@@ -29,7 +29,7 @@ def peak_of_one_step(job, mesh):
     share = Share(mesh.dp.rank, mesh.dp.size)
     data = build_train_valid_test_data_iterators(job.config, job.data, trainer.progress, share)
     trainer.update(trainer.backward(next(data.train)))
-    return max(mesh.host.gather_objects(torch.cuda.max_memory_allocated() - workspaces))
+    return max(mesh.host.all_gather_object(torch.cuda.max_memory_allocated() - workspaces))
 
 
 def peak_bytes(config):

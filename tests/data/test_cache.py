@@ -13,7 +13,7 @@ from runner.config.data import DataConfig
 from runner.data.preprocessing import corpus, documents, tokenizing
 from runner.data.preprocessing.builtin import builtin_documents
 from runner.data.preprocessing.corpus import is_prepared, prepare_corpus, prepare_prefix
-from runner.data.preprocessing.indexed_writer import Draft
+from runner.data.preprocessing.indexed_writer import IndexedWriter
 from runner.data.tokenizers.tokenizer import ByteTokenizer
 from runner.errors import InputError, RunError
 from tests.data.corpora import TEXTS, byte_ids, json_lines, tokens_of, write, write_indexed
@@ -72,7 +72,7 @@ def test_the_bytes_depend_neither_on_workers_nor_on_batches(mixed, tmp_path, mon
 
 def prepare_until_killed(data, prefix, appends):
     tokenizing.BATCH, tokenizing.SECONDS_BETWEEN_SAVES = 10_000, 0
-    append, counter = Draft.append, iter(range(appends, -1, -1))
+    append, counter = IndexedWriter.append, iter(range(appends, -1, -1))
 
     def append_and_maybe_die(draft, *arguments):
         append(draft, *arguments)
@@ -80,7 +80,7 @@ def prepare_until_killed(data, prefix, appends):
             draft.close()  # leaves bytes on the disk that the saved state doesn't know of
             os.kill(os.getpid(), signal.SIGKILL)
 
-    Draft.append = append_and_maybe_die
+    IndexedWriter.append = append_and_maybe_die
     prepare_prefix(data, prefix)
 
 
@@ -179,8 +179,10 @@ def test_a_damaged_entry_is_made_again(tmp_path, cache):
 
 
 def test_a_file_that_changes_while_it_is_read_is_not_cached(tmp_path, cache, monkeypatch):
-    path, append = write(tmp_path / "a.txt", "old\n"), Draft.append
-    monkeypatch.setattr(Draft, "append", lambda *args: (append(*args), write(path, "longer\n")))
+    path, append = write(tmp_path / "a.txt", "old\n"), IndexedWriter.append
+    monkeypatch.setattr(
+        IndexedWriter, "append", lambda *args: (append(*args), write(path, "longer\n"))
+    )
     with pytest.raises(InputError, match="changed while it was read"):
         tokens_of(path)
     assert not list(cache.glob("tokens/*"))

@@ -136,7 +136,7 @@ def test_a_text_file_streams_even_as_one_line(tmp_path):
     tracemalloc.start()
     with path.open("rb") as file:
         size = sum(
-            len(piece.text) for piece in documents.read_pieces(file, path, documents.Fields())
+            len(piece.text) for piece in documents.read_chunks(file, path, documents.Fields())
         )
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

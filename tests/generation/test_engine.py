@@ -71,7 +71,7 @@ def test_sequences_that_end_early_hand_on_their_seats(run, tmp_path):
 
 
 def test_a_long_prompt_is_read_in_parts(run, tmp_path, alone, monkeypatch):
-    monkeypatch.setattr("runner.generation.engine.PASS_TOKENS", 16)
+    monkeypatch.setattr("runner.generation.engine.PREFILL_TOKENS", 16)
     assert tokens_of(generate(tmp_path, run, PROMPTS, *SAMPLED)) == tokens_of(alone)
 
 

@@ -10,7 +10,7 @@ from runner.generation.codec import Codec
 from runner.generation.completion import Completion
 from runner.generation.options import Options
 from runner.generation.sampling import draw_token
-from runner.generation.steps import Draw
+from runner.generation.steps import SamplingParams
 from runner.kernels.matmul import linear, pack
 
 CHANCES = torch.tensor([0.05, 0.4, 0.1, 0.3, 0.15])
@@ -19,15 +19,15 @@ CHANCES = torch.tensor([0.05, 0.4, 0.1, 0.3, 0.15])
 @pytest.mark.parametrize(
     ("draw", "weights"),
     [
-        (Draw(1.0), CHANCES.tolist()),
-        (Draw(0.5), (CHANCES**2).tolist()),
-        (Draw(0.0), [0, 1, 0, 0, 0]),
-        (Draw(0.0, banned=1), [0, 0, 0, 1, 0]),
-        (Draw(1.0, top_k=2), [0, 4, 0, 3, 0]),
-        (Draw(1.0, top_k=99), CHANCES.tolist()),
-        (Draw(1.0, top_p=0.71), [0, 40, 0, 30, 15]),
-        (Draw(1.0, top_p=1e-9), [0, 1, 0, 0, 0]),
-        (Draw(1.0, top_k=3, top_p=0.8), [0, 4, 0, 3, 0]),
+        (SamplingParams(1.0), CHANCES.tolist()),
+        (SamplingParams(0.5), (CHANCES**2).tolist()),
+        (SamplingParams(0.0), [0, 1, 0, 0, 0]),
+        (SamplingParams(0.0, banned=1), [0, 0, 0, 1, 0]),
+        (SamplingParams(1.0, top_k=2), [0, 4, 0, 3, 0]),
+        (SamplingParams(1.0, top_k=99), CHANCES.tolist()),
+        (SamplingParams(1.0, top_p=0.71), [0, 40, 0, 30, 15]),
+        (SamplingParams(1.0, top_p=1e-9), [0, 1, 0, 0, 0]),
+        (SamplingParams(1.0, top_k=3, top_p=0.8), [0, 4, 0, 3, 0]),
     ],
 )
 def test_tokens_come_as_often_as_they_should(draw, weights):
@@ -39,7 +39,7 @@ def test_tokens_come_as_often_as_they_should(draw, weights):
 
 def test_a_wide_nucleus_is_not_cut_short():
     logits = -torch.arange(4000) * 1e-6
-    drawn = [draw_token(logits, Draw(1.0, top_p=0.5, seed=seed)) for seed in range(100)]
+    drawn = [draw_token(logits, SamplingParams(1.0, top_p=0.5, seed=seed)) for seed in range(100)]
     assert 1800 < max(drawn) < 2001
 
 

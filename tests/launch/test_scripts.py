@@ -4,8 +4,8 @@ import pytest
 
 from runner.__main__ import main
 from runner.config.launcher import LauncherConfig
-from runner.config.schema import ParallelConfig
-from runner.launch.slurm.code_snapshot import Snapshot
+from runner.config.parallel import ParallelConfig
+from runner.launch.slurm.code_snapshot import CodeSnapshot
 from runner.launch.slurm.sbatch import spread
 from tests.support import ROOT, refusal, tiny, tiny_config
 
@@ -145,7 +145,7 @@ def test_a_users_package_is_frozen_with_what_it_imports(tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
     monkeypatch.syspath_prepend(tmp_path)
-    snapshot = Snapshot(tmp_path / "slurm", [tiny_config("model.provider=my_nets.net:build")])
+    snapshot = CodeSnapshot(tmp_path / "slurm", [tiny_config("model.provider=my_nets.net:build")])
     snapshot.write()
     left_out = {name for name in files if not (snapshot.folder / name).exists()}
     assert left_out == {"my_nets/weights.bin", "my_blocks/corpus.txt", "my_notes.py"}

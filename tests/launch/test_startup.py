@@ -18,7 +18,7 @@ from runner.errors import InfrastructureError, InputError
 from runner.launch import network
 from runner.launch.agreement import agree, name_ranks
 from runner.launch.deadline import ConnectDeadline
-from runner.launch.rank_info import Seat
+from runner.launch.rank_info import RankInfo
 from tests.launch.launching import environment, finish
 from tests.support import tiny, tiny_config
 
@@ -31,9 +31,9 @@ def rendezvous(ranks, size=None, patience=60):
     store = dist.HashStore()
 
     def conclude(rank):
-        seat = Seat(rank, size or len(ranks), store_file="unused")
+        rank_info = RankInfo(rank, size or len(ranks), store_file="unused")
         try:
-            return agree(store, seat, *ranks[rank], timedelta(seconds=patience))
+            return agree(store, rank_info, *ranks[rank], timedelta(seconds=patience))
         except (InputError, InfrastructureError) as error:
             return error
 

@@ -25,7 +25,7 @@ def pretrained_job(source, *overrides):
 def logits(mesh, config, job, fields):
     batch = Batch({name: torch.from_numpy(array) for name, array in fields.items()})
     results = Pipeline(start_model(job, mesh, None)).run([batch]).results
-    return results[0].numpy() if mesh.speaks_for_replica else None
+    return results[0].numpy() if mesh.is_loss_rank else None
 
 
 def gradients(mesh, config, job, samples):

@@ -4,7 +4,7 @@ import yaml
 
 from runner.__main__ import main
 from runner.assembly import flops_per_token
-from runner.parallel.dropout import drawing_apart
+from runner.parallel.dropout import fork_rng_per_rank
 from tests.support import on_ranks, refusal, tiny, tiny_config
 
 
@@ -49,7 +49,7 @@ def draws(mesh, config):
     torch.manual_seed(0)
     found = []
     for _ in range(2):
-        with drawing_apart(mesh.tp, mesh.device):
+        with fork_rng_per_rank(mesh.tp, mesh.device):
             found.append(torch.rand(()).item())
     return found, torch.rand(()).item()
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from runner.assembly import get_model
-from runner.parallel.p2p import Links
+from runner.parallel.p2p import P2P
 from runner.training.trainer import Trainer
 from tests.parallel.test_gradients import one_step, uneven_samples
 from tests.plain_gpt import loss_and_gradients
@@ -29,13 +29,13 @@ def test_half_precision_gradients_are_rounded_but_right(settings, last_place):
 def dtypes(mesh, config):
     sent = set()
 
-    class Watched(Links):
+    class Watched(P2P):
         def send(self, tensors, *where):
             sent.update(tensor.dtype for tensor in tensors)
             super().send(tensors, *where)
 
     trainer = Trainer(config, get_model(config, mesh))
-    trainer.pipeline.links = Watched(mesh)
+    trainer.pipeline.p2p = Watched(mesh)
     trainer.backward(uneven_samples(257))
     return sent, {t.dtype for shard in trainer.model.shards for t in (shard.value, shard.grad)}
 

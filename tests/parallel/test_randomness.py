@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from runner.assembly import get_model
-from runner.config.schema import ParallelConfig
+from runner.config.parallel import ParallelConfig
 from runner.parallel.batch import Batch
 from runner.parallel.dropout import Dropout
 from runner.parallel.initial import Initial, key_of

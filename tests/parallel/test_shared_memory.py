@@ -19,7 +19,7 @@ def sums(mesh, config):
     ):
         ours = [torch.randint(-9, 9, shape).to(dtype) for _ in range(2)]
         theirs = torch.stack(ours)
-        wait([work for tensor in ours for work in mesh.tp.start_sum_(tensor)])
+        wait([work for tensor in ours for work in mesh.tp.start_all_reduce_(tensor)])
         dist.all_reduce(theirs)
         equal.append(torch.equal(torch.stack(ours), theirs))
     return mesh.tp.shared is not None, all(equal)

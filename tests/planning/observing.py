@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from runner.assembly import get_model
 from runner.data.iterators import collate
-from runner.data.span_corruption import with_objective
+from runner.data.span_corruption import with_span_corruption
 from runner.data.tokenizers.tokenizer import byte_tokenizer
 from runner.parallel import head
 from runner.planning.estimate import estimates
@@ -77,7 +77,7 @@ def some_samples(config, count):
     more = {"documents": np.arange(length) // 5} if config.data.isolate_documents else {}
     texts = np.random.default_rng(0).integers(256, size=(count, length + 1))
     windows = [{"tokens": text[:-1], "labels": text[1:], **more} for text in texts]
-    return collate(with_objective(windows, config, byte_tokenizer()), range(count))
+    return collate(with_span_corruption(windows, config, byte_tokenizer()), range(count))
 
 
 def observe_step(mesh, config):

@@ -47,6 +47,6 @@ def test_memory_and_traffic_are_those_of_real_ranks(layout):
 def test_activations_on_a_gpu_are_those_under_pytorchs_autocast(model, monkeypatch):
     config = tiny_config("precision=bf16", "train.micro_batch=12", *model.split())
     estimate = estimate_of(keys.replace(config, {"device": "cuda"}))
-    monkeypatch.setattr(stage, "computing_in", lambda dtype, _: torch.autocast("cpu", dtype))
+    monkeypatch.setattr(stage, "autocast", lambda dtype, _: torch.autocast("cpu", dtype))
     real = observe_step(Mesh(config.parallel), config)
     assert estimate.memory.activations == pytest.approx(real["activations"], rel=0.05)

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from runner.parallel.schedule import timetable
+from runner.parallel.schedule import pipeline_schedule
 from runner.planning.flow import Flow
 
 
@@ -13,7 +13,7 @@ from runner.planning.flow import Flow
 def test_a_shortened_timetable_stands_for_the_whole_one(ranks):
     for chunks, micros in itertools.product([1, 2, 4], range(1, 5 * ranks + 2)):
         stages = ranks * chunks
-        ticks = timetable(ranks, stages, micros, True)
+        ticks = pipeline_schedule(ranks, stages, micros, True)
         sizes = np.random.default_rng(micros).integers(1, 100, stages)
         flow = Flow.of(ranks, stages, micros)
         for rank in range(ranks):

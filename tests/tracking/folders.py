@@ -4,7 +4,7 @@ import json
 
 from runner.config import keys
 from runner.config.schema import Config
-from runner.runs.records import Ledger, Order, Outcome
+from runner.runs.records import JobRecords, JobResult, JobSpec
 
 
 def write_rows(folder, rows):
@@ -20,6 +20,6 @@ def write_point(folder, swept, losses, state="finished", cause=""):
     ]
     write_rows(folder, rows)
     config = keys.replace(Config(), {"train.steps": 3, "run_dir": str(folder), **swept})
-    ledger = Ledger(folder, "train")
-    ledger.open(Order(config=keys.values(config), swept=swept))
-    ledger.write(Outcome(state=state, cause=cause))
+    ledger = JobRecords(folder, "train")
+    ledger.open(JobSpec(config=keys.values(config), swept=swept))
+    ledger.write(JobResult(state=state, cause=cause))

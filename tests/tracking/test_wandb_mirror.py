@@ -145,7 +145,7 @@ def test_online_outlasts_a_sigterm_to_every_process(tmp_path, server, capfd, mon
         record(1, 2)
     with launch(tmp_path / "run", after=2) as (mirror, record):
         record(3)
-        until(lambda: mirror.courier.has_ended() or mirror.courier.joined)
+        until(lambda: mirror.worker.has_ended() or mirror.worker.joined)
         for process in processes_marked(tmp_path):
             os.kill(process, signal.SIGTERM)
         until(lambda: "wandb-core" not in processes_marked(tmp_path).values())
@@ -164,8 +164,8 @@ def test_a_server_that_hangs_costs_no_step_and_a_bounded_wait(tmp_path, server, 
     with launch(tmp_path / "run") as (mirror, record):
         record(*range(1, 201))
         until(lambda: "wandb-core" in processes_marked(tmp_path).values())
-        finish = mirror.courier.finish  # the offline courier after this one gets its full time
-        mirror.courier.finish = lambda failed, wait_s: finish(failed, 0.5)
+        finish = mirror.worker.finish  # the offline courier after this one gets its full time
+        mirror.worker.finish = lambda failed, wait_s: finish(failed, 0.5)
     assert "goes on offline: it didn't finish within 0.5 s" in capfd.readouterr().err
     assert steps(history(tmp_path / "run")) == list(range(1, 201))
     until(lambda: not processes_marked(tmp_path))
@@ -174,7 +174,7 @@ def test_a_server_that_hangs_costs_no_step_and_a_bounded_wait(tmp_path, server, 
 def test_a_failed_run_is_marked_as_failed(tmp_path, server):
     with pytest.raises(ZeroDivisionError), launch(tmp_path / "run") as (mirror, record):
         record(1)
-        until(lambda: mirror.courier.has_ended() or mirror.courier.joined)
+        until(lambda: mirror.worker.has_ended() or mirror.worker.joined)
         raise ZeroDivisionError
     (records,) = segments(tmp_path / "run")
     assert [r["exit"]["exit_code"] for r in records if r["type"] == "exit"] == [1]

@@ -8,7 +8,7 @@ import torch
 from runner.__main__ import main
 from runner.assembly import get_model
 from runner.checkpoint.manifest import Manifest
-from runner.config.schema import LossScaleConfig
+from runner.config.training import LossScaleConfig
 from runner.training.scaler import LossScaler
 from runner.training.trainer import Trainer
 from tests.parallel.test_gradients import uneven_samples

@@ -13,7 +13,7 @@ from runner.config.data import DataConfig
 from runner.data.indexed import BIN, IDX, IndexedDataset, beside
 from runner.data.preprocessing.builtin import builtin_file
 from runner.data.preprocessing.cache import Cache, NotCachedError, digest, stamp
-from runner.data.preprocessing.documents import Fields, opened, read_pieces
+from runner.data.preprocessing.documents import Fields, opened, read_chunks
 from runner.data.preprocessing.input_files import Found, find
 from runner.data.preprocessing.summary import Summary, summarize
 from runner.data.preprocessing.tokenizing import Input, Recipe, tokenize
@@ -179,14 +179,14 @@ class _Preparer:
 
     def has_text(self, path: Path) -> bool:
         with opened(path) as file:
-            return next(read_pieces(file, path, self.fields), None) is not None
+            return next(read_chunks(file, path, self.fields), None) is not None
 
     def characters(self, found: Found) -> set[str]:
         def collect(path: Path, advance: Advance) -> str:
             seen: set[str] = set()
             with opened(path) as file:
-                for piece in read_pieces(file, path, self.fields):
-                    seen.update(piece.text)
+                for chunk in read_chunks(file, path, self.fields):
+                    seen.update(chunk.text)
             advance(stamps[path][0])
             return "".join(sorted(seen))
 

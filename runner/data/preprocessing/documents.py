@@ -13,7 +13,7 @@ from runner.data.preprocessing.decoding import read_text
 from runner.errors import InputError
 
 MAX_RECORD = 64 << 20  # characters
-PIECE = 1 << 14  # characters; a tokenizer needs about a hundred times that in bytes
+CHUNK_CHARACTERS = 1 << 14  # characters; a tokenizer needs about a hundred times that in bytes
 CONTEXT = 32
 
 FORMATS = {
@@ -45,7 +45,7 @@ class Fields(NamedTuple):
         return pair if self.text == "text" and set(pair) <= set(names) else (self.text,)
 
 
-class Piece(NamedTuple):
+class TextChunk(NamedTuple):
     text: str
     context: str = ""  # the end of the document's text before it
     is_prompt: bool = False
@@ -67,7 +67,7 @@ def opened(path: Path) -> Iterator[io.BufferedReader]:
         raise InputError(f"{path} can't be read: {error.strerror or error}") from error
 
 
-def read_pieces(file: io.BufferedReader, path: Path, fields: Fields) -> Iterator[Piece]:
+def read_chunks(file: io.BufferedReader, path: Path, fields: Fields) -> Iterator[TextChunk]:
     """A text file is one document, and so is each record. Empty ones are left out."""
     named, head = format_of(path), file.peek()
     if named == "parquet" or head.startswith(b"PAR1\x15"):
@@ -75,32 +75,35 @@ def read_pieces(file: io.BufferedReader, path: Path, fields: Fields) -> Iterator
     elif named == "jsonl" or (named is None and head.startswith(b'{"')):
         records = _json_records(file, path)
     else:
-        yield from _cut(_trimmed(block for _, block in read_text(file, path, PIECE)))
+        yield from _cut(_trimmed(block for _, block in read_text(file, path, CHUNK_CHARACTERS)))
         return
     for place, record in records:
         *prompt, text = (
             _text(record, name, f"{path}, {place}", fields) for name in fields.chosen(record)
         )
         if before := "".join(prompt):
-            for piece in _cut([before]):
-                yield piece._replace(is_prompt=True, is_last=False)
+            for chunk in _cut([before]):
+                yield chunk._replace(is_prompt=True, is_last=False)
         if before or text:
             yield from _cut([text], before[-CONTEXT:])
 
 
-def _cut(blocks: Iterable[str], context: str = "") -> Iterator[Piece]:
+def _cut(blocks: Iterable[str], context: str = "") -> Iterator[TextChunk]:
     """One document's text in pieces, which don't depend on how it came in `blocks`."""
     rest = None
     for block in blocks:
         text, start = (rest or "") + block, 0
-        while len(text) - start > PIECE:
-            cuts = (cut.match(text, start + PIECE // 2, start + PIECE) for cut in SAFE_CUTS)
-            stop = next((cut.end() for cut in cuts if cut), start + PIECE)
-            yield Piece(text[start:stop], context, is_last=False)
+        while len(text) - start > CHUNK_CHARACTERS:
+            cuts = (
+                cut.match(text, start + CHUNK_CHARACTERS // 2, start + CHUNK_CHARACTERS)
+                for cut in SAFE_CUTS
+            )
+            stop = next((cut.end() for cut in cuts if cut), start + CHUNK_CHARACTERS)
+            yield TextChunk(text[start:stop], context, is_last=False)
             context, start = text[stop - CONTEXT : stop], stop
         rest = text[start:]
     if rest is not None:
-        yield Piece(rest, context)
+        yield TextChunk(rest, context)
 
 
 def _trimmed(blocks: Iterable[str]) -> Iterator[str]:
@@ -108,7 +111,7 @@ def _trimmed(blocks: Iterable[str]) -> Iterator[str]:
     started, blank = False, ""
     for block in blocks:
         text = blank + block if started else re.sub(r"\A[ \t\n]*\n", "", blank + block)
-        stop = max(len(text.rstrip(" \t\n")), len(text) - PIECE)
+        stop = max(len(text.rstrip(" \t\n")), len(text) - CHUNK_CHARACTERS)
         if stop:
             started = True
             yield text[:stop]
@@ -129,10 +132,10 @@ def _json_records(file: io.BufferedReader, path: Path) -> Iterator[tuple[str, di
         except (ValueError, RecursionError) as error:
             record, reason = None, f"bad JSON ({re.sub('line 1 | [(]char.*', '', str(error))})"
         if not isinstance(record, dict):
-            mend = 'Each line must be one whole object, such as {"text": "..."}'
+            fix = 'Each line must be one whole object, such as {"text": "..."}'
             if line.startswith("[") or line == "{":
-                mend += f"; `jq -c '{'.' if line == '{' else '.[]'}'` writes this file that way"
-            raise InputError(f"{path}, line {number}: {reason}. {mend}")
+                fix += f"; `jq -c '{'.' if line == '{' else '.[]'}'` writes this file that way"
+            raise InputError(f"{path}, line {number}: {reason}. {fix}")
         yield f"line {number}", record
 
 

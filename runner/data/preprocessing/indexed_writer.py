@@ -34,11 +34,11 @@ log = logging.getLogger(__name__)
 ENDS, STATE = ".ends", "state.json"
 
 
-class Place(NamedTuple):
+class InputPosition(NamedTuple):
     """How far the input is read: the number of a file, and a count of its pieces."""
 
     file: int = 0
-    pieces: int = 0
+    chunks: int = 0
 
 
 class Encoded(NamedTuple):
@@ -51,11 +51,11 @@ class Encoded(NamedTuple):
 
 class State(BaseModel):
     recipe: str
-    place: Place = Place()
+    place: InputPosition = InputPosition()
     sizes: dict[str, int] = {}
 
 
-class Draft:
+class IndexedWriter:
     """Files that only grow, and a record of the last moment at which they were in step."""
 
     def __init__(self, folder: Path, meta: Meta, dtype: np.dtype[Any]) -> None:
@@ -71,7 +71,7 @@ class Draft:
     def tokens(self) -> int:
         return self.files[BIN].tell() // self.dtype.itemsize
 
-    def append(self, encoded: Encoded, place: Place) -> None:
+    def append(self, encoded: Encoded, place: InputPosition) -> None:
         self.files[ENDS].write((encoded.ends + self.tokens).astype(OFFSET).tobytes())
         self.files[PROMPTS].write((encoded.prompt_edges + self.tokens).astype(OFFSET).tobytes())
         self.files[BIN].write(encoded.tokens.astype(self.dtype, copy=False).tobytes())
@@ -121,7 +121,7 @@ class Draft:
 
 
 @contextlib.contextmanager
-def draft_folder(prefix: Path) -> Iterator[Path]:
+def lock_for_writing(prefix: Path) -> Iterator[Path]:
     """Wait until no other process writes `prefix`. The system frees a dead holder's lock."""
     lock, folder = (prefix.with_name(f".{prefix.name}.{end}") for end in ("lock", "draft"))
     while True:

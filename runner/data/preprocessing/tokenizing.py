@@ -17,8 +17,13 @@ import numpy as np
 
 from runner.data.indexed import FORMAT_VERSION, IndexedDataset, Meta, token_type
 from runner.data.preprocessing.cache import digest, stamp
-from runner.data.preprocessing.documents import Fields, Piece, format_of, opened, read_pieces
-from runner.data.preprocessing.indexed_writer import Draft, Encoded, Place, draft_folder
+from runner.data.preprocessing.documents import Fields, TextChunk, format_of, opened, read_chunks
+from runner.data.preprocessing.indexed_writer import (
+    Encoded,
+    IndexedWriter,
+    InputPosition,
+    lock_for_writing,
+)
 from runner.data.tokenizers.tokenizer import Ids, Tokenizer
 from runner.errors import InputError, RunError
 from runner.progress import Advance
@@ -62,8 +67,8 @@ class Recipe:
 
 
 class Batch(NamedTuple):
-    pieces: list[Piece]
-    place: Place  # after its last piece
+    chunks: list[TextChunk]
+    place: InputPosition  # after its last piece
     bytes_read: int
 
 
@@ -76,18 +81,20 @@ def tokenize(recipe: Recipe, prefix: Path, workers: int | None, advance: Advance
         fingerprint=tokenizer.fingerprint,
         characters=tokenizer.decode(range(tokenizer.eod)) if tokenizer.kind == "char" else "",
     )
-    with draft_folder(prefix) as folder:
+    with lock_for_writing(prefix) as folder:
         if recipe.is_made(prefix):
             return
         try:
-            with contextlib.closing(Draft(folder, meta, token_type(tokenizer.vocab_size))) as draft:
-                _fill(draft, recipe, workers or _cores(), advance)
+            with contextlib.closing(
+                IndexedWriter(folder, meta, token_type(tokenizer.vocab_size))
+            ) as writer:
+                _fill(writer, recipe, workers or _cores(), advance)
                 if recipe.is_made(prefix):  # by another writer, where there are no locks
-                    draft.discard()
+                    writer.discard()
                 else:
-                    draft.publish(prefix)
+                    writer.publish(prefix)
         except InputError:
-            draft.discard()
+            writer.discard()
             raise
         except OSError as error:
             raise RunError(
@@ -96,39 +103,39 @@ def tokenize(recipe: Recipe, prefix: Path, workers: int | None, advance: Advance
             ) from error
 
 
-def _fill(draft: Draft, recipe: Recipe, workers: int, advance: Advance) -> None:
-    if draft.tokens:
-        log.info("going on after the %s tokens that an earlier run wrote", f"{draft.tokens:,}")
+def _fill(writer: IndexedWriter, recipe: Recipe, workers: int, advance: Advance) -> None:
+    if writer.tokens:
+        log.info("going on after the %s tokens that an earlier run wrote", f"{writer.tokens:,}")
     saved, done = time.monotonic(), 0
-    batches = _batches(recipe, draft.place)
+    batches = _batches(recipe, writer.place)
     for batch, encoded in _in_parallel(recipe.tokenizer, batches, workers):
-        draft.append(encoded, batch.place)
+        writer.append(encoded, batch.place)
         advance(batch.bytes_read - done)
         done = batch.bytes_read
         if time.monotonic() - saved >= SECONDS_BETWEEN_SAVES:
-            draft.save()
+            writer.save()
             saved = time.monotonic()
     for file in recipe.inputs:
         if stamp(file.path) != file.stamp:
             raise InputError(f"{file.path} changed while it was read; try again once it is whole")
 
 
-def _batches(recipe: Recipe, start: Place) -> Iterator[Batch]:
-    pieces, size = [], 0
+def _batches(recipe: Recipe, start: InputPosition) -> Iterator[Batch]:
+    chunks, size = [], 0
     before = sum(file.stamp[0] for file in recipe.inputs[: start.file])
     for number, source in enumerate(recipe.inputs[start.file :], start.file):
         with opened(source.path) as file:
-            counted = enumerate(read_pieces(file, source.path, recipe.fields), 1)
-            skipped = start.pieces if number == start.file else 0
-            for count, piece in itertools.islice(counted, skipped, None):
-                pieces.append(piece)
-                size += len(piece.text) + 64  # a short piece costs more than its text
+            counted = enumerate(read_chunks(file, source.path, recipe.fields), 1)
+            skipped = start.chunks if number == start.file else 0
+            for count, chunk in itertools.islice(counted, skipped, None):
+                chunks.append(chunk)
+                size += len(chunk.text) + 64  # a short piece costs more than its text
                 if size >= BATCH:
                     read = source.stamp[0] if file.closed else file.tell()
-                    yield Batch(pieces, Place(number, count), before + read)
-                    pieces, size = [], 0
+                    yield Batch(chunks, InputPosition(number, count), before + read)
+                    chunks, size = [], 0
         before += source.stamp[0]
-    yield Batch(pieces, Place(len(recipe.inputs)), before)
+    yield Batch(chunks, InputPosition(len(recipe.inputs)), before)
 
 
 def _in_parallel(
@@ -141,29 +148,29 @@ def _in_parallel(
         ThreadPoolExecutor(workers) as pool,
     ):
         for batch in batches:
-            pending.append((batch, pool.submit(_encode, tokenizer, batch.pieces)))
+            pending.append((batch, pool.submit(_encode, tokenizer, batch.chunks)))
             if len(pending) > 2 * workers:
                 oldest, future = pending.popleft()
                 yield oldest, future.result()
         yield from ((batch, future.result()) for batch, future in pending)
 
 
-def _encode(tokenizer: Tokenizer, pieces: list[Piece]) -> Encoded:
+def _encode(tokenizer: Tokenizer, chunks: list[TextChunk]) -> Encoded:
     end = np.array([tokenizer.eod], np.int32)
     parts: list[Ids] = [end[:0]]
     ends, edges, count = list[int](), list[int](), 0
-    encodings = tokenizer.encode_batch([piece.context + piece.text for piece in pieces])
-    for piece, ids in zip(pieces, encodings, strict=True):
+    encodings = tokenizer.encode_batch([chunk.context + chunk.text for chunk in chunks])
+    for chunk, ids in zip(chunks, encodings, strict=True):
         # Many tokenizers treat a text's start specially, so a piece is encoded after its context.
-        if piece.context:
-            (context,) = tokenizer.encode_batch([piece.context])
+        if chunk.context:
+            (context,) = tokenizer.encode_batch([chunk.context])
             joined = not np.array_equal(ids[: len(context)], context)
-            ids = tokenizer.encode_batch([piece.text])[0] if joined else ids[len(context) :]
-        if piece.is_prompt:
+            ids = tokenizer.encode_batch([chunk.text])[0] if joined else ids[len(context) :]
+        if chunk.is_prompt:
             edges += [count, count + len(ids)]
         parts.append(ids)
         count += len(ids)
-        if piece.is_last:
+        if chunk.is_last:
             parts.append(end)
             ends.append(count := count + 1)
     return Encoded(np.concatenate(parts), np.array(ends, np.int64), np.array(edges, np.int64))

@@ -32,7 +32,7 @@ MAX_DATA_BYTES = 2**20  # a larger file in a package is data, and not a part of 
 NOT_CODE = ("run_dir", "launcher.", "wandb.", "generate.", "serve.", "data.path")
 
 
-class Snapshot:
+class CodeSnapshot:
     """Lockstep, the code that `configs` name, and what that imports from the working folder."""
 
     def __init__(self, parent: Path, configs: Iterable[Config]) -> None:

@@ -15,7 +15,8 @@ from submitit import SlurmExecutor
 from submitit.core.utils import FailedJobError, FailedSubmissionError
 
 from runner.config.launcher import LauncherConfig
-from runner.config.schema import Config, ParallelConfig
+from runner.config.parallel import ParallelConfig
+from runner.config.schema import Config
 from runner.errors import InputError
 
 MAX_ARRAY = 1000  # Slurm's default MaxArraySize allows no more

@@ -22,7 +22,7 @@ from runner.config.launcher import LauncherConfig
 from runner.launch.network import slurm_node_address
 from runner.launch.signals import handling
 from runner.launch.slurm.attempt import ATTEMPT_VARIABLE, STACKS_S, Attempt, Failure
-from runner.runs.records import JOBS, Ledger, Order, Outcome
+from runner.runs.records import JOBS, JobRecords, JobResult, JobSpec
 from runner.runs.slurm_queue import UnreachableError, own_job_id, slurm_jobs
 
 STALL_CHECK_S = 2
@@ -30,48 +30,48 @@ EXIT_AFTER_REPORT = "Exited with exit code 1"  # as srun describes a rank that r
 
 
 def main(task: str, folder: Path, srun: Sequence[str]) -> int:
-    ledger = Ledger(folder, task)
-    order = ledger.read(Order)
-    assert order is not None, f"{ledger.folder} was removed while its job was queued"
-    launcher, counts = order.request.config.launcher, _counts(ledger)
+    records = JobRecords(folder, task)
+    spec = records.read(JobSpec)
+    assert spec is not None, f"{records.folder} was removed while its job was queued"
+    launcher, counts = spec.request.config.launcher, _counts(records)
 
-    def record(outcome: Outcome) -> None:
-        ledger.write(outcome.model_copy(update=counts))
-        print(f"job {own_job_id()}: {outcome.state}  {outcome.cause}".strip(), flush=True)
+    def record(result: JobResult) -> None:
+        records.write(result.model_copy(update=counts))
+        print(f"job {own_job_id()}: {result.state}  {result.cause}".strip(), flush=True)
 
     terminated = threading.Event()  # Slurm is ending the job; the ranks have time to save
     with handling((signal.SIGTERM,), lambda _: terminated.set()):
         if (idle := counts["idle_restarts"]) > launcher.max_idle_requeues:
-            outcome = Outcome(
+            result = JobResult(
                 state="failed",
                 cause=f"it was requeued {idle} times in a row without a new checkpoint "
                 "(launcher.max_idle_requeues); raise launcher.time_min or launcher.warning_s",
             )
         else:
-            record(Outcome(state="running"))
-            ending = _run_ranks(ledger, launcher, srun)
-            progressed = _saved_step(ledger) > counts["first_step"]
-            outcome = ending.outcome(
+            record(JobResult(state="running"))
+            ending = _run_ranks(records, launcher, srun)
+            progressed = _saved_step(records) > counts["first_step"]
+            result = ending.result(
                 ended_by_slurm=not _is_running() or terminated.is_set(),
                 may_retry=progressed or idle < launcher.max_idle_requeues,
             )
-        record(outcome)
-        if outcome.state == "queued" and not terminated.is_set():
+        record(result)
+        if result.state == "queued" and not terminated.is_set():
             if refusal := _requeue():
-                cause = f"{outcome.cause.removeprefix('requeued after ')}; {refusal}"
-                record(Outcome(state="stopped", cause=cause))
+                cause = f"{result.cause.removeprefix('requeued after ')}; {refusal}"
+                record(JobResult(state="stopped", cause=cause))
             else:
                 terminated.wait(60)
-    return 0 if outcome.is_success else 1
+    return 0 if result.is_success else 1
 
 
-def _saved_step(ledger: Ledger) -> int:
-    return max(saved_steps(checkpoints_of(ledger.folder)), default=0)
+def _saved_step(records: JobRecords) -> int:
+    return max(saved_steps(checkpoints_of(records.folder)), default=0)
 
 
-def _counts(ledger: Ledger) -> dict[str, int]:
-    before = ledger.read(Outcome)
-    step = _saved_step(ledger)
+def _counts(records: JobRecords) -> dict[str, int]:
+    before = records.read(JobResult)
+    step = _saved_step(records)
     idle = before.idle_restarts + 1 if before and before.first_step == step else 0
     restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
     return {"restarts": restarts, "idle_restarts": idle, "first_step": step}
@@ -98,24 +98,24 @@ class _Ending:
         if found := re.match(r"srun: error: Node failure on (\S+)", line):
             self.lost_node = found[1]
 
-    def outcome(self, *, ended_by_slurm: bool, may_retry: bool) -> Outcome:
+    def result(self, *, ended_by_slurm: bool, may_retry: bool) -> JobResult:
         reported, how = "failure" in self.words, self.first_exit[1] if self.first_exit else ""
         if "result" in self.words and not reported:
-            return Outcome.model_validate(self.words["result"])
+            return JobResult.model_validate(self.words["result"])
         if ended_by_slurm and self.due_to:  # if Slurm requeues it, the next start replaces this
-            return Outcome(state="stopped", cause=f"Slurm ended it due to {self.due_to}")
+            return JobResult(state="stopped", cause=f"Slurm ended it due to {self.due_to}")
         if ended_by_slurm:
-            return Outcome(state="cancelled")
+            return JobResult(state="cancelled")
         if how == signal.strsignal(signal.SIGUSR2):  # while Python was still starting
-            return Outcome(state="queued", cause="requeued after SIGUSR2")
+            return JobResult(state="queued", cause="requeued after SIGUSR2")
         if "signal" in self.words and not reported:
-            return Outcome(state="queued", cause=f"requeued after {self.words['signal']}")
+            return JobResult(state="queued", cause=f"requeued after {self.words['signal']}")
         cause, _, is_retryable = self._first_failure()
         if is_retryable and may_retry:
-            return Outcome(state="queued", cause=f"requeued after a failure: {cause}")
+            return JobResult(state="queued", cause=f"requeued after a failure: {cause}")
         if is_retryable:
             cause += "; it has used up launcher.max_idle_requeues without a new checkpoint"
-        return Outcome(state="failed", cause=cause)
+        return JobResult(state="failed", cause=cause)
 
     def _first_failure(self) -> Failure:
         """A rank that dies can't report it, and the others report only a broken connection.
@@ -138,15 +138,15 @@ class _Ending:
         return Failure(f"rank {tasks} died: {how}{hint}", None, is_retryable=aborted)
 
 
-def _run_ranks(ledger: Ledger, launcher: LauncherConfig, command: Sequence[str]) -> _Ending:
+def _run_ranks(records: JobRecords, launcher: LauncherConfig, command: Sequence[str]) -> _Ending:
     ending = _Ending()
     # Rank 0 runs on this node. In a container it couldn't ask Slurm for the node's address.
     address = {"MASTER_ADDR": slurm_node_address(os.environ["SLURMD_NODENAME"])}
-    with tempfile.TemporaryDirectory(prefix=".", dir=ledger.folder / JOBS) as folder:
+    with tempfile.TemporaryDirectory(prefix=".", dir=records.folder / JOBS) as folder:
         attempt, env = Attempt(Path(folder)), address | os.environ | {ATTEMPT_VARIABLE: folder}
         with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, errors="replace") as srun:
-            if ledger.task == "train":
-                watched = (srun, ledger, attempt, launcher)
+            if records.task == "train":
+                watched = (srun, records, attempt, launcher)
                 threading.Thread(target=_end_if_stalled, args=watched, daemon=True).start()
             for line in srun.stderr or ():
                 print(line, end="", file=sys.stderr, flush=True)
@@ -156,14 +156,14 @@ def _run_ranks(ledger: Ledger, launcher: LauncherConfig, command: Sequence[str])
 
 
 def _end_if_stalled(
-    srun: "subprocess.Popen[str]", ledger: Ledger, attempt: Attempt, launcher: LauncherConfig
+    srun: "subprocess.Popen[str]", records: JobRecords, attempt: Attempt, launcher: LauncherConfig
 ) -> None:
     """A rank that hangs alone, or all in the same place, runs into no collective's time-out."""
     minutes, what = launcher.startup_min, "no first step in {:g} minutes (launcher.startup_min)"
-    size, since = ledger.metrics_size(), time.monotonic()
+    size, since = records.metrics_size(), time.monotonic()
     while minutes is None or time.monotonic() < since + minutes * 60:
         time.sleep(STALL_CHECK_S)
-        if (now := ledger.metrics_size()) > size:
+        if (now := records.metrics_size()) > size:
             minutes, what = launcher.stall_min, "no step in {:g} minutes (launcher.stall_min)"
             since = time.monotonic()
         size = now

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from runner.reporting.curves import Knot
+from runner.reporting.curves import Bucket
 from runner.reporting.panels import Panel
 
 SIDE = 10_000  # of the square that curves are drawn in, and that the page stretches
@@ -59,7 +59,7 @@ class Chart:
     lines: list[Line]
 
 
-def draw(panel: Panel, curves: Mapping[int, Sequence[Knot]], x_end: float) -> Chart | None:
+def draw(panel: Panel, curves: Mapping[int, Sequence[Bucket]], x_end: float) -> Chart | None:
     """None if no curve has a finite value."""
     banded = len(curves) <= MOST_CURVES_WITH_BANDS
     values = [
@@ -89,7 +89,7 @@ def draw(panel: Panel, curves: Mapping[int, Sequence[Knot]], x_end: float) -> Ch
     return Chart(panel, x, y, lines)
 
 
-def _shows(knot: Knot) -> bool:
+def _shows(knot: Bucket) -> bool:
     return abs(knot.low) < LARGEST and abs(knot.high) < LARGEST
 
 

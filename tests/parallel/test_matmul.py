@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from runner.kernels import matmul as products
+from runner.kernels import matmul
 
 
 @pytest.mark.parametrize("onednn", [False, True])
@@ -18,7 +18,7 @@ def test_every_kernel_matches_float64(
 ):
     if onednn and not torch.backends.mkldnn.is_available():
         pytest.skip("this PyTorch has no oneDNN")
-    monkeypatch.setattr(products, "_mkl_is_slow", lambda: onednn)
+    monkeypatch.setattr(matmul, "_mkl_is_slow", lambda: onednn)
     torch.manual_seed(0)
     tensors = [
         torch.randn(2, tokens, inputs).to(dtype),
@@ -32,7 +32,7 @@ def test_every_kernel_matches_float64(
         return [y, *torch.autograd.grad(y, tensors, grad)]
 
     expected = results(F.linear, [tensor.double() for tensor in tensors], grad.double())
-    found = results(products.linear, tensors, grad)
+    found = results(matmul.linear, tensors, grad)
     assert [tensor.dtype for tensor in found] == [dtype, dtype, torch.float32, torch.float32]
     for ours, exact in zip(found, expected, strict=True):
         assert ours.shape == exact.shape
@@ -44,12 +44,12 @@ def test_every_kernel_matches_float64(
 def test_weight_gradients_of_uneven_chunks_add_up_in_fp32(onednn, dtype, last_place, monkeypatch):
     if onednn and not torch.backends.mkldnn.is_available():
         pytest.skip("this PyTorch has no oneDNN")
-    monkeypatch.setattr(products, "_mkl_is_slow", lambda: onednn)
+    monkeypatch.setattr(matmul, "_mkl_is_slow", lambda: onednn)
     torch.manual_seed(0)
     grad, x = torch.randn(610, 500).to(dtype), torch.randn(610, 33).to(dtype)
     total = None
     for chunk in zip(grad.split(300), x.split(300), strict=True):  # oneDNN skips the short one
-        total = products.add_weight_gradient(total, *chunk)
+        total = matmul.add_weight_gradient(total, *chunk)
     exact = grad.double().T @ x.double()
     assert total.dtype == torch.float32
     assert (total - exact).norm() <= last_place * exact.norm()

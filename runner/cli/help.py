@@ -1,0 +1,62 @@
+"""The reference of tasks and keys, for `--help` and for docs/keys.md.
+
+`python -m runner.cli.help > docs/keys.md` writes that page.
+"""
+
+import itertools
+import textwrap
+
+from runner.config import keys
+from runner.config.declarations import Declaration, declarations
+from runner.config.plugins import import_plugin
+from runner.config.schema import Config
+from runner.config.task import PACKAGE, task_names
+
+WIDTH, INDENT = 100, " " * 6
+
+
+def tasks_as_text() -> str:
+    """A task's description is its module's docstring, after the "`task=NAME`: "."""
+    docs = {name: str(import_plugin(PACKAGE, name).__doc__) for name in task_names()}
+    return "\n".join(
+        f"  {name:<10}{doc.partition(': ')[2].splitlines()[0]}" for name, doc in docs.items()
+    )
+
+
+def keys_as_text() -> str:
+    return "\n\n".join(
+        "\n".join(
+            f"  {keys.spell(key.name, key.default)}\n"
+            + textwrap.fill(key.description, WIDTH, initial_indent=INDENT, subsequent_indent=INDENT)
+            for key in members
+        )
+        for members in _by_section().values()
+    )
+
+
+def keys_as_markdown() -> str:
+    lines = [
+        "# Keys",
+        "",
+        "Every config key, as `--help` lists them. `make docs` generates this page from the "
+        "schema.",
+    ]
+    for section, members in _by_section().items():
+        if section:
+            lines += ["", f"## {section}", "", f"{Config.model_fields[section].description}."]
+        lines += ["", "| Key | Default | Meaning |", "|---|---|---|"]
+        lines += [
+            f"| `{k.name}` | `{keys.spell('', k.default)[1:]}` | {k.description} |" for k in members
+        ]
+    return "\n".join(lines)
+
+
+def _by_section() -> dict[str, list[Declaration]]:
+    def section_of(key: Declaration) -> str:
+        return key.name.partition(".")[0] if "." in key.name else ""
+
+    return {name: list(keys) for name, keys in itertools.groupby(declarations(Config), section_of)}
+
+
+if __name__ == "__main__":
+    print(keys_as_markdown())

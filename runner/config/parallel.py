@@ -1,0 +1,102 @@
+"""The `parallel.*` and `ddp.*` keys, and the order of the ranks."""
+
+import math
+from typing import Literal
+
+from runner.config.section import Count, Needs, Positive, Section, key
+from runner.config.task import task_named
+from runner.config.training import NOT_FSDP
+
+
+class ParallelConfig(Section):
+    tp: Count = key(
+        1, "Tensor parallelism: ranks that split each layer's heads, MLP and vocabulary"
+    )
+    pp: Count = key(
+        1, "Pipeline parallelism: ranks that each hold some of the layers, on a 1F1B schedule"
+    )
+    dp: Count = key(1, "Data parallelism: replicas that each take a share of the batch")
+    ep: Count = key(
+        1,
+        "Expert parallelism: data-parallel ranks over which the experts are spread",
+        Needs(
+            "model.moe.experts above 0",
+            lambda c: c.parallel.ep == 1 or c.model.moe.experts or c.model.provider,
+        ),
+    )
+    virtual_stages: Count = key(
+        1, "Interleaved stages on each pipeline rank. More shrink the bubble and add traffic"
+    )
+    sequence_parallel: bool = key(
+        False,
+        "Split the sequence over the tp ranks outside attention and the MLP",
+        Needs("whole sequences, not decoding", lambda c: not task_named(c.task).decodes),
+    )
+    split_rank: Count | None = key(
+        None,
+        "The first decoder stage of an encoder-decoder model. By default stages are balanced by "
+        "cost",
+        Needs("model=t5", lambda c: c.model.encoder_decoder or c.model.provider),
+    )
+    timeout_s: Positive = key(1800.0, "How long a collective may wait for another rank")
+    connect_timeout_s: Positive = key(300.0, "How long setting up one communicator may take")
+
+    @property
+    def axes(self) -> dict[str, int]:
+        """The size of each axis of the mesh, from the one that varies fastest with the rank.
+
+        The data-parallel axis is made of two: `ep`, and `expert_dp`, along which experts repeat.
+        """
+        return {"tp": self.tp, "ep": self.ep, "expert_dp": self.dp // self.ep, "pp": self.pp}
+
+    @property
+    def world_size(self) -> int:
+        return self.tp * self.pp * self.dp
+
+    @property
+    def stages(self) -> int:
+        """Pipeline stages over all ranks. Without a pipeline there is nothing to interleave."""
+        return self.pp * self.virtual_stages if self.pp > 1 else 1
+
+    def stride(self, axis: str) -> int:
+        """The distance between two ranks that are neighbours along `axis`, which may be `dp`."""
+        first = "ep" if axis == "dp" else axis
+        return math.prod(list(self.axes.values())[: list(self.axes).index(first)])
+
+    def size(self, axis: str) -> int:
+        return self.dp if axis == "dp" else self.axes[axis]
+
+    def coordinate(self, rank: int, axis: str) -> int:
+        return rank // self.stride(axis) % self.size(axis)
+
+    def rank_at(self, **coordinates: int) -> int:
+        """The rank with these coordinates, and zero on the other axes."""
+        return sum(index * self.stride(axis) for axis, index in coordinates.items())
+
+    def groups_along(self, *axes: str) -> tuple[tuple[int, ...], ...]:
+        """All ranks, in groups whose members differ only along `axes`."""
+        groups: dict[int, list[int]] = {}
+        strides = [(self.stride(axis), self.size(axis)) for axis in axes]
+        for rank in range(self.world_size):
+            first = rank - sum(rank // stride % size * stride for stride, size in strides)
+            groups.setdefault(first, []).append(rank)
+        return tuple(map(tuple, groups.values()))
+
+
+class DdpConfig(Section):
+    name: Literal["torch", "local", "fsdp"] = key(
+        "torch", "Set by ddp=NAME: torch (PyTorch's DDP), local (our bucketed reducer) or fsdp"
+    )
+    bucket_mib: Positive = key(
+        25.0, "The size of the gradient buckets that are reduced in one call", NOT_FSDP
+    )
+    reduce_dtype: Literal["fp32", "bf16", "fp16"] = key(
+        "fp32",
+        "The dtype in which ddp=local reduces gradients; bf16 and fp16 halve the traffic",
+        Needs("ddp=local", lambda c: c.ddp.name == "local"),
+    )
+    keep_gathered: bool = key(
+        False,
+        "Under FSDP, keep each layer's weights gathered from its forward pass to its backward pass",
+        Needs("ddp=fsdp", lambda c: c.ddp.name == "fsdp"),
+    )

@@ -1,0 +1,188 @@
+"""The keys that say how a model is trained and evaluated."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from runner.config.section import (
+    CODE,
+    LITERAL,
+    Count,
+    Fraction,
+    Index,
+    Needs,
+    NonNegative,
+    PathText,
+    Positive,
+    Section,
+    key,
+)
+from runner.config.task import needs_task, task_named
+
+TRAINS = needs_task("train")
+OPTIMIZES = Needs("task=train", lambda c: task_named(c.task).optimizes or c.task == "plan")
+HAS_LENGTH = Needs(
+    "task=train", lambda c: OPTIMIZES.is_met(c) or task_named(c.task).replays_batches
+)
+ON_GPUS = Needs("a GPU", lambda c: c.device != "cpu")
+NOT_FSDP = Needs("ddp=torch or ddp=local", lambda c: c.ddp.name != "fsdp")
+DYNAMIC = Needs("precision.loss_scale.dynamic=true", lambda c: c.precision.loss_scale.dynamic)
+NOT_SGD = Needs("optim.name=adamw", lambda c: c.optim.name != "sgd")
+DECAYS = Needs("a schedule that decays", lambda c: c.schedule.name != "constant")
+
+
+class TrainConfig(Section):
+    steps: Count | None = key(
+        None,
+        "The run's length in steps, skipped ones included. 1000 unless train.samples is set",
+        HAS_LENGTH,
+    )
+    samples: Count | None = key(
+        None, "The length in samples. The run ends with the first step that reaches it", HAS_LENGTH
+    )
+    global_batch: Count = key(24, "Samples in a step, over all ranks. It may change at a resume")
+    micro_batch: Count | None = key(
+        None,
+        "Samples in a forward pass. By default about 1,024 × tp tokens on a CPU and 8,192 on a "
+        "GPU, and few enough to fill a pipeline",
+    )
+    rampup: tuple[Count, Count, Count] | None = key(
+        None,
+        "[start, increment, samples]: the global batch grows from start in equal increments over "
+        "that many samples. Each size must divide by micro-batch × dp",
+    )
+    stop_at: Count | None = key(
+        None, "Save and exit after this step, with the schedules unchanged", TRAINS
+    )
+    freeze: list[str] = key(
+        [], "Globs over the names of parameters to freeze. Each must match something", OPTIMIZES
+    )
+    recompute: bool = key(
+        False,
+        "Keep only each layer's input, and run the layer again in the backward pass",
+        OPTIMIZES,
+    )
+    compile: bool = key(False, "Compile each block with torch.compile. Meant for GPUs", OPTIMIZES)
+    deterministic: bool = key(
+        False,
+        "Use deterministic GPU kernels, so that a run repeats and resumes bit for bit on one "
+        "layout",
+        ON_GPUS,
+    )
+    max_skipped: Count = key(10, "End the run after this many skipped steps in a row", OPTIMIZES)
+
+
+class LossScaleConfig(Section):
+    initial: Positive = key(65536.0, "The loss scale at the start")
+    dynamic: bool = key(True, "Adapt the scale to overflows; false keeps it constant")
+    window: Count = key(
+        1000, "Double the scale after this many steps in a row without an overflow", DYNAMIC
+    )
+    hysteresis: Count = key(
+        2,
+        "Halve the scale at this overflow since it last doubled, and at each further one",
+        DYNAMIC,
+    )
+    min: Positive = key(1.0, "The smallest scale", DYNAMIC)
+
+
+class PrecisionConfig(Section):
+    name: Literal["fp32", "bf16", "fp16"] = key(
+        "fp32",
+        "The dtype of activations and matmuls, set by precision=NAME. Master weights stay in fp32",
+    )
+    tf32: bool = key(False, "Allow TF32 for fp32 matmuls on a GPU", ON_GPUS)
+    loss_scale: LossScaleConfig = key(
+        LossScaleConfig(),
+        "Loss scaling for fp16",
+        Needs("precision=fp16", lambda c: c.precision.name == "fp16"),
+        OPTIMIZES,
+    )
+
+
+class OptimConfig(Section):
+    name: str = key(
+        "adamw",
+        "adamw, sgd, a stock class such as torch.optim:RMSprop, or your own as file.py:name",
+        CODE,
+    )
+    lr: NonNegative = key(1e-3, "The peak learning rate")
+    betas: tuple[Fraction, Fraction] = key(
+        (0.9, 0.95), "AdamW's decay rates for its two moments", NOT_SGD
+    )
+    eps: Positive = key(1e-8, "AdamW's epsilon", NOT_SGD)
+    momentum: Fraction = key(
+        0.0, "SGD's momentum", Needs("optim.name=sgd", lambda c: c.optim.name != "adamw")
+    )
+    weight_decay: NonNegative = key(0.1, "Weight decay, which is never applied to norms and biases")
+    zero: bool = key(
+        False,
+        "Shard the optimizer state and the EMA over the data-parallel ranks (ZeRO-1)",
+        NOT_FSDP,
+    )
+
+
+class ScheduleConfig(Section):
+    name: Literal["constant", "linear", "cosine", "wsd"] = key(
+        "cosine", "constant, linear, cosine, or wsd: warm-up, stable, then a linear decay"
+    )
+    warmup_steps: Index = key(
+        0, "The learning rate rises linearly, and reaches its peak in this step"
+    )
+    min_lr: NonNegative | None = key(
+        None,
+        "The learning rate at the end of the decay, and after it. By default a tenth of the peak",
+        DECAYS,
+    )
+    horizon_steps: Count | None = key(
+        None,
+        "The step at which the decay ends. By default the length that the run was started with",
+        DECAYS,
+    )
+    decay_share: Annotated[float, Field(gt=0, le=1)] = key(
+        0.2,
+        "The fraction of the horizon over which wsd decays",
+        Needs("schedule.name=wsd", lambda c: c.schedule.name == "wsd"),
+    )
+
+
+class ClipConfig(Section):
+    max_norm: Positive | None = key(
+        1.0, "Clip the gradient to this norm. null turns clipping off; the norm is still logged"
+    )
+    norm_type: Annotated[float, Field(ge=1)] = key(
+        2.0, "Any p ≥ 1, or inf. Each weight counts once, however it is sharded or replicated"
+    )
+
+
+class EmaConfig(Section):
+    decay: Fraction | None = key(
+        None, "Keep an fp32 moving average of the trainable weights, with this decay"
+    )
+    warmup: bool = key(
+        False,
+        "Use at most (1 + n) / (10 + n) as the decay of update n, counted from 0",
+        Needs("ema.decay", lambda c: c.ema.decay is not None),
+    )
+
+
+class EvalConfig(Section):
+    every: Index | None = key(
+        100, "Steps between validations; null or 0 validates after the last step alone", TRAINS
+    )
+    batches: Count | None = key(
+        8, "Global batches to evaluate, with no sample twice; null evaluates all"
+    )
+    fixed: bool = key(
+        True, "Evaluate the same samples every time, whatever the seed; false reads new ones"
+    )
+    split: Literal["valid", "test"] = key(
+        "valid", "The split that task=eval scores: valid or test", needs_task("eval")
+    )
+    out: PathText | None = key(
+        None, "A JSON file for the result of task=eval", LITERAL, needs_task("eval")
+    )
+
+
+class VerifyConfig(Section):
+    steps: Count = key(3, "Steps to compare with a single process")
