@@ -1,4 +1,4 @@
-# Keys and their defaults are in runner/config/; docs/configuration.md explains them.
+# Keys and their defaults are in runner/config/; docs/keys.md lists them.
 defaults:
   - schema
   - model: gpt
@@ -28,10 +28,15 @@ hydra:
         python -m runner +exp=gpt_tp2_pp2 --cfg job        show the config and stop
         python -m runner -m +exp=gpt_tp2_pp2 seed=1,2      a sweep; launcher=slurm submits it
 
+      == Tasks (task=NAME) ==
+
+      ${help.tasks:}
+
       == Experiments (+exp=NAME) and groups (GROUP=NAME) ==
 
       $APP_CONFIG_GROUPS
-      == Keys ==
+      == Keys, with their defaults (--cfg job shows this command's values) ==
 
-      $CONFIG
+      ${help.keys:}
+
       --hydra-help lists Hydra's own flags.

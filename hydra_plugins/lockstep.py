@@ -15,10 +15,13 @@ from omegaconf import DictConfig, open_dict
 
 
 class PointLauncher(Launcher):
-    """Its task function is a `runner.cli.sweep.Command`, which takes all points at once."""
+    """Its task function is a `runner.cli.compose.Composition`. Lockstep takes all points at once."""
 
     def setup(self, *, hydra_context: HydraContext, task_function: Any, config: DictConfig) -> None:
-        self.loader, self.command, self.config = hydra_context.config_loader, task_function, config
+        from runner.cli.sweep import Sweep
+
+        self.loader, self.config = hydra_context.config_loader, config
+        self.sweep = task_function.sweep = Sweep()
 
     def launch(
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
@@ -27,7 +30,7 @@ class PointLauncher(Launcher):
             (overrides, functools.partial(self._compose, overrides, number))
             for number, overrides in enumerate(job_overrides, initial_job_idx)
         ]
-        losses = self.command.sweep(self.config, points)
+        losses = self.sweep.run_batch(self.config, points)
         return [
             JobReturn(overrides=overrides, status=JobStatus.COMPLETED, _return_value=loss)
             for overrides, loss in zip(job_overrides, losses, strict=True)

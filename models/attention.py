@@ -54,7 +54,7 @@ class Attention(nn.Module):
         dropout = self.dropout if self.training else 0.0
         with fork_rng_per_rank(self.mesh.tp, query.device) if dropout else contextlib.nullcontext():
             mixed = attend(query, key, value, mask, dropout, causal=causal, scale=self.scale)
-        return self.out.forward(mixed.transpose(1, 2).flatten(2))
+        return self.out(mixed.transpose(1, 2).flatten(2))
 
 
 class RotaryAttention(Attention):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from runner.config.model import ModelConfig
@@ -12,10 +13,13 @@ from runner.models.mlp import Mlp
 from runner.models.moe import MixtureOfExperts
 from runner.models.norms import LayerNorm
 from runner.parallel.batch import Batch
+from runner.parallel.collectives import own_positions
 from runner.parallel.dropout import Dropout
 from runner.parallel.head import VocabParallelHead
+from runner.parallel.initial import Initial
 from runner.parallel.layers import VocabParallelEmbedding
 from runner.parallel.mesh import Mesh
+from runner.parallel.placement import parameter
 
 Part = Callable[[ModelConfig, Mesh], nn.Module]
 
@@ -45,7 +49,19 @@ class Embedding(nn.Module):
         self.dropout = Dropout(config.dropout, mesh)
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
-        return self.dropout.forward(self.tokens(tokens), batch)
+        return self.dropout(self.tokens(tokens), batch)
+
+
+class EmbeddingWithPositions(Embedding):
+    def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
+        super().__init__(config, mesh)
+        self.mesh = mesh
+        initial = Initial(std=config.init_std)
+        self.positions = parameter(config.positions, config.hidden, initial=initial)
+
+    def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
+        positions = F.embedding(own_positions(batch.positions, self.mesh), self.positions)
+        return self.dropout(self.tokens(tokens) + positions, batch)
 
 
 class Block(nn.Module):
@@ -81,7 +97,7 @@ class Head(nn.Module):
             self.output.weight = embedding.tokens.weight
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.output.forward(self.norm(x), batch.labels)
+        return self.output(self.norm(x), batch.labels)
 
 
 def decoder(

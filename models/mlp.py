@@ -45,6 +45,6 @@ class Mlp(nn.Module):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if self.gate is None:
-            return self.down.forward(self.activation(self.up(x)))
+            return self.down(self.activation(self.up(x)))
         gate, up = project(x, self.gate, self.up)
-        return self.down.forward(self.activation(gate) * up)
+        return self.down(self.activation(gate) * up)

@@ -50,7 +50,7 @@ class MixtureOfExperts(nn.Module):
     def _experts(self, x: Tensor, counts: list[int]) -> Tensor:
         up = self.up(x, counts)
         y = self.activation(up) if self.gate is None else self.activation(self.gate(x, counts)) * up
-        return self.down.forward(y, counts)
+        return self.down(y, counts)
 
     def _balance(self, probabilities: Tensor, chosen: Tensor, valid: Tensor, batch: Batch) -> None:
         """The Switch Transformer's loss, which is 1 for an even load, within each sequence."""

@@ -1,26 +1,16 @@
 """`python -m runner`: compose the config, validate it, and hand over to the task."""
 
-import functools
-import os
-import secrets
 import signal
 import sys
 import time
 import traceback
 from collections.abc import Sequence
-from pathlib import Path
-from unittest import mock
 
-import hydra
-from hydra.core.config_store import ConfigStore
-from omegaconf import OmegaConf
-
-from runner.cli.arguments import rewrite_arguments
-from runner.cli.points import HYDRA_ERRORS, explain
-from runner.cli.sweep import Command
-from runner.config.schema import Config
+from runner.cli.compose import compose
+from runner.cli.points import is_submitted, single_point
+from runner.cli.run_local import run_single
 from runner.errors import CommandError, InputError, SignalledError
-from runner.launch.ranks import agreed, is_rank_0
+from runner.launch.ranks import is_rank_0
 from runner.tracking.logs import set_up_console
 
 # Under torchrun or srun all ranks mostly find the same fault, and the first to exit ends the rest.
@@ -50,24 +40,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _compose_and_run(arguments: Sequence[str]) -> None:
-    ConfigStore.instance().store("schema", Config().model_dump(mode="json"))
-    # One name for the whole command, though each point of a sweep asks for it.
-    OmegaConf.register_new_resolver("new_run_dir", functools.cache(_new_run_dir), replace=True)
-    command = Command()
-    # Hydra reads sys.argv. It would also print errors and exit 1, where we owe status 2.
-    with (
-        mock.patch.object(sys, "argv", ["runner", *rewrite_arguments(arguments)]),
-        mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"),
-    ):
-        try:
-            hydra.main(str(Path(__file__).parent / "conf"), "config", version_base="1.3")(command)()
-        except HYDRA_ERRORS as error:
-            raise InputError(explain(error)) from error
-    command.finish()
+    if (composed := compose(arguments)) is None:
+        return
+    point = single_point(*composed)
+    if is_submitted(config := point.request.config) or config.launcher.dry_run:
+        from runner.cli.sweep import submit_single  # a local run shouldn't wait for these imports
 
-
-def _new_run_dir() -> str:
-    return agreed("run_dir", f"outputs/{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(2)}")
+        submit_single(point)
+    else:
+        run_single(point)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from runner.parallel.dropout import Dropout
 from runner.parallel.initial import key_of
 from runner.parallel.mesh import Group, Mesh
 from runner.parallel.model import Model, Tie
+from runner.parallel.objective import LanguageModeling
 from runner.parallel.partition import cost_of, partition
 from runner.parallel.placement import Shard, owners_of, place, placement_of
 from runner.parallel.stage import Stage
@@ -44,6 +45,7 @@ def get_model(
         for names in partition(layers, mesh.layout, config.data.seq_len)
     ]
     loss = load_reference("model.loss", config.model.loss) if config.model.loss else None
+    objective = LanguageModeling(loss)
     names = _global_names(layers)
     _freeze(layers, names, config.train.freeze)
     users: dict[str, list[int]] = {}  # the stages that use each tensor
@@ -74,7 +76,7 @@ def get_model(
             seed=config.seed,
             dtype=DTYPES[config.precision.name],
             recompute=config.train.recompute,
-            loss=loss,
+            objective=objective,
         )
         stages.append(engine.wrap(stage, lambda module: _allocate(module, mesh.device)))
         allocated = dict(_tensors(cut))
@@ -95,7 +97,7 @@ def get_model(
     ]
     modules = (module for layer in layers.values() for module in layer.modules())
     statistics = sorted({name for module in modules for name in getattr(module, "statistics", ())})
-    return Model(stages, mesh, shards, ties, engine, statistics)
+    return Model(stages, mesh, shards, ties, engine, statistics, objective)
 
 
 def describe(config: Config, mesh: Mesh, provider: Provider | None = None) -> Layers:

@@ -12,6 +12,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from runner.__main__ import main
 from runner.config import keys
+from runner.config.family import family_named
 from runner.config.schema import Config
 from runner.launch.ranks import run_on_ranks
 
@@ -89,9 +90,7 @@ def tiny_config(*overrides):
         f"{k}.name" if k in ("model", "ddp", "precision") else k: yaml.safe_load(v)
         for k, v in pairs
     }
-    family = yaml.safe_load(
-        (ROOT / f"conf/model/{changes.get('model.name', 'gpt')}.yaml").read_text()
-    )
+    family = family_named(changes.get("model.name", "gpt")).defaults
     return keys.replace(Config(), keys.flatten(family, "model.") | changes)
 
 

@@ -1,28 +1,94 @@
 """GPT-2: learned positions, layer norm and biases."""
 
-import torch.nn.functional as F
-from torch import Tensor, nn
+import re
+from typing import TYPE_CHECKING
 
+from runner.config.family import Family
 from runner.config.model import ModelConfig
-from runner.models.blocks import Embedding, Parts, decoder
-from runner.parallel.batch import Batch
-from runner.parallel.collectives import own_positions
-from runner.parallel.initial import Initial
-from runner.parallel.mesh import Mesh
-from runner.parallel.placement import parameter
+from runner.models.huggingface.architecture import (
+    Architecture,
+    Fields,
+    Keys,
+    Link,
+    our_activation,
+    their_activation,
+)
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from runner.parallel.mesh import Mesh
 
 
-class EmbeddingWithPositions(Embedding):
-    def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
-        super().__init__(config, mesh)
-        self.mesh = mesh
-        initial = Initial(std=config.init_std)
-        self.positions = parameter(config.positions, config.hidden, initial=initial)
+def gpt(config: ModelConfig, mesh: "Mesh") -> "dict[str, nn.Module]":
+    from runner.models.blocks import EmbeddingWithPositions, Parts, decoder
 
-    def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
-        positions = F.embedding(own_positions(batch.positions, self.mesh), self.positions)
-        return self.dropout.forward(self.tokens(tokens) + positions, batch)
-
-
-def gpt(config: ModelConfig, mesh: Mesh) -> dict[str, nn.Module]:
     return decoder(config, mesh, EmbeddingWithPositions(config, mesh), Parts())
+
+
+class Gpt2(Architecture):
+    def read(self, fields: Fields) -> Keys:
+        activation = our_activation(
+            "activation_function", fields.get("activation_function", "gelu_new")
+        )
+        return super().read(fields) | {"activation": activation}
+
+    def write(self, model: ModelConfig) -> Fields:
+        self.need_plain_heads(model, any_size=False)
+        return super().write(model) | {
+            "activation_function": their_activation(model),
+            "embd_pdrop": model.dropout,
+            "resid_pdrop": model.dropout,
+            "attn_pdrop": model.attention_dropout,
+        }
+
+    def links(self, model: ModelConfig, name: str) -> list[Link]:
+        """Its linear layers are transposed, and `c_attn` holds the query, the key and the value."""
+        fused = ("query", "key", "value")
+        return [
+            Link(
+                link.name,
+                transposed=re.search(r"\.c_\w+\.weight$", link.name) is not None,
+                part=fused.index(name.split(".")[3]) if ".c_attn." in link.name else 0,
+                parts=len(fused) if ".c_attn." in link.name else 1,
+            )
+            for link in super().links(model, name)
+        ]
+
+
+GPT2 = Gpt2(
+    "gpt2",
+    "GPT2LMHeadModel",
+    renamed={
+        "n_layer": ("layers", 12),
+        "n_embd": ("hidden", 768),
+        "n_head": ("heads", 12),
+        "n_inner": ("ffn_hidden", None),
+        "vocab_size": ("vocab_size", 50257),
+        "n_positions": ("max_positions", 1024),
+        "tie_word_embeddings": ("tied", True),
+        "layer_norm_epsilon": ("norm_eps", 1e-5),
+    },
+    their_constants={
+        "scale_attn_weights": True,
+        "scale_attn_by_inverse_layer_idx": False,
+        "add_cross_attention": False,
+    },
+    our_constants={"name": "gpt", "gated": False, "bias": True, "moe.experts": 0},
+    weights={
+        "embedding.tokens.": "transformer.wte.",
+        "embedding.positions": "transformer.wpe.weight",
+        "blocks.#.attention_norm.": "transformer.h.#.ln_1.",
+        "blocks.#.attention.query.": "transformer.h.#.attn.c_attn.",
+        "blocks.#.attention.key.": "transformer.h.#.attn.c_attn.",
+        "blocks.#.attention.value.": "transformer.h.#.attn.c_attn.",
+        "blocks.#.attention.out.": "transformer.h.#.attn.c_proj.",
+        "blocks.#.mlp_norm.": "transformer.h.#.ln_2.",
+        "blocks.#.mlp.up.": "transformer.h.#.mlp.c_fc.",
+        "blocks.#.mlp.down.": "transformer.h.#.mlp.c_proj.",
+        "head.norm.": "transformer.ln_f.",
+        "head.output.": "lm_head.",
+    },
+)
+
+FAMILY = Family(gpt, huggingface=[GPT2], learns_positions=True)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from runner.checkpoint.hub import INDEX, WEIGHTS
 from runner.config.model import ModelConfig
-from runner.models.huggingface.names import links_of
+from runner.models.huggingface.conversion import links_of
 
 FILE_BYTES = 5 * 10**9
 

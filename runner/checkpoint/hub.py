@@ -6,7 +6,8 @@ from typing import Any
 
 from runner.config.model import ModelConfig
 from runner.errors import InputError
-from runner.models.huggingface.configs import MismatchError, model_from
+from runner.models.huggingface.architecture import MismatchError
+from runner.models.huggingface.conversion import model_from
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"

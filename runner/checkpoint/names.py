@@ -21,11 +21,7 @@ def get_checkpoint_name(
     folder = checkpoints / (RELEASE if step is None else f"iter_{step:07d}")
     if layout is None:
         return folder
-    pp_rank, dp_rank, tp_rank = (
-        rank // (layout.tp * layout.dp),
-        rank // layout.tp % layout.dp,
-        rank % layout.tp,
-    )
+    tp_rank, dp_rank, pp_rank = (layout.coordinate(rank, axis) for axis in ("tp", "dp", "pp"))
     stage = f"_{pp_rank:03d}" if layout.pp > 1 else ""
     replica = f"_dp_rank_{dp_rank:04d}" if dp_rank else ""
     return folder / f"mp_rank_{tp_rank:02d}{stage}{replica}"

@@ -10,7 +10,8 @@ from safetensors import SafetensorError, safe_open
 from runner.checkpoint.tensors import Part
 from runner.config.model import ModelConfig
 from runner.errors import InputError
-from runner.models.huggingface.names import NOT_WEIGHTS, Link, embedding_names, links_of
+from runner.models.huggingface.architecture import Link
+from runner.models.huggingface.conversion import NOT_WEIGHTS, embedding_names, links_of
 
 FLOATS = ("F16", "BF16", "F32", "F64")
 

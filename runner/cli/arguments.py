@@ -11,23 +11,16 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from runner.config import keys
-from runner.config.model import FAMILIES
+from runner.config.declarations import declarations
+from runner.config.family import family_names
 from runner.config.schema import Config
+from runner.config.section import CODE, LITERAL, PROMPT
 from runner.errors import InputError
 
 log = logging.getLogger(__name__)
 
 CONFIG_DIR = "config_dir"  # the key that carries `--config-dir` into the composed config
 BUILT_IN = Path(__file__).parent.parent / "conf"
-GROUPS = ("model", "ddp", "precision", "launcher")
-PROMPT_KEYS = ("generate.prompt",)
-PATH_KEYS = (
-    *("run_dir", "data.path", "data.tokenizer", "data.cache_dir", "data.provider", "prepare.out"),
-    *("checkpoint.load", "checkpoint.branch", "model.pretrained", "model.provider", "eval.out"),
-    *("export.out", "generate.input", "generate.output", "generate.examples"),
-    *("model.attention", "model.mlp", "model.norm", "model.loss", "optim.name"),
-    "launcher.python",
-)
 FLAGS_WITH_VALUE = (
     *("--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn"),
     *("--cfg", "-c", "--package", "-p", "--experimental-rerun"),
@@ -90,9 +83,10 @@ def _quote_text(override: str, sweep: bool) -> str:
     key = key.lstrip("+")
     if not equals or (_parses(override) and _is_quoted(override)):
         return override
-    if key in PROMPT_KEYS:
+    traits = next((found.traits for found in declarations(Config) if found.covers(key)), set())
+    if PROMPT in traits:
         return _quoted(override)
-    if key in PATH_KEYS or key.startswith(("data.valid.", "launcher.srun.")):
+    if traits & {LITERAL, CODE}:
         if value.startswith("[") and value.endswith("]") and not _parses(override):
             items = (_as_text(item.strip()) for item in value[1:-1].split(","))
             return f"{key}=[{','.join(items)}]"
@@ -108,7 +102,7 @@ def _admit(override: str, known: set[str], only_shows: bool) -> str:
     key, _, value = override.partition("=")
     if key == "exp":
         return f"+{override}"
-    if key == "model.name" and set(value.split(",")) <= set(FAMILIES):
+    if key == "model.name" and set(value.split(",")) <= set(family_names()):
         return f"model={value}"  # which brings the family's other defaults
     if override.startswith(("+", "~", "hydra.", "hydra/")) or "@" in key:
         return override

@@ -24,14 +24,21 @@ def tasks_as_text() -> str:
 
 
 def keys_as_text() -> str:
-    return "\n\n".join(
+    text = "\n\n".join(
         "\n".join(
-            f"  {keys.spell(key.name, key.default)}\n"
-            + textwrap.fill(key.description, WIDTH, initial_indent=INDENT, subsequent_indent=INDENT)
+            f"  {keys.spell(key.name, _default(key))}\n"
+            + textwrap.fill(
+                key.description,
+                WIDTH,
+                initial_indent=INDENT,
+                subsequent_indent=INDENT,
+                break_on_hyphens=False,
+            )
             for key in members
         )
         for members in _by_section().values()
     )
+    return text.replace("$", "$$")  # Hydra's help is a string.Template
 
 
 def keys_as_markdown() -> str:
@@ -46,9 +53,14 @@ def keys_as_markdown() -> str:
             lines += ["", f"## {section}", "", f"{Config.model_fields[section].description}."]
         lines += ["", "| Key | Default | Meaning |", "|---|---|---|"]
         lines += [
-            f"| `{k.name}` | `{keys.spell('', k.default)[1:]}` | {k.description} |" for k in members
+            f"| `{k.name}` | `{keys.spell('', _default(k))[1:]}` | {k.description} |"
+            for k in members
         ]
     return "\n".join(lines)
+
+
+def _default(key: Declaration) -> object:
+    return "outputs/DATE_TIME_ID" if key.name == "run_dir" else key.default
 
 
 def _by_section() -> dict[str, list[Declaration]]:

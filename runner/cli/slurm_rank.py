@@ -23,7 +23,6 @@ def main() -> int:
     # Only training can stop with its work saved. It does so after its next step.
     hold(signal.SIGUSR2, *([signal.SIGTERM] if task == "train" else []))
     from runner.cli import staging
-    from runner.cli.validation import task_of
     from runner.runs.records import JobRecords, JobResult, JobSpec
     from runner.tracking.logs import rank_log_path, set_up_console
 
@@ -40,7 +39,7 @@ def main() -> int:
         assert spec is not None
         _work_in(spec.cwd)
         request = spec.request
-        loss = (staging.tokenize if task == staging.TOKENIZE else task_of(request).main)(request)
+        loss = (staging.tokenize if task == staging.TOKENIZE else request.task.main)(request)
         if rank_info.rank == 0:
             attempt.tell("result", JobResult.of_result(task, request.config, loss).model_dump())
     except SignalledError as error:

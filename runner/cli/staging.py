@@ -7,14 +7,13 @@ from runner.job.origin import origin_of
 from runner.job.prepare import fetch
 
 TOKENIZE = "tokenize"  # the name of the job that fills the cache, in place of a task's
-READS_DATA = ("train", "eval", "verify")
 
 
 def inputs_key(request: Request) -> str:
     """Equal for requests that need the same downloads and tokens."""
     config, origin = request.config, origin_of(request.config)
     data = config.data.model_dump(exclude={"seq_len", "split", "skip", "seed", "weights"})
-    inputs = (data, config.model.pretrained, origin and origin.path, config.task in READS_DATA)
+    inputs = (data, config.model.pretrained, origin and origin.path, request.task.reads_data)
     return hashlib.sha256(ascii(inputs).encode()).hexdigest()[:12]
 
 
@@ -25,7 +24,7 @@ def fetch_inputs(request: Request) -> bool:
     if request.config.launcher.dry_run and request.config.model.pretrained:
         return False  # not worth downloading its weights to find out
     data, tokenizer = request.config.data, fetch(request)
-    if request.config.task in READS_DATA:
+    if request.task.reads_data:
         return not is_prepared(data, tokenizer)
     if tokenizer is None and data.tokenizer != "char":  # which would read all of the data
         choose_tokenizer(data)

@@ -1,4 +1,4 @@
-"""Carrying out a command line: its one run or its sweep's points, here or on Slurm."""
+"""Launching a sweep's points, here or on Slurm. A single submitted run is a sweep of one point."""
 
 import contextlib
 import logging
@@ -6,19 +6,12 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from runner.cli import run_local
-from runner.cli.points import (
-    ABOUT_THE_SWEEP,
-    SweepPoint,
-    is_submitted,
-    refusal,
-    single_point,
-    sweep_points,
-)
-from runner.cli.validation import run
+from runner.cli import local_sweep
+from runner.cli.grid import SweepPoint, refusal, sweep_points
+from runner.cli.points import is_submitted
+from runner.cli.run_local import run_task
 from runner.config.schema import Config
 from runner.config.unused import unused_keys
 from runner.errors import InputError, RunError
@@ -33,18 +26,13 @@ log = logging.getLogger(__name__)
 GRID_SWEEPERS = ("grid", "basic")
 
 
-class Command:
-    """Hydra calls it with a single run, and the plugin calls `sweep` with each batch of points."""
+class Sweep:
+    """`hydra_plugins` calls `run_batch` with each batch of points that the sweeper proposes."""
 
     def __init__(self) -> None:
-        self.single: tuple[DictConfig, list[str]] | None = None
         self.ended: dict[JobRecords, JobState] = {}
 
-    def __call__(self, composed: DictConfig) -> None:
-        # It is run later, outside Hydra, which would add a line of its own to any error.
-        self.single = composed, list(HydraConfig.get().overrides.task)
-
-    def sweep(self, whole: DictConfig, sweep: Sequence[SweepPoint]) -> list[float]:
+    def run_batch(self, whole: DictConfig, sweep: Sequence[SweepPoint]) -> list[float]:
         """The validation loss of each point. One that has none is as bad as can be."""
         searches = whole.hydra.runtime.choices["hydra/sweeper"] not in GRID_SWEEPERS
         found, illegal = sweep_points(whole.hydra.overrides.task, sweep)
@@ -54,39 +42,33 @@ class Command:
             raise refusal(illegal, len(points))
         for problem, names in illegal.items():
             log.warning("dropped %s: %s", "; ".join(names), problem)
-        if points and points[0].records.task in ABOUT_THE_SWEEP:
-            run(points[0].request)
+        if points and points[0].request.task.inspects_runs:
+            run_task(points[0].request)
         elif points:
             if searches and not _gives_results(points[0].request.config):
                 raise InputError(
                     "this sweeper needs each point's result; set launcher.wait=true, "
                     "and leave launcher.dry_run out"
                 )
-            self._launch(points, in_sweep=True)
+            self.launch(points, in_sweep=True)
         if searches:  # it writes its findings there
             Path(whole.hydra.sweep.dir).mkdir(parents=True, exist_ok=True)
         states = (point and self.ended.get(point.records) for point in found)
         return [s.loss if s and s.loss is not None else math.inf for s in states]
 
-    def finish(self) -> None:
-        """Do what is left once Hydra has returned, and raise if any point fell short."""
-        if self.single is not None:
-            point = single_point(*self.single)
-            if is_submitted(config := point.request.config) or config.launcher.dry_run:
-                self._launch([point], in_sweep=False)
-            else:
-                run_local.run_single(point)
+    def raise_failures(self, *, in_sweep: bool = True) -> None:
+        """Raise one error for all the points that ended without success."""
         short = [
             f"{records.folder}: {state.summary}" + (f" (see {state.log})" if state.log else "")
             for records, state in self.ended.items()
             if not state.is_success and state.state not in ACTIVE
         ]
-        if short and self.single is None:
+        if short and in_sweep:
             short.insert(0, f"{len(short)} of {len(self.ended)} points didn't finish:")
         if short:
             raise RunError("\n  ".join(short))
 
-    def _launch(self, points: Sequence[RunPoint], *, in_sweep: bool) -> None:
+    def launch(self, points: Sequence[RunPoint], *, in_sweep: bool) -> None:
         if rank_info_from_environment() is not None:
             raise InputError(
                 "-m and launcher=slurm start their own processes; run them without torchrun or srun"
@@ -105,7 +87,7 @@ class Command:
             states = states_of_records(point.records for point in points)
             due = [point for point in points if _is_due(point, states[point.records], in_sweep)]
             submit.submit([p for p in due if is_submitted(p.request.config)], states, home)
-        run_local.run_points([p for p in due if not is_submitted(p.request.config)], states)
+        local_sweep.run_points([p for p in due if not is_submitted(p.request.config)], states)
         if first.launcher.dry_run:
             return
         if on_slurm and not first.launcher.wait:
@@ -136,9 +118,16 @@ def _is_due(point: RunPoint, state: JobState, in_sweep: bool) -> bool:
 
 
 def _is_done(point: RunPoint, state: JobState, in_sweep: bool) -> bool:
-    trains = point.records.task == "train"
+    trains = point.records.is_training
     if trains and state.state == "finished":  # a new order would put other keys to its results
         return not point.is_longer()
     # What another task did is out of date once the run that it read has gone on.
     lasts = (in_sweep or trains) and bool(state.config)
     return lasts and state.is_success and not point.changes()
+
+
+def submit_single(point: RunPoint) -> None:
+    """Submit one run, or show it in a dry run."""
+    sweep = Sweep()
+    sweep.launch([point], in_sweep=False)
+    sweep.raise_failures(in_sweep=False)

@@ -1,51 +1,25 @@
-"""Which tasks there are, and the checks that come before any of them.
+"""From a composed config to a validated request, or to one error that lists all its problems."""
 
-A task is a module of this package that is quick to import, and has two functions:
-`problems(request)` yields what is wrong with the config, without torch or a download, and
-`main(request)` does the work and may return a validation loss.
-"""
-
-import importlib
 import logging
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.cli.arguments import CONFIG_DIR
 from runner.config import keys
-from runner.config.model import CODE_KEYS
+from runner.config.declarations import keys_with
 from runner.config.references import is_reference
 from runner.config.request import Request, parse, suggest
-from runner.config.unused import unused_keys
+from runner.config.schema import Config
+from runner.config.section import CODE
+from runner.config.task import task_names
 from runner.errors import InputError
 from runner.job.inheritance import inherit
 
 log = logging.getLogger(__name__)
-
-TASKS = (
-    *("train", "eval", "verify", "prepare", "samples", "export", "generate", "serve"),
-    *("status", "report", "dashboard", "plan"),
-)
-CODE_NAMING_KEYS = (*(f"model.{key}" for key in CODE_KEYS), "data.provider", "optim.name")
-
-
-class Task(Protocol):
-    def problems(self, request: Request) -> Iterable[str]: ...
-    def main(self, request: Request) -> float | None: ...
-
-
-def task_of(request: Request) -> Task:
-    task: Task = importlib.import_module(f"runner.tasks.{request.config.task}")
-    return task
-
-
-def run(request: Request) -> float | None:
-    for warning in unused_keys([request]):
-        log.warning("%s", warning)
-    return task_of(request).main(request)
 
 
 def validate_composed(composed: DictConfig, overrides: Iterable[str]) -> Request:
@@ -65,14 +39,14 @@ def validate(tree: Mapping[str, Any], overrides: Iterable[str]) -> Request:
         request = _find_code_beside_presets(request, Path(config_dir))
     request = request.replace({"run_dir": str(Path(request.config.run_dir).expanduser())})
     problems = list(bad_keys.values())
-    if (task := request.config.task) not in TASKS:
-        hint = suggest(task, TASKS) or f"; pick one of {', '.join(TASKS)}"
+    if (task := request.config.task) not in (tasks := task_names()):
+        hint = suggest(task, tasks) or f"; pick one of {', '.join(tasks)}"
         raise InputError.listing([*problems, f"task={task} is not a task{hint}"])
     try:
         request, conflicts = inherit(request)
     except InputError as error:
         conflicts = [str(error)]
-    between_keys = [*conflicts, *task_of(request).problems(request)]
+    between_keys = [*conflicts, *request.task.problems(request)]
     # A key that fell back to its default would make these say things that aren't so.
     problems += [text for text in between_keys if not any(f"{key}=" in text for key in bad_keys)]
     if problems:
@@ -84,7 +58,7 @@ def _find_code_beside_presets(request: Request, folder: Path) -> Request:
     """A file of code is looked for in `--config-dir`, but a typed one first where the user is."""
     found = {}
     for key, value in keys.values(request.config).items():
-        if is_reference(value) and key in CODE_NAMING_KEYS:
+        if is_reference(value) and key in keys_with(CODE, Config):
             file = Path(value.rpartition(":")[0])
             typed_and_there = request.was_typed(key) and file.is_file()
             if file.suffix == ".py" and (folder / file).is_file() and not typed_and_there:

@@ -2,26 +2,30 @@
 
 from collections.abc import Iterator
 
-from runner.config.model import CODE_KEYS, FAMILIES, ModelConfig
+from runner.config.declarations import keys_with
+from runner.config.family import family_names
+from runner.config.model import ModelConfig
 from runner.config.nearest import nearest_divisors, nearest_multiples
 from runner.config.parallel import ParallelConfig
 from runner.config.references import reference_problems
 from runner.config.schema import Config
+from runner.config.section import CODE
 
 
 def model_problems(config: Config) -> Iterator[str]:
     model, parallel, seq_len = config.model, config.parallel, config.data.seq_len
-    for key in CODE_KEYS:
+    for key in keys_with(CODE, ModelConfig):
         yield from reference_problems(f"model.{key}", getattr(model, key))
-    if model.name not in FAMILIES and model.provider is None:
+    if model.family.provider is None and model.provider is None:
         yield (
-            f"model.name={model.name} is not built in; pick model={' or '.join(FAMILIES)}, "
+            f"model.name={model.name} is not built in; pick model={' or '.join(family_names())}, "
             "or name your own function in model.provider"
         )
     yield from _head_problems(model, parallel.tp)
     yield from _position_problems(model, seq_len)
     yield from _stage_problems(model, parallel)
     yield from _expert_problems(model, parallel.ep)
+    yield from model.family.problems(config)
 
 
 def _head_problems(model: ModelConfig, tp: int) -> Iterator[str]:
@@ -31,7 +35,7 @@ def _head_problems(model: ModelConfig, tp: int) -> Iterator[str]:
             f"{nearest_multiples('model.hidden', model.hidden, model.heads)}, or "
             f"{nearest_divisors('model.heads', model.heads, model.hidden)}"
         )
-    elif model.name == "llama" and model.head_width % 2:
+    elif model.family.rotary and model.family.provider and model.head_width % 2:
         yield (
             f"model.hidden={model.hidden} and model.heads={model.heads} give heads of "
             f"{model.head_width} features, but rotary positions turn them in pairs; try "
@@ -63,13 +67,6 @@ def _position_problems(model: ModelConfig, seq_len: int) -> Iterator[str]:
             f"model.rope.low_freq_factor={rope.low_freq_factor:g} must be below "
             f"model.rope.high_freq_factor={rope.high_freq_factor:g}"
         )
-    if not 4 <= (relative := model.relative).buckets < 2 * relative.max_distance:
-        yield (
-            f"model.relative.buckets={relative.buckets} must be at least 4, and less than twice "
-            f"model.relative.max_distance={relative.max_distance}"
-        )
-    if model.encoder_decoder and seq_len < 4:
-        yield f"data.seq_len={seq_len} leaves no room for a span to hide; try data.seq_len=4"
 
 
 def _stage_problems(model: ModelConfig, parallel: ParallelConfig) -> Iterator[str]:
@@ -95,8 +92,6 @@ def _expert_problems(model: ModelConfig, ep: int) -> Iterator[str]:
     experts, top_k = model.moe.experts, model.moe.top_k
     if not experts:
         return
-    if model.encoder_decoder:
-        yield f"model.moe.experts={experts} needs model=gpt or model=llama; T5 is dense"
     if model.mlp is not None:
         yield f"model.mlp and model.moe.experts={experts} both replace the MLP; set only one"
     if top_k > experts:

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from runner.config import keys
 from runner.config.schema import Config
+from runner.config.task import Task, task_named
 
 DEFAULT_STEPS = 1000
 
@@ -20,6 +21,10 @@ class Request:
 
     config: Config
     typed: frozenset[str] = frozenset()
+
+    @property
+    def task(self) -> Task:
+        return task_named(self.config.task)
 
     def was_typed(self, key: str) -> bool:
         """Whether `key` was typed, or a key inside it."""

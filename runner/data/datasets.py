@@ -4,31 +4,24 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from runner.config.data import DataConfig
 from runner.config.references import load_reference
 from runner.config.schema import Config
+from runner.config.task import task_named
 from runner.data.indexed import BIN, IndexedDataset, beside
 from runner.data.preprocessing.corpus import Corpus, Source
+from runner.data.sample import IGNORE, Dataset, Sample
 from runner.data.shuffle import shuffled_index
 from runner.data.span_corruption import with_span_corruption
 from runner.data.stream import Span, Stream
 from runner.data.tokenizers.tokenizer import Tokenizer
 from runner.errors import InputError
 
-IGNORE = -100  # the label of a position that takes no part in the loss
 MOST_OPEN = 128  # indexed data sets, of two or three files each
-
-Sample = Mapping[str, NDArray[Any]]  # `tokens` and `labels`, and whatever else a model reads
-
-
-class Dataset(Protocol):
-    def __len__(self) -> int: ...
-    def __getitem__(self, index: int) -> Sample: ...
 
 
 class SampleCounts(NamedTuple):
@@ -197,7 +190,7 @@ def _provided(
         if part is not None and len(part):
             yield (checked := Provided(part, config))
             checked[0]  # most faults show in the first sample, before any worker starts
-        elif number == 0 and config.task != "eval":
+        elif number == 0 and not task_named(config.task).needs_weights:
             raise InputError(f"data.provider={config.data.provider} gave no training samples")
         else:
             yield None

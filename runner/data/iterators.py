@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from runner.config import batches
 from runner.config.batches import Progress
 from runner.config.schema import Config
-from runner.data.datasets import IGNORE, Dataset, Datasets, SampleCounts, Shuffled, build_datasets
+from runner.data.datasets import Datasets, SampleCounts, Shuffled, build_datasets
 from runner.data.prefetch import prefetched
 from runner.data.preprocessing.corpus import Corpus
+from runner.data.sample import IGNORE, Dataset
 from runner.data.skipping import sample_numbers
 
 log = logging.getLogger(__name__)
@@ -67,8 +68,6 @@ def build_train_valid_test_data_iterators(
 ) -> DataIterators:
     """Iterators that go on from the `consumed` samples, whatever layout consumed them."""
     datasets = build_datasets(config, corpus, sample_counts(config, consumed))
-    if config.task == "train":
-        _describe(config, datasets)
     train = prefetched(
         collate(datasets.train, sample_numbers(share.of(positions), config.data.skip))
         for positions in batches.batch_ranges(config.train, consumed.samples)
@@ -108,8 +107,9 @@ def collate(dataset: Dataset, indices: Sequence[int]) -> Samples:
     return stacked | {"sample_ids": np.array(indices, dtype=np.int64)}
 
 
-def _describe(config: Config, datasets: Datasets) -> None:
-    data = config.data
+def describe_data(config: Config, corpus: Corpus, consumed: Progress) -> None:
+    """Log how many epochs the run takes, and warn of a split that is too short to evaluate."""
+    data, datasets = config.data, build_datasets(config, corpus, sample_counts(config, consumed))
     for line in datasets.epochs:
         log.info("the run takes %s", line)
     parts = {"validation": datasets.valid, "test": datasets.test}

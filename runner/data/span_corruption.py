@@ -1,22 +1,19 @@
 """What a model is asked to predict of each sample."""
 
 import zlib
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from runner.config.model import ModelConfig, SpansConfig
 from runner.config.schema import Config
+from runner.data.sample import IGNORE, Dataset, Sample
 from runner.data.tokenizers.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from runner.data.datasets import Dataset, Sample
 
 SENTINELS = 100  # as many as T5's vocabulary has
 
 
-def with_span_corruption(dataset: "Dataset", config: Config, tokenizer: Tokenizer) -> "Dataset":
+def with_span_corruption(dataset: Dataset, config: Config, tokenizer: Tokenizer) -> Dataset:
     """`dataset` as the configured model learns from it. A decoder predicts each next token."""
     if not config.model.encoder_decoder:
         return dataset
@@ -43,7 +40,7 @@ class SpanCorruption:
     """
 
     def __init__(
-        self, dataset: "Dataset", spans: SpansConfig, tokenizer: Tokenizer, multiple: int = 1
+        self, dataset: Dataset, spans: SpansConfig, tokenizer: Tokenizer, multiple: int = 1
     ) -> None:
         self.dataset, self.spans, self.multiple = dataset, spans, multiple
         self.sentinels, self.end = sentinels(tokenizer), tokenizer.eod
@@ -51,9 +48,7 @@ class SpanCorruption:
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitem__(self, index: int) -> "Sample":
-        from runner.data.datasets import IGNORE  # which imports this module
-
+    def __getitem__(self, index: int) -> Sample:
         window = self.dataset[index]["tokens"].astype(np.int64)
         # Keyed by the text, not the seed, so that held-out samples are the same in every run.
         generator = np.random.default_rng([index, zlib.crc32(window.tobytes())])

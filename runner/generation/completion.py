@@ -10,7 +10,7 @@ from runner.generation.codec import Codec
 from runner.generation.options import Options
 from runner.generation.steps import Row, SamplingParams, Score
 from runner.generation.transcript import Transcript
-from runner.models.families.t5 import START
+from runner.models.encoder_decoder import START
 
 Ending = Literal["stop", "length", "not finite"]
 NOT_FINITE = "the model's scores are not finite; try precision=fp32, or an earlier checkpoint"

@@ -8,6 +8,7 @@ from runner.assembly import get_model
 from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.loading import load_checkpoint, load_weights, part_of
 from runner.checkpoint.pretrained import PretrainedWeights
+from runner.config.task import task_named
 from runner.job.prepare import Job
 from runner.parallel.mesh import Mesh
 from runner.parallel.model import Model
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 
 def load_origin(job: Job, mesh: Mesh, load: Callable[[Checkpoint], None]) -> Checkpoint:
     assert job.origin is not None
-    resumes = job.origin.key == "run_dir" and job.config.task == "train"
+    resumes = job.origin.key == "run_dir" and task_named(job.config.task).owns_run_dir
     return load_checkpoint(job.origin.key, job.origin.path, mesh.host, load, repair=resumes)
 
 

@@ -14,10 +14,12 @@ from pydantic import ValidationError
 from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.hub import find_file, pretrained_model
 from runner.config import keys
-from runner.config.model import CODE_KEYS
+from runner.config.declarations import keys_with
+from runner.config.model import ModelConfig
 from runner.config.references import is_reference
 from runner.config.request import DEFAULT_STEPS, Request
 from runner.config.schema import Config
+from runner.config.section import CODE
 from runner.errors import InputError
 from runner.job.origin import Origin, origin_of
 
@@ -35,14 +37,14 @@ def inherit(request: Request) -> tuple[Request, list[str]]:
     config = request.config
     if (origin := origin_of(config)) is not None:
         return _from_checkpoint(request, origin)
-    if config.model.pretrained is None or config.task in ("status", "report", "dashboard"):
+    if config.model.pretrained is None or request.task.inspects_runs:
         return request, []
     return _from_pretrained(request, config.model.pretrained)
 
 
 def _from_pretrained(request: Request, source: str) -> tuple[Request, list[str]]:
     model = pretrained_model(source)
-    users_own = {f"model.{key}" for key in (*CODE_KEYS, "options")}
+    users_own = {*keys_with(CODE, ModelConfig, "model."), "model.options"}
     brought = {key: value for key, value in model.architecture().items() if key not in users_own}
     changes = _differences(request, brought)
     conflicts = [
@@ -64,7 +66,7 @@ def _from_checkpoint(request: Request, origin: Origin) -> tuple[Request, list[st
         config.checkpoint.load or config.checkpoint.branch or config.model.pretrained
     )
     # A plain resume repeats its whole command, so there a preset that differs is a mistake too.
-    plain_resume = origin.key == "run_dir" and config.task == "train" and not started_elsewhere
+    plain_resume = origin.key == "run_dir" and request.task.owns_run_dir and not started_elsewhere
 
     changes, conflicts = _architecture(request, origin, checkpoint, insists=plain_resume)
     if not plain_resume and not request.was_typed("data.tokenizer"):
@@ -118,10 +120,12 @@ def _defaults(request: Request, saved: Values) -> dict[str, Any]:
         for key in _keys_to_keep(request, saved)
         if key in saved and not _is_typed(request, key)
     }
-    if config.task in ("train", "verify", "eval", "samples"):
+    if request.task.reads_data:
         _warn_of_code_left_out(kept, keys.values(config))
     defaults = {key: value for key, value in kept.items() if not is_reference(value)}
-    if "train.global_batch" in defaults and config.task not in ("train", "verify", "samples"):
+    if "train.global_batch" in defaults and not (
+        request.task.optimizes or request.task.replays_batches
+    ):
         unit = config.parallel.dp * (config.train.micro_batch or 1)
         if not isinstance(batch := defaults["train.global_batch"], int) or batch % unit:
             defaults["train.global_batch"] = -(-config.train.global_batch // unit) * unit
@@ -144,9 +148,9 @@ def _keys_to_keep(request: Request, saved: Values) -> list[str]:
     data = [key for key in data if key not in ("data.tokenizer", "data.cache_dir")]
     if request.was_typed("data.path"):  # other data, to which the saved blend and split don't apply
         data = ["data.seq_len"]
-    if config.task == "samples":
+    if request.task.replays_batches:
         return [*data, "seed", "train.global_batch", "train.rampup"]
-    if config.task not in ("train", "verify"):
+    if not request.task.optimizes:
         return [*data, "train.global_batch", "model.spans.share", "model.spans.mean_length"]
     if config.checkpoint.branch is not None:
         return _keys_of_the_same_run(request, data)
@@ -168,7 +172,7 @@ def _keys_of_the_same_run(request: Request, data: list[str]) -> list[str]:
 
 def _source_problems(request: Request, origin: Origin, checkpoint: Checkpoint) -> Iterator[str]:
     config, manifest = request.config, checkpoint.manifest
-    if origin.whole_state and config.task in ("train", "verify"):
+    if origin.whole_state and request.task.optimizes:
         if manifest.release:
             yield (
                 f"{checkpoint.folder} holds weights alone; "

@@ -4,9 +4,7 @@ from dataclasses import dataclass
 
 from runner.checkpoint.finding import Checkpoint, has_checkpoints, peek
 from runner.config.schema import Config
-
-# These don't take their weights from `run_dir`.
-WITHOUT_WEIGHTS = ("verify", "prepare", "plan", "status", "report", "dashboard")
+from runner.config.task import task_named
 
 
 @dataclass(frozen=True)
@@ -26,11 +24,12 @@ class Origin:
 
 def origin_of(config: Config) -> Origin | None:
     """In training, a checkpoint in `run_dir` wins. Other tasks fall back on `run_dir`."""
+    task = task_named(config.task)
     own = Origin("run_dir", config.run_dir) if has_checkpoints(config.run_dir) else None
-    if own and config.task == "train":
+    if own and task.owns_run_dir:
         return own
     if config.checkpoint.load is not None:
         return Origin("checkpoint.load", config.checkpoint.load)
     if config.checkpoint.branch is not None:
         return Origin("checkpoint.branch", config.checkpoint.branch)
-    return None if config.task in WITHOUT_WEIGHTS else own
+    return own if task.needs_weights or task.replays_batches else None

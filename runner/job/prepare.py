@@ -3,19 +3,19 @@
 import functools
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.hub import fetch_weights, find_file
 from runner.checkpoint.manifest import TOKENIZER
-from runner.config import keys
 from runner.config.batches import Progress
 from runner.config.model_rules import model_problems
 from runner.config.request import Request
 from runner.config.rules import layout_problems
 from runner.config.schema import Config
+from runner.config.task import task_named
 from runner.errors import InputError
 from runner.job.origin import Origin, origin_of
 from runner.launch.ranks import prepare_to_run, run_on_ranks
@@ -34,7 +34,7 @@ OLD_TOKENIZERS = ("vocab.json", "tokenizer.model", "spiece.model")
 
 @dataclass(frozen=True)
 class Job:
-    config: Config  # with the vocabulary and the positions filled in
+    config: Config  # with the vocabulary, the positions and the device filled in
     origin: Origin | None
     tokenizer: "Tokenizer"
     corpus: "Corpus | None"
@@ -46,34 +46,32 @@ class Job:
         return self.corpus
 
     def run(self, work: "Callable[[Job, Mesh], T]") -> T:
-        """Call `work` on every rank, where `config.device` names the device that was chosen."""
-        return run_on_ranks(functools.partial(self._run_on_rank, work), self.config)
-
-    def _run_on_rank(self, work: "Callable[[Job, Mesh], T]", mesh: "Mesh") -> T:
-        config = keys.replace(self.config, {"device": mesh.device.type})
-        return work(replace(self, config=config), mesh)
+        """Call `work` on every rank, and return rank 0's result."""
+        return run_on_ranks(functools.partial(work, self), self.config)
 
 
-def job_problems(config: Config, *, needs_weights: bool = False) -> Iterator[str]:
+def job_problems(config: Config) -> Iterator[str]:
     """What is wrong with the model, the layout or the source of the weights."""
     yield from model_problems(config)
     yield from layout_problems(config)
-    if needs_weights and origin_of(config) is None and config.model.pretrained is None:
+    has_weights = origin_of(config) or config.model.pretrained
+    if task_named(config.task).needs_weights and not has_weights:
         yield f"task={config.task} needs weights; set checkpoint.load to a run or a checkpoint"
 
 
-def prepare_job(request: Request, *, with_data: bool = True) -> Job:
+def prepare_job(request: Request) -> Job:
     """Do the checks that need the data, a download or torch."""
-    config = request.config
+    config, task = request.config, task_named(request.config.task)
     prepare_to_run(config)
     from runner.data.datasets import build_datasets
     from runner.data.iterators import sample_counts
     from runner.data.preprocessing.corpus import choose_tokenizer, prepare_corpus
     from runner.data.span_corruption import ids_needed
+    from runner.launch.init_distributed import choose_device
 
     origin, corpus = origin_of(config), None
     tokenizer, pretrained = _tokenizer_of_weights(config), _pretrained_files(config)
-    if with_data:
+    if task.reads_data:
         corpus = prepare_corpus(config.data, tokenizer)
         tokenizer = corpus.tokenizer
     tokenizer = tokenizer or choose_tokenizer(config.data)
@@ -86,13 +84,12 @@ def prepare_job(request: Request, *, with_data: bool = True) -> Job:
             + ("use the model's own tokenizer" if pretrained else "raise it, or leave it out")
         )
     positions = config.model.max_positions or config.data.seq_len
+    device = choose_device(config) if task.loads_weights else config.device
     config = request.replace(
-        {"model.vocab_size": vocab_size, "model.max_positions": positions}
+        {"model.vocab_size": vocab_size, "model.max_positions": positions, "device": device}
     ).config
     if corpus is not None:
         build_datasets(config, corpus, sample_counts(config, Progress()))
-        if origin is not None and config.task == "eval" and not request.was_typed("data.path"):
-            _warn_of_other_data(origin.peek(), corpus)
     _build_on_meta(config, pretrained)
     return Job(config, origin, tokenizer, corpus, pretrained)
 
@@ -106,7 +103,7 @@ def fetch(request: Request) -> "Tokenizer | None":
 def _pretrained_files(config: Config) -> tuple[Path, ...]:
     """There are none to fetch once a checkpoint outranks them, or for a task that reads none."""
     source = config.model.pretrained
-    if source is None or origin_of(config) or config.task in ("plan", "samples", "prepare"):
+    if source is None or origin_of(config) or not task_named(config.task).loads_weights:
         return ()
     return tuple(fetch_weights(source))
 
@@ -142,11 +139,6 @@ def _pretrained_tokenizer(config: Config, source: str) -> "Tokenizer | None":
             f"model.pretrained={source}; leave the key out"
         )
     return own
-
-
-def _warn_of_other_data(checkpoint: Checkpoint, corpus: "Corpus") -> None:
-    if checkpoint.manifest.data not in ("", corpus.fingerprint):
-        log.warning("this is not the same data as %s was trained on", checkpoint.folder)
 
 
 def _saved_tokenizer(config: Config, checkpoint: Checkpoint) -> "Tokenizer":

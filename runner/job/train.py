@@ -5,48 +5,44 @@ import shlex
 from pathlib import Path
 
 from runner.assembly import flops_per_token
+from runner.callbacks.checkpointing import Checkpointing
+from runner.callbacks.profiling import Profiling
+from runner.callbacks.recording import Recording
+from runner.callbacks.sampling import Sampling
+from runner.callbacks.signals import StopOnSignal
+from runner.callbacks.speed import Speedometer
+from runner.callbacks.validation import Validation
 from runner.checkpoint.manifest import Manifest
-from runner.checkpoint.names import checkpoints_of
-from runner.checkpoint.saving import Saver
-from runner.config import batches, keys
+from runner.config import keys
 from runner.config.schema import Config
-from runner.data.iterators import Share, build_train_valid_test_data_iterators
+from runner.data.iterators import Share, build_train_valid_test_data_iterators, describe_data
 from runner.errors import SignalledError
-from runner.generation.during_training import sample
 from runner.job.build import start_trainer
 from runner.job.prepare import Job
-from runner.launch.signals import stop_requests
 from runner.parallel.mesh import Mesh
-from runner.parallel.spans import span
 from runner.tracking.layout import show_layout
 from runner.tracking.logs import rank_log
 from runner.tracking.metrics import METRICS, read_metrics
-from runner.tracking.profiler import profiling
 from runner.tracking.provenance import code_versions
-from runner.tracking.recorder import Recorder
 from runner.tracking.run_folder import CONFIG, write_config
-from runner.tracking.speed import Speedometer
-from runner.training.loop import train_steps
-from runner.training.state import numbers_of, tensors_of
-from runner.training.trainer import Trainer
+from runner.training.loop import Run, train_loop
 
 log = logging.getLogger(__name__)
 
 
 def train(job: Job, mesh: Mesh) -> float | None:
-    config, run_dir = job.config, Path(job.config.run_dir)
+    """Returns, on rank 0, the last validation loss."""
+    run_dir = Path(job.config.run_dir)
     with rank_log(run_dir, mesh.rank):
-        trainer = start_trainer(job, mesh)
-        step = trainer.progress.step
-        last = batches.last_step(config.train, step, trainer.progress.samples)
-        if step >= last:
+        run = Run(start_trainer(job, mesh))
+        if run.step >= run.last_step:
             log.info(
-                "%s is already finished, at step %d; a greater length extends it", run_dir, step
+                "%s is already finished, at step %d; a greater length extends it", run_dir, run.step
             )
-        elif step >= (config.train.stop_at or last):
-            log.info("%s is at step %d, so train.stop_at leaves nothing to do", run_dir, step)
+        elif run.is_ending:
+            log.info("%s is at step %d, so train.stop_at leaves nothing to do", run_dir, run.step)
         else:
-            _run(job, trainer, last)
+            _train_with_callbacks(job, run)
     losses = (
         [row["valid/loss"] for row in read_metrics(run_dir) if "valid/loss" in row]
         if mesh.rank == 0
@@ -55,50 +51,36 @@ def train(job: Job, mesh: Mesh) -> float | None:
     return losses[-1] if losses else None
 
 
-def _run(job: Job, trainer: Trainer, last: int) -> None:
-    config, mesh, progress = job.config, trainer.mesh, trainer.progress
+def _train_with_callbacks(job: Job, run: Run) -> None:
+    config, mesh, progress = job.config, run.model.mesh, run.trainer.progress
     if mesh.rank == 0:
         write_config(config)
-    show_layout(config, trainer.model)
+    show_layout(config, run.model)
+    describe_data(config, job.data, progress)
     share = Share(mesh.dp.rank, mesh.dp.size)
     data = build_train_valid_test_data_iterators(config, job.data, progress, share)
-    speed = Speedometer(config, mesh, flops_per_token(config))
-    code = code_versions(config)
-    with (
-        stop_requests() as signalled,
-        Recorder(config, mesh.rank, progress.step, last) as recorder,
-        Saver(checkpoints_of(config.run_dir), config.checkpoint, job.tokenizer, mesh) as saver,
-        profiling(config.profile, trainer.model, Path(config.run_dir)) as next_profile_step,
-        speed.stopwatch.running(),
-    ):
-        for step in train_steps(trainer, data, speed, signalled):
-            with span("logging", "logging"):
-                recorder.write(step.row)
-            saver.raise_failure()
-            if step.save:
-                with span("save", "save"):
-                    manifest = _manifest(job, trainer, code, step.pin)
-                    saver.save(
-                        tensors_of(trainer), manifest, keep=step.keep, before_commit=recorder.sync
-                    )
-            if step.validated:
-                recorder.write_samples(progress.step, sample(trainer.model, job.tokenizer, config))
-            next_profile_step()
-    _say_where(config, progress.step, last)
-    if step.signal and progress.step < last:
-        raise SignalledError(step.signal)
-
-
-def _manifest(job: Job, trainer: Trainer, code: dict[str, str], pinned: bool) -> Manifest:
-    return Manifest(
-        step=trainer.progress.step,
-        pinned=pinned,
-        config=keys.values(job.config),
-        code=code,
+    manifest = Manifest(
+        step=run.step,
+        config=keys.values(config),
+        code=code_versions(config),
         tokenizer=job.tokenizer.fingerprint,
         data=job.data.fingerprint,
-        state=numbers_of(trainer),
     )
+    signals, recording = StopOnSignal(), Recording()
+    # A callback that logs must come before `recording`, and one that stops before `Checkpointing`.
+    callbacks = [
+        signals,
+        Speedometer(config, mesh, flops_per_token(config)),
+        Validation(data),
+        recording,
+        Checkpointing(manifest, job.tokenizer, before_commit=recording.sync),
+        Sampling(job.tokenizer, recording.write_samples),
+        Profiling(),
+    ]
+    train_loop(run, data.train, callbacks)
+    _say_where(config, run.step, run.last_step)
+    if signals.signal and run.step < run.last_step:
+        raise SignalledError(signals.signal)
 
 
 def _say_where(config: Config, step: int, last: int) -> None:

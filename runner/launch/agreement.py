@@ -54,7 +54,7 @@ def agree(
     patience: timedelta,
 ) -> Agreement:
     """Wait for all ranks, and raise on each of them unless they can train together."""
-    values = keys.values(config)
+    values = keys.values(config) | {"device": None}  # the devices are compared apart
     if rank_info.rank == 0:
         store.set("config", json.dumps(values))
     store.wait(["config"], patience)
@@ -113,8 +113,8 @@ def _agreement(reports: Sequence[RankReport], config: Config) -> Agreement:
         )
     gpus = {(report.host, report.gpu) for report in reports if report.gpu}
     without = [rank for rank, report in enumerate(reports) if report.gpu is None]
-    if without and (gpus or config.device == "cuda"):
-        raise (InfrastructureError if gpus or expects_gpus(config) else InputError)(
+    if without and gpus:
+        raise InfrastructureError(
             f"PyTorch finds no GPU for {name_ranks(without, hosts)}; check nvidia-smi and "
             "CUDA_VISIBLE_DEVICES there, or use device=cpu"
         )

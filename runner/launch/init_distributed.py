@@ -52,26 +52,24 @@ def init_distributed(rank_info: RankInfo, config: Config) -> Iterator[Mesh]:
     leave_together()
 
 
-def check_device(config: Config) -> None:
-    """Refuse a run that should be on GPUs, if this machine shows none."""
-    given_gpus = expects_gpus(config) and torch.backends.cuda.is_built()
-    if (config.device == "cuda" or given_gpus) and not torch.cuda.device_count():
-        if given_gpus:
-            raise InfrastructureError(
-                f"the job was given GPUs, but PyTorch finds none on {socket.gethostname()}; "
-                "check nvidia-smi there, or use device=cpu"
-            )
-        raise InputError("device=cuda, but PyTorch finds no GPU here; use device=cpu")
+def choose_device(config: Config) -> str:
+    """`cpu` or `cuda`. Refuses a run that should be on GPUs, if this machine shows none."""
+    if config.device != "cpu" and torch.cuda.device_count():
+        return "cuda"
+    problem = f"PyTorch finds no GPU on {socket.gethostname()}; check nvidia-smi, or use device=cpu"
+    if expects_gpus(config) and (config.device == "cuda" or torch.backends.cuda.is_built()):
+        raise InfrastructureError(f"the job was given GPUs, but {problem}")
+    if config.device == "cuda":
+        raise InputError(f"device=cuda, but {problem}")
+    return "cpu"
 
 
 def _select_device(config: Config, rank_info: RankInfo) -> torch.device:
     """With fewer GPUs than local ranks, the ranks take them in turn."""
-    if not (gpus := 0 if config.device == "cpu" else torch.cuda.device_count()):
-        if rank_info.world_size == 1 or config.device == "auto":  # else `agree` names the ranks
-            check_device(config)
+    if choose_device(config) == "cpu":
         return torch.device("cpu")
     _choose_kernels(config)
-    device = torch.device("cuda", rank_info.local_rank % gpus)
+    device = torch.device("cuda", rank_info.local_rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
     return device
 

@@ -17,6 +17,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
 from runner.config.schema import Config
+from runner.config.task import task_named
 from runner.errors import InfrastructureError, RunError, SignalledError
 from runner.launch.rank_info import RankInfo
 from runner.launch.signals import STOPPING, STOPPING_UNSAVED, stop_requests
@@ -63,6 +64,7 @@ def run_processes(work: Callable[[Any], T], config: Config) -> T:
     warm_up()
     context, size = multiprocessing.get_context("forkserver"), config.parallel.world_size
     ranks: dict[Connection, BaseProcess] = {}
+    saves = task_named(config.task).owns_run_dir
     pickled = pickle.dumps(work)
     with tempfile.TemporaryDirectory(prefix="lockstep-") as meeting_place:
         try:
@@ -77,7 +79,7 @@ def run_processes(work: Callable[[Any], T], config: Config) -> T:
                 process.start()
                 theirs.close()
                 ranks[ours] = process
-            result: T = _supervise(ranks, STOPPING if config.task == "train" else STOPPING_UNSAVED)
+            result: T = _supervise(ranks, STOPPING if saves else STOPPING_UNSAVED)
             return result
         finally:
             for connection, started in ranks.items():

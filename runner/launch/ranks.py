@@ -19,11 +19,10 @@ def run_on_ranks(work: Callable[["Mesh"], T], config: Config) -> T:
 
     `work` must be picklable. A layout of one rank runs in the calling process.
     """
-    from runner.launch.init_distributed import check_device, init_distributed
+    from runner.launch.init_distributed import init_distributed
 
     rank_info, size = rank_info_from_environment(), config.parallel.world_size
     if rank_info is None and size > 1:
-        check_device(config)
         return local.run_processes(work, config)
     with init_distributed(rank_info or RankInfo(), config) as mesh:
         return work(mesh)

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-IGNORE = -100  # the label of a position that takes no part in the loss
+from runner.data.sample import IGNORE as IGNORE
 
 
 class AttentionCache(Protocol):

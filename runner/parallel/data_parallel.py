@@ -45,7 +45,7 @@ class DataParallel:
     def holding(self, tensor: Tensor) -> tuple[Box, Group]:
         """The part of a parameter that this rank keeps, and the replicas that keep the same."""
         placement = placement_of(tensor)
-        return placement.box, self.mesh.expert_dp if placement.expert else self.mesh.dp
+        return placement.box, self.mesh.expert_replicas if placement.expert else self.mesh.replicas
 
     def zero_gradients(self) -> None:
         for stage in self.stages:
@@ -86,10 +86,12 @@ class DataParallel:
     ) -> None:
         learning = [p for p in parameters if p.requires_grad]
         self._in_buckets.update(learning)
-        for group, expert in ((self.mesh.dp, False), (self.mesh.expert_dp, True)):
+        for group, expert in ((self.mesh.replicas, False), (self.mesh.expert_replicas, True)):
             members = [p for p in learning if placement_of(p).expert == expert]
             size = self.config.bucket_mib * MIB
-            self.reducers[stage].append(Reducer(members, group, self.mesh.dp.size, size, dtype))
+            self.reducers[stage].append(
+                Reducer(members, group, self.mesh.replicas.size, size, dtype)
+            )
 
 
 class LocalDataParallel(DataParallel):
@@ -130,12 +132,12 @@ class TorchDataParallel(DataParallel):
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(stage, ignored)
         wrapped = DistributedDataParallel(
             stage,
-            process_group=self.mesh.dp.process_group,
+            process_group=self.mesh.replicas.process_group,
             bucket_cap_mb_list=[cast(int, self.config.bucket_mib)],
             gradient_as_bucket_view=True,
             init_sync=False,
         )
-        wrapped.register_comm_hook(self.mesh.dp, _average_bucket)
+        wrapped.register_comm_hook(self.mesh.replicas, _average_bucket)
         self._accumulators[wrapped] = {p: get_gradient_edge(p).node for p in parameters}
         for parameter, node in self._accumulators[wrapped].items():
             node.register_hook(functools.partial(self._on_gradient, parameter))
@@ -192,7 +194,7 @@ class FullyShardedDataParallel(DataParallel):
         from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.fsdp import fully_shard
 
-        device_mesh = DeviceMesh.from_group(self.mesh.dp.process_group, self.mesh.device.type)
+        device_mesh = DeviceMesh.from_group(self.mesh.replicas.process_group, self.mesh.device.type)
         uses = Counter(p for layer in stage.layers for p in layer.parameters())
         whole = {p for p in uses if self._stays_whole(p)}
         shared = {p for p in uses if uses[p] > 1} - whole
@@ -236,4 +238,4 @@ def data_parallel(config: DdpConfig, mesh: Mesh) -> DataParallel:
         "local": LocalDataParallel,
         "fsdp": FullyShardedDataParallel,
     }
-    return (engines[config.name] if mesh.dp.size > 1 else DataParallel)(config, mesh)
+    return (engines[config.name] if mesh.replicas.size > 1 else DataParallel)(config, mesh)

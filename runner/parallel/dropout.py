@@ -1,7 +1,7 @@
 """Dropout whose mask is a function of the seed, the sample and the place in the model."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,8 @@ class Dropout(nn.Module):
     """
 
     key: Tensor
+
+    __call__: Callable[..., Tensor]
 
     def __init__(self, p: float, mesh: Mesh) -> None:
         super().__init__()

@@ -37,6 +37,8 @@ class ExpertLinear(nn.Module):
     Split by its inputs, it gives partial results, each with a part of the bias.
     """
 
+    __call__: Callable[..., Tensor]
+
     def __init__(
         self,
         experts: int,

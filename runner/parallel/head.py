@@ -1,5 +1,6 @@
 """The output projection and the cross-entropy, fused so that the full logits never exist."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ GPU_ALIGNMENT = 64
 
 class VocabParallelHead(nn.Module):
     """Scores over a vocabulary that is split like that of `VocabParallelEmbedding`."""
+
+    __call__: Callable[..., Tensor]
 
     def __init__(self, vocab_size: int, hidden: int, mesh: Mesh, *, std: float = 0.02) -> None:
         super().__init__()

@@ -146,7 +146,7 @@ def _network_errors() -> Iterator[None]:
 
 
 class Mesh:
-    """One rank's view of the layout. Ranks are ordered tp fastest, then dp, then pp.
+    """One rank's view of the layout. `ParallelConfig.axes` gives the order of the ranks.
 
     Unless `connected`, the groups have their members but can't communicate, which is enough to
     build any rank of any layout on the meta device.
@@ -165,19 +165,25 @@ class Mesh:
         self.layout, self.rank, self.device = layout, rank, torch.device(device)
         self._connected, self._nccl, self._deadline = connected, nccl, deadline
         self._groups: dict[Lines, Group] = {}
-        tp, dp, pp, ep = layout.tp, layout.dp, layout.pp, layout.ep
-        self.tp = self._group("tp", self._lines(1, tp))
+        self.tp = self._group("tp", layout.groups_along("tp"))
         if self.tp.handle is not None and self.device.type == "cpu":
             self.tp = replace(self.tp, shared=SharedMemoryAllReduce.connect(self.tp.handle))
-        self.dp = self._group("dp", self._lines(tp, dp))
-        self.pp = self._group("pp", self._lines(tp * dp, pp))
-        # Never the same group as `dp`, whose calls may start in another order than the experts'.
-        self.ep = self._new_group("ep", self._lines(tp, ep), nccl)
-        self.expert_dp = self._group("expert dp", self._lines(tp * ep, dp // ep))  # same experts
-        self.world = self._group("world", self._lines(1, layout.world_size))
+        self.dp = self._group("dp", layout.groups_along("dp"))  # these split the batch
+        self.pp = self._group("pp", layout.groups_along("pp"))
+        # Never the same communicator as `dp`, whose calls may start in another order.
+        self.ep = self._new_group("ep", layout.groups_along("ep"), nccl)
+        # The ranks that hold the same weights, and so reduce their gradients.
+        self.replicas = self._group("dp", layout.groups_along("dp"))
+        self.expert_replicas = self._group("expert dp", layout.groups_along("expert_dp"))
+        self.world = self._group("world", layout.groups_along(*layout.axes))
         # For small values that live on the host, so that they never make a GPU wait.
         self.host = self.new_host_group()
-        self.sequence_parallel = layout.sequence_parallel and tp > 1
+        self.sequence_parallel = layout.sequence_parallel and layout.tp > 1
+
+    @property
+    def expert_dp(self) -> Group:
+        """Another name for `expert_replicas`."""
+        return self.expert_replicas
 
     @property
     def is_loss_rank(self) -> bool:
@@ -186,17 +192,13 @@ class Mesh:
 
     def new_host_group(self) -> Group:
         """A new group of all ranks for host data, as each thread needs. All ranks must call it."""
-        return self._new_group("host", self._lines(1, self.layout.world_size), nccl=False)
+        return self._new_group("host", (self.world.ranks,), nccl=False)
 
     def across_stages(self, pp_ranks: Iterable[int]) -> Group:
         """This rank's peers at `pp_ranks` of the pipeline. All ranks must call it."""
-        width, chosen = self.layout.tp * self.layout.dp, sorted(pp_ranks)
-        lines = tuple(tuple(i + width * p for p in chosen) for i in range(width))
+        chosen = sorted(pp_ranks)
+        lines = tuple(tuple(line[p] for p in chosen) for line in self.layout.groups_along("pp"))
         return self._group("tied weights", lines)
-
-    def _lines(self, stride: int, size: int) -> Lines:
-        firsts = (r for r in range(self.layout.world_size) if r // stride % size == 0)
-        return tuple(tuple(range(r, r + stride * size, stride)) for r in firsts)
 
     def _group(self, name: str, lines: Lines) -> Group:
         """Axes with the same ranks share one communicator."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from runner.parallel.data_parallel import DataParallel
 from runner.parallel.mesh import Group, Mesh, wait
+from runner.parallel.objective import Objective
 from runner.parallel.placement import Shard
 from runner.parallel.stage import Stage
 
@@ -34,11 +35,13 @@ class Model(list[nn.Module]):
         ties: list[Tie],
         data_parallel: DataParallel,
         statistics: list[str],
+        objective: Objective,
     ) -> None:
         super().__init__(stages)
         self.mesh, self.shards, self.data_parallel = mesh, shards, data_parallel
         self.ties = ties
         self.statistics = statistics  # the names that any stage's layers may record
+        self.objective = objective
         self.trainable = [shard for shard in shards if shard.trainable]
         self._owned = _pack_by_owner(shards)
 

@@ -5,6 +5,7 @@ table, and none of them knows a model's class.
 """
 
 import heapq
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -116,6 +117,10 @@ class Shard:
     def __post_init__(self) -> None:
         self.value = local(self.tensor.detach())
 
+    def label_value(self) -> None:
+        """Let `shard_of` find this row from `value`, which is all that an optimizer is given."""
+        vars(self.value)["shard"] = weakref.ref(self)
+
     @property
     def trainable(self) -> bool:
         return self.tensor.requires_grad
@@ -141,6 +146,11 @@ class Shard:
     def counted(self) -> bool:
         """True for exactly one copy of each element of the model: the one to count and to save."""
         return self.first_copy and self.replicas.rank == (self.owner or 0)
+
+
+def shard_of(value: Tensor) -> Shard:
+    shard: Shard = vars(value)["shard"]()
+    return shard
 
 
 def owners_of(sizes: Sequence[int], replicas: int) -> list[int]:

@@ -36,6 +36,16 @@ def span(name: str, phase: str | None = None) -> Iterator[None]:
         stopwatch.switch(outer)
 
 
+@contextlib.contextmanager
+def untimed() -> Iterator[None]:
+    """Spans inside count towards no phase."""
+    token = _stopwatch.set(None)
+    try:
+        yield
+    finally:
+        _stopwatch.reset(token)
+
+
 class Stopwatch:
     """Adds up the time of each phase. A phase inside another counts for the inner one alone.
 

@@ -112,7 +112,7 @@ class _Layout:
         return Estimate(
             config,
             parameters=self.profile.parameters,
-            rank=(pp_rank * layout.dp + int(state.replica[pp_rank]) + 1) * layout.tp - 1,
+            rank=layout.rank_at(tp=layout.tp - 1, dp=int(state.replica[pp_rank]), pp=pp_rank),
             memory=Memory(*map(round, memory[:, pp_rank].tolist())),
             traffic=Traffic(*(micros * each_micro + once).max(1).tolist()),
             micro_batches=micros,

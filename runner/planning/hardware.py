@@ -31,7 +31,7 @@ def tflops(config: Config) -> float:
 def bytes_per_second(config: Config) -> Numbers:
     """For the tp, pp, dp and ep groups. One that leaves a node goes at the network's speed."""
     plan, layout = config.plan, config.parallel
-    spans = np.array([layout.tp, plan.devices, layout.tp * layout.dp, layout.tp * layout.ep])
+    spans = np.array([layout.stride(axis) * layout.size(axis) for axis in ("tp", "pp", "dp", "ep")])
     inside = (plan.devices_per_node % spans == 0) | (plan.devices <= plan.devices_per_node)
     return 1e9 * np.where(inside, plan.node_gb_per_s, plan.network_gb_per_s)
 

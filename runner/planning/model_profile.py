@@ -133,7 +133,11 @@ class ModelProfile:
         whole = self._whole
         last = name == whole.names[-1]
         return Stage(
-            {name: self.layers[name]}, last=last, seed=0, dtype=whole.dtype, loss=whole.loss
+            {name: self.layers[name]},
+            last=last,
+            seed=0,
+            dtype=whole.dtype,
+            objective=whole.objective,
         )
 
 

@@ -114,7 +114,7 @@ class Sweep:
         return sorted(self.points, key=lambda p: _rank(p.latest.get(self.measure)))
 
     @cached_property
-    def families(self) -> "list[Family]":
+    def families(self) -> "list[SeedGroup]":
         """Every point is in one. The best comes first."""
         others = [key for key in self.differing if key != "seed"]
         members: dict[str, list[RunSummary]] = {}

@@ -21,6 +21,7 @@ from runner.tracking.metrics import METRICS
 
 FORMAT_VERSION = 1
 JOBS = "jobs"
+TRAINING = "train"  # the task whose records describe the run itself
 
 State = Literal["queued", "running", "finished", "failed", "cancelled", "stopped"]
 
@@ -73,7 +74,7 @@ class JobResult(Record):
     @classmethod
     def of_result(cls, task: str, config: Config, loss: float | None) -> "JobResult":
         train, steps = config.train, saved_steps(checkpoints_of(config.run_dir))
-        if task == "train" and train.stop_at and max(steps, default=0) < last_step(train):
+        if task == TRAINING and train.stop_at and max(steps, default=0) < last_step(train):
             return cls(state="stopped", cause="at train.stop_at", loss=loss, is_success=True)
         return cls(state="finished", loss=loss, is_success=True)
 
@@ -101,7 +102,11 @@ class JobRecords:
         """Training's, or else that of the task that was ordered last."""
         specs = sorted((folder / JOBS).glob("*.order.json"), key=lambda path: path.stat().st_mtime)
         tasks = [path.name.partition(".")[0] for path in specs]
-        return cls(folder, "train" if "train" in tasks or not tasks else tasks[-1])
+        return cls(folder, TRAINING if TRAINING in tasks or not tasks else tasks[-1])
+
+    @property
+    def is_training(self) -> bool:
+        return self.task == TRAINING
 
     def read(self, kind: type[R]) -> R | None:
         path = self._path(kind)
@@ -131,7 +136,7 @@ class JobRecords:
 
     def metrics_size(self) -> int:
         path = self.folder / METRICS
-        return path.stat().st_size if self.task == "train" and path.exists() else 0
+        return path.stat().st_size if self.is_training and path.exists() else 0
 
     def _path(self, kind: type[Record]) -> Path:
         return self.folder / JOBS / f"{self.task}.{kind.FILE}.json"

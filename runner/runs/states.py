@@ -82,7 +82,7 @@ def _state(records: JobRecords, spec: JobSpec, jobs: Mapping[str, SlurmJob]) -> 
         if tokenizing and tokenizing.state == "failed":
             state, cause = "failed", f"tokenizing failed: {tokenizing.cause}"
     if state not in ACTIVE:
-        if records.task == "train" and _is_locked(records.folder):
+        if records.is_training and _is_locked(records.folder):
             state, cause = "running", ""
         elif result and result.state not in ACTIVE and result.metrics_size != size:
             state, cause = "stopped", "it went on later, and left no word of its end"

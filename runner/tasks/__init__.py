@@ -1,1 +1,1 @@
-"""One module for each task. Each has `problems(request)` and `main(request)`; see `catalog`."""
+"""One module for each `task=`, which declares it as `TASK` and imports torch only to run it."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from runner.config.request import Request
+from runner.config.task import Task
 from runner.errors import InputError
 from runner.reporting.collect import collect_runs, run_dir_problems
 from runner.reporting.dashboard import Dashboard, publish
@@ -50,3 +51,6 @@ def _explain_offline(dashboard: Dashboard, sweep: Sweep | None, why: str) -> Non
         if sweep and any(sweep.folder.glob(runs)):
             log.info("  wandb sync %s/%s", shlex.quote(str(sweep.folder)), runs)
     log.info("and then this command again, with wandb.mode=online.")
+
+
+TASK = Task(main, problems, inspects_runs=True)

@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING
 from runner.config.batches import Progress
 from runner.config.request import Request
 from runner.config.rules import batch_problems
+from runner.config.task import Task
 from runner.errors import InputError
 from runner.files import output_problems, write_atomically
 from runner.job.prepare import Job, job_problems, prepare_job
 from runner.launch.ranks import is_rank_0
 
 if TYPE_CHECKING:
-    from runner.data.datasets import Dataset
+    from runner.data.sample import Dataset
     from runner.parallel.mesh import Mesh
-    from runner.training.evaluate import Score
 
 log = logging.getLogger(__name__)
 
 
 def problems(request: Request) -> Iterator[str]:
-    yield from job_problems(request.config, needs_weights=True)
+    yield from job_problems(request.config)
     yield from batch_problems(request.config)
     yield from request.config.data.problems()
     yield from output_problems("eval.out", request.config.eval.out)
@@ -32,6 +32,10 @@ def problems(request: Request) -> Iterator[str]:
 
 def main(request: Request) -> float:
     job = prepare_job(request)
+    if job.origin is not None and not request.was_typed("data.path"):
+        checkpoint = job.origin.peek()
+        if checkpoint.manifest.data not in ("", job.data.fingerprint):
+            log.warning("this is not the same data as %s was trained on", checkpoint.folder)
     _datasets(job)
     scores = job.run(_score_all)
     reports = {name: _report(name, score) for name, score in scores.items()}
@@ -42,7 +46,7 @@ def main(request: Request) -> float:
             Path(out).expanduser(), json.dumps({**first, "sets": reports}, indent=2) + "\n"
         )
         log.info("wrote %s", out)
-    return next(iter(scores.values())).loss
+    return next(iter(scores.values()))["loss"]
 
 
 def _datasets(job: Job) -> "dict[str, Dataset]":
@@ -64,29 +68,28 @@ def _datasets(job: Job) -> "dict[str, Dataset]":
     )
 
 
-def _score_all(job: Job, mesh: "Mesh") -> "dict[str, Score]":
+def _score_all(job: Job, mesh: "Mesh") -> dict[str, dict[str, float]]:
     from runner.config.batches import micro_batch
     from runner.data.iterators import Share, held_out
     from runner.job.build import start_model
+    from runner.parallel.objective import LanguageModeling
     from runner.parallel.pipeline import Pipeline
-    from runner.training.evaluate import score
+    from runner.training.evaluate import evaluate
 
     config, share = job.config, Share(mesh.dp.rank, mesh.dp.size)
     pipeline = Pipeline(start_model(job, mesh))
-    lengths = job.tokenizer.byte_lengths()
+    objective = LanguageModeling(byte_lengths=job.tokenizer.byte_lengths())
     return {
-        name: score(pipeline, held_out(config, dataset, share), micro_batch(config), lengths)
+        name: evaluate(pipeline, held_out(config, dataset, share), micro_batch(config), objective)
         for name, dataset in _datasets(job).items()
     }
 
 
-def _report(name: str, score: "Score") -> dict[str, float | None]:
-    figures = {
-        "loss": score.loss,
-        "perplexity": math.inf if score.loss > 700 else math.exp(score.loss),
-        "bits_per_byte": score.nats / math.log(2) / score.bytes if score.bytes else math.nan,
-    }
+def _report(name: str, metrics: dict[str, float]) -> dict[str, float | None]:
+    figures = {key: value for key, value in metrics.items() if isinstance(value, float)}
     text = "  ".join(f"{key.replace('_', ' ')} {value:.4f}" for key, value in figures.items())
-    log.info("%s: %s  over %s tokens", name, text, f"{score.tokens:,}")
-    strict = {key: value if math.isfinite(value) else None for key, value in figures.items()}
-    return {**strict, "tokens": score.tokens, "bytes": score.bytes}
+    log.info("%s: %s  over %s tokens", name, text, f"{metrics['tokens']:,}")
+    return {key: value if math.isfinite(value) else None for key, value in metrics.items()}
+
+
+TASK = Task(main, problems, needs_weights=True, reads_data=True, submittable=True)

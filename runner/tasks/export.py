@@ -14,11 +14,13 @@ from runner.checkpoint.hub import CONFIG
 from runner.config import keys
 from runner.config.parallel import ParallelConfig
 from runner.config.request import Request
+from runner.config.task import Task
 from runner.errors import InputError, RunError
 from runner.files import output_problems, write_atomically
 from runner.job.prepare import Job, job_problems, prepare_job
 from runner.launch.ranks import is_rank_0
-from runner.models.huggingface.configs import MismatchError, fields_of
+from runner.models.huggingface.architecture import MismatchError
+from runner.models.huggingface.conversion import fields_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,7 +36,7 @@ DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 def problems(request: Request) -> Iterator[str]:
     out = request.config.export.out
-    yield from job_problems(request.config, needs_weights=True)
+    yield from job_problems(request.config)
     yield from output_problems("export.out", out, folder=True)
     if out is None:
         yield "task=export needs export.out, the folder to write"
@@ -51,7 +53,7 @@ def problems(request: Request) -> Iterator[str]:
 
 
 def main(request: Request) -> None:
-    job = prepare_job(request, with_data=False)
+    job = prepare_job(request)
     assert job.config.export.out is not None
     out = Path(job.config.export.out).expanduser()
     if job.config.export.format == "release":
@@ -157,3 +159,6 @@ def _write_release(out: Path, job: Job, mesh: "Mesh") -> None:
     )
     with Saver(out, config.checkpoint, job.tokenizer, mesh) as saver:
         saver.save(parts, manifest)
+
+
+TASK = Task(main, problems, needs_weights=True, submittable=True)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from runner.config.request import Request
+from runner.config.task import Task
 from runner.files import output_problems
 from runner.generation.codec import Codec
 from runner.generation.inputs import Prompt, input_problems, output_of, read_prompts
@@ -18,15 +19,17 @@ if TYPE_CHECKING:
 
 def problems(request: Request) -> Iterator[str]:
     config = request.config
-    yield from job_problems(config, needs_weights=True)
+    yield from job_problems(config)
     yield from input_problems(config.generate)
+    if config.launcher.name == "slurm" and config.generate.mode == "interactive":
+        yield "generate.mode=interactive needs a terminal; use launcher=local under `srun --pty`"
     if (output := output_of(config.generate)) is not None:
         yield from output_problems("generate.output", str(output))
 
 
 def main(request: Request) -> None:
     with contextlib.redirect_stdout(sys.stderr):  # standard output is for the text alone
-        job = prepare_job(request, with_data=False)
+        job = prepare_job(request)
         prompts = read_prompts(job.config.generate, Codec.of(job.config.model, job.tokenizer))
     job.run(functools.partial(_generate, prompts))
 
@@ -43,3 +46,6 @@ def _generate(prompts: list[Prompt], job: Job, mesh: "Mesh") -> None:
         run_mode, prompts=prompts, codec=codec, config=config, seed=job.config.seed
     )
     with_engine(work, model, codec, config, pack_weights=True, own_code=job.config.model.own_code)
+
+
+TASK = Task(main, problems, needs_weights=True, decodes=True, submittable=True)

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterator
 
 from runner.config.request import Request
+from runner.config.task import Task
 from runner.errors import InputError
 from runner.job.prepare import prepare_job
 from runner.planning.layouts import legal_configs, on_one_device, plan_problems
@@ -30,7 +31,7 @@ def _collector_paused() -> Iterator[None]:
 
 @_collector_paused()
 def main(request: Request) -> None:
-    job = prepare_job(Request(on_one_device(request.config), request.typed), with_data=False)
+    job = prepare_job(Request(on_one_device(request.config), request.typed))
     from runner.planning.estimate import estimates
     from runner.planning.ranking import ranked
     from runner.planning.report import report
@@ -45,3 +46,6 @@ def main(request: Request) -> None:
             "than the model has layers; try fewer devices, or a larger train.global_batch"
         )
     log.info("%s", report(request, plan))
+
+
+TASK = Task(main, problems)

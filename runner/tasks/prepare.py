@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from runner.config.request import Request
+from runner.config.task import Task
 from runner.files import output_problems
 from runner.job.prepare import fetch
 
@@ -56,3 +57,6 @@ def main(request: Request) -> None:
 
 def _prefix(out: str) -> Path:
     return Path(out.removesuffix(".bin").removesuffix(".idx")).expanduser()
+
+
+TASK = Task(main, problems, submittable=True, cpu_only=True)

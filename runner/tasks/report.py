@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from runner.config.request import Request
+from runner.config.task import Task
 from runner.errors import InputError
 from runner.files import write_atomically
 from runner.reporting.collect import collect_runs, run_dir_problems
@@ -31,3 +32,6 @@ def main(request: Request) -> None:
             log.info("wrote %s", printable(path))
             return
     raise InputError("run task=report from a folder that can be written to")
+
+
+TASK = Task(main, problems, inspects_runs=True)

@@ -11,13 +11,14 @@ from runner.config import batches, keys
 from runner.config.batches import Progress
 from runner.config.parallel import ParallelConfig
 from runner.config.request import Request
+from runner.config.task import Task
 from runner.config.training import TrainConfig
 from runner.data.skipping import merged, sample_numbers
 from runner.job.prepare import prepare_job
 from runner.tracking.metrics import read_metrics
 
 if TYPE_CHECKING:
-    from runner.data.datasets import Sample
+    from runner.data.sample import Sample
     from runner.data.tokenizers.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -91,3 +92,6 @@ def _decode(ids: Iterable[int], tokenizer: "Tokenizer") -> str:
         tokenizer.decode(run, special=True) if known else "".join(f"<{token}>" for token in run)
         for known, run in runs
     )
+
+
+TASK = Task(main, problems, reads_data=True, replays_batches=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.config.request import Request
+from runner.config.task import Task
 from runner.generation.codec import Codec
 from runner.job.prepare import Job, job_problems, prepare_job
 from runner.launch.ranks import is_rank_0
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def problems(request: Request) -> Iterator[str]:
-    yield from job_problems(request.config, needs_weights=True)
+    yield from job_problems(request.config)
     yield from access_problems(request.config.serve)
     if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
         yield "task=serve needs FastAPI and uvicorn; pip install 'lockstep-runner[serve]'"
@@ -27,7 +28,7 @@ def problems(request: Request) -> Iterator[str]:
 def main(request: Request) -> None:
     if is_rank_0():
         listen(request.config.serve).close()  # to hear of a taken port before the weights load
-    job = prepare_job(request, with_data=False)
+    job = prepare_job(request)
     job.run(_serve)
 
 
@@ -54,3 +55,6 @@ def _model_name(job: Job) -> str:
     """What the user called the weights, less the folders that lead to them."""
     name = job.origin.path if job.origin else job.config.model.pretrained or ""
     return Path(name).resolve().name if job.origin or Path(name).exists() else name
+
+
+TASK = Task(main, problems, needs_weights=True, decodes=True, submittable=True)

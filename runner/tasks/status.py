@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from runner.config.request import Request
+from runner.config.task import Task
 from runner.reporting.collect import collect_runs, run_dir_problems
 from runner.reporting.status import show_status
 
@@ -14,3 +15,6 @@ def problems(request: Request) -> Iterator[str]:
 
 def main(request: Request) -> None:
     show_status(collect_runs(Path(request.config.run_dir)))
+
+
+TASK = Task(main, problems, inspects_runs=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from runner.config.request import Request
 from runner.config.rules import batch_problems, training_problems
+from runner.config.task import Task
 from runner.job.origin import origin_of
 from runner.job.prepare import job_problems, prepare_job
 from runner.job.resume_checks import check_continuation
@@ -36,3 +37,6 @@ def main(request: Request) -> float | None:
         job = replace(job, origin=origin_of(job.config))  # another launch may have saved meanwhile
         check_continuation(job)
         return job.run(train)
+
+
+TASK = Task(main, problems, reads_data=True, optimizes=True, owns_run_dir=True, submittable=True)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 
 from runner.config.request import Request
+from runner.config.task import Task
 from runner.errors import RunError
 from runner.job.prepare import prepare_job
 from runner.tasks import train
@@ -24,3 +25,6 @@ def main(request: Request) -> None:
     if differences := job.run(verify):
         raise RunError("this layout differs from one process:\n  " + "\n  ".join(differences))
     log.info("This layout matches one process.")
+
+
+TASK = Task(main, problems, reads_data=True, optimizes=True, submittable=True)

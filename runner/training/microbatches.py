@@ -3,7 +3,7 @@
 import torch
 
 from runner.data.iterators import Samples
-from runner.parallel.batch import IGNORE, Batch
+from runner.parallel.batch import Batch
 
 
 def micro_batches(samples: Samples, size: int, device: torch.device) -> list[Batch]:
@@ -15,7 +15,3 @@ def micro_batches(samples: Samples, size: int, device: torch.device) -> list[Bat
         Batch({name: t[start : start + size] for name, t in fields.items()}, key=int(ids[start]))
         for start in range(0, len(ids), size)
     ]
-
-
-def valid_tokens(samples: Samples) -> int:
-    return int((samples["labels"] != IGNORE).sum())

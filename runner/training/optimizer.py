@@ -13,17 +13,22 @@ from runner.config.references import load_reference
 from runner.config.training import OptimConfig
 from runner.errors import InputError
 from runner.parallel.model import Model
-from runner.parallel.placement import Shard
+from runner.parallel.placement import Shard, shard_of
 
 NUMBER = "#"  # ends the name of a slot that the optimizer keeps as a Python number
 
 
 class Optimizer:
-    """It sees plain local tensors only, so it is the same under TP, ZeRO and FSDP."""
+    """It updates plain local tensors, so it is the same under TP, ZeRO and FSDP.
+
+    `shard_of` gives each such tensor's name and placement.
+    """
 
     def __init__(self, model: Model, config: OptimConfig) -> None:
         self.model, self.name = model, config.name
         mine = [shard for shard in model.shards if shard.updated_here and shard.value.numel()]
+        for shard in mine:
+            shard.label_value()
         matrices = [shard for shard in mine if shard.placement.decays]
         vectors = [shard for shard in mine if not shard.placement.decays]  # norms and biases
         self.shards = matrices + vectors
@@ -81,16 +86,19 @@ class Optimizer:
             if key.startswith("optimizer/"):
                 _, slot, name = key.split("/", 2)
                 slots[name].append(slot)
+        if self.inner is None:
+            return
+        # A state dict numbers the parameters in the order of the optimizer's own groups.
+        held = (shard_of(tensor) for group in self.inner.param_groups for tensor in group["params"])
         state = {
             index: {
                 slot.rstrip(NUMBER): _read_slot(checkpoint, slot, shard)
                 for slot in slots[shard.name]
             }
-            for index, shard in enumerate(self.shards)
+            for index, shard in enumerate(held)
             if shard.name in slots
         }
-        if self.inner is not None:
-            self.inner.load_state_dict({**self.inner.state_dict(), "state": state})
+        self.inner.load_state_dict({**self.inner.state_dict(), "state": state})
 
     def broadcast_state(self) -> None:
         """After `load`, fill the state of the copies that didn't read theirs."""

@@ -16,12 +16,12 @@ from runner.parallel.spans import span
 from runner.training.clipping import clip_grad_norm, combine_norms, local_grad_norm
 from runner.training.ema import Ema
 from runner.training.lr_schedule import Horizon, LrSchedule
-from runner.training.microbatches import micro_batches, valid_tokens
+from runner.training.microbatches import micro_batches
 from runner.training.optimizer import Optimizer
 from runner.training.scaler import LossScaler
 from runner.training.step_gather import gather_scalars
 
-Notes = Callable[[], Mapping[str, float]]
+RankValues = Callable[[], Mapping[str, float]]
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Gradients:
     norm: float
     unscale: float  # times `.grad` gives the gradient of `loss`
     statistics: dict[str, float]
-    notes: dict[str, list[float]]  # by rank
+    by_rank: dict[str, list[float]]  # each rank's `rank_values`
 
     @property
     def finite(self) -> bool:
@@ -61,13 +61,13 @@ class Trainer:
         )
         self.skipped_in_a_row = 0
 
-    def backward(self, samples: Samples, notes: Notes = dict) -> Gradients:
-        """Compute the gradients of a global batch. `notes` are numbers to tell the other ranks."""
-        model, mesh = self.model, self.mesh
-        # The count of valid tokens is known only after the exchange. Until then a power of two
-        # near it stands in, which changes no bit of any gradient but its exponent.
-        stand_in = 2 ** math.ceil(math.log2(samples["labels"].size * mesh.dp.size))
-        loss_scale = self.scaler.scale / stand_in
+    def backward(self, samples: Samples, rank_values: RankValues = dict) -> Gradients:
+        """Compute the gradients of a global batch. `rank_values` are all-gathered with them."""
+        model, mesh, objective = self.model, self.mesh, self.model.objective
+        # The loss's divisor is known only after the all-gather below. Until then a power of two near
+        # it is used, which changes only the exponents of the gradients.
+        divisor = 2 ** math.ceil(math.log2(objective.capacity(samples) * mesh.dp.size))
+        loss_scale = self.scaler.scale / divisor
         model.data_parallel.zero_gradients()
         output = self.pipeline.run(
             micro_batches(samples, self.micro_batch, mesh.device), loss_scale
@@ -77,24 +77,26 @@ class Trainer:
 
         sums: dict[str, Tensor | float] = dict.fromkeys(["loss", "valid", *model.statistics], 0.0)
         if mesh.is_loss_rank:
-            sums |= {"loss": sum(output.results), "valid": valid_tokens(samples)}
+            sums |= {"loss": sum(output.results), "valid": objective.count(samples)}
         for name, total in output.records if mesh.tp.rank == 0 else ():
             sums[name] = sums[name] + total
         with span("grad_norm", "clip"):
             norm = local_grad_norm(model.trainable, self.config.clip.norm_type, mesh.device)
-        told = notes()
-        table = gather_scalars({**sums, "norm": norm, **told}, mesh)
+        shared = rank_values()
+        table = gather_scalars({**sums, "norm": norm, **shared}, mesh)
 
         valid = max(1.0, table["valid"].sum().item())
-        unscale = mesh.dp.size / loss_scale / valid  # the engines leave a mean over the replicas
+        unscale = (
+            mesh.replicas.size / loss_scale / valid
+        )  # the engines leave a mean over the replicas
         return Gradients(
-            samples=len(samples["tokens"]) * mesh.dp.size,
-            tokens=samples["tokens"].size * mesh.dp.size,
+            samples=len(samples["sample_ids"]) * mesh.dp.size,
+            tokens=objective.tokens(samples) * mesh.dp.size,
             loss=table["loss"].sum().item() / valid,
             norm=combine_norms(table["norm"], self.config.clip.norm_type).item() * unscale,
             unscale=unscale,
             statistics={name: table[name].sum().item() / valid for name in model.statistics},
-            notes={name: table[name].tolist() for name in told},
+            by_rank={name: table[name].tolist() for name in shared},
         )
 
     def update(self, gradients: Gradients) -> dict[str, float]:

@@ -1,6 +1,5 @@
 """What a user types, and what they hear back."""
 
-import re
 import subprocess
 import sys
 
@@ -8,7 +7,9 @@ import pytest
 import yaml
 
 from runner.__main__ import main
+from runner.cli.help import keys_as_markdown
 from runner.config import keys
+from runner.config.declarations import declarations
 from runner.config.schema import Config
 from tests.support import ROOT, metrics, refusal, tiny, train
 
@@ -131,8 +132,14 @@ def test_a_folder_with_a_users_own_config_is_left_alone(tmp_path, capfd):
     assert (tmp_path / "config.yaml").read_text() == "mine: true"
 
 
-def test_the_docs_name_every_key():
-    docs = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
-    named = set(re.findall(r"`\.?([\w.]+)", docs))  # in full, or within its section's table
-    spellings = {key: {key.split(".", n)[-1] for n in range(3)} for key in keys.values(Config())}
-    assert [key for key in spellings if not spellings[key] & named] == []
+def test_help_describes_every_key_and_task(capfd):
+    assert main(["--help"]) == 0
+    text = " ".join(capfd.readouterr().out.split())
+    assert {key.name for key in declarations(Config)} == keys.values(Config()).keys()
+    for key in declarations(Config):
+        assert key.description and f"{key.name}=" in text and key.description in text, key.name
+    assert "verify a few steps" in text
+
+
+def test_the_page_of_keys_is_up_to_date():
+    assert (ROOT / "docs/keys.md").read_text() == keys_as_markdown() + "\n", "run `make docs`"

@@ -98,7 +98,7 @@ def default_micro_batch():
     from runner.job.prepare import prepare_job
     from tests.support import tiny_config
 
-    config = tiny_config("task=eval", "device=auto", "train.global_batch=256")
+    config = tiny_config("task=verify", "device=auto", "train.global_batch=256")
     return prepare_job(Request(config)).run(micro_batch_of)
 
 

@@ -256,7 +256,7 @@ def a_hung_rank_ends_the_job_with_every_stack(user):
     assert "it hung" in user.end().cause and user.slurm_says() == "FAILED"
     waiting, hung = ((user.run_dir / "logs" / f"rank_{rank}.log").read_text() for rank in (0, 1))
     assert "in hang_with_the_gil" in hung
-    assert "in train_steps" in waiting and "in hang_with_the_gil" not in waiting
+    assert "in train_loop" in waiting and "in hang_with_the_gil" not in waiting
 
 
 @scenario

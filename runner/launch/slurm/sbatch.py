@@ -17,6 +17,7 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError
 from runner.config.launcher import LauncherConfig
 from runner.config.parallel import ParallelConfig
 from runner.config.schema import Config
+from runner.config.task import task_named
 from runner.errors import InputError
 
 MAX_ARRAY = 1000  # Slurm's default MaxArraySize allows no more
@@ -38,7 +39,7 @@ def spread(parallel: ParallelConfig, launcher: LauncherConfig) -> tuple[int, int
 
 def resources(config: Config) -> dict[str, Any]:
     """A point's needs, as submitit's parameters. Equal needs can share an array."""
-    launcher, on_cpus = config.launcher, config.task == "prepare"
+    launcher, on_cpus = config.launcher, task_named(config.task).cpu_only
     nodes, tasks = (1, 1) if on_cpus else spread(config.parallel, launcher)
     further = {option.replace("_", "-"): value for option, value in launcher.sbatch.items()}
     srun = {option.replace("_", "-"): value for option, value in launcher.srun.items()}

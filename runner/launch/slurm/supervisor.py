@@ -145,7 +145,7 @@ def _run_ranks(records: JobRecords, launcher: LauncherConfig, command: Sequence[
     with tempfile.TemporaryDirectory(prefix=".", dir=records.folder / JOBS) as folder:
         attempt, env = Attempt(Path(folder)), address | os.environ | {ATTEMPT_VARIABLE: folder}
         with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, errors="replace") as srun:
-            if records.task == "train":
+            if records.is_training:
                 watched = (srun, records, attempt, launcher)
                 threading.Thread(target=_end_if_stalled, args=watched, daemon=True).start()
             for line in srun.stderr or ():

@@ -1,7 +1,7 @@
 """The `perf/*` metrics."""
 
+import contextlib
 import time
-from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -9,6 +9,7 @@ from runner.config.schema import Config
 from runner.parallel.mesh import Mesh
 from runner.parallel.spans import Stopwatch
 from runner.tracking.memory import peak_memory_mib
+from runner.training.loop import Callback, Run
 
 # The makers' dense TFLOP/s in half precision, by a part of the device's name. First match wins.
 PEAK_TFLOPS = (
@@ -19,8 +20,8 @@ PEAK_TFLOPS = (
 )
 
 
-class Speedometer:
-    """Times one step after another. It costs no exchange of its own, and never waits for a GPU."""
+class Speedometer(Callback):
+    """Times one step after another. It adds no collective, and never waits for a GPU."""
 
     def __init__(self, config: Config, mesh: Mesh, flops_per_token: float) -> None:
         self.device, self.ranks, self.flops_per_token = (
@@ -36,32 +37,35 @@ class Speedometer:
         ):
             self.peak_tflops = peak_tflops_of(torch.cuda.get_device_name(mesh.device))
         self.stopwatch = Stopwatch(mesh.device)
-        self.start()
 
-    def start(self) -> None:
+    def running(self, run: Run) -> contextlib.AbstractContextManager[object]:
+        return self.stopwatch.running()
+
+    def before_step(self, run: Run) -> None:
         self._started = time.perf_counter()
 
-    def notes(self) -> dict[str, float]:
-        """What the other ranks need to hear, once the backward pass is over."""
+    def rank_values(self) -> dict[str, float]:
         seconds = self.stopwatch.read()
         busy = seconds["data"] + seconds["forward"] + seconds["backward"]
         return {"busy": busy, "memory": peak_memory_mib(self.device)}
 
-    def metrics(self, tokens: int, notes: Mapping[str, Sequence[float]]) -> dict[str, float]:
+    def on_step(self, run: Run) -> None:
+        tokens, by_rank = run.gradients.tokens, run.gradients.by_rank
         seconds = time.perf_counter() - self._started
         flops_per_s = self.flops_per_token * tokens / seconds
         row = {
             "step_s": seconds,
             "tokens_per_s": tokens / seconds,
-            "peak_memory_mib": max(notes["memory"]),
+            "peak_memory_mib": max(by_rank["memory"]),
             "flops_per_s": flops_per_s,
-            "slowest_rank": notes["busy"].index(max(notes["busy"])),
+            "slowest_rank": by_rank["busy"].index(max(by_rank["busy"])),
             **{f"{phase}_s": round(spent, 6) for phase, spent in self.stopwatch.read().items()},
         }
         if self.peak_tflops is not None:
             row["mfu"] = flops_per_s / (self.ranks * self.peak_tflops * 1e12)
         self.stopwatch.reset()
-        return {f"perf/{key}": value for key, value in row.items()}
+        for key, value in row.items():
+            run.log(f"perf/{key}", value)
 
 
 def peak_tflops_of(device_name: str) -> float | None:

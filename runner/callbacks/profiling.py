@@ -12,6 +12,7 @@ import torch
 from runner.config.tracking import ProfileConfig
 from runner.parallel.mesh import Mesh
 from runner.parallel.model import Model
+from runner.training.loop import Callback, Run
 
 log = logging.getLogger(__name__)
 
@@ -19,8 +20,18 @@ TOP_OPERATORS = 30
 ALL_RANKS_UP_TO = 8
 
 
+class Profiling(Callback):
+    @contextlib.contextmanager
+    def running(self, run: Run) -> Iterator[None]:
+        with _profiler(run.config.profile, run.model, Path(run.config.run_dir)) as self._next_step:
+            yield
+
+    def on_step(self, run: Run) -> None:
+        self._next_step()
+
+
 @contextlib.contextmanager
-def profiling(config: ProfileConfig, model: Model, run_dir: Path) -> Iterator[Callable[[], None]]:
+def _profiler(config: ProfileConfig, model: Model, run_dir: Path) -> Iterator[Callable[[], None]]:
     """Yields the function to call after each step."""
     rank, cuda = model.mesh.rank, model.mesh.device.type == "cuda"
     if not config.enabled or not _is_profiled(config, model.mesh):

@@ -1,7 +1,10 @@
 """Samples from a model that is being trained."""
 
+from collections.abc import Callable
+
 import torch
 
+from runner.callbacks.validation import is_validation_step
 from runner.config.schema import Config
 from runner.data.tokenizers.tokenizer import Tokenizer
 from runner.generation.codec import Codec
@@ -10,6 +13,22 @@ from runner.generation.engine import Engine
 from runner.generation.options import Options
 from runner.generation.ranks import with_engine
 from runner.parallel.model import Model
+from runner.parallel.spans import untimed
+from runner.training.loop import Callback, Run
+
+
+class Sampling(Callback):
+    """Continues the prompts of `generate.during_training` after each validation."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, show: Callable[[int, list[tuple[str, str]]], None]
+    ) -> None:
+        self.tokenizer, self.show = tokenizer, show
+
+    def on_step(self, run: Run) -> None:
+        if is_validation_step(run):
+            with untimed():
+                self.show(run.step, sample(run.model, self.tokenizer, run.config))
 
 
 def sample(model: Model, tokenizer: Tokenizer, config: Config) -> list[tuple[str, str]]:

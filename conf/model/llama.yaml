@@ -1,5 +1,0 @@
-name: llama
-activation: silu
-gated: true
-bias: false
-tied: false

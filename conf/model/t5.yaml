@@ -1,4 +1,0 @@
-name: t5
-activation: relu
-bias: false
-norm_eps: 1.0e-6

@@ -1,0 +1,57 @@
+"""Writing each step's metrics to `metrics.jsonl`, wandb and the console."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Protocol
+
+from runner.parallel.spans import span
+from runner.tracking.metrics import MetricsFile
+from runner.tracking.progress import ProgressDisplay
+from runner.tracking.wandb_mirror import WandbMirror
+from runner.training.loop import Callback, Run
+
+log = logging.getLogger(__name__)
+
+
+class Tracker(Protocol):
+    def write(self, row: Mapping[str, float]) -> None: ...
+    def close(self) -> None: ...
+
+
+class Recording(Callback):
+    """Rank 0 records. On the other ranks it does nothing."""
+
+    def __init__(self) -> None:
+        self.metrics: MetricsFile | None = None
+        self.wandb: WandbMirror | None = None
+        self.trackers: list[Tracker] = []
+
+    @contextlib.contextmanager
+    def running(self, run: Run) -> Iterator[None]:
+        if run.model.mesh.rank == 0:
+            run_dir = Path(run.config.run_dir)
+            self.metrics = MetricsFile(run_dir, run.step)
+            self.wandb = WandbMirror(run.config, run_dir)  # reads that file, so it comes after it
+            self.trackers = [self.metrics, self.wandb, ProgressDisplay(run.step, run.last_step)]
+        with contextlib.ExitStack() as stack:
+            for tracker in self.trackers:
+                stack.callback(tracker.close)
+            yield
+
+    def on_step(self, run: Run) -> None:
+        with span("logging", "logging"):
+            for tracker in self.trackers:
+                tracker.write(run.row)
+
+    def write_samples(self, step: int, samples: list[tuple[str, str]]) -> None:
+        """Show generated (prompt, continuation) pairs, with control characters escaped."""
+        for prompt, continuation in samples:
+            log.info("step %d  sample: %r", step, prompt + continuation)
+        if samples and self.wandb is not None:
+            self.wandb.write_samples(step, samples)
+
+    def sync(self) -> None:
+        if self.metrics is not None:
+            self.metrics.sync()
