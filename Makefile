@@ -3,13 +3,16 @@ VENV ?= .venv
 PEERS ?= .venv-peers
 BIN := $(VENV)/bin
 
-.PHONY: demo test docs lint bench bench-gpu
+.PHONY: demo test test-fast docs lint bench bench-gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m runner +exp=gpt_tp2_pp2
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+test-fast: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not (slow or gpu or slurm or hub)" $(ARGS)
 
 docs: $(VENV)/.installed
 	$(BIN)/python -m runner.cli.help > docs/keys.md

@@ -15,7 +15,7 @@ from omegaconf import DictConfig, open_dict
 
 
 class PointLauncher(Launcher):
-    """Its task function is a `runner.cli.compose.Composition`. Lockstep takes all points at once."""
+    """Hands all points of a batch at once to the `Sweep` that it gives its task function."""
 
     def setup(self, *, hydra_context: HydraContext, task_function: Any, config: DictConfig) -> None:
         from runner.cli.sweep import Sweep

@@ -1,6 +1,7 @@
 """`get_model`: from a model's description to this rank's stages and their placement table."""
 
 import fnmatch
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
@@ -59,6 +60,7 @@ def get_model(
     }
 
     engine = data_parallel(config.ddp, mesh) if wrap_with_ddp else DataParallel(config.ddp, mesh)
+    allocate = functools.partial(_allocate, device=mesh.device, moved={})
     stages, shards = [], []
     for index in range(mesh.pp.rank, len(cuts), mesh.pp.size):
         cut = cuts[index]
@@ -78,7 +80,7 @@ def get_model(
             recompute=config.train.recompute,
             objective=objective,
         )
-        stages.append(engine.wrap(stage, lambda module: _allocate(module, mesh.device)))
+        stages.append(engine.wrap(stage, allocate))
         allocated = dict(_tensors(cut))
         for name, (placement, box, replicas) in held.items():
             first_copy = users[name][0] == index and (placement.split or mesh.tp.rank == 0)
@@ -182,8 +184,8 @@ def _take_own_copies(layers: Layers, shared: set[Tensor]) -> None:
                 module.register_parameter(name, copies[parameter])
 
 
-def _allocate(module: nn.Module, device: torch.device) -> None:
-    """Move `module` to `device`. Its tensors keep their identity, and so their ties."""
+def _allocate(module: nn.Module, device: torch.device, moved: dict[Tensor, Tensor]) -> None:
+    """Move `module` to `device`, keeping ties. `moved` has the buffers that were moved so far."""
     for parameter in module.parameters():
         if parameter.device != device:
             data = (
@@ -194,9 +196,11 @@ def _allocate(module: nn.Module, device: torch.device) -> None:
             allocated = nn.Parameter(data.detach(), parameter.requires_grad)
             place(allocated, placement_of(parameter))
             torch.utils.swap_tensors(parameter, allocated)
-    for buffer in module.buffers():
-        if buffer.device != device:
-            torch.utils.swap_tensors(buffer, buffer.to(device))
+    for owner in module.modules():
+        for name, buffer in list(owner.named_buffers(recurse=False, remove_duplicate=False)):
+            if buffer not in moved:
+                moved[buffer] = buffer.to(device)
+            setattr(owner, name, moved[buffer])
 
 
 def _initialize(shards: Iterable[Shard], seed: int, tp: Group) -> None:

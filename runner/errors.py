@@ -51,4 +51,6 @@ def is_infrastructure_fault(error: BaseException) -> bool:
     """Whether `error` comes from a GPU or from communication, so that a restart may cure it."""
     torch = sys.modules.get("torch")  # if it was never imported, the error isn't one of its
     of_torch = (torch.AcceleratorError, torch.distributed.DistError) if torch else ()
-    return isinstance(error, (InfrastructureError, *of_torch))
+    # cuBLAS and cuDNN fail with a plain RuntimeError, so only its text can tell.
+    in_library = isinstance(error, RuntimeError) and "_STATUS_EXECUTION_FAILED" in str(error)
+    return in_library or isinstance(error, (InfrastructureError, *of_torch))

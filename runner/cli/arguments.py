@@ -83,7 +83,9 @@ def _quote_text(override: str, sweep: bool) -> str:
     key = key.lstrip("+")
     if not equals or (_parses(override) and _is_quoted(override)):
         return override
-    traits = next((found.traits for found in declarations(Config) if found.covers(key)), set())
+    traits = {
+        trait for found in declarations(Config) if found.covers(key) for trait in found.traits
+    }
     if PROMPT in traits:
         return _quoted(override)
     if traits & {LITERAL, CODE}:

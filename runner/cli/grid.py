@@ -24,7 +24,7 @@ SweepPoint = tuple[Sequence[str], Callable[[], DictConfig]]
 def sweep_points(
     command_line: Sequence[str], sweep: Sequence[SweepPoint]
 ) -> tuple[list[RunPoint | None], dict[str, list[str]]]:
-    """A point for each set of overrides or None for an illegal one, and the illegal ones by their problem."""
+    """Each point, or None where it is invalid, and the invalid ones' names by their problem."""
     parsed = OverridesParser.create().parse_overrides(list(command_line))
     fixed = {item.key_or_group for item in parsed if not item.is_sweep_override()}
     folders: dict[tuple[Path, str], Folders] = {}

@@ -21,6 +21,7 @@ from runner.runs.slurm_queue import own_job_id
 def main() -> int:
     task, folder = sys.argv[1], Path(sys.argv[2])
     # Only training can stop with its work saved. It does so after its next step.
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # until it can write this rank's stack
     hold(signal.SIGUSR2, *([signal.SIGTERM] if task == "train" else []))
     from runner.cli import staging
     from runner.runs.records import JobRecords, JobResult, JobSpec

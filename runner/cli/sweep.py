@@ -80,8 +80,6 @@ class Sweep:
             raise InputError.listing(problems)
         for warning in unused_keys([point.request for point in points]):
             log.warning("%s", warning)
-        from runner.tasks import submit  # a single local run shouldn't wait for submitit
-
         on_slurm = [point for point in points if is_submitted(point.request.config)]
         with submit.turn(home, first.launcher) if on_slurm else contextlib.nullcontext():
             states = states_of_records(point.records for point in points)

@@ -70,12 +70,17 @@ def _select_device(config: Config, rank_info: RankInfo) -> torch.device:
         return torch.device("cpu")
     _choose_kernels(config)
     device = torch.device("cuda", rank_info.local_rank % torch.cuda.device_count())
-    torch.cuda.set_device(device)
+    try:
+        torch.cuda.set_device(device)
+        torch.zeros(1, device=device).item()
+    except RuntimeError as error:  # a driver may list a GPU on which CUDA can't start
+        raise InfrastructureError(f"{device} on {socket.gethostname()} fails: {error}") from error
     return device
 
 
 def _choose_kernels(config: Config) -> None:
     torch.set_float32_matmul_precision("high" if config.precision.tf32 else "highest")
+    os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")  # connect in the warm-up, not at first use
     if config.train.deterministic:
         # cuBLAS and NCCL read these when they are first used. A ring always adds in one order.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

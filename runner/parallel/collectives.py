@@ -4,6 +4,7 @@ Outside a region the ranks hold copies of the activations or, with sequence para
 of the sequence each. Inside it they all see the whole sequence and hold different features.
 """
 
+from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
@@ -36,7 +37,7 @@ def own_positions(x: Tensor, mesh: Mesh) -> Tensor:
 
 
 def copy_to_tp_region_and_matmul(
-    x: Tensor, weights: list[Tensor], mesh: Mesh
+    x: Tensor, weights: Sequence[Tensor], mesh: Mesh
 ) -> tuple[Tensor, ...]:
     """`copy_to_tp_region`, then a product with each of `weights`."""
     return tuple(communicate(_CopyAndMatmul, x, mesh, *weights))

@@ -139,8 +139,8 @@ class TorchDataParallel(DataParallel):
         )
         wrapped.register_comm_hook(self.mesh.replicas, _average_bucket)
         self._accumulators[wrapped] = {p: get_gradient_edge(p).node for p in parameters}
-        for parameter, node in self._accumulators[wrapped].items():
-            node.register_hook(functools.partial(self._on_gradient, parameter))
+        for tensor, node in self._accumulators[wrapped].items():
+            node.register_hook(functools.partial(self._on_gradient, tensor))
         return wrapped
 
     def _on_gradient(self, parameter: Tensor, *_: object) -> None:

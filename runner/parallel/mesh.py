@@ -115,7 +115,7 @@ class Group:
         """Every rank's `value`, on every rank."""
         values = [value] * self.size
         if self.size > 1:
-            with _network_errors():
+            with network_errors():
                 dist.all_gather_object(values, value, group=self.process_group)
         return values
 
@@ -123,19 +123,19 @@ class Group:
         """Every rank's `value` on the group's first rank, and an empty list on the others."""
         values = [value] * self.size if self.rank == 0 else []
         if self.size > 1:
-            with _network_errors():
+            with network_errors():
                 dist.gather_object(value, values or None, self.ranks[0], self.process_group)
         return values
 
 
 def wait(works: Iterable[dist.Work]) -> None:
-    with span("wait", "communication"), _network_errors():
+    with span("wait", "communication"), network_errors():
         for work in works:
             work.wait()
 
 
 @contextlib.contextmanager
-def _network_errors() -> Iterator[None]:
+def network_errors() -> Iterator[None]:
     """gloo raises a plain RuntimeError for a time-out or a lost peer. Give it NCCL's base type."""
     try:
         yield
@@ -211,10 +211,10 @@ class Mesh:
         group = Group(ranks, ranks.index(self.rank), nccl=nccl)
         if not self._connected or len(lines[0]) == 1:
             return group
-        connect = functools.partial(self._connect, lines, group, neighbours=name == "pp")
+        connect = functools.partial(self._connect, lines, group, name)
         return cast(Group, self._deadline(name, ranks, connect))
 
-    def _connect(self, lines: Lines, group: Group, *, neighbours: bool) -> Group:
+    def _connect(self, lines: Lines, group: Group, name: str) -> Group:
         """Create the communicator and use it once, as NCCL connects only at the first use."""
         timeout, backend = (
             timedelta(seconds=self.layout.timeout_s),
@@ -226,10 +226,12 @@ class Mesh:
                 group = replace(group, handle=handle)
         if group.nccl and group.size > 1:
             probe = group.all_reduce_(torch.ones(1, device=self.device))
-            for step in (1, -1) if neighbours else ():  # it connects each pair apart, too
+            for step in (1, -1) if name == "pp" else ():  # it connects each pair apart, too
                 to, source = (group.ranks[(group.rank + s) % group.size] for s in (step, -step))
                 send = dist.P2POp(dist.isend, probe.clone(), to, group.handle)
                 receive = dist.P2POp(dist.irecv, probe, source, group.handle)
                 wait(dist.batch_isend_irecv([send, receive]))
+            if name == "ep":
+                group.all_to_all(probe.repeat(group.size), [1] * group.size, [1] * group.size)
             probe.item()
         return group

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from runner.parallel.mesh import Mesh, wait
+from runner.parallel.mesh import Mesh, network_errors, wait
 from runner.parallel.spans import span
 
 DTYPES = (
@@ -44,7 +44,8 @@ class P2P:
         if kind not in self._sent:
             self._sent[kind] = shapes
             header = _encode(shapes)
-            work = dist.isend(header, peer, self.mesh.host.process_group)
+            with network_errors():
+                work = dist.isend(header, peer, self.mesh.host.process_group)
             assert work is not None
             self._headers.append((work, header))
         if shapes != self._sent[kind]:
@@ -59,7 +60,8 @@ class P2P:
         peer = self.mesh.pp.ranks[pp_rank]
         if kind not in self._received:
             header = torch.empty(HEADER_LENGTH, dtype=torch.int64)
-            dist.recv(header, peer, self.mesh.host.process_group)
+            with network_errors():
+                dist.recv(header, peer, self.mesh.host.process_group)
             self._received[kind] = _decode(header)
         device = self._wire
         buffers = [torch.empty(s, dtype=dtype, device=device) for dtype, s in self._received[kind]]
@@ -70,7 +72,7 @@ class P2P:
         """Post all that was queued, as one batch."""
         operations, self._queued = self._queued, []
         headers, self._headers = self._headers, []
-        with span("send_recv", "communication"):
+        with span("send_recv", "communication"), network_errors():
             works = dist.batch_isend_irecv(operations) if operations else []
         return Transfer(operations, works, [work for work, _ in headers])
 

@@ -64,8 +64,8 @@ class Trainer:
     def backward(self, samples: Samples, rank_values: RankValues = dict) -> Gradients:
         """Compute the gradients of a global batch. `rank_values` are all-gathered with them."""
         model, mesh, objective = self.model, self.mesh, self.model.objective
-        # The loss's divisor is known only after the all-gather below. Until then a power of two near
-        # it is used, which changes only the exponents of the gradients.
+        # The loss's divisor is known only after the all-gather below. Until then a power of two
+        # near it is used, which changes only the exponents of the gradients.
         divisor = 2 ** math.ceil(math.log2(objective.capacity(samples) * mesh.dp.size))
         loss_scale = self.scaler.scale / divisor
         model.data_parallel.zero_gradients()

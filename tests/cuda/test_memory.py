@@ -37,7 +37,7 @@ def peak_bytes(config):
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-@pytest.mark.parametrize("ddp", ["ddp=torch optim.zero=true", "ddp=local", "ddp=fsdp"])
+@pytest.mark.parametrize("ddp", ["ddp=torch", "ddp=local optim.zero=true", "ddp=fsdp"])
 def test_the_plan_is_within_a_tenth_of_the_peak(machine, ddp, compiled, tmp_path):
     keys = [*MODEL.split(), *ddp.split()]
     config = tiny_config(*keys, f"train.compile={compiled}", f"run_dir={tmp_path}")

@@ -122,7 +122,11 @@ def keeps_one_buffer(mesh, config):
     table = torch.arange(4.0)
     layers = {"first": SharesABuffer(table), "second": SharesABuffer(table)}
     get_model(config, mesh, lambda *_: layers)
-    return layers["first"].table.is_cuda and layers["first"].table is layers["second"].table
+    return (
+        table.is_cpu
+        and layers["first"].table.is_cuda
+        and layers["first"].table is layers["second"].table
+    )
 
 
 def test_a_shared_buffer_stays_one_tensor(machine):

@@ -19,6 +19,8 @@ from tests.launch.launching import TRAP, caught, environment, finish, order, run
 from tests.support import ROOT, assert_same_run, last_checkpoint, metrics, saved_tensors, tiny
 from tests.wandb_support import described, history
 
+pytestmark = pytest.mark.slurm
+
 SCENARIOS = {}
 AT_ONCE = 5  # more would starve the tests that run beside these, and fill a laptop's memory
 LAYOUTS = {"one": (), "tp2": ("parallel.tp=2",), "tp2_pp2": ("parallel.tp=2", "parallel.pp=2")}

@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from benchmarks.runs import torchrun
 from runner.errors import InfrastructureError, InputError
 from runner.launch import network
 from runner.launch.agreement import agree, name_ranks
@@ -73,10 +74,10 @@ def test_a_rank_that_never_comes_is_named():
 
 
 def test_ranks_with_different_configs_are_refused(tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    place = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command = tiny("parallel.tp=2", "run_dir=run_${oc.env:RANK}")
-    done = finish([*torchrun, *place, "-m", "runner", *command], tmp_path, environment(tmp_path))
+    done = finish(
+        [*torchrun(sys.executable, 2), "-m", "runner", *command], tmp_path, environment(tmp_path)
+    )
     assert done.returncode and "rank 1 has run_dir=run_1" in done.stderr
     assert not list(tmp_path.glob("*/checkpoints"))
 
@@ -92,6 +93,21 @@ def test_a_communicator_that_hangs_is_named_with_its_ranks_and_hosts(arrived, di
         ConnectDeadline(store, 1, hosts, CPU, 0.1)("dp", [1, 3], stuck.wait)
     stuck.set()
     assert "the dp communicator of rank 1 on a and rank 3 on b didn't connect" in str(error.value)
+
+
+def test_the_deadline_holds_while_gloo_waits_in_the_store(tmp_path):
+    """Rank 1 reaches the rendezvous, and then hangs."""
+    (tmp_path / "hang.py").write_text(
+        "import os, sys, time, torch.distributed as dist\n"
+        "if os.environ['RANK'] == '1': dist.init_process_group = lambda *_, **__: time.sleep(600)\n"
+        "from runner.__main__ import main\n"
+        "sys.exit(main())"
+    )
+    command = tiny("parallel.tp=2", "run_dir=run", "parallel.connect_timeout_s=1")
+    done = finish(
+        [*torchrun(sys.executable, 2), "hang.py", *command], tmp_path, environment(tmp_path)
+    )
+    assert f"the default communicator of ranks 0-1 on {HOST} didn't connect" in done.stderr
 
 
 def test_many_ranks_are_named_briefly():

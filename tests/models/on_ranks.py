@@ -24,13 +24,13 @@ def pretrained_job(source, *overrides):
 
 def logits(mesh, config, job, fields):
     batch = Batch({name: torch.from_numpy(array) for name, array in fields.items()})
-    results = Pipeline(start_model(job, mesh, None)).run([batch]).results
+    results = Pipeline(start_model(job, mesh)).run([batch]).results
     return results[0].numpy() if mesh.is_loss_rank else None
 
 
 def gradients(mesh, config, job, samples):
     """The loss, the statistics and this rank's part of each raw gradient."""
-    model = start_model(job, mesh, None, wrap_with_ddp=True)
+    model = start_model(job, mesh, wrap_with_ddp=True)
     mine = {name: np.split(array, mesh.dp.size)[mesh.dp.rank] for name, array in samples.items()}
     found = Trainer(config, model).backward(mine)
     return found, pieces(model.trainable, lambda shard: shard.grad * found.unscale)

@@ -106,7 +106,7 @@ class _Ending:
             return JobResult(state="stopped", cause=f"Slurm ended it due to {self.due_to}")
         if ended_by_slurm:
             return JobResult(state="cancelled")
-        if how == signal.strsignal(signal.SIGUSR2):  # while Python was still starting
+        if _killed_by(signal.SIGUSR2, how):  # while Python was still starting
             return JobResult(state="queued", cause="requeued after SIGUSR2")
         if "signal" in self.words and not reported:
             return JobResult(state="queued", cause=f"requeued after {self.words['signal']}")
@@ -130,12 +130,17 @@ class _Ending:
         if self.first_exit is None:
             return reported or Failure(self.last_line or "it ended without a result", None, False)
         tasks, how = self.first_exit
-        if reported and how == EXIT_AFTER_REPORT:
-            return reported
-        aborted = how.startswith(str(signal.strsignal(signal.SIGABRT)))
+        if reported and (how == EXIT_AFTER_REPORT or _killed_by(signal.SIGUSR1, how)):
+            return reported  # SIGUSR1 is its request for stacks, which a wrapper may not survive
+        aborted = _killed_by(signal.SIGABRT, how)
         hint = ", as NCCL's watchdog does after a time-out or an error" if aborted else ""
-        hint = ", as happens when memory runs out" if how == "Killed" else hint
+        hint = ", as happens when memory runs out" if _killed_by(signal.SIGKILL, how) else hint
         return Failure(f"rank {tasks} died: {how}{hint}", None, is_retryable=aborted)
+
+
+def _killed_by(number: int, how: str) -> bool:
+    """Whether srun's description `how` names the signal, or the status that a wrapper gives it."""
+    return how.startswith(str(signal.strsignal(number))) or how.endswith(f"code {128 + number}")
 
 
 def _run_ranks(records: JobRecords, launcher: LauncherConfig, command: Sequence[str]) -> _Ending:
