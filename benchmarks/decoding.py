@@ -40,14 +40,14 @@ def main() -> None:
     arguments = parser.parse_args()
     chosen = {"task": "generate", "model.pretrained": arguments.model, "generate.prompt": ""}
     tree = keys.replace(Config(), chosen | {"device": "cpu"}).model_dump(mode="json")
-    job = prepare_job(validate(tree, chosen), with_data=False)
+    job = prepare_job(validate(tree, chosen))
     run_on_ranks(functools.partial(on_rank, job, arguments), job.config)
 
 
 def on_rank(job: Job, arguments: argparse.Namespace, mesh: Mesh) -> None:
     codec = Codec.of(job.config.model, job.tokenizer)
     work = functools.partial(compare, codec=codec, arguments=arguments)
-    with_engine(work, start_model(job, mesh, None), codec, job.config.generate, pack_weights=True)
+    with_engine(work, start_model(job, mesh), codec, job.config.generate, pack_weights=True)
 
 
 def compare(engine: Engine, codec: Codec, arguments: argparse.Namespace) -> None:

@@ -12,6 +12,8 @@ from runner.config import keys
 from runner.parallel.mesh import Mesh
 from tests.support import ROOT, metrics
 
+pytestmark = pytest.mark.slow
+
 # The published parameter counts; GPT-3's follow from its paper's sizes.
 LARGE = {"gpt2_124m": 124.4e6, "gpt3_1_3b": 1.316e9, "gpt3_175b": 174.6e9, "llama_8b": 8.03e9}
 ELSEWHERE = {"finetune", *LARGE}  # `finetune` needs a download

@@ -9,6 +9,8 @@ import pytest
 from tests.installing import clean_environment
 from tests.support import metrics
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def installed_from_git(project_copy, tmp_path_factory):

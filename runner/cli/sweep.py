@@ -8,7 +8,7 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from runner.cli import local_sweep
+from runner.cli import local_sweep, submit
 from runner.cli.grid import SweepPoint, refusal, sweep_points
 from runner.cli.points import is_submitted
 from runner.cli.run_local import run_task

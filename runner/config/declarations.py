@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, get_origin
 
-from runner.config.section import Needs, Section, Trait
+from runner.config.section import Legacy, Needs, Section, Trait
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class Declaration:
     description: str
     traits: frozenset[Trait]
     needs: tuple[Needs, ...]  # its own, then those of the sections around it
+    legacy: Legacy | None
     is_open: bool  # it is a dict of a user's own names, and counts as one value
 
     def covers(self, name: str) -> bool:
@@ -35,8 +36,11 @@ def _walk(section: type[Section], prefix: str, outer: tuple[Needs, ...]) -> Iter
         else:
             traits = frozenset(fact for fact in field.metadata if isinstance(fact, Trait))
             is_open = get_origin(field.annotation) is dict
+            legacy = next((fact for fact in field.metadata if isinstance(fact, Legacy)), None)
             description = field.description or ""
-            yield Declaration(prefix + name, field.default, description, traits, needs, is_open)
+            yield Declaration(
+                prefix + name, field.default, description, traits, needs, legacy, is_open
+            )
 
 
 def keys_with(trait: Trait, section: type[Section], prefix: str = "") -> list[str]:

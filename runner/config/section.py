@@ -29,6 +29,14 @@ class Needs:
     is_met: Callable[[Any], object]  # given the whole config
 
 
+@dataclass(frozen=True)
+class Legacy:
+    """For a key that changes what is learned: its value for a checkpoint that is older than it."""
+
+    value: object
+    matters: Callable[[Any], object]  # given the whole config: whether the user should be warned
+
+
 class Trait(Enum):
     """What other parts of Lockstep must know about a key."""
 
@@ -38,7 +46,7 @@ class Trait(Enum):
     TRAINING = auto()  # a model key that may change while the weights keep their meaning
 
 
-def key(default: Any, description: str, *facts: Needs | Trait) -> Any:
+def key(default: Any, description: str, *facts: Needs | Trait | Legacy) -> Any:
     """Declare a key or a section. `--help` and docs/keys.md show the description."""
     field = Field(default, description=description)
     field.metadata += facts

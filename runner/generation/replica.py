@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from runner.generation.cache import Cache
 from runner.generation.sampling import answer
 from runner.generation.steps import Score, Step
-from runner.kernels.matmul import pack
+from runner.kernels.cpu import pack
 from runner.parallel.batch import Batch
 from runner.parallel.head import VocabParallelHead
 from runner.parallel.layers import ColumnParallelLinear, RowParallelLinear

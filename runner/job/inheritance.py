@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.hub import find_file, pretrained_model
 from runner.config import keys
-from runner.config.declarations import keys_with
+from runner.config.declarations import declarations, keys_with
 from runner.config.model import ModelConfig
 from runner.config.references import is_reference
 from runner.config.request import DEFAULT_STEPS, Request
@@ -74,11 +74,31 @@ def _from_checkpoint(request: Request, origin: Origin) -> tuple[Request, list[st
     changes |= _defaults(request, saved)
     conflicts += _source_problems(request, origin, checkpoint)
     try:
-        return request.replace(changes), conflicts
+        request = request.replace(changes)
     except ValidationError as error:
         detail = error.errors()[0]
         key = ".".join(map(str, detail["loc"]))
         raise InputError(f"{checkpoint.folder} has an invalid {key}: {detail['msg']}") from error
+    continues = origin.whole_state or not request.task.optimizes  # fine-tuning is a new run
+    return _with_legacy_values(request, checkpoint) if continues else request, conflicts
+
+
+def _with_legacy_values(request: Request, checkpoint: Checkpoint) -> Request:
+    """A run keeps what it had for each key whose default changed what is learned, unless typed."""
+    saved, now, changes = checkpoint.manifest.config, keys.values(request.config), {}
+    for key in declarations(Config):
+        if key.legacy is None or request.was_typed(key.name):
+            continue
+        if key.name not in saved or saved[key.name] == key.legacy.value:
+            changes[key.name] = key.legacy.value
+            if now[key.name] != key.legacy.value and key.legacy.matters(request.config):
+                log.warning(
+                    "%s keeps %s, as it was trained; a new run would have %s",
+                    checkpoint.folder,
+                    keys.spell(key.name, key.legacy.value),
+                    keys.spell(key.name, now[key.name]),
+                )
+    return request.replace(changes)
 
 
 def _architecture(

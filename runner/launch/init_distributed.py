@@ -103,7 +103,7 @@ def _connect(rank_info: RankInfo, config: Config, device: torch.device) -> Mesh:
     if interface := interface_towards(address) if address else LOOPBACK_INTERFACE:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     deadline = ConnectDeadline(
-        store, rank_info.rank, agreed.hosts, device, layout.connect_timeout_s
+        store.clone(), rank_info.rank, agreed.hosts, device, layout.connect_timeout_s
     )
     initialize = functools.partial(
         dist.init_process_group,

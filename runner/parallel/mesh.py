@@ -127,6 +127,10 @@ class Group:
                 dist.gather_object(value, values or None, self.ranks[0], self.process_group)
         return values
 
+    # Earlier names, which users' layers may use.
+    sum_, start_sum_, start_sum_scatter = all_reduce_, start_all_reduce_, start_reduce_scatter
+    gather, gather_objects = all_gather, all_gather_object
+
 
 def wait(works: Iterable[dist.Work]) -> None:
     with span("wait", "communication"), network_errors():
@@ -181,11 +185,6 @@ class Mesh:
         self.sequence_parallel = layout.sequence_parallel and layout.tp > 1
 
     @property
-    def expert_dp(self) -> Group:
-        """Another name for `expert_replicas`."""
-        return self.expert_replicas
-
-    @property
     def is_loss_rank(self) -> bool:
         """True on one of the ranks that know a data-parallel replica's loss."""
         return self.tp.rank == 0 and self.pp.rank == self.pp.size - 1
@@ -193,6 +192,10 @@ class Mesh:
     def new_host_group(self) -> Group:
         """A new group of all ranks for host data, as each thread needs. All ranks must call it."""
         return self._new_group("host", (self.world.ranks,), nccl=False)
+
+    # Earlier names, which users' layers may use.
+    expert_dp = property(lambda self: self.expert_replicas)
+    speaks_for_replica, side_channel = is_loss_rank, new_host_group
 
     def across_stages(self, pp_ranks: Iterable[int]) -> Group:
         """This rank's peers at `pp_ranks` of the pipeline. All ranks must call it."""

@@ -13,6 +13,8 @@ from runner.checkpoint.manifest import File, Manifest
 from runner.tracking.run_folder import exclusive
 from tests.support import metrics, refusal, tiny, train
 
+pytestmark = pytest.mark.slow
+
 RUN = ("checkpoint.every=2", "model.layers=2", "parallel.dp=2", "optim.zero=true")
 
 

@@ -14,6 +14,8 @@ from tests.support import assert_same_run, refusal, tiny, train
 PROVIDER = """
 import numpy as np
 
+pytestmark = pytest.mark.slow
+
 def count_up(config, tokenizer, counts):
     print("asked for", *counts)
     samples = [{"tokens": np.arange(16) + i, "labels": np.arange(1, 17) + i} for i in range(9)]

@@ -3,6 +3,8 @@ import torch
 
 from tests.generation.support import generate, tokens_of
 
+pytestmark = pytest.mark.hub
+
 CONTINUED = ["The capital of France is", "def main():\n", "Café ☕ and a much longer prompt, as in"]
 ANSWERED = ["translate English to German: The house is wonderful.", "cola sentence: He run."]
 

@@ -4,6 +4,8 @@ import torch
 from tests.generation.support import LIVELY, generate
 from tests.support import last_checkpoint, saved_tensors, train
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     "layout",

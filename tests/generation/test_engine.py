@@ -15,6 +15,8 @@ from tests.generation.support import LIVELY, PROMPTS, generate, tokens_of
 from tests.plain_gpt import loss_and_gradients
 from tests.support import ROOT, last_checkpoint, saved_tensors, tiny_config, train
 
+pytestmark = pytest.mark.slow
+
 OWN = ROOT / "tests/generation/own_layers.py"
 SAMPLED = ("generate.temperature=1.5", "generate.top_p=0.95")
 

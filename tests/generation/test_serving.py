@@ -17,6 +17,8 @@ from runner.serving.access import TOKEN_VARIABLE, access_problems
 from tests.generation.support import PROMPTS, generate, server
 from tests.support import refusal
 
+pytestmark = pytest.mark.slow
+
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI prefers its chat route
 
 GREEDY = {"model": "any", "temperature": 0, "max_tokens": 12}

@@ -16,6 +16,8 @@ from runner.runs.states import job_states
 from tests.launch.launching import caught, environment, finish, order, runner, trapped, until
 from tests.support import last_checkpoint, metrics, refusal
 
+pytestmark = pytest.mark.slow
+
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 

@@ -23,6 +23,8 @@ from runner.launch.rank_info import RankInfo
 from tests.launch.launching import environment, finish
 from tests.support import tiny, tiny_config
 
+pytestmark = pytest.mark.slow
+
 CPU, HOST = torch.device("cpu"), socket.gethostname()
 SUBMITTED = ("launcher.name=slurm", "launcher.gpus_per_node=2", "device=auto")
 

@@ -15,6 +15,8 @@ from runner.runs.states import job_states, points_of
 from tests.launch.launching import order, trapped
 from tests.support import metrics, refusal, tiny, train
 
+pytestmark = pytest.mark.slow
+
 
 def sweep(run_dir, *overrides):
     return ["-m", *tiny(f"run_dir={run_dir}", "train.steps=2", "model.layers=1", *overrides)]

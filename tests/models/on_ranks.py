@@ -18,8 +18,12 @@ from tests.support import pieces
 def pretrained_job(source, *overrides):
     overrides = [f"model.pretrained={source}", "device=cpu", "data.seq_len=16", *overrides]
     pairs = (item.split("=", 1) for item in overrides)
-    config = keys.replace(Config(), {key: yaml.safe_load(value) for key, value in pairs})
-    return prepare_job(validate(config.model_dump(), overrides), with_data=False)
+    config = keys.replace(
+        Config(),
+        {"task": "generate", "generate.prompt": ""}
+        | {key: yaml.safe_load(value) for key, value in pairs},
+    )
+    return prepare_job(validate(config.model_dump(), overrides))
 
 
 def logits(mesh, config, job, fields):

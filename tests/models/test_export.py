@@ -12,6 +12,8 @@ from runner.checkpoint.hub import fetch_weights
 from tests.models import theirs
 from tests.support import last_checkpoint, refusal, saved_tensors, train
 
+pytestmark = pytest.mark.slow
+
 TEXT = "Any checkpoint continues on any layout, café au lait. " * 3
 
 

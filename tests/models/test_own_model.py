@@ -11,6 +11,8 @@ from runner.checkpoint.manifest import Manifest
 from runner.cli.validation import CODE_NAMING_KEYS
 from tests.support import ROOT, assert_same_run, last_checkpoint, metrics, refusal, tiny, train
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = ROOT / "examples/palm"
 EXTRAS = (
     "model.loss=extras.py:z_loss",

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from runner.config.parallel import ParallelConfig
-from runner.kernels import matmul
+from runner.kernels import cpu
 from runner.parallel import head
 from runner.parallel.batch import IGNORE
 from runner.parallel.mesh import Mesh
@@ -13,7 +13,7 @@ from runner.parallel.mesh import Mesh
 def test_a_loss_in_several_chunks_matches_float64(onednn, monkeypatch):
     if onednn and not torch.backends.mkldnn.is_available():
         pytest.skip("this PyTorch has no oneDNN")
-    monkeypatch.setattr(matmul, "_mkl_is_slow", lambda: onednn)
+    monkeypatch.setattr(cpu, "_mkl_is_slow", lambda: onednn)
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 0)
     torch.manual_seed(0)
     layer = head.VocabParallelHead(501, 32, Mesh(ParallelConfig()))

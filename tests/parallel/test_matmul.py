@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from runner.kernels import matmul
+from runner.kernels import cpu, matmul
 
 
 @pytest.mark.parametrize("onednn", [False, True])
@@ -18,7 +18,7 @@ def test_every_kernel_matches_float64(
 ):
     if onednn and not torch.backends.mkldnn.is_available():
         pytest.skip("this PyTorch has no oneDNN")
-    monkeypatch.setattr(matmul, "_mkl_is_slow", lambda: onednn)
+    monkeypatch.setattr(cpu, "_mkl_is_slow", lambda: onednn)
     torch.manual_seed(0)
     tensors = [
         torch.randn(2, tokens, inputs).to(dtype),
@@ -44,7 +44,7 @@ def test_every_kernel_matches_float64(
 def test_weight_gradients_of_uneven_chunks_add_up_in_fp32(onednn, dtype, last_place, monkeypatch):
     if onednn and not torch.backends.mkldnn.is_available():
         pytest.skip("this PyTorch has no oneDNN")
-    monkeypatch.setattr(matmul, "_mkl_is_slow", lambda: onednn)
+    monkeypatch.setattr(cpu, "_mkl_is_slow", lambda: onednn)
     torch.manual_seed(0)
     grad, x = torch.randn(610, 500).to(dtype), torch.randn(610, 33).to(dtype)
     total = None

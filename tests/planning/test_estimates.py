@@ -9,6 +9,8 @@ from runner.parallel.mesh import Mesh
 from tests.planning.observing import estimate_of, observe_step
 from tests.support import on_ranks, tiny_config
 
+pytestmark = pytest.mark.slow
+
 LLAMA = "model=llama model.gated=true model.bias=false model.activation=silu model.kv_heads=2"
 T5 = "model=t5 model.layers=2 model.bias=false model.vocab_size=357"
 

@@ -2,12 +2,16 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from runner.__main__ import main
 from runner.config import keys
 from runner.reporting.panels import USUAL_KEYS
 from tests.support import ROOT, refusal, tiny
 from tests.tracking.folders import write_point
 from tests.wandb_support import described, history
+
+pytestmark = pytest.mark.slow
 
 GROUP = 'lr="it\'s" + 1'
 

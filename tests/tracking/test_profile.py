@@ -8,6 +8,8 @@ from runner.tracking.speed import peak_tflops_of
 from tests.plain_gpt import loss_and_gradients
 from tests.support import last_checkpoint, saved_tensors, train
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_profile_names_every_part_of_a_step_and_changes_nothing(tmp_path):
     run = (

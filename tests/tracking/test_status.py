@@ -10,6 +10,8 @@ from runner.__main__ import main
 from tests.support import ROOT, metrics, refusal, tiny
 from tests.tracking.folders import write_point
 
+pytestmark = pytest.mark.slow
+
 
 def status(capfd, run_dir):
     """Each table as its rows by column, and then the whole text."""

@@ -21,6 +21,8 @@ from runner.tracking.wandb_mirror import WandbMirror
 from tests.support import metrics, refusal, tiny, train
 from tests.wandb_support import described, history, segments
 
+pytestmark = pytest.mark.slow
+
 KEY = "0" * 40
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 

@@ -6,6 +6,8 @@ import torch
 from tests.parallel.test_gradients import one_step
 from tests.support import assemble, on_ranks, tiny_config
 
+pytestmark = pytest.mark.slow
+
 
 def compiled_step(mesh, config):
     graphs = []

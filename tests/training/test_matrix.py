@@ -8,6 +8,8 @@ import torch
 
 from tests.support import assert_same_run, last_checkpoint, saved_tensors, train
 
+pytestmark = pytest.mark.slow
+
 CHOICES = {
     "layout": [
         "parallel.dp=3",

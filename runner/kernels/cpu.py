@@ -1,0 +1,89 @@
+"""Matmuls on a CPU: choosing between MKL and oneDNN, and half precision without native support.
+
+No other module knows about CPU kernels.
+"""
+
+import functools
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+# oneDNN takes some 20 µs to start a matmul, which smaller ones don't win back.
+ONEDNN_MIN_MULTIPLICATIONS = 1 << 21
+PACK_MIN_ELEMENTS, PACK_FOR_ROWS = 1 << 16, 8
+
+
+def matmul(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    """`rows @ matrix + bias`, all in one dtype. `matrix` may be a transposed view."""
+    dtype, multiplications = rows.dtype, rows.size(0) * matrix.numel()
+    if dtype.itemsize == 2 and not _has_kernel(dtype, multiplications):  # fp32 is 30 times faster
+        rows, matrix, bias = rows.float(), matrix.float(), None if bias is None else bias.float()
+    if _suits_onednn(rows.dtype, multiplications):
+        return _onednn_linear(rows, matrix.T, bias).to(dtype)
+    return (rows @ matrix if bias is None else torch.addmm(bias, rows, matrix)).to(dtype)
+
+
+def add_weight_gradient_(total: Tensor, grad: Tensor, x: Tensor) -> None:
+    """`total += grad.T @ x`, where `total` is in fp32 and the others may be in half precision."""
+    if not _suits_onednn(grad.dtype, grad.numel() * x.size(1)):
+        total.addmm_(grad.T.to(total.dtype), x.to(total.dtype))
+    # oneDNN wants its left side row by row, so copy whichever way moves fewer elements.
+    elif grad.numel() <= x.numel() + total.numel():
+        total.add_(matmul(grad.T.contiguous(), x, None))
+    else:
+        total.add_(matmul(x.T.contiguous(), grad, None).T)
+
+
+def pack(weight: Tensor, dtype: torch.dtype) -> None:
+    """Give `packed_linear` a copy, in oneDNN's blocked layout, of a weight that will never change.
+
+    Otherwise each matmul rearranges the weight, which for a few rows is most of the work.
+    """
+    if (
+        weight.is_cpu
+        and weight.numel() >= PACK_MIN_ELEMENTS
+        and torch.backends.mkldnn.is_available()
+    ):
+        kernel = dtype if dtype == torch.bfloat16 and _has_bf16() else torch.float32
+        rounded = weight.detach().to(dtype).to(kernel)
+        vars(weight)["packed"] = torch.ops.mkldnn._reorder_linear_weight(rounded, PACK_FOR_ROWS)
+
+
+def packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    """`F.linear` in the dtype of `x`, if `weight` was packed."""
+    if (packed := vars(weight).get("packed")) is None or not x.numel():
+        return None
+    rounded = None if bias is None else bias.to(x.dtype).to(packed.dtype)
+    return _onednn_linear(x.to(packed.dtype), packed, rounded).to(x.dtype)
+
+
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    # Private, and the only way to oneDNN's matmuls that takes plain tensors.
+    return cast(Tensor, torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], ""))
+
+
+def _has_kernel(half: torch.dtype, multiplications: int) -> bool:
+    return half == torch.bfloat16 and _has_bf16() and _suits_onednn(half, multiplications)
+
+
+def _suits_onednn(dtype: torch.dtype, multiplications: int) -> bool:
+    if multiplications < ONEDNN_MIN_MULTIPLICATIONS or dtype == torch.float64:
+        return False
+    return _mkl_is_slow() or (dtype == torch.bfloat16 and _has_bf16())
+
+
+@functools.cache
+def _mkl_is_slow() -> bool:
+    """MKL, PyTorch's default, leaves the AVX-512 of AMD's CPUs unused: half of their speed."""
+    return bool(_cpu().get("avx512_f")) and "AMD" in _cpu().get("cpu_name", "")
+
+
+@functools.cache
+def _has_bf16() -> bool:
+    return bool(_cpu().get("avx512_bf16") or _cpu().get("amx_bf16"))
+
+
+def _cpu() -> dict[str, Any]:
+    known = torch.backends.mkldnn.is_available() and hasattr(torch.cpu, "get_capabilities")
+    return dict(torch.cpu.get_capabilities()) if known else {}
