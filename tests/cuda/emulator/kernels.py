@@ -14,6 +14,10 @@ def install():
     LIBRARY.impl("scaled_dot_product_attention", attention, "CUDA")
     LIBRARY.impl("_fused_rms_norm", rms_norm, "CUDA")
     LIBRARY.impl("_fused_rms_norm_backward", rms_norm_backward, "CUDA")
+    LIBRARY.impl("mm.dtype", mm, "CUDA")
+    LIBRARY.impl("mm.dtype_out", mm, "CUDA")
+    LIBRARY.impl("addmm.dtype", addmm, "CUDA")
+    LIBRARY.impl("addmm.dtype_out", addmm, "CUDA")
 
 
 def why_not_fused(query, key, value, mask, enable_gqa):
@@ -148,3 +152,22 @@ def rms_norm_backward(grad, x, shape, scale, weight, wanted):
     grad_x = scale * (weighted - normed * (weighted * normed).mean(-1, keepdim=True))
     grad_weight = (grad * normed).reshape(-1, x.size(-1)).sum(0)
     return on_device(grad_x, x), on_device(grad_weight, weight) if wanted[1] else None
+
+
+def mm(a, b, out_dtype, *, out=None):
+    """cuBLAS multiplies half precision into an fp32 output, without rounding in between."""
+    zero = a.new_zeros((), dtype=out_dtype)
+    return addmm(zero, a, b, out_dtype, out=out)
+
+
+def addmm(total, a, b, out_dtype, *, beta=1, alpha=1, out=None):
+    if len({x.device for x in (total, a, b, out) if x is not None}) > 1:
+        raise RuntimeError("addmm: Expected all tensors to be on the same device")
+    if a.dtype != b.dtype or out_dtype not in (a.dtype, torch.float32):
+        raise RuntimeError("the matrices must have one dtype, and out_dtype must be it or fp32")
+    if total.dtype not in (out_dtype, a.dtype) or (out is not None and out.dtype != out_dtype):
+        raise RuntimeError("self must have out_dtype or the matrices' dtype, and out out_dtype")
+    result = torch.addmm(*_in_fp32_on_host([total, a, b]), beta=beta, alpha=alpha)
+    if out is None:
+        return result.to(a.device, out_dtype, non_blocking=True)
+    return out.copy_(result.to(out_dtype), non_blocking=True)
