@@ -7,7 +7,6 @@ import logging
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from datetime import timedelta
 from pathlib import Path
 from typing import TextIO
 
@@ -19,11 +18,11 @@ from runner.generation.dialogue import first_line
 from runner.generation.engine import Engine, sound
 from runner.generation.inputs import Prompt, output_of
 from runner.generation.options import Options
+from runner.progress import ProgressDisplay
 
 log = logging.getLogger(__name__)
 
 DIALOGUE_MODES = ("knowledge", "response")
-SECONDS_BETWEEN_LINES = 5
 
 
 def run_mode(
@@ -122,18 +121,12 @@ def _show(text: str) -> None:
 
 
 def _with_progress(done: Iterable[Completion], total: int) -> Iterator[Completion]:
-    started = printed = time.monotonic()
-    tokens, at_terminal = 0, sys.stderr.isatty()
-    for count, completion in enumerate(done, 1):
-        yield completion
-        tokens += len(completion.scores)
-        now = time.monotonic()
-        if at_terminal or count in (1, total) or now - printed >= SECONDS_BETWEEN_LINES:
-            printed, spent = now, now - started
-            left = timedelta(seconds=round(spent / count * (total - count)))
-            line = f"{count}/{total} done  {tokens / spent:,.0f} tokens/s  {left} left"
-            end = "   \r" if at_terminal and count < total else "\n"
-            print(line, end=end, file=sys.stderr, flush=True)
+    display, tokens = ProgressDisplay("completed", total, always=True, stderr=True), 0
+    with contextlib.closing(display):
+        for completion in done:
+            yield completion
+            tokens += len(completion.scores)
+            display.advance(1, f"{tokens / (time.monotonic() - display.started):,.0f} tokens/s")
 
 
 def _noting_cuts(done: Iterable[Completion]) -> Iterator[Completion]:

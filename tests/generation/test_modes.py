@@ -74,7 +74,7 @@ def test_lines_are_written_as_they_are_done(run, tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(modes, "_output_line", watched)
     generate(tmp_path, run, ["a", "b\u2028", "c"], "generate.batch_size=1")
     assert written == [0, 1, 2]
-    assert "3/3 done" in capfd.readouterr().err
+    assert "completed 3/3" in capfd.readouterr().err
 
 
 def test_bad_lines_are_named_and_nothing_is_written(run, tmp_path, capfd):

@@ -65,7 +65,8 @@ class Cache:
         if missing and not self.fills:
             raise NotCachedError
         try:
-            with showing_progress("checking", sum(stamps[path][0] for path in missing)) as advance:
+            size = sum(stamps[path][0] for path in missing)
+            with showing_progress("checking", size, in_bytes=True) as advance:
                 for path in missing:
                     answers[path] = work_out(path, advance)
                     new.setdefault(path.parent, {})[path.name] = stamps[path], answers[path]

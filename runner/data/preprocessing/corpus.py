@@ -154,7 +154,7 @@ class _Preparer:
             raise NotCachedError
         size = sum(recipe.size for recipe in missing.values())
         log.info("tokenizing %s (%s)", name, decimal(size))
-        with showing_progress("tokenizing", size) as advance:
+        with showing_progress("tokenizing", size, in_bytes=True) as advance:
             for prefix, recipe in missing.items():
                 tokenize(recipe, prefix, self.workers, advance)
 
