@@ -1,6 +1,5 @@
-"""GPT-2: learned positions, layer norm and biases."""
+"""GPT-2: learned positions, LayerNorm and biases."""
 
-import re
 from typing import TYPE_CHECKING
 
 from runner.config.family import Family
@@ -20,21 +19,21 @@ if TYPE_CHECKING:
     from runner.parallel.mesh import Mesh
 
 
-def gpt(config: ModelConfig, mesh: "Mesh") -> "dict[str, nn.Module]":
+def build(config: ModelConfig, mesh: "Mesh") -> "dict[str, nn.Module]":
     from runner.models.blocks import EmbeddingWithPositions, Parts, decoder
 
     return decoder(config, mesh, EmbeddingWithPositions(config, mesh), Parts())
 
 
-class Gpt2(Architecture):
+class Gpt2Architecture(Architecture):
+    """`transformers` fuses the query, key and value, and transposes the blocks' linear layers."""
+
     def read(self, fields: Fields) -> Keys:
-        activation = our_activation(
-            "activation_function", fields.get("activation_function", "gelu_new")
-        )
-        return super().read(fields) | {"activation": activation}
+        name = fields.get("activation_function", "gelu_new")
+        return super().read(fields) | {"activation": our_activation("activation_function", name)}
 
     def write(self, model: ModelConfig) -> Fields:
-        self.need_plain_heads(model, any_size=False)
+        self.require_plain_heads(model, any_size=False)
         return super().write(model) | {
             "activation_function": their_activation(model),
             "embd_pdrop": model.dropout,
@@ -43,22 +42,19 @@ class Gpt2(Architecture):
         }
 
     def links(self, model: ModelConfig, name: str) -> list[Link]:
-        """Its linear layers are transposed, and `c_attn` holds the query, the key and the value."""
-        fused = ("query", "key", "value")
-        return [
-            Link(
-                link.name,
-                transposed=re.search(r"\.c_\w+\.weight$", link.name) is not None,
-                part=fused.index(name.split(".")[3]) if ".c_attn." in link.name else 0,
-                parts=len(fused) if ".c_attn." in link.name else 1,
-            )
-            for link in super().links(model, name)
-        ]
+        if not (found := super().links(model, name)):
+            return []
+        theirs = found[0].name
+        transposed = theirs.endswith(("c_attn.weight", "c_proj.weight", "c_fc.weight"))
+        if ".c_attn." not in theirs:
+            return [Link(theirs, transposed=transposed)]
+        part = ("query", "key", "value").index(name.split(".")[3])
+        return [Link(theirs, transposed=transposed, part=part, parts=3)]
 
 
-GPT2 = Gpt2(
-    "gpt2",
-    "GPT2LMHeadModel",
+GPT2 = Gpt2Architecture(
+    model_type="gpt2",
+    class_name="GPT2LMHeadModel",
     renamed={
         "n_layer": ("layers", 12),
         "n_embd": ("hidden", 768),
@@ -91,4 +87,4 @@ GPT2 = Gpt2(
     },
 )
 
-FAMILY = Family(gpt, huggingface=[GPT2], learns_positions=True)
+FAMILY = Family(build, huggingface=[GPT2], learns_positions=True)

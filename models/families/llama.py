@@ -1,7 +1,6 @@
 """Llama: rotary positions, RMSNorm and SwiGLU, without biases. With experts it is Mixtral."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from runner.config.family import Family
 from runner.config.model import ModelConfig
@@ -22,7 +21,16 @@ if TYPE_CHECKING:
     from runner.parallel.mesh import Mesh
 
 
-def llama(config: ModelConfig, mesh: "Mesh") -> "dict[str, nn.Module]":
+# The fields of Llama 3's rotary scaling in a config.json, and our keys for them.
+LLAMA_3_SCALING = {
+    "factor": "rope.factor",
+    "low_freq_factor": "rope.low_freq_factor",
+    "high_freq_factor": "rope.high_freq_factor",
+    "original_max_position_embeddings": "rope.original_positions",
+}
+
+
+def build(config: ModelConfig, mesh: "Mesh") -> "dict[str, nn.Module]":
     from runner.models.attention import RotaryAttention
     from runner.models.blocks import Embedding, Parts, decoder
     from runner.models.norms import RMSNorm
@@ -30,36 +38,17 @@ def llama(config: ModelConfig, mesh: "Mesh") -> "dict[str, nn.Module]":
     return decoder(config, mesh, Embedding(config, mesh), Parts(RotaryAttention, norm=RMSNorm))
 
 
-LLAMA_3_SCALING = {
-    "factor": "rope.factor",
-    "low_freq_factor": "rope.low_freq_factor",
-    "high_freq_factor": "rope.high_freq_factor",
-    "original_max_position_embeddings": "rope.original_positions",
-}
-LLAMA_FIELDS: Mapping[str, tuple[str, Any]] = {
-    "num_hidden_layers": ("layers", 32),
-    "hidden_size": ("hidden", 4096),
-    "num_attention_heads": ("heads", 32),
-    "num_key_value_heads": ("kv_heads", None),
-    "head_dim": ("head_size", None),
-    "intermediate_size": ("ffn_hidden", 11008),
-    "vocab_size": ("vocab_size", 32000),
-    "max_position_embeddings": ("max_positions", 2048),
-    "tie_word_embeddings": ("tied", False),
-    "rms_norm_eps": ("norm_eps", 1e-6),
-    "rope_theta": ("rope.theta", 1e4),
-}
-WHOLE_ROTATION = {"rope_interleaved": False, "partial_rotary_factor": 1}
+class LlamaArchitecture(Architecture):
+    """`transformers` has separate fields for the MLP's biases, and nests the rotary settings."""
 
-
-class Llama(Architecture):
     def read(self, fields: Fields) -> Keys:
         keys = super().read(fields)
         if fields.get("mlp_bias", False) != keys["bias"]:
             raise unsupported("mlp_bias", fields.get("mlp_bias", False), keys["bias"])
         if keys.get("moe.top_k") == 1:
             raise MismatchError(
-                "num_experts_per_tok is 1, and Lockstep weighs a lone expert otherwise"
+                "num_experts_per_tok is 1; transformers normalizes that expert's weight to 1, "
+                "and Lockstep doesn't"
             )
         activation = our_activation("hidden_act", fields.get("hidden_act", "silu"))
         return keys | {"activation": activation} | self._read_rope(fields, keys["rope.theta"])
@@ -80,7 +69,7 @@ class Llama(Architecture):
 
     @staticmethod
     def _read_rope(fields: Fields, theta: object) -> Keys:
-        """Version 5 of `transformers` gathers these in `rope_parameters`."""
+        """`transformers` 4 calls these settings `rope_scaling`, and 5 `rope_parameters`."""
         field = "rope_scaling" if fields.get("rope_scaling") else "rope_parameters"
         if not isinstance(rope := fields.get(field) or {}, dict):
             raise unsupported(field, rope, None)
@@ -95,11 +84,24 @@ class Llama(Architecture):
         return keys
 
 
-LLAMA = Llama(
-    "llama",
-    "LlamaForCausalLM",
-    renamed={**LLAMA_FIELDS, "attention_bias": ("bias", False)},
-    their_constants=WHOLE_ROTATION,
+LLAMA = LlamaArchitecture(
+    model_type="llama",
+    class_name="LlamaForCausalLM",
+    renamed={
+        "num_hidden_layers": ("layers", 32),
+        "hidden_size": ("hidden", 4096),
+        "num_attention_heads": ("heads", 32),
+        "num_key_value_heads": ("kv_heads", None),
+        "head_dim": ("head_size", None),
+        "intermediate_size": ("ffn_hidden", 11008),
+        "vocab_size": ("vocab_size", 32000),
+        "max_position_embeddings": ("max_positions", 2048),
+        "tie_word_embeddings": ("tied", False),
+        "rms_norm_eps": ("norm_eps", 1e-6),
+        "rope_theta": ("rope.theta", 1e4),
+        "attention_bias": ("bias", False),
+    },
+    their_constants={"rope_interleaved": False, "partial_rotary_factor": 1},
     our_constants={"name": "llama", "gated": True, "moe.experts": 0},
     weights={
         "embedding.tokens.": "model.embed_tokens.",
@@ -116,11 +118,11 @@ LLAMA = Llama(
         "head.output.": "lm_head.",
     },
 )
-MIXTRAL = Llama(
-    "mixtral",
-    "MixtralForCausalLM",
+MIXTRAL = LlamaArchitecture(
+    model_type="mixtral",
+    class_name="MixtralForCausalLM",
     renamed={
-        **LLAMA_FIELDS,
+        **{field: key for field, key in LLAMA.renamed.items() if field != "attention_bias"},
         "num_key_value_heads": ("kv_heads", 8),
         "intermediate_size": ("ffn_hidden", 14336),
         "max_position_embeddings": ("max_positions", 131072),
@@ -129,7 +131,7 @@ MIXTRAL = Llama(
         "num_local_experts": ("moe.experts", 8),
         "num_experts_per_tok": ("moe.top_k", 2),
     },
-    their_constants={**WHOLE_ROTATION, "sliding_window": None, "router_jitter_noise": 0},
+    their_constants={**LLAMA.their_constants, "sliding_window": None, "router_jitter_noise": 0},
     our_constants={"name": "llama", "gated": True, "bias": False},
     weights={
         **LLAMA.weights,
@@ -141,7 +143,7 @@ MIXTRAL = Llama(
 )
 
 FAMILY = Family(
-    llama,
+    build,
     defaults={"activation": "silu", "gated": True, "bias": False, "tied": False},
     huggingface=[LLAMA, MIXTRAL],
     rotary=True,

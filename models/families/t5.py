@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from runner.parallel.mesh import Mesh
 
 
-def t5(config: ModelConfig, mesh: "Mesh") -> "dict[str, nn.Module]":
+def build(config: ModelConfig, mesh: "Mesh") -> "dict[str, nn.Module]":
     from runner.models.encoder_decoder import encoder_decoder
 
     return encoder_decoder(config, mesh)
@@ -28,7 +28,8 @@ def t5(config: ModelConfig, mesh: "Mesh") -> "dict[str, nn.Module]":
 
 def problems(config: Config) -> Iterator[str]:
     model, seq_len = config.model, config.data.seq_len
-    if not 4 <= (relative := model.relative).buckets < 2 * relative.max_distance:
+    relative = model.relative
+    if not 4 <= relative.buckets < 2 * relative.max_distance:
         yield (
             f"model.relative.buckets={relative.buckets} must be at least 4, and less than twice "
             f"model.relative.max_distance={relative.max_distance}"
@@ -39,8 +40,8 @@ def problems(config: Config) -> Iterator[str]:
         yield f"model.moe.experts={experts} needs model=gpt or model=llama; T5 is dense"
 
 
-class TextToText(Architecture):
-    """The first T5 ties its head and scales what enters it. Version 1.1 and Flan-T5 do neither."""
+class T5Architecture(Architecture):
+    """The original T5 ties its head and scales the head's input. T5 1.1 and Flan-T5 do neither."""
 
     def read(self, fields: Fields) -> Keys:
         mlp = str(fields.get("feed_forward_proj", "relu"))
@@ -52,7 +53,7 @@ class TextToText(Architecture):
         }
 
     def write(self, model: ModelConfig) -> Fields:
-        self.need_plain_heads(model, any_size=True)
+        self.require_plain_heads(model, any_size=True)
         activation = their_activation(model)
         mlp = f"gated-{activation.replace('gelu_new', 'gelu')}" if model.gated else activation
         return super().write(model) | {
@@ -66,6 +67,7 @@ class TextToText(Architecture):
         }
 
     def prefixes(self, model: ModelConfig) -> Mapping[str, str]:
+        """`transformers` numbers a block's sublayers, and names the MLP's weights by its gate."""
         names = dict(self.weights)
         attention = {"query": "q", "key": "k", "value": "v", "out": "o"}
         mlp = {"gate": "wi_0", "up": "wi_1" if model.gated else "wi", "down": "wo"}
@@ -87,9 +89,9 @@ class TextToText(Architecture):
         return names
 
 
-T5 = TextToText(
-    "t5",
-    "T5ForConditionalGeneration",
+T5 = T5Architecture(
+    model_type="t5",
+    class_name="T5ForConditionalGeneration",
     renamed={
         "num_layers": ("layers", 6),
         "num_decoder_layers": ("decoder_layers", None),
@@ -114,7 +116,7 @@ T5 = TextToText(
 )
 
 FAMILY = Family(
-    t5,
+    build,
     defaults={"activation": "relu", "bias": False, "norm_eps": 1e-6},
     problems=problems,
     huggingface=[T5],

@@ -1,1 +1,1 @@
-"""How `transformers` spells our families' configs and weights. Nothing here imports torch."""
+"""Converting configs and weight names to and from `transformers`. Nothing here imports torch."""

@@ -8,25 +8,26 @@ from typing import Any
 
 from runner.config.model import ModelConfig
 
-Keys = dict[str, Any]  # ours, dotted and without `model.`
-Fields = dict[str, Any]  # theirs
+Keys = dict[str, Any]  # our `model.*` keys, dotted and without that prefix
+Fields = dict[str, Any]  # the fields of a config.json
 
 ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "relu": "relu", "silu": "silu"}
 OTHER_SPELLINGS = {"gelu_pytorch_tanh": "gelu_tanh", "swish": "silu"}
 
 
 class MismatchError(Exception):
-    """The other side has no model that computes the same. The message names the field or key."""
+    """The model has no exact equivalent in the other library. The message names the cause."""
 
 
 @dataclass(frozen=True)
 class Link:
-    """Their tensor that holds one of ours, or one expert's part of it."""
+    """Where one of our tensors, or one expert's slice of it, is in a `transformers` checkpoint."""
 
-    name: str
+    name: str  # of their tensor
     expert: int | None = None
     transposed: bool = False  # GPT-2 stores [inputs, outputs]
-    part: int = 0  # theirs is `parts` of ours, one after the other along our first dimension
+    # Their tensor concatenates `parts` of ours along our first dimension, as a fused QKV does.
+    part: int = 0
     parts: int = 1
 
 
@@ -36,13 +37,14 @@ class Architecture:
 
     model_type: str
     class_name: str
-    renamed: Mapping[str, tuple[str, Any]]  # field: our key, and the field's default
-    their_constants: Fields  # we have no key for these, so they must have their defaults
-    our_constants: Keys  # and the other way round
-    # The start of each of our weights' names, and theirs. `#` is a layer's number, `*` an expert's.
+    renamed: Mapping[str, tuple[str, Any]]  # for each field, our key and the field's default
+    their_constants: Fields  # we have no key for these fields, so they must have these values
+    our_constants: Keys  # they have no field for these keys, so they must have these values
+    # Prefixes of our weight names, and theirs. `#` is a layer's number, and `*` an expert's.
     weights: Mapping[str, str]
 
     def read(self, fields: Fields) -> Keys:
+        """The keys of the model that a config.json describes."""
         constants = {"auto_map": None, "quantization_config": None, **self.their_constants}
         for field, needed in constants.items():
             if fields.get(field, needed) != needed:
@@ -53,6 +55,7 @@ class Architecture:
         return self.our_constants | renamed
 
     def write(self, model: ModelConfig) -> Fields:
+        """The config.json that describes `model`."""
         keys = explicit_keys(model)
         for key, needed in self.our_constants.items():
             if keys[key] != needed:
@@ -65,6 +68,7 @@ class Architecture:
         return ("moe.experts" in dict(self.renamed.values())) == bool(model.moe.experts)
 
     def prefixes(self, model: ModelConfig) -> Mapping[str, str]:
+        """`weights`, unless a subclass has names that depend on the model."""
         return self.weights
 
     def links(self, model: ModelConfig, name: str) -> list[Link]:
@@ -83,7 +87,8 @@ class Architecture:
     def lacks(self, key: str, value: object) -> MismatchError:
         return MismatchError(f"{self.class_name} has nothing like model.{key}={json.dumps(value)}")
 
-    def need_plain_heads(self, model: ModelConfig, *, any_size: bool) -> None:
+    def require_plain_heads(self, model: ModelConfig, *, any_size: bool) -> None:
+        """Refuse grouped-query attention and, unless `any_size`, a custom head size."""
         if model.key_heads != model.heads:
             raise self.lacks("kv_heads", model.kv_heads)
         if not any_size and model.heads * model.head_width != model.hidden:
@@ -91,6 +96,7 @@ class Architecture:
 
 
 def explicit_keys(model: ModelConfig) -> Keys:
+    """The keys of `model`, with the sizes that it leaves to their defaults filled in."""
     keys = {key.removeprefix("model."): value for key, value in model.architecture().items()}
     return keys | {
         "kv_heads": model.key_heads,

@@ -1,4 +1,4 @@
-"""Between our models and those of `transformers`, through the families' architectures."""
+"""Converting a config or a weight's name, by the `Architecture` that its family declares."""
 
 import json
 import re
@@ -19,14 +19,14 @@ from runner.models.huggingface.architecture import (
     unsupported,
 )
 
-# Files may hold these too. The model computes them itself or, the last, never uses it.
+# Tensors that are ignored in a file: causal masks, rotary frequencies, and a bias that T5 never uses.
 NOT_WEIGHTS = re.compile(
     r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq|EncDecAttention\.relative_attention_bias\.weight)"
 )
 
 
 def model_from(fields: Fields) -> ModelConfig:
-    """The model that a `config.json` describes, with every size spelled out."""
+    """The model that a `config.json` describes, with every size filled in."""
     known = {a.model_type: a for name in family_names() for a in family_named(name).huggingface}
     if (architecture := known.get(str(fields.get("model_type")))) is None:
         raise unsupported("model_type", fields.get("model_type"), *known)

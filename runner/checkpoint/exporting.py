@@ -1,4 +1,4 @@
-"""Writing whole tensors to safetensors files, with no more than one file's worth in memory."""
+"""Writing whole tensors to safetensors files, with at most one file's tensors in memory."""
 
 import json
 from collections import defaultdict
@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from runner.checkpoint.hub import INDEX, WEIGHTS
 from runner.config.model import ModelConfig
+from runner.data.tokenizers.repository import WEIGHTS, WEIGHTS_INDEX
 from runner.models.huggingface.conversion import links_of
 
 FILE_BYTES = 5 * 10**9
@@ -19,6 +20,7 @@ Named = Iterable[tuple[str, Tensor]]
 
 
 def as_transformers_has_them(model: ModelConfig, tensors: Named) -> Iterator[tuple[str, Tensor]]:
+    """Our tensors under the names of `transformers`, fused, split and transposed as it has them."""
     fused: dict[str, dict[int, Tensor]] = defaultdict(dict)
     for name, tensor in tensors:
         for link in links_of(model, name):
@@ -33,27 +35,30 @@ def write_safetensors(tensors: Named, folder: Path, file_bytes: int = FILE_BYTES
     """One file or, for a large model, several with an index."""
     contents, total = [], 0
     for number, group in enumerate(_in_groups(tensors, file_bytes)):
-        save_file(group, folder / f"{number}.part", {"format": "pt"})
+        try:
+            save_file(group, folder / f"{number}.part", {"format": "pt"})
+        except SafetensorError as error:  # how the library reports a full disk
+            raise OSError(error) from error
         contents.append(list(group))
         total += sum(tensor.nbytes for tensor in group.values())
         group.clear()
     count = len(contents)
-    places: dict[str, str] = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(contents):
         file = WEIGHTS if count == 1 else f"model-{number + 1:05d}-of-{count:05d}.safetensors"
         written = (folder / f"{number}.part").rename(folder / file)
         written.chmod(folder.stat().st_mode & 0o666)  # the library makes it private
-        places |= dict.fromkeys(names, file)
+        weight_map |= dict.fromkeys(names, file)
     if count > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": places}
-        (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        (folder / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
 
-def _in_groups(tensors: Named, most_bytes: int) -> Iterator[dict[str, Tensor]]:
+def _in_groups(tensors: Named, max_bytes: int) -> Iterator[dict[str, Tensor]]:
     group: dict[str, Tensor] = {}
     size = 0
     for name, tensor in tensors:
-        if group and size + tensor.nbytes > most_bytes:
+        if group and size + tensor.nbytes > max_bytes:
             yield group
             group, size = {}, 0
         group[name] = tensor

@@ -17,7 +17,7 @@ FLOATS = ("F16", "BF16", "F32", "F64")
 
 
 class PretrainedWeights:
-    """The tensors of `files` by our names. They are memory-mapped, so a slice reads only itself."""
+    """The tensors of `files` by our names. They are memory-mapped, so a rank reads only its slices."""
 
     def __init__(self, files: Iterable[Path], model: ModelConfig) -> None:
         self.model = model
@@ -27,10 +27,10 @@ class PretrainedWeights:
                 opened: Any = safe_open(file, "pt")
             except (SafetensorError, OSError) as error:
                 raise self._error(f"{file} can't be read ({error}); fetch it again") from error
-            self.stored |= {_short(name): opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
+            self.stored |= {_without_prefix(name): opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
         # A file holds a tied tensor under any of its names, and an untied head may equal it.
-        usual, *self.twins = map(_short, embedding_names(model))
-        for name in (usual, *self.twins):
+        usual, *self.tied_names = map(_without_prefix, embedding_names(model))
+        for name in (usual, *self.tied_names):
             if name in self.stored:
                 self.stored.setdefault(usual, self.stored[name])
         if model.encoder_decoder and usual in self.stored:
@@ -48,10 +48,10 @@ class PretrainedWeights:
             index = [slice(indices.start, indices.stop) for indices in box]
             index[0] = slice(link.part * rows + box[0].start, link.part * rows + box[0].stop)
             if values.numel():
-                found = self.stored[_short(link.name)][
-                    tuple(index[:: -1 if link.transposed else 1])
-                ]
-                values.copy_(found.T if link.transposed else found)
+                stored = self.stored[_without_prefix(link.name)]
+                values.copy_(
+                    stored[tuple(index[::-1])].T if link.transposed else stored[tuple(index)]
+                )
 
     def check(self, shapes: Mapping[str, Sequence[int]]) -> None:
         """Refuse files that don't hold exactly the model whose tensors have these `shapes`."""
@@ -61,22 +61,24 @@ class PretrainedWeights:
                 raise self._error(f"it has nothing to fill your model's {name} with")
             for link in links:
                 self._check_link(link, list(shape))
-                unused.discard(_short(link.name))
-        for name in unused.intersection(self.twins):
+                unused.discard(_without_prefix(link.name))
+        for name in unused.intersection(self.tied_names):
             if self.stored[name] is not self.embedding:
                 assert self.embedding is not None
                 if not torch.equal(self.stored[name][:], self.embedding[:]):
                     raise self._error(
                         f"{name} differs from the embedding, though tie_word_embeddings is true"
                     )
-        if extra := sorted(unused.difference(self.twins)):
+        if extra := sorted(unused.difference(self.tied_names)):
             raise self._error(f"the model has no place for its {extra[0]} ({len(extra)} in all)")
 
     def _check_link(self, link: Link, shape: list[int]) -> None:
-        if (stored := self.stored.get(_short(link.name))) is None:
+        if (stored := self.stored.get(_without_prefix(link.name))) is None:
             raise self._error(f"its weights lack {link.name}")
         rows, *rest = shape if link.expert is None else shape[1:]
-        shape = [rows * link.parts, *rest][:: -1 if link.transposed else 1]
+        shape = [rows * link.parts, *rest]
+        if link.transposed:
+            shape.reverse()
         if stored.get_shape() != shape:
             raise self._error(
                 f"{link.name} has shape {stored.get_shape()}, but its config makes it {shape}"
@@ -88,6 +90,6 @@ class PretrainedWeights:
         return InputError(f"model.pretrained={self.model.pretrained}: {problem}")
 
 
-def _short(name: str) -> str:
-    """A model that was saved without its head has no such prefix."""
+def _without_prefix(name: str) -> str:
+    """A model that was saved without its head has no prefix, so names are compared without it."""
     return name.removeprefix("transformer.").removeprefix("model.")

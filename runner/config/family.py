@@ -12,20 +12,19 @@ PACKAGE = "runner.models.families"
 
 @dataclass(frozen=True)
 class Family:
-    """The module names it `FAMILY`, and `model=MODULE` selects it."""
+    """A family's module assigns this to `FAMILY`, and `model=MODULE` selects it."""
 
-    provider: Callable[..., Any] | None = (
-        None  # from the `ModelConfig` and the mesh to named layers
-    )
+    # Builds the named layers from the `ModelConfig` and the mesh.
+    provider: Callable[..., Any] | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for `model.*` keys
-    problems: Callable[[Any], Iterable[str]] = lambda config: ()  # its own rules for a `Config`
+    problems: Callable[[Any], Iterable[str]] = lambda config: ()  # validates a whole `Config`
     huggingface: Sequence[Any] = ()  # its `Architecture`s; an export takes the first that fits
     learns_positions: bool = False  # so `model.max_positions` is the size of a weight
     rotary: bool = False
     encoder_decoder: bool = False
 
 
-USERS_OWN = Family(learns_positions=True, rotary=True)  # what may hold for a `model.provider`
+USERS_OWN = Family(learns_positions=True, rotary=True)  # assumed for a `model.provider`
 
 
 def family_names() -> list[str]:

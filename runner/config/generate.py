@@ -12,6 +12,7 @@ from runner.config.section import (
     Needs,
     NonNegative,
     PathText,
+    Positive,
     Section,
     key,
 )
@@ -55,7 +56,8 @@ class GenerateConfig(Section):
     )
     output: PathText | None = key(
         None,
-        "The file to write, flushed line by line. By default the input's name with .out added",
+        "The file to write or replace, flushed line by line. By default the input's name with .out "
+        "added; modes without an input write no file unless it is set",
         LITERAL,
         GENERATE,
     )
@@ -97,10 +99,14 @@ class GenerateConfig(Section):
     logprobs: bool = key(
         False, "Add the token ids and their log-probabilities to the output", NOT_DIALOGUE, GENERATE
     )
-    batch_size: Count = key(32, "The most sequences that a replica decodes at once", DECODES)
+    batch_size: Count = key(
+        32, "The most sequences that a data-parallel replica decodes at once", DECODES
+    )
     cache_tokens: Count = key(
         32768,
-        "Bounds the KV cache: the batch's size times its longest sequence stays below this",
+        "Bounds the KV cache: the batch's size times its longest sequence is at most this. The "
+        "cache rounds the batch's size up to a"
+        "power of two",
         DECODES,
     )
     during_training: list[str] = key([], "Prompts to continue at each validation", TRAINS)
@@ -116,6 +122,11 @@ class ServeConfig(Section):
         131072, "The most prompt tokens and new ones in a whole request"
     )
     max_queue: Count = key(
-        256, "The most completions that wait or run, over all requests (429 beyond it)"
+        256, "The most completions that are queued or running, over all requests (429 beyond it)"
+    )
+    health_timeout_s: Positive = key(
+        10.0,
+        "/health answers 503 once a forward pass or a ping of the ranks has taken this many "
+        "seconds",
     )
     grace_s: NonNegative = key(3.0, "Seconds that requests get to finish after a stop signal")

@@ -41,10 +41,11 @@ class RopeConfig(Section):
     theta: Positive = key(10000.0, "The base of the rotary frequencies")
     factor: Positive = key(1.0, "Llama 3's context scaling, which 1 turns off. Llama 3.1 has 8")
     low_freq_factor: Positive = key(
-        1.0, "Frequencies that turn fewer times than this in the original context are fully scaled"
+        1.0,
+        "Frequencies that rotate fewer times than this in the original context are fully scaled",
     )
     high_freq_factor: Positive = key(
-        4.0, "Frequencies that turn more times than this in the original context are not scaled"
+        4.0, "Frequencies that rotate more times than this in the original context are not scaled"
     )
     original_positions: Count = key(8192, "The context length before scaling")
 
@@ -64,7 +65,10 @@ class ModelConfig(Section):
         "gpt", "The family, set by model=NAME. With model.provider, a name of your choice"
     )
     pretrained: PathText | None = key(
-        None, "A Hugging Face id or folder to start from", LITERAL, TRAINING
+        None,
+        "A Hugging Face folder, id or ID@REVISION to start from. An id is recorded with its commit",
+        LITERAL,
+        TRAINING,
     )
     layers: Count = key(4, "Transformer blocks; for T5, the encoder's")
     decoder_layers: Count | None = key(
@@ -73,7 +77,9 @@ class ModelConfig(Section):
     hidden: Count = key(128, "The width of the residual stream")
     heads: Count = key(4, "Attention heads")
     kv_heads: Count | None = key(
-        None, "Key-value heads. Fewer than model.heads gives grouped-query attention"
+        None,
+        "Key-value heads. Fewer than model.heads gives grouped-query attention. parallel.tp must "
+        "divide it",
     )
     head_size: Count | None = key(None, "Features in a head. By default hidden / heads")
     ffn_hidden: Count | None = key(
@@ -157,7 +163,7 @@ class ModelConfig(Section):
 
     @property
     def blocks(self) -> int:
-        """How many layers there are to share out between pipeline stages."""
+        """How many layers there are to divide between pipeline stages."""
         return self.decoder_blocks + (self.layers if self.encoder_decoder else 0)
 
     @property
@@ -188,7 +194,7 @@ class ModelConfig(Section):
         return self.max_positions
 
     def architecture(self) -> dict[str, Any]:
-        """The keys that give stored weights their meaning, by their dotted names."""
+        """The keys that stored weights depend on, by their dotted names."""
         values = self.model_dump(mode="json")
         return {
             f"model.{key.name}": functools.reduce(operator.getitem, key.name.split("."), values)

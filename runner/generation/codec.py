@@ -1,4 +1,4 @@
-"""Between a user's text and the ids that a model reads and writes."""
+"""Encoding prompts and decoding completions, with the special tokens that the model expects."""
 
 import itertools
 import re
@@ -17,23 +17,25 @@ SENTINEL = re.compile(r"(<extra_id_\d+>)")
 class Codec:
     tokenizer: Tokenizer
     context: int  # the most tokens that the model reads
-    has_encoder: bool = False  # then the encoder reads the prompt, and the decoder starts afresh
-    added: Mapping[int, str] = field(default_factory=dict)  # T5's sentinels, if the tokenizer lacks
+    has_encoder: bool = False  # then the encoder reads the prompt, and the decoder starts empty
+    added: Mapping[int, str] = field(default_factory=dict)  # T5 sentinels that the tokenizer lacks
+    embedding_rows: int | None = None  # a model's own tokenizer may have more ids than this
 
     @classmethod
     def of(cls, model: ModelConfig, tokenizer: Tokenizer) -> "Codec":
-        marks = enumerate(sentinels(tokenizer) if model.encoder_decoder else [])
+        sentinel_ids = enumerate(sentinels(tokenizer) if model.encoder_decoder else [])
         beyond = range(tokenizer.vocab_size, model.vocabulary)
-        added = {token: f"<extra_id_{index}>" for index, token in marks if token in beyond}
-        return cls(tokenizer, model.positions, model.encoder_decoder, added)
+        added = {token: f"<extra_id_{index}>" for index, token in sentinel_ids if token in beyond}
+        return cls(tokenizer, model.positions, model.encoder_decoder, added, model.vocabulary)
 
     @property
     def vocab_size(self) -> int:
-        """Ids from here up only pad the model's vocabulary."""
-        return self.tokenizer.vocab_size + len(self.added)
+        """How many ids both the model and the tokenizer have. Only these are read or sampled."""
+        known = self.tokenizer.vocab_size + len(self.added)
+        return min(known, self.embedding_rows or known)
 
     def encode(self, text: str, *, begin: bool = False) -> list[int]:
-        """The ids of a prompt. It begins a document if it is empty, or is asked to `begin` one."""
+        """A prompt's ids, after BOS if the tokenizer adds it, `begin` is set or it is empty."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -52,6 +54,11 @@ class Codec:
             raise InputError(
                 f"the prompt has {len(ids)} tokens, which is too long: "
                 f"the model reads at most {self.context}; shorten it"
+            )
+        if self.vocab_size <= (highest := max(ids, default=0)) < self.tokenizer.vocab_size:
+            raise InputError(
+                f"the prompt has the token {self.token_text(highest)} (id {highest}), but the "
+                f"model's embedding has only {self.vocab_size} rows"
             )
         if not ids or min(ids) < 0 or max(ids) >= self.vocab_size:
             raise InputError(f"a prompt needs one or more ids from 0 to {self.vocab_size - 1}")
@@ -72,8 +79,8 @@ class Codec:
         return self.added.get(token) or self.tokenizer.token_text(token)
 
     def _ids(self, text: str) -> list[int]:
-        marks = {name: [token] for token, name in self.added.items()}
-        parts = SENTINEL.split(text) if marks else [text]
-        # Unlike `encode`, this lets other threads run while it works on a long text.
+        sentinel_ids = {name: [token] for token, name in self.added.items()}
+        parts = SENTINEL.split(text) if sentinel_ids else [text]
+        # Unlike `encode`, this releases the GIL while it works on a long text.
         encoded = zip(parts, self.tokenizer.encode_batch(parts), strict=True)
-        return [token for part, ids in encoded for token in marks.get(part) or ids.tolist()]
+        return [token for part, ids in encoded for token in sentinel_ids.get(part) or ids.tolist()]

@@ -1,4 +1,4 @@
-"""One prompt on its way to a continuation."""
+"""The state of one sequence while it is generated: its prompt, tokens, text and finish reason."""
 
 import hashlib
 import math
@@ -17,7 +17,7 @@ NOT_FINITE = "the model's scores are not finite; try precision=fp32, or an earli
 
 
 class Delta(NamedTuple):
-    """What a completion has gained."""
+    """What a completion has added since it was last read."""
 
     text: str
     scores: list[Score]
@@ -31,10 +31,11 @@ class Completion:
         self.prompt_scores: list[Score] = []  # from its second token on, if they were asked for
         self.scores: list[Score] = []  # one for each token generated
         self.ending: Ending | None = None
-        self.abandoned = False  # any thread may set this, to free the completion's seat
+        self.abandoned = False  # any thread may set this, to free the KV cache slot
         self._tokens = [START] if codec.has_encoder else list(prompt)
-        self._read = 0  # how many of them the model has seen
-        self._taken = 0
+        self._read = 0  # how many of `_tokens` have been through the model
+        self._taken = 0  # how many of `scores` `take` has returned
+        # How many positions of the KV cache it may need.
         self.positions = max(len(prompt), len(self._tokens) + self.max_tokens - 1)
         before = [] if codec.has_encoder else prompt
         self.transcript = Transcript(codec, before, options.stop)
@@ -57,7 +58,7 @@ class Completion:
         return Delta(self.transcript.take(), scores, self.ending)
 
     def next_row(self, most: int, cached: bool) -> Row:
-        """The tokens that the model hasn't seen, up to `most`. Without a cache, all of them."""
+        """The next prefill chunk of up to `most` tokens, or decode step. Uncached, all tokens."""
         start = self._read if cached else 0
         end = self._read = min(len(self._tokens), start + most) if cached else len(self._tokens)
         scoring = self.options.score_prompt and not self.scores
@@ -73,7 +74,7 @@ class Completion:
         )
 
     def advance(self, row: Row, scores: list[Score]) -> None:
-        """Take the model's answer to `row`."""
+        """Record the scores and the sampled token that the forward pass over `row` returned."""
         if not all(math.isfinite(score.logprob) for score in scores):
             return self._end("not finite")
         self.prompt_scores += scores[: len(row.known)]
@@ -86,7 +87,7 @@ class Completion:
     def _append(self, score: Score) -> None:
         self.scores.append(score)
         self._tokens.append(score.token)
-        if score.token in (self.codec.tokenizer.eod, self.options.stop_token):
+        if score.token in self.codec.tokenizer.end_ids or score.token == self.options.stop_token:
             self._end("stop")
             return
         self.transcript.add(score.token)
@@ -114,9 +115,9 @@ class Completion:
 def completions(
     codec: Codec, prompts: Iterable[list[int]], options: Options, seed: int
 ) -> Iterator[Completion]:
-    """A prompt's random numbers come from `seed`, its tokens and how often it came before.
+    """A completion for each prompt, seeded by `seed`, its tokens and how often it came before.
 
-    So neither its place among other prompts nor its batch matters, and repeats get new samples.
+    So a sample doesn't depend on the prompt's index or batch, and a repeated prompt gets a new one.
     """
     repeats: Counter[int] = Counter()
     for prompt in prompts:

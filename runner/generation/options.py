@@ -1,11 +1,11 @@
-"""How a prompt is to be continued."""
+"""A request's sampling and stopping parameters."""
 
 from dataclasses import dataclass
 
 from runner.config.generate import GenerateConfig
 
-# Dividing by less than this would overflow, and would pick the likeliest token anyway.
-COLDEST = 1e-6
+# A lower temperature is treated as greedy, as dividing the logits by it would overflow.
+MIN_TEMPERATURE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Options:
 
     @property
     def greedy(self) -> bool:
-        return self.top_k == 1 or self.temperature < COLDEST
+        return self.top_k == 1 or self.temperature < MIN_TEMPERATURE
 
     def top_p_after(self, tokens: int) -> float:
         if self.top_p == 0 or self.top_p_decay == 1:

@@ -1,7 +1,8 @@
-"""Rank 0 leads and the others follow, so that only one of them needs to know about prompts."""
+"""Generating on several ranks: rank 0 schedules each forward pass and broadcasts it to the rest."""
 
 import logging
 import pickle
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import TypeVar
@@ -11,24 +12,49 @@ import torch.distributed as dist
 
 from runner.config.generate import GenerateConfig
 from runner.generation.codec import Codec
-from runner.generation.engine import Engine, blank_step
-from runner.generation.probe import cache_is_faithful
+from runner.generation.engine import Engine, RunSteps, blank_step
+from runner.generation.probe import kv_cache_is_correct
 from runner.generation.replica import Replica
 from runner.generation.steps import Score, Step
-from runner.parallel.mesh import Group
+from runner.parallel.mesh import Group, Mesh
 from runner.parallel.model import Model
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# Followers sleep until the next step, however long a user takes. If rank 0 dies, its connections
+# The other ranks wait for the next step however long a user takes. If rank 0 dies, its connections
 # close, and that wakes them.
-PATIENCE = timedelta(days=3650)
+NO_TIMEOUT = timedelta(days=3650)
+
+
+class DistributedEngine(Engine):
+    """Rank 0's engine, whose forward passes run on all ranks."""
+
+    def __init__(self, run: RunSteps, mesh: Mesh, config: GenerateConfig, cached: bool) -> None:
+        super().__init__(self._run_on_all_ranks, mesh.dp.size, config, cached)
+        self._run_here, self._host = run, mesh.host
+        self._waiting_since: float | None = None
+
+    def ping(self) -> None:
+        """Return once every rank has answered, without running the model."""
+        self._run_on_all_ranks([])
+
+    def waiting_s(self) -> float:
+        """How long the current forward pass or ping has taken so far. Any thread may ask."""
+        since = self._waiting_since
+        return 0.0 if since is None else time.monotonic() - since
+
+    def _run_on_all_ranks(self, steps: list[Step]) -> list[list[list[Score]]]:
+        self._waiting_since = time.monotonic()
+        _broadcast(steps, self._host)
+        scores = self._run_here(steps)
+        self._waiting_since = None
+        return scores
 
 
 def with_engine(
-    work: Callable[[Engine], T],
+    work: Callable[[DistributedEngine], T],
     model: Model,
     codec: Codec,
     config: GenerateConfig,
@@ -41,41 +67,41 @@ def with_engine(
     replica = Replica(model, codec.vocab_size, pack_weights=pack_weights)
 
     def run(steps: list[Step]) -> list[list[list[Score]]]:
-        answers = mesh.host.all_gather_object(replica.run(steps[mesh.dp.rank]))
+        answers = mesh.host.all_gather_object(replica.run(steps[mesh.dp.rank]) if steps else None)
         return [answer for answer in answers if answer is not None]
 
-    # A first pass warms up, and shows whether a user's own attention takes the cache.
+    # A first pass warms up, and shows whether a user's own attention uses the KV cache.
     replica.run(blank_step(0, codec.has_encoder, prefill=True))
     cached = any(mesh.host.all_gather_object(replica.cache.used))
     if cached and own_code:
-        cached = cache_is_faithful(lambda step: run([step] * mesh.dp.size)[0], codec, replica.dtype)
+        cached = kv_cache_is_correct(
+            lambda step: run([step] * mesh.dp.size)[0], codec, replica.dtype
+        )
         if not cached and mesh.rank == 0:
             log.warning(
-                "this model scores tokens otherwise one at a time than all at once, so it decodes "
+                "this model gives other scores with the KV cache than without it, so it decodes "
                 "without the cache, which is slower; see Limits in docs/generation.md"
             )
     if mesh.rank > 0:
-        while steps := _broadcast([], mesh.host):
+        while (steps := _broadcast(None, mesh.host)) is not None:
             run(steps)
         return None
-    result = work(
-        Engine(lambda steps: run(_broadcast(steps, mesh.host)), mesh.dp.size, config, cached)
-    )
-    _broadcast([], mesh.host)
+    result = work(DistributedEngine(run, mesh, config, cached))
+    _broadcast(None, mesh.host)
     return result
 
 
-def _broadcast(steps: list[Step], group: Group) -> list[Step]:
-    """Rank 0's `steps`, on every rank."""
+def _broadcast(steps: list[Step] | None, group: Group) -> list[Step] | None:
+    """Rank 0's `steps`, on every rank. An empty list is a ping, and None ends the other ranks."""
     if group.size == 1:
         return steps
     message = bytearray(pickle.dumps(steps))
-    size, patiently = torch.tensor([len(message)]), dist.BroadcastOptions()
-    patiently.rootRank = 0
+    size, options = torch.tensor([len(message)]), dist.BroadcastOptions()
+    options.rootRank = 0
     if group.rank > 0:
-        patiently.timeout = PATIENCE
-    group.process_group.broadcast([size], patiently).wait()
+        options.timeout = NO_TIMEOUT
+    group.process_group.broadcast([size], options).wait()
     message = message if group.rank == 0 else bytearray(int(size))
     dist.broadcast(torch.frombuffer(message, dtype=torch.uint8), 0, group.process_group)
-    received: list[Step] = pickle.loads(message)
+    received: list[Step] | None = pickle.loads(message)
     return received

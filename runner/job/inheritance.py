@@ -1,18 +1,20 @@
-"""The keys that a checkpoint or a pretrained model brings with its weights.
+"""Config keys that are inherited from the checkpoint or pretrained model that a job starts from.
 
-A saved config is data. A value in it that names code is never taken over, so that loading a
-stranger's checkpoint imports nothing; the user has to name that code.
+A saved value that names code is never inherited, so loading a stranger's checkpoint imports
+nothing; the user has to name that code. A key is "typed" if the command line sets it.
 """
 
 import logging
 import math
+import re
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from runner.checkpoint.finding import Checkpoint
-from runner.checkpoint.hub import find_file, pretrained_model
+from runner.checkpoint.hub import open_pretrained, pretrained_model
 from runner.config import keys
 from runner.config.declarations import declarations, keys_with
 from runner.config.model import ModelConfig
@@ -20,6 +22,7 @@ from runner.config.references import is_reference
 from runner.config.request import DEFAULT_STEPS, Request
 from runner.config.schema import Config
 from runner.config.section import CODE
+from runner.data.tokenizers.repository import open_repository, without_revision
 from runner.errors import InputError
 from runner.job.origin import Origin, origin_of
 
@@ -33,27 +36,53 @@ NOT_FOR_A_BRANCH = ("train.stop_at", "train.micro_batch", "optim.zero", "model.p
 
 
 def inherit(request: Request) -> tuple[Request, list[str]]:
-    """Take over the keys that the weights decide. Also returns the typed keys that conflict."""
+    """The request with the keys that its weights decide, and a message for each conflict.
+
+    Hub ids are pinned to their commits here, so that a queued job uses what was submitted.
+    """
     config = request.config
     if (origin := origin_of(config)) is not None:
         return _from_checkpoint(request, origin)
-    if config.model.pretrained is None or request.task.inspects_runs:
+    if request.task.inspects_runs:
         return request, []
-    return _from_pretrained(request, config.model.pretrained)
+    conflicts: list[str] = []
+    if config.model.pretrained is not None:
+        request, conflicts = _from_pretrained(request, config.model.pretrained)
+    return _with_pinned_tokenizer(request), conflicts
+
+
+def _with_pinned_tokenizer(request: Request) -> Request:
+    """Only a job that will wait in a queue needs this before it loads its tokenizer."""
+    launcher, name = request.config.launcher, request.config.data.tokenizer
+    queued = launcher.name == "slurm" and request.task.submittable and not launcher.dry_run
+    if not queued or name in ("byte", "char") or Path(name).expanduser().exists():
+        return request
+    try:
+        return request.replace({"data.tokenizer": open_repository(name).name})
+    except InputError as error:
+        raise InputError(f"data.tokenizer={name}: {error}") from error
 
 
 def _from_pretrained(request: Request, source: str) -> tuple[Request, list[str]]:
-    model = pretrained_model(source)
+    from runner.data.tokenizers.files import fetch_tokenizer
+
+    with open_pretrained(source) as repository:
+        model = pretrained_model(repository)
+        if request.was_typed("data.tokenizer"):
+            own_tokenizer = request.config.data.tokenizer in (source, without_revision(source))
+        else:
+            own_tokenizer = fetch_tokenizer(repository) is not None
     users_own = {*keys_with(CODE, ModelConfig, "model."), "model.options"}
-    brought = {key: value for key, value in model.architecture().items() if key not in users_own}
-    changes = _differences(request, brought)
+    inherited = {key: value for key, value in model.architecture().items() if key not in users_own}
+    changes = _differences(request, inherited)
     conflicts = [
         _conflict(request, key, value, f"model.pretrained={source}", "leave the key out")
         for key, value in changes.items()
         if _is_typed(request, key)
     ]
-    if not request.was_typed("data.tokenizer") and find_file(source, "tokenizer.json"):
-        changes["data.tokenizer"] = source
+    changes["model.pretrained"] = repository.name
+    if own_tokenizer:
+        changes["data.tokenizer"] = repository.name
     if not request.was_typed("data.seq_len"):
         changes["data.seq_len"] = min(request.config.data.seq_len, model.positions)
     return request.replace(changes), conflicts
@@ -68,9 +97,13 @@ def _from_checkpoint(request: Request, origin: Origin) -> tuple[Request, list[st
     # A plain resume repeats its whole command, so there a preset that differs is a mistake too.
     plain_resume = origin.key == "run_dir" and request.task.owns_run_dir and not started_elsewhere
 
-    changes, conflicts = _architecture(request, origin, checkpoint, insists=plain_resume)
+    changes, conflicts = _architecture(request, origin, checkpoint, strict=plain_resume)
     if not plain_resume and not request.was_typed("data.tokenizer"):
         changes["data.tokenizer"] = saved["data.tokenizer"]  # else they are compared by content
+    if _was_pinned_as(config.model.pretrained, saved.get("model.pretrained")):
+        changes["model.pretrained"] = saved["model.pretrained"]
+    if config.data.tokenizer == without_revision(str(saved["data.tokenizer"])):
+        changes["data.tokenizer"] = saved["data.tokenizer"]
     changes |= _defaults(request, saved)
     conflicts += _source_problems(request, origin, checkpoint)
     try:
@@ -81,6 +114,15 @@ def _from_checkpoint(request: Request, origin: Origin) -> tuple[Request, list[st
         raise InputError(f"{checkpoint.folder} has an invalid {key}: {detail['msg']}") from error
     continues = origin.whole_state or not request.task.optimizes  # fine-tuning is a new run
     return _with_legacy_values(request, checkpoint) if continues else request, conflicts
+
+
+def _was_pinned_as(name: str | None, saved: object) -> bool:
+    """Whether `saved` is the ID@COMMIT that the hub id `name`, or a branch of it, resolved to."""
+    pinned = re.fullmatch(r"(.+)@([0-9a-f]{40})", str(saved))
+    if name is None or pinned is None:
+        return False
+    names_a_commit = re.search(r"@[0-9a-f]{40}$", name) is not None
+    return without_revision(name) == pinned[1] and not names_a_commit
 
 
 def _with_legacy_values(request: Request, checkpoint: Checkpoint) -> Request:
@@ -102,38 +144,38 @@ def _with_legacy_values(request: Request, checkpoint: Checkpoint) -> Request:
 
 
 def _architecture(
-    request: Request, origin: Origin, checkpoint: Checkpoint, *, insists: bool
+    request: Request, origin: Origin, checkpoint: Checkpoint, *, strict: bool
 ) -> tuple[dict[str, Any], list[str]]:
-    """The saved model's keys, and the conflicts. If the command `insists`, presets conflict too."""
+    """The saved model's keys, and the conflicts. If `strict`, a preset's value conflicts too."""
     saved, now = checkpoint.manifest.config, keys.values(request.config)
-    brought = {key: saved[key] for key in request.config.model.architecture() if key in saved}
+    inherited = {key: saved[key] for key in request.config.model.architecture() if key in saved}
     fix = "use that, or a new run_dir" if origin.key == "run_dir" else "leave the key out"
     changes, conflicts = {}, []
-    for key, value in _differences(request, brought).items():
+    for key, value in _differences(request, inherited).items():
         if not is_reference(value):
             changes[key] = value
-            if now[key] is not None and (insists or _is_typed(request, key)):
+            if now[key] is not None and (strict or _is_typed(request, key)):
                 conflicts.append(_conflict(request, key, value, str(checkpoint.folder), fix))
         elif not _same_name(value, now[key]):
             conflicts.append(
-                f"{checkpoint.folder} was made with {keys.spell(key, value)}, and code is "
-                "never run on a checkpoint's word; if you trust it, set that key yourself"
+                f"{checkpoint.folder} was made with {keys.spell(key, value)}, and code that a "
+                "checkpoint names is never run; if you trust it, set that key yourself"
             )
     return changes, conflicts
 
 
-def _differences(request: Request, brought: Values) -> dict[str, Any]:
-    """What differs from the request. Positions that are no weight's size may be chosen anew."""
+def _differences(request: Request, inherited: Values) -> dict[str, Any]:
+    """The values that differ from the request's. Without learned positions, their limit may."""
     now = keys.values(request.config)
-    differences = {key: value for key, value in brought.items() if value != now[key]}
-    family = request.config.model.model_copy(update={"name": brought.get("model.name")})
+    differences = {key: value for key, value in inherited.items() if value != now[key]}
+    family = request.config.model.model_copy(update={"name": inherited.get("model.name")})
     if request.was_typed("model.max_positions") and not family.learns_positions:
         differences.pop("model.max_positions", None)
     return differences
 
 
 def _defaults(request: Request, saved: Values) -> dict[str, Any]:
-    """Saved keys that stand unless they are typed."""
+    """The saved values that apply unless the command line sets their keys."""
     config = request.config
     kept = {
         key: saved[key]
@@ -157,7 +199,7 @@ def _warn_of_code_left_out(saved: Values, now: Values) -> None:
         if is_reference(value) and not _same_name(value, now[key]):
             log.warning(
                 "the checkpoint was made with %s, which is left out, as code is never run on a "
-                "checkpoint's word; if you trust it, set that key yourself",
+                "checkpoint's word alone; if you trust it, set that key yourself",
                 keys.spell(key, value),
             )
 
@@ -180,7 +222,7 @@ def _keys_to_keep(request: Request, saved: Values) -> list[str]:
 
 
 def _keys_of_the_same_run(request: Request, data: list[str]) -> list[str]:
-    """A branch is the saved run, but for what the command or its presets set."""
+    """A branch inherits each key of the saved run that neither the command nor a preset sets."""
     config = request.config
     now, default = keys.values(config), keys.values(Config())
     run = [*data, "seed", *(key for key in now if key.partition(".")[0] in BRANCH_SECTIONS)]
@@ -206,15 +248,13 @@ def _source_problems(request: Request, origin: Origin, checkpoint: Checkpoint) -
             "use checkpoint.weights=model"
         )
     two_sources = origin.key != "run_dir" and request.was_typed("model.pretrained")
-    if two_sources and config.model.pretrained not in (
-        None,
-        manifest.config.get("model.pretrained"),
-    ):
+    name, saved = config.model.pretrained, manifest.config.get("model.pretrained")
+    if two_sources and name not in (None, saved) and not _was_pinned_as(name, saved):
         yield f"model.pretrained and {origin.key} both say where to start; set only one"
 
 
 def _is_typed(request: Request, key: str) -> bool:
-    """Picking from a group, as in `model=llama`, types its name."""
+    """Choosing a group's option, as in `model=llama`, counts as typing `model.name`."""
     group, _, name = key.partition(".")
     return request.was_typed(key) or (name == "name" and group in request.typed)
 
@@ -225,5 +265,5 @@ def _conflict(request: Request, key: str, value: object, source: str, fix: str) 
 
 
 def _same_name(saved: str, now: object) -> bool:
-    """A user's file may have moved, as it does when a job's code is frozen."""
+    """Compare two file.py:name by name alone, as a job's code snapshot moves the file."""
     return isinstance(now, str) and saved.rpartition(":")[2] == now.rpartition(":")[2]

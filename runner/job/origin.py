@@ -16,6 +16,7 @@ class Origin:
 
     @property
     def whole_state(self) -> bool:
+        """Whether training resumes with the optimizer state and data position, not just weights."""
         return self.key != "checkpoint.load"
 
     def peek(self) -> Checkpoint:

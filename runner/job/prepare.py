@@ -1,4 +1,4 @@
-"""What the launcher works out once, before any worker starts, and hands to the ranks."""
+"""Preparing a job once, before its ranks start: tokenizer, data, downloads and final checks."""
 
 import functools
 import logging
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from runner.checkpoint.finding import Checkpoint
-from runner.checkpoint.hub import fetch_weights, find_file
+from runner.checkpoint.hub import fetch_weights, open_pretrained
 from runner.checkpoint.manifest import TOKENIZER
 from runner.config.batches import Progress
 from runner.config.model_rules import model_problems
@@ -16,6 +16,7 @@ from runner.config.request import Request
 from runner.config.rules import layout_problems
 from runner.config.schema import Config
 from runner.config.task import task_named
+from runner.data.tokenizers.generation_config import GenerationConfig
 from runner.errors import InputError
 from runner.job.origin import Origin, origin_of
 from runner.launch.ranks import prepare_to_run, run_on_ranks
@@ -66,23 +67,17 @@ def prepare_job(request: Request) -> Job:
     from runner.data.datasets import build_datasets
     from runner.data.iterators import sample_counts
     from runner.data.preprocessing.corpus import choose_tokenizer, prepare_corpus
-    from runner.data.span_corruption import ids_needed
     from runner.launch.init_distributed import choose_device
 
     origin, corpus = origin_of(config), None
-    tokenizer, pretrained = _tokenizer_of_weights(config), _pretrained_files(config)
+    (tokenizer, generation), pretrained = _tokenizer_of_weights(config), _pretrained_files(config)
+    came_with_weights = tokenizer is not None
     if task.reads_data:
         corpus = prepare_corpus(config.data, tokenizer)
         tokenizer = corpus.tokenizer
     tokenizer = tokenizer or choose_tokenizer(config.data)
-    needed = ids_needed(config.model, tokenizer)
-    vocab_size = config.model.vocab_size or needed
-    if vocab_size < needed:
-        raise InputError(
-            f"model.vocab_size={vocab_size}, but data.tokenizer={config.data.tokenizer} needs "
-            f"{needed} ids; "
-            + ("use the model's own tokenizer" if pretrained else "raise it, or leave it out")
-        )
+    tokenizer.generation = generation
+    vocab_size = _vocab_size(config, tokenizer, came_with_weights)
     positions = config.model.max_positions or config.data.seq_len
     device = choose_device(config) if task.loads_weights else config.device
     config = request.replace(
@@ -96,41 +91,76 @@ def prepare_job(request: Request) -> Job:
 
 def fetch(request: Request) -> "Tokenizer | None":
     """Download what the weights need, without torch. Returns their tokenizer, if they have one."""
+    tokenizer, _ = _tokenizer_of_weights(request.config)
     _pretrained_files(request.config)
-    return _tokenizer_of_weights(request.config)
+    return tokenizer
+
+
+def _vocab_size(config: Config, tokenizer: "Tokenizer", came_with_weights: bool) -> int:
+    """`model.vocab_size`, or by default what the tokenizer needs.
+
+    A model's own tokenizer may have ids beyond the embedding, such as a pad token that was added
+    later. Those are refused only where they occur, in data or in a prompt.
+    """
+    from runner.data.span_corruption import ids_needed, sentinels
+
+    size, needed = config.model.vocab_size, ids_needed(config.model, tokenizer)
+    if size is None or size >= needed:
+        return size or needed
+    if came_with_weights:
+        always_used = [tokenizer.eod, *tokenizer.encode("", special=True)]
+        always_used += sentinels(tokenizer) if config.model.encoder_decoder else []
+        if max(always_used) < size:
+            return size
+        fix = f"the model has no embedding for its special token {max(always_used)}"
+    elif config.model.pretrained:
+        fix = "set data.tokenizer to the one that the model was trained with"
+    else:
+        fix = "raise it, or leave it out"
+    raise InputError(
+        f"model.vocab_size={size}, but data.tokenizer={config.data.tokenizer} needs {needed} ids; "
+        + fix
+    )
 
 
 def _pretrained_files(config: Config) -> tuple[Path, ...]:
-    """There are none to fetch once a checkpoint outranks them, or for a task that reads none."""
+    """The weight files. None are needed if a checkpoint replaces them or the task loads none."""
     source = config.model.pretrained
     if source is None or origin_of(config) or not task_named(config.task).loads_weights:
         return ()
     return tuple(fetch_weights(source))
 
 
-def _tokenizer_of_weights(config: Config) -> "Tokenizer | None":
+def _tokenizer_of_weights(config: Config) -> "tuple[Tokenizer | None, GenerationConfig]":
+    """The tokenizer, if any, and the generation config that come with the starting weights."""
     if (origin := origin_of(config)) is not None:
-        return _saved_tokenizer(config, origin.peek())
-    source = config.model.pretrained
-    return None if source is None else _pretrained_tokenizer(config, source)
+        saved = _saved_tokenizer(config, origin.peek())
+        return saved, saved.generation
+    if config.model.pretrained is None:
+        return None, GenerationConfig()
+    return _pretrained_tokenizer(config, config.model.pretrained)
 
 
-def _pretrained_tokenizer(config: Config, source: str) -> "Tokenizer | None":
-    """The model's own, if it has one. One of another name must give the same ids."""
+def _pretrained_tokenizer(
+    config: Config, source: str
+) -> "tuple[Tokenizer | None, GenerationConfig]":
+    """If `data.tokenizer` names another tokenizer than the model's, it must give the same ids."""
     from runner.data.preprocessing.corpus import choose_tokenizer
-    from runner.data.tokenizers.tokenizer import load_tokenizer
+    from runner.data.tokenizers.files import fetch_tokenizer
+    from runner.data.tokenizers.tokenizer import tokenizer_of
 
     name = config.data.tokenizer
-    if find_file(source, "tokenizer.json") is None:
-        if name in ("byte", "char") and any(find_file(source, file) for file in OLD_TOKENIZERS):
+    with open_pretrained(source) as repository:
+        own = tokenizer_of(repository) if fetch_tokenizer(repository) else None
+        generation = GenerationConfig.read(repository)
+        if own is None and name in ("byte", "char") and any(map(repository.find, OLD_TOKENIZERS)):
             raise InputError(
-                f"model.pretrained={source} has its tokenizer only in an older format; "
-                "`save_pretrained` of a transformers tokenizer writes the tokenizer.json it needs"
+                "it has its tokenizer only in an older format; `save_pretrained` of a "
+                "transformers tokenizer writes the tokenizer.json that is needed"
             )
+    if own is None:
         log.warning("%s has no tokenizer.json, so it runs with data.tokenizer=%s", source, name)
-        return None
-    own = load_tokenizer(source, "model.pretrained")
-    if (
+    elif (
         name not in (source, own.kind)
         and choose_tokenizer(config.data).fingerprint != own.fingerprint
     ):
@@ -138,11 +168,11 @@ def _pretrained_tokenizer(config: Config, source: str) -> "Tokenizer | None":
             f"data.tokenizer={name} gives other ids than the tokenizer of "
             f"model.pretrained={source}; leave the key out"
         )
-    return own
+    return own, generation
 
 
 def _saved_tokenizer(config: Config, checkpoint: Checkpoint) -> "Tokenizer":
-    """The checkpoint's own. One of another name must give the same ids."""
+    """If `data.tokenizer` names another tokenizer than the saved one, it must give the same ids."""
     from runner.data.preprocessing.corpus import choose_tokenizer
     from runner.data.tokenizers.tokenizer import load_saved_tokenizer
 
@@ -153,12 +183,13 @@ def _saved_tokenizer(config: Config, checkpoint: Checkpoint) -> "Tokenizer":
     ):
         raise InputError(
             f"data.tokenizer={config.data.tokenizer} gives other ids than the "
-            f"data.tokenizer={name} that {checkpoint.folder} learned with; use that one"
+            f"data.tokenizer={name} that {checkpoint.folder} was trained with; use that one"
         )
     return load_saved_tokenizer(checkpoint.folder / TOKENIZER)
 
 
 def _build_on_meta(config: Config, pretrained: tuple[Path, ...]) -> None:
+    """Build the model without memory, to find its faults and those of the weight files early."""
     from runner.assembly import get_model, whole_tensors
     from runner.checkpoint.pretrained import PretrainedWeights
     from runner.parallel.mesh import Mesh

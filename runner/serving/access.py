@@ -1,4 +1,4 @@
-"""Where the server listens, and whom it answers."""
+"""The listening socket, and authentication of clients."""
 
 import hmac
 import ipaddress
@@ -43,7 +43,7 @@ def listen(config: ServeConfig) -> socket.socket:
             f"can't listen on serve.host={config.host} serve.port={config.port} ({error}); "
             "pick another, or serve.port=0 for any free port"
         ) from error
-    # Connections inherit this. Without it, the second write of a reply waits 40 ms.
+    # Connections inherit this. With Nagle's algorithm, the second write of a reply waits 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
@@ -59,7 +59,7 @@ def check_access(headers: Mapping[str, str], token: str) -> None:
         same = hmac.compare_digest(given.strip().encode("latin-1"), os.fsencode(token))
         if scheme.lower() != "bearer" or not same:
             raise HttpError(401, "send the server's token as `Authorization: Bearer TOKEN`")
-    # A web page can point its own name at loopback, but can't hide that name.
+    # Against DNS rebinding: a web page can point its name at loopback, but Host then shows it.
     elif not is_loopback(_host_name(headers.get("host", "localhost"))):
         raise HttpError(403, f"use the name localhost, or start the server with {TOKEN_VARIABLE}")
 

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from fastapi import Depends, FastAPI, Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
@@ -14,46 +14,66 @@ from runner.serving.access import check_access
 from runner.serving.http_error import HttpError
 from runner.serving.megatron import MegatronRequest
 from runner.serving.openai import CompletionRequest, Reply
-from runner.serving.protocol import Intake
+from runner.serving.protocol import Admission
 from runner.serving.request_queue import PendingRequest, RequestQueue
 
 BODY_TIMEOUT_S = 30
 ROUTES = "PUT /api, POST /v1/completions, GET /v1/models and GET /health"
 
 
-def create_app(request_queue: RequestQueue, intake: Intake, model: str, token: str) -> FastAPI:
-    """What takes time in proportion to a request runs in a thread, so that others go on."""
-    app = FastAPI(openapi_url=None, exception_handlers={HttpError: _refuse, HTTPException: _refuse})
+def create_app(
+    request_queue: RequestQueue,
+    admission: Admission,
+    model: str,
+    token: str,
+    waiting_s: Callable[[], float],
+) -> FastAPI:
+    """Tokenizing and serializing run in threads, so that a large request doesn't block others.
+
+    `waiting_s` tells how long the engine has been waiting for the ranks.
+    """
+    app = FastAPI(
+        openapi_url=None,
+        exception_handlers={HttpError: _error_response, HTTPException: _error_response},
+    )
     card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "lockstep"}
-    max_bytes = intake.limits.max_body_bytes
+    max_bytes = admission.limits.max_body_bytes
 
     async def guard(request: Request) -> None:
         check_access(request.headers, token)
 
     @app.get("/health")
     async def health() -> Response:
-        return JSONResponse({"status": "ok", "queue": request_queue.load})
+        if (waited := waiting_s()) <= admission.limits.health_timeout_s:
+            return JSONResponse({"status": "ok", "queue": request_queue.load})
+        error = HttpError(
+            503,
+            f"a rank hasn't answered for {waited:.0f} s. If a forward pass can take that long, "
+            "raise serve.health_timeout_s",
+        )
+        status = {"status": "stalled", "queue": request_queue.load}
+        return JSONResponse(status | error.body(), error.status)
 
     @app.get("/v1/models", dependencies=[Depends(guard)])
     async def models() -> Response:
-        context = {"max_model_len": intake.codec.context}
+        context = {"max_model_len": admission.codec.context}
         return JSONResponse({"object": "list", "data": [card | context]})
 
     @app.put("/api", dependencies=[Depends(guard)])
     async def megatron(request: Request) -> Response:
-        asked = MegatronRequest.parse(await _body(request, max_bytes))
-        completions = await asyncio.to_thread(asked.completions, intake)
-        done = await request_queue.submit(completions, False, _gone(request)).done()
-        return await asyncio.to_thread(lambda: JSONResponse(asked.reply(done)))
+        body = MegatronRequest.parse(await _body(request, max_bytes))
+        completions = await asyncio.to_thread(body.completions, admission)
+        done = await request_queue.submit(completions, False, _disconnected(request)).done()
+        return await asyncio.to_thread(lambda: JSONResponse(body.reply(done)))
 
     @app.post("/v1/completions", dependencies=[Depends(guard)])
     async def openai(request: Request) -> Response:
-        asked = CompletionRequest.parse(await _body(request, max_bytes))
-        completions = await asyncio.to_thread(asked.completions, intake)
-        pending = request_queue.submit(completions, asked.stream, _gone(request))
-        reply = Reply(asked, completions, model)
-        if asked.stream:
-            events = _events(pending, reply, asked.stream_options.get("include_usage", False))
+        body = CompletionRequest.parse(await _body(request, max_bytes))
+        completions = await asyncio.to_thread(body.completions, admission)
+        pending = request_queue.submit(completions, body.stream, _disconnected(request))
+        reply = Reply(body, completions, model)
+        if body.stream:
+            events = _events(pending, reply, body.stream_options.get("include_usage", False))
             return StreamingResponse(events, media_type="text/event-stream")
         await pending.done()
         return await asyncio.to_thread(lambda: JSONResponse(reply.whole()))
@@ -77,8 +97,8 @@ async def _body(request: Request, limit: int) -> bytes:
     return bytes(body)
 
 
-async def _gone(request: Request) -> None:
-    """Returns when the client has left, or has had its reply."""
+async def _disconnected(request: Request) -> None:
+    """Return when the client has disconnected, or has received its reply."""
     while (await request.receive())["type"] != "http.disconnect":
         pass
 
@@ -88,16 +108,16 @@ async def _events(pending: PendingRequest, reply: Reply, with_usage: bool) -> As
         return f"data: {json.dumps(data)}\n\n"
 
     try:
-        async for index, piece in pending.pieces():
-            yield event(reply.chunk(index, piece))
+        async for index, delta in pending.deltas():
+            yield event(reply.chunk(index, delta))
         if with_usage:
             yield event(reply.usage())
-    except HttpError as refusal:  # the status has been sent
-        yield event(refusal.body())
+    except HttpError as error:  # too late for a status code, so it becomes an event
+        yield event(error.body())
     yield "data: [DONE]\n\n"
 
 
-async def _refuse(_: Request, error: HttpError | HTTPException) -> Response:
+async def _error_response(_: Request, error: HttpError | HTTPException) -> Response:
     if isinstance(error, HTTPException):
         error = HttpError(error.status_code, f"{error.detail}; the routes are {ROUTES}")
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}

@@ -1,4 +1,4 @@
-"""Any reply other than the one that was asked for."""
+"""An HTTP error status with its message."""
 
 LONGEST_MESSAGE = 400
 

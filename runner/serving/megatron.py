@@ -7,9 +7,9 @@ from pydantic import Field
 from runner.generation.completion import Completion
 from runner.generation.options import Options
 from runner.serving.http_error import HttpError
-from runner.serving.protocol import Body, Intake
+from runner.serving.protocol import Admission, Body
 
-Share = Annotated[float, Field(ge=0, le=1)]
+Probability = Annotated[float, Field(ge=0, le=1)]
 
 
 class MegatronRequest(Body):
@@ -17,10 +17,10 @@ class MegatronRequest(Body):
     tokens_to_generate: Annotated[int, Field(ge=0)] = 64
     temperature: Annotated[float, Field(gt=0, le=100)] = 1.0
     top_k: Annotated[int, Field(ge=0, le=1000)] = 0
-    top_p: Share = 0.0
-    top_p_decay: Share = 0.0
-    top_p_bound: Share = 0.0
-    random_seed: Annotated[int, Field(ge=-1, lt=1 << 64)] = -1  # -1 asks for none
+    top_p: Probability = 0.0
+    top_p_decay: Probability = 0.0
+    top_p_bound: Probability = 0.0
+    random_seed: Annotated[int, Field(ge=-1, lt=1 << 64)] = -1  # -1 picks a random one
     stop_token: Annotated[int, Field(ge=0)] | None = None
     logprobs: bool = False
     add_BOS: bool = False
@@ -29,8 +29,8 @@ class MegatronRequest(Body):
     prevent_newline_after_colon: bool = False
     no_log: bool = False  # always honoured: prompts are never logged
 
-    def completions(self, intake: Intake) -> list[Completion]:
-        scores_prompt = self.logprobs and not intake.codec.has_encoder
+    def completions(self, admission: Admission) -> list[Completion]:
+        scores_prompt = self.logprobs and not admission.codec.has_encoder
         if self.top_k and self.top_p:
             raise HttpError(400, "set top_k or top_p, not both")
         if not self.top_p and (self.top_p_decay or self.top_p_bound):
@@ -41,6 +41,7 @@ class MegatronRequest(Body):
             raise HttpError(400, "tokens_to_generate=0 needs logprobs, and a model with no encoder")
         if "" in self.prompts and not self.add_BOS:
             raise HttpError(400, "an empty prompt needs add_BOS")
+        stops = {"\n": self.stop_on_eol, "\n\n": self.stop_on_double_eol}
         options = Options(
             self.tokens_to_generate,
             self.temperature,
@@ -48,12 +49,12 @@ class MegatronRequest(Body):
             self.top_p,
             self.top_p_decay or 1.0,
             self.top_p_bound,
-            stop=("\n",) * self.stop_on_eol + ("\n\n",) * self.stop_on_double_eol,
+            stop=tuple(text for text, wanted in stops.items() if wanted),
             stop_token=self.stop_token,
             newline_after_colon=not self.prevent_newline_after_colon,
             score_prompt=scores_prompt,
         )
-        return intake.accept(
+        return admission.accept(
             self.prompts,
             options,
             None if self.random_seed < 0 else self.random_seed,

@@ -11,7 +11,7 @@ from pydantic import Field
 from runner.generation.completion import Completion, Delta
 from runner.generation.options import Options
 from runner.serving.http_error import HttpError
-from runner.serving.protocol import Body, Intake
+from runner.serving.protocol import Admission, Body
 
 Ids = Annotated[list[int], Field(fail_fast=True)]
 Prompts = Annotated[list[str], Field(fail_fast=True)] | Annotated[list[Ids], Field(fail_fast=True)]
@@ -34,7 +34,7 @@ class CompletionRequest(Body):
     stream: bool = False
     stream_options: dict[Literal["include_usage"], bool] = {}
     user: str = ""
-    # Many clients always send these, so they are taken at the value that does nothing.
+    # Many clients always send these, so their no-op values are accepted.
     best_of: Literal[1] = 1
     frequency_penalty: Zero = 0
     presence_penalty: Zero = 0
@@ -47,9 +47,9 @@ class CompletionRequest(Body):
         prompts: Any = self.prompt if several else [self.prompt]
         return list(prompts)
 
-    def completions(self, intake: Intake) -> list[Completion]:
+    def completions(self, admission: Admission) -> list[Completion]:
         scores_prompt = self.echo and self.logprobs is not None
-        if scores_prompt and intake.codec.has_encoder:
+        if scores_prompt and admission.codec.has_encoder:
             raise HttpError(400, "an encoder doesn't score its prompt; leave out echo or logprobs")
         options = Options(
             self.max_tokens,
@@ -61,7 +61,7 @@ class CompletionRequest(Body):
             alternatives=self.logprobs or 0,
         )
         given = "max_tokens" in self.model_fields_set
-        return intake.accept(
+        return admission.accept(
             self.prompts,
             options,
             self.seed,
@@ -72,7 +72,7 @@ class CompletionRequest(Body):
 
 
 class Reply:
-    """Writes the pieces of a request's completions as choices, whole or as a stream's chunks."""
+    """Formats a request's completions as OpenAI's choices, all at once or as streamed chunks."""
 
     def __init__(self, request: CompletionRequest, completions: list[Completion], model: str):
         self._request, self._completions = request, completions
@@ -81,7 +81,7 @@ class Reply:
             prompt if isinstance(prompt, str) else self._codec.decode(prompt)
             for prompt in request.prompts
         ]
-        self._offsets: dict[int, int] = {}  # of each begun choice's next token, in characters
+        self._offsets: dict[int, int] = {}  # by choice: the character offset of its next token
         self._head = {
             "id": f"cmpl-{secrets.token_hex(12)}",
             "object": "text_completion",
@@ -93,31 +93,31 @@ class Reply:
         choices = [self._choice(index, c.take()) for index, c in enumerate(self._completions)]
         return self.usage() | {"choices": choices}
 
-    def chunk(self, index: int, piece: Delta) -> dict[str, object]:
-        return {**self._head, "choices": [self._choice(index, piece)]}
+    def chunk(self, index: int, delta: Delta) -> dict[str, object]:
+        return {**self._head, "choices": [self._choice(index, delta)]}
 
     def usage(self) -> dict[str, object]:
-        read = sum(len(c.prompt) for c in self._completions[:: self._request.n])
-        made = sum(len(c.scores) for c in self._completions)
-        usage = {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
+        prompt = sum(len(c.prompt) for c in self._completions[:: self._request.n])
+        new = sum(len(c.scores) for c in self._completions)
+        usage = {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
         return {**self._head, "choices": [], "usage": usage}
 
-    def _choice(self, index: int, piece: Delta) -> dict[str, object]:
+    def _choice(self, index: int, delta: Delta) -> dict[str, object]:
         prompt = self._prompts[index // self._request.n]
         echoes = self._request.echo and index not in self._offsets
         self._offsets.setdefault(index, 0 if echoes else len(prompt))
         wanted = self._request.logprobs is not None
         return {
             "index": index,
-            "text": prompt * echoes + piece.text,
-            "logprobs": self._logprobs(index, piece, echoes) if wanted else None,
-            "finish_reason": piece.ending,
+            "text": prompt + delta.text if echoes else delta.text,
+            "logprobs": self._logprobs(index, delta, echoes) if wanted else None,
+            "finish_reason": delta.ending,
         }
 
-    def _logprobs(self, index: int, piece: Delta, echoes: bool) -> dict[str, object]:
+    def _logprobs(self, index: int, delta: Delta, echoes: bool) -> dict[str, object]:
         completion, text_of = self._completions[index], self._codec.token_text
-        scores = completion.prompt_scores * echoes + piece.scores
-        unscored = completion.prompt[:1] * echoes  # nothing comes before the first token
+        scores = completion.prompt_scores + delta.scores if echoes else delta.scores
+        unscored = completion.prompt[:1] if echoes else []  # the first token has no score
         tokens = [text_of(token) for token in (*unscored, *(score.token for score in scores))]
         *offsets, self._offsets[index] = itertools.accumulate(
             map(len, tokens), initial=self._offsets[index]

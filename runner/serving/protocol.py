@@ -1,4 +1,4 @@
-"""What the two protocols share: reading a body, and the server's limits."""
+"""What the two protocols share: parsing a request, and checking it against the server's limits."""
 
 import codecs
 import secrets
@@ -18,7 +18,7 @@ from runner.serving.http_error import HttpError
 
 
 class Body(BaseModel):
-    """A request. Nothing is accepted and then ignored, and `null` means the default."""
+    """A request's JSON body. Unknown fields are refused, and `null` means the default."""
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
@@ -41,7 +41,7 @@ class Body(BaseModel):
 
 
 @dataclass(frozen=True)
-class Intake:
+class Admission:
     """Turns a request's prompts into completions, within the server's limits."""
 
     codec: Codec
@@ -58,7 +58,7 @@ class Intake:
         copies: int = 1,
         begin: bool = False,
     ) -> list[Completion]:
-        """A length that was given must fit. The default one is cut to what does."""
+        """An explicit length that doesn't fit is refused. The default length is shortened."""
         most = min(self.limits.max_prompts, self.limits.max_queue)
         if not 1 <= len(prompts) * copies <= most:
             raise HttpError(400, f"ask for 1 to {most} completions, not {len(prompts) * copies}")

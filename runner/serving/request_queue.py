@@ -1,4 +1,4 @@
-"""Where the thread that speaks HTTP meets the thread that decodes."""
+"""The request queue, which passes requests from the HTTP thread to the engine's thread."""
 
 import asyncio
 import contextlib
@@ -10,8 +10,8 @@ from runner.generation.completion import NOT_FINITE, Completion, Delta
 from runner.generation.engine import Engine
 from runner.serving.http_error import HttpError
 
-# How long an idle decoding thread sleeps before it looks for a stop signal.
-NAP_S = 0.2
+# How long the engine's thread waits for a request before it checks for a stop signal.
+IDLE_WAIT_S = 0.2
 
 
 class PendingRequest:
@@ -20,24 +20,24 @@ class PendingRequest:
     def __init__(self, completions: list[Completion], streamed: bool) -> None:
         self.completions, self._streamed = completions, streamed
         self._loop = asyncio.get_running_loop()
-        self._news: asyncio.Queue[tuple[int, Delta] | HttpError] = asyncio.Queue()
+        self._updates: asyncio.Queue[tuple[int, Delta] | HttpError] = asyncio.Queue()
 
-    async def pieces(self) -> AsyncIterator[tuple[int, Delta]]:
-        """What is new, by completion, until all have ended."""
+    async def deltas(self) -> AsyncIterator[tuple[int, Delta]]:
+        """Yield each completion's index with its new output, until all have finished."""
         left = len(self.completions)
         while left:
-            if isinstance(news := await self._news.get(), HttpError):
-                raise news
-            left -= news[1].ending is not None
-            yield news
+            if isinstance(update := await self._updates.get(), HttpError):
+                raise update
+            left -= update[1].ending is not None
+            yield update
 
     async def done(self) -> list[Completion]:
-        async for _ in self.pieces():
+        async for _ in self.deltas():
             pass
         return self.completions
 
     def report(self, index: int) -> None:
-        """Called by the decoding thread after each step that completion `index` took part in."""
+        """Called by the engine's thread after each step that completion `index` took part in."""
         completion = self.completions[index]
         if completion.ending == "not finite":
             self.end(HttpError(500, NOT_FINITE))
@@ -51,13 +51,13 @@ class PendingRequest:
             completion.abandoned = True
         self._send(reason)
 
-    def _send(self, news: tuple[int, Delta] | HttpError) -> None:
+    def _send(self, update: tuple[int, Delta] | HttpError) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is listening
-            self._loop.call_soon_threadsafe(self._news.put_nowait, news)
+            self._loop.call_soon_threadsafe(self._updates.put_nowait, update)
 
 
 class RequestQueue:
-    """The HTTP thread calls `submit`, and the decoding thread `work` and `close`."""
+    """The HTTP thread calls `submit`, and the engine's thread `step` and `close`."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -68,32 +68,31 @@ class RequestQueue:
 
     @property
     def load(self) -> int:
-        """How many completions are waiting or under way."""
+        """How many completions are queued or running."""
         return sum(not c.over for pending in self._open.values() for c in pending.completions)
 
     def submit(
         self, completions: list[Completion], streamed: bool, client_gone: Coroutine[Any, Any, None]
     ) -> PendingRequest:
-        """Queue an order, which holds its place until it is done or `client_gone` returns."""
+        """Queue a request. It counts toward the capacity until done or `client_gone` returns."""
         pending, watch = PendingRequest(completions, streamed), asyncio.create_task(client_gone)
         full = self.load + len(completions) > self._capacity
         self._open[watch] = pending
         watch.add_done_callback(
-            lambda _: self._open.pop(watch).end(HttpError(400, "the client left"))
+            lambda _: self._open.pop(watch).end(HttpError(400, "the client disconnected"))
         )
         if full:
-            pending.end(
-                refusal := HttpError(429, f"the queue of {self._capacity} is full; try again")
-            )
-            raise refusal
+            error = HttpError(429, f"the request queue of {self._capacity} is full; try again")
+            pending.end(error)
+            raise error
         self._inbox.put(pending)
         return pending
 
-    def work(self, engine: Engine) -> None:
-        """Take in new orders and run one step, or sleep a little if there is nothing to do."""
+    def step(self, engine: Engine) -> None:
+        """Add new requests to the engine and run one step. When idle, wait briefly for one."""
         with contextlib.suppress(queue.Empty):
             while True:
-                pending = self._inbox.get(block=not engine.load, timeout=NAP_S)
+                pending = self._inbox.get(block=not engine.load, timeout=IDLE_WAIT_S)
                 self._owners |= {c: (pending, index) for index, c in enumerate(pending.completions)}
                 engine.add(pending.completions)
         if self._closed:
@@ -105,7 +104,7 @@ class RequestQueue:
         self._owners = {c: owner for c, owner in self._owners.items() if not c.over}
 
     def close(self) -> None:
-        """Turn away what isn't done, and whatever comes later."""
+        """Fail all unfinished requests with a 503, and any that arrive later."""
         self._closed = True
         for pending, _ in self._owners.values():
             pending.end(HttpError(503, "the server is stopping"))

@@ -1,20 +1,22 @@
 """`task=export`: a checkpoint's weights, for other runs and other tools."""
 
+import contextlib
 import functools
 import json
 import logging
-import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from runner.checkpoint.export_folder import is_free, staging, write_failure
 from runner.checkpoint.finding import Checkpoint
-from runner.checkpoint.hub import CONFIG
+from runner.checkpoint.names import TRACKER, UNFINISHED
 from runner.config import keys
 from runner.config.parallel import ParallelConfig
 from runner.config.request import Request
 from runner.config.task import Task
+from runner.data.tokenizers.repository import MODEL_CONFIG
 from runner.errors import InputError, RunError
 from runner.files import output_problems, write_atomically
 from runner.job.prepare import Job, job_problems, prepare_job
@@ -40,7 +42,7 @@ def problems(request: Request) -> Iterator[str]:
     yield from output_problems("export.out", out, folder=True)
     if out is None:
         yield "task=export needs export.out, the folder to write"
-    elif Path(out).expanduser().is_dir() and any(Path(out).expanduser().iterdir()):
+    elif not is_free(Path(out).expanduser()):
         yield f"export.out={out} is not empty; name a new folder"
     if request.config.export.format == "hf":
         try:
@@ -56,49 +58,40 @@ def main(request: Request) -> None:
     job = prepare_job(request)
     assert job.config.export.out is not None
     out = Path(job.config.export.out).expanduser()
-    if job.config.export.format == "release":
-        job.run(functools.partial(_write_release, out))
-    elif is_rank_0():
-        _write_or_leave_empty(job, out)
+    # Under torchrun or srun, each rank runs this function, and rank 0 looks after the folder.
+    with (
+        staging(out, last=(MODEL_CONFIG, DESCRIPTION, TRACKER))
+        if is_rank_0()
+        else contextlib.nullcontext()
+    ):
+        if job.config.export.format == "release":
+            job.run(functools.partial(_write_release, out / UNFINISHED))
+        elif is_rank_0():
+            _write_in_one_process(job, out / UNFINISHED)
     log.info("wrote %s", out)
 
 
-def _write_or_leave_empty(job: Job, out: Path) -> None:
+def _write_in_one_process(job: Job, folder: Path) -> None:
+    """The model is never built, so the layout doesn't matter."""
     from runner.job.build import load_origin
     from runner.parallel.mesh import Mesh
 
-    existed = out.exists()
-    draft = out / ".unfinished"
-    try:
-        draft.mkdir(parents=True)
-        if job.origin is None:
-            _write_folder(job, draft, None)
-        else:
-            load_origin(job, Mesh(ParallelConfig()), functools.partial(_write_folder, job, draft))
-        for file in sorted(draft.iterdir(), key=lambda file: file.name in (CONFIG, DESCRIPTION)):
-            file.rename(out / file.name)
-    except OSError as error:
-        raise RunError(f"writing export.out={out} failed: {error}") from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-        if not existed and out.is_dir() and not any(out.iterdir()):
-            out.rmdir()
+    if job.origin is None:
+        _write_folder(job, folder, None)
+    else:
+        load_origin(job, Mesh(ParallelConfig()), functools.partial(_write_folder, job, folder))
 
 
 def _write_folder(job: Job, folder: Path, checkpoint: Checkpoint | None) -> None:
-    """One process does it, whatever the layout, as it never builds the model."""
     from runner.checkpoint.exporting import as_transformers_has_them, write_safetensors
 
     config, tokenizer = job.config, job.tokenizer
+    if checkpoint is not None:  # training here has taught the model to end a text with this token
+        tokenizer.generation = tokenizer.generation.also_ending_at(tokenizer.eod)
     description: dict[str, Any]
     if config.export.format == "hf":
         write_safetensors(as_transformers_has_them(config.model, _weights(job, checkpoint)), folder)
-        name, description = CONFIG, fields_of(config.model)
-        description |= {
-            "bos_token_id": tokenizer.eod if tokenizer.bos is None else tokenizer.bos,
-            "eos_token_id": tokenizer.eod,
-            "torch_dtype": DTYPE_NAMES[config.export.dtype],
-        }
+        name, description = MODEL_CONFIG, _model_config(job)
     else:
         write_safetensors(_weights(job, checkpoint), folder)
         name = DESCRIPTION
@@ -107,8 +100,21 @@ def _write_folder(job: Job, folder: Path, checkpoint: Checkpoint | None) -> None
     write_atomically(folder / name, json.dumps(description, indent=2) + "\n")
 
 
+def _model_config(job: Job) -> dict[str, Any]:
+    """The fields of config.json. A pretrained model's own token ids replace the tokenizer's."""
+    tokenizer, model = job.tokenizer, job.config.model
+    token_ids = {
+        "bos_token_id": tokenizer.eod if tokenizer.bos is None else tokenizer.bos,
+        "eos_token_id": tokenizer.eod,
+    }
+    if tokenizer.pad is not None and tokenizer.pad < model.vocabulary:
+        token_ids["pad_token_id"] = tokenizer.pad
+    dtype = {"torch_dtype": DTYPE_NAMES[job.config.export.dtype]}
+    return token_ids | fields_of(model) | tokenizer.generation.token_ids | dtype
+
+
 def _weights(job: Job, checkpoint: Checkpoint | None) -> "Iterator[tuple[str, Tensor]]":
-    """Each tensor whole, in `export.dtype`, read only when it is asked for."""
+    """Yield each unsharded tensor in `export.dtype`, reading one at a time."""
     import torch
 
     from runner.assembly import whole_tensors
@@ -157,8 +163,13 @@ def _write_release(out: Path, job: Job, mesh: "Mesh") -> None:
     manifest = (checkpoint.manifest if checkpoint else manifest).model_copy(
         update={"release": True, "state": {}}
     )
-    with Saver(out, config.checkpoint, job.tokenizer, mesh) as saver:
-        saver.save(parts, manifest)
+    try:
+        with Saver(out, config.checkpoint, job.tokenizer, mesh) as saver:
+            saver.save(parts, manifest)
+    except RunError as error:  # the saver's own advice is about resuming a run
+        if not isinstance(error.__cause__, OSError):
+            raise
+        raise write_failure(out.parent, error.__cause__) from error
 
 
 TASK = Task(main, problems, needs_weights=True, submittable=True)

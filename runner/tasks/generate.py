@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -15,6 +16,8 @@ from runner.job.prepare import Job, job_problems, prepare_job
 
 if TYPE_CHECKING:
     from runner.parallel.mesh import Mesh
+
+log = logging.getLogger(__name__)
 
 
 def problems(request: Request) -> Iterator[str]:
@@ -31,7 +34,18 @@ def main(request: Request) -> None:
     with contextlib.redirect_stdout(sys.stderr):  # standard output is for the text alone
         job = prepare_job(request)
         prompts = read_prompts(job.config.generate, Codec.of(job.config.model, job.tokenizer))
+        _mention_sampling_defaults(request, job)
     job.run(functools.partial(_generate, prompts))
+
+
+def _mention_sampling_defaults(request: Request, job: Job) -> None:
+    """The `generate.*` keys decide how to sample, so say what the model would have chosen."""
+    fields, config = job.tokenizer.generation.fields, request.config.generate
+    names = ("temperature", "top_k", "top_p")
+    if fields.get("do_sample") and not any(request.was_typed(f"generate.{n}") for n in names):
+        differing = [n for n in names if fields.get(n) not in (None, getattr(config, n))]
+        if advice := " ".join(f"generate.{name}={fields[name]}" for name in differing):
+            log.info("to sample as the model's generation config says, set %s", advice)
 
 
 def _generate(prompts: list[Prompt], job: Job, mesh: "Mesh") -> None:

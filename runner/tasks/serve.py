@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from runner.config.request import Request
 from runner.config.task import Task
+from runner.data.tokenizers.repository import without_revision
 from runner.generation.codec import Codec
 from runner.job.prepare import Job, job_problems, prepare_job
 from runner.launch.ranks import is_rank_0
@@ -14,7 +15,7 @@ from runner.launch.signals import STOP_SIGNALS, handling
 from runner.serving.access import access_problems, listen
 
 if TYPE_CHECKING:
-    from runner.generation.engine import Engine
+    from runner.generation.ranks import DistributedEngine
     from runner.parallel.mesh import Mesh
 
 
@@ -27,7 +28,7 @@ def problems(request: Request) -> Iterator[str]:
 
 def main(request: Request) -> None:
     if is_rank_0():
-        listen(request.config.serve).close()  # to hear of a taken port before the weights load
+        listen(request.config.serve).close()  # to report a port in use before the weights load
     job = prepare_job(request)
     job.run(_serve)
 
@@ -40,11 +41,11 @@ def _serve(job: Job, mesh: "Mesh") -> None:
     model = start_model(job, mesh)
     signals: list[int] = []
 
-    def answer(engine: "Engine") -> None:
-        from runner.serving.protocol import Intake
+    def answer(engine: "DistributedEngine") -> None:
+        from runner.serving.protocol import Admission
         from runner.serving.server import serve
 
-        serve(engine, Intake(codec, config.serve), _model_name(job), lambda: bool(signals))
+        serve(engine, Admission(codec, config.serve), _model_name(job), lambda: bool(signals))
 
     with handling(STOP_SIGNALS, signals.append):  # the other ranks stop when rank 0 tells them
         own_code = config.model.own_code
@@ -52,9 +53,10 @@ def _serve(job: Job, mesh: "Mesh") -> None:
 
 
 def _model_name(job: Job) -> str:
-    """What the user called the weights, less the folders that lead to them."""
-    name = job.origin.path if job.origin else job.config.model.pretrained or ""
-    return Path(name).resolve().name if job.origin or Path(name).exists() else name
+    """The last part of the weights' path, or their hub id without its revision."""
+    name = job.origin.path if job.origin else without_revision(job.config.model.pretrained or "")
+    path = Path(name).expanduser()
+    return path.resolve().name if path.exists() else name
 
 
 TASK = Task(main, problems, needs_weights=True, decodes=True, submittable=True)

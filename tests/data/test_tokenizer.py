@@ -17,7 +17,8 @@ from runner.errors import InputError
 from tests.data.corpora import hub_tokenizer, json_lines, tokens_of, write
 
 TEXT = "Héllo  wor<|endoftext|>ld,\n\tit's 世界 🙂"
-KINDS = ["byte", "char", "local", "openai-community/gpt2", "google-t5/t5-small"]
+ON_THE_HUB = ["openai-community/gpt2", "google-t5/t5-small"]
+KINDS = ["byte", "char", "local", *(pytest.param(n, marks=pytest.mark.hub) for n in ON_THE_HUB)]
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +87,7 @@ def test_a_text_read_in_pieces_gets_the_ids_of_the_whole(tokenizer, tmp_path, mo
     assert tokens_of(write(tmp_path / "a.jsonl", json_lines([text])), tokenizer) == expected
 
 
-def test_a_completion_goes_on_from_its_prompt_without_a_new_start(local_folder, tmp_path):
+def test_a_completion_continues_its_prompt_without_an_added_space(local_folder, tmp_path):
     tokenizer = load_tokenizer(local_folder)
     path = write(tmp_path / "a.jsonl", json_lines([{"prompt": "one:\n", "completion": "the end"}]))
     assert tokenizer.decode(tokens_of(path, tokenizer)) == "one:\nthe end"
@@ -114,11 +115,14 @@ def test_a_folders_truncation_is_ignored_and_its_first_token_is_added_on_request
     assert tokenizer.byte_lengths()[ids].sum() == len(f" {TEXT}".encode())
 
 
+@pytest.mark.hub
 def test_gpt2s_tokens_spell_their_text():
     tokenizer = hub_tokenizer("openai-community/gpt2")
     assert (tokenizer.vocab_size, tokenizer.eod) == (50257, 50256)
     assert [tokenizer.token_text(i) for i in (15496, 995, 50256)] == [
-        *("Hello", " world", "<|endoftext|>")
+        "Hello",
+        " world",
+        "<|endoftext|>",
     ]
     assert tokenizer.byte_lengths()[tokenizer.encode("é 世界\n")].sum() == 10
 

@@ -1,15 +1,13 @@
-import contextlib
 import http.client
 import json
-import os
 import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import httpx
 import openai
+import psutil
 import pytest
 
 from runner.config.generate import ServeConfig
@@ -17,9 +15,8 @@ from runner.serving.access import TOKEN_VARIABLE, access_problems
 from tests.generation.support import PROMPTS, generate, server
 from tests.support import refusal
 
-pytestmark = pytest.mark.slow
-
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI prefers its chat route
+# OpenAI's client calls its completions route deprecated.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
 
 GREEDY = {"model": "any", "temperature": 0, "max_tokens": 12}
 SLOW = {"prompt": "a", "temperature": 0, "max_tokens": 90, "n": 40}
@@ -171,7 +168,11 @@ def test_megatron_refusals_have_a_message(web, body, expected):
     "bad",
     [
         *({"prompt": prompt} for prompt in ([257], [-1], [], [[]], ["a", 1], [10**30])),
-        *({"n": 10**9}, {"stop": [""]}, {"logprobs": 21}, {"presence_penalty": 1}, {"best_of": 2}),
+        {"n": 10**9},
+        {"stop": [""]},
+        {"logprobs": 21},
+        {"presence_penalty": 1},
+        {"best_of": 2},
     ],
     ids=str,
 )
@@ -212,23 +213,43 @@ def test_a_taken_port_is_named(run, capfd):
         assert port in refusal(capfd, "task=serve", f"checkpoint.load={run}", port)
 
 
-def family_of(pid):
-    parents = {}
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            parents[int(stat.parent.name)] = int(stat.read_text().rpartition(")")[2].split()[1])
-    family = [pid]
-    for member in family:
-        family += [child for child, parent in parents.items() if parent == member]
-    return family
+def cpu_seconds(processes):
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
 
 
-def cpu_seconds(pids):
-    stats = (Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in pids)
-    return sum(int(stat[11]) + int(stat[12]) for stat in stats) / os.sysconf("SC_CLK_TCK")
+def test_health_fails_while_a_rank_is_frozen_and_recovers_with_it(run, greedy):
+    command = f"checkpoint.load={run}", "parallel.tp=2", "serve.health_timeout_s=1"
+    with (
+        server(*command) as process,
+        httpx.Client(base_url=process.url, timeout=120, trust_env=False) as web,
+    ):
+
+        def health_becomes(status):
+            deadline = time.monotonic() + 30
+            while (reply := web.get("/health")).status_code != status:
+                assert time.monotonic() < deadline, reply.text
+                time.sleep(0.1)
+            return reply.json()
+
+        health_becomes(200)
+        port = int(process.url.rpartition(":")[2])
+        (rank_1,) = [
+            child
+            for child in psutil.Process(process.pid).children(recursive=True)
+            if (ports := [c.laddr.port for c in child.net_connections()])
+            and port not in ports
+            and not child.children()
+        ]
+        rank_1.suspend()
+        try:
+            assert health_becomes(503)["status"] == "stalled"  # with no request under way
+        finally:
+            rank_1.resume()
+        assert health_becomes(200)["status"] == "ok"
+        reply = web.post("/v1/completions", json={"prompt": "a", **GREEDY})
+        assert reply.json()["choices"][0]["text"] == greedy[0]["text"]
 
 
-@pytest.mark.skipif(not Path("/proc/self/stat").exists(), reason="needs /proc")
 def test_ranks_idle_past_their_time_out_and_stop_on_sigterm(run, greedy):
     layout = "parallel.tp=2", "parallel.pp=2", "parallel.timeout_s=5", "serve.grace_s=0"
     allowed = {"Authorization": "Bearer secret"}
@@ -239,7 +260,7 @@ def test_ranks_idle_past_their_time_out_and_stop_on_sigterm(run, greedy):
         assert web.get("/health").status_code == 200
         assert web.get("/v1/models").status_code == 401
         assert web.put("/api", headers={"Authorization": "Bearer other"}).status_code == 401
-        family = family_of(process.pid)
+        family = [parent := psutil.Process(process.pid), *parent.children(recursive=True)]
         before = cpu_seconds(family)
         time.sleep(6)
         assert len(family) > 4 and cpu_seconds(family) - before < 1

@@ -1,4 +1,4 @@
-"""What the ranks of these tests run, and the way from a command line to its job."""
+"""Functions that these tests run on ranks, and the job that they run them with."""
 
 import numpy as np
 import torch

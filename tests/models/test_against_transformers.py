@@ -22,6 +22,7 @@ def uneven_samples(encoder_decoder):
     return samples | {"labels": labels}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "layout"),
     [
@@ -65,6 +66,7 @@ def test_loss_and_gradients_of_small_random_models(kind, layout, tmp_path):
     torch.testing.assert_close(ours, expected, rtol=1e-4, atol=2e-6)
 
 
+@pytest.mark.hub
 @pytest.mark.parametrize(
     ("name", "split"),
     [

@@ -53,6 +53,7 @@ def test_the_way_through_a_layouts_shards_changes_no_bit(kind, layout, tmp_path)
     assert_bit_equal(tensors_in(out), tensors_in(source))
 
 
+@pytest.mark.hub
 def test_a_hub_model_in_bf16_comes_back_bit_for_bit_with_its_tokenizer(from_hub, tmp_path):
     name = from_hub("HuggingFaceTB/SmolLM2-135M")
     out = export(tmp_path / "out", f"model.pretrained={name}", "export.dtype=bf16")

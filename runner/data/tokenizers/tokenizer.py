@@ -1,4 +1,4 @@
-"""Text to token ids and back. Every kind is defined by the two files that Hugging Face reads."""
+"""Text to token ids and back. Every kind is saved as files that `AutoTokenizer` loads."""
 
 import hashlib
 import json
@@ -13,12 +13,28 @@ import tokenizers
 from numpy.typing import NDArray
 from tokenizers import decoders, models, pre_tokenizers
 
-from runner.data.tokenizers.files import DEFINITION, SETTINGS, read_tokenizer_files
+from runner.data.tokenizers.files import OUR_SECTION, TokenizerFiles, read_tokenizer_files
+from runner.data.tokenizers.generation_config import GenerationConfig
+from runner.data.tokenizers.repository import (
+    GENERATION_CONFIG,
+    TOKENIZER_CONFIG,
+    TOKENIZER_JSON,
+    Repository,
+    open_repository,
+    read_json,
+)
 from runner.errors import InputError
 
 FORMAT_VERSION = 1
 END_OF_DOCUMENT = "<|endoftext|>"
 UNKNOWN = "\ufffd"
+# Every saved tokenizer_config.json has these, unless the tokenizer came with other values.
+SAVED_DEFAULTS = {
+    "tokenizer_class": "PreTrainedTokenizerFast",
+    "model_input_names": ["input_ids", "attention_mask"],
+    "clean_up_tokenization_spaces": False,
+}
+# A fingerprint covers this text's ids, to tell apart tokenizers that share a vocabulary.
 PROBE = " It's 12345.6,\tnot  Café\n\n(e\u0301 \ufb01 \u4e16\u754c \U0001f642) "
 
 Ids = NDArray[np.integer[Any]]
@@ -27,24 +43,33 @@ Ids = NDArray[np.integer[Any]]
 def _byte_symbols() -> str:
     """The character that a byte-level vocabulary writes for each of the 256 bytes."""
     visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-    stand_ins = iter(range(0x100, 0x200))
-    return "".join(chr(byte if byte in visible else next(stand_ins)) for byte in range(256))
+    substitutes = iter(range(0x100, 0x200))
+    return "".join(chr(byte if byte in visible else next(substitutes)) for byte in range(256))
 
 
 BYTE_SYMBOLS = _byte_symbols()
 
 
 class Tokenizer:
-    """A Hugging Face tokenizer. Its subclasses get the same ids by a faster way."""
+    """A Hugging Face tokenizer. Its subclasses compute the same ids faster."""
 
     kind = "huggingface"
 
     def __init__(self, definition: str, settings: Mapping[str, Any]) -> None:
-        """From the text of `tokenizer.json`, and the names of its special tokens."""
+        """From the text of `tokenizer.json`, and the settings of `tokenizer_config.json`."""
         self.definition, self.settings = definition, dict(settings)
         self.vocab_size: int = max(self._backend.get_vocab().values()) + 1
         self.eod: int = self._backend.token_to_id(settings["eos_token"])
-        self.bos = self.token_id(settings["bos_token"]) if "bos_token" in settings else None
+        self.bos, self.pad = (
+            self.token_id(settings[role]) if settings.get(role) else None
+            for role in ("bos_token", "pad_token")
+        )
+        self.generation = GenerationConfig()  # set when the tokenizer comes with a model
+
+    @property
+    def end_ids(self) -> set[int]:
+        """The ids at which generation stops: `eod`, and any others that the model names."""
+        return {self.eod, *self.generation.end_ids}
 
     def encode(self, text: str, special: bool = False) -> list[int]:
         """With `special`, the tokens that the model expects around a text are added."""
@@ -85,24 +110,24 @@ class Tokenizer:
 
     @cached_property
     def digest(self) -> str:
-        """Differs wherever the definitions do, so it is safe to keep tokens under."""
+        """A hash of the files, which keys the cache of tokenized data."""
         settings = json.dumps(self.settings, sort_keys=True)
         return hashlib.sha256((self.definition + settings).encode()).hexdigest()
 
     def save(self, folder: Path) -> None:
         """Write files for `load_saved_tokenizer`, and for `transformers.AutoTokenizer`."""
-        settings = self.settings | {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "model_input_names": ["input_ids", "attention_mask"],
-            "clean_up_tokenization_spaces": False,
-            "lockstep": {"format": FORMAT_VERSION, "kind": self.kind},
-        }
+        ours: dict[str, Any] = {"format": FORMAT_VERSION, "kind": self.kind}
+        if self.generation.token_ids:
+            ours["token_ids"] = self.generation.token_ids
+        settings = SAVED_DEFAULTS | self.settings | {OUR_SECTION: ours}
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / DEFINITION).write_text(self.definition, "utf-8")
-        (folder / SETTINGS).write_text(json.dumps(settings, indent=2) + "\n", "utf-8")
+        (folder / TOKENIZER_JSON).write_text(self.definition, "utf-8")
+        (folder / TOKENIZER_CONFIG).write_text(json.dumps(settings, indent=2) + "\n", "utf-8")
+        if fields := self.generation.fields:
+            (folder / GENERATION_CONFIG).write_text(json.dumps(fields, indent=2) + "\n", "utf-8")
 
     def __getstate__(self) -> dict[str, Any]:
-        """Most ranks never encode, so what is slow to build is built again only on demand."""
+        """Pickle without the backend: most ranks never encode, and it is slow to build."""
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     @cached_property
@@ -179,23 +204,41 @@ def char_tokenizer(characters: Iterable[str]) -> Tokenizer:
 
 
 def _with_end_token(kind: type[Tokenizer], backend: Any) -> Tokenizer:
-    """The token's name in a text stays text."""
+    """Add the end token. Its name in a text is encoded as plain text, not as that token."""
     backend.add_special_tokens([END_OF_DOCUMENT])
     return kind(backend.to_str(), {"eos_token": END_OF_DOCUMENT, "split_special_tokens": True})
 
 
-def load_tokenizer(id_or_folder: str | Path, key: str = "data.tokenizer") -> Tokenizer:
-    """A tokenizer from a folder or from the Hugging Face hub. Errors name the config's `key`."""
+def load_tokenizer(source: str | Path, key: str = "data.tokenizer") -> Tokenizer:
+    """From a folder, a tokenizer.json under any name, or the hub. Errors name the config `key`."""
     try:
-        definition, settings, ours = read_tokenizer_files(str(id_or_folder))
-        if ours.get("format", FORMAT_VERSION) != FORMAT_VERSION:
-            raise InputError(f"it has format {ours['format']}; upgrade Lockstep to read it")
-        kinds = {kind.kind: kind for kind in (ByteTokenizer, CharTokenizer)}
-        return kinds.get(ours.get("kind", ""), Tokenizer)(definition, settings)
+        if (file := Path(source).expanduser()).is_file():
+            return _build(read_tokenizer_files(Repository(str(source), file.parent), file))
+        return tokenizer_of(open_repository(str(source)))
     except InputError as error:
-        raise InputError(f"{key}={id_or_folder}: {error}") from error
+        raise InputError(f"{key}={source}: {error}") from error
+
+
+def tokenizer_of(repository: Repository) -> Tokenizer:
+    return _build(read_tokenizer_files(repository))
 
 
 def load_saved_tokenizer(folder: Path) -> Tokenizer:
-    """The tokenizer that `Tokenizer.save` wrote to `folder`."""
-    return load_tokenizer(folder.absolute(), "the saved tokenizer")
+    """The tokenizer that `Tokenizer.save` wrote to `folder`, with its model's generation config."""
+    tokenizer = load_tokenizer(folder.absolute(), "the saved tokenizer")
+    ours = read_json(folder / TOKENIZER_CONFIG)[OUR_SECTION]
+    fields = read_json(Repository(str(folder), folder).find(GENERATION_CONFIG))
+    tokenizer.generation = GenerationConfig(fields, ours.get("token_ids", {}))
+    return tokenizer
+
+
+def _build(files: TokenizerFiles) -> Tokenizer:
+    if files.ours.get("format", FORMAT_VERSION) != FORMAT_VERSION:
+        raise InputError(f"it has format {files.ours['format']}; upgrade Lockstep to read it")
+    settings = {k: v for k, v in files.settings.items() if (k, v) not in SAVED_DEFAULTS.items()}
+    kinds = {kind.kind: kind for kind in (ByteTokenizer, CharTokenizer)}
+    kind = kinds.get(files.ours.get("kind", ""))
+    # The fast subclasses would miss tokens that a user has added since the files were saved.
+    if kind is None or len(json.loads(files.definition)["added_tokens"]) > 1:
+        return Tokenizer(files.definition, settings)
+    return kind(files.definition, settings)

@@ -1,0 +1,48 @@
+"""What the tokenizer classes of `transformers` add to a folder's files: defaults, and spacing."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tokenizers import decoders, pre_tokenizers
+
+CLASS_OF_MODEL_TYPE = {"gpt2": "GPT2Tokenizer", "t5": "T5Tokenizer"}
+DEFAULT_TOKENS = {
+    "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
+    "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    "T5Tokenizer": {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"},
+}
+SPACE = "\u2581"  # how SentencePiece writes it
+
+
+def apply_tokenizer_class(
+    backend: Any, settings: Mapping[str, Any], model_config: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Change `backend` as its class would, and return `settings` with the class's defaults."""
+    model_type = model_config.get("model_type", "")
+    declared = settings.get("tokenizer_class") or model_config.get("tokenizer_class")
+    name = (declared or CLASS_OF_MODEL_TYPE.get(model_type, "")).removesuffix("Fast")
+    defaults = {
+        role: token
+        for role, token in DEFAULT_TOKENS.get(name, {}).items()
+        if backend.token_to_id(token) is not None
+    }
+    if name == "GPT2Tokenizer" and isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel):
+        backend.pre_tokenizer.add_prefix_space = bool(settings.get("add_prefix_space"))
+    # `AutoTokenizer` doesn't believe this class name of a byte-level tokenizer or of a Mixtral.
+    is_sentencepiece = backend.token_to_id(SPACE) is not None and model_type != "mixtral"
+    if name == "LlamaTokenizer" and is_sentencepiece:
+        _space_as_llama_does(backend, settings)
+        defaults["padding_side"] = "left"
+    return defaults | dict(settings)
+
+
+def _space_as_llama_does(backend: Any, settings: Mapping[str, Any]) -> None:
+    """A space goes before the text or, with `legacy`, after each special token too."""
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    scheme = "never"
+    if settings.get("add_prefix_space") is not False:
+        scheme = "always" if settings.get("legacy") else "first"
+        steps.append(decoders.Strip(" ", left=1))
+    backend.normalizer = None
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme=scheme, split=False)
+    backend.decoder = decoders.Sequence(steps)
