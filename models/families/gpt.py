@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from runner.parallel.mesh import Mesh
 
 
-def build(config: ModelConfig, mesh: "Mesh") -> "dict[str, nn.Module]":
+def gpt(config: ModelConfig, mesh: "Mesh") -> "dict[str, nn.Module]":
     from runner.models.blocks import EmbeddingWithPositions, Parts, decoder
 
     return decoder(config, mesh, EmbeddingWithPositions(config, mesh), Parts())
@@ -87,4 +87,4 @@ GPT2 = Gpt2Architecture(
     },
 )
 
-FAMILY = Family(build, huggingface=[GPT2], learns_positions=True)
+FAMILY = Family(gpt, huggingface=[GPT2], learns_positions=True)

@@ -30,7 +30,7 @@ LLAMA_3_SCALING = {
 }
 
 
-def build(config: ModelConfig, mesh: "Mesh") -> "dict[str, nn.Module]":
+def llama(config: ModelConfig, mesh: "Mesh") -> "dict[str, nn.Module]":
     from runner.models.attention import RotaryAttention
     from runner.models.blocks import Embedding, Parts, decoder
     from runner.models.norms import RMSNorm
@@ -143,7 +143,7 @@ MIXTRAL = LlamaArchitecture(
 )
 
 FAMILY = Family(
-    build,
+    llama,
     defaults={"activation": "silu", "gated": True, "bias": False, "tied": False},
     huggingface=[LLAMA, MIXTRAL],
     rotary=True,

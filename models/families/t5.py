@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from runner.parallel.mesh import Mesh
 
 
-def build(config: ModelConfig, mesh: "Mesh") -> "dict[str, nn.Module]":
+def t5(config: ModelConfig, mesh: "Mesh") -> "dict[str, nn.Module]":
     from runner.models.encoder_decoder import encoder_decoder
 
     return encoder_decoder(config, mesh)
@@ -116,7 +116,7 @@ T5 = T5Architecture(
 )
 
 FAMILY = Family(
-    build,
+    t5,
     defaults={"activation": "relu", "bias": False, "norm_eps": 1e-6},
     problems=problems,
     huggingface=[T5],

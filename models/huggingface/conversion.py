@@ -19,7 +19,7 @@ from runner.models.huggingface.architecture import (
     unsupported,
 )
 
-# Tensors that are ignored in a file: causal masks, rotary frequencies, and a bias that T5 never uses.
+# Ignored in a file: causal masks, rotary frequencies, and a bias that T5 never uses.
 NOT_WEIGHTS = re.compile(
     r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq|EncDecAttention\.relative_attention_bias\.weight)"
 )

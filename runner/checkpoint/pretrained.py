@@ -17,7 +17,7 @@ FLOATS = ("F16", "BF16", "F32", "F64")
 
 
 class PretrainedWeights:
-    """The tensors of `files` by our names. They are memory-mapped, so a rank reads only its slices."""
+    """The tensors of `files` by our names. They are memory-mapped, and read by the slice."""
 
     def __init__(self, files: Iterable[Path], model: ModelConfig) -> None:
         self.model = model
