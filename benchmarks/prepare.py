@@ -1,7 +1,8 @@
-"""`task=prepare` against a bare `tokenizers` batch encode, and its memory as the corpus grows.
+"""`task=prepare` against a bare `tokenizers` batch encode, its memory, and its cost for many files.
 
 python -m benchmarks.prepare speed [--megabytes 15]
 python -m benchmarks.prepare memory [--megabytes 50 500]
+python -m benchmarks.prepare files [--files 10000 100000]
 """
 
 import argparse
@@ -17,7 +18,7 @@ import tokenizers
 from benchmarks.fresh import in_fresh_process
 from runner.config.data import DataConfig
 from runner.data.preprocessing.builtin import builtin_documents
-from runner.data.preprocessing.corpus import choose_tokenizer, prepare_prefix
+from runner.data.preprocessing.corpus import choose_tokenizer, prepare_corpus, prepare_prefix
 
 ROUNDS, BARE_BATCH = 5, 1000
 
@@ -61,12 +62,34 @@ def compare_speed(path: Path, tokenizer: str, megabytes: float) -> None:
     print(f"{megabytes:g} MB: prepare runs at {statistics.median(ratios):.2f}× the bare speed")
 
 
+def cpu_seconds(folder: Path, tokenizer: str) -> float:
+    with tempfile.TemporaryDirectory() as cache:
+        data = DataConfig(path=str(folder), tokenizer=tokenizer, cache_dir=cache)
+        loaded, started = choose_tokenizer(data), time.process_time()
+        prepare_corpus(data, loaded)
+        return time.process_time() - started
+
+
+def compare_file_counts(counts: list[int], tokenizer: str) -> None:
+    seconds = []
+    for count in counts:
+        with tempfile.TemporaryDirectory() as folder:
+            for number in range(count):
+                Path(folder, f"{number}.txt").write_text(f"This is small file number {number}.\n")
+            seconds.append(in_fresh_process(cpu_seconds, Path(folder), tokenizer)[0])
+        print(f"{count:,} files: {seconds[-1]:.2f} s of CPU, {seconds[-1] / seconds[0]:.1f}×")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measure", choices=["speed", "memory"])
+    parser.add_argument("measure", choices=["speed", "memory", "files"])
     parser.add_argument("--megabytes", type=float, nargs="+")
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
+    parser.add_argument("--files", type=int, nargs="+", default=[10_000, 100_000])
     options = parser.parse_args()
+    if options.measure == "files":
+        compare_file_counts(options.files, options.tokenizer)
+        return
     for megabytes in options.megabytes or {"speed": [15], "memory": [50, 500]}[options.measure]:
         with tempfile.TemporaryDirectory() as folder:
             write_corpus(path := Path(folder, "corpus.jsonl"), megabytes)

@@ -19,7 +19,7 @@ class Checkpointing(Callback):
     def __init__(
         self, manifest: Manifest, tokenizer: Tokenizer, before_commit: Callable[[], None]
     ) -> None:
-        """`manifest` has what is the same in all of the run's checkpoints."""
+        """`manifest` has what is the same in all checkpoints of this launch."""
         self.manifest, self.tokenizer, self.before_commit = manifest, tokenizer, before_commit
 
     @contextlib.contextmanager
@@ -39,7 +39,8 @@ class Checkpointing(Callback):
         due = run.is_due(config.every) or minutes >= (config.every_minutes or math.inf)
         if (pinned or due or run.is_ending) and not run.has_diverged:
             with span("save", "save"):
-                facts = {"step": run.step, "pinned": pinned, "state": numbers_of(trainer)}
+                state = self.manifest.state | numbers_of(trainer)
+                facts = {"step": run.step, "pinned": pinned, "state": state}
                 self._saver.save(
                     tensors_of(trainer),
                     self.manifest.model_copy(update=facts),

@@ -5,7 +5,7 @@ import glob
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal, get_args
 
 from pydantic import BeforeValidator
 
@@ -15,6 +15,7 @@ from runner.config.section import (
     LITERAL,
     Count,
     Index,
+    Legacy,
     Needs,
     NonNegative,
     PathText,
@@ -24,6 +25,10 @@ from runner.config.section import (
 )
 from runner.config.task import needs_task
 from runner.files import output_problems
+
+DocumentFormat = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
+TokenType = Literal["uint8", "uint16", "uint32", "int32", "int64"]
+TOKEN_TYPES: tuple[str, ...] = get_args(TokenType)
 
 
 def _as_ranges(value: object) -> object:
@@ -39,6 +44,12 @@ class DataConfig(Section):
         "text",
         LITERAL,
     )
+    format: Literal["auto", DocumentFormat, TokenType] = key(
+        "auto",
+        "How files are read: text, jsonl, json, csv, tsv, parquet, arrow, or the type of bare "
+        "token ids, such as uint16. auto goes by a file's extension, or else by its content",
+        Needs("data.path or data.valid", lambda c: c.data.paths or c.data.valid),
+    )
     weights: list[Positive] | None = key(
         None,
         "One weight for each path, to blend them. Without weights, each path weighs by its size",
@@ -51,16 +62,30 @@ class DataConfig(Section):
     completion_field: str = key("completion", "The field with a fine-tuning record's completion")
     tokenizer: PathText = key("byte", "byte, char, or a Hugging Face id or folder", LITERAL)
     seq_len: Count = key(128, "Tokens in a sample")
+    bos: bool = key(
+        True,
+        "Put the begin token before each document, if the tokenizer puts it before a text",
+        Legacy(False, lambda c: c.data.tokenizer not in ("byte", "char")),
+    )
     isolate_documents: bool = key(
         False,
         "Stop attention at the ends of documents",
         Needs("a decoder-only model", lambda c: not c.model.encoder_decoder),
     )
+    reset_positions: bool = key(
+        True,
+        "Count positions from the start of each isolated document, and not of the sample",
+        Needs("data.isolate_documents=true", lambda c: c.data.isolate_documents),
+        Legacy(False, lambda c: c.data.isolate_documents),
+    )
     split: tuple[NonNegative, NonNegative, NonNegative] = key(
         (969, 30, 1), "Shares for training, validation and test; a zero turns that part off"
     )
     valid: dict[str, str] = key(
-        {}, "data.valid.NAME=PATH holds a path out whole, and logs valid/NAME/loss", LITERAL
+        {},
+        "data.valid.NAME=PATH logs valid/NAME/loss. Training leaves out these files and their "
+        "copies",
+        LITERAL,
     )
     skip: Annotated[list[tuple[Index, Index]], BeforeValidator(_as_ranges)] = key(
         [], "Ranges [start, stop] of training samples to leave out; stop itself is kept"
@@ -70,6 +95,12 @@ class DataConfig(Section):
         None,
         "Where tokenized data is kept. By default $LOCKSTEP_CACHE, or else ~/.cache/lockstep",
         LITERAL,
+    )
+    preprocessing_version: Literal[1, 2] = key(
+        2,
+        "The rules by which files become tokens. Runs that were saved before this key resume "
+        "with 1, which trains on held-out files and reads tables as plain text",
+        Legacy(1, lambda c: c.data.paths or c.data.valid),
     )
     provider: str | None = key(None, "Your own data sets, as file.py:name or module:name", CODE)
 

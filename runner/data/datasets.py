@@ -2,8 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from fractions import Fraction
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,16 +10,18 @@ from runner.config.data import DataConfig
 from runner.config.references import load_reference
 from runner.config.schema import Config
 from runner.config.task import task_named
-from runner.data.indexed import BIN, IndexedDataset, beside
+from runner.data.blending import BlendPhase, PhasedBlend, with_current_weights
+from runner.data.indexed import IndexedDataset
 from runner.data.preprocessing.corpus import Corpus, Source
+from runner.data.raw_tokens import RawTokens, TokenFile, data_path, open_tokens
 from runner.data.sample import IGNORE, Dataset, Sample
-from runner.data.shuffle import shuffled_index
+from runner.data.shuffle import Shuffled
 from runner.data.span_corruption import with_span_corruption
 from runner.data.stream import Span, Stream
 from runner.data.tokenizers.tokenizer import Tokenizer
 from runner.errors import InputError
 
-MOST_OPEN = 128  # indexed data sets, of two or three files each
+MAX_OPEN = 128  # token files, of up to three descriptors each
 
 
 class SampleCounts(NamedTuple):
@@ -47,61 +47,30 @@ class Windows:
     """A token stream as windows of `seq_len` + 1 tokens at a stride of `seq_len`."""
 
     def __init__(
-        self, stream: Stream, data: DataConfig, opener: Callable[[Path], IndexedDataset]
+        self,
+        stream: Stream,
+        data: DataConfig,
+        opener: Callable[[TokenFile], IndexedDataset | RawTokens],
     ) -> None:
         self.stream, self.length, self.opener = stream, data.seq_len, opener
-        self.isolate_documents = data.isolate_documents
+        self.isolate_documents, self.reset_positions = data.isolate_documents, data.reset_positions
 
     def __len__(self) -> int:
         return max(len(self.stream) - 1, 0) // self.length
 
     def __getitem__(self, index: int) -> Sample:
         spans = self.stream.between(index * self.length, (index + 1) * self.length + 1)
-        parts = [(self.opener(prefix), start, stop) for prefix, start, stop in spans]
+        parts = [(self.opener(file), start, stop) for file, start, stop in spans]
         tokens = np.concatenate([file.tokens.read(a, b) for file, a, b in parts], dtype=np.int64)
         in_prompt = np.concatenate([file.in_prompt(a, b) for file, a, b in parts])
         sample = {"tokens": tokens[:-1], "labels": np.where(in_prompt, IGNORE, tokens)[1:]}
         if self.isolate_documents:
             begins = [np.append(True, file.begins_document(a + 1, b)) for file, a, b in parts]
-            sample["documents"] = np.concatenate(begins)[:-1].cumsum() - 1
+            is_first = np.concatenate(begins)[:-1]
+            documents = sample["documents"] = is_first.cumsum() - 1
+            if self.reset_positions:
+                sample["positions"] = np.arange(self.length) - np.flatnonzero(is_first)[documents]
         return sample
-
-
-class Shuffled:
-    """`length` samples of `dataset`, in a new order for each pass over it."""
-
-    def __init__(self, dataset: Dataset, seed: int, length: int) -> None:
-        self.dataset, self.seed, self.length = dataset, seed, length
-
-    def __len__(self) -> int:
-        return self.length
-
-    def __getitem__(self, index: int) -> Sample:
-        return self.dataset[shuffled_index(index, len(self.dataset), self.seed)]
-
-
-class Blend:
-    """Two data sets, each read in order. Of any first n samples, n × `share` are the first's."""
-
-    def __init__(self, first: Dataset, second: Dataset, share: Fraction) -> None:
-        self.first, self.second, self.share = first, second, share
-
-    def __len__(self) -> int:
-        return len(self.first)
-
-    def __getitem__(self, index: int) -> Sample:
-        before, after = round(index * self.share), round((index + 1) * self.share)
-        return self.first[before] if after > before else self.second[index - before]
-
-
-def blend(datasets: Sequence[Dataset], weights: Sequence[float]) -> Dataset:
-    """Any number of data sets of one length, as a balanced tree of blends of two."""
-    if len(datasets) == 1:
-        return datasets[0]
-    half = len(datasets) // 2
-    share = Fraction(sum(map(Fraction, weights[:half])), sum(map(Fraction, weights)))
-    first, second = blend(datasets[:half], weights[:half]), blend(datasets[half:], weights[half:])
-    return Blend(first, second, share)
 
 
 class Provided:
@@ -117,18 +86,30 @@ class Provided:
         sample, name = self.dataset[index], f"data.provider={self.config.data.provider}"
         if not isinstance(sample, Mapping) or not {"tokens", "labels"} <= sample.keys():
             raise InputError(f"{name}: sample {index} must be a dict with tokens and labels")
-        tokens, labels = (np.asarray(sample[key], np.int64) for key in ("tokens", "labels"))
-        ids = np.append(tokens, labels[labels != IGNORE])
-        _check_ids(f"{name}: sample {index}", int(ids.min()), int(ids.max()), self.config)
-        return {**sample, "tokens": tokens, "labels": labels}
+        arrays = {key: np.asarray(sample[key]) for key in ("tokens", "labels")}
+        for key, values in arrays.items():
+            if values.dtype.kind == "f":  # inputs or targets of the user's own model, not ids
+                # Python's floats become float64 in NumPy, and float32 in PyTorch.
+                is_array = hasattr(sample[key], "dtype")
+                arrays[key] = values if is_array else values.astype(np.float32)
+            elif values.dtype.kind in "iub":
+                arrays[key] = ids = values.astype(np.int64)
+                ids = ids[ids != IGNORE] if key == "labels" else ids
+                lowest, highest = int(ids.min(initial=0)), int(ids.max(initial=0))
+                _check_ids(f"{name}: sample {index}", lowest, highest, self.config)
+            else:
+                raise InputError(f"{name}: the {key} of sample {index} are not integers or floats")
+        return {**sample, **arrays}
 
 
-def build_datasets(config: Config, corpus: Corpus, counts: SampleCounts) -> Datasets:
-    """Reads no tokens, so it is as quick for a terabyte as for a page."""
-    data, opener = config.data, functools.lru_cache(MOST_OPEN)(IndexedDataset)
+def build_datasets(
+    config: Config, corpus: Corpus, counts: SampleCounts, phases: Sequence[BlendPhase] = ()
+) -> Datasets:
+    """Reads no tokens. `phases` are the blend weights of a resumed run, from `blend_phases`."""
+    data, opener = config.data, functools.lru_cache(MAX_OPEN)(open_tokens)
     for source in (*corpus.sources, *corpus.named.values()):
-        for prefix, summary in source.parts:
-            place = f"{source.name} ({beside(prefix, BIN).name})"
+        for file, summary in source.parts:
+            place = f"{source.name} ({data_path(file).name})"
             _check_ids(place, summary.lowest, summary.highest, config)
         if source.summary.prompt_tokens and config.model.encoder_decoder:
             raise InputError(
@@ -154,25 +135,32 @@ def build_datasets(config: Config, corpus: Corpus, counts: SampleCounts) -> Data
     valid, test = (finished(part) if len(part) else None for part in map(windows, others))
     if not data.split[0]:
         return Datasets(None, valid, test, named)
-    names, weights = [source.name for source in corpus.sources], data.weights or [1.0]
-    if data.weights is None:  # one stream, in which each path weighs by its size
-        names, parts = [", ".join(names)], [windows(trains)]
+    names = [source.name for source in corpus.sources]
+    joined, parts = windows(trains), [windows([stream]) for stream in trains]
+    shuffled = [
+        Shuffled(part, config.data_seed + (number << 64), counts.train)
+        for number, part in enumerate(parts)
+    ]
+    phases = phases or with_current_weights((), data, 0)
+    train = PhasedBlend(shuffled, Shuffled(joined, config.data_seed, counts.train), phases)
+    drawn, joined_drawn = train.drawn(counts.train)
+    if phases[-1].weights is None:
+        epochs = [_epochs(", ".join(names), joined, joined_drawn)]
     else:
-        parts = [windows([stream]) for stream in trains]
-    shuffled, epochs = [], []
-    for number, (name, part, weight) in enumerate(zip(names, parts, weights, strict=True)):
-        _long_enough(part, f"the training share (data.split) of {name}")
-        shuffled.append(Shuffled(part, config.data_seed + (number << 64), counts.train))
-        passes = counts.train * weight / sum(weights) / len(part)
-        epochs.append(
-            f"{passes:,.{2 if passes >= 1 else 4}f} epochs of {name}, whose training share has "
-            f"{len(part.stream):,} tokens in {len(part):,} samples"
-        )
-    return Datasets(finished(blend(shuffled, weights)), valid, test, named, epochs)
+        epochs = list(map(_epochs, names, parts, drawn))
+    return Datasets(finished(train), valid, test, named, epochs)
+
+
+def _epochs(name: str, part: Windows, samples: int) -> str:
+    passes = samples / len(_long_enough(part, f"the training share (data.split) of {name}"))
+    return (
+        f"{passes:,.{2 if passes >= 1 else 4}f} epochs of {name}, whose training share has "
+        f"{len(part.stream):,} tokens in {len(part):,} samples"
+    )
 
 
 def _stream(source: Source) -> Stream:
-    return Stream(Span(prefix, 0, summary.tokens) for prefix, summary in source.parts)
+    return Stream(Span(file, 0, summary.tokens) for file, summary in source.parts)
 
 
 def _provided(

@@ -1,4 +1,4 @@
-"""Megatron's indexed data set, and the two files that we put beside it.
+"""Megatron's indexed data set, and the two files that Lockstep writes beside it.
 
 `PREFIX.bin` is the tokens. `PREFIX.idx` is a header, then each sequence's length and byte offset,
 then each document's first sequence. `PREFIX.meta` says what made them, and `PREFIX.prompts` has the
@@ -36,6 +36,7 @@ class Meta(BaseModel):
     tokenizer: str  # its name
     fingerprint: str  # the tokenizer's
     characters: str = ""  # the vocabulary of `char`
+    begins_documents: bool = False  # whether each document has a begin token
     tokens: int = 0
     prompts: int = 0
 
@@ -68,13 +69,13 @@ class OpenFile:
 
 
 class FileArray:
-    """`length` values from byte `offset` of a file on, or else the whole file."""
+    """`length` values from byte `offset` of a file on, or else all that follow."""
 
     def __init__(
         self, file: OpenFile, dtype: DTypeLike, offset: int = 0, length: int | None = None
     ) -> None:
         self.file, self.dtype, self.offset = file, np.dtype(dtype), offset
-        self.length = file.size // self.dtype.itemsize if length is None else length
+        self.length = (file.size - offset) // self.dtype.itemsize if length is None else length
         self.end = offset + self.length * self.dtype.itemsize
 
     def __len__(self) -> int:

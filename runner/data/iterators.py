@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 from runner.config import batches
 from runner.config.batches import Progress
 from runner.config.schema import Config
-from runner.data.datasets import Datasets, SampleCounts, Shuffled, build_datasets
+from runner.data.blending import BlendPhase
+from runner.data.datasets import Datasets, SampleCounts, build_datasets
 from runner.data.prefetch import prefetched
 from runner.data.preprocessing.corpus import Corpus
 from runner.data.sample import IGNORE, Dataset
+from runner.data.shuffle import Shuffled
 from runner.data.skipping import sample_numbers
 
 log = logging.getLogger(__name__)
@@ -26,7 +28,7 @@ FIXED_ORDER_SEED = 0
 
 
 class Share(NamedTuple):
-    """Which data-parallel rank reads, and of how many."""
+    """A data-parallel rank, and the size of its group."""
 
     rank: int = 0
     size: int = 1
@@ -38,7 +40,7 @@ class Share(NamedTuple):
 
 @dataclass(frozen=True)
 class HeldOut:
-    """The samples of one evaluation. It can be read again, as the EMA's score needs."""
+    """The samples of one evaluation. It can be read again, to evaluate the EMA weights too."""
 
     dataset: Dataset
     positions: range
@@ -64,10 +66,14 @@ class DataIterators(NamedTuple):
 
 
 def build_train_valid_test_data_iterators(
-    config: Config, corpus: Corpus, consumed: Progress, share: Share
+    config: Config,
+    corpus: Corpus,
+    consumed: Progress,
+    share: Share,
+    phases: Sequence[BlendPhase] = (),
 ) -> DataIterators:
-    """Iterators that go on from the `consumed` samples, whatever layout consumed them."""
-    datasets = build_datasets(config, corpus, sample_counts(config, consumed))
+    """Iterators that continue from the `consumed` samples, whatever layout consumed them."""
+    datasets = build_datasets(config, corpus, sample_counts(config, consumed), phases)
     train = prefetched(
         collate(datasets.train, sample_numbers(share.of(positions), config.data.skip))
         for positions in batches.batch_ranges(config.train, consumed.samples)
@@ -107,9 +113,14 @@ def collate(dataset: Dataset, indices: Sequence[int]) -> Samples:
     return stacked | {"sample_ids": np.array(indices, dtype=np.int64)}
 
 
-def describe_data(config: Config, corpus: Corpus, consumed: Progress) -> None:
+def describe_data(
+    config: Config, corpus: Corpus, consumed: Progress, phases: Sequence[BlendPhase] = ()
+) -> None:
     """Log how many epochs the run takes, and warn of a split that is too short to evaluate."""
-    data, datasets = config.data, build_datasets(config, corpus, sample_counts(config, consumed))
+    data, datasets = (
+        config.data,
+        build_datasets(config, corpus, sample_counts(config, consumed), phases),
+    )
     for line in datasets.epochs:
         log.info("the run takes %s", line)
     parts = {"validation": datasets.valid, "test": datasets.test}
@@ -118,7 +129,8 @@ def describe_data(config: Config, corpus: Corpus, consumed: Progress) -> None:
             log.warning(
                 "there will be no %s loss: its share of the data (data.split) is shorter than one "
                 "sample of data.seq_len=%d",
-                *(name, data.seq_len),
+                name,
+                data.seq_len,
             )
 
 

@@ -2,7 +2,22 @@
 
 import hashlib
 
+from runner.data.sample import Dataset, Sample
+
 ROUNDS = 4
+
+
+class Shuffled:
+    """`length` samples of `dataset`, in a new order for each epoch."""
+
+    def __init__(self, dataset: Dataset, seed: int, length: int) -> None:
+        self.dataset, self.seed, self.length = dataset, seed, length
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> Sample:
+        return self.dataset[shuffled_index(index, len(self.dataset), self.seed)]
 
 
 def shuffled_index(position: int, size: int, seed: int) -> int:

@@ -1,4 +1,4 @@
-"""`data.skip`: a run reads positions 0, 1, 2 and on, and they pass over the skipped samples."""
+"""`data.skip`: a run reads positions 0, 1, 2 and on, which map to the samples not skipped."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -24,7 +24,7 @@ def sample_numbers(positions: Iterable[int], skip: Ranges) -> list[int]:
 
 
 def skip_problems(saved: Ranges, now: Ranges, consumed: int) -> Iterator[str]:
-    """A complaint if `now` would have given other samples at the `consumed` positions."""
+    """Yields a message if `now` would have given other samples at the `consumed` positions."""
     saved, now = merged(saved), merged(now)
     reached = sample_numbers([consumed - 1], saved)[0] + 1
     before, after = ([r for r in ranges if r[0] < reached] for ranges in (saved, now))
@@ -33,5 +33,5 @@ def skip_problems(saved: Ranges, now: Ranges, consumed: int) -> Iterator[str]:
         yield (
             f"data.skip has changed for samples below {reached}, which this checkpoint has passed, "
             f"so others would be repeated or missed. Below that it must stay [{spelled}]; to leave "
-            "out earlier samples, go on from an earlier checkpoint with checkpoint.branch"
+            "out earlier samples, resume from an earlier checkpoint with checkpoint.branch"
         )

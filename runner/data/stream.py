@@ -1,15 +1,16 @@
-"""Stretches of indexed data sets, read as one stream of tokens."""
+"""Ranges of token files, read as one stream of tokens."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from itertools import accumulate, pairwise
-from pathlib import Path
 from typing import NamedTuple
+
+from runner.data.raw_tokens import TokenFile
 
 
 class Span(NamedTuple):
-    prefix: Path
+    file: TokenFile
     start: int
     stop: int
 
@@ -28,7 +29,7 @@ class Stream:
         while start < stop:
             span, end = self.spans[number], min(stop, self.starts[number + 1])
             shift = span.start - self.starts[number]
-            yield Span(span.prefix, start + shift, end + shift)
+            yield Span(span.file, start + shift, end + shift)
             start, number = end, number + 1
 
     def split(self, shares: Sequence[float]) -> list["Stream"]:

@@ -1,16 +1,19 @@
 """The prompts of `task=generate`, all read and checked before any work is done."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from runner.config.generate import GenerateConfig
+from runner.data.preprocessing.formats import named_format, structure_of
+from runner.data.preprocessing.records import Fields
 from runner.errors import InputError
 from runner.generation.codec import Codec
 from runner.generation.dialogue import knowledge_prompter, response_prompter
 from runner.generation.lines import Lines, json_of
 
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,13 @@ def read_prompts(config: GenerateConfig, codec: Codec) -> list[Prompt]:
     lines, text_of = Lines("generate.input", config.input), _prompter(config)
     if config.mode == "file" and _is_json_lines(lines):
         lines, text_of = lines.without_blanks(), _json_prompt
+    elif config.mode == "file" and (structure := structure_of(lines.head, Fields("prompt"))):
+        log.warning(
+            "%s looks like %s, but each line is one prompt as it stands; for records, write "
+            '{"prompt": "some text"} on each line',
+            lines.name,
+            structure,
+        )
     return lines.parse(lambda line: Prompt(text := text_of(line), codec.encode(text)))
 
 
@@ -81,13 +91,13 @@ def _prompter(config: GenerateConfig) -> Callable[[str], str]:
 
 
 def _is_json_lines(lines: Lines) -> bool:
-    """By its name, or else by its first line."""
+    """Whether the file's name or its first line says that it is JSON Lines."""
     try:
         first = next(text for text in lines.texts if text.strip())
         by_content = first.lstrip().startswith("{") and _json_prompt(first) is not None
     except InputError:
         by_content = False
-    return by_content or lines.path.lower().endswith(JSON_SUFFIXES)
+    return by_content or named_format(Path(lines.path)) in ("json", "jsonl")
 
 
 def _json_prompt(line: str) -> str:

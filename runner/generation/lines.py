@@ -6,24 +6,24 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from runner.data.preprocessing.decoding import read_text
+from runner.data.preprocessing.decoding import TextFile, opened
+from runner.data.preprocessing.formats import check_is_text
 from runner.errors import InputError
 
 T = TypeVar("T")
 
-MOST_FAULTS = 10
+MAX_FAULTS = 10
 LONGEST_LINE = 4_000_000
 
 
 class Lines:
     def __init__(self, key: str, path: str) -> None:
         self.path, self.name = path, f"{key}={path}"
-        try:
-            with Path(path).expanduser().open("rb") as file:
-                lines = read_text(file, Path(path), LONGEST_LINE + 2, by_line=True)
-                self._numbered = [self._whole(number, line) for number, line in lines]
-        except OSError as error:
-            raise InputError(f"{self.name} can't be read: {error.strerror}") from error
+        with opened(Path(path).expanduser()) as file:
+            text = TextFile(file, Path(path))
+            check_is_text(text)
+            self.head = text.head
+            self._numbered = [self._whole(text.line, line) for line in text.lines(LONGEST_LINE + 2)]
         while self._numbered and not self._numbered[-1][1].strip():
             self._numbered.pop()
         if not self._numbered:
@@ -39,14 +39,14 @@ class Lines:
         return lines
 
     def parse(self, read: Callable[[str], T]) -> list[T]:
-        """What `read` makes of each line, or one error with the first lines that it refuses."""
+        """Apply `read` to each line. One error lists the first lines on which it fails."""
         items, faults = [], []
         for number, text in self._numbered:
             try:
                 items.append(read(text))
             except InputError as error:
                 faults.append(f"{self.name}, line {number}: {error}")
-                if len(faults) == MOST_FAULTS:
+                if len(faults) == MAX_FAULTS:
                     break
         if faults:
             raise InputError.listing(faults)

@@ -1,6 +1,7 @@
 """What rank 0 does with the engine in each `generate.mode`."""
 
 import contextlib
+import io
 import itertools
 import json
 import logging
@@ -43,7 +44,7 @@ def run_mode(
     else:
         done = _with_progress(engine.complete(pending), len(prompts))
     with _opened(path) as file:
-        for completion, prompt in zip(_noting_cuts(done), answered, strict=True):
+        for completion, prompt in zip(_noting_context_limit(done), answered, strict=True):
             if file is not None:
                 print(_output_line(prompt, completion, config), file=file, flush=True)
     if path is not None:
@@ -85,14 +86,16 @@ def _typed_prompts(codec: Codec) -> Iterator[Prompt]:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (gives `input` line editing and a history)
         print("Type a prompt. Ctrl-D or `stop` ends.")
+    elif isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
     for number in itertools.count(1):
         try:
-            text = input("> " if at_terminal else "").removesuffix("\r").removeprefix("\ufeff")
+            text = input("> " if at_terminal else "")
             if text == "stop":
                 return
             yield Prompt(text, codec.encode(text))
         except EOFError:
-            print(end="\n" * at_terminal)
+            print(end="\n" if at_terminal else "")
             return
         except (InputError, UnicodeDecodeError) as error:
             log.warning("line %d is skipped: %s", number, error)
@@ -115,9 +118,7 @@ def _printed(done: Iterable[Completion], lead_in: str) -> Iterator[Completion]:
 
 
 def _show(text: str) -> None:
-    """Print `text`, even where the console's encoding lacks some of it."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+    print(text, end="", flush=True)
 
 
 def _with_progress(done: Iterable[Completion], total: int) -> Iterator[Completion]:
@@ -129,7 +130,7 @@ def _with_progress(done: Iterable[Completion], total: int) -> Iterator[Completio
             display.advance(1, f"{tokens / (time.monotonic() - display.started):,.0f} tokens/s")
 
 
-def _noting_cuts(done: Iterable[Completion]) -> Iterator[Completion]:
+def _noting_context_limit(done: Iterable[Completion]) -> Iterator[Completion]:
     """Say once that the model's context ended a text, since `max_tokens` doesn't explain that."""
     noted = False
     for completion in done:

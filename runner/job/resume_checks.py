@@ -1,4 +1,4 @@
-"""Comparing a run that goes on with the one that saved its checkpoint."""
+"""Comparing a resumed run's config and data with those in its checkpoint."""
 
 import logging
 from collections.abc import Iterator
@@ -6,7 +6,8 @@ from pathlib import PurePath
 
 from runner.checkpoint.manifest import Manifest
 from runner.config import keys
-from runner.data.skipping import skip_problems
+from runner.data.blending import BlendPhase, with_current_weights
+from runner.data.skipping import sample_numbers, skip_problems
 from runner.errors import InputError
 from runner.job.prepare import Job
 from runner.tracking.provenance import code_versions
@@ -14,16 +15,16 @@ from runner.tracking.provenance import code_versions
 log = logging.getLogger(__name__)
 
 # With the data itself, these decide which sample has which number.
-SAMPLE_KEYS = ("data.seq_len", "data.split", "data.weights")
+SAMPLE_KEYS = ("data.seq_len", "data.split")
 
 
 def check_continuation(job: Job) -> None:
-    """Say what differs from the saved run, and refuse what would corrupt it."""
+    """Log what differs from the saved run, and refuse what would corrupt it."""
     if job.origin is None or not job.origin.whole_state:
         return
     checkpoint = job.origin.peek()
     saved, now = checkpoint.manifest, keys.values(job.config)
-    if problems := list(_corrupting(job, saved)):
+    if problems := list(_resume_problems(job, saved)):
         raise InputError.listing([f"{checkpoint.folder}: {problem}" for problem in problems])
     for key in ("checkpoint.load", "checkpoint.branch"):
         if job.origin.key == "run_dir" and now[key] not in (None, saved.config.get(key)):
@@ -41,7 +42,22 @@ def check_continuation(job: Job) -> None:
             )
 
 
-def _corrupting(job: Job, saved: Manifest) -> Iterator[str]:
+def blend_phases(job: Job, consumed: int) -> list[BlendPhase]:
+    """The blend weights of the checkpoint's run, and the config's after `consumed` samples."""
+    data = job.config.data
+    if job.origin is None or not consumed:
+        return with_current_weights((), data, 0)
+    saved = job.origin.peek().manifest
+    if "blend" in saved.state:
+        earlier = [BlendPhase(**phase) for phase in saved.state["blend"]]
+    else:  # an older checkpoint, whose run drew as if its weights had never changed
+        then = {name: saved.config[f"data.{name}"] for name in ("path", "weights")}
+        earlier = with_current_weights((), data.model_copy(update=then), 0)
+    start = sample_numbers([consumed - 1], data.skip)[0] + 1
+    return with_current_weights(earlier, data, start)
+
+
+def _resume_problems(job: Job, saved: Manifest) -> Iterator[str]:
     config, now = job.config, keys.values(job.config)
     optimizers = [
         str(name).rpartition(":")[2] for name in (saved.config["optim.name"], config.optim.name)
@@ -55,6 +71,12 @@ def _corrupting(job: Job, saved: Manifest) -> Iterator[str]:
         return
     consumed = saved.state["progress"]["samples"]
     yield from skip_problems(saved.config["data.skip"], config.data.skip, consumed)
+    if saved.config["data.weights"] != config.data.weights:
+        yield (
+            f"{keys.spell('data.weights', config.data.weights)} was "
+            f"{keys.spell('data.weights', saved.config['data.weights'])}. Undo that, or set "
+            "checkpoint.allow_data_change=true to train with the new blend from here on"
+        )
     changed = [
         f"{keys.spell(key, now[key])} was {keys.spell(key, saved.config[key])}"
         for key in SAMPLE_KEYS

@@ -19,6 +19,7 @@ from runner.data.iterators import Share, build_train_valid_test_data_iterators, 
 from runner.errors import SignalledError
 from runner.job.build import start_trainer
 from runner.job.prepare import Job
+from runner.job.resume_checks import blend_phases
 from runner.parallel.mesh import Mesh
 from runner.tracking.layout import show_layout
 from runner.tracking.logs import rank_log
@@ -56,15 +57,17 @@ def _train_with_callbacks(job: Job, run: Run) -> None:
     if mesh.rank == 0:
         write_config(config)
     show_layout(config, run.model)
-    describe_data(config, job.data, progress)
+    phases = blend_phases(job, progress.samples)
+    describe_data(config, job.data, progress, phases)
     share = Share(mesh.dp.rank, mesh.dp.size)
-    data = build_train_valid_test_data_iterators(config, job.data, progress, share)
+    data = build_train_valid_test_data_iterators(config, job.data, progress, share, phases)
     manifest = Manifest(
         step=run.step,
         config=keys.values(config),
         code=code_versions(config),
         tokenizer=job.tokenizer.fingerprint,
         data=job.data.fingerprint,
+        state={"blend": [phase._asdict() for phase in phases]},
     )
     signals, recording = StopOnSignal(), Recording()
     # A callback that logs must come before `recording`, and one that stops before `Checkpointing`.
@@ -78,15 +81,15 @@ def _train_with_callbacks(job: Job, run: Run) -> None:
         Profiling(),
     ]
     train_loop(run, data.train, callbacks)
-    _say_where(config, run.step, run.last_step)
+    _log_ending(config, run.step, run.last_step)
     if signals.signal and run.step < run.last_step:
         raise SignalledError(signals.signal)
 
 
-def _say_where(config: Config, step: int, last: int) -> None:
+def _log_ending(config: Config, step: int, last: int) -> None:
     run_dir = shlex.quote(config.run_dir)
     if step < last:
-        log.info("Stopped after step %d. The same command with run_dir=%s goes on.", step, run_dir)
+        log.info("Stopped after step %d. The same command with run_dir=%s resumes.", step, run_dir)
         return
     written = (Path(config.run_dir) / name for name in (CONFIG, METRICS, "checkpoints", "logs"))
     log.info("Finished, and wrote:\n  %s", "\n  ".join(map(str, written)))

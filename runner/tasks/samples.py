@@ -35,18 +35,22 @@ def problems(request: Request) -> Iterator[str]:
 def main(request: Request) -> None:
     from runner.data.datasets import build_datasets
     from runner.data.iterators import sample_counts
+    from runner.job.resume_checks import blend_phases
 
     job = prepare_job(request.replace({"parallel": ParallelConfig().model_dump()}))
     config, step, run_dir = job.config, job.config.samples.step, Path(job.config.run_dir)
+    consumed = 0
     if job.origin is not None:
         checkpoint = job.origin.peek()
         run_dir = checkpoint.folder.resolve().parent.parent
         if checkpoint.manifest.data != job.data.fingerprint:
             log.warning("this is not the data that %s was trained on", checkpoint.folder)
+        else:
+            consumed = checkpoint.manifest.state.get("progress", {}).get("samples", 0)
     numbers = sample_numbers(_positions(config.train, run_dir, step), config.data.skip)
     counts = sample_counts(config, Progress())
     counts = counts._replace(train=max(counts.train, numbers[-1] + 1))
-    dataset = build_datasets(config, job.data, counts).train
+    dataset = build_datasets(config, job.data, counts, blend_phases(job, consumed)).train
     assert dataset is not None
     for number in numbers:
         text = _as_text(dataset[number % len(dataset)], job.tokenizer)
@@ -57,7 +61,7 @@ def main(request: Request) -> None:
 
 
 def _positions(train: TrainConfig, run_dir: Path, step: int) -> range:
-    """From the run's record as far as it goes, since the batch size may have changed on the way."""
+    """The step's sample positions: from the metrics if logged, as the batch size may change."""
     consumed = {0: 0} | {row["step"]: row["samples"] for row in read_metrics(run_dir)}
     known = max(earlier for earlier in consumed if earlier < step)
     if step not in consumed:
@@ -65,7 +69,7 @@ def _positions(train: TrainConfig, run_dir: Path, step: int) -> range:
         return next(batches.batch_ranges(train, start))
     if known == step - 1:
         return range(consumed[known], consumed[step])
-    # The first step of a branch, whose record has no row before it.
+    # The first step of a branch, whose metrics have no row before it.
     stop, sizes = consumed[step], batches.batch_sizes(train)
     fitting = (
         size for size in sizes if size <= stop and batches.batch_size(train, stop - size) == size
@@ -76,6 +80,8 @@ def _positions(train: TrainConfig, run_dir: Path, step: int) -> range:
 def _as_text(sample: "Sample", tokenizer: "Tokenizer") -> str:
     """One text where each label is the next token, and otherwise the input and the target."""
     tokens, labels = sample["tokens"], sample["labels"]
+    if "f" in (tokens.dtype.kind, labels.dtype.kind):  # a provider's values, which aren't ids
+        return f"{tokens}\n--- learns ---\n{labels}"
     if tokens[1:].tolist() == labels[:-1].tolist() and labels[-1] >= 0:
         return _decode([*tokens, labels[-1]], tokenizer)
     if "attention_mask" in sample:

@@ -45,7 +45,7 @@ def read_tensors(trainer: Trainer, checkpoint: Checkpoint) -> None:
 
 
 def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
-    """Go on from `checkpoint`. A saved number gives way only if the key behind it was changed."""
+    """Resume from `checkpoint`. A saved value is replaced only if its config key has changed."""
     saved, now = checkpoint.manifest.state, keys.values(trainer.config)
 
     def unchanged(*names: str) -> bool:
@@ -61,10 +61,10 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
         trainer.scaler = replace(trainer.scaler, **saved["scaler"])
 
     old, new = Horizon(**saved["horizon"]), Horizon.of(trainer.config, trainer.progress)
-    told_otherwise = now["schedule.horizon_steps"] and not unchanged("schedule.horizon_steps")
+    horizon_changed = now["schedule.horizon_steps"] and not unchanged("schedule.horizon_steps")
     horizon = Horizon(
         warmup=old.warmup if unchanged("schedule.warmup_steps") else new.warmup,
-        end=new.end if told_otherwise else old.end,
+        end=new.end if horizon_changed else old.end,
     )
     trainer.lr_schedule = replace(trainer.lr_schedule, horizon=horizon)
     lrs = saved["next_rate"], _next_lr(trainer)
@@ -79,8 +79,10 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
         )
         log.info(
             "the schedule keeps its saved horizon of %d samples; schedule.horizon_steps=%d would "
-            "move it to the end of the run, and make the next rate %.4g",
-            *(horizon.end, last, lr),
+            "move it to the end of the run, and make the next learning rate %.4g",
+            horizon.end,
+            last,
+            lr,
         )
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from runner.config.data import DataConfig
-from runner.data.preprocessing import corpus, documents, tokenizing
+from runner.data.preprocessing import corpus, decoding, scanning, tokenizing
 from runner.data.preprocessing.builtin import builtin_documents
 from runner.data.preprocessing.corpus import is_prepared, prepare_corpus, prepare_prefix
 from runner.data.preprocessing.indexed_writer import IndexedWriter
@@ -21,7 +21,7 @@ from tests.data.corpora import TEXTS, byte_ids, json_lines, tokens_of, write, wr
 
 @pytest.fixture
 def mixed(tmp_path, monkeypatch):
-    """A folder that takes many batches, with a text of many pieces and with prompts."""
+    """A folder that takes many batches, with a text of many chunks and with prompts."""
     texts = builtin_documents()[:60]
     write(tmp_path / "in" / "a.jsonl", json_lines(texts[:10]))
     write(tmp_path / "in" / "b.txt", "".join(texts[10:]))
@@ -39,8 +39,8 @@ def reads(monkeypatch):
         names.add(path.name)
         return function(path, *rest)
 
-    for module in (corpus, tokenizing):
-        monkeypatch.setattr(module, "opened", functools.partial(noting, documents.opened))
+    for module in (scanning, tokenizing):
+        monkeypatch.setattr(module, "opened", functools.partial(noting, decoding.opened))
     monkeypatch.setattr(corpus, "summarize", functools.partial(noting, summarize))
     return names
 
@@ -84,7 +84,7 @@ def prepare_until_killed(data, prefix, appends):
     prepare_prefix(data, prefix)
 
 
-def test_killed_work_goes_on_to_the_same_bytes(mixed, tmp_path, encoded):
+def test_killed_work_resumes_to_the_same_bytes(mixed, tmp_path, encoded):
     expected, all_texts = prepared(mixed, tmp_path / "unbroken"), len(encoded)
     for appends in (2, 5):
         arguments = mixed, tmp_path / "out" / "corpus", appends

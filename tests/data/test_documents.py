@@ -1,15 +1,19 @@
+import bz2
 import codecs
 import gzip
 import io
+import json
 import lzma
 import tracemalloc
 
 import pyarrow
+import pyarrow.feather
 import pyarrow.parquet
 import pytest
-import zstandard
+from xopen import zstd
 
-from runner.data.preprocessing import documents
+from runner.data.preprocessing import documents, records
+from runner.data.preprocessing.formats import ReadOptions
 from runner.errors import InputError
 from tests.data.corpora import TEXTS, byte_ids, json_lines, tokens_of, write
 from tests.support import refusal
@@ -29,15 +33,22 @@ SAVED = {
     "no final newline": lambda text: text.rstrip("\n").encode(),
     "gzip": lambda text: gzip.compress(text.encode("utf-16")),
     "joined gzip": lambda text: b"".join(gzip.compress(t.encode()) for t in (text[:9], text[9:])),
-    "zstd": lambda text: zstandard.compress(text.encode()),
+    "xz": lambda text: lzma.compress(text.encode("utf-8-sig")),
+    "bzip2": lambda text: bz2.compress(text.encode()),
+    "zstd": lambda text: zstd.compress(text.encode()),
     "joined zstd": lambda text: b"".join(
-        zstandard.compress(part.encode()) for part in (text[:9], text[9:])
+        zstd.compress(part.encode()) for part in (text[:9], text[9:])
     ),
 }
 
 
 def parquet(**columns):
     pyarrow.parquet.write_table(pyarrow.table(columns), file := io.BytesIO(), row_group_size=3)
+    return file.getvalue()
+
+
+def feather(**columns):
+    pyarrow.feather.write_feather(pyarrow.table(columns), file := io.BytesIO(), chunksize=3)
     return file.getvalue()
 
 
@@ -53,8 +64,20 @@ def test_files_as_people_save_them_give_the_same_tokens(tmp_path, way):
         ("a.jsonl", LINES.replace("\n", "\n \n\ufeff")),
         ("a.ndjson", json_lines([{"id": 1, "text": text} for text in ["", *TEXTS]])),
         ("a.json.GZ", gzip.compress(LINES.encode())),
-        ("a.jsonl.zst", zstandard.compress(LINES.encode())),
+        ("a.jsonl.zst", zstd.compress(LINES.encode())),
         ("no_extension", LINES),
+        ("part-00000.gz", gzip.compress(LINES.encode())),
+        ("part-00000", b"\n " + LINES.encode()),
+        ("marked.dat", LINES.encode("utf-16")),
+        ("unpacked.jsonl.gz", LINES),
+        ("pzstd.jsonl.zst", b"\x50\x2a\x4d\x18\4\0\0\0size" + zstd.compress(LINES.encode())),
+        ("a.json", json.dumps([{"text": text, "n": 1.5} for text in TEXTS], indent=2)),
+        ("a.json.xz", lzma.compress(json.dumps([{"text": t} for t in TEXTS]).encode("utf-16"))),
+        ("array", json.dumps([{"text": text} for text in TEXTS])),
+        ("jq.json", "".join(json.dumps({"text": text}, indent=2) + "\n" for text in TEXTS)),
+        ("nulls.jsonl", json_lines({"text": t, "prompt": None, "completion": None} for t in TEXTS)),
+        ("nulls.parquet", parquet(text=TEXTS, prompt=[None] * 4, completion=[None] * 4)),
+        ("a.feather", feather(id=range(4), text=TEXTS)),
         ("a.PARQUET", parquet(id=range(4), text=TEXTS)),
         ("a.parquet.gzip", parquet(text=pyarrow.array(TEXTS, pyarrow.large_string()))),
     ],
@@ -74,6 +97,8 @@ def test_the_text_field_can_be_chosen_and_is_part_of_the_caches_key(tmp_path):
 def test_line_separators_inside_a_record_stay_and_half_an_emoji_is_replaced(tmp_path):
     path = write(tmp_path / "a.jsonl", '{"text": "a\u2028b\\r\\n\\ud83d"}')
     assert tokens_of(path) == byte_ids(["a\u2028b\r\n\ufffd"])
+    path = write(tmp_path / "a.json", '[{"text": "\\ud83dx\\ude42"}]')
+    assert tokens_of(path) == byte_ids(["\ufffdx\ufffd"])
 
 
 def test_folders_and_globs_are_read_in_order_of_name(tmp_path, capfd):
@@ -103,10 +128,24 @@ def test_folders_and_globs_are_read_in_order_of_name(tmp_path, capfd):
         ),
         ("a.jsonl", LINES + '{"text": null}', 'line 5: "text" is null'),
         ("a.jsonl", '{"prompt": "a", "completion": 7}', 'line 1: "completion" is 7'),
-        ("a.json", '[\n{"text": "a"}\n]', "jq -c '.[]'"),
+        ("a.json", '[\n{"text": "a"},\n{"text": "b"}', "bad JSON"),
+        ("a.json", '[\n{"text": "a"}\n{"text": "b"}]', "line 3: bad JSON"),
+        ("a.json", '[{"text": "a"}, "b"]', "record 2: it is not a JSON object"),
+        ("a.json", '[{"instruction": "a", "output": "b"}]', 'fields: "instruction", "output"'),
+        ("a.csv", "id,body\n1,a\n", 'no field "text" (its fields: "id", "body")'),
+        ("a.csv", 'id,text\n1,"a\nb"\n2,c, d\n', "line 4: it has 3 cell(s)"),
+        ("a.csv", "prompt,completion\nQ\n", "line 2: it has 1 cell(s)"),
+        ("a.csv", 'id,text\n1,"cut\n2,b\n', "line 2: bad CSV"),
+        ("a.csv", "text,text\na,b\n", "several columns"),
+        ("a.txt", b"fine\n" * 9000 + bytes(8192), "line 9001: there are NUL"),
+        ("ids.ds", b"\x0d\0\x06\1\x22\1\1\1" * 99, "data.format"),
+        ("ids.txt", b"\x0d\0\x06\1\x0b\0\1\1" * 99, "data.format"),
+        ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        ("a.arrow", feather(text=TEXTS)[:-20], "not a whole Arrow file"),
+        ("a.txt.bz2", bz2.compress(b"text")[:-4], "cut short"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "cut short"),
-        ("a.jsonl.zst", zstandard.compress(LINES.encode())[:-4], "cut short"),
-        ("a.txt.xz", lzma.compress(b"text"), "compressed with xz"),
+        ("a.jsonl.zst", zstd.compress(LINES.encode())[:-4], "cut short"),
+        ("a.txt.xz", lzma.compress(b"text")[:-4], "cut short"),
         ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "a binary file"),
         ("a.parquet", parquet(text=TEXTS)[:-20], "not a whole Parquet file"),
         ("a.parquet", parquet(body=TEXTS), 'no field "text"'),
@@ -123,7 +162,7 @@ def test_broken_files_are_refused_and_nothing_is_written(tmp_path, capfd, name, 
 
 
 def test_a_record_has_a_limit_and_a_text_file_has_none(tmp_path, monkeypatch):
-    monkeypatch.setattr(documents, "MAX_RECORD", 1000)
+    monkeypatch.setattr(records, "MAX_RECORD", 1000)
     lines = json_lines(["short", "x" * 1001])
     for name, content in {"a.jsonl": lines, "a.parquet": parquet(text=["", "x" * 1001])}.items():
         with pytest.raises(InputError, match=r"(line|row) 2: a record may have 1,000 characters"):
@@ -135,9 +174,8 @@ def test_a_text_file_streams_even_as_one_line(tmp_path):
     path = write(tmp_path / "a.txt.gz", gzip.compress(b"word " * 4_000_000, compresslevel=1))
     tracemalloc.start()
     with path.open("rb") as file:
-        size = sum(
-            len(piece.text) for piece in documents.read_chunks(file, path, documents.Fields())
-        )
+        chunks = documents.read_chunks(file, path, "text", ReadOptions())
+        size = sum(len(chunk.text) for chunk in chunks)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert size == 20_000_001 and peak < 1_000_000

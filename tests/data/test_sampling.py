@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runner.config.batches import Progress
-from runner.data.datasets import blend
+from runner.data.blending import Blend
 from runner.data.iterators import Share, build_train_valid_test_data_iterators
 from runner.data.prefetch import prefetched
 from runner.data.preprocessing.corpus import prepare_corpus
@@ -63,10 +63,10 @@ def test_the_order_never_changes_as_saved_runs_depend_on_it(tmp_path):
 @SEEDED
 @given(st.lists(st.floats(0.01, 100), min_size=1, max_size=8))
 def test_a_blend_keeps_its_proportions_at_every_length_without_gap_or_repeat(weights):
-    sources = [[(source, i) for i in range(300)] for source in range(len(weights))]
-    mixed, counts = blend(sources, weights), np.zeros(len(weights))
+    blend, counts = Blend(weights), np.zeros(len(weights))
     for position in range(300):
-        source, index = mixed[position]
+        assert blend.counts(position) == counts.tolist()
+        source, index = blend.locate(position)
         assert index == counts[source]
         counts[source] += 1
         assert np.abs(counts - (position + 1) * np.array(weights) / sum(weights)).max() <= 1.5
@@ -148,6 +148,9 @@ def test_only_completions_are_learned_and_documents_are_numbered(tmp_path):
     for sample in samples:
         ends_before = np.cumsum(sample["tokens"] == 256) - (sample["tokens"] == 256)
         assert sample["documents"].tolist() == ends_before.tolist()
+        expected = [ends_before[:i].tolist().count(n) for i, n in enumerate(ends_before)]
+        assert sample["positions"].tolist() == expected
+    assert "positions" not in datasets_of(config_of(*keys, "data.reset_positions=false")).valid[0]
     with pytest.raises(InputError, match="use a decoder"):
         datasets_of(config_of(*keys, "model=t5"))
 
@@ -178,3 +181,15 @@ def test_prefetching_runs_one_ahead_and_leaves_no_thread():
         thread.join(60)
         assert not thread.is_alive()
     assert next(abandoned) == 1
+
+
+def test_a_providers_floats_stay_floats(tmp_path):
+    code = """
+import numpy as np
+def floats(config, tokenizer, counts):
+    return [{"tokens": np.float32([0.9, -300]), "labels": [0.5, 1e6]}], None, None
+"""
+    file = write(tmp_path / "floats.py", code)
+    sample = datasets_of(config_of(f"data.provider={file}:floats")).train[0]
+    assert sample["tokens"].tolist() == pytest.approx([0.9, -300])
+    assert sample["labels"].tolist() == [0.5, 1e6] and sample["labels"].dtype == np.float32

@@ -14,8 +14,6 @@ from tests.support import assert_same_run, refusal, tiny, train
 PROVIDER = """
 import numpy as np
 
-pytestmark = pytest.mark.slow
-
 def count_up(config, tokenizer, counts):
     print("asked for", *counts)
     samples = [{"tokens": np.arange(16) + i, "labels": np.arange(1, 17) + i} for i in range(9)]
@@ -45,7 +43,7 @@ def test_a_small_text_trains_with_the_default_split(tmp_path, book, capfd):
     assert "there will be no test loss" in err
 
 
-def test_a_run_goes_on_from_the_prefix_prepared_of_its_text(tmp_path, book, capfd):
+def test_a_run_resumes_from_the_prefix_prepared_of_its_text(tmp_path, book, capfd):
     expected = train(tmp_path / "unbroken", f"data.path={book}")
     train(tmp_path / "run", f"data.path={book}", "train.stop_at=2")
     said = output(capfd, "task=prepare", f"data.path={book}", f"prepare.out={tmp_path}/out/book")

@@ -52,11 +52,17 @@ def test_words_are_split_as_nltk_splits_them():
     assert list(map(word_spacer(), SPLIT)) == list(SPLIT.values())
 
 
-def test_the_expected_words_are_those_of_word_tokenize():
-    try:
-        assert [" ".join(nltk.word_tokenize(text)) for text in SPLIT] == list(SPLIT.values())
-    except LookupError:
-        pytest.skip("NLTK's punkt_tab data isn't installed")
+def test_an_installed_sentence_model_is_used_as_word_tokenize_uses_it(tmp_path, monkeypatch):
+    """The model is a small one in NLTK's format, with an abbreviation that the fallback lacks."""
+    text = "It is approx. five. Dr. Lee can't come."
+    monkeypatch.setattr(nltk.data, "path", [str(tmp_path)])
+    assert word_spacer()(text) == "It is approx . five . Dr. Lee ca n't come ."
+    (folder := tmp_path / "tokenizers" / "punkt_tab" / "english").mkdir(parents=True)
+    for name in ("collocations.tab", "sent_starters.txt", "ortho_context.tab"):
+        (folder / name).touch()
+    (folder / "abbrev_types.txt").write_text("approx\ndr\n")
+    assert word_spacer()(text) == " ".join(nltk.word_tokenize(text))
+    assert word_spacer()(text) == "It is approx. five . Dr. Lee ca n't come ."
 
 
 @pytest.mark.parametrize(

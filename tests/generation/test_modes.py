@@ -39,9 +39,10 @@ def test_a_stop_string_ends_a_text_and_is_left_out(run, tmp_path):
 
 
 @pytest.mark.parametrize("ending", ["", "stop\r\nunread\n"])
-def test_interactive_goes_on_until_stop_or_the_end(run, tmp_path, capfd, monkeypatch, ending):
+def test_interactive_continues_until_stop_or_the_end(run, tmp_path, capfd, monkeypatch, ending):
     rows = generate(tmp_path, run, ["one", "stop it"], "generate.max_tokens=8")
-    monkeypatch.setattr(sys, "stdin", io.StringIO(f"\ufeffone\r\n{'x' * 200}\nstop it\n{ending}"))
+    typed = f"one\r\n{'x' * 200}\nstop it\n{ending}".encode("utf-8-sig")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed), newline="\n"))
     capfd.readouterr()
     assert main(command(run, "generate.mode=interactive")) == 0
     said = capfd.readouterr()
@@ -62,6 +63,12 @@ def test_every_line_gets_its_output_however_the_file_was_saved(run, tmp_path, co
     (file := tmp_path / "prompts.txt").write_bytes(content)
     assert main(command(run, "generate.mode=file", f"generate.input={file}")) == 0
     assert [row["prompt"] for row in rows_of(f"{file}.out")] == ["café", "", "last"]
+
+
+def test_a_table_of_prompts_is_not_read_as_lines_in_silence(run, tmp_path, capfd):
+    (file := tmp_path / "prompts.csv").write_text("id,prompt\n1,a\n")
+    assert main(command(run, "generate.mode=file", f"generate.input={file}")) == 0
+    assert "prompts.csv looks like a table" in capfd.readouterr().err
 
 
 def test_lines_are_written_as_they_are_done(run, tmp_path, monkeypatch, capfd):

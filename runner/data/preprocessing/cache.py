@@ -1,6 +1,7 @@
-"""The cache's folder, and its notes on files, which spare an unchanged file a second reading."""
+"""The cache's folder, and remembered facts about files, so that unchanged ones aren't reread."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -17,7 +18,7 @@ from runner.progress import Advance, showing_progress
 
 
 class NotCachedError(Exception):
-    """An answer needs work that this cache was told not to do."""
+    """A result isn't cached, and the cache was opened with `fills=False`."""
 
 
 def digest(facts: object) -> str:
@@ -25,7 +26,7 @@ def digest(facts: object) -> str:
 
 
 def stamp(*paths: Path) -> list[int]:
-    """The size first, then what else changes when a file does."""
+    """Each file's size and times, which change when its content does."""
     try:
         states = [path.stat() for path in paths]
     except OSError as error:
@@ -51,14 +52,13 @@ class Cache:
         self,
         topic: object,
         stamps: dict[Path, list[int]],
-        work_out: Callable[[Path, Advance], Any],
+        compute: Callable[[Path, Advance], Any],
     ) -> dict[Path, Any]:
-        """For each path, what `work_out` gave when it last had this stamp, or else gives now."""
-        pages = {folder: self._page(topic, folder) for folder in {path.parent for path in stamps}}
-        notes = {folder: _read(page) for folder, page in pages.items()}
+        """`compute` of each path, which is called only if the path's stamp is new for `topic`."""
+        notes = functools.cache(lambda folder: _read(self._notes_file(topic, folder)))
         answers, new = {}, dict[Path, dict[str, Any]]()
         for path, now in stamps.items():
-            then, answer = notes[path.parent].get(path.name, (None, None))
+            then, answer = notes(path.parent).get(path.name, (None, None))
             if then == now:
                 answers[path] = answer
         missing = [path for path in stamps if path not in answers]
@@ -68,28 +68,28 @@ class Cache:
             size = sum(stamps[path][0] for path in missing)
             with showing_progress("checking", size, in_bytes=True) as advance:
                 for path in missing:
-                    answers[path] = work_out(path, advance)
+                    answers[path] = compute(path, advance)
                     new.setdefault(path.parent, {})[path.name] = stamps[path], answers[path]
         finally:
             for folder, lines in new.items():
-                _add(pages[folder], lines)
+                _add(self._notes_file(topic, folder), lines)
         return answers
 
-    def _page(self, topic: object, folder: Path) -> Path:
+    def _notes_file(self, topic: object, folder: Path) -> Path:
         """One file of notes for each folder of data, since a corpus may have a million files."""
         name = digest([FORMAT_VERSION, topic, str(folder.resolve())])
         return self.folder / "notes" / f"{name}.json"
 
 
-def _read(page: Path) -> dict[str, Any]:
+def _read(file: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(page.read_bytes()))
+        return dict(json.loads(file.read_bytes()))
     except (OSError, ValueError):
         return {}
 
 
-def _add(page: Path, lines: dict[str, Any]) -> None:
+def _add(file: Path, lines: dict[str, Any]) -> None:
     """A note that is lost, to a race or a read-only disk, only costs another reading."""
     with contextlib.suppress(OSError):
-        page.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(page, json.dumps(_read(page) | lines))
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(file, json.dumps(_read(file) | lines))

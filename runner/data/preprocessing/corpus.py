@@ -1,22 +1,25 @@
 """The configured data, tokenized and ready for any rank to read."""
 
 import functools
-import hashlib
 import logging
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from rich.filesize import decimal
 
-from runner.config.data import DataConfig
-from runner.data.indexed import BIN, IDX, IndexedDataset, beside
+from runner.config.data import TOKEN_TYPES, DataConfig
+from runner.data.indexed import IDX, IndexedDataset, beside
 from runner.data.preprocessing.builtin import builtin_file
 from runner.data.preprocessing.cache import Cache, NotCachedError, digest, stamp
-from runner.data.preprocessing.documents import Fields, opened, read_chunks
-from runner.data.preprocessing.input_files import Found, find
+from runner.data.preprocessing.formats import ReadOptions
+from runner.data.preprocessing.input_files import find
+from runner.data.preprocessing.scanning import Input, Scanner
 from runner.data.preprocessing.summary import Summary, summarize
-from runner.data.preprocessing.tokenizing import Input, Recipe, tokenize
+from runner.data.preprocessing.tokenizing import Recipe, tokenize
+from runner.data.raw_tokens import RawFile, TokenFile, data_path
 from runner.data.tokenizers.tokenizer import (
     Tokenizer,
     byte_tokenizer,
@@ -24,20 +27,21 @@ from runner.data.tokenizers.tokenizer import (
     load_tokenizer,
 )
 from runner.errors import InputError
-from runner.progress import Advance, showing_progress
+from runner.progress import showing_progress
 
 log = logging.getLogger(__name__)
 
 # Of up to this many files, each is cached on its own. More are cached in groups of about this size.
 FEW_FILES, GROUP_BYTES = 100, 64 << 20
+HELD_OUT_NAME = re.compile(r"(^|[-_.])(val|valid|validation|dev|test)[-_.]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Source:
-    """The tokens behind one path of the config, as indexed data sets in order."""
+    """The tokens behind one path of the config, as token files in order."""
 
     name: str  # as in `data.path=books`
-    parts: Sequence[tuple[Path, Summary]]
+    parts: Sequence[tuple[TokenFile, Summary]]
 
     @property
     def summary(self) -> Summary:
@@ -52,7 +56,7 @@ class Corpus:
 
     @property
     def fingerprint(self) -> str:
-        """Of the training data's content, wherever its files are and whatever their format."""
+        """A digest of the training tokens, wherever their files are and whatever the format."""
         summaries = (source.summary for source in self.sources)
         return digest([(s.tokens, s.checksum, s.prompt_tokens) for s in summaries])[:16]
 
@@ -84,32 +88,72 @@ def prepare_prefix(
 ) -> Source:
     """Tokenize all of `data.path` into one indexed data set outside the cache."""
     preparer = _Preparer(data, Cache.of(data), workers)
-    for name, found in preparer.training:
-        if found.prefixes:
-            raise InputError(f"{name} is tokenized already; train on it as it is")
-    tokenizer = tokenizer or preparer.choose_tokenizer()
-    inputs = preparer.inputs([file for _, found in preparer.training for file in found.documents])
-    name = ", ".join(name for name, _ in preparer.training)
-    recipe = Recipe(inputs, preparer.fields, tokenizer, data.tokenizer)
-    if not recipe.is_made(prefix) and not any(preparer.has_text(file.path) for file in inputs):
+    for files in preparer.training:
+        if files.tokens:
+            raise InputError(f"{files.name} is tokenized already; train on it as it is")
+    name = ", ".join(files.name for files in preparer.training)
+    inputs = [file for files in preparer.training for file in files.documents]
+    if not any(file.start_digest for file in inputs):
         raise InputError(f"{name} holds no text")
+    (recipe,) = preparer.recipes([inputs], tokenizer or preparer.choose_tokenizer())
     preparer.make(name, {prefix: recipe})
-    return preparer.summarized(name, [prefix])
+    return Source(name, preparer.summarized([prefix]))
+
+
+class _Files(NamedTuple):
+    """The files behind one path of the config. One of the two lists is empty."""
+
+    name: str
+    documents: list[Input]
+    tokens: list[TokenFile]
 
 
 class _Preparer:
     def __init__(self, data: DataConfig, cache: Cache, workers: int | None = None) -> None:
-        self.data, self.cache, self.workers, self.fields = data, cache, workers, Fields.of(data)
+        self.data, self.cache, self.workers = data, cache, workers
+        self.options = ReadOptions.of(data)
+        self.scanner = Scanner(cache, self.options)
 
     @functools.cached_property
-    def training(self) -> list[tuple[str, Found]]:
+    def held_out(self) -> dict[str, _Files]:
+        return {name: self.files(f"data.valid.{name}", p) for name, p in self.data.valid.items()}
+
+    @functools.cached_property
+    def training(self) -> list[_Files]:
+        """The files of `data.path`, less the documents that `data.valid` holds out."""
         if not self.data.paths:
-            return [("the built-in text", Found([builtin_file(self.cache, self.fields)], []))]
-        return [(f"data.path={path}", find("data.path", path)) for path in self.data.paths]
+            name, file = "the built-in text", builtin_file(self.cache, self.options.fields)
+            scanner = Scanner(self.cache, self.options._replace(format="auto"))
+            return [_Files(name, scanner.inputs(name, [file]), [])]
+        held_out = [file for files in self.held_out.values() for file in files.documents]
+        training = []
+        for files in (self.files("data.path", path) for path in self.data.paths):
+            copies = self.scanner.copies(files.documents, held_out)
+            kept = self.hold_out(files.name, {f.path: f.path in copies for f in files.documents})
+            training.append(
+                files._replace(documents=[f for f in files.documents if f.path in kept])
+            )
+        return training
+
+    def files(self, key: str, path: str) -> _Files:
+        name, found = f"{key}={path}", find(key, path, self.options)
+        return _Files(name, self.scanner.inputs(name, found.documents), found.tokens)
+
+    def hold_out(self, name: str, is_held_out: dict[Path, bool]) -> set[Path]:
+        """Returns the files to train on, and says which are left out."""
+        held_out = [path for path, is_held in is_held_out.items() if is_held]
+        if not held_out or not self.data.split[0]:
+            return set(is_held_out)
+        what = f"{len(held_out)} file(s) that data.valid holds out, such as {held_out[0]}"
+        if self.options.version == 1:
+            log.warning("%s: data.preprocessing_version=1 trains on %s", name, what)
+            return set(is_held_out)
+        log.info("%s: training leaves out %s", name, what)
+        return set(is_held_out).difference(held_out)
 
     def choose_tokenizer(self) -> Tokenizer:
         if self.data.tokenizer == "char":
-            return char_tokenizer(c for _, found in self.training for c in self.characters(found))
+            return char_tokenizer(c for files in self.training for c in self.characters(files))
         if self.data.tokenizer == "byte":
             return byte_tokenizer()
         return load_tokenizer(self.data.tokenizer)
@@ -117,34 +161,78 @@ class _Preparer:
     def corpus(self, tokenizer: Tokenizer | None) -> Corpus:
         tokenizer = tokenizer or self.choose_tokenizer()
         training = self.training if self.data.provider is None else []
-        sources, named = [self.source(name, found, tokenizer) for name, found in training], {}
-        for name, path in self.data.valid.items():
-            key = f"data.valid.{name}"
-            named[name] = self.source(f"{key}={path}", find(key, path), tokenizer)
-        return Corpus(tokenizer, sources, named)
+        named = {name: self.source(files, tokenizer) for name, files in self.held_out.items()}
+        summaries = [source.summary for source in named.values()]
+        summaries += [summary for source in named.values() for _, summary in source.parts]
+        held_out = {(summary.tokens, summary.checksum) for summary in summaries if summary.tokens}
+        sources = [self.source(files, tokenizer, held_out) for files in training]
+        emptied = [source.name for source in sources if not source.parts]
+        if emptied and (self.data.weights is not None or len(emptied) == len(sources)):
+            raise InputError(
+                f"data.valid holds out all of {emptied[0]}, which leaves it nothing to train on; "
+                "data.split holds out a share of a path"
+            )
+        for files, source in zip(training, sources, strict=True):
+            _warn_of_held_out_names(files, source)
+        return Corpus(tokenizer, [source for source in sources if source.parts], named)
 
-    def source(self, name: str, found: Found, tokenizer: Tokenizer) -> Source:
-        for prefix in found.prefixes:
-            if (meta := IndexedDataset(prefix).meta) and meta.fingerprint != tokenizer.fingerprint:
-                raise InputError(
-                    f"{prefix} was prepared with data.tokenizer={meta.tokenizer}, whose ids aren't "
-                    "those of this run's tokenizer; use that one, or prepare the data again"
-                )
+    def source(
+        self, files: _Files, tokenizer: Tokenizer, held_out: Container[tuple[int, int]] = ()
+    ) -> Source:
+        """Token files are left out if their length and checksum are in `held_out`."""
+        name, begin_token = files.name, self.begin_token(tokenizer)
+        for prefix in (file for file in files.tokens if isinstance(file, Path)):
+            self.check_prepared(prefix, tokenizer, begin_token)
         if tokenizer.kind == "char" and (
-            unknown := sorted(c for c in self.characters(found) if tokenizer.token_id(c) is None)
+            unknown := sorted(c for c in self.characters(files) if tokenizer.token_id(c) is None)
         ):
             log.warning(
                 "%s has %d character(s) that the tokenizer lacks, and reads as U+FFFD: %r",
-                *(name, len(unknown), "".join(unknown[:20])),
+                name,
+                len(unknown),
+                "".join(unknown[:20]),
             )
-        groups = _groups(self.inputs(found.documents))
-        recipes = [Recipe(group, self.fields, tokenizer, self.data.tokenizer) for group in groups]
+        recipes = self.recipes(_groups(files.documents), tokenizer)
         prefixes = [self.cache.prefix(recipe.key) for recipe in recipes]
         self.make(name, dict(zip(prefixes, recipes, strict=True)))
-        source = self.summarized(name, prefixes or found.prefixes)
-        if not source.summary.tokens:
+        eod, bos = tokenizer.eod, None if tokenizer.bos == tokenizer.eod else tokenizer.bos
+        given = [
+            file._replace(end_token=eod, begin_token=bos) if isinstance(file, RawFile) else file
+            for file in files.tokens
+        ]
+        parts = self.summarized(prefixes or given)
+        if files.tokens or self.options.version > 1:  # else `training` has warned already
+            is_held_out = {data_path(f): (s.tokens, s.checksum) in held_out for f, s in parts}
+            kept = self.hold_out(name, is_held_out)
+            parts = [(file, summary) for file, summary in parts if data_path(file) in kept]
+        if parts and not any(summary.tokens for _, summary in parts):
             raise InputError(f"{name} holds no text")
-        return source
+        return Source(name, parts)
+
+    def begin_token(self, tokenizer: Tokenizer) -> int | None:
+        """The token that generation puts before a prompt, if `data.bos` asks for it."""
+        always_begins = tokenizer.encode("", special=True)[:1] == [tokenizer.bos]
+        return tokenizer.bos if self.data.bos and always_begins else None
+
+    def check_prepared(self, prefix: Path, tokenizer: Tokenizer, begin_token: int | None) -> None:
+        if (meta := IndexedDataset(prefix).meta) is None:
+            return
+        if meta.fingerprint != tokenizer.fingerprint:
+            raise InputError(
+                f"{prefix} was prepared with data.tokenizer={meta.tokenizer}, whose ids aren't "
+                "those of this run's tokenizer; use that one, or prepare the data again"
+            )
+        if meta.begins_documents != (begin_token is not None):
+            log.warning(
+                "%s was prepared with data.bos=%s and is read as it is; prepare it again to "
+                "change that",
+                prefix,
+                str(meta.begins_documents).lower(),
+            )
+
+    def recipes(self, groups: Iterable[list[Input]], tokenizer: Tokenizer) -> list[Recipe]:
+        name, begin_token = self.data.tokenizer, self.begin_token(tokenizer)
+        return [Recipe(group, self.options, tokenizer, name, begin_token) for group in groups]
 
     def make(self, name: str, recipes: dict[Path, Recipe]) -> None:
         missing = {prefix: r for prefix, r in recipes.items() if not r.is_made(prefix)}
@@ -158,56 +246,48 @@ class _Preparer:
             for prefix, recipe in missing.items():
                 tokenize(recipe, prefix, self.workers, advance)
 
-    def summarized(self, name: str, prefixes: list[Path]) -> Source:
-        stamps = {prefix: stamp(beside(prefix, BIN), beside(prefix, IDX)) for prefix in prefixes}
-        found = self.cache.recall("summary", stamps, summarize)
-        return Source(name, [(prefix.absolute(), Summary(*found[prefix])) for prefix in prefixes])
+    def summarized(self, files: Sequence[TokenFile]) -> list[tuple[TokenFile, Summary]]:
+        files = [file.absolute() if isinstance(file, Path) else file for file in files]
+        by_path = {data_path(file): file for file in files}
+        stamps = {
+            path: stamp(path, beside(file, IDX))
+            if isinstance(file, Path)
+            else [*stamp(path), TOKEN_TYPES.index(file.dtype)]
+            for path, file in by_path.items()
+        }
+        found = self.cache.recall("summary", stamps, lambda p, step: summarize(by_path[p], step))
+        return [(file, Summary(*found[data_path(file)])) for file in files]
 
-    def inputs(self, files: list[Path]) -> list[Input]:
-        def hash_content(path: Path, advance: Advance) -> str:
-            self.has_text(path)  # most faults show in the first record, and need no long wait
-            content = hashlib.sha256()
-            with opened(path) as file:
-                while block := file.read(1 << 20):
-                    content.update(block)
-                    advance(len(block))
-            return content.hexdigest()
-
-        stamps = {file: stamp(file) for file in files}
-        digests = self.cache.recall("digest", stamps, hash_content)
-        return [Input(file, digests[file], stamps[file]) for file in files]
-
-    def has_text(self, path: Path) -> bool:
-        with opened(path) as file:
-            return next(read_chunks(file, path, self.fields), None) is not None
-
-    def characters(self, found: Found) -> set[str]:
-        def collect(path: Path, advance: Advance) -> str:
-            seen: set[str] = set()
-            with opened(path) as file:
-                for chunk in read_chunks(file, path, self.fields):
-                    seen.update(chunk.text)
-            advance(stamps[path][0])
-            return "".join(sorted(seen))
-
-        stamps = {file: stamp(file) for file in found.documents}
-        texts = list(self.cache.recall(["characters", self.fields], stamps, collect).values())
-        for prefix in found.prefixes:
-            if (meta := IndexedDataset(prefix).meta) is None:
+    def characters(self, files: _Files) -> set[str]:
+        characters = self.scanner.characters(files.documents)
+        for file in files.tokens:
+            if isinstance(file, RawFile) or (meta := IndexedDataset(file).meta) is None:
                 raise InputError(
-                    f"data.tokenizer=char takes its vocabulary from text, but {prefix} holds ids "
-                    "alone; name the tokenizer that made them"
+                    f"data.tokenizer=char takes its vocabulary from text, but {data_path(file)} "
+                    "holds ids alone; name the tokenizer that made them, or set model.vocab_size"
                 )
-            texts.append(meta.characters)
-        return set().union(*texts)
+            characters.update(meta.characters)
+        return characters
+
+
+def _warn_of_held_out_names(files: _Files, source: Source) -> None:
+    """Published corpora often keep their validation and test files beside the training files."""
+    paths = [file.path for file in files.documents if file.format != "text"]
+    paths += [data_path(file) for file, _ in source.parts if files.tokens]
+    if 0 < len(suspects := [p for p in paths if HELD_OUT_NAME.search(p.name)]) < len(paths):
+        log.warning(
+            "%s trains on %s too, despite its name; data.valid.NAME=PATH holds a file out",
+            source.name,
+            suspects[0],
+        )
 
 
 def _groups(inputs: list[Input]) -> Iterator[list[Input]]:
-    """A file's own content decides whether it ends a group, so a new file disturbs only one."""
+    """Files that share a cache entry. Their hashes end the groups, so a new file changes one."""
     group = []
     for file in inputs:
         group.append(file)
-        if len(inputs) <= FEW_FILES or int(file.digest, 16) % GROUP_BYTES < file.stamp[0]:
+        if len(inputs) <= FEW_FILES or int(file.digest, 16) % GROUP_BYTES < file.size:
             yield group
             group = []
     if group:

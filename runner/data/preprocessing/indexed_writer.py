@@ -1,15 +1,14 @@
-"""A data set while it is being written: hidden from readers, and able to go on after a kill."""
+"""A data set while it is being written: hidden from readers, and able to resume after a kill."""
 
 import contextlib
-import fcntl
 import logging
 import os
-import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import filelock
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
@@ -35,7 +34,7 @@ ENDS, STATE = ".ends", "state.json"
 
 
 class InputPosition(NamedTuple):
-    """How far the input is read: the number of a file, and a count of its pieces."""
+    """How far the input is read: the number of a file, and a count of its chunks."""
 
     file: int = 0
     chunks: int = 0
@@ -56,7 +55,7 @@ class State(BaseModel):
 
 
 class IndexedWriter:
-    """Files that only grow, and a record of the last moment at which they were in step."""
+    """Appends to three files, and records their sizes at each save, to resume from there."""
 
     def __init__(self, folder: Path, meta: Meta, dtype: np.dtype[Any]) -> None:
         self.folder, self.meta, self.dtype = folder, meta, dtype
@@ -87,7 +86,7 @@ class IndexedWriter:
         write_atomically(self.folder / STATE, state.model_dump_json())
 
     def publish(self, prefix: Path) -> None:
-        """The old index goes first and the new one comes last, as nothing opens without one."""
+        """Move the files to `prefix`. No reader opens them without the index, so that is last."""
         self.save()
         write_index(self.folder / IDX, FileArray(OpenFile(self.folder / ENDS), OFFSET), self.dtype)
         sync(self.folder / IDX)
@@ -107,7 +106,7 @@ class IndexedWriter:
 
     def close(self) -> None:
         for file in self.files.values():
-            with contextlib.suppress(OSError):  # what a full disk refuses is beyond the state
+            with contextlib.suppress(OSError):  # only unsaved bytes can fail to be flushed
                 file.close()
 
     def _usable_state(self) -> State | None:
@@ -122,36 +121,23 @@ class IndexedWriter:
 
 @contextlib.contextmanager
 def lock_for_writing(prefix: Path) -> Iterator[Path]:
-    """Wait until no other process writes `prefix`. The system frees a dead holder's lock."""
-    lock, folder = (prefix.with_name(f".{prefix.name}.{end}") for end in ("lock", "draft"))
-    while True:
-        try:
-            prefix.parent.mkdir(parents=True, exist_ok=True)
-            file = lock.open("a")
-        except OSError as error:
-            raise InputError(
-                f"tokens can't be written to {prefix.parent} ({error.strerror}); "
-                "choose another place with data.cache_dir, or with prepare.out"
-            ) from error
-        with file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                log.info("waiting for another process that is tokenizing the same data")
-                fcntl.flock(file, fcntl.LOCK_EX)
-            except OSError:  # a file system without locks: each writer makes the same bytes
-                folder = Path(f"{folder}.{secrets.token_hex(4)}")
-            if _is_still_at(lock, file.fileno()):
-                try:
-                    yield folder
-                finally:
-                    lock.unlink(missing_ok=True)
-                return
-
-
-def _is_still_at(path: Path, descriptor: int) -> bool:
-    """A holder deletes the lock's file on leaving, and a lock on a deleted file guards nothing."""
+    """Wait until no other process writes `prefix`, and yield the folder for its draft."""
+    path, folder = (prefix.with_name(f".{prefix.name}.{end}") for end in ("lock", "draft"))
+    lock = filelock.FileLock(path)
     try:
-        return os.path.samestat(path.stat(), os.fstat(descriptor))
-    except OSError:
-        return False
+        prefix.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            log.info("waiting for another process that is tokenizing the same data")
+            lock.acquire()
+    except OSError as error:
+        raise InputError(
+            f"tokens can't be written to {prefix.parent} ({error.strerror}); "
+            "choose another place with data.cache_dir, or with prepare.out"
+        ) from error
+    try:
+        yield folder
+    finally:
+        path.unlink(missing_ok=True)  # filelock tries again when it finds its file deleted
+        lock.release()

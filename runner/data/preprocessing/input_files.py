@@ -1,82 +1,155 @@
 """From a path in the config to the files that it stands for, in an order that never varies."""
 
+import json
 import logging
 import os
+import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from runner.config.data import matches
+from runner.config.data import TOKEN_TYPES, matches
 from runner.data.indexed import BIN, IDX, META, PROMPTS, beside
-from runner.data.preprocessing.documents import format_of
+from runner.data.preprocessing.formats import (
+    COMPRESSED,
+    ReadOptions,
+    named_format,
+    uncompressed_name,
+)
+from runner.data.raw_tokens import TokenFile, inspect_raw_file
 from runner.errors import InputError
 
 log = logging.getLogger(__name__)
 
-ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")
+METADATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")  # in any format
+# Text files about the data. Ordinary words count only in capitals: history.txt may be a book.
+NOTES = re.compile(
+    r"(?i:(readme|changelog|(md5|sha\d*|check)sums?)([-_. ].*)?|licen[cs]es?([-.].*)?|copying)"
+    r"|(LICEN[CS]E|COPYING|NOTICE|CHANGES|HISTORY|AUTHORS|CITATION|CONTRIBUT(ING|ORS)|MANIFEST"
+    r"|CODE_OF_CONDUCT|VERSION)([-_. ].*)?"
+)
 
 
 class Found(NamedTuple):
     """One of the two lists is empty."""
 
     documents: list[Path]
-    prefixes: list[Path]
+    tokens: list[TokenFile]
 
 
-def find(key: str, path: str) -> Found:
-    files, left_out = set(), []
+def find(key: str, path: str, options: ReadOptions) -> Found:
+    files, left_out = set(), list[Path]()
     for match in matches(path):
-        if not match.is_dir():
+        if match.is_dir():
+            files.update(_data_among(inside := list(_walk(match)), options))
+            left_out += inside
+        else:
             files.add(match)
-            continue
-        for file in _walk(match):
-            if _is_data(file):
-                files.add(file)
-            else:
-                left_out.append(file)
-    if left_out := sorted(set(left_out) - files):
+    if left_out := [file for file in left_out if file not in files]:
         log.warning(
             "%s=%s: left out %d file(s) that don't look like data, such as %s; a glob takes any",
-            *(key, path, len(left_out), left_out[0]),
+            key,
+            path,
+            len(left_out),
+            min(left_out),
         )
-    ordered = sorted(files, key=lambda file: unicodedata.normalize("NFC", str(file)).split("/"))
-    documents = [file for file in ordered if not _is_indexed(file)]
-    prefixes = [file.with_suffix("") for file in ordered if _is_indexed(file)]
     if not files:
-        raise InputError(f"{key}={path} holds no text, JSON Lines, Parquet or .bin/.idx files")
-    if documents and prefixes:
         raise InputError(
-            f"{key}={path} holds both documents ({documents[0]}) and tokens ({prefixes[0]}.bin), "
+            f"{key}={path} holds no file with the extension of a known format; "
+            "name the files by a glob, or set data.format"
+        )
+    documents, tokens = [], []
+    for file in sorted(files, key=lambda file: unicodedata.normalize("NFC", str(file)).split("/")):
+        if not file.is_file():
+            raise InputError(f"{key}={path}: {file} is a pipe, a device or a broken link")
+        (tokens if _holds_tokens(file, options) else documents).append(file)
+    if documents and tokens:
+        raise InputError(
+            f"{key}={path} holds both documents ({documents[0]}) and tokens ({tokens[0]}), "
             "which may be the same data twice; name one kind by a glob or a prefix"
         )
-    if odd := [file for file in documents if not file.is_file()]:
-        raise InputError(f"{key}={path}: {odd[0]} is a pipe, a device or a broken link, not a file")
-    return Found(documents, list(dict.fromkeys(prefixes)))
+    return Found(documents, list(dict.fromkeys(_token_file(file, options) for file in tokens)))
 
 
 def _walk(folder: Path) -> Iterator[Path]:
-    """Files at any depth, less those that systems and editors leave behind."""
+    """Files at any depth, less those that systems, editors and `datasets` leave beside data."""
 
     def refuse(error: OSError) -> None:
         raise InputError(f"{error.filename} can't be read: {error.strerror}")
 
     seen = set()
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if (real := Path(parent).resolve()) in seen:  # a link back to where we were
+        if (real := (here := Path(parent)).resolve()) in seen:  # a link back to where we were
             folders.clear()
             continue
         seen.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))
-        yield from (Path(parent, name) for name in names if not name.startswith("."))
+        if "dataset_dict.json" in names:  # a `datasets.DatasetDict`, with a folder for each split
+            names.remove("dataset_dict.json")
+            if "train" in folders and len(folders) > 1:
+                log.warning("%s: only the split train is read; name another by its folder", here)
+                folders[:] = ["train"]
+        if {"state.json", "dataset_info.json"} <= set(names):
+            names = _saved_dataset_files(here / "state.json") or names
+        yield from (here / name for name in names if not name.startswith("."))
 
 
-def _is_data(file: Path) -> bool:
-    known = format_of(file) is not None or _is_indexed(file)
-    return known and file.stem.lower() not in ABOUT_THE_DATA
+def _saved_dataset_files(state: Path) -> list[str]:
+    """The Arrow files that `save_to_disk` wrote. Others in its folder are caches of `map`."""
+    try:
+        return [file["filename"] for file in json.loads(state.read_bytes())["_data_files"]]
+    except (OSError, ValueError, KeyError, TypeError):
+        return []
 
 
-def _is_indexed(file: Path) -> bool:
-    if file.suffix.lower() in (META, PROMPTS):
+def _data_among(files: list[Path], options: ReadOptions) -> list[Path]:
+    """Which of a folder's files to read."""
+    if options.version == 1 and options.format == "auto":
+        return [file for file in files if _was_data_in_version_1(file)]
+    files = [file for file in files if not _is_about_the_data(file)]
+    if options.format == "auto":
+        return [file for file in files if named_format(file) or _has_token_suffix(file)]
+    if options.format in TOKEN_TYPES:
+        unnamed = [file for file in files if not named_format(file)]
+        return [file for file in files if _has_token_suffix(file)] or unnamed or files
+    kinds = next(
+        (pair for pair in (("json", "jsonl"), ("csv", "tsv")) if options.format in pair),
+        (options.format,),
+    )
+    return [file for file in files if named_format(file) in kinds] or files
+
+
+def _is_about_the_data(file: Path) -> bool:
+    stem = uncompressed_name(file).stem
+    is_note = named_format(file) in ("text", None) and NOTES.fullmatch(stem) is not None
+    return is_note or stem.lower() in METADATA
+
+
+def _was_data_in_version_1(file: Path) -> bool:
+    known = named_format(file) in ("text", "json", "jsonl", "parquet") or _has_token_suffix(file)
+    return (
+        known and file.suffix.lower() not in (".xz", ".bz2") and file.stem.lower() not in METADATA
+    )
+
+
+def _has_token_suffix(file: Path) -> bool:
+    if (suffix := file.suffix.lower()) in (META, PROMPTS):
         return beside(file.with_suffix(""), IDX).exists()
-    return file.suffix.lower() in (BIN, IDX)
+    return suffix in (BIN, IDX)
+
+
+def _holds_tokens(file: Path, options: ReadOptions) -> bool:
+    """A token type in `data.format` leaves files alone whose names say that they hold documents."""
+    return _has_token_suffix(file) or (options.format in TOKEN_TYPES and not named_format(file))
+
+
+def _token_file(file: Path, options: ReadOptions) -> TokenFile:
+    if _has_token_suffix(file) and beside(prefix := file.with_suffix(""), IDX).exists():
+        return prefix
+    if file.suffix.lower() in (*COMPRESSED, ".npy", ".npz"):
+        raise InputError(
+            f"{file} is not a file of bare token ids, which are read in place; "
+            "decompress it, or write the array with NumPy's `tofile`"
+        )
+    return inspect_raw_file(file.absolute(), options.format)

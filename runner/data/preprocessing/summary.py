@@ -1,11 +1,11 @@
-"""What one pass over a data set's tokens finds, so that no launch needs another."""
+"""The counts, checksum and range of a data set's tokens, computed once and then cached."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from runner.data.indexed import CHUNK, IndexedDataset
+from runner.data.raw_tokens import TokenFile, open_tokens
 from runner.progress import Advance
 
 # The checksum is the sum of token i × BASE ** i. Unlike a hash, that of joined data follows from
@@ -16,7 +16,7 @@ BASE, MODULUS = 0x9E3779B97F4A7C15, 2**64
 class Summary(NamedTuple):
     tokens: int = 0
     checksum: int = 0
-    lowest: int = 0  # of the ids, and zero
+    lowest: int = 0  # the lowest id, if any is negative
     highest: int = 0
     documents: int = 0
     prompt_tokens: int = 0
@@ -33,14 +33,16 @@ class Summary(NamedTuple):
         )
 
 
-def summarize(prefix: Path, advance: Advance) -> Summary:
-    dataset = IndexedDataset(prefix)
-    dataset.check_index()
-    edges = dataset.prompt_edges.chunks() if dataset.prompt_edges else ()
-    summary = Summary(
-        documents=max(len(dataset.document_starts) - 1, 0),
-        prompt_tokens=sum(int((chunk[1::2] - chunk[::2]).sum()) for chunk in edges),
-    )
+def summarize(file: TokenFile, advance: Advance) -> Summary:
+    """A file of bare ids counts as one document."""
+    dataset, summary = open_tokens(file), Summary(documents=1)
+    if isinstance(dataset, IndexedDataset):
+        dataset.check_index()
+        edges = dataset.prompt_edges.chunks() if dataset.prompt_edges else ()
+        summary = Summary(
+            documents=max(len(dataset.document_starts) - 1, 0),
+            prompt_tokens=sum(int((chunk[1::2] - chunk[::2]).sum()) for chunk in edges),
+        )
     powers = np.full(min(CHUNK, len(dataset.tokens)), BASE, np.uint64).cumprod()
     for ids in dataset.tokens.chunks():
         checksum = int(ids.astype(np.uint64) @ powers[: len(ids)])

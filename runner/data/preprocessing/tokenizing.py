@@ -1,6 +1,7 @@
 """From documents to an indexed data set: streaming, in parallel, and the same bytes every time."""
 
 import contextlib
+import functools
 import itertools
 import logging
 import os
@@ -11,19 +12,21 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 import numpy as np
 
 from runner.data.indexed import FORMAT_VERSION, IndexedDataset, Meta, token_type
 from runner.data.preprocessing.cache import digest, stamp
-from runner.data.preprocessing.documents import Fields, TextChunk, format_of, opened, read_chunks
+from runner.data.preprocessing.decoding import opened
+from runner.data.preprocessing.documents import TextChunk, read_chunks
+from runner.data.preprocessing.formats import ReadOptions
 from runner.data.preprocessing.indexed_writer import (
     Encoded,
     IndexedWriter,
     InputPosition,
     lock_for_writing,
 )
+from runner.data.preprocessing.scanning import Input
 from runner.data.tokenizers.tokenizer import Ids, Tokenizer
 from runner.errors import InputError, RunError
 from runner.progress import Advance
@@ -34,29 +37,25 @@ BATCH = 1 << 18  # characters that a worker takes at a time
 SECONDS_BETWEEN_SAVES = 5
 
 
-class Input(NamedTuple):
-    path: Path
-    digest: str  # of its content
-    stamp: list[int]  # when that was taken
-
-
 @dataclass(frozen=True)
 class Recipe:
     """All that decides the bytes of a prepared data set."""
 
     inputs: Sequence[Input]
-    fields: Fields
+    options: ReadOptions
     tokenizer: Tokenizer
     tokenizer_name: str
+    begin_token: int | None  # to put before each document
 
-    @property
+    @functools.cached_property
     def key(self) -> str:
-        inputs = [(file.digest, format_of(file.path)) for file in self.inputs]
-        return digest([FORMAT_VERSION, inputs, self.fields, self.tokenizer.digest])
+        inputs = [(file.digest, file.format) for file in self.inputs]
+        rules = self.options.fields, self.options.version, self.begin_token
+        return digest([FORMAT_VERSION, inputs, rules, self.tokenizer.digest])
 
     @property
     def size(self) -> int:
-        return sum(file.stamp[0] for file in self.inputs)
+        return sum(file.size for file in self.inputs)
 
     def is_made(self, prefix: Path) -> bool:
         try:
@@ -68,18 +67,19 @@ class Recipe:
 
 class Batch(NamedTuple):
     chunks: list[TextChunk]
-    place: InputPosition  # after its last piece
+    place: InputPosition  # after its last chunk
     bytes_read: int
 
 
 def tokenize(recipe: Recipe, prefix: Path, workers: int | None, advance: Advance) -> None:
-    """Make `prefix`, unless it is made. Bad input leaves nothing; a kill leaves a draft."""
+    """Write `prefix`, unless it is up to date. Bad input leaves nothing; a kill leaves a draft."""
     tokenizer = recipe.tokenizer
     meta = Meta(
         recipe=recipe.key,
         tokenizer=recipe.tokenizer_name,
         fingerprint=tokenizer.fingerprint,
         characters=tokenizer.decode(range(tokenizer.eod)) if tokenizer.kind == "char" else "",
+        begins_documents=recipe.begin_token is not None,
     )
     with lock_for_writing(prefix) as folder:
         if recipe.is_made(prefix):
@@ -89,26 +89,23 @@ def tokenize(recipe: Recipe, prefix: Path, workers: int | None, advance: Advance
                 IndexedWriter(folder, meta, token_type(tokenizer.vocab_size))
             ) as writer:
                 _fill(writer, recipe, workers or _cores(), advance)
-                if recipe.is_made(prefix):  # by another writer, where there are no locks
-                    writer.discard()
-                else:
-                    writer.publish(prefix)
+                writer.publish(prefix)
         except InputError:
             writer.discard()
             raise
         except OSError as error:
             raise RunError(
                 f"writing tokens to {prefix.parent} failed ({error.strerror}). "
-                "Once that is mended, the same command goes on from where this one stopped"
+                "Once that is fixed, the same command resumes where this one stopped"
             ) from error
 
 
 def _fill(writer: IndexedWriter, recipe: Recipe, workers: int, advance: Advance) -> None:
     if writer.tokens:
-        log.info("going on after the %s tokens that an earlier run wrote", f"{writer.tokens:,}")
+        log.info("resuming after the %s tokens that an earlier run wrote", f"{writer.tokens:,}")
     saved, done = time.monotonic(), 0
     batches = _batches(recipe, writer.place)
-    for batch, encoded in _in_parallel(recipe.tokenizer, batches, workers):
+    for batch, encoded in _in_parallel(recipe, batches, workers):
         writer.append(encoded, batch.place)
         advance(batch.bytes_read - done)
         done = batch.bytes_read
@@ -122,58 +119,91 @@ def _fill(writer: IndexedWriter, recipe: Recipe, workers: int, advance: Advance)
 
 def _batches(recipe: Recipe, start: InputPosition) -> Iterator[Batch]:
     chunks, size = [], 0
-    before = sum(file.stamp[0] for file in recipe.inputs[: start.file])
+    before = sum(file.size for file in recipe.inputs[: start.file])
     for number, source in enumerate(recipe.inputs[start.file :], start.file):
         with opened(source.path) as file:
-            counted = enumerate(read_chunks(file, source.path, recipe.fields), 1)
+            counted = enumerate(read_chunks(file, source.path, source.format, recipe.options), 1)
             skipped = start.chunks if number == start.file else 0
             for count, chunk in itertools.islice(counted, skipped, None):
                 chunks.append(chunk)
-                size += len(chunk.text) + 64  # a short piece costs more than its text
+                size += len(chunk.text) + 64  # a short chunk costs more than its text
                 if size >= BATCH:
-                    read = source.stamp[0] if file.closed else file.tell()
+                    read = source.size if file.closed else file.tell()
                     yield Batch(chunks, InputPosition(number, count), before + read)
                     chunks, size = [], 0
-        before += source.stamp[0]
+        before += source.size
     yield Batch(chunks, InputPosition(len(recipe.inputs)), before)
 
 
 def _in_parallel(
-    tokenizer: Tokenizer, batches: Iterator[Batch], workers: int
+    recipe: Recipe, batches: Iterator[Batch], workers: int
 ) -> Iterator[tuple[Batch, Encoded]]:
-    """In order, reading only a little ahead. The tokenizer works outside Python's lock."""
+    """Encode `batches` in order, reading only a little ahead. The tokenizer releases the GIL."""
     pending: deque[tuple[Batch, Future[Encoded]]] = deque()
-    with (
-        mock.patch.dict(os.environ, TOKENIZERS_PARALLELISM="false"),  # its own threads ignore ours
-        ThreadPoolExecutor(workers) as pool,
-    ):
+    with _without_tokenizer_threads(), ThreadPoolExecutor(workers) as pool:
         for batch in batches:
-            pending.append((batch, pool.submit(_encode, tokenizer, batch.chunks)))
+            pending.append((batch, pool.submit(_encode, recipe, batch.chunks)))
             if len(pending) > 2 * workers:
                 oldest, future = pending.popleft()
                 yield oldest, future.result()
         yield from ((batch, future.result()) for batch, future in pending)
 
 
-def _encode(tokenizer: Tokenizer, chunks: list[TextChunk]) -> Encoded:
+@contextlib.contextmanager
+def _without_tokenizer_threads() -> Iterator[None]:
+    """The library's own thread pool would take every core, whatever `prepare.workers` says."""
+    name = "TOKENIZERS_PARALLELISM"
+    before, os.environ[name] = os.environ.get(name), "false"
+    try:
+        yield
+    finally:
+        os.environ.pop(name, None)
+        if before is not None:
+            os.environ[name] = before
+
+
+def _encode(recipe: Recipe, chunks: list[TextChunk]) -> Encoded:
+    tokenizer, begin = recipe.tokenizer, recipe.begin_token
     end = np.array([tokenizer.eod], np.int32)
     parts: list[Ids] = [end[:0]]
     ends, edges, count = list[int](), list[int](), 0
     encodings = tokenizer.encode_batch([chunk.context + chunk.text for chunk in chunks])
-    for chunk, ids in zip(chunks, encodings, strict=True):
-        # Many tokenizers treat a text's start specially, so a piece is encoded after its context.
-        if chunk.context:
-            (context,) = tokenizer.encode_batch([chunk.context])
-            joined = not np.array_equal(ids[: len(context)], context)
-            ids = tokenizer.encode_batch([chunk.text])[0] if joined else ids[len(context) :]
-        if chunk.is_prompt:
-            edges += [count, count + len(ids)]
+    for chunk, with_context in zip(chunks, encodings, strict=True):
+        ids = _without_context(tokenizer, chunk, with_context)
+        in_prompt = _prompt_tokens(tokenizer, chunk, ids)
+        if begin is not None and not chunk.context and ids[:1].tolist() != [begin]:
+            ids, in_prompt = np.append(begin, ids), in_prompt + 1
+        if chunk.prompt_length:
+            edges += [count, count + in_prompt]
         parts.append(ids)
         count += len(ids)
         if chunk.is_last:
-            parts.append(end)
-            ends.append(count := count + 1)
+            is_prompt = chunk.prompt_length == len(chunk.text)
+            if is_prompt or ids[-1:].tolist() != [tokenizer.eod] or recipe.options.version == 1:
+                parts.append(end)
+                count += 1
+            ends.append(count)
     return Encoded(np.concatenate(parts), np.array(ends, np.int64), np.array(edges, np.int64))
+
+
+def _without_context(tokenizer: Tokenizer, chunk: TextChunk, ids: Ids) -> Ids:
+    """Many tokenizers treat a text's start specially, so a chunk is encoded after its context."""
+    if not chunk.context:
+        return ids
+    (context,) = tokenizer.encode_batch([chunk.context])
+    if np.array_equal(ids[: len(context)], context):
+        return ids[len(context) :]
+    return tokenizer.encode_batch([chunk.text])[0]  # a token spans the cut
+
+
+def _prompt_tokens(tokenizer: Tokenizer, chunk: TextChunk, ids: Ids) -> int:
+    """How many of the chunk's `ids` are the prompt's. A token that spans the boundary is not."""
+    if chunk.prompt_length in (0, len(chunk.text)):
+        return len(ids) if chunk.prompt_length else 0
+    prompt = chunk._replace(text=chunk.text[: chunk.prompt_length])
+    (with_context,) = tokenizer.encode_batch([prompt.context + prompt.text])
+    alone = _without_context(tokenizer, prompt, with_context)[: len(ids)]
+    return int(np.append(alone != ids[: len(alone)], True).argmax())
 
 
 def _cores() -> int:

@@ -1,0 +1,221 @@
+"""The records of JSON, CSV, Parquet and Arrow files, read one at a time."""
+
+import contextlib
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ijson
+
+from runner.data.preprocessing.decoding import TextFile
+from runner.errors import InputError
+
+MAX_RECORD = 64 << 20  # characters
+JSON_BLOCK = 1 << 20  # characters
+ROWS_AT_A_TIME = 256
+MAX_LINES_ABOVE_HEADER = 20
+DELIMITERS = ",;\t|"
+NO_DELIMITER = "\0"  # in a table of one column, a comma is text
+
+Records = Iterator[tuple[str, dict[str, Any]]]  # each with its place in the file, as in "line 3"
+
+
+class Fields(NamedTuple):
+    """The names under which records hold their text."""
+
+    text: str = "text"
+    prompt: str = "prompt"
+    completion: str = "completion"
+
+    def among(self, names: Iterable[str]) -> list[str]:
+        """Those of a table's columns that may hold its text."""
+        present, pair = set(names), [self.prompt, self.completion]
+        found = [self.text] if self.text in present else []
+        return found + pair if self.text == "text" and set(pair) <= present else found
+
+    def chosen(self, record: Mapping[str, Any], blanks: tuple[str | None, ...]) -> list[str]:
+        """The fields to read: a prompt and a completion, or else the text.
+
+        A table gives every row every column, and fills the unused cells with one of `blanks`.
+        """
+        names = self.among(record)
+        if len(names) == 3 and record[self.completion] in blanks and record[self.text]:
+            return [self.text]
+        return names[-2:] or [self.text]
+
+    def missing(self, place: str, names: Iterable[str]) -> InputError:
+        found = ", ".join(json.dumps(name[:40]) for name in list(names)[:12]) or "none"
+        return InputError(
+            f'{place}: there is no field "{self.text}" (its fields: {found}). Set '
+            "data.text_field, or data.prompt_field and data.completion_field, or fix the file"
+        )
+
+
+class Header(NamedTuple):
+    """A table's column names, and the dialect that its header line is written in."""
+
+    names: list[str]
+    delimiter: str
+    spaced: bool  # a space follows each delimiter
+
+
+def read_records(file: io.BufferedReader, path: Path, format: str, fields: Fields) -> Records:
+    if format in ("parquet", "arrow"):
+        return _columnar_records(file, path, format, fields)
+    text = TextFile(file, path)
+    if format in ("csv", "tsv"):
+        return _csv_records(text, fields)
+    # Both layouts of JSON go by both extensions.
+    if text.head.lstrip().startswith("["):
+        return _json_records(text, "item")
+    if re.match(r"\s*\{[ \t]*[\r\n]", text.head):  # objects that are indented over several lines
+        return _json_records(text, "")
+    return _json_line_records(text)
+
+
+def too_long(place: str) -> InputError:
+    return InputError(
+        f"{place}: a record may have {MAX_RECORD:,} characters at most; "
+        "split this one, or give it as a text file, which may have any size"
+    )
+
+
+def find_header(lines: Iterator[str], fields: Fields) -> Header | None:
+    """Read up to the first line that names the `fields`, in any letter case."""
+    spellings = {name.casefold(): name for name in fields}
+    for line, delimiter in ((line, each) for line in lines for each in DELIMITERS):
+        with contextlib.suppress(csv.Error):
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            names = [cell.strip() for cell in cells]
+            respelled = {key: name for key, name in spellings.items() if name not in names}
+            names = [respelled.get(name.casefold(), name) for name in names]
+            if fields.among(names):
+                spaced = line.count(f"{delimiter} ") >= len(names) - 1 > 0
+                return Header(names, delimiter if len(names) > 1 else NO_DELIMITER, spaced)
+    return None
+
+
+def _whole_lines(text: TextFile) -> Iterator[str]:
+    for line in text.lines(MAX_RECORD + 1):
+        if len(line) > MAX_RECORD and not line.endswith("\n"):
+            raise too_long(f"{text.path}, line {text.line}")
+        yield line
+
+
+def _json_line_records(text: TextFile) -> Records:
+    decode = json.JSONDecoder(strict=False).decode
+    for line in _whole_lines(text):
+        if not (line := line.lstrip("\ufeff").strip()):  # `cat` keeps each file's byte-order mark
+            continue
+        try:
+            record, reason = decode(line), "it is not a JSON object"
+        except (ValueError, RecursionError) as error:
+            record, reason = None, f"bad JSON ({re.sub('line 1 | [(]char.*', '', str(error))})"
+        if not isinstance(record, dict):
+            raise InputError(
+                f"{text.path}, line {text.line}: {reason}. "
+                'Each line must be one whole object, such as {"text": "..."}'
+            )
+        yield f"line {text.line}", record
+
+
+def _json_records(text: TextFile, prefix: str) -> Records:
+    """The objects at ijson's `prefix`: "item" for an array's, and "" for those at the top level."""
+    # The C backend garbles half of a surrogate pair, which crawled text often has.
+    backend, parsed = ijson.get_backend("python"), ijson.sendable_list()
+    parser = backend.items_coro(parsed, prefix, multiple_values=True)
+    number, unparsed = 0, 0
+    for block in itertools.chain(text.lines(JSON_BLOCK), [""]):
+        try:
+            with contextlib.suppress(StopIteration):  # how the parser answers the empty last block
+                parser.send(block.encode())
+        except (ijson.JSONError, ValueError) as error:
+            raise InputError(
+                f"{text.path}, line {text.line}: bad JSON ({str(error)[:80]})"
+            ) from error
+        unparsed = 0 if parsed else unparsed + len(block)
+        if unparsed > MAX_RECORD:
+            raise too_long(f"{text.path}, record {number + 1}")
+        for record in parsed:
+            number += 1
+            if not isinstance(record, dict):
+                raise InputError(
+                    f"{text.path}, record {number}: it is not a JSON object, "
+                    'such as {"text": "..."}'
+                )
+            yield f"record {number}", record
+        parsed.clear()
+
+
+def _csv_records(text: TextFile, fields: Fields) -> Records:
+    """Titles above the header, empty rows and repeats of the header are left out."""
+    csv.field_size_limit(max(MAX_RECORD, csv.field_size_limit()))
+    lines = _whole_lines(text)
+    if (header := find_header(itertools.islice(lines, MAX_LINES_ABOVE_HEADER), fields)) is None:
+        if first := text.head.strip().splitlines()[:1]:
+            raise fields.missing(str(text.path), re.split(f"[{DELIMITERS}]", first[0]))
+        return
+    names, wanted = header.names, fields.among(header.names)
+    if repeated := [name for name in wanted if names.count(name) > 1]:
+        raise InputError(f'{text.path} has several columns named "{repeated[0]}"; rename one')
+    needed, folded = max(map(names.index, wanted)) + 1, [name.casefold() for name in names]
+    rows = csv.reader(
+        lines, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True
+    )
+    advice = "A cell with a delimiter, a quote or a line end must be in quotes, its own doubled"
+    place = f"line {text.line + 1}"  # where the next row starts
+    try:
+        for row in rows:
+            cells = [cell.strip().casefold() for cell in row]
+            if any(cells) and (cells != folded or len(names) == 1):
+                if len(row) < needed or any(cells[len(names) :]):
+                    raise InputError(
+                        f"{text.path}, {place}: it has {len(row)} cell(s), and the header has "
+                        f"{len(names)}. {advice}"
+                    )
+                yield place, dict(zip(names, row, strict=False))
+            place = f"line {text.line + 1}"
+    except csv.Error as error:
+        raise InputError(f"{text.path}, {place}: bad CSV ({error}). {advice}") from error
+
+
+def _columnar_records(file: io.BufferedReader, path: Path, format: str, fields: Fields) -> Records:
+    try:
+        import pyarrow.parquet  # type: ignore[import-untyped, unused-ignore]
+    except ImportError as error:
+        raise InputError(
+            f"reading {path} needs pyarrow: pip install 'lockstep-runner[parquet]'"
+        ) from error
+    try:
+        if format == "parquet":
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            names = table.schema_arrow.names
+            batches = table.iter_batches(
+                ROWS_AT_A_TIME, columns=fields.among(names), use_threads=False
+            )
+        elif file.peek().startswith(b"ARROW1"):  # Arrow's file format, or Feather
+            table = pyarrow.ipc.open_file(file)
+            names = table.schema.names
+            batches = map(table.get_batch, range(table.num_record_batches))
+        else:  # Arrow's stream format, which `datasets` writes
+            batches = pyarrow.ipc.open_stream(file)
+            names = batches.schema.names
+        if not (columns := fields.among(names)):
+            raise fields.missing(str(path), names)
+        rows = (
+            row
+            for batch in batches
+            for start in range(0, len(batch), ROWS_AT_A_TIME)
+            for row in batch.select(columns).slice(start, ROWS_AT_A_TIME).to_pylist()
+        )
+        for number, row in enumerate(rows, 1):
+            yield f"row {number}", row
+    except (pyarrow.ArrowException, UnicodeError, OSError) as error:
+        raise InputError(
+            f"{path} is not a whole {format.title()} file ({error}); copy it again"
+        ) from error

@@ -1,0 +1,81 @@
+"""The data of a resumed run: changed blend weights, and checkpoints that are older than a key."""
+
+import gzip
+import re
+
+from runner.__main__ import main
+from runner.checkpoint.manifest import Manifest
+from runner.data import iterators
+from tests.data.corpora import byte_ids, json_lines, tokens_of, write, write_indexed
+from tests.support import last_checkpoint, refusal, tiny, train
+
+NEW_KEYS = ("data.format", "data.bos", "data.reset_positions", "data.preprocessing_version")
+
+
+def make_older(run_dir):
+    """Remove from the last checkpoint what release 3644924 didn't store."""
+    manifest = Manifest.read(folder := last_checkpoint(run_dir))
+    config = {key: value for key, value in manifest.config.items() if key not in NEW_KEYS}
+    del manifest.state["blend"]
+    manifest.model_copy(update={"config": config}).write(folder)
+
+
+def test_each_source_continues_when_the_weights_change(tmp_path, capfd, monkeypatch):
+    seen, collate = {}, iterators.collate
+
+    def noting(dataset, indices):
+        batch = collate(dataset, indices)
+        seen.update(zip(indices, batch["tokens"][:, 0].tolist(), strict=True))
+        return batch
+
+    def read(run, weights, stop, *more):
+        seen.clear()
+        train(tmp_path / run, *keys, f"data.weights={weights}", f"train.stop_at={stop}", *more)
+        return [seen[number] for number in sorted(seen) if number < 12 * stop]
+
+    monkeypatch.setattr(iterators, "collate", noting)
+    a, b = (write_indexed(tmp_path / f"{n}", [[list(range(n, n + 500))]]) for n in (1000, 2000))
+    keys = f"data.path=[{a},{b}]", "data.split=[1,0,0]", "data.seq_len=4", "model.vocab_size=2500"
+    keys += "model.layers=1", "train.steps=8"
+    unbroken, allow = read("unbroken", "[1,1]", 8), "checkpoint.allow_data_change=true"
+    samples = read("run", "[3,1]", 2)
+    make_older(tmp_path / "run")
+    changed = tiny(f"run_dir={tmp_path}/run", *keys, "data.weights=[1,3]")
+    assert "allow_data_change" in refusal(capfd, *changed)
+    samples += read("run", "[1,3]", 3, allow) + read("run", "[1,3]", 4)
+    samples += read("run", "[1,1]", 6, allow)
+    assert [sum(s < 2000 for s in samples[n : n + 24]) for n in (0, 24, 48)] == [18, 6, 12]
+    for source in (1, 2):
+        ours, theirs = ([s for s in run if s // 1000 == source] for run in (samples, unbroken))
+        assert ours == theirs[:36]
+    for step in (1, 3, 6):
+        capfd.readouterr()
+        assert main(["task=samples", f"run_dir={tmp_path}/run", f"samples.step={step}"]) == 0
+        shown = re.findall(r"===\n<(\d+)>", capfd.readouterr().out)
+        assert list(map(int, shown)) == samples[12 * step - 12 : 12 * step]
+
+
+def test_version_1_reads_what_the_release_read(tmp_path):
+    lines, table = json_lines(["one", "two"]), "prompt,completion\nQ,A\n"
+    for name, content in {"CHANGELOG.md": "v1\n", "a.csv": table, "b.jsonl": lines}.items():
+        write(tmp_path / "in" / name, content)
+    old = {"preprocessing_version": 1, "valid": {"dev": str(tmp_path / "in" / "b.jsonl")}}
+    assert tokens_of(tmp_path / "in", **old) == byte_ids(["v1\n", "one", "two"])
+    assert tokens_of(tmp_path / "in" / "a.csv", **old) == byte_ids([table])
+    part = write(tmp_path / "part-0.gz", gzip.compress(lines.encode()))
+    assert tokens_of(part, **old) == byte_ids([lines])
+
+
+def test_an_older_run_resumes_on_the_data_that_it_had(tmp_path, capfd):
+    for name in ("train.jsonl", "dev.jsonl"):
+        write(tmp_path / "in" / name, json_lines(f"{name} {n}" for n in range(30)))
+    keys = f"data.path={tmp_path}/in", f"data.valid.dev={tmp_path}/in/dev.jsonl"
+    keys += "data.isolate_documents=true", "model.layers=1", "train.steps=3"
+    old = "data.preprocessing_version=1", "data.reset_positions=false"
+    expected = train(tmp_path / "unbroken", *keys, *old)
+    train(tmp_path / "run", *keys, *old, "train.stop_at=1")
+    make_older(tmp_path / "run")
+    capfd.readouterr()
+    assert train(tmp_path / "run", *keys) == expected
+    warnings = capfd.readouterr().err
+    assert all(key in warnings for key in old) and "dev.jsonl" in warnings
