@@ -1,5 +1,6 @@
 """Files of bare token ids, as nanoGPT and llm.c write them. They are read in place."""
 
+import logging
 import struct
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 from runner.config.data import TOKEN_TYPES
 from runner.data.indexed import BIN, META, FileArray, IndexedDataset, OpenFile, beside
 from runner.errors import InputError
+
+log = logging.getLogger(__name__)
 
 NANOGPT_NAMES = ("train.bin", "val.bin")
 # llm.c's header has 256 int32, which begin with a magic number, a version and the token count.
@@ -78,6 +81,8 @@ def inspect_raw_file(path: Path, format: str) -> RawFile:
         )
     if dtype == "uint16" and _is_wider_than_16_bits(head):
         raise InputError(f"{path} holds 32-bit or 64-bit ids, not uint16; set data.format")
+    if format not in TOKEN_TYPES:
+        log.info("%s is read as nanoGPT's uint16 ids; data.format gives another type", path)
     return RawFile(path, dtype)
 
 

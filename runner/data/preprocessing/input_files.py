@@ -69,6 +69,8 @@ def find(key: str, path: str, options: ReadOptions) -> Found:
             f"{key}={path} holds both documents ({documents[0]}) and tokens ({tokens[0]}), "
             "which may be the same data twice; name one kind by a glob or a prefix"
         )
+    if tokens == [Path(f"{path}{BIN}").expanduser()] and options.format not in TOKEN_TYPES:
+        return Found([], [tokens[0].with_suffix("")])  # a prefix, whose index is missing
     return Found(documents, list(dict.fromkeys(_token_file(file, options) for file in tokens)))
 
 

@@ -16,7 +16,7 @@ from runner.data.preprocessing.decoding import TextFile
 from runner.errors import InputError
 
 MAX_RECORD = 64 << 20  # characters
-JSON_BLOCK = 1 << 20  # characters
+JSON_BLOCK = 1 << 18  # characters
 ROWS_AT_A_TIME = 256
 MAX_LINES_ABOVE_HEADER = 20
 DELIMITERS = ",;\t|"
@@ -126,30 +126,33 @@ def _json_line_records(text: TextFile) -> Records:
 
 def _json_records(text: TextFile, prefix: str) -> Records:
     """The objects at ijson's `prefix`: "item" for an array's, and "" for those at the top level."""
-    # The C backend garbles half of a surrogate pair, which crawled text often has.
-    backend, parsed = ijson.get_backend("python"), ijson.sendable_list()
-    parser = backend.items_coro(parsed, prefix, multiple_values=True)
-    number, unparsed = 0, 0
-    for block in itertools.chain(text.lines(JSON_BLOCK), [""]):
-        try:
-            with contextlib.suppress(StopIteration):  # how the parser answers the empty last block
-                parser.send(block.encode())
-        except (ijson.JSONError, ValueError) as error:
+    for number, record in enumerate(_json_values(text, prefix), 1):
+        if not isinstance(record, dict):
             raise InputError(
-                f"{text.path}, line {text.line}: bad JSON ({str(error)[:80]})"
-            ) from error
-        unparsed = 0 if parsed else unparsed + len(block)
-        if unparsed > MAX_RECORD:
-            raise too_long(f"{text.path}, record {number + 1}")
-        for record in parsed:
-            number += 1
-            if not isinstance(record, dict):
-                raise InputError(
-                    f"{text.path}, record {number}: it is not a JSON object, "
-                    'such as {"text": "..."}'
-                )
-            yield f"record {number}", record
-        parsed.clear()
+                f'{text.path}, record {number}: it is not a JSON object, such as {{"text": "..."}}'
+            )
+        yield f"record {number}", record
+
+
+def _json_values(text: TextFile, prefix: str) -> Iterator[object]:
+    # The C backend garbles half of a surrogate pair, which crawled text often has.
+    backend, parsed, unparsed = ijson.get_backend("python"), ijson.sendable_list(), 0
+    parser = backend.items_coro(parsed, prefix, multiple_values=True)
+    try:
+        for block in text.lines(JSON_BLOCK):
+            parser.send(block.encode())
+            unparsed = 0 if parsed else unparsed + len(block)
+            if unparsed > MAX_RECORD:
+                raise too_long(f"{text.path}, line {text.line}")
+            yield from parsed
+            parsed.clear()
+        parser.close()
+        yield from parsed
+    except (ijson.JSONError, ValueError) as error:
+        raise InputError(f"{text.path}, line {text.line}: bad JSON ({error!s:.80})") from error
+    finally:
+        with contextlib.suppress(ijson.JSONError, ValueError):  # the reader may stop at any record
+            parser.close()
 
 
 def _csv_records(text: TextFile, fields: Fields) -> Records:
