@@ -1,4 +1,4 @@
-"""Which sequences go through the model next. They join and leave the batch at any step."""
+"""Continuous batching: sequences join and leave the running batch at any step."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -9,7 +9,7 @@ from runner.errors import RunError
 from runner.generation.completion import NOT_FINITE, Completion
 from runner.generation.steps import Row, Score, Step
 
-# The most prompt tokens in one pass, padding included. It bounds the memory for their logits.
+# The most prompt tokens in one prefill, padding included. It bounds the memory for their logits.
 PREFILL_TOKENS = 1024
 
 RunSteps = Callable[[list[Step]], list[list[list[Score]]]]  # by replica, by row, by token
@@ -17,13 +17,13 @@ RunSteps = Callable[[list[Step]], list[list[list[Score]]]]  # by replica, by row
 
 @dataclass
 class _Batch:
-    """The seats of one data-parallel replica."""
+    """One data-parallel replica's running sequences, in the order of their KV cache slots."""
 
     running: list[Completion] = field(default_factory=list)
     moves: list[tuple[int, int]] = field(default_factory=list)
 
     def evict_finished(self) -> None:
-        """Fill each freed seat from the last one."""
+        """Move the last sequence into each freed slot, so that the slots stay consecutive."""
         for slot in reversed(range(len(self.running))):
             if self.running[slot].over:
                 last = self.running.pop()
@@ -40,7 +40,7 @@ class Engine:
 
     @property
     def load(self) -> int:
-        """How many completions are waiting or seated."""
+        """How many completions are waiting or running."""
         return len(self._waiting) + sum(len(batch.running) for batch in self._batches)
 
     def add(self, completions: Iterable[Completion]) -> None:
@@ -61,28 +61,30 @@ class Engine:
                 yield sound(pending.popleft())
 
     def step(self) -> list[Completion]:
-        """Let newcomers read their prompts, then give everyone a token. Returns who took part."""
+        """Prefill new requests, then run one decode step. Returns the completions that ran."""
         self._evict_finished()
         admitted = self._admit()
-        taking_part = [completion for batch in self._batches for completion in batch.running]
+        running = [completion for batch in self._batches for completion in batch.running]
         prefill = True
         while any(admitted):
             self._forward(admitted, prefill)
-            # Only a prompt that has a pass to itself is long enough to need another.
-            admitted = [group * (len(group) == 1 and group[0].is_prefilling) for group in admitted]
+            # A prompt that needs several chunks of prefill is always admitted alone.
+            admitted = [
+                group if len(group) == 1 and group[0].is_prefilling else [] for group in admitted
+            ]
             prefill = False
         self._evict_finished()
         if any(batch.running for batch in self._batches):
             self._forward([batch.running for batch in self._batches], prefill=not self._cached)
             self._evict_finished()
-        return taking_part
+        return running
 
     def _evict_finished(self) -> None:
         for batch in self._batches:
             batch.evict_finished()
 
     def _admit(self) -> list[list[Completion]]:
-        """Seat the waiting in turn, each at the emptiest replica, for as long as they fit."""
+        """Admit waiting requests in order, each to the least loaded replica, while they fit."""
         self._waiting = deque(c for c in self._waiting if not c.abandoned)
         groups: list[list[Completion]] = [[] for _ in self._batches]
         while self._waiting:
@@ -104,7 +106,7 @@ class Engine:
         )
 
     def _forward(self, groups: list[list[Completion]], prefill: bool) -> None:
-        """One forward pass over `groups`, which hold the last seats of each replica."""
+        """One forward pass over `groups`, which occupy each replica's last slots."""
         has_encoder = next(filter(None, groups))[0].codec.has_encoder
         steps = []
         for batch, group in zip(self._batches, groups, strict=True):
@@ -114,19 +116,19 @@ class Engine:
             rows = rows or blank_step(slot, has_encoder, prefill).rows
             steps.append(Step(rows, slot, batch.moves, positions))
             batch.moves = []
-        for group, step, answers in zip(groups, steps, self._run(steps), strict=True):
-            for completion, row, scores in zip(group, step.rows, answers, strict=False):
+        for group, step, results in zip(groups, steps, self._run(steps), strict=True):
+            for completion, row, scores in zip(group, step.rows, results, strict=False):
                 completion.advance(row, scores)
 
 
 def blank_step(slot: int, has_encoder: bool, prefill: bool) -> Step:
-    """For a replica with nothing to do. It runs all the same: experts and FSDP need every rank."""
+    """A dummy step for an idle replica, as the collectives of experts and FSDP need every rank."""
     source = [0] if has_encoder and prefill else []
     return Step([Row([0], int(not prefill), source, int(has_encoder))], slot, [], 2)
 
 
 def sound(completion: Completion) -> Completion:
-    """`completion`, unless the model broke down on it."""
+    """Returns `completion`, or raises if its scores were not finite."""
     if completion.ending == "not finite":
         raise RunError(NOT_FINITE)
     return completion

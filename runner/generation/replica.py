@@ -1,4 +1,4 @@
-"""One rank's share of a decoding step."""
+"""One rank's part of a prefill or decode step."""
 
 import contextlib
 import functools
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from runner.generation.cache import Cache
-from runner.generation.sampling import answer
+from runner.generation.sampling import score_row
 from runner.generation.steps import Score, Step
 from runner.kernels.cpu import pack
 from runner.parallel.batch import Batch
@@ -32,6 +32,8 @@ class Replica:
     def __init__(self, model: Model, vocab_size: int, *, pack_weights: bool) -> None:
         self.mesh, self.vocab_size = model.mesh, vocab_size
         self.cache = Cache()
+        # Inference mode has less overhead, but what a layer caches under it can't be trained on.
+        self._no_grad = torch.inference_mode if pack_weights else torch.no_grad
         self._pipeline = Pipeline(model)
         self._stage = model.stages()[-1]
         self.dtype = self._stage.dtype
@@ -40,17 +42,19 @@ class Replica:
                 pack(module.weight, self.dtype)
 
     def run(self, step: Step) -> list[list[Score]] | None:
-        """Each row's scores, on the one rank that speaks for the replica."""
+        """Each row's scores, on the replica's loss rank, and None on its other ranks."""
         lengths = [len(row.tokens) for row in step.rows]
         last_only = max(lengths) > 1 and not any(row.known for row in step.rows)
-        with torch.no_grad():
+        with self._no_grad():
             batch = self._batch(step)
             with self._decoding(lengths if last_only else None):
                 results = self._pipeline.run([batch]).results
             if not self.mesh.is_loss_rank:
                 return None
             return [
-                answer(row, logits[:length] if row.known else logits[:length][-1:], self.vocab_size)
+                score_row(
+                    row, logits[:length] if row.known else logits[:length][-1:], self.vocab_size
+                )
                 for row, logits, length in zip(step.rows, results[0], lengths, strict=True)
             ]
 
@@ -67,11 +71,11 @@ class Replica:
                 "attention_mask": self._padded([[1] * row.source_length for row in rows]).bool(),
                 "decoder_tokens": tokens,
             }
-        # The mask grows with every step but never travels, so it is left out of `Batch.shapes`.
+        # The mask grows with every step, so it is left out of the `Batch.shapes` that p2p keys on.
         batch = Batch(fields, self.cache)
-        if latest := max(row.start for row in rows):  # a first pass is simply causal
-            slots = torch.arange(latest + positions.size(1), device=device)
-            batch.fields |= {"positions": positions, "mask": slots <= positions[:, None, :, None]}
+        if latest := max(row.start for row in rows):  # a prefill from position 0 is causal
+            keys = torch.arange(latest + positions.size(1), device=device)
+            batch.fields |= {"positions": positions, "mask": keys <= positions[:, None, :, None]}
         return batch
 
     def _padded(self, rows: Sequence[Sequence[int]]) -> Tensor:
@@ -81,7 +85,7 @@ class Replica:
 
     @contextlib.contextmanager
     def _decoding(self, lengths: list[int] | None) -> Iterator[None]:
-        """Keep sequences whole and, given their `lengths`, show the head only their last tokens."""
+        """Turn sequence parallelism off. With `lengths`, the head gets only the last tokens."""
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, self.mesh, "sequence_parallel", self.mesh.sequence_parallel)
             self.mesh.sequence_parallel = False

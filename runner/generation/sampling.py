@@ -5,14 +5,14 @@ from torch import Tensor
 
 from runner.generation.steps import Row, SamplingParams, Score
 
-# Sorting a whole vocabulary is slow, and this many tokens mostly hold the `top_p` that is asked.
+# Sorting a whole vocabulary is slow, and the `top_p` nucleus is usually within this many.
 LIKELY_NUCLEUS = 512
 
 
-def answer(row: Row, logits: Tensor, vocab_size: int) -> list[Score]:
-    """The scores of the row's known tokens, then of a drawn one. `logits` ends where the row does.
+def score_row(row: Row, logits: Tensor, vocab_size: int) -> list[Score]:
+    """The scores of the row's known tokens, then of a sampled one. `logits` ends with the row.
 
-    Ids from `vocab_size` up only pad the model's vocabulary, and are never drawn or listed.
+    Ids from `vocab_size` up only pad the model's vocabulary, and are never sampled or listed.
     """
     tokens = list(row.known)
     if row.draw is not None:
@@ -36,26 +36,26 @@ def draw_token(logits: Tensor, draw: SamplingParams) -> int:
         logits[draw.banned] = -torch.inf
     if draw.temperature == 0:
         return int(logits.argmax())
-    chances = ((logits - logits.max()) / draw.temperature).softmax(0)
-    # Each token waits an exponential time over its chance, and the first to arrive wins. Rounding
-    # changes the winner only in a near-tie, where it would move every edge of a cumulative sum.
+    probs = ((logits - logits.max()) / draw.temperature).softmax(0)
+    # The Gumbel-max trick, with exponential noise. Rounding changes its result only in a near-tie,
+    # whereas it would move every boundary of a cumulative sum.
     generator = torch.Generator(logits.device).manual_seed(draw.seed)
-    waits = -torch.rand(len(logits), generator=generator, device=logits.device).log()
-    ids = _allowed(chances, draw.top_k, draw.top_p)
+    noise = -torch.rand(len(logits), generator=generator, device=logits.device).log()
+    ids = _allowed(probs, draw.top_k, draw.top_p)
     if ids is None:
-        return int((chances / waits).argmax())
-    return int(ids[(chances[ids] / waits[ids]).argmax()])
+        return int((probs / noise).argmax())
+    return int(ids[(probs[ids] / noise[ids]).argmax()])
 
 
-def _allowed(chances: Tensor, top_k: int, top_p: float) -> Tensor | None:
+def _allowed(probs: Tensor, top_k: int, top_p: float) -> Tensor | None:
     """The `top_k` likeliest ids and, of those, the fewest that hold `top_p`. None means all."""
     if top_k:
-        best, ids = chances.topk(min(top_k, len(chances)))
+        best, ids = probs.topk(min(top_k, len(probs)))
         best = best / best.sum()
     elif top_p < 1:
-        best, ids = chances.topk(min(LIKELY_NUCLEUS, len(chances)))
+        best, ids = probs.topk(min(LIKELY_NUCLEUS, len(probs)))
         if best.sum() < top_p:
-            best, ids = chances.sort(descending=True)
+            best, ids = probs.sort(descending=True)
     else:
         return None
     return ids if top_p == 1 else ids[: 1 + int((best.cumsum(0) < top_p).sum())]

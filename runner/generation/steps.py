@@ -1,13 +1,13 @@
-"""What rank 0 asks of a data-parallel replica, and what it gets back."""
+"""The messages between the engine on rank 0 and each data-parallel replica."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 
 class SamplingParams(NamedTuple):
-    """How to pick one token."""
+    """How to sample one token."""
 
-    temperature: float  # 0 takes the likeliest
+    temperature: float  # 0 is greedy
     top_k: int = 0
     top_p: float = 1.0
     seed: int = 0
@@ -18,21 +18,21 @@ class Row(NamedTuple):
     """One sequence's part in a forward pass."""
 
     tokens: list[int]
-    start: int = 0  # the position of the first of them; earlier ones are in the cache
-    source: Sequence[int] = ()  # for an encoder, in the first pass alone
+    start: int = 0  # the position of the first of them; earlier ones are in the KV cache
+    source: Sequence[int] = ()  # the encoder's tokens, in the prefill only
     source_length: int = 0
     known: tuple[int, ...] = ()  # the tokens that follow the first positions, to be scored
     draw: SamplingParams | None = None  # for the token that follows the last position
-    alternatives: int = 0
+    alternatives: int = 0  # how many of the likeliest tokens to list at each position
 
 
 class Step(NamedTuple):
-    """One forward pass. Its rows sit in consecutive seats of the cache, the last that are taken."""
+    """One prefill or decode pass. Its rows have the last occupied slots of the KV cache."""
 
     rows: list[Row]
     first_slot: int
-    moves: list[tuple[int, int]]  # (from, to): sequences that changed seats since the last step
-    positions: int  # the most that any seated sequence will need
+    moves: list[tuple[int, int]]  # (from, to): sequences that changed slots since the last step
+    positions: int  # the longest that any running sequence can become
 
 
 class Score(NamedTuple):

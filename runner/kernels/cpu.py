@@ -7,9 +7,10 @@ import functools
 from typing import Any, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-# oneDNN takes some 20 µs to start a matmul, which smaller ones don't win back.
+# oneDNN takes some 20 µs to start a matmul, which outweighs its gain on smaller ones.
 ONEDNN_MIN_MULTIPLICATIONS = 1 << 21
 PACK_MIN_ELEMENTS, PACK_FOR_ROWS = 1 << 16, 8
 
@@ -54,6 +55,10 @@ def packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | No
     """`F.linear` in the dtype of `x`, if `weight` was packed."""
     if (packed := vars(weight).get("packed")) is None or not x.numel():
         return None
+    if x.numel() == x.size(-1) and x.dtype == weight.dtype == torch.float32:
+        # One row reads each weight once, which is faster from the plain layout. MKL does that well
+        # on Intel's CPUs, but with only one thread on AMD's.
+        return _onednn_linear(x, weight, bias) if _is_amd() else F.linear(x, weight, bias)
     rounded = None if bias is None else bias.to(x.dtype).to(packed.dtype)
     return _onednn_linear(x.to(packed.dtype), packed, rounded).to(x.dtype)
 
@@ -76,7 +81,12 @@ def _suits_onednn(dtype: torch.dtype, multiplications: int) -> bool:
 @functools.cache
 def _mkl_is_slow() -> bool:
     """MKL, PyTorch's default, leaves the AVX-512 of AMD's CPUs unused: half of their speed."""
-    return bool(_cpu().get("avx512_f")) and "AMD" in _cpu().get("cpu_name", "")
+    return bool(_cpu().get("avx512_f")) and _is_amd()
+
+
+@functools.cache
+def _is_amd() -> bool:
+    return "AMD" in _cpu().get("cpu_name", "")
 
 
 @functools.cache
