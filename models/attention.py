@@ -1,23 +1,25 @@
-"""Attention, with its heads shared out between the tensor-parallel ranks."""
+"""Attention, with its heads split over the tensor-parallel ranks."""
 
 import contextlib
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
 from runner.config.model import ModelConfig, RopeConfig
 from runner.kernels.attention import attend
+from runner.kernels.document_attention import attend_within_documents
 from runner.models.mlp import column_linear, row_linear
 from runner.parallel.batch import Batch
-from runner.parallel.dropout import fork_rng_per_rank
+from runner.parallel.dropout import fork_rng_per_rank, next_seed
 from runner.parallel.layers import ColumnParallelLinear, project
 from runner.parallel.mesh import Mesh
 from runner.parallel.partition import weight_count
 
 
 class Attention(nn.Module):
-    """Self-attention, causal unless `batch.mask` says otherwise. Heads may share their keys."""
+    """Self-attention, causal unless `batch.mask` says otherwise. It supports grouped queries."""
 
     def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
         super().__init__()
@@ -34,8 +36,7 @@ class Attention(nn.Module):
         query, key = self.prepare(query, key, batch)
         if batch.cache is not None:
             key, value = batch.cache.extend(self, key, value)
-        causal = batch.mask is None and query.size(2) == key.size(2)
-        return self._mix(query, key, value, batch.mask, causal)
+        return self._attend(query, key, value, batch, causal=query.size(2) == key.size(2))
 
     def prepare(self, query: Tensor, key: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """For subclasses: change the new queries and keys, [batch, heads, sequence, head]."""
@@ -48,17 +49,33 @@ class Attention(nn.Module):
         sizes = (-1, self.head_size)  # the method `unflatten` breaks the compiler in half precision
         return [torch.unflatten(y, -1, sizes).transpose(1, 2) for y in project(x, *layers)]
 
-    def _mix(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, batch: Batch, *, causal: bool
     ) -> Tensor:
-        dropout = self.dropout if self.training else 0.0
-        with fork_rng_per_rank(self.mesh.tp, query.device) if dropout else contextlib.nullcontext():
-            mixed = attend(query, key, value, mask, dropout, causal=causal, scale=self.scale)
+        """Attention and the output projection. A mask, or documents, take the place of `causal`."""
+        dropout, tp = self.dropout if self.training else 0.0, self.mesh.tp
+        if causal and (documents := batch.host_documents) is not None:
+            seed = next_seed(query.detach(), tp.rank) if dropout else None
+            mixed = attend_within_documents(
+                query, key, value, documents, dropout, seed, scale=self.scale
+            )
+        else:
+            mask = batch.mask
+            with fork_rng_per_rank(tp, query.device) if dropout else contextlib.nullcontext():
+                mixed = attend(
+                    query,
+                    key,
+                    value,
+                    mask,
+                    dropout,
+                    causal=causal and mask is None,
+                    scale=self.scale,
+                )
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 
 class RotaryAttention(Attention):
-    """Turns each query and key by its position, pairing feature i with i + head / 2."""
+    """Attention with rotary position embeddings (RoPE), pairing feature i with i + head / 2."""
 
     frequencies: Tensor
 
@@ -68,14 +85,36 @@ class RotaryAttention(Attention):
         self.register_buffer("frequencies", frequencies, persistent=False)
 
     def prepare(self, query: Tensor, key: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        angles = batch.positions[:, None, :, None] * self.frequencies
-        cos, sin = angles.cos().tile(2), angles.sin()
-        sin = torch.cat([-sin, sin], -1)
+        cos, sin = self.precompute(batch)
 
-        def turn(x: Tensor) -> Tensor:
-            return torch.addcmul(x * cos, x.roll(self.head_size // 2, -1), sin).to(x.dtype)
+        def rotate(x: Tensor) -> Tensor:  # compiles to one pass, which a `cat` of halves may not
+            halves = torch.unflatten(x, -1, (2, -1))
+            return torch.addcmul(halves * cos, halves.flip(-2), sin).flatten(-2).to(x.dtype)
 
-        return turn(query), turn(key)
+        return rotate(query), rotate(key)
+
+    def precompute(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """cos and (-sin, sin), which broadcast to [batch, heads, sequence, 2, head / 2].
+
+        Layers that share their `frequencies` compute them once for each micro-batch.
+        """
+
+        def compute() -> tuple[Tensor, Tensor]:
+            angles = batch.positions[:, None, :, None, None] * self.frequencies
+            sin = angles.sin()
+            return angles.cos(), torch.cat([-sin, sin], -2)
+
+        sources = self.frequencies, batch.fields.get("positions"), batch.fields.get("tokens")
+        return batch.memo("rope", compute, *sources)
+
+
+def share_frequencies(layers: Iterable[nn.Module]) -> None:
+    """Give the rotary attentions in `layers` one `frequencies` tensor, where theirs are equal."""
+    distinct: dict[tuple[float, ...], Tensor] = {}
+    for module in (module for layer in layers for module in layer.modules()):
+        if isinstance(module, RotaryAttention) and not isinstance(module.frequencies, nn.Parameter):
+            values = tuple(module.frequencies.flatten().tolist())
+            module.frequencies = distinct.setdefault(values, module.frequencies)
 
 
 class CrossAttention(Attention):
@@ -89,11 +128,11 @@ class CrossAttention(Attention):
         (query,) = self._heads(x, self.query)
         cache = batch.cache
         key, value = project_encoded() if cache is None else cache.remember(self, project_encoded)
-        return self._mix(query, key, value, batch.mask, causal=False)
+        return self._attend(query, key, value, batch, causal=False)
 
 
 def _frequencies(rope: RopeConfig, head_size: int) -> Tensor:
-    """Radians a position. Llama 3 slows those that turned only a few times in its first context."""
+    """RoPE's radians per position, with Llama 3's scaling of the low frequencies."""
     frequencies = 1 / rope.theta ** (torch.arange(0, head_size, 2) / head_size)
     turns = frequencies * rope.original_positions / (2 * math.pi)
     kept = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from runner.config.model import ModelConfig
 from runner.config.references import load_reference
-from runner.models.attention import Attention
+from runner.models.attention import Attention, share_frequencies
 from runner.models.mlp import Mlp
 from runner.models.moe import MixtureOfExperts
 from runner.models.norms import LayerNorm
@@ -40,7 +40,7 @@ class Parts:
 
 
 class Embedding(nn.Module):
-    """The tokens' vectors, with no positions."""
+    """Token embeddings, without position embeddings."""
 
     def __init__(self, config: ModelConfig, mesh: Mesh, std: float | None = None) -> None:
         super().__init__()
@@ -65,7 +65,7 @@ class EmbeddingWithPositions(Embedding):
 
 
 class Block(nn.Module):
-    """Attention and an MLP, each with a norm before it and a residual connection around it."""
+    """A pre-norm transformer block: attention and an MLP, each with a residual connection."""
 
     def __init__(self, config: ModelConfig, mesh: Mesh, parts: Parts) -> None:
         super().__init__()
@@ -87,7 +87,7 @@ class Block(nn.Module):
 
 
 class Head(nn.Module):
-    """The final norm and the scores over the vocabulary, optionally with the embedding's weight."""
+    """The final norm and the output projection, whose weight may be tied to the embedding's."""
 
     def __init__(self, config: ModelConfig, mesh: Mesh, norm: Part, embedding: Embedding) -> None:
         super().__init__()
@@ -103,7 +103,8 @@ class Head(nn.Module):
 def decoder(
     config: ModelConfig, mesh: Mesh, embedding: Embedding, parts: Parts
 ) -> dict[str, nn.Module]:
-    """The layers of a model that is a decoder alone."""
+    """The layers of a decoder-only model."""
     parts = parts.configured(config)
     blocks = {f"blocks.{index}": Block(config, mesh, parts) for index in range(config.layers)}
+    share_frequencies(blocks.values())
     return {"embedding": embedding, **blocks, "head": Head(config, mesh, parts.norm, embedding)}

@@ -2,7 +2,7 @@
 
 `tokens` are the encoder's, with an optional `attention_mask` that is false at their padding. The
 decoder reads `decoder_tokens` or, without them, the labels moved one place to the right. The
-batch's `positions`, `mask` and `cache` are the decoder's. After the first step of decoding `tokens`
+batch's `positions`, `mask` and `cache` are the decoder's. After the prefill, `tokens`
 is empty, [batch, 0], as the cache then holds all that the decoder needs of them.
 """
 
@@ -29,11 +29,11 @@ Streams = tuple[Tensor, Tensor]  # the decoder's activations, and the encoder's 
 
 
 class RelativeBias(nn.Module):
-    """What each head adds to a score for the distance to the key, in buckets that widen with it."""
+    """T5's relative position bias: one value for each head and logarithmic bucket of distance."""
 
-    def __init__(self, config: ModelConfig, mesh: Mesh, *, both_ways: bool) -> None:
+    def __init__(self, config: ModelConfig, mesh: Mesh, *, bidirectional: bool) -> None:
         super().__init__()
-        self.relative, self.both_ways = config.relative, both_ways
+        self.relative, self.bidirectional = config.relative, bidirectional
         shape, initial = (config.relative.buckets, config.heads), Initial(std=config.init_std)
         self.weight = parameter(*shape, initial=initial, split=(1, mesh.tp), always_gathered=True)
 
@@ -43,21 +43,19 @@ class RelativeBias(nn.Module):
         return bias if allowed is None else torch.where(allowed, bias, -math.inf)
 
     def _bucket(self, behind: Tensor) -> Tensor:
-        buckets = self.relative.buckets // 2 if self.both_ways else self.relative.buckets
+        buckets = self.relative.buckets // 2 if self.bidirectional else self.relative.buckets
         exact, distance = buckets // 2, behind.abs()
         growth = (distance.clamp(min=exact) / exact).log()
-        far = (
-            exact
-            + (growth / math.log(self.relative.max_distance / exact) * (buckets - exact)).long()
-        )
+        share = growth / math.log(self.relative.max_distance / exact)
+        far = exact + (share * (buckets - exact)).long()
         bucket = torch.where(distance < exact, distance, far.clamp(max=buckets - 1))
-        return bucket + buckets * (behind < 0) if self.both_ways else bucket
+        return bucket.where(behind >= 0, bucket + buckets) if self.bidirectional else bucket
 
 
 class EncoderBlock(Block):
     def __init__(self, config: ModelConfig, mesh: Mesh, parts: Parts) -> None:
         super().__init__(config, mesh, parts)
-        self.position_bias = RelativeBias(config, mesh, both_ways=True)
+        self.position_bias = RelativeBias(config, mesh, bidirectional=True)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if not x.size(1):
@@ -88,7 +86,7 @@ class DecoderBlock(Block):
     def __init__(self, config: ModelConfig, mesh: Mesh, parts: Parts) -> None:
         super().__init__(config, mesh, parts)
         self.token_share = _token_share(config)
-        self.position_bias = RelativeBias(config, mesh, both_ways=False)
+        self.position_bias = RelativeBias(config, mesh, bidirectional=False)
         self.cross_attention_norm = parts.norm(config, mesh)
         self.cross_attention = CrossAttention(config, mesh)
         self.cross_attention_dropout = Dropout(config.dropout, mesh)
@@ -96,8 +94,8 @@ class DecoderBlock(Block):
     def forward(self, streams: Streams, batch: Batch) -> Streams:  # type: ignore[override]
         x, encoded = streams
         x = self.attend(x, self._for_self_attention(batch))
-        crossing = batch.with_fields(encoded=encoded, mask=_unpadded(batch), documents=None)
-        y = self.cross_attention(self.cross_attention_norm(x), crossing)
+        cross_batch = batch.with_fields(encoded=encoded, mask=_unpadded(batch), documents=None)
+        y = self.cross_attention(self.cross_attention_norm(x), cross_batch)
         return self.feed_forward(x + self.cross_attention_dropout(y, batch), batch), encoded
 
     def cost(self, length: int) -> float:
@@ -157,5 +155,5 @@ def _head_scale(config: ModelConfig) -> float:
 
 
 def _token_share(config: ModelConfig) -> float:
-    """The decoder's tokens for each of the encoder's: those that are hidden, and their marks."""
+    """Decoder tokens per encoder token: the corrupted spans, and a sentinel for each."""
     return config.spans.share * (1 + 1 / config.spans.mean_length)

@@ -21,7 +21,7 @@ ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {
 
 
 def residual_std(config: ModelConfig) -> float:
-    """Layers that write to the residual stream start smaller, so that depth doesn't inflate it."""
+    """GPT-2's scaled initialization, for the layers that write to the residual stream."""
     return config.init_std / math.sqrt(2 * config.layers)
 
 

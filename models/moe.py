@@ -1,10 +1,10 @@
-"""A mixture of experts in place of an MLP. Every token reaches all the experts it chooses."""
+"""A mixture of experts in place of an MLP. It is dropless: experts have no capacity limit."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from runner.config.model import ModelConfig
+from runner.kernels.grouped_matmul import has_grouped_kernel
 from runner.models.mlp import ACTIVATIONS, residual_std
 from runner.parallel.batch import IGNORE, Batch
 from runner.parallel.collectives import copy_to_tp_region, reduce_from_tp_region
@@ -39,27 +39,27 @@ class MixtureOfExperts(nn.Module):
             weights = weights / weights.sum(-1, keepdim=True)
         if self.training and batch.labels is not None:
             self._balance(probabilities, chosen, batch.labels != IGNORE, batch)
-        answers = dispatch(x, chosen, self._experts, self.config.moe.experts, self.mesh.ep)
-        return reduce_from_tp_region((answers * weights[..., None]).sum(-2).to(x.dtype), self.mesh)
+        experts, grouped = self.config.moe.experts, has_grouped_kernel(x, self.up.weight)
+        outputs = dispatch(x, chosen, self._experts, experts, self.mesh.ep, ends_on_device=grouped)
+        return reduce_from_tp_region((outputs * weights[..., None]).sum(-2).to(x.dtype), self.mesh)
 
     def cost(self, length: int) -> float:
         config = self.config
         expert = (3 if config.gated else 2) * config.mlp_width
         return config.hidden * (config.moe.experts + config.moe.top_k * expert)
 
-    def _experts(self, x: Tensor, counts: list[int]) -> Tensor:
-        up = self.up(x, counts)
-        y = self.activation(up) if self.gate is None else self.activation(self.gate(x, counts)) * up
-        return self.down(y, counts)
+    def _experts(self, x: Tensor, ends: Tensor) -> Tensor:
+        up = self.up(x, ends)
+        y = self.activation(up) if self.gate is None else self.activation(self.gate(x, ends)) * up
+        return self.down(y, ends)
 
     def _balance(self, probabilities: Tensor, chosen: Tensor, valid: Tensor, batch: Batch) -> None:
-        """The Switch Transformer's loss, which is 1 for an even load, within each sequence."""
+        """The Switch Transformer's load-balancing loss for each sequence: 1 for an even load."""
         moe, layers = self.config.moe, self.config.layers
         valid = valid[..., None]
-        load = (F.one_hot(chosen, moe.experts).sum(2) * valid).sum(
-            1
-        ) / moe.top_k  # [batch, experts]
-        preference = (probabilities * valid).sum(1) / valid.sum(1).clamp(min=1)
+        picked = torch.zeros_like(probabilities).scatter(-1, chosen, 1.0)
+        load = picked.where(valid, 0).sum(1) / moe.top_k  # [batch, experts]
+        preference = probabilities.where(valid, 0).sum(1) / valid.sum(1).clamp(min=1)
         loss = moe.experts * (load * preference).sum() / layers
         batch.add_loss(loss * moe.balance_weight / self.mesh.tp.size)  # the ranks' gradients add up
         totals = torch.cat([load.amax(1).sum()[None], load.sum(0)]) / layers

@@ -1,9 +1,9 @@
 """Norms. They compute in fp32, whatever the precision of the activations."""
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from runner.config.model import ModelConfig
+from runner.kernels.norms import layer_norm, rms_norm
 from runner.parallel.initial import Initial
 from runner.parallel.mesh import Mesh
 from runner.parallel.placement import parameter
@@ -17,8 +17,7 @@ class LayerNorm(nn.Module):
         self.bias = parameter(config.hidden, initial=Initial()) if config.bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        normed = F.layer_norm(x.float(), self.weight.shape, self.weight, self.bias, self.eps)
-        return normed.to(x.dtype)
+        return layer_norm(x, self.weight, self.bias, self.eps)
 
 
 class RMSNorm(nn.Module):
@@ -28,4 +27,4 @@ class RMSNorm(nn.Module):
         self.weight = parameter(config.hidden, initial=Initial(1.0))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x.float(), self.weight.shape, self.weight, self.eps).to(x.dtype)
+        return rms_norm(x, self.weight, self.eps)

@@ -24,7 +24,7 @@ def attend(
 ) -> Tensor:
     """The inputs are [batch, heads, sequence, head]. Keys and values may have fewer heads."""
     groups, head_size = query.size(1) // key.size(1), value.size(-1)
-    if not query.is_cuda or (mask is None and _suits_flash(query)):
+    if not query.is_cuda or (mask is None and suits_flash(query)):
         return F.scaled_dot_product_attention(
             query, key, value, mask, dropout, is_causal=causal, scale=scale, enable_gqa=groups > 1
         )
@@ -46,10 +46,16 @@ def attend(
     return (mixed[..., :head_size] if padding else mixed).reshape(shape)
 
 
-def _suits_flash(query: Tensor) -> bool:
+def suits_flash(query: Tensor) -> bool:
     is_half = query.dtype in (torch.bfloat16, torch.float16)
     return (
         is_half
         and query.size(-1) <= 256
         and torch.cuda.get_device_properties(query.device).major >= 8
     )
+
+
+def generator_of(device: torch.device) -> torch.Generator:
+    """The generator from which PyTorch's own dropout draws."""
+    cuda = device.type == "cuda"
+    return torch.cuda.default_generators[device.index] if cuda else torch.default_generator

@@ -1,17 +1,21 @@
-"""What every layer is told about the samples that pass through it."""
+"""The micro-batch that every layer gets beside its activations."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Mapping
-from typing import Protocol
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Protocol, TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from runner.data.sample import IGNORE as IGNORE
 
+T = TypeVar("T")
+
 
 class AttentionCache(Protocol):
-    """Keys and values of earlier positions, kept while decoding."""
+    """The KV cache, as an attention layer sees it."""
 
     def extend(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Add `key` and `value`, [batch, heads, new, head], and return all that `layer` has."""
@@ -20,7 +24,7 @@ class AttentionCache(Protocol):
     def remember(
         self, layer: nn.Module, compute: Callable[[], tuple[Tensor, Tensor]]
     ) -> tuple[Tensor, Tensor]:
-        """The keys and values of an encoder's output, which only the first step computes."""
+        """The keys and values of an encoder's output, which only the prefill computes."""
         ...
 
 
@@ -29,17 +33,26 @@ class Batch:
 
     `fields` are the samples' arrays, stacked: `tokens`, `labels`, `sample_ids` and whatever else
     the data set gives. The head gives the loss if there are labels, and logits if not.
+    If `fields` are on a GPU, `host_documents` is the host's copy of their `documents`.
     """
 
     def __init__(
-        self, fields: Mapping[str, Tensor], cache: AttentionCache | None = None, key: int = 0
+        self,
+        fields: Mapping[str, Tensor],
+        cache: AttentionCache | None = None,
+        key: int = 0,
+        host_documents: Tensor | None = None,
     ) -> None:
         self.fields = dict(fields)
         self.shapes = tuple(tensor.shape for tensor in fields.values())
         self.cache = cache
-        self.key = key  # tells this micro-batch from the run's others, without asking the device
+        self.key = key  # identifies this micro-batch in the run, without a host sync
         self.losses: list[Tensor] | None = []  # None once the stage has taken them
         self.records: list[tuple[str, Tensor]] = []
+        self._memos: dict[str, tuple[tuple[Tensor | None, ...], Any]] = {}
+        documents = self.fields.get("documents")
+        readable = documents if host_documents is None else host_documents
+        self._packing = (documents, readable) if _has_whole_documents(readable) else None
 
     @property
     def tokens(self) -> Tensor:
@@ -55,8 +68,7 @@ class Batch:
     def positions(self) -> Tensor:
         """[batch or 1, sequence]"""
         if "positions" not in self.fields:
-            positions = torch.arange(self.tokens.size(1), device=self.tokens.device)
-            self.fields["positions"] = positions[None]
+            return torch.arange(self.tokens.size(1), device=self.tokens.device)[None]
         return self.fields["positions"]
 
     @property
@@ -64,16 +76,40 @@ class Batch:
         """[batch, 1, queries, keys], true where attention is allowed. None means causal.
 
         T5 gives its attention a mask of floats instead, which is added to the scores.
+        For isolated documents the mask is built on demand, and built-in layers never ask for it.
         """
-        if "mask" not in self.fields and "documents" in self.fields:
-            documents = self.fields["documents"]
-            self.fields["mask"] = (documents[:, None, :, None] == documents[:, None, None]).tril()
-        return self.fields.get("mask")
+        if "mask" in self.fields or "documents" not in self.fields:
+            return self.fields.get("mask")
+        ids = self.fields["documents"]
+        return self.memo("mask", lambda: (ids[:, None, :, None] == ids[:, None, None]).tril(), ids)
+
+    @property
+    def host_documents(self) -> Tensor | None:
+        """Each token's document, [batch, sequence], on the host, if it can replace `mask`."""
+        if self._packing is None or "mask" in self.fields:
+            return None
+        documents, on_host = self._packing
+        return on_host if self.fields.get("documents") is documents else None
+
+    def memo(self, name: str, compute: Callable[[], T], *sources: Tensor | None) -> T:
+        """`compute()`, which later layers reuse for as long as they give the same `sources`.
+
+        Compiled code stores nothing, or its recomputation would run another graph.
+        """
+        if name in self._memos:
+            known, value = self._memos[name]
+            if all(a is b for a, b in zip(known, sources, strict=True)):
+                return cast(T, value)
+        value = compute()
+        if not torch.compiler.is_compiling():
+            self._memos[name] = sources, value
+        return value
 
     def with_fields(self, **fields: Tensor | None) -> "Batch":
         """This batch with other `fields`, or without those that are None. Losses still reach it."""
         batch = copy.copy(self)
         batch.fields = {name: t for name, t in (self.fields | fields).items() if t is not None}
+        batch._memos = dict(self._memos)
         return batch
 
     def add_loss(self, loss: Tensor) -> None:
@@ -81,6 +117,36 @@ class Batch:
         if self.losses is not None:  # a recomputation adds nothing
             self.losses.append(loss)
 
+    @contextlib.contextmanager
+    def around_compiled(self, layer: nn.Module) -> Iterator[None]:
+        """Enter this outside the graph, so that equal layers and their recomputations share one.
+
+        Each module's `precompute(batch)` fills its memos. `losses` and `records`, on whose lengths
+        the compiler would specialize, start empty and afterwards join the earlier ones.
+        """
+        for module in layer.modules():
+            if precompute := getattr(module, "precompute", None):
+                precompute(self)
+        losses, records = self.losses, self.records
+        self.losses, self.records = added, recorded = list[Tensor](), list[tuple[str, Tensor]]()
+        try:
+            yield
+        finally:
+            self.losses, self.records = losses, records
+        records += recorded
+        for loss in added:
+            self.add_loss(loss)
+
     def record(self, name: str, total: Tensor) -> None:
         """Log `total` per valid token as `name`, which the layer lists in its `statistics`."""
         self.records.append((name, total.detach()))
+
+
+def _has_whole_documents(ids: Tensor | None) -> bool:
+    """Whether the host can read `ids`, and each id's tokens are consecutive in their sequence."""
+    if ids is None or ids.is_cuda:
+        return False
+    if ids.is_meta:
+        return True
+    rows = ids.numpy()
+    return np.count_nonzero(np.diff(rows)) == np.count_nonzero(np.diff(np.sort(rows)))

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
+from runner.kernels.attention import generator_of as generator_of
 from runner.parallel.batch import Batch
 from runner.parallel.initial import key_of
 from runner.parallel.mesh import Group, Mesh
 
-# Odd constants with well-mixed bits, as signed integers: the products are meant to wrap around.
+# Odd constants with well-mixed bits, as signed integers: multiplying by them is meant to overflow.
 GOLDEN_64, MIX_64 = -0x61C8864680B583EB, -0x40A7B892E31B1A47
 MIX_32 = (0x7FEB352D, -0x7B935975)
 
@@ -42,12 +43,6 @@ class Dropout(nn.Module):
         return (x * keep).mul_(1 / (1 - self.p))
 
 
-def generator_of(device: torch.device) -> torch.Generator:
-    """The generator from which PyTorch's own dropout draws."""
-    cuda = device.type == "cuda"
-    return torch.cuda.default_generators[device.index] if cuda else torch.default_generator
-
-
 @contextlib.contextmanager
 def fork_rng_per_rank(ranks: Group, device: torch.device) -> Iterator[None]:
     """Inside, each of `ranks` draws its own numbers from PyTorch. Afterwards they agree again."""
@@ -56,6 +51,23 @@ def fork_rng_per_rank(ranks: Group, device: torch.device) -> Iterator[None]:
     generator.manual_seed(key_of(seed, ranks.rank))
     yield
     generator.manual_seed(key_of(seed))
+
+
+@torch.library.custom_op(
+    "lockstep::next_seed", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,)
+)
+def next_seed(after: Tensor, rank: int) -> Tensor:
+    """A seed for `rank` alone, on the host. The generator of `after`'s device moves on as it does
+    after `fork_rng_per_rank`. Being an operator, it doesn't break a compiled graph."""
+    generator = generator_of(after.device)
+    seed = generator.initial_seed()
+    generator.manual_seed(key_of(seed))
+    return torch.tensor(key_of(seed, rank))
+
+
+@next_seed.register_fake
+def _(after: Tensor, rank: int) -> Tensor:
+    return torch.empty((), dtype=torch.int64, device="cpu")
 
 
 def _hash(elements: Tensor, keys: Tensor) -> Tensor:

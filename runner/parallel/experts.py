@@ -1,4 +1,4 @@
-"""Experts that are spread over the expert-parallel ranks, and the way of the tokens to them."""
+"""Expert parallelism: the router, the experts' linear layers, and the dispatch of tokens."""
 
 from collections.abc import Callable
 from typing import Any, cast
@@ -6,12 +6,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from runner.kernels.matmul import linear
+from runner.kernels.grouped_matmul import grouped_linear
 from runner.parallel.batch import Batch
-from runner.parallel.collectives import communicate
 from runner.parallel.initial import Initial
 from runner.parallel.mesh import Group, Mesh
 from runner.parallel.placement import parameter
+
+RunExperts = Callable[[Tensor, Tensor], Tensor]  # called as `ExpertLinear.forward` is
 
 
 class Router(nn.Module):
@@ -25,7 +26,7 @@ class Router(nn.Module):
     def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """The probabilities, [batch, sequence, experts], and the indices of the `top_k` largest."""
         # In fp32 under any precision, as rounded scores would often tie. On a CPU, `inner` is
-        # not among the products that `autocast` rounds.
+        # not among the matmuls that `autocast` rounds.
         with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
             probabilities = torch.inner(x.float(), self.weight).softmax(-1)
         return probabilities, probabilities.topk(self.top_k).indices
@@ -61,42 +62,55 @@ class ExpertLinear(nn.Module):
         )
         self.bias = biases if bias else None
 
-    def forward(self, x: Tensor, counts: list[int]) -> Tensor:
-        """`x` has `counts[i]` rows for this rank's expert i. One without any runs all the same,
-        so that the ranks' backward passes, and the collectives in them, stay alike."""
-        biases = [None] * len(counts) if self.bias is None else self.bias * self.bias_share
-        parts = zip(x.split(counts), self.weight, biases, strict=True)
-        return torch.cat([linear(rows, weight, bias) for rows, weight, bias in parts])
+    def forward(self, x: Tensor, ends: Tensor) -> Tensor:
+        """`x` is sorted by expert, and the rows of this rank's expert i end at `ends[i]`."""
+        bias = None if self.bias is None else self.bias * self.bias_share
+        return grouped_linear(x, self.weight, bias, ends)
 
 
 def dispatch(
-    x: Tensor, chosen: Tensor, run: Callable[[Tensor, list[int]], Tensor], experts: int, ep: Group
+    x: Tensor, chosen: Tensor, run: RunExperts, experts: int, ep: Group, *, ends_on_device: bool
 ) -> Tensor:
-    """What the `chosen` experts, [..., top_k], make of `x`, [..., hidden]: [..., top_k, hidden].
+    """The outputs of the `chosen` experts, [..., top_k], for `x`, [..., hidden].
 
-    `run(rows, counts)` applies this rank's experts to rows that are sorted by expert.
+    Returns [..., top_k, hidden]. There is one host sync, or none if `ep` is a single rank and
+    `run` takes its `ends_on_device`.
     """
-    order = chosen.flatten().argsort(stable=True)
+    expert_of_row, order = chosen.flatten().sort(stable=True)
     rows = x.flatten(0, -2).index_select(0, order // chosen.size(-1))
-    counts = chosen.flatten().bincount(minlength=experts)
-    answers = run(rows, counts.tolist()) if ep.size == 1 else _run_remotely(rows, counts, run, ep)
-    return _unsort(answers, order).view(*chosen.shape, answers.size(1))
+    ids = torch.arange(experts, device=x.device)
+    ends = torch.searchsorted(expert_of_row, ids, right=True, out_int32=True)
+    if ep.size == 1:
+        outputs = run(rows, ends if ends_on_device or x.is_meta else ends.cpu())
+    elif torch.compiler.is_compiling():  # the number of rows that arrive changes with every batch
+        outputs = torch.compiler.disable(_run_on_owners)(rows, ends, run, ep, ends_on_device)
+    else:
+        outputs = _run_on_owners(rows, ends, run, ep, ends_on_device)
+    return _unsort(outputs, order).view(*chosen.shape, outputs.size(1))
 
 
-def _run_remotely(
-    rows: Tensor, counts: Tensor, run: Callable[[Tensor, list[int]], Tensor], ep: Group
+def _run_on_owners(
+    rows: Tensor, ends: Tensor, run: RunExperts, ep: Group, ends_on_device: bool
 ) -> Tensor:
-    table = (
-        torch.stack(ep.all_gather(counts)).cpu().view(ep.size, ep.size, -1)
-    )  # [from, to, expert]
-    arriving = table[:, ep.rank]
-    sent, received = table[ep.rank].sum(1).tolist(), arriving.sum(1).tolist()
+    """Send each row to the rank that holds its expert, and bring the expert's output back."""
+    counts = ends.diff(prepend=ends.new_zeros(1))
+    table = torch.stack(ep.all_gather(counts)).view(ep.size, ep.size, -1)  # [from, to, expert]
+    on_host = _even_counts(len(rows), table) if table.is_meta else table.cpu()
+    sent, received = on_host[ep.rank].sum(1).tolist(), on_host[:, ep.rank].sum(1).tolist()
     # Rows arrive sorted by their sender first, and only then by their expert.
-    expert_of_row = torch.arange(table.size(2)).tile(ep.size).repeat_interleave(arriving.flatten())
-    order = expert_of_row.argsort(stable=True).to(rows.device)
-    rows = communicate(_AllToAll, rows, sent, received, ep)
-    answers = _unsort(run(rows.index_select(0, order), arriving.sum(0).tolist()), order)
-    return cast(Tensor, communicate(_AllToAll, answers, received, sent, ep))
+    ids = torch.arange(table.size(2), device=rows.device).tile(ep.size)
+    expert_of_row = ids.repeat_interleave(table[:, ep.rank].flatten(), output_size=sum(received))
+    order = expert_of_row.argsort(stable=True)
+    arriving = (table if ends_on_device else on_host)[:, ep.rank].sum(0)
+    rows = _AllToAll.apply(rows, sent, received, ep).index_select(0, order)
+    outputs = _unsort(run(rows, arriving.cumsum(0, dtype=torch.int32)), order)
+    return cast(Tensor, _AllToAll.apply(outputs, received, sent, ep))
+
+
+def _even_counts(rows: int, table: Tensor) -> Tensor:
+    """For `task=plan`, which has no values to route by: every expert gets an equal share."""
+    experts = table[0].numel()
+    return (torch.arange(experts + 1) * rows // experts).diff().tile(len(table)).view(table.shape)
 
 
 def _unsort(rows: Tensor, order: Tensor) -> Tensor:

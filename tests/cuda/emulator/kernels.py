@@ -1,5 +1,8 @@
 """CUDA's fused kernels that a CPU build lacks. They save for backward what CUDA's do."""
 
+import contextlib
+import itertools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,6 +17,9 @@ def install():
     LIBRARY.impl("scaled_dot_product_attention", attention, "CUDA")
     LIBRARY.impl("_fused_rms_norm", rms_norm, "CUDA")
     LIBRARY.impl("_fused_rms_norm_backward", rms_norm_backward, "CUDA")
+    LIBRARY.impl("_flash_attention_forward", varlen_attention, "CUDA")
+    LIBRARY.impl("_flash_attention_backward", varlen_attention_backward, "CUDA")
+    LIBRARY.impl("_grouped_mm", grouped_mm, "CUDA")
     LIBRARY.impl("mm.dtype", mm, "CUDA")
     LIBRARY.impl("mm.dtype_out", mm, "CUDA")
     LIBRARY.impl("addmm.dtype", addmm, "CUDA")
@@ -64,6 +70,19 @@ def _attend(inputs, dropout_p, is_causal, scale, seed):
         )
 
 
+@contextlib.contextmanager
+def _with_autograd():
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for key in ("AutogradFunctionality", "ADInplaceOrView"):  # an operator runs below autograd
+        excluded = excluded.remove(getattr(torch._C.DispatchKey, key))
+    with (
+        torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded),
+        torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda saved: saved),
+        torch.enable_grad(),
+    ):
+        yield
+
+
 def _in_fp32_on_host(tensors):
     return [on_host(x).detach().float() for x in tensors if x is not None]
 
@@ -102,14 +121,7 @@ def fused_attention_backward(
 ) -> list[Tensor]:
     """The gradients of the first `wanted` of the query, the key, the value and the mask."""
     leaves = _in_fp32_on_host(inputs)
-    excluded = torch._C._dispatch_tls_local_exclude_set()
-    for key in ("AutogradFunctionality", "ADInplaceOrView"):  # an operator runs below autograd
-        excluded = excluded.remove(getattr(torch._C.DispatchKey, key))
-    with (
-        torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded),
-        torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda saved: saved),
-        torch.enable_grad(),
-    ):
+    with _with_autograd():
         learning = [x.requires_grad_() for x in leaves[:wanted]]
         again = _attend(leaves, dropout_p, is_causal, scale, on_host(seed).max())
         grads = torch.autograd.grad(again, learning, on_host(grad).float())
@@ -137,8 +149,91 @@ def _backward(ctx, grad, _):
 fused_attention.register_autograd(_backward, setup_context=_save)
 
 
+def _require(condition, message):
+    if not condition:
+        raise RuntimeError(message)
+
+
+def _varlen_spans(query, key, value, cu_q, cu_k, max_q, max_k):
+    """Each sequence's queries and keys, after the checks of flash attention's `mha_varlen_fwd`."""
+    inputs = query, key, value
+    _require(len({x.device for x in (*inputs, cu_q, cu_k)}) == 1, "flash: tensors on two devices")
+    _require({x.dtype for x in inputs} in ({torch.float16}, {torch.bfloat16}), "flash: not half")
+    _require(all(x.dim() == 3 and x.stride(2) == 1 for x in inputs), "flash: bad shape or stride")
+    _require(query.size(2) % 8 == 0 and query.size(2) <= 256, "flash: bad head size")
+    _require(query.size(1) % key.size(1) == 0, "flash: key heads must divide query heads")
+    spans = []
+    for offsets, longest, x in ((cu_q, max_q, query), (cu_k, max_k, key)):
+        _require(offsets.dtype == torch.int32, "flash: cu_seqlens must be int32")
+        offsets = on_host(offsets)
+        _require(offsets[0] == 0 and offsets[-1] == len(x), "flash: rows outside every sequence")
+        _require(offsets.diff().max() <= longest, "flash: a sequence is longer than max_seqlen")
+        spans.append([slice(*pair) for pair in itertools.pairwise(offsets.tolist())])
+    return list(zip(*spans, strict=True))
+
+
+def _attend_in_spans(inputs, spans, dropout_p, is_causal, scale, seed):
+    query, key, value = (x.transpose(0, 1)[None] for x in inputs)
+    outputs = [
+        _attend(
+            (query[:, :, q], key[:, :, k], value[:, :, k]), dropout_p, is_causal, scale, seed + i
+        )
+        for i, (q, k) in enumerate(spans)
+    ]
+    return torch.cat(outputs, 2)[0].transpose(0, 1)
+
+
+def varlen_attention(query, key, value, cu_q, cu_k, max_q, max_k, p, causal, debug, *, scale=None):
+    spans = _varlen_spans(query, key, value, cu_q, cu_k, max_q, max_k)
+    seed = int(torch.randint(1 << 24, ())) if p else 0
+    output = _attend_in_spans(_in_fp32_on_host([query, key, value]), spans, p, causal, scale, seed)
+    lse = query.new_zeros(query.size(1), query.size(0), dtype=torch.float32)
+    rng_state = query.new_full((2,), seed, dtype=torch.uint64)
+    return on_device(output, query), lse, rng_state, rng_state.new_empty(()), query.new_empty(0)
+
+
+def varlen_attention_backward(grad, query, key, value, output, lse, *arguments, scale=None):
+    *lengths, p, causal, rng_state, _ = arguments
+    inputs = query, key, value
+    spans, leaves = _varlen_spans(*inputs, *lengths), _in_fp32_on_host(inputs)
+    _require(lse.shape == (query.size(1), query.size(0)), "flash: the log-sum-exp's shape is wrong")
+    with _with_autograd():
+        leaves = [x.requires_grad_() for x in leaves]
+        again = _attend_in_spans(leaves, spans, p, causal, scale, on_host(rng_state).tolist()[0])
+        grads = torch.autograd.grad(again, leaves, on_host(grad).float())
+    return tuple(map(on_device, grads, inputs))
+
+
+def grouped_mm(a, b, offs=None, bias=None, out_dtype=None):
+    """[rows, k] × [groups, k, n], or [m, rows] × [rows, n], as on an H100.
+
+    Only bf16 has a kernel. For other dtypes PyTorch reads the offsets on the host and loops.
+    """
+    _require(len({x.device for x in (a, b, offs)}) == 1, "grouped_mm: tensors on two devices")
+    _require(a.dtype == b.dtype == (out_dtype or a.dtype), "grouped_mm: the dtypes must match")
+    _require(bias is None and offs.dtype == torch.int32, "grouped_mm: a bias, or offs not int32")
+    _require(len(offs) < 1024, "grouped_mm: can't process more than 1024 groups")
+    for x in (a, b):
+        inner, outer = sorted(x.stride()[-2:])
+        aligned = inner == 1 and outer * x.itemsize % 16 == 0 and x.data_ptr() % 16 == 0
+        _require(aligned, "grouped_mm: strides should be multiple of 16 bytes")
+    ends = (on_host(offs) if a.dtype == torch.bfloat16 else offs.cpu()).tolist()
+    spans = [slice(*pair) for pair in itertools.pairwise([0, *ends])]
+    left, right = _in_fp32_on_host([a, b])
+    if b.dim() == 3:
+        result = torch.full((len(a), b.size(2)), torch.nan)  # rows after the last group aren't set
+        for span, matrix in zip(spans, right, strict=True):
+            result[span] = left[span] @ matrix
+    else:
+        if 1 in (a.stride(1), b.stride(0)):  # then a group's address depends on the sizes before it
+            _require(not any(end % 8 for end in ends[:-1]), "grouped_mm: a group is misaligned")
+        result = torch.stack([left[:, span] @ right[span] for span in spans])
+    return result.to(a.dtype).to(a.device, non_blocking=True)
+
+
 def rms_norm(x, shape, weight, eps):
     """Over the last dimension. Returns the output and the reciprocal of the root mean square."""
+    _require(weight is None or weight.dtype == x.dtype, "rms_norm: the dtypes must match")
     host = on_host(x).float()
     scale = (host.square().mean(-1, keepdim=True) + (eps or torch.finfo().eps)).rsqrt()
     output = host * scale if weight is None else host * scale * on_host(weight)

@@ -5,7 +5,7 @@ import ctypes
 import functools
 import os
 import time
-import types
+from typing import NamedTuple
 
 import torch
 
@@ -47,6 +47,16 @@ class Stream(contextlib.nullcontext):
     wait_stream = synchronize = wait_event
 
 
+class Properties(NamedTuple):
+    """Like the real properties, a named tuple is a constant to `torch.compile`."""
+
+    name: str
+    uuid: str
+    major: int
+    minor: int
+    total_memory: int
+
+
 def visible_devices():
     """As with real GPUs, `CUDA_VISIBLE_DEVICES` picks some of them."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(DEVICES))))
@@ -74,8 +84,7 @@ def install(library):
 
     def properties(device=None):
         uuid = f"emulated-{visible_devices()[index_of(device)]}"
-        name = "Emulated H100"
-        return types.SimpleNamespace(name=name, uuid=uuid, major=9, minor=0, total_memory=80 << 30)
+        return Properties("Emulated H100", uuid, major=9, minor=0, total_memory=80 << 30)
 
     vars(torch.cuda).update(
         is_available=lambda: bool(visible_devices()),
