@@ -63,7 +63,7 @@ def test_neither_batch_nor_layout_changes_a_sample(run, tmp_path, alone, layout)
         assert row["logprobs"] == pytest.approx(other["logprobs"], abs=1e-3)
 
 
-def test_sequences_that_end_early_hand_on_their_seats(run, tmp_path):
+def test_sequences_that_end_early_free_their_cache_slots(run, tmp_path):
     prompts = [f"{number}" * (1 + number % 9) for number in range(40)]
     early = "generate.stop=[a,e,i,o,u,t,n,s,r]", "generate.max_tokens=30"
     alone = generate(tmp_path, run, prompts, *early, "generate.batch_size=1")

@@ -11,27 +11,27 @@ from runner.generation.completion import Completion
 from runner.generation.options import Options
 from runner.generation.sampling import draw_token
 from runner.generation.steps import SamplingParams
-from runner.kernels.matmul import linear, pack
+from runner.kernels import cpu
 
-CHANCES = torch.tensor([0.05, 0.4, 0.1, 0.3, 0.15])
+PROBS = torch.tensor([0.05, 0.4, 0.1, 0.3, 0.15])
 
 
 @pytest.mark.parametrize(
     ("draw", "weights"),
     [
-        (SamplingParams(1.0), CHANCES.tolist()),
-        (SamplingParams(0.5), (CHANCES**2).tolist()),
+        (SamplingParams(1.0), PROBS.tolist()),
+        (SamplingParams(0.5), (PROBS**2).tolist()),
         (SamplingParams(0.0), [0, 1, 0, 0, 0]),
         (SamplingParams(0.0, banned=1), [0, 0, 0, 1, 0]),
         (SamplingParams(1.0, top_k=2), [0, 4, 0, 3, 0]),
-        (SamplingParams(1.0, top_k=99), CHANCES.tolist()),
+        (SamplingParams(1.0, top_k=99), PROBS.tolist()),
         (SamplingParams(1.0, top_p=0.71), [0, 40, 0, 30, 15]),
         (SamplingParams(1.0, top_p=1e-9), [0, 1, 0, 0, 0]),
         (SamplingParams(1.0, top_k=3, top_p=0.8), [0, 4, 0, 3, 0]),
     ],
 )
 def test_tokens_come_as_often_as_they_should(draw, weights):
-    counts = Counter(draw_token(CHANCES.log(), draw._replace(seed=seed)) for seed in range(2000))
+    counts = Counter(draw_token(PROBS.log(), draw._replace(seed=seed)) for seed in range(2000))
     assert set(counts) == {token for token, weight in enumerate(weights) if weight}
     shares = [counts[token] / 2000 for token in range(5)]
     assert shares == pytest.approx([weight / sum(weights) for weight in weights], abs=0.035)
@@ -60,13 +60,28 @@ def test_top_p_decays_down_to_its_bound():
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
-@pytest.mark.parametrize("rows", [0, 1, 5])
+@pytest.mark.parametrize("rows", [1, 5])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_packed_products_equal_plain_ones(rows, dtype):
+def test_packed_matmuls_equal_plain_ones(rows, dtype):
     torch.manual_seed(0)
     layer, x = torch.nn.Linear(256, 301), torch.randn(rows, 256, 2).transpose(1, 2).to(dtype)
     expected = F.linear(*(tensor.to(dtype).double() for tensor in (x, layer.weight, layer.bias)))
-    pack(layer.weight, dtype)
+    cpu.pack(layer.weight, dtype)
     with torch.no_grad():
         layer.weight.zero_()  # so that only the packed copy gives the right answer
-        torch.testing.assert_close(linear(x, layer.weight, layer.bias), expected.to(dtype))
+        torch.testing.assert_close(
+            cpu.packed_linear(x, layer.weight, layer.bias), expected.to(dtype)
+        )
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this PyTorch has no oneDNN")
+@pytest.mark.parametrize("amd", [False, True])
+@pytest.mark.parametrize("rows", [0, 1])
+def test_a_packed_weight_takes_one_row_or_none(amd, rows, monkeypatch):
+    monkeypatch.setattr(cpu, "_is_amd", lambda: amd)
+    torch.manual_seed(0)
+    layer, x = torch.nn.Linear(256, 301), torch.randn(rows, 3, 512)[:, -1:, ::2]
+    cpu.pack(layer.weight, torch.float32)
+    with torch.no_grad():
+        found = cpu.packed_linear(x, layer.weight, layer.bias)
+        torch.testing.assert_close(found, layer.double()(x.double()).float() if rows else None)
