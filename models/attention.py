@@ -36,7 +36,10 @@ class Attention(nn.Module):
         query, key = self.prepare(query, key, batch)
         if batch.cache is not None:
             key, value = batch.cache.extend(self, key, value)
-        return self._attend(query, key, value, batch, causal=query.size(2) == key.size(2))
+        if (documents := batch.host_documents) is not None:
+            return self._mix_within(query, key, value, documents)
+        mask = batch.mask
+        return self._mix(query, key, value, mask, mask is None and query.size(2) == key.size(2))
 
     def prepare(self, query: Tensor, key: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """For subclasses: change the new queries and keys, [batch, heads, sequence, head]."""
@@ -49,28 +52,22 @@ class Attention(nn.Module):
         sizes = (-1, self.head_size)  # the method `unflatten` breaks the compiler in half precision
         return [torch.unflatten(y, -1, sizes).transpose(1, 2) for y in project(x, *layers)]
 
-    def _attend(
-        self, query: Tensor, key: Tensor, value: Tensor, batch: Batch, *, causal: bool
+    def _mix(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool
     ) -> Tensor:
-        """Attention and the output projection. A mask, or documents, take the place of `causal`."""
-        dropout, tp = self.dropout if self.training else 0.0, self.mesh.tp
-        if causal and (documents := batch.host_documents) is not None:
-            seed = next_seed(query.detach(), tp.rank) if dropout else None
-            mixed = attend_within_documents(
-                query, key, value, documents, dropout, seed, scale=self.scale
-            )
-        else:
-            mask = batch.mask
-            with fork_rng_per_rank(tp, query.device) if dropout else contextlib.nullcontext():
-                mixed = attend(
-                    query,
-                    key,
-                    value,
-                    mask,
-                    dropout,
-                    causal=causal and mask is None,
-                    scale=self.scale,
-                )
+        """Attention, then the output projection."""
+        dropout = self.dropout if self.training else 0.0
+        with fork_rng_per_rank(self.mesh.tp, query.device) if dropout else contextlib.nullcontext():
+            mixed = attend(query, key, value, mask, dropout, causal=causal, scale=self.scale)
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+    def _mix_within(self, query: Tensor, key: Tensor, value: Tensor, documents: Tensor) -> Tensor:
+        """The same, causally within each of the `documents`."""
+        dropout = self.dropout if self.training else 0.0
+        seed = next_seed(query.detach(), self.mesh.tp.rank) if dropout else None
+        mixed = attend_within_documents(
+            query, key, value, documents, dropout, seed, scale=self.scale
+        )
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 
@@ -128,7 +125,7 @@ class CrossAttention(Attention):
         (query,) = self._heads(x, self.query)
         cache = batch.cache
         key, value = project_encoded() if cache is None else cache.remember(self, project_encoded)
-        return self._attend(query, key, value, batch, causal=False)
+        return self._mix(query, key, value, batch.mask, causal=False)
 
 
 def _frequencies(rope: RopeConfig, head_size: int) -> Tensor:
