@@ -3,7 +3,7 @@ VENV ?= .venv
 PEERS ?= .venv-peers
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-fast docs lint bench bench-gpu
+.PHONY: demo test test-fast docs lint bench bench-counts bench-gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m runner +exp=gpt_tp2_pp2
@@ -25,6 +25,9 @@ lint: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed $(PEERS)/.installed
 	$(BIN)/python -m benchmarks.training $(PEERS)/bin/python $(ARGS)
+
+bench-counts: $(VENV)/.installed-dev
+	$(BIN)/python -m benchmarks.counts $(ARGS)
 
 bench-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.gpu $(ARGS)

@@ -34,7 +34,7 @@ from runner.config.schema import Config
 from runner.data.tokenizers.tokenizer import byte_tokenizer
 from runner.launch.network import open_files_needed
 from runner.launch.ranks import run_on_ranks
-from runner.parallel.data_parallel import data_parallel
+from runner.parallel.bucket_layout import BucketLayout
 from runner.parallel.mesh import Group, Mesh
 from runner.parallel.shared_memory import SharedMemoryAllReduce
 from runner.training.state import read_tensors, tensors_of
@@ -49,38 +49,43 @@ def preset(tp: int, pp: int) -> Config:
     del tree["defaults"]
     layout = {"parallel.tp": tp, "parallel.pp": pp, "parallel.dp": RANKS // tp // pp}
     changes = {"ddp.name": "fsdp", "optim.zero": False, "model.max_positions": 2048}
-    changes |= {"train.rampup": None, "train.global_batch": 2048, "checkpoint.background": False}
+    changes |= {
+        "train.compile": False,
+        "train.rampup": None,
+        "train.global_batch": 2048,
+        "checkpoint.background": False,
+    }
     return keys.replace(Config(), keys.flatten(tree) | layout | changes)
 
 
 @functools.cache
-def stage_shards(config_json: str, rank: int) -> dict[object, list]:
-    """A rank's shards before FSDP splits them, with those that are alike together."""
-    config, alike = Config.model_validate_json(config_json), collections.defaultdict(list)
-    mesh = Mesh(config.parallel, rank, "meta")
-    for shard in get_model(config, mesh, wrap_with_ddp=False).shards:
-        if shard.first_copy:
-            alike[shard.placement.shape, shard.box].append(shard)
-    return alike
+def bucket_layouts(config_json: str, rank: int) -> list[tuple[BucketLayout, list[str | None]]]:
+    """The buckets of a rank and its replicas, with the names of the members that they save."""
+    config = Config.model_validate_json(config_json)
+    model = get_model(config, Mesh(config.parallel, rank, "meta"))
+    saved = {shard.tensor: shard.name for shard in model.shards if shard.first_copy}
+    layouts = [bucket.layout for bucket in model.data_parallel.buckets]
+    return [(layout, [saved.get(m.tensor) for m in layout.members]) for layout in layouts]
 
 
 def report_of(config: Config, rank: int, checkpoints: Path) -> tuple[list[TensorGroup], dict]:
     """What `rank` would tell rank 0 that it wrote."""
-    layout = config.parallel
-    engine = data_parallel(config.ddp, Mesh(layout, rank, "meta"))
-    first_replica = rank - engine.mesh.dp.rank * layout.tp
-    file = f"{names.get_checkpoint_name(checkpoints, 1, layout, rank).name}/{TENSORS}"
+    parallel, alike = config.parallel, collections.defaultdict(list)
+    replica = parallel.coordinate(rank, "dp")
+    first = rank - parallel.rank_at(dp=replica)
+    for layout, saved in bucket_layouts(config.model_dump_json(), first):
+        for index, name in enumerate(saved):
+            if name is not None and all(box := layout.box(index, replica)):
+                alike[layout.members[index].placement.shape, box].append(name)
+    file = f"{names.get_checkpoint_name(checkpoints, 1, parallel, rank).name}/{TENSORS}"
     groups, start = [], 0
-    for (shape, _), shards in stage_shards(config.model_dump_json(), first_replica).items():
-        box, _ = engine.holding(shards[0].tensor)
+    for (shape, box), members in alike.items():
         origin, size = tuple(r.start for r in box), tuple(map(len, box))
-        if length := 4 * math.prod(size):
-            held = sorted(f"{slot}/{shard.name}" for slot in SLOTS for shard in shards)
-            piece = StoredBox(
-                origin=origin, size=size, file=file, start=start, length=length, salt=0
-            )
-            groups.append(TensorGroup(names=held, shape=shape, dtype="float32", pieces=[piece]))
-            start = piece.start_of(len(held))
+        held = sorted(f"{slot}/{name}" for slot in SLOTS for name in members)
+        length = 4 * math.prod(size)
+        piece = StoredBox(origin=origin, size=size, file=file, start=start, length=length, salt=0)
+        groups.append(TensorGroup(names=held, shape=shape, dtype="float32", pieces=[piece]))
+        start = piece.start_of(len(held))
     return groups, {file: File(size=start)}
 
 

@@ -1,8 +1,7 @@
 """`get_model`: from a model's description to this rank's stages and their placement table."""
 
 import fnmatch
-import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -14,14 +13,15 @@ from runner.config.schema import Config
 from runner.errors import InputError
 from runner.kernels.precision import DTYPES
 from runner.models.providers import Provider, provider_of
-from runner.parallel.data_parallel import DataParallel, data_parallel
+from runner.parallel.bucket_layout import members_of
+from runner.parallel.data_parallel import DataParallel, Purpose
 from runner.parallel.dropout import Dropout
 from runner.parallel.initial import key_of
 from runner.parallel.mesh import Group, Mesh
 from runner.parallel.model import Model, Tie
 from runner.parallel.objective import LanguageModeling
 from runner.parallel.partition import cost_of, partition
-from runner.parallel.placement import Shard, owners_of, place, placement_of
+from runner.parallel.placement import Holding, Shard, place, placement_of
 from runner.parallel.stage import Stage
 
 Layers = Mapping[str, nn.Module]
@@ -34,11 +34,14 @@ def get_model(
     *,
     wrap_with_ddp: bool = True,
     initialize: bool = True,
+    inference: bool = False,
 ) -> Model:
     """Build this rank's stages. On the meta device it takes no memory and no communication.
 
     Every rank describes the whole model, which costs no memory, and allocates only its own part.
-    Pass `initialize=False` if every weight is about to be loaded.
+    Pass `initialize=False` if every weight is about to be loaded, and then call
+    `Model.broadcast_weights`. Without `wrap_with_ddp` the model has no gradients, and for
+    `inference` it has no fp32 master weights either.
     """
     layers, pp = describe(config, mesh, provider), mesh.pp.size
     cuts = [
@@ -59,19 +62,14 @@ def get_model(
         if len(stages) > 1
     }
 
-    engine = data_parallel(config.ddp, mesh) if wrap_with_ddp else DataParallel(config.ddp, mesh)
-    allocate = functools.partial(_allocate, device=mesh.device, moved={})
+    purpose: Purpose = "inference" if inference else "training" if wrap_with_ddp else "weights"
+    engine, moved = DataParallel(config, mesh, purpose), dict[Tensor, Tensor]()
     stages, shards = [], []
-    for index in range(mesh.pp.rank, len(cuts), mesh.pp.size):
+    for index in range(mesh.pp.rank, len(cuts), pp):
         cut = cuts[index]
         _key_dropout(cut, config.seed)
         paths = {names[tensor]: path for path, tensor in _tensors(cut)}
         _take_own_copies(cut, {tensor for _, tensor in _tensors(cut) if names[tensor] in tied})
-        described = dict(_tensors(cut))
-        held = {
-            name: (placement_of(described[path]), *engine.holding(described[path]))
-            for name, path in paths.items()
-        }
         stage = Stage(
             cut,
             last=index == len(cuts) - 1,
@@ -80,16 +78,25 @@ def get_model(
             recompute=config.train.recompute,
             objective=objective,
         )
-        stages.append(engine.wrap(stage, allocate))
-        allocated = dict(_tensors(cut))
-        for name, (placement, box, replicas) in held.items():
+        _move_buffers(stage, mesh.device, moved)
+        own = dict(_tensors(cut))
+        copies = {own[path] for name, path in paths.items() if name in tied}
+        wrapped, holdings = engine.wrap(
+            stage, members_of((layer.parameters() for layer in stage.layers), copies)
+        )
+        stages.append(wrapped)
+        for name, path in paths.items():
+            tensor, placement = own[path], placement_of(own[path])
+            holding = holdings.get(tensor) or Holding(
+                tensor.detach(), None, placement.box, mesh.replicas
+            )
             first_copy = users[name][0] == index and (placement.split or mesh.tp.rank == 0)
-            shards.append(Shard(name, placement, allocated[paths[name]], box, replicas, first_copy))
+            shards.append(Shard(name, tensor, holding, first_copy=first_copy))
 
     if initialize and mesh.device.type != "meta":
         _initialize(shards, config.seed, mesh.tp)
-    if config.optim.zero and wrap_with_ddp:
-        _assign_owners(shards)
+        engine.refresh_weights(frozen_too=True)
+        engine.wait_for_weights()
     ties = [
         Tie(
             copies, group, source=len({i % pp for i in users[name] if i % pp < users[name][0] % pp})
@@ -184,18 +191,8 @@ def _take_own_copies(layers: Layers, shared: set[Tensor]) -> None:
                 module.register_parameter(name, copies[parameter])
 
 
-def _allocate(module: nn.Module, device: torch.device, moved: dict[Tensor, Tensor]) -> None:
-    """Move `module` to `device`, keeping ties. `moved` has the buffers that were moved so far."""
-    for parameter in module.parameters():
-        if parameter.device != device:
-            data = (
-                torch.empty_like(parameter, device=device)
-                if parameter.is_meta
-                else parameter.to(device)
-            )
-            allocated = nn.Parameter(data.detach(), parameter.requires_grad)
-            place(allocated, placement_of(parameter))
-            torch.utils.swap_tensors(parameter, allocated)
+def _move_buffers(module: nn.Module, device: torch.device, moved: dict[Tensor, Tensor]) -> None:
+    """`moved` has the buffers that were moved so far, so that a shared one stays shared."""
     for owner in module.modules():
         for name, buffer in list(owner.named_buffers(recurse=False, remove_duplicate=False)):
             if buffer not in moved:
@@ -206,16 +203,7 @@ def _allocate(module: nn.Module, device: torch.device, moved: dict[Tensor, Tenso
 def _initialize(shards: Iterable[Shard], seed: int, tp: Group) -> None:
     for shard in shards:
         placement = shard.placement
-        if placement.initial is not None:
+        if placement.initial is not None and shard.value.numel():
             same_rows = tp if placement.split_dim else Group()
             key = key_of(seed, shard.name)
             placement.initial.fill(shard.value, shard.box, placement.shape, key, same_rows)
-
-
-def _assign_owners(shards: Sequence[Shard]) -> None:
-    shared = [shard for shard in shards if shard.trainable and shard.replicas.size > 1]
-    for ranks in {shard.replicas.ranks for shard in shared}:
-        members = [shard for shard in shared if shard.replicas.ranks == ranks]
-        owners = owners_of([shard.value.numel() for shard in members], len(ranks))
-        for shard, owner in zip(members, owners, strict=True):
-            shard.owner = owner

@@ -19,6 +19,7 @@ train:
   steps: 19000
   global_batch: 512
   micro_batch: 16
+  compile: true
 optim:
   lr: 6.0e-4
 schedule:

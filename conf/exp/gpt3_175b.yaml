@@ -26,6 +26,7 @@ train:
   micro_batch: 1
   rampup: [128, 128, 5859375]
   recompute: true
+  compile: true
 optim:
   lr: 6.0e-5
   zero: true

@@ -19,6 +19,7 @@ train:
   samples: 146484375
   global_batch: 512
   micro_batch: 4
+  compile: true
 optim:
   lr: 2.0e-4
   zero: true

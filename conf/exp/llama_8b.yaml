@@ -28,6 +28,7 @@ train:
   steps: 38000
   global_batch: 512
   micro_batch: 1
+  compile: true
 optim:
   lr: 3.0e-4
   zero: true

@@ -1,11 +1,14 @@
 """Evaluating the held-out sets during training."""
 
+import logging
 from collections.abc import Mapping
 
 from runner.data.iterators import DataIterators, HeldOut
 from runner.parallel.spans import span, untimed
 from runner.training.evaluate import evaluate
 from runner.training.loop import Callback, Run
+
+log = logging.getLogger(__name__)
 
 
 def is_validation_step(run: Run) -> bool:
@@ -38,4 +41,7 @@ def _log_losses(run: Run, sets: Mapping[str, HeldOut], name: str) -> None:
         found = evaluate(
             run.trainer.pipeline, samples, run.trainer.micro_batch, run.model.objective
         )
-        run.log(f"{prefix}/{name}", found["loss"])
+        if found["tokens"]:
+            run.log(f"{prefix}/{name}", found["loss"])
+        else:
+            log.warning("there is no %s/%s: none of its samples has a labelled token", prefix, name)

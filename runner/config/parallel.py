@@ -5,7 +5,6 @@ from typing import Literal
 
 from runner.config.section import Count, Needs, Positive, Section, key
 from runner.config.task import task_named
-from runner.config.training import NOT_FSDP
 
 
 class ParallelConfig(Section):
@@ -88,15 +87,28 @@ class DdpConfig(Section):
         "torch", "Set by ddp=NAME: torch (PyTorch's DDP), local (our bucketed reducer) or fsdp"
     )
     bucket_mib: Positive = key(
-        25.0, "The size of the gradient buckets that are reduced in one call", NOT_FSDP
+        25.0,
+        "The size of the gradient buckets that are reduced in one call. FSDP has buckets for each "
+        "layer",
+        Needs(
+            "ddp=torch, ddp=local or ddp.keep_gathered=true",
+            lambda c: c.ddp.name != "fsdp" or c.ddp.keep_gathered,
+        ),
     )
     reduce_dtype: Literal["fp32", "bf16", "fp16"] = key(
         "fp32",
         "The dtype in which ddp=local reduces gradients; bf16 and fp16 halve the traffic",
         Needs("ddp=local", lambda c: c.ddp.name == "local"),
     )
+    shard_size: Count | None = key(
+        None,
+        "Under FSDP, shard over this many ranks and replicate over the rest (HSDP). By default "
+        "all data-parallel ranks",
+        Needs("ddp=fsdp", lambda c: c.ddp.name == "fsdp"),
+    )
     keep_gathered: bool = key(
         False,
-        "Under FSDP, keep each layer's weights gathered from its forward pass to its backward pass",
+        "Under FSDP, keep the weights gathered and reduce the gradients once a step. That takes "
+        "ZeRO's memory and ZeRO's traffic",
         Needs("ddp=fsdp", lambda c: c.ddp.name == "fsdp"),
     )

@@ -16,6 +16,12 @@ def layout_problems(config: Config) -> Iterator[str]:
             f"{nearest_divisors('parallel.ep', parallel.ep, parallel.dp)}, or "
             f"{nearest_multiples('parallel.dp', parallel.dp, parallel.ep)}"
         )
+    shards = config.ddp.shard_size
+    if shards and config.ddp.name == "fsdp" and parallel.dp % shards:
+        yield (
+            f"ddp.shard_size={shards} must divide parallel.dp={parallel.dp}; try "
+            f"{nearest_divisors('ddp.shard_size', shards, parallel.dp)}"
+        )
     if parallel.sequence_parallel and seq_len % parallel.tp:
         yield (
             f"parallel.sequence_parallel cuts data.seq_len={seq_len} into parallel.tp="

@@ -10,6 +10,7 @@ from runner.config.section import (
     Count,
     Fraction,
     Index,
+    Legacy,
     Needs,
     NonNegative,
     PathText,
@@ -57,12 +58,17 @@ class TrainConfig(Section):
     freeze: list[str] = key(
         [], "Globs over the names of parameters to freeze. Each must match something", OPTIMIZES
     )
-    recompute: bool = key(
+    recompute: bool | Literal["selective"] = key(
         False,
-        "Keep only each layer's input, and run the layer again in the backward pass",
+        "true keeps only each layer's input, and runs the layer again in the backward pass. "
+        "selective keeps the outputs of matmuls and attention too, and recomputes the rest",
         OPTIMIZES,
     )
-    compile: bool = key(False, "Compile each block with torch.compile. Meant for GPUs", OPTIMIZES)
+    compile: bool = key(
+        False,
+        "Compile each block and the loss with torch.compile. The presets for GPUs turn it on",
+        OPTIMIZES,
+    )
     deterministic: bool = key(
         False,
         "Use deterministic GPU kernels, so that a run repeats and resumes bit for bit on one "
@@ -108,13 +114,23 @@ class OptimConfig(Section):
     )
     lr: NonNegative = key(1e-3, "The peak learning rate")
     betas: tuple[Fraction, Fraction] = key(
-        (0.9, 0.95), "AdamW's decay rates for its two moments", NOT_SGD
+        (0.9, 0.95),
+        "The decay rates of the two moments, for AdamW and stock classes that have them",
+        NOT_SGD,
     )
-    eps: Positive = key(1e-8, "AdamW's epsilon", NOT_SGD)
+    eps: Positive = key(1e-8, "The epsilon of AdamW, and of stock classes that have one", NOT_SGD)
     momentum: Fraction = key(
-        0.0, "SGD's momentum", Needs("optim.name=sgd", lambda c: c.optim.name != "adamw")
+        0.0,
+        "The momentum of SGD, and of stock classes that have one",
+        Needs("optim.name=sgd", lambda c: c.optim.name != "adamw"),
     )
     weight_decay: NonNegative = key(0.1, "Weight decay, which is never applied to norms and biases")
+    honor_settings: bool = key(
+        True,
+        "Keep the learning rates of your own optimizer's groups, relative to optim.lr, and pass "
+        "betas, eps and momentum to a stock class. false ignores them",
+        Legacy(False, lambda c: c.optim.name not in ("adamw", "sgd")),
+    )
     zero: bool = key(
         False,
         "Shard the optimizer state and the EMA over the data-parallel ranks (ZeRO-1)",

@@ -26,22 +26,24 @@ def load_origin(job: Job, mesh: Mesh, load: Callable[[Checkpoint], None]) -> Che
 
 def start_model(job: Job, mesh: Mesh, *, wrap_with_ddp: bool = False) -> Model:
     """The model with a checkpoint's weights, or the pretrained ones, or its initial ones."""
-    return load_model(job, mesh, wrap_with_ddp=wrap_with_ddp)[0]
+    return load_model(job, mesh, wrap_with_ddp=wrap_with_ddp, inference=not wrap_with_ddp)[0]
 
 
 def load_model(
-    job: Job, mesh: Mesh, *, wrap_with_ddp: bool = False
+    job: Job, mesh: Mesh, *, wrap_with_ddp: bool = False, inference: bool = False
 ) -> tuple[Model, Checkpoint | None]:
     """`start_model`, and the checkpoint that its weights came from."""
     fresh, checkpoint = job.origin is None and not job.pretrained, None
-    model = get_model(job.config, mesh, wrap_with_ddp=wrap_with_ddp, initialize=fresh)
+    model = get_model(
+        job.config, mesh, wrap_with_ddp=wrap_with_ddp, initialize=fresh, inference=inference
+    )
     if job.origin is not None:
         which = job.config.checkpoint.weights
         checkpoint = load_origin(job, mesh, lambda found: load_weights(found, model.shards, which))
         log.info("loaded the %s weights of %s", which, checkpoint.folder)
     elif job.pretrained:
         weights = PretrainedWeights(job.pretrained, job.config.model)
-        for shard in (shard for shard in model.shards if shard.counted):
+        for shard in (shard for shard in model.shards if shard.counted and shard.value.numel()):
             weights.read(shard.name, part_of(shard))
         log.info("loaded the weights of %s", job.config.model.pretrained)
     if not fresh:

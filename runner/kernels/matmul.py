@@ -1,32 +1,25 @@
-"""Matmuls in the activations' dtype, on any device."""
+"""Matmuls with half-precision weights, whose gradients are accumulated in fp32 by the matmul.
 
-from typing import Any, cast
+The data-parallel engine gives a weight two attributes, as in Megatron-LM. `half_copy` is the weight
+in the compute dtype, cast once a step. `main_grad` is its fp32 gradient, during a backward pass.
+"""
+
+from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from runner.kernels import cpu
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` in the dtype of `x`. It keeps no half-precision copy of the weight."""
-    if torch.compiler.is_compiling():  # the compiler picks kernels itself
-        if weight.dtype != x.dtype:  # cast it again in backward, rather than save the copy
-            weight = checkpoint(
-                _cast, weight, x.dtype, use_reentrant=False, preserve_rng_state=False
-            )
-        return F.linear(x, weight, None if bias is None else bias.to(x.dtype))
-    if (result := cpu.packed_linear(x, weight, bias)) is not None:
-        return result
-    if not torch.is_grad_enabled():
-        return matmul(x, weight.T, bias)
-    return cast(Tensor, _Linear.apply(x, weight, bias))
+def compute_weight(weight: Tensor) -> Tensor:
+    """The tensor to multiply with. Under ZeRO and FSDP the weight is itself in half precision."""
+    return getattr(weight, "half_copy", weight)
 
 
-def _cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    return weight.to(dtype)
+def main_grad(weight: Tensor) -> Tensor | None:
+    """The gradient to add to in place, or None if it must be returned through autograd."""
+    return None if weight._backward_hooks else getattr(weight, "main_grad", None)
 
 
 def matmul(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -40,30 +33,39 @@ def matmul(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     return result.view(*x.shape[:-1], matrix.size(1))
 
 
-def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
-    """The gradient of the weight that took `x` to an output whose gradient is `grad`."""
-    return matmul(grad.reshape(-1, grad.size(-1)).T.contiguous(), x.reshape(-1, x.size(-1)))
+def add_weight_gradient_(total: Tensor, grad: Tensor, x: Tensor) -> Tensor:
+    """Add to `total` the gradient of the weight that took `x` to an output with gradient `grad`."""
+    grad, x = grad.reshape(-1, grad.size(-1)), x.reshape(-1, x.size(-1))
+    if total.is_cpu:
+        cpu.add_weight_gradient_(total, grad, x)
+    elif total.dtype == grad.dtype:
+        total.addmm_(grad.T, x)
+    else:
+        torch.addmm(total, grad.T, x, out_dtype=total.dtype, out=total)
+    return total
 
 
-def add_weight_gradient(total: Tensor | None, grad: Tensor, x: Tensor) -> Tensor:
-    """Add the `weight_gradient` of two matrices to `total`, in place and in fp32 at least."""
-    gradient = weight_gradient(grad, x).to(torch.promote_types(grad.dtype, torch.float32))
-    return gradient if total is None else total.add_(gradient)
+def new_gradient(weight: Tensor) -> Tensor:
+    return torch.zeros_like(weight, dtype=torch.promote_types(weight.dtype, torch.float32))
 
 
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return matmul(x, weight.T, bias).detach()  # not a view, so it may be changed in place
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        for_x, for_weight, for_bias = ctx.needs_input_grad
-        rows = grad.reshape(-1, grad.size(-1))
-        return (
-            matmul(rows, weight).view(*grad.shape[:-1], weight.size(1)) if for_x else None,
-            weight_gradient(rows, x) if for_weight else None,
-            rows.sum(0) if for_bias else None,
+def stacked_view(matrices: Sequence[Tensor]) -> Tensor | None:
+    """`torch.cat(matrices)` without a copy, if they lie one after another in memory."""
+    first = matrices[0]
+    if len(matrices) == 1:
+        return first
+    end = first.storage_offset()
+    for matrix in matrices:
+        follows = (
+            matrix.untyped_storage() is first.untyped_storage() and matrix.storage_offset() == end
         )
+        if not (follows and matrix.is_contiguous()):
+            return None
+        end += matrix.numel()
+    return first.as_strided((sum(map(len, matrices)), first.size(1)), (first.size(1), 1))
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` in the dtype of `x`, through autograd."""
+    rounded = None if bias is None else bias.to(x.dtype)
+    return torch.nn.functional.linear(x, weight.to(x.dtype), rounded)

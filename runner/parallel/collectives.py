@@ -4,31 +4,28 @@ Outside a region the ranks hold copies of the activations or, with sequence para
 of the sequence each. Inside it they all see the whole sequence and hold different features.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from runner.kernels.matmul import linear, matmul, weight_gradient
+from runner.parallel.handles import resolve
 from runner.parallel.mesh import Mesh, wait
 
 SEQUENCE = 1  # activations are [batch, sequence, features]
 
+Pending = Callable[[], Tensor]  # waits for a collective, and returns its result
+
 
 def copy_to_tp_region(x: Tensor, mesh: Mesh) -> Tensor:
     """The whole sequence of `x`. In backward, the ranks' gradients are summed."""
-    return x if mesh.tp.size == 1 else cast(Tensor, communicate(_CopyToTpRegion, x, mesh))
+    return x if mesh.tp.size == 1 else _cross(x, mesh, entering=True)
 
 
 def reduce_from_tp_region(partial: Tensor, mesh: Mesh) -> Tensor:
     """The sum of the ranks' `partial` results, which it may overwrite."""
-    return (
-        partial
-        if mesh.tp.size == 1
-        else cast(Tensor, communicate(_ReduceFromTpRegion, partial, mesh))
-    )
+    return partial if mesh.tp.size == 1 else _cross(partial, mesh, entering=False)
 
 
 def own_positions(x: Tensor, mesh: Mesh) -> Tensor:
@@ -36,80 +33,84 @@ def own_positions(x: Tensor, mesh: Mesh) -> Tensor:
     return x.chunk(mesh.tp.size, SEQUENCE)[mesh.tp.rank] if mesh.sequence_parallel else x
 
 
-def copy_to_tp_region_and_matmul(
-    x: Tensor, weights: Sequence[Tensor], mesh: Mesh
-) -> tuple[Tensor, ...]:
-    """`copy_to_tp_region`, then a product with each of `weights`."""
-    return tuple(communicate(_CopyAndMatmul, x, mesh, *weights))
+def start_gather(x: Tensor, mesh: Mesh) -> Pending:
+    """Under sequence parallelism, all-gather the sequence into one tensor."""
+    if not mesh.sequence_parallel:
+        return lambda: x
+    parts = x.new_empty(mesh.tp.size, *x.shape)
+    works = mesh.tp.start_all_gather_into(parts, x.contiguous())
+
+    def gathered() -> Tensor:
+        wait(works)
+        return parts.transpose(0, 1).flatten(1, 2)  # a view, for a batch of one
+
+    return gathered
+
+
+def start_reduce(partial: Tensor, mesh: Mesh) -> Pending:
+    """All-reduce `partial` in place or, under sequence parallelism, reduce-scatter it."""
+    if mesh.sequence_parallel:
+        parts = partial.unflatten(SEQUENCE, (mesh.tp.size, -1)).transpose(0, 1).contiguous()
+        total = torch.empty_like(parts[0])
+        works = mesh.tp.start_reduce_scatter_into(total, parts)
+    else:
+        works = mesh.tp.start_all_reduce_(total := partial.contiguous())
+
+    def reduced() -> Tensor:
+        wait(works)
+        return total
+
+    return reduced
+
+
+def shape_across(x: Tensor, mesh: Mesh, *, entering: bool) -> list[int]:
+    """The shape that `x` has on the other side of a region's border."""
+    shape = list(x.shape)
+    if mesh.sequence_parallel:
+        length = shape[SEQUENCE]
+        shape[SEQUENCE] = length * mesh.tp.size if entering else length // mesh.tp.size
+    return shape
 
 
 def communicate(function: type[torch.autograd.Function], *arguments: object) -> Any:
-    """Apply `function` outside any compiled graph, where a collective can give wrong results."""
+    """Apply `function` outside any compiled graph, for a collective whose sizes depend on data."""
     if torch.compiler.is_compiling():  # `disable` as a decorator would import the compiler
         return torch.compiler.disable(function.apply)(*arguments)
     return function.apply(*arguments)
 
 
-def _all_gather(x: Tensor, mesh: Mesh) -> Tensor:
-    return torch.cat(mesh.tp.all_gather(x), SEQUENCE) if mesh.sequence_parallel else x
+def _cross(x: Tensor, mesh: Mesh, *, entering: bool) -> Tensor:
+    if torch.compiler.is_compiling():
+        return cast(Tensor, _cross_operator(x, mesh.handle, entering))
+    return cast(Tensor, _Cross.apply(x, mesh, entering))
 
 
-def _start_reduce(x: Tensor, mesh: Mesh) -> tuple[Tensor, list[dist.Work]]:
-    if mesh.sequence_parallel:
-        return mesh.tp.start_reduce_scatter(x, SEQUENCE)
-    x = x.contiguous()
-    return x, mesh.tp.start_all_reduce_(x)
-
-
-def _reduce(x: Tensor, mesh: Mesh) -> Tensor:
-    total, works = _start_reduce(x, mesh)
-    wait(works)
-    return total
-
-
-class _CopyToTpRegion(torch.autograd.Function):
+class _Cross(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, mesh: Mesh) -> Tensor:
-        ctx.mesh = mesh
-        return _all_gather(x, mesh)
+    def forward(ctx: Any, x: Tensor, mesh: Mesh, entering: bool) -> Tensor:
+        ctx.mesh, ctx.entering = mesh, entering
+        return (start_gather if entering else start_reduce)(x.detach(), mesh)()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _reduce(grad.clone(), ctx.mesh), None  # other nodes may hold the same gradient
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        if ctx.entering:  # other nodes may hold the same gradient
+            return start_reduce(grad.clone(), ctx.mesh)(), None, None
+        return start_gather(grad, ctx.mesh)(), None, None
 
 
-class _ReduceFromTpRegion(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, partial: Tensor, mesh: Mesh) -> Tensor:
-        ctx.mesh = mesh
-        return _reduce(partial.detach(), mesh)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _all_gather(grad, ctx.mesh), None
+@torch.library.custom_op("lockstep::cross_tp_border", mutates_args=())
+def _cross_operator(x: Tensor, mesh: int, entering: bool) -> Tensor:
+    """`_Cross` as one operator, which a compiled graph can hold. It must not return its input."""
+    copy = x.clone(memory_format=torch.contiguous_format)
+    return (start_gather if entering else start_reduce)(copy, resolve(mesh))().contiguous()
 
 
-class _CopyAndMatmul(torch.autograd.Function):
-    """One node, so that the input's gradient travels while those of the weights are computed."""
+@_cross_operator.register_fake
+def _(x: Tensor, mesh: int, entering: bool) -> Tensor:
+    return x.new_empty(shape_across(x, resolve(mesh), entering=entering))
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, mesh: Mesh, *weights: Tensor) -> tuple[Tensor, ...]:
-        ctx.mesh = mesh
-        ctx.save_for_backward(x, *weights)  # only this rank's positions are kept
-        sequence = _all_gather(x, mesh)
-        return tuple(linear(sequence, weight) for weight in weights)
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        x, *weights = ctx.saved_tensors
-        sequence = _all_gather(x, ctx.mesh)
-        partial = matmul(grads[0], weights[0])
-        for grad, weight in zip(grads[1:], weights[1:], strict=True):
-            partial += matmul(grad, weight)
-        grad_x, works = _start_reduce(partial, ctx.mesh)
-        grad_weights = [
-            weight_gradient(grad, sequence) if needed else None
-            for grad, needed in zip(grads, ctx.needs_input_grad[2:], strict=True)
-        ]
-        wait(works)
-        return grad_x, None, *grad_weights
+_cross_operator.register_autograd(
+    lambda ctx, grad: (_cross_operator(grad, ctx.mesh, not ctx.entering), None, None),
+    setup_context=lambda ctx, inputs, output: vars(ctx).update(mesh=inputs[1], entering=inputs[2]),
+)

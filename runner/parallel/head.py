@@ -1,4 +1,4 @@
-"""The output projection and the cross-entropy, fused so that the full logits never exist."""
+"""The output projection and the cross-entropy, fused so that the full logits are never in fp32."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from runner.kernels.matmul import add_weight_gradient, linear, matmul
+from runner.kernels import cpu
+from runner.kernels.matmul import (
+    add_weight_gradient_,
+    compute_weight,
+    main_grad,
+    matmul,
+    new_gradient,
+)
 from runner.parallel.batch import IGNORE
 from runner.parallel.collectives import copy_to_tp_region
 from runner.parallel.initial import Initial
@@ -17,22 +24,27 @@ from runner.parallel.placement import parameter
 # Logits in one chunk. Each chunk reads the whole weight, so smaller ones save memory but cost time.
 CHUNK_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 28, "meta": 1 << 28}
 MIN_CHUNK_TOKENS = 256
-# A chunk's gradients are summed before any loss scale applies, and must stay below 65,504.
-MAX_FP16_CHUNK_TOKENS = 2048
 # Tensor cores are several times slower on a vocabulary that isn't a multiple of this.
 GPU_ALIGNMENT = 64
 
+# Takes logits [tokens, this rank's ids and padding], their labels, those ids and the tp group.
+# Returns the summed loss, and overwrites the logits with its gradient.
+SoftmaxLoss = Callable[[Tensor, Tensor, range, Group], Tensor]
+
 
 class VocabParallelHead(nn.Module):
-    """Scores over a vocabulary that is split like that of `VocabParallelEmbedding`."""
+    """Logits over a vocabulary that is split like that of `VocabParallelEmbedding`."""
 
     __call__: Callable[..., Tensor]
 
     def __init__(self, vocab_size: int, hidden: int, mesh: Mesh, *, std: float = 0.02) -> None:
         super().__init__()
-        self.mesh, self.vocab_size = mesh, vocab_size
+        self.mesh, self.vocab_size, initial = mesh, vocab_size, Initial(std=std)
         self.ids = mesh.tp.share(vocab_size)
-        self.weight = parameter(vocab_size, hidden, initial=Initial(std=std), split=(0, mesh.tp))
+        self.weight = parameter(
+            vocab_size, hidden, initial=initial, split=(0, mesh.tp), matmul=True
+        )
+        self.softmax_loss_: SoftmaxLoss = _softmax_loss_
 
     def forward(self, x: Tensor, labels: Tensor | None) -> Tensor:
         """The cross-entropy summed over the valid `labels` or, without labels, all the logits."""
@@ -45,64 +57,118 @@ class VocabParallelHead(nn.Module):
         )
         return loss
 
+    def compile_loss(self) -> None:
+        self.softmax_loss_ = _CompiledSoftmaxLoss()
+
     def _logits(self, x: Tensor) -> Tensor:
-        mine = linear(x, self.weight).float()
+        learns = torch.is_grad_enabled() and self.weight.requires_grad
+        weight = self.weight if learns else compute_weight(self.weight)
+        packed = cpu.packed_linear(x, weight, None)
+        mine = (F.linear(x, weight.to(x.dtype)) if packed is None else packed).float()
         if self.mesh.tp.size == 1:
             return mine
-        return self.mesh.tp.all_reduce_(
-            F.pad(mine, (self.ids.start, self.vocab_size - self.ids.stop))
-        )
+        padded = F.pad(mine, (self.ids.start, self.vocab_size - self.ids.stop))
+        return self.mesh.tp.all_reduce_(padded)
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """Computes the gradients in forward, while each chunk's logits are still at hand."""
+    """Computes the gradients in forward, while each chunk's logits are still at hand.
+
+    Their scale is known only in backward. So for the weight it keeps whichever is smaller: its
+    unscaled gradient, or the logits' gradient, which one matmul then adds to `main_grad`.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, labels: Tensor, head: VocabParallelHead, learning: bool
     ) -> Tensor:
         ids, tp = head.ids, head.mesh.tp
-        grad_x = torch.empty_like(x) if learning and ctx.needs_input_grad[0] else None
-        grad_weight = None
-        padding = -len(ids) % GPU_ALIGNMENT if x.is_cuda else 0
-        weight = F.pad(weight.to(x.dtype), (0, 0, 0, padding)) if padding else weight.to(x.dtype)
+        for_x, for_weight = (learning and needed for needed in ctx.needs_input_grad[:2])
+        # In fp16, scaling `x` in place of the result could overflow.
+        defers = for_weight and len(x) * x.itemsize <= x.size(1) * 4 and x.dtype != torch.float16
+        grad_x = torch.empty_like(x) if for_x else None
+        kept = new_gradient(weight) if for_weight and not defers else None
+        matrix = compute_weight(weight).to(x.dtype)
+        if padding := 0 if x.is_cpu else -len(ids) % GPU_ALIGNMENT:
+            matrix = F.pad(matrix, (0, 0, 0, padding))
         # Ranks must cut the same chunks, though their parts of the vocabulary may differ by one.
         size = max(
             MIN_CHUNK_TOKENS, CHUNK_LOGITS.get(x.device.type, 0) * tp.size // head.vocab_size
         )
-        if x.dtype == torch.float16:
-            size = min(size, MAX_FP16_CHUNK_TOKENS)
-        loss = torch.zeros((), device=x.device)
-        for start in range(0, len(x), size):
-            rows = slice(start, start + size)
-            logits = matmul(x[rows], weight.T).float()
-            logits[:, len(ids) :] = -torch.inf
-            loss += _softmax_loss_(logits, labels[rows], ids, tp)
-            grad_logits = logits.to(x.dtype)
+        step, loss = max(size, len(x)) if defers else size, torch.zeros((), device=x.device)
+        for rows in (slice(start, start + step) for start in range(0, len(x), step)):
+            logits = matmul(x[rows], matrix.T)
+            for chunk, targets in zip(logits.split(size), labels[rows].split(size), strict=True):
+                loss += head.softmax_loss_(chunk, targets, ids, tp)
             if grad_x is not None:
-                grad_x[rows] = matmul(grad_logits, weight)
-            if learning and ctx.needs_input_grad[1]:
-                grad_weight = add_weight_gradient(grad_weight, grad_logits, x[rows])
-            del logits, grad_logits  # so that the next chunk's take their place
-        ctx.grads = grad_x, None if grad_weight is None else grad_weight[: len(ids)].contiguous()
+                grad_x[rows] = matmul(logits, matrix)
+            if defers:
+                kept = logits[:, : len(ids)]
+            elif kept is not None:
+                add_weight_gradient_(kept, logits[:, : len(ids)], x[rows])
+            del logits, chunk  # so that the next chunk's take their place
+        ctx.weight, ctx.kept = weight, (grad_x, kept, x.detach() if defers else None)
         return loss
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        grads, ctx.grads = ctx.grads, None
-        return *(grad if grad is None else grad.mul_(scale) for grad in grads), *[None] * 3
+        (grad_x, kept, x), ctx.kept, total = ctx.kept, None, main_grad(ctx.weight)
+        if x is not None:
+            into = new_gradient(ctx.weight) if total is None else total
+            kept = add_weight_gradient_(into, kept, x * scale)
+        elif kept is not None:
+            kept = kept.mul_(scale) if total is None else total.addcmul_(kept, scale)
+        grad_weight = kept if total is None else None
+        return None if grad_x is None else grad_x.mul_(scale), grad_weight, None, None, None
 
 
 def _softmax_loss_(logits: Tensor, labels: Tensor, ids: range, tp: Group) -> Tensor:
-    """The summed loss of `logits`, [tokens, this rank's ids], which become its gradient."""
-    valid = (labels != IGNORE)[:, None]
-    mine = ((labels >= ids.start) & (labels < ids.stop))[:, None]
-    columns = (labels[:, None] - ids.start) * mine
-    target = logits.gather(1, columns) * mine
-    peak = logits.amax(1, keepdim=True)
-    total = logits.sub_(peak).exp_().sum(1, keepdim=True)
-    # One exchange carries both: [ranks, tokens, 1] each.
-    log_totals, targets = torch.stack(tp.all_gather(torch.stack([peak + total.log(), target])), 1)
+    """In place, which in eager mode takes the fewest passes and one fp32 copy at most."""
+    scores = logits.float()
+    scores[:, len(ids) :] = -torch.inf
+    mine, columns = _own_labels(labels, ids.start, ids.stop)
+    target = scores.gather(1, columns) * mine
+    peak = scores.amax(1, keepdim=True)
+    total = scores.sub_(peak).exp_().sum(1, keepdim=True)
+    loss, log_total = _combine(torch.stack([peak + total.log(), target]), labels, tp)
+    scores.mul_((peak - log_total).exp() * (labels != IGNORE)[:, None])
+    logits.copy_(scores.scatter_add_(1, columns, -mine.float()))
+    return loss
+
+
+class _CompiledSoftmaxLoss:
+    """The same as two fused kernels, on either side of the all-gather, with no fp32 copy."""
+
+    def __init__(self) -> None:
+        self.statistics, self.gradient_ = torch.compile(_statistics), torch.compile(_gradient_)
+
+    def __call__(self, logits: Tensor, labels: Tensor, ids: range, tp: Group) -> Tensor:
+        logits = logits.detach()
+        loss, log_total = _combine(self.statistics(logits, labels, ids.start, ids.stop), labels, tp)
+        self.gradient_(logits, labels, log_total, ids.start, ids.stop)
+        return loss
+
+
+def _statistics(logits: Tensor, labels: Tensor, start: int, stop: int) -> Tensor:
+    mine, columns = _own_labels(labels, start, stop)
+    log_total = logits[:, : stop - start].float().logsumexp(1, keepdim=True)
+    return torch.stack([log_total, logits.gather(1, columns).float() * mine])
+
+
+def _gradient_(logits: Tensor, labels: Tensor, log_total: Tensor, start: int, stop: int) -> None:
+    ids = torch.arange(start, start + logits.size(1), device=logits.device)
+    gradient = (logits.float() - log_total).exp() - (ids == labels[:, None]).float()
+    logits.copy_(torch.where((labels != IGNORE)[:, None] & (ids < stop), gradient, 0))
+
+
+def _own_labels(labels: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor]:
+    """Whether this rank holds each label's logit, and in which column. Both are [tokens, 1]."""
+    mine = ((labels >= start) & (labels < stop))[:, None]
+    return mine, (labels[:, None] - start) * mine
+
+
+def _combine(statistics: Tensor, labels: Tensor, tp: Group) -> tuple[Tensor, Tensor]:
+    """From each rank's log-sum-exps and labels' logits, the loss and the whole log-sum-exps."""
+    log_totals, targets = tp.all_gather_stacked(statistics).unbind(1)
     log_total = log_totals.logsumexp(0)
-    logits.mul_((peak - log_total).exp() * valid).scatter_add_(1, columns, -mine.float())
-    return torch.sum((log_total - targets.sum(0)) * valid)
+    return torch.sum((log_total - targets.sum(0)) * (labels != IGNORE)[:, None]), log_total

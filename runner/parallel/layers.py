@@ -1,13 +1,16 @@
 """Linear layers and embeddings that are split over the tensor-parallel ranks."""
 
 from collections.abc import Callable
+from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from runner.kernels.matmul import linear
-from runner.parallel.collectives import copy_to_tp_region_and_matmul, reduce_from_tp_region
+from runner.kernels.matmul import compute_weight, main_grad, new_gradient
+from runner.parallel.collectives import reduce_from_tp_region
 from runner.parallel.initial import Initial
+from runner.parallel.linear import parallel_linear
 from runner.parallel.mesh import Mesh
 from runner.parallel.placement import parameter
 
@@ -15,40 +18,47 @@ from runner.parallel.placement import parameter
 class ColumnParallelLinear(nn.Module):
     """A linear layer whose output features are split. It enters a tensor-parallel region."""
 
+    __call__: Callable[..., Tensor]
+
     def __init__(
         self, inputs: int, outputs: int, mesh: Mesh, *, bias: bool = True, std: float = 0.02
     ) -> None:
         super().__init__()
-        self.mesh = mesh
-        self.weight = parameter(outputs, inputs, initial=Initial(std=std), split=(0, mesh.tp))
-        self.bias = parameter(outputs, initial=Initial(), split=(0, mesh.tp)) if bias else None
-        self.precomputed: tuple[Tensor, Tensor, Tensor] | None = None  # set by `project`
+        self.mesh, split = mesh, (0, mesh.tp)
+        self.weight = parameter(outputs, inputs, initial=Initial(std=std), split=split, matmul=True)
+        self.bias = parameter(outputs, initial=Initial(), split=split) if bias else None
+        # Set by `project`: the input, the weight and the bias that it used, and the output.
+        self.precomputed: tuple[Tensor, Tensor, Tensor | None, Tensor] | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight
-        if self.precomputed and self.precomputed[0] is x and self.precomputed[1] is weight:
-            return _add(self.precomputed[2], self.bias)
-        if self.mesh.tp.size == 1:
-            return linear(x, weight, self.bias)
-        return _add(copy_to_tp_region_and_matmul(x, [weight], self.mesh)[0], self.bias)
+        weight, bias, known = self.weight, self.bias, self.precomputed
+        if known is not None and known[0] is x and known[1] is weight and known[2] is bias:
+            return known[3]
+        return parallel_linear(x, [weight], bias, self.mesh, row=False)
 
 
 def project(x: Tensor, *layers: nn.Module) -> list[Tensor]:
-    """Call several column-parallel layers on one input, at the communication cost of one.
+    """Call several column-parallel layers on one input, with one matmul and one collective.
 
-    Their matmuls are done first, together. Each layer is then called as a module, and takes its
-    result unless a hook or a subclass has changed its input. A wrapper communicates by itself.
+    That matmul comes first. Each layer is then called as a module, and returns its part of the
+    result unless a hook or a subclass has changed its input. A wrapper computes by itself.
     """
-    shared = [m for m in layers if isinstance(m, ColumnParallelLinear) and m.mesh.tp.size > 1]
-    if shared:
-        weights = [layer.weight for layer in shared]
-        outputs = copy_to_tp_region_and_matmul(x, weights, shared[0].mesh)
-        for layer, weight, output in zip(shared, weights, outputs, strict=True):
-            layer.precomputed = x, weight, output
+    fused = [m for m in layers if isinstance(m, ColumnParallelLinear) and not _is_packed(m)]
+    weights, biases = [layer.weight for layer in fused], [layer.bias for layer in fused]
+    present = [bias for bias in biases if bias is not None]
+    if len(fused) > 1 and len(present) in (0, len(fused)):
+        bias = torch.cat(present) if present else None
+        joined = parallel_linear(x, weights, bias, fused[0].mesh, row=False)
+        for i, output in enumerate(joined.split([weight.size(0) for weight in weights], -1)):
+            fused[i].precomputed = x, weights[i], biases[i], output
     results = [layer(x) for layer in layers]
-    for layer in shared:
+    for layer in fused:
         layer.precomputed = None
     return results
+
+
+def _is_packed(layer: ColumnParallelLinear) -> bool:
+    return hasattr(layer.weight, "packed")  # for decoding on a CPU, each weight by itself
 
 
 class RowParallelLinear(nn.Module):
@@ -60,14 +70,14 @@ class RowParallelLinear(nn.Module):
         self, inputs: int, outputs: int, mesh: Mesh, *, bias: bool = True, std: float = 0.02
     ) -> None:
         super().__init__()
-        self.mesh = mesh
-        self.weight = parameter(outputs, inputs, initial=Initial(std=std), split=(1, mesh.tp))
+        self.mesh, split = mesh, (1, mesh.tp)
+        self.weight = parameter(outputs, inputs, initial=Initial(std=std), split=split, matmul=True)
         self.bias = parameter(outputs, initial=Initial()) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.mesh.tp.size == 1:
-            return linear(x, self.weight, self.bias)
-        return _add(reduce_from_tp_region(linear(x, self.weight), self.mesh), self.bias)
+        if self.mesh.tp.size == 1 or self.bias is None:
+            return parallel_linear(x, [self.weight], self.bias, self.mesh, row=True)
+        return parallel_linear(x, [self.weight], None, self.mesh, row=True) + self.bias.to(x.dtype)
 
 
 class VocabParallelEmbedding(nn.Module):
@@ -77,17 +87,43 @@ class VocabParallelEmbedding(nn.Module):
 
     def __init__(self, vocab_size: int, hidden: int, mesh: Mesh, *, std: float = 0.02) -> None:
         super().__init__()
-        self.mesh = mesh
-        self.ids = mesh.tp.share(vocab_size)
-        self.weight = parameter(vocab_size, hidden, initial=Initial(std=std), split=(0, mesh.tp))
+        self.mesh, self.ids, initial = mesh, mesh.tp.share(vocab_size), Initial(std=std)
+        self.weight = parameter(
+            vocab_size, hidden, initial=initial, split=(0, mesh.tp), matmul=True
+        )
 
     def forward(self, tokens: Tensor) -> Tensor:
+        """The tokens' vectors, in fp32 or wider."""
         if self.mesh.tp.size == 1:
-            return F.embedding(tokens, self.weight)
-        mine = (tokens >= self.ids.start) & (tokens < self.ids.stop)
-        rows = F.embedding((tokens - self.ids.start) * mine, self.weight)
-        return reduce_from_tp_region(rows * mine[..., None], self.mesh)
+            rows = _look_up(tokens, self.weight)
+        else:
+            mine = (tokens >= self.ids.start) & (tokens < self.ids.stop)
+            rows = _look_up((tokens - self.ids.start) * mine, self.weight) * mine[..., None]
+            rows = reduce_from_tp_region(rows, self.mesh)
+        return rows.to(torch.promote_types(rows.dtype, torch.float32))
 
 
-def _add(x: Tensor, bias: Tensor | None) -> Tensor:
-    return x if bias is None else x + bias.to(x.dtype)
+def _look_up(ids: Tensor, weight: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():  # as in T5's decoder, which begins in the middle of a stage
+        return F.embedding(ids, weight).to(compute_weight(weight).dtype)
+    rows: Tensor = _LookUp.apply(ids, weight)
+    return rows
+
+
+class _LookUp(torch.autograd.Function):
+    """Adds to the gradient's rows in place, where autograd would make a whole new table."""
+
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weight: Tensor) -> Tensor:
+        ctx.weight = weight
+        ctx.save_for_backward(ids)
+        return F.embedding(ids, compute_weight(weight))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None]:
+        (ids,), total = ctx.saved_tensors, main_grad(ctx.weight)
+        returned = new_gradient(ctx.weight) if total is None else None
+        total = total if returned is None else returned
+        assert total is not None
+        total.index_add_(0, ids.flatten(), grad.reshape(-1, grad.size(-1)).to(total.dtype))
+        return None, returned

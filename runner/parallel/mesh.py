@@ -12,12 +12,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from runner.config.parallel import ParallelConfig
+from runner.parallel.handles import handle_of
 from runner.parallel.shared_memory import SharedMemoryAllReduce
 from runner.parallel.spans import span
 
 T = TypeVar("T")
-# PyTorch 2.13 renamed it.
+# PyTorch 2.13 renamed these.
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 Lines = tuple[tuple[int, ...], ...]  # groups of ranks, of which each rank is in at most one
 # Runs the set-up of a communicator, given its name and its ranks, and raises if that hangs.
 Deadline = Callable[[str, Sequence[int], Callable[[], Any]], Any]
@@ -90,18 +92,26 @@ class Group:
         if self.size == 1:
             return tensor[None]
         stacked = tensor.new_empty(self.size, *tensor.shape)
-        with span("all_gather", "communication"):
-            wait([all_gather_single(stacked.view(-1), tensor.reshape(-1), self.handle, True)])
+        wait(self.start_all_gather_into(stacked, tensor.contiguous()))
         return stacked
+
+    def start_all_gather_into(self, whole: Tensor, part: Tensor) -> list[dist.Work]:
+        """Start filling `whole` with each rank's `part`, which may be a view of it."""
+        with span("all_gather", "communication"):
+            return [all_gather_single(whole.view(-1), part.view(-1), self.process_group, True)]
+
+    def start_reduce_scatter_into(self, part: Tensor, whole: Tensor) -> list[dist.Work]:
+        """Start filling `part`, which may be a view of `whole`, with its sum over the group."""
+        flat = part.view(-1), whole.view(-1)
+        with span("reduce_scatter", "communication"):
+            return [reduce_scatter_single(*flat, group=self.process_group, async_op=True)]
 
     def start_reduce_scatter(self, tensor: Tensor, dim: int) -> tuple[Tensor, list[dist.Work]]:
         """Start summing `tensor` over the group, keeping only this rank's part along `dim`."""
         if self.size == 1:
             return tensor, []
-        parts = [part.contiguous() for part in tensor.chunk(self.size, dim)]
-        mine = torch.empty_like(parts[0])
-        with span("reduce_scatter", "communication"):
-            return mine, [dist.reduce_scatter(mine, parts, group=self.process_group, async_op=True)]
+        parts = torch.stack(tensor.chunk(self.size, dim))
+        return (mine := torch.empty_like(parts[0])), self.start_reduce_scatter_into(mine, parts)
 
     def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """Send `sent[i]` of `rows` to rank i, and return the `received[i]` rows from each."""
@@ -168,6 +178,8 @@ class Mesh:
     ) -> None:
         self.layout, self.rank, self.device = layout, rank, torch.device(device)
         self._connected, self._nccl, self._deadline = connected, nccl, deadline
+        self._splits: dict[tuple[int, bool], tuple[Group, Group]] = {}
+        self.handle = handle_of(self)  # for custom operators
         self._groups: dict[Lines, Group] = {}
         self.tp = self._group("tp", layout.groups_along("tp"))
         if self.tp.handle is not None and self.device.type == "cpu":
@@ -197,6 +209,18 @@ class Mesh:
     expert_dp = property(lambda self: self.expert_replicas)
     speaks_for_replica, side_channel = is_loss_rank, new_host_group
 
+    def split_replicas(self, size: int, *, experts: bool) -> tuple[Group, Group]:
+        """Cut the replicas into runs of `size`. All ranks must call it.
+
+        Returns this rank's run, and the ranks at the same place in each run.
+        """
+        if (size, experts) not in self._splits:
+            lines = self.layout.groups_along("expert_dp" if experts else "dp")
+            runs = tuple(line[i : i + size] for line in lines for i in range(0, len(line), size))
+            peers = tuple(line[i::size] for line in lines for i in range(size))
+            self._splits[size, experts] = self._group("shard", runs), self._group("replica", peers)
+        return self._splits[size, experts]
+
     def across_stages(self, pp_ranks: Iterable[int]) -> Group:
         """This rank's peers at `pp_ranks` of the pipeline. All ranks must call it."""
         chosen = sorted(pp_ranks)
@@ -205,7 +229,7 @@ class Mesh:
 
     def _group(self, name: str, lines: Lines) -> Group:
         """Axes with the same ranks share one communicator."""
-        if lines not in self._groups:
+        if (lines := tuple(sorted(lines))) not in self._groups:
             self._groups[lines] = self._new_group(name, lines, self._nccl)
         return self._groups[lines]
 

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -32,6 +31,7 @@ class Pipeline:
     def __init__(self, model: Model) -> None:
         self.model, self.pp = model, model.mesh.pp
         self.stages = model.mesh.layout.stages
+        self.own_stages = model.stages()
         self.p2p = P2P(model.mesh)
 
     def run(self, batches: Sequence[Batch], loss_scale: float | None = None) -> PipelineOutput:
@@ -67,14 +67,13 @@ class Pipeline:
                 transfers.popleft().finish()
         for transfer in transfers:
             transfer.finish()
-        self.model.data_parallel.release()
         return output
 
     def _forward(
         self, action: Action, inputs: Tensors, batch: Batch, output: PipelineOutput
     ) -> tuple[Tensors, list[Tensor]]:
         """The activations to pass on, and the losses to start the backward pass from."""
-        stage = self.model[action.stage // self.pp.size]
+        stage = self.own_stages[action.stage // self.pp.size]
         for tensor in _floating(inputs):
             tensor.requires_grad_(stage.training)
         batch.records = []
@@ -82,7 +81,7 @@ class Pipeline:
             span(f"forward/stage_{action.stage}", "forward"),
             torch.set_grad_enabled(stage.training),
         ):
-            outputs, losses = self.model.data_parallel.forward(stage, inputs, batch)
+            outputs, losses = stage(inputs, batch)
         output.records += batch.records
         if action.stage < self.stages - 1:
             return outputs, losses
@@ -103,12 +102,11 @@ class Pipeline:
         pairs = [*zip(_floating(outputs), grads, strict=True)]
         pairs += [(loss, torch.full_like(loss, loss_scale)) for loss in losses]
         roots = [root for root, _ in pairs if root.requires_grad]
-        stage = self.model[action.stage // self.pp.size]
-        reducing = self.model.data_parallel.reducing(stage) if last else nullcontext()
+        stage = self.own_stages[action.stage // self.pp.size]
         with (
             span(f"backward/stage_{action.stage}", "backward"),
             torch.autograd.set_multithreading_enabled(False),  # only this thread has the timer
-            reducing,
+            self.model.data_parallel.backward(stage, last=last),
         ):
             torch.autograd.backward(roots, [grad for root, grad in pairs if root.requires_grad])
         return tuple(torch.zeros_like(x) if x.grad is None else x.grad for x in _floating(inputs))

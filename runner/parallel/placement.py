@@ -4,10 +4,10 @@ Initialisation, gradient reduction, the norm, the optimizer, the EMA and checkpo
 table, and none of them knows a model's class.
 """
 
-import heapq
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -46,11 +46,20 @@ class Placement:
     partial: bool = False  # they hold copies, but each computes only a part of the gradient
     expert: bool = False  # only some data-parallel ranks hold it
     stacked: bool = False  # its first dimension counts experts
-    always_gathered: bool = False  # FSDP leaves it whole, so that layers can share it at no cost
+    matmul: bool = (
+        False  # layers use it only in the compute dtype, so ranks can exchange it in that
+    )
 
     @property
     def split(self) -> bool:
         return self.split_dim is not None
+
+    def index_of(self, part: Box) -> tuple[slice, ...]:
+        """The index that cuts `part` out of the tensor that the layer declared."""
+        return tuple(
+            slice(x.start - y.start, x.stop - y.start) if x else slice(0)
+            for x, y in zip(part, self.box, strict=True)
+        )
 
     @property
     def decays(self) -> bool:
@@ -64,7 +73,8 @@ def parameter(
     split: tuple[int, Group] | None = None,
     partial: bool = False,
     ep: Group | None = None,
-    always_gathered: bool = False,
+    always_gathered: bool = False,  # has no effect
+    matmul: bool = False,
 ) -> nn.Parameter:
     """A parameter of global `shape`, optionally `split` along a dimension over a group.
 
@@ -79,12 +89,14 @@ def parameter(
         box[0] = ep.share(shape[0])
     tensor = nn.Parameter(torch.empty([len(part) for part in box], device="meta"))
     placement = Placement(
-        *(shape, tuple(box), initial),
+        shape,
+        tuple(box),
+        initial,
         split_dim=None if split is None else split[0] % len(shape),
         partial=partial,
         expert=ep is not None and ep.size > 1,
         stacked=ep is not None,
-        always_gathered=always_gathered,
+        matmul=matmul,
     )
     place(tensor, placement)
     return tensor
@@ -101,24 +113,23 @@ def placement_of(tensor: Tensor) -> Placement:
     return placement
 
 
-@dataclass(eq=False)
+class Holding(NamedTuple):
+    """What a rank owns of a tensor: all that its layer declared, or less under ZeRO and FSDP."""
+
+    value: Tensor  # the master weights, plain and outside autograd
+    grad: Tensor | None  # None if it is the tensor's own `.grad`
+    box: Box
+    replicas: Group  # the data-parallel ranks that own the same box
+
+
 class Shard:
     """A row of the table: this rank's part of one parameter or buffer."""
 
-    name: str
-    placement: Placement
-    tensor: Tensor  # as the module holds it
-    box: Box  # the placement's, or less under FSDP
-    replicas: Group  # the data-parallel ranks that hold the same box
-    first_copy: bool  # among the copies on tensor-parallel ranks and on other stages
-    owner: int | None = None  # under ZeRO, the one replica that updates it
-    value: Tensor = field(init=False)  # the same memory as `tensor`, plain and outside autograd
-
-    def __post_init__(self) -> None:
-        self.value = local(self.tensor.detach())
-
-    def label_value(self) -> None:
-        """Let `shard_of` find this row from `value`, which is all that an optimizer is given."""
+    def __init__(self, name: str, tensor: Tensor, holding: Holding, *, first_copy: bool) -> None:
+        self.name, self.placement = name, placement_of(tensor)
+        self.tensor = tensor  # as the module holds it
+        self.value, self._grad, self.box, self.replicas = holding
+        self.first_copy = first_copy  # among the copies on tensor-parallel ranks and other stages
         vars(self.value)["shard"] = weakref.ref(self)
 
     @property
@@ -128,41 +139,17 @@ class Shard:
     @property
     def grad(self) -> Tensor:
         """The gradient of `value`. That of a parameter which took no part in the step is zero."""
-        if self.tensor.grad is None:
-            self.tensor.grad = torch.zeros_like(self.tensor)
-        return local(self.tensor.grad)
-
-    @property
-    def updated_here(self) -> bool:
-        """Whether this rank holds the optimizer state and the EMA for it."""
-        return self.trainable and self.owner in (None, self.replicas.rank)
-
-    @property
-    def reads_own_state(self) -> bool:
-        """Whether a resume reads its optimizer state and EMA here, or gets them by broadcast."""
-        return self.counted or self.owner is not None
+        grad = self.tensor.grad if self._grad is None else self._grad
+        assert grad is not None, "this model wasn't built for training"
+        return grad
 
     @property
     def counted(self) -> bool:
         """True for exactly one copy of each element of the model: the one to count and to save."""
-        return self.first_copy and self.replicas.rank == (self.owner or 0)
+        return self.first_copy and self.replicas.rank == 0
 
 
-def shard_of(value: Tensor) -> Shard:
-    shard: Shard = vars(value)["shard"]()
-    return shard
-
-
-def owners_of(sizes: Sequence[int], replicas: int) -> list[int]:
-    """ZeRO: from the largest parameter down, the replica with the least so far takes the next."""
-    loads, owners = [(0, replica) for replica in range(replicas)], [0] * len(sizes)
-    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
-        load, owners[index] = loads[0]
-        heapq.heapreplace(loads, (load + sizes[index], owners[index]))
-    return owners
-
-
-def local(tensor: Tensor) -> Tensor:
-    """The part of an FSDP tensor that is on this rank, or a plain tensor itself."""
-    to_local = getattr(tensor, "to_local", None)
-    return tensor if to_local is None else to_local()
+def shard_of(value: Tensor) -> Shard | None:
+    """The row whose `value` this is. An optimizer is given nothing but those tensors."""
+    reference = vars(value).get("shard")
+    return reference and reference()

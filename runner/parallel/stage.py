@@ -1,20 +1,32 @@
 """A stage: the consecutive layers of a model that one rank runs."""
 
+import contextlib
 import functools
-from collections.abc import Mapping
-from typing import cast
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
 from runner.kernels.precision import autocast
 from runner.parallel.batch import Batch
 from runner.parallel.dropout import generator_of
+from runner.parallel.head import VocabParallelHead
 from runner.parallel.initial import key_of
+from runner.parallel.linear import as_single_operator
 from runner.parallel.objective import Head, Objective
+from runner.parallel.overlap import StageBuckets
 
 Activations = Tensor | tuple[Tensor, ...]
+LayerCall = Callable[[nn.Module, Activations, Batch], Activations]
+
+# Selective recomputation keeps the outputs of the operators that have one of these in their name.
+EXPENSIVE_OPERATORS = frozenset({"linear", "matmul", "mm", "addmm", "bmm", "attention"})
 
 
 class Stage(nn.Module):
@@ -28,13 +40,15 @@ class Stage(nn.Module):
         seed: int,
         objective: Objective,
         dtype: torch.dtype = torch.float32,
-        recompute: bool = False,
+        recompute: bool | Literal["selective"] = False,
     ) -> None:
         super().__init__()
         self.names = list(layers)
         self.layers = nn.ModuleList(layers.values())
         self.last, self.seed, self.dtype, self.recompute = last, seed, dtype, recompute
         self.objective = objective
+        self.buckets: StageBuckets | None = None  # set by the data-parallel engine
+        self._compiled: dict[str, LayerCall] = {}
 
     def forward(
         self, inputs: tuple[Tensor, ...], batch: Batch
@@ -43,29 +57,92 @@ class Stage(nn.Module):
         x: Activations = inputs[0] if len(inputs) == 1 else inputs or self.objective.inputs(batch)
         batch = batch.with_fields()  # what layers derive and keep in it lasts only for this pass
         batch.losses = losses = list[Tensor]()
-        for name, layer in zip(self.names, self.layers, strict=True):
-            is_head = self.last and name == self.names[-1]
-            if self.recompute and self.training and not is_head:
-                x = checkpoint(
-                    self._run, name, layer, x, batch, use_reentrant=False, preserve_rng_state=False
-                )
-            elif is_head:
+        for index, (name, layer) in enumerate(zip(self.names, self.layers, strict=True)):
+            if self.buckets is not None:
+                self.buckets.before_layer(index, index + 1)
+            if is_head := self.last and name == self.names[-1]:
                 head = cast(Head, functools.partial(self._run, name, layer, x))
                 x = self.objective.loss(head, batch, training=self.training)
+            elif self.recompute is True and self.training:
+                x = _checkpoint(self._run, name, layer, x, batch)
+            elif self.recompute and self.training and name not in self._compiled:
+                x = _checkpoint(self._run, name, layer, x, batch, context_fn=_selective_contexts)
             else:
                 x = self._run(name, layer, x, batch)
+            outputs = (x,) if isinstance(x, Tensor) else tuple(x)
             if not is_head:  # after every layer, so that the cuts between stages don't matter
-                x = self._round(x) if isinstance(x, Tensor) else tuple(map(self._round, x))
+                outputs = tuple(map(self._round, outputs))
+            if self.buckets is not None:
+                outputs = self.buckets.after_layer(index, outputs)
+            x = outputs[0] if isinstance(x, Tensor) else outputs
         batch.losses = None
-        return (x,) if isinstance(x, Tensor) else x, losses
+        return outputs, losses
+
+    def compile_layers(self, *, first: bool) -> None:
+        """Compile the loss, and each layer between the embedding and the head as one graph.
+
+        Equal layers share their graph. `first` says that this stage begins with the embedding.
+        """
+        call: LayerCall = torch.compile(
+            _call_selectively if self.recompute == "selective" else _call
+        )
+        self._compiled = dict.fromkeys(
+            self.names[int(first) : len(self.names) - int(self.last)], call
+        )
+        for module in self.modules():
+            if isinstance(module, VocabParallelHead):
+                module.compile_loss()
 
     def _run(self, name: str, layer: nn.Module, x: Activations, batch: Batch) -> Activations:
         device = self.objective.inputs(batch).device
         if self.training:  # whatever draws from PyTorch's own generator then repeats after a resume
             generator_of(device).manual_seed(key_of(self.seed, batch.key, name))
-        with autocast(self.dtype, device):
-            result: Activations = layer(x, batch)
-        return result
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(autocast(self.dtype, device))
+            if self.recompute == "selective" and self.training:
+                stack.enter_context(
+                    _allow_side_effects() if name in self._compiled else as_single_operator()
+                )
+            return self._compiled.get(name, _call)(layer, x, batch)
 
     def _round(self, x: Tensor) -> Tensor:
         return x.to(self.dtype) if x.is_floating_point() else x
+
+
+def _call(layer: nn.Module, x: Activations, batch: Batch) -> Activations:
+    return cast(Activations, layer(x, batch))
+
+
+def _call_selectively(layer: nn.Module, x: Activations, batch: Batch) -> Activations:
+    """The compiler must trace the checkpoint itself, as it doesn't run under a dispatch mode."""
+    if not layer.training:
+        return _call(layer, x, batch)
+    return _checkpoint(_call, layer, x, batch, context_fn=_selective_contexts)
+
+
+def _checkpoint(*call: Any, **options: Any) -> Activations:
+    result: Activations = checkpoint(
+        *call, use_reentrant=False, preserve_rng_state=False, **options
+    )
+    return result
+
+
+def _allow_side_effects() -> Any:
+    """A layer may add a loss to its batch, which the recomputation must not do again."""
+    return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+
+
+def _selective_contexts() -> Any:
+    return create_selective_checkpoint_contexts(_keep_expensive_outputs)
+
+
+def _keep_expensive_outputs(
+    _: object, operator: Any, *__: object, **___: object
+) -> CheckpointPolicy:
+    return (
+        CheckpointPolicy.MUST_SAVE if is_expensive(operator) else CheckpointPolicy.PREFER_RECOMPUTE
+    )
+
+
+def is_expensive(operator: Any) -> bool:
+    return not EXPENSIVE_OPERATORS.isdisjoint(operator.__name__.partition(".")[0].split("_"))

@@ -15,15 +15,14 @@ from runner.data.tokenizers.tokenizer import Tokenizer
 from runner.errors import InputError
 from runner.parallel.head import CHUNK_LOGITS
 from runner.parallel.partition import partition
-from runner.parallel.placement import placement_of
 from runner.planning.flow import Flow
 from runner.planning.hardware import LATENCY_S, OVERHEAD_TOKENS, bytes_per_second, tflops, waiting
-from runner.planning.meta_stubs import ring_share
 from runner.planning.model_profile import Cuts, ModelProfile, Numbers
 from runner.planning.passes import Passes, passes_of
-from runner.planning.state import Holdings, Slots, State, state_of
+from runner.planning.state import Slots, State, state_of
 
-LOGIT_BYTES = 8  # for each score in a chunk of the head's: itself, and its rounded copies
+# For each logit of a chunk of the loss: itself and, unless the loss is compiled, its fp32 copy.
+LOGIT_BYTES, COMPILED_LOGIT_BYTES = 6, 2
 
 
 class Memory(NamedTuple):
@@ -88,9 +87,9 @@ class _Layout:
     def __init__(self, config: Config, profile: ModelProfile, cuts: Cuts, slots: Slots) -> None:
         self.config, self.profile, self.cuts, self.slots = config, profile, cuts, slots
         self.layout = layout = config.parallel
-        self.counts = profile.counts(cuts).reshape(-1, layout.pp, len(profile.kinds)).sum(0)
+        self.stages = profile.stages(cuts, layout.pp)
         self.speeds = bytes_per_second(config)[:, None]
-        self.states: dict[tuple[str, bool], tuple[State, Numbers]] = {}
+        self.states: dict[tuple[str, bool], State] = {}
         self.passes = functools.cache(self._passes)
 
     def estimate(self, config: Config) -> Estimate:
@@ -98,8 +97,11 @@ class _Layout:
         micros = config.train.global_batch // (layout.dp * size)
         passes, bubble = self.passes(size, micros, config.train.recompute)
         if (engine := (config.ddp.name, config.optim.zero)) not in self.states:
-            self.states[engine] = self._state(config)
-        state, once = self.states[engine]
+            self.states[engine] = state_of(config, self.stages, self.slots)
+        state = self.states[engine]
+        once = np.array(
+            [state.sent_for_tp, state.sent_for_ties, state.sent_each_step, np.zeros(layout.pp)]
+        )
 
         exact = state.weights, state.gradients, state.optimizer, state.ema
         memory = np.array([*exact, passes.activations, self._buffers(state, passes, size)])
@@ -112,7 +114,7 @@ class _Layout:
         return Estimate(
             config,
             parameters=self.profile.parameters,
-            rank=layout.rank_at(tp=layout.tp - 1, dp=int(state.replica[pp_rank]), pp=pp_rank),
+            rank=layout.rank_at(tp=layout.tp - 1, pp=pp_rank),
             memory=Memory(*map(round, memory[:, pp_rank].tolist())),
             traffic=Traffic(*(micros * each_micro + once).max(1).tolist()),
             micro_batches=micros,
@@ -120,41 +122,22 @@ class _Layout:
             seconds=float(micros * slowest / (1 - bubble) + finishing),
         )
 
-    def _passes(self, size: int, micros: int, recompute: bool) -> tuple[Passes, float]:
+    def _passes(self, size: int, micros: int, recompute: bool | str) -> tuple[Passes, float]:
         flow = Flow.of(self.layout.pp, self.layout.stages, micros)
         tokens = size * self.config.data.seq_len + OVERHEAD_TOKENS
         flops = 2 * self.profile.costs * tokens / self.layout.tp
         usages = self.profile.usages(size, self.cuts)
         return passes_of(usages, flops, self.cuts, flow, recompute), flow.bubble
 
-    def _state(self, config: Config) -> tuple[State, Numbers]:
-        """Also what is sent once a step to finish the gradients: [kinds of traffic, pp ranks]."""
-        profile, layout = self.profile, self.layout
-        holdings = Holdings.of(profile, config)
-        state = state_of(config, self.counts, profile.by_layer, holdings, self.slots)
-        gradients = holdings.held * holdings.learns
-        placements = map(placement_of, profile.kinds)
-        partial = [p.partial or (layout.sequence_parallel and not p.split) for p in placements]
-        tp = self.counts @ (gradients * partial) * 2 * ring_share(layout.tp)
-        pp = self.ties @ gradients
-        return state, np.array([tp, pp, state.sent_each_step, np.zeros(layout.pp)])
-
-    @functools.cached_property
-    def ties(self) -> Numbers:
-        return self.profile.tie_passes(self.cuts, self.layout.pp)
-
     def _buffers(self, state: State, passes: Passes, size: int) -> Numbers:
-        """What is held in passing, at the fullest of three moments.
-
-        In the loss and in a layer's backward pass, FSDP holds that layer's weights and the next's.
-        After that pass it holds the next layer's, the gradients, and two copies that it reduces.
-        """
-        logits = self._logits(size) * (np.arange(self.layout.pp) == self.layout.pp - 1)
-        computing = np.maximum(logits, passes.working + state.largest_gradient)
-        reducing = 4 * state.largest_layer - passes.freed
-        most: Numbers = np.maximum(computing + 2 * state.largest_layer, reducing)
+        """What is held in passing, at the layer whose backward pass needs the most."""
+        by_layer = passes.working + state.gathered
+        by_layer[-1] = state.gathered[-1] + self._logits(size)
+        by_stage = np.maximum.reduceat(by_layer, self.cuts[:-1])
+        most: Numbers = by_stage.reshape(-1, self.layout.pp).max(0)
         return state.buffers + passes.outputs + most
 
     def _logits(self, size: int) -> float:
         logits = size * self.config.data.seq_len * self.config.model.vocabulary / self.layout.tp
-        return LOGIT_BYTES * min(logits, CHUNK_LOGITS[self.profile.device_type])
+        each = COMPILED_LOGIT_BYTES if self.config.train.compile else LOGIT_BYTES
+        return each * min(logits, CHUNK_LOGITS[self.profile.device_type])

@@ -13,11 +13,15 @@ from runner.config.request import Request
 from runner.config.rules import batch_problems, layout_problems, training_problems
 from runner.config.schema import Config
 
-# In this order: a config that breaks a rule at one key can't be mended by a later one.
+# In this order: a config that breaks a rule at one key can't be fixed by a later one.
 GRID_KEYS = ("parallel.tp", "parallel.pp", "parallel.dp")
 RULED_KEYS = (
-    *(*GRID_KEYS, "parallel.ep", "parallel.virtual_stages", "parallel.split_rank"),
-    *("parallel.sequence_parallel", "train.micro_batch"),
+    *GRID_KEYS,
+    "parallel.ep",
+    "parallel.virtual_stages",
+    "parallel.split_rank",
+    "parallel.sequence_parallel",
+    "train.micro_batch",
 )
 CHOSEN_KEYS = (*RULED_KEYS, "train.recompute", "ddp.name", "optim.zero")
 MOST_VIRTUAL_STAGES = 4
@@ -53,7 +57,7 @@ def plan_problems(request: Request) -> Iterator[str]:
         ways = range(devices - 1, 0, -1), range(devices + 1, MOST_DEVICES + 1)
         nearest = [str(count) for way in ways if (count := _first_legal(request, way))]
         fix = f". Or try plan.devices={' or '.join(nearest)}" if nearest else ""
-        yield f"no layout is legal on plan.devices={devices}. In the plainest, {reason}{fix}"
+        yield f"no layout is legal on plan.devices={devices}. In the simplest, {reason}{fix}"
 
 
 def overrides(chosen: Config, given: Config) -> list[str]:
@@ -81,7 +85,7 @@ def _search(request: Request, chosen: Sequence[str] = CHOSEN_KEYS) -> tuple[list
 
 
 def _choices(key: str, config: Config, given: Config) -> Sequence[object]:
-    """The values of `key` that make a difference, given the keys before it. Plainest first."""
+    """The values of `key` that make a difference, given the keys before it. Simplest first."""
     parallel = config.parallel
     left = config.plan.devices // parallel.world_size
     match key:
@@ -100,7 +104,7 @@ def _choices(key: str, config: Config, given: Config) -> Sequence[object]:
             sizes = divisors(math.gcd(*batch_sizes(config.train)) // parallel.dp)
             return [size for size in sizes if size <= most]
         case "train.recompute":
-            return [False, True]
+            return [False, "selective", True]
         case "ddp.name":
             unsharded = "torch" if given.ddp.name == "fsdp" else given.ddp.name
             return [unsharded, "fsdp"] if parallel.dp > 1 else [unsharded]

@@ -33,8 +33,14 @@ class CountingGroup(dist.ProcessGroup):
             output.copy_(inputs[0])
         return self._send(outputs[0])
 
-    def reduce_scatter(self, _: object, inputs: list[list[Tensor]], *__: object) -> Any:  # type: ignore[override]
-        return self._send(inputs[0])
+    def all_gather_single(self, whole: Tensor, *_: object) -> Any:
+        return self._send([whole])
+
+    def reduce_scatter_single(self, _: object, whole: Tensor, *__: object) -> Any:
+        return self._send([whole])
+
+    # Their names in PyTorch 2.11.
+    _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single  # type: ignore[assignment]
 
     def all_to_all_single(self, _: object, rows: Tensor, *__: object) -> Any:
         return self._send([rows])
@@ -53,15 +59,12 @@ class _Done:
 
 
 @contextlib.contextmanager
-def imitating(device_type: str, dtype: torch.dtype) -> Iterator[dict[UntypedStorage, Tensor]]:
-    """Make operations on meta tensors save for backward what they would on `device_type`.
-
-    Yields the results that `torch.compile` would recompute in backward, each with its input.
-    """
+def imitating(device_type: str, dtype: torch.dtype) -> Iterator["_Kernels"]:
+    """Make operations on meta tensors save for backward what they would on `device_type`."""
     on_gpu = device_type != "cpu"
     kernels = _Kernels(dtype, on_gpu)
     with kernels, autocast(dtype, torch.device("meta" if on_gpu else "cpu")):
-        yield kernels.recomputable
+        yield kernels
 
 
 class _Kernels(TorchFunctionMode):
@@ -70,6 +73,8 @@ class _Kernels(TorchFunctionMode):
     def __init__(self, dtype: torch.dtype, on_gpu: bool) -> None:
         super().__init__()
         self.dtype, self.on_gpu = dtype, on_gpu
+        self.attention_outputs: list[Tensor] = []
+        # The results that `torch.compile` would recompute in backward, each with its input.
         self.recomputable: dict[UntypedStorage, Tensor] = {}
 
     def __torch_function__(
@@ -116,6 +121,7 @@ class _Kernels(TorchFunctionMode):
             )
         additive = None if attn_mask is None else attn_mask.to(query.dtype)
         mixed: Tensor = _FusedAttention.apply(query, key, value, additive)  # type: ignore[no-untyped-call]
+        self.attention_outputs.append(mixed)
         return mixed
 
 

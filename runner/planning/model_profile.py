@@ -1,10 +1,11 @@
 """One tensor- and expert-parallel share of a model, as tables for any pipeline to be cut from."""
 
 import functools
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from runner.data.iterators import Samples, collate
 from runner.data.span_corruption import with_span_corruption
 from runner.data.tokenizers.tokenizer import Tokenizer
 from runner.parallel.batch import Batch
+from runner.parallel.bucket_layout import Member, members_of
 from runner.parallel.mesh import Mesh
 from runner.parallel.partition import cost_of, weight_count
 from runner.parallel.placement import placement_of
@@ -29,10 +31,17 @@ Numbers = NDArray[np.float64]
 Cuts = tuple[int, ...]  # the number of each stage's first layer, and then the count of layers
 
 
+class StageProfile(NamedTuple):
+    layers: int
+    members: list[Member]
+    buffer_bytes: int
+    tie_passes: dict[Tensor, float]  # how many times its size is sent to sum a tied gradient
+
+
 class ModelProfile:
     """The last tensor-parallel rank's share, which is the largest where a split is uneven.
 
-    Most layers and tensors of a model are alike, so only one of each kind is looked at.
+    Most layers of a model are alike, so only one of each kind is traced.
     """
 
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
@@ -55,34 +64,44 @@ class ModelProfile:
         _, *others = whole.layers
         self.costs = np.array([0, *(cost_of(layer, config.data.seq_len) for layer in others)])
 
-        self.kinds: list[Tensor] = []  # one tensor of each kind
-        self._kind_of: dict[Tensor, int] = {}
-        self._tensors = [set(layer.state_dict(keep_vars=True).values()) for layer in whole.layers]
-        numbers: dict[object, int] = {}
-        for tensor in set().union(*self._tensors):
-            facts = placement_of(tensor), tensor.dtype, tensor.requires_grad, type(tensor)
-            self._kind_of[tensor] = numbers.setdefault(facts, len(numbers))
-            self.kinds += [tensor] * (len(numbers) - len(self.kinds))
-        self.by_layer = self.counts(tuple(range(len(self.layers) + 1)))
-
         self._traced: dict[Hashable, tuple[Usage, Tensors]] = {}
         self._layer_kinds = [
-            (*map(type, layer.modules()), *row)
-            for layer, row in zip(whole.layers, self.by_layer, strict=True)
+            (
+                *map(type, layer.modules()),
+                *((placement_of(p), p.requires_grad) for p in layer.parameters()),
+            )
+            for layer in whole.layers
+        ]
+        self._parameters = [list(layer.parameters()) for layer in whole.layers]
+        self._buffers = [
+            {
+                t
+                for t in layer.state_dict(keep_vars=True).values()
+                if not isinstance(t, nn.Parameter)
+            }
+            for layer in whole.layers
         ]
         self._usages = functools.cache(self._trace_all)
 
-    def counts(self, cuts: Cuts) -> Numbers:
-        """[stages, kinds]: how many tensors each stage holds. Each has its own copy of a tie."""
-        return np.stack([self._count(dict.fromkeys(held, 1)) for held in self._held(cuts)])
-
-    def tie_passes(self, cuts: Cuts, ranks: int) -> Numbers:
-        """[pp ranks, kinds]: how many times its size a rank sends to sum the tied gradients."""
-        stages = self._held(cuts)
-        held = [set().union(*stages[rank::ranks]) for rank in range(ranks)]
-        holders = Counter(tensor for tensors in held for tensor in tensors)
-        tied = {tensor: 2 * ring_share(count) for tensor, count in holders.items() if count > 1}
-        return np.stack([self._count({t: tied[t] for t in tied.keys() & mine}) for mine in held])
+    def stages(self, cuts: Cuts, ranks: int) -> list[StageProfile]:
+        """What each stage holds. Each has its own copy of a tied parameter."""
+        layers = [self._parameters[start:stop] for start, stop in pairwise(cuts)]
+        users: dict[Tensor, list[int]] = defaultdict(list)
+        for index, stage in enumerate(layers):
+            for tensor in dict.fromkeys(p for layer in stage for p in layer):
+                users[tensor].append(index)
+        tied = {tensor: stages for tensor, stages in users.items() if len(stages) > 1}
+        profiles = []
+        for index, (start, stop) in enumerate(pairwise(cuts)):
+            passes = {
+                tensor: 2 * ring_share(len({s % ranks for s in stages}))
+                for tensor, stages in tied.items()
+                if index == next((s for s in stages if s % ranks == index % ranks), None)
+            }
+            members = members_of(layers[index], tied)
+            buffers = sum(tensor.nbytes for tensor in set().union(*self._buffers[start:stop]))
+            profiles.append(StageProfile(stop - start, members, buffers, passes))
+        return profiles
 
     def usages(self, micro_batch: int, cuts: Cuts) -> Numbers:
         """[layers, the fields of `Usage`]. Bytes grow in a straight line with the micro-batch."""
@@ -93,13 +112,6 @@ class ModelProfile:
         )
         usages: Numbers = one + (micro_batch - 1) * (two - one)
         return usages
-
-    def _held(self, cuts: Cuts) -> list[set[Tensor]]:
-        return [set().union(*self._tensors[start:stop]) for start, stop in pairwise(cuts)]
-
-    def _count(self, weights: Mapping[Tensor, float]) -> Numbers:
-        kinds = np.array([self._kind_of[tensor] for tensor in weights], np.int64)
-        return np.bincount(kinds, list(weights.values()), len(self.kinds)).astype(np.float64)
 
     def _trace_all(self, micro_batch: int, inputs_learn: bool) -> Numbers:
         fields = {

@@ -1,12 +1,16 @@
 """What the forward and backward passes take on each rank of a pipeline."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
 from runner.planning.flow import Flow
 from runner.planning.model_profile import Cuts, Numbers
 from runner.planning.tracing import Usage
+
+# The gradients that a layer's backward pass holds at once, relative to what the layer saved.
+GRADIENT_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -15,8 +19,7 @@ class Passes:
 
     activations: Numbers
     outputs: Numbers  # of stages, kept until their backward pass
-    working: Numbers  # the gradients of the layer in backward, and what it has just recomputed
-    freed: Numbers  # by the end of the first layer's backward pass
+    working: Numbers  # for each layer: what its backward pass adds, less what later layers freed
     tp: Numbers
     pp: Numbers
     ep: Numbers
@@ -24,7 +27,9 @@ class Passes:
     flops: Numbers
 
 
-def passes_of(usages: Numbers, flops: Numbers, cuts: Cuts, flow: Flow, recompute: bool) -> Passes:
+def passes_of(
+    usages: Numbers, flops: Numbers, cuts: Cuts, flow: Flow, recompute: bool | str
+) -> Passes:
     """From each layer's `usages` and the `flops` of its forward pass."""
     layers, starts = Usage(*usages.T), np.array(cuts[:-1])
 
@@ -35,19 +40,20 @@ def passes_of(usages: Numbers, flops: Numbers, cuts: Cuts, flow: Flow, recompute
         summed: Numbers = by_rank(np.add.reduceat(values, starts)).sum(0)
         return summed
 
-    again = np.arange(len(usages)) < (len(usages) - 1) * recompute  # the head is never recomputed
-    own = np.where(again, layers.inputs, layers.saved)
-    shared = np.where(again, layers.inputs_handed_on, layers.saved_and_handed_on)
+    redone = np.arange(len(usages)) < (len(usages) - 1 if recompute else 0)  # never the head
+    again = redone & (recompute is True)  # its matmuls and collectives run a second time
+    own = np.where(redone, layers.inputs + np.where(again, 0, layers.expensive), layers.saved)
+    shared = np.where(redone, layers.inputs_handed_on, layers.saved_and_handed_on)
     saved = np.add.reduceat(own, starts) + np.maximum.reduceat(shared, starts)
 
     boundaries = np.asarray(layers.outputs)[starts[1:] - 1]
     sent, received = np.append(boundaries, 0), np.append(0, boundaries)
-    working = by_rank(np.maximum.reduceat(layers.saved * (0.5 + again), starts)).max(0)
+    freed = np.concatenate([own[a:b][::-1].cumsum()[::-1] - own[a:b] for a, b in pairwise(cuts)])
+    working = GRADIENT_SHARE * layers.saved + np.where(redone, np.maximum(layers.saved - own, 0), 0)
     return Passes(
         activations=flow.peak(saved),
         outputs=flow.peak(sent),
-        working=working,
-        freed=by_rank(np.maximum.reduceat(own, starts)).max(0),
+        working=working - freed,
         tp=total(layers.tp_forward * (1 + again) + layers.tp_backward),
         pp=by_rank(sent + received).sum(0),  # what it received goes back as a gradient
         ep=total(layers.ep_forward * (1 + again) + layers.ep_backward),

@@ -1,8 +1,12 @@
 """A plan as text."""
 
+import io
 import math
 import textwrap
 from collections.abc import Iterator, Sequence
+
+from rich.console import Console
+from rich.table import Column, Table
 
 from runner.config import keys
 from runner.config.request import Request
@@ -27,7 +31,7 @@ def report(request: Request, plan: Sequence[Estimate]) -> str:
     shown = plan[: request.config.plan.top]
     paragraphs = [
         "\n".join(_summary(request, plan)),
-        "\n".join(_table(shown)),
+        _table(shown),
         "\n".join(_overrides(request, shown)),
         _exact_bytes(plan[0]),
         _method(request),
@@ -52,30 +56,26 @@ def _summary(request: Request, plan: Sequence[Estimate]) -> Iterator[str]:
         yield f"Held as typed: {' '.join(keys.spell(key, value) for key, value in held.items())}"
 
 
-def _table(shown: Sequence[Estimate]) -> Iterator[str]:
-    grid = ["tp", "pp", "dp", *["ep"] * bool(shown[0].config.model.moe.experts)]
+def _table(shown: Sequence[Estimate]) -> str:
+    axes = ["tp", "pp", "dp", "ep"] if shown[0].config.model.moe.experts else ["tp", "pp", "dp"]
     memory_name, memory_unit = _unit(min(sum(estimate.memory) for estimate in shown))
     sent_name, sent_unit = _unit(max(max(estimate.traffic) for estimate in shown))
     parts = ["weights", "grads", "optim", "EMA", "activ.~", "buffers~", "total~"]
-    rows = [["", *grid, *parts, "bubble", *(f"{kind}~" for kind in grid), "s/step~", ""]]
+    titles = ["", *axes, *parts, "bubble", *(f"{axis}~" for axis in axes), "s/step~", ""]
+    table = Table(*(Column(title, justify="right") for title in titles), box=None, pad_edge=False)
     for number, estimate in enumerate(shown, 1):
-        rows.append([
+        table.add_row(
             f"{number}.",
-            *(str(getattr(estimate.config.parallel, kind)) for kind in grid),
+            *(str(getattr(estimate.config.parallel, axis)) for axis in axes),
             *(f"{size / memory_unit:.1f}" for size in (*estimate.memory, sum(estimate.memory))),
             f"{estimate.bubble:.1%}",
-            *(f"{getattr(estimate.traffic, kind) / sent_unit:.1f}" for kind in grid),
+            *(f"{getattr(estimate.traffic, axis) / sent_unit:.1f}" for axis in axes),
             f"{estimate.seconds:.3g}",
             "" if fits(estimate) else "too big",
-        ])  # fmt: skip
-    widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
-    memory_from, sent_from = (sum(widths[: rows[0].index(name)]) for name in ("weights", "tp~"))
-    heading = f"{'':{memory_from}}{memory_name} on the fullest rank"
-    yield f"{heading:{sent_from}}{sent_name} sent a step"
-    for row in rows:
-        yield "".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True))[
-            2:
-        ].rstrip()
+        )
+    Console(file=(text := io.StringIO()), width=4 * WIDTH, color_system=None).print(table)
+    heading = f"Memory is in {memory_name} on the fullest rank, and traffic in {sent_name} a step."
+    return "\n".join([heading, *map(str.rstrip, text.getvalue().splitlines())])
 
 
 def _overrides(request: Request, shown: Sequence[Estimate]) -> Iterator[str]:
@@ -100,12 +100,12 @@ def _method(request: Request) -> str:
     return _filled(
         f"Figures marked ~ are estimates, for {devices}; the bubble takes all stages as equally "
         f"long. Each layout has its quickest settings that fit in {USABLE_MEMORY:.0%} of the "
-        "memory. The time is for comparing layouts: the slowest stage's products at "
+        "memory. The time is for comparing layouts: the slowest stage's matmuls at "
         f"{tflops(config):g} TFLOP/s, with {OVERHEAD_TOKENS} tokens' worth of overhead a "
         f"micro-batch, plus the bubble, plus the traffic at {plan.node_gb_per_s:g} GB/s within a "
         f"node of {plan.devices_per_node} devices and {plan.network_gb_per_s:g} GB/s between "
-        f"nodes, and {LATENCY_S * 1e6:g} µs an exchange. Up to {OVERLAP:.0%} of dp's traffic hides "
-        "behind the products."
+        f"nodes, and {LATENCY_S * 1e6:g} µs an exchange. Up to {OVERLAP:.0%} of dp's traffic "
+        "overlaps with compute."
     )
 
 

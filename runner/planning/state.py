@@ -1,22 +1,25 @@
-"""The bytes that stay on a rank from step to step, and the traffic that keeps replicas alike."""
+"""What the data-parallel engine holds and sends, observed by running its buckets without data."""
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from runner.config.parallel import ParallelConfig
 from runner.config.schema import Config
 from runner.config.training import OptimConfig
-from runner.kernels.precision import DTYPES
-from runner.parallel.data_parallel import DataParallel, data_parallel
-from runner.parallel.mesh import Mesh
-from runner.parallel.placement import owners_of
-from runner.planning.meta_stubs import ring_share
-from runner.planning.model_profile import ModelProfile, Numbers
+from runner.parallel.bucket_layout import BucketLayout, Member
+from runner.parallel.buckets import Bucket, BucketOptions
+from runner.parallel.data_parallel import DataParallel
+from runner.parallel.initial import Initial
+from runner.parallel.mesh import Group, Mesh
+from runner.parallel.placement import parameter, placement_of
+from runner.planning.meta_stubs import CountingGroup, ring_share
+from runner.planning.model_profile import Numbers, StageProfile
 
 Build = Callable[[list[dict[str, Any]], OptimConfig], torch.optim.Optimizer]
 
@@ -40,83 +43,119 @@ class Slots(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Holdings:
-    """What the first data-parallel rank keeps of each kind of tensor, as its engine says."""
-
-    whole: Numbers  # bytes
-    held: Numbers  # less than `whole` under FSDP, and the most that any replica holds
-    learns: Numbers  # 1 or 0
-    sharded: Numbers  # 1 or 0
-    replicas: Numbers  # how many ranks hold the same
-
-    @classmethod
-    def of(cls, profile: ModelProfile, config: Config) -> "Holdings":
-        mesh = Mesh(ParallelConfig(dp=config.parallel.dp, ep=config.parallel.ep), device="meta")
-        engine, plain = data_parallel(config.ddp, mesh), DataParallel(config.ddp, mesh)
-        rows = []
-        for tensor in profile.kinds:
-            box, replicas = holding = engine.holding(tensor)
-            held = math.prod(map(len, box)) * tensor.element_size()
-            sharded = holding != plain.holding(tensor)
-            rows.append((tensor.nbytes, held, tensor.requires_grad, sharded, replicas.size))
-        return cls(*np.array(rows, np.float64).T)
-
-
-@dataclass(frozen=True)
 class State:
-    """Bytes for each pipeline rank, on its fullest data-parallel replica."""
+    """Bytes for each pipeline rank, on its first data-parallel rank."""
 
-    replica: Numbers
-    weights: Numbers
+    weights: Numbers  # the master weights, and their copy in half precision
     gradients: Numbers
     optimizer: Numbers
     ema: Numbers
-    buffers: Numbers  # held throughout the passes
-    largest_layer: float  # as FSDP gathers it
-    largest_gradient: float
+    buffers: Numbers  # gradients that were narrowed for their reduction
     sent_each_step: Numbers
     sent_each_micro_batch: Numbers
+    sent_for_tp: Numbers  # to sum gradients of which each tp rank has a part
+    sent_for_ties: Numbers
+    gathered: Numbers  # for each layer: what FSDP holds whole while the backward pass is there
 
 
-def state_of(
-    config: Config, counts: Numbers, by_layer: Numbers, tensors: Holdings, slots: Slots
-) -> State:
-    """`counts`, [pp ranks, kinds], and `by_layer`, [layers, kinds], say how many tensors."""
-    ddp, dp, learning = config.ddp, config.parallel.dp, tensors.held * tensors.learns
-    replica, updated, parameters = np.array([_updated(config, row, tensors) for row in counts]).T
-
-    narrowing = DTYPES[ddp.reduce_dtype].itemsize / 4 if ddp.name == "local" else 1
-    passes = 2 * narrowing + config.optim.zero  # an all-reduce, and ZeRO's broadcast
-    ring = np.array([ring_share(count) for count in tensors.replicas])
-    gathers = 1 if ddp.keep_gathered else 2
-    padded = tensors.held * dp * tensors.sharded
-
-    buffers = counts @ (padded * ddp.keep_gathered + learning * ring.astype(bool) * (narrowing % 1))
-    return State(
-        replica=replica,
-        weights=counts @ tensors.held,
-        gradients=counts @ learning,
-        optimizer=slots.copies * updated + slots.extra_bytes * parameters,
-        ema=updated * (config.ema.decay is not None),
-        buffers=buffers,
-        largest_layer=(by_layer @ padded).max(),
-        largest_gradient=(tensors.whole * tensors.learns).max(),
-        sent_each_step=counts @ (learning * ring * passes),
-        sent_each_micro_batch=counts @ (padded * ring_share(dp) * (gathers + tensors.learns)),
-    )
+class _BucketUsage(NamedTuple):
+    weights: int
+    gradients: int
+    gathered_weights: int
+    gathered_gradients: int
+    narrowed: int
+    sent_each_step: float
+    sent_each_micro_batch: float
 
 
-def _updated(config: Config, counts: Numbers, tensors: Holdings) -> tuple[int, float, float]:
-    """The replica that updates the most, and the bytes and the number of its parameters."""
-    dp = config.parallel.dp
-    counts = counts * tensors.learns
-    if not config.optim.zero:
-        return 0, float(counts @ tensors.held), counts.sum()
-    totals = np.zeros((2, dp))
-    for replicas in {int(count) for count in tensors.replicas}:  # experts have fewer
-        sizes = tensors.held.repeat((counts * (tensors.replicas == replicas)).astype(int))
-        owners = np.array(owners_of(sizes.astype(int).tolist(), replicas), np.int64)
-        owned = [np.bincount(owners, weights, replicas) for weights in (sizes, None)]
-        totals += np.repeat(owned, dp // replicas, axis=1)
-    fullest = 0 if tensors.sharded.any() else int(totals[0].argmax())
-    return fullest, totals[0, fullest], totals[1, fullest]
+def state_of(config: Config, stages: Sequence[StageProfile], slots: Slots) -> State:
+    layout = config.parallel
+    engine = DataParallel(config, _replicas_mesh(layout.dp, layout.ep), "training")
+    totals, gathered = np.zeros((layout.pp, 9)), []
+    for index, stage in enumerate(stages):
+        row, by_layer = totals[index % layout.pp], np.zeros(stage.layers + 1)
+        row[0] += stage.buffer_bytes
+        for kind, bucket, options in engine.plan(stage.members):
+            first, span = bucket.members[0], bucket.layers
+            learns = first.tensor.requires_grad  # what PyTorch's DDP holds and sends is the same
+            usage = _observe(kind, bucket.shard_size, replace(options, has_gradients=learns))
+            # Weights are prefetched a layer early, and gradients reduced until a layer later.
+            by_layer[span.start : span.stop + 1] += usage.gathered_weights
+            by_layer[max(span.start - 1, 0) : span.stop] += usage.gathered_gradients
+            owned = min(bucket.shard_rows, bucket.starts[-1]) * bucket.row_length
+            updated = owned * options.master_dtype.itemsize if learns else 0
+            count = sum(start < bucket.shard_rows for start in bucket.starts[:-1]) if learns else 0
+            row += (
+                usage.weights,
+                usage.gradients,
+                slots.copies * updated + slots.extra_bytes * count,
+                0 if config.ema.decay is None else updated,
+                usage.narrowed,
+                usage.sent_each_step,
+                usage.sent_each_micro_batch,
+                2 * ring_share(layout.tp) * updated * _partial_share(bucket, layout),
+                updated * stage.tie_passes.get(first.tensor, 0),
+            )
+        gathered.append(by_layer[:-1])
+    return State(*totals.T, gathered=np.concatenate(gathered))  # type: ignore[misc]
+
+
+def _partial_share(bucket: BucketLayout, layout: ParallelConfig) -> float:
+    if bucket.members[0].placement.split or layout.tp == 1:
+        return 0
+    partial = (m for m in bucket.members if m.placement.partial or layout.sequence_parallel)
+    return sum(member.rows for member in partial) / bucket.starts[-1]
+
+
+@functools.lru_cache(maxsize=64)
+def _replicas_mesh(dp: int, ep: int) -> Mesh:
+    return Mesh(ParallelConfig(dp=dp, ep=ep), device="meta")
+
+
+def _observe(kind: type[Bucket], shard_size: int, options: BucketOptions) -> _BucketUsage:
+    sizes = options.shards.size, options.replicas.size
+    return _run_bucket(kind, shard_size, sizes, replace(options, shards=Group(), replicas=Group()))
+
+
+@functools.lru_cache(maxsize=4096)
+def _run_bucket(
+    kind: type[Bucket], shard_size: int, sizes: tuple[int, int], options: BucketOptions
+) -> _BucketUsage:
+    """Take a bucket through a step of two micro-batches."""
+    counters = [CountingGroup(0, size) for size in sizes]
+    shards, replicas = (Group(tuple(range(c.size())), 0, c) for c in counters)
+    tensor = parameter(shard_size * shards.size, initial=Initial())
+    tensor.requires_grad_(options.has_gradients)
+    layout = BucketLayout((Member(tensor, placement_of(tensor), range(1)),), shards.size)
+    bucket = kind(layout, replace(options, shards=shards, replicas=replicas))
+    bucket.adopt_parameters()
+
+    def held() -> int:
+        return _bytes(*(value for value in vars(bucket).values() if isinstance(value, Tensor)))
+
+    resident, gradients = held(), _bytes(bucket.gradients, bucket.gradient_shard)
+    marks, sent = [], []
+    for last in (False, True):
+        bucket.start_gather()
+        bucket.release_weights()
+        marks = []
+        for event in (
+            bucket.start_gather,
+            bucket.open_gradients,
+            functools.partial(bucket.close_gradients, last=last),
+        ):
+            event()
+            marks.append(held())
+        bucket.finish_reduce()
+        bucket.release_weights()
+        sent.append(sum(counter.sent for counter in counters))
+    bucket.start_replica_reduce()
+    if options.has_gradients:
+        bucket.refresh()
+    once = sum(counter.sent for counter in counters) - 2 * sent[0]
+    passing = map(int, np.diff([resident, *marks]))
+    return _BucketUsage._make([resident - gradients, gradients, *passing, once, sent[0]])
+
+
+def _bytes(*tensors: Tensor | None) -> int:
+    return sum(s.nbytes() for s in {t.untyped_storage() for t in tensors if t is not None})

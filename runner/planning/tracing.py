@@ -1,14 +1,18 @@
 """Measuring what a layer saves and sends, by running it on the meta device."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from runner.errors import InputError
+from runner.kernels.matmul import compute_weight
 from runner.parallel.batch import Batch
-from runner.parallel.stage import Stage
+from runner.parallel.linear import as_single_operator
+from runner.parallel.stage import Stage, is_expensive
 from runner.planning.meta_stubs import CountingGroup, imitating
 
 Tensors = tuple[Tensor, ...]
@@ -25,6 +29,7 @@ class Usage(NamedTuple):
     inputs: float  # all that it saves if it is recomputed, again in two parts
     inputs_handed_on: float
     outputs: float
+    expensive: float  # what selective recomputation keeps besides the inputs
     tp_forward: float  # sent to the other ranks
     tp_backward: float
     ep_forward: float
@@ -51,13 +56,23 @@ def trace(
     for group in groups:
         group.sent = group.calls = 0
     try:
-        with imitating(device_type, stage.dtype) as recomputable:
+        with imitating(device_type, stage.dtype) as kernels:
             with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
                 outputs, losses = stage(inputs, batch)
             tp_forward, ep_forward = (group.sent for group in groups)
             roots = [root for root in (*outputs, *losses) if root.requires_grad]
             saved += _kept_on_contexts(roots)
             torch.autograd.backward(roots, [torch.empty_like(root) for root in roots])
+        with (
+            imitating(device_type, stage.dtype) as again,
+            as_single_operator(),
+            _ExpensiveOutputs() as expensive,
+            torch.no_grad(),
+        ):
+            sent = [(group.sent, group.calls) for group in groups]
+            stage(inputs, batch)
+            for group, before in zip(groups, sent, strict=True):
+                group.sent, group.calls = before
     except (RuntimeError, NotImplementedError) as error:
         raise InputError(
             f"task=plan runs each layer on tensors that have shapes but no values, and "
@@ -66,14 +81,36 @@ def trace(
         ) from error
 
     if compiled:
-        saved = [recomputable.get(tensor.untyped_storage(), tensor) for tensor in saved]
-    kept = _memory(saved) - _memory([*stage.parameters(), *stage.buffers(), *batch.fields.values()])
+        saved = [kernels.recomputable.get(tensor.untyped_storage(), tensor) for tensor in saved]
+    kept = _memory(saved) - _memory(
+        [
+            *stage.parameters(),
+            *map(compute_weight, stage.parameters()),
+            *stage.buffers(),
+            *batch.fields.values(),
+        ]
+    )
+    selected = _memory([*expensive.outputs, *again.attention_outputs])
     received, handed_on = _memory(inputs), _memory(outputs)
     parts = (kept - handed_on, kept & handed_on, received - handed_on, received & handed_on)
-    sizes = [sum(storage.nbytes() for storage in part) for part in (*parts, handed_on)]
+    sizes = [sum(storage.nbytes() for storage in part) for part in (*parts, handed_on, selected)]
     tp, ep = groups
     traffic = tp_forward, tp.sent - tp_forward, ep_forward, ep.sent - ep_forward
     return Usage._make([*sizes, *traffic, tp.calls + ep.calls]), outputs
+
+
+class _ExpensiveOutputs(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.outputs: list[Tensor] = []
+
+    def __torch_dispatch__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **kwargs or {})
+        if is_expensive(func):
+            self.outputs += [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+        return result
 
 
 def _memory(tensors: Iterable[Tensor]) -> set[UntypedStorage]:

@@ -18,7 +18,7 @@ def show_layout(config: Config, model: Model) -> None:
     layers = " + ".join(
         " … ".join(dict.fromkeys([s.names[0], s.names[-1]])) for s in model.stages()
     )
-    held = sum(shard.value.numel() for shard in model.shards)
+    held = sum(math.prod(map(len, shard.placement.box)) for shard in model.shards)
     line = (
         f"tp {mesh.tp.rank}, pp {mesh.pp.rank}, dp {mesh.dp.rank}  {held:>13,} parameters  {layers}"
     )

@@ -16,7 +16,7 @@ class Ema:
 
     def __init__(self, model: Model, decay: float, warmup: bool) -> None:
         self.model, self.decay, self.warmup = model, decay, warmup
-        self.averages = {shard: shard.value.clone() for shard in model.shards if shard.updated_here}
+        self.averages = {shard: shard.value.clone() for shard in model.shards if shard.trainable}
         self.updates = 0
 
     def update(self) -> None:
@@ -46,15 +46,15 @@ class Ema:
         """What the checkpoint has no average of starts from its weights."""
         self.updates = checkpoint.manifest.state["ema_updates"]
         for shard, average in self.averages.items():
-            if shard.reads_own_state:
+            if shard.counted:
                 read(checkpoint, weight_key(checkpoint, shard.name, "ema"), part_of(shard, average))
 
     def broadcast_state(self) -> None:
         """After `load`, fill the averages of the copies that didn't read theirs."""
-        self.model.broadcast({s: [a] for s, a in self.averages.items() if s.owner is None})
+        self.model.broadcast({shard: [average] for shard, average in self.averages.items()})
 
     def _swap(self) -> None:
-        for shard, average in self.averages.items():
-            self.averages[shard] = shard.value.clone()
-            shard.value.copy_(average)
-        self.model.broadcast_updates()
+        with self.model.changing_weights():
+            for shard, average in self.averages.items():
+                self.averages[shard] = shard.value.clone()
+                shard.value.copy_(average)

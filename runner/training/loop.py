@@ -93,3 +93,4 @@ def train_loop(run: Run, data: Iterator[Samples], callbacks: Sequence[Callback])
                     "kept: resume from one with checkpoint.branch and a lower optim.lr, or with "
                     "data.skip"
                 )
+        run.model.data_parallel.wait_for_weights()  # no collective may outlast the loop

@@ -1,5 +1,6 @@
 """A PyTorch optimizer over the shards that this rank updates, with state keyed by their names."""
 
+import inspect
 from collections import defaultdict
 from typing import Any
 
@@ -17,6 +18,8 @@ from runner.parallel.placement import Shard, shard_of
 
 NUMBER = "#"  # ends the name of a slot that the optimizer keeps as a Python number
 
+LR_SCALE = "schedule_scale"  # a group's own learning rate, relative to optim.lr
+
 
 class Optimizer:
     """It updates plain local tensors, so it is the same under TP, ZeRO and FSDP.
@@ -26,9 +29,7 @@ class Optimizer:
 
     def __init__(self, model: Model, config: OptimConfig) -> None:
         self.model, self.name = model, config.name
-        mine = [shard for shard in model.shards if shard.updated_here and shard.value.numel()]
-        for shard in mine:
-            shard.label_value()
+        mine = [shard for shard in model.shards if shard.trainable and shard.value.numel()]
         matrices = [shard for shard in mine if shard.placement.decays]
         vectors = [shard for shard in mine if not shard.placement.decays]  # norms and biases
         self.shards = matrices + vectors
@@ -44,17 +45,26 @@ class Optimizer:
             for value in (shard.value for shard in self.shards):
                 moments = {name: torch.zeros_like(value) for name in ("exp_avg", "exp_avg_sq")}
                 self.inner.state[value] = {"step": value.new_zeros(()), **moments}
+        self._is_checked = False
+        for group in self.inner.param_groups if self.inner else ():
+            if any(shard_of(tensor) is None for tensor in group["params"]):
+                raise InputError(f"optim.name={self.name} must update the tensors that it is given")
+            scaled = config.honor_settings and config.lr > 0 and "lr" in group
+            group[LR_SCALE] = float(group["lr"]) / config.lr if scaled else 1.0
 
     def step(self, lr: float) -> None:
-        if self.inner is not None:
-            for group in self.inner.param_groups:
-                group["lr"] = lr
-            for shard in self.shards:
-                shard.value.grad = shard.grad
-            self.inner.step()
-            for shard in self.shards:
-                shard.value.grad = None
-        self.model.broadcast_updates()
+        with self.model.changing_weights():
+            if self.inner is not None:
+                for group in self.inner.param_groups:
+                    group["lr"] = lr * group[LR_SCALE]
+                for shard in self.shards:
+                    shard.value.grad = shard.grad
+                self.inner.step()
+                for shard in self.shards:
+                    shard.value.grad = None
+        if not self._is_checked:  # state that can't be saved must not wait for the first save
+            self.parts()
+            self._is_checked = True
 
     def parts(self) -> dict[str, Part]:
         """This rank's contribution to one copy of the state."""
@@ -96,7 +106,7 @@ class Optimizer:
                 for slot in slots[shard.name]
             }
             for index, shard in enumerate(held)
-            if shard.name in slots
+            if shard is not None and shard.name in slots
         }
         self.inner.load_state_dict({**self.inner.state_dict(), "state": state})
 
@@ -110,7 +120,6 @@ class Optimizer:
                     if isinstance(value, Tensor) and value.dim()
                 ]
                 for shard in self.shards
-                if shard.owner is None
             }
         )
 
@@ -126,7 +135,7 @@ def _read_slot(checkpoint: Checkpoint, slot: str, shard: Shard) -> Tensor | floa
     else:
         dtype = {"int64": torch.int64, "float64": torch.float64}.get(stored.dtype, torch.float32)
         part = Part(torch.empty((), dtype=dtype), (), ())
-    if shard.reads_own_state or not stored.shape:
+    if shard.counted or not stored.shape:
         read(checkpoint, key, part)
     return part.values.item() if slot.endswith(NUMBER) else part.values
 
@@ -137,8 +146,25 @@ def build_optimizer(groups: list[dict[str, Any]], config: OptimConfig) -> torch.
     if config.name == "sgd":
         return torch.optim.SGD(groups, config.lr, config.momentum, foreach=True)
     build = load_reference("optim.name", config.name)
-    stock = isinstance(build, type) and build.__module__.startswith("torch.optim")
-    optimizer: torch.optim.Optimizer = (
-        build(groups, lr=config.lr) if stock else build(groups, config)
-    )
+    optimizer: torch.optim.Optimizer
+    if isinstance(build, type) and build.__module__.startswith("torch.optim"):
+        optimizer = build(groups, lr=config.lr, **_stock_settings(build, config))
+    else:
+        optimizer = build(groups, config)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise InputError(f"optim.name={config.name} must return a torch.optim.Optimizer")
     return optimizer
+
+
+def _stock_settings(stock: type, config: OptimConfig) -> dict[str, Any]:
+    """The keys that a class of `torch.optim` takes. One that it doesn't take must not be set."""
+    arguments, settings = inspect.signature(stock).parameters, {}
+    for name in ("betas", "eps", "momentum") if config.honor_settings else ():
+        value = getattr(config, name)
+        if name in arguments and isinstance(arguments[name].default, tuple) == isinstance(
+            value, tuple
+        ):
+            settings[name] = value
+        elif value != OptimConfig.model_fields[name].default:
+            raise InputError(f"optim.name={config.name} takes no optim.{name}; leave that key out")
+    return settings

@@ -1,5 +1,6 @@
 """One step of training, and the state that steps change."""
 
+import logging
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from runner.training.optimizer import Optimizer
 from runner.training.scaler import LossScaler
 from runner.training.step_gather import gather_scalars
 
+log = logging.getLogger(__name__)
+
 RankValues = Callable[[], Mapping[str, float]]
 
 
@@ -30,6 +33,7 @@ class Gradients:
 
     samples: int
     tokens: int
+    labelled: int  # the count that divides the loss
     loss: float
     norm: float
     unscale: float  # times `.grad` gives the gradient of `loss`
@@ -86,12 +90,11 @@ class Trainer:
         table = gather_scalars({**sums, "norm": norm, **shared}, mesh)
 
         valid = max(1.0, table["valid"].sum().item())
-        unscale = (
-            mesh.replicas.size / loss_scale / valid
-        )  # the engines leave a mean over the replicas
+        unscale = 1 / loss_scale / valid
         return Gradients(
             samples=len(samples["sample_ids"]) * mesh.dp.size,
             tokens=objective.tokens(samples) * mesh.dp.size,
+            labelled=int(table["valid"].sum()),
             loss=table["loss"].sum().item() / valid,
             norm=combine_norms(table["norm"], self.config.clip.norm_type).item() * unscale,
             unscale=unscale,
@@ -118,6 +121,8 @@ class Trainer:
         }
         if self.config.precision.name == "fp16":
             row["train/loss_scale"] = self.scaler.scale
+        if not gradients.labelled:
+            return self._without_update(row, gradients)
         if gradients.finite:
             self.skipped_in_a_row = 0
             self._apply(gradients, lr)
@@ -125,6 +130,17 @@ class Trainer:
             self.skipped_in_a_row += 1  # a scale that is still finding its level doesn't count
         self.scaler.update(overflow=not gradients.finite)
         return row
+
+    def _without_update(self, row: dict[str, float], gradients: Gradients) -> dict[str, float]:
+        """A batch without labels has no loss, and weight decay and momentum must not act on it."""
+        log.warning(
+            "step %d has no labelled token, so it has no loss and makes no update. With prompts "
+            "and completions, prompts longer than data.seq_len=%d cause this",
+            self.progress.step,
+            self.config.data.seq_len,
+        )
+        measured = {"train/loss", "train/grad_norm", *gradients.statistics}
+        return {key: value for key, value in row.items() if key not in measured}
 
     def _apply(self, gradients: Gradients, lr: float) -> None:
         with span("unscale_and_clip", "clip"):

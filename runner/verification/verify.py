@@ -24,9 +24,9 @@ MOST_SKIPPED_STEPS = 40
 
 
 def verify(job: Job, mesh: Mesh) -> list[str]:
-    """What differs. Rank 0 first runs the plain process, and leaves its gradients on disk."""
+    """Returns what differs. Rank 0 first runs the one-process reference and saves its gradients."""
     with _shared_folder(job.config, mesh) as folder:
-        reference = _run_plainly(job, mesh, folder) if mesh.rank == 0 else None
+        reference = _run_reference(job, mesh, folder) if mesh.rank == 0 else None
         reference = mesh.host.all_gather_object(reference)[0]
         assert reference is not None
         trainer, errors = start_trainer(job, mesh), {}
@@ -40,9 +40,10 @@ def verify(job: Job, mesh: Mesh) -> list[str]:
     return comparison.judge(job.config, reference, steps, errors, drifted, routers.flips())
 
 
-def _run_plainly(job: Job, mesh: Mesh, folder: Path) -> Reference:
+def _run_reference(job: Job, mesh: Mesh, folder: Path) -> Reference:
     plain = {
         "parallel": ParallelConfig().model_dump(),
+        "ddp.shard_size": None,
         "train.micro_batch": batches.micro_batch(job.config),
         "train.recompute": False,
         "train.compile": False,

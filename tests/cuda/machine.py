@@ -47,7 +47,7 @@ class GpuMachine:
     def call(self, function, *arguments, gpus=None):
         """`function(*arguments)`, with at most `gpus` GPUs visible."""
         env = {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus[:gpus])}
-        env["LOCKSTEP_CACHE"] = os.environ["LOCKSTEP_CACHE"]
+        env |= {name: os.environ[name] for name in os.environ.keys() & {"LOCKSTEP_CACHE"}}
         if self._process is None:
             with mock.patch.dict(os.environ, emulator.environment() if self.emulated else env):
                 self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
@@ -76,7 +76,7 @@ class GpuMachine:
 
 
 def _warm_up():
-    preload = ["tests.support", "runner.job.train", "torch.distributed.fsdp"]
+    preload = ["tests.support", "runner.job.train"]
     multiprocessing.set_forkserver_preload([*local.PRELOAD, *preload])
     multiprocessing.forkserver.ensure_running()
     return os.getpid()

@@ -8,7 +8,9 @@ import pytest
 
 from runner.__main__ import main
 from runner.checkpoint.manifest import Manifest
-from runner.cli.validation import CODE_NAMING_KEYS
+from runner.config.declarations import keys_with
+from runner.config.schema import Config
+from runner.config.section import Trait
 from tests.support import ROOT, assert_same_run, last_checkpoint, metrics, refusal, tiny, train
 
 pytestmark = pytest.mark.slow
@@ -144,7 +146,7 @@ def test_code_that_a_checkpoint_names_is_never_run(tmp_path, capfd):
     folder = last_checkpoint(tmp_path / "run")
     (tmp_path / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     original = Manifest.read(folder)
-    for key in CODE_NAMING_KEYS:
+    for key in keys_with(Trait.CODE, Config):
         planted = original.config | {key: f"{tmp_path}/code.py:thing"}
         original.model_copy(update={"config": planted}).write(folder)
         status = main([f"checkpoint.branch={folder}", f"run_dir={tmp_path / key}", "train.steps=2"])

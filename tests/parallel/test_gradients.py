@@ -41,6 +41,8 @@ def one_step(mesh, config):
         "parallel.pp=2 parallel.virtual_stages=2 parallel.dp=2 ddp=local ddp.bucket_mib=0.01",
         "parallel.tp=2 parallel.dp=3 ddp=fsdp train.recompute=true clip.norm_type=200",
         "parallel.pp=2 parallel.dp=2 ddp=fsdp ddp.keep_gathered=true clip.norm_type=1.5",
+        "parallel.dp=6 ddp=fsdp ddp.shard_size=3 train.micro_batch=1 train.recompute=selective",
+        "parallel.tp=2 parallel.dp=2 parallel.sequence_parallel=true train.recompute=selective",
         "parallel.tp=2 model.vocab_size=50257 train.micro_batch=12 data.seq_len=16",
     ],
 )

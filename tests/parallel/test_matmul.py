@@ -2,7 +2,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from runner.config.parallel import ParallelConfig
 from runner.kernels import cpu, matmul
+from runner.parallel.linear import parallel_linear
+from runner.parallel.mesh import Mesh
+
+
+def linear(x, weight, bias):
+    return parallel_linear(x, [weight], bias, Mesh(ParallelConfig()), row=False)
 
 
 @pytest.mark.parametrize("onednn", [False, True])
@@ -32,7 +39,7 @@ def test_every_kernel_matches_float64(
         return [y, *torch.autograd.grad(y, tensors, grad)]
 
     expected = results(F.linear, [tensor.double() for tensor in tensors], grad.double())
-    found = results(matmul.linear, tensors, grad)
+    found = results(linear, tensors, grad)
     assert [tensor.dtype for tensor in found] == [dtype, dtype, torch.float32, torch.float32]
     for ours, exact in zip(found, expected, strict=True):
         assert ours.shape == exact.shape
@@ -47,9 +54,9 @@ def test_weight_gradients_of_uneven_chunks_add_up_in_fp32(onednn, dtype, last_pl
     monkeypatch.setattr(cpu, "_mkl_is_slow", lambda: onednn)
     torch.manual_seed(0)
     grad, x = torch.randn(610, 500).to(dtype), torch.randn(610, 33).to(dtype)
-    total = None
+    total = torch.zeros(500, 33)
     for chunk in zip(grad.split(300), x.split(300), strict=True):  # oneDNN skips the short one
-        total = matmul.add_weight_gradient(total, *chunk)
+        matmul.add_weight_gradient_(total, *chunk)
     exact = grad.double().T @ x.double()
     assert total.dtype == torch.float32
     assert (total - exact).norm() <= last_place * exact.norm()

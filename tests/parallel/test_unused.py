@@ -39,7 +39,7 @@ def gradients(mesh, config):
     return pieces(trainer.model.trainable, lambda shard: shard.grad * found.unscale)
 
 
-@pytest.mark.parametrize("engine", ["torch", "local"])
+@pytest.mark.parametrize("engine", ["torch", "local", "fsdp"])
 def test_gradients_match_one_process(engine):
     layout = ("parallel.dp=2", "parallel.pp=2", "parallel.virtual_stages=2", "ddp.bucket_mib=0.001")
     split = tiny_config("train.micro_batch=1", f"ddp={engine}", *layout)

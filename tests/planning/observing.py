@@ -13,6 +13,7 @@ from runner.assembly import get_model
 from runner.data.iterators import collate
 from runner.data.span_corruption import with_span_corruption
 from runner.data.tokenizers.tokenizer import byte_tokenizer
+from runner.kernels.matmul import compute_weight
 from runner.parallel import head
 from runner.planning.estimate import estimates
 from runner.planning.state import Slots
@@ -89,8 +90,9 @@ def observe_step(mesh, config):
 
     def watching(ctx, *arguments):  # the head keeps its gradients where no hook sees them
         loss = cross_entropy(ctx, *arguments)
-        for grad in (grad for grad in ctx.grads if grad is not None):
-            saved.watch(grad, (grad.data_ptr(), grad.nbytes))
+        for grad in (grad for grad in ctx.kept if grad is not None):
+            storage = grad.untyped_storage()
+            saved.watch(grad, (storage.data_ptr(), storage.nbytes()))
         return loss
 
     head._CrossEntropy.forward = staticmethod(watching)
@@ -99,22 +101,24 @@ def observe_step(mesh, config):
             with torch.autograd.graph.saved_tensors_hooks(saved.pack, lambda tensor: tensor):
                 gradients = trainer.backward(samples)
             trainer.update(gradients)
+            trainer.model.data_parallel.wait_for_weights()
     finally:
         head._CrossEntropy.forward = staticmethod(cross_entropy)
     return {**_state(trainer), "activations": saved.peak, "sent": _by_kind(sent, trainer.model)}
 
 
 def _state(trainer):
-    modules = torch.nn.ModuleList(trainer.model)
-    inner, ema = trainer.optimizer.inner, trainer.ema
+    """Each part's bytes, counting once the memory that several tensors share."""
+    model, inner, ema = trainer.model, trainer.optimizer.inner, trainer.ema
+    held = [shard.tensor for shard in model.shards]
     tensors = {
-        "weights": set(modules.state_dict(keep_vars=True).values()),
-        "gradients": [p.grad for p in modules.parameters() if p.grad is not None],
+        "weights": [*held, *map(compute_weight, held), *(shard.value for shard in model.shards)],
+        "gradients": [t for shard in model.trainable for t in (shard.grad, shard.tensor.grad)],
         "optimizer": tree_leaves(list(inner.state.values())) if inner else [],
         "ema": ema.averages.values() if ema else [],
     }
     return {
-        name: sum(getattr(t, "_local_tensor", t).nbytes for t in found if torch.is_tensor(t))
+        name: sum(s.nbytes() for s in {t.untyped_storage() for t in found if torch.is_tensor(t)})
         for name, found in tensors.items()
     }
 
@@ -124,7 +128,11 @@ def _by_kind(sent, model):
     groups = {
         "tp": [mesh.tp],
         "pp": [mesh.pp, *(group for _, group, _ in model.ties)],
-        "dp": [mesh.dp, mesh.expert_dp],
+        "dp": [
+            group
+            for b in model.data_parallel.buckets
+            for group in (b.options.shards, b.options.replicas)
+        ],
         "ep": [mesh.ep],
     }
     return {

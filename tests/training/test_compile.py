@@ -20,7 +20,15 @@ def compiled_step(mesh, config):
         return one_step(mesh, config)[2], len(graphs)
 
 
-@pytest.mark.parametrize("layout", ["parallel.pp=2 precision=bf16", "parallel.tp=2 model=llama"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "parallel.pp=2 precision=bf16",
+        "parallel.tp=2 model=llama parallel.sequence_parallel=true train.recompute=selective",
+        "parallel.tp=2 parallel.dp=2 ddp=fsdp "
+        "train.freeze=[embedding.*,*.0.attention_norm.*,*.key.*]",
+    ],
+)
 def test_compiled_blocks_give_the_same_gradients(layout):
     run = ("model.dropout=0.1", "train.micro_batch=6", *layout.split())
     expected = assemble(raw for _, _, raw, _ in on_ranks(one_step, tiny_config(*run)))
@@ -28,5 +36,6 @@ def test_compiled_blocks_give_the_same_gradients(layout):
         *on_ranks(compiled_step, tiny_config(*run, "train.compile=true")), strict=True
     )
     torch.testing.assert_close(assemble(found), expected, rtol=1e-4, atol=1e-7)
-    # Without tensor parallelism a block is one graph, and a stage's blocks share it.
-    assert min(graphs) > 1 if "tp" in layout else graphs == (1, 1)
+    # A block is one graph, which equal blocks share, and the loss is two. The block after the
+    # frozen embedding has its own, as its input needs no gradient.
+    assert graphs == ((1, 3) if "pp" in layout else (4,) * 4 if "freeze" in layout else (3, 3))

@@ -214,11 +214,11 @@ def state_share(mesh, config):
     trainer.update(trainer.backward(my_samples(mesh)))
     held = sum(state["exp_avg"].numel() for state in trainer.optimizer.inner.state.values())
     assert held == sum(average.numel() for average in trainer.ema.averages.values())
-    return held, [shard.value.numel() for shard in trainer.model.shards]
+    return held, [shard.tensor.numel() for shard in trainer.model.shards]
 
 
 def test_zero_gives_each_rank_a_fair_share_of_the_state():
     ranks = on_ranks(state_share, tiny_config("parallel.dp=4", "optim.zero=true", "ema.decay=0.9"))
-    sizes = ranks[0][1]
-    assert sum(held for held, _ in ranks) == sum(sizes)
-    assert max(held for held, _ in ranks) <= sum(sizes) / 4 + max(sizes)
+    total = sum(ranks[0][1])
+    assert sum(held for held, _ in ranks) == total
+    assert max(held for held, _ in ranks) <= 1.01 * total / 4
