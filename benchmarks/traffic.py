@@ -11,13 +11,14 @@ import torch.nn.functional as F
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from torch import Tensor, fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._guards import detect_fake_mode
 from torch._inductor import config as inductor_config
+from torch._inductor.debug import DebugContext
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.graph import GraphLowering
 from torch._inductor.scheduler import ExternKernelSchedulerNode, Scheduler
 from torch._inductor.virtualized import V
 from torch._library.custom_ops import OPDEFS
-from torch._subclasses import FakeTensorMode
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -144,11 +145,11 @@ def fused_bytes(graph: fx.GraphModule, inputs: Sequence[Tensor]) -> int:
             (node.args, dict(node.kwargs)),
         )
         node.meta = {}
-    module, fake = fx.GraphModule(graph, copy), FakeTensorMode(allow_non_fake_inputs=True)
-    with torch._subclasses.fake_tensor.unset_fake_temporarily(), fake, torch.no_grad():
+    module, fake = fx.GraphModule(graph, copy), detect_fake_mode(inputs)
+    with fake, torch.no_grad():
         fakes = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in inputs]
         FakeTensorProp(module, fake).propagate_dont_convert_inputs(*fakes)
-    with inductor_config.patch(cpu_backend="triton"), V.set_fake_mode(fake):
+    with inductor_config.patch(cpu_backend="triton"), V.set_fake_mode(fake), DebugContext():
         lowering = GraphLowering(module, fakes)
         with V.set_graph_handler(lowering), V.set_extern_kernel_nodes([]):
             lowering.run(*fakes)

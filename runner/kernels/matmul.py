@@ -63,9 +63,3 @@ def stacked_view(matrices: Sequence[Tensor]) -> Tensor | None:
             return None
         end += matrix.numel()
     return first.as_strided((sum(map(len, matrices)), first.size(1)), (first.size(1), 1))
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` in the dtype of `x`, through autograd."""
-    rounded = None if bias is None else bias.to(x.dtype)
-    return torch.nn.functional.linear(x, weight.to(x.dtype), rounded)

@@ -81,7 +81,8 @@ class ModelProfile:
             }
             for layer in whole.layers
         ]
-        self._usages = functools.cache(self._trace_all)
+        self._body = functools.cache(self._trace_body)
+        self._usages = functools.cache(self._extrapolate)
 
     def stages(self, cuts: Cuts, ranks: int) -> list[StageProfile]:
         """What each stage holds. Each has its own copy of a tied parameter."""
@@ -104,42 +105,56 @@ class ModelProfile:
         return profiles
 
     def usages(self, micro_batch: int, cuts: Cuts) -> Numbers:
-        """[layers, the fields of `Usage`]. Bytes grow in a straight line with the micro-batch."""
-        # What a stage receives needs a gradient, even if every layer before it is frozen.
-        one, two = (
-            np.concatenate([self._usages(n, False)[: cuts[1]], self._usages(n, True)[cuts[1] :]])
-            for n in (1, 2)
-        )
-        usages: Numbers = one + (micro_batch - 1) * (two - one)
-        return usages
+        """[layers, the fields of `Usage`]. Bytes grow linearly with the micro-batch.
 
-    def _trace_all(self, micro_batch: int, inputs_learn: bool) -> Numbers:
-        fields = {
-            name: torch.from_numpy(array.repeat(micro_batch, 0)).to("meta")
-            for name, array in self._sample.items()
-        }
+        The head is the exception, as what it keeps depends on the number of tokens.
+        """
+        # What a stage receives needs a gradient, even if every layer before it is frozen.
+        first, rest = (self._usages(micro_batch, learn) for learn in (False, True))
+        return np.concatenate([first[: cuts[1]], rest[cuts[1] :]])
+
+    def _extrapolate(self, micro_batch: int, inputs_learn: bool) -> Numbers:
+        (one, small), (two, large) = (self._body(size, inputs_learn) for size in (1, 2))
+        inputs = [
+            x.new_empty(
+                [a + (micro_batch - 1) * (b - a) for a, b in zip(x.shape, y.shape, strict=True)]
+            ).requires_grad_(x.requires_grad)
+            for x, y in zip(small, large, strict=True)
+        ]
+        head, _ = self._trace(len(self.layers) - 1, inputs, micro_batch, inputs_learn)
+        return np.vstack([one + (micro_batch - 1) * (two - one), head])
+
+    def _trace_body(self, micro_batch: int, inputs_learn: bool) -> tuple[Numbers, Tensors]:
+        """The usage of each layer before the head, and the head's inputs."""
         usages = []
-        outputs: Sequence[Tensor] = ()
-        for name, kind in zip(self.layers, self._layer_kinds, strict=True):
-            inputs = tuple(
-                x.detach().requires_grad_(
-                    x.requires_grad or (inputs_learn and x.is_floating_point())
-                )
-                for x in outputs
-            )
-            facts = kind, micro_batch, *((x.shape, x.dtype, x.requires_grad) for x in inputs)
-            if facts not in self._traced:
-                self._traced[facts] = trace(
-                    self._alone(name),
-                    inputs,
-                    Batch(fields),
-                    self._groups,
-                    self.device_type,
-                    compiled=self._compiled and name != self._whole.names[-1],
-                )
-            usage, outputs = self._traced[facts]
+        outputs: Tensors = ()
+        for index in range(len(self.layers) - 1):
+            usage, outputs = self._trace(index, outputs, micro_batch, inputs_learn)
             usages.append(usage)
-        return np.array(usages, np.float64)
+        return np.array(usages, np.float64), outputs
+
+    def _trace(
+        self, index: int, given: Sequence[Tensor], micro_batch: int, inputs_learn: bool
+    ) -> tuple[Usage, Tensors]:
+        inputs = tuple(
+            x.detach().requires_grad_(x.requires_grad or (inputs_learn and x.is_floating_point()))
+            for x in given
+        )
+        shapes = ((x.shape, x.dtype, x.requires_grad) for x in inputs)
+        if (facts := (self._layer_kinds[index], micro_batch, *shapes)) not in self._traced:
+            fields = {
+                name: torch.from_numpy(array.repeat(micro_batch, 0)).to("meta")
+                for name, array in self._sample.items()
+            }
+            self._traced[facts] = trace(
+                self._alone(self._whole.names[index]),
+                inputs,
+                Batch(fields),
+                self._groups,
+                self.device_type,
+                compiled=self._compiled and index < len(self.layers) - 1,
+            )
+        return self._traced[facts]
 
     def _alone(self, name: str) -> Stage:
         whole = self._whole
@@ -155,6 +170,6 @@ class ModelProfile:
 
 def _blank_sample(config: Config, tokenizer: Tokenizer) -> Samples:
     """A batch of one, with the fields and shapes of the real ones."""
-    names = ["tokens", "labels", *["documents"] * config.data.isolate_documents]
+    names = ["tokens", "labels", *(["documents"] if config.data.isolate_documents else [])]
     window = {name: np.zeros(config.data.seq_len, np.int64) for name in names}
     return collate(with_span_corruption([window], config, tokenizer), [0])

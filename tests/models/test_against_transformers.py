@@ -54,11 +54,11 @@ def test_loss_and_gradients_of_small_random_models(kind, layout, tmp_path):
     samples = uneven_samples(job.config.model.encoder_decoder)
     found, parts = zip(*on_ranks(gradients, job.config, job, samples), strict=True)
 
-    model = theirs.load(source)
+    model = theirs.load(source).double()  # so that the tolerance is for our rounding alone
     loss = theirs.mean_loss(model, samples)
     loss.backward()
     for parameter in model.parameters():  # saved, they get the names and shapes of the files
-        parameter.data = parameter.grad
+        parameter.data = parameter.grad.float()
     model.save_pretrained(tmp_path / "gradients")
     expected = load_file(tmp_path / "gradients/model.safetensors")
     ours = dict(as_transformers_has_them(job.config.model, assemble(parts).items()))

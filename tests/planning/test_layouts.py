@@ -45,7 +45,7 @@ def test_typed_keys_are_held_and_a_presets_are_not():
     found = legal_configs(Request(config, frozenset({"parallel.tp", "ddp"})))
     assert {(config.parallel.tp, config.ddp.name) for config in found} == {(2, "fsdp")}
     assert {config.parallel.pp for config in found} == {1, 2, 4}
-    assert {config.train.recompute for config in found} == {False, True}
+    assert {config.train.recompute for config in found} == {False, "selective", True}
 
 
 @pytest.mark.parametrize(

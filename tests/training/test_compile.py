@@ -26,7 +26,7 @@ def compiled_step(mesh, config):
         "parallel.pp=2 precision=bf16",
         "parallel.tp=2 model=llama parallel.sequence_parallel=true train.recompute=selective",
         "parallel.tp=2 parallel.dp=2 ddp=fsdp "
-        "train.freeze=[embedding.*,*.0.attention_norm.*,*.key.*]",
+        "train.freeze=[embedding.*,blocks.0.attention_norm.*,blocks.*.key.*]",
     ],
 )
 def test_compiled_blocks_give_the_same_gradients(layout):
