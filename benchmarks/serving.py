@@ -1,4 +1,6 @@
-"""Many clients against one, with a fifth of the requests malformed and every answer checked.
+"""Serving throughput with many clients and with one. Every answer is checked.
+
+A fifth of the requests are malformed.
 
 python -m benchmarks.serving [--model ID] [--requests N] [--clients N] [--tokens N]
 """
@@ -44,13 +46,13 @@ def main() -> None:
     cases = make_cases(arguments.model, arguments.requests, arguments.tokens)
     tenth = len(cases) // 10
     with server(f"model.pretrained={arguments.model}") as process:
-        # One client takes a tenth of the requests before the crowd, and another tenth after it.
+        # One client takes a tenth of the requests before the concurrent run, and another tenth after it.
         before = seconds_for(cases[:tenth], 1, process.url)
-        crowd = len(cases) / seconds_for(cases, arguments.clients, process.url)
-        alone = 2 * tenth / (before + seconds_for(cases[tenth : 2 * tenth], 1, process.url))
+        concurrent = len(cases) / seconds_for(cases, arguments.clients, process.url)
+        single = 2 * tenth / (before + seconds_for(cases[tenth : 2 * tenth], 1, process.url))
     print(
-        f"all {len(cases)} answers are right. {arguments.clients} clients: {crowd:.1f} requests/s, "
-        f"one client: {alone:.1f}, ratio {crowd / alone:.2f}"
+        f"all {len(cases)} answers are right. {arguments.clients} clients: {concurrent:.1f} requests/s, "
+        f"one client: {single:.1f}, ratio {concurrent / single:.2f}"
     )
 
 
