@@ -10,11 +10,11 @@ import http.client
 import itertools
 import json
 import time
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
 import transformers
+from many.futures import ThreadPoolExecutor
 
 from tests.generation.support import server
 
@@ -46,13 +46,13 @@ def main() -> None:
     cases = make_cases(arguments.model, arguments.requests, arguments.tokens)
     tenth = len(cases) // 10
     with server(f"model.pretrained={arguments.model}") as process:
-        # One client takes a tenth of the requests before the concurrent run, and another tenth after it.
+        # One client takes a tenth of the requests before the others, and another tenth after them.
         before = seconds_for(cases[:tenth], 1, process.url)
-        concurrent = len(cases) / seconds_for(cases, arguments.clients, process.url)
+        many = len(cases) / seconds_for(cases, arguments.clients, process.url)
         single = 2 * tenth / (before + seconds_for(cases[tenth : 2 * tenth], 1, process.url))
     print(
-        f"all {len(cases)} answers are right. {arguments.clients} clients: {concurrent:.1f} requests/s, "
-        f"one client: {single:.1f}, ratio {concurrent / single:.2f}"
+        f"all {len(cases)} answers are right. {arguments.clients} clients: {many:.1f} requests/s, "
+        f"one client: {single:.1f}, ratio {many / single:.2f}"
     )
 
 

@@ -9,6 +9,7 @@ import transformers
 from runner.__main__ import main
 from runner.data.tokenizers.tokenizer import byte_tokenizer, load_saved_tokenizer, load_tokenizer
 from runner.errors import InputError
+from tests.data.corpora import hub_tokenizer
 from tests.generation.support import generate, tokens_of
 from tests.models import tokenizer_folders as folders
 from tests.models.tokenizer_folders import TEMPLATE, meaning, save_chat_model, write_files
@@ -91,10 +92,13 @@ def test_a_tokenizer_is_read_and_saved_as_transformers_reads_it(style, variant, 
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "google-t5/t5-small"])
-def test_so_is_a_tokenizer_of_the_hub(name, from_hub, tmp_path):
-    load_tokenizer(from_hub(name)).save(tmp_path)
-    assert meaning(tmp_path, TEXTS) == meaning(name, TEXTS)
+@pytest.mark.parametrize(
+    "name", ["distilbert/distilgpt2", "google/flan-t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+)
+def test_so_is_a_tokenizer_of_the_hub(name, tmp_path):
+    hub_tokenizer(name).save(tmp_path)
+    texts = [*TEXTS, "a  12 b\n\n3 <extra_id_0> é<|im_end|> "]
+    assert meaning(tmp_path, texts) == meaning(name, texts)
 
 
 def test_a_processors_chat_template_is_kept(tmp_path):

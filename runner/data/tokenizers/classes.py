@@ -1,4 +1,7 @@
-"""What the tokenizer classes of `transformers` add to a folder's files: defaults, and spacing."""
+"""What the tokenizer classes of `transformers` 5 change: default tokens, and pre-tokenization.
+
+These classes take the vocabulary from tokenizer.json, but replace its pre-tokenizer by their own.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -26,13 +29,21 @@ def apply_tokenizer_class(
         for role, token in DEFAULT_TOKENS.get(name, {}).items()
         if backend.token_to_id(token) is not None
     }
-    if name == "GPT2Tokenizer" and isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel):
-        backend.pre_tokenizer.add_prefix_space = bool(settings.get("add_prefix_space"))
-    # `AutoTokenizer` doesn't believe this class name of a byte-level tokenizer or of a Mixtral.
+    # For a Mixtral, `AutoTokenizer` ignores the class and uses tokenizer.json as it is.
     is_sentencepiece = backend.token_to_id(SPACE) is not None and model_type != "mixtral"
-    if name == "LlamaTokenizer" and is_sentencepiece:
+    is_byte_level = isinstance(backend.decoder, decoders.ByteLevel) and model_type != "mixtral"
+    if name == "GPT2Tokenizer" and is_byte_level:
+        backend.normalizer = None
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(
+            add_prefix_space=bool(settings.get("add_prefix_space"))
+        )
+    elif name == "LlamaTokenizer" and is_sentencepiece:
         _space_as_llama_does(backend, settings)
         defaults["padding_side"] = "left"
+    elif name == "T5Tokenizer" and is_sentencepiece:
+        backend.pre_tokenizer = pre_tokenizers.Sequence(
+            [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(SPACE)]
+        )
     return defaults | dict(settings)
 
 
