@@ -82,7 +82,8 @@ def test_saving_and_pickling_change_nothing(tokenizer, tmp_path):
 def test_a_text_read_in_chunks_gets_the_ids_of_the_whole(tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(documents, "CHUNK_CHARACTERS", 256)
     text = "\n".join(builtin_documents()[:12]).strip() + "\n" + "世界，你好。" * 100 + "\n"  # noqa: RUF001
-    expected = [*tokenizer.encode(text), tokenizer.eod]
+    expected = tokenizer.encode(text, special=True)  # T5's adds the end token itself
+    expected += [] if expected[-1] == tokenizer.eod else [tokenizer.eod]
     assert tokens_of(write(tmp_path / "a.txt", text), tokenizer) == expected
     assert tokens_of(write(tmp_path / "a.jsonl", json_lines([text])), tokenizer) == expected
 
