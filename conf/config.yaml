@@ -12,12 +12,16 @@ defaults:
   - _self_
 
 hydra:
-  # The runner keeps its own files in run_dir, so Hydra writes none of its own.
+  # Hydra writes no files of its own. A folder that a user sets here becomes the default run_dir
+  # (runner/cli/run_dir.py).
   output_subdir: null
   run:
-    dir: .
+    dir: ${hydra_run_dir:}
   sweep:
     dir: ${run_dir}
+    subdir: .
+  job:
+    name: runner
   help:
     app_name: Lockstep
     template: |

@@ -1,52 +1,51 @@
 """Hands the points of a sweep to Lockstep. Every Hydra program imports this, so it stays thin."""
 
 import functools
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hydra._internal.core_plugins import basic_sweeper
-from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.utils import JobReturn, JobStatus
+from hydra.core.utils import JobReturn, JobStatus, env_override
+from hydra.errors import HydraException
 from hydra.plugins.launcher import Launcher
 from hydra.plugins.sweeper import Sweeper
 from hydra.types import HydraContext
-from omegaconf import DictConfig, open_dict
+from omegaconf import DictConfig
+
+MAX_POINTS = 10_000
 
 
 class PointLauncher(Launcher):
     """Hands all points of a batch at once to the `Sweep` that it gives its task function."""
 
     def setup(self, *, hydra_context: HydraContext, task_function: Any, config: DictConfig) -> None:
+        from runner.cli.point_configs import PointConfigs
         from runner.cli.sweep import Sweep
 
-        self.loader, self.config = hydra_context.config_loader, config
-        self.sweep = task_function.sweep = Sweep()
+        self.sweep, self.config = Sweep(), config
+        task_function.start_sweep(self.sweep, config)
+        self.configs = PointConfigs(hydra_context.config_loader, config)
 
     def launch(
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
     ) -> Sequence[JobReturn]:
         points = [
-            (overrides, functools.partial(self._compose, overrides, number))
+            (overrides, functools.partial(self.configs.compose, overrides, number))
             for number, overrides in enumerate(job_overrides, initial_job_idx)
         ]
-        losses = self.sweep.run_batch(self.config, points)
+        with env_override(self.configs.environment):
+            losses = self.sweep.run_batch(self.config, points)
         return [
             JobReturn(overrides=overrides, status=JobStatus.COMPLETED, _return_value=loss)
             for overrides, loss in zip(job_overrides, losses, strict=True)
         ]
 
-    def _compose(self, overrides: Sequence[str], number: int) -> DictConfig:
-        composed = self.loader.load_sweep_config(self.config, list(overrides))
-        composed.hydra.job.id = composed.hydra.job.num = number
-        HydraConfig.instance().set_config(composed)
-        with open_dict(composed):
-            del composed["hydra"]
-        return composed
-
 
 class GridSweeper(Sweeper):
-    """Hydra's basic sweeper, less its composing each point twice and writing before any check."""
+    """Like Hydra's basic sweeper, but it composes each point once and writes no files."""
 
     def __init__(self, params: Mapping[str, str] | None) -> None:
         self.params = [f"{key}={values}" for key, values in (params or {}).items()]
@@ -58,5 +57,18 @@ class GridSweeper(Sweeper):
 
     def sweep(self, arguments: list[str]) -> Any:
         overrides = self.parser.parse_overrides([*self.params, *arguments])
+        # Counted lazily, as a range may be too long to list.
+        sizes = {
+            o.key_or_group: len(list(itertools.islice(o.sweep_iterator(), MAX_POINTS + 1)))
+            if o.is_discrete_sweep()
+            else 1
+            for o in overrides
+        }
+        if math.prod(sizes.values()) > MAX_POINTS:
+            swept = ", ".join(key for key, size in sizes.items() if size > 1)
+            raise HydraException(
+                f"the sweep over {swept} has more than {MAX_POINTS:,} points, which is the limit; "
+                "split it into several commands"
+            )
         [grid] = basic_sweeper.BasicSweeper.split_arguments(overrides, None)
         return self.points.launch(grid, 0)

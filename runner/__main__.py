@@ -6,30 +6,33 @@ import time
 import traceback
 from collections.abc import Sequence
 
-from runner.cli.compose import compose
+from omegaconf import DictConfig
+
+from runner.cli.compose import run_hydra
 from runner.cli.points import is_submitted, single_point
 from runner.cli.run_local import run_single
-from runner.errors import CommandError, InputError, SignalledError
+from runner.errors import CommandError, InputError, SignalledError, reporting_shortages
 from runner.launch.ranks import is_rank_0
-from runner.tracking.logs import set_up_console
+from runner.tracking.logs import print_line, set_up_console
 
-# Under torchrun or srun all ranks mostly find the same fault, and the first to exit ends the rest.
-LEADER_FIRST_S = 5
+# Under torchrun or srun the first rank to exit ends the rest, so rank 0 gets time to print first.
+RANK_0_FIRST_S = 5
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line, and return its exit status."""
     set_up_console(speaks=is_rank_0())
     try:
-        _compose_and_run(sys.argv[1:] if arguments is None else arguments)
+        with reporting_shortages():
+            run_hydra(sys.argv[1:] if arguments is None else arguments, _run)
     except CommandError as error:
         if not is_rank_0() and isinstance(error, InputError):
-            time.sleep(LEADER_FIRST_S)
+            time.sleep(RANK_0_FIRST_S)
         if is_rank_0() or not isinstance(error, SignalledError):
-            print(f"error: {error}" if error.status < 128 else error, file=sys.stderr)
+            print_line(f"error: {error}" if error.status < 128 else str(error), sys.stderr)
         return error.status
     except KeyboardInterrupt:
-        print("\nstopped at once", file=sys.stderr)
+        print_line("\nstopped at once", sys.stderr)
         return 128 + signal.SIGINT
     except SystemExit as leaving:  # --help, and argparse's own errors
         return leaving.code if isinstance(leaving.code, int) else 1
@@ -39,10 +42,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _compose_and_run(arguments: Sequence[str]) -> None:
-    if (composed := compose(arguments)) is None:
-        return
-    point = single_point(*composed)
+def _run(composed: DictConfig, overrides: Sequence[str]) -> None:
+    """A single run. The points of a sweep go through `hydra_plugins` to `cli/sweep.py`."""
+    point = single_point(composed, overrides)
     if is_submitted(config := point.request.config) or config.launcher.dry_run:
         from runner.cli.sweep import submit_single  # a local run shouldn't wait for these imports
 

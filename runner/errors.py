@@ -1,17 +1,23 @@
 """The ways a command ends early. Each is shown as one message, without a traceback."""
 
+import contextlib
+import errno
 import signal
 import sys
+from collections.abc import Iterator
+
+# A full disk, a quota, a limit on the size of a file, and a disk that has turned read-only.
+CANT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 class CommandError(Exception):
-    """An expected end, with the exit status that goes with it."""
+    """A foreseen failure or stop, with its exit status."""
 
     status = 1
 
 
 class InputError(CommandError):
-    """Bad config or input. The message names the key or file, and the mend."""
+    """Bad config or input. The message names the key or file, and the fix."""
 
     status = 2
 
@@ -32,7 +38,11 @@ class InfrastructureError(RunError):
 
 
 class DivergedError(RunError):
-    """Training can't go on, as all ranks found at the same step."""
+    """Training has diverged. All ranks raise it at the same step."""
+
+
+class FolderLostError(RunError):
+    """The run's folder was deleted or moved. Another run may be there now, so write nothing."""
 
 
 class SignalledError(CommandError):
@@ -47,9 +57,36 @@ class SignalledError(CommandError):
         return f"stopped by {self.signal.name}"
 
 
+@contextlib.contextmanager
+def reporting_shortages() -> Iterator[None]:
+    """Turn running out of disk space or memory into a `RunError`, which needs no traceback."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in CANT_WRITE:
+            raise RunError(
+                f"writing {error.filename or 'a file'} failed: {error.strerror}; "
+                "make room, and repeat the command"
+            ) from error
+        if _is_out_of_memory(error):
+            detail = str(error).partition("\n")[0] or type(error).__name__
+            raise RunError(
+                "out of memory. Try a smaller model or train.micro_batch, train.recompute=true, "
+                f"or a layout that shards more; task=plan estimates each layout's memory. {detail}"
+            ) from error
+        raise
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    torch = sys.modules.get("torch")
+    # The CPU allocator fails with a plain RuntimeError, so only its text can tell.
+    on_cpu = type(error) is RuntimeError and "DefaultCPUAllocator" in str(error)
+    return on_cpu or isinstance(error, (MemoryError, torch.OutOfMemoryError if torch else ()))
+
+
 def is_infrastructure_fault(error: BaseException) -> bool:
     """Whether `error` comes from a GPU or from communication, so that a restart may cure it."""
-    torch = sys.modules.get("torch")  # if it was never imported, the error isn't one of its
+    torch = sys.modules.get("torch")  # if it was never imported, the error isn't torch's
     of_torch = (torch.AcceleratorError, torch.distributed.DistError) if torch else ()
     # cuBLAS and cuDNN fail with a plain RuntimeError, so only its text can tell.
     in_library = isinstance(error, RuntimeError) and "_STATUS_EXECUTION_FAILED" in str(error)

@@ -1,9 +1,12 @@
 """Writing files so that a crash leaves the old content or the new, and never a part."""
 
+import errno
 import os
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
+
+from runner.errors import FolderLostError
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -12,6 +15,9 @@ def write_atomically(path: Path, text: str) -> None:
         temporary.write_text(text, encoding="utf-8")
         sync(temporary)
         temporary.replace(path)
+    except OSError as error:
+        error.filename = str(path)  # a failed write names no file
+        raise
     finally:
         temporary.unlink(missing_ok=True)
     sync(path.parent)
@@ -26,8 +32,32 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+class PathGuard:
+    """Notices when a file or folder is deleted, even if another one has taken its name."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptor = os.open(path, os.O_RDONLY)  # so that its inode number isn't reused
+        self._identity = path.stat()
+
+    def check(self) -> None:
+        try:
+            if os.path.samestat(self.path.stat(), self._identity):
+                return
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE):
+                raise
+        raise FolderLostError(
+            f"{self.path} was deleted, moved or replaced while the run was using it, so the run "
+            "has stopped without saving"
+        )
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
 def output_problems(key: str, path: str | None, *, folder: bool = False) -> Iterator[str]:
-    """Why a file, or a `folder`, could not be written at `path`, to be said before the work."""
+    """Why a file, or a `folder`, could not be written at `path`. Called before the work."""
     if path is None:
         return
     target = Path(path).expanduser().absolute()

@@ -23,7 +23,7 @@ def test_the_wheel_has_no_top_level_models_or_conf(wheel):
         "runner",
         "hydra_plugins",
     }
-    assert {"runner/models/gpt.py", "runner/conf/exp/gpt_tp2_pp2.yaml"} <= set(names)
+    assert {"runner/models/families/gpt.py", "runner/conf/exp/gpt_tp2_pp2.yaml"} <= set(names)
 
 
 @pytest.mark.parametrize("source", ["installed_wheel", "installed_from_git"])

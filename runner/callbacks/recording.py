@@ -20,6 +20,18 @@ class Tracker(Protocol):
     def close(self) -> None: ...
 
 
+class _Console(ProgressDisplay):
+    """A terminal that has closed must not end the run before its checkpoint is saved."""
+
+    def write(self, row: Mapping[str, float]) -> None:
+        with contextlib.suppress(OSError):
+            super().write(row)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            super().close()
+
+
 class Recording(Callback):
     """Rank 0 records. On the other ranks it does nothing."""
 
@@ -34,7 +46,7 @@ class Recording(Callback):
             run_dir = Path(run.config.run_dir)
             self.metrics = MetricsFile(run_dir, run.step)
             self.wandb = WandbMirror(run.config, run_dir)  # reads that file, so it comes after it
-            self.trackers = [self.metrics, self.wandb, ProgressDisplay(run.step, run.last_step)]
+            self.trackers = [self.metrics, self.wandb, _Console(run.step, run.last_step)]
         with contextlib.ExitStack() as stack:
             for tracker in self.trackers:
                 stack.callback(tracker.close)

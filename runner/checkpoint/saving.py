@@ -1,8 +1,9 @@
-"""Saving, in an order that a crash at any moment leaves either whole or invisible."""
+"""Saving checkpoints atomically: after a crash at any moment, each is either whole or hidden."""
 
 import logging
 import shutil
 import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,8 +15,8 @@ from runner.checkpoint.manifest import TOKENIZER, DamagedError, File, Manifest, 
 from runner.checkpoint.tensors import Part, merge_groups, write_parts
 from runner.config.checkpoint import CheckpointConfig
 from runner.data.tokenizers.tokenizer import Tokenizer
-from runner.errors import DivergedError, RunError
-from runner.files import sync, write_atomically
+from runner.errors import DivergedError, FolderLostError, RunError
+from runner.files import PathGuard, sync, write_atomically
 from runner.parallel.mesh import Mesh
 
 log = logging.getLogger(__name__)
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 TENSORS = "state_0.distcp"
 
 Written = tuple[list[TensorGroup], dict[str, File]]  # one rank's tensors and files
+Failure = OSError | FolderLostError
 
 
 class Saver:
@@ -31,17 +33,15 @@ class Saver:
     def __init__(
         self, checkpoints: Path, config: CheckpointConfig, tokenizer: Tokenizer, mesh: Mesh
     ) -> None:
-        self.checkpoints, self.config, self.tokenizer, self.mesh = (
-            checkpoints,
-            config,
-            tokenizer,
-            mesh,
-        )
+        self.checkpoints, self.config = checkpoints, config
+        self.tokenizer, self.mesh = tokenizer, mesh
         self.group = mesh.new_host_group()
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
+        checkpoints.mkdir(parents=True, exist_ok=True)
+        self._run_dir = PathGuard(checkpoints.parent)
+        weakref.finalize(self, self._run_dir.close)  # not in `__exit__`: a save may outlast it
         if mesh.rank == 0:
-            checkpoints.mkdir(parents=True, exist_ok=True)
             for leftover in checkpoints.glob(f".*{names.UNFINISHED}"):
                 shutil.rmtree(leftover, ignore_errors=True)
         self.group.all_gather_object(None)
@@ -85,15 +85,16 @@ class Saver:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        """Let a save under way finish, unless a rank may be gone or the user can't wait."""
+        """Wait for a background save, unless a rank may have died or Ctrl-C came twice."""
         together = error is None or isinstance(error, DivergedError)
         if together or (self.group.size == 1 and isinstance(error, Exception)):
             self.wait()
-            self.mesh.host.all_gather_object(None)  # no rank may leave before the checkpoint counts
+            self.mesh.host.all_gather_object(None)  # no rank may leave before the commit
 
     def raise_failure(self) -> None:
         failure, self._failure = self._failure, None
         if isinstance(failure, OSError):
+            self._run_dir.check()  # which may be the cause
             raise RunError(
                 f"saving to {self.checkpoints} failed: {failure}. The earlier checkpoints are "
                 "intact, and the same command resumes from the newest"
@@ -106,56 +107,63 @@ class Saver:
     ) -> None:
         step = None if manifest.release else manifest.step
         mine = names.get_checkpoint_name(self.checkpoints, step, self.mesh.layout, self.mesh.rank)
-        final, draft = mine.parent, _unfinished(mine.parent)
-        written: Written | OSError
+        final, temporary = mine.parent, _unfinished(mine.parent)
+        written: Written | Failure
         try:
-            groups = write_parts(parts, draft, f"{mine.name}/{TENSORS}")
-            written = groups, _seal(draft, draft / mine.name, checksum=False)
-        except OSError as error:
+            self._run_dir.check()
+            groups = write_parts(parts, temporary, f"{mine.name}/{TENSORS}")
+            written = groups, _sync_and_measure(temporary, temporary / mine.name, checksum=False)
+        except (OSError, FolderLostError) as error:
             written = error
-        reports, failure = self.group.gather_object(written), None
+        reports = self.group.gather_object(written)
+        failure: Failure | None = None
         try:
             if self.mesh.rank == 0:
-                self._describe(draft, reports, manifest, before_commit)
-                draft.rename(final)
+                self._run_dir.check()
+                self._write_manifest(temporary, reports, manifest, before_commit)
+                self._run_dir.check()
+                temporary.rename(final)
                 point_tracker_at(self.checkpoints, step)
                 log.info("saved %s", final)
+        except FolderLostError as error:
+            failure = error
         except OSError as error:
-            shutil.rmtree(draft, ignore_errors=True)  # a full disk gets its room back
+            shutil.rmtree(temporary, ignore_errors=True)  # to free the space on a full disk
             failure = error
         if failure := self.group.all_gather_object(failure)[0]:
             raise failure
 
-    def _describe(
+    def _write_manifest(
         self,
-        draft: Path,
-        reports: Sequence[Written | OSError],
+        temporary: Path,
+        reports: Sequence[Written | Failure],
         manifest: Manifest,
         before_commit: Callable[[], None],
     ) -> None:
-        """Add the tokenizer and both indexes to what the ranks wrote, the manifest last."""
+        """Add the tokenizer and DCP's metadata, check all ranks' files, and write the manifest."""
         groups, files = list[TensorGroup](), dict[str, File]()
         for report in reports:
-            if isinstance(report, OSError):
+            if isinstance(report, Exception):
                 raise report
             groups += report[0]
             files |= report[1]
         groups = merge_groups(groups)
-        self.tokenizer.save(draft / TOKENIZER)
-        files |= _seal(draft, draft / TOKENIZER, checksum=True)
-        write_dcp_metadata(groups, draft)
-        sync(draft / METADATA)
+        self.tokenizer.save(temporary / TOKENIZER)
+        files |= _sync_and_measure(temporary, temporary / TOKENIZER, checksum=True)
+        write_dcp_metadata(groups, temporary)
+        sync(temporary / METADATA)
         before_commit()
         manifest = manifest.model_copy(update={"files": files, "tensor_groups": groups})
         try:
-            manifest.check_files(draft)
+            manifest.check_files(temporary)
         except DamagedError as error:
             raise OSError(f"on rank 0's node {error}; all nodes must share run_dir") from error
-        manifest.write(draft)
+        manifest.write(temporary)
 
     def _prune(self, keep: int) -> None:
         """Runs only after a whole checkpoint was added, so the only good one is never removed."""
         for step in names.saved_steps(self.checkpoints)[keep:]:
+            self._run_dir.check()
             folder = names.get_checkpoint_name(self.checkpoints, step)
             if not is_milestone(self.config, step) and not _is_pinned(folder):
                 shutil.rmtree(folder.rename(_unfinished(folder)), ignore_errors=True)
@@ -178,11 +186,11 @@ def _is_pinned(folder: Path) -> bool:
     try:
         return Manifest.read(folder).pinned
     except DamagedError:
-        return True  # what is damaged is for the user to look at
+        return True  # a damaged checkpoint is kept for the user to inspect
 
 
-def _seal(checkpoint: Path, folder: Path, *, checksum: bool) -> dict[str, File]:
-    """Sync the files of `folder`, if there is one, and measure them."""
+def _sync_and_measure(checkpoint: Path, folder: Path, *, checksum: bool) -> dict[str, File]:
+    """Flush the files of `folder`, if there is one, to disk, and give their manifest entries."""
     files = sorted(folder.glob("*"))
     for path in [*files, folder] if files else []:
         sync(path)

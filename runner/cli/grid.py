@@ -1,23 +1,25 @@
 """Validating all points of a sweep, and giving each its folder."""
 
-import os
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig
 
-from runner.cli.compose import HYDRA_ERRORS, explain
+from runner.cli.compose import HYDRA_ERRORS, as_typed, explain
 from runner.cli.points import composed_values, with_launch_defaults
-from runner.cli.validation import validate_composed
+from runner.cli.run_dir import named_subdir, resolve_run_dir, set_run_dir
+from runner.cli.validation import unresolved, validate_composed
 from runner.config.task import task_named, task_names
 from runner.errors import InputError
+from runner.progress import showing_progress
 from runner.runs.points import Folders, RunPoint, label
 
 SHOWN_POINTS = 3
 
-# A point's overrides, and the means to compose them.
+# A point's overrides, and a function that composes its config.
 SweepPoint = tuple[Sequence[str], Callable[[], DictConfig]]
 
 
@@ -25,18 +27,20 @@ def sweep_points(
     command_line: Sequence[str], sweep: Sequence[SweepPoint]
 ) -> tuple[list[RunPoint | None], dict[str, list[str]]]:
     """Each point, or None where it is invalid, and the invalid ones' names by their problem."""
-    parsed = OverridesParser.create().parse_overrides(list(command_line))
+    parsed = OverridesParser.create().parse_overrides(as_typed(command_line))
     fixed = {item.key_or_group for item in parsed if not item.is_sweep_override()}
-    folders: dict[tuple[Path, str], Folders] = {}
+    folders = _PointFolders()
     points: list[RunPoint | None] = []
     illegal: dict[str, list[str]] = defaultdict(list)
-    for overrides, compose in sweep:
-        swept = dict(_swept(overrides, fixed))
-        try:
-            points.append(_point(compose(), overrides, swept, folders))
-        except (InputError, *HYDRA_ERRORS) as error:
-            points.append(None)
-            illegal[explain(error)].append(label(swept))
+    with showing_progress("validating point", len(sweep)) as advance:
+        for overrides, compose in sweep:
+            swept = dict(_swept(overrides, fixed))
+            try:
+                points.append(_point(compose(), overrides, swept, folders))
+            except (InputError, *HYDRA_ERRORS) as error:
+                points.append(None)
+                illegal[explain(error)].append(label(swept))
+            advance(1)
     return points, illegal
 
 
@@ -60,20 +64,41 @@ def _swept(overrides: Sequence[str], fixed: Collection[str]) -> Iterator[tuple[s
             yield key, text
 
 
+class _PointFolders:
+    """Chooses folders for the points of one command, which may have several `run_dir`s."""
+
+    def __init__(self) -> None:
+        self.existing: dict[tuple[Path, str], Folders] = {}
+        self.named: dict[Path, dict[str, Any]] = {}  # by `hydra.sweep.subdir`
+
+    def choose(
+        self, root: Path, task: str, asked: dict[str, Any], swept: dict[str, Any]
+    ) -> tuple[Path, dict[str, Any]]:
+        """The point's folder, and the keys that earlier sweeps over that folder swept."""
+        if (root, task) not in self.existing:
+            self.existing[root, task] = Folders(root, task)
+        existing = self.existing[root, task]
+        folder = existing.find(asked, swept)
+        if folder not in existing.known and (subdir := named_subdir()):
+            folder = root / subdir
+            other = spec.swept if (spec := existing.known.get(folder)) else swept
+            if (other := self.named.setdefault(folder, other)) != swept:
+                raise InputError(
+                    f"hydra.sweep.subdir gives it {folder}, which is the folder of {label(other)}; "
+                    "name every swept key in hydra.sweep.subdir, or leave it out"
+                )
+        return folder, spec.swept if (spec := existing.known.get(folder)) else {}
+
+
 def _point(
-    composed: DictConfig,
-    overrides: Sequence[str],
-    typed: dict[str, str],
-    folders: dict[tuple[Path, str], Folders],
+    composed: DictConfig, overrides: Sequence[str], typed: dict[str, str], folders: _PointFolders
 ) -> RunPoint:
-    asked = composed_values(composed)
-    if composed.task in task_names() and task_named(composed.task).inspects_runs:  # the whole sweep
-        return RunPoint(validate_composed(composed, overrides), asked, {})
+    written = unresolved(composed)
+    asked, root, task = composed_values(written), resolve_run_dir(composed), str(composed.task)
+    if task in task_names() and task_named(task).inspects_runs:  # it reads the whole sweep
+        return RunPoint(validate_composed(composed, written, overrides), asked, {})
     swept = {key: asked.get(key, text) for key, text in typed.items()}
-    sweep = Path(os.path.expanduser(str(composed.run_dir))), str(composed.task)  # noqa: PTH111
-    if sweep not in folders:
-        folders[sweep] = Folders(*sweep)
-    folder = folders[sweep].find(asked, swept)
-    composed.run_dir = str(folder).replace("${", "\\${")
-    earlier = spec.swept if (spec := folders[sweep].known.get(folder)) else {}
-    return with_launch_defaults(validate_composed(composed, overrides), asked, earlier | swept)
+    folder, earlier = folders.choose(root, task, asked, swept)
+    set_run_dir(composed, folder, root)
+    request = validate_composed(composed, written, overrides)
+    return with_launch_defaults(request, asked, earlier | swept)

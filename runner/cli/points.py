@@ -1,19 +1,21 @@
 """From a composed config to a `RunPoint`: a validated request, with its launcher's defaults."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
-from runner.cli.validation import validate_composed
+from runner.cli.run_dir import resolve_run_dir, set_run_dir, warn_if_outranked
+from runner.cli.validation import naming_the_key, unresolved, validate_composed
 from runner.config import keys
 from runner.config.launcher import directive_problems
 from runner.config.request import Request
 from runner.config.schema import Config
 from runner.config.task import task_named
 from runner.errors import InputError
+from runner.launch.ranks import check_local_size
 from runner.runs.points import RunPoint, label
 from runner.runs.records import JobSpec
 
@@ -25,23 +27,28 @@ def is_submitted(config: Config) -> bool:
 
 
 def single_point(composed: DictConfig, overrides: Sequence[str]) -> RunPoint:
-    """It may be a point of a sweep that goes on alone."""
-    asked, request = composed_values(composed), validate_composed(composed, overrides)
+    """A single run. If its folder is a point of a sweep, it keeps that point's swept keys."""
+    written = unresolved(composed)
+    with naming_the_key():
+        if isinstance(written.get("run_dir"), str):  # validation reports any other type
+            warn_if_outranked(folder := resolve_run_dir(composed))
+            set_run_dir(composed, folder)
+    asked, request = composed_values(written), validate_composed(composed, written, overrides)
     point = RunPoint(request, asked, {})
     before = point.records.read(JobSpec) if point.records.is_training else None
     return with_launch_defaults(request, asked, before.swept if before else {})
 
 
-def composed_values(composed: DictConfig) -> dict[str, Any]:
-    """As it comes back from JSON, which has no infinity."""
-    tree = json.dumps(OmegaConf.to_container(composed), default=str)
+def composed_values(written: Mapping[str, Any]) -> dict[str, Any]:
+    """The values by dotted key, as they come back from a JSON record, which has no infinity."""
+    tree = json.dumps(written, default=str)
     return keys.flatten(json.loads(tree, parse_constant=str))
 
 
 def with_launch_defaults(
     request: Request, asked: dict[str, Any], swept: dict[str, Any]
 ) -> RunPoint:
-    """With the defaults that come of being in a sweep, or on Slurm."""
+    """The point, with the defaults that apply in a sweep or on Slurm."""
     config, changes = request.config, dict[str, Any]()
     if swept:
         changes["wandb.group"] = config.wandb.group or Path(config.run_dir).absolute().parent.name
@@ -53,7 +60,9 @@ def with_launch_defaults(
             changes["device"] = "cuda"  # so that the job never falls back on its CPUs
         if not config.checkpoint.every_minutes and "checkpoint.every_minutes" not in request.typed:
             changes["checkpoint.every_minutes"] = SLURM_SAVE_MINUTES
-    return RunPoint(request.replace(changes) if changes else request, asked, swept)
+    elif request.task.loads_weights and not config.launcher.dry_run:
+        check_local_size(config)
+    return RunPoint(request.replace(changes), asked, swept)
 
 
 def _slurm_problems(config: Config) -> Iterator[str]:

@@ -5,7 +5,7 @@ import logging
 
 from runner.config.request import Request
 from runner.config.unused import unused_keys
-from runner.errors import InputError
+from runner.errors import FolderLostError, InputError, reporting_shortages
 from runner.launch.ranks import is_rank_0
 from runner.runs.points import RunPoint
 from runner.runs.records import JobResult
@@ -21,7 +21,7 @@ def run_task(request: Request) -> float | None:
 
 
 def run_single(point: RunPoint) -> None:
-    """A training is recorded at its end, so that a refused command leaves everything as it was."""
+    """A training run is recorded at its end, so that a refused command changes nothing."""
     config, records = point.request.config, point.records
     if not records.is_training or not is_rank_0():
         run_task(point.request)
@@ -38,14 +38,16 @@ def run_single(point: RunPoint) -> None:
     def record(result: JobResult) -> None:
         had_nothing_to_do = before.is_success and size == records.metrics_size()
         if records.folder.exists() and not (had_nothing_to_do and result.is_success):
-            with contextlib.suppress(OSError):  # a full disk must not hide what happened
-                records.open(point.spec(before))
-                records.write(result)
+            records.open(point.spec(before))
+            records.write(result)
 
     try:
-        record(JobResult.of_result(config.task, config, run_task(point.request)))
-    except InputError:
+        with reporting_shortages():
+            loss = run_task(point.request)
+    except (InputError, FolderLostError):
         raise
     except BaseException as error:
-        record(JobResult.of_error(error))
+        with contextlib.suppress(OSError):  # a full disk must not hide the first error
+            record(JobResult.of_error(error))
         raise
+    record(JobResult.of_result(config.task, config, loss))

@@ -1,16 +1,17 @@
 """From a composed config to a validated request, or to one error that lists all its problems."""
 
-import logging
-from collections.abc import Iterable, Mapping
+import contextlib
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from runner.cli.arguments import CONFIG_DIR
 from runner.config import keys
 from runner.config.declarations import keys_with
+from runner.config.limits import limit_problems
 from runner.config.references import is_reference
 from runner.config.request import Request, parse, suggest
 from runner.config.schema import Config
@@ -19,15 +20,36 @@ from runner.config.task import task_names
 from runner.errors import InputError
 from runner.job.inheritance import inherit
 
-log = logging.getLogger(__name__)
+CONFIG_DIR = "config_dir"  # the key that carries `--config-dir` into the composed config
 
 
-def validate_composed(composed: DictConfig, overrides: Iterable[str]) -> Request:
+def unresolved(composed: DictConfig) -> dict[str, Any]:
+    """The config as plain values, without the `hydra` node and with interpolations as written."""
+    tree: Any = OmegaConf.to_container(composed)
+    return {name: value for name, value in tree.items() if name != "hydra"}
+
+
+def validate_composed(
+    composed: DictConfig, written: Mapping[str, Any], overrides: Iterable[str]
+) -> Request:
+    """`written` is `unresolved(composed)`. Only the sections that need it are resolved."""
+    tree = dict(written)
+    with naming_the_key():
+        for name in tree:
+            if name == "run_dir" or re.search(r"\$\{|\?\?\?", str(tree[name])):
+                tree[name] = composed[name]
+            if OmegaConf.is_config(tree[name]):
+                tree[name] = OmegaConf.to_container(tree[name], resolve=True, throw_on_missing=True)
+    return validate(tree, overrides)
+
+
+@contextlib.contextmanager
+def naming_the_key() -> Iterator[None]:
+    """Turn a failed interpolation or a missing value into an error that names its key."""
     try:
-        tree: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+        yield
     except OmegaConfBaseException as error:
         raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
-    return validate(tree, overrides)
 
 
 def validate(tree: Mapping[str, Any], overrides: Iterable[str]) -> Request:
@@ -37,11 +59,14 @@ def validate(tree: Mapping[str, Any], overrides: Iterable[str]) -> Request:
     request, bad_keys = parse(tree, overrides)
     if config_dir is not None:
         request = _find_code_beside_presets(request, Path(config_dir))
-    request = request.replace({"run_dir": str(Path(request.config.run_dir).expanduser())})
+    if (run_dir := str(Path(request.config.run_dir).expanduser())) != request.config.run_dir:
+        request = request.replace({"run_dir": run_dir})
     problems = list(bad_keys.values())
     if (task := request.config.task) not in (tasks := task_names()):
         hint = suggest(task, tasks) or f"; pick one of {', '.join(tasks)}"
         raise InputError.listing([*problems, f"task={task} is not a task{hint}"])
+    if too_large := list(limit_problems(request.config)):  # the other checks could take hours
+        raise InputError.listing([*problems, *too_large])
     try:
         request, conflicts = inherit(request)
     except InputError as error:

@@ -3,6 +3,8 @@
 import hashlib
 import importlib
 import importlib.util
+import json
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -12,15 +14,24 @@ from typing import Any
 
 from runner.errors import InputError
 
+# A local sweep sets it to a JSON object that maps each of a user's files to its snapshot.
+SNAPSHOTS_VARIABLE = "LOCKSTEP_CODE_SNAPSHOTS"
+
+
+def file_to_read(source: str | Path) -> Path:
+    """Where the code of the file `source` is read from: its snapshot, if there is one."""
+    path = Path(os.path.expanduser(source)).resolve()  # noqa: PTH111
+    return Path(json.loads(os.environ.get(SNAPSHOTS_VARIABLE, "{}")).get(str(path), path))
+
 
 def reference_problems(key: str, reference: str | None, others: str = "") -> Iterator[str]:
-    """What can be seen to be wrong with `reference` without running it."""
+    """The problems of `reference` that can be found without importing it."""
     if reference is None:
         return
     source = reference.rpartition(":")[0]
     if not is_reference(reference):
         yield f"{key}={reference}: it should be {others}file.py:name or module:name"
-    elif source.endswith(".py") and not Path(source).expanduser().is_file():
+    elif source.endswith(".py") and not file_to_read(source).is_file():
         yield f"{key}={reference}: there is no file {source}"
 
 
@@ -45,13 +56,14 @@ def load_reference(key: str, reference: str) -> Any:
 
 def _import_file(path: Path) -> ModuleType:
     # A name of our own, so that a user's `model.py` or `data.py` can't displace another module.
-    name = f"lockstep_user_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]}"
+    code = file_to_read(path).read_bytes()
+    name = f"lockstep_user_{hashlib.sha256(bytes(path) + code).hexdigest()[:12]}"
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None and spec.loader is not None
+        assert spec is not None
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
-            spec.loader.exec_module(module)
+            exec(compile(code, path, "exec"), vars(module))
         except BaseException:
             del sys.modules[name]
             raise

@@ -31,31 +31,31 @@ class Request:
         return any(typed == key or typed.startswith(f"{key}.") for typed in self.typed)
 
     def replace(self, changes: Mapping[str, Any]) -> "Request":
-        return Request(keys.replace(self.config, changes), self.typed)
+        return Request(keys.replace(self.config, changes), self.typed) if changes else self
 
 
 def parse(tree: Mapping[str, Any], overrides: Iterable[str]) -> tuple[Request, dict[str, str]]:
-    """Type `tree`. Returns what is wrong with single keys too, by key.
+    """Validate `tree` against the schema. Also returns each bad key's problem.
 
     A bad key falls back to its default, so that the checks between keys can still run and the
     user gets all problems in one message.
     """
     typed = frozenset(item.partition("=")[0].lstrip("+~") for item in overrides)
-    tree = copy.deepcopy(dict(tree))
     problems: dict[str, str] = {}
     try:
         config = Config.model_validate(tree)
     except ValidationError as error:
+        tree = copy.deepcopy(dict(tree))
         known = list(keys.values(Config()))
         for detail in error.errors():
             key, value = _remove(tree, detail["loc"])
             if detail["type"] == "extra_forbidden":
                 key = next(iter(keys.flatten({key: value})), key)
-                problems[key] = f"{key} is not a key{suggest(key, known)}"
+                problems[key] = f"{key} is not a key{_hint(key, known)}"
             elif key:
                 problems[key] = f"{keys.spell(key, value)}: {_reason(detail)}"
         config = Config.model_validate(tree)
-    return _settle_length(Request(config, typed)), problems
+    return _with_one_length(Request(config, typed)), problems
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -64,6 +64,12 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     same_ending = [choice for choice in choices if choice.endswith(f".{word.split('.')[-1]}")]
     near = difflib.get_close_matches(word, choices, n=1, cutoff=0.7) + same_ending
     return f"; did you mean {' or '.join(dict.fromkeys(near))}?" if near else ""
+
+
+def _hint(key: str, known: list[str]) -> str:
+    if key.startswith("exp."):
+        return "; an experiment file's very first line must be `# @package _global_`"
+    return suggest(key, known)
 
 
 def _remove(tree: dict[str, Any], location: tuple[int | str, ...]) -> tuple[str, Any]:
@@ -93,7 +99,7 @@ def _reason(detail: Mapping[str, Any]) -> str:
     )
 
 
-def _settle_length(request: Request) -> Request:
+def _with_one_length(request: Request) -> Request:
     """A run has one length, and the typed one replaces a preset's."""
     train = request.config.train
     if train.steps is None and train.samples is None:

@@ -20,9 +20,7 @@ class Task:
     needs_weights: bool = False  # from a checkpoint or a pretrained model
     reads_data: bool = False
     optimizes: bool = False  # it takes optimizer steps
-    owns_run_dir: bool = (
-        False  # it writes checkpoints there, resumes from them and saves on a signal
-    )
+    owns_run_dir: bool = False  # it saves checkpoints there, also on a signal, and resumes
     replays_batches: bool = False  # it reads the batches that the run in run_dir trained on
     decodes: bool = False
     inspects_runs: bool = False  # it reads a run's or a sweep's folder, and builds no model

@@ -23,7 +23,7 @@ from runner.job.resume_checks import blend_phases
 from runner.parallel.mesh import Mesh
 from runner.tracking.layout import show_layout
 from runner.tracking.logs import rank_log
-from runner.tracking.metrics import METRICS, read_metrics
+from runner.tracking.metrics import METRICS, last_value
 from runner.tracking.provenance import code_versions
 from runner.tracking.run_folder import CONFIG, write_config
 from runner.training.loop import Run, train_loop
@@ -44,12 +44,7 @@ def train(job: Job, mesh: Mesh) -> float | None:
             log.info("%s is at step %d, so train.stop_at leaves nothing to do", run_dir, run.step)
         else:
             _train_with_callbacks(job, run)
-    losses = (
-        [row["valid/loss"] for row in read_metrics(run_dir) if "valid/loss" in row]
-        if mesh.rank == 0
-        else []
-    )
-    return losses[-1] if losses else None
+    return last_value(run_dir, "valid/loss") if mesh.rank == 0 else None
 
 
 def _train_with_callbacks(job: Job, run: Run) -> None:

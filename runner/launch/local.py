@@ -1,4 +1,4 @@
-"""Starting a layout's ranks on this machine, and watching over them."""
+"""Starting a layout's ranks on this machine, and supervising them."""
 
 import atexit
 import contextlib
@@ -21,7 +21,7 @@ from runner.config.task import task_named
 from runner.errors import InfrastructureError, RunError, SignalledError
 from runner.launch.rank_info import RankInfo
 from runner.launch.signals import STOPPING, STOPPING_UNSAVED, stop_requests
-from runner.launch.worker import Report, Surroundings, work_as_rank
+from runner.launch.worker import LauncherContext, Report, work_as_rank
 
 T = TypeVar("T")
 
@@ -40,10 +40,12 @@ GRACE_S = 3
 def warm_up() -> None:
     """Start the fork server, whose imports then run alongside the caller's."""
     multiprocessing.set_forkserver_preload(PRELOAD)
-    multiprocessing.resource_tracker.ensure_running()  # first, as it resets the signal mask
-    # The server inherits the mask. Otherwise a Ctrl-C during its imports would print their stack.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    # Both helper processes inherit the signal mask. Otherwise a hang-up would kill them, and a
+    # Ctrl-C during the server's imports would print a traceback.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
     try:
+        multiprocessing.resource_tracker.ensure_running()  # first, as it unblocks SIGINT
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         multiprocessing.forkserver.ensure_running()
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
@@ -52,7 +54,7 @@ def warm_up() -> None:
 
 
 def _end_server() -> None:
-    """It ends by itself with the launcher, but not before its imports are through."""
+    """Kill the fork server, which would otherwise outlive the launcher until its imports end."""
     if server := getattr(multiprocessing.forkserver._forkserver, "_forkserver_pid", None):
         with contextlib.suppress(ProcessLookupError, ChildProcessError):
             os.kill(server, signal.SIGKILL)
@@ -66,14 +68,14 @@ def run_processes(work: Callable[[Any], T], config: Config) -> T:
     ranks: dict[Connection, BaseProcess] = {}
     saves = task_named(config.task).owns_run_dir
     pickled = pickle.dumps(work)
-    with tempfile.TemporaryDirectory(prefix="lockstep-") as meeting_place:
+    with tempfile.TemporaryDirectory(prefix="lockstep-") as store_folder:
         try:
             for rank in range(size):
                 ours, theirs = context.Pipe(duplex=False)
-                rank_info = RankInfo(rank, size, rank, size, f"{meeting_place}/store")
+                rank_info = RankInfo(rank, size, rank, size, f"{store_folder}/store")
                 process = context.Process(
                     target=work_as_rank,
-                    args=(pickled, config, rank_info, Surroundings(), theirs),
+                    args=(pickled, config, rank_info, LauncherContext(), theirs),
                     name=f"rank {rank}",
                 )
                 process.start()
@@ -89,17 +91,17 @@ def run_processes(work: Callable[[Any], T], config: Config) -> T:
 
 
 def _supervise(ranks: dict[Connection, BaseProcess], stopping: bytes) -> Any:
-    def pass_on() -> None:
+    def forward() -> None:
         for process in ranks.values():
             process.terminate()
 
     reports: dict[Connection, Report] = {}
     deadline = float("inf")
-    with stop_requests(stopping, pass_on) as signalled:
+    with stop_requests(stopping, forward) as signalled:
         while len(reports) < len(ranks) and time.monotonic() < deadline:
             for connection in wait([c for c in ranks if c not in reports], timeout=0.2):
                 assert isinstance(connection, Connection)
-                report = _last_word(connection, ranks[connection], signalled())
+                report = _receive_report(connection, ranks[connection], signalled())
                 reports[connection] = report
                 if report.error is not None and (
                     report.time == 0 or not isinstance(report.error, SignalledError)
@@ -108,7 +110,7 @@ def _supervise(ranks: dict[Connection, BaseProcess], stopping: bytes) -> Any:
     if all(isinstance(r.error, InfrastructureError | None) for r in reports.values()):
         for connection in ranks.keys() - reports.keys():  # the others timed out waiting for it
             _show_stack(ranks[connection])
-    # The others fail because of the first, and a rank that died without a word came before them.
+    # The others fail because of the first, and a rank that died without reporting came first.
     for report in sorted(
         reports.values(), key=lambda r: (r.time > 0 and isinstance(r.error, SignalledError), r.time)
     ):
@@ -127,7 +129,7 @@ def _show_stack(process: BaseProcess) -> None:
     time.sleep(0.5)
 
 
-def _last_word(connection: Connection, process: BaseProcess, received: int) -> Report:
+def _receive_report(connection: Connection, process: BaseProcess, received: int) -> Report:
     try:
         report: Report = connection.recv()
     except (EOFError, OSError):

@@ -1,4 +1,4 @@
-"""A process's place among the ranks."""
+"""A process's rank, and the size of its job."""
 
 import multiprocessing
 import os
@@ -12,11 +12,11 @@ class RankInfo:
     world_size: int = 1
     local_rank: int = 0
     local_size: int = 1  # the ranks that share this machine
-    store_file: str | None = None  # where the local launcher's ranks meet
+    store_file: str | None = None  # the rendezvous file of the local launcher's ranks
 
 
 def rank_info_from_environment() -> RankInfo | None:
-    """This process's place, if torchrun or srun started it as one of the ranks."""
+    """This process's rank, if torchrun or srun started it as one of the ranks."""
     env = os.environ
     if {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= env.keys():
         rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
@@ -32,8 +32,8 @@ def rank_info_from_environment() -> RankInfo | None:
             )
             for _ in range(int(nodes or 1))
         ]
-        here = tasks_per_node[int(env["SLURM_NODEID"])]
-        return RankInfo(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), here)
+        local_size = tasks_per_node[int(env["SLURM_NODEID"])]
+        return RankInfo(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), local_size)
     return None
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 from runner.config.schema import Config
-from runner.errors import InputError
+from runner.errors import InputError, reporting_shortages
 from runner.launch import local
 from runner.launch.rank_info import RankInfo, rank_info_from_environment
 
@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from runner.parallel.mesh import Mesh
 
 T = TypeVar("T")
+
+MAX_LOCAL_RANKS = 128
 
 
 def run_on_ranks(work: Callable[["Mesh"], T], config: Config) -> T:
@@ -24,12 +26,22 @@ def run_on_ranks(work: Callable[["Mesh"], T], config: Config) -> T:
     rank_info, size = rank_info_from_environment(), config.parallel.world_size
     if rank_info is None and size > 1:
         return local.run_processes(work, config)
-    with init_distributed(rank_info or RankInfo(), config) as mesh:
+    with reporting_shortages(), init_distributed(rank_info or RankInfo(), config) as mesh:
         return work(mesh)
 
 
+def check_local_size(config: Config) -> None:
+    """Refuse a layout whose processes would swamp this machine, if it has to start them all."""
+    size = config.parallel.world_size
+    if size > MAX_LOCAL_RANKS and rank_info_from_environment() is None:
+        raise InputError(
+            f"parallel.tp, parallel.pp and parallel.dp give {size:,} ranks, but the limit on one "
+            f"machine is {MAX_LOCAL_RANKS}; lower them, or use launcher=slurm or torchrun"
+        )
+
+
 def prepare_to_run(config: Config) -> None:
-    """Check the number of processes, and let them start while the caller does its own checks."""
+    """Check the number of processes, and start the fork server while the caller does its checks."""
     rank_info, parallel = rank_info_from_environment(), config.parallel
     if rank_info is not None and rank_info.world_size != parallel.world_size:
         raise InputError(
@@ -42,7 +54,7 @@ def prepare_to_run(config: Config) -> None:
 
 
 def agreed(name: str, choice: str) -> str:
-    """The leader's `choice`, where each of the started processes would make its own."""
+    """Rank 0's `choice`, where each process under torchrun or srun would make its own."""
     if (rank_info := rank_info_from_environment()) is None or rank_info.world_size == 1:
         return choice
     from runner.launch.rendezvous import broadcast_from_rank_0
@@ -51,6 +63,6 @@ def agreed(name: str, choice: str) -> str:
 
 
 def is_rank_0() -> bool:
-    """Whether this is the one process that speaks to the user and guards the run's folder."""
+    """Whether this is the one process that prints messages and locks the run's folder."""
     rank_info = rank_info_from_environment()
     return rank_info is None or rank_info.rank == 0

@@ -57,12 +57,12 @@ def _store_under_srun(rank_info: RankInfo) -> dist.Store:
     step = "-".join(
         env.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "STEP_ID", "RESTART_COUNT")
     )
-    notice = Path(env.get(ATTEMPT_VARIABLE, ".")) / f".lockstep-{step}"
+    address_file = Path(env.get(ATTEMPT_VARIABLE, ".")) / f".lockstep-{step}"
     if rank_info.rank > 0:
-        env["MASTER_ADDR"], port = _await(notice, rank_info.world_size).split()
+        env["MASTER_ADDR"], port = _wait_for_file(address_file, rank_info.world_size).split()
         store = dist.TCPStore(env["MASTER_ADDR"], int(port), timeout=PATIENCE)
-        if store.add("have read the notice", 1) == rank_info.world_size - 1:
-            notice.unlink()
+        if store.add("ranks connected", 1) == rank_info.world_size - 1:
+            address_file.unlink()
         return store
     host = env.get("MASTER_ADDR") or network.slurm_node_address(env["SLURMD_NODENAME"])
     if on_one_machine := host.startswith("127.") or rank_info.local_size == rank_info.world_size:
@@ -72,20 +72,22 @@ def _store_under_srun(rank_info: RankInfo) -> dist.Store:
         (host if on_one_machine else "", 0), backlog=rank_info.world_size
     )
     free = listener.getsockname()[1]
-    write_atomically(notice, f"{host} {free}")
+    write_atomically(address_file, f"{host} {free}")
     return dist.TCPStore(
         host, free, None, True, PATIENCE, wait_for_workers=False, master_listen_fd=listener.detach()
     )
 
 
-def _await(notice: Path, world_size: int) -> str:
-    """The content of `notice`. All ranks together list its folder about as often as ten would."""
+def _wait_for_file(address_file: Path, world_size: int) -> str:
+    """The content of `address_file`. All ranks together poll about 100 times a second."""
     deadline = time.monotonic() + PATIENCE.total_seconds()
-    while notice not in notice.parent.iterdir():  # NFS would remember that a name was missing
+    while (
+        address_file not in address_file.parent.iterdir()
+    ):  # NFS would remember that a name was missing
         if time.monotonic() > deadline:
             raise RunError(
-                f"rank 0 never wrote {notice.absolute()}; run in a folder that all nodes share, "
-                "or set MASTER_ADDR and MASTER_PORT"
+                f"rank 0 never wrote {address_file.absolute()}; run in a folder that all nodes "
+                "share, or set MASTER_ADDR and MASTER_PORT"
             )
         time.sleep(random.uniform(0.5, 1.5) * max(0.1, world_size / LISTINGS_PER_S))
-    return notice.read_text()
+    return address_file.read_text()

@@ -1,4 +1,4 @@
-"""The life of one process of the local launcher."""
+"""The entry point of each rank that the local launcher starts."""
 
 import contextlib
 import faulthandler
@@ -23,6 +23,7 @@ from runner.errors import (
     InfrastructureError,
     RunError,
     is_infrastructure_fault,
+    reporting_shortages,
 )
 from runner.launch.network import LOOPBACK_INTERFACE
 from runner.launch.rank_info import RankInfo
@@ -30,14 +31,14 @@ from runner.launch.rank_info import RankInfo
 
 @dataclass(frozen=True)
 class Report:
-    """A rank's last word to the launcher."""
+    """What a rank sends to the launcher as it exits."""
 
     result: Any = None
     error: CommandError | None = None
     time: float = 0.0
 
 
-class Surroundings:
+class LauncherContext:
     """The launcher's environment and standard streams, which a fork server's child lacks."""
 
     def __init__(self) -> None:
@@ -65,18 +66,19 @@ class Surroundings:
 
 
 def work_as_rank(
-    work: bytes, config: Config, rank_info: RankInfo, around: Surroundings, launcher: Connection
+    work: bytes, config: Config, rank_info: RankInfo, context: LauncherContext, launcher: Connection
 ) -> None:
     """Run the pickled `work`, tell the launcher how it went, and exit."""
     gc.freeze()  # or a collection would walk, and so copy, all that the fork server imported
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher decides what Ctrl-C means
+    for number in (signal.SIGINT, signal.SIGHUP):  # the launcher forwards them as SIGTERM
+        signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_die_with_launcher, daemon=True).start()
-    around.adopt()
-    faulthandler.register(signal.SIGUSR1, 2)  # for the question where a hung rank is
+    context.adopt()
+    faulthandler.register(signal.SIGUSR1, 2)  # the launcher asks a hung rank for its stack
     try:
         from runner.launch.init_distributed import init_distributed
 
-        with init_distributed(rank_info, config) as mesh:
+        with reporting_shortages(), init_distributed(rank_info, config) as mesh:
             result = pickle.loads(work)(mesh)
         launcher.send(Report(result if rank_info.rank == 0 else None))
     except CommandError as error:

@@ -14,6 +14,7 @@ from runner.config.task import Task
 from runner.errors import InputError
 from runner.files import output_problems, write_atomically
 from runner.job.prepare import Job, job_problems, prepare_job
+from runner.launch.host_memory import check_host_memory
 from runner.launch.ranks import is_rank_0
 
 if TYPE_CHECKING:
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from runner.parallel.mesh import Mesh
 
 log = logging.getLogger(__name__)
+
+OF_CROSS_ENTROPY = ("perplexity", "bits_per_byte")
 
 
 def problems(request: Request) -> Iterator[str]:
@@ -36,6 +39,7 @@ def main(request: Request) -> float:
         checkpoint = job.origin.peek()
         if checkpoint.manifest.data not in ("", job.data.fingerprint):
             log.warning("this is not the same data as %s was trained on", checkpoint.folder)
+    check_host_memory(job.config)
     _datasets(job)
     scores = job.run(_score_all)
     reports = {name: _report(name, score) for name, score in scores.items()}
@@ -72,6 +76,7 @@ def _score_all(job: Job, mesh: "Mesh") -> dict[str, dict[str, float]]:
     from runner.config.batches import micro_batch
     from runner.data.iterators import Share, held_out
     from runner.job.build import start_model
+    from runner.job.head_check import HeadCheck
     from runner.parallel.objective import LanguageModeling
     from runner.parallel.pipeline import Pipeline
     from runner.training.evaluate import evaluate
@@ -79,9 +84,22 @@ def _score_all(job: Job, mesh: "Mesh") -> dict[str, dict[str, float]]:
     config, share = job.config, Share(mesh.dp.rank, mesh.dp.size)
     pipeline = Pipeline(start_model(job, mesh))
     objective = LanguageModeling(byte_lengths=job.tokenizer.byte_lengths())
+    head, scores = HeadCheck(pipeline.model, config.model), {}
+    for name, dataset in _datasets(job).items():
+        batches = held_out(config, dataset, share)
+        scores[name] = evaluate(pipeline, batches, micro_batch(config), objective)
+        if not scores[name]["tokens"]:
+            raise InputError(
+                f"no token of the {name} set has a label, so it has no loss. A prompt has no "
+                f"labels, and may fill all of data.seq_len={config.data.seq_len}; raise that, or "
+                "check the completions and the labels of data.provider"
+            )
+    if head.is_cross_entropy():
+        return scores
+    log.info("the model's loss is not a cross-entropy, so it has no perplexity or bits per byte")
     return {
-        name: evaluate(pipeline, held_out(config, dataset, share), micro_batch(config), objective)
-        for name, dataset in _datasets(job).items()
+        name: {key: value for key, value in score.items() if key not in OF_CROSS_ENTROPY}
+        for name, score in scores.items()
     }
 
 

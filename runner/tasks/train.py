@@ -1,17 +1,23 @@
-"""`task=train`: start a run, or go on with it."""
+"""`task=train`: start a run, or resume it."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from runner.config import keys
 from runner.config.request import Request
 from runner.config.rules import batch_problems, training_problems
+from runner.config.schema import Config
 from runner.config.task import Task
 from runner.job.origin import origin_of
 from runner.job.prepare import job_problems, prepare_job
 from runner.job.resume_checks import check_continuation
+from runner.launch.host_memory import check_host_memory
 from runner.launch.ranks import is_rank_0
+from runner.runs.points import LENGTHS
+from runner.runs.records import JobRecords, JobSpec
 from runner.tracking.run_folder import exclusive, run_dir_problems
 
 
@@ -26,6 +32,7 @@ def problems(request: Request) -> Iterator[str]:
 def main(request: Request) -> float | None:
     """Returns the last validation loss."""
     job = prepare_job(request)
+    check_host_memory(job.config)
     from runner.generation.codec import Codec
     from runner.generation.inputs import named_prompts
     from runner.job.train import train
@@ -36,7 +43,17 @@ def main(request: Request) -> float | None:
     with exclusive(Path(job.config.run_dir)) if is_rank_0() else contextlib.nullcontext():
         job = replace(job, origin=origin_of(job.config))  # another launch may have saved meanwhile
         check_continuation(job)
+        if is_rank_0():
+            _record_extension(request.config)
         return job.run(train)
+
+
+def _record_extension(config: Config) -> None:
+    """Give the job record a longer run's length now, as the run may end without recording it."""
+    records, values = JobRecords(Path(config.run_dir), config.task), keys.values(config)
+    spec = records.read(JobSpec)
+    if spec and any((values[key] or 0) > (spec.config.get(key) or math.inf) for key in LENGTHS):
+        records.open(JobSpec(config=values, asked=spec.asked, swept=spec.swept, cwd=spec.cwd))
 
 
 TASK = Task(main, problems, reads_data=True, optimizes=True, owns_run_dir=True, submittable=True)

@@ -9,18 +9,22 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from runner.files import PathGuard
+from runner.tracking.rows import end_of_step, lines_backwards
+
 log = logging.getLogger(__name__)
 
 METRICS = "metrics.jsonl"
 
 
 class MetricsFile:
-    """Appends rows after `step`. Later rows are from before a crash, and will be made again."""
+    """Appends rows after `step`. Later rows are from before a crash, and are dropped."""
 
     def __init__(self, run_dir: Path, step: int) -> None:
         path = run_dir / METRICS
-        keep = max((end for end, row in _rows(path) if row["step"] <= step), default=0)
-        if not keep and any(_rows(path)):
+        with path.open("a+b") as file:
+            keep = end_of_step(file, step)
+        if not keep and any(read_metrics(run_dir)):
             spare = (path.with_suffix(f".{n}.jsonl") for n in itertools.count(1))
             kept = path.rename(next(name for name in spare if not name.exists()))
             log.warning(
@@ -28,32 +32,52 @@ class MetricsFile:
             )
         self._file = path.open("ab", buffering=0)
         self._file.truncate(keep)
+        self._guard = PathGuard(path)
 
     def write(self, row: Mapping[str, float]) -> None:
+        self._guard.check()
         strict = {key: value if math.isfinite(value) else None for key, value in row.items()}
-        self._file.write(json.dumps(strict).encode() + b"\n")
+        rest = json.dumps(strict).encode() + b"\n"
+        try:
+            while rest:  # a disk that is nearly full takes only a part
+                rest = rest[self._file.write(rest) :]
+        except OSError as error:
+            error.filename = self._file.name
+            raise
 
     def sync(self) -> None:
-        """Called before a checkpoint counts, so that no step before it can go missing."""
+        """Called before a checkpoint is committed, so that no row before it can go missing."""
+        self._guard.check()
         os.fsync(self._file.fileno())
 
     def close(self) -> None:
+        self._guard.close()
         self._file.close()
 
 
 def read_metrics(run_dir: Path) -> Iterator[dict[str, Any]]:
-    return (row for _, row in _rows(run_dir / METRICS))
+    """Each whole row. A crash may leave half a row."""
+    if (path := run_dir / METRICS).exists():
+        with path.open("rb") as file:
+            yield from filter(None, map(_whole_row, file))
 
 
-def _rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each whole row, with the offset at which it ends. A crash may leave half a row."""
-    if not path.exists():
-        return
+def last_value(run_dir: Path, key: str) -> float | None:
+    """`key` in the last row that has it. The file is searched from its end, without parsing."""
+    if not (path := run_dir / METRICS).exists():
+        return None
+    quoted = json.dumps(key).encode()
     with path.open("rb") as file:
-        for line in file:
-            try:
-                row = json.loads(line)
-            except ValueError:
-                continue
-            if line.endswith(b"\n") and isinstance(row, dict) and "step" in row:
-                yield file.tell(), row
+        for line in lines_backwards(file):
+            if quoted in line and (row := _whole_row(line)) and key in row:
+                value: float | None = row[key]
+                return value
+    return None
+
+
+def _whole_row(line: bytes) -> dict[str, Any] | None:
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    return row if line.endswith(b"\n") and isinstance(row, dict) and "step" in row else None

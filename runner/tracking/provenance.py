@@ -8,6 +8,7 @@ from pathlib import Path
 
 import runner
 from runner.config import keys
+from runner.config.references import file_to_read, is_reference
 from runner.config.schema import Config
 
 
@@ -23,8 +24,8 @@ def code_versions(config: Config) -> dict[str, str]:
     }
     for key, value in keys.values(config).items():
         file = Path(value.rpartition(":")[0]) if isinstance(value, str) else Path()
-        if file.suffix == ".py" and file.is_file():
-            versions[f"{key} source"] = _digest([file])
+        if file.suffix == ".py" and is_reference(value) and file_to_read(file).is_file():
+            versions[f"{key} source"] = _digest([file_to_read(file)])
     return versions
 
 

@@ -43,6 +43,21 @@ def offset_of(file: BinaryIO, step: float) -> int:
     return bisect.bisect_left(range(size_of(file)), step, key=step_at)
 
 
+def end_of_step(file: BinaryIO, step: int) -> int:
+    """The offset at which the last whole row up to `step` ends."""
+    _seek_line(file, offset_of(file, step + 1))
+    return file.tell()
+
+
+def lines_backwards(file: BinaryIO) -> Iterator[bytes]:
+    stop = size_of(file)
+    for offset in reversed(range(0, stop, LONGEST_LINE)):
+        _seek_line(file, offset)
+        start = min(file.tell(), stop)
+        yield from reversed(file.read(stop - start).splitlines(keepends=True))
+        stop = start
+
+
 def row_at(file: BinaryIO, step: float) -> Row | None:
     offset = offset_of(file, step)
     return next(rows_between(file, offset, offset + LONGEST_LINE), None)

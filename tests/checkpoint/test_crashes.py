@@ -30,7 +30,7 @@ RUN = (
 # The function that dies, and how many calls of it go well first.
 PHASES = {
     "before the tensors": (saving, "write_parts", 2),
-    "before the checksums": (saving, "_seal", 4),
+    "before the checksums": (saving, "_sync_and_measure", 4),
     "before the manifest": (Manifest, "write", 2),
     "before the rename": (Path, "rename", 2),
     "before the tracker": (saving, "point_tracker_at", 2),
@@ -72,6 +72,28 @@ def test_a_restart_takes_the_newest_whole_checkpoint(phase, unbroken, tmp_path, 
     assert len(metrics(tmp_path)) == 3
     assert train(tmp_path, *RUN) == unbroken
     whole = 3 if phase in ("before the tracker", "while pruning") else 2
-    assert f"going on from step {whole} " in capfd.readouterr().out
+    assert f" from step {whole} " in capfd.readouterr().out
     left = sorted(path.name for path in (tmp_path / "checkpoints").iterdir())
     assert left == ["iter_0000003", "iter_0000004", "latest_checkpointed_iteration.txt"]
+
+
+def train_with_private_disks(job, mesh):
+    """Rank 1's files vanish before rank 0 commits, as if it had written to its node's own disk."""
+    measure = saving._sync_and_measure
+
+    def losing(checkpoint, folder, *, checksum):
+        files = measure(checkpoint, folder, checksum=checksum)
+        shutil.rmtree(folder)
+        return files
+
+    if mesh.rank == 1:
+        saving._sync_and_measure = losing
+    train_ranks.train(job, mesh)
+
+
+def test_a_checkpoint_whose_files_rank_0_cant_see_is_not_committed(tmp_path, capfd):
+    job = prepare_job(Request(tiny_config(*RUN, f"run_dir={tmp_path}")))
+    with pytest.raises(RunError, match="all nodes must share run_dir"):
+        run_on_ranks(functools.partial(train_with_private_disks, job), job.config)
+    assert "saved" not in capfd.readouterr().out
+    assert not list((tmp_path / "checkpoints").iterdir())

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pty
 import signal
 import socket
 import subprocess
@@ -11,14 +12,13 @@ from pathlib import Path
 import pytest
 
 from runner.__main__ import main
-from runner.launch.rank_info import Seat, given_seat
+from runner.launch.rank_info import RankInfo, rank_info_from_environment
+from runner.launch.signals import stop_requests
 from runner.runs.states import job_states
 from tests.launch.launching import caught, environment, finish, order, runner, trapped, until
-from tests.support import last_checkpoint, metrics, refusal
+from tests.support import last_checkpoint, metrics, refusal, tiny
 
-pytestmark = pytest.mark.slow
-
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
 
 @pytest.fixture(scope="module")
@@ -122,7 +122,7 @@ def test_ctrl_c_in_a_points_last_step_stops_the_sweep(trap, ranks):
     sweep = trapped(f"run_dir={trap}", f"parallel.tp={ranks}", "train.steps=3", "seed=1,2")
     assert main(["-m", *sweep]) == 130
     assert state_of(trap / "seed-1").state == "finished"
-    assert state_of(trap / "seed-2").cause == "it was never started"
+    assert "never started" in state_of(trap / "seed-2").cause
 
 
 def test_a_second_ctrl_c_stops_at_once(tmp_path):
@@ -157,32 +157,78 @@ def test_no_process_outlives_a_killed_launcher(tmp_path):
     assert state_of(tmp_path / "run").state == "stopped"
 
 
-def test_torchruns_ranks_are_joined_and_share_a_default_folder(tmp_path, unbroken):
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_closed_terminal_saves_the_run(tmp_path, ranks):
+    terminal, device = pty.openpty()
+    command = runner(*trapped("run_dir=run", f"parallel.tp={ranks}", "train.steps=1000"))
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), device)
+    with subprocess.Popen(
+        command, cwd=tmp_path, env=environment(tmp_path), start_new_session=True, **streams
+    ) as launcher:
+        try:
+            os.close(device)
+            caught(tmp_path)
+            os.close(terminal)
+            os.killpg(launcher.pid, signal.SIGHUP)  # as the shell does to each of its jobs
+            order(tmp_path)
+            assert launcher.wait(120) == 128 + signal.SIGHUP
+        finally:
+            launcher.kill()
+    saved = int(last_checkpoint(tmp_path / "run").name.removeprefix("iter_"))
+    assert 3 <= saved == len(metrics(tmp_path / "run")) < 1000
+
+
+def test_under_nohup_a_hang_up_is_still_ignored():
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with stop_requests() as received:
+            signal.raise_signal(signal.SIGHUP)
+            assert received() == 0
+    finally:
+        signal.signal(signal.SIGHUP, before)
+
+
+def torchrun(folder, *arguments):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2")
-    address = ("--master-addr=127.0.0.1", f"--master-port={port}")
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={port}", *arguments]
+    return finish(command, folder, environment(folder, GLOO_SOCKET_IFNAME="lo"))
+
+
+def test_torchruns_ranks_refuse_a_folder_that_depends_on_their_clocks(tmp_path):
+    (tmp_path / "late.py").write_text(
+        "import os, sys, time\nfrom runner.__main__ import main\n"
+        "time.sleep(2 * int(os.environ['RANK']))\nsys.exit(main())"
+    )
+    done = torchrun(tmp_path, "late.py", *tiny("parallel.tp=2", "run_dir=runs/${now:%H-%M-%S}"))
+    assert done.returncode != 0 and "differs from rank 0's: rank 1 has run_dir=" in done.stderr
+    assert not list(tmp_path.glob("runs/*/checkpoints"))
+
+
+def test_torchruns_ranks_are_joined_and_share_a_default_folder(tmp_path, unbroken):
     order(tmp_path)
-    command = [*torchrun, *address, "-m", "runner", *trapped("parallel.tp=2")]
-    done = finish(command, tmp_path, environment(tmp_path, GLOO_SOCKET_IFNAME="lo"))
+    done = torchrun(tmp_path, "-m", "runner", *trapped("parallel.tp=2"))
     assert done.returncode == 0, done.stderr
     [run_dir] = (tmp_path / "outputs").iterdir()
     assert metrics(run_dir) == unbroken and done.stdout.count("metrics.jsonl") == 1
 
 
 def test_the_wrong_number_of_started_processes_is_refused(tmp_path, monkeypatch, capfd):
-    seat = {"RANK": "0", "WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-    for name, value in seat.items():
+    variables = {"RANK": "0", "WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    for name, value in variables.items():
         monkeypatch.setenv(name, value)
     arguments = trapped(f"run_dir={tmp_path}", "parallel.tp=2")
     assert "3 processes were started" in refusal(capfd, *arguments)
     assert "without torchrun or srun" in refusal(capfd, "-m", *arguments, "seed=1,2")
 
 
-def test_sruns_tasks_have_seats_but_a_batch_script_has_none(monkeypatch):
+def test_sruns_tasks_are_ranks_but_a_batch_script_is_not(monkeypatch):
     for name, value in {"PROCID": 5, "NTASKS": 7, "LOCALID": 1, "NODEID": 2}.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
-    assert given_seat() is None
+    assert rank_info_from_environment() is None
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "7")
     monkeypatch.setenv("SLURM_STEP_TASKS_PER_NODE", "2(x2),3")
-    assert given_seat() == Seat(rank=5, world_size=7, local_rank=1, local_size=3)
+    assert rank_info_from_environment() == RankInfo(
+        rank=5, world_size=7, local_rank=1, local_size=3
+    )

@@ -65,3 +65,49 @@ def test_a_release_holds_the_chosen_weights_alone(run, tmp_path, capfd):
         capfd, "task=eval", f"checkpoint.load={out}", "checkpoint.weights=ema"
     )
     assert "weights alone" in refusal(capfd, f"checkpoint.branch={out}")
+
+
+OWN_HEADS = """
+import torch.nn.functional as F
+from torch import nn
+from runner import api
+
+class Plain(nn.Linear):
+    def forward(self, x, batch):
+        logits = super().forward(x)
+        return logits if batch.labels is None else self.loss(logits, batch.labels)
+
+    def loss(self, logits, labels):
+        return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
+
+class Squared(Plain):
+    def loss(self, logits, labels):
+        return (logits[..., 0] - labels / 100).square().sum()
+
+def model(config, mesh):
+    head = globals()[config.options["head"]](config.hidden, config.vocab_size)
+    return {"embedding": api.Embedding(config, mesh), "head": head}
+"""
+
+
+@pytest.mark.parametrize("head", ["Plain", "Squared"])
+def test_only_a_cross_entropy_has_a_perplexity(head, tmp_path):
+    (tmp_path / "own.py").write_text(OWN_HEADS)
+    own = (f"model.provider={tmp_path}/own.py:model", f"model.options.head={head}")
+    rows = train(tmp_path / "run", *own, "train.steps=1")
+    result = evaluate(tmp_path, f"checkpoint.load={tmp_path}/run", *own, "eval.batches=1")
+    assert result["loss"] == pytest.approx(rows[-1]["valid/loss"])
+    if head == "Plain":
+        assert result["perplexity"] == pytest.approx(math.exp(result["loss"]))
+    else:
+        assert not {"perplexity", "bits_per_byte"} & {*result, *result["sets"]["valid"]}
+
+
+def test_an_evaluation_without_labels_is_an_error(run, tmp_path, capfd):
+    record = {"prompt": "a prompt that is far longer than one sample " * 3, "completion": "yes"}
+    (tmp_path / "long.jsonl").write_text(f"{json.dumps(record)}\n" * 4)
+    data = (f"data.path={tmp_path}/long.jsonl", "data.split=[0,1,0]", "eval.batches=1")
+    arguments = ("task=eval", f"checkpoint.load={run}", f"eval.out={tmp_path}/out.json", *data)
+    said = refusal(capfd, *arguments, "train.global_batch=1")
+    assert "label" in said and "data.seq_len=16" in said
+    assert not (tmp_path / "out.json").exists()

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from runner.tracking.speed import peak_tflops_of
+from runner.callbacks.speed import peak_tflops_of
 from tests.plain_gpt import loss_and_gradients
 from tests.support import last_checkpoint, saved_tensors, train
 
@@ -70,7 +70,30 @@ def test_flops_match_a_count_on_plain_pytorch_and_phases_fit_the_step(tmp_path):
         for name in ("data", "forward", "backward", "communication", "clip", "optimizer")
     ]
     assert min(phases) > 0 and sum(phases) <= row["perf/step_s"]
-    assert row["perf/slowest_rank"] in (0, 1)
+
+
+SLOW_MLP = """
+import time
+from runner import api
+
+class Slow(api.Mlp):
+    def __init__(self, config, mesh):
+        super().__init__(config, mesh)
+        self.delay = 0.3 if mesh.rank == config.options["slow_rank"] else 0
+
+    def forward(self, *inputs):
+        time.sleep(self.delay)
+        return super().forward(*inputs)
+"""
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_the_slowest_rank_is_the_one_that_was_slowed(rank, tmp_path):
+    (tmp_path / "slow.py").write_text(SLOW_MLP)
+    slowed = (f"model.mlp={tmp_path}/slow.py:Slow", f"model.options.slow_rank={rank}")
+    train(tmp_path / "run", *slowed, "parallel.pp=2", "model.layers=2", "train.steps=2")
+    row = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[-1])
+    assert row["perf/slowest_rank"] == rank
 
 
 def test_gpus_are_told_apart_by_name():

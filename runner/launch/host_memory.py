@@ -1,0 +1,32 @@
+"""Refusing a model that can't fit in this machine's memory.
+
+Linux grants more memory than it has and then kills the process, which could print no message.
+"""
+
+import psutil
+
+from runner.config.schema import Config
+from runner.config.task import task_named
+from runner.errors import InputError
+from runner.launch.rank_info import rank_info_from_environment
+
+GIB = 2**30
+
+
+def check_host_memory(config: Config) -> None:
+    """Compares a lower bound: one copy of the fp32 weights and, in training, of their state."""
+    from runner.assembly import whole_tensors
+
+    if config.device != "cpu" or rank_info_from_environment() is not None:
+        return
+    parameters = sum(tensor.numel() for tensor in whole_tensors(config).values())
+    copies = 1
+    if task_named(config.task).optimizes and not config.train.freeze and not config.model.provider:
+        copies = 4 if config.optim.name == "adamw" else 2  # gradients, and Adam's two moments
+    needed = 4 * copies * parameters
+    if needed > (memory := psutil.virtual_memory().total + psutil.swap_memory().total):
+        raise InputError(
+            f"the model's {parameters:,} parameters need at least {needed / GIB:,.1f} GiB of "
+            f"memory, but this machine has {memory / GIB:,.1f} GiB; choose a smaller model.hidden "
+            "or model.layers, or see task=plan for a cluster that it fits"
+        )
