@@ -90,9 +90,9 @@ def _score_all(job: Job, mesh: "Mesh") -> dict[str, dict[str, float]]:
         scores[name] = evaluate(pipeline, batches, micro_batch(config), objective)
         if not scores[name]["tokens"]:
             raise InputError(
-                f"no token of the {name} set has a label, so it has no loss. A prompt has no "
-                f"labels, and may fill all of data.seq_len={config.data.seq_len}; raise that, or "
-                "check the completions and the labels of data.provider"
+                f"no scored token of the {name} set has a label, so it has no loss. Prompts have "
+                f"no labels, and may fill every sample of data.seq_len={config.data.seq_len}; "
+                "raise that, set eval.batches=null, or check the data's completions"
             )
     if head.is_cross_entropy():
         return scores

@@ -104,10 +104,10 @@ def test_only_a_cross_entropy_has_a_perplexity(head, tmp_path):
 
 
 def test_an_evaluation_without_labels_is_an_error(run, tmp_path, capfd):
-    record = {"prompt": "a prompt that is far longer than one sample " * 3, "completion": "yes"}
-    (tmp_path / "long.jsonl").write_text(f"{json.dumps(record)}\n" * 4)
-    data = (f"data.path={tmp_path}/long.jsonl", "data.split=[0,1,0]", "eval.batches=1")
+    record = {"prompt": "p" * 130, "completion": "yes"}  # whole samples end before the completion
+    (tmp_path / "long.jsonl").write_text(json.dumps(record))
+    data = (f"data.path={tmp_path}/long.jsonl", "data.split=[0,1,0]", "eval.batches=null")
     arguments = ("task=eval", f"checkpoint.load={run}", f"eval.out={tmp_path}/out.json", *data)
-    said = refusal(capfd, *arguments, "train.global_batch=1")
+    said = refusal(capfd, *arguments)
     assert "label" in said and "data.seq_len=16" in said
     assert not (tmp_path / "out.json").exists()
