@@ -5,7 +5,7 @@ import glob
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator
 
@@ -23,7 +23,7 @@ from runner.config.section import (
     Section,
     key,
 )
-from runner.config.task import needs_task
+from runner.config.task import needs_task, task_named
 from runner.files import output_problems
 
 DocumentFormat = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
@@ -35,6 +35,10 @@ def _as_ranges(value: object) -> object:
     """One range may be given without the list around it."""
     is_one = isinstance(value, list) and value and not isinstance(value[0], list | tuple)
     return [value] if is_one else value
+
+
+def _reads_data(config: Any) -> bool:
+    return task_named(config.task).reads_data
 
 
 class DataConfig(Section):
@@ -65,7 +69,7 @@ class DataConfig(Section):
     bos: bool = key(
         True,
         "Put the begin token before each document, if the tokenizer puts it before a text",
-        Legacy(False, lambda c: c.data.tokenizer not in ("byte", "char")),
+        Legacy(False, lambda c: _reads_data(c) and c.data.tokenizer not in ("byte", "char")),
     )
     isolate_documents: bool = key(
         False,
@@ -76,7 +80,7 @@ class DataConfig(Section):
         True,
         "Count positions from the start of each isolated document, and not of the sample",
         Needs("data.isolate_documents=true", lambda c: c.data.isolate_documents),
-        Legacy(False, lambda c: c.data.isolate_documents),
+        Legacy(False, lambda c: _reads_data(c) and c.data.isolate_documents),
     )
     split: tuple[NonNegative, NonNegative, NonNegative] = key(
         (969, 30, 1), "Shares for training, validation and test; a zero turns that part off"
@@ -100,7 +104,7 @@ class DataConfig(Section):
         2,
         "The rules by which files become tokens. Runs that were saved before this key resume "
         "with 1, which trains on held-out files and reads tables as plain text",
-        Legacy(1, lambda c: c.data.paths or c.data.valid),
+        Legacy(1, lambda c: _reads_data(c) and (c.data.paths or c.data.valid)),
     )
     provider: str | None = key(None, "Your own data sets, as file.py:name or module:name", CODE)
 

@@ -136,6 +136,7 @@ def test_folders_and_globs_are_read_in_order_of_name(tmp_path, capfd):
         ("a.csv", 'id,text\n1,"a\nb"\n2,c, d\n', "line 4: it has 3 cell(s)"),
         ("a.csv", "prompt,completion\nQ\n", "line 2: it has 1 cell(s)"),
         ("a.csv", 'id,text\n1,"cut\n2,b\n', "line 2: bad CSV"),
+        ("a.csv", "kind,body\ntext,a\ncode,b\n", 'no field "text"'),
         ("a.csv", "text,text\na,b\n", "several columns"),
         ("a.txt", b"fine\n" * 9000 + bytes(8192), "line 9001: there are NUL"),
         ("ids.ds", b"\x0d\0\x06\1\x22\1\1\1" * 99, "data.format"),

@@ -59,7 +59,7 @@ def find(key: str, path: str, options: ReadOptions) -> Found:
             f"{key}={path} holds no file with the extension of a known format; "
             "name the files by a glob, or set data.format"
         )
-    documents, tokens = [], []
+    documents, tokens = list[Path](), list[Path]()
     for file in sorted(files, key=lambda file: unicodedata.normalize("NFC", str(file)).split("/")):
         if not file.is_file():
             raise InputError(f"{key}={path}: {file} is a pipe, a device or a broken link")

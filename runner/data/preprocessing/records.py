@@ -86,7 +86,11 @@ def too_long(place: str) -> InputError:
 
 
 def find_header(lines: Iterator[str], fields: Fields) -> Header | None:
-    """Read up to the first line that names the `fields`, in any letter case."""
+    """Read up to the first line that names the `fields`, in any letter case.
+
+    Only titles may be above it, which are narrower: else it is a row with such a word in a cell.
+    """
+    widest_above = dict.fromkeys(DELIMITERS, 0)
     spellings = {name.casefold(): name for name in fields}
     for line, delimiter in ((line, each) for line in lines for each in DELIMITERS):
         with contextlib.suppress(csv.Error):
@@ -94,9 +98,11 @@ def find_header(lines: Iterator[str], fields: Fields) -> Header | None:
             names = [cell.strip() for cell in cells]
             respelled = {key: name for key, name in spellings.items() if name not in names}
             names = [respelled.get(name.casefold(), name) for name in names]
-            if fields.among(names):
+            width = len(names) - names.count("")
+            if fields.among(names) and widest_above[delimiter] < max(width, 2):
                 spaced = line.count(f"{delimiter} ") >= len(names) - 1 > 0
                 return Header(names, delimiter if len(names) > 1 else NO_DELIMITER, spaced)
+            widest_above[delimiter] = max(widest_above[delimiter], width)
     return None
 
 
