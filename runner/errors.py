@@ -44,6 +44,12 @@ class DivergedError(RunError):
 class FolderLostError(RunError):
     """The run's folder was deleted or moved. Another run may be there now, so write nothing."""
 
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} was deleted, moved or replaced while the run was using it, so the "
+            "run has stopped without saving"
+        )
+
 
 class SignalledError(CommandError):
     """A signal stopped the work. The status is 128 plus its number, as in a shell."""

@@ -6,8 +6,6 @@ import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
-from runner.errors import FolderLostError
-
 
 def write_atomically(path: Path, text: str) -> None:
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
@@ -40,17 +38,13 @@ class PathGuard:
         self._descriptor = os.open(path, os.O_RDONLY)  # so that its inode number isn't reused
         self._identity = path.stat()
 
-    def check(self) -> None:
+    def is_lost(self) -> bool:
         try:
-            if os.path.samestat(self.path.stat(), self._identity):
-                return
+            return not os.path.samestat(self.path.stat(), self._identity)
         except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE):
-                raise
-        raise FolderLostError(
-            f"{self.path} was deleted, moved or replaced while the run was using it, so the run "
-            "has stopped without saving"
-        )
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE):
+                return True
+            raise
 
     def close(self) -> None:
         os.close(self._descriptor)

@@ -94,13 +94,17 @@ class Saver:
     def raise_failure(self) -> None:
         failure, self._failure = self._failure, None
         if isinstance(failure, OSError):
-            self._run_dir.check()  # which may be the cause
+            self._check_run_dir()  # which may be the cause
             raise RunError(
                 f"saving to {self.checkpoints} failed: {failure}. The earlier checkpoints are "
                 "intact, and the same command resumes from the newest"
             ) from failure
         if failure is not None:
             raise failure
+
+    def _check_run_dir(self) -> None:
+        if self._run_dir.is_lost():
+            raise FolderLostError(self._run_dir.path)
 
     def _write(
         self, parts: Mapping[str, Part], manifest: Manifest, before_commit: Callable[[], None]
@@ -110,7 +114,7 @@ class Saver:
         final, temporary = mine.parent, _unfinished(mine.parent)
         written: Written | Failure
         try:
-            self._run_dir.check()
+            self._check_run_dir()
             groups = write_parts(parts, temporary, f"{mine.name}/{TENSORS}")
             written = groups, _sync_and_measure(temporary, temporary / mine.name, checksum=False)
         except (OSError, FolderLostError) as error:
@@ -119,9 +123,9 @@ class Saver:
         failure: Failure | None = None
         try:
             if self.mesh.rank == 0:
-                self._run_dir.check()
+                self._check_run_dir()
                 self._write_manifest(temporary, reports, manifest, before_commit)
-                self._run_dir.check()
+                self._check_run_dir()
                 temporary.rename(final)
                 point_tracker_at(self.checkpoints, step)
                 log.info("saved %s", final)
@@ -163,7 +167,7 @@ class Saver:
     def _prune(self, keep: int) -> None:
         """Runs only after a whole checkpoint was added, so the only good one is never removed."""
         for step in names.saved_steps(self.checkpoints)[keep:]:
-            self._run_dir.check()
+            self._check_run_dir()
             folder = names.get_checkpoint_name(self.checkpoints, step)
             if not is_milestone(self.config, step) and not _is_pinned(folder):
                 shutil.rmtree(folder.rename(_unfinished(folder)), ignore_errors=True)

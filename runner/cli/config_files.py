@@ -42,8 +42,8 @@ def _problems(path: Path, group: str) -> Iterator[str]:
     try:
         text = path.read_text(encoding="utf-8")
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        yield f"{path}, line {line} is not UTF-8; save the file as UTF-8"
+        number = error.object.count(b"\n", 0, error.start) + 1
+        yield f"{path}, line {number} is not UTF-8; save the file as UTF-8"
         return
     header = re.search(rf"^{BYTE_ORDER_MARK}?[ \t]*#[ \t]*@package[ \t]+(\S+)", text, re.MULTILINE)
     if header is None or header[1] == group.replace("/", "."):  # which is Hydra's default

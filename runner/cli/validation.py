@@ -72,7 +72,7 @@ def validate(tree: Mapping[str, Any], overrides: Iterable[str]) -> Request:
     except InputError as error:
         conflicts = [str(error)]
     between_keys = [*conflicts, *request.task.problems(request)]
-    # A key that fell back to its default would make these say things that aren't so.
+    # A key that fell back to its default would make these checks report false problems.
     problems += [text for text in between_keys if not any(f"{key}=" in text for key in bad_keys)]
     if problems:
         raise InputError.listing(problems)
@@ -80,7 +80,7 @@ def validate(tree: Mapping[str, Any], overrides: Iterable[str]) -> Request:
 
 
 def _find_code_beside_presets(request: Request, folder: Path) -> Request:
-    """A file of code is looked for in `--config-dir`, but a typed one first where the user is."""
+    """Look for files of code in `--config-dir`. A typed path tries the current folder first."""
     found = {}
     for key, value in keys.values(request.config).items():
         if is_reference(value) and key in keys_with(CODE, Config):

@@ -38,7 +38,7 @@ def _head_problems(model: ModelConfig, tp: int) -> Iterator[str]:
     elif model.family.rotary and model.family.provider and model.head_width % 2:
         yield (
             f"model.hidden={model.hidden} and model.heads={model.heads} give heads of "
-            f"{model.head_width} features, but rotary positions turn them in pairs; try "
+            f"{model.head_width} features, but RoPE rotates them in pairs; try "
             f"model.head_size={model.head_width + 1}"
         )
     if model.heads % model.key_heads:

@@ -17,7 +17,7 @@ DEFAULT_STEPS = 1000
 
 @dataclass(frozen=True)
 class Request:
-    """A config, and which of its keys the user typed: those outrank presets and checkpoints."""
+    """A config, and which of its keys the user typed: those override presets and checkpoints."""
 
     config: Config
     typed: frozenset[str] = frozenset()

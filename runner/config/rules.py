@@ -24,7 +24,7 @@ def layout_problems(config: Config) -> Iterator[str]:
         )
     if parallel.sequence_parallel and seq_len % parallel.tp:
         yield (
-            f"parallel.sequence_parallel cuts data.seq_len={seq_len} into parallel.tp="
+            f"parallel.sequence_parallel splits data.seq_len={seq_len} into parallel.tp="
             f"{parallel.tp} equal parts; "
             f"try {nearest_multiples('data.seq_len', seq_len, parallel.tp)}"
         )

@@ -40,7 +40,7 @@ class Legacy:
 class Trait(Enum):
     """What other parts of Lockstep must know about a key."""
 
-    LITERAL = auto()  # the command line takes its value as text, whatever Hydra would make of it
+    LITERAL = auto()  # the command line takes its value as text, even if Hydra can't parse it
     PROMPT = auto()  # the same, even where it reads as a list or a sweep
     CODE = auto()  # it may name a user's code, as file.py:name or module:name
     TRAINING = auto()  # a model key that may change while the weights keep their meaning

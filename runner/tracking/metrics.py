@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from runner.errors import FolderLostError
 from runner.files import PathGuard
 from runner.tracking.rows import end_of_step, lines_backwards
 
@@ -35,7 +36,7 @@ class MetricsFile:
         self._guard = PathGuard(path)
 
     def write(self, row: Mapping[str, float]) -> None:
-        self._guard.check()
+        self._check_file()
         strict = {key: value if math.isfinite(value) else None for key, value in row.items()}
         rest = json.dumps(strict).encode() + b"\n"
         try:
@@ -47,12 +48,16 @@ class MetricsFile:
 
     def sync(self) -> None:
         """Called before a checkpoint is committed, so that no row before it can go missing."""
-        self._guard.check()
+        self._check_file()
         os.fsync(self._file.fileno())
 
     def close(self) -> None:
         self._guard.close()
         self._file.close()
+
+    def _check_file(self) -> None:
+        if self._guard.is_lost():
+            raise FolderLostError(self._guard.path)
 
 
 def read_metrics(run_dir: Path) -> Iterator[dict[str, Any]]:

@@ -19,7 +19,7 @@ def size_of(file: BinaryIO) -> int:
 
 
 def rows_between(file: BinaryIO, start: int, stop: float = math.inf) -> Iterator[Row]:
-    """The whole rows that begin in a range of bytes. Afterwards `file` stands at the next row."""
+    """The whole rows that begin in a range of bytes. It leaves `file` at the next row."""
     _seek_line(file, start)
     while (at := file.tell()) < stop:
         line = file.readline(LONGEST_LINE)

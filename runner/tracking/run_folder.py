@@ -1,4 +1,4 @@
-"""A run's folder: who may write to it, and the files that describe it."""
+"""A run's folder: its lock and its `config.yaml`."""
 
 import contextlib
 import errno
