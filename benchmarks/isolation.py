@@ -29,7 +29,7 @@ def timed_step(tokens: int, document: int, isolate: bool) -> Callable[[], float]
             "device": "cpu",
             "model": MODEL | {"max_positions": tokens},
             "data": {"seq_len": tokens, "isolate_documents": isolate},
-            "train": {"global_batch": 1, "micro_batch": 1},
+            "train": {"global_batch": 1, "micro_batch": 1, "steps": 100},
         },
     )
     trainer = Trainer(config, get_model(config, Mesh(config.parallel)))

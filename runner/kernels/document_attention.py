@@ -70,7 +70,7 @@ def _forward(
             return output.contiguous(), lse, rng_state, seed
         output, lse, rng_state, _ = _empty_outputs(query)
         for block in _blocks(offsets, query.device, dropout):
-            mixed = _attend(*block.gather(query, key, value), dropout, scale)
+            mixed = _attend(block.gather(query, key, value), dropout, scale)
             output.index_copy_(0, block.targets, mixed.index_select(0, block.real).to(output.dtype))
         return output, lse, rng_state, seed
 
@@ -108,7 +108,7 @@ def _backward(
             padded = leaves[0].new_zeros(block.queries.numel(), *grad.shape[1:])
             padded.index_copy_(0, block.real, grad.index_select(0, block.targets).to(padded.dtype))
             with _autograd_inside_an_operator():
-                mixed = _attend(*(x.requires_grad_() for x in leaves), dropout, scale)
+                mixed = _attend([x.requires_grad_() for x in leaves], dropout, scale)
                 grads = torch.autograd.grad(mixed, leaves, padded)
             for total, rows, part in zip(totals, block.rows, grads, strict=True):
                 total.index_add_(0, rows.flatten(), part.flatten(0, 1).float())  # padding adds 0
@@ -201,12 +201,12 @@ def _blocks(offsets: Offsets, device: torch.device, dropout: float) -> Iterator[
         starts, lengths = starts[count:], lengths[count:]
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float) -> Tensor:
+def _attend(gathered: list[Tensor], dropout: float, scale: float) -> Tensor:
     """Causal attention of a gathered block. Returns [documents × positions, heads, head]."""
+    query, key, value = (x.transpose(1, 2) for x in gathered)
     mask = None
-    if earlier := key.size(1) - query.size(1):
-        mask = query.new_ones(query.size(1), key.size(1), dtype=torch.bool).tril(earlier)
-    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    if earlier := key.size(2) - query.size(2):
+        mask = query.new_ones(query.size(2), key.size(2), dtype=torch.bool).tril(earlier)
     mixed = attend(query, key, value, mask, dropout, causal=mask is None, scale=scale)
     return mixed.transpose(1, 2).flatten(0, 1)
 
@@ -232,6 +232,7 @@ def _seeded(seed: Tensor, device: torch.device) -> Iterator[None]:
 def _autograd_inside_an_operator() -> Iterator[None]:
     """PyTorch turns autograd off inside an operator, and has no public way to turn it back on."""
     autograd = torch._C._parse_dispatch_key("AutogradFunctionality")
+    assert autograd is not None
     with (
         torch._C._SetExcludeDispatchKeyGuard(autograd, False),
         torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runner.kernels.matmul import matmul
+from runner.kernels.matmul import compute_weight, matmul
 
 # What PyTorch's kernel takes. For other GPUs and dtypes it loops too, with a host sync each call.
 COMPUTE_CAPABILITIES, ALIGNMENT, MAX_GROUPS = (9, 10), 8, 1023
@@ -37,18 +37,19 @@ def grouped_linear(x: Tensor, weight: Tensor, bias: Tensor | None, ends: Tensor)
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, ends: Tensor) -> Tensor:
-        ctx.save_for_backward(x if weight.requires_grad else None, weight, ends)
-        return cast(Tensor, _grouped_matmul(x, weight.mT, bias, ends))
+        matrices = compute_weight(weight)  # not a copy, so FSDP can free it until backward
+        ctx.save_for_backward(x if weight.requires_grad else None, matrices, ends)
+        return cast(Tensor, _grouped_matmul(x, matrices.mT, bias, ends))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, ends = ctx.saved_tensors
+        x, matrices, ends = ctx.saved_tensors
         for_x, for_weight, for_bias, _ = ctx.needs_input_grad
         grad_bias = None
         if for_bias:  # a bias is the weight of an input that is always 1
             grad_bias = _weight_gradients(grad, grad.new_ones(len(grad), ALIGNMENT), ends)[..., 0]
         return (
-            _grouped_matmul(grad, weight, None, ends) if for_x else None,
+            _grouped_matmul(grad, matrices, None, ends) if for_x else None,
             _weight_gradients(grad, x, ends) if for_weight else None,
             grad_bias,
             None,
@@ -59,7 +60,7 @@ class _GroupedLinear(torch.autograd.Function):
 def _grouped_matmul(x: Tensor, matrices: Tensor, bias: Tensor | None, ends: Tensor) -> Tensor:
     """[rows, inputs] × [groups, inputs, outputs] + [groups, outputs]"""
     if not len(x):
-        return _empty_output(x, matrices)
+        return x.new_empty(0, matrices.size(2))
     if ends.is_cuda:
         y = F.grouped_mm(x.contiguous(), _aligned(matrices.to(x.dtype)), offs=ends)
         if bias is not None:
@@ -74,7 +75,7 @@ def _grouped_matmul(x: Tensor, matrices: Tensor, bias: Tensor | None, ends: Tens
 
 
 @_grouped_matmul.register_fake
-def _empty_output(x: Tensor, matrices: Tensor, *_: object) -> Tensor:
+def _(x: Tensor, matrices: Tensor, *_: object) -> Tensor:
     return x.new_empty(x.size(0), matrices.size(2))
 
 
@@ -83,14 +84,14 @@ def _weight_gradients(grad: Tensor, x: Tensor, ends: Tensor) -> Tensor:
     """`grad.T @ x` within each group: [groups, outputs, inputs]."""
     if ends.is_cuda and len(x):  # in just this layout, a group may have any number of rows
         return F.grouped_mm(grad.contiguous().T, x.contiguous(), offs=ends)
-    gradients = _empty_gradients(grad, x, ends).zero_()
+    gradients = grad.new_zeros(len(ends), grad.size(1), x.size(1))
     for group, rows in _occupied_groups(ends) if len(x) else ():
         gradients[group] = matmul(grad[rows].T.contiguous(), x[rows])
     return gradients
 
 
 @_weight_gradients.register_fake
-def _empty_gradients(grad: Tensor, x: Tensor, ends: Tensor) -> Tensor:
+def _(grad: Tensor, x: Tensor, ends: Tensor) -> Tensor:
     return grad.new_empty(ends.size(0), grad.size(1), x.size(1))
 
 

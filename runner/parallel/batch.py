@@ -149,4 +149,4 @@ def _has_whole_documents(ids: Tensor | None) -> bool:
     if ids.is_meta:
         return True
     rows = ids.numpy()
-    return np.count_nonzero(np.diff(rows)) == np.count_nonzero(np.diff(np.sort(rows)))
+    return bool(np.count_nonzero(np.diff(rows)) == np.count_nonzero(np.diff(np.sort(rows))))

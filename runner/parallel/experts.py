@@ -53,7 +53,13 @@ class ExpertLinear(nn.Module):
     ) -> None:
         super().__init__()
         self.weight = parameter(
-            experts, outputs, inputs, initial=Initial(std=std), split=(split, mesh.tp), ep=mesh.ep
+            experts,
+            outputs,
+            inputs,
+            initial=Initial(std=std),
+            split=(split, mesh.tp),
+            ep=mesh.ep,
+            matmul=True,
         )
         self.bias_share = 1.0 if split == 1 else 1 / mesh.tp.size
         outputs_split = (1, mesh.tp) if split == 1 else None
