@@ -21,7 +21,7 @@ from torch._inductor.virtualized import V
 from torch._library.custom_ops import OPDEFS
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
 from runner.assembly import get_model
@@ -102,7 +102,8 @@ class Traffic(TorchDispatchMode):
         )(graph, inputs)
 
     def _counted(self, graph: fx.GraphModule, inputs: Sequence[Tensor]) -> Callable[..., Any]:
-        fused = fused_bytes(graph, inputs)
+        with _disable_current_modes():
+            fused = fused_bytes(graph, inputs)
 
         def run(*arguments: Tensor) -> Any:
             self.bytes["activations"] += fused
@@ -172,7 +173,7 @@ class _FlashAttention(TorchFunctionMode):
 
 
 def count_step(config: Config) -> tuple[Model, Traffic, float]:
-    """Rank 0's model, its memory traffic in a step without the optimizer, and the bytes it sends."""
+    """Rank 0's model, its memory traffic in a step but for the optimizer's, and what it sends."""
     mesh, size = CountingMesh(config), batches.micro_batch(config)
     model = get_model(config, mesh)
     if config.train.compile:

@@ -89,7 +89,7 @@ class _CrossEntropy(torch.autograd.Function):
         grad_x = torch.empty_like(x) if for_x else None
         kept = new_gradient(weight) if for_weight and not defers else None
         matrix = compute_weight(weight).to(x.dtype)
-        if padding := 0 if x.is_cpu else -len(ids) % GPU_ALIGNMENT:
+        if padding := -len(ids) % GPU_ALIGNMENT if x.is_cuda else 0:
             matrix = F.pad(matrix, (0, 0, 0, padding))
         # Ranks must cut the same chunks, though their parts of the vocabulary may differ by one.
         size = max(

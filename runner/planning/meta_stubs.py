@@ -85,7 +85,7 @@ class _Kernels(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if func in MATMULS:
+        if func in MATMULS and "out" not in kwargs:
             args = tuple(map(self._cast, args))
             kwargs = {name: self._cast(value) for name, value in kwargs.items()}
         stand_ins: dict[object, Callable[..., Any]] = {
