@@ -83,6 +83,9 @@ class Traffic(TorchDispatchMode):
         if func.namespace == "lockstep":  # run its body, where the meta device would skip it
             with self._inside_graph(False), self:
                 return OPDEFS[func.name()]._init_fn(*args, **kwargs)
+        with self:  # inside an operator's body, `matmul` and `reshape` arrive undecomposed
+            if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
         result = func(*args, **kwargs)
         if not self._in_graph:
             for tensor in _touched(func, args, kwargs, result):

@@ -33,8 +33,8 @@ def held_share(config, rank, wanted):
 def test_fsdp_shards_dense_weights_and_experts(layout, dense, experts):
     config = tiny_config("ddp=fsdp", "model.moe.experts=4", *layout.split())
     for rank in range(4):
-        assert held_share(config, rank, lambda s: s.placement.expert) == experts
-        found = held_share(config, rank, lambda s: not s.placement.expert)
+        assert held_share(config, rank, lambda s: len(s.placement.shape) == 3) == experts
+        found = held_share(config, rank, lambda s: ".mlp." not in s.name)
         assert found == pytest.approx(dense, rel=0.02)
 
 

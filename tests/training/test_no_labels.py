@@ -14,7 +14,10 @@ from tests.support import tiny_config, train
 
 def test_a_step_without_labels_moves_nothing():
     config = tiny_config("model.layers=1", "ema.decay=0.5")
-    trainer, samples = Trainer(config, get_model(config, Mesh(config.parallel))), uneven_samples(257)
+    trainer, samples = (
+        Trainer(config, get_model(config, Mesh(config.parallel))),
+        uneven_samples(257),
+    )
     trainer.update(trainer.backward(samples))  # so that there is momentum
     shards, averages = trainer.model.shards, trainer.ema.averages
     before = [(shard.value.clone(), averages[shard].clone()) for shard in shards]

@@ -47,7 +47,9 @@ def test_each_group_keeps_its_learning_rate(code):
 
 
 def test_the_schedule_scales_all_groups_alike(code):
-    trainer = trainer_of(f"optim.name={code}:two_rates", "optim.lr=0.002", "schedule.warmup_steps=2")
+    trainer = trainer_of(
+        f"optim.name={code}:two_rates", "optim.lr=0.002", "schedule.warmup_steps=2"
+    )
     trainer.update(trainer.backward(uneven_samples(257)))
     groups = trainer.optimizer.inner.param_groups
     assert [group["lr"] for group in groups] == pytest.approx([0.01, 0.001])
