@@ -37,6 +37,22 @@ class Server(ThreadingHTTPServer):
         self.up = threading.Event()
         self.up.set()
         self.history, self.summary, self.runs, self.views = [], {}, [], []
+        self.received = b""  # the body of every request
+        self.deleted = set()  # the ids of runs
+        self.refuses_rows = False
+
+    def delete_run(self):
+        self.deleted.add(self.runs[0]["name"])
+        self.history, self.summary, self.runs = [], {}, []
+
+    def refusal(self, path, body):
+        """The status and the message with which a request is refused, if it is."""
+        name = (body.get("variables") or {}).get("name")
+        if path.endswith("file_stream") and self.refuses_rows:
+            return 403, "permission denied"
+        if "upsertBucket" in body.get("query", "") and name in self.deleted:
+            return 409, f"run {name} was previously created and deleted; try a new run id"
+        return None
 
     def handle_error(self, request, client_address):
         """Clients are killed in mid-request here."""
@@ -50,7 +66,8 @@ class Server(ThreadingHTTPServer):
                 self.summary = json.loads(summary["content"][-1])
             return {}
         query, variables = body.get("query", ""), body.get("variables") or {}
-        project = {"id": "p", "name": "lockstep", "entity": {"id": "e", "name": "team"}}
+        name = variables.get("project") or "lockstep"
+        project = {"id": "p", "name": name, "entity": {"id": "e", "name": "team"}}
         if "upsertBucket" in query:
             self.runs.append(variables)
             bucket = {"id": "b", "name": variables.get("name"), "project": project}
@@ -63,16 +80,16 @@ class Server(ThreadingHTTPServer):
             files = [{"name": name, "uploadUrl": url} for name in variables["files"]]
             return {"data": {"createRunFiles": {"uploadHeaders": [], "files": files}}}
         if "RunResumeStatus" in query:
-            return {"data": {"model": {**project, "bucket": self._resumed()}}}
+            return {"data": {"model": {**project, "bucket": self._resumed(variables["name"])}}}
         if "viewer" in query:
             viewer = {"id": "u", "entity": "team", "username": "team", "name": "team"}
             return {"data": {"viewer": viewer}}
         return {"data": {}}
 
-    def _resumed(self):
+    def _resumed(self, name):
         return (self.history or None) and {
             "id": "b",
-            "name": self.runs[0]["name"],
+            "name": name,
             "summaryMetrics": json.dumps(self.summary),
             "historyLineCount": len(self.history),
             "historyTail": json.dumps([json.dumps(self.history[-1])]),
@@ -90,14 +107,20 @@ class Handler(BaseHTTPRequestHandler):
         if self.headers["Content-Encoding"] == "gzip":
             body = gzip.decompress(body)
         self.server.up.wait()
-        answer = json.dumps(self.server.answer(self.path, json.loads(body))).encode()
-        self.send_response(200)
+        self.server.received += body
+        if refusal := self.server.refusal(self.path, json.loads(body)):
+            status, content = refusal[0], {"errors": [{"message": refusal[1]}]}
+        else:
+            status, content = 200, self.server.answer(self.path, json.loads(body))
+        answer = json.dumps(content).encode()
+        self.send_response(status)
         self.send_header("Content-Length", str(len(answer)))
         self.end_headers()
         self.wfile.write(answer)
 
     def do_PUT(self):
-        self.rfile.read(int(self.headers["Content-Length"] or 0))
+        body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        self.server.received += body
         self.send_response(200)
         self.end_headers()
 
@@ -110,7 +133,11 @@ def serving(monkeypatch, home):
     """Point wandb at a `Server`, with none of the user's own credentials or settings."""
     with Server() as server:
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
+        # wandb's probes of the machine would otherwise ask a cloud's metadata address.
+        addresses = ("WANDB_BASE_URL", "WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL")
+        for name in (*addresses, "HTTP_PROXY", "HTTPS_PROXY"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1,localhost")
         monkeypatch.setenv("NETRC", str(home / "netrc"))
         for name in ("CONFIG", "CACHE", "DATA"):
             monkeypatch.setenv(f"WANDB_{name}_DIR", str(home / name.lower()))

@@ -29,6 +29,7 @@ OWN_OPTIONS = {
     "wait": "launcher.wait",
     "chdir": "the working folder",
 }
+OWN_PREPARE_OPTIONS = {option: key for option, key in OWN_OPTIONS.items() if option != "time"}
 # The same for srun. The ranks must be laid out as the job is, and report through its stderr.
 OWN_SRUN_OPTIONS = {
     **{key: OWN_OPTIONS[key] for key in ("nodes", "ntasks", "ntasks-per-node", "output", "error")},
@@ -50,7 +51,8 @@ class LauncherConfig(Section):
     skip_invalid: bool = key(False, "Drop a sweep's invalid points, and run the rest")
     dry_run: bool = key(
         False,
-        "Print the batch scripts with their srun commands, or the local points, and start nothing",
+        "Print the batch scripts with their srun commands, or the local points, and start nothing. "
+        "With model.pretrained the tokenizing job isn't shown",
     )
     wait: bool = key(
         False,
@@ -105,14 +107,25 @@ class LauncherConfig(Section):
         ON_SLURM,
     )
     max_parallel: Count | None = key(None, "How many jobs of each array run at once", ON_SLURM)
+    max_array: Count | None = key(
+        None,
+        "The most points in one job array. By default as many as the cluster allows, up to 1,000",
+        ON_SLURM,
+    )
     prepare_partition: str | None = key(
         None,
-        "The partition of the tokenizing job. If it is set, launcher.constraint doesn't apply "
-        "there",
+        "The partition of the tokenizing job, by default launcher.partition. If it is set, that "
+        "job doesn't inherit a constraint, a node list or a reservation",
         ON_SLURM,
     )
     prepare_cpus: Count = key(
         8, "CPUs for the tokenizing job, unless prepare.workers is set", ON_SLURM
+    )
+    prepare_sbatch: dict[str, str | bool | int] = key(
+        {},
+        "Long options for the sbatch of the tokenizing job alone, as in "
+        "launcher.prepare_sbatch.mem=16G",
+        ON_SLURM,
     )
     warning_s: Count | None = key(
         None,
@@ -151,7 +164,7 @@ class LauncherConfig(Section):
         return self.warning_s or min(300, self.time_min * 60 // 4)
 
     def problems(self) -> Iterator[str]:
-        """What would make a batch script wrong."""
+        """Settings that would give a wrong batch script."""
         if 0 < self.gpus_per_node < (self.tasks_per_node or 0):
             yield (
                 f"launcher.tasks_per_node={self.tasks_per_node} is above launcher.gpus_per_node="
@@ -162,9 +175,14 @@ class LauncherConfig(Section):
                 f"launcher.warning_s={self.warning} leaves no time to work in launcher.time_min="
                 f"{self.time_min}; lower it"
             )
-        for program, own in (("sbatch", OWN_OPTIONS), ("srun", OWN_SRUN_OPTIONS)):
-            for option in getattr(self, program):
-                key = f"launcher.{program}"
+        reserved = {
+            "sbatch": OWN_OPTIONS,
+            "prepare_sbatch": OWN_PREPARE_OPTIONS,
+            "srun": OWN_SRUN_OPTIONS,
+        }
+        for name, own in reserved.items():
+            for option in getattr(self, name):
+                key = f"launcher.{name}"
                 if not re.fullmatch(r"[a-z][a-z_-]+", option):
                     yield f"{key}: {option!r} should be a long option without its dashes"
                 elif instead := own.get(option.replace("_", "-")):
@@ -175,12 +193,13 @@ class LauncherConfig(Section):
         except ValueError as error:
             yield f"launcher.python={self.python} can't be split into words: {error}"
         options = {f"sbatch.{option}": value for option, value in self.sbatch.items()}
+        options |= {f"prepare_sbatch.{k}": value for k, value in self.prepare_sbatch.items()}
         for key, value in (dict(self) | options).items():
             if isinstance(value, str) and key != "python":
                 yield from directive_problems(f"launcher.{key}", value)
 
 
 def directive_problems(key: str, text: str) -> Iterator[str]:
-    """No quoting gets a line break or a backslash through an #SBATCH line as it is."""
+    """An #SBATCH line can't hold a line break or a backslash, however it is quoted."""
     if re.search(r"[\x00-\x1f\\]", text):
         yield f"{key}={text!r}: Slurm can't take a backslash or a control character; leave it out"

@@ -19,7 +19,7 @@ from runner.config.training import ON_GPUS, TRAINS
 
 Mode = Literal["auto", "online", "offline", "disabled"]
 
-# What wandb itself takes for each of our modes.
+# The mode for each value of WANDB_MODE. Any other value means offline.
 ENVIRONMENT_MODES: dict[str, Mode] = {
     "": "auto",
     "online": "online",
@@ -39,14 +39,16 @@ class WandbConfig(Section):
         "and offline without",
     )
     project: Annotated[str, Field(min_length=1, max_length=128)] | None = key(
-        None, "By default WANDB_PROJECT, or else lockstep", REPORTS
+        None, "The wandb project. By default WANDB_PROJECT, or else lockstep", REPORTS
     )
     entity: str | None = key(
-        None, "By default WANDB_ENTITY, or else your account's default", REPORTS
+        None, "The wandb team or user. By default WANDB_ENTITY, or else your default", REPORTS
     )
-    group: str | None = key(None, "By default, in a sweep, the name of its folder", REPORTS)
+    group: str | None = key(
+        None, "The wandb group. In a sweep, by default its folder's name", REPORTS
+    )
     name: str | None = key(
-        None, "By default the swept values, or else the name of the run's folder", TRAINS
+        None, "The wandb run's name. By default the swept values, or else the folder's name", TRAINS
     )
     tags: list[Annotated[str, Field(min_length=1, max_length=64)]] = key(
         [], "The wandb run's tags", TRAINS

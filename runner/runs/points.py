@@ -16,7 +16,7 @@ MAX_NAME = 120
 # These say where and how a point runs, and leave its result alone.
 INCIDENTAL = ("run_dir", "launcher.", "wandb.")
 LENGTHS = ("train.steps", "train.samples")
-# These may change when a run goes on.
+# These may change when a run is resumed.
 EXTENDING = (*LENGTHS, "train.stop_at")
 
 
@@ -27,9 +27,7 @@ class RunPoint:
     request: Request
     asked: dict[str, Any]  # by dotted key, as it was composed
     swept: dict[str, Any]
-    auxiliary: JobRecords | None = (
-        None  # a job that only prepares for the request keeps records of its own
-    )
+    auxiliary: JobRecords | None = None  # the separate records of a job that only tokenizes
 
     @property
     def records(self) -> JobRecords:
@@ -49,17 +47,17 @@ class RunPoint:
         )
 
     def changes(self) -> list[str]:
-        """The keys that it asks for otherwise than its folder's last order did."""
+        """The keys whose values differ from those of the folder's last launch."""
         spec = self.records.read(JobSpec)
         return _differ(self.asked, spec.asked, INCIDENTAL) if spec else []
 
     def is_longer(self) -> bool:
-        """Whether it asks for more training than its folder's last order did."""
+        """Whether it asks for more training than the folder's last launch did."""
         spec, now = self.records.read(JobSpec), keys.values(self.request.config)
         return not spec or any((now[key] or 0) > (spec.config.get(key) or 0) for key in LENGTHS)
 
     def note_swept(self) -> None:
-        """A point that is skipped still belongs to a sweep that may have gained a key."""
+        """Update a skipped point's swept values, since the sweep may have gained a key."""
         if (spec := self.records.read(JobSpec)) and spec.swept != self.swept:
             self.records.write(spec.model_copy(update={"swept": self.swept}))
 
@@ -93,19 +91,26 @@ class Folders:
 
 def folder_name(swept: Mapping[str, Any]) -> str:
     """Such as `optim.lr-0.001_seed-2`, which Hydra and a shell both take without quotes."""
-    name = "_".join(keys.spell(key, swept[key]).replace("=", "-", 1) for key in sorted(swept))
+    name = "_".join(_spell(key, swept[key]).replace("=", "-", 1) for key in sorted(swept))
     plain = re.sub(r"[^A-Za-z0-9._-]+", "-", name).strip("-.")[:MAX_NAME]
-    if plain != name:  # other values could come to the same
+    if plain != name:  # other values could give the same plain name
         return f"{plain}-{hashlib.sha256(ascii(name).encode()).hexdigest()[:8]}"
     return name or "point"
 
 
 def label(swept: Mapping[str, Any]) -> str:
-    return " ".join(keys.spell(key, value) for key, value in swept.items())
+    return " ".join(_spell(key, value) for key, value in swept.items())
+
+
+def _spell(key: str, value: object) -> str:
+    """Names reach wandb, so shell lines, which may export secrets, appear as a digest."""
+    if key == "launcher.setup":
+        value = hashlib.sha256(ascii(value).encode()).hexdigest()[:8]
+    return keys.spell(key, value)
 
 
 def _differ(
     one: Mapping[str, Any], other: Mapping[str, Any], ignored: tuple[str, ...]
 ) -> list[str]:
-    """A key that only one of them has came with another version of Lockstep."""
+    """The keys that differ. One that only one side has is from another version of Lockstep."""
     return [k for k in one if k in other and one[k] != other[k] and not k.startswith(ignored)]

@@ -1,4 +1,4 @@
-"""Our own files in a run's `wandb/` folder, which the rank and its courier share."""
+"""Lockstep's own files in a run's `wandb/` folder, shared by rank 0 and the wandb worker."""
 
 import secrets
 import shlex
@@ -10,23 +10,37 @@ from runner.files import write_atomically
 class WandbFolder:
     def __init__(self, run_dir: Path) -> None:
         self.path = run_dir / "wandb"
-        self.order = self.path / "courier.json"  # the arguments of `wandb.init`, and more
+        self.worker_input = self.path / "courier.json"  # the arguments of `wandb.init`, and more
         self.log = self.path / "courier.log"
         self.samples = self.path / "samples.jsonl"
         self._id = self.path / "run_id"
+        self._project = self.path / "agent_project"  # ENTITY/PROJECT, if `wandb agent` chose it
         self._delivered = self.path / "delivered_step"
 
     def run_id(self) -> str:
-        """The same at every restart, which is what makes them one wandb run."""
-        if not self.saved_id():
-            write_atomically(self._id, secrets.token_hex(6))
-        return self.saved_id()
+        """The same id at every restart, which is what makes the restarts one wandb run."""
+        return self.saved_id() or self.start_new_run()
 
     def saved_id(self) -> str:
         return self._id.read_text().strip() if self._id.exists() else ""
 
+    def start_new_run(self, run_id: str | None = None) -> str:
+        """From now on log to another wandb run, which has none of the steps yet."""
+        self.mark_delivered(0)
+        write_atomically(self._id, run_id or secrets.token_hex(6))
+        return self.saved_id()
+
+    def agent_project(self) -> tuple[str | None, str | None]:
+        """The entity and the project in which `wandb agent` made the run, if it did."""
+        text = self._project.read_text() if self._project.exists() else ""
+        entity, _, project = text.partition("/")
+        return entity or None, project or None
+
+    def save_agent_project(self, entity: str | None, project: str) -> None:
+        write_atomically(self._project, f"{entity or ''}/{project}")
+
     def delivered(self) -> int:
-        """The step up to which wandb is sure to have the record."""
+        """The step up to which the server, or a segment that awaits `wandb sync`, has all rows."""
         try:
             return int(self._delivered.read_text())
         except (FileNotFoundError, ValueError):
@@ -34,6 +48,11 @@ class WandbFolder:
 
     def mark_delivered(self, step: int) -> None:
         write_atomically(self._delivered, str(step))
+
+    def mark_segments_synced(self) -> None:
+        """Leave the marker files by which `wandb sync` knows to skip the offline segments."""
+        for segment in self.path.glob("offline-run-*/*.wandb"):
+            segment.with_suffix(".wandb.synced").touch()
 
     def offline_hint(self) -> str:
         folder = shlex.quote(str(self.path))

@@ -1,8 +1,11 @@
-"""Mending the offline segments that a kill leaves behind.
+"""Repairing the offline segments (one `offline-run-*` folder a launch) that a kill has truncated.
 
 `wandb sync` stops at a segment that is empty or ends in half a record, and uploads none of the
 later ones. A segment's `.wandb` file is a LevelDB log: blocks of chunks, and a record is one chunk
 or a series of them.
+
+wandb offers no call that repairs one. Deleting the segment and logging its rows again would need no
+knowledge of the format, but a preempted job has only seconds, too few for a whole launch's rows.
 """
 
 import contextlib
@@ -23,12 +26,12 @@ def repair_segments(folder: Path) -> None:
     for segment in folder.glob("offline-run-*"):
         with contextlib.suppress(OSError):
             log = next(segment.glob("*.wandb"), None)
-            if log is None or not _mend(log):
+            if log is None or not _truncate(log):
                 shutil.rmtree(segment)
 
 
-def _mend(log: Path) -> bool:
-    """Whether anything is left. A format that we don't know stays as it is."""
+def _truncate(log: Path) -> bool:
+    """Cut off a partial record, and return whether any is left. An unknown format is untouched."""
     with log.open("r+b") as file:
         if (magic := file.read(len(MAGIC))) != MAGIC:
             return bool(magic)
@@ -42,7 +45,7 @@ def _mend(log: Path) -> bool:
 
 
 def _end_of_last_record(file: BinaryIO, block_start: int) -> int:
-    """Or 0, if none ends in this block."""
+    """The offset at which the last whole record in this block ends, or 0 if none does."""
     file.seek(block_start)
     block, at, end = file.read(BLOCK_BYTES), 0 if block_start else len(MAGIC), 0
     while at + CHUNK_HEADER.size <= len(block):

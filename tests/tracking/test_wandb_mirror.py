@@ -1,4 +1,5 @@
 import contextlib
+import json
 import math
 import multiprocessing
 import os
@@ -15,6 +16,7 @@ import pytest
 from runner.__main__ import main
 from runner.config import keys
 from runner.config.schema import Config
+from runner.runs.points import label
 from runner.tracking.logs import set_up_console
 from runner.tracking.metrics import MetricsFile
 from runner.tracking.wandb_mirror import WandbMirror
@@ -38,7 +40,7 @@ def launch(run_dir, after=0, **wandb):
 
     def record(*steps, loss=1.0):
         for step in steps:
-            file.write(row := {"step": step, "train/loss": loss})
+            file.write(row := {"step": step} | ({} if loss is None else {"train/loss": loss}))
             mirror.write(row)
 
     with contextlib.closing(file), contextlib.closing(mirror):
@@ -166,11 +168,110 @@ def test_a_server_that_hangs_costs_no_step_and_a_bounded_wait(tmp_path, server, 
     with launch(tmp_path / "run") as (mirror, record):
         record(*range(1, 201))
         until(lambda: "wandb-core" in processes_marked(tmp_path).values())
-        finish = mirror.worker.finish  # the offline courier after this one gets its full time
+        finish = mirror.worker.finish  # the offline worker after this one gets its full time
         mirror.worker.finish = lambda failed, wait_s: finish(failed, 0.5)
-    assert "goes on offline: it didn't finish within 0.5 s" in capfd.readouterr().err
+    assert "continues offline: it didn't finish within 0.5 s" in capfd.readouterr().err
     assert steps(history(tmp_path / "run")) == list(range(1, 201))
     until(lambda: not processes_marked(tmp_path))
+
+
+def sync(run_dir):
+    command = [sys.executable, "-m", "wandb", "sync", *run_dir.glob("wandb/offline-run-*")]
+    subprocess.run(command, cwd=run_dir, check=True)
+
+
+def test_no_secret_reaches_the_server(tmp_path, server, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    for setting in ("STATS", "META", "MACHINE_INFO"):
+        monkeypatch.delenv(f"WANDB_X_DISABLE_{setting}")
+    monkeypatch.setenv("SLURM_JOB_PARTITION", "visible-partition")
+    monkeypatch.setenv("SLURM_JWT", "hunter2")
+    monkeypatch.setenv("SLURM_EXPORT_ENV", "ALL,TOKEN=hunter2")
+    command = [
+        "launcher.setup=['export TOKEN=hunter2']",
+        "++launcher.sbatch.export='ALL,TOKEN=hunter2'",
+        "launcher.python=env TOKEN=hunter2 python",
+        "+hydra.job.env_set.TOKEN=hunter2",
+        "wandb.wait_s=120",
+    ]
+    monkeypatch.setattr(sys, "argv", ["runner", *command])
+    train(tmp_path / "run", *command)
+    assert b"hunter2" not in server.received
+    (metadata,) = tmp_path.glob("run/wandb/run-*/files/wandb-metadata.json")
+    assert metadata.read_bytes() in server.received
+    uploaded = json.loads(metadata.read_bytes())
+    assert uploaded["slurm"] == {"job_partition": "visible-partition"}
+    assert uploaded["args"][::4] == ["launcher.setup=...", "wandb.wait_s=120"]
+    assert "hunter2" not in label({"launcher.setup": ["export TOKEN=hunter2"]})
+
+
+def test_a_deleted_run_is_replaced_by_one_with_every_step(tmp_path, server, capfd, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    with launch(run := tmp_path / "run") as (_, record):
+        record(1, 2)
+    server.delete_run()
+    with launch(run, after=2) as (_, record):
+        record(3)
+    assert "was deleted" in capfd.readouterr().err
+    assert steps(server.history) == [1, 2, 3]
+    assert (run / "wandb/run_id").read_text() == server.runs[0]["name"] not in server.deleted
+
+
+def test_a_slow_server_keeps_the_run(tmp_path, server, capfd, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    with launch(run := tmp_path / "run") as (_, record):
+        record(1)
+    server.up.clear()
+    with launch(run, after=1) as (_, record):
+        record(2)
+        until(lambda: len(list(run.glob("wandb/run-*"))) == 3)  # the first try has timed out
+        server.up.set()
+    assert steps(server.history) == [1, 2] and capfd.readouterr().err == ""
+    assert {sent["name"] for sent in server.runs} - {None} == {(run / "wandb/run_id").read_text()}
+
+
+def test_rows_that_the_server_refuses_are_kept_for_a_sync(tmp_path, server, capfd, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    with launch(run := tmp_path / "run") as (_, record):
+        record(1, 2)
+    server.refuses_rows = True
+    with launch(run, after=2) as (_, record):
+        record(3, 4)
+    assert re.search("warning: .*offline.*403", capfd.readouterr().err)
+    server.refuses_rows = False
+    sync(run)
+    assert steps(server.history) == [1, 2, 3, 4]
+
+
+def test_a_sync_after_an_online_launch_repeats_nothing(tmp_path, server, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    for step, mode in enumerate(["offline", "online", "offline"], 1):
+        with launch(tmp_path / "run", after=step - 1, mode=mode) as (_, record):
+            record(step)
+    sync(tmp_path / "run")
+    assert (steps(server.history), server.summary["step"]) == ([1, 2, 3], 3)
+
+
+def test_a_run_of_an_agent_is_resumed_without_it(tmp_path, server, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    with monkeypatch.context() as agent:
+        for name, value in {"SWEEP_ID": "sweep1", "RUN_ID": "trial1", "ENTITY": "team"}.items():
+            agent.setenv(f"WANDB_{name}", value)
+        agent.setenv("WANDB_PROJECT", "search")
+        with launch(tmp_path / "run") as (_, record):
+            record(1)
+    server.runs.clear()
+    with launch(tmp_path / "run", after=1) as (_, record):
+        record(2)
+    assert (server.runs[0]["name"], server.runs[0]["project"]) == ("trial1", "search")
+    assert steps(server.history) == [1, 2]
+
+
+def test_a_step_without_a_loss_is_logged_without_one(tmp_path, server):
+    with launch(tmp_path / "run") as (_, record):
+        record(1)
+        record(2, loss=None)
+    assert [row.get("train/loss") for row in history(tmp_path / "run")] == [1, None]
 
 
 def test_a_failed_run_is_marked_as_failed(tmp_path, server):
