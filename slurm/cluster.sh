@@ -7,10 +7,14 @@
 #
 # A second argument names the folder for its state. Jobs in the default partition, `main`, preempt
 # those in `scavenge` at once, and those in `graceful` after a grace time.
+#
+# To imitate another site, set these for `start`:
+#   NODE_NAMES="gpu-a gpu-b"       other names for the two nodes, which need not resolve
+#   EXTRA_CONF="MaxArraySize=4"    further lines for slurm.conf
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
 home=$(realpath -m "${2:-${TMPDIR:-/tmp}/lockstep-slurm-$(id -u)}")
-nodes=(127.0.0.1 127.0.0.2)
+read -ra nodes <<<"${NODE_NAMES:-127.0.0.1 127.0.0.2}"
 export SLURM_CONF=$home/slurm.conf
 exported=(SLURM_CONF)
 
@@ -86,12 +90,13 @@ PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 GresTypes=gpu
 NodeName=DEFAULT CPUs=64 RealMemory=64000 Gres=gpu:2
-NodeName=${nodes[0]} NodeHostname=${nodes[0]} NodeAddr=127.0.0.1 Port=${ports[1]}
-NodeName=${nodes[1]} NodeHostname=${nodes[1]} NodeAddr=127.0.0.1 Port=${ports[2]}
+NodeName=${nodes[0]} NodeHostname=127.0.0.1 NodeAddr=127.0.0.1 Port=${ports[1]}
+NodeName=${nodes[1]} NodeHostname=127.0.0.2 NodeAddr=127.0.0.1 Port=${ports[2]}
 PartitionName=DEFAULT Nodes=ALL MaxTime=7-0
 PartitionName=main Default=YES PriorityTier=2 PreemptMode=OFF
 PartitionName=scavenge
 PartitionName=graceful GraceTime=120
+${EXTRA_CONF:-}
 CONF
     # Stand-ins, so that jobs can ask for GPUs.
     for gpu in 0 1; do ln -s /dev/null "$home/gpu$gpu"; done

@@ -6,8 +6,6 @@ from runner.config.request import Request
 from runner.job.origin import origin_of
 from runner.job.prepare import fetch
 
-TOKENIZE = "tokenize"  # the name of the job that fills the cache, in place of a task's
-
 
 def inputs_key(request: Request) -> str:
     """Equal for requests that need the same downloads and tokens."""
@@ -18,7 +16,7 @@ def inputs_key(request: Request) -> str:
 
 
 def fetch_inputs(request: Request) -> bool:
-    """Download what the job would. Returns whether its data has yet to be tokenized."""
+    """Download what the job will need. Returns whether its data has yet to be tokenized."""
     from runner.data.preprocessing.corpus import choose_tokenizer, is_prepared
 
     if request.config.launcher.dry_run and request.config.model.pretrained:

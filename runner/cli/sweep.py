@@ -9,6 +9,7 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from runner.cli import local_sweep, submit
+from runner.cli.follow import follow
 from runner.cli.grid import SweepPoint, refusal, sweep_points
 from runner.cli.points import is_submitted
 from runner.cli.run_local import run_task
@@ -33,11 +34,11 @@ class Sweep:
         self.ended: dict[JobRecords, JobState] = {}
 
     def run_batch(self, whole: DictConfig, sweep: Sequence[SweepPoint]) -> list[float]:
-        """The validation loss of each point. One that has none is as bad as can be."""
+        """Returns each point's validation loss, or infinity for a point that has none."""
         searches = whole.hydra.runtime.choices["hydra/sweeper"] not in GRID_SWEEPERS
         found, illegal = sweep_points(whole.hydra.overrides.task, sweep)
         points = [point for point in found if point]
-        # A search goes on to other points, but a grid has no more.
+        # A search can propose other points after a wholly invalid batch, but a grid cannot.
         if illegal and not (whole.launcher.get("skip_invalid") is True and (points or searches)):
             raise refusal(illegal, len(points))
         for problem, names in illegal.items():
@@ -58,15 +59,15 @@ class Sweep:
 
     def raise_failures(self, *, in_sweep: bool = True) -> None:
         """Raise one error for all the points that ended without success."""
-        short = [
+        failures = [
             f"{records.folder}: {state.summary}" + (f" (see {state.log})" if state.log else "")
             for records, state in self.ended.items()
             if not state.is_success and state.state not in ACTIVE
         ]
-        if short and in_sweep:
-            short.insert(0, f"{len(short)} of {len(self.ended)} points didn't finish:")
-        if short:
-            raise RunError("\n  ".join(short))
+        if failures and in_sweep:
+            failures.insert(0, f"{len(failures)} of {len(self.ended)} points didn't finish:")
+        if failures:
+            raise RunError("\n  ".join(failures))
 
     def launch(self, points: Sequence[RunPoint], *, in_sweep: bool) -> None:
         if rank_info_from_environment() is not None:
@@ -81,7 +82,9 @@ class Sweep:
         for warning in unused_keys([point.request for point in points]):
             log.warning("%s", warning)
         on_slurm = [point for point in points if is_submitted(point.request.config)]
-        with submit.turn(home, first.launcher) if on_slurm else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if on_slurm:
+                stack.enter_context(submit.submission_lock(home, first.launcher))
             states = states_of_records(point.records for point in points)
             due = [point for point in points if _is_due(point, states[point.records], in_sweep)]
             submit.submit([p for p in due if is_submitted(p.request.config)], states, home)
@@ -89,9 +92,9 @@ class Sweep:
         if first.launcher.dry_run:
             return
         if on_slurm and not first.launcher.wait:
-            log.info("To see how it goes: %s", submit.status_command(home))
+            log.info("To see the progress: %s", submit.status_command(home))
         elif on_slurm:
-            submit.follow([point.records for point in on_slurm])
+            follow([point.records for point in on_slurm])
         self.ended |= states_of_records(
             p.records for p in points if _gives_results(p.request.config)
         )
@@ -117,11 +120,12 @@ def _is_due(point: RunPoint, state: JobState, in_sweep: bool) -> bool:
 
 def _is_done(point: RunPoint, state: JobState, in_sweep: bool) -> bool:
     trains = point.records.is_training
-    if trains and state.state == "finished":  # a new order would put other keys to its results
+    if trains and state.state == "finished":
+        # Resubmitting would overwrite the config that produced these results.
         return not point.is_longer()
-    # What another task did is out of date once the run that it read has gone on.
-    lasts = (in_sweep or trains) and bool(state.config)
-    return lasts and state.is_success and not point.changes()
+    # A single eval or export is always repeated, since the run that it reads may have advanced.
+    may_be_skipped = (in_sweep or trains) and bool(state.config)
+    return may_be_skipped and state.is_success and not point.changes()
 
 
 def submit_single(point: RunPoint) -> None:

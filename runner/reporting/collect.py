@@ -1,4 +1,4 @@
-"""What the tasks that look at runs share: the runs' files, joined with their jobs' states."""
+"""Collecting the runs in a folder, each with its files and the state of its job."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -32,6 +32,9 @@ def _summary(folder: Path, job: JobState) -> RunSummary:
     point = RunSummary(
         folder, job.state, config, job.swept, job.cause, job.restarts, job.slurm_id, job.log
     )
+    # A local training is recorded at its end, so its record may still have an earlier length.
+    if job.config and (job.is_outdated or point.step > (point.last_step or point.step)):
+        point = replace(point, config=config | saved_config(folder))
     # A folder may have been copied without its job's records.
     unrecorded = not job.config and job.state == "stopped"
     if unrecorded and point.step == point.last_step:

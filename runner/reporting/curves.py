@@ -1,4 +1,4 @@
-"""A run's latest values and its curves, for a bounded amount of reading."""
+"""A run's latest values and its curves, read in bounded time however long the run is."""
 
 import contextlib
 import logging
@@ -31,7 +31,7 @@ class Bucket(NamedTuple):
 
 @dataclass(frozen=True)
 class Curves:
-    knots: dict[str, list[Bucket]] = field(default_factory=dict)
+    buckets: dict[str, list[Bucket]] = field(default_factory=dict)
     share_read: float = 1.0
 
 
@@ -56,34 +56,34 @@ def read_latest(run_dir: Path, validates_every: int) -> Row:
     return values
 
 
-def read_curves(run_dir: Path, x: str, validates_every: int, knots: int, budget: int) -> Curves:
-    """Cut the file into `knots` stretches, and read `budget` bytes in all from their starts."""
+def read_curves(run_dir: Path, x: str, validates_every: int, buckets: int, budget: int) -> Curves:
+    """Split the file into `buckets` ranges, and read `budget` bytes in all from their starts."""
     curves: dict[str, list[Bucket]] = defaultdict(list)
     with contextlib.suppress(OSError), (run_dir / METRICS).open("rb") as file:
         size = size_of(file)
         whole = size <= budget
-        for index in range(knots):
-            start, stop = size * index // knots, size * (index + 1) // knots
-            rows = list(rows_between(file, start, stop if whole else start + budget // knots))
+        for index in range(buckets):
+            start, stop = size * index // buckets, size * (index + 1) // buckets
+            rows = list(rows_between(file, start, stop if whole else start + budget // buckets))
             if rows and not whole:
                 rows += _next_validation(file, rows[-1]["step"], validates_every)
-            if index == knots - 1 and not whole:
+            if index == buckets - 1 and not whole:
                 rows += list(rows_between(file, max(start, size - TAIL_BYTES), size))[-1:]
-            for key, knot in _knots(rows, x):
-                if not curves[key] or knot.x > curves[key][-1].x:
-                    curves[key].append(knot)
+            for key, bucket in _buckets(rows, x):
+                if not curves[key] or bucket.x > curves[key][-1].x:
+                    curves[key].append(bucket)
         return Curves(dict(curves), 1.0 if whole else budget / size)
     return Curves()
 
 
 def _next_validation(file: BinaryIO, step: float, every: int) -> list[Row]:
-    """Validations are rare, and reading here and there would miss most."""
+    """Look up the first validation after `step`, since sampling the file would miss most."""
     row = row_at(file, (step // every + 1) * every) if every else None
     wanted = ("step", "tokens", "valid/")
     return [{key: value for key, value in row.items() if key.startswith(wanted)}] if row else []
 
 
-def _knots(rows: list[Row], x: str) -> Iterable[tuple[str, Bucket]]:
+def _buckets(rows: list[Row], x: str) -> Iterable[tuple[str, Bucket]]:
     rows = [row for row in rows if math.isfinite(row.get(x, math.nan))]
     for key in dict.fromkeys(key for row in rows for key in row):
         having = [row for row in rows if key in row]

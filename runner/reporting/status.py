@@ -5,7 +5,6 @@ from typing import Any
 
 import rich.box
 import rich.table
-from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
@@ -14,11 +13,12 @@ from runner.reporting.tables import Column, Table, points_table, printable, seed
 
 COLOURS = {"finished": "green", "running": "cyan", "failed": "bold red", "stopped": "yellow"}
 DISPENSABLE = ("test/loss", "valid/ema_loss", "job", "left")  # in a narrow terminal, in this order
+PIPE_WIDTH = 10_000
 
 
 def show_status(sweep: Sweep) -> None:
     # Into a pipe, each point stays on one line however long that is.
-    width = None if sys.stdout.isatty() else 10_000
+    width = None if sys.stdout.isatty() else PIPE_WIDTH
     console = Console(width=width, markup=False, emoji=False, highlight=False)
     console.print(f"{printable(sweep.folder)}: {tally(sweep)}\n", style="bold", soft_wrap=True)
     console.print(_fitted(points_table(sweep, sweep.points), console))
@@ -36,10 +36,10 @@ def show_status(sweep: Sweep) -> None:
 
 
 def _fitted(table: Table[Any], console: Console) -> rich.table.Table:
-    columns = table.columns
-    for title in DISPENSABLE:
-        needed = sum(max(map(cell_len, [c.title, *c.cells])) + 2 for c in columns) - 1
-        if needed > console.width:
+    """The table, less the dispensable columns for which the terminal has no room."""
+    columns, unbounded = table.columns, console.options.update_width(PIPE_WIDTH)
+    for title in DISPENSABLE if sys.stdout.isatty() else ():
+        if console.measure(_drawn(columns), options=unbounded).maximum > console.width:
             columns = [column for column in columns if column.title != title]
     return _drawn(columns)
 

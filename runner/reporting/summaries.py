@@ -1,4 +1,4 @@
-"""A sweep's points side by side: where each stands, and how they differ. A run is one point."""
+"""A summary of each point of a sweep, and how the points differ. A single run is one point."""
 
 import json
 import logging
@@ -69,7 +69,7 @@ class RunSummary:
         return batches.last_step(train) if train.steps or train.samples else None
 
     def value(self, key: str) -> Any:
-        """Of a key or a config group, which a sweep may have gained after this point."""
+        """The value of a key or a config group, even one that the sweep gained later."""
         return self.swept.get(key, self.config.get(key, self.config.get(f"{key}.name")))
 
 
@@ -83,7 +83,9 @@ class Sweep:
             if len({_text(point.config[key]) for point in points if key in point.config}) > 1
             and (key in self.swept or not key.startswith(INCIDENTAL))
         ]
-        self.points = sorted(points, key=lambda p: [_order(p.value(key)) for key in self.columns])
+        self.points = sorted(
+            points, key=lambda p: [_sort_key(p.value(key)) for key in self.columns]
+        )
 
     @property
     def name(self) -> str:
@@ -114,18 +116,18 @@ class Sweep:
         return sorted(self.points, key=lambda p: _rank(p.latest.get(self.measure)))
 
     @cached_property
-    def families(self) -> "list[SeedGroup]":
-        """Every point is in one. The best comes first."""
+    def seed_groups(self) -> "list[SeedGroup]":
+        """The points, grouped by everything but their seed, with the best group first."""
         others = [key for key in self.differing if key != "seed"]
         members: dict[str, list[RunSummary]] = {}
         for point in self.points:
             identity = [point.config.get(key) for key in others] if point.config else point.folder
             members.setdefault(_text(identity), []).append(point)
-        families = []
+        seed_groups = []
         for points in members.values():
             repeats = len({_text(point.value("seed")) for point in points}) < len(points)
-            families += [SeedGroup([point]) for point in points] if repeats else [SeedGroup(points)]
-        return sorted(families, key=lambda f: _rank((f.spread(self.measure) or [None])[0]))
+            seed_groups += [SeedGroup([p]) for p in points] if repeats else [SeedGroup(points)]
+        return sorted(seed_groups, key=lambda g: _rank((g.spread(self.measure) or [None])[0]))
 
 
 @dataclass(frozen=True)
@@ -136,7 +138,7 @@ class SeedGroup:
 
     @property
     def counted(self) -> list[RunSummary]:
-        """Once a seed has finished, those that haven't would only blur the mean."""
+        """The points in the mean: the finished ones or, if there are none, the started ones."""
         started = [point for point in self.points if point.latest]
         return [point for point in started if point.state == "finished"] or started
 
@@ -172,7 +174,7 @@ def _text(value: object) -> str:
     return json.dumps(value, sort_keys=True, default=str)
 
 
-def _order(value: object) -> tuple[float, str]:
+def _sort_key(value: object) -> tuple[float, str]:
     return (value, "") if isinstance(value, int | float) else (math.inf, _text(value))
 
 

@@ -24,7 +24,7 @@ class Column:
 
 @dataclass(frozen=True)
 class Table(Generic[T]):
-    subjects: Sequence[T]  # one a row
+    subjects: Sequence[T]  # one for each row
     columns: list[Column]
 
 
@@ -52,15 +52,15 @@ def points_table(sweep: Sweep, points: Sequence[RunSummary]) -> Table[RunSummary
 
 def seeds_table(sweep: Sweep) -> Table[SeedGroup] | None:
     """None unless some points differ only in their seed."""
-    if len(sweep.families) == len(sweep.points):
+    if len(sweep.seed_groups) == len(sweep.points):
         return None
 
     def first(cell: Callable[[RunSummary], str]) -> Callable[[SeedGroup], str]:
-        return lambda family: cell(family.points[0])
+        return lambda group: cell(group.points[0])
 
     def spread(key: str, form: str) -> Callable[[SeedGroup], str]:
-        return lambda family: " ± ".join(
-            _number(part, form) for part in family.spread(key) or () if part is not None
+        return lambda group: " ± ".join(
+            _number(part, form) for part in group.spread(key) or () if part is not None
         )
 
     texts = {key: first(_value_of(key)) for key in sweep.columns if key != "seed"}
@@ -70,7 +70,7 @@ def seeds_table(sweep: Sweep) -> Table[SeedGroup] | None:
         **{key: spread(key, ".4f") for key in dict.fromkeys([*LOSSES, sweep.measure])},
         "tokens/s": spread("perf/tokens_per_s", ",.0f"),
     }
-    return _table(sweep.families, texts, numbers)
+    return _table(sweep.seed_groups, texts, numbers)
 
 
 def differences_table(sweep: Sweep) -> Table[RunSummary]:
@@ -90,7 +90,7 @@ def spell(value: Any) -> str:
 
 
 def printable(text: object) -> str:
-    """With escapes for what would steer a terminal, or can't be encoded."""
+    """`text` with escapes for control characters, and for those that can't be encoded."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
@@ -121,7 +121,9 @@ def _number(value: float | None, form: str) -> str:
 def _progress(point: RunSummary) -> str:
     if not point.trains:
         return ""
-    return f"{point.step:,}" + (f"/{point.last_step:,}" if point.last_step else "")
+    if not point.last_step or point.step > point.last_step:  # its real length wasn't recorded
+        return f"{point.step:,}"
+    return f"{point.step:,}/{point.last_step:,}"
 
 
 def _time_left(point: RunSummary) -> str:
@@ -133,11 +135,11 @@ def _time_left(point: RunSummary) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
-def _seeds(family: SeedGroup) -> str:
-    counted, size = len(family.counted), len(family.points)
+def _seeds(group: SeedGroup) -> str:
+    counted, size = len(group.counted), len(group.points)
     return str(size) if counted == size else f"{counted} of {size}"
 
 
-def _steps(family: SeedGroup) -> str:
-    steps = sorted({point.step for point in family.counted})
+def _steps(group: SeedGroup) -> str:
+    steps = sorted({point.step for point in group.counted})
     return "–".join(f"{step:,}" for step in steps[:1] + steps[1:][-1:])

@@ -1,4 +1,4 @@
-"""What a run's folder holds about its job: the order for it, and how it went.
+"""The two records of a job in its run's folder: what it was to run, and how it ended.
 
 They are two files because they have two writers, the command that submits and the job itself.
 """
@@ -15,15 +15,21 @@ from runner.config import keys
 from runner.config.batches import last_step
 from runner.config.request import Request
 from runner.config.schema import Config
-from runner.errors import CommandError, InputError, SignalledError
+from runner.config.task import task_named
+from runner.errors import CommandError, InputError, RunError, SignalledError
 from runner.files import write_atomically
 from runner.tracking.metrics import METRICS
 
 FORMAT_VERSION = 1
 JOBS = "jobs"
 TRAINING = "train"  # the task whose records describe the run itself
+TOKENIZE = "tokenize"  # in place of a task's name, for the job that fills the token cache
 
 State = Literal["queued", "running", "finished", "failed", "cancelled", "stopped"]
+
+
+class RecordNotWrittenError(RunError, OSError):
+    """A job's record can't be written, as on a full disk."""
 
 
 class Record(BaseModel):
@@ -41,12 +47,13 @@ class JobSpec(Record):
 
     config: dict[str, Any]  # by dotted key, as it is to run
     typed: list[str] = []
-    asked: dict[str, Any] = {}  # as it was composed, before a checkpoint or a launcher had a say
+    asked: dict[str, Any] = {}  # as it was composed, before inheritance and launch defaults
     swept: dict[str, Any] = {}
     cwd: str = "."
-    restarts: int = 0  # before this order
+    restarts: int = 0  # before this submission or launch
     process: tuple[str, int] | None = None  # the host and the id of a local launcher
     slurm_id: str | None = None
+    slurm_cluster: str | None = None  # as sbatch named it
     # These are relative to the run's folder, which may be moved.
     log: str | None = None
     code: str | None = None
@@ -55,6 +62,11 @@ class JobSpec(Record):
     @property
     def request(self) -> Request:
         return Request(keys.replace(Config(), self.config), frozenset(self.typed))
+
+    @property
+    def cluster(self) -> str | None:
+        """The Slurm cluster that has the job, or None for the default one."""
+        return self.slurm_cluster or self.config.get("launcher.sbatch", {}).get("clusters") or None
 
 
 class JobResult(Record):
@@ -65,10 +77,10 @@ class JobResult(Record):
     state: State
     cause: str = ""
     loss: float | None = None
-    restarts: int = 0  # under this order
+    restarts: int = 0  # by Slurm, since this submission
     idle_restarts: int = 0  # in a row, from the same checkpoint
-    first_step: int = 0  # of the latest start
-    metrics_size: int = 0  # if it has changed, the run went on without a word
+    first_step: int = 0  # where the latest start began; for tokenizing, in bytes
+    metrics_size: int = 0  # if the file has another size, a later launch left no record
     is_success: bool = False  # the task returned, though perhaps at `train.stop_at`
 
     @classmethod
@@ -92,14 +104,14 @@ R = TypeVar("R", bound=Record)
 
 @dataclass(frozen=True)
 class JobRecords:
-    """The records of one task in a folder, so that scoring a run leaves its training's alone."""
+    """The records of one task in a folder. Evaluating a run doesn't touch those of its training."""
 
     folder: Path
     task: str
 
     @classmethod
-    def foremost(cls, folder: Path) -> "JobRecords":
-        """Training's, or else that of the task that was ordered last."""
+    def primary(cls, folder: Path) -> "JobRecords":
+        """The records of training, or else those of the task that was launched last."""
         specs = sorted((folder / JOBS).glob("*.order.json"), key=lambda path: path.stat().st_mtime)
         tasks = [path.name.partition(".")[0] for path in specs]
         return cls(folder, TRAINING if TRAINING in tasks or not tasks else tasks[-1])
@@ -107,6 +119,10 @@ class JobRecords:
     @property
     def is_training(self) -> bool:
         return self.task == TRAINING
+
+    @property
+    def is_tokenizing(self) -> bool:
+        return self.task == TOKENIZE or task_named(self.task).cpu_only
 
     def read(self, kind: type[R]) -> R | None:
         path = self._path(kind)
@@ -126,11 +142,14 @@ class JobRecords:
         if isinstance(record, JobResult):
             record = record.model_copy(update={"metrics_size": self.metrics_size()})
         path = self._path(type(record))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, record.model_dump_json(indent=1) + "\n")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, record.model_dump_json(indent=1) + "\n")
+        except OSError as error:
+            raise RecordNotWrittenError(f"{path} can't be written: {error.strerror}") from error
 
     def open(self, spec: JobSpec) -> None:
-        """Begin again with a new order."""
+        """Record a new submission or launch, and remove the result of the previous one."""
         self._path(JobResult).unlink(missing_ok=True)
         self.write(spec)
 

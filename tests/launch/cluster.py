@@ -14,15 +14,15 @@ SCRIPT = ROOT / "slurm" / "cluster.sh"
 
 
 @contextlib.contextmanager
-def private_cluster():
-    with tempfile.TemporaryDirectory() as home, pytest.MonkeyPatch.context() as patch:
-        started = subprocess.run([SCRIPT, "start", home], capture_output=True, text=True)
+def private_cluster(**site):
+    """Yields the variables that point Slurm's commands at it. `site` has the script's settings."""
+    with tempfile.TemporaryDirectory() as home:
+        start = [SCRIPT, "start", home]
+        started = subprocess.run(start, env=os.environ | site, capture_output=True, text=True)
         if "apt-get install" in started.stderr and os.environ.get("LOCKSTEP_REQUIRE_ALL") != "1":
             pytest.skip(started.stderr.strip())
         assert started.returncode == 0, started.stderr
         try:
-            for line in started.stdout.splitlines():
-                patch.setenv(*shlex.split(line)[1].split("=", 1))
-            yield
+            yield dict(shlex.split(line)[1].split("=", 1) for line in started.stdout.splitlines())
         finally:
             subprocess.run([SCRIPT, "stop", home], check=True)

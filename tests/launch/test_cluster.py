@@ -1,11 +1,13 @@
 """Jobs on a real Slurm of two nodes. The scenarios wait a lot, so several run side by side."""
 
 import json
+import math
 import os
 import shlex
 import shutil
 import signal
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
@@ -34,7 +36,9 @@ def scenario(function):
 
 @pytest.fixture(scope="module")
 def cluster():
-    with private_cluster():
+    with private_cluster() as variables, pytest.MonkeyPatch.context() as patch:
+        for name, value in variables.items():
+            patch.setenv(name, value)
         yield
 
 
@@ -67,6 +71,20 @@ class User:
         arguments = trapped("launcher=slurm", "run_dir=run", *overrides)
         return self.run(*runner(*flags, *arguments), status=status)
 
+    def shim(self, program, script):
+        """Put `script` before the real `program`, which it finds as $real. Calls are recorded."""
+        (path := self.folder / "shims" / program).parent.mkdir(exist_ok=True)
+        record = f'echo "$*" >>{path}.calls'
+        path.write_text(f"#!/bin/bash\nreal={shutil.which(program)}\n{record}\n{script}\n")
+        path.chmod(0o755)
+        self.env["PATH"] = f"{path.parent}:{self.env['PATH']}"
+
+    def calls(self, program):
+        return (self.folder / "shims" / f"{program}.calls").read_text().splitlines()
+
+    def status(self):
+        return self.run(*runner("task=status", "run_dir=run"))
+
     def state(self):
         return job_states([self.run_dir])[self.run_dir]
 
@@ -91,8 +109,8 @@ class User:
         ours, theirs = (saved_tensors(last_checkpoint(run)) for run in (run_dir, expected))
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
-    def assert_went_on_from_a_save(self):
-        assert "going on from step 4" in (self.run_dir / "logs" / "rank_0.log").read_text()
+    def assert_resumed_from_a_save(self):
+        assert "from step 4 of" in (self.run_dir / "logs" / "rank_0.log").read_text()
 
 
 @scenario
@@ -131,20 +149,38 @@ def preempt(user, partition, node, *overrides):
 
 
 @scenario
-def a_preempted_job_goes_on_exactly(user):
+def a_preempted_job_resumes_exactly(user):
     preempt(user, "scavenge", "127.0.0.1", "parallel.tp=2")
     order(user.folder, "await a signal")
     user.assert_unbroken("tp2", restarts=1)
-    user.assert_went_on_from_a_save()
+    user.assert_resumed_from_a_save()
     assert "Slurm ended it due to preemption" in user.state().log.read_text()
 
 
 @scenario
-def a_job_with_a_grace_time_gives_way_early(user):
+def a_job_with_a_grace_time_requeues_early(user):
     preempt(user, "graceful", "127.0.0.2")
     order(user.folder, "await a signal")
     user.assert_unbroken("one", restarts=1)
     assert "requeued after SIGTERM" in user.state().log.read_text()
+
+    # Slurm 24.05 and later requeue a job that has exited in its grace time, and 22.05 doesn't.
+    # So a shim gives a newer version, and the test does the requeueing.
+    newer = User(user.folder / "newer", user.unbroken)
+    newer.folder.mkdir()
+    newer.shim("scontrol", '[[ $1 == --version ]] && echo slurm 25.11.0 || exec $real "$@"')
+    preempt(newer, "graceful", "127.0.0.2")
+    order(newer.folder, "await a signal")
+    newer.end()
+    assert not any(call.startswith("requeue") for call in newer.calls("scontrol"))
+    newer.run("scontrol", "requeue", newer.job)
+    newer.assert_unbroken("one", restarts=1)
+
+    newer.run("scontrol", "requeuehold", newer.job)  # as Slurm would after a stale preemption
+    assert newer.state().state == "finished"
+    newer.run("scontrol", "release", newer.job)
+    until(lambda: newer.slurm_says() == "COMPLETED", "the needless start")
+    assert newer.state().restarts == 1 and "nothing to do" in newer.state().log.read_text()
 
 
 @scenario
@@ -153,7 +189,7 @@ def a_signal_to_one_rank_requeues_into_the_same_wandb_run(user):
     os.kill(caught(user.folder), signal.SIGUSR2)
     order(user.folder)
     user.assert_unbroken("tp2", restarts=1)
-    user.assert_went_on_from_a_save()
+    user.assert_resumed_from_a_save()
     first, second = described(user.run_dir)
     assert first["run_id"] == second["run_id"]
     told = second["config"]["update"]["slurm"]
@@ -172,11 +208,11 @@ def the_time_limits_warning_requeues(user):
     until(lambda: "requeued after SIGUSR2" in user.state().log.read_text(), "the warning")
     user.run("scontrol", "update", f"JobId={user.job}", "TimeLimit=60")
     user.assert_unbroken("one", restarts=1)
-    user.assert_went_on_from_a_save()
+    user.assert_resumed_from_a_save()
 
 
 @scenario
-def a_killed_job_fails_and_goes_on_exactly_when_requeued(user):
+def a_killed_job_fails_and_resumes_exactly_when_requeued(user):
     order(user.folder, "die")
     user.submit("parallel.tp=2", "checkpoint.every=2", "checkpoint.background=false")
     state = user.end()
@@ -297,7 +333,7 @@ def a_queued_job_is_unaffected_by_edits(user):
 
 
 @scenario
-def a_refusal_is_quoted_and_the_mended_command_submits_the_rest(user):
+def a_refusal_is_quoted_and_the_fixed_command_submits_the_rest(user):
     sweep = ("parallel.dp=1,3", "launcher.sbatch.hold=true")
     said = user.submit(*sweep, "launcher.tasks_per_node=1", flags=["-m"], status=2)
     assert said.count("sbatch: error: Batch job submission failed") == 1
@@ -316,11 +352,12 @@ def text_is_tokenized_by_a_cpu_job_under_a_sites_preset(user):
     (user.folder / "text.txt").write_text(TRAP.read_text() * 20)
     site = ("launcher=my_site", "launcher.sbatch.mail-type=NONE", "launcher.gpus_per_node=0")
     data = ("data.path=text.txt", "data.cache_dir=cache", "launcher.prepare_cpus=2")
+    data += ("launcher.prepare_sbatch.mem=1G", "optim.lr=0.02")
     flags = ["--config-dir", ROOT / "slurm" / "conf"]
     said = user.submit(*site, *data, "launcher.sbatch.hold=true", flags=flags)
     first = said.partition("  tokenizes")[0].split()[-1]
     assert not list(user.folder.glob("cache/**/*.bin"))
-    assert user.slurm_says("NumTasks,NumCPUs", first).split() == ["1", "2"]
+    assert user.slurm_says("NumTasks,NumCPUs,MinMemory", first).split() == ["1", "2", "1G"]
     user.run("scontrol", "release", first, user.job)
     assert user.end().state == "finished"
     assert "tokenizing data.path" in (user.run_dir / "slurm" / f"{first}.log").read_text()
@@ -328,7 +365,9 @@ def text_is_tokenized_by_a_cpu_job_under_a_sites_preset(user):
 
     score = ("task=eval", "run_dir=run", "eval.out=score.json", "data.cache_dir=cache")
     user.run(*runner(*score, "launcher=slurm", "launcher.wait=true"))
-    assert 0 < json.loads((user.folder / "score.json").read_text())["loss"] < 6
+    loss = json.loads((user.folder / "score.json").read_text())["loss"]
+    assert loss == pytest.approx(metrics(user.run_dir)[-1]["valid/loss"], rel=1e-5)
+    assert loss < math.log(257) - 0.5  # an untrained model is close to uniform over the bytes
     assert user.state().config["task"] == "train"
 
 
@@ -340,6 +379,106 @@ def bad_data_and_a_bad_set_up_line_are_named_as_causes(user):
     assert "tokenizing failed" in said and "bad.jsonl" in user.state().cause
     said = user.submit("launcher.setup=[no_such_program]", "launcher.wait=true", status=1)
     assert "no_such_program: command not found" in said
+
+
+@scenario
+def tokenizing_is_requeued_at_its_time_limit_and_its_end_is_named(user):
+    del user.env["TRAP"]
+    (user.folder / "text.txt").write_text(TRAP.read_text() * 20)
+    # At its first start the tokenizing rank gets the warning, which waits until it has started.
+    (wrapper := user.folder / "wrapper.py").write_text(
+        "import os, signal, sys\n"
+        "if 'tokenize' in sys.argv and 'SLURM_RESTART_COUNT' not in os.environ:\n"
+        "    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])\n"
+        "    signal.raise_signal(signal.SIGUSR2)\n"
+        "os.execv(sys.executable, [sys.executable, *sys.argv[1:]])\n"
+    )
+    command = ("data.path=text.txt", "data.cache_dir=cache")
+    command += (f"launcher.python={sys.executable} {wrapper}",)
+
+    def submit(*more):
+        return user.submit(*command, *more).partition("  tokenizes")[0].split()[-1]
+
+    user.run("scancel", submit("launcher.prepare_sbatch.hold=true"))
+    assert user.end().cause.startswith("tokenizing was cancelled")
+    first = submit()
+    assert user.end().state == "finished"
+    assert user.slurm_says("State,RestartCnt", first).split() == ["COMPLETED", "1"]
+
+
+@scenario
+def keys_win_over_sbatchs_variables_and_its_warnings_show(user):
+    variables = "PARTITION=scavenge TIMELIMIT=7 EXCLUSIVE=exclusive ARRAY_INX=0-3 WAIT=1 JOB_NAME=x"
+    user.env |= dict(f"SBATCH_{item}".split("=") for item in variables.split())
+    user.shim("sbatch", 'echo "sbatch: your quota is nearly used" >&2; exec $real "$@"')
+    keys = ("partition=main", "time_min=9", "sbatch.exclusive=false", "sbatch.hold=true")
+    said = user.submit(*(f"launcher.{key}" for key in keys))
+    assert "warning: sbatch: your quota" in said and "SBATCH_WAIT is ignored" in said
+    shown = user.slurm_says("Partition,TimeLimit,OverSubscribe,ArrayTaskID,Name")
+    assert shown.split() == ["main", "9:00", "OK", "N/A", "x"]
+    user.run("scancel", user.job)
+
+
+@scenario
+def a_job_on_another_cluster_is_looked_up_there(user):
+    """Several clusters need an accounting database, so shims present this one as `far`."""
+    local = 'for a; do [[ $a == --clusters=* ]] && far=1 || kept+=("$a"); done\n'
+    user.shim("sbatch", local + 'sed -i /--clusters/d "${!#}"; echo "$($real "${kept[@]}");far"')
+    user.shim("squeue", local + '[[ -z $far ]] || { echo CLUSTER: far; $real "${kept[@]}"; }')
+    command = ("launcher.sbatch.clusters='near,far'", "launcher.sbatch.hold=true")
+    user.submit(*command)
+    assert "is already queued" in user.submit(*command)
+    assert len(user.calls("sbatch")) == 1 and "--clusters=far" in user.calls("squeue")[-1]
+
+    # The controller has forgotten the job, and accounting has missed its end.
+    job = json.loads((user.run_dir / "jobs/train.order.json").read_text())["slurm_id"]
+    user.run("scancel", job)
+    user.shim("squeue", "echo 'slurm_load_jobs error: Invalid job id specified' >&2; exit 1")
+    user.shim("sacct", f"echo '{job}|TIMEOUT|None|{user.folder}'")
+    assert "time limit" in user.status()
+    user.shim("sacct", f"echo '{job}|RUNNING|None|{user.folder}'")
+    assert "1 cancelled" in user.status()
+    shutil.rmtree(user.run_dir)  # without the shims there is no such cluster
+
+
+@scenario
+def a_suspended_job_has_not_hung_and_waiting_spares_the_controller(user):
+    user.submit("launcher.stall_min=0.3", "launcher.max_idle_requeues=0")
+    caught(user.folder)
+    user.run("scontrol", "suspend", user.job)
+    user.shim("squeue", 'exec $real "$@"')
+    with ThreadPoolExecutor() as pool:
+        started, waiting = time.monotonic(), pool.submit(user.submit, "launcher.wait=true")
+        time.sleep(25)
+        assert user.state().cause == "Slurm has suspended it"
+        user.run("scontrol", "resume", user.job)
+        time.sleep(3)
+        order(user.folder)
+        waiting.result()
+    assert len(user.calls("squeue")) <= 10 + (time.monotonic() - started) / 30
+    user.assert_unbroken("one", restarts=0)
+
+
+@scenario
+def a_job_whose_id_cannot_be_recorded_is_cancelled(user):
+    full = 'id=$($real "$@"); ln -s /dev/full run/slurm/$id.sh; echo $id | tee id'
+    user.shim("sbatch", full)
+    said = user.submit("launcher.sbatch.hold=true", status=1)
+    assert "No space left" in said and "Nothing was submitted" in said and "Traceback" not in said
+    assert user.slurm_says(job=(user.folder / "id").read_text().strip()) == "CANCELLED"
+
+
+@scenario
+def a_site_with_aliases_for_nodes_and_small_arrays(user):
+    del user.env["TRAP"]
+    site = {"NODE_NAMES": "alias-a alias-b", "EXTRA_CONF": "MaxArraySize=2"}
+    with private_cluster(**site) as variables:
+        user.env |= variables
+        user.submit("parallel.tp=2", "launcher.tasks_per_node=1", "launcher.wait=true")
+        assert user.run("squeue", "-h", "-t", "all", "-o", "%N").strip() == "alias-[a-b]"
+        user.assert_unbroken("tp2", 0, user.run_dir)
+        user.submit("seed=1,2,3", "run_dir=sweep", "launcher.sbatch.hold=true", flags=["-m"])
+        assert sorted(user.run("squeue", "-h", "-r", "-o", "%i").split()) == ["2_0", "2_1", "3"]
 
 
 @scenario

@@ -6,7 +6,7 @@ from runner.__main__ import main
 from runner.config.launcher import LauncherConfig
 from runner.config.parallel import ParallelConfig
 from runner.launch.slurm.code_snapshot import CodeSnapshot
-from runner.launch.slurm.sbatch import spread
+from runner.launch.slurm.resources import nodes_and_tasks
 from tests.support import ROOT, refusal, tiny, tiny_config
 
 
@@ -39,7 +39,7 @@ def scripts(capfd, *overrides):
     ],
 )
 def test_nodes_and_tasks_follow_from_the_layout(tp, dp, launcher, expected):
-    assert spread(ParallelConfig(tp=tp, dp=dp), LauncherConfig(**launcher)) == expected
+    assert nodes_and_tasks(ParallelConfig(tp=tp, dp=dp), LauncherConfig(**launcher)) == expected
 
 
 def test_every_resource_comes_from_config_and_equal_points_share_an_array(capfd):
@@ -63,6 +63,23 @@ def test_prepare_is_one_task_without_gpus(capfd, tmp_path):
     assert not any(option.startswith("gpu") for option in options)
 
 
+def test_the_tokenizing_job_inherits_none_of_the_gpu_jobs_size(capfd, tmp_path):
+    (tmp_path / "a.txt").write_text("text")
+    asked = "account=a qos=gpu mem_gb=900 gpus_per_node=8 sbatch.exclusive=true sbatch.nice=1"
+    overrides = ["data.path=a.txt", *(f"launcher.{item}" for item in asked.split())]
+    (first, _), (second, _) = scripts(capfd, *overrides, "launcher.prepare_sbatch.time=600")
+    assert {"account=a", "nice=1", "time=600"} <= first
+    assert {"qos=gpu", "mem=921600M", "exclusive", "time=60"} <= second - first
+    [(typed, _)] = scripts(capfd, "task=prepare", *overrides)
+    assert {"qos=gpu", "mem=921600M", "exclusive"} <= typed
+
+
+def test_max_array_splits_a_sweep(capfd):
+    arrays = scripts(capfd, "seed=range(5)", "launcher.max_array=2")
+    assert ["array=0-1%2" in options for options, _ in arrays] == [True, True, False]
+    assert [text.count("/seed-") for _, text in arrays] == [2, 2, 1]
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [
@@ -70,6 +87,8 @@ def test_prepare_is_one_task_without_gpus(capfd, tmp_path):
         ("launcher.sbatch.comment='a\ntouch b'", "control character"),
         ("run_dir='a\ntouch b'", "control character"),
         ("launcher.sbatch.nodes=2", "change launcher.tasks_per_node instead"),
+        ("launcher.prepare_sbatch.comment='a\ntouch b'", "control character"),
+        ("launcher.prepare_sbatch.array=1", "is set by the launcher"),
         ("launcher.sbatch.N=2", "long option"),
         ("launcher.srun.ntasks=2", "change the layout instead"),
         ("launcher.python=nsys 'profile", "can't be split into words"),
@@ -101,18 +120,9 @@ def test_a_dry_run_shows_the_whole_srun_command_of_a_container_preset(capfd, sit
 
 
 def test_srun_options_are_text(capfd):
-    options = ("launcher.srun.container-image=host#nvidia/pytorch:25.01", "launcher.srun.mpi=false")
-    assert (
-        main(
-            tiny(
-                "launcher=slurm",
-                "launcher.dry_run=true",
-                *options,
-                "launcher.srun.container-mounts=/a:/a,/b:/b",
-            )
-        )
-        == 0
-    )
+    srun = "container-image=host#nvidia/pytorch:25.01 mpi=false container-mounts=/a:/a,/b:/b"
+    options = [f"launcher.srun.{option}" for option in srun.split()]
+    assert main(tiny("launcher=slurm", "launcher.dry_run=true", *options)) == 0
     shown = "'--container-image=host#nvidia/pytorch:25.01' --container-mounts=/a:/a,/b:/b "
     assert shown in capfd.readouterr().out
 

@@ -20,6 +20,6 @@ def write_point(folder, swept, losses, state="finished", cause=""):
     ]
     write_rows(folder, rows)
     config = keys.replace(Config(), {"train.steps": 3, "run_dir": str(folder), **swept})
-    ledger = JobRecords(folder, "train")
-    ledger.open(JobSpec(config=keys.values(config), swept=swept))
-    ledger.write(JobResult(state=state, cause=cause))
+    records = JobRecords(folder, "train")
+    records.open(JobSpec(config=keys.values(config), swept=swept))
+    records.write(JobResult(state=state, cause=cause))

@@ -1,4 +1,5 @@
 import re
+import resource
 import shutil
 import statistics
 import subprocess
@@ -7,8 +8,8 @@ import sys
 import pytest
 
 from runner.__main__ import main
-from tests.support import ROOT, metrics, refusal, tiny
-from tests.tracking.folders import write_point
+from tests.support import ROOT, metrics, refusal, tiny, train
+from tests.tracking.folders import write_point, write_rows
 
 pytestmark = pytest.mark.slow
 
@@ -74,6 +75,41 @@ def test_a_job_that_does_not_train_shows_its_task_and_no_step(tmp_path, capfd):
     write_point(tmp_path, {"task": "export"}, [])
     [row], _ = status(capfd, tmp_path)
     assert row == {"task": "export", "state": "finished", "restarts": "0"}
+
+
+@pytest.mark.parametrize("losses", [[None, None, None], [3.0, 2.0, None]])
+def test_steps_without_a_loss(tmp_path, capfd, losses):
+    for seed in (1, 2):
+        write_point(tmp_path / str(seed), {"seed": seed}, [])
+        rows = [{"step": step, "train/loss": loss} for step, loss in enumerate(losses, 1)]
+        write_rows(tmp_path / str(seed), [{k: v for k, v in r.items() if v} for r in rows])
+    points, _, text = status(capfd, tmp_path)
+    assert points[0].get("train/loss") == (losses[1] and "2.0000") and "nan" not in text
+    assert main(["task=report", f"run_dir={tmp_path}"]) == 0
+    assert ("Training loss" in (tmp_path / "report.html").read_text()) == any(losses)
+
+
+def test_a_run_that_was_extended_without_a_record_shows_its_new_length(tmp_path, capfd):
+    train(tmp_path / "run", "train.steps=3")
+    shutil.copytree(tmp_path / "run/jobs", tmp_path / "jobs before")
+    train(tmp_path / "run", "train.steps=9", "train.stop_at=5")
+    shutil.copytree(tmp_path / "jobs before", tmp_path / "run/jobs", dirs_exist_ok=True)
+    [row], _ = status(capfd, tmp_path / "run")
+    assert (row["state"], row["step"]) == ("stopped", "5/9")
+    (tmp_path / "run/jobs/train.outcome.json").unlink()  # the disk filled up after this
+    assert status(capfd, tmp_path / "run")[0][0]["step"] == "5/9"
+    (tmp_path / "run/config.yaml").unlink()
+    assert status(capfd, tmp_path / "run")[0][0]["step"] == "5"
+
+
+def test_a_full_disk_under_a_sweeps_records_gives_one_message(tmp_path):
+    def fill_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+
+    command = [sys.executable, "-B", "-m", "runner", "-m", *tiny(f"run_dir={tmp_path}", "seed=1,2")]
+    done = subprocess.run(command, cwd=ROOT, preexec_fn=fill_disk, capture_output=True, text=True)
+    (message,) = done.stderr.splitlines()
+    assert done.returncode == 1 and "train.order.json can't be written" in message
 
 
 def test_text_stays_text(tmp_path, capfd):

@@ -39,7 +39,7 @@ class CodeSnapshot:
         self.files = dict(_package_files("runner", Path(runner.__file__).parent))
         self.files[Path("__main__.py")] = RANK_ENTRY_POINT
         self.seen = {"runner"}
-        self.moved: dict[str, Path] = {}  # each `file.py` of a reference, and its place in here
+        self.moved: dict[str, Path] = {}  # each `file.py` of a reference, and the path of its copy
         named = {source for config in configs for _, source, _ in _references(config)}
         for source in sorted(named):
             if source.endswith(".py"):
@@ -55,14 +55,14 @@ class CodeSnapshot:
     def write(self) -> None:
         if self.folder.exists():
             return
-        draft = self.folder.with_name(f".{secrets.token_hex(4)}")
+        temporary = self.folder.with_name(f".{secrets.token_hex(4)}")
         try:
             for name, content in self.files.items():
-                (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                (draft / name).write_bytes(content)
-            draft.rename(self.folder)
+                (temporary / name).parent.mkdir(parents=True, exist_ok=True)
+                (temporary / name).write_bytes(content)
+            temporary.rename(self.folder)
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(temporary, ignore_errors=True)
 
     def redirections(self, config: Config) -> dict[str, str]:
         """The keys of `config` that name a file, changed to name its copy."""
@@ -82,7 +82,7 @@ class CodeSnapshot:
         """Installed packages stay where they are, and only their versions are recorded."""
         for path in [] if name in self.seen else _locations(name):
             installed = {"site-packages", "dist-packages"} & set(path.parts)
-            if not installed and (anywhere or _is_beside_us(path)):
+            if not installed and (anywhere or _is_in_working_folder(path)):
                 self.seen.add(name)
                 self._add(dict(_package_files(name, path)))
 
@@ -103,8 +103,8 @@ def _locations(name: str) -> list[Path]:
     return []
 
 
-def _is_beside_us(path: Path) -> bool:
-    """In the working folder or its `src`, and not in a Python that is installed below it."""
+def _is_in_working_folder(path: Path) -> bool:
+    """Whether `path` lies directly in the working folder or in its `src`."""
     return path.parent in (Path.cwd(), Path.cwd() / "src")
 
 
@@ -145,7 +145,7 @@ def _versions() -> dict[str, Any]:
 
 
 def _commit(folder: Path) -> str | None:
-    """It ends in `-dirty` if tracked files have changes."""
+    """The git commit of `folder`, with `-dirty` added if tracked files have changes."""
     if "site-packages" in folder.parts or not shutil.which("git"):
         return None
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]

@@ -1,4 +1,4 @@
-"""The batch process of a Slurm job. It starts the ranks, and decides what their end means.
+"""A Slurm job's batch process. It starts the ranks, records how they ended, and requeues.
 
 Run as `python -m runner.launch.slurm.supervisor TASK RUN_DIR srun ...`.
 """
@@ -19,11 +19,13 @@ from typing import Any
 
 from runner.checkpoint.names import checkpoints_of, saved_steps
 from runner.config.launcher import LauncherConfig
+from runner.errors import CommandError, RunError
 from runner.launch.network import slurm_node_address
 from runner.launch.signals import handling
+from runner.launch.slurm import scontrol
 from runner.launch.slurm.attempt import ATTEMPT_VARIABLE, STACKS_S, Attempt, Failure
-from runner.runs.records import JOBS, JobRecords, JobResult, JobSpec
-from runner.runs.slurm_queue import UnreachableError, own_job_id, slurm_jobs
+from runner.runs.records import JOBS, TOKENIZE, JobRecords, JobResult, JobSpec
+from runner.runs.slurm_queue import ENDED, UnreachableError, own_job_id, slurm_jobs
 
 STALL_CHECK_S = 2
 EXIT_AFTER_REPORT = "Exited with exit code 1"  # as srun describes a rank that reported its failure
@@ -31,63 +33,78 @@ EXIT_AFTER_REPORT = "Exited with exit code 1"  # as srun describes a rank that r
 
 def main(task: str, folder: Path, srun: Sequence[str]) -> int:
     records = JobRecords(folder, task)
-    spec = records.read(JobSpec)
-    assert spec is not None, f"{records.folder} was removed while its job was queued"
-    launcher, counts = spec.request.config.launcher, _counts(records)
+    if (spec := records.read(JobSpec)) is None:
+        raise RunError(f"{records.folder} was removed while its job was queued")
+    before = records.read(JobResult)
+    # Slurm may requeue a job that has finished, for example if it was once preempted.
+    if (before and before.is_success) or _is_superseded(spec):
+        print(f"job {own_job_id()}: nothing to do, as it has finished or has been resubmitted")
+        return 0
+    launcher, first_step = spec.request.config.launcher, _saved_progress(records, spec)
+    idle = before.idle_restarts + 1 if before and before.first_step == first_step else 0
+    restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
     def record(result: JobResult) -> None:
+        counts = {"restarts": restarts, "idle_restarts": idle, "first_step": first_step}
         records.write(result.model_copy(update=counts))
         print(f"job {own_job_id()}: {result.state}  {result.cause}".strip(), flush=True)
 
     terminated = threading.Event()  # Slurm is ending the job; the ranks have time to save
     with handling((signal.SIGTERM,), lambda _: terminated.set()):
-        if (idle := counts["idle_restarts"]) > launcher.max_idle_requeues:
+        if idle > launcher.max_idle_requeues:
+            saved = "saving any tokens" if records.is_tokenizing else "a new checkpoint"
             result = JobResult(
                 state="failed",
-                cause=f"it was requeued {idle} times in a row without a new checkpoint "
+                cause=f"it was requeued {idle} times in a row without {saved} "
                 "(launcher.max_idle_requeues); raise launcher.time_min or launcher.warning_s",
             )
         else:
             record(JobResult(state="running"))
             ending = _run_ranks(records, launcher, srun)
-            progressed = _saved_step(records) > counts["first_step"]
+            progressed = _saved_progress(records, spec) > first_step
             result = ending.result(
                 ended_by_slurm=not _is_running() or terminated.is_set(),
                 may_retry=progressed or idle < launcher.max_idle_requeues,
             )
         record(result)
-        if result.state == "queued" and not terminated.is_set():
-            if refusal := _requeue():
-                cause = f"{result.cause.removeprefix('requeued after ')}; {refusal}"
-                record(JobResult(state="stopped", cause=cause))
-            else:
-                terminated.wait(60)
-    return 0 if result.is_success else 1
+        if result.state != "queued" or terminated.is_set() or scontrol.is_requeued_on_exit():
+            return 0 if result.is_success else 1
+        if refusal := scontrol.requeue():
+            cause = f"{result.cause.removeprefix('requeued after ')}; {refusal}"
+            record(JobResult(state="stopped", cause=cause))
+        else:
+            terminated.wait(60)
+    return 1
 
 
-def _saved_step(records: JobRecords) -> int:
-    return max(saved_steps(checkpoints_of(records.folder)), default=0)
+def _saved_progress(records: JobRecords, spec: JobSpec) -> int:
+    """The last checkpoint's step or, for tokenizing, the size of the unfinished output."""
+    if not records.is_tokenizing:
+        return max(saved_steps(checkpoints_of(records.folder)), default=0)
+    from runner.data.preprocessing.cache import Cache
 
-
-def _counts(records: JobRecords) -> dict[str, int]:
-    before = records.read(JobResult)
-    step = _saved_step(records)
-    idle = before.idle_restarts + 1 if before and before.first_step == step else 0
-    restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
-    return {"restarts": restarts, "idle_restarts": idle, "first_step": step}
+    config, size = spec.request.config, 0
+    out = config.prepare.out if records.task != TOKENIZE else None
+    with contextlib.chdir(spec.cwd):
+        prefix = Path(out).expanduser().absolute() if out else Cache.of(config.data).prefix("any")
+    for path in prefix.parent.glob(".*/*"):  # unfinished outputs are in hidden folders
+        with contextlib.suppress(OSError):  # another job may finish its own output meanwhile
+            size += path.stat().st_size
+    return size
 
 
 @dataclass
 class _Ending:
     """What is known once srun has ended."""
 
-    words: dict[str, Any] = field(default_factory=dict)  # the ranks' own
-    first_exit: tuple[str, str] | None = None  # which tasks, and how, in srun's words
+    reports: dict[str, Any] = field(default_factory=dict)  # from the ranks
+    first_exit: tuple[str, str] | None = None  # which tasks, and how, as srun describes it
     due_to: str | None = None  # why Slurm ended the job, which it doesn't say for scancel
     lost_node: str | None = None
     last_line: str = ""
 
-    def hear(self, line: str) -> None:
+    def read_line(self, line: str) -> None:
+        """srun tells which task ended first, and why Slurm ended the step, only on stderr."""
         self.last_line = line.strip()
         if not self.first_exit and (
             found := re.match(r"srun: error: .*: tasks? (\S+): (.*)", line)
@@ -99,17 +116,17 @@ class _Ending:
             self.lost_node = found[1]
 
     def result(self, *, ended_by_slurm: bool, may_retry: bool) -> JobResult:
-        reported, how = "failure" in self.words, self.first_exit[1] if self.first_exit else ""
-        if "result" in self.words and not reported:
-            return JobResult.model_validate(self.words["result"])
+        reported, how = "failure" in self.reports, self.first_exit[1] if self.first_exit else ""
+        if "result" in self.reports and not reported:
+            return JobResult.model_validate(self.reports["result"])
         if ended_by_slurm and self.due_to:  # if Slurm requeues it, the next start replaces this
             return JobResult(state="stopped", cause=f"Slurm ended it due to {self.due_to}")
         if ended_by_slurm:
             return JobResult(state="cancelled")
         if _killed_by(signal.SIGUSR2, how):  # while Python was still starting
             return JobResult(state="queued", cause="requeued after SIGUSR2")
-        if "signal" in self.words and not reported:
-            return JobResult(state="queued", cause=f"requeued after {self.words['signal']}")
+        if "signal" in self.reports and not reported:
+            return JobResult(state="queued", cause=f"requeued after {self.reports['signal']}")
         cause, _, is_retryable = self._first_failure()
         if is_retryable and may_retry:
             return JobResult(state="queued", cause=f"requeued after a failure: {cause}")
@@ -122,7 +139,7 @@ class _Ending:
 
         A rank that reports waits before it exits, so if another exits first, that one died.
         """
-        reported = Failure(*self.words["failure"]) if "failure" in self.words else None
+        reported = Failure(*self.reports["failure"]) if "failure" in self.reports else None
         if self.lost_node:
             return Failure(f"node {self.lost_node} failed", None, is_retryable=True)
         if reported and (reported.rank is None or not reported.is_retryable):
@@ -155,42 +172,48 @@ def _run_ranks(records: JobRecords, launcher: LauncherConfig, command: Sequence[
                 threading.Thread(target=_end_if_stalled, args=watched, daemon=True).start()
             for line in srun.stderr or ():
                 print(line, end="", file=sys.stderr, flush=True)
-                ending.hear(line)
-        ending.words = attempt.words()
+                ending.read_line(line)
+        ending.reports = attempt.reports()
     return ending
 
 
 def _end_if_stalled(
     srun: "subprocess.Popen[str]", records: JobRecords, attempt: Attempt, launcher: LauncherConfig
 ) -> None:
-    """A rank that hangs alone, or all in the same place, runs into no collective's time-out."""
+    """Catch the hangs that no collective's time-out does: of a lone rank, or of all ranks."""
     minutes, what = launcher.startup_min, "no first step in {:g} minutes (launcher.startup_min)"
-    size, since = records.metrics_size(), time.monotonic()
-    while minutes is None or time.monotonic() < since + minutes * 60:
+    size, waited_s = records.metrics_size(), 0
+    while minutes is None or waited_s < minutes * 60:
         time.sleep(STALL_CHECK_S)
+        waited_s += STALL_CHECK_S  # a clock would also count the time that the job is suspended
         if (now := records.metrics_size()) > size:
             minutes, what = launcher.stall_min, "no step in {:g} minutes (launcher.stall_min)"
-            since = time.monotonic()
+            waited_s = 0
         size = now
     cause = f"it hung: {what.format(minutes)}; each rank's stack is in its log"
-    attempt.tell("failure", Failure(cause, None, is_retryable=True))
+    attempt.report("failure", Failure(cause, None, is_retryable=True))
     srun.send_signal(signal.SIGUSR1)  # which srun passes on
     time.sleep(STACKS_S)
     srun.terminate()  # on which it kills the ranks
 
 
+def _is_superseded(spec: JobSpec) -> bool:
+    """Whether the run has been submitted again, as a job that is still queued or running."""
+    if spec.slurm_id is None or spec.slurm_id == own_job_id():
+        return False
+    newer = slurm_jobs([spec.slurm_id]).get(spec.slurm_id)
+    return newer is not None and newer.state not in ENDED
+
+
 def _is_running() -> bool:
-    """Whether the job is still meant to. To requeue one that was cancelled would revive it."""
+    """Whether Slurm has the job as running. Requeueing a cancelled job would revive it."""
     with contextlib.suppress(UnreachableError, KeyError):
         return slurm_jobs([own_job_id()])[own_job_id()].state == "RUNNING"
     return True
 
 
-def _requeue() -> str:
-    """Returns why not, if Slurm refuses."""
-    answer = subprocess.run(["scontrol", "requeue", own_job_id()], capture_output=True, text=True)
-    return f"Slurm didn't requeue it: {answer.stderr.strip()}" if answer.returncode else ""
-
-
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1], Path(sys.argv[2]), sys.argv[3:]))
+    try:
+        sys.exit(main(sys.argv[1], Path(sys.argv[2]), sys.argv[3:]))
+    except (CommandError, OSError) as error:  # such as a full disk
+        sys.exit(f"error: {error}")

@@ -63,8 +63,13 @@ def draw(panel: Panel, curves: Mapping[int, Sequence[Bucket]], x_end: float) -> 
     """None if no curve has a finite value."""
     banded = len(curves) <= MOST_CURVES_WITH_BANDS
     values = [
-        [v for knot in knots if _shows(knot) for v in (knot[1:] if banded else [knot.mean])]
-        for knots in curves.values()
+        [
+            v
+            for bucket in buckets
+            if _shows(bucket)
+            for v in (bucket[1:] if banded else [bucket.mean])
+        ]
+        for buckets in curves.values()
     ]
     if not any(values):
         return None
@@ -75,9 +80,9 @@ def draw(panel: Panel, curves: Mapping[int, Sequence[Bucket]], x_end: float) -> 
         return f"{round(SIDE * x.share(at))},{round(SIDE * (1 - height))}"
 
     lines = []
-    for point, knots in curves.items():
-        stretches = [list(run) for shows, run in itertools.groupby(knots, _shows) if shows]
-        # `h0` makes a stretch of one knot show as a dot.
+    for point, buckets in curves.items():
+        stretches = [list(run) for shows, run in itertools.groupby(buckets, _shows) if shows]
+        # `h0` makes a stretch of one bucket show as a dot.
         path = "".join(f"M{' '.join(place(k.x, k.mean) for k in run)}h0" for run in stretches)
         band = "".join(
             f"M{' '.join(place(k.x, k.high) for k in run)} "
@@ -89,8 +94,8 @@ def draw(panel: Panel, curves: Mapping[int, Sequence[Bucket]], x_end: float) -> 
     return Chart(panel, x, y, lines)
 
 
-def _shows(knot: Bucket) -> bool:
-    return abs(knot.low) < LARGEST and abs(knot.high) < LARGEST
+def _shows(bucket: Bucket) -> bool:
+    return abs(bucket.low) < LARGEST and abs(bucket.high) < LARGEST
 
 
 def _y_axis(panel: Panel, curves: Sequence[Sequence[float]]) -> Axis:

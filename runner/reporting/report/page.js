@@ -24,8 +24,8 @@ for (const row of document.querySelectorAll("tr[data-points]")) {
   };
 }
 
-// Each knot of a chart, with its place as shares of the width and the height.
-function knotsOf(svg) {
+// Each vertex of a chart, with its place as shares of the width and the height.
+function verticesOf(svg) {
   const side = svg.viewBox.baseVal.width;
   return [...svg.querySelectorAll(".line")].flatMap((line) =>
     [...line.getAttribute("d").matchAll(/(-?\d+),(-?\d+)/g)].map(([, x, y]) => (
@@ -36,13 +36,13 @@ function knotsOf(svg) {
 for (const plot of document.querySelectorAll(".plot")) {
   const [end, low, high, log] = JSON.parse(plot.dataset.axes);
   const about = (value) => Number(value.toPrecision(4)).toLocaleString("en", { maximumSignificantDigits: 4 });
-  let knots;
+  let vertices;
   plot.onpointermove = ({ clientX, clientY }) => {
-    knots ??= knotsOf(plot.querySelector("svg")).filter(({ y }) => y >= 0 && y <= 1);
+    vertices ??= verticesOf(plot.querySelector("svg")).filter(({ y }) => y >= 0 && y <= 1);
     const box = plot.getBoundingClientRect();
     const distance = ({ x, y }) =>
       Math.hypot(box.left + x * box.width - clientX, box.top + y * box.height - clientY);
-    const shown = knots.filter(({ point }) => !kept.size || kept.has(point));
+    const shown = vertices.filter(({ point }) => !kept.size || kept.has(point));
     if (!shown.length) return;
     const { point, x, y } = shown.reduce((a, b) => (distance(b) < distance(a) ? b : a));
     const value = log ? high * (low / high) ** y : high + (low - high) * y;

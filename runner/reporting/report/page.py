@@ -17,22 +17,23 @@ from runner.reporting.summaries import Sweep
 REPORT = "report.html"
 # Shared out between the points, which keeps a wide sweep quick to read and its charts legible.
 BYTES_READ = 2**24
-KNOTS = 800
-FEWEST_KNOTS, MOST_KNOTS = 60, 200
-COLOURS = 10  # in page.css; the families after these are grey
+BUCKETS = 800
+FEWEST_BUCKETS, MOST_BUCKETS = 60, 200
+COLOURS = 10  # in page.css; the settings after these are grey
 BATCH_KEYS = ("train.global_batch", "train.rampup", "data.seq_len")
 
 
 def render_report(sweep: Sweep) -> str:
     points, here = sweep.ranked, Path(__file__).parent
     x = "tokens" if set(BATCH_KEYS) & set(sweep.differing) else "step"
-    knots = max(FEWEST_KNOTS, min(MOST_KNOTS, KNOTS // len(points)))
+    buckets = max(FEWEST_BUCKETS, min(MOST_BUCKETS, BUCKETS // len(points)))
     curves = [
-        read_curves(point.folder, x, point.validates_every, knots, BYTES_READ // len(points))
+        read_curves(point.folder, x, point.validates_every, buckets, BYTES_READ // len(points))
         for point in points
     ]
-    # With one setting alone, colours are better spent on telling its seeds apart.
-    alike = [f.points for f in sweep.families] if sweep.families[1:] else [[p] for p in points]
+    # Seeds of one setting share a colour, unless there is only one setting.
+    groups = sweep.seed_groups
+    alike = [group.points for group in groups] if groups[1:] else [[p] for p in points]
     script = (here / "page.js").read_text(encoding="utf-8")
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -62,16 +63,18 @@ def render_report(sweep: Sweep) -> str:
 def _charts(sweep: Sweep, curves: list[Curves], x: str) -> dict[str, list[Chart]]:
     ends = [point.latest.get(x, 0) for point in sweep.points]
     x_end = max([1, *filter(math.isfinite, ends)])
-    eventful = {  # a chart of nothing but zeros, such as no skipped step, says nothing
+    nonzero = {  # a chart of nothing but zeros, such as no skipped step, says nothing
         key
         for curve in curves
-        for key, knots in curve.knots.items()
-        if any(knot.low or knot.high for knot in knots)
+        for key, buckets in curve.buckets.items()
+        if any(bucket.low or bucket.high for bucket in buckets)
     }
     sections = {}
-    for name, panels in panels_for(eventful).items():
+    for name, panels in panels_for(nonzero).items():
         charts = (
-            draw(p, {i: c.knots[p.key] for i, c in enumerate(curves) if p.key in c.knots}, x_end)
+            draw(
+                p, {i: c.buckets[p.key] for i, c in enumerate(curves) if p.key in c.buckets}, x_end
+            )
             for p in panels
         )
         sections[name] = [chart for chart in charts if chart]
