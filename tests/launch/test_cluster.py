@@ -475,7 +475,7 @@ def a_site_with_aliases_for_nodes_and_small_arrays(user):
     with private_cluster(**site) as variables:
         user.env |= variables
         user.submit("parallel.tp=2", "launcher.tasks_per_node=1", "launcher.wait=true")
-        assert user.run("squeue", "-h", "-t", "all", "-o", "%N").strip() == "alias-[a-b]"
+        assert user.run("squeue", "-h", "-t", "all", "-o", "%N").strip() == "alias-a,alias-b"
         user.assert_unbroken("tp2", 0, user.run_dir)
         user.submit("seed=1,2,3", "run_dir=sweep", "launcher.sbatch.hold=true", flags=["-m"])
         assert sorted(user.run("squeue", "-h", "-r", "-o", "%i").split()) == ["2_0", "2_1", "3"]
