@@ -366,7 +366,10 @@ def text_is_tokenized_by_a_cpu_job_under_a_sites_preset(user):
     score = ("task=eval", "run_dir=run", "eval.out=score.json", "data.cache_dir=cache")
     user.run(*runner(*score, "launcher=slurm", "launcher.wait=true"))
     loss = json.loads((user.folder / "score.json").read_text())["loss"]
-    assert loss == pytest.approx(metrics(user.run_dir)[-1]["valid/loss"], rel=1e-5)
+    (user.folder / "score.json").unlink()
+    user.run(*runner(*score))  # the same evaluation, without Slurm
+    local = json.loads((user.folder / "score.json").read_text())["loss"]
+    assert loss == pytest.approx(local, rel=1e-5)
     assert loss < math.log(257) - 0.5  # an untrained model is close to uniform over the bytes
     assert user.state().config["task"] == "train"
 
@@ -517,7 +520,7 @@ def test_a_job_that_loses_a_node_is_requeued(played, tmp_path_factory):
     node = ("scontrol", "update", "NodeName=127.0.0.2")
     user.run(*node, "State=DOWN", "Reason=test")
     order(user.folder)
-    user.run(*node, "State=RESUME")
+    finish([*node, "State=RESUME"], user.folder, user.env)  # refused if it is already back
     user.assert_unbroken("tp2", restarts=1)
 
 
