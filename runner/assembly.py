@@ -192,7 +192,7 @@ def _take_own_copies(layers: Layers, shared: set[Tensor]) -> None:
 
 
 def _move_buffers(module: nn.Module, device: torch.device, moved: dict[Tensor, Tensor]) -> None:
-    """`moved` has the buffers that were moved so far, so that a shared one stays shared."""
+    """Move buffers to `device`. `moved` records them, so that a shared one stays shared."""
     for owner in module.modules():
         for name, buffer in list(owner.named_buffers(recurse=False, remove_duplicate=False)):
             if buffer not in moved:

@@ -19,7 +19,7 @@ class Checkpointing(Callback):
     def __init__(
         self, manifest: Manifest, tokenizer: Tokenizer, before_commit: Callable[[], None]
     ) -> None:
-        """`manifest` has what is the same in all checkpoints of this launch."""
+        """`manifest` holds the fields that all checkpoints of this launch share."""
         self.manifest, self.tokenizer, self.before_commit = manifest, tokenizer, before_commit
 
     @contextlib.contextmanager

@@ -44,7 +44,7 @@ def sample(model: Model, tokenizer: Tokenizer, config: Config) -> list[tuple[str
         options = Options.of(config.generate)
         texts = list(completions(codec, map(codec.encode, prompts), options, config.seed))
         engine.add(texts)
-        while engine.load:  # unlike `complete`, this lets a run whose scores overflow go on
+        while engine.load:  # unlike `complete`, this doesn't raise on non-finite logits
             engine.step()
         arrow = " -> " * codec.has_encoder  # an encoder's prompt is answered, not continued
         return [(prompt + arrow, text.text) for prompt, text in zip(prompts, texts, strict=True)]

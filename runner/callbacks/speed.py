@@ -11,7 +11,7 @@ from runner.parallel.spans import Stopwatch
 from runner.tracking.memory import peak_memory_mib
 from runner.training.loop import Callback, Run
 
-# The makers' dense TFLOP/s in half precision, by a part of the device's name. First match wins.
+# Vendors' peak dense TFLOP/s in half precision, by words in the device name. First match wins.
 PEAK_TFLOPS = (
     *(("GB200", 2500), ("B200", 2250), ("H200 NVL", 835), ("H200", 989), ("H100 NVL", 835)),
     *(("H100 PCIe", 756), ("H100", 989), ("A100", 312), ("A40", 150), ("A10G", 70), ("A10", 125)),

@@ -20,7 +20,7 @@ Named = Iterable[tuple[str, Tensor]]
 
 
 def as_transformers_has_them(model: ModelConfig, tensors: Named) -> Iterator[tuple[str, Tensor]]:
-    """Our tensors under the names of `transformers`, fused, split and transposed as it has them."""
+    """Convert our tensors to `transformers`' format: renamed, fused, split and transposed."""
     fused: dict[str, dict[int, Tensor]] = defaultdict(dict)
     for name, tensor in tensors:
         for link in links_of(model, name):

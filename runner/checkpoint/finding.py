@@ -1,4 +1,4 @@
-"""Finding the newest checkpoint that is whole."""
+"""Finding the newest intact checkpoint."""
 
 import itertools
 import logging
@@ -26,7 +26,7 @@ def has_checkpoints(run_dir: str) -> bool:
 
 
 def candidates(path: str | Path) -> list[Path]:
-    """The checkpoints that `path` may mean, best first: it is one, or holds some, or is a run."""
+    """The checkpoints at `path`, newest first. It is a checkpoint, a folder of them or a run."""
     path = Path(path).expanduser()
     if (path / MANIFEST).exists() or (
         path.name.startswith("iter_") and any(path.glob("mp_rank_*"))
@@ -39,7 +39,7 @@ def candidates(path: str | Path) -> list[Path]:
 
 
 def peek(key: str, path: str) -> Checkpoint:
-    """The newest checkpoint whose manifest and tokenizer are whole. Its tensors aren't checked."""
+    """The newest checkpoint whose manifest and tokenizer are intact. Tensors aren't checked."""
 
     def check(folder: Path) -> Manifest:
         manifest = Manifest.read(folder)

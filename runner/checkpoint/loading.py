@@ -32,7 +32,7 @@ def load_checkpoint(
     """
 
     def together(folder: Path, step: Callable[[], T]) -> T:
-        """What `step` gives on this rank, unless it found damage on any."""
+        """Run `step` and return its result. If any rank finds damage, raise on all ranks."""
         damage = None
         try:
             result = step()
@@ -67,7 +67,7 @@ def _warn_if_tracker_disagrees(checkpoint: Checkpoint) -> None:
     named = tracker.read_text(errors="replace").strip() if tracker.exists() else "nothing"
     if named != str(checkpoint.manifest.step):
         log.warning(
-            "%s names %s, but the newest whole checkpoint is %s, and the run goes on from that; "
+            "%s names %s, but the newest intact checkpoint is %s, and the run resumes from that; "
             "checkpoint.branch starts from any other",
             *(tracker, named, checkpoint.folder.name),
         )
@@ -79,7 +79,7 @@ def part_of(shard: Shard, values: Tensor | None = None) -> Part:
 
 
 def weight_parts(shards: Iterable[Shard]) -> dict[str, Part]:
-    """This rank's contribution to one copy of the model's weights."""
+    """The weights that this rank saves, by checkpoint key."""
     return {f"model/{shard.name}": part_of(shard) for shard in shards if shard.counted}
 
 
@@ -99,6 +99,6 @@ def load_weights(checkpoint: Checkpoint, shards: Iterable[Shard], weights: str =
 
 
 def weight_key(checkpoint: Checkpoint, name: str, weights: str) -> str:
-    """Where the `model` or `ema` weight `name` is. A frozen parameter is its own average."""
+    """The checkpoint key of weight `name`. One without an EMA falls back to `model/`."""
     key = f"{weights}/{name}"
     return key if key in checkpoint.manifest.tensors else f"model/{name}"

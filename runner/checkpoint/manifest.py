@@ -20,7 +20,7 @@ TOKENIZER = "tokenizer"
 
 
 class DamagedError(Exception):
-    """A checkpoint isn't whole. The message says how."""
+    """A checkpoint is incomplete or corrupt. The message says how."""
 
 
 def _inside(path: str) -> str:
@@ -53,7 +53,7 @@ class StoredBox(BaseModel):
     file: InsidePath
     start: int
     length: int  # of one record, without its checksum
-    # What the checksums start from. It is random, so that another file's records don't pass.
+    # The CRC's initial value. It is random, so that another file's records fail the check.
     # In format 1 records have no checksums.
     salt: int | None = None
 

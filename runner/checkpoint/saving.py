@@ -1,4 +1,4 @@
-"""Saving checkpoints atomically: after a crash at any moment, each is either whole or hidden."""
+"""Saving checkpoints atomically: after a crash at any moment, each is either complete or hidden."""
 
 import logging
 import shutil
@@ -54,7 +54,7 @@ class Saver:
         keep: int | None = None,
         before_commit: Callable[[], None] = lambda: None,
     ) -> None:
-        """Save, or with `checkpoint.background` save a copy while training goes on.
+        """Save, or with `checkpoint.background` save a copy while training continues.
 
         Afterwards only the newest `keep` and the milestones remain. None removes nothing.
         """
@@ -165,7 +165,7 @@ class Saver:
         manifest.write(temporary)
 
     def _prune(self, keep: int) -> None:
-        """Runs only after a whole checkpoint was added, so the only good one is never removed."""
+        """Runs only after a successful save, so the only good one is never removed."""
         for step in names.saved_steps(self.checkpoints)[keep:]:
             self._check_run_dir()
             folder = names.get_checkpoint_name(self.checkpoints, step)
@@ -182,7 +182,7 @@ def point_tracker_at(checkpoints: Path, step: int | None) -> None:
 
 
 def _unfinished(folder: Path) -> Path:
-    # Hidden, so that a pattern such as `iter_*` only ever finds whole checkpoints.
+    # Hidden, so that a pattern such as `iter_*` only ever finds complete checkpoints.
     return folder.with_name(f".{folder.name}{names.UNFINISHED}")
 
 

@@ -1,4 +1,4 @@
-"""Writing and reading boxes of named tensors.
+"""Writing and reading boxes (rectangular slices) of named tensors.
 
 Each rank writes one file. It holds a `torch.save` record for each box, as the files of
 `torch.distributed.checkpoint` do, and after each record a checksum. Boxes that are alike lie one

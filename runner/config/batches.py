@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from runner.config.schema import Config
 from runner.config.training import TrainConfig
 
-# About the fewest with which matrix products run at full speed.
+# About the fewest tokens at which matmuls run at full speed.
 CPU_MICRO_BATCH_TOKENS, GPU_MICRO_BATCH_TOKENS = 1024, 8192
 
 
@@ -67,7 +67,7 @@ def micro_batch(config: Config) -> int:
 
 @dataclass
 class Progress:
-    """How far a run is. The batch size, the rate and the place in the data follow from this."""
+    """A run's counters, which determine the batch size, learning rate and data position."""
 
     step: int = 0
     samples: int = 0

@@ -16,7 +16,7 @@ class Declaration:
     traits: frozenset[Trait]
     needs: tuple[Needs, ...]  # its own, then those of the sections around it
     legacy: Legacy | None
-    is_open: bool  # it is a dict of a user's own names, and counts as one value
+    is_open: bool  # a dict with user-chosen keys, which is treated as one value
 
     def covers(self, name: str) -> bool:
         return name == self.name or name.startswith(f"{self.name}.")

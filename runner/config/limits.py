@@ -1,4 +1,4 @@
-"""Upper limits on sizes. They are far above any real run's, and catch a slip of the keyboard."""
+"""Upper limits on sizes. They are far above any real run's, and catch typos."""
 
 import operator
 from collections.abc import Iterator

@@ -17,7 +17,7 @@ DEFAULT_STEPS = 1000
 
 @dataclass(frozen=True)
 class Request:
-    """A config, and which of its keys the user typed: those override presets and checkpoints."""
+    """A config, and the keys "typed" on the command line, which beat presets and checkpoints."""
 
     config: Config
     typed: frozenset[str] = frozenset()
@@ -100,7 +100,7 @@ def _reason(detail: Mapping[str, Any]) -> str:
 
 
 def _with_one_length(request: Request) -> Request:
-    """A run has one length, and the typed one replaces a preset's."""
+    """Keep one of `train.steps` and `train.samples`. The command line's beats a preset's."""
     train = request.config.train
     if train.steps is None and train.samples is None:
         return request.replace({"train.steps": DEFAULT_STEPS})

@@ -31,7 +31,7 @@ class Needs:
 
 @dataclass(frozen=True)
 class Legacy:
-    """For a key that changes what is learned: its value for a checkpoint that is older than it."""
+    """The value that a key takes when resuming a checkpoint saved before the key existed."""
 
     value: object
     matters: Callable[[Any], object]  # given the whole config: whether the user should be warned
@@ -43,7 +43,7 @@ class Trait(Enum):
     LITERAL = auto()  # the command line takes its value as text, even if Hydra can't parse it
     PROMPT = auto()  # the same, even where it reads as a list or a sweep
     CODE = auto()  # it may name a user's code, as file.py:name or module:name
-    TRAINING = auto()  # a model key that may change while the weights keep their meaning
+    TRAINING = auto()  # a model key that isn't part of the architecture, such as dropout
 
 
 def key(default: Any, description: str, *facts: Needs | Trait | Legacy) -> Any:

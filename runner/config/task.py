@@ -13,7 +13,7 @@ PACKAGE = "runner.tasks"
 
 @dataclass(frozen=True)
 class Task:
-    """The module names it `TASK`. Both functions take the `Request`."""
+    """A task's module assigns this to `TASK`. Both functions take the `Request`."""
 
     main: Callable[[Any], float | None]  # does the work, and may return a validation loss
     problems: Callable[[Any], Iterable[str]]  # finds what is wrong, without torch or a download

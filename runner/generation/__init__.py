@@ -1,1 +1,1 @@
-"""Decoding on any layout. Rank 0 decides what to do (`engine`), and all ranks do it (`ranks`)."""
+"""Decoding on any layout. Rank 0 schedules (`engine`), and all ranks run the model (`ranks`)."""

@@ -71,7 +71,7 @@ class Cache:
         return like.new_zeros(2, self._slot_count, like.size(-3), self._positions, like.size(-1))
 
     def _resize(self, slots: int, positions: int) -> None:
-        """Fit the present need: when one dimension grows, the other may shrink."""
+        """Reallocate for the running batch. When one dimension grows, the other may shrink."""
         self._slot_count = 1 << (slots - 1).bit_length()
         self._positions = -(-positions // POSITIONS_MULTIPLE) * POSITIONS_MULTIPLE
         for stores in (self._self_attention, self._cross_attention):

@@ -58,7 +58,7 @@ class Completion:
         return Delta(self.transcript.take(), scores, self.ending)
 
     def next_row(self, most: int, cached: bool) -> Row:
-        """The next prefill chunk of up to `most` tokens, or decode step. Uncached, all tokens."""
+        """The next prefill chunk of up to `most` tokens, or decode token. Uncached: all tokens."""
         start = self._read if cached else 0
         end = self._read = min(len(self._tokens), start + most) if cached else len(self._tokens)
         scoring = self.options.score_prompt and not self.scores

@@ -1,4 +1,4 @@
-"""A file of one item a line, whose faults are named by line number."""
+"""A file of one item a line, whose errors are reported by line number."""
 
 import copy
 import json

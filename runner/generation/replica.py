@@ -27,7 +27,7 @@ ATTENTION_WITHOUT_CUDNN = [
 
 
 class Replica:
-    """Runs steps through this rank's stages. Weights that are packed must never change again."""
+    """Runs steps through this rank's stages. With `pack_weights`, the weights must not change."""
 
     def __init__(self, model: Model, vocab_size: int, *, pack_weights: bool) -> None:
         self.mesh, self.vocab_size = model.mesh, vocab_size

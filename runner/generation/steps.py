@@ -21,8 +21,8 @@ class Row(NamedTuple):
     start: int = 0  # the position of the first of them; earlier ones are in the KV cache
     source: Sequence[int] = ()  # the encoder's tokens, in the prefill only
     source_length: int = 0
-    known: tuple[int, ...] = ()  # the tokens that follow the first positions, to be scored
-    draw: SamplingParams | None = None  # for the token that follows the last position
+    known: tuple[int, ...] = ()  # prompt tokens whose log-probabilities are wanted
+    draw: SamplingParams | None = None  # how to sample the next token, if one is wanted
     alternatives: int = 0  # how many of the likeliest tokens to list at each position
 
 

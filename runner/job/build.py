@@ -1,4 +1,4 @@
-"""On the ranks: a model or a trainer with the state that the job starts from."""
+"""Building each rank's model or trainer, and loading the state that the job starts from."""
 
 import functools
 import logging
@@ -56,6 +56,6 @@ def start_trainer(job: Job, mesh: Mesh) -> Trainer:
         return Trainer(job.config, start_model(job, mesh, wrap_with_ddp=True))
     trainer = Trainer(job.config, get_model(job.config, mesh, initialize=False))
     checkpoint = load_origin(job, mesh, functools.partial(read_tensors, trainer))
-    log.info("going on from step %d of %s", checkpoint.manifest.step, checkpoint.folder)
+    log.info("resuming from step %d of %s", checkpoint.manifest.step, checkpoint.folder)
     restore(trainer, checkpoint)
     return trainer

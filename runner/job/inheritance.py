@@ -36,7 +36,7 @@ NOT_FOR_A_BRANCH = ("train.stop_at", "train.micro_batch", "optim.zero", "model.p
 
 
 def inherit(request: Request) -> tuple[Request, list[str]]:
-    """The request with the keys that its weights decide, and a message for each conflict.
+    """Returns the request with the inherited keys filled in, and a message for each conflict.
 
     Hub ids are pinned to their commits here, so that a queued job uses what was submitted.
     """
@@ -126,7 +126,7 @@ def _was_pinned_as(name: str | None, saved: object) -> bool:
 
 
 def _with_legacy_values(request: Request, checkpoint: Checkpoint) -> Request:
-    """A run keeps what it had for each key whose default changed what is learned, unless typed."""
+    """Keep an older run's `Legacy` values, unless the command line sets those keys."""
     saved, now, changes = checkpoint.manifest.config, keys.values(request.config), {}
     for key in declarations(Config):
         if key.legacy is None or request.was_typed(key.name):
@@ -165,7 +165,10 @@ def _architecture(
 
 
 def _differences(request: Request, inherited: Values) -> dict[str, Any]:
-    """The values that differ from the request's. Without learned positions, their limit may."""
+    """The inherited values that differ from the request's.
+
+    A typed `model.max_positions` is exempt if the model has no learned position embedding.
+    """
     now = keys.values(request.config)
     differences = {key: value for key, value in inherited.items() if value != now[key]}
     family = request.config.model.model_copy(update={"name": inherited.get("model.name")})
@@ -198,8 +201,8 @@ def _warn_of_code_left_out(saved: Values, now: Values) -> None:
     for key, value in saved.items():
         if is_reference(value) and not _same_name(value, now[key]):
             log.warning(
-                "the checkpoint was made with %s, which is left out, as code is never run on a "
-                "checkpoint's word alone; if you trust it, set that key yourself",
+                "the checkpoint was made with %s, which is left out, as code that a checkpoint "
+                "names is never run; if you trust it, set that key yourself",
                 keys.spell(key, value),
             )
 
@@ -226,8 +229,8 @@ def _keys_of_the_same_run(request: Request, data: list[str]) -> list[str]:
     config = request.config
     now, default = keys.values(config), keys.values(Config())
     run = [*data, "seed", *(key for key in now if key.partition(".")[0] in BRANCH_SECTIONS)]
-    apart = {*NOT_FOR_A_BRANCH, *LENGTHS, *config.model.architecture()}
-    untouched = [key for key in run if key not in apart and now[key] == default[key]]
+    excluded = {*NOT_FOR_A_BRANCH, *LENGTHS, *config.model.architecture()}
+    untouched = [key for key in run if key not in excluded and now[key] == default[key]]
     has_length = config.train.steps != DEFAULT_STEPS or any(map(request.was_typed, LENGTHS))
     return untouched if has_length else [*untouched, *LENGTHS]
 

@@ -189,7 +189,7 @@ def _saved_tokenizer(config: Config, checkpoint: Checkpoint) -> "Tokenizer":
 
 
 def _build_on_meta(config: Config, pretrained: tuple[Path, ...]) -> None:
-    """Build the model without memory, to find its faults and those of the weight files early."""
+    """Build the model on the meta device, to catch errors in it or its weight files early."""
     from runner.assembly import get_model, whole_tensors
     from runner.checkpoint.pretrained import PretrainedWeights
     from runner.parallel.mesh import Mesh

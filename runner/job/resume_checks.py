@@ -14,7 +14,7 @@ from runner.tracking.provenance import code_versions
 
 log = logging.getLogger(__name__)
 
-# With the data itself, these decide which sample has which number.
+# With the data itself, these determine the sample at each index.
 SAMPLE_KEYS = ("data.seq_len", "data.split")
 
 
@@ -50,7 +50,7 @@ def blend_phases(job: Job, consumed: int) -> list[BlendPhase]:
     saved = job.origin.peek().manifest
     if "blend" in saved.state:
         earlier = [BlendPhase(**phase) for phase in saved.state["blend"]]
-    else:  # an older checkpoint, whose run drew as if its weights had never changed
+    else:  # an older checkpoint, whose run sampled as if its weights had never changed
         then = {name: saved.config[f"data.{name}"] for name in ("path", "weights")}
         earlier = with_current_weights((), data.model_copy(update=then), 0)
     start = sample_numbers([consumed - 1], data.skip)[0] + 1

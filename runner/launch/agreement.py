@@ -54,16 +54,16 @@ def agree(
     patience: timedelta,
 ) -> Agreement:
     """Wait for all ranks, and raise on each of them unless they can train together."""
-    values = keys.values(config) | {"device": None}  # the devices are compared apart
+    values = keys.values(config) | {"device": None}  # devices are compared separately
     if rank_info.rank == 0:
         store.set("config", json.dumps(values))
     store.wait(["config"], patience)
-    leaders = json.loads(store.get("config"))
+    on_rank_0 = json.loads(store.get("config"))
     address = os.environ.get("MASTER_ADDR") if rank_info.store_file is None else None
     report = RankReport(
         host=socket.gethostname(),
         gpu=str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None,
-        differences=[keys.spell(key, v) for key, v in values.items() if leaders.get(key) != v],
+        differences=[keys.spell(key, v) for key, v in values.items() if on_rank_0.get(key) != v],
         store_address=address and network.resolve(address),
     )
     store.set(f"report/{rank_info.rank}", json.dumps(asdict(report)))
@@ -75,7 +75,7 @@ def agree(
         return Agreement(**verdict)
     if store.add("informed", 1) == verdict["present"]:
         store.set("all informed", "")
-    store.wait(["all informed"], patience)  # rank 0's exit would take the store from the others
+    store.wait(["all informed"], patience)  # rank 0 hosts the store, so it must not exit yet
     raise ERRORS[verdict["error"]](verdict["message"])
 
 

@@ -19,7 +19,7 @@ T = TypeVar("T")
 class ConnectDeadline:
     """Runs each set-up in a thread, since a call that is stuck in NCCL can't be interrupted."""
 
-    store: dist.Store  # a connection of its own: the one that a stuck set-up waits in is locked
+    store: dist.Store  # a separate connection, as a stuck set-up keeps the main one locked
     rank: int
     hosts: Sequence[str]
     device: torch.device

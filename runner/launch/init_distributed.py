@@ -37,19 +37,19 @@ def init_distributed(rank_info: RankInfo, config: Config) -> Iterator[Mesh]:
     device, connected = _select_device(config, rank_info), rank_info.world_size > 1
     mesh = _connect(rank_info, config, device) if connected else Mesh(config.parallel, 0, device)
 
-    def leave_together() -> None:
+    def barrier_and_destroy() -> None:
         if connected:
             mesh.host.all_gather_object(None)
             dist.destroy_process_group()
 
     try:
         yield mesh
-    except SignalledError:  # all ranks raise it; after other errors the others may never come
-        if connected:  # the first to exit has srun end the rest, which would change their status
+    except SignalledError:  # all ranks raise it; after other errors the barrier could hang
+        if connected:  # srun kills the rest once one rank exits, which would change their status
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        leave_together()
+        barrier_and_destroy()
         raise
-    leave_together()
+    barrier_and_destroy()
 
 
 def choose_device(config: Config) -> str:
@@ -65,7 +65,7 @@ def choose_device(config: Config) -> str:
 
 
 def _select_device(config: Config, rank_info: RankInfo) -> torch.device:
-    """With fewer GPUs than local ranks, the ranks take them in turn."""
+    """With fewer GPUs than local ranks, GPUs are assigned round-robin."""
     if choose_device(config) == "cpu":
         return torch.device("cpu")
     _choose_kernels(config)
@@ -122,7 +122,7 @@ def _tune_allocator(fully_sharded: bool) -> None:
     """Have glibc reuse the memory of freed tensors, rather than fault in new pages every step.
 
     FSDP gets the opposite. It gathers and frees a layer at a time, and glibc can't fit an aligned
-    tensor into the hole that its like has left, so the heap would outgrow the unsharded model.
+    tensor into the hole left by one of equal size, so the heap would outgrow the unsharded model.
     """
     if platform.libc_ver()[0] != "glibc":
         return

@@ -16,13 +16,13 @@ from runner.launch import network
 from runner.launch.rank_info import RankInfo
 from runner.launch.slurm.attempt import ATTEMPT_VARIABLE
 
-# How far apart ranks may start. They read their code and data at very different speeds.
+# The rendezvous timeout. Ranks can take very different times to load their code and data.
 PATIENCE = timedelta(minutes=30)
 LISTINGS_PER_S = 100
 
 
 def rendezvous(rank_info: RankInfo) -> dist.Store:
-    """A part of the store that no earlier rendezvous of these processes has used."""
+    """Connect to the store, under a key prefix that no earlier rendezvous has used."""
     store = _store(rank_info)
     return dist.PrefixStore(f"rendezvous {store.add(f'count of rank {rank_info.rank}', 1)}", store)
 
@@ -83,7 +83,7 @@ def _wait_for_file(address_file: Path, world_size: int) -> str:
     deadline = time.monotonic() + PATIENCE.total_seconds()
     while (
         address_file not in address_file.parent.iterdir()
-    ):  # NFS would remember that a name was missing
+    ):  # list the folder, as NFS caches failed lookups
         if time.monotonic() > deadline:
             raise RunError(
                 f"rank 0 never wrote {address_file.absolute()}; run in a folder that all nodes "

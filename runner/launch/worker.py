@@ -69,7 +69,7 @@ def work_as_rank(
     work: bytes, config: Config, rank_info: RankInfo, context: LauncherContext, launcher: Connection
 ) -> None:
     """Run the pickled `work`, tell the launcher how it went, and exit."""
-    gc.freeze()  # or a collection would walk, and so copy, all that the fork server imported
+    gc.freeze()  # or garbage collection would trigger copy-on-write of the fork server's pages
     for number in (signal.SIGINT, signal.SIGHUP):  # the launcher forwards them as SIGTERM
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_die_with_launcher, daemon=True).start()

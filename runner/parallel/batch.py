@@ -47,7 +47,7 @@ class Batch:
         self.shapes = tuple(tensor.shape for tensor in fields.values())
         self.cache = cache
         self.key = key  # identifies this micro-batch in the run, without a host sync
-        self.losses: list[Tensor] | None = []  # None once the stage has taken them
+        self.losses: list[Tensor] | None = []  # auxiliary losses; None after the stage's forward
         self.records: list[tuple[str, Tensor]] = []
         self._memos: dict[str, tuple[tuple[Tensor | None, ...], Any]] = {}
         documents = self.fields.get("documents")
@@ -92,7 +92,7 @@ class Batch:
         return on_host if self.fields.get("documents") is documents else None
 
     def memo(self, name: str, compute: Callable[[], T], *sources: Tensor | None) -> T:
-        """`compute()`, which later layers reuse for as long as they give the same `sources`.
+        """Cache `compute()`, for later layers that pass the same `sources`.
 
         Compiled code stores nothing, or its recomputation would run another graph.
         """
@@ -106,20 +106,20 @@ class Batch:
         return value
 
     def with_fields(self, **fields: Tensor | None) -> "Batch":
-        """This batch with other `fields`, or without those that are None. Losses still reach it."""
+        """A copy with `fields` replaced, or removed if None. It shares this batch's `losses`."""
         batch = copy.copy(self)
         batch.fields = {name: t for name, t in (self.fields | fields).items() if t is not None}
         batch._memos = dict(self._memos)
         return batch
 
     def add_loss(self, loss: Tensor) -> None:
-        """Train on `loss` too. Like the main loss, it is a sum over the valid tokens."""
+        """Add an auxiliary loss. Like the main loss, it is a sum over the valid tokens."""
         if self.losses is not None:  # a recomputation adds nothing
             self.losses.append(loss)
 
     @contextlib.contextmanager
     def around_compiled(self, layer: nn.Module) -> Iterator[None]:
-        """Enter this outside the graph, so that equal layers and their recomputations share one.
+        """Wraps a compiled layer, so that equal layers and their recomputations share a graph.
 
         Each module's `precompute(batch)` fills its memos. `losses` and `records`, on whose lengths
         the compiler would specialize, start empty and afterwards join the earlier ones.

@@ -1,8 +1,8 @@
 """Which parameters share a flat bucket, and which part of each one a rank owns.
 
 A bucket holds parameters whose rows are equally long, one after another, so it is itself a matrix.
-ZeRO and FSDP give each rank an equal run of its rows. One collective then moves the whole bucket
-without copies, and a rank's part of any parameter is still a box, which checkpoints need.
+ZeRO and FSDP give each rank an equal range of rows. One collective then moves the whole bucket
+without copies, and a rank's part of any parameter is still a `Box`, which checkpoints need.
 """
 
 import itertools
@@ -23,7 +23,7 @@ class Member:
     tensor: Tensor
     placement: Placement
     layers: range  # from the first of the stage's layers that uses it to the last
-    alone: bool = False  # other stages have copies, which must be cut at the same rows
+    alone: bool = False  # tied across stages: gets its own bucket, so copies shard alike
 
     @cached_property
     def shape(self) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""The ways into and out of a tensor-parallel region, with their gradients.
+"""The collectives at the boundaries of a tensor-parallel region, forward and backward.
 
 Outside a region the ranks hold copies of the activations or, with sequence parallelism, one part
 of the sequence each. Inside it they all see the whole sequence and hold different features.
@@ -19,12 +19,15 @@ Pending = Callable[[], Tensor]  # waits for a collective, and returns its result
 
 
 def copy_to_tp_region(x: Tensor, mesh: Mesh) -> Tensor:
-    """The whole sequence of `x`. In backward, the ranks' gradients are summed."""
+    """Identity in forward and all-reduce in backward.
+
+    Under sequence parallelism, all-gather in forward and reduce-scatter in backward.
+    """
     return x if mesh.tp.size == 1 else _cross(x, mesh, entering=True)
 
 
 def reduce_from_tp_region(partial: Tensor, mesh: Mesh) -> Tensor:
-    """The sum of the ranks' `partial` results, which it may overwrite."""
+    """All-reduce `partial`, possibly in place. Under sequence parallelism, reduce-scatter it."""
     return partial if mesh.tp.size == 1 else _cross(partial, mesh, entering=False)
 
 
@@ -64,7 +67,7 @@ def start_reduce(partial: Tensor, mesh: Mesh) -> Pending:
 
 
 def shape_across(x: Tensor, mesh: Mesh, *, entering: bool) -> list[int]:
-    """The shape that `x` has on the other side of a region's border."""
+    """The shape that `x` has after entering or leaving a tensor-parallel region."""
     shape = list(x.shape)
     if mesh.sequence_parallel:
         length = shape[SEQUENCE]

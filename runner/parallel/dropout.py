@@ -45,7 +45,7 @@ class Dropout(nn.Module):
 
 @contextlib.contextmanager
 def fork_rng_per_rank(ranks: Group, device: torch.device) -> Iterator[None]:
-    """Inside, each of `ranks` draws its own numbers from PyTorch. Afterwards they agree again."""
+    """Give each of `ranks` its own RNG stream inside the context, and a common one after it."""
     generator = generator_of(device)
     seed = generator.initial_seed()
     generator.manual_seed(key_of(seed, ranks.rank))

@@ -31,7 +31,7 @@ class Initial:
         key: int,
         peers: Group | None = None,
     ) -> None:
-        """Write the part `box` of the tensor of `shape` that `key` determines into `out`.
+        """Fill `out` with the slice `box` of the random tensor of `shape` that `key` seeds.
 
         A row can only be drawn whole. So `peers`, which hold other columns of the same rows and
         make the same call, take turns to draw the blocks and broadcast them.

@@ -41,7 +41,7 @@ def project(x: Tensor, *layers: nn.Module) -> list[Tensor]:
     """Call several column-parallel layers on one input, with one matmul and one collective.
 
     That matmul comes first. Each layer is then called as a module, and returns its part of the
-    result unless a hook or a subclass has changed its input. A wrapper computes by itself.
+    result unless a hook or a subclass has changed its input. A wrapped layer isn't fused.
     """
     fused = [m for m in layers if isinstance(m, ColumnParallelLinear) and not _is_packed(m)]
     weights, biases = [layer.weight for layer in fused], [layer.bias for layer in fused]
@@ -58,7 +58,7 @@ def project(x: Tensor, *layers: nn.Module) -> list[Tensor]:
 
 
 def _is_packed(layer: ColumnParallelLinear) -> bool:
-    return hasattr(layer.weight, "packed")  # for decoding on a CPU, each weight by itself
+    return hasattr(layer.weight, "packed")  # prepacked for CPU decoding, so it can't be fused
 
 
 class RowParallelLinear(nn.Module):
@@ -111,7 +111,7 @@ def _look_up(ids: Tensor, weight: Tensor) -> Tensor:
 
 
 class _LookUp(torch.autograd.Function):
-    """Adds to the gradient's rows in place, where autograd would make a whole new table."""
+    """Adds to the gradient's rows in place, where autograd would allocate a dense gradient."""
 
     @staticmethod
     def forward(ctx: Any, ids: Tensor, weight: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Who this rank is, and whom it talks to."""
+"""The device mesh: this rank's process groups, and the collectives on them."""
 
 import contextlib
 import functools
@@ -27,10 +27,10 @@ Deadline = Callable[[str, Sequence[int], Callable[[], Any]], Any]
 
 @dataclass(frozen=True)
 class Group:
-    """Ranks that communicate. In a group of one, every collective returns at once."""
+    """A process group. In a group of one rank, every collective is a no-op."""
 
     ranks: tuple[int, ...] = (0,)
-    rank: int = 0  # this process's place in `ranks`
+    rank: int = 0  # this process's index in `ranks`
     handle: dist.ProcessGroup | None = None
     shared: SharedMemoryAllReduce | None = None
     nccl: bool = False  # if not, gloo, which can't send, receive or all-to-all GPU tensors
@@ -61,7 +61,7 @@ class Group:
         with span("all_reduce", "communication"):
             if self.shared is not None and self.shared.takes(tensor):
                 self.shared.start_all_reduce_(tensor)
-                return [cast(dist.Work, self.shared)]  # it has the `wait` of one
+                return [cast(dist.Work, self.shared)]  # it has a `wait`, like `dist.Work`
             return [dist.all_reduce(tensor, group=self.process_group, async_op=True)]
 
     def start_broadcast_(self, tensor: Tensor, source: int) -> list[dist.Work]:
@@ -96,18 +96,18 @@ class Group:
         return stacked
 
     def start_all_gather_into(self, whole: Tensor, part: Tensor) -> list[dist.Work]:
-        """Start filling `whole` with each rank's `part`, which may be a view of it."""
+        """Start all-gathering `part` into `whole`, of which it may be a view."""
         with span("all_gather", "communication"):
             return [all_gather_single(whole.view(-1), part.view(-1), self.process_group, True)]
 
     def start_reduce_scatter_into(self, part: Tensor, whole: Tensor) -> list[dist.Work]:
-        """Start filling `part`, which may be a view of `whole`, with its sum over the group."""
+        """Start reduce-scattering `whole` into `part`, which may be a view of it."""
         flat = part.view(-1), whole.view(-1)
         with span("reduce_scatter", "communication"):
             return [reduce_scatter_single(*flat, group=self.process_group, async_op=True)]
 
     def start_reduce_scatter(self, tensor: Tensor, dim: int) -> tuple[Tensor, list[dist.Work]]:
-        """Start summing `tensor` over the group, keeping only this rank's part along `dim`."""
+        """Start reduce-scattering `tensor` along `dim`."""
         if self.size == 1:
             return tensor, []
         parts = torch.stack(tensor.chunk(self.size, dim))
@@ -192,17 +192,17 @@ class Mesh:
         self.replicas = self._group("dp", layout.groups_along("dp"))
         self.expert_replicas = self._group("expert dp", layout.groups_along("expert_dp"))
         self.world = self._group("world", layout.groups_along(*layout.axes))
-        # For small values that live on the host, so that they never make a GPU wait.
+        # For small values that live on the host, so that they never cause a GPU sync.
         self.host = self.new_host_group()
         self.sequence_parallel = layout.sequence_parallel and layout.tp > 1
 
     @property
     def is_loss_rank(self) -> bool:
-        """True on one of the ranks that know a data-parallel replica's loss."""
+        """True on the rank that reports a replica's loss: tp rank 0 of the last pipeline rank."""
         return self.tp.rank == 0 and self.pp.rank == self.pp.size - 1
 
     def new_host_group(self) -> Group:
-        """A new group of all ranks for host data, as each thread needs. All ranks must call it."""
+        """A new gloo group of all ranks; each thread needs its own. All ranks must call it."""
         return self._new_group("host", (self.world.ranks,), nccl=False)
 
     # Earlier names, which users' layers may use.
@@ -210,9 +210,9 @@ class Mesh:
     speaks_for_replica, side_channel = is_loss_rank, new_host_group
 
     def split_replicas(self, size: int, *, experts: bool) -> tuple[Group, Group]:
-        """Cut the replicas into runs of `size`. All ranks must call it.
+        """Split the replicas into shard groups of `size`, as in HSDP. All ranks must call it.
 
-        Returns this rank's run, and the ranks at the same place in each run.
+        Returns this rank's shard group, and its replica group (the same index in each shard group).
         """
         if (size, experts) not in self._splits:
             lines = self.layout.groups_along("expert_dp" if experts else "dp")
@@ -253,7 +253,7 @@ class Mesh:
                 group = replace(group, handle=handle)
         if group.nccl and group.size > 1:
             probe = group.all_reduce_(torch.ones(1, device=self.device))
-            for step in (1, -1) if name == "pp" else ():  # it connects each pair apart, too
+            for step in (1, -1) if name == "pp" else ():  # p2p pairs connect separately
                 to, source = (group.ranks[(group.rank + s) % group.size] for s in (step, -step))
                 send = dist.P2POp(dist.isend, probe.clone(), to, group.handle)
                 receive = dist.P2POp(dist.irecv, probe, source, group.handle)

@@ -1,4 +1,4 @@
-"""One rank's part of a model: its stages, and the table of what they hold."""
+"""One rank's part of a model: its stages and their placement table."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ class Tie(NamedTuple):
 
     copies: list[Shard]  # this rank's, in the order of its stages
     group: Group  # the ranks that have copies
-    source: int  # the one among them that has the first stage's
+    source: int  # the rank in `group` that holds the earliest stage's copy
 
 
 class Model(list[nn.Module]):
@@ -81,13 +81,13 @@ class Model(list[nn.Module]):
                 other.grad.copy_(first.grad)
 
     def broadcast_weights(self) -> None:
-        """Overwrite every copy of each weight with the counted one. All ranks must call it."""
+        """Overwrite every copy of each weight with the `counted` copy. All ranks must call it."""
         with self.changing_weights(frozen_too=True):
             self.broadcast({shard: [shard.value] for shard in self.shards})
         self.data_parallel.wait_for_weights()
 
     def broadcast(self, tensors: Mapping[Shard, Sequence[Tensor]]) -> None:
-        """The same for other `tensors` that each copy of a shard has, such as optimizer state."""
+        """Broadcast per-shard `tensors`, such as optimizer state, from each `counted` copy."""
         for shard in (shard for shard in self.shards if shard in tensors):
             for tensor in tensors[shard]:
                 shard.replicas.broadcast_(tensor, 0)
@@ -101,7 +101,7 @@ class Model(list[nn.Module]):
 
     @contextlib.contextmanager
     def changing_weights(self, *, frozen_too: bool = False) -> Iterator[None]:
-        """Around any change to the shards' values, which layers see only afterwards.
+        """Wraps any change to the master weights. On exit, the compute weights are refreshed.
 
         All ranks enter and leave together.
         """

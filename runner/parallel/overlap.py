@@ -1,4 +1,4 @@
-"""Following a stage's passes layer by layer, to overlap its buckets' collectives with compute."""
+"""Overlapping a stage's data-parallel collectives with compute, layer by layer."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ from runner.parallel.buckets import Bucket, FsdpBucket
 
 
 class StageBuckets:
-    """Weights are prefetched one layer ahead. Gradients are reduced once backward has left them.
+    """Weights are prefetched one layer ahead. A bucket is reduced when its backward is done.
 
     Every rank starts the same collectives in the same order, whichever parameters it used.
     """
@@ -70,7 +70,7 @@ class StageBuckets:
         while self._backward_at > layer:
             left, entered = self._backward_at, self._backward_at - 1
             done = [b for b in self._used_by[left] if b.layout.layers.start == left]
-            self._finish_reductions()  # they had the whole layer's time
+            self._finish_reductions()  # they overlapped with the layer just finished
             for bucket in done:
                 bucket.close_gradients(last=self._last)
                 bucket.release_weights()
@@ -91,7 +91,7 @@ class StageBuckets:
 
 
 class _Mark(torch.autograd.Function):
-    """The identity, with a call in backward. Autograd runs the newest ready node first, so by then
+    """Identity that calls `notify` in backward. Autograd runs the newest node first, so by then
     it has run all nodes of the later layers, and none of the marked one."""
 
     @staticmethod

@@ -26,7 +26,7 @@ Shapes = list[tuple[torch.dtype, list[int]]]
 class P2P:
     """Sends and receives tuples of tensors, in batches that `flush` posts.
 
-    The first message under a `kind` is announced with its shapes, and later ones must match it.
+    A header of shapes precedes the first message of each `kind`, and later ones must match it.
     """
 
     def __init__(self, mesh: Mesh) -> None:
@@ -89,7 +89,7 @@ class Transfer:
     ) -> None:
         self._operations = operations
         self._receiving, self._sending = works, headers
-        if len(works) == len(operations):  # gloo answers for each, NCCL for the batch
+        if len(works) == len(operations):  # gloo returns one Work per op, NCCL one per batch
             pairs = list(zip(operations, works, strict=True))
             self._receiving = [work for operation, work in pairs if operation.op is dist.irecv]
             self._sending += [work for operation, work in pairs if operation.op is dist.isend]

@@ -28,7 +28,7 @@ def partition(
 
 
 def cost_of(layer: nn.Module, length: int) -> float:
-    """Multiplications for one token: `layer.cost` or `.cost(length)`, or else one a weight."""
+    """Multiply-adds per token: `layer.cost` or `.cost(length)`, or else its parameter count."""
     if (cost := getattr(layer, "cost", None)) is not None:
         return float(cost(length) if callable(cost) else cost)
     own = weight_count(layer, recurse=False)
@@ -41,7 +41,7 @@ def weight_count(layer: nn.Module, recurse: bool = True) -> int:
 
 
 def _cut(names: list[str], costs: list[float], stages: int) -> list[list[str]]:
-    """The first layer, a lookup, never gets a stage to itself."""
+    """The first layer, the embedding, never gets a stage to itself."""
     first, *others = names
     if not 0 < stages <= len(others):
         raise InputError(
@@ -54,9 +54,9 @@ def _cut(names: list[str], costs: list[float], stages: int) -> list[list[str]]:
 
 
 def _balance(costs: Sequence[float], stages: int) -> list[range]:
-    """Cut `costs` into `stages` runs, so that the dearest run is as cheap as it can be."""
+    """Split `costs` into `stages` contiguous ranges, minimizing the largest total."""
     totals = [0.0, *accumulate(costs)]
-    # For the first `stop` layers: the dearest run, the sum of squares to break ties, and the cuts.
+    # For the first `stop` layers: the largest total, the sum of squares (for ties), and the cuts.
     best: dict[int, tuple[float, float, tuple[int, ...]]] = {0: (0.0, 0.0, (0,))}
     for remaining in reversed(range(stages)):
         best = {

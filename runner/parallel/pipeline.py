@@ -114,7 +114,7 @@ class Pipeline:
     def _exchange(
         self, tick: list[Action | None], result: Tensors, batches: Sequence[Batch]
     ) -> dict[Action, Tensors]:
-        """Queue this rank's `result`, and buffers for what the others made for it in `tick`."""
+        """Queue the send of `result`, and the receives of what `tick` produces for this rank."""
 
         def kind(action: Action) -> object:
             return action.backward, action.stage, batches[action.micro].shapes

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from runner.parallel.initial import Initial
 from runner.parallel.mesh import Group
 
-Box = tuple[range, ...]  # one range of indices for each dimension
+Box = tuple[range, ...]  # a rectangular slice of a tensor: one range for each dimension
 
 
 def whole(shape: Sequence[int]) -> Box:
@@ -37,13 +37,13 @@ def within(inner: Box, outer: Box) -> tuple[slice, ...]:
 
 @dataclass(frozen=True)
 class Placement:
-    """What a layer says about one of its parameters."""
+    """How a parameter is sharded and initialized, as its layer declares it."""
 
     shape: tuple[int, ...]
     box: Box
     initial: Initial | None = None  # None: the layer gave the tensor its values itself
-    split_dim: int | None = None  # along it the tp ranks hold different parts, not copies
-    partial: bool = False  # they hold copies, but each computes only a part of the gradient
+    split_dim: int | None = None  # the dimension that is sharded over tp, if any
+    partial: bool = False  # replicated over tp, with a gradient that needs an all-reduce
     expert: bool = False  # only some data-parallel ranks hold it
     stacked: bool = False  # its first dimension counts experts
     matmul: bool = (
@@ -107,7 +107,7 @@ def place(tensor: Tensor, placement: Placement) -> None:
 
 
 def placement_of(tensor: Tensor) -> Placement:
-    """A tensor that declares nothing is held whole by every rank of its stage."""
+    """A tensor without a declared placement is replicated on every rank of its stage."""
     shape = tuple(tensor.shape)
     placement: Placement = vars(tensor).get("placement") or Placement(shape, whole(shape))
     return placement
@@ -150,6 +150,6 @@ class Shard:
 
 
 def shard_of(value: Tensor) -> Shard | None:
-    """The row whose `value` this is. An optimizer is given nothing but those tensors."""
+    """The `Shard` whose `value` this is. Those are the tensors that an optimizer is given."""
     reference = vars(value).get("shard")
     return reference and reference()

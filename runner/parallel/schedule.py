@@ -1,4 +1,4 @@
-"""The order in which a pipeline's ranks work, as plain data."""
+"""The pipeline schedule (1F1B and interleaved 1F1B), as plain data."""
 
 import functools
 from collections import deque
@@ -34,14 +34,14 @@ def pipeline_schedule(
         tick = [queue.popleft() if queue and queue[0] in ready else None for queue in queues]
         assert any(tick), "the pipeline is stuck"
         for action in filter(None, tick):
-            turns = not action.backward and action.stage == stages - 1
-            ready.add(action._replace(backward=True) if turns else action.successor)
+            is_last_forward = not action.backward and action.stage == stages - 1
+            ready.add(action._replace(backward=True) if is_last_forward else action.successor)
         ticks.append(tick)
     return ticks
 
 
 def _order(rank: int, ranks: int, chunks: int, micros: int, train: bool) -> list[Action]:
-    """One rank's actions: forwards to fill the pipeline, one of each in turn, then backwards."""
+    """One rank's actions: warm-up forwards, the 1F1B steady state, then cool-down backwards."""
     # Interleaving works on rounds of `ranks` micro-batches. We plan whole rounds and then drop
     # the micro-batches that don't exist, which serves any count.
     rounds = [range(first, first + ranks) for first in range(0, micros, ranks)]
@@ -52,11 +52,11 @@ def _order(rank: int, ranks: int, chunks: int, micros: int, train: bool) -> list
         backwards = [
             Action(True, s, micro) for group in rounds for s in mine[::-1] for micro in group
         ]
-        behind = ranks - 1 - rank
-        ahead = behind if chunks == 1 else 2 * behind + (chunks - 1) * ranks
-        steady = list(zip(forwards[ahead:], backwards, strict=False))
+        later_ranks = ranks - 1 - rank
+        warmup = later_ranks if chunks == 1 else 2 * later_ranks + (chunks - 1) * ranks
+        steady = list(zip(forwards[warmup:], backwards, strict=False))
         order = [
-            *forwards[:ahead],
+            *forwards[:warmup],
             *(a for pair in steady for a in pair),
             *backwards[len(steady) :],
         ]

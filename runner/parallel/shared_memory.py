@@ -1,7 +1,7 @@
-"""Sums between the CPU ranks of one Linux machine, through memory instead of sockets.
+"""All-reduce between the CPU ranks of one Linux machine, through shared memory.
 
-Tensor parallelism sums small tensors many times a step, and gloo spends more time on each than
-the sum takes. Here gloo only tells the ranks that all have written, and notices one that is gone.
+Tensor parallelism all-reduces many small tensors a step, and gloo's overhead on each is more than
+the arithmetic. Here gloo only provides the barrier, which also detects a dead rank.
 """
 
 import mmap
@@ -71,7 +71,7 @@ class SharedMemoryAllReduce:
 
 
 def _machine() -> tuple[str, str] | None:
-    """The same for processes that see each other in /proc."""
+    """An id that is equal for processes that can see each other in /proc."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
         return (

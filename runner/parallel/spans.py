@@ -49,7 +49,7 @@ def untimed() -> Iterator[None]:
 class Stopwatch:
     """Adds up the time of each phase. A phase inside another counts for the inner one alone.
 
-    On a GPU it reads events in the stream, so it never makes the host wait; what the GPU hasn't
+    On a GPU it records CUDA events, so it never causes a host sync; what the GPU hasn't
     reached yet counts towards the next reading.
     """
 

@@ -95,7 +95,7 @@ class Stage(nn.Module):
 
     def _run(self, name: str, layer: nn.Module, x: Activations, batch: Batch) -> Activations:
         device = self.objective.inputs(batch).device
-        if self.training:  # whatever draws from PyTorch's own generator then repeats after a resume
+        if self.training:  # reseed, so that PyTorch's own RNG is reproducible after a resume
             generator_of(device).manual_seed(key_of(self.seed, batch.key, name))
         with contextlib.ExitStack() as stack:
             stack.enter_context(autocast(self.dtype, device))

@@ -1,1 +1,1 @@
-"""Ranking a cluster's layouts without running any. Only `layouts` is free of torch."""
+"""Ranking a cluster's layouts without running any. All modules but `layouts` import torch."""

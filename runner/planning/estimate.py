@@ -49,7 +49,7 @@ class Traffic(NamedTuple):
 class Estimate:
     config: Config
     parameters: int  # of the whole model
-    rank: int  # the fullest, whose `memory` this is
+    rank: int  # the rank that needs the most memory, which `memory` describes
     memory: Memory
     traffic: Traffic
     micro_batches: int
@@ -58,7 +58,7 @@ class Estimate:
 
 
 def estimates(configs: Iterable[Config], tokenizer: Tokenizer, slots: Slots) -> Iterator[Estimate]:
-    """For configs that differ in the chosen keys alone.
+    """Estimate each of `configs`, which may differ only in `layouts.CHOSEN_KEYS`.
 
     A layout with more stages than a user's model has layers is left out.
     """
@@ -130,7 +130,7 @@ class _Layout:
         return passes_of(usages, flops, self.cuts, flow, recompute), flow.bubble
 
     def _buffers(self, state: State, passes: Passes, size: int) -> Numbers:
-        """What is held in passing, at the layer whose backward pass needs the most."""
+        """Transient memory, at the layer whose backward pass needs the most."""
         by_layer = passes.working + state.gathered
         by_layer[-1] = state.gathered[-1] + self._logits(size)
         by_stage = np.maximum.reduceat(by_layer, self.cuts[:-1])

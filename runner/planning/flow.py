@@ -1,4 +1,4 @@
-"""How micro-batches flow through a pipeline, read from the timetable that training follows."""
+"""How micro-batches flow through a pipeline, read from the schedule that training uses."""
 
 import functools
 from dataclasses import dataclass

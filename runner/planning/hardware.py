@@ -7,12 +7,12 @@ from runner.planning.model_profile import Numbers
 
 # About what an H100 reaches on a transformer's layers.
 TFLOPS = {"fp32": 40, "tf32": 200, "bf16": 500, "fp16": 500}
-# Reading the weights and adding to their gradients takes a micro-batch as long as this many tokens.
+# A micro-batch's fixed cost (reading weights, accumulating gradients), in tokens' worth of compute.
 OVERHEAD_TOKENS = 512
-LATENCY_S = 20e-6  # of each exchange that a pass waits for
-# The most of the data-parallel traffic that goes on behind the computing.
+LATENCY_S = 20e-6  # of each blocking collective or p2p transfer
+# The largest fraction of the data-parallel communication that overlaps with compute.
 OVERLAP = 0.75
-# The rest is left for the CUDA context, NCCL and the allocator's fragments.
+# The rest is left for the CUDA context, NCCL and allocator fragmentation.
 USABLE_MEMORY = 0.9
 GIB = 1 << 30
 
@@ -37,7 +37,7 @@ def bytes_per_second(config: Config) -> Numbers:
 
 
 def waiting(sending: Numbers, computing: Numbers) -> Numbers:
-    """The seconds that are lost to `sending`, [tp, pp, dp and ep, ranks], beside `computing`."""
+    """Exposed communication time per rank. `sending` is in seconds, [(tp, pp, dp, ep), ranks]."""
     _, _, dp, _ = sending
     lost: Numbers = sending.sum(0) - np.minimum(OVERLAP * dp, computing)
     return lost

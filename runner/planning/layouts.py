@@ -30,7 +30,7 @@ NEARBY_COUNTS = 64  # how far from `plan.devices` to look for a number that work
 
 
 def held_keys(request: Request) -> dict[str, Any]:
-    """The chosen keys that were typed. A plan leaves these as they are."""
+    """Those of `CHOSEN_KEYS` that the command line sets. The search keeps them fixed."""
     typed = request.typed | {f"{group}.name" for group in request.typed}
     values = {key: _get(request.config, key) for key in CHOSEN_KEYS if key in typed}
     return {key: value for key, value in values.items() if value is not None}
@@ -70,7 +70,7 @@ def overrides(chosen: Config, given: Config) -> list[str]:
 
 
 def _search(request: Request, chosen: Sequence[str] = CHOSEN_KEYS) -> tuple[list[Config], str]:
-    """Choose one key after another. If that leaves nothing, also says what stopped one config."""
+    """Enumerate the legal configs key by key. If there are none, also returns one reason why."""
     held, configs = held_keys(request), [on_one_device(request.config)]
     for key in chosen:
         tried = [

@@ -141,5 +141,5 @@ class _FusedAttention(torch.autograd.Function):
 
 
 def _even_counts(indices: Tensor, minlength: int = 1) -> Tensor:
-    """Real numbers, by which each expert gets its equal share of the tokens."""
+    """A stand-in for `bincount` that gives each expert an equal share of the tokens."""
     return (torch.arange(minlength + 1) * indices.numel() // minlength).diff()

@@ -1,4 +1,4 @@
-"""One tensor- and expert-parallel share of a model, as tables for any pipeline to be cut from."""
+"""Per-layer memory and traffic of one tp and ep shard of a model, for any pipeline split."""
 
 import functools
 from collections import defaultdict
@@ -35,7 +35,7 @@ class StageProfile(NamedTuple):
     layers: int
     members: list[Member]
     buffer_bytes: int
-    tie_passes: dict[Tensor, float]  # how many times its size is sent to sum a tied gradient
+    tie_passes: dict[Tensor, float]  # how many times its size is sent to all-reduce a tied gradient
 
 
 class ModelProfile:

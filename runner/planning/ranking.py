@@ -20,5 +20,5 @@ def ranked(estimates: Iterable[Estimate]) -> list[Estimate]:
 
 
 def _merit(estimate: Estimate) -> tuple[bool, float]:
-    """Among equals the first stays ahead, and that is the one with the plainest settings."""
+    """The sort key. The sort is stable, so ties go to the simplest settings, which come first."""
     return (False, estimate.seconds) if fits(estimate) else (True, sum(estimate.memory))

@@ -50,10 +50,10 @@ class State:
     gradients: Numbers
     optimizer: Numbers
     ema: Numbers
-    buffers: Numbers  # gradients that were narrowed for their reduction
+    buffers: Numbers  # gradients cast to `ddp.reduce_dtype` for their all-reduce
     sent_each_step: Numbers
     sent_each_micro_batch: Numbers
-    sent_for_tp: Numbers  # to sum gradients of which each tp rank has a part
+    sent_for_tp: Numbers  # to all-reduce the gradients of parameters replicated over tp
     sent_for_ties: Numbers
     gathered: Numbers  # for each layer: what FSDP holds whole while the backward pass is there
 

@@ -21,10 +21,10 @@ Tensors = tuple[Tensor, ...]
 class Usage(NamedTuple):
     """A layer's bytes for one micro-batch.
 
-    What it hands on, such as an encoder's output, may be saved by several layers but is there once.
+    "Handed on" means also among its outputs, like an encoder's output, which many layers share.
     """
 
-    saved: float  # for backward, but for what it hands on
+    saved: float  # for backward, excluding what is handed on
     saved_and_handed_on: float
     inputs: float  # all that it saves if it is recomputed, again in two parts
     inputs_handed_on: float

@@ -13,7 +13,7 @@ EPSILON = 1e-6  # as in `torch.nn.utils.clip_grad_norm_`
 
 
 def local_grad_norm(shards: Sequence[Shard], p: float, device: torch.device) -> Tensor:
-    """The p-norm of the elements that this rank counts. Not finite if any that it holds isn't."""
+    """The p-norm over this rank's `counted` shards. It is non-finite if any local gradient is."""
     shards = [shard for shard in shards if shard.value.numel()]
     if not shards:
         return torch.zeros((), device=device)
@@ -23,7 +23,7 @@ def local_grad_norm(shards: Sequence[Shard], p: float, device: torch.device) -> 
         if device.type == "cuda" and p == 2
         else [_norm(g, p) for g in grads]
     )
-    # Zero times infinity is NaN, so a copy that isn't counted still reports an overflow.
+    # Zero times infinity is NaN, so a replica that isn't counted still reports an overflow.
     counted = [
         norm if shard.counted else norm * 0 for shard, norm in zip(shards, norms, strict=True)
     ]
@@ -42,7 +42,7 @@ def combine_norms(magnitudes: Tensor, p: float) -> Tensor:
 def clip_grad_norm(
     shards: Sequence[Shard], norm: float, config: ClipConfig, unscale: float = 1.0
 ) -> None:
-    """Multiply the gradients by `unscale`, which gives them `norm`, and clip them in one pass."""
+    """Unscale and clip the gradients in one pass. `norm` is their norm after unscaling."""
     clip = 1.0 if config.max_norm is None else min(1.0, config.max_norm / (norm + EPSILON))
     if shards and unscale * clip != 1:
         torch._foreach_mul_([shard.grad for shard in shards], unscale * clip)

@@ -1,4 +1,4 @@
-"""An exponential moving average of the weights, held wherever their optimizer state is."""
+"""An exponential moving average of the weights, sharded like the optimizer state."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from runner.parallel.model import Model
 
 
 class Ema:
-    """Starts from the weights as they are when it is made."""
+    """The averages are initialized from the model's current weights."""
 
     def __init__(self, model: Model, decay: float, warmup: bool) -> None:
         self.model, self.decay, self.warmup = model, decay, warmup
@@ -30,7 +30,7 @@ class Ema:
 
     @contextlib.contextmanager
     def swapped_in(self) -> Iterator[None]:
-        """The model has the averages for its weights. All ranks enter and leave together."""
+        """Temporarily replace the weights with their averages. All ranks must enter it."""
         self._swap()
         yield  # after an error the run ends, and the other ranks would not join a swap back
         self._swap()
@@ -43,14 +43,14 @@ class Ema:
         }
 
     def load(self, checkpoint: Checkpoint) -> None:
-        """What the checkpoint has no average of starts from its weights."""
+        """Load the averages. A parameter without a saved average starts from its saved weights."""
         self.updates = checkpoint.manifest.state["ema_updates"]
         for shard, average in self.averages.items():
             if shard.counted:
                 read(checkpoint, weight_key(checkpoint, shard.name, "ema"), part_of(shard, average))
 
     def broadcast_state(self) -> None:
-        """After `load`, fill the averages of the copies that didn't read theirs."""
+        """After `load`, broadcast the averages to the replicas that didn't read them."""
         self.model.broadcast({shard: [average] for shard, average in self.averages.items()})
 
     def _swap(self) -> None:

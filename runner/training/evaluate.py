@@ -14,7 +14,7 @@ from runner.training.step_gather import gather_scalars
 def evaluate(
     pipeline: Pipeline, batches: Iterable[Samples], micro_batch: int, objective: Objective
 ) -> dict[str, float]:
-    """All ranks call it. The `loss` is one sum over one count, and not a mean of means."""
+    """All ranks call it. `loss` is the global sum over the global count, not a mean of means."""
     mesh, losses, tallies = pipeline.model.mesh, [], Counter[str]()
     for samples in batches:
         losses += pipeline.run(micro_batches(samples, micro_batch, mesh.device)).results

@@ -58,7 +58,7 @@ class Callback:
         pass
 
     def rank_values(self) -> Mapping[str, float]:
-        """Numbers that ride on the step's one all-gather, into `run.gradients.by_rank`.
+        """Scalars to add to the step's all-gather. They arrive in `run.gradients.by_rank`.
 
         A decision that is based on those, rather than on a rank's own, is the same on all ranks.
         """

@@ -43,7 +43,7 @@ class LrSchedule:
         return max(self.horizon.warmup, round(self.horizon.end * (1 - self.config.decay_share)))
 
     def __call__(self, samples: int) -> float:
-        """The rate of the step that brings the samples consumed to `samples`."""
+        """The learning rate of the step that brings the samples consumed to `samples`."""
         if samples < self.horizon.warmup:
             return self.peak * samples / self.horizon.warmup
         if self.config.name == "constant" or samples <= self.decay_start:

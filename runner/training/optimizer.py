@@ -16,7 +16,7 @@ from runner.errors import InputError
 from runner.parallel.model import Model
 from runner.parallel.placement import Shard, shard_of
 
-NUMBER = "#"  # ends the name of a slot that the optimizer keeps as a Python number
+NUMBER = "#"  # suffix of an optimizer state key ("slot") whose value is a Python number
 
 LR_SCALE = "schedule_scale"  # a group's own learning rate, relative to optim.lr
 
@@ -62,12 +62,12 @@ class Optimizer:
                 self.inner.step()
                 for shard in self.shards:
                     shard.value.grad = None
-        if not self._is_checked:  # state that can't be saved must not wait for the first save
+        if not self._is_checked:  # fail now, not at the first save, if state can't be saved
             self.parts()
             self._is_checked = True
 
     def parts(self) -> dict[str, Part]:
-        """This rank's contribution to one copy of the state."""
+        """The optimizer state that this rank saves, by checkpoint key."""
         parts = {}
         for shard in (shard for shard in self.shards if shard.counted):
             for slot, value in self._state(shard).items():
@@ -111,7 +111,7 @@ class Optimizer:
         self.inner.load_state_dict({**self.inner.state_dict(), "state": state})
 
     def broadcast_state(self) -> None:
-        """After `load`, fill the state of the copies that didn't read theirs."""
+        """After `load`, broadcast the state to the replicas that didn't read it."""
         self.model.broadcast(
             {
                 shard: [
@@ -157,7 +157,7 @@ def build_optimizer(groups: list[dict[str, Any]], config: OptimConfig) -> torch.
 
 
 def _stock_settings(stock: type, config: OptimConfig) -> dict[str, Any]:
-    """The keys that a class of `torch.optim` takes. One that it doesn't take must not be set."""
+    """The `optim.*` values that a `torch.optim` class accepts. Setting any other is an error."""
     arguments, settings = inspect.signature(stock).parameters, {}
     for name in ("betas", "eps", "momentum") if config.honor_settings else ():
         value = getattr(config, name)

@@ -9,7 +9,7 @@ NO_SCALING = LossScaleConfig(initial=1, dynamic=False)
 
 @dataclass
 class LossScaler:
-    """Follows Megatron-LM's rule. Every rank updates it from the same, shared verdict."""
+    """Follows Megatron-LM's rule. Every rank updates it from the same global overflow flag."""
 
     config: LossScaleConfig
     scale: float

@@ -1,4 +1,4 @@
-"""The one exchange in a step through which all ranks come to the same decisions."""
+"""The per-step all-gather of scalars, from which all ranks make the same decisions."""
 
 from collections.abc import Mapping
 
@@ -9,10 +9,10 @@ from runner.parallel.mesh import Mesh
 
 
 def gather_scalars(values: Mapping[str, Tensor | float], mesh: Mesh) -> dict[str, Tensor]:
-    """Each named number of every rank, as a float64 vector on the host.
+    """All-gather named scalars. Each becomes a float64 host vector, indexed by rank.
 
     The numbers are gathered rather than reduced: each may then be combined in its own way, a NaN
-    can't get lost, and a GPU is waited for only once.
+    can't get lost, and there is only one host sync.
     """
     on_host = {name: value for name, value in values.items() if not isinstance(value, Tensor)}
     on_device = {name: value for name, value in values.items() if isinstance(value, Tensor)}
@@ -23,7 +23,7 @@ def gather_scalars(values: Mapping[str, Tensor | float], mesh: Mesh) -> dict[str
     if on_device:
         numbers = torch.stack([value.double() for value in on_device.values()])
         scalars |= zip(on_device, numbers.to(device), strict=True)
-    # By name, since what is a tensor on one rank may be a plain zero on another.
+    # Sorted by name, since what is a tensor on one rank may be a plain zero on another.
     names = sorted(values)
     table = group.all_gather_stacked(torch.stack([scalars[name] for name in names])).cpu()
     return dict(zip(names, table.T.contiguous(), strict=True))

@@ -29,14 +29,14 @@ RankValues = Callable[[], Mapping[str, float]]
 
 @dataclass(frozen=True)
 class Gradients:
-    """What all ranks know about a global batch once its gradients are in place."""
+    """A global batch's loss, counts and gradient norm after backward, equal on all ranks."""
 
     samples: int
     tokens: int
     labelled: int  # the count that divides the loss
     loss: float
     norm: float
-    unscale: float  # times `.grad` gives the gradient of `loss`
+    unscale: float  # multiply `.grad` by this to get the gradient of `loss`
     statistics: dict[str, float]
     by_rank: dict[str, list[float]]  # each rank's `rank_values`
 
@@ -46,7 +46,7 @@ class Gradients:
 
 
 class Trainer:
-    """Make it once the model has the weights to start from, as the EMA starts from them too."""
+    """Runs training steps. Create it after loading the weights, as the EMA starts from them."""
 
     def __init__(self, config: Config, model: Model) -> None:
         self.config, self.model, self.mesh = config, model, model.mesh
@@ -127,7 +127,7 @@ class Trainer:
             self.skipped_in_a_row = 0
             self._apply(gradients, lr)
         elif not (self.scaler.can_fall and math.isfinite(gradients.loss)):
-            self.skipped_in_a_row += 1  # a scale that is still finding its level doesn't count
+            self.skipped_in_a_row += 1  # not counted while the loss scale can still back off
         self.scaler.update(overflow=not gradients.finite)
         return row
 

@@ -1,4 +1,4 @@
-"""Comparing a layout's steps with those of one plain process."""
+"""Comparing a layout's steps with those of a single-process reference."""
 
 import logging
 import math
@@ -30,7 +30,7 @@ SMALLEST_SHARE = 1e-2
 
 @dataclass
 class Reference:
-    """The plain process's steps, and on disk its first finite gradients."""
+    """The single-process run's steps. Its first finite gradients are saved in `folder`."""
 
     folder: Path
     steps: list[Gradients] = field(default_factory=list)

@@ -1,7 +1,7 @@
-"""Telling a routing flip from a fault.
+"""Distinguishing MoE routing flips caused by rounding from real bugs.
 
 Where two experts nearly tie for a token, rounding picks one, and everything after it differs by
-far more than rounding. So the layout under test notes each such flip, and then follows the plain
+far more than rounding. So the layout under test notes each such flip, and follows the reference
 process's choice.
 """
 
