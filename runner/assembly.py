@@ -80,9 +80,9 @@ def get_model(
         )
         _move_buffers(stage, mesh.device, moved)
         own = dict(_tensors(cut))
-        copies = {own[path] for name, path in paths.items() if name in tied}
+        shared = {own[path] for name, path in paths.items() if name in tied}
         wrapped, holdings = engine.wrap(
-            stage, members_of((layer.parameters() for layer in stage.layers), copies)
+            stage, members_of((layer.parameters() for layer in stage.layers), shared)
         )
         stages.append(wrapped)
         for name, path in paths.items():

@@ -102,8 +102,9 @@ def _connect(rank_info: RankInfo, config: Config, device: torch.device) -> Mesh:
     address = agreed.store_address
     if interface := interface_towards(address) if address else LOOPBACK_INTERFACE:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    own_store = store.clone()  # type: ignore[attr-defined]  # the other blocks while it waits
     deadline = ConnectDeadline(
-        store.clone(), rank_info.rank, agreed.hosts, device, layout.connect_timeout_s
+        own_store, rank_info.rank, agreed.hosts, device, layout.connect_timeout_s
     )
     initialize = functools.partial(
         dist.init_process_group,

@@ -113,7 +113,11 @@ def _(x: Tensor, mesh: int, entering: bool) -> Tensor:
     return x.new_empty(shape_across(x, resolve(mesh), entering=entering))
 
 
+def _save_direction(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, ctx.mesh, ctx.entering = inputs
+
+
 _cross_operator.register_autograd(
     lambda ctx, grad: (_cross_operator(grad, ctx.mesh, not ctx.entering), None, None),
-    setup_context=lambda ctx, inputs, output: vars(ctx).update(mesh=inputs[1], entering=inputs[2]),
+    setup_context=_save_direction,
 )

@@ -63,7 +63,7 @@ class DataParallel:
         self, stage: Stage, members: Sequence[Member]
     ) -> tuple[nn.Module, dict[Tensor, Holding]]:
         """Give `stage`'s parameters their memory. Returns it, in its DDP wrapper if it has one."""
-        buckets, holdings = [], {}
+        buckets, holdings = [], dict[Tensor, Holding]()
         for kind, layout, options in self.plan(members):
             buckets.append(kind(layout, options))
             holdings |= buckets[-1].adopt_parameters()
@@ -76,8 +76,10 @@ class DataParallel:
         return wrapper.module, holdings
 
     def zero_gradients(self) -> None:
-        for part in (*self.buckets, *self._wrappers.values()):
-            part.zero_gradients()
+        for bucket in self.buckets:
+            bucket.zero_gradients()
+        for wrapper in self._wrappers.values():
+            wrapper.zero_gradients()
 
     @contextlib.contextmanager
     def backward(self, stage: Stage, *, last: bool) -> Iterator[None]:

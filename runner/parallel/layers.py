@@ -45,7 +45,7 @@ def project(x: Tensor, *layers: nn.Module) -> list[Tensor]:
     """
     fused = [m for m in layers if isinstance(m, ColumnParallelLinear) and not _is_packed(m)]
     weights, biases = [layer.weight for layer in fused], [layer.bias for layer in fused]
-    present = [bias for bias in biases if bias is not None]
+    present: list[Tensor] = [bias for bias in biases if bias is not None]
     if len(fused) > 1 and len(present) in (0, len(fused)):
         bias = torch.cat(present) if present else None
         joined = parallel_linear(x, weights, bias, fused[0].mesh, row=False)

@@ -170,7 +170,7 @@ def _backward_operator(
     would make the compiler copy it, and under FSDP it doesn't exist during the forward pass.
     """
     returned = [] if handles or x is None else [*map(new_gradient, matrices)]
-    totals = returned or [getattr(resolve(int(handle)), "main_grad", None) for handle in handles]
+    totals = [*returned, *(getattr(resolve(int(handle)), "main_grad", None) for handle in handles)]
     return [_backward(grad, x, matrices, totals, resolve(mesh), row), *returned]
 
 

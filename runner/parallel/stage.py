@@ -99,6 +99,8 @@ class Stage(nn.Module):
             generator_of(device).manual_seed(key_of(self.seed, batch.key, name))
         with contextlib.ExitStack() as stack:
             stack.enter_context(autocast(self.dtype, device))
+            if name in self._compiled:
+                stack.enter_context(batch.around_compiled(layer))
             if self.recompute == "selective" and self.training:
                 stack.enter_context(
                     _allow_side_effects() if name in self._compiled else as_single_operator()

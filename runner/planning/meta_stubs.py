@@ -90,7 +90,7 @@ class _Kernels(TorchFunctionMode):
             kwargs = {name: self._cast(value) for name, value in kwargs.items()}
         stand_ins: dict[object, Callable[..., Any]] = {
             F.scaled_dot_product_attention: self._attention,
-            Tensor.bincount: _even_counts,
+            Tensor.bincount: _even_counts,  # for users' own routers
             torch.bincount: _even_counts,
         }
         called: Callable[..., Any] = stand_ins.get(func, func)
