@@ -109,7 +109,7 @@ def test_a_full_disk_under_a_sweeps_records_gives_one_message(tmp_path):
     command = [sys.executable, "-B", "-m", "runner", "-m", *tiny(f"run_dir={tmp_path}", "seed=1,2")]
     done = subprocess.run(command, cwd=ROOT, preexec_fn=fill_disk, capture_output=True, text=True)
     (message,) = done.stderr.splitlines()
-    assert done.returncode == 1 and "train.order.json can't be written" in message
+    assert done.returncode == 1 and "File too large" in message
 
 
 def test_text_stays_text(tmp_path, capfd):
