@@ -103,22 +103,6 @@ def deepspeed_pipeline():
     return lambda: engine.train_batch(batches)
 
 
-def bare_products():
-    a, b = torch.randn(4096, 256), torch.randn(256, 1024)
-    out = torch.empty(4096, 1024)
-    return lambda: [torch.mm(a, b, out=out) for _ in range(66)]
-
-
-def bare_onednn_products():
-    a, b = torch.randn(4096, 256), torch.randn(1024, 256)
-
-    def step():
-        for _ in range(66):
-            torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], "")
-
-    return step
-
-
 def peak_memory_mib():
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
 
@@ -128,8 +112,6 @@ def main():
         transformers_loop,
         deepspeed_zero,
         deepspeed_pipeline,
-        bare_products,
-        bare_onednn_products,
     )
     by_name = {peer.__name__: peer for peer in peers}
     parser = argparse.ArgumentParser(description=__doc__)

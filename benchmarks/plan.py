@@ -10,7 +10,6 @@ GPT3 = (
     *("model.layers=96", "model.hidden=12288", "model.heads=96", "model.vocab_size=50257"),
     *("data.seq_len=2048", "train.global_batch=1536", "precision=bf16"),
 )
-TARGET_S = 10
 
 
 def main() -> None:
@@ -26,8 +25,7 @@ def main() -> None:
         seconds.append(time.perf_counter() - started)
     print(plan)
     print(
-        f"median {statistics.median(seconds):.1f} s, from {min(seconds):.1f} to "
-        f"{max(seconds):.1f} (the target is {TARGET_S} s)"
+        f"median {statistics.median(seconds):.1f} s, from {min(seconds):.1f} to {max(seconds):.1f}"
     )
 
 

@@ -28,7 +28,7 @@ from runner.assembly import get_model
 from runner.config import batches
 from runner.config.schema import Config
 from runner.parallel.batch import Batch
-from runner.parallel.mesh import Group, Lines, Mesh
+from runner.parallel.mesh import Group, Mesh, RankGroups
 from runner.parallel.model import Model
 from runner.parallel.pipeline import Pipeline
 from runner.planning.meta_stubs import CountingGroup
@@ -47,8 +47,8 @@ class CountingMesh(Mesh):
         self.counters: list[CountingGroup] = []
         super().__init__(config.parallel, device="meta")
 
-    def _new_group(self, name: str, lines: Lines, nccl: bool) -> Group:
-        group = super()._new_group(name, lines, nccl)
+    def _new_group(self, name: str, groups: RankGroups, nccl: bool) -> Group:
+        group = super()._new_group(name, groups, nccl)
         self.counters.append(CountingGroup(group.rank, group.size))
         return replace(group, handle=self.counters[-1])
 

@@ -4,7 +4,6 @@ import argparse
 import functools
 import json
 import os
-import statistics
 from pathlib import Path
 
 from benchmarks.runs import Figures, figures_of, in_turns, output_of, ratios, show, torchrun
@@ -12,7 +11,6 @@ from benchmarks.runs import Figures, figures_of, in_turns, output_of, ratios, sh
 TOKENS_A_STEP = 16 * 256
 OURS = {
     "one process": (),
-    "dp2": ("parallel.dp=2",),
     "dp2 with ZeRO": ("parallel.dp=2", "optim.zero=true"),
     "tp2": ("parallel.tp=2",),
     "pp2": ("parallel.pp=2", "train.micro_batch=2"),
@@ -23,14 +21,18 @@ PEERS = {
     "transformers with our allocator": (1, "transformers_loop", "--keep-memory"),
     "DeepSpeed ZeRO-1": (2, "deepspeed_zero"),
     "DeepSpeed pipeline": (2, "deepspeed_pipeline"),
-    "66 products by torch.mm": (1, "bare_products", "--keep-memory"),
-    "66 products by oneDNN": (1, "bare_onednn_products", "--keep-memory"),
 }
 # Runs that are compared follow each other, since a machine's speed drifts within minutes.
 ORDER = (
-    *("transformers", "one process", "transformers with our allocator", "one process with EMA"),
-    *("DeepSpeed ZeRO-1", "dp2 with ZeRO", "66 products by torch.mm", "66 products by oneDNN"),
-    *("dp2", "tp2", "pp2", "DeepSpeed pipeline"),
+    "transformers",
+    "one process",
+    "transformers with our allocator",
+    "one process with EMA",
+    "DeepSpeed ZeRO-1",
+    "dp2 with ZeRO",
+    "tp2",
+    "pp2",
+    "DeepSpeed pipeline",
 )
 
 
@@ -59,15 +61,12 @@ def main() -> None:
     for name, runs in results.items():
         show(f"{name}, tokens/s", [TOKENS_A_STEP / run["step_s"] for run in runs], ",.0f")
         show(f"{name}, MiB a rank", [run["memory_mib"] for run in runs], ",.0f")
-    best = min(OURS, key=lambda name: statistics.median(run["step_s"] for run in results[name]))
     for us, them in (
         ("one process", "transformers"),
         ("one process", "transformers with our allocator"),
         ("dp2 with ZeRO", "DeepSpeed ZeRO-1"),
         ("pp2", "DeepSpeed pipeline"),
-        ("tp2", "dp2"),
-        (best, "66 products by torch.mm"),
-        (best, "66 products by oneDNN"),
+        ("tp2", "dp2 with ZeRO"),
     ):
         show(f"speed of {us} / {them}", ratios(results, "step_s", them, us))
     show(

@@ -33,6 +33,8 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         query, key, value = self._heads(x, self.query, self.key, self.value)
+        if type(self).prepare not in (Attention.prepare, RotaryAttention.prepare):
+            query, key = query.clone(), key.clone()  # which a subclass may change in place
         query, key = self.prepare(query, key, batch)
         if batch.cache is not None:
             key, value = batch.cache.extend(self, key, value)

@@ -21,7 +21,7 @@ RANK_0_FIRST_S = 5
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line, and return its exit status."""
-    set_up_console(speaks=is_rank_0())
+    set_up_console(prints=is_rank_0())
     try:
         with reporting_shortages():
             run_hydra(sys.argv[1:] if arguments is None else arguments, _run)

@@ -5,7 +5,7 @@ from runner.tracking.logs import set_up_console
 
 
 def test_quick_work_is_silent_and_slow_work_shows_counts_or_bytes(capfd, monkeypatch):
-    set_up_console(speaks=True)
+    set_up_console(prints=True)
     with progress.showing_progress("checking", 3) as advance:
         advance(3)
     assert capfd.readouterr().out == ""
@@ -17,7 +17,7 @@ def test_quick_work_is_silent_and_slow_work_shows_counts_or_bytes(capfd, monkeyp
 
 
 def test_a_terminal_gets_a_bar_in_place_of_lines(capfd, monkeypatch):
-    set_up_console(speaks=True)
+    set_up_console(prints=True)
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")
     display = progress.ProgressDisplay("step", 2, always=True)

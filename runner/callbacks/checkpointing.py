@@ -12,7 +12,7 @@ from runner.config import batches
 from runner.data.tokenizers.tokenizer import Tokenizer
 from runner.parallel.spans import span
 from runner.training.loop import Callback, Run
-from runner.training.state import numbers_of, tensors_of
+from runner.training.state import scalars_of, tensors_of
 
 
 class Checkpointing(Callback):
@@ -39,7 +39,7 @@ class Checkpointing(Callback):
         due = run.is_due(config.every) or minutes >= (config.every_minutes or math.inf)
         if (pinned or due or run.is_ending) and not run.has_diverged:
             with span("save", "save"):
-                state = self.manifest.state | numbers_of(trainer)
+                state = self.manifest.state | scalars_of(trainer)
                 facts = {"step": run.step, "pinned": pinned, "state": state}
                 self._saver.save(
                     tensors_of(trainer),

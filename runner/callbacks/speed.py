@@ -13,11 +13,11 @@ from runner.training.loop import Callback, Run
 
 # Vendors' peak dense TFLOP/s in half precision, by words in the device name. First match wins.
 PEAK_TFLOPS = (
-    *(("GB200", 2500), ("B200", 2250), ("H200 NVL", 835), ("H200", 989), ("H100 NVL", 835)),
-    *(("H100 PCIe", 756), ("H100", 989), ("A100", 312), ("A40", 150), ("A10G", 70), ("A10", 125)),
-    *(("L40S", 362), ("L40", 181), ("L4", 121), ("V100", 125), ("T4", 65), ("RTX 4090", 165)),
-    *(("RTX 3090", 71), ("MI300X", 1307)),
-)
+    ("GB200", 2500), ("B200", 2250), ("H200 NVL", 835), ("H200", 989), ("H100 NVL", 835),
+    ("H100 PCIe", 756), ("H100", 989), ("A100", 312), ("A40", 150), ("A10G", 70), ("A10", 125),
+    ("L40S", 362), ("L40", 181), ("L4", 121), ("V100", 125), ("T4", 65), ("RTX 4090", 165),
+    ("RTX 3090", 71), ("MI300X", 1307),
+)  # fmt: skip
 
 
 class Speedometer(Callback):

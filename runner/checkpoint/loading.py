@@ -69,7 +69,9 @@ def _warn_if_tracker_disagrees(checkpoint: Checkpoint) -> None:
         log.warning(
             "%s names %s, but the newest intact checkpoint is %s, and the run resumes from that; "
             "checkpoint.branch starts from any other",
-            *(tracker, named, checkpoint.folder.name),
+            tracker,
+            named,
+            checkpoint.folder.name,
         )
 
 

@@ -29,7 +29,7 @@ def main() -> int:
 
     rank_info = rank_info_from_environment() or RankInfo()
     attempt, records = Attempt(Path(os.environ[ATTEMPT_VARIABLE])), JobRecords(folder, task)
-    set_up_console(speaks=rank_info.rank == 0)
+    set_up_console(prints=rank_info.rank == 0)
     faulthandler.enable()
     try:
         (log := rank_log_path(folder, rank_info.rank)).parent.mkdir(exist_ok=True)

@@ -105,8 +105,7 @@ class GenerateConfig(Section):
     cache_tokens: Count = key(
         32768,
         "Bounds the KV cache: the batch's size times its longest sequence is at most this. The "
-        "cache rounds the batch's size up to a"
-        "power of two",
+        "cache rounds the batch's size up to a power of two",
         DECODES,
     )
     during_training: list[str] = key([], "Prompts to continue at each validation", TRAINS)

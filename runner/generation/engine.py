@@ -58,7 +58,7 @@ class Engine:
                 return
             self.step()
             while pending and pending[0].over:
-                yield sound(pending.popleft())
+                yield checked_finite(pending.popleft())
 
     def step(self) -> list[Completion]:
         """Prefill new requests, then run one decode step. Returns the completions that ran."""
@@ -127,7 +127,7 @@ def blank_step(slot: int, has_encoder: bool, prefill: bool) -> Step:
     return Step([Row([0], int(not prefill), source, int(has_encoder))], slot, [], 2)
 
 
-def sound(completion: Completion) -> Completion:
+def checked_finite(completion: Completion) -> Completion:
     """Returns `completion`, or raises if its scores were not finite."""
     if completion.ending == "not finite":
         raise RunError(NOT_FINITE)

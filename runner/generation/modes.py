@@ -16,7 +16,7 @@ from runner.errors import InputError, RunError
 from runner.generation.codec import Codec
 from runner.generation.completion import Completion, completions
 from runner.generation.dialogue import first_line
-from runner.generation.engine import Engine, sound
+from runner.generation.engine import Engine, checked_finite
 from runner.generation.inputs import Prompt, output_of
 from runner.generation.options import Options
 from runner.progress import ProgressDisplay
@@ -108,7 +108,7 @@ def _streamed(engine: Engine, completion: Completion, lead_in: str) -> Completio
         engine.step()
         _show(completion.take().text)
     _show("\n")
-    return sound(completion)
+    return checked_finite(completion)
 
 
 def _printed(done: Iterable[Completion], lead_in: str) -> Iterator[Completion]:

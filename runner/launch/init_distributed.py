@@ -20,7 +20,7 @@ from runner.launch.agreement import agree, expects_gpus
 from runner.launch.deadline import ConnectDeadline
 from runner.launch.network import LOOPBACK_INTERFACE, interface_towards
 from runner.launch.rank_info import RankInfo, is_launched_rank
-from runner.launch.rendezvous import PATIENCE, rendezvous
+from runner.launch.rendezvous import RENDEZVOUS_TIMEOUT, rendezvous
 from runner.parallel.mesh import Mesh
 from runner.tracking.logs import set_up_console
 
@@ -31,7 +31,7 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from glibc's mall
 
 @contextlib.contextmanager
 def init_distributed(rank_info: RankInfo, config: Config) -> Iterator[Mesh]:
-    set_up_console(speaks=rank_info.rank == 0)
+    set_up_console(prints=rank_info.rank == 0)
     _tune_allocator(fully_sharded=config.ddp.name == "fsdp" and config.parallel.dp > 1)
     torch.set_num_threads(config.launcher.threads or _share_of_cores(rank_info.local_size))
     device, connected = _select_device(config, rank_info), rank_info.world_size > 1
@@ -92,11 +92,13 @@ def _choose_kernels(config: Config) -> None:
 
 def _connect(rank_info: RankInfo, config: Config, device: torch.device) -> Mesh:
     store, layout = rendezvous(rank_info), config.parallel
-    agreed = agree(store, rank_info, config, device, PATIENCE)
+    agreed = agree(store, rank_info, config, device, RENDEZVOUS_TIMEOUT)
     if 0 < agreed.gpus < rank_info.world_size:
         log.info(
             "%d ranks share %d GPU%s, and communicate through the host instead of NCCL",
-            *(rank_info.world_size, agreed.gpus, "s" if agreed.gpus > 1 else ""),
+            rank_info.world_size,
+            agreed.gpus,
+            "s" if agreed.gpus > 1 else "",
         )
     # Left alone, gloo uses the address of the host's name, which other hosts may not reach.
     address = agreed.store_address

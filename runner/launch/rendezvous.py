@@ -17,7 +17,7 @@ from runner.launch.rank_info import RankInfo
 from runner.launch.slurm.attempt import ATTEMPT_VARIABLE
 
 # The rendezvous timeout. Ranks can take very different times to load their code and data.
-PATIENCE = timedelta(minutes=30)
+RENDEZVOUS_TIMEOUT = timedelta(minutes=30)
 LISTINGS_PER_S = 100
 
 
@@ -45,7 +45,12 @@ def _store(rank_info: RankInfo) -> dist.Store:
         return _store_under_srun(rank_info)
     serves = rank_info.rank == 0 and env.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     store = dist.TCPStore(
-        env["MASTER_ADDR"], int(env["MASTER_PORT"]), None, serves, PATIENCE, wait_for_workers=False
+        env["MASTER_ADDR"],
+        int(env["MASTER_PORT"]),
+        None,
+        serves,
+        RENDEZVOUS_TIMEOUT,
+        wait_for_workers=False,
     )
     # torchrun's own store outlasts the ranks that it restarts.
     return dist.PrefixStore(f"lockstep {env.get('TORCHELASTIC_RESTART_COUNT')}", store)
@@ -60,7 +65,7 @@ def _store_under_srun(rank_info: RankInfo) -> dist.Store:
     address_file = Path(env.get(ATTEMPT_VARIABLE, ".")) / f".lockstep-{step}"
     if rank_info.rank > 0:
         env["MASTER_ADDR"], port = _wait_for_file(address_file, rank_info.world_size).split()
-        store = dist.TCPStore(env["MASTER_ADDR"], int(port), timeout=PATIENCE)
+        store = dist.TCPStore(env["MASTER_ADDR"], int(port), timeout=RENDEZVOUS_TIMEOUT)
         if store.add("ranks connected", 1) == rank_info.world_size - 1:
             address_file.unlink()
         return store
@@ -74,13 +79,19 @@ def _store_under_srun(rank_info: RankInfo) -> dist.Store:
     free = listener.getsockname()[1]
     write_atomically(address_file, f"{host} {free}")
     return dist.TCPStore(
-        host, free, None, True, PATIENCE, wait_for_workers=False, master_listen_fd=listener.detach()
+        host,
+        free,
+        None,
+        True,
+        RENDEZVOUS_TIMEOUT,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
     )
 
 
 def _wait_for_file(address_file: Path, world_size: int) -> str:
     """The content of `address_file`. All ranks together poll about 100 times a second."""
-    deadline = time.monotonic() + PATIENCE.total_seconds()
+    deadline = time.monotonic() + RENDEZVOUS_TIMEOUT.total_seconds()
     while (
         address_file not in address_file.parent.iterdir()
     ):  # list the folder, as NFS caches failed lookups

@@ -133,7 +133,9 @@ def group_into_buckets(members: Iterable[Member], elements: float) -> list[tuple
     buckets: list[list[Member]] = []
     filling: dict[object, tuple[list[Member], int]] = {}  # by kind, with their elements so far
     for member in members:
-        kind = member if member.alone or len(member.layers) > 1 else member.kind
+        # Compiled kernels need each vector aligned to 16 bytes, so none may follow an odd one.
+        is_odd = len(member.shape) == 1 and member.rows % 4
+        kind = member if member.alone or is_odd or len(member.layers) > 1 else member.kind
         bucket, size = filling.get(kind, ([], 0))
         if not bucket or (size >= elements and bucket[-1].layers != member.layers):
             bucket, size = [], 0

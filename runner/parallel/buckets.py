@@ -31,8 +31,8 @@ class Bucket:
         self.layout, self.options = layout, options
         self.parameters = [member.tensor for member in layout.members]
         self.master = self._zeros(layout.shard_size, options.master_dtype)
-        self.weights = self._allocate_weights()  # whole, in the compute dtype
-        self.gradients = self._allocate_gradients() if options.has_gradients else None  # whole
+        self.weights = self._allocate_weights()  # unsharded, in the compute dtype
+        self.gradients = self._allocate_gradients() if options.has_gradients else None  # unsharded
         self.gradient_shard = self._own_part(self.gradients)
         self._gathering: list[dist.Work] = []
         self._reducing: list[dist.Work] = []
@@ -49,6 +49,8 @@ class Bucket:
             moved = self._new_parameter(index, tensor.requires_grad)
             place(moved, member.placement)
             torch.utils.swap_tensors(tensor, moved)
+            if hooks := tensor._backward_hooks:  # assigning them tells autograd of them again
+                tensor._backward_hooks = hooks
             grad = None
             if self.gradient_shard is not None:
                 grad = layout.shard_view(self.gradient_shard, index, rank)
@@ -86,7 +88,7 @@ class Bucket:
             vars(parameter)["main_grad"] = parameter.grad
 
     def close_gradients(self, *, last: bool) -> None:
-        """The backward pass has left the bucket. After the `last` micro-batch, start reducing."""
+        """The bucket's gradients are complete. After the `last` micro-batch, start reducing."""
         for parameter in self.parameters:
             vars(parameter)["main_grad"] = None
         if self.gradients is not None and self._reduces(last=last):
@@ -184,10 +186,10 @@ class ZeroBucket(Bucket):
 
 
 class FsdpBucket(ZeroBucket):
-    """The whole weights and gradients exist only while a pass is at the bucket's layer.
+    """The unsharded weights and gradients exist only while a pass is at the bucket's layer.
 
     They are freed by resizing their storage, as autograd may have saved views of the weights.
-    In between, each parameter shows this rank's shard.
+    In between, each parameter's `.data` is this rank's shard.
     """
 
     def adopt_parameters(self) -> dict[Tensor, Holding]:

@@ -18,6 +18,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from runner.config.schema import Config
+from runner.errors import InputError
 from runner.kernels.precision import DTYPES
 from runner.parallel.bucket_layout import BucketLayout, Member, group_into_buckets
 from runner.parallel.buckets import Bucket, BucketOptions, FsdpBucket, ZeroBucket
@@ -50,6 +51,7 @@ class DataParallel:
         self._regathers = is_sharded and ddp.name == "fsdp" and not ddp.keep_gathered
         self._uses_ddp = trains and ddp.name == "torch" and size == 1 and mesh.replicas.size > 1
         self.buckets: list[Bucket] = []
+        self._versions = 0
         self._wrappers: dict[nn.Module, _TorchDdp] = {}
 
     def plan(self, members: Sequence[Member]) -> list[BucketPlan]:
@@ -68,10 +70,11 @@ class DataParallel:
             buckets.append(kind(layout, options))
             holdings |= buckets[-1].adopt_parameters()
         self.buckets += buckets
+        self._versions = self._cast_versions()
         stage.buckets = StageBuckets(buckets, len(stage.layers))
-        if not (theirs := [m.tensor for m in members if self._is_left_to_ddp(m)]):
+        if not (for_ddp := [m.tensor for m in members if self._is_left_to_ddp(m)]):
             return stage, holdings
-        wrapper = _TorchDdp(stage, theirs, self.mesh.replicas, self.config.ddp.bucket_mib)
+        wrapper = _TorchDdp(stage, for_ddp, self.mesh.replicas, self.config.ddp.bucket_mib)
         self._wrappers[stage] = wrapper
         return wrapper.module, holdings
 
@@ -93,6 +96,11 @@ class DataParallel:
             yield
 
     def finish_gradients(self) -> None:
+        if self._cast_versions() != self._versions:
+            raise InputError(
+                "a weight of a parallel layer was changed in place, which its half-precision copy "
+                "can't follow; change it in your optimizer, or use precision=fp32"
+            )
         works = []
         for bucket in reversed(self.buckets):
             bucket.finish_reduce()
@@ -108,6 +116,12 @@ class DataParallel:
         for bucket in self.buckets:
             if frozen_too or bucket.parameters[0].requires_grad:
                 bucket.refresh()
+        self._versions = self._cast_versions()
+
+    def _cast_versions(self) -> int:
+        """Counts the in-place changes to the parameters that are cast to half precision."""
+        cast = (b for b in self.buckets if b.options.compute_dtype != b.options.master_dtype)
+        return sum(parameter._version for bucket in cast for parameter in bucket.parameters)
 
     def _is_left_to_ddp(self, member: Member) -> bool:
         """Experts have fewer replicas than other parameters, which DDP would get wrong."""
@@ -121,14 +135,14 @@ class DataParallel:
         own = first.tensor.dtype
         is_cast = first.placement.matmul and own == torch.float32 and self.purpose != "weights"
         compute = DTYPES[self.config.precision.name] if is_cast else own
-        is_narrowed = ddp.name == "local" and ddp.reduce_dtype != "fp32"
+        reduces_in_half = ddp.name == "local" and ddp.reduce_dtype != "fp32"
         learns = self.purpose == "training" and first.tensor.requires_grad
         options = BucketOptions(
             shards,
             replicas,
             master_dtype=compute if self.purpose == "inference" else own,
             compute_dtype=compute,
-            reduce_dtype=DTYPES[ddp.reduce_dtype] if is_narrowed else own,
+            reduce_dtype=DTYPES[ddp.reduce_dtype] if reduces_in_half else own,
             has_gradients=learns and not self._is_left_to_ddp(first),
             device=self.mesh.device,
         )
@@ -137,10 +151,10 @@ class DataParallel:
 
 
 class _TorchDdp:
-    """PyTorch's DDP around one stage, armed only for the step's last backward pass.
+    """PyTorch's DDP around one stage, which all-reduces only in the step's last backward pass.
 
-    The pipeline calls the stage itself. The wrapper's forward would arm it for the next backward
-    pass, which in a pipeline is an earlier micro-batch's.
+    The pipeline calls the stage itself. The wrapper's forward would prepare its reducer for the
+    next backward pass, which in a pipeline is an earlier micro-batch's.
     """
 
     def __init__(self, stage: Stage, parameters: list[Tensor], group: Group, mib: float) -> None:
@@ -148,8 +162,8 @@ class _TorchDdp:
         # would hold all gradients twice. These zeros take no memory.
         for parameter in parameters:
             parameter.grad = _zeros_like(parameter)
-        theirs, named = set(parameters), [*stage.named_parameters(), *stage.named_buffers()]
-        ignored = [name for name, tensor in named if tensor not in theirs]
+        for_ddp, named = set(parameters), [*stage.named_parameters(), *stage.named_buffers()]
+        ignored = [name for name, tensor in named if tensor not in for_ddp]
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(stage, ignored)
         self.module = DistributedDataParallel(
             stage,

@@ -48,6 +48,8 @@ class VocabParallelHead(nn.Module):
 
     def forward(self, x: Tensor, labels: Tensor | None) -> Tensor:
         """The cross-entropy summed over the valid `labels` or, without labels, all the logits."""
+        if (dtype := compute_weight(self.weight).dtype).itemsize == 2:
+            x = x.to(dtype)  # under autocast, PyTorch's own norms return fp32
         x = copy_to_tp_region(x, self.mesh)
         if labels is None:
             return self._logits(x)
@@ -85,9 +87,11 @@ class _CrossEntropy(torch.autograd.Function):
         ids, tp = head.ids, head.mesh.tp
         for_x, for_weight = (learning and needed for needed in ctx.needs_input_grad[:2])
         # In fp16, scaling `x` in place of the result could overflow.
-        defers = for_weight and len(x) * x.itemsize <= x.size(1) * 4 and x.dtype != torch.float16
+        keeps_logits = (
+            for_weight and len(x) * x.itemsize <= x.size(1) * 4 and x.dtype != torch.float16
+        )
         grad_x = torch.empty_like(x) if for_x else None
-        kept = new_gradient(weight) if for_weight and not defers else None
+        kept = new_gradient(weight) if for_weight and not keeps_logits else None
         matrix = compute_weight(weight).to(x.dtype)
         if padding := -len(ids) % GPU_ALIGNMENT if x.is_cuda else 0:
             matrix = F.pad(matrix, (0, 0, 0, padding))
@@ -95,19 +99,19 @@ class _CrossEntropy(torch.autograd.Function):
         size = max(
             MIN_CHUNK_TOKENS, CHUNK_LOGITS.get(x.device.type, 0) * tp.size // head.vocab_size
         )
-        step, loss = max(size, len(x)) if defers else size, torch.zeros((), device=x.device)
+        step, loss = max(size, len(x)) if keeps_logits else size, torch.zeros((), device=x.device)
         for rows in (slice(start, start + step) for start in range(0, len(x), step)):
             logits = matmul(x[rows], matrix.T)
             for chunk, targets in zip(logits.split(size), labels[rows].split(size), strict=True):
                 loss += head.softmax_loss_(chunk, targets, ids, tp)
             if grad_x is not None:
                 grad_x[rows] = matmul(logits, matrix)
-            if defers:
+            if keeps_logits:
                 kept = logits[:, : len(ids)]
             elif kept is not None:
                 add_weight_gradient_(kept, logits[:, : len(ids)], x[rows])
             del logits, chunk  # so that the next chunk's take their place
-        ctx.weight, ctx.kept = weight, (grad_x, kept, x.detach() if defers else None)
+        ctx.weight, ctx.kept = weight, (grad_x, kept, x.detach() if keeps_logits else None)
         return loss
 
     @staticmethod

@@ -33,7 +33,9 @@ class ColumnParallelLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         weight, bias, known = self.weight, self.bias, self.precomputed
         if known is not None and known[0] is x and known[1] is weight and known[2] is bias:
-            return known[3]
+            # Autograd lets nobody change a part of the joined output in place.
+            may_change = self._forward_hooks or type(self) is not ColumnParallelLinear
+            return known[3].clone() if may_change else known[3]
         return parallel_linear(x, [weight], bias, self.mesh, row=False)
 
 

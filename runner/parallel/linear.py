@@ -13,6 +13,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from runner.errors import InputError
 from runner.kernels import cpu
 from runner.kernels.matmul import (
     add_weight_gradient_,
@@ -48,7 +49,9 @@ def parallel_linear(
     inputs = x.to(matrices[0].dtype) if matrices[0].dtype.itemsize == 2 else x
     if torch.compiler.is_compiling() or _as_operator.get():
         # The operator for backward runs only if one of its results is needed.
-        in_place = x.requires_grad and all(hasattr(weight, "handle") for weight in weights)
+        in_place = x.requires_grad and all(
+            hasattr(weight, "handle") and not weight._backward_hooks for weight in weights
+        )
         handles = [cast(Any, weight).handle for weight in weights] if in_place else []
         y = _forward_operator(inputs, bias, list(weights), matrices, handles, mesh.handle, row)
     elif torch.is_grad_enabled():
@@ -72,24 +75,28 @@ def _backward(
     grad: Tensor,
     x: Tensor | None,
     matrices: Sequence[Tensor],
-    totals: Sequence[Tensor | None],
+    main_grads: Sequence[Tensor | None],
     mesh: Mesh,
     row: bool,
 ) -> Tensor:
-    """Return the input's gradient, and add each weight's to its total. `x` is this rank's part."""
+    """Return the input's gradient, and add the weights' to `main_grads`."""
     if row:
         grad = start_gather(grad, mesh)()
     gathering = None if row or x is None else start_gather(x, mesh)
     partial = matmul(grad, _stacked(matrices))
     x = gathering() if gathering else x
     reducing = None if row else start_reduce(partial, mesh)
-    wanted = [total for total in totals if total is not None]
-    if x is not None and len(wanted) == len(totals) and (whole := stacked_view(wanted)) is not None:
+    wanted = [into for into in main_grads if into is not None]
+    if (
+        x is not None
+        and len(wanted) == len(main_grads)
+        and (whole := stacked_view(wanted)) is not None
+    ):
         add_weight_gradient_(whole, grad, x)
     elif x is not None:
-        for total, columns in zip(totals, grad.split([*map(len, matrices)], -1), strict=True):
-            if total is not None:
-                add_weight_gradient_(total, columns, x)
+        for into, columns in zip(main_grads, grad.split([*map(len, matrices)], -1), strict=True):
+            if into is not None:
+                add_weight_gradient_(into, columns, x)
     return reducing() if reducing else partial
 
 
@@ -120,10 +127,10 @@ class _Linear(torch.autograd.Function):
             new_gradient(weight) if needed and main_grad(weight) is None else None
             for weight, needed in zip(weights, ctx.needs_input_grad[4:], strict=True)
         ]
-        totals = [
+        main_grads = [
             main_grad(w) if new is None else new for w, new in zip(weights, returned, strict=True)
         ]
-        grad_x = _backward(grad, x, [*map(compute_weight, weights)], totals, ctx.mesh, ctx.row)
+        grad_x = _backward(grad, x, [*map(compute_weight, weights)], main_grads, ctx.mesh, ctx.row)
         grad_bias = _bias_gradient(grad) if ctx.needs_input_grad[1] else None
         return grad_x, grad_bias, None, None, *returned
 
@@ -170,8 +177,16 @@ def _backward_operator(
     would make the compiler copy it, and under FSDP it doesn't exist during the forward pass.
     """
     returned = [] if handles or x is None else [*map(new_gradient, matrices)]
-    totals = [*returned, *(getattr(resolve(int(handle)), "main_grad", None) for handle in handles)]
-    return [_backward(grad, x, matrices, totals, resolve(mesh), row), *returned]
+    main_grads = [
+        *returned,
+        *(getattr(resolve(int(handle)), "main_grad", None) for handle in handles),
+    ]
+    if any(into is None for into in main_grads):
+        raise InputError(
+            "a layer has a gradient though the next layer passes none back to it, as after a "
+            "detach(); that needs train.compile=false, and no train.recompute=selective"
+        )
+    return [_backward(grad, x, matrices, main_grads, resolve(mesh), row), *returned]
 
 
 @_backward_operator.register_fake

@@ -20,7 +20,7 @@ T = TypeVar("T")
 # PyTorch 2.13 renamed these.
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
-Lines = tuple[tuple[int, ...], ...]  # groups of ranks, of which each rank is in at most one
+RankGroups = tuple[tuple[int, ...], ...]  # groups of ranks, of which each rank is in at most one
 # Runs the set-up of a communicator, given its name and its ranks, and raises if that hangs.
 Deadline = Callable[[str, Sequence[int], Callable[[], Any]], Any]
 
@@ -180,7 +180,7 @@ class Mesh:
         self._connected, self._nccl, self._deadline = connected, nccl, deadline
         self._splits: dict[tuple[int, bool], tuple[Group, Group]] = {}
         self.handle = handle_of(self)  # for custom operators
-        self._groups: dict[Lines, Group] = {}
+        self._groups: dict[RankGroups, Group] = {}
         self.tp = self._group("tp", layout.groups_along("tp"))
         if self.tp.handle is not None and self.device.type == "cpu":
             self.tp = replace(self.tp, shared=SharedMemoryAllReduce.connect(self.tp.handle))
@@ -215,41 +215,45 @@ class Mesh:
         Returns this rank's shard group, and its replica group (the same index in each shard group).
         """
         if (size, experts) not in self._splits:
-            lines = self.layout.groups_along("expert_dp" if experts else "dp")
-            runs = tuple(line[i : i + size] for line in lines for i in range(0, len(line), size))
-            peers = tuple(line[i::size] for line in lines for i in range(size))
+            groups = self.layout.groups_along("expert_dp" if experts else "dp")
+            runs = tuple(
+                members[i : i + size] for members in groups for i in range(0, len(members), size)
+            )
+            peers = tuple(members[i::size] for members in groups for i in range(size))
             self._splits[size, experts] = self._group("shard", runs), self._group("replica", peers)
         return self._splits[size, experts]
 
     def across_stages(self, pp_ranks: Iterable[int]) -> Group:
         """This rank's peers at `pp_ranks` of the pipeline. All ranks must call it."""
         chosen = sorted(pp_ranks)
-        lines = tuple(tuple(line[p] for p in chosen) for line in self.layout.groups_along("pp"))
-        return self._group("tied weights", lines)
+        groups = tuple(
+            tuple(members[p] for p in chosen) for members in self.layout.groups_along("pp")
+        )
+        return self._group("tied weights", groups)
 
-    def _group(self, name: str, lines: Lines) -> Group:
+    def _group(self, name: str, groups: RankGroups) -> Group:
         """Axes with the same ranks share one communicator."""
-        if (lines := tuple(sorted(lines))) not in self._groups:
-            self._groups[lines] = self._new_group(name, lines, self._nccl)
-        return self._groups[lines]
+        if (groups := tuple(sorted(groups))) not in self._groups:
+            self._groups[groups] = self._new_group(name, groups, self._nccl)
+        return self._groups[groups]
 
-    def _new_group(self, name: str, lines: Lines, nccl: bool) -> Group:
-        ranks = next((line for line in lines if self.rank in line), (self.rank,))
+    def _new_group(self, name: str, groups: RankGroups, nccl: bool) -> Group:
+        ranks = next((members for members in groups if self.rank in members), (self.rank,))
         group = Group(ranks, ranks.index(self.rank), nccl=nccl)
-        if not self._connected or len(lines[0]) == 1:
+        if not self._connected or len(groups[0]) == 1:
             return group
-        connect = functools.partial(self._connect, lines, group, name)
+        connect = functools.partial(self._connect, groups, group, name)
         return cast(Group, self._deadline(name, ranks, connect))
 
-    def _connect(self, lines: Lines, group: Group, name: str) -> Group:
+    def _connect(self, groups: RankGroups, group: Group, name: str) -> Group:
         """Create the communicator and use it once, as NCCL connects only at the first use."""
         timeout, backend = (
             timedelta(seconds=self.layout.timeout_s),
             "gloo" if self._nccl and not group.nccl else None,
         )
-        for line in lines:  # PyTorch wants every rank to create every group
-            handle = dist.new_group(list(line), timeout, backend)
-            if line == group.ranks:
+        for members in groups:  # PyTorch wants every rank to create every group
+            handle = dist.new_group(list(members), timeout, backend)
+            if members == group.ranks:
                 group = replace(group, handle=handle)
         if group.nccl and group.size > 1:
             probe = group.all_reduce_(torch.ones(1, device=self.device))

@@ -59,7 +59,7 @@ class _Done:
 
 
 @contextlib.contextmanager
-def imitating(device_type: str, dtype: torch.dtype) -> Iterator["_Kernels"]:
+def as_on_device(device_type: str, dtype: torch.dtype) -> Iterator["_Kernels"]:
     """Make operations on meta tensors save for backward what they would on `device_type`."""
     on_gpu = device_type != "cpu"
     kernels = _Kernels(dtype, on_gpu)

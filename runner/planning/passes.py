@@ -42,6 +42,7 @@ def passes_of(
 
     redone = np.arange(len(usages)) < (len(usages) - 1 if recompute else 0)  # never the head
     again = redone & (recompute is True)  # its matmuls and collectives run a second time
+    forwards = np.where(again, 2, 1)
     own = np.where(redone, layers.inputs + np.where(again, 0, layers.expensive), layers.saved)
     shared = np.where(redone, layers.inputs_handed_on, layers.saved_and_handed_on)
     saved = np.add.reduceat(own, starts) + np.maximum.reduceat(shared, starts)
@@ -54,9 +55,9 @@ def passes_of(
         activations=flow.peak(saved),
         outputs=flow.peak(sent),
         working=working - freed,
-        tp=total(layers.tp_forward * (1 + again) + layers.tp_backward),
+        tp=total(layers.tp_forward * forwards + layers.tp_backward),
         pp=by_rank(sent + received).sum(0),  # what it received goes back as a gradient
-        ep=total(layers.ep_forward * (1 + again) + layers.ep_backward),
+        ep=total(layers.ep_forward * forwards + layers.ep_backward),
         exchanges=total(layers.exchanges) + by_rank(np.sign(sent) + np.sign(received)).sum(0),
-        flops=total(flops * (3 + again)),
+        flops=total(flops * (forwards + 2)),
     )

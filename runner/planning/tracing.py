@@ -13,7 +13,7 @@ from runner.kernels.matmul import compute_weight
 from runner.parallel.batch import Batch
 from runner.parallel.linear import as_single_operator
 from runner.parallel.stage import Stage, is_expensive
-from runner.planning.meta_stubs import CountingGroup, imitating
+from runner.planning.meta_stubs import CountingGroup, as_on_device
 
 Tensors = tuple[Tensor, ...]
 
@@ -56,7 +56,7 @@ def trace(
     for group in groups:
         group.sent = group.calls = 0
     try:
-        with imitating(device_type, stage.dtype) as kernels:
+        with as_on_device(device_type, stage.dtype) as kernels:
             with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
                 outputs, losses = stage(inputs, batch)
             tp_forward, ep_forward = (group.sent for group in groups)
@@ -64,7 +64,7 @@ def trace(
             saved += _kept_on_contexts(roots)
             torch.autograd.backward(roots, [torch.empty_like(root) for root in roots])
         with (
-            imitating(device_type, stage.dtype) as again,
+            as_on_device(device_type, stage.dtype) as again,
             as_single_operator(),
             _ExpensiveOutputs() as expensive,
             torch.no_grad(),

@@ -47,7 +47,7 @@ class _LogFile(logging.FileHandler):
             super().close()
 
 
-def set_up_console(speaks: bool) -> None:
+def set_up_console(prints: bool) -> None:
     """Show this process's messages on the console, or keep them off it."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks "×" must not end the run
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -55,7 +55,7 @@ def set_up_console(speaks: bool) -> None:
     logger.setLevel(logging.DEBUG)
     logger.propagate = False
     files = [handler for handler in logger.handlers if isinstance(handler, logging.FileHandler)]
-    logger.handlers = [*files, _Console(logging.INFO) if speaks else logging.NullHandler()]
+    logger.handlers = [*files, _Console(logging.INFO) if prints else logging.NullHandler()]
 
 
 def rank_log_path(run_dir: Path, rank: int) -> Path:

@@ -20,7 +20,7 @@ def tensors_of(trainer: Trainer) -> dict[str, Part]:
     return weight_parts(trainer.model.shards) | trainer.optimizer.parts() | averages
 
 
-def numbers_of(trainer: Trainer) -> dict[str, Any]:
+def scalars_of(trainer: Trainer) -> dict[str, Any]:
     scaler = trainer.scaler
     return {
         "progress": asdict(trainer.progress),

@@ -13,5 +13,5 @@ def cache(private_cache, tmp_path_factory, monkeypatch):
 @pytest.fixture
 def console(capfd):
     """A function that returns what was logged since its last call."""
-    set_up_console(speaks=True)
+    set_up_console(prints=True)
     return lambda: "".join(capfd.readouterr())

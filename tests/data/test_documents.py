@@ -104,7 +104,7 @@ def test_line_separators_inside_a_record_stay_and_half_an_emoji_is_replaced(tmp_
 def test_folders_and_globs_are_read_in_order_of_name(tmp_path, capfd):
     from runner.tracking.logs import set_up_console
 
-    set_up_console(speaks=True)
+    set_up_console(prints=True)
     for name in ("b/2.txt", "a.txt", "b/1.TXT", ".git/x.txt", "b/._1.TXT", "README.md", "z.py"):
         write(tmp_path / name, f"{name}\n")
     (tmp_path / "b" / "loop").symlink_to(tmp_path)

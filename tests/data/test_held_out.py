@@ -54,3 +54,23 @@ def test_a_path_that_is_all_held_out_is_dropped_unless_it_is_needed(tmp_path):
     for keys in ({"path": b}, {"path": [a, b], "weights": [1, 1]}):
         with pytest.raises(InputError, match="nothing to train on"):
             prepare_corpus(DataConfig(**keys, valid={"dev": b}))
+
+
+@pytest.mark.parametrize("name", ["validation/0.jsonl", "wiki.test.txt"])
+def test_a_name_that_says_held_out_is_warned_of(tmp_path, console, name):
+    write(tmp_path / "in" / "train" / "0.jsonl", json_lines(TRAINING))
+    write(tmp_path / "in" / name, json_lines(HELD_OUT) if "jsonl" in name else "held out")
+    prepare_prefix(DataConfig(path=str(tmp_path / "in")), tmp_path / "out")
+    assert f"{name} too, despite its name" in console()
+
+
+def test_a_table_of_metadata_is_not_part_of_the_corpus(tmp_path):
+    write(tmp_path / "in" / "a.jsonl", json_lines(TRAINING))
+    write(tmp_path / "in" / "metadata.csv", "file_name,year\na.jsonl,1900\n")
+    assert tokens_of(tmp_path / "in") == byte_ids(TRAINING)
+
+
+def test_text_that_is_read_in_place_of_a_misspelt_pair_is_warned_of(tmp_path, console):
+    path = write(tmp_path / "a.jsonl", '{"instruction": "a", "output": "b", "text": "ab"}')
+    tokens_of(path, prompt_field="instruction", completion_field="response")
+    assert "in place of data.prompt_field=instruction" in console()

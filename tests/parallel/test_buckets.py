@@ -81,3 +81,48 @@ def step_with_a_borrowed_parameter(mesh, config):
 def test_a_gradient_that_comes_after_its_reduction_is_refused():
     layout = "parallel.dp=2", "ddp=local", "ddp.bucket_mib=0.00001", "train.global_batch=4"
     assert all(on_ranks(step_with_a_borrowed_parameter, tiny_config(*layout)))
+
+
+def norm_of_a_step(change, *overrides):
+    """`change` gets the model's layers before they are allocated."""
+
+    def provider(model, mesh):
+        change(layers := dict(provider_of(model)(model, mesh)))
+        return layers
+
+    config = tiny_config("model.layers=2", *overrides)
+    model = get_model(config, Mesh(config.parallel), provider)
+    return Trainer(config, model).backward(uneven_samples(257)).norm
+
+
+@pytest.mark.parametrize("recompute", ["false", "selective"])
+def test_a_hook_that_zeroes_a_gradient_acts_as_freezing_does(recompute):
+    def hook(layers):
+        layers["blocks.0"].attention.value.weight.register_hook(torch.zeros_like)
+
+    frozen = norm_of_a_step(id, "train.freeze=[blocks.0.attention.value.weight]")
+    assert frozen != pytest.approx(norm_of_a_step(id), rel=1e-3)
+    assert norm_of_a_step(hook, f"train.recompute={recompute}") == pytest.approx(frozen, rel=1e-5)
+
+
+def test_a_hook_may_change_a_fused_projection_in_place():
+    def hooked(scale):
+        def change(layers):
+            value = layers["blocks.0"].attention.value
+            value.register_forward_hook(lambda module, inputs, y: scale(y, 3))
+
+        return change
+
+    assert norm_of_a_step(hooked(torch.Tensor.mul_)) == norm_of_a_step(hooked(torch.mul))
+
+
+def test_a_weight_that_is_changed_behind_its_half_precision_copy_is_refused():
+    def clamp(layers):
+        @torch.no_grad()
+        def before(module, inputs):
+            module.weight.clamp_(-0.01, 0.01)
+
+        layers["blocks.0"].mlp.up.register_forward_pre_hook(before)
+
+    with pytest.raises(InputError, match="changed in place"):
+        norm_of_a_step(clamp, "precision=bf16")

@@ -32,7 +32,7 @@ needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @contextlib.contextmanager
 def launch(run_dir, after=0, **wandb):
     """Yields a mirror, and a function that records steps as rank 0 does."""
-    set_up_console(speaks=True)
+    set_up_console(prints=True)
     run_dir.mkdir(exist_ok=True)
     changes = {f"wandb.{key}": value for key, value in {"wait_s": 120, **wandb}.items()}
     file = MetricsFile(run_dir, after)

@@ -97,7 +97,9 @@ def prepare_prefix(
         raise InputError(f"{name} holds no text")
     (recipe,) = preparer.recipes([inputs], tokenizer or preparer.choose_tokenizer())
     preparer.make(name, {prefix: recipe})
-    return Source(name, preparer.summarized([prefix]))
+    source = Source(name, preparer.summarized([prefix]))
+    _warn_of_held_out_names(_Files(name, inputs, []), source)
+    return source
 
 
 class _Files(NamedTuple):
@@ -272,9 +274,14 @@ class _Preparer:
 
 def _warn_of_held_out_names(files: _Files, source: Source) -> None:
     """Published corpora often keep their validation and test files beside the training files."""
-    paths = [file.path for file in files.documents if file.format != "text"]
+    paths = [file.path for file in files.documents]
     paths += [data_path(file) for file, _ in source.parts if files.tokens]
-    if 0 < len(suspects := [p for p in paths if HELD_OUT_NAME.search(p.name)]) < len(paths):
+    suspects = [
+        path
+        for path in paths
+        if HELD_OUT_NAME.search(path.name) or HELD_OUT_NAME.fullmatch(f"{path.parent.name}.")
+    ]
+    if 0 < len(suspects) < len(paths):
         log.warning(
             "%s trains on %s too, despite its name; data.valid.NAME=PATH holds a file out",
             source.name,

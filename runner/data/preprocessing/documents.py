@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import logging
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,6 +13,8 @@ from runner.data.preprocessing import records
 from runner.data.preprocessing.decoding import TextFile
 from runner.data.preprocessing.formats import ReadOptions
 from runner.errors import InputError
+
+log = logging.getLogger(__name__)
 
 CHUNK_CHARACTERS = 1 << 14  # a tokenizer needs about a hundred times as many bytes of memory
 CONTEXT = 32  # characters
@@ -37,11 +40,19 @@ def read_chunks(
         yield from _cut(_trimmed(_blocks(TextFile(file, path), options)))
         return
     fields, blanks = options.fields, (None,) if options.version == 1 else (None, "")
+    expects_pairs = fields[1:] != records.Fields()[1:]
     for place, record in records.read_records(file, path, format, fields):
         *prompts, text = (
             _text(record, name, f"{path}, {place}", fields)
             for name in fields.chosen(record, blanks)
         )
+        if expects_pairs and not prompts:
+            expects_pairs = False  # one warning for each file
+            log.warning(
+                f'{path}, {place}: the field "{fields.text}" is read, with no prompt left out of '
+                f"the loss, in place of data.prompt_field={fields.prompt} and "
+                f"data.completion_field={fields.completion}"
+            )
         prompt = "".join(prompts)
         if prompt and options.version == 1:  # it tokenized a prompt and its completion separately
             for chunk in _cut([prompt]):

@@ -23,6 +23,7 @@ from runner.errors import InputError
 log = logging.getLogger(__name__)
 
 METADATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")  # in any format
+TABLES = ("metadata.csv", "metadata.tsv")  # as `datasets` keeps beside a folder's files
 # Text files about the data. Ordinary words count only in capitals: history.txt may be a book.
 NOTES = re.compile(
     r"(?i:(readme|changelog|(md5|sha\d*|check)sums?)([-_. ].*)?|licen[cs]es?([-.].*)?|copying)"
@@ -125,7 +126,7 @@ def _data_among(files: list[Path], options: ReadOptions) -> list[Path]:
 def _is_about_the_data(file: Path) -> bool:
     stem = uncompressed_name(file).stem
     is_note = named_format(file) in ("text", None) and NOTES.fullmatch(stem) is not None
-    return is_note or stem.lower() in METADATA
+    return is_note or file.name.lower() in TABLES or stem.lower() in METADATA
 
 
 def _was_data_in_version_1(file: Path) -> bool:

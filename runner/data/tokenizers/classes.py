@@ -3,10 +3,13 @@
 These classes take the vocabulary from tokenizer.json, but replace its pre-tokenizer by their own.
 """
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
 from tokenizers import decoders, pre_tokenizers
+
+log = logging.getLogger(__name__)
 
 CLASS_OF_MODEL_TYPE = {"gpt2": "GPT2Tokenizer", "t5": "T5Tokenizer"}
 DEFAULT_TOKENS = {
@@ -43,6 +46,12 @@ def apply_tokenizer_class(
     elif name == "T5Tokenizer" and is_sentencepiece:
         backend.pre_tokenizer = pre_tokenizers.Sequence(
             [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(SPACE)]
+        )
+    elif name not in (*DEFAULT_TOKENS, "", "PreTrainedTokenizer", "TokenizersBackend"):
+        log.warning(
+            "tokenizer.json is used as it is. In transformers, %s may replace its normalizer or "
+            "pre-tokenizer, and then gives other ids for some text",
+            name,
         )
     return defaults | dict(settings)
 
