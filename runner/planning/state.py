@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -114,7 +114,8 @@ def _replicas_mesh(dp: int, ep: int) -> Mesh:
 
 def _observe(kind: type[Bucket], shard_size: int, options: BucketOptions) -> _BucketUsage:
     sizes = options.shards.size, options.replicas.size
-    return _run_bucket(kind, shard_size, sizes, replace(options, shards=Group(), replicas=Group()))
+    alone = replace(options, shards=Group(), replicas=Group())
+    return _run_bucket(cast(Any, kind), shard_size, sizes, alone)  # mypy can't hash a class
 
 
 @functools.lru_cache(maxsize=4096)
@@ -134,7 +135,7 @@ def _run_bucket(
         return _bytes(*(value for value in vars(bucket).values() if isinstance(value, Tensor)))
 
     resident, gradients = held(), _bytes(bucket.gradients, bucket.gradient_shard)
-    marks, sent = [], []
+    marks, sent = list[int](), list[float]()
     for last in (False, True):
         bucket.start_gather()
         bucket.release_weights()
