@@ -98,7 +98,8 @@ def fsdp_memory(sizes: Sizes) -> dict[str, float]:
 
 def graphs(sizes: Sizes, tp: int = 8) -> dict[str, float]:
     changes = {"parallel.tp": tp, "parallel.sequence_parallel": True, "train.compile": True}
-    _, traffic, _ = count_step(llama(sizes, changes | {"train.global_batch": 1}))
+    changes |= {"parallel.dp": 2, "optim.zero": True, "train.global_batch": 2}  # as the presets do
+    _, traffic, _ = count_step(llama(sizes, changes))
     return {f"Graphs in a compiled block at tp={tp}": traffic.block_graphs}
 
 

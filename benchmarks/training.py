@@ -50,13 +50,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers_python", help="the Python of an environment with the peers")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--one-process", action="store_true", help="only it and transformers")
     options = parser.parse_args()
     ours = functools.partial(figures_of, "+exp=workload_w", "device=cpu")
     entrants = {name: functools.partial(ours, *overrides) for name, overrides in OURS.items()}
     entrants |= {
         name: functools.partial(peer, options.peers_python, *how) for name, how in PEERS.items()
     }
-    results = in_turns({name: entrants[name] for name in ORDER}, options.rounds)
+    names = ORDER[:3] if options.one_process else ORDER
+    results = in_turns({name: entrants[name] for name in names}, options.rounds)
 
     for name, runs in results.items():
         show(f"{name}, tokens/s", [TOKENS_A_STEP / run["step_s"] for run in runs], ",.0f")
@@ -68,11 +70,14 @@ def main() -> None:
         ("pp2", "DeepSpeed pipeline"),
         ("tp2", "dp2 with ZeRO"),
     ):
-        show(f"speed of {us} / {them}", ratios(results, "step_s", them, us))
+        if us in results:
+            show(f"speed of {us} / {them}", ratios(results, "step_s", them, us))
     show(
         "memory of one process / transformers",
         ratios(results, "memory_mib", "one process", "transformers"),
     )
+    if options.one_process:
+        return
     extras = [
         (run["logging_s"] + run["clip_s"] + run["ema_s"]) / run["step_s"]
         for run in results["one process with EMA"]

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, cast
 
 import torch
@@ -101,6 +101,7 @@ class Stage(nn.Module):
             stack.enter_context(autocast(self.dtype, device))
             if name in self._compiled:
                 stack.enter_context(batch.around_compiled(layer))
+                stack.enter_context(_without_wider_gradients(layer))
             if self.recompute == "selective" and self.training:
                 stack.enter_context(
                     _allow_side_effects() if name in self._compiled else as_single_operator()
@@ -109,6 +110,19 @@ class Stage(nn.Module):
 
     def _round(self, x: Tensor) -> Tensor:
         return x.to(self.dtype) if x.is_floating_point() else x
+
+
+@contextlib.contextmanager
+def _without_wider_gradients(layer: nn.Module) -> Iterator[None]:
+    """Dynamo can't trace a half-precision parameter while it has an fp32 `.grad`, as under ZeRO."""
+    grads = {p: p.grad for p in layer.parameters() if p.grad is not None and p.itemsize == 2}
+    for parameter in grads:
+        parameter.grad = None
+    try:
+        yield
+    finally:
+        for parameter, grad in grads.items():
+            parameter.grad = grad
 
 
 def _call(layer: nn.Module, x: Activations, batch: Batch) -> Activations:

@@ -43,7 +43,9 @@ def uneven_samples(encoder_decoder):
     ],
 )
 def test_loss_and_gradients_of_small_random_models(kind, layout, tmp_path):
-    source = theirs.save_random(kind, tmp_path / "model", max_shard_size="40KB")
+    # T5 has attention's 1/sqrt(head) in its initial queries. Without it the softmax saturates,
+    # and rounding puts even transformers' own fp32 gradients outside the tolerance.
+    source = theirs.save_random(kind, tmp_path / "model", 6**-0.5, max_shard_size="40KB")
     job = pretrained_job(
         source,
         "train.global_batch=4",
@@ -54,7 +56,8 @@ def test_loss_and_gradients_of_small_random_models(kind, layout, tmp_path):
     samples = uneven_samples(job.config.model.encoder_decoder)
     found, parts = zip(*on_ranks(gradients, job.config, job, samples), strict=True)
 
-    model = theirs.load(source).double()  # so that the tolerance is for our rounding alone
+    # In float64, so that the tolerance is for our rounding alone.
+    model = theirs.load(source, experts_implementation="eager").double()
     loss = theirs.mean_loss(model, samples)
     loss.backward()
     for parameter in model.parameters():  # saved, they get the names and shapes of the files

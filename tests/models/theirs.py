@@ -52,7 +52,7 @@ def _auto_class(config):
     return transformers.AutoModelForCausalLM
 
 
-def save_random(kind, folder, **saving):
+def save_random(kind, folder, t5_query_scale=1.0, **saving):
     """Norms and biases are random too, so that mixing two up would show."""
     model_type, fields = MODELS[kind]
     config = transformers.AutoConfig.for_model(model_type, **fields)
@@ -63,14 +63,16 @@ def save_random(kind, folder, **saving):
     for name, parameter in model.named_parameters():
         is_scale = parameter.dim() == 1 and name.endswith("weight")
         parameter.data.normal_(float(is_scale), 0.2, generator=generator)
+        if name.endswith("Attention.q.weight"):
+            parameter.data *= t5_query_scale
     model.save_pretrained(folder, **saving)
     return folder
 
 
-def load(source):
+def load(source, **options):
     """In fp32 and without dropout. Every weight must be there, and none left over."""
     model, report = _auto_class(transformers.AutoConfig.from_pretrained(source)).from_pretrained(
-        source, dtype=torch.float32, output_loading_info=True
+        source, dtype=torch.float32, output_loading_info=True, **options
     )
     assert not report["missing_keys"] and not report["mismatched_keys"]
     assert not [key for key in report["unexpected_keys"] if not key.endswith(".attn.bias")]

@@ -125,7 +125,7 @@ def test_one_rank_of_gpt3_builds_on_a_fake_process_group_as_planned():
 
     parameters = list(torch.nn.ModuleList(model).parameters())
     assert all(p.is_meta and p.grad.is_meta for p in parameters)
-    updated = [shard.value for shard in model.shards if shard.updated_here]
+    updated = [shard.value for shard in model.shards if shard.value.numel()]
     masters = sum(s.value.nbytes for s in model.shards if s.value.dtype != s.tensor.dtype)
     whole = sum(p.nbytes for p in parameters)
     assert estimate.memory.weights == pytest.approx(whole + masters, rel=1e-3)  # but for padding

@@ -24,6 +24,8 @@ def compiled_step(mesh, config):
     "layout",
     [
         "parallel.pp=2 precision=bf16",
+        "parallel.dp=2 optim.zero=true precision=bf16",
+        "parallel.dp=2 ddp=fsdp precision=bf16 train.recompute=true",
         "model=llama model.moe.experts=4 train.recompute=true",
         "parallel.tp=2 model=llama parallel.sequence_parallel=true train.recompute=selective",
         "parallel.tp=2 parallel.dp=2 ddp=fsdp "
