@@ -4,11 +4,14 @@ from typing import Literal
 
 from runner.config.checkpoint import CheckpointConfig, ExportConfig
 from runner.config.data import DataConfig, PrepareConfig, SamplesConfig
+from runner.config.evaluation import EvalConfig
 from runner.config.generate import GenerateConfig, ServeConfig
 from runner.config.launcher import LauncherConfig
 from runner.config.model import ModelConfig
+from runner.config.optim import OptimConfig
 from runner.config.parallel import DdpConfig, ParallelConfig
 from runner.config.plan import PlanConfig
+from runner.config.schedule import ScheduleConfig
 from runner.config.section import LITERAL, Index, PathText, Section, key
 from runner.config.task import needs_task
 from runner.config.tracking import ProfileConfig, WandbConfig
@@ -16,10 +19,7 @@ from runner.config.training import (
     OPTIMIZES,
     ClipConfig,
     EmaConfig,
-    EvalConfig,
-    OptimConfig,
     PrecisionConfig,
-    ScheduleConfig,
     TrainConfig,
     VerifyConfig,
 )

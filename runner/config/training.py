@@ -1,19 +1,13 @@
-"""The keys that say how a model is trained and evaluated."""
+"""The keys that say how a model is trained."""
 
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from runner.config.section import (
-    CODE,
-    LITERAL,
     Count,
     Fraction,
-    Index,
-    Legacy,
     Needs,
-    NonNegative,
-    PathText,
     Positive,
     Section,
     key,
@@ -26,10 +20,7 @@ HAS_LENGTH = Needs(
     "task=train", lambda c: OPTIMIZES.is_met(c) or task_named(c.task).replays_batches
 )
 ON_GPUS = Needs("a GPU", lambda c: c.device != "cpu")
-NOT_FSDP = Needs("ddp=torch or ddp=local", lambda c: c.ddp.name != "fsdp")
 DYNAMIC = Needs("precision.loss_scale.dynamic=true", lambda c: c.precision.loss_scale.dynamic)
-NOT_SGD = Needs("optim.name=adamw", lambda c: c.optim.name != "sgd")
-DECAYS = Needs("a schedule that decays", lambda c: c.schedule.name != "constant")
 
 
 class TrainConfig(Section):
@@ -106,62 +97,6 @@ class PrecisionConfig(Section):
     )
 
 
-class OptimConfig(Section):
-    name: str = key(
-        "adamw",
-        "adamw, sgd, a stock class such as torch.optim:RMSprop, or your own as file.py:name",
-        CODE,
-    )
-    lr: NonNegative = key(1e-3, "The peak learning rate")
-    betas: tuple[Fraction, Fraction] = key(
-        (0.9, 0.95),
-        "The decay rates of the two moments, for AdamW and stock classes that have them",
-        NOT_SGD,
-    )
-    eps: Positive = key(1e-8, "The epsilon of AdamW, and of stock classes that have one", NOT_SGD)
-    momentum: Fraction = key(
-        0.0,
-        "The momentum of SGD, and of stock classes that have one",
-        Needs("optim.name=sgd", lambda c: c.optim.name != "adamw"),
-    )
-    weight_decay: NonNegative = key(0.1, "Weight decay, which is never applied to norms and biases")
-    honor_settings: bool = key(
-        True,
-        "Keep the learning rates of your own optimizer's groups, relative to optim.lr, and pass "
-        "betas, eps and momentum to a stock class. false ignores them",
-        Legacy(False, lambda c: c.optim.name not in ("adamw", "sgd")),
-    )
-    zero: bool = key(
-        False,
-        "Shard the optimizer state and the EMA over the data-parallel ranks (ZeRO-1)",
-        NOT_FSDP,
-    )
-
-
-class ScheduleConfig(Section):
-    name: Literal["constant", "linear", "cosine", "wsd"] = key(
-        "cosine", "constant, linear, cosine, or wsd: warm-up, stable, then a linear decay"
-    )
-    warmup_steps: Index = key(
-        0, "The learning rate rises linearly, and reaches its peak in this step"
-    )
-    min_lr: NonNegative | None = key(
-        None,
-        "The learning rate at the end of the decay, and after it. By default a tenth of the peak",
-        DECAYS,
-    )
-    horizon_steps: Count | None = key(
-        None,
-        "The step at which the decay ends. By default the length that the run was started with",
-        DECAYS,
-    )
-    decay_share: Annotated[float, Field(gt=0, le=1)] = key(
-        0.2,
-        "The fraction of the horizon over which wsd decays",
-        Needs("schedule.name=wsd", lambda c: c.schedule.name == "wsd"),
-    )
-
-
 class ClipConfig(Section):
     max_norm: Positive | None = key(
         1.0, "Clip the gradient to this norm. null turns clipping off; the norm is still logged"
@@ -179,24 +114,6 @@ class EmaConfig(Section):
         False,
         "Use at most (1 + n) / (10 + n) as the decay of update n, counted from 0",
         Needs("ema.decay", lambda c: c.ema.decay is not None),
-    )
-
-
-class EvalConfig(Section):
-    every: Index | None = key(
-        100, "Steps between validations; null or 0 validates after the last step alone", TRAINS
-    )
-    batches: Count | None = key(
-        8, "Global batches to evaluate, with no sample twice; null evaluates all"
-    )
-    fixed: bool = key(
-        True, "Evaluate the same samples every time, whatever the seed; false reads new ones"
-    )
-    split: Literal["valid", "test"] = key(
-        "valid", "The split that task=eval scores: valid or test", needs_task("eval")
-    )
-    out: PathText | None = key(
-        None, "A JSON file for the result of task=eval", LITERAL, needs_task("eval")
     )
 
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from runner.config.optim import OptimConfig
 from runner.config.parallel import ParallelConfig
 from runner.config.schema import Config
-from runner.config.training import OptimConfig
 from runner.parallel.bucket_layout import BucketLayout, Member
 from runner.parallel.buckets import Bucket, BucketOptions
 from runner.parallel.data_parallel import DataParallel

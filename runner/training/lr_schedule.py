@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from runner.config import batches
 from runner.config.batches import Progress
+from runner.config.schedule import ScheduleConfig
 from runner.config.schema import Config
-from runner.config.training import ScheduleConfig
 
 
 @dataclass(frozen=True)

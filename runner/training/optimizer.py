@@ -10,8 +10,8 @@ from torch import Tensor
 from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.loading import part_of, read
 from runner.checkpoint.tensors import Part
+from runner.config.optim import OptimConfig
 from runner.config.references import load_reference
-from runner.config.training import OptimConfig
 from runner.errors import InputError
 from runner.parallel.model import Model
 from runner.parallel.placement import Shard, shard_of
