@@ -60,6 +60,12 @@ class SpansConfig(Section):
     mean_length: Positive = key(3.0, "The mean length of a hidden span", TRAINING)
 
 
+class LoraConfig(Section):
+    rank: Index = key(0, "The rank of the adapters; 0 is off")
+    alpha: Positive = key(16.0, "An adapter's output is scaled by alpha / rank")
+    targets: list[str] = key(["*"], "Globs over the names of the linear layers that get adapters")
+
+
 class ModelConfig(Section):
     name: str = key(
         "gpt", "The family, set by model=NAME. With model.provider, a name of your choice"
@@ -82,6 +88,10 @@ class ModelConfig(Section):
         "divide it",
     )
     head_size: Count | None = key(None, "Features in a head. By default hidden / heads")
+    qk_norm: bool = key(False, "An RMSNorm over each head of the queries and keys, before RoPE")
+    window: Count | None = key(
+        None, "Sliding-window attention: a token sees itself and the window - 1 tokens before it"
+    )
     ffn_hidden: Count | None = key(
         None,
         "The width of the MLP, or of one expert. By default 4 × hidden or, gated, 8/3 × hidden "
@@ -101,6 +111,12 @@ class ModelConfig(Section):
     gated: bool = key(False, "Gate the MLP with a third matrix: SwiGLU, with silu")
     bias: bool = key(True, "Biases in linear layers and LayerNorm")
     tied: bool = key(True, "The head uses the embedding's weight")
+    logit_cap: Positive | None = key(None, "Soft-cap the logits as cap × tanh(logits / cap)")
+    z_loss: NonNegative = key(
+        0.0,
+        "The weight of the z-loss, the mean square of the logits' log-sum-exp. PaLM has 1e-4",
+        TRAINING,
+    )
     norm_eps: Positive = key(1e-5, "The norms' epsilon")
     init_std: Positive = key(
         0.02,
@@ -124,6 +140,7 @@ class ModelConfig(Section):
     relative: RelativeConfig = key(RelativeConfig(), "T5's relative position bias", TWO_STACKS)
     spans: SpansConfig = key(SpansConfig(), "T5's span corruption", TWO_STACKS)
     moe: MoeConfig = key(MoeConfig(), "A mixture of experts in place of each MLP")
+    lora: LoraConfig = key(LoraConfig(), "Train low-rank adapters, and freeze the other weights")
     provider: str | None = key(
         None, "Your own function that builds the layers, as file.py:name or module:name", CODE
     )
