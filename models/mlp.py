@@ -29,6 +29,10 @@ def column_linear(width: int, config: ModelConfig, mesh: Mesh) -> ColumnParallel
     return ColumnParallelLinear(config.hidden, width, mesh, bias=config.bias, std=config.init_std)
 
 
+def key_value_linear(config: ModelConfig, mesh: Mesh) -> ColumnParallelLinear:
+    return column_linear(config.key_heads * config.head_width, config, mesh)
+
+
 def row_linear(width: int, config: ModelConfig, mesh: Mesh) -> RowParallelLinear:
     return RowParallelLinear(width, config.hidden, mesh, bias=config.bias, std=residual_std(config))
 

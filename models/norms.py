@@ -28,3 +28,16 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.weight, self.eps)
+
+
+class HeadNorm(nn.Module):
+    """QK-norm: an RMSNorm over each head of [batch, heads, sequence, head], with one weight."""
+
+    def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
+        super().__init__()
+        self.eps = config.norm_eps
+        self.weight = parameter(config.head_width, initial=Initial(1.0), partial=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # The result keeps the projection's order in memory, with the sequence before the heads.
+        return rms_norm(x.transpose(1, 2), self.weight, self.eps).transpose(1, 2)
