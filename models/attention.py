@@ -10,19 +10,41 @@ from torch import Tensor, nn
 from runner.config.model import ModelConfig, RopeConfig
 from runner.kernels.attention import attend
 from runner.kernels.document_attention import attend_within_documents
+from runner.kernels.norms import rms_norm
 from runner.models.mlp import column_linear, row_linear
 from runner.parallel.batch import Batch
 from runner.parallel.dropout import fork_rng_per_rank, next_seed
+from runner.parallel.initial import Initial
 from runner.parallel.layers import ColumnParallelLinear, project
 from runner.parallel.mesh import Mesh
 from runner.parallel.partition import weight_count
+from runner.parallel.placement import parameter
+
+
+class HeadNorm(nn.Module):
+    """RMSNorm over each head's features. The heads of all tp ranks share its weight."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.eps = config.norm_eps
+        self.weight = parameter(config.head_width, initial=Initial(1.0), partial=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # In the projection's own memory order, which spares the kernel a copy.
+        return rms_norm(x.transpose(1, 2), self.weight, self.eps).transpose(1, 2)
 
 
 class Attention(nn.Module):
-    """Self-attention, causal unless `batch.mask` says otherwise. It supports grouped queries."""
+    """Self-attention with grouped queries: causal, or else bidirectional.
 
-    def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
+    After `__init__`, a family may change `window` and `scale`, and replace `query_norm` and
+    `key_norm` by any modules over [batch, heads, sequence, head].
+    """
+
+    def __init__(self, config: ModelConfig, mesh: Mesh, *, causal: bool = True) -> None:
         super().__init__()
+        self.causal = causal
+        self.window = config.window  # a token sees itself and the `window - 1` before it
         self.mesh, self.dropout = mesh, config.attention_dropout
         self.head_size, self.width = config.head_width, config.heads * config.head_width
         self.scale = 1.0 if config.encoder_decoder else self.head_size**-0.5
@@ -30,12 +52,19 @@ class Attention(nn.Module):
         self.key = column_linear(config.key_heads * self.head_size, config, mesh)
         self.value = column_linear(config.key_heads * self.head_size, config, mesh)
         self.out = row_linear(self.width, config, mesh)
+        self.query_norm: nn.Module | None = HeadNorm(config) if config.qk_norm else None
+        self.key_norm: nn.Module | None = HeadNorm(config) if config.qk_norm else None
+        self._has_users_prepare = not type(self).prepare.__module__.startswith("runner.")
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         query, key, value = self._heads(x, self.query, self.key, self.value)
-        if type(self).prepare not in (Attention.prepare, RotaryAttention.prepare):
+        if self.query_norm is not None and self.key_norm is not None:
+            query, key = self.query_norm(query), self.key_norm(key)
+        if self._has_users_prepare:
             query, key = query.clone(), key.clone()  # which a subclass may change in place
         query, key = self.prepare(query, key, batch)
+        if not self.causal:
+            return self._mix(query, key, value, batch.fields.get("mask"), causal=False)
         if batch.cache is not None:
             key, value = batch.cache.extend(self, key, value)
         if (documents := batch.host_documents) is not None:
@@ -78,8 +107,8 @@ class RotaryAttention(Attention):
 
     frequencies: Tensor
 
-    def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
-        super().__init__(config, mesh)
+    def __init__(self, config: ModelConfig, mesh: Mesh, *, causal: bool = True) -> None:
+        super().__init__(config, mesh, causal=causal)
         frequencies = _frequencies(config.rope, self.head_size)
         self.register_buffer("frequencies", frequencies, persistent=False)
 
