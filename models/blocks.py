@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from runner.config.model import ModelConfig
 from runner.config.references import load_reference
-from runner.models.attention import Attention, share_frequencies
+from runner.models.attention import Attention
 from runner.models.mlp import Mlp
 from runner.models.moe import MixtureOfExperts
 from runner.models.norms import LayerNorm
+from runner.models.rope import share_frequencies
 from runner.parallel.batch import Batch
 from runner.parallel.collectives import own_positions
 from runner.parallel.dropout import Dropout

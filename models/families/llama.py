@@ -31,9 +31,9 @@ LLAMA_3_SCALING = {
 
 
 def llama(config: ModelConfig, mesh: "Mesh") -> "dict[str, nn.Module]":
-    from runner.models.attention import RotaryAttention
     from runner.models.blocks import Embedding, Parts, decoder
     from runner.models.norms import RMSNorm
+    from runner.models.rope import RotaryAttention
 
     return decoder(config, mesh, Embedding(config, mesh), Parts(RotaryAttention, norm=RMSNorm))
 
