@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from torch import Tensor
 
@@ -19,6 +20,22 @@ from runner.parallel.placement import Shard
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+
+class Weights(Protocol):
+    """A model's tensors, by Lockstep's names, of which any box can be read."""
+
+    def read(self, name: str, part: Part) -> None:
+        """Fill `part` of the tensor `name`."""
+
+
+@dataclass(frozen=True)
+class CheckpointWeights:
+    checkpoint: Checkpoint
+    which: str = "model"  # or "ema"
+
+    def read(self, name: str, part: Part) -> None:
+        read(self.checkpoint, weight_key(self.checkpoint, name, self.which), part)
 
 
 def load_checkpoint(
@@ -91,13 +108,18 @@ def read(checkpoint: Checkpoint, key: str, part: Part) -> None:
     read_part(checkpoint.folder, key, checkpoint.manifest.tensors[key], part)
 
 
-def load_weights(checkpoint: Checkpoint, shards: Iterable[Shard], weights: str = "model") -> None:
-    """Read the `model` or the `ema` weights of the counted shards.
+def read_shards(shards: Iterable[Shard], weights: Weights) -> None:
+    """Fill the counted shards.
 
     `Model.broadcast_weights` then fills the other copies, so that each weight is read once.
     """
-    for shard in (shard for shard in shards if shard.counted):
-        read(checkpoint, weight_key(checkpoint, shard.name, weights), part_of(shard))
+    for shard in shards:
+        if shard.counted and shard.value.numel():
+            weights.read(shard.name, part_of(shard))
+
+
+def load_weights(checkpoint: Checkpoint, shards: Iterable[Shard]) -> None:
+    read_shards(shards, CheckpointWeights(checkpoint))
 
 
 def weight_key(checkpoint: Checkpoint, name: str, weights: str) -> str:

@@ -3,15 +3,15 @@
 import hashlib
 
 from runner.config.request import Request
-from runner.job.origin import origin_of
+from runner.job.origin import source_of
 from runner.job.prepare import fetch
 
 
 def inputs_key(request: Request) -> str:
     """Equal for requests that need the same downloads and tokens."""
-    config, origin = request.config, origin_of(request.config)
+    config, source = request.config, source_of(request.config)
     data = config.data.model_dump(exclude={"seq_len", "split", "skip", "seed", "weights"})
-    inputs = (data, config.model.pretrained, origin and origin.path, request.task.reads_data)
+    inputs = (data, source and source.path, request.task.reads_data)
     return hashlib.sha256(ascii(inputs).encode()).hexdigest()[:12]
 
 

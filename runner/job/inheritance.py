@@ -24,7 +24,8 @@ from runner.config.schema import Config
 from runner.config.section import CODE
 from runner.data.tokenizers.repository import open_repository, without_revision
 from runner.errors import InputError
-from runner.job.origin import Origin, origin_of
+from runner.job.origin import origin_of
+from runner.job.sources.saved import Origin, architecture_of
 
 log = logging.getLogger(__name__)
 
@@ -147,8 +148,7 @@ def _architecture(
     request: Request, origin: Origin, checkpoint: Checkpoint, *, strict: bool
 ) -> tuple[dict[str, Any], list[str]]:
     """The saved model's keys, and the conflicts. If `strict`, a preset's value conflicts too."""
-    saved, now = checkpoint.manifest.config, keys.values(request.config)
-    inherited = {key: saved[key] for key in request.config.model.architecture() if key in saved}
+    now, inherited = keys.values(request.config), architecture_of(checkpoint)
     fix = "use that, or a new run_dir" if origin.key == "run_dir" else "leave the key out"
     changes, conflicts = {}, []
     for key, value in _differences(request, inherited).items():

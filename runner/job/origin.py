@@ -1,29 +1,14 @@
-"""Which checkpoint a task starts from."""
+"""Choosing where a task's weights come from."""
 
-from dataclasses import dataclass
-
-from runner.checkpoint.finding import Checkpoint, has_checkpoints, peek
+from runner.checkpoint.finding import has_checkpoints
 from runner.config.schema import Config
 from runner.config.task import task_named
+from runner.job.sources.pretrained import Pretrained
+from runner.job.sources.saved import Origin
+from runner.job.sources.source import WeightSource
 
 
-@dataclass(frozen=True)
-class Origin:
-    """A checkpoint to start from, and the key that named it."""
-
-    key: str
-    path: str
-
-    @property
-    def whole_state(self) -> bool:
-        """Whether training resumes with the optimizer state and data position, not just weights."""
-        return self.key != "checkpoint.load"
-
-    def peek(self) -> Checkpoint:
-        return peek(self.key, self.path)
-
-
-def origin_of(config: Config) -> Origin | None:
+def source_of(config: Config) -> WeightSource | None:
     """In training, a checkpoint in `run_dir` wins. Other tasks fall back on `run_dir`."""
     task = task_named(config.task)
     own = Origin("run_dir", config.run_dir) if has_checkpoints(config.run_dir) else None
@@ -33,4 +18,14 @@ def origin_of(config: Config) -> Origin | None:
         return Origin("checkpoint.load", config.checkpoint.load)
     if config.checkpoint.branch is not None:
         return Origin("checkpoint.branch", config.checkpoint.branch)
-    return own if task.needs_weights or task.replays_batches else None
+    if own and (task.needs_weights or task.replays_batches):
+        return own
+    if config.model.pretrained is not None:
+        return Pretrained("model.pretrained", config.model.pretrained)
+    return None
+
+
+def origin_of(config: Config) -> Origin | None:
+    """The source, if it is a checkpoint of Lockstep's own."""
+    source = source_of(config)
+    return source if isinstance(source, Origin) else None

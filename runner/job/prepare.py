@@ -1,15 +1,11 @@
 """Preparing a job once, before its ranks start: tokenizer, data, downloads and final checks."""
 
 import functools
-import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from runner.checkpoint.finding import Checkpoint
-from runner.checkpoint.hub import fetch_weights, open_pretrained
-from runner.checkpoint.manifest import TOKENIZER
 from runner.config.batches import Progress
 from runner.config.model_rules import model_problems
 from runner.config.request import Request
@@ -18,7 +14,9 @@ from runner.config.schema import Config
 from runner.config.task import task_named
 from runner.data.tokenizers.generation_config import GenerationConfig
 from runner.errors import InputError
-from runner.job.origin import Origin, origin_of
+from runner.job.origin import source_of
+from runner.job.sources.saved import Origin
+from runner.job.sources.source import WeightSource
 from runner.launch.ranks import prepare_to_run, run_on_ranks
 
 if TYPE_CHECKING:
@@ -26,20 +24,24 @@ if TYPE_CHECKING:
     from runner.data.tokenizers.tokenizer import Tokenizer
     from runner.parallel.mesh import Mesh
 
-log = logging.getLogger(__name__)
-
 T = TypeVar("T")
-
-OLD_TOKENIZERS = ("vocab.json", "tokenizer.model", "spiece.model")
 
 
 @dataclass(frozen=True)
 class Job:
     config: Config  # with the vocabulary, the positions and the device filled in
-    origin: Origin | None
+    source: WeightSource | None  # without one, the weights are initialized
     tokenizer: "Tokenizer"
     corpus: "Corpus | None"
-    pretrained: tuple[Path, ...] = ()  # the files of `model.pretrained`, if there is no `origin`
+
+    @property
+    def origin(self) -> Origin | None:
+        """The source, if it is a checkpoint of Lockstep's own."""
+        return self.source if isinstance(self.source, Origin) else None
+
+    @property
+    def pretrained(self) -> tuple[Path, ...]:
+        return getattr(self.source, "files", ())
 
     @property
     def data(self) -> "Corpus":
@@ -55,8 +57,7 @@ def job_problems(config: Config) -> Iterator[str]:
     """What is wrong with the model, the layout or the source of the weights."""
     yield from model_problems(config)
     yield from layout_problems(config)
-    has_weights = origin_of(config) or config.model.pretrained
-    if task_named(config.task).needs_weights and not has_weights:
+    if task_named(config.task).needs_weights and source_of(config) is None:
         yield f"task={config.task} needs weights; set checkpoint.load to a run or a checkpoint"
 
 
@@ -69,8 +70,8 @@ def prepare_job(request: Request) -> Job:
     from runner.data.preprocessing.corpus import choose_tokenizer, prepare_corpus
     from runner.launch.init_distributed import choose_device
 
-    origin, corpus = origin_of(config), None
-    (tokenizer, generation), pretrained = _tokenizer_of_weights(config), _pretrained_files(config)
+    tokenizer, generation = _tokenizer_of_weights(config)
+    source, corpus = _fetched_source(config), None
     came_with_weights = tokenizer is not None
     if task.reads_data:
         corpus = prepare_corpus(config.data, tokenizer)
@@ -85,14 +86,16 @@ def prepare_job(request: Request) -> Job:
     ).config
     if corpus is not None:
         build_datasets(config, corpus, sample_counts(config, Progress()))
-    _build_on_meta(config, pretrained)
-    return Job(config, origin, tokenizer, corpus, pretrained)
+    _build_on_meta(config)
+    if source is not None and task.loads_weights:
+        source.check(config)
+    return Job(config, source, tokenizer, corpus)
 
 
 def fetch(request: Request) -> "Tokenizer | None":
     """Download what the weights need, without torch. Returns their tokenizer, if they have one."""
     tokenizer, _ = _tokenizer_of_weights(request.config)
-    _pretrained_files(request.config)
+    _fetched_source(request.config)
     return tokenizer
 
 
@@ -123,78 +126,20 @@ def _vocab_size(config: Config, tokenizer: "Tokenizer", came_with_weights: bool)
     )
 
 
-def _pretrained_files(config: Config) -> tuple[Path, ...]:
-    """The weight files. None are needed if a checkpoint replaces them or the task loads none."""
-    source = config.model.pretrained
-    if source is None or origin_of(config) or not task_named(config.task).loads_weights:
-        return ()
-    return tuple(fetch_weights(source))
+def _fetched_source(config: Config) -> WeightSource | None:
+    """The source of the weights. They are downloaded only for a task that loads them."""
+    source = source_of(config)
+    return source.fetched() if source and task_named(config.task).loads_weights else source
 
 
 def _tokenizer_of_weights(config: Config) -> "tuple[Tokenizer | None, GenerationConfig]":
-    """The tokenizer, if any, and the generation config that come with the starting weights."""
-    if (origin := origin_of(config)) is not None:
-        saved = _saved_tokenizer(config, origin.peek())
-        return saved, saved.generation
-    if config.model.pretrained is None:
-        return None, GenerationConfig()
-    return _pretrained_tokenizer(config, config.model.pretrained)
+    source = source_of(config)
+    return source.tokenizer(config) if source else (None, GenerationConfig())
 
 
-def _pretrained_tokenizer(
-    config: Config, source: str
-) -> "tuple[Tokenizer | None, GenerationConfig]":
-    """If `data.tokenizer` names another tokenizer than the model's, it must give the same ids."""
-    from runner.data.preprocessing.corpus import choose_tokenizer
-    from runner.data.tokenizers.files import fetch_tokenizer
-    from runner.data.tokenizers.tokenizer import tokenizer_of
-
-    name = config.data.tokenizer
-    with open_pretrained(source) as repository:
-        own = tokenizer_of(repository) if fetch_tokenizer(repository) else None
-        generation = GenerationConfig.read(repository)
-        if own is None and name in ("byte", "char") and any(map(repository.find, OLD_TOKENIZERS)):
-            raise InputError(
-                "it has its tokenizer only in an older format; `save_pretrained` of a "
-                "transformers tokenizer writes the tokenizer.json that is needed"
-            )
-    if own is None:
-        log.warning("%s has no tokenizer.json, so it runs with data.tokenizer=%s", source, name)
-    elif (
-        name not in (source, own.kind)
-        and choose_tokenizer(config.data).fingerprint != own.fingerprint
-    ):
-        raise InputError(
-            f"data.tokenizer={name} gives other ids than the tokenizer of "
-            f"model.pretrained={source}; leave the key out"
-        )
-    return own, generation
-
-
-def _saved_tokenizer(config: Config, checkpoint: Checkpoint) -> "Tokenizer":
-    """If `data.tokenizer` names another tokenizer than the saved one, it must give the same ids."""
-    from runner.data.preprocessing.corpus import choose_tokenizer
-    from runner.data.tokenizers.tokenizer import load_saved_tokenizer
-
-    saved, name = checkpoint.manifest, checkpoint.manifest.config["data.tokenizer"]
-    if (
-        config.data.tokenizer != name
-        and choose_tokenizer(config.data).fingerprint != saved.tokenizer
-    ):
-        raise InputError(
-            f"data.tokenizer={config.data.tokenizer} gives other ids than the "
-            f"data.tokenizer={name} that {checkpoint.folder} was trained with; use that one"
-        )
-    return load_saved_tokenizer(checkpoint.folder / TOKENIZER)
-
-
-def _build_on_meta(config: Config, pretrained: tuple[Path, ...]) -> None:
-    """Build the model on the meta device, to catch errors in it or its weight files early."""
-    from runner.assembly import get_model, whole_tensors
-    from runner.checkpoint.pretrained import PretrainedWeights
+def _build_on_meta(config: Config) -> None:
+    """Build the model on the meta device, to catch errors in it before the ranks start."""
+    from runner.assembly import get_model
     from runner.parallel.mesh import Mesh
 
     get_model(config, Mesh(config.parallel, device="meta"), wrap_with_ddp=False)
-    if pretrained:
-        shapes = {name: tensor.shape for name, tensor in whole_tensors(config).items()}
-        PretrainedWeights(pretrained, config.model).check(shapes)

@@ -54,7 +54,8 @@ def _serve(job: Job, mesh: "Mesh") -> None:
 
 def _model_name(job: Job) -> str:
     """The last part of the weights' path, or their hub id without its revision."""
-    name = job.origin.path if job.origin else without_revision(job.config.model.pretrained or "")
+    assert job.source is not None
+    name = without_revision(job.source.path)
     path = Path(name).expanduser()
     return path.resolve().name if path.exists() else name
 

@@ -41,7 +41,8 @@ def main(request: Request) -> float | None:
     named_prompts("generate.during_training", job.config.generate.during_training, codec)
 
     with exclusive(Path(job.config.run_dir)) if is_rank_0() else contextlib.nullcontext():
-        job = replace(job, origin=origin_of(job.config))  # another launch may have saved meanwhile
+        # Another launch may have saved a checkpoint meanwhile.
+        job = replace(job, source=origin_of(job.config) or job.source)
         check_continuation(job)
         if is_rank_0():
             _record_extension(request.config)

@@ -153,7 +153,8 @@ def test_a_queued_job_uses_the_commit_that_was_submitted(hub, key, tmp_path, mon
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     job = prepare_job(submitted)
     assert job.config.data.tokenizer == f"{NAME}@{OLD}"
-    assert [file.parent.name for file in job.pretrained] == ([OLD] if section == "model" else [])
+    files = job.source.files if job.source else ()
+    assert [file.parent.name for file in files] == ([OLD] if section == "model" else [])
 
 
 def test_a_run_records_its_commit_and_resumes_without_the_hub(hub, tmp_path):

@@ -1,0 +1,73 @@
+"""A Hugging Face model."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from runner.checkpoint.hub import fetch_weights, open_pretrained
+from runner.config.schema import Config
+from runner.data.tokenizers.generation_config import GenerationConfig
+from runner.errors import InputError
+from runner.job.sources.source import WeightSource
+
+if TYPE_CHECKING:
+    from runner.checkpoint.loading import Weights
+    from runner.data.tokenizers.tokenizer import Tokenizer
+    from runner.parallel.mesh import Group
+
+log = logging.getLogger(__name__)
+
+OLD_TOKENIZERS = ("vocab.json", "tokenizer.model", "spiece.model")
+
+
+@dataclass(frozen=True)
+class Pretrained(WeightSource):
+    """`path` is the folder or hub id in `model.pretrained`."""
+
+    files: tuple[Path, ...] = ()  # the safetensors files, once fetched
+
+    def tokenizer(self, config: Config) -> "tuple[Tokenizer | None, GenerationConfig]":
+        """If `data.tokenizer` names another tokenizer than the model's, the ids must match."""
+        from runner.data.preprocessing.corpus import choose_tokenizer
+        from runner.data.tokenizers.files import fetch_tokenizer
+        from runner.data.tokenizers.tokenizer import tokenizer_of
+
+        name, path = config.data.tokenizer, self.path
+        with open_pretrained(path) as repository:
+            own = tokenizer_of(repository) if fetch_tokenizer(repository) else None
+            generation = GenerationConfig.read(repository)
+            is_built_in = name in ("byte", "char")
+            if own is None and is_built_in and any(map(repository.find, OLD_TOKENIZERS)):
+                raise InputError(
+                    "it has its tokenizer only in an older format; `save_pretrained` of a "
+                    "transformers tokenizer writes the tokenizer.json that is needed"
+                )
+        if own is None:
+            log.warning("%s has no tokenizer.json, so it runs with data.tokenizer=%s", path, name)
+        elif (
+            name not in (path, own.kind)
+            and choose_tokenizer(config.data).fingerprint != own.fingerprint
+        ):
+            raise InputError(
+                f"data.tokenizer={name} gives other ids than the tokenizer of "
+                f"model.pretrained={path}; leave the key out"
+            )
+        return own, generation
+
+    def fetched(self) -> Self:
+        return replace(self, files=tuple(fetch_weights(self.path)))
+
+    def check(self, config: Config) -> None:
+        from runner.assembly import whole_tensors
+        from runner.checkpoint.pretrained import PretrainedWeights
+
+        shapes = {name: tensor.shape for name, tensor in whole_tensors(config).items()}
+        PretrainedWeights(self.files, config.model).check(shapes)
+
+    def load(self, config: Config, ranks: "Group", use: "Callable[[Weights], None]") -> None:
+        from runner.checkpoint.pretrained import PretrainedWeights
+
+        use(PretrainedWeights(self.files, config.model))
+        log.info("loaded the weights of %s", self.path)
