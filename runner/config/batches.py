@@ -73,3 +73,8 @@ class Progress:
     samples: int = 0
     tokens: int = 0
     valid_samples: int = 0
+    # Each sample counts as its phase's `seq_len`. It equals `tokens`, unless the samples come from
+    # a provider, and unlike `tokens` it is known in advance.
+    nominal_tokens: int = 0
+    phase: int = 0  # of the last step: 0, or n for the n-th of `data.phases`
+    flops: float = 0.0
