@@ -1,7 +1,10 @@
 """The `optim.*` keys."""
 
+from typing import Any
+
 from runner.config.section import (
     CODE,
+    Count,
     Fraction,
     Legacy,
     Needs,
@@ -13,12 +16,26 @@ from runner.config.section import (
 
 NOT_FSDP = Needs("ddp=torch or ddp=local", lambda c: c.ddp.name != "fsdp")
 NOT_SGD = Needs("optim.name=adamw", lambda c: c.optim.name != "sgd")
+BUILT_IN_OPTIMIZERS = ("adamw", "muon", "sgd")
+
+
+class MuonConfig(Section):
+    momentum: Fraction = key(0.95, "The decay rate of the hidden matrices' momentum")
+    nesterov: bool = key(True, "Use Nesterov's momentum")
+    iterations: Count = key(5, "The number of Newton-Schulz iterations")
+
+
+class GroupConfig(Section):
+    match: str  # a glob over the names of parameters
+    lr_scale: NonNegative = 1.0
+    weight_decay: NonNegative | None = None
 
 
 class OptimConfig(Section):
     name: str = key(
         "adamw",
-        "adamw, sgd, a stock class such as torch.optim:RMSprop, or your own as file.py:name",
+        "adamw, muon (with AdamW for all but the hidden matrices), sgd, a stock class such as "
+        "torch.optim:RMSprop, or your own as file.py:name",
         CODE,
     )
     lr: NonNegative = key(1e-3, "The peak learning rate")
@@ -31,14 +48,28 @@ class OptimConfig(Section):
     momentum: Fraction = key(
         0.0,
         "The momentum of SGD, and of stock classes that have one",
-        Needs("optim.name=sgd", lambda c: c.optim.name != "adamw"),
+        Needs(
+            "optim.name=sgd; Muon has optim.muon.momentum",
+            lambda c: c.optim.name not in ("adamw", "muon"),
+        ),
     )
-    weight_decay: NonNegative = key(0.1, "Weight decay, which is never applied to norms and biases")
+    weight_decay: NonNegative = key(0.1, "Weight decay, for all but norms and biases")
+    muon: MuonConfig = key(
+        MuonConfig(), "Muon", Needs("optim.name=muon", lambda c: c.optim.name == "muon")
+    )
+    groups: list[GroupConfig] = key(
+        [],
+        "A list of {match: GLOB, lr_scale: 1, weight_decay: null} over the names of parameters. "
+        "The first match wins, and each must match something",
+    )
+    options: dict[str, Any] = key(
+        {}, "Further arguments of a stock optimizer, or keys that your own reads"
+    )
     honor_settings: bool = key(
         True,
         "Keep the learning rates of your own optimizer's groups, relative to optim.lr, and pass "
         "betas, eps and momentum to a stock class. false ignores them",
-        Legacy(False, lambda c: c.optim.name not in ("adamw", "sgd")),
+        Legacy(False, lambda c: c.optim.name not in BUILT_IN_OPTIMIZERS),
     )
     zero: bool = key(
         False,

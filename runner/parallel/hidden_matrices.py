@@ -1,0 +1,28 @@
+"""Which parameters are hidden matrices: those that Muon, or a user's optimizer, sees whole."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from torch import nn
+
+from runner.parallel.layers import VocabParallelEmbedding
+from runner.parallel.placement import place, placement_of
+
+
+def mark_hidden_matrices(layers: Iterable[nn.Module]) -> None:
+    """Mark the weights of linear layers between the model's first layer and its last.
+
+    Routers and lookup tables aren't linear layers. Nor is a weight that is tied to a table.
+    """
+    first, *middle, last = layers
+    excluded, linear = {*first.parameters(), *last.parameters()}, set[nn.Parameter]()
+    for module in (module for layer in middle for module in layer.modules()):
+        own = set(module.parameters(recurse=False))
+        if isinstance(module, nn.Embedding | VocabParallelEmbedding):
+            excluded |= own
+        else:
+            linear |= {p for p in own if isinstance(module, nn.Linear) or placement_of(p).matmul}
+    for weight in linear - excluded:
+        placement = placement_of(weight)
+        if len(placement.shape) - placement.stacked == 2:
+            place(weight, replace(placement, hidden=True))
