@@ -1,7 +1,9 @@
 """The `eval.*` keys."""
 
+from collections.abc import Iterator
 from typing import Literal
 
+from runner.config.data import matches
 from runner.config.section import (
     LITERAL,
     Count,
@@ -24,9 +26,21 @@ class EvalConfig(Section):
     fixed: bool = key(
         True, "Evaluate the same samples every time, whatever the seed; false reads new ones"
     )
+    choices: dict[str, PathText] = key(
+        {},
+        "eval.choices.NAME=PATH logs eval/NAME/accuracy and eval/NAME/accuracy_norm on a "
+        "multiple-choice file, whose records have context, choices and answer",
+        LITERAL,
+        needs_task("train", "eval"),
+    )
     split: Literal["valid", "test"] = key(
         "valid", "The split that task=eval scores: valid or test", needs_task("eval")
     )
     out: PathText | None = key(
         None, "A JSON file for the result of task=eval", LITERAL, needs_task("eval")
     )
+
+    def problems(self) -> Iterator[str]:
+        for name, path in self.choices.items():
+            if next(matches(path), None) is None:
+                yield f"eval.choices.{name}: there is no file, folder or glob match {path}"

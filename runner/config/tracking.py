@@ -1,6 +1,8 @@
-"""The `wandb.*` and `profile.*` keys."""
+"""The `wandb.*`, `tensorboard.*` and `profile.*` keys."""
 
+import importlib.util
 import os
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
@@ -72,6 +74,16 @@ class WandbConfig(Section):
     @property
     def chosen_project(self) -> str:
         return self.project or os.environ.get("WANDB_PROJECT") or "lockstep"
+
+
+class TensorboardConfig(Section):
+    enabled: bool = key(
+        False, "Write the metrics to tensorboard/ in run_dir too. Needs that extra", TRAINS
+    )
+
+    def problems(self) -> Iterator[str]:
+        if self.enabled and importlib.util.find_spec("tensorboard") is None:
+            yield "tensorboard.enabled needs tensorboard: pip install 'lockstep-runner[tensorboard]'"
 
 
 class ProfileConfig(Section):

@@ -6,10 +6,15 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from runner.config.references import load_reference
+from runner.config.schema import Config
+from runner.errors import InputError
 from runner.parallel.batch import IGNORE, Batch
+from runner.parallel.mesh import Group, Mesh
 
 Arrays = Mapping[str, NDArray[Any]]  # one rank's samples of a global batch, stacked
 Head = Callable[[Batch], Tensor]  # runs the model's last layer
@@ -79,3 +84,68 @@ class LanguageModeling:
             "tokens": totals["count"],
             "bytes": totals["bytes"],
         }
+
+
+@dataclass(frozen=True)
+class SampleLoss:
+    """A user's `model.objective`: one loss for each sample, which has `inputs` and no tokens."""
+
+    losses: Callable[[Tensor, Batch], Tensor]  # from the last layer's output
+    seq_len: int
+    mesh: Mesh
+
+    def inputs(self, batch: Batch) -> Tensor:
+        return batch.fields["inputs"]
+
+    def loss(self, head: Head, batch: Batch, *, training: bool) -> Tensor:
+        losses = self.losses(self._whole_sequence(head(batch)).float(), batch)
+        mask = batch.fields["loss_mask"]
+        if not isinstance(losses, Tensor) or losses.shape != mask.shape:
+            found = list(losses.shape) if isinstance(losses, Tensor) else type(losses).__name__
+            raise InputError(
+                f"model.objective must return one loss for each sample, of shape [{len(mask)}], "
+                f"but returned {found}; reduce over all dimensions but the first"
+            )
+        return losses.float().where(mask, 0).sum()
+
+    def count(self, samples: Arrays) -> int:
+        return int(samples["loss_mask"].sum())
+
+    def capacity(self, samples: Arrays) -> int:
+        return len(samples["loss_mask"])
+
+    def tokens(self, samples: Arrays) -> int:
+        return len(samples["loss_mask"]) * self.seq_len
+
+    def tallies(self, samples: Arrays) -> dict[str, int]:
+        return {}
+
+    def metrics(self, loss: float, totals: Mapping[str, int]) -> dict[str, float]:
+        return {"loss": loss, "samples": totals["count"], "tokens": totals["count"] * self.seq_len}
+
+    def _whole_sequence(self, output: Tensor) -> Tensor:
+        """All-gather the output, so that the user's function sees the same on every layout."""
+        if not self.mesh.sequence_parallel:
+            return output
+        if output.dim() < 2 or output.size(1) * self.mesh.tp.size != self.seq_len:
+            raise InputError(
+                f"this layout splits data.seq_len={self.seq_len} between ranks, so the last layer "
+                f"must return [batch, its rank's positions, ...], but it returned "
+                f"{list(output.shape)}; pool or reshape in model.objective instead"
+            )
+        return _all_gather_sequence(output, self.mesh.tp)
+
+
+def _all_gather_sequence(part: Tensor, group: Group) -> Tensor:
+    """Every rank goes on to compute the same loss, so backward only takes this rank's part."""
+    parts = list(group.all_gather_stacked(part.detach()))
+    parts[group.rank] = part
+    return torch.cat(parts, 1)
+
+
+def objective_of(config: Config, mesh: Mesh) -> Objective:
+    model = config.model
+    if model.objective is not None:
+        losses = load_reference("model.objective", model.objective)
+        return SampleLoss(losses, config.data.seq_len, mesh)
+    return LanguageModeling(load_reference("model.loss", model.loss) if model.loss else None)
