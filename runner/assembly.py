@@ -20,7 +20,7 @@ from runner.parallel.initial import key_of
 from runner.parallel.mesh import Group, Mesh
 from runner.parallel.model import Model, Tie
 from runner.parallel.objective import LanguageModeling
-from runner.parallel.partition import cost_of, partition
+from runner.parallel.partition import cost_of, partition, weight_count
 from runner.parallel.placement import Holding, Shard, place, placement_of
 from runner.parallel.stage import Stage
 
@@ -129,6 +129,12 @@ def whole_tensors(config: Config) -> dict[str, Tensor]:
     layers = describe(config, Mesh(ParallelConfig(), device="meta"))
     names = _global_names(layers)
     return {names[tensor]: tensor.detach().to("meta") for _, tensor in _tensors(layers)}
+
+
+def parameter_count(config: Config) -> int:
+    """Of the whole model, with frozen parameters, and with tied ones once."""
+    layers = describe(config, Mesh(ParallelConfig(), device="meta"))
+    return weight_count(nn.ModuleList(layers.values()))
 
 
 def flops_per_token(config: Config) -> float:

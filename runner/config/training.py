@@ -26,11 +26,20 @@ DYNAMIC = Needs("precision.loss_scale.dynamic=true", lambda c: c.precision.loss_
 class TrainConfig(Section):
     steps: Count | None = key(
         None,
-        "The run's length in steps, skipped ones included. 1000 unless train.samples is set",
+        "The run's length in steps, skipped ones included. 1000 unless another length is set",
         HAS_LENGTH,
     )
     samples: Count | None = key(
         None, "The length in samples. The run ends with the first step that reaches it", HAS_LENGTH
+    )
+    tokens: Count | None = key(None, "The length in tokens, padding included", HAS_LENGTH)
+    epochs: Positive | None = key(
+        None, "The length in passes over the training share of all paths together", HAS_LENGTH
+    )
+    tokens_per_parameter: Positive | None = key(
+        None,
+        "The length in tokens for each of the model's parameters, embeddings and frozen ones too",
+        HAS_LENGTH,
     )
     global_batch: Count = key(24, "Samples in a step, over all ranks. It may change at a resume")
     micro_batch: Count | None = key(
