@@ -16,6 +16,7 @@ from runner.models.providers import Provider, provider_of
 from runner.parallel.bucket_layout import members_of
 from runner.parallel.data_parallel import DataParallel, Purpose
 from runner.parallel.dropout import Dropout
+from runner.parallel.hidden_matrices import mark_hidden_matrices
 from runner.parallel.initial import key_of
 from runner.parallel.mesh import Group, Mesh
 from runner.parallel.model import Model, Tie
@@ -52,6 +53,8 @@ def get_model(
     objective = LanguageModeling(loss)
     names = _global_names(layers)
     _freeze(layers, names, config.train.freeze)
+    mark_hidden_matrices(layers.values())
+    aliases = {path: names[t] for path, t in _tensors(layers) if isinstance(t, nn.Parameter)}
     users: dict[str, list[int]] = {}  # the stages that use each tensor
     for index, cut in enumerate(cuts):
         for name in dict.fromkeys(names[tensor] for _, tensor in _tensors(cut)):
@@ -106,7 +109,7 @@ def get_model(
     ]
     modules = (module for layer in layers.values() for module in layer.modules())
     statistics = sorted({name for module in modules for name in getattr(module, "statistics", ())})
-    return Model(stages, mesh, shards, ties, engine, statistics, objective)
+    return Model(stages, mesh, shards, ties, engine, statistics, objective, aliases)
 
 
 def describe(config: Config, mesh: Mesh, provider: Provider | None = None) -> Layers:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from runner.config.batches import batch_sizes, last_step
 from runner.config.nearest import nearest_divisors, nearest_multiples
+from runner.config.optim import BUILT_IN_OPTIMIZERS
 from runner.config.references import reference_problems
 from runner.config.schema import Config
 
@@ -67,8 +68,8 @@ def training_problems(config: Config) -> Iterator[str]:
         yield "train.steps and train.samples both give the length of the run; set only one"
     if not config.data.split[0]:
         yield "data.split leaves nothing to train on; make its first share more than zero"
-    if optim.name not in ("adamw", "sgd"):
-        yield from reference_problems("optim.name", optim.name, "adamw, sgd or ")
+    if optim.name not in BUILT_IN_OPTIMIZERS:
+        yield from reference_problems("optim.name", optim.name, "adamw, sgd, muon or ")
     if (
         (min_lr := config.schedule.min_lr)
         and min_lr > optim.lr

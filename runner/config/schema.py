@@ -4,6 +4,7 @@ from typing import Literal
 
 from runner.config.checkpoint import CheckpointConfig, ExportConfig
 from runner.config.data import DataConfig, PrepareConfig, SamplesConfig
+from runner.config.diagnostics import DiagnosticsConfig
 from runner.config.evaluation import EvalConfig
 from runner.config.generate import GenerateConfig, ServeConfig
 from runner.config.launcher import LauncherConfig
@@ -55,6 +56,9 @@ class Config(Section):
     checkpoint: CheckpointConfig = key(CheckpointConfig(), "Saving and loading")
     launcher: LauncherConfig = key(LauncherConfig(), "Where runs start: here, or on Slurm")
     wandb: WandbConfig = key(WandbConfig(), "Reporting to Weights & Biases")
+    diagnostics: DiagnosticsConfig = key(
+        DiagnosticsConfig(), "Statistics of each layer", needs_task("train", "plan")
+    )
     profile: ProfileConfig = key(ProfileConfig(), "PyTorch's profiler")
     verify: VerifyConfig = key(VerifyConfig(), "For task=verify", needs_task("verify"))
     prepare: PrepareConfig = key(PrepareConfig(), "For task=prepare")

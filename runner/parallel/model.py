@@ -35,12 +35,14 @@ class Model(list[nn.Module]):
         data_parallel: DataParallel,
         statistics: list[str],
         objective: Objective,
+        names: Mapping[str, str],
     ) -> None:
         super().__init__(stages)
         self.mesh, self.shards, self.data_parallel = mesh, shards, data_parallel
         self.ties = ties
         self.statistics = statistics  # the names that any stage's layers may record
         self.objective = objective
+        self.names = names  # the name of each parameter of any stage, by every path to it
         self.trainable = [shard for shard in shards if shard.trainable]
 
     def stages(self) -> list[Stage]:

@@ -48,6 +48,7 @@ class Stage(nn.Module):
         self.last, self.seed, self.dtype, self.recompute = last, seed, dtype, recompute
         self.objective = objective
         self.buckets: StageBuckets | None = None  # set by the data-parallel engine
+        self.on_output: Callable[[str, Tensor], None] | None = None  # sees each layer's output
         self._compiled: dict[str, LayerCall] = {}
 
     def forward(
@@ -72,6 +73,8 @@ class Stage(nn.Module):
             outputs = (x,) if isinstance(x, Tensor) else tuple(x)
             if not is_head:  # after every layer, so that the cuts between stages don't matter
                 outputs = tuple(map(self._round, outputs))
+                if self.on_output is not None:
+                    self.on_output(name, outputs[0])
             if self.buckets is not None:
                 outputs = self.buckets.after_layer(index, outputs)
             x = outputs[0] if isinstance(x, Tensor) else outputs
