@@ -154,6 +154,12 @@ class ModelConfig(Section):
         TRAINING,
         OPTIMIZES,
     )
+    objective: str | None = key(
+        None,
+        "For data that isn't tokens: your own function of the last layer's output and the batch, "
+        "which gives each sample's loss, as file.py:name",
+        CODE,
+    )
     options: dict[str, Any] = key({}, "Free keys for your own layers")
 
     @property
