@@ -18,6 +18,8 @@ from runner.config.schema import Config
 from runner.config.section import CODE, LITERAL, PROMPT
 from runner.errors import InputError
 
+LIST_ITEM = re.compile(r"""\s*('[^']*'|"[^"]*"|[^,]+?)\s*(?:,|$)""")
+
 
 def rewrite_overrides(
     overrides: Sequence[str], flags: Sequence[str], *, sweep: bool, strict: bool = False
@@ -55,11 +57,12 @@ def _quote_text(override: str, sweep: bool) -> str:
         return _quoted(override)
     if not traits & {LITERAL, CODE}:
         return override
-    if not parsed and value.startswith("[") and value.endswith("]"):
-        return f"{key}=[{','.join(_quote_path(item.strip()) for item in value[1:-1].split(','))}]"
-    is_number = value.replace("_", "").replace(".", "").isdigit()  # the folder 007 is not 7
+    if value.startswith("[") and value.endswith("]"):
+        lists = [LIST_ITEM.findall(items) for items in value[1:-1].split("],[")]  # as in a sweep
+        if not parsed or any(_is_number(item) for items in lists for item in items):
+            return f"{key}={','.join(map(_quote_list, lists))}"
     has_commas = parsed and parsed.is_sweep_override() and "," in value and value[0] != "["
-    if not parsed or is_number or (has_commas and not sweep):
+    if not parsed or _is_number(value) or (has_commas and not sweep):
         return f"{key}={_quote_path(value)}"
     return override
 
@@ -89,6 +92,16 @@ def _parse(override: str) -> Override | None:
 def _quoted(override: str) -> str:
     key, _, value = override.partition("=")
     return f"{key}={QuotedString(escape_interpolations(value), Quote.single).with_quotes()}"
+
+
+def _is_number(text: str) -> bool:
+    """Whether Hydra would read `text` as a number. The folder 007 is not 7, nor 1e-3 0.001."""
+    return re.fullmatch(r"[+-]?[\d_.]+([eE][+-]?\d+)?", text) is not None
+
+
+def _quote_list(paths: Sequence[str]) -> str:
+    quoted = (p if p[0] in "'\"" and p[-1] == p[0] else _quote_path(p) for p in paths)
+    return f"[{','.join(quoted)}]"
 
 
 def _quote_path(path: str) -> str:

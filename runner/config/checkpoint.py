@@ -1,10 +1,18 @@
 """The `checkpoint.*` and `export.*` keys."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Discriminator, Field, Tag
 
 from runner.config.section import LITERAL, Count, Index, Needs, PathText, Positive, Section, key
 from runner.config.task import task_named
 from runner.config.training import TRAINS
+
+# One path or a list. The discriminator makes pydantic report the error of the form that was given.
+Paths = Annotated[
+    Annotated[PathText, Tag("one")] | Annotated[list[PathText], Field(min_length=1), Tag("list")],
+    Discriminator(lambda value: "list" if isinstance(value, list) else "one"),
+]
 
 
 class CheckpointConfig(Section):
@@ -27,10 +35,10 @@ class CheckpointConfig(Section):
     keep_every: Count | None = key(
         None, "Save at each multiple of this step, and never prune those checkpoints", TRAINS
     )
-    load: PathText | None = key(
+    load: Paths | None = key(
         None,
         "A run's folder or one checkpoint, from which to take the weights, the model keys and the "
-        "tokenizer",
+        "tokenizer. A list of them is averaged. It may also be a checkpoint of Megatron-LM's",
         LITERAL,
     )
     weights: Literal["model", "ema"] = key(
@@ -45,6 +53,10 @@ class CheckpointConfig(Section):
         LITERAL,
     )
     allow_data_change: bool = key(False, "Resume although the data or its order has changed")
+
+    @property
+    def load_paths(self) -> tuple[str, ...]:
+        return (self.load,) if isinstance(self.load, str) else tuple(self.load or ())
 
 
 class ExportConfig(Section):

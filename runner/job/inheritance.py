@@ -25,7 +25,7 @@ from runner.config.section import CODE
 from runner.data.tokenizers.repository import open_repository, without_revision
 from runner.errors import InputError
 from runner.job.origin import origin_of
-from runner.job.sources.saved import Origin, architecture_of
+from runner.job.sources.saved import Origin, architecture_of, invalid_config
 
 log = logging.getLogger(__name__)
 
@@ -110,9 +110,7 @@ def _from_checkpoint(request: Request, origin: Origin) -> tuple[Request, list[st
     try:
         request = request.replace(changes)
     except ValidationError as error:
-        detail = error.errors()[0]
-        key = ".".join(map(str, detail["loc"]))
-        raise InputError(f"{checkpoint.folder} has an invalid {key}: {detail['msg']}") from error
+        raise invalid_config(checkpoint, error) from error
     continues = origin.whole_state or not request.task.optimizes  # fine-tuning is a new run
     return _with_legacy_values(request, checkpoint) if continues else request, conflicts
 
@@ -243,12 +241,11 @@ def _source_problems(request: Request, origin: Origin, checkpoint: Checkpoint) -
                 f"{checkpoint.folder} holds weights alone; "
                 "start from it with checkpoint.load and a new run_dir"
             )
-    elif config.checkpoint.weights == "ema" and not any(
-        key.startswith("ema/") for key in manifest.tensors
-    ):
-        yield (
-            f"checkpoint.weights=ema, but {checkpoint.folder} has no EMA; "
-            "use checkpoint.weights=model"
+    elif config.checkpoint.weights == "ema":
+        yield from (
+            f"checkpoint.weights=ema, but {found.folder} has no EMA; use checkpoint.weights=model"
+            for found in origin.checkpoints()
+            if not any(key.startswith("ema/") for key in found.manifest.tensors)
         )
     two_sources = origin.key != "run_dir" and request.was_typed("model.pretrained")
     name, saved = config.model.pretrained, manifest.config.get("model.pretrained")

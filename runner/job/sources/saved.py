@@ -2,11 +2,14 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+
+from pydantic import ValidationError
 
 from runner.checkpoint.finding import Checkpoint, peek
 from runner.checkpoint.manifest import TOKENIZER
+from runner.config import keys
 from runner.config.model import ModelConfig
 from runner.config.schema import Config
 from runner.config.task import task_named
@@ -26,13 +29,23 @@ log = logging.getLogger(__name__)
 class Origin(WeightSource):
     """The newest intact checkpoint at `path`. It also has the config of the run that saved it."""
 
+    which: str = field(default="model", kw_only=True)  # or "ema"
+
     @property
     def whole_state(self) -> bool:
         """Whether training resumes with the optimizer state and data position, not just weights."""
         return self.key != "checkpoint.load"
 
+    def checkpoints(self) -> list[Checkpoint]:
+        """The checkpoints that the weights come from. Their tensors aren't checked yet."""
+        return [peek(self.key, self.path)]
+
     def peek(self) -> Checkpoint:
-        return peek(self.key, self.path)
+        """The checkpoint whose config and tokenizer apply."""
+        return self.checkpoints()[-1]
+
+    def locations(self) -> tuple[str, ...]:
+        return tuple(str(checkpoint.folder.resolve()) for checkpoint in self.checkpoints())
 
     def tokenizer(self, config: Config) -> "tuple[Tokenizer | None, GenerationConfig]":
         """If `data.tokenizer` names another tokenizer than the saved one, the ids must match."""
@@ -55,7 +68,7 @@ class Origin(WeightSource):
     def load(self, config: Config, ranks: "Group", use: "Callable[[Weights], None]") -> Checkpoint:
         from runner.checkpoint.loading import CheckpointWeights
 
-        which = config.checkpoint.weights
+        which = self.which
         checkpoint = self.open(config, ranks, lambda found: use(CheckpointWeights(found, which)))
         log.info("loaded the %s weights of %s", which, checkpoint.folder)
         return checkpoint
@@ -72,3 +85,16 @@ def architecture_of(checkpoint: Checkpoint) -> dict[str, Any]:
     """The saved model's keys. One that is newer than the checkpoint has its default."""
     saved = checkpoint.manifest.config
     return {key: saved.get(key, default) for key, default in ModelConfig().architecture().items()}
+
+
+def model_of(checkpoint: Checkpoint) -> ModelConfig:
+    try:
+        return keys.replace(Config(), architecture_of(checkpoint)).model
+    except ValidationError as error:
+        raise invalid_config(checkpoint, error) from error
+
+
+def invalid_config(checkpoint: Checkpoint, error: ValidationError) -> InputError:
+    detail = error.errors()[0]
+    key = ".".join(map(str, detail["loc"]))
+    return InputError(f"{checkpoint.folder} has an invalid {key}: {detail['msg']}")

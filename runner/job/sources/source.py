@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class WeightSource(ABC):
-    """A job calls these methods in their order here. Only `check` and `load` may import torch."""
+    """Only `check` and `load` may import torch."""
 
     key: str  # the config key that named the source
     path: str
@@ -25,6 +25,10 @@ class WeightSource(ABC):
     @abstractmethod
     def tokenizer(self, config: Config) -> "tuple[Tokenizer | None, GenerationConfig]":
         """The tokenizer, if any, and the generation config that come with the weights."""
+
+    def locations(self) -> tuple[str, ...]:
+        """Paths that name these very weights from any folder, even after their run has moved on."""
+        return (self.path,)
 
     def fetched(self) -> Self:
         """This source, with its files downloaded."""
