@@ -13,11 +13,12 @@ from runner.config.optim import OptimConfig
 from runner.config.parallel import DdpConfig, ParallelConfig
 from runner.config.plan import PlanConfig
 from runner.config.schedule import ScheduleConfig
-from runner.config.section import LITERAL, Index, PathText, Section, key
+from runner.config.section import CODE, LITERAL, Index, PathText, Section, key
 from runner.config.task import needs_task
-from runner.config.tracking import ProfileConfig, WandbConfig
+from runner.config.tracking import ProfileConfig, TensorboardConfig, WandbConfig
 from runner.config.training import (
     OPTIMIZES,
+    TRAINS,
     ClipConfig,
     EmaConfig,
     PrecisionConfig,
@@ -53,12 +54,16 @@ class Config(Section):
     clip: ClipConfig = key(ClipConfig(), "Gradient clipping", OPTIMIZES)
     ema: EmaConfig = key(EmaConfig(), "An exponential moving average of the weights", OPTIMIZES)
     eval: EvalConfig = key(EvalConfig(), "Validation during training, and task=eval")
+    callbacks: list[str] = key(
+        [], "Your own subclasses of api.Callback, each as file.py:name or module:name", CODE, TRAINS
+    )
     checkpoint: CheckpointConfig = key(CheckpointConfig(), "Saving and loading")
     launcher: LauncherConfig = key(LauncherConfig(), "Where runs start: here, or on Slurm")
     wandb: WandbConfig = key(WandbConfig(), "Reporting to Weights & Biases")
     diagnostics: DiagnosticsConfig = key(
         DiagnosticsConfig(), "Statistics of each layer", needs_task("train", "plan")
     )
+    tensorboard: TensorboardConfig = key(TensorboardConfig(), "Reporting to TensorBoard")
     profile: ProfileConfig = key(ProfileConfig(), "PyTorch's profiler")
     verify: VerifyConfig = key(VerifyConfig(), "For task=verify", needs_task("verify"))
     prepare: PrepareConfig = key(PrepareConfig(), "For task=prepare")

@@ -56,6 +56,13 @@ class Model(list[nn.Module]):
             for name, layer in zip(s.names, s.layers, strict=True)
         }
 
+    def named_parameters(self) -> Iterator[tuple[str, Tensor]]:
+        """This rank's shard of each master weight, by its global name. For users' callbacks."""
+        return iter({shard.name: shard.value for shard in self.shards}.items())
+
+    def parameters(self) -> Iterator[Tensor]:
+        return (value for _, value in self.named_parameters())
+
     def compile_blocks(self) -> None:
         for index, stage in enumerate(self.stages()):
             stage.compile_layers(first=index == self.mesh.pp.rank == 0)
