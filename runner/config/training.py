@@ -75,7 +75,15 @@ class TrainConfig(Section):
         "layout",
         ON_GPUS,
     )
-    max_skipped: Count = key(10, "End the run after this many skipped steps in a row", OPTIMIZES)
+    max_skipped: Count = key(
+        10, "End the run after this many steps in a row whose gradient isn't finite", OPTIMIZES
+    )
+    skip_spikes: Positive | None = key(
+        None,
+        "Skip a step whose loss or gradient norm is this many standard deviations above its mean "
+        "over the last 128 steps. 6 is usual",
+        OPTIMIZES,
+    )
 
 
 class LossScaleConfig(Section):

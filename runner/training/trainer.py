@@ -20,6 +20,7 @@ from runner.training.lr_schedule import Horizon, LrSchedule
 from runner.training.microbatches import micro_batches
 from runner.training.optimizer import Optimizer
 from runner.training.scaler import LossScaler
+from runner.training.spikes import SpikeDetector
 from runner.training.step_gather import gather_scalars
 
 log = logging.getLogger(__name__)
@@ -64,6 +65,7 @@ class Trainer:
             None if config.ema.decay is None else Ema(model, config.ema.decay, config.ema.warmup)
         )
         self.skipped_in_a_row = 0
+        self.spikes = SpikeDetector()
 
     def backward(self, samples: Samples, rank_values: RankValues = dict) -> Gradients:
         """Compute the gradients of a global batch. `rank_values` are all-gathered with them."""
@@ -103,7 +105,7 @@ class Trainer:
         )
 
     def update(self, gradients: Gradients) -> dict[str, float]:
-        """Apply the gradients, unless any isn't finite, and return the step's metrics."""
+        """Apply the gradients, unless they aren't finite or are a spike, and return the step's metrics."""
         progress = self.progress
         progress.step += 1
         progress.samples += gradients.samples
@@ -125,11 +127,26 @@ class Trainer:
             return self._without_update(row, gradients)
         if gradients.finite:
             self.skipped_in_a_row = 0
-            self._apply(gradients, lr)
+            if self._is_spike(gradients):
+                row["train/skipped"] = True
+            else:
+                self._apply(gradients, lr)
         elif not (self.scaler.can_fall and math.isfinite(gradients.loss)):
             self.skipped_in_a_row += 1  # not counted while the loss scale can still back off
         self.scaler.update(overflow=not gradients.finite)
         return row
+
+    def _is_spike(self, gradients: Gradients) -> bool:
+        deviations, loss, norm = self.config.train.skip_spikes, gradients.loss, gradients.norm
+        if deviations is None or not self.spikes.is_spike(loss, norm, deviations):
+            return False
+        log.warning(
+            "step %d is skipped as a spike (train.skip_spikes): loss %.4g, gradient norm %.4g",
+            self.progress.step,
+            loss,
+            norm,
+        )
+        return True
 
     def _without_update(self, row: dict[str, float], gradients: Gradients) -> dict[str, float]:
         """A batch without labels has no loss, and weight decay and momentum must not act on it."""
