@@ -10,10 +10,11 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, ValidationError
 
+from runner.config.lora import BaseRecord
 from runner.errors import InputError
 from runner.files import write_atomically
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3  # adds `base`. A checkpoint without one is still written as 2
 CHECKSUM_BYTES = 4
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer"
@@ -112,7 +113,7 @@ def index_by_name(groups: Iterable[TensorGroup]) -> dict[str, Stored]:
 
 
 class Manifest(BaseModel):
-    format_version: Literal[2] = 2
+    format_version: Literal[2, 3] = 2
     step: int
     release: bool = False  # weights alone
     pinned: bool = False  # never pruned
@@ -120,6 +121,7 @@ class Manifest(BaseModel):
     code: dict[str, str] = {}
     tokenizer: str  # fingerprints
     data: str
+    base: BaseRecord | None = None  # with LoRA: the frozen weights, which it doesn't hold
     state: dict[str, Any] = {}
     files: dict[InsidePath, File] = {}
     tensor_groups: list[TensorGroup] = []
@@ -129,7 +131,8 @@ class Manifest(BaseModel):
         return index_by_name(self.tensor_groups)
 
     def write(self, folder: Path) -> None:
-        content = self.model_dump(mode="json")
+        version = 2 if self.base is None else 3
+        content = self.model_dump(mode="json") | {"format_version": version}
         write_atomically(folder / MANIFEST, json.dumps({**content, "crc32": _checksum(content)}))
 
     @classmethod

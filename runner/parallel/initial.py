@@ -51,7 +51,7 @@ class Initial:
             top = tops[index]
             size, skipped = (min(height, rows.stop - top), *shape[1:]), max(0, rows.start - top)
             if index % peers.size != peers.rank:
-                return out.new_empty(size)[skipped:]
+                return out.new_empty(size, dtype=torch.float32)[skipped:]
             block = np.random.default_rng([key, top]).standard_normal(size, dtype=np.float32)
             return torch.from_numpy(block[skipped:])
 

@@ -166,6 +166,6 @@ def test_code_that_a_strangers_config_names_is_never_run(
 
 def test_a_newer_format_is_refused_and_left_alone(run, saved, capfd):
     path = run / "checkpoints/iter_0000006/manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 4}))
     assert "upgrade lockstep-runner" in refusal(capfd, *tiny(f"run_dir={run}", *RUN))
     assert listing(run) == listing(saved)

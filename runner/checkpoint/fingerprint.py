@@ -1,0 +1,27 @@
+"""A fingerprint of weights that ranks compute in parts, whatever their layout.
+
+It is the sum, modulo 2^64, of each element's fp32 bits times an odd number that depends on the
+tensor's name and the element's index. So a change to any one element changes it.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from runner.checkpoint.tensors import Part
+from runner.parallel.initial import key_of
+from runner.parallel.mesh import Group
+
+
+def checksum_of(name: str, part: Part) -> int:
+    """The term of the sum that `part` of the tensor `name` contributes."""
+    total = np.atleast_1d(part.values.float().numpy().view(np.uint32))
+    for dim, indices in reversed(list(enumerate(part.box or (range(1),)))):
+        odd = np.random.PCG64(key_of(name, dim)).random_raw(indices.stop)[indices.start :] | 1
+        total = np.einsum("...i,i", total, odd)  # which, unlike matmul, makes no 64-bit copy
+    return int(total)
+
+
+def fingerprint_of(checksums: Iterable[int], ranks: Group) -> str:
+    """From each rank's `checksums`, which together cover each element once."""
+    return f"{sum(ranks.all_gather_object(sum(checksums))) % 2**64:016x}"

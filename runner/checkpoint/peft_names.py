@@ -1,0 +1,41 @@
+"""Our linear layers' names in PEFT, which are those in `transformers`. This imports no torch."""
+
+import itertools
+from collections.abc import Collection
+
+from runner.config.model import ModelConfig
+from runner.models.huggingface.architecture import Link, MismatchError
+from runner.models.huggingface.conversion import links_of
+
+PREFIX = "base_model.model."  # of every tensor in an adapter's file
+
+
+def link_of(model: ModelConfig, module: str) -> Link | None:
+    """Where `transformers` has the weight of our linear layer `module`, if it has it."""
+    try:
+        links = links_of(model, f"{module}.weight")
+    except MismatchError:
+        return None
+    return links[0] if len(links) == 1 and links[0].expert is None else None
+
+
+def their_module(model: ModelConfig, module: str) -> str | None:
+    """Several of our modules may be one of theirs, as with GPT-2's query, key and value."""
+    link = link_of(model, module)
+    return None if link is None else link.name.removesuffix(".weight")
+
+
+def our_modules(model: ModelConfig, theirs: Collection[str]) -> dict[str, list[str]]:
+    """Our modules in the blocks that make up each of `theirs`, for those that we have."""
+    patterns = {
+        prefix.removesuffix(".")
+        for architecture in model.family.huggingface
+        for prefix in architecture.prefixes(model)
+        if "#" in prefix
+    }
+    found: dict[str, list[str]] = {}
+    for block, pattern in itertools.product(range(model.blocks), sorted(patterns)):
+        module = pattern.replace("#", str(block))
+        if (name := their_module(model, module)) is not None and name in theirs:
+            found.setdefault(name, []).append(module)
+    return found
