@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator
 
+from runner.config.phases import Phase
 from runner.config.references import reference_problems
 from runner.config.section import (
     CODE,
@@ -19,7 +20,6 @@ from runner.config.section import (
     Needs,
     NonNegative,
     PathText,
-    Positive,
     Section,
     key,
 )
@@ -54,7 +54,7 @@ class DataConfig(Section):
         "token ids, such as uint16. auto goes by a file's extension, or else by its content",
         Needs("data.path or data.valid", lambda c: c.data.paths or c.data.valid),
     )
-    weights: list[Positive] | None = key(
+    weights: list[NonNegative] | None = key(
         None,
         "One weight for each path, to blend them. Without weights, each path weighs by its size",
         Needs("several in data.path", lambda c: len(c.data.paths) > 1 or c.data.provider),
@@ -66,6 +66,11 @@ class DataConfig(Section):
     completion_field: str = key("completion", "The field with a fine-tuning record's completion")
     tokenizer: PathText = key("byte", "byte, char, or a Hugging Face id or folder", LITERAL)
     seq_len: Count = key(128, "Tokens in a sample")
+    phases: list[Phase] = key(
+        [],
+        "A list of {at: SHARE_OF_RUN, ...}, each changing weights, seq_len or global_batch from "
+        "there on",
+    )
     bos: bool = key(
         True,
         "Put the begin token before each document, if the tokenizer puts it before a text",
@@ -127,6 +132,8 @@ class DataConfig(Section):
                 f"data.weights has {len(self.weights)} values and data.path has "
                 f"{len(self.paths)}; give one weight for each path"
             )
+        if self.weights is not None and not any(self.weights):
+            yield "data.weights needs a weight above zero"
         if not any(self.split):
             yield "data.split needs a share above zero, as in data.split=[969,30,1]"
         for start, stop in self.skip:
