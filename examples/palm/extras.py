@@ -27,6 +27,22 @@ def nadam(groups, config):
     return torch.optim.NAdam(groups, config.lr, config.betas, decoupled_weight_decay=True)
 
 
+class Spectral(torch.optim.SGD):
+    """optim.name=extras.py:Spectral"""
+
+    def __init__(self, groups, config, whole_matrices):
+        super().__init__(groups, config.lr)
+        self.matrices = whole_matrices
+
+    def step(self):
+        def normalize(grads):  # [matrices, rows, columns]
+            norms = torch.linalg.matrix_norm(grads.float(), 2, keepdim=True)
+            return grads / norms.clamp(min=1e-12)
+
+        self.matrices.map_(normalize, [weight.grad for weight in self.matrices.parameters])
+        super().step()
+
+
 class Sums:
     """Sample i is a run of sums such as `12+7=19;`, which depends on i alone."""
 

@@ -1,15 +1,13 @@
 """What the data-parallel engine holds and sends, observed by running its buckets without data."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from runner.config.optim import OptimConfig
 from runner.config.parallel import ParallelConfig
 from runner.config.schema import Config
 from runner.parallel.bucket_layout import BucketLayout, Member
@@ -20,26 +18,8 @@ from runner.parallel.mesh import Group, Mesh
 from runner.parallel.placement import parameter, placement_of
 from runner.planning.meta_stubs import CountingGroup, ring_share
 from runner.planning.model_profile import Numbers, StageProfile
-
-Build = Callable[[list[dict[str, Any]], OptimConfig], torch.optim.Optimizer]
-
-
-class Slots(NamedTuple):
-    """What an optimizer keeps for one parameter."""
-
-    copies: float  # of the parameter's size
-    extra_bytes: int
-
-    @classmethod
-    def of(cls, build: Build, config: OptimConfig) -> "Slots":
-        """Measured in a step on a small parameter."""
-        weight = torch.ones(8, 8)
-        weight.grad = torch.ones(8, 8)
-        optimizer = build([{"params": [weight], "weight_decay": config.weight_decay}], config)
-        optimizer.step()
-        slots = [slot for slot in optimizer.state[weight].values() if torch.is_tensor(slot)]
-        shaped = sum(slot.nbytes for slot in slots if slot.shape == weight.shape)
-        return cls(shaped / weight.nbytes, sum(slot.nbytes for slot in slots) - shaped)
+from runner.planning.optimizer_usage import Slots as Slots
+from runner.planning.optimizer_usage import whole_matrix_bytes, whole_matrix_traffic
 
 
 @dataclass(frozen=True)
@@ -53,8 +33,9 @@ class State:
     buffers: Numbers  # gradients cast to `ddp.reduce_dtype` for their all-reduce
     sent_each_step: Numbers
     sent_each_micro_batch: Numbers
-    sent_for_tp: Numbers  # to all-reduce the gradients of parameters replicated over tp
+    sent_for_tp: Numbers  # for the gradients of parameters replicated over tp, and whole matrices
     sent_for_ties: Numbers
+    updating: Numbers  # temporary memory during the optimizer's step
     gathered: Numbers  # for each layer: what FSDP holds whole while the backward pass is there
 
 
@@ -71,7 +52,7 @@ class _BucketUsage(NamedTuple):
 def state_of(config: Config, stages: Sequence[StageProfile], slots: Slots) -> State:
     layout = config.parallel
     engine = DataParallel(config, _replicas_mesh(layout.dp, layout.ep), "training")
-    totals, gathered = np.zeros((layout.pp, 9)), []
+    totals, gathered = np.zeros((layout.pp, 10)), []
     for index, stage in enumerate(stages):
         row, by_layer = totals[index % layout.pp], np.zeros(stage.layers + 1)
         row[0] += stage.buffer_bytes
@@ -84,19 +65,23 @@ def state_of(config: Config, stages: Sequence[StageProfile], slots: Slots) -> St
             by_layer[max(span.start - 1, 0) : span.stop] += usage.gathered_gradients
             owned = min(bucket.shard_rows, bucket.starts[-1]) * bucket.row_length
             updated = owned * options.master_dtype.itemsize if learns else 0
-            count = sum(start < bucket.shard_rows for start in bucket.starts[:-1]) if learns else 0
+            for_tp, for_dp = whole_matrix_traffic(config, bucket, options, slots)
             row += (
                 usage.weights,
                 usage.gradients,
-                slots.copies * updated + slots.extra_bytes * count,
+                slots.bytes_for(bucket, options.master_dtype) if learns else 0,
                 0 if config.ema.decay is None else updated,
                 usage.narrowed,
-                usage.sent_each_step,
+                usage.sent_each_step + for_dp,
                 usage.sent_each_micro_batch,
-                2 * ring_share(layout.tp) * updated * _partial_share(bucket, layout),
+                2 * ring_share(layout.tp) * updated * _partial_share(bucket, layout) + for_tp,
                 updated * stage.tie_passes.get(first.tensor, 0),
+                updated if config.diagnostics.every else 0,  # the weights before the step
             )
         gathered.append(by_layer[:-1])
+    for rank in range(layout.pp) if slots.whole_matrix_calls else ():
+        members = [member for stage in stages[rank :: layout.pp] for member in stage.members]
+        totals[rank, -1] += whole_matrix_bytes(config, members)
     return State(*totals.T, gathered=np.concatenate(gathered))  # type: ignore[misc]
 
 

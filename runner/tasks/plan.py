@@ -32,13 +32,18 @@ def _collector_paused() -> Iterator[None]:
 @_collector_paused()
 def main(request: Request) -> None:
     job = prepare_job(Request(on_one_device(request.config), request.typed))
+    from runner.assembly import get_model
+    from runner.parallel.mesh import Mesh
     from runner.planning.estimate import estimates
     from runner.planning.ranking import ranked
     from runner.planning.report import report
     from runner.planning.state import Slots
-    from runner.training.optimizer import build_optimizer
+    from runner.training.optimizer_factory import build_optimizer
+    from runner.training.param_groups import match_groups
 
     request = request.replace({"model": job.config.model})
+    if groups := job.config.optim.groups:
+        match_groups(groups, get_model(job.config, Mesh(job.config.parallel, device="meta")).names)
     slots = Slots.of(build_optimizer, job.config.optim)
     if not (plan := ranked(estimates(legal_configs(request), job.tokenizer, slots))):
         raise InputError(

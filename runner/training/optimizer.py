@@ -1,7 +1,7 @@
 """A PyTorch optimizer over the shards that this rank updates, with state keyed by their names."""
 
-import inspect
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,11 +10,15 @@ from torch import Tensor
 from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.loading import part_of, read
 from runner.checkpoint.tensors import Part
-from runner.config.optim import OptimConfig
-from runner.config.references import load_reference
+from runner.config.optim import GroupConfig, OptimConfig
+from runner.config.parallel import ParallelConfig
 from runner.errors import InputError
+from runner.parallel.mesh import Mesh
 from runner.parallel.model import Model
 from runner.parallel.placement import Shard, shard_of
+from runner.parallel.whole_matrices import WholeMatrices, iteration_dtype
+from runner.training.optimizer_factory import WatchedOptions, build_optimizer, wants_whole_matrices
+from runner.training.param_groups import match_groups, param_groups
 
 NUMBER = "#"  # suffix of an optimizer state key ("slot") whose value is a Python number
 
@@ -24,33 +28,27 @@ LR_SCALE = "schedule_scale"  # a group's own learning rate, relative to optim.lr
 class Optimizer:
     """It updates plain local tensors, so it is the same under TP, ZeRO and FSDP.
 
-    `shard_of` gives each such tensor's name and placement.
+    `shard_of` gives each such tensor's name and placement. With `exact`, an update has the same
+    bits however the tensors are sharded. All ranks must create it together.
     """
 
-    def __init__(self, model: Model, config: OptimConfig) -> None:
+    def __init__(self, model: Model, config: OptimConfig, *, exact: bool = False) -> None:
         self.model, self.name = model, config.name
-        mine = [shard for shard in model.shards if shard.trainable and shard.value.numel()]
-        matrices = [shard for shard in mine if shard.placement.decays]
-        vectors = [shard for shard in mine if not shard.placement.decays]  # norms and biases
-        self.shards = matrices + vectors
-        groups = [
-            {"params": [shard.value for shard in shards], "weight_decay": decay}
-            for shards, decay in ((matrices, config.weight_decay), (vectors, 0.0))
-            if shards
-        ]
-        self.inner = build_optimizer(groups, config) if groups else None
-        if self.inner is not None and config.name == "adamw":
-            # AdamW would allocate this after the first backward pass. A run that doesn't fit in
-            # memory should fail in its first step, and not in its second.
-            for value in (shard.value for shard in self.shards):
-                moments = {name: torch.zeros_like(value) for name in ("exp_avg", "exp_avg_sq")}
-                self.inner.state[value] = {"step": value.new_zeros(()), **moments}
-        self._is_checked = False
+        if exact:
+            _refuse_rounding_by_shard(config, model.mesh.device)
+        mine = [shard for shard in model.trainable if shard.value.numel()]
+        self.shards = sorted(mine, key=lambda shard: not shard.placement.decays)  # matrices first
+        self.matrices = _whole_matrices(model, config, exact=exact)
+        matched = match_groups(config.groups, model.names)
+        self._options = WatchedOptions(config.options)
+        if config.options:
+            config = config.model_copy(update={"options": self._options})
+        groups = param_groups(self.shards, matched, config)
+        self.inner = build_optimizer(groups, config, self.matrices, exact=exact) if groups else None
         for group in self.inner.param_groups if self.inner else ():
-            if any(shard_of(tensor) is None for tensor in group["params"]):
-                raise InputError(f"optim.name={self.name} must update the tensors that it is given")
-            scaled = config.honor_settings and config.lr > 0 and "lr" in group
-            group[LR_SCALE] = float(group["lr"]) / config.lr if scaled else 1.0
+            group[LR_SCALE] = _lr_scale(group, matched, config)
+        self._allocate_adamw_state()
+        self._is_checked = False
 
     def step(self, lr: float) -> None:
         with self.model.changing_weights():
@@ -62,8 +60,10 @@ class Optimizer:
                 self.inner.step()
                 for shard in self.shards:
                     shard.value.grad = None
-        if not self._is_checked:  # fail now, not at the first save, if state can't be saved
-            self.parts()
+        if not self._is_checked and self.inner is not None:
+            self.parts()  # fail now, not at the first save, if state can't be saved
+            for name in sorted(self._options.unread):
+                raise InputError(f"optim.name={self.name} never reads optim.options.{name}")
             self._is_checked = True
 
     def parts(self) -> dict[str, Part]:
@@ -109,6 +109,7 @@ class Optimizer:
             if shard is not None and shard.name in slots
         }
         self.inner.load_state_dict({**self.inner.state_dict(), "state": state})
+        self._allocate_adamw_state()
 
     def broadcast_state(self) -> None:
         """After `load`, broadcast the state to the replicas that didn't read it."""
@@ -122,6 +123,18 @@ class Optimizer:
                 for shard in self.shards
             }
         )
+
+    def _allocate_adamw_state(self) -> None:
+        """AdamW would allocate it after the first backward pass. A run that doesn't fit in memory
+        should fail in its first step, and not in its second."""
+        if self.inner is None or self.name not in ("adamw", "muon"):
+            return
+        settings = self.inner.defaults
+        moments = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if settings["amsgrad"] else [])]
+        for shard in (s for s in self.shards if self.name == "adamw" or not s.placement.hidden):
+            state, value = self.inner.state[shard.value], shard.value
+            state.setdefault("step", value.new_zeros(()) if settings["fused"] else torch.zeros(()))
+            state.update({name: torch.zeros_like(value) for name in moments if name not in state})
 
     def _state(self, shard: Shard) -> dict[str, Any]:
         return self.inner.state.get(shard.value, {}) if self.inner else {}
@@ -140,31 +153,53 @@ def _read_slot(checkpoint: Checkpoint, slot: str, shard: Shard) -> Tensor | floa
     return part.values.item() if slot.endswith(NUMBER) else part.values
 
 
-def build_optimizer(groups: list[dict[str, Any]], config: OptimConfig) -> torch.optim.Optimizer:
-    if config.name == "adamw":
-        return torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
-    if config.name == "sgd":
-        return torch.optim.SGD(groups, config.lr, config.momentum, foreach=True)
-    build = load_reference("optim.name", config.name)
-    optimizer: torch.optim.Optimizer
-    if isinstance(build, type) and build.__module__.startswith("torch.optim"):
-        optimizer = build(groups, lr=config.lr, **_stock_settings(build, config))
-    else:
-        optimizer = build(groups, config)
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise InputError(f"optim.name={config.name} must return a torch.optim.Optimizer")
-    return optimizer
+def _whole_matrices(model: Model, config: OptimConfig, *, exact: bool) -> WholeMatrices | None:
+    if not wants_whole_matrices(config):
+        return None
+    dtype = iteration_dtype(model.stages()[0].dtype)
+    matrices = WholeMatrices(model.trainable, model.mesh, dtype, batched=not exact)
+    if not matrices.count:
+        raise InputError(
+            f"optim.name={config.name} is for the weights of linear layers between the model's "
+            "first layer and its last, and none of those is trainable; use optim.name=adamw"
+        )
+    return matrices
 
 
-def _stock_settings(stock: type, config: OptimConfig) -> dict[str, Any]:
-    """The `optim.*` values that a `torch.optim` class accepts. Setting any other is an error."""
-    arguments, settings = inspect.signature(stock).parameters, {}
-    for name in ("betas", "eps", "momentum") if config.honor_settings else ():
-        value = getattr(config, name)
-        if name in arguments and isinstance(arguments[name].default, tuple) == isinstance(
-            value, tuple
-        ):
-            settings[name] = value
-        elif value != OptimConfig.model_fields[name].default:
-            raise InputError(f"optim.name={config.name} takes no optim.{name}; leave that key out")
-    return settings
+def _lr_scale(
+    group: dict[str, Any], matched: Mapping[str, GroupConfig], config: OptimConfig
+) -> float:
+    """What `optim.groups` asks for, times the group's own learning rate relative to `optim.lr`."""
+    shards = [shard_of(tensor) for tensor in group["params"]]
+    if None in shards:
+        raise InputError(f"optim.name={config.name} must update the tensors that it is given")
+    scales = {matched[shard.name].lr_scale for shard in shards if shard is not None}
+    if len(scales) > 1:
+        raise InputError(
+            f"optim.name={config.name} merges groups to which optim.groups gives different "
+            "learning rates; keep the groups that it is given apart"
+        )
+    has_own = config.honor_settings and config.lr > 0 and "lr" in group
+    return max(scales, default=1.0) * (float(group["lr"]) / config.lr if has_own else 1.0)
+
+
+def _refuse_rounding_by_shard(config: OptimConfig, device: torch.device) -> None:
+    """Update a vector whole and in pieces: a kernel may round differently at a tensor's end."""
+    results = []
+    for length in (1024, 7):
+        weights, *gradients = torch.randn(4, 1024, generator=torch.Generator()).to(device)
+        pieces = list(weights.split(length))
+        groups = [{"params": pieces, "weight_decay": config.weight_decay}]
+        no_matrices = WholeMatrices([], Mesh(ParallelConfig()), torch.float32)
+        settings = config.model_copy(update={"lr": 0.3})  # or the update's last bits wouldn't count
+        optimizer = build_optimizer(groups, settings, no_matrices, exact=True)
+        for gradient in gradients:
+            for piece, grad in zip(pieces, gradient.split(length), strict=True):
+                piece.grad = grad
+            optimizer.step()
+        results.append(weights)
+    if not torch.equal(*results):
+        raise InputError(
+            f"train.exact: the bits of optim.name={config.name}'s updates depend on how a tensor "
+            "is sharded. It must work element by element, without fused kernels"
+        )
