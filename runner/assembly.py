@@ -1,11 +1,13 @@
 """`get_model`: from a model's description to this rank's stages and their placement table."""
 
 import fnmatch
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
+from runner.checkpoint.peft_names import their_module
 from runner.config.parallel import ParallelConfig
 from runner.config.references import load_reference
 from runner.config.request import suggest
@@ -18,6 +20,7 @@ from runner.parallel.data_parallel import DataParallel, Purpose
 from runner.parallel.dropout import Dropout
 from runner.parallel.hidden_matrices import mark_hidden_matrices
 from runner.parallel.initial import key_of
+from runner.parallel.lora import add_adapters
 from runner.parallel.mesh import Group, Mesh
 from runner.parallel.model import Model, Tie
 from runner.parallel.objective import LanguageModeling
@@ -124,14 +127,21 @@ def describe(config: Config, mesh: Mesh, provider: Provider | None = None) -> La
             "with the embedding first and the head last"
         )
     _refuse_shared_modules(layers)
+    if config.model.lora.rank:
+        add_adapters(layers, config.model.lora, functools.partial(their_module, config.model))
     return layers
 
 
-def whole_tensors(config: Config) -> dict[str, Tensor]:
-    """Each of the model's parameters and persistent buffers once, unsplit, on the meta device."""
+def declared_tensors(config: Config) -> dict[str, Tensor]:
+    """Each of the model's parameters and persistent buffers once, unsplit, as it is declared."""
     layers = describe(config, Mesh(ParallelConfig(), device="meta"))
     names = _global_names(layers)
-    return {names[tensor]: tensor.detach().to("meta") for _, tensor in _tensors(layers)}
+    return {names[tensor]: tensor for _, tensor in _tensors(layers)}
+
+
+def whole_tensors(config: Config) -> dict[str, Tensor]:
+    """`declared_tensors`, all on the meta device."""
+    return {name: tensor.detach().to("meta") for name, tensor in declared_tensors(config).items()}
 
 
 def parameter_count(config: Config) -> int:

@@ -137,10 +137,11 @@ class DataParallel:
         compute = DTYPES[self.config.precision.name] if is_cast else own
         reduces_in_half = ddp.name == "local" and ddp.reduce_dtype != "fp32"
         learns = self.purpose == "training" and first.tensor.requires_grad
+        is_constant = self.purpose == "inference" or first.placement.base
         options = BucketOptions(
             shards,
             replicas,
-            master_dtype=compute if self.purpose == "inference" else own,
+            master_dtype=compute if is_constant else own,
             compute_dtype=compute,
             reduce_dtype=DTYPES[ddp.reduce_dtype] if reduces_in_half else own,
             has_gradients=learns and not self._is_left_to_ddp(first),

@@ -11,11 +11,12 @@ from runner.kernels.matmul import compute_weight, main_grad, new_gradient
 from runner.parallel.collectives import reduce_from_tp_region
 from runner.parallel.initial import Initial
 from runner.parallel.linear import parallel_linear
+from runner.parallel.lora import AdaptableLinear, add_column_adapters, add_row_adapter
 from runner.parallel.mesh import Mesh
 from runner.parallel.placement import parameter
 
 
-class ColumnParallelLinear(nn.Module):
+class ColumnParallelLinear(AdaptableLinear):
     """A linear layer whose output features are split. It enters a tensor-parallel region."""
 
     __call__: Callable[..., Tensor]
@@ -36,7 +37,8 @@ class ColumnParallelLinear(nn.Module):
             # Autograd lets nobody change a part of the joined output in place.
             may_change = self._forward_hooks or type(self) is not ColumnParallelLinear
             return known[3].clone() if may_change else known[3]
-        return parallel_linear(x, [weight], bias, self.mesh, row=False)
+        y = parallel_linear(x, [weight], bias, self.mesh, row=False)
+        return add_column_adapters(y, x, [self])
 
 
 def project(x: Tensor, *layers: nn.Module) -> list[Tensor]:
@@ -51,6 +53,7 @@ def project(x: Tensor, *layers: nn.Module) -> list[Tensor]:
     if len(fused) > 1 and len(present) in (0, len(fused)):
         bias = torch.cat(present) if present else None
         joined = parallel_linear(x, weights, bias, fused[0].mesh, row=False)
+        joined = add_column_adapters(joined, x, fused)
         for i, output in enumerate(joined.split([weight.size(0) for weight in weights], -1)):
             fused[i].precomputed = x, weights[i], biases[i], output
     results = [layer(x) for layer in layers]
@@ -63,7 +66,7 @@ def _is_packed(layer: ColumnParallelLinear) -> bool:
     return hasattr(layer.weight, "packed")  # prepacked for CPU decoding, so it can't be fused
 
 
-class RowParallelLinear(nn.Module):
+class RowParallelLinear(AdaptableLinear):
     """A linear layer whose input features are split. It leaves a tensor-parallel region."""
 
     __call__: Callable[..., Tensor]
@@ -78,8 +81,10 @@ class RowParallelLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.mesh.tp.size == 1 or self.bias is None:
-            return parallel_linear(x, [self.weight], self.bias, self.mesh, row=True)
-        return parallel_linear(x, [self.weight], None, self.mesh, row=True) + self.bias.to(x.dtype)
+            y = parallel_linear(x, [self.weight], self.bias, self.mesh, row=True)
+        else:
+            y = parallel_linear(x, [self.weight], None, self.mesh, row=True) + self.bias.to(x.dtype)
+        return add_row_adapter(y, x, self)
 
 
 class VocabParallelEmbedding(nn.Module):

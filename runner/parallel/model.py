@@ -7,6 +7,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
+from runner.config.lora import BaseRecord
 from runner.parallel.data_parallel import DataParallel
 from runner.parallel.mesh import Group, Mesh
 from runner.parallel.objective import Objective
@@ -43,6 +44,7 @@ class Model(list[nn.Module]):
         self.statistics = statistics  # the names that any stage's layers may record
         self.objective = objective
         self.names = names  # the name of each parameter of any stage, by every path to it
+        self.base: BaseRecord | None = None  # under LoRA, set when the frozen weights are loaded
         self.trainable = [shard for shard in shards if shard.trainable]
 
     def stages(self) -> list[Stage]:

@@ -46,6 +46,7 @@ class Placement:
     partial: bool = False  # replicated over tp, with a gradient that needs an all-reduce
     expert: bool = False  # only some data-parallel ranks hold it
     stacked: bool = False  # its first dimension counts experts
+    base: bool = False  # frozen under LoRA: it has no master weights, and checkpoints leave it out
     hidden: bool = False  # a hidden matrix, or a stack of them: what Muon updates
     matmul: bool = (
         False  # layers use it only in the compute dtype, so ranks can exchange it in that
