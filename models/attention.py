@@ -8,30 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from runner.config.model import ModelConfig, RopeConfig
+from runner.errors import InputError
 from runner.kernels.attention import attend
 from runner.kernels.document_attention import attend_within_documents
-from runner.kernels.norms import rms_norm
-from runner.models.mlp import column_linear, row_linear
-from runner.parallel.batch import Batch
+from runner.models.mlp import column_linear, key_value_linear, row_linear
+from runner.models.norms import HeadNorm
+from runner.parallel.batch import Batch, SequencePart
+from runner.parallel.context import gather_from_cp_region
+from runner.parallel.context_attention import attend_across_ranks
 from runner.parallel.dropout import fork_rng_per_rank, next_seed
-from runner.parallel.initial import Initial
 from runner.parallel.layers import ColumnParallelLinear, project
 from runner.parallel.mesh import Mesh
 from runner.parallel.partition import weight_count
-from runner.parallel.placement import parameter
-
-
-class HeadNorm(nn.Module):
-    """RMSNorm over each head's features. The heads of all tp ranks share its weight."""
-
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.eps = config.norm_eps
-        self.weight = parameter(config.head_width, initial=Initial(1.0), partial=True)
-
-    def forward(self, x: Tensor) -> Tensor:
-        # In the projection's own memory order, which spares the kernel a copy.
-        return rms_norm(x.transpose(1, 2), self.weight, self.eps).transpose(1, 2)
 
 
 class Attention(nn.Module):
@@ -49,11 +37,11 @@ class Attention(nn.Module):
         self.head_size, self.width = config.head_width, config.heads * config.head_width
         self.scale = 1.0 if config.encoder_decoder else self.head_size**-0.5
         self.query = column_linear(self.width, config, mesh)
-        self.key = column_linear(config.key_heads * self.head_size, config, mesh)
-        self.value = column_linear(config.key_heads * self.head_size, config, mesh)
+        self.key = key_value_linear(config, mesh)
+        self.value = key_value_linear(config, mesh)
         self.out = row_linear(self.width, config, mesh)
-        self.query_norm: nn.Module | None = HeadNorm(config) if config.qk_norm else None
-        self.key_norm: nn.Module | None = HeadNorm(config) if config.qk_norm else None
+        self.query_norm: nn.Module | None = HeadNorm(config, mesh) if config.qk_norm else None
+        self.key_norm: nn.Module | None = HeadNorm(config, mesh) if config.qk_norm else None
         self._has_users_prepare = not type(self).prepare.__module__.startswith("runner.")
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
@@ -63,43 +51,102 @@ class Attention(nn.Module):
         if self._has_users_prepare:
             query, key = query.clone(), key.clone()  # which a subclass may change in place
         query, key = self.prepare(query, key, batch)
-        if not self.causal:
-            return self._mix(query, key, value, batch.fields.get("mask"), causal=False)
-        if batch.cache is not None:
-            key, value = batch.cache.extend(self, key, value)
-        if (documents := batch.host_documents) is not None:
-            return self._mix_within(query, key, value, documents)
-        mask = batch.mask
-        return self._mix(query, key, value, mask, mask is None and query.size(2) == key.size(2))
+        return self._output(self.attend(query, key, value, batch))
 
     def prepare(self, query: Tensor, key: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """For subclasses: change the new queries and keys, [batch, heads, sequence, head]."""
         return query, key
 
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
+        """The one step of a model in which positions meet. Returns the shape of `query`."""
+        if self.window and not self.causal:
+            raise InputError(
+                f"model.window={self.window} is for causal attention, but this model's is "
+                "bidirectional; try model.window=null"
+            )
+        documents = batch.host_documents if self.causal else None
+        mask = self._mask(batch) if documents is None else None
+        if batch.cache is not None and self.window:
+            key, value, mask = batch.cache.extend_window(self, key, value, mask, self.window)
+        elif batch.cache is not None and self.causal:
+            key, value = batch.cache.extend(self, key, value)
+        if mask is not None or not self.causal:
+            return self._attend_with_mask(query, key, value, mask, batch.part)
+        is_whole = batch.part is None and query.size(2) == key.size(2)
+        if is_whole and documents is None and key.size(2) <= (self.window or key.size(2)):
+            return self._sdpa(query, key, value, None, causal=True)
+        dropout = self.dropout if self.training else 0.0
+        seed = next_seed(query.detach(), self.mesh.tp.rank) if dropout else None
+        arguments = query, key, value, documents, dropout, seed
+        if batch.part is None:
+            return attend_within_documents(*arguments, scale=self.scale, window=self.window)
+        return attend_across_ranks(
+            *arguments,
+            scale=self.scale,
+            window=self.window,
+            length=batch.part.length,
+            mesh=self.mesh,
+        )
+
     def cost(self, length: int) -> float:
-        return weight_count(self) + 2 * self.width * length
+        return weight_count(self) + 2 * self.width * min(length, self.window or length)
 
     def _heads(self, x: Tensor, *layers: ColumnParallelLinear) -> list[Tensor]:
         sizes = (-1, self.head_size)  # the method `unflatten` breaks the compiler in half precision
         return [torch.unflatten(y, -1, sizes).transpose(1, 2) for y in project(x, *layers)]
 
-    def _mix(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool
-    ) -> Tensor:
-        """Attention, then the output projection."""
-        dropout = self.dropout if self.training else 0.0
-        with fork_rng_per_rank(self.mesh.tp, query.device) if dropout else contextlib.nullcontext():
-            mixed = attend(query, key, value, mask, dropout, causal=causal, scale=self.scale)
+    def _output(self, mixed: Tensor) -> Tensor:
         return self.out(mixed.transpose(1, 2).flatten(2))
 
-    def _mix_within(self, query: Tensor, key: Tensor, value: Tensor, documents: Tensor) -> Tensor:
-        """The same, causally within each of the `documents`."""
+    def _mask(self, batch: Batch) -> Tensor | None:
+        """`batch.mask`, with isolated documents also where it is bidirectional or split over cp."""
+        part, fields = batch.part, batch.fields
+        if "mask" in fields or "documents" not in fields or (self.causal and part is None):
+            return batch.mask
+        own = fields["documents"]
+        whole = own if part is None else gather_from_cp_region(own, part, self.mesh)
+        mask = own[:, None, :, None] == whole[:, None, None]
+        if self.causal and part is not None:
+            return mask & (torch.arange(part.length, device=own.device) <= part.indices[:, None])
+        return mask
+
+    def _attend_with_mask(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        part: SequencePart | None,
+    ) -> Tensor:
+        """Under the batch's own mask, or none. Keys that are gathered here stay until backward."""
+        if part is not None:
+            _require_whole_keys(mask, part)
+            key, value = (
+                gather_from_cp_region(x.transpose(1, 2), part, self.mesh).transpose(1, 2)
+                for x in (key, value)
+            )
+        if mask is not None and self.window and (keys := key.size(2)) > self.window:
+            positions = torch.arange(keys, device=key.device)
+            own = positions[-query.size(2) :] if part is None else part.indices
+            band = own[:, None] - positions < self.window
+            mask = mask & band if mask.dtype == torch.bool else mask.where(band, -torch.inf)
+        return self._sdpa(query, key, value, mask, causal=False)
+
+    def _sdpa(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *, causal: bool
+    ) -> Tensor:
         dropout = self.dropout if self.training else 0.0
-        seed = next_seed(query.detach(), self.mesh.tp.rank) if dropout else None
-        mixed = attend_within_documents(
-            query, key, value, documents, dropout, seed, scale=self.scale
+        with fork_rng_per_rank(self.mesh.tp, query.device) if dropout else contextlib.nullcontext():
+            return attend(query, key, value, mask, dropout, causal=causal, scale=self.scale)
+
+
+def _require_whole_keys(mask: Tensor | None, part: SequencePart) -> None:
+    if mask is not None and mask.size(-1) != part.length:
+        raise InputError(
+            f"under parallel.cp, a layer made an attention mask for its own {mask.size(-1)} tokens, "
+            f"but attention sees all {part.length}; give the mask in the samples, or try "
+            "parallel.cp=1"
         )
-        return self.out(mixed.transpose(1, 2).flatten(2))
 
 
 class RotaryAttention(Attention):
@@ -156,7 +203,7 @@ class CrossAttention(Attention):
         (query,) = self._heads(x, self.query)
         cache = batch.cache
         key, value = project_encoded() if cache is None else cache.remember(self, project_encoded)
-        return self._mix(query, key, value, batch.mask, causal=False)
+        return self._output(self._sdpa(query, key, value, batch.mask, causal=False))
 
 
 def _frequencies(rope: RopeConfig, head_size: int) -> Tensor:

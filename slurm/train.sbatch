@@ -1,6 +1,6 @@
 #!/bin/bash
 # For those who launch with srun themselves:  sbatch slurm/train.sbatch [key=value ...]
-# There must be tp × pp × dp tasks, and the working folder must be one that all nodes share.
+# There must be tp × cp × pp × dp tasks, and the working folder must be one that all nodes share.
 #SBATCH --job-name=lockstep
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=2

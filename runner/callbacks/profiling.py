@@ -60,7 +60,7 @@ def _is_profiled(config: ProfileConfig, mesh: Mesh) -> bool:
     """By default, all ranks of a small run, and in a large one the first of each pipeline rank."""
     if config.ranks is not None:
         return mesh.rank in config.ranks
-    return mesh.world.size <= ALL_RANKS_UP_TO or mesh.tp.rank == mesh.dp.rank == 0
+    return mesh.world.size <= ALL_RANKS_UP_TO or mesh.tp.rank == mesh.replicas.rank == 0
 
 
 def _write(folder: Path, rank: int, by_shape: bool, cuda: bool, profiler: Any) -> None:

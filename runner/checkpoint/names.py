@@ -24,7 +24,8 @@ def get_checkpoint_name(
     tp_rank, dp_rank, pp_rank = (layout.coordinate(rank, axis) for axis in ("tp", "dp", "pp"))
     stage = f"_{pp_rank:03d}" if layout.pp > 1 else ""
     replica = f"_dp_rank_{dp_rank:04d}" if dp_rank else ""
-    return folder / f"mp_rank_{tp_rank:02d}{stage}{replica}"
+    context = f"_cp_rank_{cp_rank:04d}" if (cp_rank := layout.coordinate(rank, "cp")) else ""
+    return folder / f"mp_rank_{tp_rank:02d}{stage}{replica}{context}"
 
 
 def saved_steps(checkpoints: Path) -> list[int]:

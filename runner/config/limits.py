@@ -19,6 +19,7 @@ LIMITS = {
     "data.seq_len": 2**26,
     "train.global_batch": 2**22,
     "parallel.tp": 2**14,
+    "parallel.cp": 2**14,
     "parallel.pp": 2**12,
     "parallel.dp": 2**20,
     "parallel.ep": 2**14,

@@ -11,6 +11,15 @@ class ParallelConfig(Section):
     tp: Count = key(
         1, "Tensor parallelism: ranks that split each layer's heads, MLP and vocabulary"
     )
+    cp: Count = key(
+        1,
+        "Context parallelism: ranks that each hold a part of every sequence, and gather the keys "
+        "and values in attention",
+        Needs(
+            "whole sequences, not decoding",
+            lambda c: c.parallel.cp == 1 or not task_named(c.task).decodes,
+        ),
+    )
     pp: Count = key(
         1, "Pipeline parallelism: ranks that each hold some of the layers, on a 1F1B schedule"
     )
@@ -46,11 +55,33 @@ class ParallelConfig(Section):
 
         The data-parallel axis is made of two: `ep`, and `expert_dp`, along which experts repeat.
         """
-        return {"tp": self.tp, "ep": self.ep, "expert_dp": self.dp // self.ep, "pp": self.pp}
+        expert_dp = self.dp // self.ep
+        return {"tp": self.tp, "cp": self.cp, "ep": self.ep, "expert_dp": expert_dp, "pp": self.pp}
 
     @property
     def world_size(self) -> int:
-        return self.tp * self.pp * self.dp
+        return self.tp * self.cp * self.pp * self.dp
+
+    @property
+    def replicas(self) -> int:
+        """How many ranks have the same weights, which ZeRO and FSDP shard between them."""
+        return self.dp * self.cp
+
+    @property
+    def sequence_unit(self) -> int:
+        """A rank's number of tokens of a sequence must be a multiple of this."""
+        return self.tp if self.sequence_parallel else 1
+
+    @property
+    def grid(self) -> dict[str, int]:
+        """The sizes whose product is `world_size`, for display: cp only where it is used."""
+        sizes = {"tp": self.tp, "cp": self.cp, "pp": self.pp, "dp": self.dp}
+        return {axis: size for axis, size in sizes.items() if axis != "cp" or size > 1}
+
+    @property
+    def product(self) -> str:
+        """For messages: "parallel.tp × pp × dp is 2 × 1 × 4"."""
+        return f"parallel.{' × '.join(self.grid)} is {' × '.join(map(str, self.grid.values()))}"
 
     @property
     def stages(self) -> int:
@@ -103,7 +134,7 @@ class DdpConfig(Section):
     shard_size: Count | None = key(
         None,
         "Under FSDP, shard over this many ranks and replicate over the rest (HSDP). By default "
-        "all data-parallel ranks",
+        "all dp × cp ranks",
         Needs("ddp=fsdp", lambda c: c.ddp.name == "fsdp"),
     )
     keep_gathered: bool = key(

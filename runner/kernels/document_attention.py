@@ -1,219 +1,168 @@
-"""Causal attention within each document of packed sequences, without a sequence × sequence mask.
+"""Causal attention within documents and sliding windows, without a sequence × sequence mask.
 
 In half precision on a GPU it is variable-length flash attention. Elsewhere, documents of similar
-length are padded into small batches for ordinary causal attention, which backward recomputes.
+length are padded into small batches for ordinary attention, which backward recomputes.
 
 It is a custom operator, so `torch.compile` sees neither the number of documents nor their lengths.
 """
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from runner.kernels.attention import attend, generator_of, suits_flash
+from runner.kernels.attention import generator_of, suits_flash
+from runner.kernels.attention_blocks import Segments, blocks, to_device
 
-# The tokens in one padded batch of documents, unless a single document is longer.
-BATCH_TOKENS = {"cpu": 1 << 10, "cuda": 1 << 14}
-# With dropout, the CPU's kernel stores all its scores, so it gets this many queries at a time.
-CPU_DROPOUT_QUERIES = 64
-# Flash attention's limits: its backward on some GPUs, and the size of a CUDA grid.
-FLASH_MAX_HEAD_SIZE, FLASH_MAX_DOCUMENTS = 192, 65535
-
-Offsets = NDArray[np.int64]
+# Flash attention's limits: its backward on consumer GPUs, and the size of a CUDA grid.
+FLASH_MAX_CONSUMER_HEAD_SIZE, FLASH_MAX_DOCUMENTS = 192, 65535
+DATACENTER_CAPABILITIES = ((8, 0), (9, 0), (10, 0))
 
 
 def attend_within_documents(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    documents: Tensor,
+    documents: Tensor | None,
     dropout: float,
     seed: Tensor | None,
     *,
     scale: float,
+    window: int | None = None,
 ) -> Tensor:
     """The inputs are [batch, heads, sequence, head]. Keys and values may have fewer heads.
 
-    `documents`, [batch, sequence], has a run of equal ids for each document. It and the dropout's
-    `seed` are on the host, so reading them doesn't wait for a GPU.
+    If there are fewer queries than keys, they are those of the last tokens. A query sees itself and
+    the `window - 1` keys before it. `documents`, [batch, keys], has a run of equal ids for each
+    document. It and the dropout's `seed` are on the host, so reading them doesn't wait for a GPU.
     """
-    packed = [x.to(value.dtype).transpose(1, 2).flatten(0, 1) for x in (query, key, value)]
-    output: Tensor = _forward(*packed, documents, seed, dropout, scale)[0]
-    return output.view(*documents.shape, *output.shape[1:]).transpose(1, 2)
+    inputs = [x.to(value.dtype).transpose(1, 2) for x in (query, key, value)]
+    output: Tensor = forward(*inputs, documents, seed, dropout, scale, window)[0]
+    return output.transpose(1, 2)
 
 
 @torch.library.custom_op("lockstep::document_attention", mutates_args=())
-def _forward(
+def forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    documents: Tensor,
+    documents: Tensor | None,
     seed: Tensor | None,
     dropout: float,
     scale: float,
+    window: int | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """On [tokens, heads, head]. Returns the output, then what backward needs: flash attention's
-    log-sum-exp and RNG state, and a copy of the seed, which must never be drawn a second time."""
-    offsets = _offsets(documents)
+    """On [batch, sequence, heads, head]. Returns the output, then what backward needs: flash
+    attention's log-sum-exp and RNG state, and a copy of the seed, which must not be drawn again."""
+    segments, device = Segments.of(query, key, documents), query.device
+    inputs = [x.flatten(0, 1) for x in (query, key, value)]
     seed = torch.tensor(0) if seed is None else seed.clone()
-    with _seeded(seed, query.device), torch.autocast(query.device.type, enabled=False):
-        if _suits_varlen_flash(query, offsets):
-            inputs = map(_aligned, (query, key, value))
+    with _seeded(seed, device), torch.autocast(device.type, enabled=False):
+        if _suits_varlen_flash(query, segments):
+            lengths, options = _flash_lengths(segments, device), _flash_options(scale, window)
             output, lse, rng_state, *_ = torch.ops.aten._flash_attention_forward(
-                *inputs, *_flash_lengths(offsets, query.device), dropout, True, False, scale=scale
+                *map(_aligned, inputs), *lengths, dropout, True, False, **options
             )
-            return output.contiguous(), lse, rng_state, seed
-        output, lse, rng_state, _ = _empty_outputs(query)
-        for block in _blocks(offsets, query.device, dropout):
-            mixed = _attend(block.gather(query, key, value), dropout, scale)
-            output.index_copy_(0, block.targets, mixed.index_select(0, block.real).to(output.dtype))
+            return output.contiguous().view(query.shape), lse, rng_state, seed
+        output, lse, rng_state, _ = empty_outputs(query)
+        for block in blocks(segments, window, device, dropout):
+            mixed = block.attend(block.gather(*inputs), dropout, scale).index_select(0, block.real)
+            output.flatten(0, 1).index_copy_(0, block.targets, mixed.to(output.dtype))
         return output, lse, rng_state, seed
 
 
-@_forward.register_fake
-def _empty_outputs(query: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    lse = query.new_empty(query.size(1), query.size(0), dtype=torch.float32)
+def empty_outputs(query: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    lse = query.new_empty(query.size(2), query.size(0) * query.size(1), dtype=torch.float32)
     seed = torch.empty((), dtype=torch.int64, device="cpu")
     return query.new_empty(query.shape), lse, query.new_empty(2, dtype=torch.uint64), seed
 
 
 @torch.library.custom_op("lockstep::document_attention_backward", mutates_args=())
-def _backward(
+def backward(
     grad: Tensor,
     inputs: list[Tensor],
     outputs: list[Tensor],
-    documents: Tensor,
+    documents: Tensor | None,
     dropout: float,
     scale: float,
+    window: int | None,
 ) -> list[Tensor]:
     """The gradients of `inputs`: the query, the key and the value."""
-    offsets, device = _offsets(documents), grad.device
-    output, lse, rng_state, seed = outputs
-    if _suits_varlen_flash(grad, offsets):
-        tensors = map(_aligned, (grad, *inputs, output))
-        lengths, unused = _flash_lengths(offsets, device), rng_state.new_empty(0)
+    segments, device = Segments.of(grad, inputs[1], documents), grad.device
+    shapes, (output, lse, rng_state, seed) = [x.shape for x in inputs], outputs
+    grad, *inputs = (x.flatten(0, 1) for x in (grad, *inputs))
+    if _suits_varlen_flash(grad, segments):
+        tensors = map(_aligned, (grad, *inputs, output.flatten(0, 1)))
+        lengths, options = _flash_lengths(segments, device), _flash_options(scale, window)
         grads = torch.ops.aten._flash_attention_backward(
-            *tensors, lse, *lengths, dropout, True, rng_state, unused, scale=scale
+            *tensors, lse, *lengths, dropout, True, rng_state, rng_state.new_empty(0), **options
         )
-        return [x.contiguous() for x in grads]
-    totals = [x.new_zeros(x.shape, dtype=torch.float32) for x in inputs]
+        return [x.contiguous().view(shape) for x, shape in zip(grads, shapes, strict=True)]
+    totals = [grad.new_zeros(shape, dtype=torch.float32) for shape in shapes]
     with _seeded(seed, device), torch.autocast(device.type, enabled=False):
-        for block in _blocks(offsets, device, dropout):
+        for block in blocks(segments, window, device, dropout):
             leaves = block.gather(*inputs)
             padded = leaves[0].new_zeros(block.queries.numel(), *grad.shape[1:])
             padded.index_copy_(0, block.real, grad.index_select(0, block.targets).to(padded.dtype))
             with _autograd_inside_an_operator():
-                mixed = _attend([x.requires_grad_() for x in leaves], dropout, scale)
+                mixed = block.attend([x.requires_grad_() for x in leaves], dropout, scale)
                 grads = torch.autograd.grad(mixed, leaves, padded)
-            for total, rows, part in zip(totals, block.rows, grads, strict=True):
-                total.index_add_(0, rows.flatten(), part.flatten(0, 1).float())  # padding adds 0
+            for total, rows, part in zip(totals, block.rows, grads, strict=True):  # padding adds 0
+                total.flatten(0, 1).index_add_(0, rows.flatten(), part.flatten(0, 1).float())
     return [total.to(grad.dtype) for total in totals]
 
 
-@_backward.register_fake
-def _empty_gradients(grad: Tensor, inputs: list[Tensor], *_: object) -> list[Tensor]:
+def empty_gradients(grad: Tensor, inputs: list[Tensor], *_: object) -> list[Tensor]:
     return [x.new_empty(x.shape) for x in inputs]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *tensors, _, ctx.dropout, ctx.scale = inputs
-    ctx.save_for_backward(*tensors, *output)
+    ctx.options = inputs[5:]
+    ctx.save_for_backward(*inputs[:4], *output)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
     query, key, value, documents, *outputs = ctx.saved_tensors
-    grads = _backward(grad, [query, key, value], outputs, documents, ctx.dropout, ctx.scale)
-    return *grads, None, None, None, None
+    return *backward(grad, [query, key, value], outputs, documents, *ctx.options), *[None] * 5
 
 
-_forward.register_autograd(_differentiate, setup_context=_save)
+forward.register_fake(empty_outputs)
+backward.register_fake(empty_gradients)
+forward.register_autograd(_differentiate, setup_context=_save)
 
 
-def _offsets(documents: Tensor) -> Offsets:
-    """Where each document starts among all the tokens, and where the last one ends."""
-    ids = documents.numpy()
-    starts = np.ones(ids.shape, bool)
-    starts[:, 1:] = ids[:, 1:] != ids[:, :-1]
-    return np.append(np.flatnonzero(starts), ids.size)
+def _suits_varlen_flash(query: Tensor, segments: Segments) -> bool:
+    if not (query.is_cuda and suits_flash(query)):
+        return False
+    gpu, head_size = torch.cuda.get_device_properties(query.device), query.size(-1)
+    fits = (
+        head_size <= FLASH_MAX_CONSUMER_HEAD_SIZE
+        or (gpu.major, gpu.minor) in DATACENTER_CAPABILITIES
+    )
+    return fits and head_size % 8 == 0 and len(segments.keys) <= FLASH_MAX_DOCUMENTS
 
 
-def _suits_varlen_flash(query: Tensor, offsets: Offsets) -> bool:
-    head_size = query.size(-1)
-    fits = head_size % 8 == 0 and head_size <= FLASH_MAX_HEAD_SIZE
-    return query.is_cuda and suits_flash(query) and fits and len(offsets) <= FLASH_MAX_DOCUMENTS
+def _flash_lengths(segments: Segments, device: torch.device) -> tuple[Tensor, Tensor, int, int]:
+    cu_seqlens = to_device(np.array(segments, np.int32), device)
+    # A longest length of 1 selects a kernel that is meant for decoding.
+    queries, keys = (max(int(np.diff(offsets).max()), 2) for offsets in segments)
+    return cu_seqlens[0], cu_seqlens[1], queries, keys
 
 
-def _flash_lengths(offsets: Offsets, device: torch.device) -> tuple[Tensor, Tensor, int, int]:
-    cu_seqlens = _to_device(offsets.astype(np.int32), device)
-    longest = max(int(np.diff(offsets).max()), 2)  # 1 selects a kernel that is meant for decoding
-    return cu_seqlens, cu_seqlens, longest, longest
+def _flash_options(scale: float, window: int | None) -> dict[str, float]:
+    limits = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+    return {"scale": scale, **limits}
 
 
 def _aligned(x: Tensor) -> Tensor:
     """Flash attention takes any strides, such as a fused QKV's, that keep each head aligned."""
     aligned = x.stride(2) == 1 and not (x.stride(0) % 8 or x.stride(1) % 8 or x.data_ptr() % 16)
     return x if aligned else x.clone(memory_format=torch.contiguous_format)
-
-
-class _Block(NamedTuple):
-    """Some documents, as indices of tokens. Each is padded by repeating its last token."""
-
-    queries: Tensor  # [documents, positions]: the last columns of `keys`
-    keys: Tensor
-    real: Tensor  # which of the flattened `queries` aren't padding
-    targets: Tensor  # the tokens that those are
-
-    @property
-    def rows(self) -> tuple[Tensor, Tensor, Tensor]:
-        return self.queries, self.keys, self.keys
-
-    def gather(self, *inputs: Tensor) -> list[Tensor]:
-        """The query, key and value, [documents, positions, heads, head]. On a CPU, in fp32."""
-        parts = [
-            x.detach().index_select(0, rows.flatten()).view(*rows.shape, *x.shape[1:])
-            for x, rows in zip(inputs, self.rows, strict=True)
-        ]
-        return [x.float() if x.is_cpu else x for x in parts]
-
-
-def _blocks(offsets: Offsets, device: torch.device, dropout: float) -> Iterator[_Block]:
-    """Batches of documents from the longest down, in which padding at most doubles a length."""
-    order = np.argsort(-np.diff(offsets), kind="stable")
-    starts, lengths = offsets[order, None], np.diff(offsets)[order, None]
-    while len(starts):
-        longest = int(lengths[0, 0])
-        count = int((2 * lengths[: max(1, BATCH_TOKENS[device.type] // longest)] >= longest).sum())
-        positions = np.arange(longest)
-        tokens = starts[:count] + np.minimum(positions, lengths[:count] - 1)
-        is_real = positions < lengths[:count]
-        step = CPU_DROPOUT_QUERIES if dropout and device.type == "cpu" else longest
-        for first in range(0, longest, step):
-            queries, real = tokens[:, first : first + step], is_real[:, first : first + step]
-            parts = queries, tokens[:, : first + step], np.flatnonzero(real), queries[real]
-            yield _Block(*(_to_device(part, device) for part in parts))
-        starts, lengths = starts[count:], lengths[count:]
-
-
-def _attend(gathered: list[Tensor], dropout: float, scale: float) -> Tensor:
-    """Causal attention of a gathered block. Returns [documents × positions, heads, head]."""
-    query, key, value = (x.transpose(1, 2) for x in gathered)
-    mask = None
-    if earlier := key.size(2) - query.size(2):
-        mask = query.new_ones(query.size(2), key.size(2), dtype=torch.bool).tril(earlier)
-    mixed = attend(query, key, value, mask, dropout, causal=mask is None, scale=scale)
-    return mixed.transpose(1, 2).flatten(0, 1)
-
-
-def _to_device(array: NDArray[Any], device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(np.ascontiguousarray(array))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 @contextlib.contextmanager

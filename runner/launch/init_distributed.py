@@ -32,7 +32,7 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from glibc's mall
 @contextlib.contextmanager
 def init_distributed(rank_info: RankInfo, config: Config) -> Iterator[Mesh]:
     set_up_console(prints=rank_info.rank == 0)
-    _tune_allocator(fully_sharded=config.ddp.name == "fsdp" and config.parallel.dp > 1)
+    _tune_allocator(fully_sharded=config.ddp.name == "fsdp" and config.parallel.replicas > 1)
     torch.set_num_threads(config.launcher.threads or _share_of_cores(rank_info.local_size))
     device, connected = _select_device(config, rank_info), rank_info.world_size > 1
     mesh = _connect(rank_info, config, device) if connected else Mesh(config.parallel, 0, device)

@@ -32,11 +32,12 @@ def run_on_ranks(work: Callable[["Mesh"], T], config: Config) -> T:
 
 def check_local_size(config: Config) -> None:
     """Refuse a layout whose processes would swamp this machine, if it has to start them all."""
-    size = config.parallel.world_size
+    size, (*keys, last) = config.parallel.world_size, config.parallel.grid
     if size > MAX_LOCAL_RANKS and rank_info_from_environment() is None:
         raise InputError(
-            f"parallel.tp, parallel.pp and parallel.dp give {size:,} ranks, but the limit on one "
-            f"machine is {MAX_LOCAL_RANKS}; lower them, or use launcher=slurm or torchrun"
+            f"parallel.{', parallel.'.join(keys)} and parallel.{last} give {size:,} ranks, but the "
+            f"limit on one machine is {MAX_LOCAL_RANKS}; lower them, or use launcher=slurm or "
+            "torchrun"
         )
 
 
@@ -45,9 +46,8 @@ def prepare_to_run(config: Config) -> None:
     rank_info, parallel = rank_info_from_environment(), config.parallel
     if rank_info is not None and rank_info.world_size != parallel.world_size:
         raise InputError(
-            f"{rank_info.world_size} processes were started, but parallel.tp × pp × dp is "
-            f"{parallel.tp} × {parallel.pp} × {parallel.dp} = {parallel.world_size}; "
-            "make them equal"
+            f"{rank_info.world_size} processes were started, but {parallel.product} = "
+            f"{parallel.world_size}; make them equal"
         )
     if rank_info is None and parallel.world_size > 1:
         local.warm_up()

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 import torch
@@ -21,11 +21,24 @@ class AttentionCache(Protocol):
         """Add `key` and `value`, [batch, heads, new, head], and return all that `layer` has."""
         ...
 
+    def extend_window(
+        self, layer: nn.Module, key: Tensor, value: Tensor, mask: Tensor | None, window: int
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """`extend` for a layer that keeps only its last `window` keys, with the mask for those."""
+        ...
+
     def remember(
         self, layer: nn.Module, compute: Callable[[], tuple[Tensor, Tensor]]
     ) -> tuple[Tensor, Tensor]:
         """The keys and values of an encoder's output, which only the prefill computes."""
         ...
+
+
+class SequencePart(NamedTuple):
+    """The tokens of each sequence that a rank holds under context parallelism."""
+
+    indices: Tensor  # [tokens]: where they are in the whole sequence
+    length: int  # of the whole sequence
 
 
 class Batch:
@@ -34,6 +47,7 @@ class Batch:
     `fields` are the samples' arrays, stacked: `tokens`, `labels`, `sample_ids` and whatever else
     the data set gives. The head gives the loss if there are labels, and logits if not.
     If `fields` are on a GPU, `host_documents` is the host's copy of their `documents`.
+    Under context parallelism, the fields hold only the tokens of `part`.
     """
 
     def __init__(
@@ -46,6 +60,7 @@ class Batch:
         self.fields = dict(fields)
         self.shapes = tuple(tensor.shape for tensor in fields.values())
         self.cache = cache
+        self.part: SequencePart | None = None
         self.key = key  # identifies this micro-batch in the run, without a host sync
         self.losses: list[Tensor] | None = []  # auxiliary losses; None after the stage's forward
         self.records: list[tuple[str, Tensor]] = []
@@ -60,6 +75,11 @@ class Batch:
         return self.fields["tokens"]
 
     @property
+    def inputs(self) -> Tensor:
+        """[batch, sequence, ...]: the `tokens`, or the `inputs` of samples that have none."""
+        return self.fields["tokens" if "tokens" in self.fields else "inputs"]
+
+    @property
     def labels(self) -> Tensor | None:
         """[batch, sequence]: the token that should follow each position, or `IGNORE`."""
         return self.fields.get("labels")
@@ -68,7 +88,7 @@ class Batch:
     def positions(self) -> Tensor:
         """[batch or 1, sequence]"""
         if "positions" not in self.fields:
-            return torch.arange(self.tokens.size(1), device=self.tokens.device)[None]
+            return torch.arange(self.inputs.size(1), device=self.inputs.device)[None]
         return self.fields["positions"]
 
     @property
@@ -110,6 +130,13 @@ class Batch:
         batch = copy.copy(self)
         batch.fields = {name: t for name, t in (self.fields | fields).items() if t is not None}
         batch._memos = dict(self._memos)
+        return batch
+
+    def as_part(self, part: SequencePart, fields: Mapping[str, Tensor]) -> "Batch":
+        """A copy whose `fields` hold only a `part` of each sequence."""
+        batch, documents = self.with_fields(**fields), self.host_documents
+        batch.part = part
+        batch._packing = None if documents is None else (fields["documents"], documents)
         return batch
 
     def add_loss(self, loss: Tensor) -> None:

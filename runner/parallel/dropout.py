@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from runner.kernels.attention import generator_of as generator_of
 from runner.parallel.batch import Batch
+from runner.parallel.collectives import own_positions
 from runner.parallel.initial import key_of
 from runner.parallel.mesh import Group, Mesh
 
@@ -35,12 +36,19 @@ class Dropout(nn.Module):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if not self.training or self.p == 0:
             return x
-        count = x[0].numel()
-        first = count * self.mesh.tp.rank if self.mesh.sequence_parallel else 0
-        elements = torch.arange(first, first + count, dtype=torch.int32, device=x.device)
-        bits = _hash(elements, batch.fields["sample_ids"] * GOLDEN_64 + self.key)
+        bits = _hash(self._elements(x, batch), batch.fields["sample_ids"] * GOLDEN_64 + self.key)
         keep = bits.view(x.shape) >= round((self.p - 0.5) * 2**32)
         return (x * keep).mul_(1 / (1 - self.p))
+
+    def _elements(self, x: Tensor, batch: Batch) -> Tensor:
+        """Where this rank's elements of a sample are among those of the whole sequence."""
+        if batch.part is None:
+            count = x[0].numel()
+            first = count * self.mesh.tp.rank if self.mesh.sequence_parallel else 0
+            return torch.arange(first, first + count, dtype=torch.int32, device=x.device)
+        tokens = own_positions(batch.part.indices[None, :, None], self.mesh).int()
+        features = torch.arange(x[0, 0].numel(), dtype=torch.int32, device=x.device)
+        return (tokens * len(features) + features).flatten()
 
 
 @contextlib.contextmanager

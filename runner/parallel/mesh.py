@@ -186,11 +186,12 @@ class Mesh:
             self.tp = replace(self.tp, shared=SharedMemoryAllReduce.connect(self.tp.handle))
         self.dp = self._group("dp", layout.groups_along("dp"))  # these split the batch
         self.pp = self._group("pp", layout.groups_along("pp"))
-        # Never the same communicator as `dp`, whose calls may start in another order.
+        # Never the same communicators as the replicas', whose calls may start in another order.
+        self.cp = self._new_group("cp", layout.groups_along("cp"), nccl)
         self.ep = self._new_group("ep", layout.groups_along("ep"), nccl)
         # The ranks that hold the same weights, and so reduce their gradients.
-        self.replicas = self._group("dp", layout.groups_along("dp"))
-        self.expert_replicas = self._group("expert dp", layout.groups_along("expert_dp"))
+        self.replicas = self._group("dp × cp", layout.groups_along("cp", "dp"))
+        self.expert_replicas = self._group("expert dp", layout.groups_along("cp", "expert_dp"))
         self.world = self._group("world", layout.groups_along(*layout.axes))
         # For small values that live on the host, so that they never cause a GPU sync.
         self.host = self.new_host_group()
@@ -198,8 +199,8 @@ class Mesh:
 
     @property
     def is_loss_rank(self) -> bool:
-        """True on the rank that reports a replica's loss: tp rank 0 of the last pipeline rank."""
-        return self.tp.rank == 0 and self.pp.rank == self.pp.size - 1
+        """True on the rank that reports a dp rank's loss: the first of the last pipeline rank."""
+        return self.tp.rank == self.cp.rank == 0 and self.pp.rank == self.pp.size - 1
 
     def new_host_group(self) -> Group:
         """A new gloo group of all ranks; each thread needs its own. All ranks must call it."""
@@ -215,13 +216,19 @@ class Mesh:
         Returns this rank's shard group, and its replica group (the same index in each shard group).
         """
         if (size, experts) not in self._splits:
-            groups = self.layout.groups_along("expert_dp" if experts else "dp")
+            groups = self.layout.groups_along("cp", "expert_dp" if experts else "dp")
             runs = tuple(
                 members[i : i + size] for members in groups for i in range(0, len(members), size)
             )
             peers = tuple(members[i::size] for members in groups for i in range(size))
             self._splits[size, experts] = self._group("shard", runs), self._group("replica", peers)
         return self._splits[size, experts]
+
+    def split_tp(self, size: int) -> Group:
+        """This rank's run of `size` consecutive tp ranks. All ranks must make the first call."""
+        groups = self.layout.groups_along("tp")
+        runs = (members[i : i + size] for members in groups for i in range(0, len(members), size))
+        return self._group("key-value replicas", tuple(runs))
 
     def across_stages(self, pp_ranks: Iterable[int]) -> Group:
         """This rank's peers at `pp_ranks` of the pipeline. All ranks must call it."""

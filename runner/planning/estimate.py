@@ -130,12 +130,13 @@ class _Layout:
         return passes_of(usages, flops, self.cuts, flow, recompute), flow.bubble
 
     def _buffers(self, state: State, passes: Passes, size: int) -> Numbers:
-        """Transient memory, at the layer whose backward pass needs the most."""
+        """Transient memory, in the optimizer's step or at the layer whose backward needs most."""
         by_layer = passes.working + state.gathered
         by_layer[-1] = state.gathered[-1] + self._logits(size)
         by_stage = np.maximum.reduceat(by_layer, self.cuts[:-1])
         most: Numbers = by_stage.reshape(-1, self.layout.pp).max(0)
-        return state.buffers + passes.outputs + most
+        updating = state.updating - passes.activations  # which are free by the optimizer's step
+        return state.buffers + np.maximum(passes.outputs + most, updating)
 
     def _logits(self, size: int) -> float:
         logits = size * self.config.data.seq_len * self.config.model.vocabulary / self.layout.tp

@@ -19,15 +19,16 @@ def show_layout(config: Config, model: Model) -> None:
         " … ".join(dict.fromkeys([s.names[0], s.names[-1]])) for s in model.stages()
     )
     held = sum(math.prod(map(len, shard.placement.box)) for shard in model.shards)
-    line = (
-        f"tp {mesh.tp.rank}, pp {mesh.pp.rank}, dp {mesh.dp.rank}  {held:>13,} parameters  {layers}"
-    )
+    place = ", ".join(f"{axis} {layout.coordinate(mesh.rank, axis)}" for axis in layout.grid)
+    line = f"{place}  {held:>13,} parameters  {layers}"
     sizes = {shard.name: math.prod(shard.placement.shape) for shard in model.shards}
-    ranks = mesh.host.all_gather_object((line, sizes if mesh.tp.rank == mesh.dp.rank == 0 else {}))
+    is_first_copy = mesh.tp.rank == mesh.replicas.rank == 0
+    ranks = mesh.host.all_gather_object((line, sizes if is_first_copy else {}))
     total = sum({name: size for _, sizes in ranks for name, size in sizes.items()}.values())
+    grid = " × ".join(f"{axis}={size}" for axis, size in layout.grid.items())
     log.info(
-        "%s with %s parameters on tp=%d × pp=%d × dp=%d (%s, %s), in micro-batches of %d",
-        *(config.model.name, f"{total:,}", layout.tp, layout.pp, layout.dp),
+        "%s with %s parameters on %s (%s, %s), in micro-batches of %d",
+        *(config.model.name, f"{total:,}", grid),
         *(mesh.device.type, config.precision.name, batches.micro_batch(config)),
     )
     for rank, (line, _) in enumerate(ranks):

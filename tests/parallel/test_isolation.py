@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from runner.assembly import get_model
-from runner.kernels import document_attention
+from runner.kernels import attention_blocks
 from runner.kernels.document_attention import attend_within_documents
 from runner.kernels.precision import DTYPES
 from runner.parallel.batch import Batch
@@ -145,8 +145,9 @@ def test_no_operator_gets_a_sequence_by_sequence_tensor(documents, dropout):
 
 def test_padding_at_most_doubles_the_tokens():
     offsets = np.cumsum([0, 500, *[1] * 300, 40, 90, 3])
-    blocks = document_attention._blocks(offsets, torch.device("cpu"), 0.0)
-    assert sum(block.queries.numel() for block in blocks) <= 2 * offsets[-1]
+    segments = attention_blocks.Segments(offsets, offsets)
+    found = attention_blocks.blocks(segments, None, torch.device("cpu"), 0.0)
+    assert sum(block.queries.numel() for block in found) <= 2 * offsets[-1]
 
 
 def test_users_layers_still_get_the_mask():
