@@ -67,6 +67,8 @@ def get_model(
         for name, stages in users.items()
         if len(stages) > 1
     }
+    copy_counts = sorted({placement_of(tensor).copies for tensor in names})
+    same_shard = {count: mesh.split_tp(count) for count in copy_counts}
 
     purpose: Purpose = "inference" if inference else "training" if wrap_with_ddp else "weights"
     engine, moved = DataParallel(config, mesh, purpose), dict[Tensor, Tensor]()
@@ -96,8 +98,9 @@ def get_model(
             holding = holdings.get(tensor) or Holding(
                 tensor.detach(), None, placement.box, mesh.replicas
             )
-            first_copy = users[name][0] == index and (placement.split or mesh.tp.rank == 0)
-            shards.append(Shard(name, tensor, holding, first_copy=first_copy))
+            tp_replicas = same_shard[placement.copies] if placement.split else mesh.tp
+            first_stage = users[name][0] == index
+            shards.append(Shard(name, tensor, holding, tp_replicas, first_stage=first_stage))
 
     if initialize and mesh.device.type != "meta":
         _initialize(shards, config.seed, mesh.tp)

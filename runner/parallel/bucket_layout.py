@@ -46,6 +46,7 @@ class Member:
             len(p.shape),
             p.shape[1:],
             p.split_dim,
+            p.copies,
             p.expert,
             p.matmul,
             tensor.dtype,

@@ -1,5 +1,6 @@
 """Linear layers and embeddings that are split over the tensor-parallel ranks."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,17 +18,28 @@ from runner.parallel.placement import parameter
 
 
 class ColumnParallelLinear(AdaptableLinear):
-    """A linear layer whose output features are split. It enters a tensor-parallel region."""
+    """A linear layer whose output features are split. It enters a tensor-parallel region.
+
+    With `copies`, that many consecutive ranks compute the same features.
+    """
 
     __call__: Callable[..., Tensor]
 
     def __init__(
-        self, inputs: int, outputs: int, mesh: Mesh, *, bias: bool = True, std: float = 0.02
+        self,
+        inputs: int,
+        outputs: int,
+        mesh: Mesh,
+        *,
+        bias: bool = True,
+        std: float = 0.02,
+        copies: int = 1,
     ) -> None:
         super().__init__()
-        self.mesh, split = mesh, (0, mesh.tp)
-        self.weight = parameter(outputs, inputs, initial=Initial(std=std), split=split, matmul=True)
-        self.bias = parameter(outputs, initial=Initial(), split=split) if bias else None
+        self.mesh = mesh
+        sharded = functools.partial(parameter, split=(0, mesh.tp), copies=copies)
+        self.weight = sharded(outputs, inputs, initial=Initial(std=std), matmul=True)
+        self.bias = sharded(outputs, initial=Initial()) if bias else None
         # Set by `project`: the input, the weight and the bias that it used, and the output.
         self.precomputed: tuple[Tensor, Tensor, Tensor | None, Tensor] | None = None
 

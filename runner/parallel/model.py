@@ -74,15 +74,15 @@ class Model(list[nn.Module]):
         """After the last backward pass, give every copy of a parameter the same, full gradient."""
         self.data_parallel.finish_gradients()
         sequence_parallel = self.mesh.sequence_parallel
-        partial = [
-            shard.grad
-            for shard in self.trainable
-            if shard.placement.partial or (sequence_parallel and not shard.placement.split)
-        ]
-        if self.mesh.tp.size > 1 and any(grad.numel() for grad in partial):
-            flat = self.mesh.tp.all_reduce_(torch.cat([grad.flatten() for grad in partial]))
-            for grad, total in zip(partial, flat.split([g.numel() for g in partial]), strict=True):
-                grad.copy_(total.view_as(grad))
+        partial: dict[Group, list[Tensor]] = {}
+        for shard in self.trainable:
+            if shard.placement.partial or (sequence_parallel and not shard.placement.split):
+                partial.setdefault(shard.tp_replicas, []).append(shard.grad)
+        for group, grads in partial.items():
+            if group.size > 1 and any(grad.numel() for grad in grads):
+                flat = group.all_reduce_(torch.cat([grad.flatten() for grad in grads]))
+                for grad, total in zip(grads, flat.split([g.numel() for g in grads]), strict=True):
+                    grad.copy_(total.view_as(grad))
         for (first, *others), group, _ in (tie for tie in self.ties if tie.copies[0].trainable):
             for other in others:
                 first.grad.add_(other.grad)
@@ -102,8 +102,7 @@ class Model(list[nn.Module]):
         for shard in (shard for shard in self.shards if shard in tensors):
             for tensor in tensors[shard]:
                 shard.replicas.broadcast_(tensor, 0)
-                if not shard.placement.split:
-                    self.mesh.tp.broadcast_(tensor, 0)
+                shard.tp_replicas.broadcast_(tensor, 0)
         for (first, *others), group, source in self.ties:
             for index, tensor in enumerate(tensors.get(first, ())):
                 group.broadcast_(tensor, source)

@@ -43,7 +43,8 @@ class Placement:
     box: Box
     initial: Initial | None = None  # None: the layer gave the tensor its values itself
     split_dim: int | None = None  # the dimension that is sharded over tp, if any
-    partial: bool = False  # replicated over tp, with a gradient that needs an all-reduce
+    copies: int = 1  # how many consecutive tp ranks hold each shard, as of a key-value head
+    partial: bool = False  # replicated over tp ranks, with a gradient that needs an all-reduce
     expert: bool = False  # only some data-parallel ranks hold it
     stacked: bool = False  # its first dimension counts experts
     base: bool = False  # frozen under LoRA: it has no master weights, and checkpoints leave it out
@@ -73,6 +74,7 @@ def parameter(
     *shape: int,
     initial: Initial,
     split: tuple[int, Group] | None = None,
+    copies: int = 1,
     partial: bool = False,
     ep: Group | None = None,
     always_gathered: bool = False,  # has no effect
@@ -80,13 +82,14 @@ def parameter(
 ) -> nn.Parameter:
     """A parameter of global `shape`, optionally `split` along a dimension over a group.
 
+    With `copies`, that many consecutive ranks hold each part, and their gradients are summed.
     With `ep`, its first dimension counts experts, which are shared out over that group.
     It takes no memory until `get_model` finds that it belongs to this rank.
     """
     box = list(whole(shape))
     if split is not None:
         dim, group = split
-        box[dim] = group.share(shape[dim])
+        box[dim] = Group(group.ranks[::copies], group.rank // copies).share(shape[dim])
     if ep is not None:
         box[0] = ep.share(shape[0])
     tensor = nn.Parameter(torch.empty([len(part) for part in box], device="meta"))
@@ -95,7 +98,8 @@ def parameter(
         tuple(box),
         initial,
         split_dim=None if split is None else split[0] % len(shape),
-        partial=partial,
+        copies=copies,
+        partial=partial or copies > 1,
         expert=ep is not None and ep.size > 1,
         stacked=ep is not None,
         matmul=matmul,
@@ -127,11 +131,15 @@ class Holding(NamedTuple):
 class Shard:
     """A row of the table: this rank's part of one parameter or buffer."""
 
-    def __init__(self, name: str, tensor: Tensor, holding: Holding, *, first_copy: bool) -> None:
+    def __init__(
+        self, name: str, tensor: Tensor, holding: Holding, tp_replicas: Group, *, first_stage: bool
+    ) -> None:
         self.name, self.placement = name, placement_of(tensor)
         self.tensor = tensor  # as the module holds it
         self.value, self._grad, self.box, self.replicas = holding
-        self.first_copy = first_copy  # among the copies on tensor-parallel ranks and other stages
+        self.tp_replicas = tp_replicas  # the tensor-parallel ranks that hold the same box
+        # Among the copies on tensor-parallel ranks and other stages.
+        self.first_copy = first_stage and tp_replicas.rank == 0
         vars(self.value)["shard"] = weakref.ref(self)
 
     @property

@@ -105,7 +105,7 @@ class Trainer:
         )
 
     def update(self, gradients: Gradients) -> dict[str, float]:
-        """Apply the gradients, unless they aren't finite or are a spike, and return the step's metrics."""
+        """Apply the gradients if they are finite and no spike, and return the step's metrics."""
         progress = self.progress
         progress.step += 1
         progress.samples += gradients.samples
