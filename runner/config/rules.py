@@ -18,16 +18,28 @@ def layout_problems(config: Config) -> Iterator[str]:
             f"{nearest_multiples('parallel.dp', parallel.dp, parallel.ep)}"
         )
     shards = config.ddp.shard_size
-    if shards and config.ddp.name == "fsdp" and parallel.dp % shards:
+    if shards and config.ddp.name == "fsdp" and parallel.replicas % shards:
+        cp = f" × parallel.cp={parallel.cp}" if parallel.cp > 1 else ""
         yield (
-            f"ddp.shard_size={shards} must divide parallel.dp={parallel.dp}; try "
-            f"{nearest_divisors('ddp.shard_size', shards, parallel.dp)}"
+            f"ddp.shard_size={shards} must divide parallel.dp={parallel.dp}{cp}; try "
+            f"{nearest_divisors('ddp.shard_size', shards, parallel.replicas)}"
         )
     if parallel.sequence_parallel and seq_len % parallel.tp:
         yield (
             f"parallel.sequence_parallel splits data.seq_len={seq_len} into parallel.tp="
             f"{parallel.tp} equal parts; "
             f"try {nearest_multiples('data.seq_len', seq_len, parallel.tp)}"
+        )
+    if parallel.cp > 1 and config.model.encoder_decoder:
+        yield (
+            f"parallel.cp={parallel.cp} needs a decoder-only model: model={config.model.name} has "
+            "a bias for every pair of positions, and attends to a second sequence; try parallel.cp=1"
+        )
+    elif parallel.cp > 1 and seq_len < (least := 2 * parallel.cp * parallel.sequence_unit):
+        yield (
+            f"parallel.cp={parallel.cp} cuts a sequence into {2 * parallel.cp} chunks, which needs "
+            f"{least} tokens, but data.seq_len={seq_len}; try data.seq_len={least}, or "
+            f"parallel.cp={max(1, seq_len // (2 * parallel.sequence_unit))}"
         )
 
 

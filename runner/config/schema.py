@@ -46,7 +46,9 @@ class Config(Section):
     model: ModelConfig = key(ModelConfig(), "The architecture")
     data: DataConfig = key(DataConfig(), "The corpus, its tokenizer and its samples")
     train: TrainConfig = key(TrainConfig(), "The run's length and batches")
-    parallel: ParallelConfig = key(ParallelConfig(), "The layout. There are tp × pp × dp ranks")
+    parallel: ParallelConfig = key(
+        ParallelConfig(), "The layout. There are tp × cp × pp × dp ranks"
+    )
     ddp: DdpConfig = key(DdpConfig(), "How data-parallel ranks reduce gradients", OPTIMIZES)
     precision: PrecisionConfig = key(PrecisionConfig(), "Mixed precision")
     optim: OptimConfig = key(OptimConfig(), "The optimizer", OPTIMIZES)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from runner.parallel.batch import Batch
+from runner.parallel.context import split_sequences, sum_over_cp
 from runner.parallel.model import Model
 from runner.parallel.p2p import P2P, Transfer
 from runner.parallel.schedule import Action, pipeline_schedule
@@ -37,6 +38,7 @@ class Pipeline:
     def run(self, batches: Sequence[Batch], loss_scale: float | None = None) -> PipelineOutput:
         """Run `batches` forward and, given a `loss_scale`, backward from the scaled losses."""
         train = loss_scale is not None
+        batches = [split_sequences(batch, self.model.mesh) for batch in batches]
         for stage in self.model:
             if stage.training != train:
                 stage.train(train)
@@ -85,7 +87,7 @@ class Pipeline:
         output.records += batch.records
         if action.stage < self.stages - 1:
             return outputs, losses
-        output.results.append(outputs[0].detach())
+        output.results.append(sum_over_cp(outputs[0].detach(), batch, self.model.mesh))
         return (), [outputs[0], *losses]
 
     def _backward(

@@ -45,8 +45,9 @@ class Follower:
 
     def flips(self) -> Flips | None:
         """Over all ranks, which call it together. None for a dense model."""
-        ranks = self.model.mesh.host.all_gather_object(self.seen)
-        seen = {place: flips for rank in ranks for place, flips in rank.items()}.values()
+        mesh = self.model.mesh
+        ranks = mesh.host.all_gather_object((mesh.cp.rank, self.seen))
+        seen = {(cp, place): flips for cp, own in ranks for place, flips in own.items()}.values()
         if not seen:
             return None
         tokens, flipped = sum(f.tokens for f in seen), sum(f.flipped for f in seen)
@@ -57,6 +58,7 @@ class Follower:
         for row, sample in enumerate(batch.fields["sample_ids"].tolist()):
             if (name, sample) in self.choices:
                 own, given = chosen[row], torch.from_numpy(self.choices[name, sample]).to(chosen)
+                given = given if batch.part is None else given[batch.part.indices]
                 flipped = (own.sort().values != given.sort().values).any(-1)
                 lead = probabilities[row].gather(1, own) - probabilities[row].gather(1, given)
                 widest = (lead.sum(1) * flipped).nan_to_num().max().item()
