@@ -1,6 +1,7 @@
 """Quoting the prompts and paths of a command line, which Hydra's grammar would refuse or misread.
 
-It also expands three shorthands: `exp=NAME`, `model.name=FAMILY` and `train.freeze=GLOB`.
+It also expands the shorthands `exp=NAME` and `model.name=FAMILY`, and a list of one item without
+its brackets, as in `train.freeze=GLOB`.
 """
 
 import re
@@ -73,7 +74,7 @@ def _expand(override: str, strict: bool) -> str:
         return f"+{override}"
     if key == "model.name" and set(value.split(",")) <= set(family_names()):
         return f"model={value}"  # which brings the family's other defaults
-    if key == "train.freeze" and not value.startswith("[") and "," not in value:
+    if key in ("train.freeze", "callbacks") and not value.startswith("[") and "," not in value:
         return f"{key}=[{value}]"
     declared = [found for found in declarations(Config) if found.covers(key)]
     is_unknown = not declared and re.fullmatch(r"(?!hydra\.)[\w-]+(\.[\w-]+)+", key)

@@ -43,11 +43,19 @@ def load_model(
     return model, checkpoint
 
 
-def start_trainer(job: Job, mesh: Mesh) -> Trainer:
+def start_trainer(
+    job: Job, mesh: Mesh, also_read: Callable[[Checkpoint], None] = lambda checkpoint: None
+) -> Trainer:
+    """On a resume, `also_read` gets the checkpoint too. It must not communicate."""
     if job.origin is None or not job.origin.whole_state:
         return Trainer(job.config, start_model(job, mesh, wrap_with_ddp=True))
     trainer = Trainer(job.config, get_model(job.config, mesh, initialize=False))
-    checkpoint = job.origin.open(job.config, mesh.host, functools.partial(read_tensors, trainer))
+
+    def read(checkpoint: Checkpoint) -> None:
+        read_tensors(trainer, checkpoint)
+        also_read(checkpoint)
+
+    checkpoint = job.origin.open(job.config, mesh.host, read)
     log.info("resuming from step %d of %s", checkpoint.manifest.step, checkpoint.folder)
     restore(trainer, checkpoint)
     return trainer
