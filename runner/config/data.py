@@ -64,12 +64,33 @@ class DataConfig(Section):
         "prompt", "The field with a fine-tuning record's prompt, which takes no part in the loss"
     )
     completion_field: str = key("completion", "The field with a fine-tuning record's completion")
+    messages_field: str | None = key(
+        "messages",
+        "The field with a conversation, which the chat template renders. ShareGPT's and Alpaca's "
+        "fields are recognized too; null reads no conversations",
+    )
+    chat_template: PathText | None = key(
+        None,
+        "A Jinja file, or a Hugging Face id or folder, whose chat template replaces the "
+        "tokenizer's. Checkpoints and exports keep it",
+        LITERAL,
+    )
     tokenizer: PathText = key("byte", "byte, char, or a Hugging Face id or folder", LITERAL)
     seq_len: Count = key(128, "Tokens in a sample")
     phases: list[Phase] = key(
         [],
         "A list of {at: SHARE_OF_RUN, ...}, each changing weights, seq_len or global_batch from "
         "there on",
+    )
+    packing: Literal["stream", "records"] | None = key(
+        None,
+        "stream cuts samples from one stream of tokens. records packs whole records into each, "
+        "isolated and padded. By default records for conversations, and otherwise stream",
+    )
+    long_records: Literal["truncate", "drop"] = key(
+        "truncate",
+        "What happens to a record that is longer than data.seq_len",
+        Needs("data.packing=records", lambda c: c.data.packing != "stream"),
     )
     bos: bool = key(
         True,
@@ -80,6 +101,7 @@ class DataConfig(Section):
         False,
         "Stop attention at the ends of documents",
         Needs("a decoder-only model", lambda c: not c.model.encoder_decoder),
+        Needs("data.packing=stream", lambda c: c.data.packing != "records"),
     )
     reset_positions: bool = key(
         True,
@@ -118,6 +140,11 @@ class DataConfig(Section):
         """`path` as a list, which is empty for the built-in text."""
         return [self.path] if isinstance(self.path, str) else self.path or []
 
+    @property
+    def isolates(self) -> bool:
+        """Whether attention stops at the ends of documents."""
+        return self.isolate_documents or self.packing == "records"
+
     def problems(self) -> Iterator[str]:
         """What is wrong with these keys, as far as shows without reading any file."""
         for path in self.paths if self.provider is None else []:
@@ -125,6 +152,10 @@ class DataConfig(Section):
         for name, path in self.valid.items():
             yield from _path_problems(f"data.valid.{name}", path)
         yield from reference_problems("data.provider", self.provider)
+        if self.packing == "records" and self.provider is not None:
+            yield "data.packing=records can't pack the samples of a data.provider; leave it out"
+        if (self.chat_template or "").endswith((".jinja", ".j2", ".txt")):
+            yield from _path_problems("data.chat_template", str(self.chat_template))
         if self.cache_dir is not None and not os.path.isdir(self.cache_dir):  # noqa: PTH112
             yield from output_problems("data.cache_dir", self.cache_dir, folder=True)
         if self.weights is not None and len(self.weights) != max(len(self.paths), 1):

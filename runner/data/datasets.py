@@ -12,6 +12,7 @@ from runner.config.schema import Config
 from runner.config.task import task_named
 from runner.data.blending import BlendPhase, PhasedBlend, with_current_weights
 from runner.data.indexed import IndexedDataset
+from runner.data.packing import PackedRecords
 from runner.data.preprocessing.corpus import Corpus, Source
 from runner.data.raw_tokens import RawTokens, TokenFile, data_path, open_tokens
 from runner.data.sample import IGNORE, Dataset, Sample
@@ -38,6 +39,7 @@ class Datasets(NamedTuple):
     test: Dataset | None
     named: Mapping[str, Dataset] = {}
     epochs: Sequence[str] = ()  # how often the run reads each of its sources, in words
+    warnings: Sequence[str] = ()
 
 
 DatasetProvider = Callable[[Config, Tokenizer, SampleCounts], tuple[Dataset | None, ...]]
@@ -71,6 +73,18 @@ class Windows:
             if self.reset_positions:
                 sample["positions"] = np.arange(self.length) - np.flatnonzero(is_first)[documents]
         return sample
+
+    def describe(self) -> str:
+        return f"{len(self.stream):,} tokens in {len(self):,} samples"
+
+    def why_empty(self) -> str:
+        return (
+            f"is shorter than one sample: it has {len(self.stream):,} tokens, and "
+            f"data.seq_len={self.length} takes {self.length + 1}; add data, or lower data.seq_len"
+        )
+
+
+Packed = Windows | PackedRecords  # by `data.packing`
 
 
 class Provided:
@@ -113,18 +127,31 @@ def build_datasets(
             _check_ids(place, summary.lowest, summary.highest, config)
         if source.summary.prompt_tokens and config.model.encoder_decoder:
             raise InputError(
-                f"{source.name} has prompts and completions, but an encoder-decoder model learns "
-                "by filling in spans of plain text; use a decoder, or set data.text_field"
+                f"{source.name} has prompts and completions, or conversations, but an "
+                "encoder-decoder model learns by filling in spans of plain text; use a decoder, "
+                "or set data.text_field"
             )
+    packs_records = corpus.packing(data) == "records"
+    if packs_records and config.model.encoder_decoder:
+        raise InputError("data.packing=records needs a decoder-only model; use data.packing=stream")
 
-    def windows(streams: Sequence[Stream]) -> Windows:
-        return Windows(Stream(span for stream in streams for span in stream.spans), data, opener)
+    def packed(streams: Sequence[Stream], seed: int = 0) -> Packed:
+        stream = Stream(span for stream in streams for span in stream.spans)
+        if packs_records:
+            return PackedRecords(stream, data, opener, corpus.tokenizer.eod, seed)
+        return Windows(stream, data, opener)
 
     def finished(dataset: Dataset) -> Dataset:
         return with_span_corruption(dataset, config, corpus.tokenizer)
 
+    warnings = [
+        f"{source.name}: {losses}"
+        for source in (*corpus.sources, *corpus.named.values())
+        if isinstance(whole := packed([_stream(source)]), PackedRecords)
+        and (losses := whole.losses())
+    ]
     named = {
-        name: finished(_long_enough(windows([_stream(source)]), source.name))
+        name: finished(_long_enough(packed([_stream(source)]), source.name))
         for name, source in corpus.named.items()
     }
     if data.provider is not None:
@@ -132,11 +159,12 @@ def build_datasets(
         epochs = [f"{counts.train / len(train):.3g} epochs of data.provider"] if train else []
         return Datasets(train, valid, test, named, epochs)
     trains, *others = zip(*(_stream(s).split(data.split) for s in corpus.sources), strict=True)
-    valid, test = (finished(part) if len(part) else None for part in map(windows, others))
+    valid, test = (finished(part) if len(part) else None for part in map(packed, others))
     if not data.split[0]:
-        return Datasets(None, valid, test, named)
+        return Datasets(None, valid, test, named, warnings=warnings)
     names = [source.name for source in corpus.sources]
-    joined, parts = windows(trains), [windows([stream]) for stream in trains]
+    joined = packed(trains, config.data_seed)
+    parts = [packed([stream], config.data_seed) for stream in trains]
     shuffled = [
         Shuffled(part, config.data_seed + (number << 64), counts.train)
         for number, part in enumerate(parts)
@@ -148,14 +176,14 @@ def build_datasets(
         epochs = [_epochs(", ".join(names), joined, joined_drawn)]
     else:
         epochs = list(map(_epochs, names, parts, drawn))
-    return Datasets(finished(train), valid, test, named, epochs)
+    return Datasets(finished(train), valid, test, named, epochs, warnings)
 
 
-def _epochs(name: str, part: Windows, samples: int) -> str:
+def _epochs(name: str, part: Packed, samples: int) -> str:
     passes = samples / len(_long_enough(part, f"the training share (data.split) of {name}"))
     return (
         f"{passes:,.{2 if passes >= 1 else 4}f} epochs of {name}, whose training share has "
-        f"{len(part.stream):,} tokens in {len(part):,} samples"
+        f"{part.describe()}"
     )
 
 
@@ -184,14 +212,10 @@ def _provided(
             yield None
 
 
-def _long_enough(windows: Windows, name: str) -> Windows:
-    if not len(windows):
-        raise InputError(
-            f"{name} is shorter than one sample: it has {len(windows.stream):,} tokens, and "
-            f"data.seq_len={windows.length} takes {windows.length + 1}; "
-            "add data, or lower data.seq_len"
-        )
-    return windows
+def _long_enough(part: Packed, name: str) -> Packed:
+    if not len(part):
+        raise InputError(f"{name} {part.why_empty()}")
+    return part
 
 
 def _check_ids(place: str, lowest: int, highest: int, config: Config) -> None:

@@ -37,6 +37,7 @@ class Meta(BaseModel):
     fingerprint: str  # the tokenizer's
     characters: str = ""  # the vocabulary of `char`
     begins_documents: bool = False  # whether each document has a begin token
+    chat_template: str = ""  # a digest of the template, if it rendered any of the documents
     tokens: int = 0
     prompts: int = 0
 
@@ -144,6 +145,25 @@ class IndexedDataset:
         begins = np.zeros(stop - start, np.bool_)
         begins[offsets // self.width - start] = True
         return begins
+
+    def document_edges(self, start: int, stop: int) -> NDArray[np.int64]:
+        """The starts of the documents that begin from `start` to `stop`, and the last one's end."""
+        sequences = (bisect_left(self.offsets, edge * self.width) for edge in (start, stop))
+        first, last = (bisect_left(self.document_starts, number) for number in sequences)
+        numbers = self.document_starts.read(first, min(last + 1, len(self.document_starts)))
+        if not len(numbers):
+            return np.array([stop])
+        offsets = self.offsets.read(numbers[0], min(numbers[-1] + 1, len(self.offsets)))
+        return np.append(offsets // self.width, len(self.tokens))[numbers - numbers[0]]
+
+    def next_outside_prompts(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        """For each of the sorted `positions`, the first from there on that is in no prompt."""
+        if (edges := self.prompt_edges) is None or not len(positions):
+            return positions
+        low, high = (bisect_right(edges, positions[end]) // 2 * 2 for end in (0, -1))
+        starts, stops = edges.read(low, min(high + 2, len(edges))).reshape(-1, 2).T
+        prompt = np.searchsorted(starts, positions, "right") - 1  # -1 selects the appended 0
+        return np.maximum(positions, np.append(stops, 0)[prompt])
 
     def in_prompt(self, start: int, stop: int) -> NDArray[np.bool_]:
         """For each token from `start` to `stop`, whether it belongs to a prompt."""

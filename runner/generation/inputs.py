@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.config.generate import GenerateConfig
+from runner.data.preprocessing.fields import Fields
 from runner.data.preprocessing.formats import named_format, structure_of
-from runner.data.preprocessing.records import Fields
 from runner.errors import InputError
 from runner.generation.codec import Codec
 from runner.generation.dialogue import knowledge_prompter, response_prompter

@@ -52,8 +52,9 @@ def main(request: Request) -> None:
     counts = counts._replace(train=max(counts.train, numbers[-1] + 1))
     dataset = build_datasets(config, job.data, counts, blend_phases(job, consumed)).train
     assert dataset is not None
+    as_text = _records_as_text if config.data.packing == "records" else _as_text
     for number in numbers:
-        text = _as_text(dataset[number % len(dataset)], job.tokenizer)
+        text = as_text(dataset[number % len(dataset)], job.tokenizer)
         log.info("=== sample %d ===\n%s", number, CONTROL.sub(lambda c: ascii(c[0])[1:-1], text))
     skip = merged([*config.data.skip, (numbers[0], numbers[-1] + 1)])
     log.info("=== step %d has %d samples. To leave them out:", step, len(numbers))
@@ -89,6 +90,21 @@ def _as_text(sample: "Sample", tokenizer: "Tokenizer") -> str:
     return (
         f"{_decode(tokens, tokenizer)}\n--- learns ---\n{_decode(labels[labels >= 0], tokenizer)}"
     )
+
+
+def _records_as_text(sample: "Sample", tokenizer: "Tokenizer") -> str:
+    """Each record's text, and then each run of tokens that is learned, such as a turn."""
+    tokens, labels, documents = sample["tokens"], sample["labels"], sample["documents"]
+    lines = []
+    for number in range(documents[-1] + 1):
+        ids = tokens[in_record := documents == number]
+        if (labels[in_record] >= 0).any():
+            lines += [f"--- record of {len(ids):,} tokens ---", _decode(ids, tokenizer)]
+        else:
+            lines += [f"--- {len(ids):,} tokens of padding ---"]
+    runs = itertools.groupby(labels, lambda label: label >= 0)
+    learned = (_decode(run, tokenizer) for is_learned, run in runs if is_learned)
+    return "\n".join([*lines, "--- learns ---", *learned])
 
 
 def _decode(ids: Iterable[int], tokenizer: "Tokenizer") -> str:

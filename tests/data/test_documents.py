@@ -131,7 +131,7 @@ def test_folders_and_globs_are_read_in_order_of_name(tmp_path, capfd):
         ("a.json", '[\n{"text": "a"},\n{"text": "b"}', "bad JSON"),
         ("a.json", '[\n{"text": "a"}\n{"text": "b"}]', "line 3: bad JSON"),
         ("a.json", '[{"text": "a"}, "b"]', "record 2: it is not a JSON object"),
-        ("a.json", '[{"instruction": "a", "output": "b"}]', 'fields: "instruction", "output"'),
+        ("a.json", '[{"instruction": "a", "reply": "b"}]', 'fields: "instruction", "reply"'),
         ("a.csv", "id,body\n1,a\n", 'no field "text" (its fields: "id", "body")'),
         ("a.csv", 'id,text\n1,"a\nb"\n2,c, d\n', "line 4: it has 3 cell(s)"),
         ("a.csv", "prompt,completion\nQ\n", "line 2: it has 1 cell(s)"),

@@ -7,7 +7,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from runner.data.preprocessing.cache import Cache, digest
-from runner.data.preprocessing.records import Fields
+from runner.data.preprocessing.fields import Fields
 from runner.errors import InputError
 from runner.files import write_atomically
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from rich.filesize import decimal
 
 from runner.config.data import TOKEN_TYPES, DataConfig
-from runner.data.indexed import IDX, IndexedDataset, beside
+from runner.data.indexed import IDX, IndexedDataset, beside, read_meta
 from runner.data.preprocessing.builtin import builtin_file
 from runner.data.preprocessing.cache import Cache, NotCachedError, digest, stamp
 from runner.data.preprocessing.formats import ReadOptions
@@ -20,6 +20,8 @@ from runner.data.preprocessing.scanning import Input, Scanner
 from runner.data.preprocessing.summary import Summary, summarize
 from runner.data.preprocessing.tokenizing import Recipe, tokenize
 from runner.data.raw_tokens import RawFile, TokenFile, data_path
+from runner.data.tokenizers.chat_template import ChatTemplate, template_digest, with_chat_template
+from runner.data.tokenizers.generation_config import GenerationConfig
 from runner.data.tokenizers.tokenizer import (
     Tokenizer,
     byte_tokenizer,
@@ -47,12 +49,25 @@ class Source:
     def summary(self) -> Summary:
         return functools.reduce(Summary.then, (summary for _, summary in self.parts))
 
+    @functools.cached_property
+    def has_conversations(self) -> bool:
+        metas = (read_meta(f) for f, s in self.parts if s.prompt_tokens and isinstance(f, Path))
+        return any(meta and meta.chat_template for meta in metas)
+
 
 @dataclass(frozen=True)
 class Corpus:
     tokenizer: Tokenizer
     sources: Sequence[Source]  # none with a `data.provider`
     named: dict[str, Source]
+
+    @property
+    def has_conversations(self) -> bool:
+        return any(source.has_conversations for source in self.sources)
+
+    def packing(self, data: DataConfig) -> str:
+        """`data.packing`, or its default for this data."""
+        return data.packing or ("records" if self.has_conversations else "stream")
 
     @property
     def fingerprint(self) -> str:
@@ -64,6 +79,26 @@ class Corpus:
 def choose_tokenizer(data: DataConfig) -> Tokenizer:
     """The tokenizer that `data.tokenizer` names."""
     return _Preparer(data, Cache.of(data)).choose_tokenizer()
+
+
+def tokenizer_of_job(
+    data: DataConfig,
+    tokenizer: Tokenizer | None,
+    corpus: Corpus | None,
+    generation: GenerationConfig,
+) -> Tokenizer:
+    """The corpus's tokenizer, or else the given or the configured one, with its model's settings.
+
+    A model that is given a chat template, or learns conversations, stops at the end of a turn.
+    """
+    if corpus is None:
+        corpus = Corpus(_Preparer(data, Cache.of(data)).with_template(tokenizer), [], {})
+    tokenizer = corpus.tokenizer
+    if data.chat_template or corpus.has_conversations:
+        end_of_turn = ChatTemplate(tokenizer).end_of_turn
+        generation = generation.also_ending_at(tokenizer.eod).also_ending_at(end_of_turn)
+    tokenizer.generation = generation
+    return tokenizer
 
 
 def prepare_corpus(
@@ -95,7 +130,7 @@ def prepare_prefix(
     inputs = [file for files in preparer.training for file in files.documents]
     if not any(file.start_digest for file in inputs):
         raise InputError(f"{name} holds no text")
-    (recipe,) = preparer.recipes([inputs], tokenizer or preparer.choose_tokenizer())
+    (recipe,) = preparer.recipes([inputs], preparer.with_template(tokenizer))
     preparer.make(name, {prefix: recipe})
     source = Source(name, preparer.summarized([prefix]))
     _warn_of_held_out_names(_Files(name, inputs, []), source)
@@ -160,8 +195,11 @@ class _Preparer:
             return byte_tokenizer()
         return load_tokenizer(self.data.tokenizer)
 
+    def with_template(self, tokenizer: Tokenizer | None) -> Tokenizer:
+        return with_chat_template(tokenizer or self.choose_tokenizer(), self.data.chat_template)
+
     def corpus(self, tokenizer: Tokenizer | None) -> Corpus:
-        tokenizer = tokenizer or self.choose_tokenizer()
+        tokenizer = self.with_template(tokenizer)
         training = self.training if self.data.provider is None else []
         named = {name: self.source(files, tokenizer) for name, files in self.held_out.items()}
         summaries = [source.summary for source in named.values()]
@@ -223,6 +261,11 @@ class _Preparer:
             raise InputError(
                 f"{prefix} was prepared with data.tokenizer={meta.tokenizer}, whose ids aren't "
                 "those of this run's tokenizer; use that one, or prepare the data again"
+            )
+        if meta.chat_template not in ("", template_digest(tokenizer)):
+            raise InputError(
+                f"{prefix} was prepared with another chat template than this run's; set "
+                "data.chat_template as it was then, or prepare the data again"
             )
         if meta.begins_documents != (begin_token is not None):
             log.warning(

@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from runner.data.preprocessing import records
+from runner.data.preprocessing.conversations import conversation_of, is_conversation
 from runner.data.preprocessing.decoding import TextFile
+from runner.data.preprocessing.fields import Fields
 from runner.data.preprocessing.formats import ReadOptions
 from runner.errors import InputError
 
@@ -30,6 +32,7 @@ class TextChunk(NamedTuple):
     context: str = ""  # the end of the document's text before it; empty for its first chunk
     prompt_length: int = 0  # how many of its first characters belong to a prompt
     is_last: bool = True
+    conversation_at: str = ""  # the file and line, if `text` is a whole `Conversation` in JSON
 
 
 def read_chunks(
@@ -39,20 +42,16 @@ def read_chunks(
     if format == "text":
         yield from _cut(_trimmed(_blocks(TextFile(file, path), options)))
         return
-    fields, blanks = options.fields, (None,) if options.version == 1 else (None, "")
-    expects_pairs = fields[1:] != records.Fields()[1:]
-    for place, record in records.read_records(file, path, format, fields):
-        *prompts, text = (
-            _text(record, name, f"{path}, {place}", fields)
-            for name in fields.chosen(record, blanks)
-        )
-        if expects_pairs and not prompts:
-            expects_pairs = False  # one warning for each file
-            log.warning(
-                f'{path}, {place}: the field "{fields.text}" is read, with no prompt left out of '
-                f"the loss, in place of data.prompt_field={fields.prompt} and "
-                f"data.completion_field={fields.completion}"
-            )
+    fields, expected = options.fields, options.fields.changed
+    for line, record in records.read_records(file, path, format, fields):
+        place, names = f"{path}, {line}", fields.chosen(record, options.version)
+        if expected and record.keys() >= set(names) and set(names).isdisjoint(expected.values()):
+            _warn_of_other_fields(place, names, expected, fields)
+            expected = {}  # one warning for each file
+        if is_conversation(record, names, fields):
+            yield _conversation(record, names, place)
+            continue
+        *prompts, text = (_text(record, name, place, fields) for name in names)
         prompt = "".join(prompts)
         if prompt and options.version == 1:  # it tokenized a prompt and its completion separately
             for chunk in _cut([prompt]):
@@ -63,6 +62,26 @@ def read_chunks(
             for chunk in _cut([prompt + text]):
                 yield chunk._replace(prompt_length=min(left, len(chunk.text))) if left else chunk
                 left = max(left - len(chunk.text), 0)
+
+
+def _warn_of_other_fields(
+    place: str, names: list[str], expected: dict[str, str], fields: Fields
+) -> None:
+    log.warning(
+        '%s: the field "%s" is read%s in place of %s',
+        place,
+        names[-1],
+        ", with no prompt left out of the loss," if names == [fields.text] else "",
+        " and ".join(f"{key}={name}" for key, name in expected.items()),
+    )
+
+
+def _conversation(record: dict[str, Any], names: list[str], place: str) -> TextChunk:
+    try:
+        text = json.dumps(conversation_of(record, names), ensure_ascii=False, default=str)
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from error
+    return TextChunk(_encodable(text, place), conversation_at=place)
 
 
 def _blocks(text: TextFile, options: ReadOptions) -> Iterator[str]:
@@ -110,12 +129,16 @@ def _trimmed(blocks: Iterable[str]) -> Iterator[str]:
         yield blank.partition("\n")[0] + "\n"
 
 
-def _text(record: dict[str, Any], name: str, place: str, fields: records.Fields) -> str:
+def _text(record: dict[str, Any], name: str, place: str, fields: Fields) -> str:
     if name not in record:
         raise fields.missing(place, record)
     if not isinstance(text := record[name], str):
         shown = json.dumps(text, default=str)[:40]
         raise InputError(f'{place}: "{name}" is {shown}, not a string; fix or remove this record')
+    return _encodable(text, place)
+
+
+def _encodable(text: str, place: str) -> str:
     if len(text) > records.MAX_RECORD:
         raise records.too_long(place)
     # Crawlers cut emoji in half, and JSON can spell such a half, but no tokenizer takes it.

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from runner.config.data import TOKEN_TYPES, DataConfig
 from runner.data.preprocessing.decoding import TextFile, opened
-from runner.data.preprocessing.records import Fields, find_header
+from runner.data.preprocessing.fields import Fields
+from runner.data.preprocessing.records import find_header
 from runner.errors import InputError
 
 SUFFIXES = {
@@ -35,7 +36,9 @@ class ReadOptions(NamedTuple):
 
     @classmethod
     def of(cls, data: DataConfig) -> "ReadOptions":
-        fields = Fields(data.text_field, data.prompt_field, data.completion_field)
+        fields = Fields(
+            data.text_field, data.prompt_field, data.completion_field, data.messages_field
+        )
         return cls(fields, data.format, data.preprocessing_version)
 
     @property

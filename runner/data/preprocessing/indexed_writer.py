@@ -46,12 +46,14 @@ class Encoded(NamedTuple):
     tokens: NDArray[Any]
     ends: NDArray[np.int64]
     prompt_edges: NDArray[np.int64]
+    chat_template: str = ""  # as in `Meta`
 
 
 class State(BaseModel):
     recipe: str
     place: InputPosition = InputPosition()
     sizes: dict[str, int] = {}
+    chat_template: str = ""
 
 
 class IndexedWriter:
@@ -62,7 +64,7 @@ class IndexedWriter:
         folder.mkdir(exist_ok=True)
         self.files = {name: (folder / name).open("ab") for name in (BIN, ENDS, PROMPTS)}
         state = self._usable_state() or State(recipe=meta.recipe)
-        self.place = state.place
+        self.place, self.chat_template = state.place, state.chat_template
         for name, file in self.files.items():
             file.seek(file.truncate(state.sizes.get(name, 0)))
 
@@ -74,7 +76,7 @@ class IndexedWriter:
         self.files[ENDS].write((encoded.ends + self.tokens).astype(OFFSET).tobytes())
         self.files[PROMPTS].write((encoded.prompt_edges + self.tokens).astype(OFFSET).tobytes())
         self.files[BIN].write(encoded.tokens.astype(self.dtype, copy=False).tobytes())
-        self.place = place
+        self.place, self.chat_template = place, encoded.chat_template or self.chat_template
 
     def save(self) -> None:
         """Make all that was appended safe from a crash."""
@@ -82,7 +84,9 @@ class IndexedWriter:
             file.flush()
             os.fsync(file.fileno())
         sizes = {name: file.tell() for name, file in self.files.items()}
-        state = State(recipe=self.meta.recipe, place=self.place, sizes=sizes)
+        state = State(
+            recipe=self.meta.recipe, place=self.place, sizes=sizes, chat_template=self.chat_template
+        )
         write_atomically(self.folder / STATE, state.model_dump_json())
 
     def publish(self, prefix: Path) -> None:
@@ -91,7 +95,8 @@ class IndexedWriter:
         write_index(self.folder / IDX, FileArray(OpenFile(self.folder / ENDS), OFFSET), self.dtype)
         sync(self.folder / IDX)
         prompts = self.files[PROMPTS].tell() // (2 * OFFSET.itemsize)
-        meta = self.meta.model_copy(update={"tokens": self.tokens, "prompts": prompts})
+        found = {"tokens": self.tokens, "prompts": prompts, "chat_template": self.chat_template}
+        meta = self.meta.model_copy(update=found)
         write_atomically(self.folder / META, meta.model_dump_json(indent=2) + "\n")
         for suffix in (IDX, PROMPTS):
             beside(prefix, suffix).unlink(missing_ok=True)

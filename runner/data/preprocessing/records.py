@@ -6,13 +6,14 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import ijson
 
 from runner.data.preprocessing.decoding import TextFile
+from runner.data.preprocessing.fields import Fields
 from runner.errors import InputError
 
 MAX_RECORD = 64 << 20  # characters
@@ -23,37 +24,6 @@ DELIMITERS = ",;\t|"
 NO_DELIMITER = "\0"  # in a table of one column, a comma is text
 
 Records = Iterator[tuple[str, dict[str, Any]]]  # each with its place in the file, as in "line 3"
-
-
-class Fields(NamedTuple):
-    """The names under which records hold their text."""
-
-    text: str = "text"
-    prompt: str = "prompt"
-    completion: str = "completion"
-
-    def among(self, names: Iterable[str]) -> list[str]:
-        """Those of a table's columns that may hold its text."""
-        present, pair = set(names), [self.prompt, self.completion]
-        found = [self.text] if self.text in present else []
-        return found + pair if self.text == "text" and set(pair) <= present else found
-
-    def chosen(self, record: Mapping[str, Any], blanks: tuple[str | None, ...]) -> list[str]:
-        """The fields to read: a prompt and a completion, or else the text.
-
-        A table gives every row every column, and fills the unused cells with one of `blanks`.
-        """
-        names = self.among(record)
-        if len(names) == 3 and record[self.completion] in blanks and record[self.text]:
-            return [self.text]
-        return names[-2:] or [self.text]
-
-    def missing(self, place: str, names: Iterable[str]) -> InputError:
-        found = ", ".join(json.dumps(name[:40]) for name in list(names)[:12]) or "none"
-        return InputError(
-            f'{place}: there is no field "{self.text}" (its fields: {found}). Set '
-            "data.text_field, or data.prompt_field and data.completion_field, or fix the file"
-        )
 
 
 class Header(NamedTuple):
@@ -91,7 +61,7 @@ def find_header(lines: Iterator[str], fields: Fields) -> Header | None:
     Only titles may be above it, which are narrower: else it is a row with such a word in a cell.
     """
     widest_above = dict.fromkeys(DELIMITERS, 0)
-    spellings = {name.casefold(): name for name in fields}
+    spellings = {name.casefold(): name for name in fields.known}
     for line, delimiter in ((line, each) for line in lines for each in DELIMITERS):
         with contextlib.suppress(csv.Error):
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
@@ -143,7 +113,7 @@ def _json_records(text: TextFile, prefix: str) -> Records:
 def _json_values(text: TextFile, prefix: str) -> Iterator[object]:
     # The C backend garbles half of a surrogate pair, which crawled text often has.
     backend, parsed, unparsed = ijson.get_backend("python"), ijson.sendable_list(), 0
-    parser = backend.items_coro(parsed, prefix, multiple_values=True)
+    parser = backend.items_coro(parsed, prefix, multiple_values=True, use_float=True)
     try:
         for block in text.lines(JSON_BLOCK):
             parser.send(block.encode())
@@ -170,7 +140,7 @@ def _csv_records(text: TextFile, fields: Fields) -> Records:
             raise fields.missing(str(text.path), re.split(f"[{DELIMITERS}]", first[0]))
         return
     names, wanted = header.names, fields.among(header.names)
-    if repeated := [name for name in wanted if names.count(name) > 1]:
+    if repeated := [name for name in fields.columns(names) if names.count(name) > 1]:
         raise InputError(f'{text.path} has several columns named "{repeated[0]}"; rename one')
     needed, folded = max(map(names.index, wanted)) + 1, [name.casefold() for name in names]
     rows = csv.reader(
@@ -205,7 +175,7 @@ def _columnar_records(file: io.BufferedReader, path: Path, format: str, fields: 
             table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
             names = table.schema_arrow.names
             batches = table.iter_batches(
-                ROWS_AT_A_TIME, columns=fields.among(names), use_threads=False
+                ROWS_AT_A_TIME, columns=fields.columns(names), use_threads=False
             )
         elif file.peek().startswith(b"ARROW1"):  # Arrow's file format, or Feather
             table = pyarrow.ipc.open_file(file)
@@ -214,7 +184,7 @@ def _columnar_records(file: io.BufferedReader, path: Path, format: str, fields: 
         else:  # Arrow's stream format, which `datasets` writes
             batches = pyarrow.ipc.open_stream(file)
             names = batches.schema.names
-        if not (columns := fields.among(names)):
+        if not (columns := fields.columns(names)):
             raise fields.missing(str(path), names)
         rows = (
             row

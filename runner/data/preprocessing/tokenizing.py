@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import json
 import logging
 import os
 import time
@@ -14,11 +15,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from runner.data.indexed import FORMAT_VERSION, IndexedDataset, Meta, token_type
 from runner.data.preprocessing.cache import digest, stamp
 from runner.data.preprocessing.decoding import opened
 from runner.data.preprocessing.documents import TextChunk, read_chunks
+from runner.data.preprocessing.fields import Fields
 from runner.data.preprocessing.formats import ReadOptions
 from runner.data.preprocessing.indexed_writer import (
     Encoded,
@@ -27,6 +30,8 @@ from runner.data.preprocessing.indexed_writer import (
     lock_for_writing,
 )
 from runner.data.preprocessing.scanning import Input
+from runner.data.tokenizers.chat_template import ChatTemplate, template_digest
+from runner.data.tokenizers.messages import Conversation
 from runner.data.tokenizers.tokenizer import Ids, Tokenizer
 from runner.errors import InputError, RunError
 from runner.progress import Advance
@@ -50,8 +55,15 @@ class Recipe:
     @functools.cached_property
     def key(self) -> str:
         inputs = [(file.digest, file.format) for file in self.inputs]
-        rules = self.options.fields, self.options.version, self.begin_token
+        fields = self.options.fields
+        rules: object = fields, self.options.version, self.begin_token
+        if rules == (Fields(*fields[:3]), 1, None):  # as older runs have it cached
+            rules = fields[:3]
         return digest([FORMAT_VERSION, inputs, rules, self.tokenizer.digest])
+
+    @functools.cached_property
+    def chat_template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer)
 
     @property
     def size(self) -> int:
@@ -167,9 +179,16 @@ def _encode(recipe: Recipe, chunks: list[TextChunk]) -> Encoded:
     end = np.array([tokenizer.eod], np.int32)
     parts: list[Ids] = [end[:0]]
     ends, edges, count = list[int](), list[int](), 0
-    encodings = tokenizer.encode_batch([chunk.context + chunk.text for chunk in chunks])
-    for chunk, with_context in zip(chunks, encodings, strict=True):
-        ids = _without_context(tokenizer, chunk, with_context)
+    texts = [chunk.context + chunk.text for chunk in chunks if not chunk.conversation_at]
+    encodings = iter(tokenizer.encode_batch(texts))
+    for chunk in chunks:
+        if chunk.conversation_at:  # its template decides on the begin and end tokens
+            ids, unlearned = _encode_conversation(recipe, chunk)
+            parts.append(ids)
+            edges += (count + unlearned).tolist()
+            ends.append(count := count + len(ids))
+            continue
+        ids = _without_context(tokenizer, chunk, next(encodings))
         in_prompt = _prompt_tokens(tokenizer, chunk, ids)
         if begin is not None and not chunk.context and ids[:1].tolist() != [begin]:
             ids, in_prompt = np.append(begin, ids), in_prompt + 1
@@ -183,7 +202,19 @@ def _encode(recipe: Recipe, chunks: list[TextChunk]) -> Encoded:
                 parts.append(end)
                 count += 1
             ends.append(count)
-    return Encoded(np.concatenate(parts), np.array(ends, np.int64), np.array(edges, np.int64))
+    template = template_digest(tokenizer) if len(texts) < len(chunks) else ""
+    return Encoded(
+        np.concatenate(parts), np.array(ends, np.int64), np.array(edges, np.int64), template
+    )
+
+
+def _encode_conversation(recipe: Recipe, chunk: TextChunk) -> tuple[Ids, NDArray[np.int64]]:
+    """Its ids, and the start and stop of each run of them that takes no part in the loss."""
+    try:
+        ids, learned = recipe.chat_template.encode(Conversation(*json.loads(chunk.text)))
+    except InputError as error:
+        raise InputError(f"{chunk.conversation_at}: {error}") from error
+    return ids, np.flatnonzero(np.diff(np.concatenate([[True], learned, [True]])))
 
 
 def _without_context(tokenizer: Tokenizer, chunk: TextChunk, ids: Ids) -> Ids:

@@ -71,6 +71,12 @@ class Tokenizer:
         """The ids at which generation stops: `eod`, and any others that the model names."""
         return {self.eod, *self.generation.end_ids}
 
+    @property
+    def control_tokens(self) -> list[str]:
+        """The names of the added tokens that are encoded as one id wherever a text has them."""
+        splits = self.settings.get("split_special_tokens")
+        return [token.content for token in self._added.values() if not (splits and token.special)]
+
     def encode(self, text: str, special: bool = False) -> list[int]:
         """With `special`, the tokens that the model expects around a text are added."""
         ids: list[int] = self._backend.encode(text, add_special_tokens=special).ids
@@ -79,6 +85,11 @@ class Tokenizer:
     def encode_batch(self, texts: Sequence[str]) -> list[Ids]:
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+    def encode_with_offsets(self, text: str) -> tuple[Ids, NDArray[np.int64]]:
+        """The ids, and where in `text` each starts and stops, [tokens, 2]."""
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=False)
+        return np.array(encoding.ids, np.int32), np.array(encoding.offsets).reshape(-1, 2)
 
     def decode(self, ids: Iterable[int], special: bool = False) -> str:
         """Ids outside the vocabulary are left out, and so are special tokens unless `special`."""
