@@ -1,11 +1,13 @@
-"""The `perf/*` metrics."""
+"""The `flops` and `perf/*` metrics."""
 
 import contextlib
 import time
 
 import torch
 
+from runner.assembly import flops_per_token
 from runner.config.schema import Config
+from runner.config.timeline import phase_configs
 from runner.parallel.mesh import Mesh
 from runner.parallel.spans import Stopwatch
 from runner.tracking.memory import peak_memory_mib
@@ -23,12 +25,9 @@ PEAK_TFLOPS = (
 class Speedometer(Callback):
     """Times one step after another. It adds no collective, and never waits for a GPU."""
 
-    def __init__(self, config: Config, mesh: Mesh, flops_per_token: float) -> None:
-        self.device, self.ranks, self.flops_per_token = (
-            mesh.device,
-            mesh.world.size,
-            flops_per_token,
-        )
+    def __init__(self, config: Config, mesh: Mesh, _unused: float = 0) -> None:
+        self.device, self.ranks = mesh.device, mesh.world.size
+        self.flops_per_token = [flops_per_token(phase) for phase in phase_configs(config)]
         self.peak_tflops = config.profile.peak_tflops
         if (
             self.peak_tflops is None
@@ -39,6 +38,9 @@ class Speedometer(Callback):
         self.stopwatch = Stopwatch(mesh.device)
 
     def running(self, run: Run) -> contextlib.AbstractContextManager[object]:
+        progress = run.trainer.progress
+        if not progress.flops:  # an older checkpoint has no count
+            progress.flops = self.flops_per_token[0] * progress.tokens
         return self.stopwatch.running()
 
     def before_step(self, run: Run) -> None:
@@ -52,7 +54,11 @@ class Speedometer(Callback):
     def on_step(self, run: Run) -> None:
         tokens, by_rank = run.gradients.tokens, run.gradients.by_rank
         seconds = time.perf_counter() - self._started
-        flops_per_s = self.flops_per_token * tokens / seconds
+        progress = run.trainer.progress
+        flops = self.flops_per_token[progress.phase] * tokens
+        progress.flops += flops
+        run.log("flops", progress.flops)
+        flops_per_s = flops / seconds
         row = {
             "step_s": seconds,
             "tokens_per_s": tokens / seconds,

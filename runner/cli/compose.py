@@ -75,8 +75,11 @@ class TaskFunction:
         return settings
 
 
-def run_hydra(arguments: Sequence[str], run: RunSingle) -> None:
-    """Call `run` for a single run, or run a sweep, or do what a flag such as `--cfg` asks for."""
+def run_hydra(arguments: Sequence[str], run: RunSingle) -> Any:
+    """Call `run` for a single run, or run a sweep, or do what a flag such as `--cfg` asks for.
+
+    Returns the `cli.sweep.Sweep`, if there was one.
+    """
     with _hydra_environment():
         parsed, flags = _parse_arguments(arguments)
         task, overrides = TaskFunction(run, parsed.overrides), parsed.overrides
@@ -100,6 +103,7 @@ def run_hydra(arguments: Sequence[str], run: RunSingle) -> None:
         raise task.error
     if task.sweep is not None:
         task.sweep.raise_failures()
+    return task.sweep
 
 
 def register_schema(config_dir: str | None = None) -> None:

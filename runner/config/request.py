@@ -2,8 +2,10 @@
 
 import copy
 import difflib
+import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from pydantic import ValidationError
@@ -11,6 +13,7 @@ from pydantic import ValidationError
 from runner.config import keys
 from runner.config.schema import Config
 from runner.config.task import Task, task_named
+from runner.config.timeline import LENGTHS
 
 DEFAULT_STEPS = 1000
 
@@ -49,7 +52,9 @@ def parse(tree: Mapping[str, Any], overrides: Iterable[str]) -> tuple[Request, d
         known = list(keys.values(Config()))
         for detail in error.errors():
             key, value = _remove(tree, detail["loc"])
-            if detail["type"] == "extra_forbidden":
+            if isinstance(value, list) and (inner := _key_in_entry(detail)):
+                problems[key] = f"{keys.spell(key, value)}: {inner}"
+            elif detail["type"] == "extra_forbidden" and key:
                 key = next(iter(keys.flatten({key: value})), key)
                 problems[key] = f"{key} is not a key{_hint(key, known)}"
             elif key:
@@ -88,6 +93,15 @@ def _remove(tree: dict[str, Any], location: tuple[int | str, ...]) -> tuple[str,
     return "", None
 
 
+def _key_in_entry(detail: Mapping[str, Any]) -> str | None:
+    """The problem, if it is with a key of a list's entry, such as a phase's `at`."""
+    for index, name in itertools.pairwise(detail["loc"]):
+        if isinstance(index, int) and isinstance(name, str):
+            known = {"extra_forbidden": " is not a key of an entry", "missing": " is missing"}
+            return name + known.get(detail["type"], f": {_reason(detail)}")
+    return None
+
+
 def _reason(detail: Mapping[str, Any]) -> str:
     if detail["type"] in ("missing", "too_long"):
         return "the list has too few values" if detail["type"] == "missing" else "too many values"
@@ -100,11 +114,8 @@ def _reason(detail: Mapping[str, Any]) -> str:
 
 
 def _with_one_length(request: Request) -> Request:
-    """Keep one of `train.steps` and `train.samples`. The command line's beats a preset's."""
-    train = request.config.train
-    if train.steps is None and train.samples is None:
+    """Keep one of the keys that give the run's length. The command line's beats a preset's."""
+    given = {key for key in LENGTHS if attrgetter(key)(request.config)}
+    if not given:
         return request.replace({"train.steps": DEFAULT_STEPS})
-    lengths = {"train.steps", "train.samples"}
-    if train.steps and train.samples and len(preset := lengths - request.typed) == 1:
-        return request.replace({preset.pop(): None})
-    return request
+    return request.replace(dict.fromkeys(given - request.typed) if given & request.typed else {})

@@ -7,6 +7,7 @@ from pydantic import Field
 from runner.config.section import (
     Count,
     Index,
+    Legacy,
     Needs,
     NonNegative,
     Section,
@@ -19,6 +20,11 @@ DECAYS = Needs("a schedule that decays", lambda c: c.schedule.name != "constant"
 class ScheduleConfig(Section):
     name: Literal["constant", "linear", "cosine", "wsd"] = key(
         "cosine", "constant, linear, cosine, or wsd: warm-up, stable, then a linear decay"
+    )
+    unit: Literal["tokens", "samples"] = key(
+        "tokens",
+        "What the schedule counts. With samples, a change of sequence length bends it",
+        Legacy("samples", lambda c: any(phase.seq_len for phase in c.data.phases)),
     )
     warmup_steps: Index = key(
         0, "The learning rate rises linearly, and reaches its peak in this step"

@@ -1,23 +1,38 @@
-"""Drawing samples from several sources by weight, with weights that may change at a resume."""
+"""The training samples: sources drawn by weight, in phases that resumes and `data.phases` begin.
+
+Each source is read in a shuffled order, and keeps its place in that order from phase to phase.
+If the sequence length changes, the order is one of blocks of tokens, which hold a whole number of
+samples of every length. So all lengths read one and the same shuffled stream of tokens.
+"""
 
 import logging
+import math
+import sys
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
+from itertools import pairwise
 from typing import NamedTuple
 
+from runner.config.batches import Progress
 from runner.config.data import DataConfig
+from runner.config.schema import Config
+from runner.config.timeline import Timeline, seq_lens
+from runner.data.preprocessing.corpus import Corpus
 from runner.data.sample import Dataset, Sample
+from runner.data.shuffle import shuffled_index
+from runner.data.skipping import sample_numbers
 from runner.errors import InputError
 
 log = logging.getLogger(__name__)
 
 
 class BlendPhase(NamedTuple):
-    """The weights from sample number `start` on. Checkpoints store these."""
+    """How samples are drawn from sample number `start` on. Checkpoints store these."""
 
     start: int
     weights: list[float] | None  # None: the sources are joined and shuffled as one
+    seq_len: int | None = None  # None: `data.seq_len`
 
 
 class Blend:
@@ -30,7 +45,7 @@ class Blend:
         self.half = len(weights) // 2
         if self.half:
             first, second = weights[: self.half], weights[self.half :]
-            self.share = Fraction(sum(map(Fraction, first)), sum(map(Fraction, weights)))
+            self.share = Fraction(sum(map(Fraction, first)), sum(map(Fraction, weights)) or 1)
             self.first, self.second = Blend(first), Blend(second)
 
     def locate(self, index: int) -> tuple[int, int]:
@@ -49,6 +64,124 @@ class Blend:
             return [samples]
         first = round(samples * self.share)
         return self.first.counts(first) + self.second.counts(samples - first)
+
+
+class TrainingSet:
+    """The run's samples by their number, without end.
+
+    `parts_of(seq_len)` gives each source's samples of that length, and last those of all joined.
+    """
+
+    def __init__(
+        self,
+        parts_of: Callable[[int], Sequence[Dataset]],
+        phases: Sequence[BlendPhase],
+        config: Config,
+    ) -> None:
+        self.phases, self.starts = phases, [phase.start for phase in phases]
+        self.lengths = [phase.seq_len or config.data.seq_len for phase in phases]
+        self.parts = {length: parts_of(length) for length in {config.data.seq_len, *self.lengths}}
+        self.blends = [Blend(phase.weights) if phase.weights else None for phase in phases]
+        self.block = block_size(config)
+        *sources, joined = self.parts[config.data.seq_len]
+        self.epoch_size = sum(map(len, sources)) if phases[-1].weights else len(joined)
+        self.seeds = [config.data_seed + (n << 64) for n in (*range(len(sources)), 0)]
+        self.positions_at_start = [[0] * len(self.seeds)]
+        for phase, (old, new) in enumerate(pairwise(self.lengths)):
+            places = self._positions(phase, self.starts[phase + 1])
+            parts = zip(places, self.parts[old], self.parts[new], strict=True)
+            self.positions_at_start.append(
+                [_same_place(place, len(a), old, len(b), new) for place, a, b in parts]
+            )
+
+    def __len__(self) -> int:
+        return sys.maxsize
+
+    def __getitem__(self, index: int) -> Sample:
+        phase = bisect_right(self.starts, index) - 1
+        source, position = -1, index - self.starts[phase]
+        if (blend := self.blends[phase]) is not None:
+            source, position = blend.locate(position)
+            if source >= len(self.seeds) - 1:
+                raise InputError("this sample came from a path that is no longer in data.path")
+        position += self.positions_at_start[phase][source]
+        part = self.parts[self.lengths[phase]][source]
+        per_block = max(1, (self.block or 0) // self.lengths[phase])
+        return part[_shuffled_in_blocks(position, len(part), per_block, self.seeds[source])]
+
+    def epochs(self, samples: int) -> list[float]:
+        """How often the first `samples` read each source, and last the joined ones."""
+        phase = max(bisect_right(self.starts, samples - 1) - 1, 0)
+        parts = zip(self._positions(phase, samples), self.parts[self.lengths[phase]], strict=True)
+        return [position / max(len(part), 1) for position, part in parts]
+
+    def _positions(self, phase: int, number: int) -> list[int]:
+        """Each part's position in its order, when `phase` has come to sample `number`."""
+        positions, count = list(self.positions_at_start[phase]), number - self.starts[phase]
+        if (blend := self.blends[phase]) is None:
+            positions[-1] += count
+        else:
+            for source, drawn in enumerate(blend.counts(count)[: len(positions) - 1]):
+                positions[source] += drawn
+        return positions
+
+
+def block_size(config: Config) -> int | None:
+    """The tokens that are shuffled as one, if the run has several sequence lengths."""
+    return math.lcm(*lengths) if len(lengths := seq_lens(config)) > 1 else None
+
+
+def _shuffled_in_blocks(position: int, size: int, per_block: int, seed: int) -> int:
+    """The sample at `position`. Those after the last whole block come at each epoch's end."""
+    epoch, index = divmod(position, size)
+    blocks, (block, offset) = size // per_block, divmod(index, per_block)
+    if block == blocks:
+        return index
+    return shuffled_index(epoch * blocks + block, blocks, seed) * per_block + offset
+
+
+def _same_place(position: int, size: int, length: int, new_size: int, new_length: int) -> int:
+    """The first position, among samples of `new_length`, that has no token before `position`."""
+    epoch, index = divmod(position, size or 1)
+    return epoch * new_size + min(-(-index * length // new_length), new_size)
+
+
+def planned_phases(
+    config: Config, corpus: Corpus, consumed: Progress, earlier: Sequence[BlendPhase] = ()
+) -> list[BlendPhase]:
+    """The `earlier` phases up to the `consumed` samples, and those of `config` from there on."""
+    data, timeline = config.data, Timeline(config)
+    if consumed.samples and not earlier:
+        earlier = planned_phases(config, corpus, Progress())
+    # Joined sources can't be told apart later, so a run whose phases have weights never joins them.
+    weighs = any(phase.weights for phase in data.phases)
+    sizes = [float(source.summary.tokens) for source in corpus.sources] if weighs else None
+    phases = [phase for phase in earlier if phase.start < _next_number(consumed, data)]
+    for number, progress in timeline.phase_starts(consumed).items():
+        now = timeline.phases[number].data
+        weights = (now.weights or sizes) if len(data.paths) > 1 else [1.0]
+        seq_len = None if now.seq_len == data.seq_len else now.seq_len
+        if phases and (_shares(phases[-1].weights), phases[-1].seq_len) == (
+            _shares(weights),
+            seq_len,
+        ):
+            continue
+        if phases and (weights is None) != (phases[-1].weights is None):
+            log.warning(
+                "without data.weights, several paths are shuffled as one, so after this change "
+                "the run may repeat samples that it has seen"
+            )
+        phases.append(BlendPhase(_next_number(progress, data), weights, seq_len))
+    return phases
+
+
+def _next_number(progress: Progress, data: DataConfig) -> int:
+    """The number after that of the last sample consumed."""
+    return sample_numbers([progress.samples - 1], data.skip)[0] + 1
+
+
+def _shares(weights: Sequence[float] | None) -> list[Fraction]:
+    return [Fraction(weight) / sum(map(Fraction, weights or ())) for weight in weights or ()]
 
 
 class PhasedBlend:
@@ -104,7 +237,3 @@ def with_current_weights(
             "run may repeat samples that it has seen"
         )
     return [*phases, BlendPhase(start, weights)]
-
-
-def _shares(weights: Sequence[float] | None) -> list[Fraction]:
-    return [Fraction(weight) / sum(map(Fraction, weights or ())) for weight in weights or ()]

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from runner.config import batches
+from runner.config import batches, keys
 from runner.config.batches import Progress
 from runner.config.schema import Config
-from runner.data.blending import BlendPhase
+from runner.config.timeline import Timeline
+from runner.data.blending import BlendPhase, planned_phases
 from runner.data.datasets import Datasets, SampleCounts, build_datasets
 from runner.data.prefetch import prefetched
 from runner.data.preprocessing.corpus import Corpus
@@ -73,10 +74,11 @@ def build_train_valid_test_data_iterators(
     phases: Sequence[BlendPhase] = (),
 ) -> DataIterators:
     """Iterators that continue from the `consumed` samples, whatever layout consumed them."""
+    phases = phases or planned_phases(config, corpus, consumed)
     datasets = build_datasets(config, corpus, sample_counts(config, consumed), phases)
     train = prefetched(
         collate(datasets.train, sample_numbers(share.of(positions), config.data.skip))
-        for positions in batches.batch_ranges(config.train, consumed.samples)
+        for positions in Timeline(config).batch_ranges(consumed)
         if datasets.train is not None
     )
     valid = _validations(config, datasets, consumed.valid_samples, share)
@@ -86,9 +88,8 @@ def build_train_valid_test_data_iterators(
 
 
 def sample_counts(config: Config, consumed: Progress) -> SampleCounts:
-    last = batches.last_step(config.train, consumed.step, consumed.samples)
-    positions = batches.samples_after(config.train, last - consumed.step, consumed.samples)
-    train = sample_numbers([positions - 1], config.data.skip)[0] + 1
+    end = Timeline(config).end(consumed)
+    last, train = end.step, sample_numbers([end.samples - 1], config.data.skip)[0] + 1
     each = (config.eval.batches or 0) * config.train.global_batch
     validations = 1 if config.eval.fixed else last // (config.eval.every or last) + 1
     return SampleCounts(train, each * validations, each)
@@ -123,6 +124,14 @@ def describe_data(
     )
     for line in datasets.epochs:
         log.info("the run takes %s", line)
+    timeline = Timeline(config)
+    for number, start in timeline.phase_starts(consumed).items() if data.phases else ():
+        now = timeline.phases[number]
+        log.info(
+            "from step %d: batches of %d × %d tokens%s",
+            *(start.step + 1, now.train.global_batch, now.data.seq_len),
+            f", {keys.spell('data.weights', now.data.weights)}" if now.data.weights else "",
+        )
     parts = {"validation": datasets.valid, "test": datasets.test}
     for (name, part), share in zip(parts.items(), data.split[1:], strict=True):
         if share and part is None and data.provider is None:

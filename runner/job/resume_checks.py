@@ -1,13 +1,16 @@
 """Comparing a resumed run's config and data with those in its checkpoint."""
 
 import logging
+import math
 from collections.abc import Iterator
 from pathlib import PurePath
 
 from runner.checkpoint.manifest import Manifest
 from runner.config import keys
-from runner.data.blending import BlendPhase, with_current_weights
-from runner.data.skipping import sample_numbers, skip_problems
+from runner.config.batches import Progress
+from runner.config.timeline import seq_lens
+from runner.data.blending import BlendPhase, planned_phases
+from runner.data.skipping import skip_problems
 from runner.errors import InputError
 from runner.job.prepare import Job
 from runner.tracking.provenance import code_versions
@@ -42,19 +45,19 @@ def check_continuation(job: Job) -> None:
             )
 
 
-def blend_phases(job: Job, consumed: int) -> list[BlendPhase]:
-    """The blend weights of the checkpoint's run, and the config's after `consumed` samples."""
-    data = job.config.data
-    if job.origin is None or not consumed:
-        return with_current_weights((), data, 0)
-    saved = job.origin.peek().manifest
-    if "blend" in saved.state:
-        earlier = [BlendPhase(**phase) for phase in saved.state["blend"]]
-    else:  # an older checkpoint, whose run sampled as if its weights had never changed
-        then = {name: saved.config[f"data.{name}"] for name in ("path", "weights")}
-        earlier = with_current_weights((), data.model_copy(update=then), 0)
-    start = sample_numbers([consumed - 1], data.skip)[0] + 1
-    return with_current_weights(earlier, data, start)
+def blend_phases(job: Job, consumed: Progress) -> list[BlendPhase]:
+    """How the checkpoint's run drew its `consumed` samples, and how the config draws the rest."""
+    earlier = []
+    consumed = Progress(samples=consumed) if isinstance(consumed, int) else consumed
+    if job.origin is not None and consumed.samples:
+        saved = job.origin.peek().manifest
+        if "blend" in saved.state:
+            earlier = [BlendPhase(**phase) for phase in saved.state["blend"]]
+        else:  # an older checkpoint, whose run sampled as if its weights had never changed
+            paths = saved.config["data.path"]
+            is_blend = isinstance(paths, list) and len(paths) > 1
+            earlier = [BlendPhase(0, saved.config["data.weights"] if is_blend else [1.0])]
+    return planned_phases(job.config, job.data, consumed, earlier)
 
 
 def _resume_problems(job: Job, saved: Manifest) -> Iterator[str]:
@@ -67,16 +70,26 @@ def _resume_problems(job: Job, saved: Manifest) -> Iterator[str]:
             f"its optimizer state is {optimizers[0]}'s, but optim.name={config.optim.name}; use "
             "that, or start a new run from its weights with checkpoint.load"
         )
+    phases = saved.config.get("data.phases", [])
     if config.checkpoint.allow_data_change:
+        lengths = [saved.config["data.seq_len"], *filter(None, (p["seq_len"] for p in phases))]
+        if (phases or config.data.phases) and math.lcm(*lengths) != math.lcm(*seq_lens(config)):
+            log.warning(
+                "the order of the data depends on the run's sequence lengths, so after this change "
+                "the run may repeat text that it has seen"
+            )
         return
     consumed = saved.state["progress"]["samples"]
     yield from skip_problems(saved.config["data.skip"], config.data.skip, consumed)
-    if saved.config["data.weights"] != config.data.weights:
-        yield (
-            f"{keys.spell('data.weights', config.data.weights)} was "
-            f"{keys.spell('data.weights', saved.config['data.weights'])}. Undo that, or set "
-            "checkpoint.allow_data_change=true to train with the new blend from here on"
-        )
+    for key, before in {
+        "data.weights": saved.config["data.weights"],
+        "data.phases": phases,
+    }.items():
+        if before != now[key]:
+            yield (
+                f"{keys.spell(key, now[key])} was {keys.spell(key, before)}. Undo that, or set "
+                "checkpoint.allow_data_change=true to train with the new value from here on"
+            )
     changed = [
         f"{keys.spell(key, now[key])} was {keys.spell(key, saved.config[key])}"
         for key in SAMPLE_KEYS

@@ -9,13 +9,13 @@ from typing import Any
 
 from runner.config import keys
 from runner.config.request import Request
+from runner.config.timeline import LENGTHS
 from runner.runs.records import JobRecords, JobSpec
 from runner.runs.states import JobState
 
 MAX_NAME = 120
 # These say where and how a point runs, and leave its result alone.
 INCIDENTAL = ("run_dir", "launcher.", "wandb.")
-LENGTHS = ("train.steps", "train.samples")
 # These may change when a run is resumed.
 EXTENDING = (*LENGTHS, "train.stop_at")
 

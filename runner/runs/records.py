@@ -10,12 +10,14 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
+from runner.checkpoint.finding import peek
 from runner.checkpoint.names import checkpoints_of, saved_steps
 from runner.config import keys
-from runner.config.batches import last_step
+from runner.config.batches import Progress
 from runner.config.request import Request
 from runner.config.schema import Config
 from runner.config.task import task_named
+from runner.config.timeline import LENGTHS, Timeline, has_known_length
 from runner.errors import CommandError, InputError, RunError, SignalledError
 from runner.files import write_atomically
 from runner.tracking.metrics import METRICS
@@ -85,8 +87,7 @@ class JobResult(Record):
 
     @classmethod
     def of_result(cls, task: str, config: Config, loss: float | None) -> "JobResult":
-        train, steps = config.train, saved_steps(checkpoints_of(config.run_dir))
-        if task == TRAINING and train.stop_at and max(steps, default=0) < last_step(train):
+        if task == TRAINING and config.train.stop_at and _has_steps_left(config):
             return cls(state="stopped", cause="at train.stop_at", loss=loss, is_success=True)
         return cls(state="finished", loss=loss, is_success=True)
 
@@ -97,6 +98,15 @@ class JobResult(Record):
         text = str(error) if isinstance(error, CommandError) else f"{type(error).__name__}: {error}"
         # A traceback follows after an empty line.
         return cls(state="failed", cause=where + " ".join(text.partition("\n\n")[0].split())[:500])
+
+
+def _has_steps_left(config: Config) -> bool:
+    if not (steps := saved_steps(checkpoints_of(config.run_dir))):
+        return True
+    if not has_known_length(config):  # the job converted it
+        saved = peek("run_dir", config.run_dir).manifest.config
+        config = keys.replace(config, {key: saved.get(key) for key in LENGTHS})
+    return max(steps) < Timeline(config).last_step(Progress())
 
 
 R = TypeVar("R", bound=Record)

@@ -1,33 +1,44 @@
-"""The learning rate, as a function of the samples consumed."""
+"""The learning rate, as a function of the tokens consumed."""
 
 import math
 from dataclasses import dataclass
 
-from runner.config import batches
 from runner.config.batches import Progress
 from runner.config.schedule import ScheduleConfig
 from runner.config.schema import Config
+from runner.config.timeline import Timeline
 
 
 @dataclass(frozen=True)
 class Horizon:
-    """Where warm-up and decay end, in samples. Saved, so that a new batch size can't move them."""
+    """Where warm-up and decay end. Saved, so that a new batch size or length can't move them.
 
-    warmup: int
-    end: int
+    Tokens are counted in samples of `seq_len`, the sequence length that the run started with. So
+    at a constant sequence length, both values of `schedule.unit` give the same bits.
+    """
+
+    warmup: float
+    end: float
+    seq_len: int | None = None  # None: every sample counts as one, whatever its length
 
     @classmethod
-    def of(cls, config: Config, progress: Progress) -> "Horizon":
+    def of(cls, config: Config, progress: Progress, seq_len: int | None = None) -> "Horizon":
         """The horizon that `config` asks for, in a run that has come as far as `progress`."""
-        train, schedule = config.train, config.schedule
+        timeline, schedule = Timeline(config), config.schedule
+        seq_len = (seq_len or config.data.seq_len) if schedule.unit == "tokens" else None
+        position = cls(0, 0, seq_len).position
 
-        def samples_at(step: int) -> int:
+        def position_at(step: int) -> float:
             if step <= progress.step:
-                return min(batches.samples_after(train, step), progress.samples)
-            return batches.samples_after(train, step - progress.step, progress.samples)
+                return min(position(timeline.after(Progress(), step)), position(progress))
+            return position(timeline.after(progress, step - progress.step))
 
-        last = schedule.horizon_steps or batches.last_step(train, progress.step, progress.samples)
-        return cls(samples_at(schedule.warmup_steps), samples_at(last))
+        last = schedule.horizon_steps or timeline.last_step(progress)
+        return cls(position_at(schedule.warmup_steps), position_at(last), seq_len)
+
+    def position(self, progress: Progress) -> float:
+        """How far `progress` is, in the unit of `warmup` and `end`."""
+        return progress.nominal_tokens / self.seq_len if self.seq_len else progress.samples
 
 
 @dataclass(frozen=True)
@@ -37,13 +48,20 @@ class LrSchedule:
     horizon: Horizon
 
     @property
-    def decay_start(self) -> int:
+    def decay_start(self) -> float:
         if self.config.name != "wsd":
             return self.horizon.warmup
         return max(self.horizon.warmup, round(self.horizon.end * (1 - self.config.decay_share)))
 
-    def __call__(self, samples: int) -> float:
-        """The learning rate of the step that brings the samples consumed to `samples`."""
+    def at(self, progress: Progress) -> float:
+        """The learning rate of the step that brings the counters to `progress`."""
+        return self(self.horizon.position(progress))
+
+    def decays_at(self, progress: Progress) -> bool:
+        """Whether that step is part of the decay, or after it."""
+        return self.horizon.position(progress) > self.decay_start
+
+    def __call__(self, samples: float) -> float:
         if samples < self.horizon.warmup:
             return self.peak * samples / self.horizon.warmup
         if self.config.name == "constant" or samples <= self.decay_start:

@@ -1,15 +1,20 @@
 """A trainer's whole state, to and from a checkpoint."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
 from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.loading import load_weights, weight_parts
+from runner.checkpoint.manifest import Manifest
 from runner.checkpoint.tensors import Part
-from runner.config import batches, keys
+from runner.config import keys
 from runner.config.batches import Progress
+from runner.config.schema import Config
+from runner.config.timeline import LENGTHS, Timeline
 from runner.training.lr_schedule import Horizon
+from runner.training.spikes import SpikeDetector
 from runner.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -32,6 +37,7 @@ def scalars_of(trainer: Trainer) -> dict[str, Any]:
             "overflows": scaler.overflows,
         },
         "skipped_in_a_row": trainer.skipped_in_a_row,
+        "spikes": asdict(trainer.spikes),
         "ema_updates": trainer.ema.updates if trainer.ema else 0,
     }
 
@@ -55,40 +61,53 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
     trainer.optimizer.broadcast_state()
     if trainer.ema is not None:
         trainer.ema.broadcast_state()
-    trainer.progress = Progress(**saved["progress"])
+    trainer.progress = saved_progress(checkpoint.manifest, trainer.config)
     trainer.skipped_in_a_row = saved["skipped_in_a_row"]
+    trainer.spikes = SpikeDetector(**saved.get("spikes", {}))
     if unchanged("precision.name", "precision.loss_scale.initial", "precision.loss_scale.dynamic"):
         trainer.scaler = replace(trainer.scaler, **saved["scaler"])
+    _restore_schedule(trainer, checkpoint.manifest, unchanged)
 
-    old, new = Horizon(**saved["horizon"]), Horizon.of(trainer.config, trainer.progress)
-    horizon_changed = now["schedule.horizon_steps"] and not unchanged("schedule.horizon_steps")
-    horizon = Horizon(
+
+def saved_progress(manifest: Manifest, config: Config) -> Progress:
+    """The counters with which `config` continues the run of `manifest`."""
+    saved = manifest.state["progress"]
+    if_older = {"nominal_tokens": saved["samples"] * manifest.config["data.seq_len"]}
+    progress = Progress(**(if_older | saved))
+    if manifest.config.get("data.phases") != keys.values(config)["data.phases"]:
+        progress.phase = 0  # which leaves the phase to the new list's shares
+    return progress
+
+
+def _restore_schedule(trainer: Trainer, saved: Manifest, unchanged: Callable[..., bool]) -> None:
+    config, progress = trainer.config, trainer.progress
+    old = Horizon(**saved.state["horizon"])
+    new = Horizon.of(config, progress, old.seq_len or saved.config["data.seq_len"])
+    horizon_changed = config.schedule.horizon_steps and not unchanged("schedule.horizon_steps")
+    horizon = replace(
+        new,
         warmup=old.warmup if unchanged("schedule.warmup_steps") else new.warmup,
         end=new.end if horizon_changed else old.end,
     )
     trainer.lr_schedule = replace(trainer.lr_schedule, horizon=horizon)
-    lrs = saved["next_rate"], _next_lr(trainer)
-    if lrs[0] != lrs[1] or not unchanged("train.steps", "train.samples"):
+    lrs = saved.state["next_rate"], _next_lr(trainer)
+    if lrs[0] != lrs[1] or not unchanged(*LENGTHS):
         log.info("the next step's learning rate was to be %.4g, and is now %.4g", *lrs)
-    if horizon.end != new.end and trainer.config.schedule.name != "constant":
-        last = batches.last_step(
-            trainer.config.train, trainer.progress.step, trainer.progress.samples
-        )
-        lr = replace(trainer.lr_schedule, horizon=replace(horizon, end=new.end))(
-            _after_next(trainer)
-        )
+    if horizon.end != new.end and config.schedule.name != "constant":
+        moved = replace(trainer.lr_schedule, horizon=replace(horizon, end=new.end))
         log.info(
-            "the schedule keeps its saved horizon of %d samples; schedule.horizon_steps=%d would "
+            "the schedule keeps its saved horizon of %d %s; schedule.horizon_steps=%d would "
             "move it to the end of the run, and make the next learning rate %.4g",
-            horizon.end,
-            last,
-            lr,
+            round(horizon.end * (horizon.seq_len or 1)),
+            config.schedule.unit,
+            Timeline(config).last_step(progress),
+            moved.at(_after_next(trainer)),
         )
 
 
-def _after_next(trainer: Trainer) -> int:
-    return batches.samples_after(trainer.config.train, 1, trainer.progress.samples)
+def _after_next(trainer: Trainer) -> Progress:
+    return Timeline(trainer.config).after(trainer.progress, 1)
 
 
 def _next_lr(trainer: Trainer) -> float:
-    return trainer.lr_schedule(_after_next(trainer))
+    return trainer.lr_schedule.at(_after_next(trainer))
