@@ -208,7 +208,9 @@ def _warn_of_code_left_out(saved: Values, now: Values) -> None:
 def _keys_to_keep(request: Request, saved: Values) -> list[str]:
     config = request.config
     data = [key for key in keys.values(config) if key.startswith("data.")]
-    data = [key for key in data if key not in ("data.tokenizer", "data.cache_dir")]
+    data = [
+        key for key in data if key not in ("data.tokenizer", "data.chat_template", "data.cache_dir")
+    ]
     if request.was_typed("data.path"):  # other data, to which the saved blend and split don't apply
         data = ["data.seq_len"]
     if request.task.replays_batches:

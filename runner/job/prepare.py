@@ -67,7 +67,7 @@ def prepare_job(request: Request) -> Job:
     prepare_to_run(config)
     from runner.data.datasets import build_datasets
     from runner.data.iterators import sample_counts
-    from runner.data.preprocessing.corpus import choose_tokenizer, prepare_corpus
+    from runner.data.preprocessing.corpus import prepare_corpus, tokenizer_of_job
     from runner.launch.init_distributed import choose_device
 
     tokenizer, generation = _tokenizer_of_weights(config)
@@ -75,9 +75,8 @@ def prepare_job(request: Request) -> Job:
     came_with_weights = tokenizer is not None
     if task.reads_data:
         corpus = prepare_corpus(config.data, tokenizer)
-        tokenizer = corpus.tokenizer
-    tokenizer = tokenizer or choose_tokenizer(config.data)
-    tokenizer.generation = generation
+        request = request.replace({"data.packing": corpus.packing(config.data)})
+    tokenizer = tokenizer_of_job(config.data, tokenizer, corpus, generation)
     vocab_size = _vocab_size(config, tokenizer, came_with_weights)
     positions = config.model.max_positions or config.data.seq_len
     device = choose_device(config) if task.loads_weights else config.device
@@ -85,7 +84,8 @@ def prepare_job(request: Request) -> Job:
         {"model.vocab_size": vocab_size, "model.max_positions": positions, "device": device}
     ).config
     if corpus is not None:
-        build_datasets(config, corpus, sample_counts(config, Progress()))
+        for warning in build_datasets(config, corpus, sample_counts(config, Progress())).warnings:
+            log.warning("%s", warning)
     _build_on_meta(config)
     if source is not None and task.loads_weights:
         source.check(config)
