@@ -1,12 +1,12 @@
 """The layers that transformer families share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from runner.config.model import ModelConfig
+from runner.config.model import LayerConfig, ModelConfig
 from runner.config.references import load_reference
 from runner.models.attention import Attention
 from runner.models.mlp import Mlp
@@ -32,12 +32,15 @@ class Parts:
     attention: Part = Attention
     mlp: Part = Mlp
     norm: Part = LayerNorm
+    # Where a residual branch has norms: on its input, and on its output.
+    pre_norm: bool = True
+    post_norm: bool = False
 
     def configured(self, config: ModelConfig) -> "Parts":
-        """With experts, and the user's own classes, where `config` asks for them."""
-        named = {part.name: getattr(config, part.name) for part in fields(self)}
+        """With the user's own classes, where `config` names any."""
+        named = {key: getattr(config, key) for key in ("attention", "mlp", "norm")}
         swaps = {key: load_reference(f"model.{key}", name) for key, name in named.items() if name}
-        return replace(self, **{"mlp": MixtureOfExperts} if config.moe.experts else {}, **swaps)
+        return replace(self, **swaps)
 
 
 class Embedding(nn.Module):
@@ -53,6 +56,17 @@ class Embedding(nn.Module):
         return self.dropout(self.tokens(tokens), batch)
 
 
+class ScaledEmbedding(Embedding):
+    """Token embeddings times sqrt(hidden). A tied head uses the weight unscaled."""
+
+    def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
+        super().__init__(config, mesh)
+        self.scale = config.hidden**0.5
+
+    def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
+        return self.dropout(self.tokens(tokens) * self.scale, batch)
+
+
 class EmbeddingWithPositions(Embedding):
     def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
         super().__init__(config, mesh)
@@ -66,25 +80,35 @@ class EmbeddingWithPositions(Embedding):
 
 
 class Block(nn.Module):
-    """A pre-norm transformer block: attention and an MLP, each with a residual connection."""
+    """A transformer block: attention and an MLP, each with a residual connection."""
 
-    def __init__(self, config: ModelConfig, mesh: Mesh, parts: Parts) -> None:
+    def __init__(self, config: LayerConfig, mesh: Mesh, parts: Parts) -> None:
         super().__init__()
-        self.attention_norm = parts.norm(config, mesh)
+
+        def norm(*, present: bool) -> nn.Module:
+            return parts.norm(config, mesh) if present else nn.Identity()
+
+        self.index, self.parallel_residual = config.index, config.parallel_residual
+        self.attention_norm = norm(present=parts.pre_norm)
         self.attention = parts.attention(config, mesh)
+        self.attention_post_norm = norm(present=parts.post_norm)
         self.attention_dropout = Dropout(config.dropout, mesh)
-        self.mlp_norm = parts.norm(config, mesh)
-        self.mlp = parts.mlp(config, mesh)
+        self.mlp_norm = norm(present=parts.pre_norm)
+        self.mlp = MixtureOfExperts(config, mesh) if config.moe.experts else parts.mlp(config, mesh)
+        self.mlp_post_norm = norm(present=parts.post_norm)
         self.mlp_dropout = Dropout(config.dropout, mesh)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.feed_forward(self.attend(x, batch), batch)
+        attended = x + self.attention_branch(x, batch)
+        return attended + self.mlp_branch(x if self.parallel_residual else attended, batch)
 
-    def attend(self, x: Tensor, batch: Batch) -> Tensor:
-        return x.add(self.attention_dropout(self.attention(self.attention_norm(x), batch), batch))
+    def attention_branch(self, x: Tensor, batch: Batch) -> Tensor:
+        y = self.attention(self.attention_norm(x), batch)
+        return self.attention_dropout(self.attention_post_norm(y), batch)
 
-    def feed_forward(self, x: Tensor, batch: Batch) -> Tensor:
-        return x.add(self.mlp_dropout(self.mlp(self.mlp_norm(x), batch), batch))
+    def mlp_branch(self, x: Tensor, batch: Batch) -> Tensor:
+        y = self.mlp(self.mlp_norm(x), batch)
+        return self.mlp_dropout(self.mlp_post_norm(y), batch)
 
 
 class Head(nn.Module):
@@ -93,12 +117,19 @@ class Head(nn.Module):
     def __init__(self, config: ModelConfig, mesh: Mesh, norm: Part, embedding: Embedding) -> None:
         super().__init__()
         self.norm = norm(config, mesh)
-        self.output = VocabParallelHead(config.vocabulary, config.hidden, mesh, std=config.init_std)
+        self.output = VocabParallelHead(
+            config.vocabulary,
+            config.hidden,
+            mesh,
+            std=config.init_std,
+            logit_cap=config.logit_cap,
+            z_loss=config.z_loss,
+        )
         if config.tied:
             self.output.weight = embedding.tokens.weight
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.output(self.norm(x), batch.labels)
+        return self.output(self.norm(x), batch.labels, batch)
 
 
 def decoder(
@@ -106,6 +137,6 @@ def decoder(
 ) -> dict[str, nn.Module]:
     """The layers of a decoder-only model."""
     parts = parts.configured(config)
-    blocks = {f"blocks.{index}": Block(config, mesh, parts) for index in range(config.layers)}
+    blocks = {f"blocks.{i}": Block(config.for_layer(i), mesh, parts) for i in range(config.layers)}
     share_frequencies(blocks.values())
     return {"embedding": embedding, **blocks, "head": Head(config, mesh, parts.norm, embedding)}

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from runner.config.model import ModelConfig
+from runner.config.model import LayerConfig, ModelConfig
 from runner.models.attention import CrossAttention
 from runner.models.blocks import Block, Embedding, Head, Parts
 from runner.models.norms import RMSNorm
@@ -53,7 +53,7 @@ class RelativeBias(nn.Module):
 
 
 class EncoderBlock(Block):
-    def __init__(self, config: ModelConfig, mesh: Mesh, parts: Parts) -> None:
+    def __init__(self, config: LayerConfig, mesh: Mesh, parts: Parts) -> None:
         super().__init__(config, mesh, parts)
         self.position_bias = RelativeBias(config, mesh, bidirectional=True)
 
@@ -83,7 +83,7 @@ class DecoderEmbedding(Embedding):
 
 
 class DecoderBlock(Block):
-    def __init__(self, config: ModelConfig, mesh: Mesh, parts: Parts) -> None:
+    def __init__(self, config: LayerConfig, mesh: Mesh, parts: Parts) -> None:
         super().__init__(config, mesh, parts)
         self.token_share = _token_share(config)
         self.position_bias = RelativeBias(config, mesh, bidirectional=False)
@@ -93,10 +93,11 @@ class DecoderBlock(Block):
 
     def forward(self, streams: Streams, batch: Batch) -> Streams:  # type: ignore[override]
         x, encoded = streams
-        x = self.attend(x, self._for_self_attention(batch))
+        x = x + self.attention_branch(x, self._for_self_attention(batch))
         cross_batch = batch.with_fields(encoded=encoded, mask=_unpadded(batch), documents=None)
         y = self.cross_attention(self.cross_attention_norm(x), cross_batch)
-        return self.feed_forward(x + self.cross_attention_dropout(y, batch), batch), encoded
+        x = x + self.cross_attention_dropout(y, batch)
+        return x + self.mlp_branch(x, batch), encoded
 
     def cost(self, length: int) -> float:
         of_encoded = 2 * weight_count(self.cross_attention.key)
@@ -118,14 +119,14 @@ class DecoderHead(Head):
         self.cost = _token_share(config) * weight_count(self)
 
     def forward(self, streams: Streams, batch: Batch) -> Tensor:  # type: ignore[override]
-        return self.output(self.norm(streams[0]) * self.scale, batch.labels)
+        return self.output(self.norm(streams[0]) * self.scale, batch.labels, batch)
 
 
 def encoder_decoder(config: ModelConfig, mesh: Mesh) -> dict[str, nn.Module]:
     parts = Parts(norm=RMSNorm).configured(config)
     embedding = Embedding(config, mesh, std=config.init_std / _head_scale(config))
-    encoder = [EncoderBlock(config, mesh, parts) for _ in range(config.layers)]
-    decoder = [DecoderBlock(config, mesh, parts) for _ in range(config.decoder_blocks)]
+    encoder = [EncoderBlock(config.for_layer(i), mesh, parts) for i in range(config.layers)]
+    decoder = [DecoderBlock(config.for_layer(i), mesh, parts) for i in range(config.decoder_blocks)]
     for blocks in (encoder, decoder):
         for block in blocks:
             block.position_bias.weight = blocks[0].position_bias.weight

@@ -29,8 +29,25 @@ def column_linear(width: int, config: ModelConfig, mesh: Mesh) -> ColumnParallel
     return ColumnParallelLinear(config.hidden, width, mesh, bias=config.bias, std=config.init_std)
 
 
+def heads_linear(heads: int, config: ModelConfig, mesh: Mesh) -> ColumnParallelLinear:
+    """The projection to queries, keys or values."""
+    return ColumnParallelLinear(
+        config.hidden,
+        heads * config.head_width,
+        mesh,
+        bias=config.bias or config.qkv_bias,
+        std=config.init_std,
+        copies=copies_of_each(heads, mesh),
+    )
+
+
 def key_value_linear(config: ModelConfig, mesh: Mesh) -> ColumnParallelLinear:
-    return column_linear(config.key_heads * config.head_width, config, mesh)
+    return heads_linear(config.key_heads, config, mesh)
+
+
+def copies_of_each(heads: int, mesh: Mesh) -> int:
+    """A head is never split. With more tp ranks than `heads`, several ranks hold each."""
+    return max(1, mesh.tp.size // heads)
 
 
 def row_linear(width: int, config: ModelConfig, mesh: Mesh) -> RowParallelLinear:

@@ -3,50 +3,65 @@
 import torch
 from torch import Tensor, nn
 
-from runner.config.model import ModelConfig
+from runner.config.model import LayerConfig
 from runner.kernels.grouped_matmul import has_grouped_kernel
-from runner.models.mlp import ACTIVATIONS, residual_std
+from runner.models.mlp import ACTIVATIONS, Mlp, residual_std
 from runner.parallel.batch import IGNORE, Batch
 from runner.parallel.collectives import copy_to_tp_region, reduce_from_tp_region
-from runner.parallel.experts import ExpertLinear, Router, dispatch
+from runner.parallel.context import sum_over_cp
+from runner.parallel.experts import TOKEN_COUNTS, ExpertLinear, Router, dispatch
 from runner.parallel.mesh import Mesh
 
 
 class MixtureOfExperts(nn.Module):
-    """It is one tensor-parallel region, in which every rank routes the whole sequence alike."""
+    """The routed experts are one tensor-parallel region, in which every rank routes alike."""
 
-    def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
+    index: Tensor
+
+    def __init__(self, config: LayerConfig, mesh: Mesh) -> None:
         super().__init__()
-        self.config, self.mesh = config, mesh
-        experts, hidden, width = config.moe.experts, config.hidden, config.mlp_width
+        self.config, self.mesh, moe = config, mesh, config.moe
+        experts, hidden, width = moe.experts, config.hidden, config.expert_width
 
         def linear(outputs: int, inputs: int, split: int, std: float) -> ExpertLinear:
             return ExpertLinear(experts, outputs, inputs, split, mesh, bias=config.bias, std=std)
 
         self.activation = ACTIVATIONS[config.activation]
-        self.router = Router(experts, hidden, config.moe.top_k, std=config.init_std)
+        self.router = Router(
+            experts, hidden, moe.top_k, std=config.init_std, bias=moe.balance != "loss"
+        )
         self.gate = linear(width, hidden, 1, config.init_std) if config.gated else None
         self.up = linear(width, hidden, 1, config.init_std)
         self.down = linear(hidden, width, 2, residual_std(config))
+        # Several shared experts add up to one MLP of their total width.
+        shared = config.model_copy(update={"ffn_hidden": moe.shared_experts * width})
+        self.shared = Mlp(shared, mesh) if moe.shared_experts else None
+        self.routed_layers = config.layers - len(moe.dense_indices)
+        # A tensor, as the compiler would make a graph for each value of an int.
+        self.register_buffer("index", torch.tensor([config.index]), persistent=False)
         loads = [f"moe/load/{expert}" for expert in range(experts)]
         self.statistics = ["moe/balance_loss", "moe/max_load", *loads]
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        routed = self._route(x, batch)
+        return routed if self.shared is None else routed + self.shared(x, batch)
+
+    def cost(self, length: int) -> float:
+        config, moe = self.config, self.config.moe
+        expert = (3 if config.gated else 2) * config.expert_width
+        return config.hidden * (moe.experts + (moe.top_k + moe.shared_experts) * expert)
+
+    def _route(self, x: Tensor, batch: Batch) -> Tensor:
         x = copy_to_tp_region(x, self.mesh)
         probabilities, chosen = self.router(x, batch)
         weights = probabilities.gather(-1, chosen)  # [batch, sequence, top_k]
-        if self.config.moe.top_k > 1:  # a lone weight would become 1, and the router couldn't learn
+        if self.config.moe.normalizes:
             weights = weights / weights.sum(-1, keepdim=True)
         if self.training and batch.labels is not None:
             self._balance(probabilities, chosen, batch.labels != IGNORE, batch)
         experts, grouped = self.config.moe.experts, has_grouped_kernel(x, self.up.weight)
         outputs = dispatch(x, chosen, self._experts, experts, self.mesh.ep, ends_on_device=grouped)
         return reduce_from_tp_region((outputs * weights[..., None]).sum(-2).to(x.dtype), self.mesh)
-
-    def cost(self, length: int) -> float:
-        config = self.config
-        expert = (3 if config.gated else 2) * config.mlp_width
-        return config.hidden * (config.moe.experts + config.moe.top_k * expert)
 
     def _experts(self, x: Tensor, ends: Tensor) -> Tensor:
         up = self.up(x, ends)
@@ -55,13 +70,19 @@ class MixtureOfExperts(nn.Module):
 
     def _balance(self, probabilities: Tensor, chosen: Tensor, valid: Tensor, batch: Batch) -> None:
         """The Switch Transformer's load-balancing loss for each sequence: 1 for an even load."""
-        moe, layers = self.config.moe, self.config.layers
+        moe, layers = self.config.moe, self.routed_layers
         valid = valid[..., None]
         picked = torch.zeros_like(probabilities).scatter(-1, chosen, 1.0)
-        load = picked.where(valid, 0).sum(1) / moe.top_k  # [batch, experts]
-        preference = probabilities.where(valid, 0).sum(1) / valid.sum(1).clamp(min=1)
+        counts = picked.where(valid, 0).sum(1)  # [batch, experts]
+        if self.router.bias is not None:
+            batch.record(TOKEN_COUNTS, torch.cat([self.index, counts.long().sum(0)]))
+        # Under cp the load is that of whole sequences, and each rank adds its tokens' preference.
+        counts = sum_over_cp(counts, batch, self.mesh)
+        load, tokens = counts / moe.top_k, counts.sum(1, keepdim=True) / moe.top_k
+        preference = probabilities.where(valid, 0).sum(1) / tokens.clamp(min=1)
         loss = moe.experts * (load * preference).sum() / layers
-        batch.add_loss(loss * moe.balance_weight / self.mesh.tp.size)  # the ranks' gradients add up
-        totals = torch.cat([load.amax(1).sum()[None], load.sum(0)]) / layers
+        if moe.balance != "bias":  # divided by tp, as the ranks' gradients add up
+            batch.add_loss(loss * moe.balance_weight / self.mesh.tp.size)
+        totals = torch.cat([load.amax(1).sum()[None], load.sum(0)]) / (layers * self.mesh.cp.size)
         for name, total in zip(self.statistics, [loss, *totals], strict=True):
             batch.record(name, total)

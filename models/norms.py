@@ -1,43 +1,84 @@
 """Norms. They compute in fp32, whatever the precision of the activations."""
 
+import torch
 from torch import Tensor, nn
 
 from runner.config.model import ModelConfig
 from runner.kernels.norms import layer_norm, rms_norm
+from runner.models.mlp import copies_of_each
+from runner.parallel.collectives import copy_to_tp_region, reduce_from_tp_region
 from runner.parallel.initial import Initial
 from runner.parallel.mesh import Mesh
 from runner.parallel.placement import parameter
 
 
-class LayerNorm(nn.Module):
-    def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
+class Norm(nn.Module):
+    """What norms share: an epsilon, and a gain that starts at 1."""
+
+    weight: nn.Parameter
+
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.eps = config.norm_eps
-        self.weight = parameter(config.hidden, initial=Initial(1.0))
+        self.eps, self.zero_centered = config.norm_eps, config.zero_centered_norms
+        self._initial = Initial(0.0 if self.zero_centered else 1.0)
+
+    def _gain(self) -> Tensor:
+        return self.weight + 1 if self.zero_centered else self.weight
+
+
+class LayerNorm(Norm):
+    def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
+        super().__init__(config)
+        self.weight = parameter(config.hidden, initial=self._initial)
         self.bias = parameter(config.hidden, initial=Initial()) if config.bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return layer_norm(x, self.weight, self.bias, self.eps)
+        return layer_norm(x, self._gain(), self.bias, self.eps)
 
 
-class RMSNorm(nn.Module):
+class RMSNorm(Norm):
     def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
-        super().__init__()
-        self.eps = config.norm_eps
-        self.weight = parameter(config.hidden, initial=Initial(1.0))
+        super().__init__(config)
+        self.weight = parameter(config.hidden, initial=self._initial)
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, self.eps)
+        return rms_norm(x, self._gain(), self.eps)
 
 
-class HeadNorm(nn.Module):
-    """QK-norm: an RMSNorm over each head of [batch, heads, sequence, head], with one weight."""
+def qk_norm(heads: int, config: ModelConfig, mesh: Mesh) -> nn.Module | None:
+    """The norm that `model.qk_norm` asks for, over [batch, this rank's heads, sequence, head]."""
+    if config.qk_norm == "projection":
+        return ProjectionNorm(heads, config, mesh)
+    return HeadNorm(config, mesh) if config.qk_norm else None
+
+
+class HeadNorm(Norm):
+    """An RMSNorm over each head. The heads of all tp ranks share its weight."""
 
     def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
-        super().__init__()
-        self.eps = config.norm_eps
-        self.weight = parameter(config.head_width, initial=Initial(1.0), partial=True)
+        super().__init__(config)
+        self.weight = parameter(config.head_width, initial=self._initial, partial=True)
 
     def forward(self, x: Tensor) -> Tensor:
         # The result keeps the projection's order in memory, with the sequence before the heads.
-        return rms_norm(x.transpose(1, 2), self.weight, self.eps).transpose(1, 2)
+        return rms_norm(x.transpose(1, 2), self._gain(), self.eps).transpose(1, 2)
+
+
+class ProjectionNorm(Norm):
+    """An RMSNorm over all `heads` together. The tp ranks all-reduce one number a token."""
+
+    def __init__(self, heads: int, config: ModelConfig, mesh: Mesh) -> None:
+        super().__init__(config)
+        self.mesh, width, copies = mesh, heads * config.head_width, copies_of_each(heads, mesh)
+        self.weight = parameter(width, initial=self._initial, split=(0, mesh.tp), copies=copies)
+
+    def forward(self, x: Tensor) -> Tensor:
+        features = x.transpose(1, 2).flatten(2)
+        if (ranks := self.mesh.tp.size) == 1:
+            y = rms_norm(features, self._gain(), self.eps)
+        else:  # all ranks have equally many features, so the mean is the mean of their means
+            norms = torch.linalg.vector_norm(features, dim=-1, keepdim=True, dtype=torch.float32)
+            share = norms.square() / (ranks * features.size(-1))
+            mean = copy_to_tp_region(reduce_from_tp_region(share, self.mesh), self.mesh)
+            y = (features * (mean + self.eps).rsqrt() * self._gain()).to(x.dtype)
+        return torch.unflatten(y, -1, (x.size(1), -1)).transpose(1, 2)

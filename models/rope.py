@@ -6,41 +6,51 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from runner.config.model import ModelConfig, RopeConfig
+from runner.config.model import ModelConfig
+from runner.config.rope import RopeConfig
 from runner.models.attention import Attention
 from runner.parallel.batch import Batch
 from runner.parallel.mesh import Mesh
 
 
 class RotaryAttention(Attention):
-    """Attention with rotary position embeddings (RoPE), pairing feature i with i + head / 2."""
+    """Attention with rotary position embeddings (RoPE), in `transformers`' order of features.
+
+    Of the n features that are rotated, which come first in a head, i pairs with i + n / 2.
+    """
 
     frequencies: Tensor
 
     def __init__(self, config: ModelConfig, mesh: Mesh, *, causal: bool = True) -> None:
         super().__init__(config, mesh, causal=causal)
-        frequencies = _frequencies(config.rope, self.head_size)
+        self.magnitude = _magnitude(config.rope)
+        frequencies = _frequencies(config.rope, config.rotary_width)
         self.register_buffer("frequencies", frequencies, persistent=False)
 
     def prepare(self, query: Tensor, key: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         cos, sin = self.precompute(batch)
 
         def rotate(x: Tensor) -> Tensor:  # compiles to one pass, which a `cat` of halves may not
+            if (width := 2 * cos.size(-1)) < x.size(-1):
+                rotated, kept = x.split([width, x.size(-1) - width], -1)
+                return torch.cat([rotate(rotated), kept], -1)
             halves = torch.unflatten(x, -1, (2, -1))
             return torch.addcmul(halves * cos, halves.flip(-2), sin).flatten(-2).to(x.dtype)
 
         return rotate(query), rotate(key)
 
     def precompute(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """cos and (-sin, sin), which broadcast to [batch, heads, sequence, 2, head / 2].
+        """cos and (-sin, sin), which broadcast to [batch, heads, sequence, 2, n / 2].
 
         Layers that share their `frequencies` compute them once for each micro-batch.
         """
 
         def compute() -> tuple[Tensor, Tensor]:
             angles = batch.positions[:, None, :, None, None] * self.frequencies
-            sin = angles.sin()
-            return angles.cos(), torch.cat([-sin, sin], -2)
+            cos, sin = angles.cos(), angles.sin()
+            if self.magnitude != 1:
+                cos, sin = cos * self.magnitude, sin * self.magnitude
+            return cos, torch.cat([-sin, sin], -2)
 
         sources = self.frequencies, batch.fields.get("positions"), batch.fields.get("tokens")
         return batch.memo("rope", compute, *sources)
@@ -51,13 +61,33 @@ def share_frequencies(layers: Iterable[nn.Module]) -> None:
     distinct: dict[tuple[float, ...], Tensor] = {}
     for module in (module for layer in layers for module in layer.modules()):
         if isinstance(module, RotaryAttention) and not isinstance(module.frequencies, nn.Parameter):
-            values = tuple(module.frequencies.flatten().tolist())
+            values = module.magnitude, *module.frequencies.flatten().tolist()
             module.frequencies = distinct.setdefault(values, module.frequencies)
 
 
-def _frequencies(rope: RopeConfig, head_size: int) -> Tensor:
-    """RoPE's radians per position, with Llama 3's scaling of the low frequencies."""
-    frequencies = 1 / rope.theta ** (torch.arange(0, head_size, 2) / head_size)
-    turns = frequencies * rope.original_positions / (2 * math.pi)
-    kept = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
-    return torch.lerp(frequencies / rope.factor, frequencies, kept.clamp(0, 1))
+def _frequencies(rope: RopeConfig, width: int) -> Tensor:
+    """Radians per position. Each is a blend of its plain value and of that over `rope.factor`."""
+    plain = 1 / rope.theta ** (torch.arange(0, width, 2) / width)
+    match rope.scaling:
+        case "linear":
+            kept = torch.zeros_like(plain)
+        case "llama3":  # a ramp over how often a pair turns in the original context
+            turns = plain * rope.original_positions / (2 * math.pi)
+            kept = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
+        case "yarn":  # a ramp over the pairs' indices
+            fast = max(math.floor(_pair_that_turns(rope.beta_fast, rope, width)), 0)
+            slow = min(math.ceil(_pair_that_turns(rope.beta_slow, rope, width)), width - 1)
+            kept = 1 - (torch.arange(width // 2) - fast) / (slow - fast or 1)
+    return torch.lerp(plain / rope.factor, plain, kept.clamp(0, 1))
+
+
+def _pair_that_turns(times: float, rope: RopeConfig, width: int) -> float:
+    """The fractional index of the pair that turns so many `times` in the original context."""
+    return width / 2 * math.log(rope.original_positions / (2 * math.pi * times), rope.theta)
+
+
+def _magnitude(rope: RopeConfig) -> float:
+    """YaRN lengthens queries and keys, to keep attention as sharp over the longer context."""
+    if rope.scaling != "yarn" or rope.factor == 1:
+        return 1.0
+    return rope.attention_factor or 1 + max(0.0, math.log(rope.factor)) / 10

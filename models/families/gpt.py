@@ -33,7 +33,6 @@ class Gpt2Architecture(Architecture):
         return super().read(fields) | {"activation": our_activation("activation_function", name)}
 
     def write(self, model: ModelConfig) -> Fields:
-        self.require_plain_heads(model, any_size=False)
         return super().write(model) | {
             "activation_function": their_activation(model),
             "embd_pdrop": model.dropout,
@@ -70,7 +69,7 @@ GPT2 = Gpt2Architecture(
         "scale_attn_by_inverse_layer_idx": False,
         "add_cross_attention": False,
     },
-    our_constants={"name": "gpt", "gated": False, "bias": True, "moe.experts": 0},
+    our_constants={"name": "gpt"},
     weights={
         "embedding.tokens.": "transformer.wte.",
         "embedding.positions": "transformer.wpe.weight",

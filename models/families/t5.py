@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from runner.config.family import Family
+from runner.config.keys import spell
 from runner.config.model import ModelConfig
 from runner.config.schema import Config
 from runner.models.huggingface.architecture import (
@@ -37,7 +38,10 @@ def problems(config: Config) -> Iterator[str]:
     if seq_len < 4:
         yield f"data.seq_len={seq_len} leaves no room for a span to hide; try data.seq_len=4"
     if experts := model.moe.experts:
-        yield f"model.moe.experts={experts} needs model=gpt or model=llama; T5 is dense"
+        yield f"model.moe.experts={experts} needs a decoder-only family; T5 is dense"
+    for key in ("window", "qk_norm", "parallel_residual"):
+        if value := getattr(model, key):
+            yield f"{spell(f'model.{key}', value)} needs a decoder-only family, not model=t5"
 
 
 class T5Architecture(Architecture):
@@ -53,7 +57,6 @@ class T5Architecture(Architecture):
         }
 
     def write(self, model: ModelConfig) -> Fields:
-        self.require_plain_heads(model, any_size=True)
         activation = their_activation(model)
         mlp = f"gated-{activation.replace('gelu_new', 'gelu')}" if model.gated else activation
         return super().write(model) | {

@@ -1,5 +1,6 @@
 """The base of each family's mapping to a `transformers` class: its config fields and weights."""
 
+import dataclasses
 import json
 import re
 from collections.abc import Mapping
@@ -12,7 +13,16 @@ Keys = dict[str, Any]  # our `model.*` keys, dotted and without that prefix
 Fields = dict[str, Any]  # the fields of a config.json
 
 ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "relu": "relu", "silu": "silu"}
-OTHER_SPELLINGS = {"gelu_pytorch_tanh": "gelu_tanh", "swish": "silu"}
+OTHER_SPELLINGS = {"gelu_pytorch_tanh": "gelu_tanh", "gelu_fast": "gelu_tanh", "swish": "silu"}
+
+MOST = 100_000  # far more layers than any model has
+# Fields that any config.json may have, and the only values that we reproduce.
+COMMON_CONSTANTS = {
+    "auto_map": None,
+    "quantization_config": None,
+    "per_layer_config": None,
+    "is_causal": True,
+}
 
 
 class MismatchError(Exception):
@@ -29,24 +39,28 @@ class Link:
     # Their tensor concatenates `parts` of ours along our first dimension, as a fused QKV does.
     part: int = 0
     parts: int = 1
+    groups: int = 1  # if it does so for each of these in turn, as for each head
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """One class of `transformers`. Subclasses add the fields that aren't just renamed keys."""
+    """One class of `transformers`. Subclasses add the fields that aren't just renamed keys.
+
+    It can hold a model if `read` gives back the keys that `write` was given.
+    """
 
     model_type: str
     class_name: str
     renamed: Mapping[str, tuple[str, Any]]  # for each field, our key and the field's default
     their_constants: Fields  # we have no key for these fields, so they must have these values
-    our_constants: Keys  # they have no field for these keys, so they must have these values
+    our_constants: Keys  # the keys that have no field, where they differ from the schema's defaults
     # Prefixes of our weight names, and theirs. `#` is a layer's number, and `*` an expert's.
     weights: Mapping[str, str]
+    expert_weights: Mapping[str, str] = dataclasses.field(default_factory=dict)  # in routed layers
 
     def read(self, fields: Fields) -> Keys:
         """The keys of the model that a config.json describes."""
-        constants = {"auto_map": None, "quantization_config": None, **self.their_constants}
-        for field, needed in constants.items():
+        for field, needed in (COMMON_CONSTANTS | self.their_constants).items():
             if fields.get(field, needed) != needed:
                 raise unsupported(field, fields[field], needed)
         renamed = {
@@ -55,17 +69,10 @@ class Architecture:
         return self.our_constants | renamed
 
     def write(self, model: ModelConfig) -> Fields:
-        """The config.json that describes `model`."""
+        """The config.json that describes as much of `model` as this class has fields for."""
         keys = explicit_keys(model)
-        for key, needed in self.our_constants.items():
-            if keys[key] != needed:
-                raise self.lacks(key, keys[key])
         renamed = {field: keys[key] for field, (key, _) in self.renamed.items()}
         return {"model_type": self.model_type, "architectures": [self.class_name], **renamed}
-
-    def fits(self, model: ModelConfig) -> bool:
-        """Whether, among its family's architectures, this is the one for `model`."""
-        return ("moe.experts" in dict(self.renamed.values())) == bool(model.moe.experts)
 
     def prefixes(self, model: ModelConfig) -> Mapping[str, str]:
         """`weights`, unless a subclass has names that depend on the model."""
@@ -73,7 +80,11 @@ class Architecture:
 
     def links(self, model: ModelConfig, name: str) -> list[Link]:
         """Where our tensor `name` is, or nothing if `transformers` has no such weight."""
-        for ours, theirs in self.prefixes(model).items():
+        prefixes = dict(self.prefixes(model))
+        layer = re.match(r"blocks\.(\d+)", name)
+        if layer and model.moe.experts and int(layer[1]) not in model.moe.dense_indices:
+            prefixes |= self.expert_weights
+        for ours, theirs in prefixes.items():
             if match := re.match(re.escape(ours).replace(r"\#", r"(\d+)"), name):
                 theirs = theirs.replace("#", "".join(match.groups())) + name[match.end() :]
                 if "*" in theirs:
@@ -87,13 +98,6 @@ class Architecture:
     def lacks(self, key: str, value: object) -> MismatchError:
         return MismatchError(f"{self.class_name} has nothing like model.{key}={json.dumps(value)}")
 
-    def require_plain_heads(self, model: ModelConfig, *, any_size: bool) -> None:
-        """Refuse grouped-query attention and, unless `any_size`, a custom head size."""
-        if model.key_heads != model.heads:
-            raise self.lacks("kv_heads", model.kv_heads)
-        if not any_size and model.heads * model.head_width != model.hidden:
-            raise self.lacks("head_size", model.head_size)
-
 
 def explicit_keys(model: ModelConfig) -> Keys:
     """The keys of `model`, with the sizes that it leaves to their defaults filled in."""
@@ -104,6 +108,16 @@ def explicit_keys(model: ModelConfig) -> Keys:
         "ffn_hidden": model.mlp_width,
         "decoder_layers": model.decoder_blocks if model.encoder_decoder else None,
     }
+
+
+def count_in(fields: Fields, field: str, default: int, least: int = 1) -> int:
+    """A field that has to be computed with before the schema can check it."""
+    value = fields.get(field, default)
+    if not isinstance(value, int) or not least <= value <= MOST:
+        raise MismatchError(
+            f"{field} is {json.dumps(value)}, not an integer from {least} to {MOST}"
+        )
+    return value
 
 
 def our_activation(field: str, name: object) -> str:

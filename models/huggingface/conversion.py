@@ -1,14 +1,17 @@
 """Converting a config or a weight's name, by the `Architecture` that its family declares."""
 
+import functools
 import json
 import re
 
 from pydantic import ValidationError
 
+from runner.config.declarations import declarations
 from runner.config.family import family_named, family_names
 from runner.config.keys import replace
 from runner.config.model import ModelConfig
 from runner.config.schema import Config
+from runner.config.section import CODE
 from runner.models.huggingface.architecture import (
     Architecture,
     Fields,
@@ -21,8 +24,11 @@ from runner.models.huggingface.architecture import (
 
 # Ignored in a file: causal masks, rotary frequencies, and a bias that T5 never uses.
 NOT_WEIGHTS = re.compile(
-    r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq|EncDecAttention\.relative_attention_bias\.weight)"
+    r".*\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq"
+    r"|EncDecAttention\.relative_attention_bias\.weight)"
 )
+# Keys that say nothing about what a built-in network computes.
+NOT_THE_NETWORK = ("name", "options")
 
 
 def model_from(fields: Fields) -> ModelConfig:
@@ -30,12 +36,7 @@ def model_from(fields: Fields) -> ModelConfig:
     known = {a.model_type: a for name in family_names() for a in family_named(name).huggingface}
     if (architecture := known.get(str(fields.get("model_type")))) is None:
         raise unsupported("model_type", fields.get("model_type"), *known)
-    try:
-        return _model_with(explicit_keys(_model_with(architecture.read(fields))))
-    except ValidationError as error:
-        detail = error.errors()[0]
-        field = architecture.field_of(".".join(map(str, detail["loc"][1:])))
-        raise MismatchError(f"{field} is {json.dumps(detail['input'])}: {detail['msg']}") from error
+    return _model_with(explicit_keys(_read(architecture, fields)))
 
 
 def fields_of(model: ModelConfig) -> Fields:
@@ -43,12 +44,15 @@ def fields_of(model: ModelConfig) -> Fields:
     for key in ("provider", "attention", "mlp", "norm"):
         if (code := getattr(model, key)) is not None:
             raise MismatchError(f"model.{key}={code} is your own code")
-    return _architecture_of(model).write(model)
+    architecture, mismatches = _closest_architecture(model.model_dump_json())
+    if mismatches:
+        raise MismatchError(mismatches[0])
+    return architecture.write(model)
 
 
 def links_of(model: ModelConfig, name: str) -> list[Link]:
     """Where our tensor `name` is, or nothing if `transformers` has no such weight."""
-    return _architecture_of(model).links(model, name)
+    return _closest_architecture(model.model_dump_json())[0].links(model, name)
 
 
 def embedding_names(model: ModelConfig) -> list[str]:
@@ -59,11 +63,73 @@ def embedding_names(model: ModelConfig) -> list[str]:
     return [usual.name, *others, *(["lm_head.weight"] if model.tied else [])]
 
 
-def _architecture_of(model: ModelConfig) -> Architecture:
-    candidates: list[Architecture] = list(model.family.huggingface)
-    if not candidates:
+def plain_name(name: str) -> str:
+    """Their tensor's `name` without what varies between files of one model.
+
+    A model that was saved without its head has no prefix, and GPT-NeoX's head has two names.
+    """
+    name = re.sub(r"^(transformer\.|gpt_neox\.)?(model\.)?", "", name)
+    return name.replace("embed_out.", "lm_head.")
+
+
+@functools.lru_cache(maxsize=16)
+def _closest_architecture(model_json: str) -> tuple[Architecture, list[str]]:
+    """The architecture that lacks the fewest of a model's features, and what it lacks.
+
+    Families with one provider are one network, so they share their architectures: a Llama with
+    `qk_norm` is a Qwen3. The model's own family wins a tie.
+    """
+    model = ModelConfig.model_validate_json(model_json)
+    if not (own := model.family).huggingface:
         raise MismatchError(f"model.name={model.name} is not built in")
-    return next((found for found in candidates if found.fits(model)), candidates[0])
+    kin = [f for f in map(family_named, family_names()) if f.provider is own.provider]
+    candidates = [architecture for family in (own, *kin) for architecture in family.huggingface]
+    if not model.moe.experts:
+        candidates = [
+            architecture for architecture in candidates if not architecture.expert_weights
+        ]
+    return min(((a, _mismatches(a, model)) for a in candidates), key=lambda pair: len(pair[1]))
+
+
+def _mismatches(architecture: Architecture, model: ModelConfig) -> list[str]:
+    """What is lost when `model` is written as a config.json and read back."""
+    ours, given = _effective_keys(model), explicit_keys(model)
+    try:
+        theirs = _effective_keys(_read(architecture, architecture.write(model)))
+    except MismatchError as error:
+        return [str(error)]
+    lost = [key for key in ours if theirs.get(key, ours[key]) != ours[key]]
+    return [str(architecture.lacks(key, given[key])) for key in lost]
+
+
+def _effective_keys(model: ModelConfig) -> Keys:
+    """The keys that affect what `model` computes, with equivalent values made equal."""
+    layers = [model.for_layer(index) for index in range(model.layers)]
+    keys = explicit_keys(model) | {
+        "attention_scale": round(model.score_scale, 12),
+        "window_pattern": [layer.window is None for layer in layers],
+        "rope.local_theta": {(c.rope.theta, c.rope.factor) for c in layers if c.window},
+        "moe.ffn_hidden": model.expert_width,
+        "moe.dense_layers": set(model.moe.dense_indices),
+    }
+    if all(layer.moe.experts for layer in layers):
+        del keys["ffn_hidden"]
+    config = Config().model_copy(update={"model": model})
+    return {
+        key.name: keys[key.name]
+        for key in declarations(ModelConfig)
+        if key.name in keys and CODE not in key.traits and key.name not in NOT_THE_NETWORK
+        if all(needs.is_met(config) for needs in key.needs)
+    }
+
+
+def _read(architecture: Architecture, fields: Fields) -> ModelConfig:
+    try:
+        return _model_with(architecture.read(fields))
+    except ValidationError as error:
+        detail = error.errors()[0]
+        field = architecture.field_of(".".join(map(str, detail["loc"][1:])))
+        raise MismatchError(f"{field} is {json.dumps(detail['input'])}: {detail['msg']}") from error
 
 
 def _model_with(keys: Keys) -> ModelConfig:

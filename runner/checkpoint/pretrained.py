@@ -11,7 +11,7 @@ from runner.checkpoint.tensors import Part
 from runner.config.model import ModelConfig
 from runner.errors import InputError
 from runner.models.huggingface.architecture import Link
-from runner.models.huggingface.conversion import NOT_WEIGHTS, embedding_names, links_of
+from runner.models.huggingface.conversion import NOT_WEIGHTS, embedding_names, links_of, plain_name
 
 FLOATS = ("F16", "BF16", "F32", "F64")
 
@@ -27,9 +27,9 @@ class PretrainedWeights:
                 opened: Any = safe_open(file, "pt")
             except (SafetensorError, OSError) as error:
                 raise self._error(f"{file} can't be read ({error}); fetch it again") from error
-            self.stored |= {_without_prefix(name): opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
+            self.stored |= {plain_name(name): opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
         # A file holds a tied tensor under any of its names, and an untied head may equal it.
-        usual, *self.tied_names = map(_without_prefix, embedding_names(model))
+        usual, *self.tied_names = map(plain_name, embedding_names(model))
         for name in (usual, *self.tied_names):
             if name in self.stored:
                 self.stored.setdefault(usual, self.stored[name])
@@ -44,14 +44,18 @@ class PretrainedWeights:
             if link.expert is not None:
                 if link.expert not in box[0]:
                     continue
-                values, box = values[link.expert - box[0].start], box[1:]
-            index = [slice(indices.start, indices.stop) for indices in box]
-            index[0] = slice(link.part * rows + box[0].start, link.part * rows + box[0].stop)
-            if values.numel():
-                stored = self.stored[_without_prefix(link.name)]
-                values.copy_(
-                    stored[tuple(index[::-1])].T if link.transposed else stored[tuple(index)]
-                )
+                values, box, rows = values[link.expert - box[0].start], box[1:], part.shape[1]
+            if not values.numel():
+                continue
+            stored, height = self.stored[plain_name(link.name)], rows // link.groups
+            columns = [slice(indices.start, indices.stop) for indices in box[1:]]
+            for group in range(box[0].start // height, -(-box[0].stop // height)):
+                top = max(box[0].start, group * height)
+                bottom = min(box[0].stop, (group + 1) * height)
+                shift = (group * (link.parts - 1) + link.part) * height  # the other parts' rows
+                index = slice(top + shift, bottom + shift), *columns
+                block = stored[index[::-1]].T if link.transposed else stored[index]
+                values[top - box[0].start : bottom - box[0].start] = block
 
     def check(self, shapes: Mapping[str, Sequence[int]]) -> None:
         """Refuse files that don't hold exactly the model whose tensors have these `shapes`."""
@@ -61,7 +65,7 @@ class PretrainedWeights:
                 raise self._error(f"it has nothing to fill your model's {name} with")
             for link in links:
                 self._check_link(link, list(shape))
-                unused.discard(_without_prefix(link.name))
+                unused.discard(plain_name(link.name))
         for name in unused.intersection(self.tied_names):
             if self.stored[name] is not self.embedding:
                 assert self.embedding is not None
@@ -73,7 +77,7 @@ class PretrainedWeights:
             raise self._error(f"the model has no place for its {extra[0]} ({len(extra)} in all)")
 
     def _check_link(self, link: Link, shape: list[int]) -> None:
-        if (stored := self.stored.get(_without_prefix(link.name))) is None:
+        if (stored := self.stored.get(plain_name(link.name))) is None:
             raise self._error(f"its weights lack {link.name}")
         rows, *rest = shape if link.expert is None else shape[1:]
         shape = [rows * link.parts, *rest]
@@ -88,8 +92,3 @@ class PretrainedWeights:
 
     def _error(self, problem: str) -> InputError:
         return InputError(f"model.pretrained={self.model.pretrained}: {problem}")
-
-
-def _without_prefix(name: str) -> str:
-    """A model that was saved without its head has no prefix, so names are compared without it."""
-    return name.removeprefix("transformer.").removeprefix("model.")

@@ -2,17 +2,21 @@
 
 import functools
 import operator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
 
 from runner.config.declarations import declarations
 from runner.config.family import Family, family_named
+from runner.config.lora import LoraConfig
+from runner.config.moe import MoeConfig
+from runner.config.rope import WINDOWED, RopeConfig
 from runner.config.section import (
     CODE,
     LITERAL,
     TRAINING,
     Count,
     Fraction,
-    Index,
     Needs,
     NonNegative,
     PathText,
@@ -23,31 +27,11 @@ from runner.config.section import (
 from runner.config.training import OPTIMIZES
 
 ROTARY = Needs(
-    "model=llama", lambda c: c.model.family.rotary or c.model.attention or c.model.provider
+    "a family with rotary positions, such as model=llama",
+    lambda c: c.model.family.rotary or c.model.attention or c.model.provider,
 )
 TWO_STACKS = Needs("model=t5", lambda c: c.model.encoder_decoder or c.model.provider)
-ROUTED = Needs("model.moe.experts above 0", lambda c: c.model.moe.experts or c.model.provider)
-
-
-class MoeConfig(Section):
-    experts: Index = key(0, "Experts in each layer; 0 is a dense model")
-    top_k: Count = key(2, "Experts that each token is routed to", ROUTED)
-    balance_weight: NonNegative = key(
-        0.01, "The weight of the load-balancing loss", TRAINING, ROUTED
-    )
-
-
-class RopeConfig(Section):
-    theta: Positive = key(10000.0, "The base of the rotary frequencies")
-    factor: Positive = key(1.0, "Llama 3's context scaling, which 1 turns off. Llama 3.1 has 8")
-    low_freq_factor: Positive = key(
-        1.0,
-        "Frequencies that rotate fewer times than this in the original context are fully scaled",
-    )
-    high_freq_factor: Positive = key(
-        4.0, "Frequencies that rotate more times than this in the original context are not scaled"
-    )
-    original_positions: Count = key(8192, "The context length before scaling")
+UNBIASED = Needs("model.bias=false", lambda c: not c.model.bias)
 
 
 class RelativeConfig(Section):
@@ -58,12 +42,6 @@ class RelativeConfig(Section):
 class SpansConfig(Section):
     share: Fraction = key(0.15, "The fraction of tokens that span corruption hides", TRAINING)
     mean_length: Positive = key(3.0, "The mean length of a hidden span", TRAINING)
-
-
-class LoraConfig(Section):
-    rank: Index = key(0, "The rank of the adapters; 0 is off")
-    alpha: Positive = key(16.0, "An adapter's output is scaled by alpha / rank")
-    targets: list[str] = key(["*"], "Globs over the names of the linear layers that get adapters")
 
 
 class ModelConfig(Section):
@@ -84,13 +62,26 @@ class ModelConfig(Section):
     heads: Count = key(4, "Attention heads")
     kv_heads: Count | None = key(
         None,
-        "Key-value heads. Fewer than model.heads gives grouped-query attention. parallel.tp must "
-        "divide it",
+        "Key-value heads. Fewer than model.heads gives grouped-query attention. If parallel.tp is "
+        "a multiple of it, they are replicated",
     )
     head_size: Count | None = key(None, "Features in a head. By default hidden / heads")
-    qk_norm: bool = key(False, "An RMSNorm over each head of the queries and keys, before RoPE")
+    qk_norm: bool | Literal["projection"] = key(
+        False,
+        "An RMSNorm of queries and keys before RoPE: over each head or, with projection, over all "
+        "heads together",
+    )
+    attention_scale: Positive | None = key(
+        None, "What the attention scores are multiplied by. By default 1 / sqrt(head_size)"
+    )
     window: Count | None = key(
         None, "Sliding-window attention: a token sees itself and the window - 1 tokens before it"
+    )
+    window_pattern: Annotated[str, Field(pattern="^[SF]+$")] = key(
+        "S",
+        "A letter a layer, repeated: S has the sliding window, and F attends to everything. "
+        "Gemma 3 has SSSSSF",
+        WINDOWED,
     )
     ffn_hidden: Count | None = key(
         None,
@@ -110,12 +101,19 @@ class ModelConfig(Section):
     )
     gated: bool = key(False, "Gate the MLP with a third matrix: SwiGLU, with silu")
     bias: bool = key(True, "Biases in linear layers and LayerNorm")
+    qkv_bias: bool = key(False, "Biases in the query, key and value projections alone", UNBIASED)
+    parallel_residual: bool = key(
+        False, "Attention and the MLP both read the block's input, as in GPT-NeoX"
+    )
+    zero_centered_norms: bool = key(False, "Norms scale by 1 + weight, which starts at 0")
     tied: bool = key(True, "The head uses the embedding's weight")
     logit_cap: Positive | None = key(None, "Soft-cap the logits as cap × tanh(logits / cap)")
     z_loss: NonNegative = key(
         0.0,
         "The weight of the z-loss, the mean square of the logits' log-sum-exp. PaLM has 1e-4",
         TRAINING,
+        Needs("the built-in loss, not model.loss", lambda c: c.model.loss is None),
+        OPTIMIZES,
     )
     norm_eps: Positive = key(1e-5, "The norms' epsilon")
     init_std: Positive = key(
@@ -205,6 +203,21 @@ class ModelConfig(Section):
         return self.ffn_hidden or (-(-self.hidden // 24) * 64 if self.gated else 4 * self.hidden)
 
     @property
+    def expert_width(self) -> int:
+        """`moe.ffn_hidden`, or else the width of the MLP."""
+        return self.moe.ffn_hidden or self.mlp_width
+
+    @property
+    def rotary_width(self) -> int:
+        """How many of a head's features RoPE rotates."""
+        return int(self.head_width * self.rope.fraction)
+
+    @property
+    def score_scale(self) -> float:
+        """`attention_scale`, or else the usual one. T5 has none."""
+        return self.attention_scale or (1.0 if self.encoder_decoder else self.head_width**-0.5)
+
+    @property
     def vocabulary(self) -> int:
         """`vocab_size`, which is filled in from the tokenizer before a model is built."""
         assert self.vocab_size is not None
@@ -224,3 +237,20 @@ class ModelConfig(Section):
             for key in declarations(ModelConfig)
             if TRAINING not in key.traits
         }
+
+    def for_layer(self, index: int) -> "LayerConfig":
+        """What block number `index` is built from: these keys, as they apply to that block."""
+        changes: dict[str, Any] = {"index": index}
+        if self.window is None or self.window_pattern[index % len(self.window_pattern)] == "F":
+            changes["window"] = None
+        elif (theta := self.rope.local_theta) is not None:
+            changes["rope"] = self.rope.model_copy(update={"theta": theta, "factor": 1.0})
+        if index in self.moe.dense_indices:
+            changes["moe"] = self.moe.model_copy(update={"experts": 0})
+        return LayerConfig.model_construct(**dict(self) | changes)
+
+
+class LayerConfig(ModelConfig):
+    """One block's keys. It has no `window` if it attends to everything, and no experts if dense."""
+
+    index: int = 0

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from runner.config.declarations import keys_with
 from runner.config.family import family_names
+from runner.config.keys import spell
 from runner.config.model import ModelConfig
 from runner.config.nearest import nearest_divisors, nearest_multiples
 from runner.config.parallel import ParallelConfig
@@ -35,23 +36,33 @@ def _head_problems(model: ModelConfig, tp: int) -> Iterator[str]:
             f"{nearest_multiples('model.hidden', model.hidden, model.heads)}, or "
             f"{nearest_divisors('model.heads', model.heads, model.hidden)}"
         )
-    elif model.family.rotary and model.family.provider and model.head_width % 2:
-        yield (
-            f"model.hidden={model.hidden} and model.heads={model.heads} give heads of "
-            f"{model.head_width} features, but RoPE rotates them in pairs; try "
-            f"model.head_size={model.head_width + 1}"
-        )
+    elif model.family.rotary and model.family.provider:
+        yield from _rotary_problems(model)
     if model.heads % model.key_heads:
         yield (
             f"model.kv_heads={model.kv_heads} must divide model.heads={model.heads}; try "
             f"{nearest_divisors('model.kv_heads', model.key_heads, model.heads)}"
         )
-    elif model.key_heads % tp:
-        key = "model.heads" if model.key_heads == model.heads else "model.kv_heads"
+    elif model.heads % tp or (model.key_heads % tp and tp % model.key_heads):
+        key, count = ("heads", model.heads) if model.heads % tp else ("kv_heads", model.key_heads)
         yield (
-            f"{key}={model.key_heads} doesn't divide by parallel.tp={tp}; try "
+            f"model.{key}={count} doesn't divide by parallel.tp={tp}; try "
             f"{nearest_divisors('parallel.tp', tp, model.key_heads)}"
-            + ("" if model.pretrained else f", or {nearest_multiples(key, model.key_heads, tp)}")
+            + ("" if model.pretrained else f", or {nearest_multiples(f'model.{key}', count, tp)}")
+        )
+
+
+def _rotary_problems(model: ModelConfig) -> Iterator[str]:
+    head, rotated = model.head_width, model.rotary_width
+    if rotated == head and head % 2:
+        yield (
+            f"model.hidden={model.hidden} and model.heads={model.heads} give heads of {head} "
+            f"features, but RoPE rotates them in pairs; try model.head_size={head + 1}"
+        )
+    elif rotated % 2 or not rotated:
+        yield (
+            f"model.rope.fraction={model.rope.fraction:g} is {rotated} of a head's {head} "
+            "features, but RoPE rotates them in pairs; change it, or model.head_size"
         )
 
 
@@ -62,10 +73,16 @@ def _position_problems(model: ModelConfig, seq_len: int) -> Iterator[str]:
             f"(model.max_positions={model.max_positions}); try data.seq_len={model.max_positions}"
             + ("" if model.learns_positions else f", or model.max_positions={seq_len}")
         )
-    if (rope := model.rope).low_freq_factor >= rope.high_freq_factor:
+    rope = dict(model.rope)
+    for low, high in (("low_freq_factor", "high_freq_factor"), ("beta_slow", "beta_fast")):
+        if rope[low] >= rope[high]:
+            yield f"model.rope.{low}={rope[low]:g} must be below model.rope.{high}={rope[high]:g}"
+    if rope["scaling"] == "yarn" and rope["theta"] <= 1:
+        yield "model.rope.scaling=yarn needs model.rope.theta above 1"
+    if model.window is not None and "S" not in model.window_pattern[: model.layers]:
         yield (
-            f"model.rope.low_freq_factor={rope.low_freq_factor:g} must be below "
-            f"model.rope.high_freq_factor={rope.high_freq_factor:g}"
+            f"model.window_pattern={model.window_pattern} gives model.window={model.window} to "
+            f"none of the {model.layers} layers; try model.window_pattern=S or model.window=null"
         )
 
 
@@ -98,6 +115,12 @@ def _expert_problems(model: ModelConfig, ep: int) -> Iterator[str]:
         yield (
             f"model.moe.top_k={top_k} is more than model.moe.experts={experts}; "
             f"try model.moe.top_k={experts}"
+        )
+    dense = model.moe.dense_indices
+    if len(dense) >= model.layers or max(dense, default=0) >= model.layers:
+        yield (
+            f"{spell('model.moe.dense_layers', model.moe.dense_layers)} must name some of the "
+            f"{model.layers} layers, counted from 0, and leave one for the experts"
         )
     if experts % ep:
         yield (

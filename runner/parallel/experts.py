@@ -12,24 +12,40 @@ from runner.parallel.initial import Initial
 from runner.parallel.mesh import Group, Mesh
 from runner.parallel.placement import parameter
 
+# What a layer with a router's bias records: its index, and then the tokens that chose each expert.
+TOKEN_COUNTS = "moe/token_counts"
+
 RunExperts = Callable[[Tensor, Tensor], Tensor]  # called as `ExpertLinear.forward` is
 
 
 class Router(nn.Module):
-    """Chooses each token's experts, inside a tensor-parallel region."""
+    """Chooses each token's experts, inside a tensor-parallel region.
 
-    def __init__(self, experts: int, hidden: int, top_k: int, *, std: float = 0.02) -> None:
+    A `bias` takes part in the choice, but not in the weights of the chosen. It has no gradient:
+    `training/expert_bias.py` moves it towards an even load.
+    """
+
+    bias: Tensor | None
+
+    def __init__(
+        self, experts: int, hidden: int, top_k: int, *, std: float = 0.02, bias: bool = False
+    ) -> None:
         super().__init__()
         self.top_k = top_k
         self.weight = parameter(experts, hidden, initial=Initial(std=std), partial=True)
+        self.register_buffer("bias", torch.zeros(experts) if bias else None)
 
     def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The probabilities, [batch, sequence, experts], and the indices of the `top_k` largest."""
+        """The probabilities, [batch, sequence, experts], and the indices of the `top_k` chosen."""
         # In fp32 under any precision, as rounded scores would often tie. On a CPU, `inner` is
         # not among the matmuls that `autocast` rounds.
         with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
             probabilities = torch.inner(x.float(), self.weight).softmax(-1)
-        return probabilities, probabilities.topk(self.top_k).indices
+        return probabilities, self.scores(probabilities).topk(self.top_k).indices
+
+    def scores(self, probabilities: Tensor) -> Tensor:
+        """What the experts are ranked by."""
+        return probabilities.detach() if self.bias is None else probabilities.detach() + self.bias
 
 
 class ExpertLinear(nn.Module):

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from runner.checkpoint.exporting import as_transformers_has_them
 from tests.models import theirs
@@ -60,10 +59,7 @@ def test_loss_and_gradients_of_small_random_models(kind, layout, tmp_path):
     model = theirs.load(source, experts_implementation="eager").double()
     loss = theirs.mean_loss(model, samples)
     loss.backward()
-    for parameter in model.parameters():  # saved, they get the names and shapes of the files
-        parameter.data = parameter.grad.float()
-    model.save_pretrained(tmp_path / "gradients")
-    expected = load_file(tmp_path / "gradients/model.safetensors")
+    expected = theirs.saved_gradients(model, tmp_path / "gradients")
     ours = dict(as_transformers_has_them(job.config.model, assemble(parts).items()))
     assert found[0].loss == pytest.approx(loss.item(), rel=1e-5)
     torch.testing.assert_close(ours, expected, rtol=1e-4, atol=2e-6)

@@ -11,9 +11,16 @@ from tests.support import on_ranks, refusal, tiny, tiny_config
 @pytest.mark.parametrize(
     ("command", "said"),
     [
-        ("model.name=bert", "pick model=gpt or llama or t5"),
+        ("model.name=bert", "pick model=gemma3 or gpt or gpt_neox or llama"),
         ("model=llama model.kv_heads=3", "try model.kv_heads=2 or 4"),
-        ("model=llama model.kv_heads=2 parallel.tp=4", "try parallel.tp=2"),
+        ("model.hidden=48 model.heads=6 model.kv_heads=2 parallel.tp=3", "try parallel.tp=2"),
+        ("model=llama model.kv_heads=2 parallel.tp=8", "model.heads=4 doesn't divide"),
+        ("model=gpt_neox model.rope.fraction=0.4", "is 3 of a head's 8 features"),
+        ("model=mistral model.window_pattern=FFFFS", "to none of the 4 layers"),
+        ("model=mistral model.window_pattern=LG", "model.window_pattern"),
+        ("model=t5 model.qk_norm=true", "needs a decoder-only family"),
+        ("model.moe.experts=2 model.moe.dense_layers=4", "leave one for the experts"),
+        ("model.moe.experts=2 model.moe.dense_layers=[0,4]", "counted from 0"),
         ("model=llama model.hidden=36", "try model.head_size=10"),
         ("model=t5 parallel.pp=2 parallel.split_rank=2", "try parallel.split_rank=1"),
         ("model=t5 parallel.pp=6 parallel.split_rank=1", "try parallel.split_rank=2"),

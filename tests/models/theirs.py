@@ -1,7 +1,10 @@
 """Small random models that `transformers` builds and saves."""
 
+import copy
+
 import torch
 import transformers
+from safetensors.torch import load_file
 
 VOCABULARY = 361
 DECODER = {"vocab_size": VOCABULARY, "bos_token_id": 256, "eos_token_id": 256}
@@ -34,6 +37,42 @@ T5 = {
     "relative_attention_max_distance": 12,
     "decoder_start_token_id": 0,
 }
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+GEMMA_ROPES = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1000.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+}
+# transformers gives the embedding of a pad token no gradient.
+DEEPER = LLAMA | {"num_hidden_layers": 3, "pad_token_id": None}
+WINDOWED = {"use_sliding_window": True, "sliding_window": 5}
+LATER_MODELS = {
+    "mistral": ("mistral", LLAMA | {"sliding_window": 5, "num_key_value_heads": 1}),
+    "mixtral_windowed": ("mixtral", LLAMA | {"num_local_experts": 4, "sliding_window": 7}),
+    "qwen2": ("qwen2", DEEPER | WINDOWED | {"max_window_layers": 1, "num_key_value_heads": 1}),
+    "qwen3": (
+        "qwen3",
+        LLAMA | {"head_dim": 12, "tie_word_embeddings": True, "rope_parameters": YARN},
+    ),
+    "qwen3_moe": (
+        "qwen3_moe",
+        DEEPER
+        | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
+        | {"mlp_only_layers": [1]},
+    ),
+    "olmo2": ("olmo2", LLAMA | {"pad_token_id": None}),
+    "olmo2_one_key_head": ("olmo2", LLAMA | {"pad_token_id": None, "num_key_value_heads": 1}),
+    "gemma3": (
+        "gemma3_text",
+        DEEPER
+        | {"head_dim": 12, "query_pre_attn_scalar": 20, "final_logit_softcapping": 3.0}
+        | {"sliding_window": 5, "sliding_window_pattern": 2, "rope_parameters": GEMMA_ROPES},
+    ),
+    "gpt_neox": (
+        "gpt_neox",
+        {name: value for name, value in LLAMA.items() if name != "num_key_value_heads"}
+        | {"rope_parameters": YARN | {"partial_rotary_factor": 0.5, "rope_theta": 20.0}},
+    ),
+}
 MODELS = {
     "gpt2": ("gpt2", GPT2),
     "gpt2_untied": ("gpt2", GPT2 | {"tie_word_embeddings": False, "activation_function": "relu"}),
@@ -43,6 +82,7 @@ MODELS = {
     "mixtral": ("mixtral", LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "t5": ("t5", T5),
     "flan": ("t5", T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
+    **LATER_MODELS,
 }
 
 
@@ -55,13 +95,13 @@ def _auto_class(config):
 def save_random(kind, folder, t5_query_scale=1.0, **saving):
     """Norms and biases are random too, so that mixing two up would show."""
     model_type, fields = MODELS[kind]
-    config = transformers.AutoConfig.for_model(model_type, **fields)
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(fields))
     model = _auto_class(config).from_config(config)
     if kind == "flan":
         model.lm_head.weight = torch.nn.Parameter(torch.empty_like(model.shared.weight))
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
-        is_scale = parameter.dim() == 1 and name.endswith("weight")
+        is_scale = parameter.dim() == 1 and name.endswith("weight") and kind != "gemma3"
         parameter.data.normal_(float(is_scale), 0.2, generator=generator)
         if name.endswith("Attention.q.weight"):
             parameter.data *= t5_query_scale
@@ -77,6 +117,14 @@ def load(source, **options):
     assert not report["missing_keys"] and not report["mismatched_keys"]
     assert not [key for key in report["unexpected_keys"] if not key.endswith(".attn.bias")]
     return model.eval()
+
+
+def saved_gradients(model, folder):
+    """The gradients, by the names and in the shapes of the files. They replace the weights."""
+    for parameter in model.parameters():
+        parameter.data = parameter.grad.float()
+    model.save_pretrained(folder)
+    return load_file(folder / "model.safetensors")
 
 
 def mean_loss(model, samples):
