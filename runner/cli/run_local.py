@@ -14,9 +14,13 @@ from runner.runs.states import ACTIVE, states_of_records
 log = logging.getLogger(__name__)
 
 
-def run_task(request: Request) -> float | None:
+def warn_of_unused_keys(request: Request) -> None:
     for warning in unused_keys([request]):
         log.warning("%s", warning)
+
+
+def run_task(request: Request) -> float | None:
+    warn_of_unused_keys(request)
     return request.task.main(request)
 
 

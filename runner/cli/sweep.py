@@ -32,6 +32,7 @@ class Sweep:
 
     def __init__(self) -> None:
         self.ended: dict[JobRecords, JobState] = {}
+        self.folder: Path | None = None  # which holds the points' folders, once they are launched
 
     def run_batch(self, whole: DictConfig, sweep: Sequence[SweepPoint]) -> list[float]:
         """Returns each point's validation loss, or infinity for a point that has none."""
@@ -76,7 +77,7 @@ class Sweep:
             )
         points = list({point.records: point for point in points}.values())
         first = points[0].request.config
-        home = Path(first.run_dir).parent if in_sweep else Path(first.run_dir)
+        self.folder = home = Path(first.run_dir).parent if in_sweep else Path(first.run_dir)
         if problems := list(output_problems("run_dir", str(home), folder=True)):
             raise InputError.listing(problems)
         for warning in unused_keys([point.request for point in points]):

@@ -1,6 +1,7 @@
 """From a composed config to a validated request, or to one error that lists all its problems."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -12,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 from runner.config import keys
 from runner.config.declarations import keys_with
 from runner.config.limits import limit_problems
-from runner.config.references import is_reference
+from runner.config.references import map_references, references_in
 from runner.config.request import Request, parse, suggest
 from runner.config.schema import Config
 from runner.config.section import CODE
@@ -81,11 +82,18 @@ def validate(tree: Mapping[str, Any], overrides: Iterable[str]) -> Request:
 
 def _find_code_beside_presets(request: Request, folder: Path) -> Request:
     """Look for files of code in `--config-dir`. A typed path tries the current folder first."""
-    found = {}
-    for key, value in keys.values(request.config).items():
-        if is_reference(value) and key in keys_with(CODE, Config):
-            file = Path(value.rpartition(":")[0])
-            typed_and_there = request.was_typed(key) and file.is_file()
-            if file.suffix == ".py" and (folder / file).is_file() and not typed_and_there:
-                found[key] = str(folder / value)
-    return request.replace(found)
+
+    def located(key: str, reference: str) -> str:
+        file = Path(reference.rpartition(":")[0])
+        typed_and_there = request.was_typed(key) and file.is_file()
+        is_beside = file.suffix == ".py" and (folder / file).is_file() and not typed_and_there
+        return str(folder / reference) if is_beside else reference
+
+    values = keys.values(request.config)
+    return request.replace(
+        {
+            key: map_references(values[key], functools.partial(located, key))
+            for key in keys_with(CODE, Config)
+            if references_in(values[key])
+        }
+    )

@@ -7,7 +7,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -73,3 +73,15 @@ def _import_file(path: Path) -> ModuleType:
 def is_reference(value: object) -> bool:
     """Whether a config value names code."""
     return isinstance(value, str) and re.fullmatch(r"(.+\.py|[\w.]+):\w+", value, re.S) is not None
+
+
+def references_in(value: object) -> list[str]:
+    """The code that a config value names: the value itself, or the items of a list."""
+    return [item for item in (value if isinstance(value, list) else [value]) if is_reference(item)]
+
+
+def map_references(value: Any, change: Callable[[str], str]) -> Any:
+    """`value` with `change` applied to each of its `references_in`."""
+    if isinstance(value, list):
+        return [change(item) if is_reference(item) else item for item in value]
+    return change(value) if is_reference(value) else value

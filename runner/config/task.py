@@ -13,10 +13,12 @@ PACKAGE = "runner.tasks"
 
 @dataclass(frozen=True)
 class Task:
-    """A task's module assigns this to `TASK`. Both functions take the `Request`."""
+    """A task's module assigns this to `TASK`. Its functions take the `Request`."""
 
     main: Callable[[Any], float | None]  # does the work, and may return a validation loss
     problems: Callable[[Any], Iterable[str]]  # finds what is wrong, without torch or a download
+    # For `api.run`: does the same as `main`, and returns the figures as a row of metrics.
+    measure: Callable[[Any], dict[str, Any]] | None = None
     needs_weights: bool = False  # from a checkpoint or a pretrained model
     reads_data: bool = False
     optimizes: bool = False  # it takes optimizer steps

@@ -83,7 +83,7 @@ class TensorboardConfig(Section):
 
     def problems(self) -> Iterator[str]:
         if self.enabled and importlib.util.find_spec("tensorboard") is None:
-            yield "tensorboard.enabled needs tensorboard: pip install 'lockstep-runner[tensorboard]'"
+            yield "tensorboard.enabled needs an extra: pip install 'lockstep-runner[tensorboard]'"
 
 
 class ProfileConfig(Section):

@@ -18,7 +18,7 @@ class HeadCheck:
         self.mesh, self.agrees, stage = model.mesh, True, model.stages()[-1]
         self.tolerance = 1e-4 if stage.dtype == torch.float32 else 1e-2
         head = stage.layers[-1]
-        if stage.last and config.provider is not None and type(head) is not Head:
+        if stage.last and config.provider and not config.objective and type(head) is not Head:
             head.register_forward_hook(self._compare)
 
     def is_cross_entropy(self) -> bool:

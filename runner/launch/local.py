@@ -11,7 +11,8 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
@@ -46,11 +47,23 @@ def warm_up() -> None:
     try:
         multiprocessing.resource_tracker.ensure_running()  # first, as it unblocks SIGINT
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-        multiprocessing.forkserver.ensure_running()
+        with _hiding_main():
+            multiprocessing.forkserver.ensure_running()
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
     atexit.unregister(_end_server)
     atexit.register(_end_server)
+
+
+@contextlib.contextmanager
+def _hiding_main() -> Iterator[None]:
+    """Keep new processes from importing the caller's script, which may have no main guard."""
+    main = sys.modules["__main__"]
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 def _end_server() -> None:
@@ -68,6 +81,7 @@ def run_processes(work: Callable[[Any], T], config: Config) -> T:
     ranks: dict[Connection, BaseProcess] = {}
     saves = task_named(config.task).owns_run_dir
     pickled = pickle.dumps(work)
+    is_in_main = b"\x08__main__" in pickled  # a module's name follows its length
     with tempfile.TemporaryDirectory(prefix="lockstep-") as store_folder:
         try:
             for rank in range(size):
@@ -78,7 +92,8 @@ def run_processes(work: Callable[[Any], T], config: Config) -> T:
                     args=(pickled, config, rank_info, LauncherContext(), theirs),
                     name=f"rank {rank}",
                 )
-                process.start()
+                with contextlib.nullcontext() if is_in_main else _hiding_main():
+                    process.start()
                 theirs.close()
                 ranks[ours] = process
             result: T = _supervise(ranks, STOPPING if saves else STOPPING_UNSAVED)

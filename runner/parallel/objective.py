@@ -14,6 +14,7 @@ from runner.config.references import load_reference
 from runner.config.schema import Config
 from runner.errors import InputError
 from runner.parallel.batch import IGNORE, Batch
+from runner.parallel.context import all_gather_sequence, gather_from_cp_region
 from runner.parallel.mesh import Group, Mesh
 
 Arrays = Mapping[str, NDArray[Any]]  # one rank's samples of a global batch, stacked
@@ -98,7 +99,7 @@ class SampleLoss:
         return batch.fields["inputs"]
 
     def loss(self, head: Head, batch: Batch, *, training: bool) -> Tensor:
-        losses = self.losses(self._whole_sequence(head(batch)).float(), batch)
+        losses = self.losses(*self._whole_samples(head(batch), batch))
         mask = batch.fields["loss_mask"]
         if not isinstance(losses, Tensor) or losses.shape != mask.shape:
             found = list(losses.shape) if isinstance(losses, Tensor) else type(losses).__name__
@@ -106,7 +107,8 @@ class SampleLoss:
                 f"model.objective must return one loss for each sample, of shape [{len(mask)}], "
                 f"but returned {found}; reduce over all dimensions but the first"
             )
-        return losses.float().where(mask, 0).sum()
+        total = losses.float().where(mask, 0).sum()
+        return total if batch.part is None else total / self.mesh.cp.size  # they are summed over cp
 
     def count(self, samples: Arrays) -> int:
         return int(samples["loss_mask"].sum())
@@ -123,20 +125,34 @@ class SampleLoss:
     def metrics(self, loss: float, totals: Mapping[str, int]) -> dict[str, float]:
         return {"loss": loss, "samples": totals["count"], "tokens": totals["count"] * self.seq_len}
 
-    def _whole_sequence(self, output: Tensor) -> Tensor:
-        """All-gather the output, so that the user's function sees the same on every layout."""
-        if not self.mesh.sequence_parallel:
-            return output
-        if output.dim() < 2 or output.size(1) * self.mesh.tp.size != self.seq_len:
+    def _whole_samples(self, output: Tensor, batch: Batch) -> tuple[Tensor, Batch]:
+        """All-gather the sequences, so that the user's function sees the same on every layout."""
+        mesh, part = self.mesh, batch.part
+        if part is not None and part.length != self.seq_len:
             raise InputError(
-                f"this layout splits data.seq_len={self.seq_len} between ranks, so the last layer "
-                f"must return [batch, its rank's positions, ...], but it returned "
-                f"{list(output.shape)}; pool or reshape in model.objective instead"
+                f"parallel.cp splits the samples' inputs along their first dimension, which must "
+                f"be data.seq_len={self.seq_len} long, but is {part.length}"
             )
-        return _all_gather_sequence(output, self.mesh.tp)
+        if mesh.sequence_parallel or part is not None:
+            own = self.seq_len if part is None else len(part.indices)
+            own //= mesh.tp.size if mesh.sequence_parallel else 1
+            if output.shape[1:2] != (own,):
+                raise InputError(
+                    f"this layout splits data.seq_len={self.seq_len} between ranks, so the last "
+                    f"layer must return this rank's positions, [batch, {own}, ...], but returned "
+                    f"{list(output.shape)}; pool or reshape in model.objective instead"
+                )
+        if mesh.sequence_parallel:
+            output = _gather_over_tp(output, mesh.tp)
+        if part is not None:
+            output = gather_from_cp_region(output, part, mesh)
+            split = {name: batch.fields[name] for name in ("inputs", "positions")}
+            whole = {name: all_gather_sequence(x, part.length, mesh) for name, x in split.items()}
+            batch = batch.with_fields(**whole)
+        return output.float(), batch
 
 
-def _all_gather_sequence(part: Tensor, group: Group) -> Tensor:
+def _gather_over_tp(part: Tensor, group: Group) -> Tensor:
     """Every rank goes on to compute the same loss, so backward only takes this rank's part."""
     parts = list(group.all_gather_stacked(part.detach()))
     parts[group.rank] = part

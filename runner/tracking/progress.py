@@ -20,7 +20,7 @@ class ProgressDisplay:
         self.display.advance(1, f"{loss}  {row['perf/tokens_per_s']:,.0f} tokens/s")
         if row["train/skipped"]:
             log.info("step %d skipped: its gradient is not finite", step)
-        if scores := [key for key in row if key.startswith(("valid/", "test/"))]:
+        if scores := [key for key in row if key.startswith(("valid/", "test/", "eval/"))]:
             log.info("step %d  %s", step, "  ".join(f"{key} {row[key]:.4f}" for key in scores))
 
     def close(self) -> None:

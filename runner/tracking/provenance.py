@@ -8,7 +8,7 @@ from pathlib import Path
 
 import runner
 from runner.config import keys
-from runner.config.references import file_to_read, is_reference
+from runner.config.references import file_to_read, references_in
 from runner.config.schema import Config
 
 
@@ -23,9 +23,10 @@ def code_versions(config: Config) -> dict[str, str]:
         "python": platform.python_version(),
     }
     for key, value in keys.values(config).items():
-        file = Path(value.rpartition(":")[0]) if isinstance(value, str) else Path()
-        if file.suffix == ".py" and is_reference(value) and file_to_read(file).is_file():
-            versions[f"{key} source"] = _digest([file_to_read(file)])
+        sources = (reference.rpartition(":")[0] for reference in references_in(value))
+        files = (file_to_read(source) for source in sources if source.endswith(".py"))
+        if found := [file for file in files if file.is_file()]:
+            versions[f"{key} source"] = _digest(found)
     return versions
 
 

@@ -2,10 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, SupportsFloat
 
 from runner.config import batches
 from runner.data.iterators import Samples
-from runner.errors import DivergedError
+from runner.errors import DivergedError, InputError
 from runner.parallel.spans import span
 from runner.training.trainer import Gradients, Trainer
 
@@ -27,6 +29,11 @@ class Run:
         return self.trainer.progress.step
 
     @property
+    def metrics(self) -> Mapping[str, float]:
+        """What has been logged in this step so far, by the names of `metrics.jsonl`."""
+        return MappingProxyType(self.row)
+
+    @property
     def is_ending(self) -> bool:
         """Whether the loop takes no further step."""
         return self.step >= self._stop_at
@@ -38,12 +45,20 @@ class Run:
     def is_due(self, every: int | None) -> bool:
         return bool(every and self.step % every == 0)
 
-    def log(self, name: str, value: float) -> None:
-        """Add a metric to this step's row."""
-        self.row[name] = value
+    def log(self, name: str, value: SupportsFloat) -> None:
+        """Add a metric to this step's row, which every tracker gets. A tensor costs a host sync."""
+        if not isinstance(name, str):
+            raise InputError(f"run.log({name!r}, ...): a metric's name must be a string")
+        try:
+            self.row[name] = value if isinstance(value, int) else float(value)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"run.log({name!r}, ...) takes one number: {error}") from error
 
     def stop(self) -> None:
-        """End the loop after this step. Every rank must call it."""
+        """End the loop after this step.
+
+        A built-in callback must call it on every rank. For a user's, one rank is enough.
+        """
         self._stop_at = self.step
 
 
@@ -53,6 +68,9 @@ class Callback:
     def running(self, run: Run) -> contextlib.AbstractContextManager[object]:
         """A context that lasts as long as the loop."""
         return contextlib.nullcontext()
+
+    def on_start(self, run: Run) -> None:
+        """Called before the first step of each launch, after `load_state_dict` on a resume."""
 
     def before_step(self, run: Run) -> None:
         pass
@@ -67,6 +85,13 @@ class Callback:
     def on_step(self, run: Run) -> None:
         """Called after the optimizer's step."""
 
+    def state_dict(self) -> dict[str, Any]:
+        """What checkpoints save of a user's callback: tensors and plain values."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore what `state_dict` returned, on a resume."""
+
 
 def train_loop(run: Run, data: Iterator[Samples], callbacks: Sequence[Callback]) -> None:
     """Train until the run's end, `train.stop_at`, or a callback's `run.stop()`."""
@@ -77,15 +102,19 @@ def train_loop(run: Run, data: Iterator[Samples], callbacks: Sequence[Callback])
     with contextlib.ExitStack() as contexts:
         for callback in callbacks:
             contexts.enter_context(callback.running(run))
+        for callback in callbacks:
+            callback.on_start(run)
         while not run.is_ending:
             for callback in callbacks:
                 callback.before_step(run)
             with span("data", "data"):
                 samples = next(data)
             run.gradients = run.trainer.backward(samples, rank_values)
-            run.row = run.trainer.update(run.gradients)
+            row = run.trainer.update(run.gradients)
+            run.row = row | {name: value for name, value in run.row.items() if name not in row}
             for callback in callbacks:
                 callback.on_step(run)
+            run.row = {}
             if run.has_diverged:
                 raise DivergedError(
                     f"the gradient was not finite in {run.trainer.skipped_in_a_row} steps in a "

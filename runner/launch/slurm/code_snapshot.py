@@ -16,7 +16,7 @@ from typing import Any
 
 import runner
 from runner.config import keys
-from runner.config.references import is_reference
+from runner.config.references import map_references, references_in
 from runner.config.schema import Config
 
 FORMAT_VERSION = 1
@@ -40,7 +40,12 @@ class CodeSnapshot:
         self.files[Path("__main__.py")] = RANK_ENTRY_POINT
         self.seen = {"runner"}
         self.moved: dict[str, Path] = {}  # each `file.py` of a reference, and the path of its copy
-        named = {source for config in configs for _, source, _ in _references(config)}
+        named = {
+            reference.rpartition(":")[0]
+            for config in configs
+            for value in _naming_code(config).values()
+            for reference in references_in(value)
+        }
         for source in sorted(named):
             if source.endswith(".py"):
                 path = Path(source).expanduser().resolve()
@@ -64,13 +69,18 @@ class CodeSnapshot:
         finally:
             shutil.rmtree(temporary, ignore_errors=True)
 
-    def redirections(self, config: Config) -> dict[str, str]:
+    def redirections(self, config: Config) -> dict[str, Any]:
         """The keys of `config` that name a file, changed to name its copy."""
-        return {
-            key: f"{self.folder / self.moved[source]}:{name}"
-            for key, source, name in _references(config)
-            if source in self.moved
-        }
+
+        def redirected(reference: str) -> str:
+            source, _, name = reference.rpartition(":")
+            return (
+                f"{self.folder / self.moved[source]}:{name}" if source in self.moved else reference
+            )
+
+        values = _naming_code(config)
+        changed = {key: map_references(value, redirected) for key, value in values.items()}
+        return {key: value for key, value in changed.items() if value != values[key]}
 
     def _add(self, files: dict[Path, bytes]) -> None:
         self.files |= files
@@ -87,11 +97,12 @@ class CodeSnapshot:
                 self._add(dict(_package_files(name, path)))
 
 
-def _references(config: Config) -> Iterator[tuple[str, str, str]]:
-    for key, value in keys.values(config).items():
-        if is_reference(value) and not key.startswith(NOT_CODE):
-            source, _, name = value.rpartition(":")
-            yield key, source, name
+def _naming_code(config: Config) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in keys.values(config).items()
+        if references_in(value) and not key.startswith(NOT_CODE)
+    }
 
 
 def _locations(name: str) -> list[Path]:

@@ -1,0 +1,105 @@
+"""The state of users' callbacks, to and from checkpoints.
+
+A state is one `torch.save` record, which the checkpoint holds as a tensor of bytes. It is only
+ever read with `weights_only`, so a checkpoint can't run code.
+"""
+
+import hashlib
+import io
+import logging
+import re
+from typing import Any
+
+import numpy as np
+import torch
+
+from runner.checkpoint.finding import Checkpoint
+from runner.checkpoint.loading import read
+from runner.checkpoint.tensors import Part
+from runner.config import keys
+from runner.config.schema import Config
+from runner.errors import InputError
+from runner.parallel.mesh import Mesh
+
+log = logging.getLogger(__name__)
+
+# What unpickles NumPy's numbers and arrays of numbers. Arrays of objects stay forbidden.
+NUMPY: list[Any] = [
+    np.ndarray,
+    np.dtype,
+    *(example.__reduce__()[0] for example in (np.float64(), np.zeros(0))),
+    *{type(np.dtype(code)) for code in "?bBhHiIlLqQefd"},
+]
+
+
+def serialized(name: str, state: object) -> tuple[bytes, bytes]:
+    """The record of `state`, and a digest that doesn't depend on the devices of its tensors."""
+    try:
+        record = _dump(state)
+        return record, hashlib.sha256(_dump(_load(record, torch.device("cpu")))).digest()
+    except Exception as error:  # pickling runs the user's own code
+        forbidden = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
+        cause = f"it holds a {forbidden[1]}" if forbidden else str(error).partition("\n")[0]
+        raise InputError(
+            f"callbacks: the state_dict of {name} can't be saved ({cause}). It may hold tensors, "
+            "NumPy arrays, numbers, strings and None, in dicts, lists, tuples and sets"
+        ) from error
+
+
+def state_part(name: str, record: bytes, rank: int) -> dict[str, Part]:
+    values = torch.frombuffer(bytearray(record), dtype=torch.uint8)
+    return {_key(name, rank): Part(values, (range(len(record)),), (len(record),))}
+
+
+def read_record(checkpoint: Checkpoint, name: str, config: Config, rank: int) -> bytes | None:
+    """This rank's saved record. Only a rank whose state differed from rank 0's has its own."""
+    stored, key = checkpoint.manifest.tensors, _key(name, 0)
+    if key not in stored:
+        log.info("%s has no state for the callback %s, which starts anew", checkpoint.folder, name)
+        return None
+    if _has_same_layout(checkpoint, config):
+        key = _key(name, rank) if _key(name, rank) in stored else key
+    elif any(other.startswith(f"{key}/") for other in stored):
+        log.warning(
+            "the callback %s had different states on the ranks of another layout; "
+            "every rank resumes with rank 0's",
+            name,
+        )
+    (length,) = stored[key].shape
+    values = torch.empty(length, dtype=torch.uint8)
+    read(checkpoint, key, Part(values, (range(length),), (length,)))
+    return values.numpy().tobytes()
+
+
+def deserialized(name: str, record: bytes, mesh: Mesh) -> Any:
+    try:
+        return _load(record, mesh.device)
+    except Exception as error:
+        raise InputError(
+            f"the saved state of the callback {name} holds more than tensors and plain values"
+        ) from error
+
+
+def _key(name: str, rank: int) -> str:
+    return f"callbacks/{name}/rank_{rank}" if rank else f"callbacks/{name}"
+
+
+def _has_same_layout(checkpoint: Checkpoint, config: Config) -> bool:
+    saved, now = checkpoint.manifest.config, keys.values(config)
+    axes = ("tp", "cp", "pp", "dp", "ep", "virtual_stages")
+    return all(saved.get(f"parallel.{axis}", 1) == now.get(f"parallel.{axis}", 1) for axis in axes)
+
+
+def _dump(state: object) -> bytes:
+    torch.save(state, record := io.BytesIO())
+    return record.getvalue()
+
+
+def _load(record: bytes, device: torch.device) -> Any:
+    """Tensors that were on the host stay there, and those of any GPU go to `device`."""
+
+    def place(storage: Any, location: str) -> Any:
+        return storage if location == "cpu" or device.type == "cpu" else storage.to(device=device)
+
+    with torch.serialization.safe_globals(NUMPY):
+        return torch.load(io.BytesIO(record), map_location=place, weights_only=True)

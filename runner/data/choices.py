@@ -1,0 +1,200 @@
+"""Multiple-choice files, tokenized and scored as lm-evaluation-harness does it."""
+
+import ast
+import contextlib
+import itertools
+import json
+import logging
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runner.config.schema import Config
+from runner.data.preprocessing.decoding import opened
+from runner.data.preprocessing.formats import ReadOptions, detect_format
+from runner.data.preprocessing.input_files import find
+from runner.data.preprocessing.records import Fields, read_records
+from runner.data.tokenizers.tokenizer import Tokenizer
+from runner.errors import InputError
+
+log = logging.getLogger(__name__)
+
+NAMES = ("context", "choices", "answer")
+DELIMITER = " "  # between a context and a choice: the harness's default `target_delimiter`
+
+
+class Question(NamedTuple):
+    context: str
+    choices: list[str]
+    answer: int
+    place: str  # the file and the line
+
+
+class Continuation(NamedTuple):
+    """A context's tokens followed by a choice's, of which there are `scored`."""
+
+    tokens: NDArray[np.int32]
+    scored: int
+
+
+@dataclass(frozen=True)
+class ChoiceSet:
+    continuations: list[Continuation]  # all different, and the longest first
+    rows: list[list[int]]  # for each question, its choices' indices in `continuations`
+    characters: list[list[int]]  # for each question, its choices' lengths
+    answers: list[int]
+
+    def accuracies(self, log_likelihoods: NDArray[np.float64]) -> dict[str, float]:
+        """`accuracy_norm` divides each log-likelihood by the choice's number of characters."""
+        if np.isnan(log_likelihoods).any():
+            return {"accuracy": math.nan, "accuracy_norm": math.nan}
+        scores = [log_likelihoods[rows] for rows in self.rows]
+        with np.errstate(divide="ignore", invalid="ignore"):  # a choice may be empty
+            normalized = [s / n for s, n in zip(scores, self.characters, strict=True)]
+        return {
+            name: float(np.mean(np.equal([np.argmax(s) for s in each], self.answers)))
+            for name, each in {"accuracy": scores, "accuracy_norm": normalized}.items()
+        }
+
+
+def prepare_choices(config: Config, tokenizer: Tokenizer) -> dict[str, ChoiceSet]:
+    """Each set of `eval.choices`, by its name."""
+    sets = {}
+    for name, path in config.eval.choices.items():
+        key = f"eval.choices.{name}"
+        if not (questions := list(read_questions(key, path))):
+            raise InputError(f"{key}={path} holds no question")
+        sets[name] = _tokenized(key, questions, tokenizer, config)
+    return sets
+
+
+def read_questions(key: str, path: str) -> Iterator[Question]:
+    options = ReadOptions(_QuestionFields(*NAMES))
+    found = find(key, path, options)
+    if found.tokens:
+        raise InputError(f"{key}={path} holds tokens, and not records of {', '.join(NAMES)}")
+    for file in found.documents:
+        if (format := detect_format(file, options).format) == "text":
+            raise InputError(
+                f"{key}: {file} is plain text. It should be JSON Lines, JSON, CSV, TSV, Parquet or "
+                f"Arrow, with that extension and the fields {', '.join(NAMES)}"
+            )
+        with opened(file) as stream:
+            for place, record in read_records(stream, file, format, options.fields):
+                yield _question(record, f"{file}, {place}", all_text=format in ("csv", "tsv"))
+
+
+class _QuestionFields(Fields):
+    """Has the readers of tables look for a question's columns."""
+
+    def among(self, names: Iterable[str]) -> list[str]:
+        return list(NAMES) if set(NAMES) <= set(names) else []
+
+    def missing(self, place: str, names: Iterable[str]) -> InputError:
+        found = ", ".join(json.dumps(name[:40]) for name in list(names)[:12]) or "none"
+        return InputError(
+            f'{place}: a question needs the fields "context", "choices" and "answer", '
+            f"and this has {found}"
+        )
+
+
+def _question(record: Mapping[str, Any], place: str, *, all_text: bool) -> Question:
+    if not record.keys() >= set(NAMES):
+        raise _QuestionFields().missing(place, record)
+    context, choices, answer = (record[name] for name in NAMES)
+    if not isinstance(context, str):
+        raise InputError(f"{place}: context should be a string, and is {context!r:.60}")
+    if isinstance(choices, str):
+        choices = _parsed_list(choices)
+    if not (isinstance(choices, list) and choices[1:] and all(isinstance(c, str) for c in choices)):
+        raise InputError(
+            f'{place}: choices should be a list of two or more strings, such as ["yes", "no"], '
+            f"and is {record['choices']!r:.60}"
+        )
+    try:
+        "".join([context, *choices]).encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{place}: its text has half of a surrogate pair") from error
+    whole = re.fullmatch(r"([0-9]{1,9})(\.0*)?", str(answer).strip())  # HellaSwag's are strings
+    if whole is None or (index := int(whole[1])) >= len(choices):
+        raise InputError(
+            f"{place}: answer should be the index of a choice, from 0 to {len(choices) - 1}, "
+            f"and is {answer!r:.60}"
+        )
+    if not all_text and answer in choices and choices[index] != answer:
+        raise InputError(
+            f'{place}: answer "{answer}" is both an index and another choice\'s text; '
+            "give the index as a number"
+        )
+    return Question(context, choices, index, place)
+
+
+def _parsed_list(cell: str) -> object:
+    """A table's cell holds a list as JSON or, from pandas, as Python."""
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            return parse(cell.strip())
+    return cell
+
+
+def _tokenized(
+    key: str, questions: Sequence[Question], tokenizer: Tokenizer, config: Config
+) -> ChoiceSet:
+    limit, truncated = config.model.positions, 0
+    pairs: list[list[tuple[bytes, int]]] = []  # hashable, so that equal choices get equal scores
+    for question in questions:
+        encoded = list(_encode(question, tokenizer))
+        for number, (tokens, scored) in enumerate(encoded):
+            _check(f"{question.place}: choice {number}", tokens, scored, config)
+        truncated += any(len(tokens) > limit + 1 for tokens, _ in encoded)
+        pairs.append([(np.array(t[-limit - 1 :], np.int32).tobytes(), n) for t, n in encoded])
+    if truncated:
+        log.warning(
+            "%s: %d of %d questions are longer than model.max_positions=%d, and lose their start",
+            *(key, truncated, len(questions), limit),
+        )
+    distinct = sorted(dict.fromkeys(itertools.chain(*pairs)), key=lambda pair: -len(pair[0]))
+    row_of = {pair: row for row, pair in enumerate(distinct)}
+    return ChoiceSet(
+        [Continuation(np.frombuffer(tokens, np.int32), scored) for tokens, scored in distinct],
+        [[row_of[pair] for pair in choices] for choices in pairs],
+        [list(map(len, question.choices)) for question in questions],
+        [question.answer for question in questions],
+    )
+
+
+def _encode(question: Question, tokenizer: Tokenizer) -> Iterator[tuple[list[int], int]]:
+    """For each choice, the context's tokens followed by the choice's, and how many those are.
+
+    A choice's tokens are those that the joined text has beyond the context's count. White space
+    at the context's end belongs to the choice, and an empty context is the begin token.
+    """
+    begin = tokenizer.eod if tokenizer.bos is None else tokenizer.bos
+    special = bool(question.context) and not question.context.startswith(
+        tokenizer.token_text(begin)
+    )
+    context = tokenizer.encode(question.context.rstrip(), special)
+    for choice in question.choices:
+        whole = tokenizer.encode(question.context + DELIMITER + choice, special)
+        continuation = whole[len(context) :]
+        yield (context or [begin]) + continuation, len(continuation)
+
+
+def _check(name: str, tokens: list[int], scored: int, config: Config) -> None:
+    if not scored:
+        raise InputError(f"{name} adds no token to the context")
+    if scored > config.model.positions:
+        raise InputError(
+            f"{name} has {scored} tokens, but the model reads at most "
+            f"model.max_positions={config.model.positions}"
+        )
+    if max(tokens) >= config.model.vocabulary:
+        raise InputError(
+            f"{name} or its context has the token id {max(tokens)}, beyond "
+            f"model.vocab_size={config.model.vocabulary}"
+        )

@@ -1,0 +1,131 @@
+"""The log-likelihood of each continuation of a multiple-choice set, on any layout."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from runner.config import batches
+from runner.config.schema import Config
+from runner.data.choices import ChoiceSet, Continuation
+from runner.data.iterators import Samples
+from runner.models import blocks
+from runner.parallel.batch import IGNORE, Batch
+from runner.parallel.objective import Head, LanguageModeling
+from runner.parallel.pipeline import Pipeline
+from runner.parallel.stage import Activations, Stage
+from runner.training.microbatches import micro_batches
+
+LENGTH_MULTIPLE = 8  # fewer different shapes, for the kernels' caches and the pipeline's headers
+MICRO_BATCHES_AT_A_TIME = 64
+
+
+def choice_accuracies(
+    pipeline: Pipeline, sets: Mapping[str, ChoiceSet], config: Config
+) -> dict[str, float]:
+    """Each set's metrics, under the names by which they are logged. All ranks call it."""
+    row = {}
+    for name, choices in sets.items():
+        found = choices.accuracies(log_likelihoods(pipeline, choices.continuations, config))
+        row |= {f"eval/{name}/{metric}": value for metric, value in found.items()}
+    return row
+
+
+def log_likelihoods(
+    pipeline: Pipeline, continuations: Sequence[Continuation], config: Config
+) -> NDArray[np.float64]:
+    """All ranks call it, and get the same. `continuations` are sorted, the longest first."""
+    mesh, shares = pipeline.model.mesh, _shares(continuations, config, pipeline.model.mesh.dp.rank)
+    rows: list[int] = []
+    losses: list[Tensor] = []
+    with _loss_by_row(pipeline.model.stages()[-1]), _eager(config):
+        while some := list(itertools.islice(shares, MICRO_BATCHES_AT_A_TIME)):
+            ids = [samples["sample_ids"] for samples in some]
+            split = (micro_batches(s, len(s["sample_ids"]), mesh.device) for s in some)
+            losses += pipeline.run(list(itertools.chain(*split))).results
+            rows += np.concatenate(ids).tolist()
+    scores = torch.zeros(len(continuations) + 1, dtype=torch.float64)  # the last is the padding's
+    if mesh.is_loss_rank:
+        scores[rows] = -torch.cat(losses).cpu().double()
+    return mesh.host.all_reduce_(scores)[:-1].numpy()
+
+
+def _shares(continuations: Sequence[Continuation], config: Config, rank: int) -> Iterator[Samples]:
+    """A dp rank's micro-batches, with about as many tokens as one of training.
+
+    All ranks get equally many of equal shapes, as the collectives of FSDP and experts need.
+    """
+    parallel, start, count = config.parallel, 0, len(continuations)
+    budget = batches.micro_batch(config) * config.data.seq_len
+    unit = int(np.lcm(LENGTH_MULTIPLE, 2 * parallel.tp * parallel.cp))
+    while start < count:
+        length = -(-(len(continuations[start].tokens) - 1) // unit) * unit
+        size = min(max(1, budget // length), -(-(count - start) // parallel.dp))
+        mine = np.minimum(start + rank * size + np.arange(size), count)
+        tokens, labels = np.zeros((size, length), np.int64), np.full((size, length), IGNORE)
+        for row, index in enumerate(mine[mine < count]):
+            ids, scored = continuations[index]
+            tokens[row, : len(ids) - 1] = ids[:-1]
+            labels[row, len(ids) - 1 - scored : len(ids) - 1] = ids[-scored:]
+        samples = {"tokens": tokens, "labels": labels, "sample_ids": mine}
+        if length > (limit := config.model.positions):  # padding may lie beyond the last position
+            samples["positions"] = np.tile(np.minimum(np.arange(length), limit - 1), (size, 1))
+        yield samples
+        start += size * parallel.dp
+
+
+@dataclass(frozen=True, kw_only=True)
+class _LossByRow(LanguageModeling):
+    """The cross-entropy of each row of a micro-batch, in place of their sum."""
+
+    last_layer: nn.Module
+
+    def loss(self, head: Head, batch: Batch, *, training: bool) -> Tensor:
+        losses = []
+        for row in range(len(batch.tokens)):
+            with self.last_layer.register_forward_pre_hook(functools.partial(_only_row, row)):
+                losses.append(self._of_row(head, batch, row))
+        return torch.stack(losses)
+
+    def _of_row(self, head: Head, batch: Batch, row: int) -> Tensor:
+        if type(self.last_layer) is blocks.Head:  # its fused loss never gathers the logits
+            return head(batch)
+        logits = head(batch.with_fields(labels=None))[0].float()  # a user's loss may be any other
+        labels = batch.fields["labels"][row]
+        return F.cross_entropy(logits, labels, ignore_index=IGNORE, reduction="sum")
+
+
+def _only_row(
+    row: int, _: nn.Module, inputs: tuple[Activations, Batch]
+) -> tuple[Activations, Batch]:
+    x, batch = inputs
+
+    def of_row(tensor: Tensor) -> Tensor:  # some are shared by all rows, such as positions
+        return tensor[row : row + 1] if tensor.shape[:1] == batch.tokens.shape[:1] else tensor
+
+    fields = {name: of_row(tensor) for name, tensor in batch.fields.items()}
+    return of_row(x) if isinstance(x, Tensor) else tuple(map(of_row, x)), batch.with_fields(
+        **fields
+    )
+
+
+@contextlib.contextmanager
+def _loss_by_row(stage: Stage) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.callback(setattr, stage, "objective", stage.objective)
+        stage.objective = _LossByRow(last_layer=stage.layers[-1])
+        yield
+
+
+def _eager(config: Config) -> contextlib.AbstractContextManager[object]:
+    """Under `train.compile`, each new shape would be compiled."""
+    if config.train.compile:
+        return torch.compiler.set_stance("force_eager")
+    return contextlib.nullcontext()
