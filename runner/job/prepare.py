@@ -1,6 +1,7 @@
 """Preparing a job once, before its ranks start: tokenizer, data, downloads and final checks."""
 
 import functools
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from runner.data.preprocessing.corpus import Corpus
     from runner.data.tokenizers.tokenizer import Tokenizer
     from runner.parallel.mesh import Mesh
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
