@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from runner.config.batches import Progress
 from runner.config.model_rules import model_problems
+from runner.config.objective_rules import objective_problems
 from runner.config.request import Request
 from runner.config.rules import layout_problems
 from runner.config.schema import Config
@@ -59,6 +60,7 @@ class Job:
 def job_problems(config: Config) -> Iterator[str]:
     """What is wrong with the model, the layout or the source of the weights."""
     yield from model_problems(config)
+    yield from objective_problems(config)
     yield from layout_problems(config)
     if task_named(config.task).needs_weights and source_of(config) is None:
         yield f"task={config.task} needs weights; set checkpoint.load to a run or a checkpoint"
