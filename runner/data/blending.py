@@ -83,16 +83,15 @@ class TrainingSet:
         self.parts = {length: parts_of(length) for length in {config.data.seq_len, *self.lengths}}
         self.blends = [Blend(phase.weights) if phase.weights else None for phase in phases]
         self.block = block_size(config)
-        *sources, joined = self.parts[config.data.seq_len]
-        self.epoch_size = sum(map(len, sources)) if phases[-1].weights else len(joined)
-        self.seeds = [config.data_seed + (n << 64) for n in (*range(len(sources)), 0)]
-        self.positions_at_start = [[0] * len(self.seeds)]
+        sources = len(self.parts[config.data.seq_len]) - 1
+        self.seeds = [config.data_seed + (number << 64) for number in (*range(sources), 0)]
+        self.positions_at_start = [[0] * (sources + 1)]
         for phase, (old, new) in enumerate(pairwise(self.lengths)):
             places = self._positions(phase, self.starts[phase + 1])
-            parts = zip(places, self.parts[old], self.parts[new], strict=True)
-            self.positions_at_start.append(
-                [_same_place(place, len(a), old, len(b), new) for place, a, b in parts]
-            )
+            if old != new:
+                parts = zip(places, self.parts[old], self.parts[new], strict=True)
+                places = [_same_place(place, len(a), old, len(b), new) for place, a, b in parts]
+            self.positions_at_start.append(places)
 
     def __len__(self) -> int:
         return sys.maxsize
@@ -109,11 +108,10 @@ class TrainingSet:
         per_block = max(1, (self.block or 0) // self.lengths[phase])
         return part[_shuffled_in_blocks(position, len(part), per_block, self.seeds[source])]
 
-    def epochs(self, samples: int) -> list[float]:
-        """How often the first `samples` read each source, and last the joined ones."""
+    def epochs(self, part: int, samples: int) -> float:
+        """How often the first `samples` read that part."""
         phase = max(bisect_right(self.starts, samples - 1) - 1, 0)
-        parts = zip(self._positions(phase, samples), self.parts[self.lengths[phase]], strict=True)
-        return [position / max(len(part), 1) for position, part in parts]
+        return self._positions(phase, samples)[part] / len(self.parts[self.lengths[phase]][part])
 
     def _positions(self, phase: int, number: int) -> list[int]:
         """Each part's position in its order, when `phase` has come to sample `number`."""

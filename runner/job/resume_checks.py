@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterator
 from pathlib import PurePath
+from typing import Any
 
 from runner.checkpoint.manifest import Manifest
 from runner.config import keys
@@ -18,7 +19,13 @@ from runner.tracking.provenance import code_versions
 log = logging.getLogger(__name__)
 
 # With the data itself, these determine the sample at each index.
-SAMPLE_KEYS = ("data.seq_len", "data.split")
+SAMPLE_KEYS = ("data.seq_len", "data.split", "data.packing", "data.long_records")
+# What a checkpoint without these keys was trained with.
+IF_OLDER: dict[str, Any] = {
+    "data.packing": "stream",
+    "data.long_records": "truncate",
+    "data.phases": [],
+}
 
 
 def check_continuation(job: Job) -> None:
@@ -70,7 +77,10 @@ def _resume_problems(job: Job, saved: Manifest) -> Iterator[str]:
             f"its optimizer state is {optimizers[0]}'s, but optim.name={config.optim.name}; use "
             "that, or start a new run from its weights with checkpoint.load"
         )
-    phases = saved.config.get("data.phases", [])
+    before = IF_OLDER | saved.config
+    if now["data.packing"] is None:  # TRANSITION
+        now["data.packing"] = before["data.packing"]
+    phases = before["data.phases"]
     if config.checkpoint.allow_data_change:
         lengths = [saved.config["data.seq_len"], *filter(None, (p["seq_len"] for p in phases))]
         if (phases or config.data.phases) and math.lcm(*lengths) != math.lcm(*seq_lens(config)):
@@ -81,19 +91,16 @@ def _resume_problems(job: Job, saved: Manifest) -> Iterator[str]:
         return
     consumed = saved.state["progress"]["samples"]
     yield from skip_problems(saved.config["data.skip"], config.data.skip, consumed)
-    for key, before in {
-        "data.weights": saved.config["data.weights"],
-        "data.phases": phases,
-    }.items():
-        if before != now[key]:
+    for key in ("data.weights", "data.phases"):
+        if before[key] != now[key]:
             yield (
-                f"{keys.spell(key, now[key])} was {keys.spell(key, before)}. Undo that, or set "
-                "checkpoint.allow_data_change=true to train with the new value from here on"
+                f"{keys.spell(key, now[key])} was {keys.spell(key, before[key])}. Undo that, or "
+                "set checkpoint.allow_data_change=true to train with the new value from here on"
             )
     changed = [
-        f"{keys.spell(key, now[key])} was {keys.spell(key, saved.config[key])}"
+        f"{keys.spell(key, now[key])} was {keys.spell(key, before[key])}"
         for key in SAMPLE_KEYS
-        if saved.config[key] != now[key]
+        if before[key] != now[key]
     ]
     providers = config.data.provider, saved.config["data.provider"]
     if len({PurePath(str(name)).name for name in providers}) > 1:  # its file may have moved
