@@ -56,7 +56,11 @@ class HeldOut:
         for start in self.positions[:: self.batch_size]:
             size = min(self.batch_size, -(-(self.positions.stop - start) // self.unit) * self.unit)
             samples = collate(self.dataset, self.share.of(range(start, start + size)))
-            samples["labels"][samples["sample_ids"] >= self.positions.stop] = IGNORE
+            is_padding = samples["sample_ids"] >= self.positions.stop
+            if "tokens" in samples:
+                samples["labels"][is_padding] = IGNORE
+            else:
+                samples["loss_mask"][is_padding] = False
             yield samples
 
 

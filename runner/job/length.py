@@ -21,31 +21,54 @@ log = logging.getLogger(__name__)
 
 
 def with_known_length(config: Config, corpus: Corpus) -> Config:
-    """`config` with its length in steps, samples or tokens. It checks the data sets too."""
+    """`config` with its length in steps, samples or tokens."""
     train, task = config.train, task_named(config.task)
-    if not (task.optimizes or task.replays_batches):
-        config = _lasting(keys.replace(config, {"data.phases": []}), "train.steps", 1)
-        _datasets(config, corpus)
-        return config
-    epoch_size = None
+    if not (task.optimizes or task.replays_batches):  # it reads no training samples
+        return _lasting(keys.replace(config, {"data.phases": []}), "train.steps", 1)
     if train.epochs is not None:
-        epoch_size = _datasets(_lasting(config, "train.steps", 1), corpus).epoch_size
-        samples = math.ceil(Fraction(str(train.epochs)) * epoch_size)
+        samples = math.ceil(Fraction(str(train.epochs)) * _epoch_size(config, corpus))
         log.info("train.epochs=%g is %s samples", train.epochs, f"{samples:,}")
         if len(seq_lens(config)) == 1:
-            config = _lasting(config, "train.samples", samples)
-        else:
-            config = _lasting(config, "train.tokens", samples * config.data.seq_len)
-    elif (ratio := train.tokens_per_parameter) is not None:
+            return _lasting(config, "train.samples", samples)
+        return _lasting(config, "train.tokens", samples * config.data.seq_len)
+    if (ratio := train.tokens_per_parameter) is not None:
         tokens = math.ceil(Fraction(str(ratio)) * parameter_count(config))
         log.info("train.tokens_per_parameter=%g is %s tokens", ratio, f"{tokens:,}")
-        config = _lasting(config, "train.tokens", tokens)
-    if problems := [*empty_phases(config), *profile_problems(config)]:
+        return _lasting(config, "train.tokens", tokens)
+    return config
+
+
+def check_datasets(config: Config, corpus: Corpus) -> None:
+    """Refuse what shows only once the length is known, and log the data's warnings."""
+    problems = list(empty_phases(config))
+    if task_named(config.task).optimizes:
+        problems += profile_problems(config)
+    if problems:
         raise InputError.listing(problems)
     datasets = _datasets(config, corpus)
-    if config.data.provider is not None:
-        _check_provider(config, datasets, epoch_size)
-    return config
+    for warning in datasets.warnings:
+        log.warning("%s", warning)
+    if config.data.provider is not None and config.train.tokens and datasets.train is not None:
+        ids = datasets.train[0].get("tokens")
+        if ids is None or ids.dtype.kind == "f" or ids.size != config.data.seq_len:
+            raise InputError(
+                f"a length in tokens needs samples of data.seq_len={config.data.seq_len} token "
+                f"ids, and data.provider={config.data.provider} gives others; use train.steps, "
+                "train.samples or train.epochs"
+            )
+
+
+def _epoch_size(config: Config, corpus: Corpus) -> int:
+    def in_a_run_of(steps: int) -> int:
+        return _datasets(_lasting(config, "train.steps", steps), corpus).epoch_size
+
+    size = in_a_run_of(1)
+    if config.data.provider is not None and in_a_run_of(2) != size:
+        raise InputError(
+            f"data.provider={config.data.provider} makes as many samples as the run asks for, so "
+            "it has no epochs; use train.steps or train.samples"
+        )
+    return size
 
 
 def _lasting(config: Config, key: str, length: int) -> Config:
@@ -54,18 +77,3 @@ def _lasting(config: Config, key: str, length: int) -> Config:
 
 def _datasets(config: Config, corpus: Corpus) -> Datasets:
     return build_datasets(config, corpus, sample_counts(config, Progress()))
-
-
-def _check_provider(config: Config, datasets: Datasets, epoch_size: int | None) -> None:
-    name, fix = f"data.provider={config.data.provider}", "use train.steps or train.samples"
-    if epoch_size not in (None, datasets.epoch_size):
-        raise InputError(
-            f"{name} makes as many samples as the run asks for, so it has no epochs; {fix}"
-        )
-    if config.train.tokens is not None and datasets.train is not None:
-        tokens = datasets.train[0].get("tokens")
-        if tokens is None or tokens.dtype.kind == "f" or tokens.size != config.data.seq_len:
-            raise InputError(
-                f"a length in tokens needs samples of data.seq_len={config.data.seq_len} token "
-                f"ids, and {name} gives others; {fix}"
-            )

@@ -78,8 +78,6 @@ def _resume_problems(job: Job, saved: Manifest) -> Iterator[str]:
             "that, or start a new run from its weights with checkpoint.load"
         )
     before = IF_OLDER | saved.config
-    if now["data.packing"] is None:  # TRANSITION
-        now["data.packing"] = before["data.packing"]
     phases = before["data.phases"]
     if config.checkpoint.allow_data_change:
         lengths = [saved.config["data.seq_len"], *filter(None, (p["seq_len"] for p in phases))]
