@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
-from runner.config.batches import batch_sizes, last_step
+from runner.config.batches import Progress, batch_sizes
 from runner.config.nearest import nearest_divisors, nearest_multiples
 from runner.config.optim import BUILT_IN_OPTIMIZERS
+from runner.config.phase_rules import timeline_problems
 from runner.config.references import reference_problems
 from runner.config.schema import Config
+from runner.config.timeline import Timeline, has_known_length
 
 
 def layout_problems(config: Config) -> Iterator[str]:
@@ -75,9 +77,8 @@ def batch_problems(config: Config) -> Iterator[str]:
 
 
 def training_problems(config: Config) -> Iterator[str]:
-    train, optim, checkpoint = config.train, config.optim, config.checkpoint
-    if train.steps and train.samples:
-        yield "train.steps and train.samples both give the length of the run; set only one"
+    optim, checkpoint = config.optim, config.checkpoint
+    yield from timeline_problems(config)
     if not config.data.split[0]:
         yield "data.split leaves nothing to train on; make its first share more than zero"
     if optim.name not in BUILT_IN_OPTIMIZERS:
@@ -93,18 +94,19 @@ def training_problems(config: Config) -> Iterator[str]:
             f"precision.loss_scale.initial={scale.initial:g} is below "
             f"precision.loss_scale.min={scale.min:g}; raise it"
         )
-    yield from _profile_problems(config)
+    yield from profile_problems(config)
     if checkpoint.load and checkpoint.branch:
         yield "checkpoint.load and checkpoint.branch both say where to start; set only one"
 
 
-def _profile_problems(config: Config) -> Iterator[str]:
+def profile_problems(config: Config) -> Iterator[str]:
     profile, size = config.profile, config.parallel.world_size
     if not profile.enabled:
         return
     if any(rank >= size for rank in profile.ranks or ()):
         yield f"profile.ranks={profile.ranks}, but the layout's ranks are 0 to {size - 1}"
-    if (unseen := profile.wait + profile.warmup) >= last_step(config.train):
+    unseen = profile.wait + profile.warmup
+    if has_known_length(config) and unseen >= Timeline(config).last_step(Progress()):
         yield (
             f"the run ends within profile.wait + profile.warmup = {unseen} steps, before anything "
             f"is recorded; try train.steps={unseen + profile.active}"

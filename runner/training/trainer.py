@@ -10,6 +10,7 @@ from torch import Tensor
 from runner.config import batches
 from runner.config.batches import Progress
 from runner.config.schema import Config
+from runner.config.timeline import Timeline
 from runner.data.iterators import Samples
 from runner.parallel.model import Model
 from runner.parallel.pipeline import Pipeline
@@ -54,8 +55,8 @@ class Trainer:
         if config.train.compile:
             model.compile_blocks()
         self.pipeline = Pipeline(model)
-        self.micro_batch = batches.micro_batch(config)
-        self.progress = Progress()
+        self.micro_batch = batches.micro_batch(config)  # of the first phase, and of validation
+        self.timeline, self.progress = Timeline(config), Progress()
         self.optimizer = Optimizer(model, config.optim)
         self.lr_schedule = LrSchedule(
             config.optim.lr, config.schedule, Horizon.of(config, self.progress)
@@ -75,9 +76,8 @@ class Trainer:
         divisor = 2 ** math.ceil(math.log2(objective.capacity(samples) * mesh.dp.size))
         loss_scale = self.scaler.scale / divisor
         model.data_parallel.zero_gradients()
-        output = self.pipeline.run(
-            micro_batches(samples, self.micro_batch, mesh.device), loss_scale
-        )
+        size = batches.micro_batch(self.timeline.config_at(self.progress))
+        output = self.pipeline.run(micro_batches(samples, size, mesh.device), loss_scale)
         with span("finish_gradients", "communication"):
             model.finish_gradients()
 
@@ -107,10 +107,8 @@ class Trainer:
     def update(self, gradients: Gradients) -> dict[str, float]:
         """Apply the gradients if they are finite and no spike, and return the step's metrics."""
         progress = self.progress
-        progress.step += 1
-        progress.samples += gradients.samples
-        progress.tokens += gradients.tokens
-        lr = self.lr_schedule(progress.samples)
+        self.timeline.count_step(progress, gradients.samples, gradients.tokens)
+        lr = self.lr_schedule.at(progress)
         row = {
             "step": progress.step,
             "samples": progress.samples,

@@ -1,6 +1,7 @@
 """What each rank does in `task=verify`."""
 
 import contextlib
+import math
 import os
 import tempfile
 from collections.abc import Iterator
@@ -10,9 +11,11 @@ from pathlib import Path
 from runner.config import batches, keys
 from runner.config.parallel import ParallelConfig
 from runner.config.schema import Config
+from runner.config.timeline import phase_configs
 from runner.data.iterators import Share, build_train_valid_test_data_iterators
 from runner.job.build import start_trainer
 from runner.job.prepare import Job
+from runner.job.resume_checks import blend_phases
 from runner.parallel.mesh import Mesh
 from runner.training.trainer import Gradients, Trainer
 from runner.verification import comparison
@@ -44,7 +47,7 @@ def _run_reference(job: Job, mesh: Mesh, folder: Path) -> Reference:
     plain = {
         "parallel": ParallelConfig().model_dump(),
         "ddp.shard_size": None,
-        "train.micro_batch": batches.micro_batch(job.config),
+        "train.micro_batch": math.gcd(*map(batches.micro_batch, phase_configs(job.config))),
         "train.recompute": False,
         "train.compile": False,
     }
@@ -58,16 +61,20 @@ def _run_reference(job: Job, mesh: Mesh, folder: Path) -> Reference:
 
 
 def _steps(job: Job, trainer: Trainer) -> Iterator[Gradients]:
-    """Each step's gradients, before they are applied, until `verify.steps` were finite."""
-    config, dp = job.config, trainer.mesh.dp
-    data = build_train_valid_test_data_iterators(
-        config, job.data, trainer.progress, Share(dp.rank, dp.size)
-    )
-    applied = skipped = 0
-    while applied < config.verify.steps and skipped < MOST_SKIPPED_STEPS:
-        yield (gradients := trainer.backward(next(data.train)))
-        trainer.update(gradients)
-        applied, skipped = applied + gradients.finite, skipped + (not gradients.finite)
+    """Each step's gradients before they are applied: `verify.steps` finite ones in each phase."""
+    config, share = job.config, Share(trainer.mesh.dp.rank, trainer.mesh.dp.size)
+    phases = blend_phases(job, trainer.progress)
+    for start in trainer.timeline.phase_starts(trainer.progress).values():
+        if start.step > trainer.progress.step:
+            trainer.progress = start
+        data = build_train_valid_test_data_iterators(
+            config, job.data, trainer.progress, share, phases
+        )
+        applied = skipped = 0
+        while applied < config.verify.steps and skipped < MOST_SKIPPED_STEPS:
+            yield (gradients := trainer.backward(next(data.train)))
+            trainer.update(gradients)
+            applied, skipped = applied + gradients.finite, skipped + (not gradients.finite)
 
 
 @contextlib.contextmanager
