@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from runner.checkpoint.peft_names import their_module
 from runner.config.parallel import ParallelConfig
-from runner.config.references import load_reference
 from runner.config.request import suggest
 from runner.config.schema import Config
 from runner.errors import InputError
@@ -23,7 +22,7 @@ from runner.parallel.initial import key_of
 from runner.parallel.lora import add_adapters
 from runner.parallel.mesh import Group, Mesh
 from runner.parallel.model import Model, Tie
-from runner.parallel.objective import LanguageModeling
+from runner.parallel.objective import objective_of
 from runner.parallel.partition import cost_of, partition, weight_count
 from runner.parallel.placement import Holding, Shard, place, placement_of
 from runner.parallel.stage import Stage
@@ -52,8 +51,7 @@ def get_model(
         {name: layers[name] for name in names}
         for names in partition(layers, mesh.layout, config.data.seq_len)
     ]
-    loss = load_reference("model.loss", config.model.loss) if config.model.loss else None
-    objective = LanguageModeling(loss)
+    objective = objective_of(config, mesh)
     names = _global_names(layers)
     _freeze(layers, names, config.train.freeze)
     mark_hidden_matrices(layers.values())
