@@ -17,6 +17,7 @@ from runner.parallel.pipeline import Pipeline
 from runner.parallel.spans import span
 from runner.training.clipping import clip_grad_norm, combine_norms, local_grad_norm
 from runner.training.ema import Ema
+from runner.training.expert_bias import ExpertBiases
 from runner.training.lr_schedule import Horizon, LrSchedule
 from runner.training.microbatches import micro_batches
 from runner.training.optimizer import Optimizer
@@ -67,6 +68,7 @@ class Trainer:
         )
         self.skipped_in_a_row = 0
         self.spikes = SpikeDetector()
+        self.expert_biases = ExpertBiases(model, config.model)
 
     def backward(self, samples: Samples, rank_values: RankValues = dict) -> Gradients:
         """Compute the gradients of a global batch. `rank_values` are all-gathered with them."""
@@ -84,7 +86,8 @@ class Trainer:
         sums: dict[str, Tensor | float] = dict.fromkeys(["loss", "valid", *model.statistics], 0.0)
         if mesh.is_loss_rank:
             sums |= {"loss": sum(output.results), "valid": objective.count(samples)}
-        for name, total in output.records if mesh.tp.rank == 0 else ():
+        records = self.expert_biases.take_counts(output.records)
+        for name, total in records if mesh.tp.rank == 0 else ():
             sums[name] = sums[name] + total
         with span("grad_norm", "clip"):
             norm = local_grad_norm(model.trainable, self.config.clip.norm_type, mesh.device)
@@ -164,6 +167,7 @@ class Trainer:
             )
         with span("optimizer", "optimizer"):
             self.optimizer.step(lr)
+            self.expert_biases.update()
         if self.ema is not None:
             with span("ema", "ema"):
                 self.ema.update()

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from runner.parallel.batch import Batch
 from runner.parallel.experts import Router
@@ -53,14 +53,14 @@ class Follower:
         tokens, flipped = sum(f.tokens for f in seen), sum(f.flipped for f in seen)
         return max(seen, key=lambda flips: flips.widest)._replace(tokens=tokens, flipped=flipped)
 
-    def _follow(self, name: str, batch: Batch, routed: Routed) -> Routed:
-        probabilities, chosen = routed[0].detach(), routed[1].clone()
+    def _follow(self, name: str, router: Router, batch: Batch, routed: Routed) -> Routed:
+        scores, chosen = router.scores(routed[0]), routed[1].clone()
         for row, sample in enumerate(batch.fields["sample_ids"].tolist()):
             if (name, sample) in self.choices:
                 own, given = chosen[row], torch.from_numpy(self.choices[name, sample]).to(chosen)
                 given = given if batch.part is None else given[batch.part.indices]
                 flipped = (own.sort().values != given.sort().values).any(-1)
-                lead = probabilities[row].gather(1, own) - probabilities[row].gather(1, given)
+                lead = scores[row].gather(1, own) - scores[row].gather(1, given)
                 widest = (lead.sum(1) * flipped).nan_to_num().max().item()
                 self.seen[name, sample] = Flips(len(own), int(flipped.sum()), widest, name)
                 chosen[row] = given
@@ -70,7 +70,7 @@ class Follower:
 def record_choices(model: Model, choices: Choices) -> None:
     """From now on, note in `choices` what the model's routers choose."""
 
-    def record(name: str, batch: Batch, routed: Routed) -> Routed:
+    def record(name: str, router: Router, batch: Batch, routed: Routed) -> Routed:
         rows = zip(batch.fields["sample_ids"].tolist(), routed[1].int().cpu().numpy(), strict=True)
         choices.update({(name, sample): chosen for sample, chosen in rows})
         return routed
@@ -78,9 +78,11 @@ def record_choices(model: Model, choices: Choices) -> None:
     _after_each_router(model, record)
 
 
-def _after_each_router(model: Model, change: Callable[[str, Batch, Routed], Routed]) -> None:
-    def hook(name: str, _: nn.Module, inputs: tuple[Tensor, Batch], routed: Routed) -> Routed:
-        return change(name, inputs[1], routed)
+def _after_each_router(
+    model: Model, change: Callable[[str, Router, Batch, Routed], Routed]
+) -> None:
+    def hook(name: str, router: Router, inputs: tuple[Tensor, Batch], routed: Routed) -> Routed:
+        return change(name, router, inputs[1], routed)
 
     for stage in (m for wrapper in model for m in wrapper.modules() if isinstance(m, Stage)):
         for prefix, layer in zip(stage.names, stage.layers, strict=True):
