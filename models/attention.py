@@ -51,13 +51,13 @@ class Attention(nn.Module):
         if self._has_users_prepare:
             query, key = query.clone(), key.clone()  # which a subclass may change in place
         query, key = self.prepare(query, key, batch)
-        return self._output(self.attend(query, key, value, batch))
+        return self._output(self.mix_positions(query, key, value, batch))
 
     def prepare(self, query: Tensor, key: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """For subclasses: change the new queries and keys, [batch, heads, sequence, head]."""
         return query, key
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
+    def mix_positions(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
         """The one step of a model in which positions meet. Returns the shape of `query`."""
         if self.window and not self.causal:
             raise InputError(
@@ -143,7 +143,7 @@ class Attention(nn.Module):
 def _require_whole_keys(mask: Tensor | None, part: SequencePart) -> None:
     if mask is not None and mask.size(-1) != part.length:
         raise InputError(
-            f"under parallel.cp, a layer made an attention mask for its own {mask.size(-1)} tokens, "
+            f"under parallel.cp, a layer made an attention mask for its {mask.size(-1)} tokens, "
             f"but attention sees all {part.length}; give the mask in the samples, or try "
             "parallel.cp=1"
         )
