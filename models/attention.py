@@ -11,8 +11,8 @@ from runner.config.model import ModelConfig, RopeConfig
 from runner.errors import InputError
 from runner.kernels.attention import attend
 from runner.kernels.document_attention import attend_within_documents
-from runner.models.mlp import column_linear, key_value_linear, row_linear
-from runner.models.norms import HeadNorm
+from runner.models.mlp import heads_linear, row_linear
+from runner.models.norms import qk_norm
 from runner.parallel.batch import Batch, SequencePart
 from runner.parallel.context import gather_from_cp_region
 from runner.parallel.context_attention import attend_across_ranks
@@ -23,11 +23,7 @@ from runner.parallel.partition import weight_count
 
 
 class Attention(nn.Module):
-    """Self-attention with grouped queries: causal, or else bidirectional.
-
-    After `__init__`, a family may change `window` and `scale`, and replace `query_norm` and
-    `key_norm` by any modules over [batch, heads, sequence, head].
-    """
+    """Self-attention with grouped queries: causal, or else bidirectional."""
 
     def __init__(self, config: ModelConfig, mesh: Mesh, *, causal: bool = True) -> None:
         super().__init__()
@@ -35,13 +31,13 @@ class Attention(nn.Module):
         self.window = config.window  # a token sees itself and the `window - 1` before it
         self.mesh, self.dropout = mesh, config.attention_dropout
         self.head_size, self.width = config.head_width, config.heads * config.head_width
-        self.scale = 1.0 if config.encoder_decoder else self.head_size**-0.5
-        self.query = column_linear(self.width, config, mesh)
-        self.key = key_value_linear(config, mesh)
-        self.value = key_value_linear(config, mesh)
+        self.scale = config.score_scale
+        self.query = heads_linear(config.heads, config, mesh)
+        self.key = heads_linear(config.key_heads, config, mesh)
+        self.value = heads_linear(config.key_heads, config, mesh)
         self.out = row_linear(self.width, config, mesh)
-        self.query_norm: nn.Module | None = HeadNorm(config, mesh) if config.qk_norm else None
-        self.key_norm: nn.Module | None = HeadNorm(config, mesh) if config.qk_norm else None
+        self.query_norm = qk_norm(config.heads, config, mesh)
+        self.key_norm = qk_norm(config.key_heads, config, mesh)
         self._has_users_prepare = not type(self).prepare.__module__.startswith("runner.")
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:

@@ -196,6 +196,12 @@ class Mesh:
         # For small values that live on the host, so that they never cause a GPU sync.
         self.host = self.new_host_group()
         self.sequence_parallel = layout.sequence_parallel and layout.tp > 1
+        self.exact_slices: int | None = None  # `train.exact_max_tp`, which `get_model` sets
+
+    @property
+    def tp_slices(self) -> int:
+        """How many parts a tensor-parallel region is computed in, over all ranks."""
+        return self.exact_slices or self.tp.size
 
     @property
     def is_loss_rank(self) -> bool:
