@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from runner.config.model import ModelConfig
 from runner.data.tokenizers.repository import WEIGHTS, WEIGHTS_INDEX
+from runner.models.huggingface.architecture import Link
 from runner.models.huggingface.conversion import links_of
 
 FILE_BYTES = 5 * 10**9
@@ -27,18 +28,20 @@ def as_transformers_has_them(model: ModelConfig, tensors: Named) -> Iterator[tup
             parts = fused[link.name]
             parts[link.part] = tensor if link.expert is None else tensor[link.expert]
             if len(parts) == link.parts:
-                whole = torch.cat([parts.pop(index) for index in range(link.parts)])
+                whole = fuse([parts.pop(index) for index in range(link.parts)], link)
                 yield link.name, whole.T.contiguous() if link.transposed else whole
+
+
+def fuse(parts: Sequence[Tensor], link: Link) -> Tensor:
+    """Join our tensors that `transformers` holds as one, such as Q, K and V, by their rows."""
+    return torch.cat([part.unflatten(0, (link.groups, -1)) for part in parts], 1).flatten(0, 1)
 
 
 def write_safetensors(tensors: Named, folder: Path, file_bytes: int = FILE_BYTES) -> None:
     """One file or, for a large model, several with an index."""
     contents, total = [], 0
     for number, group in enumerate(_in_groups(tensors, file_bytes)):
-        try:
-            save_file(group, folder / f"{number}.part", {"format": "pt"})
-        except SafetensorError as error:  # how the library reports a full disk
-            raise OSError(error) from error
+        write_file(group, folder / f"{number}.part")
         contents.append(list(group))
         total += sum(tensor.nbytes for tensor in group.values())
         group.clear()
@@ -46,12 +49,19 @@ def write_safetensors(tensors: Named, folder: Path, file_bytes: int = FILE_BYTES
     weight_map: dict[str, str] = {}
     for number, names in enumerate(contents):
         file = WEIGHTS if count == 1 else f"model-{number + 1:05d}-of-{count:05d}.safetensors"
-        written = (folder / f"{number}.part").rename(folder / file)
-        written.chmod(folder.stat().st_mode & 0o666)  # the library makes it private
+        (folder / f"{number}.part").rename(folder / file)
         weight_map |= dict.fromkeys(names, file)
     if count > 1:
         index = {"metadata": {"total_size": total}, "weight_map": weight_map}
         (folder / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2) + "\n")
+
+
+def write_file(tensors: dict[str, Tensor], path: Path) -> None:
+    try:
+        save_file(tensors, path, {"format": "pt"})
+    except SafetensorError as error:  # how the library reports a full disk
+        raise OSError(error) from error
+    path.chmod(path.parent.stat().st_mode & 0o666)  # the library makes it private
 
 
 def _in_groups(tensors: Named, max_bytes: int) -> Iterator[dict[str, Tensor]]:

@@ -4,13 +4,35 @@ It is the sum, modulo 2^64, of each element's fp32 bits times an odd number that
 tensor's name and the element's index. So a change to any one element changes it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
+from runner.checkpoint.loading import Weights
 from runner.checkpoint.tensors import Part
 from runner.parallel.initial import key_of
 from runner.parallel.mesh import Group
+
+
+@dataclass(frozen=True)
+class FingerprintedWeights:
+    """Reads the tensors in `names` through fp32 host memory, and notes each part's checksum."""
+
+    weights: Weights
+    names: Container[str]
+    checksums: dict[str, int]
+
+    def read(self, name: str, part: Part) -> None:
+        if name not in self.names:
+            self.weights.read(name, part)
+            return
+        dtype = torch.float32 if part.values.itemsize == 2 else part.values.dtype
+        unrounded = replace(part, values=torch.empty(part.values.shape, dtype=dtype))
+        self.weights.read(name, unrounded)
+        self.checksums[name] = checksum_of(name, unrounded)
+        part.values.copy_(unrounded.values)
 
 
 def checksum_of(name: str, part: Part) -> int:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Collection
 
+from runner.config.family import family_named, family_names
 from runner.config.model import ModelConfig
 from runner.models.huggingface.architecture import Link, MismatchError
 from runner.models.huggingface.conversion import links_of
@@ -29,8 +30,9 @@ def our_modules(model: ModelConfig, theirs: Collection[str]) -> dict[str, list[s
     """Our modules in the blocks that make up each of `theirs`, for those that we have."""
     patterns = {
         prefix.removesuffix(".")
-        for architecture in model.family.huggingface
-        for prefix in architecture.prefixes(model)
+        for family in family_names()
+        for architecture in family_named(family).huggingface
+        for prefix in (*architecture.prefixes(model), *architecture.expert_weights)
         if "#" in prefix
     }
     found: dict[str, list[str]] = {}

@@ -23,8 +23,8 @@ class LoraConfig(Section):
     )
     adapter: PathText | None = key(
         None,
-        "A PEFT adapter to start from: a folder, a hub id or ID@REVISION. It sets the three keys "
-        "above and, unless you name a base, model.pretrained",
+        "The folder of a PEFT adapter to start from. It sets the three keys above and, unless you "
+        "name a base, model.pretrained",
         LITERAL,
         TRAINING,
     )
@@ -46,10 +46,11 @@ class BaseRecord(Section):
 
     fingerprint: str | None = None  # None until they have been read
     pretrained: str | None = None
-    load: str | list[str] | None = None
+    load: list[str] = []  # several are averaged
     weights: Literal["model", "ema"] = "model"
     seed: Index
     init_std: Positive
 
     def __str__(self) -> str:
-        return str(self.pretrained or self.load or f"the initial weights of seed={self.seed}")
+        place = self.pretrained or " and ".join(self.load)
+        return place or f"the initial weights of seed={self.seed}"

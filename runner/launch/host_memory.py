@@ -14,16 +14,20 @@ GIB = 2**30
 
 
 def check_host_memory(config: Config) -> None:
-    """Compares a lower bound: one copy of the fp32 weights and, in training, of their state."""
-    from runner.assembly import whole_tensors
+    """Compares a lower bound: one copy of the weights and, in training, of their state."""
+    from runner.assembly import declared_tensors
+    from runner.kernels.precision import DTYPES
+    from runner.parallel.placement import placement_of
 
     if config.device != "cpu" or rank_info_from_environment() is not None:
         return
-    parameters = sum(tensor.numel() for tensor in whole_tensors(config).values())
+    tensors = declared_tensors(config).values()
+    parameters = sum(tensor.numel() for tensor in tensors)
+    base = sum(tensor.numel() for tensor in tensors if placement_of(tensor).base)  # of LoRA
     copies = 1
     if task_named(config.task).optimizes and not config.train.freeze and not config.model.provider:
         copies = 4 if config.optim.name == "adamw" else 2  # gradients, and Adam's two moments
-    needed = 4 * copies * parameters
+    needed = 4 * copies * (parameters - base) + DTYPES[config.precision.name].itemsize * base
     if needed > (memory := psutil.virtual_memory().total + psutil.swap_memory().total):
         raise InputError(
             f"the model's {parameters:,} parameters need at least {needed / GIB:,.1f} GiB of "

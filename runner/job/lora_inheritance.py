@@ -1,0 +1,113 @@
+"""The `model.lora.*` keys that come with a checkpoint of adapters, or with a PEFT adapter."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from runner.checkpoint.finding import Checkpoint
+from runner.checkpoint.peft_folder import PeftFolder
+from runner.config import keys
+from runner.config.lora import ADAPTER_KEYS
+from runner.config.model import ModelConfig
+from runner.config.request import Request
+from runner.data.tokenizers.repository import without_revision
+from runner.job.origin import origin_of, source_of
+from runner.job.sources.base import absolute
+from runner.job.sources.saved import Origin
+
+log = logging.getLogger(__name__)
+
+
+def with_base_of_adapter(request: Request) -> Request:
+    """Set `model.pretrained` to the base that `model.lora.adapter` names, if there is no other."""
+    config = request.config
+    if config.model.lora.adapter is None or origin_of(config) or request.task.inspects_runs:
+        return request
+    folder = PeftFolder(config.model.lora.adapter)
+    named, given = folder.config().base, config.model.pretrained
+    if source_of(config) is None:
+        if named is None:
+            raise folder.error("it names no base; set model.pretrained or checkpoint.load to that")
+        return request.replace({"model.pretrained": named})
+    if named and given and len({without_revision(absolute(name)) for name in (named, given)}) > 1:
+        log.warning("%s was made for %s, and is applied to %s", folder.path, named, given)
+    return request
+
+
+def inherit_adapters(asked: Request, request: Request) -> tuple[Request, list[str]]:
+    """Fill in LoRA's keys, and list the conflicts. `request` is `asked` with all else inherited."""
+    lora, origin = asked.config.model.lora, origin_of(request.config)
+    request = request.replace({"model.lora": lora.model_dump()})  # a branch has copied them
+    if origin and (checkpoint := origin.peek()).manifest.base:
+        return _from_checkpoint(request, origin, checkpoint)
+    conflicts = []
+    if origin and origin.whole_state and request.task.optimizes and (lora.rank or lora.adapter):
+        conflicts.append(
+            f"{origin.key}={origin.path} was trained without adapters; to add some, start a new "
+            "run_dir with checkpoint.load"
+        )
+    elif lora.base is not None:
+        conflicts.append(
+            "model.lora.base is for a checkpoint of adapters whose base has moved; name the base "
+            "of other adapters with model.pretrained or checkpoint.load"
+        )
+    elif lora.adapter is not None and not request.task.inspects_runs:
+        return _from_peft(request, PeftFolder(lora.adapter))
+    return request, conflicts
+
+
+def _from_checkpoint(
+    request: Request, origin: Origin, checkpoint: Checkpoint
+) -> tuple[Request, list[str]]:
+    config, saved, base = request.config, checkpoint.manifest.config, checkpoint.manifest.base
+    assert base is not None
+    model, inherited = config.model, {key: saved[key] for key in ADAPTER_KEYS}
+    resumes = origin.key == "run_dir" and request.task.owns_run_dir
+    # Such a resume repeats its whole command, so there a preset's values count as typed.
+    repeats = resumes and not (config.checkpoint.load or config.checkpoint.branch)
+    strict = repeats and model.lora.rank > 0 and model.lora.adapter is None
+    conflicts = _conflicts(request, inherited, str(checkpoint.folder), strict=strict)
+    if model.lora.adapter is not None and not resumes:
+        conflicts.append(f"model.lora.adapter and {origin.key} both have adapters; set only one")
+    named = model.pretrained if repeats or request.was_typed("model.pretrained") else None
+    if model.lora.base is None and named and absolute(named) != base.pretrained:
+        inherited["model.lora.base"] = named
+    return request.replace(inherited), conflicts
+
+
+def _from_peft(request: Request, folder: PeftFolder) -> tuple[Request, list[str]]:
+    config, model = folder.config(), request.config.model
+    modules = [module for parts in folder.modules(model).values() for module in parts]
+    values = (config.r, config.alpha, _globs(modules, model))
+    inherited = dict(zip(ADAPTER_KEYS, values, strict=True))
+    if config.lora_dropout and request.task.optimizes:
+        log.warning(
+            "%s has lora_dropout=%g; Lockstep trains adapters without dropout",
+            folder.path,
+            config.lora_dropout,
+        )
+    return request.replace(inherited), _conflicts(request, inherited, folder.path, strict=False)
+
+
+def _globs(modules: list[str], model: ModelConfig) -> list[str]:
+    """Name `modules`, with one glob for those that are adapted in every block."""
+    globs = [re.sub(r"\.\d+\.", ".*.", module, count=1) for module in modules]
+    counts, blocks = Counter(globs), {"decoder": model.decoder_blocks}
+    names: Iterable[str] = (
+        glob if counts[glob] == blocks.get(glob.partition(".")[0], model.layers) else module
+        for module, glob in zip(modules, globs, strict=True)
+    )
+    return list(dict.fromkeys(names))
+
+
+def _conflicts(request: Request, inherited: dict[str, Any], source: str, strict: bool) -> list[str]:
+    now = keys.values(request.config)
+    return [
+        f"{keys.spell(key, now[key])}, but the adapters in {source} have "
+        f"{keys.spell(key, value)}; use that or, to start from them with others or none, merge "
+        "them with task=export"
+        for key, value in inherited.items()
+        if now[key] != value and (strict or request.was_typed(key))
+    ]
