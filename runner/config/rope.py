@@ -48,3 +48,11 @@ class RopeConfig(Section):
         YARN,
         SCALED,
     )
+
+
+# These say how the context is stretched, and so may be changed on trained weights.
+SCALING_KEYS = tuple(
+    f"model.rope.{name}"
+    for name in RopeConfig.model_fields
+    if name not in ("theta", "local_theta", "fraction")
+)

@@ -16,7 +16,11 @@ from tests.support import pieces
 
 
 def pretrained_job(source, *overrides):
-    overrides = [f"model.pretrained={source}", "device=cpu", "data.seq_len=16", *overrides]
+    return job_of(f"model.pretrained={source}", *overrides)
+
+
+def job_of(*overrides):
+    overrides = ["device=cpu", "data.seq_len=16", *overrides]
     pairs = (item.split("=", 1) for item in overrides)
     config = keys.replace(
         Config(),
