@@ -38,6 +38,12 @@ def candidates(path: str | Path) -> list[Path]:
     return folders + list(path.glob(names.RELEASE))
 
 
+def is_megatrons(folder: Path) -> bool:
+    """Whether `folder` is one checkpoint that Megatron-LM wrote, in any of its formats."""
+    signs = ("mp_rank_*/model_optim_rng.pt", "common.pt", "*.distcp")
+    return not (folder / MANIFEST).exists() and any(any(folder.glob(sign)) for sign in signs)
+
+
 def peek(key: str, path: str) -> Checkpoint:
     """The newest checkpoint whose manifest and tokenizer are intact. Tensors aren't checked."""
 
@@ -62,8 +68,11 @@ def newest_whole(
             return Checkpoint(folder, check(folder)), damaged
         except DamagedError as error:
             damaged[folder] = str(error)
-    if any(next(folder.glob("*/model_optim_rng.pt"), None) for folder in damaged):
-        raise InputError(f"{key}={path} holds Megatron-LM's own checkpoints, which can't be loaded")
+    if any(map(is_megatrons, [Path(path).expanduser(), *damaged])):
+        raise InputError(
+            f"{key}={path} holds Megatron-LM's own checkpoints, of which only the weights can be "
+            "loaded: by checkpoint.load with this one path, and another run_dir"
+        )
     fix = "restore one from a copy, or start again in a new run_dir"
     if not damaged:
         fix = fix if key == "run_dir" else "give a run's folder, or one checkpoint's"

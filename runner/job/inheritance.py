@@ -20,11 +20,13 @@ from runner.config.declarations import declarations, keys_with
 from runner.config.model import ModelConfig
 from runner.config.references import is_reference
 from runner.config.request import DEFAULT_STEPS, Request
+from runner.config.rope import SCALING_KEYS
 from runner.config.schema import Config
 from runner.config.section import CODE
 from runner.data.tokenizers.repository import open_repository, without_revision
 from runner.errors import InputError
-from runner.job.origin import origin_of
+from runner.job.origin import source_of
+from runner.job.sources.megatron import Megatron
 from runner.job.sources.saved import Origin, architecture_of, invalid_config
 
 log = logging.getLogger(__name__)
@@ -41,14 +43,16 @@ def inherit(request: Request) -> tuple[Request, list[str]]:
 
     Hub ids are pinned to their commits here, so that a queued job uses what was submitted.
     """
-    config = request.config
-    if (origin := origin_of(config)) is not None:
-        return _from_checkpoint(request, origin)
+    source = source_of(request.config)
+    if isinstance(source, Origin):
+        return _from_checkpoint(request, source)
     if request.task.inspects_runs:
         return request, []
     conflicts: list[str] = []
-    if config.model.pretrained is not None:
-        request, conflicts = _from_pretrained(request, config.model.pretrained)
+    if isinstance(source, Megatron):
+        request, conflicts = _from_megatron(request, source)
+    elif source is not None:
+        request, conflicts = _from_pretrained(request, source.path)
     return _with_pinned_tokenizer(request), conflicts
 
 
@@ -73,17 +77,37 @@ def _from_pretrained(request: Request, source: str) -> tuple[Request, list[str]]
             own_tokenizer = request.config.data.tokenizer in (source, without_revision(source))
         else:
             own_tokenizer = fetch_tokenizer(repository) is not None
+    request, conflicts = _with_model(request, model, f"model.pretrained={source}")
+    changes = {"model.pretrained": repository.name}
+    if own_tokenizer:
+        changes["data.tokenizer"] = repository.name
+    return request.replace(changes), conflicts
+
+
+def _from_megatron(request: Request, source: Megatron) -> tuple[Request, list[str]]:
+    config, model = request.config, source.model()
+    if request.was_typed("model.vocab_size") and (size := config.model.vocab_size):
+        model = model.model_copy(update={"vocab_size": min(size, model.vocabulary)})  # less padding
+    request, conflicts = _with_model(request, model, str(source.folder))
+    if not request.was_typed("data.tokenizer") and config.data.tokenizer in ("byte", "char"):
+        conflicts.append(source.missing_tokenizer())
+    if config.checkpoint.weights == "ema":
+        conflicts.append(_no_ema(source.folder))
+    if config.model.pretrained is not None and request.was_typed("model.pretrained"):
+        conflicts.append(_two_sources(source.key))
+    return request.replace({"model.pretrained": None}), conflicts
+
+
+def _with_model(request: Request, model: ModelConfig, source: str) -> tuple[Request, list[str]]:
+    """The request with the architecture of another library's `model`, and the conflicts."""
     users_own = {*keys_with(CODE, ModelConfig, "model."), "model.options"}
     inherited = {key: value for key, value in model.architecture().items() if key not in users_own}
     changes = _differences(request, inherited)
     conflicts = [
-        _conflict(request, key, value, f"model.pretrained={source}", "leave the key out")
+        _conflict(request, key, value, source, "leave the key out")
         for key, value in changes.items()
         if _is_typed(request, key)
     ]
-    changes["model.pretrained"] = repository.name
-    if own_tokenizer:
-        changes["data.tokenizer"] = repository.name
     if not request.was_typed("data.seq_len"):
         changes["data.seq_len"] = min(request.config.data.seq_len, model.positions)
     return request.replace(changes), conflicts
@@ -165,13 +189,17 @@ def _architecture(
 def _differences(request: Request, inherited: Values) -> dict[str, Any]:
     """The inherited values that differ from the request's.
 
-    A typed `model.max_positions` is exempt if the model has no learned position embedding.
+    A typed `model.max_positions` is exempt if the model has no learned position embedding. So are
+    the typed keys of RoPE's scaling, if `model.rope.scaling` is among them: that stretches a context.
     """
     now = keys.values(request.config)
     differences = {key: value for key, value in inherited.items() if value != now[key]}
     family = request.config.model.model_copy(update={"name": inherited.get("model.name")})
     if request.was_typed("model.max_positions") and not family.learns_positions:
         differences.pop("model.max_positions", None)
+    if request.was_typed("model.rope.scaling"):
+        for key in filter(request.was_typed, SCALING_KEYS):
+            differences.pop(key, None)
     return differences
 
 
@@ -245,14 +273,22 @@ def _source_problems(request: Request, origin: Origin, checkpoint: Checkpoint) -
             )
     elif config.checkpoint.weights == "ema":
         yield from (
-            f"checkpoint.weights=ema, but {found.folder} has no EMA; use checkpoint.weights=model"
+            _no_ema(found.folder)
             for found in origin.checkpoints()
             if not any(key.startswith("ema/") for key in found.manifest.tensors)
         )
     two_sources = origin.key != "run_dir" and request.was_typed("model.pretrained")
     name, saved = config.model.pretrained, manifest.config.get("model.pretrained")
     if two_sources and name not in (None, saved) and not _was_pinned_as(name, saved):
-        yield f"model.pretrained and {origin.key} both say where to start; set only one"
+        yield _two_sources(origin.key)
+
+
+def _no_ema(folder: Path) -> str:
+    return f"checkpoint.weights=ema, but {folder} has no EMA; use checkpoint.weights=model"
+
+
+def _two_sources(key: str) -> str:
+    return f"model.pretrained and {key} both say where to start; set only one"
 
 
 def _is_typed(request: Request, key: str) -> bool:

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 from runner.checkpoint.finding import has_checkpoints
+from runner.checkpoint.megatron.formats import find_megatron_checkpoint
 from runner.config.schema import Config
 from runner.config.task import task_named
 from runner.job.sources.average import Average
+from runner.job.sources.megatron import Megatron
 from runner.job.sources.pretrained import Pretrained
 from runner.job.sources.saved import Origin
 from runner.job.sources.source import WeightSource
@@ -40,4 +42,6 @@ def source_at(paths: Sequence[str], which: str) -> WeightSource:
     """What `checkpoint.load=PATHS checkpoint.weights=WHICH` names."""
     if len(paths) > 1:
         return Average("checkpoint.load", paths[-1], tuple(paths), which=which)
+    if folder := find_megatron_checkpoint(paths[0]):
+        return Megatron("checkpoint.load", paths[0], folder)
     return Origin("checkpoint.load", paths[0], which=which)
