@@ -1,13 +1,19 @@
-"""What a user's own model, loss or data set may import. `docs/own-model.md` describes each name.
+"""What a user's own code may import. `docs/own-model.md` and `docs/python.md` describe each name.
 
 These names are public, and keep working. The rest of the package may change between versions.
 """
 
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
 from runner.config.model import ModelConfig
-from runner.models.attention import Attention, RotaryAttention
+from runner.errors import CommandError, InputError
+from runner.models.attention import Attention
 from runner.models.blocks import Embedding, Head
 from runner.models.mlp import Mlp
 from runner.models.norms import LayerNorm, RMSNorm
+from runner.models.rope import RotaryAttention
 from runner.parallel.batch import IGNORE, Batch
 from runner.parallel.collectives import own_positions
 from runner.parallel.dropout import Dropout
@@ -15,16 +21,24 @@ from runner.parallel.initial import Initial
 from runner.parallel.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from runner.parallel.mesh import Mesh
 from runner.parallel.placement import parameter
+from runner.training.loop import Callback, Run
+
+if TYPE_CHECKING:  # a model's file, which every rank imports, has no use for Hydra
+    from runner.cli.from_python import Result
+    from runner.job.loaded import Loaded
 
 __all__ = [
     "IGNORE",
     "Attention",
     "Batch",
+    "Callback",
     "ColumnParallelLinear",
+    "CommandError",
     "Dropout",
     "Embedding",
     "Head",
     "Initial",
+    "InputError",
     "LayerNorm",
     "Mesh",
     "Mlp",
@@ -32,7 +46,28 @@ __all__ = [
     "RMSNorm",
     "RotaryAttention",
     "RowParallelLinear",
+    "Run",
     "VocabParallelEmbedding",
+    "load",
     "own_positions",
     "parameter",
+    "run",
 ]
+
+
+def run(overrides: Sequence[str]) -> "Result":
+    """Run a task, given the arguments of `python -m runner`. Bad input raises `InputError`."""
+    from runner.cli.from_python import run_overrides
+
+    return run_overrides(overrides)
+
+
+def load(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> "Loaded":
+    """Load a run, a checkpoint, or a Hugging Face folder or id into this process.
+
+    `overrides` are those of the command line, such as `checkpoint.weights=ema`.
+    """
+    from runner.cli.from_python import request_to_load
+    from runner.job.loaded import Loaded
+
+    return Loaded(request_to_load(path, overrides))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from runner.checkpoint.manifest import Manifest
 from runner.checkpoint.names import checkpoints_of
 from runner.checkpoint.saving import Saver, is_milestone
+from runner.checkpoint.tensors import Part
 from runner.config import batches
 from runner.data.tokenizers.tokenizer import Tokenizer
 from runner.parallel.spans import span
@@ -17,9 +18,14 @@ from runner.training.state import scalars_of, tensors_of
 
 class Checkpointing(Callback):
     def __init__(
-        self, manifest: Manifest, tokenizer: Tokenizer, before_commit: Callable[[], None]
+        self,
+        manifest: Manifest,
+        tokenizer: Tokenizer,
+        before_commit: Callable[[], None],
+        callback_parts: Callable[[Run], dict[str, Part]],
     ) -> None:
         """`manifest` holds the fields that all checkpoints of this launch share."""
+        self.callback_parts = callback_parts
         self.manifest, self.tokenizer, self.before_commit = manifest, tokenizer, before_commit
 
     @contextlib.contextmanager
@@ -42,7 +48,7 @@ class Checkpointing(Callback):
                 state = self.manifest.state | scalars_of(trainer)
                 facts = {"step": run.step, "pinned": pinned, "state": state}
                 self._saver.save(
-                    tensors_of(trainer),
+                    tensors_of(trainer) | self.callback_parts(run),
                     self.manifest.model_copy(update=facts),
                     keep=_checkpoints_to_keep(run),
                     before_commit=self.before_commit,

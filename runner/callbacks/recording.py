@@ -1,4 +1,4 @@
-"""Writing each step's metrics to `metrics.jsonl`, wandb and the console."""
+"""Writing each step's metrics to `metrics.jsonl`, wandb, TensorBoard and the console."""
 
 import contextlib
 import logging
@@ -47,6 +47,10 @@ class Recording(Callback):
             self.metrics = MetricsFile(run_dir, run.step)
             self.wandb = WandbMirror(run.config, run_dir)  # reads that file, so it comes after it
             self.trackers = [self.metrics, self.wandb, _Console(run.step, run.last_step)]
+            if run.config.tensorboard.enabled:
+                from runner.tracking.tensorboard_events import TensorboardEvents  # an extra
+
+                self.trackers.append(TensorboardEvents(run_dir, run.step))
         with contextlib.ExitStack() as stack:
             for tracker in self.trackers:
                 stack.callback(tracker.close)

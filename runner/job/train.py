@@ -2,19 +2,23 @@
 
 import logging
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 
 from runner.assembly import flops_per_token
 from runner.callbacks.checkpointing import Checkpointing
+from runner.callbacks.choices import ChoiceAccuracy
 from runner.callbacks.profiling import Profiling
 from runner.callbacks.recording import Recording
 from runner.callbacks.sampling import Sampling
 from runner.callbacks.signals import StopOnSignal
 from runner.callbacks.speed import Speedometer
+from runner.callbacks.users import UserCallbacks
 from runner.callbacks.validation import Validation
 from runner.checkpoint.manifest import Manifest
 from runner.config import keys
 from runner.config.schema import Config
+from runner.data.choices import ChoiceSet
 from runner.data.iterators import Share, build_train_valid_test_data_iterators, describe_data
 from runner.errors import SignalledError
 from runner.job.build import start_trainer
@@ -31,11 +35,12 @@ from runner.training.loop import Run, train_loop
 log = logging.getLogger(__name__)
 
 
-def train(job: Job, mesh: Mesh) -> float | None:
+def train(job: Job, mesh: Mesh, choices: Mapping[str, ChoiceSet] = {}) -> float | None:
     """Returns, on rank 0, the last validation loss."""
     run_dir = Path(job.config.run_dir)
     with rank_log(run_dir, mesh.rank):
-        run = Run(start_trainer(job, mesh))
+        users = UserCallbacks(job.config, mesh)
+        run = Run(start_trainer(job, mesh, also_read=users.read))
         if run.step >= run.last_step:
             log.info(
                 "%s is already finished, at step %d; a greater length extends it", run_dir, run.step
@@ -43,11 +48,13 @@ def train(job: Job, mesh: Mesh) -> float | None:
         elif run.is_ending:
             log.info("%s is at step %d, so train.stop_at leaves nothing to do", run_dir, run.step)
         else:
-            _train_with_callbacks(job, run)
+            _train_with_callbacks(job, run, choices, users)
     return last_value(run_dir, "valid/loss") if mesh.rank == 0 else None
 
 
-def _train_with_callbacks(job: Job, run: Run) -> None:
+def _train_with_callbacks(
+    job: Job, run: Run, choices: Mapping[str, ChoiceSet], users: UserCallbacks
+) -> None:
     config, mesh, progress = job.config, run.model.mesh, run.trainer.progress
     if mesh.rank == 0:
         write_config(config)
@@ -70,12 +77,15 @@ def _train_with_callbacks(job: Job, run: Run) -> None:
         signals,
         Speedometer(config, mesh, flops_per_token(config)),
         Validation(data),
+        ChoiceAccuracy(choices),
+        users,
         recording,
-        Checkpointing(manifest, job.tokenizer, before_commit=recording.sync),
+        Checkpointing(manifest, job.tokenizer, recording.sync, users.parts),
         Sampling(job.tokenizer, recording.write_samples),
         Profiling(),
     ]
     train_loop(run, data.train, callbacks)
+    users.raise_failure()
     _log_ending(config, run.step, run.last_step)
     if signals.signal and run.step < run.last_step:
         raise SignalledError(signals.signal)

@@ -1,11 +1,12 @@
-"""`task=eval`: the loss, perplexity and bits per byte of a checkpoint."""
+"""`task=eval`: the loss, perplexity, bits per byte and multiple-choice accuracy of a checkpoint."""
 
+import functools
 import json
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from runner.config.batches import Progress
 from runner.config.request import Request
@@ -18,39 +19,62 @@ from runner.launch.host_memory import check_host_memory
 from runner.launch.ranks import is_rank_0
 
 if TYPE_CHECKING:
+    from runner.data.choices import ChoiceSet
     from runner.data.sample import Dataset
     from runner.parallel.mesh import Mesh
+    from runner.parallel.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
 
 OF_CROSS_ENTROPY = ("perplexity", "bits_per_byte")
 
 
+class Scores(NamedTuple):
+    sets: dict[str, dict[str, float]]  # by the prefix of their metrics, `eval.split` first
+    accuracies: dict[str, float]  # by their names in metrics.jsonl
+
+
 def problems(request: Request) -> Iterator[str]:
     yield from job_problems(request.config)
     yield from batch_problems(request.config)
     yield from request.config.data.problems()
+    yield from request.config.eval.problems()
     yield from output_problems("eval.out", request.config.eval.out)
 
 
-def main(request: Request) -> float:
+def main(request: Request) -> float | None:
+    """Returns the first set's loss."""
+    return next((score["loss"] for score in _evaluate(request).sets.values()), None)
+
+
+def measure(request: Request) -> dict[str, Any]:
+    sets, accuracies = _evaluate(request)
+    losses = {f"{name}/{key}": v for name, score in sets.items() for key, v in score.items()}
+    return _strict(losses | accuracies)
+
+
+def _evaluate(request: Request) -> Scores:
     job = prepare_job(request)
+    from runner.data.choices import prepare_choices
+
     if job.origin is not None and not request.was_typed("data.path"):
         checkpoint = job.origin.peek()
         if checkpoint.manifest.data not in ("", job.data.fingerprint):
             log.warning("this is not the same data as %s was trained on", checkpoint.folder)
     check_host_memory(job.config)
     _datasets(job)
-    scores = job.run(_score_all)
-    reports = {name: _report(name, score) for name, score in scores.items()}
+    scores = job.run(functools.partial(_score_all, prepare_choices(job.config, job.tokenizer)))
+    for name, score in scores.sets.items():
+        _show(name, score)
+    for name, accuracy in scores.accuracies.items():
+        log.info("%s %.4f", name, accuracy)
     if (out := job.config.eval.out) is not None and is_rank_0():
+        reports = {name: _strict(score) for name, score in scores.sets.items()}
+        result = {**next(iter(reports.values()), {}), **_strict(scores.accuracies), "sets": reports}
         Path(out).expanduser().parent.mkdir(parents=True, exist_ok=True)
-        first = next(iter(reports.values()))
-        write_atomically(
-            Path(out).expanduser(), json.dumps({**first, "sets": reports}, indent=2) + "\n"
-        )
+        write_atomically(Path(out).expanduser(), json.dumps(result, indent=2) + "\n")
         log.info("wrote %s", out)
-    return next(iter(scores.values()))["loss"]
+    return scores
 
 
 def _datasets(job: Job) -> "dict[str, Dataset]":
@@ -63,7 +87,8 @@ def _datasets(job: Job) -> "dict[str, Dataset]":
         str(config.eval.split): datasets.valid if config.eval.split == "valid" else datasets.test
     }
     chosen |= {f"valid/{name}": dataset for name, dataset in datasets.named.items()}
-    if found := {name: dataset for name, dataset in chosen.items() if dataset}:
+    found = {name: dataset for name, dataset in chosen.items() if dataset}
+    if found or config.eval.choices:
         return found
     raise InputError(
         f"data.split={list(config.data.split)} leaves no {config.eval.split} sample of "
@@ -72,21 +97,28 @@ def _datasets(job: Job) -> "dict[str, Dataset]":
     )
 
 
-def _score_all(job: Job, mesh: "Mesh") -> dict[str, dict[str, float]]:
+def _score_all(choices: "Mapping[str, ChoiceSet]", job: Job, mesh: "Mesh") -> Scores:
+    from runner.job.build import start_model
+    from runner.parallel.pipeline import Pipeline
+    from runner.training.choice_scoring import choice_accuracies
+
+    pipeline = Pipeline(start_model(job, mesh))
+    return Scores(_losses(job, pipeline), choice_accuracies(pipeline, choices, job.config))
+
+
+def _losses(job: Job, pipeline: "Pipeline") -> dict[str, dict[str, float]]:
     from runner.config.batches import micro_batch
     from runner.data.iterators import Share, held_out
-    from runner.job.build import start_model
     from runner.job.head_check import HeadCheck
     from runner.parallel.objective import LanguageModeling
-    from runner.parallel.pipeline import Pipeline
     from runner.training.evaluate import evaluate
 
-    config, share = job.config, Share(mesh.dp.rank, mesh.dp.size)
-    pipeline = Pipeline(start_model(job, mesh))
-    objective = LanguageModeling(byte_lengths=job.tokenizer.byte_lengths())
+    config, objective, dp = job.config, pipeline.model.objective, pipeline.model.mesh.dp
+    if config.model.objective is None:
+        objective = LanguageModeling(byte_lengths=job.tokenizer.byte_lengths())
     head, scores = HeadCheck(pipeline.model, config.model), {}
     for name, dataset in _datasets(job).items():
-        batches = held_out(config, dataset, share)
+        batches = held_out(config, dataset, Share(dp.rank, dp.size))
         scores[name] = evaluate(pipeline, batches, micro_batch(config), objective)
         if not scores[name]["tokens"]:
             raise InputError(
@@ -103,11 +135,16 @@ def _score_all(job: Job, mesh: "Mesh") -> dict[str, dict[str, float]]:
     }
 
 
-def _report(name: str, metrics: dict[str, float]) -> dict[str, float | None]:
+def _show(name: str, metrics: Mapping[str, float]) -> None:
     figures = {key: value for key, value in metrics.items() if isinstance(value, float)}
     text = "  ".join(f"{key.replace('_', ' ')} {value:.4f}" for key, value in figures.items())
-    log.info("%s: %s  over %s tokens", name, text, f"{metrics['tokens']:,}")
+    unit = "samples" if "samples" in metrics else "tokens"
+    log.info("%s: %s  over %s %s", name, text, f"{metrics[unit]:,}", unit)
+
+
+def _strict(metrics: Mapping[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN."""
     return {key: value if math.isfinite(value) else None for key, value in metrics.items()}
 
 
-TASK = Task(main, problems, needs_weights=True, reads_data=True, submittable=True)
+TASK = Task(main, problems, measure, needs_weights=True, reads_data=True, submittable=True)

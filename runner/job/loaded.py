@@ -1,0 +1,144 @@
+"""What `api.load` returns: a whole model in this process, its tokenizer, and generation."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, overload
+
+import torch
+from pydantic import ValidationError
+from torch import Tensor, nn
+
+from runner.config import keys
+from runner.config.model import ModelConfig
+from runner.config.request import Request, suggest
+from runner.config.schema import Config
+from runner.errors import InputError
+from runner.generation.codec import Codec
+from runner.generation.completion import completions
+from runner.generation.engine import Engine
+from runner.generation.options import Options
+from runner.generation.ranks import with_engine
+from runner.job.build import start_model
+from runner.job.prepare import prepare_job
+from runner.kernels.precision import DTYPES, autocast
+from runner.parallel.batch import Batch
+from runner.parallel.mesh import Mesh
+
+GENERATE_KEYS = ("max_tokens", "temperature", "top_k", "top_p", "stop", "batch_size")
+
+
+class Loaded:
+    def __init__(self, request: Request) -> None:
+        job = prepare_job(request)
+        self.config, self.tokenizer = job.config, job.tokenizer
+        mesh = Mesh(job.config.parallel, device=job.config.device)
+        self._stages = start_model(job, mesh)
+        self.model = WholeModel(self._stages.layers(), job.config, mesh.device).eval()
+
+    @overload
+    def generate(self, prompt: str, **keys: Any) -> str: ...
+    @overload
+    def generate(self, prompt: list[str], **keys: Any) -> list[str]: ...
+    def generate(self, prompt: str | list[str], **keys: Any) -> str | list[str]:
+        """The text that follows `prompt`, or each of several. `keys` are `generate.*` or `seed`."""
+        prompts = [prompt] if isinstance(prompt, str) else prompt
+        if not isinstance(prompts, Sequence) or not all(isinstance(p, str) for p in prompts):
+            raise InputError(f"generate takes a string or a list of strings, and not {prompt!r}")
+        if self.config.model.objective is not None:
+            raise InputError("a model with model.objective doesn't predict tokens; call `model`")
+        config = _with_generate_keys(self.config, keys)
+        codec, options = Codec.of(config.model, self.tokenizer), Options.of(config.generate)
+        encoded = [codec.encode(text) for text in prompts]
+
+        def continue_all(engine: Engine) -> list[str]:
+            done = engine.complete(completions(codec, encoded, options, config.seed))
+            return [completion.text for completion in done]
+
+        texts = with_engine(
+            continue_all,
+            self._stages,
+            codec,
+            config.generate,
+            pack_weights=False,  # the user may change them between calls
+            own_code=config.model.own_code,
+        )
+        assert texts is not None
+        return texts[0] if isinstance(prompt, str) else texts
+
+
+class WholeModel(nn.Module):
+    """All layers as one module, whose parameters have the names that checkpoints give them."""
+
+    def __init__(
+        self, layers: Mapping[str, nn.Module], config: Config, device: torch.device
+    ) -> None:
+        super().__init__()
+        self._in_order, self._config, self._device = list(layers.values()), config.model, device
+        self._dtype = DTYPES[config.precision.name]
+        for path, layer in layers.items():
+            *parents, name = path.split(".")
+            owner: nn.Module = self
+            for parent in parents:
+                if parent not in dict(owner.named_children()):
+                    owner.add_module(parent, nn.ModuleDict())
+                owner = owner.get_submodule(parent)
+            owner.add_module(name, layer)
+
+    @torch.no_grad()
+    def forward(self, inputs: Any, **fields: Any) -> Tensor:
+        """The last layer's output: for token ids [batch, sequence], their logits in fp32.
+
+        `fields` are a sample's further arrays, such as T5's `decoder_tokens`.
+        """
+        x = torch.as_tensor(inputs, device=self._device)
+        tensors = {name: torch.as_tensor(v, device=self._device) for name, v in fields.items()}
+        if self._config.objective is None:
+            _check_tokens(x, self._config)
+            x = tensors["tokens"] = x.long()
+            if self._config.encoder_decoder and "decoder_tokens" not in fields:
+                raise InputError("an encoder-decoder model needs decoder_tokens=[batch, sequence]")
+        else:
+            tensors["inputs"] = x
+        batch = Batch(tensors)
+        *body, head = self._in_order
+        with autocast(self._dtype, self._device):
+            for layer in body:
+                x = self._rounded(layer(x, batch))
+            output: Tensor = head(x, batch)
+        return output.float()
+
+    def _rounded(self, x: Any) -> Any:
+        """Activations pass between layers in the model's precision, as they do in a `Stage`."""
+        if not isinstance(x, Tensor):
+            return tuple(map(self._rounded, x))
+        return x.to(self._dtype) if x.is_floating_point() else x
+
+
+def _check_tokens(ids: Tensor, config: ModelConfig) -> None:
+    if ids.dim() != 2 or ids.is_floating_point() or not ids.numel():
+        raise InputError(
+            f"the model takes token ids of shape [batch, sequence], and not {ids.dtype} of shape "
+            f"{list(ids.shape)}"
+        )
+    if ids.size(1) > config.positions:
+        raise InputError(
+            f"a sequence of {ids.size(1)} tokens is longer than "
+            f"model.max_positions={config.positions}"
+        )
+    if int(ids.min()) < 0 or int(ids.max()) >= config.vocabulary:
+        raise InputError(f"the model's token ids go from 0 to {config.vocabulary - 1}")
+
+
+def _with_generate_keys(config: Config, given: Mapping[str, Any]) -> Config:
+    known = (*GENERATE_KEYS, "seed")
+    for name in (name for name in given if name not in known):
+        hint = suggest(name, known) or f"; it takes {', '.join(known)}"
+        raise InputError(f"{name} is not a key of generate{hint}")
+    changes = {name if name == "seed" else f"generate.{name}": v for name, v in given.items()}
+    if isinstance(given.get("stop"), str):
+        changes["generate.stop"] = [given["stop"]]
+    try:
+        return keys.replace(config, changes)
+    except ValidationError as error:
+        detail = error.errors()[0]
+        name = ".".join(map(str, detail["loc"]))
+        raise InputError(f"{name}={detail['input']!r}: {detail['msg']}") from error
