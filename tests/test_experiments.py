@@ -23,7 +23,7 @@ SMALL = sorted({path.stem for path in (ROOT / "conf/exp").glob("*.yaml")} - ELSE
 @pytest.mark.parametrize("name", SMALL)
 def test_a_small_experiment_learns(name, tmp_path, capfd):
     short = ["train.steps=3", "schedule.warmup_steps=0", "eval.batches=1", "data.seq_len=16"]
-    text = [f"data.path={ROOT}/runner/config/schema.py"] if name == "shakespeare_char" else []
+    text = [f"data.path={ROOT}/runner/config/schema.py"] if "shakespeare" in name else []
     assert main([f"+exp={name}", f"run_dir={tmp_path}", *short, *text]) == 0
     rows = metrics(tmp_path)
     assert rows[-1]["train/loss"] < rows[0]["train/loss"]
