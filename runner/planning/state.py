@@ -1,25 +1,89 @@
-"""What the data-parallel engine holds and sends, observed by running its buckets without data."""
+"""What the data-parallel engine and the optimizer hold and send, observed by running them."""
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from runner.config.optim import OptimConfig
 from runner.config.parallel import ParallelConfig
 from runner.config.schema import Config
+from runner.kernels.precision import DTYPES
 from runner.parallel.bucket_layout import BucketLayout, Member
 from runner.parallel.buckets import Bucket, BucketOptions
 from runner.parallel.data_parallel import DataParallel
 from runner.parallel.initial import Initial
 from runner.parallel.mesh import Group, Mesh
 from runner.parallel.placement import parameter, placement_of
+from runner.parallel.whole_matrices import (
+    ROUND_ELEMENTS,
+    MatrixFunction,
+    WholeMatrices,
+    iteration_dtype,
+)
 from runner.planning.meta_stubs import CountingGroup, ring_share
 from runner.planning.model_profile import Numbers, StageProfile
-from runner.planning.optimizer_usage import Slots as Slots
-from runner.planning.optimizer_usage import whole_matrix_bytes, whole_matrix_traffic
+
+Build = Callable[[list[dict[str, Any]], OptimConfig, WholeMatrices], torch.optim.Optimizer]
+
+# The gathered matrices, and at most three tensors of their size in a Newton-Schulz iteration.
+WORKING_COPIES = 4
+
+
+class _Kept(NamedTuple):
+    """What an optimizer keeps for one parameter."""
+
+    copies: float  # of the parameter's size
+    extra_bytes: int
+
+    @classmethod
+    def of(cls, optimizer: torch.optim.Optimizer, weight: Tensor) -> "_Kept":
+        slots = [slot for slot in optimizer.state[weight].values() if torch.is_tensor(slot)]
+        shaped = sum(slot.nbytes for slot in slots if slot.shape == weight.shape)
+        return cls(shaped / weight.nbytes, sum(slot.nbytes for slot in slots) - shaped)
+
+
+class _CountingMatrices(WholeMatrices):
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__([], Mesh(ParallelConfig()), torch.float32)
+        self.parameters, self.calls = [weight], 0
+
+    def map_(self, function: MatrixFunction, tensors: Sequence[Tensor]) -> None:
+        self.calls += 1
+
+
+class Slots(NamedTuple):
+    """What an optimizer needs, measured in a step on two small parameters."""
+
+    hidden: _Kept  # for a hidden matrix
+    other: _Kept
+    whole_matrix_calls: int
+
+    @classmethod
+    def of(cls, build: Build, config: OptimConfig) -> "Slots":
+        weights = [torch.ones(8, 8), torch.ones(8, 8)]
+        for weight in weights:
+            weight.grad = torch.ones(8, 8)
+        groups = [{"params": weights, "weight_decay": config.weight_decay}]
+        optimizer = build(groups, config, matrices := _CountingMatrices(weights[0]))
+        optimizer.step()
+        hidden, other = (_Kept.of(optimizer, weight) for weight in weights)
+        return cls(hidden, other, matrices.calls)
+
+    def bytes_for(self, bucket: BucketLayout, dtype: torch.dtype) -> float:
+        """The state of a bucket's first shard."""
+        total = 0.0
+        for member, start in zip(bucket.members, bucket.starts, strict=False):
+            if (rows := min(member.rows, bucket.shard_rows - start)) <= 0:
+                break
+            kept = self.hidden if member.placement.hidden else self.other
+            total += kept.copies * rows * bucket.row_length * dtype.itemsize + kept.extra_bytes
+        return total
 
 
 @dataclass(frozen=True)
@@ -65,7 +129,7 @@ def state_of(config: Config, stages: Sequence[StageProfile], slots: Slots) -> St
             by_layer[max(span.start - 1, 0) : span.stop] += usage.gathered_gradients
             owned = min(bucket.shard_rows, bucket.starts[-1]) * bucket.row_length
             updated = owned * options.master_dtype.itemsize if learns else 0
-            for_tp, for_dp = whole_matrix_traffic(config, bucket, options, slots)
+            for_tp, for_dp = _whole_matrix_traffic(config, bucket, options, slots)
             row += (
                 usage.weights,
                 usage.gradients,
@@ -81,8 +145,43 @@ def state_of(config: Config, stages: Sequence[StageProfile], slots: Slots) -> St
         gathered.append(by_layer[:-1])
     for rank in range(layout.pp) if slots.whole_matrix_calls else ():
         members = [member for stage in stages[rank :: layout.pp] for member in stage.members]
-        totals[rank, -1] += whole_matrix_bytes(config, members)
+        totals[rank, -1] += _whole_matrix_bytes(config, members)
     return State(*totals.T, gathered=np.concatenate(gathered))  # type: ignore[misc]
+
+
+def _whole_matrix_bytes(config: Config, members: Iterable[Member]) -> float:
+    """The temporary memory of a rank that works on its share of a pipeline rank's `members`."""
+    shapes = [member.placement.shape for member in _hidden(members)]
+    ranks = config.parallel.world_size // config.parallel.pp
+    share = min(sum(map(math.prod, shapes)) / ranks, ROUND_ELEMENTS)
+    largest = max((math.prod(shape[-2:]) for shape in shapes), default=0)
+    return WORKING_COPIES * max(share, largest) * _itemsize(config)
+
+
+def _whole_matrix_traffic(
+    config: Config, bucket: BucketLayout, options: BucketOptions, slots: Slots
+) -> tuple[float, float]:
+    """The bytes that a rank sends on average in a step for one bucket, over tp and over dp."""
+    for_tp = for_dp = 0.0
+    replicas = options.replicas.size
+    for member in _hidden(bucket.members) if slots.whole_matrix_calls else ():
+        held = math.prod(member.shape) / bucket.shards
+        held *= _itemsize(config) * slots.whole_matrix_calls
+        tp = config.parallel.tp if member.placement.split else 1
+        shards = max(1, member.shape[-2] / bucket.shard_rows)  # that a matrix is spread over
+        moved = 2 * held / replicas * (1 - 1 / (tp * shards))  # to its owner, and back
+        over_tp = 2 * held / replicas * ring_share(tp) / shards
+        for_tp += over_tp
+        for_dp += moved - over_tp + held * ring_share(replicas)
+    return for_tp, for_dp
+
+
+def _hidden(members: Iterable[Member]) -> list[Member]:
+    return [m for m in members if m.placement.hidden and m.tensor.requires_grad]
+
+
+def _itemsize(config: Config) -> int:
+    return iteration_dtype(DTYPES[config.precision.name]).itemsize
 
 
 def _partial_share(bucket: BucketLayout, layout: ParallelConfig) -> float:
