@@ -1,0 +1,98 @@
+"""What `train.exact` adds to a run's definition, and the settings that it can't make exact."""
+
+import math
+from collections.abc import Iterator
+
+from runner.config.batches import CPU_MICRO_BATCH_TOKENS, GPU_MICRO_BATCH_TOKENS, batch_sizes
+from runner.config.nearest import nearest_divisors
+from runner.config.schema import Config
+from runner.config.timeline import phase_configs, seq_lens
+from runner.errors import InputError
+
+LARGEST_DEFAULT_TP = 8
+DEFAULT_DP_MULTIPLE = (
+    12  # the default micro-batch leaves a dp of 2, 3 or 4 possible, if the batch does
+)
+DEFINING_KEYS = ("train.exact", "train.exact_max_tp", "train.micro_batch")
+
+
+def exact_slices(config: Config) -> int | None:
+    """How many slices each tensor-parallel region is computed in, or None without `train.exact`."""
+    if not config.train.exact:
+        return None
+    default = math.gcd(LARGEST_DEFAULT_TP, config.model.key_heads)
+    return config.train.exact_max_tp or default
+
+
+def exact_defaults(config: Config) -> dict[str, int | None]:
+    """The values to record, so that a resume on any layout has them. The device must be known."""
+    if not config.train.exact:
+        return {}
+    micro_batch = config.train.micro_batch or _default_micro_batch(config)
+    return {"train.exact_max_tp": exact_slices(config), "train.micro_batch": micro_batch}
+
+
+def _default_micro_batch(config: Config) -> int:
+    batch = math.gcd(
+        *(size for phase in phase_configs(config) for size in batch_sizes(phase.train))
+    )
+    tokens = GPU_MICRO_BATCH_TOKENS if config.device == "cuda" else CPU_MICRO_BATCH_TOKENS
+    share, most = batch // math.gcd(batch, DEFAULT_DP_MULTIPLE), tokens // max(seq_lens(config))
+    size = max((size for size in range(1, most + 1) if share % size == 0), default=1)
+    if batch // size % (dp := config.parallel.dp):
+        raise InputError(
+            f"under train.exact the micro-batch is {size} on any layout, and the batch's "
+            f"{batch // size} micro-batches don't divide by parallel.dp={dp}; try "
+            f"train.micro_batch={math.gcd(size, batch // dp)}"
+        )
+    return size
+
+
+def exact_problems(config: Config) -> Iterator[str]:
+    if (slices := exact_slices(config)) is None:
+        return
+    parallel, heads = config.parallel, config.model.key_heads
+    if heads % slices:
+        yield (
+            f"train.exact_max_tp={slices} must divide the model's {heads} key-value heads; try "
+            f"{nearest_divisors('train.exact_max_tp', slices, heads)}"
+        )
+    elif slices % parallel.tp:
+        fix = nearest_divisors("parallel.tp", parallel.tp, slices)
+        if heads % parallel.tp == 0:
+            fix += f", or start a new run with train.exact_max_tp={math.lcm(slices, parallel.tp)}"
+        yield f"parallel.tp={parallel.tp} must divide train.exact_max_tp={slices}; try {fix}"
+    for is_set, setting, reason in (
+        (
+            parallel.sequence_parallel and parallel.tp > 1,
+            "parallel.sequence_parallel",
+            "a norm's gradient would be summed over other parts of the sequence at each tp size",
+        ),
+        (
+            parallel.cp > 1,
+            f"parallel.cp={parallel.cp}",
+            "each matmul and each gradient would cover other tokens at each cp size",
+        ),
+        (
+            parallel.ep > 1,
+            f"parallel.ep={parallel.ep}",
+            "an expert's matmul would cover the tokens of several micro-batches at once",
+        ),
+        (
+            config.train.compile,
+            "train.compile",
+            "the compiler chooses its kernels and their order of summation for each layout's shapes",
+        ),
+        (
+            config.ddp.name == "local" and config.ddp.reduce_dtype != "fp32",
+            f"ddp.reduce_dtype={config.ddp.reduce_dtype}",
+            "gradients are reduced as 64-bit integers",
+        ),
+        (
+            (config.launcher.threads or 1) > 1 and config.device == "cpu",
+            f"launcher.threads={config.launcher.threads}",
+            "a CPU kernel's bits depend on its number of threads, so each rank has one",
+        ),
+    ):
+        if is_set:
+            yield f"train.exact doesn't work with {setting}: {reason}. Leave one of the two out"
