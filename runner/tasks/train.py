@@ -1,12 +1,14 @@
 """`task=train`: start a run, or resume it."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from runner.config import keys
+from runner.config.references import reference_problems
 from runner.config.request import Request
 from runner.config.rules import batch_problems, training_problems
 from runner.config.schema import Config
@@ -27,18 +29,26 @@ def problems(request: Request) -> Iterator[str]:
     yield from training_problems(request.config)
     yield from request.config.data.problems()
     yield from run_dir_problems(request.config.run_dir)
+    yield from request.config.eval.problems()
+    yield from request.config.tensorboard.problems()
+    for reference in request.config.callbacks:
+        yield from reference_problems("callbacks", reference)
 
 
 def main(request: Request) -> float | None:
     """Returns the last validation loss."""
     job = prepare_job(request)
     check_host_memory(job.config)
+    from runner.callbacks.users import callback_classes
+    from runner.data.choices import prepare_choices
     from runner.generation.codec import Codec
     from runner.generation.inputs import named_prompts
     from runner.job.train import train
 
     codec = Codec.of(job.config.model, job.tokenizer)
     named_prompts("generate.during_training", job.config.generate.during_training, codec)
+    callback_classes(job.config)
+    choices = prepare_choices(job.config, job.tokenizer)
 
     with exclusive(Path(job.config.run_dir)) if is_rank_0() else contextlib.nullcontext():
         # Another launch may have saved a checkpoint meanwhile.
@@ -46,7 +56,7 @@ def main(request: Request) -> float | None:
         check_continuation(job)
         if is_rank_0():
             _record_extension(request.config)
-        return job.run(train)
+        return job.run(functools.partial(train, choices=choices))
 
 
 def _record_extension(config: Config) -> None:
