@@ -98,8 +98,8 @@ def part_of(shard: Shard, values: Tensor | None = None) -> Part:
 
 
 def weight_parts(shards: Iterable[Shard]) -> dict[str, Part]:
-    """The weights that this rank saves, by checkpoint key."""
-    return {f"model/{shard.name}": part_of(shard) for shard in shards if shard.counted}
+    """The weights that this rank saves, by checkpoint key. LoRA's frozen base is left out."""
+    return {f"model/{s.name}": part_of(s) for s in shards if s.counted and not s.placement.base}
 
 
 def read(checkpoint: Checkpoint, key: str, part: Part) -> None:
@@ -108,13 +108,13 @@ def read(checkpoint: Checkpoint, key: str, part: Part) -> None:
     read_part(checkpoint.folder, key, checkpoint.manifest.tensors[key], part)
 
 
-def read_shards(shards: Iterable[Shard], weights: Weights) -> None:
-    """Fill the counted shards.
+def read_shards(shards: Iterable[Shard], weights: Weights, *, base_too: bool = False) -> None:
+    """Fill the counted shards and, only with `base_too`, those of LoRA's frozen base.
 
     `Model.broadcast_weights` then fills the other copies, so that each weight is read once.
     """
     for shard in shards:
-        if shard.counted and shard.value.numel():
+        if shard.counted and shard.value.numel() and (base_too or not shard.placement.base):
             weights.read(shard.name, part_of(shard))
 
 

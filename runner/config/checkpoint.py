@@ -61,10 +61,10 @@ class CheckpointConfig(Section):
 
 class ExportConfig(Section):
     out: PathText | None = key(None, "A new or empty folder to write", LITERAL)
-    format: Literal["hf", "release", "safetensors"] = key(
+    format: Literal["hf", "peft", "release", "safetensors"] = key(
         "hf",
-        "hf (for transformers), safetensors (under Lockstep's names) or release (a checkpoint "
-        "without optimizer state)",
+        "hf (for transformers), safetensors (under Lockstep's names), release (a checkpoint "
+        "without optimizer state) or peft (LoRA's adapters alone; the others merge them in)",
     )
     dtype: Literal["fp32", "bf16", "fp16"] = key(
         "fp32", "fp32, bf16 or fp16. A weight too large for fp16 is an error"

@@ -8,6 +8,7 @@ from runner.assembly import get_model
 from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.loading import read_shards
 from runner.job.prepare import Job
+from runner.parallel.lora import is_adapter
 from runner.parallel.mesh import Mesh
 from runner.parallel.model import Model
 from runner.training.state import read_tensors, restore
@@ -36,6 +37,7 @@ def load_model(
     )
     if job.source is None:
         return model, None
+    _load_base(job, model)
     checkpoint = job.source.load(
         job.config, mesh.host, functools.partial(read_shards, model.shards)
     )
@@ -50,6 +52,7 @@ def start_trainer(
     if job.origin is None or not job.origin.whole_state:
         return Trainer(job.config, start_model(job, mesh, wrap_with_ddp=True))
     trainer = Trainer(job.config, get_model(job.config, mesh, initialize=False))
+    _load_base(job, trainer.model)
 
     def read(checkpoint: Checkpoint) -> None:
         read_tensors(trainer, checkpoint)
@@ -59,3 +62,10 @@ def start_trainer(
     log.info("resuming from step %d of %s", checkpoint.manifest.step, checkpoint.folder)
     restore(trainer, checkpoint)
     return trainer
+
+
+def _load_base(job: Job, model: Model) -> None:
+    if job.base is not None:
+        shards = [shard for shard in model.shards if not is_adapter(shard.name)]
+        use = functools.partial(read_shards, shards, base_too=True)
+        model.base = job.base.load(job.config, model.mesh.host, use)

@@ -25,6 +25,7 @@ from runner.config.schema import Config
 from runner.config.section import CODE
 from runner.data.tokenizers.repository import open_repository, without_revision
 from runner.errors import InputError
+from runner.job.lora_inheritance import inherit_adapters, with_base_of_adapter
 from runner.job.origin import source_of
 from runner.job.sources.megatron import Megatron
 from runner.job.sources.saved import Origin, architecture_of, invalid_config
@@ -43,6 +44,12 @@ def inherit(request: Request) -> tuple[Request, list[str]]:
 
     Hub ids are pinned to their commits here, so that a queued job uses what was submitted.
     """
+    inherited, conflicts = _from_source(with_base_of_adapter(request))
+    inherited, more = inherit_adapters(request, inherited)
+    return inherited, conflicts + more
+
+
+def _from_source(request: Request) -> tuple[Request, list[str]]:
     source = source_of(request.config)
     if isinstance(source, Origin):
         return _from_checkpoint(request, source)
@@ -117,7 +124,10 @@ def _from_checkpoint(request: Request, origin: Origin) -> tuple[Request, list[st
     config, checkpoint = request.config, origin.peek()
     saved = checkpoint.manifest.config
     started_elsewhere = (
-        config.checkpoint.load or config.checkpoint.branch or config.model.pretrained
+        config.checkpoint.load
+        or config.checkpoint.branch
+        or config.model.pretrained
+        or config.model.lora.adapter
     )
     # A plain resume repeats its whole command, so there a preset that differs is a mistake too.
     plain_resume = origin.key == "run_dir" and request.task.owns_run_dir and not started_elsewhere
@@ -277,7 +287,8 @@ def _source_problems(request: Request, origin: Origin, checkpoint: Checkpoint) -
             for found in origin.checkpoints()
             if not any(key.startswith("ema/") for key in found.manifest.tensors)
         )
-    two_sources = origin.key != "run_dir" and request.was_typed("model.pretrained")
+    is_typed = request.was_typed("model.pretrained")  # beside adapters, it names their base
+    two_sources = origin.key != "run_dir" and is_typed and manifest.base is None
     name, saved = config.model.pretrained, manifest.config.get("model.pretrained")
     if two_sources and name not in (None, saved) and not _was_pinned_as(name, saved):
         yield _two_sources(origin.key)

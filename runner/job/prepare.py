@@ -17,6 +17,8 @@ from runner.config.task import task_named
 from runner.data.tokenizers.generation_config import GenerationConfig
 from runner.errors import InputError
 from runner.job.origin import source_of
+from runner.job.sources.adapters import source_with_adapters
+from runner.job.sources.base import Base, base_of
 from runner.job.sources.saved import Origin
 from runner.job.sources.source import WeightSource
 from runner.launch.ranks import prepare_to_run, run_on_ranks
@@ -37,6 +39,7 @@ class Job:
     source: WeightSource | None  # without one, the weights are initialized
     tokenizer: "Tokenizer"
     corpus: "Corpus | None"
+    base: Base | None = None  # under LoRA, where `source` has only the adapters
 
     @property
     def origin(self) -> Origin | None:
@@ -76,7 +79,7 @@ def prepare_job(request: Request) -> Job:
     from runner.launch.init_distributed import choose_device
 
     tokenizer, generation = _tokenizer_of_weights(config)
-    source, corpus = _fetched_source(config), None
+    (source, base), corpus = _fetched_sources(config), None
     came_with_weights = tokenizer is not None
     if task.reads_data:
         corpus = prepare_corpus(config.data, tokenizer)
@@ -94,13 +97,15 @@ def prepare_job(request: Request) -> Job:
     _build_on_meta(config)
     if source is not None and task.loads_weights:
         source.check(config)
-    return Job(config, source, tokenizer, corpus)
+    if base is not None:
+        base.check(config)
+    return Job(config, source, tokenizer, corpus, base)
 
 
 def fetch(request: Request) -> "Tokenizer | None":
     """Download what the weights need, without torch. Returns their tokenizer, if they have one."""
     tokenizer, _ = _tokenizer_of_weights(request.config)
-    _fetched_source(request.config)
+    _fetched_sources(request.config)
     return tokenizer
 
 
@@ -131,14 +136,16 @@ def _vocab_size(config: Config, tokenizer: "Tokenizer", came_with_weights: bool)
     )
 
 
-def _fetched_source(config: Config) -> WeightSource | None:
-    """The source of the weights. They are downloaded only for a task that loads them."""
-    source = source_of(config)
-    return source.fetched() if source and task_named(config.task).loads_weights else source
+def _fetched_sources(config: Config) -> tuple[WeightSource | None, Base | None]:
+    """The weights' source and LoRA's base. They are downloaded only for a task that loads them."""
+    source = source_with_adapters(config)
+    if source is None or not task_named(config.task).loads_weights:
+        return source, None
+    return source.fetched(), base_of(config, source)
 
 
 def _tokenizer_of_weights(config: Config) -> "tuple[Tokenizer | None, GenerationConfig]":
-    source = source_of(config)
+    source = source_with_adapters(config)
     return source.tokenizer(config) if source else (None, GenerationConfig())
 
 
