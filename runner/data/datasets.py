@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from runner.config.batches import Progress
 from runner.config.data import DataConfig
 from runner.config.references import load_reference
 from runner.config.schema import Config
 from runner.config.task import task_named
-from runner.data.blending import BlendPhase, PhasedBlend, with_current_weights
+from runner.data.blending import BlendPhase, TrainingSet, planned_phases
 from runner.data.indexed import IndexedDataset
 from runner.data.packing import PackedRecords
 from runner.data.preprocessing.corpus import Corpus, Source
 from runner.data.raw_tokens import RawTokens, TokenFile, data_path, open_tokens
 from runner.data.sample import IGNORE, Dataset, Sample
-from runner.data.shuffle import Shuffled
 from runner.data.span_corruption import with_span_corruption
 from runner.data.stream import Span, Stream
 from runner.data.tokenizers.tokenizer import Tokenizer
@@ -40,6 +40,7 @@ class Datasets(NamedTuple):
     named: Mapping[str, Dataset] = {}
     epochs: Sequence[str] = ()  # how often the run reads each of its sources, in words
     warnings: Sequence[str] = ()
+    epoch_size: int = 0  # the samples of one pass over the training data
 
 
 DatasetProvider = Callable[[Config, Tokenizer, SampleCounts], tuple[Dataset | None, ...]]
@@ -134,12 +135,17 @@ def build_datasets(
     packs_records = corpus.packing(data) == "records"
     if packs_records and config.model.encoder_decoder:
         raise InputError("data.packing=records needs a decoder-only model; use data.packing=stream")
+    if packs_records and any(phase.seq_len for phase in data.phases):
+        raise InputError(
+            "data.phases can't change seq_len under data.packing=records, which would pack the "
+            "records anew and repeat some; use data.packing=stream, or one data.seq_len"
+        )
 
-    def packed(streams: Sequence[Stream], seed: int = 0) -> Packed:
+    def packed(streams: Sequence[Stream], seed: int = 0, seq_len: int = data.seq_len) -> Packed:
         stream = Stream(span for stream in streams for span in stream.spans)
         if packs_records:
             return PackedRecords(stream, data, opener, corpus.tokenizer.eod, seed)
-        return Windows(stream, data, opener)
+        return Windows(stream, data.model_copy(update={"seq_len": seq_len}), opener)
 
     def finished(dataset: Dataset) -> Dataset:
         return with_span_corruption(dataset, config, corpus.tokenizer)
@@ -157,30 +163,32 @@ def build_datasets(
     if data.provider is not None:
         train, valid, test = _provided(config, corpus.tokenizer, counts)
         epochs = [f"{counts.train / len(train):.3g} epochs of data.provider"] if train else []
-        return Datasets(train, valid, test, named, epochs)
+        return Datasets(train, valid, test, named, epochs, epoch_size=len(train or ()))
     trains, *others = zip(*(_stream(s).split(data.split) for s in corpus.sources), strict=True)
     valid, test = (finished(part) if len(part) else None for part in map(packed, others))
     if not data.split[0]:
         return Datasets(None, valid, test, named, warnings=warnings)
     names = [source.name for source in corpus.sources]
-    joined = packed(trains, config.data_seed)
-    parts = [packed([stream], config.data_seed) for stream in trains]
-    shuffled = [
-        Shuffled(part, config.data_seed + (number << 64), counts.train)
-        for number, part in enumerate(parts)
-    ]
-    phases = phases or with_current_weights((), data, 0)
-    train = PhasedBlend(shuffled, Shuffled(joined, config.data_seed, counts.train), phases)
-    drawn, joined_drawn = train.drawn(counts.train)
-    if phases[-1].weights is None:
-        epochs = [_epochs(", ".join(names), joined, joined_drawn)]
-    else:
-        epochs = list(map(_epochs, names, parts, drawn))
-    return Datasets(finished(train), valid, test, named, epochs, warnings)
+    names.append(", ".join(names))
+    phases = phases or planned_phases(config, corpus, Progress())
+    used = [-1] if phases[-1].weights is None else range(len(trains))
+
+    def parts_of(seq_len: int) -> list[Packed]:
+        """Each source's training samples, and last those of all joined."""
+        groups = [*([stream] for stream in trains), trains]
+        parts = [packed(streams, config.data_seed, seq_len) for streams in groups]
+        for number in used:
+            _long_enough(parts[number], f"the training share (data.split) of {names[number]}")
+        return parts
+
+    parts = parts_of(data.seq_len)
+    train = TrainingSet(lambda n: parts if n == data.seq_len else parts_of(n), phases, config)
+    epochs = [_epochs(names[n], parts[n], train.epochs(n, counts.train)) for n in used]
+    epoch_size = sum(len(parts[number]) for number in used)
+    return Datasets(finished(train), valid, test, named, epochs, warnings, epoch_size)
 
 
-def _epochs(name: str, part: Packed, samples: int) -> str:
-    passes = samples / len(_long_enough(part, f"the training share (data.split) of {name}"))
+def _epochs(name: str, part: Packed, passes: float) -> str:
     return (
         f"{passes:,.{2 if passes >= 1 else 4}f} epochs of {name}, whose training share has "
         f"{part.describe()}"

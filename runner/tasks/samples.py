@@ -7,12 +7,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from runner.config import batches, keys
+from runner.config import keys
 from runner.config.batches import Progress
 from runner.config.parallel import ParallelConfig
+from runner.config.phase_rules import timeline_problems
 from runner.config.request import Request
 from runner.config.task import Task
-from runner.config.training import TrainConfig
+from runner.config.timeline import Timeline
 from runner.data.skipping import merged, sample_numbers
 from runner.job.prepare import prepare_job
 from runner.tracking.metrics import read_metrics
@@ -28,6 +29,7 @@ CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey 
 
 def problems(request: Request) -> Iterator[str]:
     yield from request.config.data.problems()
+    yield from timeline_problems(request.config)
     if not request.config.data.split[0]:
         yield "data.split leaves no training samples to show; make its first share more than zero"
 
@@ -36,18 +38,20 @@ def main(request: Request) -> None:
     from runner.data.datasets import build_datasets
     from runner.data.iterators import sample_counts
     from runner.job.resume_checks import blend_phases
+    from runner.training.state import saved_progress
 
     job = prepare_job(request.replace({"parallel": ParallelConfig().model_dump()}))
     config, step, run_dir = job.config, job.config.samples.step, Path(job.config.run_dir)
-    consumed = 0
+    consumed = Progress()
     if job.origin is not None:
         checkpoint = job.origin.peek()
         run_dir = checkpoint.folder.resolve().parent.parent
         if checkpoint.manifest.data != job.data.fingerprint:
             log.warning("this is not the data that %s was trained on", checkpoint.folder)
-        else:
-            consumed = checkpoint.manifest.state.get("progress", {}).get("samples", 0)
-    numbers = sample_numbers(_positions(config.train, run_dir, step), config.data.skip)
+        elif "progress" in checkpoint.manifest.state:
+            consumed = saved_progress(checkpoint.manifest, config)
+    positions = _positions(Timeline(config), consumed, run_dir, step)
+    numbers = sample_numbers(positions, config.data.skip)
     counts = sample_counts(config, Progress())
     counts = counts._replace(train=max(counts.train, numbers[-1] + 1))
     dataset = build_datasets(config, job.data, counts, blend_phases(job, consumed)).train
@@ -61,21 +65,15 @@ def main(request: Request) -> None:
     log.info("'%s'", keys.spell("data.skip", skip))
 
 
-def _positions(train: TrainConfig, run_dir: Path, step: int) -> range:
+def _positions(timeline: Timeline, saved: Progress, run_dir: Path, step: int) -> range:
     """The step's sample positions: from the metrics if logged, as the batch size may change."""
     consumed = {0: 0} | {row["step"]: row["samples"] for row in read_metrics(run_dir)}
-    known = max(earlier for earlier in consumed if earlier < step)
+    start = saved if saved.step < step else Progress()
+    planned = next(timeline.batch_ranges(timeline.after(start, step - 1 - start.step)))
     if step not in consumed:
-        start = batches.samples_after(train, step - 1 - known, consumed[known])
-        return next(batches.batch_ranges(train, start))
-    if known == step - 1:
-        return range(consumed[known], consumed[step])
-    # The first step of a branch, whose metrics have no row before it.
-    stop, sizes = consumed[step], batches.batch_sizes(train)
-    fitting = (
-        size for size in sizes if size <= stop and batches.batch_size(train, stop - size) == size
-    )
-    return range(max(stop - next(fitting, train.global_batch), 0), stop)
+        return planned
+    # The first step of a branch has no row before it.
+    return range(consumed.get(step - 1, max(consumed[step] - len(planned), 0)), consumed[step])
 
 
 def _as_text(sample: "Sample", tokenizer: "Tokenizer") -> str:
