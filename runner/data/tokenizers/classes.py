@@ -3,11 +3,12 @@
 These classes take the vocabulary from tokenizer.json, but replace its pre-tokenizer by their own.
 """
 
+import functools
 import logging
 from collections.abc import Mapping
 from typing import Any
 
-from tokenizers import decoders, pre_tokenizers
+from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 
 log = logging.getLogger(__name__)
 
@@ -17,6 +18,13 @@ DEFAULT_TOKENS = {
     "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     "T5Tokenizer": {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"},
 }
+# For these, `AutoTokenizer` ignores the declared class and uses tokenizer.json as it is.
+CLASSLESS_MODEL_TYPES = ("mistral", "mixtral", "olmo2")
+QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+PROBE = "It'S  12345 (cafe\u0301)!\n\n\tx "  # on which normalizers and pre-tokenizers differ
 SPACE = "\u2581"  # how SentencePiece writes it
 
 
@@ -32,9 +40,9 @@ def apply_tokenizer_class(
         for role, token in DEFAULT_TOKENS.get(name, {}).items()
         if backend.token_to_id(token) is not None
     }
-    # For a Mixtral, `AutoTokenizer` ignores the class and uses tokenizer.json as it is.
-    is_sentencepiece = backend.token_to_id(SPACE) is not None and model_type != "mixtral"
-    is_byte_level = isinstance(backend.decoder, decoders.ByteLevel) and model_type != "mixtral"
+    applies = model_type not in CLASSLESS_MODEL_TYPES
+    is_sentencepiece = backend.token_to_id(SPACE) is not None and applies
+    is_byte_level = isinstance(backend.decoder, decoders.ByteLevel) and applies
     if name == "GPT2Tokenizer" and is_byte_level:
         backend.normalizer = None
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(
@@ -47,13 +55,32 @@ def apply_tokenizer_class(
         backend.pre_tokenizer = pre_tokenizers.Sequence(
             [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace(SPACE)]
         )
-    elif name not in (*DEFAULT_TOKENS, "", "PreTrainedTokenizer", "TokenizersBackend"):
+    elif _may_split_differently(backend, name):
         log.warning(
             "tokenizer.json is used as it is. In transformers, %s may replace its normalizer or "
             "pre-tokenizer, and then gives other ids for some text",
             name,
         )
     return defaults | dict(settings)
+
+
+def _may_split_differently(backend: Any, name: str) -> bool:
+    """Whether class `name`, which we don't apply, may cut a text otherwise than `backend` does."""
+    byte_level = functools.partial(pre_tokenizers.ByteLevel, add_prefix_space=False)
+    qwen = [pre_tokenizers.Split(Regex(QWEN_WORDS), "isolated"), byte_level(use_regex=False)]
+    known = {
+        "GPTNeoXTokenizer": (normalizers.NFC(), byte_level()),
+        "Qwen2Tokenizer": (normalizers.NFC(), pre_tokenizers.Sequence(qwen)),
+        "GemmaTokenizer": (normalizers.Replace(" ", SPACE), None),
+    }
+    if name not in known:
+        return name not in (*DEFAULT_TOKENS, "", "PreTrainedTokenizer", "TokenizersBackend")
+    return _words(*known[name]) != _words(backend.normalizer, backend.pre_tokenizer)
+
+
+def _words(normalizer: Any, pre_tokenizer: Any) -> list[str]:
+    text = PROBE if normalizer is None else normalizer.normalize_str(PROBE)
+    return [text] if pre_tokenizer is None else [w for w, _ in pre_tokenizer.pre_tokenize_str(text)]
 
 
 def _space_as_llama_does(backend: Any, settings: Mapping[str, Any]) -> None:
