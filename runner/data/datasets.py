@@ -11,6 +11,7 @@ from runner.config.data import DataConfig
 from runner.config.references import load_reference
 from runner.config.schema import Config
 from runner.config.task import task_named
+from runner.data.array_samples import ArraySamples
 from runner.data.blending import BlendPhase, TrainingSet, planned_phases
 from runner.data.indexed import IndexedDataset
 from runner.data.packing import PackedRecords
@@ -161,7 +162,7 @@ def build_datasets(
         for name, source in corpus.named.items()
     }
     if data.provider is not None:
-        train, valid, test = _provided(config, corpus.tokenizer, counts)
+        train, valid, test = provided_datasets(config, corpus.tokenizer, counts)
         epochs = [f"{counts.train / len(train):.3g} epochs of data.provider"] if train else []
         return Datasets(train, valid, test, named, epochs, epoch_size=len(train or ()))
     trains, *others = zip(*(_stream(s).split(data.split) for s in corpus.sources), strict=True)
@@ -199,7 +200,7 @@ def _stream(source: Source) -> Stream:
     return Stream(Span(file, 0, summary.tokens) for file, summary in source.parts)
 
 
-def _provided(
+def provided_datasets(
     config: Config, tokenizer: Tokenizer, counts: SampleCounts
 ) -> Iterator[Dataset | None]:
     assert config.data.provider is not None
@@ -212,7 +213,7 @@ def _provided(
         )
     for number, part in enumerate(parts):
         if part is not None and len(part):
-            yield (checked := Provided(part, config))
+            yield (checked := (ArraySamples if config.model.objective else Provided)(part, config))
             checked[0]  # most faults show in the first sample, before any worker starts
         elif number == 0 and not task_named(config.task).needs_weights:
             raise InputError(f"data.provider={config.data.provider} gave no training samples")

@@ -78,6 +78,8 @@ def _positions(timeline: Timeline, saved: Progress, run_dir: Path, step: int) ->
 
 def _as_text(sample: "Sample", tokenizer: "Tokenizer") -> str:
     """One text where each label is the next token, and otherwise the input and the target."""
+    if "tokens" not in sample:  # for a model.objective
+        return "\n".join(f"{name}: {v}" for name, v in sample.items() if name != "loss_mask")
     tokens, labels = sample["tokens"], sample["labels"]
     if "f" in (tokens.dtype.kind, labels.dtype.kind):  # a provider's values, which aren't ids
         return f"{tokens}\n--- learns ---\n{labels}"
