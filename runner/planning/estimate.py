@@ -43,6 +43,7 @@ class Traffic(NamedTuple):
     pp: float
     dp: float
     ep: float
+    cp: float
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,9 @@ def estimates(configs: Iterable[Config], tokenizer: Tokenizer, slots: Slots) -> 
     A layout with more stages than a user's model has layers is left out.
     """
     cuts: dict[tuple[int, int | None], Cuts] = {}
-    profiles: dict[tuple[int, int, bool], ModelProfile] = {}
+    profiles: dict[tuple[int, int, int, bool], ModelProfile] = {}
     for layout, (first, *others) in itertools.groupby(configs, lambda config: config.parallel):
-        if (share := (layout.tp, layout.ep, layout.sequence_parallel)) not in profiles:
+        if (share := (layout.tp, layout.cp, layout.ep, layout.sequence_parallel)) not in profiles:
             profiles[share] = ModelProfile(first, tokenizer)
         if (stages := (layout.stages, layout.split_rank)) not in cuts:
             cuts[stages] = _cuts(profiles[share], first)
@@ -87,6 +88,7 @@ class _Layout:
     def __init__(self, config: Config, profile: ModelProfile, cuts: Cuts, slots: Slots) -> None:
         self.config, self.profile, self.cuts, self.slots = config, profile, cuts, slots
         self.layout = layout = config.parallel
+        self.tokens = config.data.seq_len / layout.cp  # of one sequence, on one rank
         self.stages = profile.stages(cuts, layout.pp)
         self.speeds = bytes_per_second(config)[:, None]
         self.states: dict[tuple[str, bool], State] = {}
@@ -99,15 +101,16 @@ class _Layout:
         if (engine := (config.ddp.name, config.optim.zero)) not in self.states:
             self.states[engine] = state_of(config, self.stages, self.slots)
         state = self.states[engine]
-        once = np.array(
-            [state.sent_for_tp, state.sent_for_ties, state.sent_each_step, np.zeros(layout.pp)]
-        )
+        none = np.zeros(layout.pp)
+        once = np.array([state.sent_for_tp, state.sent_for_ties, state.sent_each_step, none, none])
 
         exact = state.weights, state.gradients, state.optimizer, state.ema
         memory = np.array([*exact, passes.activations, self._buffers(state, passes, size)])
         pp_rank = int(memory.sum(0).argmax())
 
-        each_micro = np.array([passes.tp, passes.pp, state.sent_each_micro_batch, passes.ep])
+        each_micro = np.array(
+            [passes.tp, passes.pp, state.sent_each_micro_batch, passes.ep, passes.cp]
+        )
         computing = passes.flops / (1e12 * tflops(config)) + passes.exchanges * LATENCY_S
         slowest = (computing + waiting(each_micro / self.speeds, computing)).max()
         finishing = waiting(once / self.speeds, computing * 2 / 3).max()  # the last backward pass
@@ -124,7 +127,7 @@ class _Layout:
 
     def _passes(self, size: int, micros: int, recompute: bool | str) -> tuple[Passes, float]:
         flow = Flow.of(self.layout.pp, self.layout.stages, micros)
-        tokens = size * self.config.data.seq_len + OVERHEAD_TOKENS
+        tokens = size * self.tokens + OVERHEAD_TOKENS
         flops = 2 * self.profile.costs * tokens / self.layout.tp
         usages = self.profile.usages(size, self.cuts)
         return passes_of(usages, flops, self.cuts, flow, recompute), flow.bubble
@@ -139,6 +142,6 @@ class _Layout:
         return state.buffers + np.maximum(passes.outputs + most, updating)
 
     def _logits(self, size: int) -> float:
-        logits = size * self.config.data.seq_len * self.config.model.vocabulary / self.layout.tp
+        logits = size * self.tokens * self.config.model.vocabulary / self.layout.tp
         each = COMPILED_LOGIT_BYTES if self.config.train.compile else LOGIT_BYTES
         return each * min(logits, CHUNK_LOGITS[self.profile.device_type])

@@ -15,6 +15,7 @@ OVERLAP = 0.75
 # The rest is left for the CUDA context, NCCL and allocator fragmentation.
 USABLE_MEMORY = 0.9
 GIB = 1 << 30
+AXES = ("tp", "pp", "dp", "ep", "cp")  # the order of the rows in arrays of traffic
 
 
 def usable_bytes(config: Config) -> float:
@@ -29,15 +30,15 @@ def tflops(config: Config) -> float:
 
 
 def bytes_per_second(config: Config) -> Numbers:
-    """For the tp, pp, dp and ep groups. One that leaves a node goes at the network's speed."""
+    """For the group of each of `AXES`. One that leaves a node goes at the network's speed."""
     plan, layout = config.plan, config.parallel
-    spans = np.array([layout.stride(axis) * layout.size(axis) for axis in ("tp", "pp", "dp", "ep")])
+    spans = np.array([layout.stride(axis) * layout.size(axis) for axis in AXES])
     inside = (plan.devices_per_node % spans == 0) | (plan.devices <= plan.devices_per_node)
     return 1e9 * np.where(inside, plan.node_gb_per_s, plan.network_gb_per_s)
 
 
 def waiting(sending: Numbers, computing: Numbers) -> Numbers:
-    """Exposed communication time per rank. `sending` is in seconds, [(tp, pp, dp, ep), ranks]."""
-    _, _, dp, _ = sending
+    """Exposed communication time per rank. `sending` is in seconds, [`AXES`, ranks]."""
+    dp = sending[AXES.index("dp")]
     lost: Numbers = sending.sum(0) - np.minimum(OVERLAP * dp, computing)
     return lost

@@ -14,7 +14,7 @@ from runner.config.rules import batch_problems, layout_problems, training_proble
 from runner.config.schema import Config
 
 # In this order: a config that breaks a rule at one key can't be fixed by a later one.
-GRID_KEYS = ("parallel.tp", "parallel.pp", "parallel.dp")
+GRID_KEYS = ("parallel.tp", "parallel.cp", "parallel.pp", "parallel.dp")
 RULED_KEYS = (
     *GRID_KEYS,
     "parallel.ep",
@@ -26,6 +26,7 @@ RULED_KEYS = (
 CHOSEN_KEYS = (*RULED_KEYS, "train.recompute", "ddp.name", "optim.zero")
 MOST_VIRTUAL_STAGES = 4
 MOST_MICRO_BATCH_TOKENS = 1 << 15
+FEWEST_CP_TOKENS = 2048  # of a sequence on one rank; fewer leave attention's kernels underused
 NEARBY_COUNTS = 64  # how far from `plan.devices` to look for a number that works
 
 
@@ -62,7 +63,8 @@ def plan_problems(request: Request) -> Iterator[str]:
 
 def overrides(chosen: Config, given: Config) -> list[str]:
     """What to add to the command that made `given`, to get `chosen`."""
-    changed = [k for k in CHOSEN_KEYS if k in GRID_KEYS or _get(chosen, k) != _get(given, k)]
+    grid = [f"parallel.{axis}" for axis in chosen.parallel.grid]
+    changed = [k for k in CHOSEN_KEYS if k in grid or _get(chosen, k) != _get(given, k)]
     spelled = [keys.spell(key, _get(chosen, key)) for key in changed]
     if given.ddp.name == "fsdp":  # a preset may have set the key itself, which outranks the group
         return spelled
@@ -91,6 +93,9 @@ def _choices(key: str, config: Config, given: Config) -> Sequence[object]:
     match key:
         case "parallel.tp" | "parallel.pp":
             return divisors(left)
+        case "parallel.cp" if not config.model.own_code:  # which only a run can check
+            most = max(1, config.data.seq_len // FEWEST_CP_TOKENS)
+            return [size for size in divisors(left) if size <= most]
         case "parallel.dp":
             return [left]
         case "parallel.ep" if config.model.moe.experts:
@@ -100,15 +105,15 @@ def _choices(key: str, config: Config, given: Config) -> Sequence[object]:
         case "parallel.sequence_parallel" if parallel.tp > 1:
             return [False, True]
         case "train.micro_batch":
-            most = max(1, MOST_MICRO_BATCH_TOKENS // config.data.seq_len)
+            most = max(1, MOST_MICRO_BATCH_TOKENS * parallel.cp // config.data.seq_len)
             sizes = divisors(math.gcd(*batch_sizes(config.train)) // parallel.dp)
             return [size for size in sizes if size <= most]
         case "train.recompute":
             return [False, "selective", True]
         case "ddp.name":
             unsharded = "torch" if given.ddp.name == "fsdp" else given.ddp.name
-            return [unsharded, "fsdp"] if parallel.dp > 1 else [unsharded]
-        case "optim.zero" if parallel.dp > 1 and config.ddp.name != "fsdp":
+            return [unsharded, "fsdp"] if parallel.replicas > 1 else [unsharded]
+        case "optim.zero" if parallel.replicas > 1 and config.ddp.name != "fsdp":
             return [False, True]
     return [_get(config, key)]
 
@@ -118,8 +123,8 @@ def _problems(config: Config, last_chosen: str) -> Iterator[str]:
     growing = last_chosen in GRID_KEYS[:-1]
     if devices % parallel.world_size or not (growing or parallel.world_size == devices):
         yield (
-            f"parallel.tp × pp × dp is {parallel.tp} × {parallel.pp} × {parallel.dp}, which can't "
-            f"make {devices}; leave those keys out, and the plan chooses them"
+            f"{parallel.product}, which can't make {devices}; leave those keys out, and the plan "
+            "chooses them"
         )
     yield from _broken_rules(config)
 

@@ -1,4 +1,4 @@
-"""Per-layer memory and traffic of one tp and ep shard of a model, for any pipeline split."""
+"""Per-layer memory and traffic of one tp, cp and ep shard of a model, for any pipeline split."""
 
 import functools
 from collections import defaultdict
@@ -20,6 +20,7 @@ from runner.data.span_corruption import with_span_corruption
 from runner.data.tokenizers.tokenizer import Tokenizer
 from runner.parallel.batch import Batch
 from runner.parallel.bucket_layout import Member, members_of
+from runner.parallel.context import split_sequences
 from runner.parallel.mesh import Mesh
 from runner.parallel.partition import cost_of, weight_count
 from runner.parallel.placement import placement_of
@@ -47,9 +48,13 @@ class ModelProfile:
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         given = config.parallel
         layout = ParallelConfig(
-            tp=given.tp, dp=given.ep, ep=given.ep, sequence_parallel=given.sequence_parallel
+            tp=given.tp,
+            cp=given.cp,
+            dp=given.ep,
+            ep=given.ep,
+            sequence_parallel=given.sequence_parallel,
         )
-        mesh = Mesh(layout, given.tp - 1, "meta")
+        self._mesh = mesh = Mesh(layout, given.tp - 1, "meta")
         self._groups = CountingGroup(mesh.tp.rank, given.tp), CountingGroup(0, given.ep)
         mesh.tp = replace(mesh.tp, handle=self._groups[0])
         mesh.ep = replace(mesh.ep, handle=self._groups[1])
@@ -149,8 +154,9 @@ class ModelProfile:
             self._traced[facts] = trace(
                 self._alone(self._whole.names[index]),
                 inputs,
-                Batch(fields),
+                split_sequences(Batch(fields), self._mesh),
                 self._groups,
+                self._mesh.cp.size,
                 self.device_type,
                 compiled=self._compiled and index < len(self.layers) - 1,
             )
@@ -170,6 +176,6 @@ class ModelProfile:
 
 def _blank_sample(config: Config, tokenizer: Tokenizer) -> Samples:
     """A batch of one, with the fields and shapes of the real ones."""
-    names = ["tokens", "labels", *(["documents"] if config.data.isolate_documents else [])]
+    names = ["tokens", "labels", *(["documents"] if config.data.isolates else [])]
     window = {name: np.zeros(config.data.seq_len, np.int64) for name in names}
     return collate(with_span_corruption([window], config, tokenizer), [0])

@@ -11,6 +11,9 @@ from runner.planning.tracing import Usage
 
 # The gradients that a layer's backward pass holds at once, relative to what the layer saved.
 GRADIENT_SHARE = 0.5
+# Under cp, attention's backward holds the gathered keys and values, their gradients, and two
+# copies of those in the order of the reduce-scatter.
+GATHERED_COPIES = 4
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Passes:
     tp: Numbers
     pp: Numbers
     ep: Numbers
+    cp: Numbers
     exchanges: Numbers
     flops: Numbers
 
@@ -54,10 +58,11 @@ def passes_of(
     return Passes(
         activations=flow.peak(saved),
         outputs=flow.peak(sent),
-        working=working - freed,
+        working=working + GATHERED_COPIES * layers.cp_gathered - freed,
         tp=total(layers.tp_forward * forwards + layers.tp_backward),
         pp=by_rank(sent + received).sum(0),  # what it received goes back as a gradient
         ep=total(layers.ep_forward * forwards + layers.ep_backward),
+        cp=total(layers.cp_sent * (forwards + 2)),  # backward gathers again, and reduce-scatters
         exchanges=total(layers.exchanges) + by_rank(np.sign(sent) + np.sign(received)).sum(0),
         flops=total(flops * (forwards + 2)),
     )

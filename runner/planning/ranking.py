@@ -11,11 +11,10 @@ def fits(estimate: Estimate) -> bool:
 
 
 def ranked(estimates: Iterable[Estimate]) -> list[Estimate]:
-    """One for each tp × pp × dp × ep: those that fit by their time, then the rest by memory."""
+    """One for each size of the mesh: those that fit by their time, then the rest by memory."""
     best: dict[tuple[int, ...], Estimate] = {}
     for estimate in sorted(estimates, key=_merit):
-        layout = estimate.config.parallel
-        best.setdefault((layout.tp, layout.pp, layout.dp, layout.ep), estimate)
+        best.setdefault(tuple(estimate.config.parallel.axes.values()), estimate)
     return list(best.values())
 
 

@@ -57,7 +57,8 @@ def _summary(request: Request, plan: Sequence[Estimate]) -> Iterator[str]:
 
 
 def _table(shown: Sequence[Estimate]) -> str:
-    axes = ["tp", "pp", "dp", "ep"] if shown[0].config.model.moe.experts else ["tp", "pp", "dp"]
+    axes = list(max((estimate.config.parallel.grid for estimate in shown), key=len))
+    axes += ["ep"] if shown[0].config.model.moe.experts else []
     memory_name, memory_unit = _unit(min(sum(estimate.memory) for estimate in shown))
     sent_name, sent_unit = _unit(max(max(estimate.traffic) for estimate in shown))
     parts = ["weights", "grads", "optim", "EMA", "activ.~", "buffers~", "total~"]

@@ -13,7 +13,7 @@ from runner.kernels.matmul import compute_weight
 from runner.parallel.batch import Batch
 from runner.parallel.linear import as_single_operator
 from runner.parallel.stage import Stage, is_expensive
-from runner.planning.meta_stubs import CountingGroup, as_on_device
+from runner.planning.meta_stubs import CountingGroup, as_on_device, ring_share
 
 Tensors = tuple[Tensor, ...]
 
@@ -34,6 +34,8 @@ class Usage(NamedTuple):
     tp_backward: float
     ep_forward: float
     ep_backward: float
+    cp_gathered: float  # the keys and values of whole sequences
+    cp_sent: float  # to gather them once
     exchanges: float  # not bytes: the calls that send them
 
 
@@ -42,6 +44,7 @@ def trace(
     inputs: Tensors,
     batch: Batch,
     groups: tuple[CountingGroup, CountingGroup],
+    cp: int,
     device_type: str,
     *,
     compiled: bool,
@@ -96,13 +99,18 @@ def trace(
     sizes = [sum(storage.nbytes() for storage in part) for part in (*parts, handed_on, selected)]
     tp, ep = groups
     traffic = tp_forward, tp.sent - tp_forward, ep_forward, ep.sent - ep_forward
-    return Usage._make([*sizes, *traffic, tp.calls + ep.calls]), outputs
+    gathered = cp * sum(expensive.own_keys_and_values)
+    calls = tp.calls + ep.calls + 3 * len(expensive.own_keys_and_values)
+    return Usage._make([*sizes, *traffic, gathered, ring_share(cp) * gathered, calls]), outputs
 
 
 class _ExpensiveOutputs(TorchDispatchMode):
+    """It also notes the bytes that attention gives to each all-gather over the cp ranks."""
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.outputs: list[Tensor] = []
+        self.own_keys_and_values: list[int] = []
 
     def __torch_dispatch__(
         self, func: Any, types: object, args: Any = (), kwargs: Any = None
@@ -110,6 +118,10 @@ class _ExpensiveOutputs(TorchDispatchMode):
         result = func(*args, **kwargs or {})
         if is_expensive(func):
             self.outputs += [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+        if func.name() == "lockstep::context_attention":
+            self.own_keys_and_values.append(args[1].nbytes + args[2].nbytes)
+        elif func.name() == "lockstep::cp_all_gather":
+            self.own_keys_and_values.append(args[0].nbytes)
         return result
 
 

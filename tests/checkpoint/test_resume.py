@@ -37,6 +37,7 @@ def assert_same_state(run_dir, other):
     [
         ("model.attention_dropout=0.1", [2, 5, 7]),
         ("parallel.dp=3", [5]),
+        ("parallel.cp=2 optim.zero=true model.attention_dropout=0.1", [5]),
         ("parallel.tp=2 parallel.pp=2 train.micro_batch=6", [5]),
         ("parallel.dp=3 ddp=fsdp precision=bf16", [5]),
         ("parallel.dp=3 ddp=local optim.zero=true optim.name=sgd optim.momentum=0.9", [5]),
@@ -62,8 +63,10 @@ def test_a_run_goes_on_through_any_layouts(tmp_path):
     run = (*RUN, "train.steps=20")
     legs = {
         4: "parallel.tp=2 parallel.pp=2",
+        6: "parallel.cp=2 parallel.dp=2 optim.zero=true",
         8: "parallel.dp=2 optim.zero=true",
         12: "parallel.dp=3 ddp=fsdp",
+        14: "parallel.cp=3 ddp=fsdp",
         16: "parallel.pp=2 parallel.virtual_stages=2 parallel.dp=2 ddp=local",
         20: "parallel.dp=1",
     }
@@ -80,6 +83,7 @@ def test_a_run_goes_on_through_any_layouts(tmp_path):
 
     assert folders(4) == ["mp_rank_00_000", "mp_rank_00_001", "mp_rank_01_000", "mp_rank_01_001"]
     assert folders(8) == ["mp_rank_00", "mp_rank_00_dp_rank_0001"]
+    assert folders(14) == ["mp_rank_00", "mp_rank_00_cp_rank_0001", "mp_rank_00_cp_rank_0002"]
     assert folders(16) == ["mp_rank_00_000", "mp_rank_00_001"]
     assert (tmp_path / "b/checkpoints/latest_checkpointed_iteration.txt").read_text() == "20"
 

@@ -134,6 +134,7 @@ def _by_kind(sent, model):
             for group in (b.options.shards, b.options.replicas)
         ],
         "ep": [mesh.ep],
+        "cp": [mesh.cp],
     }
     return {
         kind: sum(sent.by_group[handle] for handle in {group.handle for group in members})

@@ -25,6 +25,8 @@ LAYOUTS = [
     "parallel.dp=3 ddp=fsdp model.tied=false ema.decay=0.9",
     f"{LLAMA} parallel.tp=2 precision=bf16 data.isolate_documents=true",
     "parallel.dp=4 ddp=fsdp ddp.shard_size=2 precision=bf16 train.micro_batch=1",
+    f"{LLAMA} parallel.cp=2 parallel.dp=2 optim.zero=true train.recompute=true",
+    f"{LLAMA} parallel.cp=2 model.window=5",
     f"{T5} parallel.pp=3",
     "model.moe.experts=4 parallel.dp=4 parallel.ep=2 optim.zero=true train.micro_batch=3",
 ]
@@ -36,7 +38,7 @@ def test_memory_and_traffic_are_those_of_real_ranks(layout):
     estimate = estimate_of(config)
     ranks = on_ranks(observe_step, config)
 
-    width = config.parallel.tp * config.parallel.dp
+    width = config.parallel.tp * config.parallel.replicas
     planned, real = estimate.memory._asdict(), ranks[estimate.rank]
     stage_mates = ranks[estimate.rank - estimate.rank % width :][:width]
     for part in ("weights", "gradients", "optimizer", "ema"):

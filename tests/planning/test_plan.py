@@ -97,6 +97,15 @@ def test_tensor_parallelism_across_nodes_is_slower(capfd):
     assert across > 2 * inside
 
 
+def test_a_few_long_sequences_are_split_rather_than_pipelined(capfd):
+    long = "data.seq_len=131072", "model.max_positions=131072", "train.global_batch=4"
+    model = "model=llama", "model.hidden=4096", "model.heads=32", "model.kv_heads=8"
+    text = plan(capfd, *long, *model, "precision=bf16", "plan.devices=64", "parallel.tp=8")
+    tp, cp, pp, dp, *figures = rows(text)[0]
+    assert int(cp) * int(dp) == 8 and "0.0%" in figures
+    assert f"parallel.cp={cp}" in pastes(text)[0]
+
+
 def test_a_users_own_model_and_optimizer(capfd, tmp_path):
     (code := tmp_path / "mine.py").write_text(USERS_CODE)
     mine = f"model.provider={code}:mixer", f"optim.name={code}:adagrad", "parallel.tp=1"

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 
 import pytest
 import torch
@@ -17,6 +18,8 @@ CHOICES = {
         "parallel.pp=2 parallel.dp=2",
         "parallel.tp=2 parallel.pp=2",
         "parallel.tp=2 parallel.pp=2 parallel.dp=2",
+        "parallel.cp=3",
+        "parallel.cp=2 parallel.tp=2 parallel.pp=2",
     ],
     "parallel.virtual_stages": [1, 2],
     "parallel.sequence_parallel": ["false", "true"],
@@ -46,10 +49,10 @@ def pairs_in(case):
     needs = {
         "parallel.virtual_stages": "pp",
         "parallel.sequence_parallel": "tp",
-        "ddp": "dp",
-        "optim.zero": "dp",
+        "ddp": "[dc]p",
+        "optim.zero": "[dc]p",
     }
-    active = [item for item in case.items() if needs.get(item[0], "") in case["layout"]]
+    active = [item for item in case.items() if re.search(needs.get(item[0], ""), case["layout"])]
     return set(itertools.combinations(active, 2))
 
 

@@ -172,34 +172,45 @@ def _varlen_spans(query, key, value, cu_q, cu_k, max_q, max_k):
     return list(zip(*spans, strict=True))
 
 
-def _attend_in_spans(inputs, spans, dropout_p, is_causal, scale, seed):
+def _flash_mask(queries, keys, is_causal, window_size_left=None, window_size_right=None):
+    """Flash attention aligns the last query with the last key. A negative size is no limit."""
+    ahead = torch.arange(keys) - torch.arange(keys - queries, keys)[:, None]
+    right = 0 if is_causal else window_size_right
+    left, right = (keys if n is None or n < 0 else n for n in (window_size_left, right))
+    return (-left <= ahead) & (ahead <= right)
+
+
+def _attend_in_spans(inputs, spans, dropout_p, is_causal, seed, scale=None, **window):
     query, key, value = (x.transpose(0, 1)[None] for x in inputs)
-    outputs = [
-        _attend(
-            (query[:, :, q], key[:, :, k], value[:, :, k]), dropout_p, is_causal, scale, seed + i
-        )
-        for i, (q, k) in enumerate(spans)
-    ]
+    outputs = []
+    for i, (q, k) in enumerate(spans):
+        if q.stop > q.start:  # a sequence without queries gives its keys no gradient
+            mask = _flash_mask(q.stop - q.start, k.stop - k.start, is_causal, **window)
+            span = query[:, :, q], key[:, :, k], value[:, :, k], mask
+            outputs.append(_attend(span, dropout_p, False, scale, seed + i))
     return torch.cat(outputs, 2)[0].transpose(0, 1)
 
 
-def varlen_attention(query, key, value, cu_q, cu_k, max_q, max_k, p, causal, debug, *, scale=None):
+def varlen_attention(query, key, value, cu_q, cu_k, max_q, max_k, p, causal, debug, **options):
     spans = _varlen_spans(query, key, value, cu_q, cu_k, max_q, max_k)
     seed = int(torch.randint(1 << 24, ())) if p else 0
-    output = _attend_in_spans(_in_fp32_on_host([query, key, value]), spans, p, causal, scale, seed)
+    output = _attend_in_spans(
+        _in_fp32_on_host([query, key, value]), spans, p, causal, seed, **options
+    )
     lse = query.new_zeros(query.size(1), query.size(0), dtype=torch.float32)
     rng_state = query.new_full((2,), seed, dtype=torch.uint64)
     return on_device(output, query), lse, rng_state, rng_state.new_empty(()), query.new_empty(0)
 
 
-def varlen_attention_backward(grad, query, key, value, output, lse, *arguments, scale=None):
+def varlen_attention_backward(grad, query, key, value, output, lse, *arguments, **options):
     *lengths, p, causal, rng_state, _ = arguments
     inputs = query, key, value
     spans, leaves = _varlen_spans(*inputs, *lengths), _in_fp32_on_host(inputs)
     _require(lse.shape == (query.size(1), query.size(0)), "flash: the log-sum-exp's shape is wrong")
     with _with_autograd():
         leaves = [x.requires_grad_() for x in leaves]
-        again = _attend_in_spans(leaves, spans, p, causal, scale, on_host(rng_state).tolist()[0])
+        seed = on_host(rng_state).tolist()[0]
+        again = _attend_in_spans(leaves, spans, p, causal, seed, **options)
         grads = torch.autograd.grad(again, leaves, on_host(grad).float())
     return tuple(map(on_device, grads, inputs))
 
