@@ -26,7 +26,7 @@ from runner.parallel.model import Model
 from runner.parallel.objective import Head, objective_of
 from runner.parallel.stage import Activations
 
-PROBE_TOKENS = 64
+PROBE_TOKENS = 61  # a prime, so that no other dimension is mistaken for the sequence
 TOLERANCE = 1e-3  # relative to the largest value; the copy computes in fp32
 
 Call = Callable[[Activations, Batch], Activations]
@@ -54,7 +54,7 @@ def check_split(config: Config, example: Batch) -> None:
     x: Activations = batch.inputs
     for index, (name, layer) in enumerate(layers.items()):
         call: Call = functools.partial(_call, layer, _random_state(layer, mesh.device, generator))
-        if index == len(layers) - 1 and batch.labels is not None:
+        if index == len(layers) - 1 and "tokens" in batch.fields:
             name += f" with model.loss={config.model.loss}" if config.model.loss else ""
             call = functools.partial(_loss, objective.loss, call)
         try:
@@ -73,9 +73,9 @@ def check_split(config: Config, example: Batch) -> None:
 
 
 def _short_batch(example: Batch, config: Config, generator: torch.Generator) -> Batch:
-    """The first of `example`'s tokens as a whole sequence, with random ids and some labels."""
+    """`example`, cut or repeated to a short whole sequence, with random ids and some labels."""
     device = example.inputs.device
-    first = torch.arange(min(PROBE_TOKENS, example.inputs.size(1)), device=device)
+    first = torch.arange(PROBE_TOKENS, device=device) % example.inputs.size(1)
     fields = select_tokens(example, first).with_fields(mask=None, positions=first[None]).fields
     if "tokens" in fields:
         shape = (2, *fields["tokens"].shape)
@@ -98,7 +98,7 @@ def _random_state(
 
 
 def _set_up(layer: nn.Module, call: Call, x: Activations, batch: Batch) -> None:
-    """Make attention position-wise, and let a user's modules train unless that makes them random."""
+    """Make attention position-wise. A user's modules train, unless that makes them random."""
     for module in layer.modules():
         module.training = not type(module).__module__.startswith(("runner.", nn.Dropout.__module__))
         if isinstance(module, Attention) and type(module).mix_positions is Attention.mix_positions:
@@ -121,12 +121,11 @@ def _compare(call: Call, x: Activations, batch: Batch) -> tuple[Activations, str
     """The layer's output, and what is wrong with it."""
     length = batch.inputs.size(1)
     indices = torch.arange(length, device=batch.inputs.device)
-    third = -(-length // 3)  # the parts differ in length, and one has a gap, as on a cp rank
+    third = length // 3  # the parts differ in length, and one has a gap, as on a cp rank
     parts = [
-        torch.cat([indices[: third - 1], indices[2 * third :]]),
-        indices[third - 1 : 2 * third],
+        torch.cat([indices[:third], indices[2 * third :]]),
+        indices[third : 2 * third],
     ]
-    parts = [part for part in parts if len(part)]
 
     def cut(tensor: Tensor, part: Tensor) -> Tensor:
         return tensor[:, part] if tensor.shape[1:2] == (length,) else tensor

@@ -101,7 +101,7 @@ def test_a_few_long_sequences_are_split_rather_than_pipelined(capfd):
     long = "data.seq_len=131072", "model.max_positions=131072", "train.global_batch=4"
     model = "model=llama", "model.hidden=4096", "model.heads=32", "model.kv_heads=8"
     text = plan(capfd, *long, *model, "precision=bf16", "plan.devices=64", "parallel.tp=8")
-    tp, cp, pp, dp, *figures = rows(text)[0]
+    _, cp, _, dp, *figures = rows(text)[0]
     assert int(cp) * int(dp) == 8 and "0.0%" in figures
     assert f"parallel.cp={cp}" in pastes(text)[0]
 
