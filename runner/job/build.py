@@ -8,6 +8,7 @@ from runner.assembly import get_model
 from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.loading import read_shards
 from runner.job.prepare import Job
+from runner.job.split_check import check_split_before_first_pass
 from runner.parallel.lora import is_adapter
 from runner.parallel.mesh import Mesh
 from runner.parallel.model import Model
@@ -35,6 +36,7 @@ def load_model(
     model = get_model(
         job.config, mesh, wrap_with_ddp=wrap_with_ddp, initialize=fresh, inference=inference
     )
+    check_split_before_first_pass(model, job.config)
     if job.source is None:
         return model, None
     _load_base(job, model)
@@ -52,6 +54,7 @@ def start_trainer(
     if job.origin is None or not job.origin.whole_state:
         return Trainer(job.config, start_model(job, mesh, wrap_with_ddp=True))
     trainer = Trainer(job.config, get_model(job.config, mesh, initialize=False))
+    check_split_before_first_pass(trainer.model, job.config)
     _load_base(job, trainer.model)
 
     def read(checkpoint: Checkpoint) -> None:
