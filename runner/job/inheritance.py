@@ -200,7 +200,7 @@ def _differences(request: Request, inherited: Values) -> dict[str, Any]:
     """The inherited values that differ from the request's.
 
     A typed `model.max_positions` is exempt if the model has no learned position embedding. So are
-    the typed keys of RoPE's scaling, if `model.rope.scaling` is among them: that stretches a context.
+    the typed keys of RoPE's scaling, if `model.rope.scaling` is one: that stretches a context.
     """
     now = keys.values(request.config)
     differences = {key: value for key, value in inherited.items() if value != now[key]}

@@ -16,6 +16,7 @@ from runner.config.task import Task
 from runner.job.origin import origin_of
 from runner.job.prepare import job_problems, prepare_job
 from runner.job.resume_checks import check_continuation
+from runner.job.sources.base import base_of
 from runner.launch.host_memory import check_host_memory
 from runner.launch.ranks import is_rank_0
 from runner.runs.points import LENGTHS
@@ -52,7 +53,8 @@ def main(request: Request) -> float | None:
 
     with exclusive(Path(job.config.run_dir)) if is_rank_0() else contextlib.nullcontext():
         # Another launch may have saved a checkpoint meanwhile.
-        job = replace(job, source=origin_of(job.config) or job.source)
+        if (origin := origin_of(job.config)) and origin.key == "run_dir":
+            job = replace(job, source=origin, base=base_of(job.config, origin))
         check_continuation(job)
         if is_rank_0():
             _record_extension(request.config)
