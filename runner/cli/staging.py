@@ -10,7 +10,7 @@ from runner.job.prepare import fetch
 def inputs_key(request: Request) -> str:
     """Equal for requests that need the same downloads and tokens."""
     config, source = request.config, source_of(request.config)
-    data = config.data.model_dump(exclude={"seq_len", "split", "skip", "seed", "weights"})
+    data = config.data.model_dump(exclude={"seq_len", "split", "skip", "seed", "weights", "phases"})
     inputs = (data, source and source.path, request.task.reads_data)
     return hashlib.sha256(ascii(inputs).encode()).hexdigest()[:12]
 

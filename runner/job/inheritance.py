@@ -23,6 +23,7 @@ from runner.config.request import DEFAULT_STEPS, Request
 from runner.config.rope import SCALING_KEYS
 from runner.config.schema import Config
 from runner.config.section import CODE
+from runner.config.timeline import LENGTHS
 from runner.data.tokenizers.repository import open_repository, without_revision
 from runner.errors import InputError
 from runner.job.lora_inheritance import inherit_adapters, with_base_of_adapter
@@ -34,7 +35,6 @@ log = logging.getLogger(__name__)
 
 Values = Mapping[str, Any]  # by dotted key
 
-LENGTHS = ("train.steps", "train.samples")
 BRANCH_SECTIONS = ("optim", "schedule", "clip", "ema", "precision", "eval", "train", "model")
 NOT_FOR_A_BRANCH = ("train.stop_at", "train.micro_batch", "optim.zero", "model.pretrained")
 
@@ -252,7 +252,8 @@ def _keys_to_keep(request: Request, saved: Values) -> list[str]:
     if request.was_typed("data.path"):  # other data, to which the saved blend and split don't apply
         data = ["data.seq_len"]
     if request.task.replays_batches:
-        return [*data, "seed", "train.global_batch", "train.rampup"]
+        length = () if any(map(request.was_typed, LENGTHS)) else LENGTHS
+        return [*data, *length, "seed", "train.global_batch", "train.rampup"]
     if not request.task.optimizes:
         return [*data, "train.global_batch", "model.spans.share", "model.spans.mean_length"]
     if config.checkpoint.branch is not None:

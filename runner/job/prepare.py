@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from runner.config.batches import Progress
 from runner.config.model_rules import model_problems
 from runner.config.objective_rules import objective_problems
 from runner.config.request import Request
 from runner.config.rules import layout_problems
 from runner.config.schema import Config
 from runner.config.task import task_named
+from runner.config.timeline import seq_lens
 from runner.data.tokenizers.generation_config import GenerationConfig
 from runner.errors import InputError
 from runner.job.origin import source_of
@@ -35,7 +35,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Job:
-    config: Config  # with the vocabulary, the positions and the device filled in
+    config: Config  # with the vocabulary, the positions, the length and the device filled in
     source: WeightSource | None  # without one, the weights are initialized
     tokenizer: "Tokenizer"
     corpus: "Corpus | None"
@@ -73,9 +73,8 @@ def prepare_job(request: Request) -> Job:
     """Do the checks that need the data, a download or torch."""
     config, task = request.config, task_named(request.config.task)
     prepare_to_run(config)
-    from runner.data.datasets import build_datasets
-    from runner.data.iterators import sample_counts
     from runner.data.preprocessing.corpus import prepare_corpus, tokenizer_of_job
+    from runner.job.length import check_datasets, with_known_length
     from runner.launch.init_distributed import choose_device
 
     tokenizer, generation = _tokenizer_of_weights(config)
@@ -86,14 +85,14 @@ def prepare_job(request: Request) -> Job:
         request = request.replace({"data.packing": corpus.packing(config.data)})
     tokenizer = tokenizer_of_job(config.data, tokenizer, corpus, generation)
     vocab_size = _vocab_size(config, tokenizer, came_with_weights)
-    positions = config.model.max_positions or config.data.seq_len
+    positions = config.model.max_positions or max(seq_lens(config))
     device = choose_device(config) if task.loads_weights else config.device
     config = request.replace(
         {"model.vocab_size": vocab_size, "model.max_positions": positions, "device": device}
     ).config
     if corpus is not None:
-        for warning in build_datasets(config, corpus, sample_counts(config, Progress())).warnings:
-            log.warning("%s", warning)
+        config = with_known_length(config, corpus)
+        check_datasets(config, corpus)
     _build_on_meta(config)
     if source is not None and task.loads_weights:
         source.check(config)

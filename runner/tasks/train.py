@@ -8,25 +8,25 @@ from dataclasses import replace
 from pathlib import Path
 
 from runner.config import keys
+from runner.config.phase_rules import in_every_phase
 from runner.config.references import reference_problems
 from runner.config.request import Request
 from runner.config.rules import batch_problems, training_problems
 from runner.config.schema import Config
 from runner.config.task import Task
+from runner.config.timeline import LENGTHS
 from runner.job.origin import origin_of
 from runner.job.prepare import job_problems, prepare_job
 from runner.job.resume_checks import check_continuation
 from runner.job.sources.base import base_of
 from runner.launch.host_memory import check_host_memory
 from runner.launch.ranks import is_rank_0
-from runner.runs.points import LENGTHS
 from runner.runs.records import JobRecords, JobSpec
 from runner.tracking.run_folder import exclusive, run_dir_problems
 
 
 def problems(request: Request) -> Iterator[str]:
-    yield from job_problems(request.config)
-    yield from batch_problems(request.config)
+    yield from in_every_phase(request.config, job_problems, batch_problems)
     yield from training_problems(request.config)
     yield from request.config.data.problems()
     yield from run_dir_problems(request.config.run_dir)
