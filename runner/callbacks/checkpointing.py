@@ -9,7 +9,6 @@ from runner.checkpoint.manifest import Manifest
 from runner.checkpoint.names import checkpoints_of
 from runner.checkpoint.saving import Saver, is_milestone
 from runner.checkpoint.tensors import Part
-from runner.config import batches
 from runner.data.tokenizers.tokenizer import Tokenizer
 from runner.parallel.spans import span
 from runner.training.loop import Callback, Run
@@ -68,6 +67,6 @@ def _checkpoints_to_keep(run: Run) -> int | None:
 
 def _is_last_before_decay(run: Run) -> bool:
     """From this step's checkpoint, a warm-up-stable-decay run can continue to any other length."""
-    samples, decay_start = run.trainer.progress.samples, run.trainer.lr_schedule.decay_start
-    following = batches.samples_after(run.config.train, 1, samples)
-    return run.config.schedule.name == "wsd" and samples <= decay_start < following
+    progress, decays_at = run.trainer.progress, run.trainer.lr_schedule.decays_at
+    following = run.trainer.timeline.after(progress, 1)
+    return run.config.schedule.name == "wsd" and decays_at(following) and not decays_at(progress)

@@ -5,7 +5,6 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
-from runner.assembly import flops_per_token
 from runner.callbacks.checkpointing import Checkpointing
 from runner.callbacks.choices import ChoiceAccuracy
 from runner.callbacks.profiling import Profiling
@@ -59,7 +58,7 @@ def _train_with_callbacks(
     if mesh.rank == 0:
         write_config(config)
     show_layout(config, run.model)
-    phases = blend_phases(job, progress.samples)
+    phases = blend_phases(job, progress)
     describe_data(config, job.data, progress, phases)
     share = Share(mesh.dp.rank, mesh.dp.size)
     data = build_train_valid_test_data_iterators(config, job.data, progress, share, phases)
@@ -69,13 +68,14 @@ def _train_with_callbacks(
         code=code_versions(config),
         tokenizer=job.tokenizer.fingerprint,
         data=job.data.fingerprint,
+        base=run.model.base,
         state={"blend": [phase._asdict() for phase in phases]},
     )
     signals, recording = StopOnSignal(), Recording()
     # A callback that logs must come before `recording`, and one that stops before `Checkpointing`.
     callbacks = [
         signals,
-        Speedometer(config, mesh, flops_per_token(config)),
+        Speedometer(config, mesh),
         Validation(data),
         ChoiceAccuracy(choices),
         users,

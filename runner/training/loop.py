@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, SupportsFloat
 
-from runner.config import batches
 from runner.data.iterators import Samples
 from runner.errors import DivergedError, InputError
 from runner.parallel.spans import span
@@ -19,7 +18,7 @@ class Run:
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.config, self.model = trainer, trainer.config, trainer.model
-        self.last_step = batches.last_step(self.config.train, self.step, trainer.progress.samples)
+        self.last_step = trainer.timeline.last_step(trainer.progress)
         self.row: dict[str, float] = {}  # the step's metrics
         self._stop_at = min(self.last_step, self.config.train.stop_at or self.last_step)
 
