@@ -115,7 +115,7 @@ class _BucketUsage(NamedTuple):
 
 def state_of(config: Config, stages: Sequence[StageProfile], slots: Slots) -> State:
     layout = config.parallel
-    engine = DataParallel(config, _replicas_mesh(layout.dp, layout.ep), "training")
+    engine = DataParallel(config, _replicas_mesh(layout.replicas, layout.ep), "training")
     totals, gathered = np.zeros((layout.pp, 10)), []
     for index, stage in enumerate(stages):
         row, by_layer = totals[index % layout.pp], np.zeros(stage.layers + 1)
@@ -140,7 +140,7 @@ def state_of(config: Config, stages: Sequence[StageProfile], slots: Slots) -> St
                 usage.sent_each_micro_batch,
                 2 * ring_share(layout.tp) * updated * _partial_share(bucket, layout) + for_tp,
                 updated * stage.tie_passes.get(first.tensor, 0),
-                updated if config.diagnostics.every else 0,  # the weights before the step
+                updated / options.replicas.size if config.diagnostics.every else 0,  # old weights
             )
         gathered.append(by_layer[:-1])
     for rank in range(layout.pp) if slots.whole_matrix_calls else ():
