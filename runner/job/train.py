@@ -7,6 +7,7 @@ from pathlib import Path
 
 from runner.callbacks.checkpointing import Checkpointing
 from runner.callbacks.choices import ChoiceAccuracy
+from runner.callbacks.diagnostics import Diagnostics
 from runner.callbacks.profiling import Profiling
 from runner.callbacks.recording import Recording
 from runner.callbacks.sampling import Sampling
@@ -34,7 +35,7 @@ from runner.training.loop import Run, train_loop
 log = logging.getLogger(__name__)
 
 
-def train(job: Job, mesh: Mesh, choices: Mapping[str, ChoiceSet] = {}) -> float | None:
+def train(job: Job, mesh: Mesh, choices: Mapping[str, ChoiceSet]) -> float | None:
     """Returns, on rank 0, the last validation loss."""
     run_dir = Path(job.config.run_dir)
     with rank_log(run_dir, mesh.rank):
@@ -76,6 +77,7 @@ def _train_with_callbacks(
     callbacks = [
         signals,
         Speedometer(config, mesh),
+        *([Diagnostics(run.model, every)] if (every := config.diagnostics.every) else []),
         Validation(data),
         ChoiceAccuracy(choices),
         users,
