@@ -16,9 +16,10 @@ from numpy.typing import NDArray
 
 from runner.config.schema import Config
 from runner.data.preprocessing.decoding import opened
+from runner.data.preprocessing.fields import Fields
 from runner.data.preprocessing.formats import ReadOptions, detect_format
 from runner.data.preprocessing.input_files import find
-from runner.data.preprocessing.records import Fields, read_records
+from runner.data.preprocessing.records import read_records
 from runner.data.tokenizers.tokenizer import Tokenizer
 from runner.errors import InputError
 
@@ -94,6 +95,9 @@ class _QuestionFields(Fields):
 
     def among(self, names: Iterable[str]) -> list[str]:
         return list(NAMES) if set(NAMES) <= set(names) else []
+
+    def columns(self, names: Sequence[str]) -> list[str]:
+        return self.among(names)
 
     def missing(self, place: str, names: Iterable[str]) -> InputError:
         found = ", ".join(json.dumps(name[:40]) for name in list(names)[:12]) or "none"
