@@ -41,10 +41,6 @@ def heads_linear(heads: int, config: ModelConfig, mesh: Mesh) -> ColumnParallelL
     )
 
 
-def key_value_linear(config: ModelConfig, mesh: Mesh) -> ColumnParallelLinear:
-    return heads_linear(config.key_heads, config, mesh)
-
-
 def copies_of_each(heads: int, mesh: Mesh) -> int:
     """A head is never split. With more tp ranks than `heads`, several ranks hold each."""
     return max(1, mesh.tp.size // heads)

@@ -84,11 +84,9 @@ def _closest_architecture(model_json: str) -> tuple[Architecture, list[str]]:
         raise MismatchError(f"model.name={model.name} is not built in")
     kin = [f for f in map(family_named, family_names()) if f.provider is own.provider]
     candidates = [architecture for family in (own, *kin) for architecture in family.huggingface]
-    if not model.moe.experts:
-        candidates = [
-            architecture for architecture in candidates if not architecture.expert_weights
-        ]
-    return min(((a, _mismatches(a, model)) for a in candidates), key=lambda pair: len(pair[1]))
+    alike = [a for a in candidates if bool(a.expert_weights) == bool(model.moe.experts)]
+    compared = ((a, _mismatches(a, model)) for a in alike or candidates)
+    return min(compared, key=lambda pair: len(pair[1]))
 
 
 def _mismatches(architecture: Architecture, model: ModelConfig) -> list[str]:
