@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import JsonValue
+
 from runner.config.checkpoint import CheckpointConfig, ExportConfig
 from runner.config.data import DataConfig, PrepareConfig, SamplesConfig
 from runner.config.diagnostics import DiagnosticsConfig
@@ -42,6 +44,9 @@ class Config(Section):
         "auto",
         "cpu, cuda, or auto for CUDA where there is a GPU. With fewer GPUs than local ranks, the "
         "ranks share them",
+    )
+    vars: dict[str, JsonValue] = key(
+        {}, "Your own variables, which other keys read as ${vars.NAME} or in ${calc:EXPRESSION}"
     )
     model: ModelConfig = key(ModelConfig(), "The architecture")
     data: DataConfig = key(DataConfig(), "The corpus, its tokenizer and its samples")
