@@ -38,6 +38,7 @@ class Reference:
     index: dict[str, Stored] = field(default_factory=dict)
     norms: dict[str, float] = field(default_factory=dict)  # in the model's order
     choices: Choices = field(default_factory=dict)
+    updated: Mapping[str, Stored] = field(default_factory=dict)  # from `save_update`
 
     def add(self, model: Model, gradients: Gradients) -> None:
         if self.gradient_step is None and gradients.finite:

@@ -21,6 +21,7 @@ from runner.training.trainer import Gradients, Trainer
 from runner.verification import comparison
 from runner.verification.comparison import Reference
 from runner.verification.routing import Follower, record_choices
+from runner.verification.updates import save_update, update_problems
 
 # Enough for a dynamic loss scale to fall from 2^32 to where gradients are finite.
 MOST_SKIPPED_STEPS = 40
@@ -40,7 +41,8 @@ def verify(job: Job, mesh: Mesh) -> list[str]:
                 errors = comparison.gradient_errors(trainer.model, gradients, reference)
             steps.append(gradients)
         drifted = comparison.drifted_copies(trainer.model)
-    return comparison.judge(job.config, reference, steps, errors, drifted, routers.flips())
+        found = comparison.judge(job.config, reference, steps, errors, drifted, routers.flips())
+        return [*found, *update_problems(trainer, folder, reference.updated)]
 
 
 def _run_reference(job: Job, mesh: Mesh, folder: Path) -> Reference:
@@ -57,6 +59,7 @@ def _run_reference(job: Job, mesh: Mesh, folder: Path) -> Reference:
     record_choices(trainer.model, reference.choices)
     for gradients in _steps(job, trainer):
         reference.add(trainer.model, gradients)
+    reference.updated = save_update(trainer, folder)
     return reference
 
 
