@@ -19,7 +19,7 @@ from runner.config.section import (
 from runner.config.task import needs_task, task_named
 from runner.config.training import TRAINS
 
-Mode = Literal["prompt", "file", "unconditional", "interactive", "knowledge", "response"]
+Mode = Literal["prompt", "file", "unconditional", "interactive", "chat", "knowledge", "response"]
 
 
 GENERATE = needs_task("generate")
@@ -41,11 +41,14 @@ def _needs_mode(*modes: Mode) -> Needs:
 class GenerateConfig(Section):
     mode: Mode = key(
         "prompt",
-        "prompt, file, unconditional, interactive, or the dialogue modes knowledge and response",
+        "prompt, file, unconditional, interactive, chat, or the dialogue modes knowledge and response",
         GENERATE,
     )
     prompt: str | None = key(
         None, "The text to continue, taken literally", PROMPT, _needs_mode("prompt"), GENERATE
+    )
+    system: str | None = key(
+        None, "The system turn of a chat, taken literally", PROMPT, _needs_mode("chat"), GENERATE
     )
     input: PathText | None = key(
         None,

@@ -37,7 +37,7 @@ class Completion:
         self._taken = 0  # how many of `scores` `take` has returned
         # How many positions of the KV cache it may need.
         self.positions = max(len(prompt), len(self._tokens) + self.max_tokens - 1)
-        before = [] if codec.has_encoder else prompt
+        before = prompt if options.continues_prompt and not codec.has_encoder else []
         self.transcript = Transcript(codec, before, options.stop)
 
     @property
@@ -51,6 +51,9 @@ class Completion:
     @property
     def is_prefilling(self) -> bool:
         return not self.scores and not self.over
+
+    def ends_at(self, token: int) -> bool:
+        return token in self.codec.tokenizer.end_ids or token == self.options.stop_token
 
     def take(self) -> Delta:
         """What is new since the last call."""
@@ -87,7 +90,7 @@ class Completion:
     def _append(self, score: Score) -> None:
         self.scores.append(score)
         self._tokens.append(score.token)
-        if score.token in self.codec.tokenizer.end_ids or score.token == self.options.stop_token:
+        if self.ends_at(score.token):
             self._end("stop")
             return
         self.transcript.add(score.token)

@@ -9,6 +9,7 @@ from runner.config.generate import GenerateConfig
 from runner.data.preprocessing.fields import Fields
 from runner.data.preprocessing.formats import named_format, structure_of
 from runner.errors import InputError
+from runner.generation.chat import Chat, History
 from runner.generation.codec import Codec
 from runner.generation.dialogue import knowledge_prompter, response_prompter
 from runner.generation.lines import Lines, json_of
@@ -25,6 +26,12 @@ class Prompt:
 def read_prompts(config: GenerateConfig, codec: Codec) -> list[Prompt]:
     match config.mode:
         case "interactive":
+            return []
+        case "chat":
+            try:
+                History(Chat(codec), config.system, config.max_tokens).ask("")
+            except InputError as error:
+                raise InputError(f"generate.mode=chat: {error}") from error
             return []
         case "unconditional":
             return [Prompt(None, codec.encode(""))] * config.num_samples

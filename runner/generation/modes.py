@@ -7,12 +7,13 @@ import json
 import logging
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TextIO
 
 from runner.config.generate import GenerateConfig
 from runner.errors import InputError, RunError
+from runner.generation.chat import Chat, History
 from runner.generation.codec import Codec
 from runner.generation.completion import Completion, completions
 from runner.generation.dialogue import first_line
@@ -32,12 +33,19 @@ def run_mode(
     options, path = Options.of(config), output_of(config)
     if config.mode in DIALOGUE_MODES:
         options = Options(config.max_tokens, top_k=1, stop=("\n",))
-    asked, answered = itertools.tee(prompts or _typed_prompts(codec))
+    history = None
+    if config.mode == "chat":
+        chat = Chat(codec)
+        options, history = chat.for_reply(options), History(chat, config.system, config.max_tokens)
+    typed = _typed_prompts(history.ask if history else codec.encode)
+    asked, answered = itertools.tee(prompts or typed)
     pending = completions(codec, (prompt.ids for prompt in asked), options, seed)
     # An encoder's prompt is answered, not continued.
     lead_in = config.prompt if config.mode == "prompt" and not codec.has_encoder else None
     done: Iterator[Completion]
-    if config.mode == "interactive" or (config.mode == "prompt" and len(prompts) == 1):
+    if history is not None:
+        done = (history.answered(_streamed(engine, completion, "")) for completion in pending)
+    elif config.mode == "interactive" or (config.mode == "prompt" and len(prompts) == 1):
         done = (_streamed(engine, completion, lead_in or "") for completion in pending)
     elif config.mode == "prompt" or path is None:
         done = _printed(engine.complete(pending), lead_in or "")
@@ -81,7 +89,7 @@ def _output_line(prompt: Prompt, completion: Completion, config: GenerateConfig)
     return json.dumps(row, ensure_ascii=False).translate(escapes)
 
 
-def _typed_prompts(codec: Codec) -> Iterator[Prompt]:
+def _typed_prompts(encode: Callable[[str], list[int]]) -> Iterator[Prompt]:
     if at_terminal := sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (gives `input` line editing and a history)
@@ -93,7 +101,7 @@ def _typed_prompts(codec: Codec) -> Iterator[Prompt]:
             text = input("> " if at_terminal else "")
             if text == "stop":
                 return
-            yield Prompt(text, codec.encode(text))
+            yield Prompt(text, encode(text))
         except EOFError:
             print(end="\n" if at_terminal else "")
             return

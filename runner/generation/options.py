@@ -18,6 +18,7 @@ class Options:
     top_p_bound: float = 0.0
     stop: tuple[str, ...] = ()
     stop_token: int | None = None
+    continues_prompt: bool = True  # else the text is decoded on its own, as a chat's reply is
     newline_after_colon: bool = True
     score_prompt: bool = False
     alternatives: int = 0  # how many of the likeliest tokens to report at each position

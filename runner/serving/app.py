@@ -13,12 +13,13 @@ from starlette.requests import ClientDisconnect
 from runner.serving.access import check_access
 from runner.serving.http_error import HttpError
 from runner.serving.megatron import MegatronRequest
-from runner.serving.openai import CompletionRequest, Reply
+from runner.serving.openai import CompletionRequest, OpenAiRequest, Reply
+from runner.serving.openai_chat import ChatRequest
 from runner.serving.protocol import Admission
 from runner.serving.request_queue import PendingRequest, RequestQueue
 
 BODY_TIMEOUT_S = 30
-ROUTES = "PUT /api, POST /v1/completions, GET /v1/models and GET /health"
+ROUTES = "PUT /api, POST /v1/completions and /v1/chat/completions, GET /v1/models and GET /health"
 
 
 def create_app(
@@ -67,11 +68,17 @@ def create_app(
         return await asyncio.to_thread(lambda: JSONResponse(body.reply(done)))
 
     @app.post("/v1/completions", dependencies=[Depends(guard)])
-    async def openai(request: Request) -> Response:
-        body = CompletionRequest.parse(await _body(request, max_bytes))
+    async def text(request: Request) -> Response:
+        return await openai(CompletionRequest.parse(await _body(request, max_bytes)), request)
+
+    @app.post("/v1/chat/completions", dependencies=[Depends(guard)])
+    async def chat(request: Request) -> Response:
+        return await openai(ChatRequest.parse(await _body(request, max_bytes)), request)
+
+    async def openai(body: OpenAiRequest, request: Request) -> Response:
         completions = await asyncio.to_thread(body.completions, admission)
         pending = request_queue.submit(completions, body.stream, _disconnected(request))
-        reply = Reply(body, completions, model)
+        reply = body.reply(completions, model)
         if body.stream:
             events = _events(pending, reply, body.stream_options.get("include_usage", False))
             return StreamingResponse(events, media_type="text/event-stream")
@@ -107,6 +114,8 @@ async def _events(pending: PendingRequest, reply: Reply, with_usage: bool) -> As
     def event(data: object) -> str:
         return f"data: {json.dumps(data)}\n\n"
 
+    for chunk in reply.opening_chunks():
+        yield event(chunk)
     try:
         async for index, delta in pending.deltas():
             yield event(reply.chunk(index, delta))

@@ -1,9 +1,11 @@
-"""OpenAI's `POST /v1/completions`."""
+"""OpenAI's `POST /v1/completions`, and what its chat route shares with it."""
 
 import itertools
 import secrets
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -19,26 +21,77 @@ Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Zero = Annotated[float, Field(ge=0, le=0)]
 
 
-class CompletionRequest(Body):
+class OpenAiRequest(Body, ABC):
+    """The fields of both routes."""
+
     model: str = ""  # there is one model, and any name means it
-    prompt: str | Ids | Prompts
-    max_tokens: Annotated[int, Field(ge=0)] = 16
     temperature: Annotated[float, Field(ge=0, le=100)] = 1.0
     top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
     top_k: Annotated[int, Field(ge=0, lt=1 << 31)] = 0
     n: Annotated[int, Field(ge=1, lt=1 << 31)] = 1
     stop: Annotated[list[Stop], Field(max_length=16, fail_fast=True)] | Stop = []
     seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
-    echo: bool = False
-    logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
     stream: bool = False
     stream_options: dict[Literal["include_usage"], bool] = {}
     user: str = ""
     # Many clients always send these, so their no-op values are accepted.
-    best_of: Literal[1] = 1
     frequency_penalty: Zero = 0
     presence_penalty: Zero = 0
     logit_bias: Annotated[dict[str, float], Field(max_length=0)] = {}
+
+    @abstractmethod
+    def completions(self, admission: Admission) -> list[Completion]: ...
+
+    @abstractmethod
+    def reply(self, completions: list[Completion], model: str) -> "Reply": ...
+
+    def options(self, max_tokens: int) -> Options:
+        stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+        top_k = self.top_k if self.top_p else 1
+        return Options(max_tokens, self.temperature, top_k, self.top_p, stop=stop)
+
+
+class Reply(ABC):
+    """Formats a request's completions as OpenAI's choices, all at once or as streamed chunks."""
+
+    def __init__(
+        self, completions: list[Completion], copies: int, model: str, kind: str, id_prefix: str
+    ) -> None:
+        self.completions, self._copies = completions, copies
+        self._head = {
+            "id": f"{id_prefix}-{secrets.token_hex(12)}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    @abstractmethod
+    def choice(self, index: int, delta: Delta) -> dict[str, object]: ...
+
+    def whole(self) -> dict[str, object]:
+        choices = [self.choice(index, c.take()) for index, c in enumerate(self.completions)]
+        return self.usage() | {"choices": choices}
+
+    def opening_chunks(self) -> list[dict[str, object]]:
+        """What a stream begins with."""
+        return []
+
+    def chunk(self, index: int, delta: Delta) -> dict[str, object]:
+        return {**self._head, "choices": [self.choice(index, delta)]}
+
+    def usage(self) -> dict[str, object]:
+        prompt = sum(len(c.prompt) for c in self.completions[:: self._copies])
+        new = sum(len(c.scores) for c in self.completions)
+        usage = {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
+        return {**self._head, "choices": [], "usage": usage}
+
+
+class CompletionRequest(OpenAiRequest):
+    prompt: str | Ids | Prompts
+    max_tokens: Annotated[int, Field(ge=0)] = 16
+    echo: bool = False
+    logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+    best_of: Literal[1] = 1
     suffix: Literal[""] = ""
 
     @property
@@ -51,12 +104,8 @@ class CompletionRequest(Body):
         scores_prompt = self.echo and self.logprobs is not None
         if scores_prompt and admission.codec.has_encoder:
             raise HttpError(400, "an encoder doesn't score its prompt; leave out echo or logprobs")
-        options = Options(
-            self.max_tokens,
-            self.temperature,
-            self.top_k if self.top_p else 1,
-            self.top_p,
-            stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop),
+        options = replace(
+            self.options(self.max_tokens),
             score_prompt=scores_prompt,
             alternatives=self.logprobs or 0,
         )
@@ -70,39 +119,22 @@ class CompletionRequest(Body):
             copies=self.n,
         )
 
+    def reply(self, completions: list[Completion], model: str) -> Reply:
+        return TextReply(self, completions, model)
 
-class Reply:
-    """Formats a request's completions as OpenAI's choices, all at once or as streamed chunks."""
 
+class TextReply(Reply):
     def __init__(self, request: CompletionRequest, completions: list[Completion], model: str):
-        self._request, self._completions = request, completions
+        super().__init__(completions, request.n, model, "text_completion", "cmpl")
+        self._request = request
         self._codec = completions[0].codec
         self._prompts = [
             prompt if isinstance(prompt, str) else self._codec.decode(prompt)
             for prompt in request.prompts
         ]
         self._offsets: dict[int, int] = {}  # by choice: the character offset of its next token
-        self._head = {
-            "id": f"cmpl-{secrets.token_hex(12)}",
-            "object": "text_completion",
-            "created": int(time.time()),
-            "model": model,
-        }
 
-    def whole(self) -> dict[str, object]:
-        choices = [self._choice(index, c.take()) for index, c in enumerate(self._completions)]
-        return self.usage() | {"choices": choices}
-
-    def chunk(self, index: int, delta: Delta) -> dict[str, object]:
-        return {**self._head, "choices": [self._choice(index, delta)]}
-
-    def usage(self) -> dict[str, object]:
-        prompt = sum(len(c.prompt) for c in self._completions[:: self._request.n])
-        new = sum(len(c.scores) for c in self._completions)
-        usage = {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
-        return {**self._head, "choices": [], "usage": usage}
-
-    def _choice(self, index: int, delta: Delta) -> dict[str, object]:
+    def choice(self, index: int, delta: Delta) -> dict[str, object]:
         prompt = self._prompts[index // self._request.n]
         echoes = self._request.echo and index not in self._offsets
         self._offsets.setdefault(index, 0 if echoes else len(prompt))
@@ -115,7 +147,7 @@ class Reply:
         }
 
     def _logprobs(self, index: int, delta: Delta, echoes: bool) -> dict[str, object]:
-        completion, text_of = self._completions[index], self._codec.token_text
+        completion, text_of = self.completions[index], self._codec.token_text
         scores = completion.prompt_scores + delta.scores if echoes else delta.scores
         unscored = completion.prompt[:1] if echoes else []  # the first token has no score
         tokens = [text_of(token) for token in (*unscored, *(score.token for score in scores))]

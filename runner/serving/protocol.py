@@ -1,6 +1,7 @@
-"""What the two protocols share: parsing a request, and checking it against the server's limits."""
+"""What the protocols share: parsing a request, and checking it against the server's limits."""
 
 import codecs
+import functools
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from runner.config.generate import ServeConfig
 from runner.errors import InputError
+from runner.generation.chat import Chat
 from runner.generation.codec import Codec
 from runner.generation.completion import Completion, completions
 from runner.generation.options import Options
@@ -46,6 +48,11 @@ class Admission:
 
     codec: Codec
     limits: ServeConfig
+
+    @functools.cached_property
+    def chat(self) -> Chat:
+        """Raises an `InputError` if the model can't chat."""
+        return Chat(self.codec)
 
     def accept(
         self,

@@ -24,8 +24,11 @@ def problems(request: Request) -> Iterator[str]:
     config = request.config
     yield from job_problems(config)
     yield from input_problems(config.generate)
-    if config.launcher.name == "slurm" and config.generate.mode == "interactive":
-        yield "generate.mode=interactive needs a terminal; use launcher=local under `srun --pty`"
+    if config.launcher.name == "slurm" and (mode := config.generate.mode) in (
+        "interactive",
+        "chat",
+    ):
+        yield f"generate.mode={mode} needs a terminal; use launcher=local under `srun --pty`"
     if (output := output_of(config.generate)) is not None:
         yield from output_problems("generate.output", str(output))
 

@@ -21,6 +21,7 @@ from runner.errors import InputError
 
 MARK = "\ufdd0\ufdd1"  # Unicode reserves these noncharacters for a program's internal use
 GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+SURROGATE = re.compile("[\ud800-\udfff]")
 ADD_TAGS = "enclose the assistant's text in {% generation %} and {% endgeneration %}"
 
 Span = tuple[int, int]  # a start and a stop in the rendered text
@@ -49,7 +50,10 @@ class ChatTemplate:
         """The ids after which the model writes the assistant's next turn."""
         text = self._render(conversation, add_generation_prompt=True)
         self._check_tools(conversation, text)
-        return self.tokenizer.encode(text)
+        if SURROGATE.search(text):
+            raise InputError("the conversation isn't UTF-8")
+        ids: list[int] = self.tokenizer.encode_with_offsets(text)[0].tolist()
+        return ids
 
     def encode(self, conversation: Conversation) -> tuple[Ids, NDArray[np.bool_]]:
         """The ids, and for each whether it is part of an assistant's turn or ends one."""

@@ -8,7 +8,8 @@ from runner.errors import InputError
 Message = dict[str, Any]
 
 ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")},
+    **{role: role for role in ("system", "user", "assistant", "tool", "ipython")},
+    "developer": "system",  # OpenAI's newer name
     # ShareGPT's speakers
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
     **{"human": "user", "observation": "tool"},

@@ -104,11 +104,24 @@ class Tokenizer:
 
     def token_text(self, token: int) -> str:
         """What one token stands for, with its leading space; for a special one, its name."""
-        return self._bytes_of(token).decode(errors="replace")
+        return self.token_bytes(token).decode(errors="replace")
+
+    def token_bytes(self, token: int) -> bytes:
+        """The UTF-8 that one token stands for, which may be part of a character."""
+        name: str | None = self._backend.id_to_token(token) if token >= 0 else None
+        if name is None or token in self._added:
+            return (name or "").encode()
+        if "ByteLevel" in self._decoder and all(symbol in BYTE_SYMBOLS for symbol in name):
+            return bytes(map(BYTE_SYMBOLS.index, name))
+        if "ByteFallback" in self._decoder and re.fullmatch("<0x[0-9A-F]{2}>", name):
+            return bytes.fromhex(name[3:5])
+        if "WordPiece" in self._decoder:
+            return (name[2:] if name.startswith("##") else f" {name}").encode()
+        return (name if self.kind == "char" else name.replace("\u2581", " ")).encode()
 
     def byte_lengths(self) -> NDArray[np.int64]:
         """How many bytes of text each id stands for."""
-        lengths = np.array([len(self._bytes_of(i)) for i in range(self.vocab_size)], np.int64)
+        lengths = np.array([len(self.token_bytes(i)) for i in range(self.vocab_size)], np.int64)
         lengths[[self.eod, *(i for i, token in self._added.items() if token.special)]] = 0
         return lengths
 
@@ -158,18 +171,6 @@ class Tokenizer:
     @cached_property
     def _decoder(self) -> str:
         return json.dumps(json.loads(self.definition).get("decoder"))
-
-    def _bytes_of(self, token: int) -> bytes:
-        name: str | None = self._backend.id_to_token(token) if token >= 0 else None
-        if name is None or token in self._added:
-            return (name or "").encode()
-        if "ByteLevel" in self._decoder and all(symbol in BYTE_SYMBOLS for symbol in name):
-            return bytes(map(BYTE_SYMBOLS.index, name))
-        if "ByteFallback" in self._decoder and re.fullmatch("<0x[0-9A-F]{2}>", name):
-            return bytes.fromhex(name[3:5])
-        if "WordPiece" in self._decoder:
-            return (name[2:] if name.startswith("##") else f" {name}").encode()
-        return (name if self.kind == "char" else name.replace("\u2581", " ")).encode()
 
 
 class ByteTokenizer(Tokenizer):

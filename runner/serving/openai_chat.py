@@ -1,0 +1,88 @@
+"""OpenAI's `POST /v1/chat/completions`."""
+
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from runner.data.tokenizers.messages import checked_messages
+from runner.errors import InputError
+from runner.generation.completion import Completion, Delta
+from runner.serving.http_error import HttpError
+from runner.serving.openai import OpenAiRequest, Reply
+from runner.serving.protocol import Admission
+
+Length = Annotated[int, Field(ge=1)]
+
+
+class ChatRequest(OpenAiRequest):
+    messages: list[Any]
+    max_tokens: Length | None = None
+    max_completion_tokens: Length | None = None  # the newer name
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
+    # Many clients always send these, so their no-op values are accepted.
+    response_format: dict[Literal["type"], Literal["text"]] = {}
+    store: Literal[False] = False
+    tool_choice: Literal["none"] = "none"
+
+    def completions(self, admission: Admission) -> list[Completion]:
+        if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
+            raise HttpError(400, "max_tokens and max_completion_tokens differ; send one of them")
+        if self.top_logprobs and not self.logprobs:
+            raise HttpError(400, "top_logprobs needs logprobs")
+        try:
+            prompt = admission.chat.prompt(checked_messages(self.messages))
+        except InputError as error:
+            raise HttpError(400, f"messages: {error}") from error
+        length = self.max_tokens or self.max_completion_tokens
+        options = self.options(length or admission.limits.max_tokens)
+        return admission.accept(
+            [prompt],
+            admission.chat.for_reply(replace(options, alternatives=self.top_logprobs)),
+            self.seed,
+            length_key="max_tokens" if self.max_tokens else "max_completion_tokens",
+            length_given=length is not None,
+            copies=self.n,
+        )
+
+    def reply(self, completions: list[Completion], model: str) -> Reply:
+        return ChatReply(self, completions, model)
+
+
+class ChatReply(Reply):
+    def __init__(self, request: ChatRequest, completions: list[Completion], model: str) -> None:
+        kind = "chat.completion.chunk" if request.stream else "chat.completion"
+        super().__init__(completions, request.n, model, kind, "chatcmpl")
+        self._request = request
+        self._begun: set[int] = set()  # the choices whose role has been sent
+
+    def opening_chunks(self) -> list[dict[str, object]]:
+        """Each choice's role comes alone, or OpenAI's client counts its first log-probs twice."""
+        return [self.chunk(index, Delta("", [], None)) for index in range(len(self.completions))]
+
+    def choice(self, index: int, delta: Delta) -> dict[str, object]:
+        role = {} if index in self._begun else {"role": "assistant"}
+        self._begun.add(index)
+        return {
+            "index": index,
+            "delta" if self._request.stream else "message": role | {"content": delta.text},
+            "logprobs": self._logprobs(index, delta) if self._request.logprobs else None,
+            "finish_reason": delta.ending,
+        }
+
+    def _logprobs(self, index: int, delta: Delta) -> dict[str, object]:
+        """The end token is not listed, as it is no part of the content."""
+        completion = self.completions[index]
+        tokenizer = completion.codec.tokenizer
+
+        def entry(token: int, logprob: float) -> dict[str, object]:
+            text, data = tokenizer.token_text(token), tokenizer.token_bytes(token)
+            return {"token": text, "logprob": logprob, "bytes": list(data)}
+
+        content = [
+            entry(*score[:2]) | {"top_logprobs": [entry(*other) for other in score.alternatives]}
+            for score in delta.scores
+            if not completion.ends_at(score.token)
+        ]
+        return {"content": content}
