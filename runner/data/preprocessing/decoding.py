@@ -9,6 +9,7 @@ from pathlib import Path
 
 from xopen import xopen
 
+from runner.data.preprocessing.concatenated import open_concatenated
 from runner.errors import InputError
 
 HEAD_BYTES = 4096
@@ -32,7 +33,9 @@ class TextFile:
         # pzstd's files begin with a frame by which xopen can't tell that they are zstd.
         is_zstd = path.suffix.lower() in (".zst", ".zstd")
         with self._reporting_faults():
-            data = xopen(file, "rb", threads=0, format="zst" if is_zstd else None)
+            data = open_concatenated(file) or xopen(
+                file, "rb", threads=0, format="zst" if is_zstd else None
+            )
             self.head_bytes: bytes = data.peek(HEAD_BYTES)[:HEAD_BYTES]  # type: ignore[attr-defined]
         self.encoding = json.detect_encoding(self.head_bytes)
         self.head = self.head_bytes.decode(self.encoding, "replace")  # the start of the text

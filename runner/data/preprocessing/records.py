@@ -107,7 +107,7 @@ def _json_records(text: TextFile, prefix: str) -> Records:
             raise InputError(
                 f'{text.path}, record {number}: it is not a JSON object, such as {{"text": "..."}}'
             )
-        yield f"record {number}", record
+        yield f"record {number}, which ends on line {text.line}", record
 
 
 def _json_values(text: TextFile, prefix: str) -> Iterator[object]:
@@ -143,13 +143,19 @@ def _csv_records(text: TextFile, fields: Fields) -> Records:
     if repeated := [name for name in fields.columns(names) if names.count(name) > 1]:
         raise InputError(f'{text.path} has several columns named "{repeated[0]}"; rename one')
     needed, folded = max(map(names.index, wanted)) + 1, [name.casefold() for name in names]
+    lines, read = itertools.tee(lines)
     rows = csv.reader(
         lines, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True
     )
     advice = "A cell with a delimiter, a quote or a line end must be in quotes, its own doubled"
     place = f"line {text.line + 1}"  # where the next row starts
     try:
-        for row in rows:
+        for row, row_lines in _with_lines(rows, read):
+            if header.delimiter == "\t" and _are_whole_rows(row_lines, len(names)):
+                raise InputError(
+                    f"{text.path}, {place}: a quote joins {len(row_lines)} lines that look like "
+                    f"rows of their own. {advice}; if they are one row, save the table as CSV"
+                )
             cells = [cell.strip().casefold() for cell in row]
             if any(cells) and (cells != folded or len(names) == 1):
                 if len(row) < needed or any(cells[len(names) :]):
@@ -161,6 +167,21 @@ def _csv_records(text: TextFile, fields: Fields) -> Records:
             place = f"line {text.line + 1}"
     except csv.Error as error:
         raise InputError(f"{text.path}, {place}: bad CSV ({error}). {advice}") from error
+
+
+def _with_lines(rows: Any, lines: Iterator[str]) -> Iterator[tuple[list[str], list[str]]]:
+    """Each row of a `csv.reader`, with those of the `lines` that it was read from."""
+    done = 0
+    for row in rows:
+        yield row, list(itertools.islice(lines, rows.line_num - done))
+        done = rows.line_num
+
+
+def _are_whole_rows(lines: list[str], width: int) -> bool:
+    """Many TSV files use no quoting, so a quote that begins a cell there may just be text."""
+    filled = [line for line in lines if line.strip()]
+    is_indented = any(line.startswith("\t") for line in filled[1:])  # as code in one cell is
+    return len(filled) > 1 and not is_indented and all(x.count("\t") == width - 1 for x in filled)
 
 
 def _columnar_records(file: io.BufferedReader, path: Path, format: str, fields: Fields) -> Records:
