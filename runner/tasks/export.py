@@ -10,16 +10,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from runner.checkpoint.export_folder import is_free, staging, write_failure
-from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.names import TRACKER, UNFINISHED
+from runner.checkpoint.peft_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from runner.config import keys
-from runner.config.parallel import ParallelConfig
 from runner.config.request import Request
+from runner.config.schema import Config
 from runner.config.task import Task
 from runner.data.tokenizers.repository import MODEL_CONFIG
 from runner.errors import InputError, RunError
 from runner.files import output_problems, write_atomically
 from runner.job.prepare import Job, job_problems, prepare_job
+from runner.job.sources.base import without_lora
+from runner.job.sources.merged import Merged, read_adapters
 from runner.launch.ranks import is_rank_0
 from runner.models.huggingface.architecture import MismatchError
 from runner.models.huggingface.conversion import fields_of
@@ -27,6 +29,7 @@ from runner.models.huggingface.conversion import fields_of
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from runner.checkpoint.loading import Weights
     from runner.parallel.mesh import Mesh
 
 log = logging.getLogger(__name__)
@@ -44,7 +47,9 @@ def problems(request: Request) -> Iterator[str]:
         yield "task=export needs export.out, the folder to write"
     elif not is_free(Path(out).expanduser()):
         yield f"export.out={out} is not empty; name a new folder"
-    if request.config.export.format == "hf":
+    if request.config.export.format == "peft" and not request.config.model.lora.rank:
+        yield "export.format=peft writes LoRA adapters, and these weights have none; use hf"
+    if request.config.export.format in ("hf", "peft"):
         try:
             fields_of(request.config.model)
         except MismatchError as error:
@@ -56,47 +61,86 @@ def problems(request: Request) -> Iterator[str]:
 
 def main(request: Request) -> None:
     job = prepare_job(request)
-    assert job.config.export.out is not None
-    out = Path(job.config.export.out).expanduser()
+    export, tokenizer = job.config.export, job.tokenizer
+    assert export.out is not None
+    out = Path(export.out).expanduser()
+    if job.origin is not None and export.format != "release":
+        # Training here has taught the model to end a text with this token.
+        tokenizer.generation = tokenizer.generation.also_ending_at(tokenizer.eod)
     # Under torchrun or srun, each rank runs this function, and rank 0 looks after the folder.
     with (
-        staging(out, last=(MODEL_CONFIG, DESCRIPTION, TRACKER))
+        staging(out, last=(MODEL_CONFIG, ADAPTER_CONFIG, DESCRIPTION, TRACKER))
         if is_rank_0()
         else contextlib.nullcontext()
     ):
-        if job.config.export.format == "release":
-            job.run(functools.partial(_write_release, out / UNFINISHED))
+        if export.format == "release":
+            _merged(job).run(functools.partial(_write_release, out / UNFINISHED))
+        elif export.format == "peft" and is_rank_0():
+            _write_adapter(job, out / UNFINISHED)
         elif is_rank_0():
-            _write_in_one_process(job, out / UNFINISHED)
+            _write_in_one_process(_merged(job), out / UNFINISHED)
     log.info("wrote %s", out)
+
+
+def _merged(job: Job) -> Job:
+    """The job with its adapters, if it has any, merged into their base."""
+    if job.base is None or job.source is None:
+        return job
+    source = Merged(job.source.key, job.source.path, job.base, job.source, job.config)
+    return replace(job, config=without_lora(job.config), source=source, base=None)
+
+
+def _write_adapter(job: Job, folder: Path) -> None:
+    from runner.assembly import whole_tensors
+    from runner.checkpoint.exporting import write_file
+    from runner.checkpoint.peft_tensors import adapted_modules, adapter_config, as_peft_has_them
+    from runner.parallel.lora import is_adapter
+    from runner.parallel.mesh import Group
+
+    assert job.source is not None and job.base is not None
+    config, base = job.config, job.base.record
+
+    def read_all(weights: "Weights") -> None:
+        for _ in _tensors(without_lora(config), weights):
+            pass
+
+    job.base.load(config, Group(), read_all)  # to check the base that the adapter will name
+    trained, _ = read_adapters(job.source, config, Group())
+    factors = {n: _rounded(n, t, config.export.dtype) for n, t in trained.items() if is_adapter(n)}
+    write_file(dict(as_peft_has_them(config.model, factors)), folder / ADAPTER_WEIGHTS)
+    job.tokenizer.save(folder)
+    linears = adapted_modules(whole_tensors(keys.replace(config, {"model.lora.targets": ["*"]})))
+    fields = adapter_config(config.model, adapted_modules(factors), linears, base.pretrained)
+    write_atomically(folder / ADAPTER_CONFIG, json.dumps(fields, indent=2) + "\n")
+    if base.pretrained is None:
+        log.warning(
+            "the adapter names no base, as transformers can't load %s; export that with "
+            "export.format=hf, and give the result to PeftModel.from_pretrained",
+            base,
+        )
 
 
 def _write_in_one_process(job: Job, folder: Path) -> None:
     """The model is never built, so the layout doesn't matter."""
-    from runner.job.build import load_origin
-    from runner.parallel.mesh import Mesh
+    from runner.parallel.mesh import Group
 
-    if job.origin is None:
-        _write_folder(job, folder, None)
-    else:
-        load_origin(job, Mesh(ParallelConfig()), functools.partial(_write_folder, job, folder))
+    assert job.source is not None
+    job.source.load(job.config, Group(), functools.partial(_write_folder, job, folder))
 
 
-def _write_folder(job: Job, folder: Path, checkpoint: Checkpoint | None) -> None:
+def _write_folder(job: Job, folder: Path, weights: "Weights") -> None:
     from runner.checkpoint.exporting import as_transformers_has_them, write_safetensors
 
-    config, tokenizer = job.config, job.tokenizer
-    if checkpoint is not None:  # training here has taught the model to end a text with this token
-        tokenizer.generation = tokenizer.generation.also_ending_at(tokenizer.eod)
+    config, tensors = job.config, _tensors(job.config, weights)
     description: dict[str, Any]
     if config.export.format == "hf":
-        write_safetensors(as_transformers_has_them(config.model, _weights(job, checkpoint)), folder)
+        write_safetensors(as_transformers_has_them(config.model, tensors), folder)
         name, description = MODEL_CONFIG, _model_config(job)
     else:
-        write_safetensors(_weights(job, checkpoint), folder)
+        write_safetensors(tensors, folder)
         name = DESCRIPTION
         description = {"format_version": DESCRIPTION_VERSION, "model": config.model.model_dump()}
-    tokenizer.save(folder)
+    job.tokenizer.save(folder)
     write_atomically(folder / name, json.dumps(description, indent=2) + "\n")
 
 
@@ -113,27 +157,18 @@ def _model_config(job: Job) -> dict[str, Any]:
     return token_ids | fields_of(model) | tokenizer.generation.token_ids | dtype
 
 
-def _weights(job: Job, checkpoint: Checkpoint | None) -> "Iterator[tuple[str, Tensor]]":
+def _tensors(config: Config, weights: "Weights") -> "Iterator[tuple[str, Tensor]]":
     """Yield each unsharded tensor in `export.dtype`, reading one at a time."""
     import torch
 
     from runner.assembly import whole_tensors
-    from runner.checkpoint.loading import read, weight_key
-    from runner.checkpoint.pretrained import PretrainedWeights
     from runner.checkpoint.tensors import Part
     from runner.parallel.placement import whole
 
-    config = job.config
-    pretrained = PretrainedWeights(job.pretrained, config.model)
     for name, tensor in whole_tensors(config).items():
-        part = Part(
-            torch.empty_like(tensor, device="cpu"), whole(tensor.shape), tuple(tensor.shape)
-        )
-        if checkpoint is None:
-            pretrained.read(name, part)
-        else:
-            read(checkpoint, weight_key(checkpoint, name, config.checkpoint.weights), part)
-        yield name, _rounded(name, part.values, config.export.dtype)
+        values = torch.empty_like(tensor, device="cpu")
+        weights.read(name, Part(values, whole(tensor.shape), tuple(tensor.shape)))
+        yield name, _rounded(name, values, config.export.dtype)
 
 
 def _rounded(name: str, tensor: "Tensor", dtype: str) -> "Tensor":
@@ -160,8 +195,10 @@ def _write_release(out: Path, job: Job, mesh: "Mesh") -> None:
     manifest = Manifest(
         step=0, config=keys.values(config), tokenizer=job.tokenizer.fingerprint, data=""
     )
-    manifest = (checkpoint.manifest if checkpoint else manifest).model_copy(
-        update={"release": True, "state": {}}
+    manifest = checkpoint.manifest if checkpoint else manifest
+    now = config.model.architecture() | keys.flatten(config.model.lora.model_dump(), "model.lora.")
+    manifest = manifest.model_copy(
+        update={"release": True, "state": {}, "base": None, "config": manifest.config | now}
     )
     try:
         with Saver(out, config.checkpoint, job.tokenizer, mesh) as saver:
