@@ -1,0 +1,145 @@
+"""Adapters go to and from `peft`, and have its gradients."""
+
+import json
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from runner.__main__ import main
+from runner.checkpoint.peft_tensors import as_peft_has_them
+from runner.config.request import Request
+from runner.data.iterators import Share, build_train_valid_test_data_iterators
+from runner.job.build import start_trainer
+from runner.job.inheritance import inherit
+from runner.job.prepare import prepare_job
+from runner.parallel.mesh import Mesh
+from tests.models import theirs
+from tests.support import metrics, refusal, tiny_config
+
+RUN = ("data.seq_len=16", "train.global_batch=4", "eval.batches=1", "device=cpu")
+ADAPTERS = {
+    "llama_biased": {"target_modules": "all-linear"},
+    "llama": {"target_modules": ["q_proj", "v_proj"], "layers_to_transform": [1]},
+    "gpt2": {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True},
+    "flan": {"target_modules": ["q", "k", "o", "wi_1"], "use_rslora": True},
+    "gpt_neox": {"target_modules": "all-linear"},
+    "mixtral": {"target_modules": ["k_proj", "o_proj"]},
+}
+
+
+def save_adapter(kind, folder):
+    """A base in `folder / "base"`, and an adapter in `folder / "adapter"` whose B isn't zero."""
+    base = theirs.load(theirs.save_random(kind, folder / "base", t5_query_scale=0.3))
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=3, lora_alpha=5, init_lora_weights=False, **ADAPTERS[kind])
+    model = peft.get_peft_model(base, config).eval()
+    model.save_pretrained(folder / "adapter")
+    return model
+
+
+def logits(model):
+    tokens = torch.randint(256, (2, 12), generator=torch.Generator().manual_seed(0))
+    decoder = {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
+    return model(input_ids=tokens, **decoder).logits
+
+
+def export(folder, *overrides):
+    assert main(["task=export", f"export.out={folder}", *overrides]) == 0
+    return folder
+
+
+@pytest.mark.parametrize("kind", ADAPTERS)
+def test_gradients_equal_pefts(kind, tmp_path):
+    model = save_adapter(kind, tmp_path)
+    config = tiny_config(f"model.lora.adapter={tmp_path}/adapter", "model.moe.balance_weight=0")
+    request, conflicts = inherit(Request(config))
+    assert not conflicts
+    job = prepare_job(request)
+    trainer = start_trainer(job, Mesh(job.config.parallel))
+    data = build_train_valid_test_data_iterators(
+        job.config, job.data, trainer.progress, Share(0, 1)
+    )
+    gradients = trainer.backward(samples := next(data.train))
+
+    (loss := theirs.mean_loss(model.get_base_model(), samples)).backward()
+    expected = {
+        name.replace(".default", ""): parameter.grad
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad
+    }
+    ours = {shard.name: shard.grad * gradients.unscale for shard in trainer.model.trainable}
+    assert gradients.loss == pytest.approx(loss.item(), rel=1e-5)
+    assert all(gradient.any() for gradient in expected.values())
+    torch.testing.assert_close(dict(as_peft_has_them(job.config.model, ours)), expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "targets"),
+    [
+        ("llama", "['*']"),
+        ("gpt2", "['*.query','*.value','blocks.1.mlp.*']"),
+        ("t5", "['*']"),
+        ("gpt_neox", "['*.key','*.value']"),
+    ],
+)
+def test_the_adapter_in_peft_and_the_merged_export_are_the_trained_model(kind, targets, tmp_path):
+    base, run = theirs.save_random(kind, tmp_path / "base", t5_query_scale=0.3), tmp_path / "run"
+    lora = ("model.lora.rank=3", f"model.lora.targets={targets}", "optim.lr=0.02", "train.steps=3")
+    lora += ("schedule.warmup_steps=0", f"model.pretrained={base}", f"run_dir={run}")
+    assert main([*RUN, *lora]) == 0
+    adapter = export(tmp_path / "adapter", f"checkpoint.load={run}", "export.format=peft")
+    merged = export(tmp_path / "merged", f"checkpoint.load={run}")
+
+    in_peft = peft.PeftModel.from_pretrained(theirs.load(base), adapter)
+    assert peft.get_peft_model_state_dict(in_peft).keys() == (
+        load_file(adapter / "adapter_model.safetensors").keys()
+    )
+    expected = logits(theirs.load(merged))
+    torch.testing.assert_close(logits(in_peft), expected, atol=1e-4, rtol=1e-4)
+    assert (logits(theirs.load(base)) - expected).abs().max() > 0.1
+
+    def loss(source):
+        out = tmp_path / f"{source.partition('=')[0]}.json"
+        assert main(["task=eval", *RUN[:2], "eval.batches=1", f"eval.out={out}", source]) == 0
+        return json.loads(out.read_text())["loss"]
+
+    trained = loss(f"checkpoint.load={run}")
+    assert loss(f"model.pretrained={merged}") == pytest.approx(trained, rel=1e-5)
+    assert loss(f"model.lora.adapter={adapter}") == pytest.approx(trained, rel=1e-5)
+
+
+def test_a_peft_adapter_trains_further_and_resumes(tmp_path):
+    save_adapter("llama", tmp_path)
+    command = [*RUN, f"model.lora.adapter={tmp_path}/adapter", "train.steps=3"]
+    assert main([*command, f"run_dir={tmp_path}/whole"]) == 0
+    assert main([*command, f"run_dir={tmp_path}/parts", "train.stop_at=1"]) == 0
+    assert main([*command, f"run_dir={tmp_path}/parts"]) == 0
+    assert metrics(tmp_path / "parts")[-1] == metrics(tmp_path / "whole")[-1]
+
+
+def test_what_cannot_be_reproduced_is_refused_by_name(tmp_path, capfd):
+    save_adapter("llama", tmp_path)
+    command = ("task=eval", f"model.lora.adapter={tmp_path}/adapter", *RUN)
+    assert "model.lora.rank=3" in refusal(capfd, *command, "model.lora.rank=4")
+
+    file = tmp_path / "adapter/adapter_config.json"
+    fields = json.loads(file.read_text())
+    for name, value in {
+        "use_dora": True,
+        "modules_to_save": ["lm_head"],
+        "rank_pattern": {"q_proj": 2},
+        "init_lora_weights": "pissa",
+        "bias": "all",
+        "an_option_of_next_year": 1,
+    }.items():
+        file.write_text(json.dumps(fields | {name: value}))
+        assert f"{name}={json.dumps(value)}" in refusal(capfd, *command)
+    file.write_text(json.dumps(fields | {"r": 4}))
+    assert "lora_A.weight has shape [3, 32]" in refusal(capfd, *command)
+
+    file.write_text(json.dumps(fields))
+    weights = file.with_name("adapter_model.safetensors")
+    save_file(load_file(weights) | {"base_model.model.lm_head.weight": torch.ones(1)}, weights)
+    assert "no place for its base_model.model.lm_head.weight" in refusal(capfd, *command)

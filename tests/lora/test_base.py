@@ -1,0 +1,109 @@
+"""A checkpoint holds the adapters alone, and works only with their base."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from runner.__main__ import main
+from runner.assembly import get_model
+from runner.parallel.mesh import Mesh
+from runner.training.trainer import Trainer
+from tests.models import theirs
+from tests.support import last_checkpoint, metrics, refusal, saved_tensors, tiny, tiny_config, train
+
+LORA = ("model.lora.rank=2", "optim.lr=0.02", "train.steps=4", "ema.decay=0.5")
+SMALL = ("model.layers=2", "model.hidden=32", "model.heads=4")
+
+
+def manifest(run):
+    return json.loads((last_checkpoint(run) / "manifest.json").read_text())
+
+
+def loss(folder, *overrides):
+    command = ["task=eval", "eval.batches=1", "device=cpu", f"eval.out={folder}/eval.json"]
+    assert main([*command, *overrides]) == 0
+    result = json.loads((folder / "eval.json").read_text())["loss"]
+    (folder / "eval.json").unlink()
+    return result
+
+
+@pytest.mark.parametrize("kind", ["pretrained", "checkpoint", "seed"])
+def test_a_run_resumes_exactly_and_merges_on_each_kind_of_base(kind, tmp_path):
+    if kind == "pretrained":
+        base = [f"model.pretrained={theirs.save_random('gpt2', tmp_path / 'base')}"]
+    elif kind == "checkpoint":
+        train(tmp_path / "base", *SMALL, "train.steps=2")
+        base = [f"checkpoint.load={tmp_path}/base"]
+    else:
+        base = ["seed=7", "model.init_std=0.1"]
+    whole = train(tmp_path / "whole", *SMALL, *LORA, *base)
+    train(run := tmp_path / "parts", *SMALL, *LORA, *base, "train.stop_at=2")
+    if kind == "checkpoint":  # its run goes on, which must not change the base
+        train(tmp_path / "base", *SMALL, "train.steps=3")
+    assert train(run, *SMALL, *LORA, *base) == whole
+    assert all("lora_" in name for name in saved_tensors(last_checkpoint(run)))
+    assert manifest(run)["format_version"] == 3
+
+    export = ["task=export", "export.format=release", f"export.out={tmp_path}/merged"]
+    assert main([*export, f"checkpoint.load={run}", "checkpoint.weights=ema"]) == 0
+    averaged = loss(tmp_path, f"checkpoint.load={run}", "checkpoint.weights=ema")
+    assert averaged != loss(tmp_path, f"checkpoint.load={run}")
+    assert loss(tmp_path, f"checkpoint.load={tmp_path}/merged") == pytest.approx(averaged, rel=1e-5)
+
+
+def test_another_base_is_refused_and_a_moved_one_is_found(tmp_path, capfd):
+    base, run = theirs.save_random("gpt2", tmp_path / "base"), tmp_path / "run"
+    command = tiny(f"run_dir={run}", *SMALL, *LORA, "precision=bf16")
+    assert main([*command, f"model.pretrained={base}", "train.stop_at=2"]) == 0
+    expected = loss(tmp_path, f"checkpoint.load={run}")  # in fp32
+
+    moved = shutil.copytree(base, tmp_path / "moved")
+    tensors = load_file(base / "model.safetensors")
+    weight = tensors["transformer.h.1.mlp.c_fc.weight"]
+    weight[5, 7] = weight[5, 7].nextafter(torch.tensor(9.0))  # which bf16 can't tell apart
+    save_file(tensors, base / "model.safetensors", {"format": "pt"})
+    load = (f"checkpoint.load={run}", "device=cpu")
+    for other in (
+        [*command, f"model.pretrained={base}"],
+        ["task=eval", *load],
+        ["task=export", *load, f"export.out={tmp_path}/out"],
+        ["task=export", *load, f"export.out={tmp_path}/out", "export.format=peft"],
+    ):
+        assert f"{base} is another base" in refusal(capfd, *other)
+    assert not (tmp_path / "out").exists()
+
+    shutil.rmtree(base)
+    message = refusal(capfd, "task=eval", *load)
+    assert str(base) in message and "model.lora.base" in message
+    assert loss(tmp_path, *load, f"model.lora.base={moved}") == expected
+    assert main([*command, f"model.pretrained={moved}"]) == 0
+    assert len(metrics(run)) == 4 and manifest(run)["base"]["pretrained"] == str(moved)
+
+
+def test_keys_that_cannot_take_effect_are_refused(tmp_path, capfd):
+    def refused(run, *overrides):
+        return refusal(capfd, *tiny(f"run_dir={tmp_path}/{run}", *SMALL, *overrides))
+
+    train(tmp_path / "full", *SMALL, "train.steps=1")
+    train(tmp_path / "lora", *SMALL, *LORA, "train.steps=1")
+    assert manifest(tmp_path / "full")["format_version"] == 2  # which older versions read
+    assert "trained without adapters" in refused("full", *LORA)
+    assert "have model.lora.rank=2" in refused("lora", "model.lora.rank=4")
+    assert "did you mean *.query" in refused("new", *LORA, "model.lora.targets=[query]")
+    experts = ("model.moe.experts=2", "model.lora.targets=['*.up']")
+    assert "blocks.0.mlp.up (ExpertLinear)" in refused("new", *LORA, *experts)
+    export = ("task=export", "export.format=peft", f"export.out={tmp_path}/out")
+    assert "have none" in refusal(capfd, *export, f"checkpoint.load={tmp_path}/full")
+
+
+def test_the_base_is_held_once_in_half_precision():
+    config = tiny_config("model=llama", "precision=bf16", *LORA)
+    trainer = Trainer(config, model := get_model(config, Mesh(config.parallel)))
+    assert {shard.name.rpartition(".")[2] for shard in model.trainable} == {"lora_A", "lora_B"}
+    assert set(trainer.optimizer.shards) == set(trainer.ema.averages) == set(model.trainable)
+    for shard in set(model.shards) - set(model.trainable):
+        assert shard.tensor.grad is None and not hasattr(shard.tensor, "half_copy")
+        assert shard.value.dtype == (torch.bfloat16 if shard.value.dim() == 2 else torch.float32)
