@@ -20,7 +20,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, OmegaConfBaseException
 
-from runner.cli import completion, help, run_dir
+from runner.cli import calc, completion, help, run_dir
 from runner.cli.arguments import escape_interpolations, rewrite_overrides
 from runner.cli.config_files import BUILT_IN, check_config_dir
 from runner.cli.validation import CONFIG_DIR
@@ -115,7 +115,7 @@ def register_schema(config_dir: str | None = None) -> None:
     for name in family_names():
         store.store(name, {"name": name, **family_named(name).defaults}, group="model")
     for_help = {"help.tasks": help.tasks_as_text, "help.keys": help.keys_as_text}
-    for name, resolver in (run_dir.resolvers() | for_help).items():
+    for name, resolver in (run_dir.resolvers() | for_help | {"calc": calc.resolver()}).items():
         OmegaConf.register_new_resolver(name, resolver, replace=True)
 
 
@@ -134,7 +134,10 @@ def explain(error: Exception) -> str:
     parts = (str(part).split("Config search path:")[0] for part in (error, cause) if part)
     lines = (line for part in parts for line in part.splitlines() if line.strip())
     details = ("object_type=", "reference_type=")
-    return "\n".join(dict.fromkeys(line for line in lines if not line.strip().startswith(details)))
+    text = "\n".join(dict.fromkeys(line for line in lines if not line.strip().startswith(details)))
+    if "token recognition error at: '('" in text:
+        text += "\nparentheses in an interpolation need quotes, as in ${calc:'2 * (3 + 4)'}"
+    return text
 
 
 def _parse_arguments(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:

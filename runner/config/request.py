@@ -4,7 +4,7 @@ import copy
 import difflib
 import itertools
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
@@ -24,6 +24,7 @@ class Request:
 
     config: Config
     typed: frozenset[str] = frozenset()
+    unread_vars: frozenset[str] = frozenset()  # the `vars.NAME` that no other key refers to
 
     @property
     def task(self) -> Task:
@@ -34,7 +35,7 @@ class Request:
         return any(typed == key or typed.startswith(f"{key}.") for typed in self.typed)
 
     def replace(self, changes: Mapping[str, Any]) -> "Request":
-        return Request(keys.replace(self.config, changes), self.typed) if changes else self
+        return replace(self, config=keys.replace(self.config, changes)) if changes else self
 
 
 def parse(tree: Mapping[str, Any], overrides: Iterable[str]) -> tuple[Request, dict[str, str]]:
