@@ -1,11 +1,11 @@
-"""The `flops` and `perf/*` metrics."""
+"""The `flops`, `parameters` and `perf/*` metrics."""
 
 import contextlib
 import time
 
 import torch
 
-from runner.assembly import flops_per_token
+from runner.assembly import flops_per_token, parameter_count
 from runner.config.schema import Config
 from runner.config.timeline import phase_configs
 from runner.parallel.mesh import Mesh
@@ -25,9 +25,10 @@ PEAK_TFLOPS = (
 class Speedometer(Callback):
     """Times one step after another. It adds no collective, and never waits for a GPU."""
 
-    def __init__(self, config: Config, mesh: Mesh, _unused: float = 0) -> None:
+    def __init__(self, config: Config, mesh: Mesh) -> None:
         self.device, self.ranks = mesh.device, mesh.world.size
         self.flops_per_token = [flops_per_token(phase) for phase in phase_configs(config)]
+        self.parameters = parameter_count(config)
         self.peak_tflops = config.profile.peak_tflops
         if (
             self.peak_tflops is None
@@ -58,6 +59,7 @@ class Speedometer(Callback):
         flops = self.flops_per_token[progress.phase] * tokens
         progress.flops += flops
         run.log("flops", progress.flops)
+        run.log("parameters", self.parameters)
         flops_per_s = flops / seconds
         row = {
             "step_s": seconds,

@@ -1,7 +1,9 @@
 """From a composed config to a `RunPoint`: a validated request, with its launcher's defaults."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +64,14 @@ def with_launch_defaults(
             changes["checkpoint.every_minutes"] = SLURM_SAVE_MINUTES
     elif request.task.loads_weights and not config.launcher.dry_run:
         check_local_size(config)
-    return RunPoint(request.replace(changes), asked, swept)
+    request = replace(request.replace(changes), unread_vars=_unread_vars(config, asked))
+    return RunPoint(request, asked, swept)
+
+
+def _unread_vars(config: Config, asked: Mapping[str, Any]) -> frozenset[str]:
+    """Most are typos, as `vars` takes any name."""
+    written, names = str(list(asked.values())), (f"vars.{name}" for name in config.vars)
+    return frozenset(name for name in names if not re.search(rf"{re.escape(name)}\b", written))
 
 
 def _slurm_problems(config: Config) -> Iterator[str]:

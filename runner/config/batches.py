@@ -1,7 +1,6 @@
-"""Batch sizes and the length of a run, as functions of the samples consumed."""
+"""A run's counters, and the batch sizes of one phase."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from runner.config.schema import Config
@@ -25,31 +24,6 @@ def batch_size(train: TrainConfig, consumed: int) -> int:
     return sizes[consumed * (len(sizes) - 1) // train.rampup[2]]
 
 
-def batch_ranges(train: TrainConfig, consumed: int) -> Iterator[range]:
-    """The positions of each global batch's samples from `consumed` on, without end."""
-    while True:
-        batch = range(consumed, consumed + batch_size(train, consumed))
-        yield batch
-        consumed = batch.stop
-
-
-def samples_after(train: TrainConfig, steps: int, consumed: int = 0) -> int:
-    """The samples consumed after `steps` more steps."""
-    while steps > 0 and (size := batch_size(train, consumed)) < train.global_batch:
-        consumed, steps = consumed + size, steps - 1
-    return consumed + max(steps, 0) * train.global_batch
-
-
-def last_step(train: TrainConfig, step: int = 0, consumed: int = 0) -> int:
-    """The number of the run's last step, seen from `step` with `consumed` samples behind it."""
-    if train.samples is None:
-        assert train.steps is not None
-        return train.steps
-    while consumed < train.samples and (size := batch_size(train, consumed)) < train.global_batch:
-        consumed, step = consumed + size, step + 1
-    return step + max(0, -(-(train.samples - consumed) // train.global_batch))
-
-
 def micro_batch(config: Config) -> int:
     """`train.micro_batch`, or a modest size that divides every batch and keeps a pipeline fed."""
     if config.train.micro_batch is not None:
@@ -59,7 +33,7 @@ def micro_batch(config: Config) -> int:
     on_cpu = CPU_MICRO_BATCH_TOKENS * config.parallel.tp  # each rank has only a part of the work
     tokens = GPU_MICRO_BATCH_TOKENS if config.device == "cuda" else on_cpu
     limit = min(
-        tokens // config.data.seq_len,
+        tokens * config.parallel.cp // config.data.seq_len,
         config.train.global_batch // config.parallel.dp // to_fill_pipeline,
     )
     return max((size for size in range(1, limit + 1) if per_rank % size == 0), default=1)

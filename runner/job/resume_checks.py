@@ -55,7 +55,6 @@ def check_continuation(job: Job) -> None:
 def blend_phases(job: Job, consumed: Progress) -> list[BlendPhase]:
     """How the checkpoint's run drew its `consumed` samples, and how the config draws the rest."""
     earlier = []
-    consumed = Progress(samples=consumed) if isinstance(consumed, int) else consumed
     if job.origin is not None and consumed.samples:
         saved = job.origin.peek().manifest
         if "blend" in saved.state:

@@ -1,32 +1,47 @@
-"""A run's latest values and its curves, read in bounded time however long the run is."""
+"""A run's latest values and its curves, of which a long run's are sampled, all but its losses."""
 
 import contextlib
+import io
+import json
 import logging
 import math
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 from runner.tracking.metrics import METRICS
-from runner.tracking.rows import Row, row_at, rows_between, size_of
+from runner.tracking.rows import Row, lines_between, row_at, rows_between, size_of
 
 log = logging.getLogger(__name__)
 
 TAIL_BYTES = 2**15
 SPEED_STEPS = 20
 SPEEDS = ("perf/step_s", "perf/tokens_per_s", "perf/mfu")
+# The losses, the gradient norm and the benchmarks, each with its value.
+NEVER_SAMPLED = re.compile(
+    rb'"(train/loss|train/grad_norm|(?:valid|eval)/[^"]+)": '
+    rb"(null|-?\d+(?:\.\d+)?(?:e[+-]?\d+)?)[,}]"
+)
 
 
 class Bucket(NamedTuple):
-    """A metric over neighbouring rows. Without a finite value there, its last three are NaN."""
+    """A metric over neighbouring rows. Without a finite value there, it has NaN for all three."""
 
     x: float
     mean: float
     low: float
     high: float
+    has_gap: bool = False  # some value wasn't finite
+
+    @classmethod
+    def of(cls, x: float, values: list[float]) -> "Bucket":
+        finite = list(filter(math.isfinite, values)) or [math.nan]
+        mean = sum(value / len(finite) for value in finite)
+        return cls(x, mean, min(finite), max(finite), not all(map(math.isfinite, values)))
 
 
 @dataclass(frozen=True)
@@ -56,8 +71,11 @@ def read_latest(run_dir: Path, validates_every: int) -> Row:
     return values
 
 
-def read_curves(run_dir: Path, x: str, validates_every: int, buckets: int, budget: int) -> Curves:
-    """Split the file into `buckets` ranges, and read `budget` bytes in all from their starts."""
+def read_curves(run_dir: Path, x: str, buckets: int, budget: int) -> Curves:
+    """Split the file into `buckets` ranges, and parse `budget` bytes in all from their starts.
+
+    The rest of each range is only searched, for the metrics in `NEVER_SAMPLED`.
+    """
     curves: dict[str, list[Bucket]] = defaultdict(list)
     with contextlib.suppress(OSError), (run_dir / METRICS).open("rb") as file:
         size = size_of(file)
@@ -65,22 +83,31 @@ def read_curves(run_dir: Path, x: str, validates_every: int, buckets: int, budge
         for index in range(buckets):
             start, stop = size * index // buckets, size * (index + 1) // buckets
             rows = list(rows_between(file, start, stop if whole else start + budget // buckets))
-            if rows and not whole:
-                rows += _next_validation(file, rows[-1]["step"], validates_every)
             if index == buckets - 1 and not whole:
                 rows += list(rows_between(file, max(start, size - TAIL_BYTES), size))[-1:]
-            for key, bucket in _buckets(rows, x):
+            found = dict(_buckets(rows, x))
+            if not whole:
+                found.update(_searched_buckets(lines_between(file, start, stop), x))
+            for key, bucket in found.items():
                 if not curves[key] or bucket.x > curves[key][-1].x:
                     curves[key].append(bucket)
         return Curves(dict(curves), 1.0 if whole else budget / size)
     return Curves()
 
 
-def _next_validation(file: BinaryIO, step: float, every: int) -> list[Row]:
-    """Look up the first validation after `step`, since sampling the file would miss most."""
-    row = row_at(file, (step // every + 1) * every) if every else None
-    wanted = ("step", "tokens", "valid/")
-    return [{key: value for key, value in row.items() if key.startswith(wanted)}] if row else []
+def _searched_buckets(lines: bytes, x: str) -> Iterable[tuple[str, Bucket]]:
+    """A regular expression finds a few metrics far sooner than JSON's parser reads them all."""
+    values: dict[bytes, list[bytes]] = defaultdict(list)
+    for key, value in NEVER_SAMPLED.findall(lines):
+        values[key].append(value)
+    for key, texts in values.items():
+        first, last = (find(b'"%s": ' % key) for find in (lines.find, lines.rfind))
+        starts = (lines.rfind(b"\n", 0, at) + 1 for at in (first, last))
+        ends = [next(rows_between(io.BytesIO(lines), start), {}) for start in starts]
+        if math.isfinite(place := sum(row.get(x, math.nan) for row in ends) / 2):
+            numbers = [math.nan if text == b"null" else float(text) for text in texts]
+            with contextlib.suppress(ValueError):  # a damaged name
+                yield json.loads(b'"%s"' % key), Bucket.of(place, numbers)
 
 
 def _buckets(rows: list[Row], x: str) -> Iterable[tuple[str, Bucket]]:
@@ -88,7 +115,5 @@ def _buckets(rows: list[Row], x: str) -> Iterable[tuple[str, Bucket]]:
     for key in dict.fromkeys(key for row in rows for key in row):
         having = [row for row in rows if key in row]
         finite = [row for row in having if math.isfinite(row[key])]
-        values = [row[key] for row in finite] or [math.nan]
         place = statistics.fmean([row[x] for row in finite or having])
-        mean = sum(value / len(values) for value in values)
-        yield key, Bucket(place, mean, min(values), max(values))
+        yield key, Bucket.of(place, [row[key] for row in having])

@@ -15,6 +15,7 @@ class Panel(NamedTuple):
 
 
 PHASES = "Time by phase"  # many charts that are seldom needed, so they start folded
+LAYERS = "Layers"  # the report draws all layers in one chart for each kind of statistic
 # A key goes to the first panel that it matches. A pattern gives a panel for each such key.
 SECTIONS = {
     "Loss": [
@@ -23,6 +24,7 @@ SECTIONS = {
         Panel("valid/ema_loss", "Validation loss of the EMA", "loss"),
         Panel("valid/*", "", "loss"),
     ],
+    "Benchmarks": [Panel("eval/*", "")],
     "Optimizer": [
         Panel("train/grad_norm", "Gradient norm", "log"),
         Panel("train/lr", "Learning rate"),
@@ -38,13 +40,16 @@ SECTIONS = {
         Panel("perf/slowest_rank", "Slowest rank"),
     ],
     PHASES: [Panel("perf/*", "")],
+    LAYERS: [Panel("layers/*", "", "log")],
     "Model": [
+        Panel("train/z_loss", "Z-loss", "log"),
         Panel("moe/balance_loss", "Balance loss of the experts"),
         Panel("moe/max_load", "Load of the busiest expert"),
-        Panel("*", ""),
+        Panel("moe/*", ""),
     ],
+    "Other metrics": [Panel("*", "")],
 }
-NOT_CHARTED = ("step", "samples", "tokens", "test/loss")
+NOT_CHARTED = ("step", "samples", "tokens", "flops", "parameters", "train/checksum", "test/loss")
 MOST_PER_SECTION = 24
 
 # What to expect of a run that has logged nothing yet.

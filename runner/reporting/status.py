@@ -12,7 +12,8 @@ from runner.reporting.summaries import Sweep
 from runner.reporting.tables import Column, Table, points_table, printable, seeds_table, tally
 
 COLOURS = {"finished": "green", "running": "cyan", "failed": "bold red", "stopped": "yellow"}
-DISPENSABLE = ("test/loss", "valid/ema_loss", "job", "left")  # in a narrow terminal, in this order
+# In a narrow terminal, in this order.
+DISPENSABLE = ("test/loss", "valid/ema_loss", "FLOPs", "parameters", "job", "left")
 PIPE_WIDTH = 10_000
 
 

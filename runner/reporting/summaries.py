@@ -13,8 +13,10 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from runner.config import batches, keys
-from runner.config.training import TrainConfig
+from runner.config import keys
+from runner.config.batches import Progress
+from runner.config.schema import Config
+from runner.config.timeline import LENGTHS, Timeline, has_known_length
 from runner.reporting.curves import read_latest
 from runner.tracking.rows import Row
 from runner.tracking.run_folder import CONFIG
@@ -61,16 +63,16 @@ class RunSummary:
 
     @cached_property
     def last_step(self) -> int | None:
-        names = ("steps", "samples", "global_batch", "rampup")
-        try:
-            train = TrainConfig(**{name: self.config[f"train.{name}"] for name in names})
-        except (KeyError, ValidationError):
-            return None
-        return batches.last_step(train) if train.steps or train.samples else None
+        """A length in epochs or tokens per parameter is known once the run has started."""
+        return _last_step(self.config) or _last_step(saved_config(self.folder))
 
     def value(self, key: str) -> Any:
         """The value of a key or a config group, even one that the sweep gained later."""
-        return self.swept.get(key, self.config.get(key, self.config.get(f"{key}.name")))
+        parent, _, name = key.rpartition(".")
+        if isinstance(entries := self.config.get(parent), dict) and name in entries:
+            return entries[name]  # such as `vars.width`, which is recorded as the text typed
+        value = self.swept.get(key, self.config.get(key, self.config.get(f"{key}.name")))
+        return self.config.get(key, value) if "${" in str(value) else value
 
 
 class Sweep:
@@ -129,6 +131,21 @@ class Sweep:
             seed_groups += [SeedGroup([p]) for p in points] if repeats else [SeedGroup(points)]
         return sorted(seed_groups, key=lambda g: _rank((g.spread(self.measure) or [None])[0]))
 
+    @cached_property
+    def finished_groups(self) -> "list[SeedGroup]":
+        """The `seed_groups` that have a final loss, the best first."""
+        return [
+            group
+            for group in self.seed_groups
+            if group.spread(self.measure) and group.counted[0].state == "finished"
+        ]
+
+    @cached_property
+    def winner(self) -> "SeedGroup | None":
+        """The finished setting with the lowest loss, if there are others to beat."""
+        best = self.finished_groups[0] if self.finished_groups and self.seed_groups[1:] else None
+        return best if best and math.isfinite(best.mean(self.measure)) else None
+
 
 @dataclass(frozen=True)
 class SeedGroup:
@@ -141,6 +158,9 @@ class SeedGroup:
         """The points in the mean: the finished ones or, if there are none, the started ones."""
         started = [point for point in self.points if point.latest]
         return [point for point in started if point.state == "finished"] or started
+
+    def mean(self, key: str) -> float:
+        return spread[0] if (spread := self.spread(key)) else math.nan
 
     def spread(self, key: str) -> tuple[float, float | None] | None:
         """The mean and the sample standard deviation, as far as there are values for them."""
@@ -164,6 +184,15 @@ def saved_config(run_dir: Path) -> dict[str, Any]:
     except (OSError, ValueError, TypeError, AttributeError, yaml.YAMLError):
         log.warning("%r can't be read, so that run shows without its keys", str(run_dir / CONFIG))
         return {}
+
+
+def _last_step(values: Mapping[str, Any]) -> int | None:
+    needed = (*LENGTHS, "train.global_batch", "train.rampup", "data.seq_len", "data.phases")
+    try:
+        config = keys.replace(Config(), {key: values[key] for key in needed if key in values})
+        return Timeline(config).last_step(Progress()) if has_known_length(config) else None
+    except (ValidationError, IndexError, ZeroDivisionError):  # a file that was edited
+        return None
 
 
 def metric_keys(points: Iterable[RunSummary]) -> list[str]:

@@ -1,5 +1,6 @@
 """The tables that `task=status` and the report both show, as plain text in cells."""
 
+import fnmatch
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from runner.config import keys
-from runner.reporting.summaries import RunSummary, SeedGroup, Sweep
+from runner.reporting.summaries import RunSummary, SeedGroup, Sweep, metric_keys
 
 T = TypeVar("T")
 
@@ -41,7 +42,9 @@ def points_table(sweep: Sweep, points: Sequence[RunSummary]) -> Table[RunSummary
     }
     numbers: dict[str, Callable[[RunSummary], str]] = {
         "step": _progress,
-        **{key: metric(key, ".4f") for key in dict.fromkeys([*LOSSES, sweep.measure])},
+        **{key: metric(key, ".4f") for key in _scores(sweep)},
+        "parameters": metric("parameters", ",.0f"),
+        "FLOPs": metric("flops", ".2e"),
         "tokens/s": metric("perf/tokens_per_s", ",.0f"),
         "left": _time_left,
         "restarts": lambda point: str(point.restarts),
@@ -67,7 +70,7 @@ def seeds_table(sweep: Sweep) -> Table[SeedGroup] | None:
     numbers = {
         "seeds": _seeds,
         "step": _steps,
-        **{key: spread(key, ".4f") for key in dict.fromkeys([*LOSSES, sweep.measure])},
+        **{key: spread(key, ".4f") for key in _scores(sweep)},
         "tokens/s": spread("perf/tokens_per_s", ",.0f"),
     }
     return _table(sweep.seed_groups, texts, numbers)
@@ -94,6 +97,11 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
+def _scores(sweep: Sweep) -> list[str]:
+    accuracies = sorted(fnmatch.filter(metric_keys(sweep.points), "eval/*/accuracy"))
+    return list(dict.fromkeys([*LOSSES, sweep.measure, *accuracies]))
+
+
 def _table(
     subjects: Sequence[T],
     texts: dict[str, Callable[[T], str]],
@@ -115,7 +123,7 @@ def _value_of(key: str) -> Callable[[RunSummary], str]:
 def _number(value: float | None, form: str) -> str:
     if value is None:
         return ""
-    return format(value, form if abs(value) < 1e12 else ".3g") if math.isfinite(value) else "nan"
+    return format(value, form if abs(value) < 1e12 else ".2e") if math.isfinite(value) else "nan"
 
 
 def _progress(point: RunSummary) -> str:

@@ -30,6 +30,15 @@ def rows_between(file: BinaryIO, start: int, stop: float = math.inf) -> Iterator
             yield row
 
 
+def lines_between(file: BinaryIO, start: int, stop: int) -> bytes:
+    """The lines that begin in a range of bytes, unparsed."""
+    _seek_line(file, stop)
+    end = file.tell()
+    _seek_line(file, start)
+    lines = file.read(max(0, end - file.tell()))
+    return lines[: lines.rfind(b"\n") + 1]
+
+
 def offset_of(file: BinaryIO, step: float) -> int:
     """The offset from which `rows_between` begins with `step`, or with the first step above it."""
 

@@ -55,13 +55,7 @@ class LrSchedule:
 
     def at(self, progress: Progress) -> float:
         """The learning rate of the step that brings the counters to `progress`."""
-        return self(self.horizon.position(progress))
-
-    def decays_at(self, progress: Progress) -> bool:
-        """Whether that step is part of the decay, or after it."""
-        return self.horizon.position(progress) > self.decay_start
-
-    def __call__(self, samples: float) -> float:
+        samples = self.horizon.position(progress)
         if samples < self.horizon.warmup:
             return self.peak * samples / self.horizon.warmup
         if self.config.name == "constant" or samples <= self.decay_start:
@@ -70,3 +64,7 @@ class LrSchedule:
         done = min(1, (samples - self.decay_start) / max(1, self.horizon.end - self.decay_start))
         left = (1 + math.cos(math.pi * done)) / 2 if self.config.name == "cosine" else 1 - done
         return floor + (self.peak - floor) * left
+
+    def decays_at(self, progress: Progress) -> bool:
+        """Whether that step is part of the decay, or after it."""
+        return self.horizon.position(progress) > self.decay_start

@@ -61,7 +61,7 @@ def test_the_latest_values_of_a_long_run_cost_little(long_run, bytes_read):
 
 
 def test_sampled_curves_keep_every_rare_validation(long_run, bytes_read):
-    curves = read_curves(long_run, "step", 7000, buckets=50, budget=50_000)
+    curves = read_curves(long_run, "step", buckets=50, budget=50_000)
     assert 0 < sum(bytes_read) < 300_000 and curves.share_read < 0.02
     assert [(k.x, k.mean) for k in curves.buckets["valid/loss"]] == [
         (step, 1 / step) for step in range(7000, 60_000, 7000)
@@ -73,7 +73,7 @@ def test_sampled_curves_keep_every_rare_validation(long_run, bytes_read):
 
 def test_a_spike_survives_averaging(tmp_path):
     write_rows(tmp_path, ({"step": s, "loss": 9 if s == 617 else 1} for s in range(1, 1001)))
-    buckets = read_curves(tmp_path, "step", 0, buckets=10, budget=2**20).buckets["loss"]
+    buckets = read_curves(tmp_path, "step", buckets=10, budget=2**20).buckets["loss"]
     assert sorted(bucket.high for bucket in buckets) == [1] * 9 + [9]
 
 

@@ -1,13 +1,14 @@
 import base64
 import hashlib
 import json
+import random
 import re
 from html.parser import HTMLParser
 
 import pytest
 
 from runner.__main__ import main
-from tests.tracking.folders import write_point
+from tests.tracking.folders import write_point, write_rows
 
 
 class Page(HTMLParser):
@@ -86,3 +87,65 @@ def test_a_folder_that_cannot_take_it_leaves_it_here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main(["task=report", "run_dir=run"]) == 0
     assert "1.0000" in (tmp_path / "run.report.html").read_text(encoding="utf-8")
+
+
+def test_the_final_loss_is_plotted_against_each_swept_number(tmp_path):
+    finals = {(1e-3, 1): 3.0, (1e-3, 2): 3.2, (1e-2, 1): 2.0, (1e-2, 2): 2.4, (0.1, 1): None}
+    for (lr, seed), loss in finals.items():
+        write_point(tmp_path / f"{lr}_{seed}", {"optim.lr": lr, "seed": seed}, [5, 4, loss])
+    write_point(tmp_path / "unfinished", {"optim.lr": 1.0, "seed": 1}, [1], "stopped")
+    page = Page(tmp_path)
+    assert page.texts("div", "x-name") == ["optim.lr"]
+    dots = [dot for dot, _ in page.find("i", "dot")]
+    assert [(dot["title"], dot["class"].split()[2:]) for dot in dots] == [
+        ("optim.lr=0.001: 3.1000", []),
+        ("optim.lr=0.01: 2.2000", ["winner"]),
+        ("optim.lr=0.1: nan", ["off"]),
+    ]
+    (x1, y1), (x2, y2), (x3, y3) = (map(float, re.findall(r"[\d.]+", d["style"])) for d in dots)
+    assert x2 - x1 == pytest.approx(x3 - x2, abs=0.02) and y2 < y1 < y3 == 100
+
+
+def test_a_ladder_is_fitted_through_the_best_point_of_each_budget(tmp_path):
+    for width in (8, 16, 32, 128):
+        for lr, penalty in ((0.1, 1.0), (0.2, 1 + 1 / width)):
+            flops, folder = 1e9 * width**4, tmp_path / f"{width}_{lr}"
+            write_point(folder, {"model.hidden": width, "optim.lr": lr}, [])
+            loss = penalty * 20 * flops**-0.05
+            write_rows(
+                folder, [{"step": 3, "valid/loss": loss, "flops": flops, "parameters": 1234}]
+            )
+    page = Page(tmp_path)
+    text = "".join(text for *_, text in page.elements)
+    assert "loss = 20 × C^-0.0500, within 0.0% of the best at 4 budgets" in text
+    assert {"1,234", "4.10e+12"} <= set(page.texts("td"))
+
+
+@pytest.mark.parametrize("spike", [9.0, None])
+def test_a_spike_shows_in_a_sweep_of_long_runs(tmp_path, monkeypatch, spike):
+    monkeypatch.setattr("runner.reporting.report.page.BYTES_READ", 100_000)
+    chance = random.Random(0)
+    for point in range(5):
+        write_point(tmp_path / str(point), {"optim.lr": 0.1 * (point + 1)}, [])
+        losses = [2 + point + chance.random() / 10 for _ in range(8000)]
+        losses[4321] = losses[4321] if point else spike
+        rows = [{"step": step, "train/loss": loss} for step, loss in enumerate(losses, 1)]
+        write_rows(tmp_path / str(point), rows)
+    page = Page(tmp_path)
+    end, low, high, _ = json.loads(page.find("div", "plot")[0][0]["data-axes"])
+    ((stroke, _),) = page.find("path", "spikes")
+    x, _, _, top = (int(number) / 1e4 for number in re.findall(r"-?\d+", stroke["d"]))
+    assert x * end == pytest.approx(4322, abs=50)
+    assert top <= 0 or low + (high - low) * (1 - top) == pytest.approx(spike, rel=1e-3)
+
+
+def test_many_layers_take_one_chart_and_crowd_out_nothing(tmp_path):
+    layers = ["head", "embedding", *(f"blocks.{n}" for n in range(30))]
+    row = {f"layers/{layer}/{kind}": 1.0 for layer in layers for kind in ("grad_norm", "rms")}
+    row |= {"eval/piqa/accuracy": 0.625, "train/checksum": 7, "flops": 1e9, "z/mine": 1}
+    write_point(tmp_path, {}, [])
+    write_rows(tmp_path, [{"step": 1, **row}])
+    page = Page(tmp_path)
+    assert page.texts("figcaption") == ["eval/piqa/accuracy", "z/mine", "grad_norm", "rms"]
+    drawn = [line["data-name"] for line, _ in page.find("g", "layer")][:32]
+    assert drawn[::-1] == [*layers[1:], "head"] and "0.6250" in page.texts("td")

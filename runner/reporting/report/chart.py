@@ -3,7 +3,7 @@
 import itertools
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from runner.reporting.curves import Bucket
@@ -30,7 +30,10 @@ class Axis:
     @property
     def ticks(self) -> list[tuple[float, str]]:
         """Each as a percentage of the axis, with its label."""
-        if self.log:
+        return self.labelled_ticks(short)
+
+    def labelled_ticks(self, label: Callable[[float], str]) -> list[tuple[float, str]]:
+        if self.log and self.high / self.low >= LOG_FROM_RATIO:
             powers = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
             factors = (1, 2, 5) if len(powers) <= 4 else (1,)
             values = [f * 10.0**power for power in powers[:: len(powers) // 8 + 1] for f in factors]
@@ -40,14 +43,15 @@ class Axis:
             gap = next(f * power for f in (1, 2, 5, 10) if f * power >= rough)
             values = [(math.floor(self.low / gap) + index) * gap for index in range(10)]
         inside = [value for value in values if self.low <= value <= self.high]
-        return [(round(100 * self.share(value), 2), _short(value)) for value in inside]
+        return [(round(100 * self.share(value), 2), label(value)) for value in inside]
 
 
 @dataclass(frozen=True)
 class Line:
-    point: int
+    number: int  # of its point, or of its layer
     path: str
     band: str  # between the least and the greatest values that the path averages
+    spikes: str  # upright strokes to the values that the average would hide
     dotted: bool
 
 
@@ -62,14 +66,12 @@ class Chart:
 def draw(panel: Panel, curves: Mapping[int, Sequence[Bucket]], x_end: float) -> Chart | None:
     """None if no curve has a finite value."""
     banded = len(curves) <= MOST_CURVES_WITH_BANDS
+    shows_spikes = panel.scale == "loss" or panel.key == "train/grad_norm"
+    spikes = {number: _spikes(curve if shows_spikes else []) for number, curve in curves.items()}
     values = [
-        [
-            v
-            for bucket in buckets
-            if _shows(bucket)
-            for v in (bucket[1:] if banded else [bucket.mean])
-        ]
-        for buckets in curves.values()
+        [v for k in buckets if _shows(k) for v in ((k.mean, k.low, k.high) if banded else [k.mean])]
+        + [k.high for k in spikes[number] if _shows(k)]
+        for number, buckets in curves.items()
     ]
     if not any(values):
         return None
@@ -80,7 +82,7 @@ def draw(panel: Panel, curves: Mapping[int, Sequence[Bucket]], x_end: float) -> 
         return f"{round(SIDE * x.share(at))},{round(SIDE * (1 - height))}"
 
     lines = []
-    for point, buckets in curves.items():
+    for number, buckets in curves.items():
         stretches = [list(run) for shows, run in itertools.groupby(buckets, _shows) if shows]
         # `h0` makes a stretch of one bucket show as a dot.
         path = "".join(f"M{' '.join(place(k.x, k.mean) for k in run)}h0" for run in stretches)
@@ -90,12 +92,29 @@ def draw(panel: Panel, curves: Mapping[int, Sequence[Bucket]], x_end: float) -> 
             for run in stretches
             if banded and any(k.low < k.high for k in run)
         )
-        lines.append(Line(point, path, band, dotted=all(len(run) == 1 for run in stretches)))
+        strokes = "".join(
+            f"M{place(k.x, k.mean)} {place(k.x, k.high if _shows(k) and not k.has_gap else y.high)}"
+            for k in spikes[number]
+        )
+        lines.append(
+            Line(number, path, band, strokes, dotted=all(len(run) == 1 for run in stretches))
+        )
     return Chart(panel, x, y, lines)
 
 
 def _shows(bucket: Bucket) -> bool:
     return abs(bucket.low) < LARGEST and abs(bucket.high) < LARGEST
+
+
+def _spikes(buckets: Sequence[Bucket]) -> list[Bucket]:
+    """Those with a value that isn't finite, or that is far above the curve for its noise."""
+    finite = [bucket for bucket in buckets if math.isfinite(bucket.mean)]
+    noise = statistics.median([bucket.high - bucket.low for bucket in finite] or [0])
+    return [
+        bucket
+        for before, bucket in zip([*finite[:1], *finite], finite, strict=False)
+        if bucket.has_gap or bucket.high > max(before.mean, bucket.mean) + 1.5 * noise
+    ]
 
 
 def _y_axis(panel: Panel, curves: Sequence[Sequence[float]]) -> Axis:
@@ -112,11 +131,15 @@ def _y_axis(panel: Panel, curves: Sequence[Sequence[float]]) -> Axis:
     return Axis(low - margin if low else 0, high + margin)
 
 
-def _short(value: float) -> str:
+def short(value: float) -> str:
     for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
         if size <= abs(value) < 1e15:
             return f"{value / size:.6g}{suffix}"
     if 0 < abs(value) < 1e-3:
-        digits, _, power = f"{value:.5e}".partition("e")
-        return f"{float(digits):g}e{int(power)}"
+        return scientific(value)
     return f"{value:.6g}"
+
+
+def scientific(value: float) -> str:
+    digits, _, power = f"{value:.5e}".partition("e")
+    return f"{float(digits):g}e{int(power)}"

@@ -13,7 +13,7 @@ function light(hovered = []) {
   }
 }
 
-for (const row of document.querySelectorAll("tr[data-points]")) {
+for (const row of document.querySelectorAll("tr[data-points], .dot")) {
   const points = pointsOf(row);
   row.onpointerenter = () => light(points);
   row.onpointerleave = () => light();
@@ -29,7 +29,7 @@ function verticesOf(svg) {
   const side = svg.viewBox.baseVal.width;
   return [...svg.querySelectorAll(".line")].flatMap((line) =>
     [...line.getAttribute("d").matchAll(/(-?\d+),(-?\d+)/g)].map(([, x, y]) => (
-      { point: line.parentNode.dataset.points, x: x / side, y: y / side }
+      { point: line.parentNode.dataset.points, layer: line.parentNode.dataset.name, x: x / side, y: y / side }
     )));
 }
 
@@ -42,15 +42,15 @@ for (const plot of document.querySelectorAll(".plot")) {
     const box = plot.getBoundingClientRect();
     const distance = ({ x, y }) =>
       Math.hypot(box.left + x * box.width - clientX, box.top + y * box.height - clientY);
-    const shown = vertices.filter(({ point }) => !kept.size || kept.has(point));
+    const shown = vertices.filter(({ point, layer }) => layer || !kept.size || kept.has(point));
     if (!shown.length) return;
-    const { point, x, y } = shown.reduce((a, b) => (distance(b) < distance(a) ? b : a));
+    const { point, layer, x, y } = shown.reduce((a, b) => (distance(b) < distance(a) ? b : a));
     const value = log ? high * (low / high) ** y : high + (low - high) * y;
-    tip.textContent = `${names[point]}\n≈ ${about(value)} at ${document.body.dataset.x} ${about(Math.round(x * end))}`;
+    tip.textContent = `${layer ?? names[point]}\n≈ ${about(value)} at ${document.body.dataset.x} ${about(Math.round(x * end))}`;
     tip.hidden = false;
     tip.style.left = `${Math.min(clientX + 14, innerWidth - tip.offsetWidth - 20)}px`;
     tip.style.top = `${clientY + 16}px`;
-    light([point]);
+    light(layer ? [] : [point]);
   };
   plot.onpointerleave = () => {
     tip.hidden = true;
