@@ -12,10 +12,10 @@ def write_rows(folder, rows):
     (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def write_point(folder, swept, losses, state="finished", cause=""):
-    """A point of 3 steps that has validated after each step so far."""
+def write_point(folder, swept, losses, state="finished", cause="", **more):
+    """A point of 3 steps that has validated after each step so far. Each row has `more`."""
     rows = [
-        {"step": step, "tokens": 8 * step, "train/loss": loss, "valid/loss": loss}
+        {"step": step, "tokens": 8 * step, "train/loss": loss, "valid/loss": loss, **more}
         for step, loss in enumerate(losses, 1)
     ]
     write_rows(folder, rows)

@@ -109,12 +109,9 @@ def test_the_final_loss_is_plotted_against_each_swept_number(tmp_path):
 def test_a_ladder_is_fitted_through_the_best_point_of_each_budget(tmp_path):
     for width in (8, 16, 32, 128):
         for lr, penalty in ((0.1, 1.0), (0.2, 1 + 1 / width)):
-            flops, folder = 1e9 * width**4, tmp_path / f"{width}_{lr}"
-            write_point(folder, {"model.hidden": width, "optim.lr": lr}, [])
-            loss = penalty * 20 * flops**-0.05
-            write_rows(
-                folder, [{"step": 3, "valid/loss": loss, "flops": flops, "parameters": 1234}]
-            )
+            flops, swept = 1e9 * width**4, {"model.hidden": width, "optim.lr": lr}
+            losses = [9, 9, penalty * 20 * flops**-0.05]
+            write_point(tmp_path / f"{width}_{lr}", swept, losses, flops=flops, parameters=1234)
     page = Page(tmp_path)
     text = "".join(text for *_, text in page.elements)
     assert "loss = 20 × C^-0.0500, within 0.0% of the best at 4 budgets" in text
