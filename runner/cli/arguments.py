@@ -12,6 +12,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
+from runner.cli.calc import quote_expressions
 from runner.config import keys
 from runner.config.declarations import declarations
 from runner.config.family import family_names
@@ -57,7 +58,7 @@ def _quote_text(override: str, sweep: bool) -> str:
     if PROMPT in traits:
         return _quoted(override)
     if not traits & {LITERAL, CODE}:
-        return override
+        return quote_expressions(override)
     if value.startswith("[") and value.endswith("]"):
         lists = [LIST_ITEM.findall(items) for items in value[1:-1].split("],[")]  # as in a sweep
         if not parsed or any(_is_number(item) for items in lists for item in items):

@@ -18,11 +18,6 @@ from runner.training.trainer import Trainer
 log = logging.getLogger(__name__)
 
 
-def load_origin(job: Job, mesh: Mesh, load: Callable[[Checkpoint], None]) -> Checkpoint:
-    assert job.origin is not None
-    return job.origin.open(job.config, mesh.host, load)
-
-
 def start_model(job: Job, mesh: Mesh, *, wrap_with_ddp: bool = False) -> Model:
     """The model with the weights of the job's source or, without one, its initial ones."""
     return load_model(job, mesh, wrap_with_ddp=wrap_with_ddp, inference=not wrap_with_ddp)[0]

@@ -4,7 +4,6 @@ import functools
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from runner.config.model_rules import model_problems
@@ -45,10 +44,6 @@ class Job:
     def origin(self) -> Origin | None:
         """The source, if it is a checkpoint of Lockstep's own."""
         return self.source if isinstance(self.source, Origin) else None
-
-    @property
-    def pretrained(self) -> tuple[Path, ...]:
-        return getattr(self.source, "files", ())
 
     @property
     def data(self) -> "Corpus":

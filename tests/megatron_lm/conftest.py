@@ -10,8 +10,6 @@ from tests.support import ROOT
 @pytest.fixture(scope="session")
 def written(tmp_path_factory):
     """For each of the oracle's cases, a folder with `torch`, `torch_dist` and `logits.npy`."""
-    if os.environ.get("ORACLE"):
-        return __import__("pathlib").Path(os.environ["ORACLE"])  # TEMPORARY
     folder = tmp_path_factory.getbasetemp() / "written_by_megatron"
     if not folder.exists():  # tests/cuda has its own instance of this fixture
         unfinished = tmp_path_factory.mktemp("megatron")
