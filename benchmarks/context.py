@@ -29,6 +29,7 @@ def config_for(tokens: int, cp: int) -> Config:
             "model": {**family_named("llama").defaults, **MODEL, "max_positions": tokens},
             "data.seq_len": tokens,
             "train.global_batch": 1,
+            "train.steps": 100,
             "parallel.cp": cp,
         },
     )

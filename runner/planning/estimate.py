@@ -3,14 +3,15 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from runner.config.batches import micro_batch
 from runner.config.schema import Config
+from runner.config.timeline import phase_configs
 from runner.data.tokenizers.tokenizer import Tokenizer
 from runner.errors import InputError
 from runner.parallel.head import CHUNK_LOGITS
@@ -61,18 +62,29 @@ class Estimate:
 def estimates(configs: Iterable[Config], tokenizer: Tokenizer, slots: Slots) -> Iterator[Estimate]:
     """Estimate each of `configs`, which may differ only in `layouts.CHOSEN_KEYS`.
 
-    A layout with more stages than a user's model has layers is left out.
+    A layout with more stages than a user's model has layers is left out. With `data.phases`,
+    memory is that of the phase that needs the most, and the rest is the first phase's.
     """
     cuts: dict[tuple[int, int | None], Cuts] = {}
-    profiles: dict[tuple[int, int, int, bool], ModelProfile] = {}
+    profiles: dict[Hashable, ModelProfile] = {}
+
+    def profile(config: Config) -> ModelProfile:
+        layout = config.parallel
+        share = layout.tp, layout.cp, layout.ep, layout.sequence_parallel, config.data.seq_len
+        if share not in profiles:
+            profiles[share] = ModelProfile(config, tokenizer)
+        return profiles[share]
+
     for layout, (first, *others) in itertools.groupby(configs, lambda config: config.parallel):
-        if (share := (layout.tp, layout.cp, layout.ep, layout.sequence_parallel)) not in profiles:
-            profiles[share] = ModelProfile(first, tokenizer)
         if (stages := (layout.stages, layout.split_rank)) not in cuts:
-            cuts[stages] = _cuts(profiles[share], first)
-        if cuts[stages]:
-            shared = _Layout(first, profiles[share], cuts[stages], slots)
-            yield from map(shared.estimate, [first, *others])
+            cuts[stages] = _cuts(profile(first), first)
+        if not cuts[stages]:
+            continue
+        shared = [_Layout(p, profile(p), cuts[stages], slots) for p in phase_configs(first)]
+        for config in (first, *others):
+            by_phase = list(map(_Layout.estimate, shared, phase_configs(config)))
+            worst = max(by_phase, key=lambda estimate: sum(estimate.memory))
+            yield replace(by_phase[0], config=config, rank=worst.rank, memory=worst.memory)
 
 
 def _cuts(profile: ModelProfile, config: Config) -> Cuts:

@@ -8,10 +8,12 @@ from runner.config import keys
 from runner.config.batches import batch_sizes
 from runner.config.model_rules import model_problems
 from runner.config.nearest import divisors
+from runner.config.phase_rules import in_every_phase
 from runner.config.plan import MOST_DEVICES
 from runner.config.request import Request
 from runner.config.rules import batch_problems, layout_problems, training_problems
 from runner.config.schema import Config
+from runner.config.timeline import seq_lens
 
 # In this order: a config that breaks a rule at one key can't be fixed by a later one.
 GRID_KEYS = ("parallel.tp", "parallel.cp", "parallel.pp", "parallel.dp")
@@ -94,7 +96,7 @@ def _choices(key: str, config: Config, given: Config) -> Sequence[object]:
         case "parallel.tp" | "parallel.pp":
             return divisors(left)
         case "parallel.cp" if not config.model.own_code:  # which only a run can check
-            most = max(1, config.data.seq_len // FEWEST_CP_TOKENS)
+            most = max(1, max(seq_lens(config)) // FEWEST_CP_TOKENS)
             return [size for size in divisors(left) if size <= most]
         case "parallel.dp":
             return [left]
@@ -130,8 +132,7 @@ def _problems(config: Config, last_chosen: str) -> Iterator[str]:
 
 
 def _broken_rules(config: Config) -> Iterator[str]:
-    for rules in (model_problems, layout_problems, batch_problems):
-        yield from rules(config)
+    return in_every_phase(config, model_problems, layout_problems, batch_problems)
 
 
 def _first_legal(request: Request, counts: range) -> int | None:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from runner.assembly import get_model
 from runner.config.parallel import ParallelConfig
 from runner.config.schema import Config
+from runner.data.datasets import SampleCounts, provided_datasets
 from runner.data.iterators import Samples, collate
 from runner.data.span_corruption import with_span_corruption
 from runner.data.tokenizers.tokenizer import Tokenizer
@@ -176,6 +177,10 @@ class ModelProfile:
 
 def _blank_sample(config: Config, tokenizer: Tokenizer) -> Samples:
     """A batch of one, with the fields and shapes of the real ones."""
+    if config.model.objective is not None:  # only the user's data set knows them
+        train = next(provided_datasets(config, tokenizer, SampleCounts(1, 1, 1)))
+        assert train is not None
+        return collate(train, [0])
     names = ["tokens", "labels", *(["documents"] if config.data.isolates else [])]
     window = {name: np.zeros(config.data.seq_len, np.int64) for name in names}
     return collate(with_span_corruption([window], config, tokenizer), [0])

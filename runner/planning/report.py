@@ -47,6 +47,8 @@ def _summary(request: Request, plan: Sequence[Estimate]) -> Iterator[str]:
         f"{config.model.name} with {plan[0].parameters:,} parameters, in {config.precision.name}, "
         f"on batches of {config.train.global_batch:,} × {config.data.seq_len:,} tokens."
     )
+    if config.data.phases:
+        yield "Memory is that of the phase that needs the most; traffic and time are the first's."
     more = f" plan.top={len(plan)} shows them all." if len(plan) > config.plan.top else ""
     yield (
         f"Legal layouts on {config.plan.devices:,} × {config.plan.memory_gib:g} GiB: {len(plan)}, "
