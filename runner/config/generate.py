@@ -41,7 +41,8 @@ def _needs_mode(*modes: Mode) -> Needs:
 class GenerateConfig(Section):
     mode: Mode = key(
         "prompt",
-        "prompt, file, unconditional, interactive, chat, or the dialogue modes knowledge and response",
+        "prompt, file, unconditional, interactive, chat, or the dialogue modes knowledge and "
+        "response",
         GENERATE,
     )
     prompt: str | None = key(

@@ -57,13 +57,13 @@ def test_the_splits_hold_each_record_once_and_the_seed_orders_training_alone(tmp
     write(tmp_path / "in/b.jsonl", json_lines(texts[50:]))
     keys = *PACKED, f"data.path={tmp_path}/in", "data.split=[6,3,1]"
     one, again, other = (datasets_of(tiny_config(*keys, f"seed={seed}")) for seed in (1, 1, 2))
-    trained = records_of(one.train)
-    parts = {str(record): record for record in trained}.values(), *map(records_of, one[1:3])
+    trained, repeated, reordered = (records_of(d.train, d.epoch_size) for d in (one, again, other))
+    parts = trained, *map(records_of, one[1:3])
     assert sorted(record for part in parts for record in part) == sorted(
         ([*text.encode(), EOD], [*text.encode()[1:], EOD, -100]) for text in texts
     )
     assert [len(part) for part in parts] == pytest.approx([54, 27, 9], abs=3)
-    assert trained == records_of(again.train) != records_of(other.train)
+    assert trained == repeated != reordered
     assert records_of(one.valid) == records_of(other.valid)
 
 
