@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.checkpoint.peft_names import their_module
+from runner.config.exact import exact_slices
 from runner.config.parallel import ParallelConfig
 from runner.config.request import suggest
 from runner.config.schema import Config
@@ -17,6 +18,7 @@ from runner.models.providers import Provider, provider_of
 from runner.parallel.bucket_layout import members_of
 from runner.parallel.data_parallel import DataParallel, Purpose
 from runner.parallel.dropout import Dropout
+from runner.parallel.exact.layers import ExactLayers
 from runner.parallel.hidden_matrices import mark_hidden_matrices
 from runner.parallel.initial import key_of
 from runner.parallel.lora import add_adapters
@@ -46,6 +48,7 @@ def get_model(
     `Model.broadcast_weights`. Without `wrap_with_ddp` the model has no gradients, and for
     `inference` it has no fp32 master weights either.
     """
+    mesh.exact_slices = exact_slices(config)
     layers, pp = describe(config, mesh, provider), mesh.pp.size
     cuts = [
         {name: layers[name] for name in names}
@@ -83,6 +86,7 @@ def get_model(
             dtype=DTYPES[config.precision.name],
             recompute=config.train.recompute,
             objective=objective,
+            exact=ExactLayers(cut.values(), mesh) if config.train.exact else None,
         )
         _move_buffers(stage, mesh.device, moved)
         own = dict(_tensors(cut))

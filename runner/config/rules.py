@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from runner.config.batches import Progress, batch_sizes
+from runner.config.exact import exact_problems
 from runner.config.nearest import nearest_divisors, nearest_multiples
 from runner.config.optim import BUILT_IN_OPTIMIZERS
 from runner.config.phase_rules import timeline_problems
@@ -35,7 +36,7 @@ def layout_problems(config: Config) -> Iterator[str]:
     if parallel.cp > 1 and config.model.encoder_decoder:
         yield (
             f"parallel.cp={parallel.cp} needs a decoder-only model: model={config.model.name} has "
-            "a bias for every pair of positions, and attends to a second sequence; try parallel.cp=1"
+            "a bias for each pair of positions, and attends to a second sequence; try parallel.cp=1"
         )
     elif parallel.cp > 1 and seq_len < (least := 2 * parallel.cp * parallel.sequence_unit):
         yield (
@@ -43,6 +44,7 @@ def layout_problems(config: Config) -> Iterator[str]:
             f"{least} tokens, but data.seq_len={seq_len}; try data.seq_len={least}, or "
             f"parallel.cp={max(1, seq_len // (2 * parallel.sequence_unit))}"
         )
+    yield from exact_problems(config)
 
 
 def batch_problems(config: Config) -> Iterator[str]:

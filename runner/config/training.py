@@ -75,6 +75,18 @@ class TrainConfig(Section):
         "layout",
         ON_GPUS,
     )
+    exact: bool = key(
+        False,
+        "Give the same bits on every layout, in all weights and all metrics outside perf/. "
+        "train.micro_batch and train.exact_max_tp then define the run, and checkpoints keep them",
+        Needs("task=train", lambda c: OPTIMIZES.is_met(c) or c.task == "eval"),
+    )
+    exact_max_tp: Count | None = key(
+        None,
+        "The largest parallel.tp that the run may ever use, and a multiple of any other. By "
+        "default the largest power of two up to 8 that the model can be split by. Less is faster",
+        Needs("train.exact=true", lambda c: c.train.exact),
+    )
     max_skipped: Count = key(
         10, "End the run after this many steps in a row whose gradient isn't finite", OPTIMIZES
     )
@@ -135,4 +147,6 @@ class EmaConfig(Section):
 
 
 class VerifyConfig(Section):
-    steps: Count = key(3, "Steps to compare with a single process")
+    steps: Count = key(
+        3, "Steps to compare with a single process. A replay takes all unless this is set"
+    )

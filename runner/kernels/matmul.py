@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 
 from runner.kernels import cpu
+from runner.kernels.fixed_point import Accumulator
+
+MainGrad = Tensor | Accumulator  # the latter under `train.exact`
 
 
 def compute_weight(weight: Tensor) -> Tensor:
@@ -17,7 +20,7 @@ def compute_weight(weight: Tensor) -> Tensor:
     return getattr(weight, "half_copy", weight)
 
 
-def main_grad(weight: Tensor) -> Tensor | None:
+def main_grad(weight: Tensor) -> MainGrad | None:
     """The gradient to add to in place, or None if it must be returned through autograd."""
     return None if weight._backward_hooks else getattr(weight, "main_grad", None)
 
@@ -33,15 +36,23 @@ def matmul(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
     return result.view(*x.shape[:-1], matrix.size(1))
 
 
-def add_weight_gradient_(total: Tensor, grad: Tensor, x: Tensor) -> Tensor:
+def add_weight_gradient_(total: MainGrad, grad: Tensor, x: Tensor) -> None:
     """Add to `total` the gradient of the weight that took `x` to an output with gradient `grad`."""
     grad, x = grad.reshape(-1, grad.size(-1)), x.reshape(-1, x.size(-1))
-    if total.is_cpu:
+    if isinstance(total, Accumulator):
+        total.add_(weight_gradient(grad, x))
+    elif total.is_cpu:
         cpu.add_weight_gradient_(total, grad, x)
     elif total.dtype == grad.dtype:
         total.addmm_(grad.T, x)
     else:
         torch.addmm(total, grad.T, x, out_dtype=total.dtype, out=total)
+
+
+def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    """That gradient alone, in fp32."""
+    total = grad.new_zeros(grad.size(-1), x.size(-1), dtype=torch.float32)
+    add_weight_gradient_(total, grad, x)
     return total
 
 

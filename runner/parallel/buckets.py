@@ -1,5 +1,6 @@
 """The memory of a bucket's weights and gradients, and the collectives on it."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -7,6 +8,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from runner.errors import InputError
+from runner.kernels.fixed_point import Accumulator, FixedPoint
+from runner.kernels.matmul import MainGrad
 from runner.parallel.bucket_layout import BucketLayout
 from runner.parallel.handles import handle_of
 from runner.parallel.mesh import Group, wait
@@ -22,6 +25,11 @@ class BucketOptions:
     reduce_dtype: torch.dtype
     has_gradients: bool
     device: torch.device
+    fixed_point: FixedPoint | None = None  # under `train.exact`, the gradients' number format
+
+    @property
+    def gradient_dtype(self) -> torch.dtype:
+        return self.master_dtype if self.fixed_point is None else torch.int64
 
 
 class Bucket:
@@ -34,6 +42,10 @@ class Bucket:
         self.weights = self._allocate_weights()  # unsharded, in the compute dtype
         self.gradients = self._allocate_gradients() if options.has_gradients else None  # unsharded
         self.gradient_shard = self._own_part(self.gradients)
+        self.decoded = self.gradient_shard  # in floating point, for the optimizer
+        if self.gradients is not None and options.fixed_point is not None:
+            self.decoded = torch.zeros_like(self.master)
+        self._main_grads = self._views_of_gradients()
         self._gathering: list[dist.Work] = []
         self._reducing: list[dist.Work] = []
         self._reduced: Tensor | None = None  # where the running collective leaves its result
@@ -51,14 +63,17 @@ class Bucket:
             torch.utils.swap_tensors(tensor, moved)
             if hooks := tensor._backward_hooks:  # assigning them tells autograd of them again
                 tensor._backward_hooks = hooks
-            grad = None
-            if self.gradient_shard is not None:
-                grad = layout.shard_view(self.gradient_shard, index, rank)
-            holdings[tensor] = Holding(value, grad, box, self.options.replicas)
+            grad, accumulator = (
+                None if shard is None else layout.shard_view(shard, index, rank)
+                for shard in (self.decoded, self.gradient_shard)
+            )
+            holdings[tensor] = Holding(value, grad, box, self.options.replicas, accumulator)
             if member.placement.matmul and tensor.requires_grad:
                 vars(tensor)["handle"] = torch.tensor([handle_of(tensor)])
             if self.gradients is not None and self._reduces(last=True):
                 tensor.register_post_accumulate_grad_hook(self._refuse_late_gradient)
+            if isinstance(into := self._main_grads[index], Accumulator):
+                tensor.register_post_accumulate_grad_hook(functools.partial(_move_gradient, into))
         self._attach_gradients()
         return holdings
 
@@ -84,8 +99,8 @@ class Bucket:
 
     def open_gradients(self) -> None:
         """Let the backward pass add to the gradients in place."""
-        for parameter in self.parameters:
-            vars(parameter)["main_grad"] = parameter.grad
+        for parameter, into in zip(self.parameters, self._main_grads, strict=True):
+            vars(parameter)["main_grad"] = into if isinstance(into, Accumulator) else parameter.grad
 
     def close_gradients(self, *, last: bool) -> None:
         """The bucket's gradients are complete. After the `last` micro-batch, start reducing."""
@@ -107,6 +122,12 @@ class Bucket:
             return []
         return self.options.replicas.start_all_reduce_(self.gradient_shard)
 
+    def decode_gradients(self) -> None:
+        """Under `train.exact`, convert the summed integers to floating point."""
+        number_format = self.options.fixed_point
+        if number_format and self.decoded is not None and self.gradient_shard is not None:
+            self.decoded.copy_(self.gradient_shard).mul_(1 / number_format.factor)
+
     def _refuse_late_gradient(self, parameter: Tensor) -> None:
         if self._reduced is not None:
             raise InputError(
@@ -121,7 +142,7 @@ class Bucket:
         return self.master.to(self.options.compute_dtype)
 
     def _allocate_gradients(self) -> Tensor:
-        return self._zeros(self.layout.shard_size * self.layout.shards, self.master.dtype)
+        return self._zeros(self.layout.shard_size * self.layout.shards, self.options.gradient_dtype)
 
     def _own_part(self, whole: Tensor | None) -> Tensor | None:
         return None if whole is None else self._shard_of(whole)
@@ -135,10 +156,18 @@ class Bucket:
             vars(parameter)["half_copy"] = self.layout.view(self.weights, index)
         return parameter
 
+    def _views_of_gradients(self) -> list[MainGrad | None]:
+        if self.gradients is None:
+            return [None] * len(self.parameters)
+        views = [self.layout.view(self.gradients, i) for i in range(len(self.parameters))]
+        number_format = self.options.fixed_point
+        return [Accumulator(view, number_format) if number_format else view for view in views]
+
     def _attach_gradients(self) -> None:
-        for index, parameter in enumerate(self.parameters if self.gradients is not None else ()):
-            assert self.gradients is not None
-            parameter.grad = self.layout.view(self.gradients, index)
+        """Let autograd add to the bucket. It can't add to an `Accumulator`; a hook does that."""
+        for parameter, view in zip(self.parameters, self._main_grads, strict=True):
+            if isinstance(view, Tensor):
+                parameter.grad = view
 
     def _reduces(self, *, last: bool) -> bool:
         return last and self.options.replicas.size > 1
@@ -200,7 +229,6 @@ class FsdpBucket(ZeroBucket):
         self._parts = [
             layout.shard_view(self._weight_shard, i, self.options.shards.rank) for i in indices
         ]
-        self._grads = [parameter.grad for parameter in self.parameters]
         self._is_gathered = True
         self._free_gradients()
         self.release_weights()
@@ -237,8 +265,7 @@ class FsdpBucket(ZeroBucket):
         if self.gradients is not None:
             self.gradients.untyped_storage().resize_(self.gradients.nbytes)
             self.gradients.zero_()
-            for parameter, grad in zip(self.parameters, self._grads, strict=True):
-                parameter.grad = grad
+            self._attach_gradients()
         super().open_gradients()
 
     def _allocate_weights(self) -> Tensor:
@@ -246,10 +273,11 @@ class FsdpBucket(ZeroBucket):
         return self.master.new_empty(size, dtype=self.options.compute_dtype)
 
     def _allocate_gradients(self) -> Tensor:
-        return self.master.new_empty(self.master.numel() * self.layout.shards)
+        size = self.master.numel() * self.layout.shards
+        return self.master.new_empty(size, dtype=self.options.gradient_dtype)
 
     def _own_part(self, whole: Tensor | None) -> Tensor | None:
-        return None if whole is None else torch.zeros_like(self.master)
+        return None if whole is None else torch.zeros_like(self.master, dtype=whole.dtype)
 
     def _reduces(self, *, last: bool) -> bool:
         return True
@@ -263,3 +291,9 @@ class FsdpBucket(ZeroBucket):
             for parameter in self.parameters:
                 parameter.grad = None
             self.gradients.untyped_storage().resize_(0)
+
+
+def _move_gradient(into: Accumulator, parameter: Tensor) -> None:
+    if parameter.grad is not None:
+        into.add_(parameter.grad)
+        parameter.grad = None

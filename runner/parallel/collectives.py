@@ -21,9 +21,10 @@ Pending = Callable[[], Tensor]  # waits for a collective, and returns its result
 def copy_to_tp_region(x: Tensor, mesh: Mesh) -> Tensor:
     """Identity in forward and all-reduce in backward.
 
-    Under sequence parallelism, all-gather in forward and reduce-scatter in backward.
+    Under sequence parallelism, all-gather in forward and reduce-scatter in backward. Under
+    `train.exact` it does nothing, as the gradient is summed where the slices are cut.
     """
-    return x if mesh.tp.size == 1 else _cross(x, mesh, entering=True)
+    return x if mesh.tp.size == 1 or mesh.exact_slices else _cross(x, mesh, entering=True)
 
 
 def reduce_from_tp_region(partial: Tensor, mesh: Mesh) -> Tensor:

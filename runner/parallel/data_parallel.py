@@ -3,6 +3,7 @@
 `ddp=local` all-reduces a `Bucket` once a step: 8 bytes a parameter. So does `ddp=torch`, where
 PyTorch's DDP holds the gradients. ZeRO, and FSDP that stays gathered, use a `ZeroBucket`: 6 bytes a
 step in bf16. Otherwise FSDP uses an `FsdpBucket`: 8 bytes a micro-batch.
+Under `train.exact` the gradients are 64-bit integers, and `ddp=torch` works as `ddp=local`.
 """
 
 import contextlib
@@ -19,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from runner.config.schema import Config
 from runner.errors import InputError
+from runner.kernels.fixed_point import FixedPoint
 from runner.kernels.precision import DTYPES
 from runner.parallel.bucket_layout import BucketLayout, Member, group_into_buckets
 from runner.parallel.buckets import Bucket, BucketOptions, FsdpBucket, ZeroBucket
@@ -49,7 +51,9 @@ class DataParallel:
             mesh.split_replicas(max(1, size // math.gcd(size, mesh.ep.size)), experts=True),
         ]
         self._regathers = is_sharded and ddp.name == "fsdp" and not ddp.keep_gathered
-        self._uses_ddp = trains and ddp.name == "torch" and size == 1 and mesh.replicas.size > 1
+        self.fixed_point = FixedPoint() if config.train.exact else None
+        wants_ddp = trains and ddp.name == "torch" and not config.train.exact
+        self._uses_ddp = wants_ddp and size == 1 and mesh.replicas.size > 1
         self.buckets: list[Bucket] = []
         self._versions = 0
         self._wrappers: dict[nn.Module, _TorchDdp] = {}
@@ -78,7 +82,10 @@ class DataParallel:
         self._wrappers[stage] = wrapper
         return wrapper.module, holdings
 
-    def zero_gradients(self) -> None:
+    def zero_gradients(self, loss_scale: float = 1.0) -> None:
+        """Begin a step, whose gradients will be about `loss_scale` times the mean loss's."""
+        if self.fixed_point is not None:
+            self.fixed_point.reset(loss_scale)
         for bucket in self.buckets:
             bucket.zero_gradients()
         for wrapper in self._wrappers.values():
@@ -106,6 +113,10 @@ class DataParallel:
             bucket.finish_reduce()
             works += bucket.start_replica_reduce()
         wait(works)
+
+    def decode_gradients(self) -> None:
+        for bucket in self.buckets:
+            bucket.decode_gradients()
 
     def wait_for_weights(self) -> None:
         for bucket in self.buckets:
@@ -136,6 +147,7 @@ class DataParallel:
         is_cast = first.placement.matmul and own == torch.float32 and self.purpose != "weights"
         compute = DTYPES[self.config.precision.name] if is_cast else own
         reduces_in_half = ddp.name == "local" and ddp.reduce_dtype != "fp32"
+        reduce_dtype = DTYPES[ddp.reduce_dtype] if reduces_in_half else own
         learns = self.purpose == "training" and first.tensor.requires_grad
         is_constant = self.purpose == "inference" or first.placement.base
         options = BucketOptions(
@@ -143,9 +155,10 @@ class DataParallel:
             replicas,
             master_dtype=compute if is_constant else own,
             compute_dtype=compute,
-            reduce_dtype=DTYPES[ddp.reduce_dtype] if reduces_in_half else own,
+            reduce_dtype=torch.int64 if self.fixed_point else reduce_dtype,
             has_gradients=learns and not self._is_left_to_ddp(first),
             device=self.mesh.device,
+            fixed_point=self.fixed_point,
         )
         kind = Bucket if shards.size == 1 else FsdpBucket if self._regathers else ZeroBucket
         return kind, BucketLayout(members, shards.size), options

@@ -17,7 +17,10 @@ from runner.kernels.matmul import (
 )
 from runner.parallel.batch import Batch
 from runner.parallel.collectives import copy_to_tp_region
+from runner.parallel.exact.regions import unchecked
+from runner.parallel.exact.slices import own_slices, standalone, sum_slices
 from runner.parallel.initial import Initial
+from runner.parallel.linear import parallel_linear
 from runner.parallel.mesh import Mesh
 from runner.parallel.placement import parameter
 from runner.parallel.softmax_loss import CompiledSoftmaxLoss, SoftmaxLoss, capped
@@ -58,11 +61,22 @@ class VocabParallelHead(nn.Module):
 
         The z-loss is part of the result's gradient but not of its value. `batch` records it.
         """
+        if self.mesh.exact_slices is None:
+            return self._forward(x, labels, batch)
+        with unchecked():
+            return self._forward(x, labels, batch)
+
+    def compile_loss(self) -> None:
+        self.softmax_loss_ = CompiledSoftmaxLoss(
+            self.softmax_loss_.cap, self.softmax_loss_.z_weight
+        )
+
+    def _forward(self, x: Tensor, labels: Tensor | None, batch: Batch | None) -> Tensor:
         if (dtype := compute_weight(self.weight).dtype).itemsize == 2:
             x = x.to(dtype)  # under autocast, PyTorch's own norms return fp32
         x = copy_to_tp_region(x, self.mesh)
         if labels is None:
-            return self._logits(x)
+            return capped(self._logits(x), self.softmax_loss_.cap)
         learning = torch.is_grad_enabled()
         losses = _CrossEntropy.apply(
             x.flatten(0, -2), self.weight, labels.flatten(), self, learning
@@ -71,20 +85,18 @@ class VocabParallelHead(nn.Module):
             batch.record("train/z_loss", losses[1])
         return cast(Tensor, losses[0])
 
-    def compile_loss(self) -> None:
-        self.softmax_loss_ = CompiledSoftmaxLoss(
-            self.softmax_loss_.cap, self.softmax_loss_.z_weight
-        )
-
     def _logits(self, x: Tensor) -> Tensor:
         learns = torch.is_grad_enabled() and self.weight.requires_grad
         weight = self.weight if learns else compute_weight(self.weight)
-        packed = cpu.packed_linear(x, weight, None)
-        mine = (F.linear(x, weight.to(x.dtype)) if packed is None else packed).float()
-        mine = capped(mine, self.softmax_loss_.cap)
-        if self.mesh.tp.size == 1:
-            return mine
-        padded = F.pad(mine, (self.ids.start, self.vocab_size - self.ids.stop))
+        if self.mesh.exact_slices is not None:
+            mine = parallel_linear(x, [self.weight], None, self.mesh, row=False)
+        elif (packed := cpu.packed_linear(x, weight, None)) is not None:
+            mine = packed
+        else:
+            mine = F.linear(x, weight.to(x.dtype))
+        if self.mesh.tp_slices == 1:
+            return mine.float()
+        padded = F.pad(mine.float(), (self.ids.start, self.vocab_size - self.ids.stop))
         return self.mesh.tp.all_reduce_(padded)
 
 
@@ -93,50 +105,67 @@ class _CrossEntropy(torch.autograd.Function):
 
     Their scale is known only in backward. So for the weight it keeps whichever is smaller: its
     unscaled gradient, or the logits' gradient, which one matmul then adds to `main_grad`.
+    A rank's part of the vocabulary is one slice, or several under `train.exact`.
     """
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, labels: Tensor, head: VocabParallelHead, learning: bool
     ) -> tuple[Tensor, ...]:
-        ids, tp = head.ids, head.mesh.tp
+        mesh, exact = head.mesh, head.mesh.exact_slices is not None
         for_x, for_weight = (learning and needed for needed in ctx.needs_input_grad[:2])
         # In fp16, scaling `x` in place of the result could overflow.
         keeps_logits = (
             for_weight and len(x) * x.itemsize <= x.size(1) * 4 and x.dtype != torch.float16
         )
+        ids = own_slices(head.vocab_size, mesh)
+        ctx.weight, ctx.widths = weight, (widths := [len(own) for own in ids])
+        slices = compute_weight(weight).split(widths)
         grad_x = torch.empty_like(x) if for_x else None
-        kept = new_gradient(weight) if for_weight and not keeps_logits else None
-        matrix = compute_weight(weight).to(x.dtype)
-        if padding := -len(ids) % GPU_ALIGNMENT if x.is_cuda else 0:
-            matrix = F.pad(matrix, (0, 0, 0, padding))
+        kept = [new_gradient(part) for part in slices] if for_weight and not keeps_logits else []
+        matrices = [_for_matmul(standalone(part) if exact else part, x) for part in slices]
         # Ranks must cut the same chunks, though their parts of the vocabulary may differ by one.
-        size = max(
-            MIN_CHUNK_TOKENS, CHUNK_LOGITS.get(x.device.type, 0) * tp.size // head.vocab_size
-        )
+        all_logits = CHUNK_LOGITS.get(x.device.type, 0) * (1 if exact else mesh.tp.size)
+        size = max(MIN_CHUNK_TOKENS, all_logits // head.vocab_size)
         step = max(size, len(x)) if keeps_logits else size
         losses = torch.zeros(1 + len(head.statistics), device=x.device)
         for rows in (slice(start, start + step) for start in range(0, len(x), step)):
-            logits = matmul(x[rows], matrix.T)
-            for chunk, targets in zip(logits.split(size), labels[rows].split(size), strict=True):
-                losses += head.softmax_loss_([chunk], [ids], targets, tp)
+            logits = [matmul(x[rows], matrix.T) for matrix in matrices]
+            for targets, *chunk in zip(
+                *(t.split(size) for t in (labels[rows], *logits)), strict=True
+            ):
+                losses += head.softmax_loss_(chunk, ids, targets, mesh.tp)
             if grad_x is not None:
-                grad_x[rows] = matmul(logits, matrix)
+                partials = map(matmul, logits, matrices)
+                grad_x[rows] = sum_slices(partials, mesh) if exact else next(partials)
+                del partials
+            logits = [part[:, :width] for part, width in zip(logits, widths, strict=True)]
             if keeps_logits:
-                kept = logits[:, : len(ids)]
-            elif kept is not None:
-                add_weight_gradient_(kept, logits[:, : len(ids)], x[rows])
+                kept = logits
+            else:
+                for index, total in enumerate(kept):
+                    add_weight_gradient_(total, logits[index], x[rows])
             del logits, chunk  # so that the next chunk's take their place
-        ctx.weight, ctx.kept = weight, (grad_x, kept, x.detach() if keeps_logits else None)
+        ctx.kept = grad_x, kept, x.detach() if keeps_logits else None
         return tuple(loss.detach() for loss in losses)
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        (grad_x, kept, x), ctx.kept, total = ctx.kept, None, main_grad(ctx.weight)
-        if x is not None:
-            into = new_gradient(ctx.weight) if total is None else total
-            kept = add_weight_gradient_(into, kept, x * scale)
-        elif kept is not None:
-            kept = kept.mul_(scale) if total is None else total.addcmul_(kept, scale)
-        grad_weight = kept if total is None else None
-        return None if grad_x is None else grad_x.mul_(scale), grad_weight, None, None, None
+        (grad_x, kept, x), ctx.kept = ctx.kept, None
+        total, returned = main_grad(ctx.weight), None
+        if kept and total is None and x is None:
+            returned = standalone(*kept).mul_(scale)
+        elif kept:
+            if total is None:
+                total = returned = new_gradient(ctx.weight)
+            for into, part in zip(total.split(ctx.widths), kept, strict=True):
+                if x is None:
+                    into.addcmul_(part, scale)
+                else:
+                    add_weight_gradient_(into, part, x * scale)
+        return None if grad_x is None else grad_x.mul_(scale), returned, None, None, None
+
+
+def _for_matmul(weight: Tensor, x: Tensor) -> Tensor:
+    padding = -len(weight) % GPU_ALIGNMENT if x.is_cuda else 0
+    return F.pad(weight.to(x.dtype), (0, 0, 0, padding)) if padding else weight.to(x.dtype)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from runner.kernels.matmul import compute_weight, main_grad, new_gradient
 from runner.parallel.collectives import reduce_from_tp_region
+from runner.parallel.exact.regions import unchecked
 from runner.parallel.initial import Initial
 from runner.parallel.linear import parallel_linear
 from runner.parallel.lora import AdaptableLinear, add_column_adapters, add_row_adapter
@@ -92,7 +93,7 @@ class RowParallelLinear(AdaptableLinear):
         self.bias = parameter(outputs, initial=Initial()) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.mesh.tp.size == 1 or self.bias is None:
+        if self.mesh.tp_slices == 1 or self.bias is None:
             y = parallel_linear(x, [self.weight], self.bias, self.mesh, row=True)
         else:
             y = parallel_linear(x, [self.weight], None, self.mesh, row=True) + self.bias.to(x.dtype)
@@ -125,7 +126,8 @@ class VocabParallelEmbedding(nn.Module):
 def _look_up(ids: Tensor, weight: Tensor) -> Tensor:
     if torch.compiler.is_compiling():  # as in T5's decoder, which begins in the middle of a stage
         return F.embedding(ids, weight).to(compute_weight(weight).dtype)
-    rows: Tensor = _LookUp.apply(ids, weight)
+    with unchecked():
+        rows: Tensor = _LookUp.apply(ids, weight)
     return rows
 
 

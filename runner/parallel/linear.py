@@ -16,6 +16,7 @@ from torch import Tensor
 from runner.errors import InputError
 from runner.kernels import cpu
 from runner.kernels.matmul import (
+    MainGrad,
     add_weight_gradient_,
     compute_weight,
     main_grad,
@@ -24,6 +25,8 @@ from runner.kernels.matmul import (
     stacked_view,
 )
 from runner.parallel.collectives import shape_across, start_gather, start_reduce
+from runner.parallel.exact import sliced_linear
+from runner.parallel.exact.regions import mark_split, unchecked
 from runner.parallel.handles import resolve
 from runner.parallel.mesh import Mesh
 
@@ -45,6 +48,22 @@ def parallel_linear(
 ) -> Tensor:
     """`F.linear` with `weights` stacked. A column-parallel layer enters a tensor-parallel region
     and a `row`-parallel one leaves it, so the latter's `bias` is added once on each rank."""
+    if mesh.exact_slices is None:
+        return _linear(x, weights, bias, [], mesh, row)
+    with unchecked():
+        y = _linear(x, weights, bias, sliced_linear.slice_widths(weights, mesh, row=row), mesh, row)
+    return y if row else mark_split(y)
+
+
+def _linear(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    bias: Tensor | None,
+    slices: list[int],
+    mesh: Mesh,
+    row: bool,
+) -> Tensor:
+    """`slices` has the widths that `sliced_linear` takes under `train.exact`, and is else empty."""
     matrices = [compute_weight(weight) for weight in weights]
     inputs = x.to(matrices[0].dtype) if matrices[0].dtype.itemsize == 2 else x
     if torch.compiler.is_compiling() or _as_operator.get():
@@ -53,17 +72,26 @@ def parallel_linear(
             hasattr(weight, "handle") and not weight._backward_hooks for weight in weights
         )
         handles = [cast(Any, weight).handle for weight in weights] if in_place else []
-        y = _forward_operator(inputs, bias, list(weights), matrices, handles, mesh.handle, row)
+        y = _forward_operator(
+            inputs, bias, list(weights), matrices, handles, slices, mesh.handle, row
+        )
     elif torch.is_grad_enabled():
-        y = _Linear.apply(inputs, bias, mesh, row, *weights)
+        y = _Linear.apply(inputs, bias, slices, mesh, row, *weights)
     else:
-        y = _forward(inputs, bias, matrices, mesh, row)
+        y = _forward(inputs, bias, matrices, slices, mesh, row)
     return cast(Tensor, y.to(x.dtype))
 
 
 def _forward(
-    x: Tensor, bias: Tensor | None, matrices: Sequence[Tensor], mesh: Mesh, row: bool
+    x: Tensor,
+    bias: Tensor | None,
+    matrices: Sequence[Tensor],
+    slices: list[int],
+    mesh: Mesh,
+    row: bool,
 ) -> Tensor:
+    if slices:
+        return sliced_linear.forward(x, bias, matrices, slices, mesh, row)
     if not row:
         x = start_gather(x, mesh)()
     if len(matrices) > 1 or (y := cpu.packed_linear(x, matrices[0], bias)) is None:
@@ -75,18 +103,21 @@ def _backward(
     grad: Tensor,
     x: Tensor | None,
     matrices: Sequence[Tensor],
-    main_grads: Sequence[Tensor | None],
+    main_grads: Sequence[MainGrad | None],
+    slices: list[int],
     mesh: Mesh,
     row: bool,
 ) -> Tensor:
     """Return the input's gradient, and add the weights' to `main_grads`."""
+    if slices:
+        return sliced_linear.backward(grad, x, matrices, main_grads, slices, mesh, row)
     if row:
         grad = start_gather(grad, mesh)()
     gathering = None if row or x is None else start_gather(x, mesh)
     partial = matmul(grad, _stacked(matrices))
     x = gathering() if gathering else x
     reducing = None if row else start_reduce(partial, mesh)
-    wanted = [into for into in main_grads if into is not None]
+    wanted = [into for into in main_grads if isinstance(into, Tensor)]
     if (
         x is not None
         and len(wanted) == len(main_grads)
@@ -106,18 +137,26 @@ def _stacked(matrices: Sequence[Tensor]) -> Tensor:
     return torch.cat(list(matrices)) if view is None else view
 
 
-def _bias_gradient(grad: Tensor) -> Tensor:
+def _bias_gradient(grad: Tensor, slices: list[int], row: bool) -> Tensor:
+    if len(slices) > 1 and not row:
+        return sliced_linear.column_bias_gradient(grad, slices)
     return grad.reshape(-1, grad.size(-1)).sum(0)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, bias: Tensor | None, mesh: Mesh, row: bool, *weights: Tensor
+        ctx: Any,
+        x: Tensor,
+        bias: Tensor | None,
+        slices: list[int],
+        mesh: Mesh,
+        row: bool,
+        *weights: Tensor,
     ) -> Tensor:
-        ctx.mesh, ctx.row, ctx.weights = mesh, row, weights
-        ctx.save_for_backward(x if any(ctx.needs_input_grad[4:]) else None)
-        y = _forward(x, bias, [*map(compute_weight, weights)], mesh, row)
+        ctx.slices, ctx.mesh, ctx.row, ctx.weights = slices, mesh, row, weights
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[5:]) else None)
+        y = _forward(x, bias, [*map(compute_weight, weights)], slices, mesh, row)
         return y.detach()  # not a view, so it may be changed in place
 
     @staticmethod
@@ -125,14 +164,15 @@ class _Linear(torch.autograd.Function):
         (x,), weights = ctx.saved_tensors, ctx.weights
         returned = [
             new_gradient(weight) if needed and main_grad(weight) is None else None
-            for weight, needed in zip(weights, ctx.needs_input_grad[4:], strict=True)
+            for weight, needed in zip(weights, ctx.needs_input_grad[5:], strict=True)
         ]
         main_grads = [
             main_grad(w) if new is None else new for w, new in zip(weights, returned, strict=True)
         ]
-        grad_x = _backward(grad, x, [*map(compute_weight, weights)], main_grads, ctx.mesh, ctx.row)
-        grad_bias = _bias_gradient(grad) if ctx.needs_input_grad[1] else None
-        return grad_x, grad_bias, None, None, *returned
+        matrices = [*map(compute_weight, weights)]
+        grad_x = _backward(grad, x, matrices, main_grads, ctx.slices, ctx.mesh, ctx.row)
+        grad_bias = _bias_gradient(grad, ctx.slices, ctx.row) if ctx.needs_input_grad[1] else None
+        return grad_x, grad_bias, None, None, None, *returned
 
 
 @torch.library.custom_op("lockstep::linear", mutates_args=())
@@ -142,10 +182,11 @@ def _forward_operator(
     weights: list[Tensor],  # only so that autograd knows of them
     matrices: list[Tensor],
     handles: list[Tensor],  # of the weights, if their gradients are accumulated in place
+    slices: list[int],
     mesh: int,
     row: bool,
 ) -> Tensor:
-    return _forward(x, bias, matrices, resolve(mesh), row)
+    return _forward(x, bias, matrices, slices, resolve(mesh), row)
 
 
 @_forward_operator.register_fake
@@ -155,6 +196,7 @@ def _(
     weights: list[Tensor],
     matrices: object,
     handles: object,
+    slices: object,
     mesh: int,
     row: bool,
 ) -> Tensor:
@@ -168,6 +210,7 @@ def _backward_operator(
     x: Tensor | None,
     matrices: list[Tensor],
     handles: list[Tensor],
+    slices: list[int],
     mesh: int,
     row: bool,
 ) -> list[Tensor]:
@@ -186,7 +229,7 @@ def _backward_operator(
             "a layer has a gradient though the next layer passes none back to it, as after a "
             "detach(); that needs train.compile=false, and no train.recompute=selective"
         )
-    return [_backward(grad, x, matrices, main_grads, resolve(mesh), row), *returned]
+    return [_backward(grad, x, matrices, main_grads, slices, resolve(mesh), row), *returned]
 
 
 @_backward_operator.register_fake
@@ -195,6 +238,7 @@ def _(
     x: Tensor | None,
     matrices: list[Tensor],
     handles: list[Tensor],
+    slices: object,
     mesh: int,
     row: bool,
 ) -> list[Tensor]:
@@ -204,7 +248,7 @@ def _(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, bias, weights, matrices, handles, ctx.mesh, ctx.row = inputs
+    x, bias, weights, matrices, handles, ctx.slices, ctx.mesh, ctx.row = inputs
     ctx.count, ctx.has_bias = len(weights), bias is not None
     learns = any(weight.requires_grad for weight in weights)
     ctx.save_for_backward(x if learns else None, *matrices, *handles)
@@ -213,10 +257,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[object, ...]:
     x, *saved = ctx.saved_tensors
     matrices, handles = saved[: ctx.count], saved[ctx.count :]
-    grad_x, *returned = _backward_operator(grad, x, matrices, handles, ctx.mesh, ctx.row)
+    grad_x, *returned = _backward_operator(
+        grad, x, matrices, handles, ctx.slices, ctx.mesh, ctx.row
+    )
     nothing = [None] * ctx.count
-    grad_bias = _bias_gradient(grad) if ctx.has_bias else None
-    return grad_x, grad_bias, returned or nothing, nothing, [None] * len(handles), None, None
+    grad_bias = _bias_gradient(grad, ctx.slices, ctx.row) if ctx.has_bias else None
+    # An empty list counts as a list of tensors, whose gradient must be a list too.
+    for_lists = nothing, [None] * len(handles), None if ctx.slices else []
+    return grad_x, grad_bias, returned or nothing, *for_lists, None, None
 
 
 _forward_operator.register_autograd(_differentiate, setup_context=_save)

@@ -77,7 +77,7 @@ class Model(list[nn.Module]):
         partial: dict[Group, list[Tensor]] = {}
         for shard in self.trainable:
             if shard.placement.partial or (sequence_parallel and not shard.placement.split):
-                partial.setdefault(shard.tp_replicas, []).append(shard.grad)
+                partial.setdefault(shard.tp_replicas, []).append(shard.accumulator)
         for group, grads in partial.items():
             if group.size > 1 and any(grad.numel() for grad in grads):
                 flat = group.all_reduce_(torch.cat([grad.flatten() for grad in grads]))
@@ -85,11 +85,12 @@ class Model(list[nn.Module]):
                     grad.copy_(total.view_as(grad))
         for (first, *others), group, _ in (tie for tie in self.ties if tie.copies[0].trainable):
             for other in others:
-                first.grad.add_(other.grad)
-            if first.grad.numel():
-                group.all_reduce_(first.grad)
+                first.accumulator.add_(other.accumulator)
+            if first.accumulator.numel():
+                group.all_reduce_(first.accumulator)
             for other in others:
-                other.grad.copy_(first.grad)
+                other.accumulator.copy_(first.accumulator)
+        self.data_parallel.decode_gradients()
 
     def broadcast_weights(self) -> None:
         """Overwrite every copy of each weight with the `counted` copy. All ranks must call it."""

@@ -126,6 +126,7 @@ class Holding(NamedTuple):
     grad: Tensor | None  # None if it is the tensor's own `.grad`
     box: Box
     replicas: Group  # the data-parallel ranks that own the same box
+    accumulator: Tensor | None = None  # under `train.exact`, the integers that `grad` is read from
 
 
 class Shard:
@@ -136,7 +137,7 @@ class Shard:
     ) -> None:
         self.name, self.placement = name, placement_of(tensor)
         self.tensor = tensor  # as the module holds it
-        self.value, self._grad, self.box, self.replicas = holding
+        self.value, self._grad, self.box, self.replicas, self._accumulator = holding
         self.tp_replicas = tp_replicas  # the tensor-parallel ranks that hold the same box
         # Among the copies on tensor-parallel ranks and other stages.
         self.first_copy = first_stage and tp_replicas.rank == 0
@@ -152,6 +153,11 @@ class Shard:
         grad = self.tensor.grad if self._grad is None else self._grad
         assert grad is not None, "this model wasn't built for training"
         return grad
+
+    @property
+    def accumulator(self) -> Tensor:
+        """What the copies of a parameter must sum: `grad`, or its integers under `train.exact`."""
+        return self.grad if self._accumulator is None else self._accumulator
 
     @property
     def counted(self) -> bool:

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import (
 from runner.kernels.precision import autocast
 from runner.parallel.batch import Batch
 from runner.parallel.dropout import generator_of
+from runner.parallel.exact.layers import ExactLayers
 from runner.parallel.head import VocabParallelHead
 from runner.parallel.initial import key_of
 from runner.parallel.linear import as_single_operator
@@ -41,12 +42,13 @@ class Stage(nn.Module):
         objective: Objective,
         dtype: torch.dtype = torch.float32,
         recompute: bool | Literal["selective"] = False,
+        exact: ExactLayers | None = None,
     ) -> None:
         super().__init__()
         self.names = list(layers)
         self.layers = nn.ModuleList(layers.values())
         self.last, self.seed, self.dtype, self.recompute = last, seed, dtype, recompute
-        self.objective = objective
+        self.objective, self.exact = objective, exact
         self.buckets: StageBuckets | None = None  # set by the data-parallel engine
         self.on_output: Callable[[str, Tensor], None] | None = None  # sees each layer's output
         self._compiled: dict[str, LayerCall] = {}
@@ -102,6 +104,8 @@ class Stage(nn.Module):
             generator_of(device).manual_seed(key_of(self.seed, batch.key, name))
         with contextlib.ExitStack() as stack:
             stack.enter_context(autocast(self.dtype, device))
+            if self.exact is not None:
+                stack.enter_context(self.exact.around(name, layer, batch))
             if name in self._compiled:
                 stack.enter_context(batch.around_compiled(layer))
                 stack.enter_context(_without_wider_gradients(layer))

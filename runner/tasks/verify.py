@@ -1,5 +1,9 @@
-"""`task=verify`: a few steps at the configured layout, against the same steps in one process."""
+"""`task=verify`: a few steps at the configured layout, against one process.
 
+Under `train.exact` with `checkpoint.branch`, it replays that run's recorded steps instead.
+"""
+
+import functools
 import logging
 from collections.abc import Iterator
 
@@ -17,14 +21,33 @@ def problems(request: Request) -> Iterator[str]:
 
 
 def main(request: Request) -> None:
-    if request.config.model.attention_dropout:
+    config = request.config
+    if config.train.exact and config.checkpoint.branch is not None:
+        return _replay(request)
+    if config.model.attention_dropout and not config.train.exact:
         log.info("model.attention_dropout is turned off here, as its masks depend on the layout")
-    job = prepare_job(request.replace({"model.attention_dropout": 0}))
+        request = request.replace({"model.attention_dropout": 0})
+    job = prepare_job(request)
     from runner.verification.verify import verify
 
     if differences := job.run(verify):
         raise RunError("this layout differs from one process:\n  " + "\n  ".join(differences))
-    log.info("This layout matches one process.")
+    log.info("This layout matches one process%s.", ", bit for bit" if config.train.exact else "")
+    return None
+
+
+def _replay(request: Request) -> None:
+    job = prepare_job(request)
+    from runner.verification.replay import plan_replay, replay
+
+    limit = request.config.verify.steps if request.was_typed("verify.steps") else None
+    job, recorded = plan_replay(job, limit)
+    if differences := job.run(functools.partial(replay, recorded)):
+        raise RunError(
+            f"{differences[0]}.\nWith the same settings, code, kind of device and PyTorch version, "
+            "that means faulty hardware in this run or in the recorded one"
+        )
+    log.info("All %d steps match the recorded checksums, bit for bit.", len(recorded))
 
 
 TASK = Task(main, problems, reads_data=True, optimizes=True, submittable=True)

@@ -19,7 +19,7 @@ LOW_BITS = 31  # such a sum is then split in two, so that all of them can be add
 
 
 def own_elements(shard: Shard, tensor: Tensor) -> Tensor:
-    """This rank's turn of `tensor`, shaped like `shard`. Over all ranks, each element comes once."""
+    """This rank's share of `tensor`, which is shaped like `shard`. No element has two owners."""
     share = shard.replicas.share(tensor.numel()) if shard.first_copy else range(0)
     return tensor.flatten()[share.start : share.stop]
 

@@ -1,11 +1,13 @@
 """The per-step all-gather of scalars, from which all ranks make the same decisions."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from runner.parallel.mesh import Mesh
+
+RESOLUTION = 2.0**-32  # of an exact sum, which may then have four million terms
 
 
 def gather_scalars(values: Mapping[str, Tensor | float], mesh: Mesh) -> dict[str, Tensor]:
@@ -27,3 +29,28 @@ def gather_scalars(values: Mapping[str, Tensor | float], mesh: Mesh) -> dict[str
     names = sorted(values)
     table = group.all_gather_stacked(torch.stack([scalars[name] for name in names])).cpu()
     return dict(zip(names, table.T.contiguous(), strict=True))
+
+
+def gather_sums(
+    terms: Mapping[str, Sequence[Tensor]], others: Mapping[str, Tensor | float], mesh: Mesh
+) -> tuple[dict[str, float], dict[str, Tensor]]:
+    """Sum each name's `terms` over all ranks, and `gather_scalars` the `others` in the same call.
+
+    Under `train.exact` a term's whole and fractional parts are summed apart, as integers in
+    float64, so the sum doesn't depend on which rank has which terms.
+    """
+    if mesh.exact_slices is None:
+        table = gather_scalars({**others, **{name: sum(own) for name, own in terms.items()}}, mesh)
+        return {name: table[name].sum().item() for name in terms}, table
+    values = dict(others)
+    for name, own in terms.items():
+        values[name] = values[f"{name} fraction"] = 0.0
+        if own:
+            stacked = torch.stack(list(own)).double()
+            values[name] = (whole := stacked.round()).sum()
+            values[f"{name} fraction"] = ((stacked - whole) / RESOLUTION).round().sum()
+    table = gather_scalars(values, mesh)
+    sums = {
+        name: table[name].sum() + table[f"{name} fraction"].sum() * RESOLUTION for name in terms
+    }
+    return {name: total.item() for name, total in sums.items()}, table

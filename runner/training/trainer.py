@@ -15,17 +15,21 @@ from runner.data.iterators import Samples
 from runner.parallel.model import Model
 from runner.parallel.pipeline import Pipeline
 from runner.parallel.spans import span
-from runner.training.clipping import clip_grad_norm, combine_norms, local_grad_norm
+from runner.training.checksum import Checksum
+from runner.training.clipping import clip_grad_norm
 from runner.training.ema import Ema
 from runner.training.expert_bias import ExpertBiases
+from runner.training.gradient_norm import ExactGradientNorm, GradientNorm
 from runner.training.lr_schedule import Horizon, LrSchedule
 from runner.training.microbatches import micro_batches
 from runner.training.optimizer import Optimizer
 from runner.training.scaler import LossScaler
 from runner.training.spikes import SpikeDetector
-from runner.training.step_gather import gather_scalars
+from runner.training.step_gather import gather_sums
 
 log = logging.getLogger(__name__)
+
+CHECKSUM = "train/checksum"
 
 RankValues = Callable[[], Mapping[str, float]]
 
@@ -58,7 +62,10 @@ class Trainer:
         self.pipeline = Pipeline(model)
         self.micro_batch = batches.micro_batch(config)  # of the first phase, and of validation
         self.timeline, self.progress = Timeline(config), Progress()
-        self.optimizer = Optimizer(model, config.optim)
+        self.optimizer = Optimizer(model, config.optim, exact=config.train.exact)
+        norm = ExactGradientNorm if config.train.exact else GradientNorm
+        self.norm = norm(model, config.clip.norm_type)
+        self.checksum = Checksum(model) if config.train.exact else None
         self.lr_schedule = LrSchedule(
             config.optim.lr, config.schedule, Horizon.of(config, self.progress)
         )
@@ -77,22 +84,25 @@ class Trainer:
         # near it is used, which changes only the exponents of the gradients.
         divisor = 2 ** math.ceil(math.log2(objective.capacity(samples) * mesh.dp.size))
         loss_scale = self.scaler.scale / divisor
-        model.data_parallel.zero_gradients()
+        model.data_parallel.zero_gradients(self.scaler.scale)
         size = batches.micro_batch(self.timeline.config_at(self.progress))
-        output = self.pipeline.run(micro_batches(samples, size, mesh.device), loss_scale)
+        inputs = micro_batches(samples, size, mesh.device)
+        output = self.pipeline.run(inputs, loss_scale)
         with span("finish_gradients", "communication"):
             model.finish_gradients()
 
-        sums: dict[str, Tensor | float] = dict.fromkeys(["loss", "valid", *model.statistics], 0.0)
-        if mesh.is_loss_rank:
-            sums |= {"loss": sum(output.results), "valid": objective.count(samples)}
+        terms: dict[str, list[Tensor]] = {name: [] for name in model.statistics}
         records = self.expert_biases.take_counts(output.records)
         for name, total in records if mesh.tp.rank == 0 else ():
-            sums[name] = sums[name] + total
+            terms[name].append(total)
+        terms["loss"] = output.results if mesh.is_loss_rank else []
+        count = objective.count(samples) if mesh.is_loss_rank else 0
         with span("grad_norm", "clip"):
-            norm = local_grad_norm(model.trainable, self.config.clip.norm_type, mesh.device)
+            for_norm = self.norm.rank_values(len(inputs) * mesh.dp.size)
         shared = rank_values()
-        table = gather_scalars({**sums, "norm": norm, **shared}, mesh)
+        sums, table = gather_sums(terms, {"valid": count, **for_norm, **shared}, mesh)
+        with span("grad_norm", "clip"):
+            norm = self.norm.combine(table)
 
         valid = max(1.0, table["valid"].sum().item())
         unscale = 1 / loss_scale / valid
@@ -100,15 +110,22 @@ class Trainer:
             samples=len(samples["sample_ids"]) * mesh.dp.size,
             tokens=objective.tokens(samples) * mesh.dp.size,
             labelled=int(table["valid"].sum()),
-            loss=table["loss"].sum().item() / valid,
-            norm=combine_norms(table["norm"], self.config.clip.norm_type).item() * unscale,
+            loss=sums["loss"] / valid,
+            norm=norm * unscale,
             unscale=unscale,
-            statistics={name: table[name].sum().item() / valid for name in model.statistics},
+            statistics={name: sums[name] / valid for name in model.statistics},
             by_rank={name: table[name].tolist() for name in shared},
         )
 
     def update(self, gradients: Gradients) -> dict[str, float]:
         """Apply the gradients if they are finite and no spike, and return the step's metrics."""
+        row = self._update(gradients)
+        if self.checksum is not None:
+            with span("checksum", "optimizer"):
+                row[CHECKSUM] = self.checksum()
+        return row
+
+    def _update(self, gradients: Gradients) -> dict[str, float]:
         progress = self.progress
         self.timeline.count_step(progress, gradients.samples, gradients.tokens)
         lr = self.lr_schedule.at(progress)

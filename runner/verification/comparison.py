@@ -39,6 +39,7 @@ class Reference:
     norms: dict[str, float] = field(default_factory=dict)  # in the model's order
     choices: Choices = field(default_factory=dict)
     updated: Mapping[str, Stored] = field(default_factory=dict)  # from `save_update`
+    checksums: list[float] = field(default_factory=list)  # after each step, under `train.exact`
 
     def add(self, model: Model, gradients: Gradients) -> None:
         if self.gradient_step is None and gradients.finite:
@@ -85,6 +86,8 @@ def drifted_copies(model: Model) -> list[str]:
 
 
 def tolerance_of(config: Config) -> float:
+    if config.train.exact:
+        return 0.0
     reduces_in = config.ddp.reduce_dtype if config.ddp.name == "local" else "fp32"
     return max(TOLERANCES[config.precision.name], TOLERANCES[reduces_in])
 
@@ -96,6 +99,7 @@ def judge(
     errors: Mapping[str, float],
     drifted: Sequence[str],
     flips: Flips | None,
+    checksums: Sequence[float],
 ) -> list[str]:
     """Show the largest differences, and return those that rounding doesn't explain."""
     tolerance = tolerance_of(config)
@@ -130,6 +134,9 @@ def judge(
             found.append(
                 f"the last of {len(wrong)}, which the backward pass reaches first, is {wrong[-1]}"
             )
+    unequal = (ours != theirs for ours, theirs in zip(checksums, reference.checksums, strict=False))
+    if step := next((step for step, differs in enumerate(unequal, 1) if differs), None):
+        found.append(f"the weights differ after {step} step{'s' if step > 1 else ''}")
     if drifted:
         found.append(f"the copies of {drifted[0]} have drifted apart ({len(drifted)} in all)")
     return found

@@ -17,7 +17,7 @@ from runner.job.build import start_trainer
 from runner.job.prepare import Job
 from runner.job.resume_checks import blend_phases
 from runner.parallel.mesh import Mesh
-from runner.training.trainer import Gradients, Trainer
+from runner.training.trainer import CHECKSUM, Gradients, Trainer
 from runner.verification import comparison
 from runner.verification.comparison import Reference
 from runner.verification.routing import Follower, record_choices
@@ -36,12 +36,14 @@ def verify(job: Job, mesh: Mesh) -> list[str]:
         trainer, errors = start_trainer(job, mesh), {}
         routers = Follower(trainer.model, reference.choices)
         steps: list[Gradients] = []
-        for gradients in _steps(job, trainer):
+        checksums: list[float] = []
+        for gradients in _steps(job, trainer, checksums):
             if len(steps) == reference.gradient_step:
                 errors = comparison.gradient_errors(trainer.model, gradients, reference)
             steps.append(gradients)
         drifted = comparison.drifted_copies(trainer.model)
-        found = comparison.judge(job.config, reference, steps, errors, drifted, routers.flips())
+        flips = routers.flips()
+        found = comparison.judge(job.config, reference, steps, errors, drifted, flips, checksums)
         return [*found, *update_problems(trainer, folder, reference.updated)]
 
 
@@ -57,13 +59,13 @@ def _run_reference(job: Job, mesh: Mesh, folder: Path) -> Reference:
     trainer = start_trainer(job, Mesh(job.config.parallel, device=mesh.device))
     reference = Reference(folder)
     record_choices(trainer.model, reference.choices)
-    for gradients in _steps(job, trainer):
+    for gradients in _steps(job, trainer, reference.checksums):
         reference.add(trainer.model, gradients)
     reference.updated = save_update(trainer, folder)
     return reference
 
 
-def _steps(job: Job, trainer: Trainer) -> Iterator[Gradients]:
+def _steps(job: Job, trainer: Trainer, checksums: list[float]) -> Iterator[Gradients]:
     """Each step's gradients before they are applied: `verify.steps` finite ones in each phase."""
     config, share = job.config, Share(trainer.mesh.dp.rank, trainer.mesh.dp.size)
     phases = blend_phases(job, trainer.progress)
@@ -76,7 +78,8 @@ def _steps(job: Job, trainer: Trainer) -> Iterator[Gradients]:
         applied = skipped = 0
         while applied < config.verify.steps and skipped < MOST_SKIPPED_STEPS:
             yield (gradients := trainer.backward(next(data.train)))
-            trainer.update(gradients)
+            if CHECKSUM in (row := trainer.update(gradients)):
+                checksums.append(row[CHECKSUM])
             applied, skipped = applied + gradients.finite, skipped + (not gradients.finite)
 
 

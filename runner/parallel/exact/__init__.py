@@ -1,1 +1,1 @@
-"""`train.exact`: arithmetic whose bits don't depend on the layout. `docs/exact.md` has its rules."""
+"""`train.exact`: arithmetic whose bits don't depend on the layout. See `docs/exact.md`."""

@@ -22,12 +22,19 @@ from runner.parallel.mesh import Mesh
 # A CPU kernel rounds differently in its scalar remainder loop. No vector is longer than this.
 VECTOR_ELEMENTS = 128
 
-MOVES = frozenset(
-    ["view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "transpose", "permute", "movedim", "t", "squeeze", "unsqueeze", "split", "chunk", "unbind", "narrow", "getitem", "get", "cat", "concat", "stack", "flip", "roll", "pad", "contiguous", "clone", "detach", "to", "type_as", "float", "double", "half", "bfloat16", "new_zeros", "new_ones", "zeros_like"]
-)
-ROUNDED_ONCE = frozenset(  # forward and backward, so any kernel gives the same bits
-    ["add", "iadd", "radd", "sub", "isub", "rsub", "mul", "imul", "rmul", "div", "truediv", "itruediv", "neg", "relu", "square"]
-)
+# Operations by their names, without underscores around them. These only move or cast elements.
+MOVES = frozenset({
+    "view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "transpose", "permute",
+    "movedim", "t", "squeeze", "unsqueeze", "split", "chunk", "unbind", "narrow", "getitem", "get",
+    "cat", "concat", "stack", "flip", "roll", "pad", "contiguous", "clone", "detach", "to",
+    "type_as", "float", "double", "half", "bfloat16", "new_zeros", "new_ones", "zeros_like",
+})  # fmt: skip
+# IEEE 754 fixes the bits of these, forward and backward.
+ROUNDED_ONCE = frozenset({
+    "add", "iadd", "radd", "sub", "isub", "rsub", "mul", "imul", "rmul", "div", "truediv",
+    "itruediv", "neg", "relu", "square",
+})  # fmt: skip
+# These treat each row alike, however many there are.
 ROW_WISE = frozenset({"rms_norm", "layer_norm", "softmax", "log_softmax"})
 
 
