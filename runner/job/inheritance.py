@@ -17,6 +17,7 @@ from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.hub import open_pretrained, pretrained_model
 from runner.config import keys
 from runner.config.declarations import declarations, keys_with
+from runner.config.exact import kept_exact_keys
 from runner.config.model import ModelConfig
 from runner.config.references import is_reference
 from runner.config.request import DEFAULT_STEPS, Request
@@ -141,6 +142,9 @@ def _from_checkpoint(request: Request, origin: Origin) -> tuple[Request, list[st
         changes["data.tokenizer"] = saved["data.tokenizer"]
     changes |= _defaults(request, saved)
     conflicts += _source_problems(request, origin, checkpoint)
+    if origin.whole_state and request.task.optimizes:
+        kept, differing = kept_exact_keys(request, saved, str(checkpoint.folder))
+        changes, conflicts = changes | kept, conflicts + differing
     try:
         request = request.replace(changes)
     except ValidationError as error:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
+from runner.config.exact import exact_defaults
 from runner.config.model_rules import model_problems
 from runner.config.objective_rules import objective_problems
 from runner.config.request import Request
@@ -82,9 +83,10 @@ def prepare_job(request: Request) -> Job:
     vocab_size = _vocab_size(config, tokenizer, came_with_weights)
     positions = config.model.max_positions or max(seq_lens(config))
     device = choose_device(config) if task.loads_weights else config.device
-    config = request.replace(
+    request = request.replace(
         {"model.vocab_size": vocab_size, "model.max_positions": positions, "device": device}
-    ).config
+    )
+    config = request.replace(exact_defaults(request.config)).config
     if corpus is not None:
         config = with_known_length(config, corpus)
         check_datasets(config, corpus)
