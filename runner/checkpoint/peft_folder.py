@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from runner.checkpoint.peft_names import PREFIX, our_modules
 from runner.config.model import ModelConfig
 from runner.config.section import Count, Positive
-from runner.data.tokenizers.repository import read_json
+from runner.data.tokenizers.repository import MODEL_CONFIG, read_json
 from runner.errors import InputError
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -102,6 +102,11 @@ class PeftFolder:
 
     def error(self, problem: str) -> InputError:
         return InputError(f"model.lora.adapter={self.path}: {problem}")
+
+
+def is_peft_folder(path: str) -> bool:
+    folder = Path(path).expanduser()
+    return (folder / ADAPTER_CONFIG).is_file() and not (folder / MODEL_CONFIG).exists()
 
 
 def _unsupported(fields: Mapping[str, Any]) -> Iterator[str]:

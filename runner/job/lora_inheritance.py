@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from runner.checkpoint.finding import Checkpoint
-from runner.checkpoint.peft_folder import PeftFolder
+from runner.checkpoint.peft_folder import PeftFolder, is_peft_folder
 from runner.config import keys
 from runner.config.lora import ADAPTER_KEYS
 from runner.config.model import ModelConfig
@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 def with_base_of_adapter(request: Request) -> Request:
     """Set `model.pretrained` to the base that `model.lora.adapter` names, if there is no other."""
+    request = _with_adapter_key(request)
     config = request.config
     if config.model.lora.adapter is None or origin_of(config) or request.task.inspects_runs:
         return request
@@ -38,7 +39,7 @@ def with_base_of_adapter(request: Request) -> Request:
 
 def inherit_adapters(asked: Request, request: Request) -> tuple[Request, list[str]]:
     """Fill in LoRA's keys, and list the conflicts. `request` is `asked` with all else inherited."""
-    lora, origin = asked.config.model.lora, origin_of(request.config)
+    lora, origin = _with_adapter_key(asked).config.model.lora, origin_of(request.config)
     request = request.replace({"model.lora": lora.model_dump()})  # a branch has copied them
     if origin and (checkpoint := origin.peek()).manifest.base:
         return _from_checkpoint(request, origin, checkpoint)
@@ -56,6 +57,16 @@ def inherit_adapters(asked: Request, request: Request) -> tuple[Request, list[st
     elif lora.adapter is not None and not request.task.inspects_runs:
         return _from_peft(request, PeftFolder(lora.adapter))
     return request, conflicts
+
+
+def _with_adapter_key(request: Request) -> Request:
+    """An adapter's folder in `checkpoint.load` or `model.pretrained` means `model.lora.adapter`."""
+    config = request.config
+    paths = {"checkpoint.load": config.checkpoint.load, "model.pretrained": config.model.pretrained}
+    for key, path in paths.items():
+        if config.model.lora.adapter is None and isinstance(path, str) and is_peft_folder(path):
+            return request.replace({key: None, "model.lora.adapter": path})
+    return request
 
 
 def _from_checkpoint(
