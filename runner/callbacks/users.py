@@ -86,7 +86,6 @@ class UserCallbacks(Callback):
         if not self.callbacks:
             return
         with span("callbacks"):
-            run.model.data_parallel.wait_for_weights()
             built_in = dict(run.row)
             for name, callback in self.callbacks.items():
                 callback.on_step(run)

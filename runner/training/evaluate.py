@@ -8,7 +8,7 @@ from runner.data.iterators import Samples
 from runner.parallel.objective import Objective
 from runner.parallel.pipeline import Pipeline
 from runner.training.microbatches import micro_batches
-from runner.training.step_gather import gather_scalars
+from runner.training.step_gather import gather_sums
 
 
 def evaluate(
@@ -19,8 +19,9 @@ def evaluate(
     for samples in batches:
         losses += pipeline.run(micro_batches(samples, micro_batch, mesh.device)).results
         tallies.update({"count": objective.count(samples), **objective.tallies(samples)})
-    mine = {"loss": sum(loss.double() for loss in losses), **tallies}
-    gathered = gather_scalars(mine if mesh.is_loss_rank else dict.fromkeys(mine, 0), mesh)
+    terms = [loss.double() for loss in losses] if mesh.is_loss_rank else []
+    counts = tallies if mesh.is_loss_rank else dict.fromkeys(tallies, 0)
+    sums, gathered = gather_sums({"loss": terms}, counts, mesh)
     totals = {name: int(gathered[name].sum()) for name in tallies}
-    loss = gathered["loss"].sum().item() / totals["count"] if totals["count"] else math.nan
+    loss = sums["loss"] / totals["count"] if totals["count"] else math.nan
     return objective.metrics(loss, totals)
