@@ -15,8 +15,9 @@ from runner.parallel.batch import Batch, SequencePart
 from runner.parallel.context import gather_from_cp_region
 from runner.parallel.context_attention import attend_across_ranks
 from runner.parallel.dropout import fork_rng_per_rank, next_seed
+from runner.parallel.exact.regions import by_slices
 from runner.parallel.layers import ColumnParallelLinear, project
-from runner.parallel.mesh import Mesh
+from runner.parallel.mesh import Group, Mesh
 from runner.parallel.partition import weight_count
 
 
@@ -36,6 +37,7 @@ class Attention(nn.Module):
         self.out = row_linear(self.width, config, mesh)
         self.query_norm = qk_norm(config.heads, config, mesh)
         self.key_norm = qk_norm(config.key_heads, config, mesh)
+        self._rng_ranks = Group() if mesh.exact_slices else mesh.tp  # a slice has its own stream
         self._has_users_prepare = not type(self).prepare.__module__.startswith("runner.")
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
@@ -45,7 +47,9 @@ class Attention(nn.Module):
         if self._has_users_prepare:
             query, key = query.clone(), key.clone()  # which a subclass may change in place
         query, key = self.prepare(query, key, batch)
-        return self._output(self.mix_positions(query, key, value, batch))
+        if batch.cache is not None:  # it holds all of this rank's heads together
+            return self._output(self.mix_positions(query, key, value, batch))
+        return self._output(by_slices(self.mix_positions, self.mesh, query, key, value, batch))
 
     def prepare(self, query: Tensor, key: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """For subclasses: change the new queries and keys, [batch, heads, sequence, head]."""
@@ -70,7 +74,7 @@ class Attention(nn.Module):
         if is_whole and documents is None and key.size(2) <= (self.window or key.size(2)):
             return self._sdpa(query, key, value, None, causal=True)
         dropout = self.dropout if self.training else 0.0
-        seed = next_seed(query.detach(), self.mesh.tp.rank) if dropout else None
+        seed = next_seed(query.detach(), self._rng_ranks.rank) if dropout else None
         arguments = query, key, value, documents, dropout, seed
         if batch.part is None:
             return attend_within_documents(*arguments, scale=self.scale, window=self.window)
@@ -130,7 +134,8 @@ class Attention(nn.Module):
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *, causal: bool
     ) -> Tensor:
         dropout = self.dropout if self.training else 0.0
-        with fork_rng_per_rank(self.mesh.tp, query.device) if dropout else contextlib.nullcontext():
+        ranks = self._rng_ranks
+        with fork_rng_per_rank(ranks, query.device) if dropout else contextlib.nullcontext():
             return attend(query, key, value, mask, dropout, causal=causal, scale=self.scale)
 
 

@@ -33,8 +33,10 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4  # from glibc's mall
 def init_distributed(rank_info: RankInfo, config: Config) -> Iterator[Mesh]:
     set_up_console(prints=rank_info.rank == 0)
     _tune_allocator(fully_sharded=config.ddp.name == "fsdp" and config.parallel.replicas > 1)
-    torch.set_num_threads(config.launcher.threads or _share_of_cores(rank_info.local_size))
     device, connected = _select_device(config, rank_info), rank_info.world_size > 1
+    threads = config.launcher.threads or _share_of_cores(rank_info.local_size)
+    # A CPU kernel's bits depend on its number of threads.
+    torch.set_num_threads(1 if config.train.exact and device.type == "cpu" else threads)
     mesh = _connect(rank_info, config, device) if connected else Mesh(config.parallel, 0, device)
 
     def barrier_and_destroy() -> None:
@@ -49,6 +51,8 @@ def init_distributed(rank_info: RankInfo, config: Config) -> Iterator[Mesh]:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
         barrier_and_destroy()
         raise
+    finally:
+        torch.set_num_threads(threads)  # for a later run in this process
     barrier_and_destroy()
 
 
@@ -81,13 +85,14 @@ def _select_device(config: Config, rank_info: RankInfo) -> torch.device:
 def _choose_kernels(config: Config) -> None:
     torch.set_float32_matmul_precision("high" if config.precision.tf32 else "highest")
     os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")  # connect in the warm-up, not at first use
-    if config.train.deterministic:
+    deterministic = config.train.deterministic or config.train.exact
+    if deterministic:
         # cuBLAS and NCCL read these when they are first used. A ring always adds in one order.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         os.environ.setdefault("NCCL_ALGO", "Ring")
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    if config.train.deterministic != torch.are_deterministic_algorithms_enabled():
-        torch.use_deterministic_algorithms(config.train.deterministic)
+    if deterministic != torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(deterministic)
 
 
 def _connect(rank_info: RankInfo, config: Config, device: torch.device) -> Mesh:
