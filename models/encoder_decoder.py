@@ -18,6 +18,7 @@ from runner.models.blocks import Block, Embedding, Head, Parts
 from runner.models.norms import RMSNorm
 from runner.parallel.batch import IGNORE, Batch
 from runner.parallel.dropout import Dropout
+from runner.parallel.exact.regions import by_slices
 from runner.parallel.initial import Initial
 from runner.parallel.mesh import Mesh
 from runner.parallel.partition import cost_of, weight_count
@@ -33,13 +34,16 @@ class RelativeBias(nn.Module):
 
     def __init__(self, config: ModelConfig, mesh: Mesh, *, bidirectional: bool) -> None:
         super().__init__()
-        self.relative, self.bidirectional = config.relative, bidirectional
+        self.mesh, self.relative, self.bidirectional = mesh, config.relative, bidirectional
         shape, initial = (config.relative.buckets, config.heads), Initial(std=config.init_std)
         self.weight = parameter(*shape, initial=initial, split=(1, mesh.tp), always_gathered=True)
 
     def forward(self, behind: Tensor, allowed: Tensor | None) -> Tensor:
         """An additive mask, from how far keys are `behind` queries: [batch, queries, keys]."""
-        bias = F.embedding(self._bucket(behind), self.weight).movedim(-1, 1)
+        return by_slices(self._mask, self.mesh, self._bucket(behind), allowed, owners=[self])
+
+    def _mask(self, buckets: Tensor, allowed: Tensor | None) -> Tensor:
+        bias = F.embedding(buckets, self.weight).movedim(-1, 1)
         return bias if allowed is None else torch.where(allowed, bias, -math.inf)
 
     def _bucket(self, behind: Tensor) -> Tensor:

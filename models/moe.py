@@ -7,8 +7,9 @@ from runner.config.model import LayerConfig
 from runner.kernels.grouped_matmul import has_grouped_kernel
 from runner.models.mlp import ACTIVATIONS, Mlp, residual_std
 from runner.parallel.batch import IGNORE, Batch
-from runner.parallel.collectives import copy_to_tp_region, reduce_from_tp_region
+from runner.parallel.collectives import copy_to_tp_region
 from runner.parallel.context import sum_over_cp
+from runner.parallel.exact.regions import reduce_slices
 from runner.parallel.experts import TOKEN_COUNTS, ExpertLinear, Router, dispatch
 from runner.parallel.mesh import Mesh
 
@@ -43,7 +44,9 @@ class MixtureOfExperts(nn.Module):
         self.statistics = ["moe/balance_loss", "moe/max_load", *loads]
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        routed = self._route(x, batch)
+        owners = [m for m in (self.router, self.gate, self.up, self.down) if m is not None]
+        inputs = copy_to_tp_region(x, self.mesh)
+        routed = reduce_slices(self._route, self.mesh, inputs, batch, owners=owners)
         return routed if self.shared is None else routed + self.shared(x, batch)
 
     def cost(self, length: int) -> float:
@@ -52,7 +55,7 @@ class MixtureOfExperts(nn.Module):
         return config.hidden * (moe.experts + (moe.top_k + moe.shared_experts) * expert)
 
     def _route(self, x: Tensor, batch: Batch) -> Tensor:
-        x = copy_to_tp_region(x, self.mesh)
+        """This tp rank's partial result."""
         probabilities, chosen = self.router(x, batch)
         weights = probabilities.gather(-1, chosen)  # [batch, sequence, top_k]
         if self.config.moe.normalizes:
@@ -61,7 +64,7 @@ class MixtureOfExperts(nn.Module):
             self._balance(probabilities, chosen, batch.labels != IGNORE, batch)
         experts, grouped = self.config.moe.experts, has_grouped_kernel(x, self.up.weight)
         outputs = dispatch(x, chosen, self._experts, experts, self.mesh.ep, ends_on_device=grouped)
-        return reduce_from_tp_region((outputs * weights[..., None]).sum(-2).to(x.dtype), self.mesh)
+        return (outputs * weights[..., None]).sum(-2).to(x.dtype)
 
     def _experts(self, x: Tensor, ends: Tensor) -> Tensor:
         up = self.up(x, ends)
@@ -82,7 +85,7 @@ class MixtureOfExperts(nn.Module):
         preference = probabilities.where(valid, 0).sum(1) / tokens.clamp(min=1)
         loss = moe.experts * (load * preference).sum() / layers
         if moe.balance != "bias":  # divided by tp, as the ranks' gradients add up
-            batch.add_loss(loss * moe.balance_weight / self.mesh.tp.size)
+            batch.add_loss(loss * moe.balance_weight / self.mesh.tp_slices)
         totals = torch.cat([load.amax(1).sum()[None], load.sum(0)]) / (layers * self.mesh.cp.size)
         for name, total in zip(self.statistics, [loss, *totals], strict=True):
             batch.record(name, total)

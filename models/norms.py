@@ -6,7 +6,8 @@ from torch import Tensor, nn
 from runner.config.model import ModelConfig
 from runner.kernels.norms import layer_norm, rms_norm
 from runner.models.mlp import copies_of_each
-from runner.parallel.collectives import copy_to_tp_region, reduce_from_tp_region
+from runner.parallel.collectives import copy_to_tp_region
+from runner.parallel.exact.regions import by_slices, reduce_slices
 from runner.parallel.initial import Initial
 from runner.parallel.mesh import Mesh
 from runner.parallel.placement import parameter
@@ -57,9 +58,13 @@ class HeadNorm(Norm):
 
     def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
         super().__init__(config)
+        self.mesh = mesh
         self.weight = parameter(config.head_width, initial=self._initial, partial=True)
 
     def forward(self, x: Tensor) -> Tensor:
+        return by_slices(self._normalize, self.mesh, x, owners=[self])
+
+    def _normalize(self, x: Tensor) -> Tensor:
         # The result keeps the projection's order in memory, with the sequence before the heads.
         return rms_norm(x.transpose(1, 2), self._gain(), self.eps).transpose(1, 2)
 
@@ -73,12 +78,25 @@ class ProjectionNorm(Norm):
         self.weight = parameter(width, initial=self._initial, split=(0, mesh.tp), copies=copies)
 
     def forward(self, x: Tensor) -> Tensor:
-        features = x.transpose(1, 2).flatten(2)
-        if (ranks := self.mesh.tp.size) == 1:
-            y = rms_norm(features, self._gain(), self.eps)
-        else:  # all ranks have equally many features, so the mean is the mean of their means
-            norms = torch.linalg.vector_norm(features, dim=-1, keepdim=True, dtype=torch.float32)
-            share = norms.square() / (ranks * features.size(-1))
-            mean = copy_to_tp_region(reduce_from_tp_region(share, self.mesh), self.mesh)
-            y = (features * (mean + self.eps).rsqrt() * self._gain()).to(x.dtype)
-        return torch.unflatten(y, -1, (x.size(1), -1)).transpose(1, 2)
+        if self.mesh.tp_slices == 1:
+            return _as_heads(rms_norm(_as_features(x), self._gain(), self.eps), x)
+        mean = copy_to_tp_region(reduce_slices(self._share_of_mean, self.mesh, x), self.mesh)
+        return by_slices(self._scale, self.mesh, x, mean, owners=[self])
+
+    def _share_of_mean(self, x: Tensor) -> Tensor:
+        """All ranks have equally many features, so the mean square is the mean of theirs."""
+        features = _as_features(x)
+        norms = torch.linalg.vector_norm(features, dim=-1, keepdim=True, dtype=torch.float32)
+        return norms.square() / (self.mesh.tp_slices * features.size(-1))
+
+    def _scale(self, x: Tensor, mean: Tensor) -> Tensor:
+        y = _as_features(x) * (mean + self.eps).rsqrt() * self._gain()
+        return _as_heads(y.to(x.dtype), x)
+
+
+def _as_features(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).flatten(2)
+
+
+def _as_heads(features: Tensor, like: Tensor) -> Tensor:
+    return torch.unflatten(features, -1, (like.size(1), -1)).transpose(1, 2)

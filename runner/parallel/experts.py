@@ -77,7 +77,7 @@ class ExpertLinear(nn.Module):
             ep=mesh.ep,
             matmul=True,
         )
-        self.bias_share = 1.0 if split == 1 else 1 / mesh.tp.size
+        self.bias_share = 1.0 if split == 1 else 1 / mesh.tp_slices
         outputs_split = (1, mesh.tp) if split == 1 else None
         biases = parameter(
             experts, outputs, initial=Initial(), split=outputs_split, partial=split != 1, ep=mesh.ep
