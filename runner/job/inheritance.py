@@ -1,40 +1,36 @@
 """Config keys that are inherited from the checkpoint or pretrained model that a job starts from.
 
 A saved value that names code is never inherited, so loading a stranger's checkpoint imports
-nothing; the user has to name that code. A key is "typed" if the command line sets it.
+nothing; the user has to name that code.
 """
 
 import logging
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from runner.checkpoint.finding import Checkpoint
-from runner.checkpoint.hub import open_pretrained, pretrained_model
 from runner.config import keys
-from runner.config.declarations import declarations, keys_with
+from runner.config.declarations import declarations
 from runner.config.exact import kept_exact_keys
-from runner.config.model import ModelConfig
 from runner.config.references import is_reference
 from runner.config.request import DEFAULT_STEPS, Request
-from runner.config.rope import SCALING_KEYS
 from runner.config.schema import Config
-from runner.config.section import CODE
 from runner.config.timeline import LENGTHS
 from runner.data.tokenizers.repository import open_repository, without_revision
 from runner.errors import InputError
+from runner.job.conflicts import Values, conflict, differences, is_typed, no_ema, two_sources
+from runner.job.foreign_inheritance import from_megatron, from_pretrained
 from runner.job.lora_inheritance import inherit_adapters, with_base_of_adapter
-from runner.job.origin import source_of
 from runner.job.sources.megatron import Megatron
 from runner.job.sources.saved import Origin, architecture_of, invalid_config
+from runner.job.sources.selection import source_of
 
 log = logging.getLogger(__name__)
-
-Values = Mapping[str, Any]  # by dotted key
 
 BRANCH_SECTIONS = ("optim", "schedule", "clip", "ema", "precision", "eval", "train", "model")
 NOT_FOR_A_BRANCH = ("train.stop_at", "train.micro_batch", "optim.zero", "model.pretrained")
@@ -58,9 +54,9 @@ def _from_source(request: Request) -> tuple[Request, list[str]]:
         return request, []
     conflicts: list[str] = []
     if isinstance(source, Megatron):
-        request, conflicts = _from_megatron(request, source)
+        request, conflicts = from_megatron(request, source)
     elif source is not None:
-        request, conflicts = _from_pretrained(request, source.path)
+        request, conflicts = from_pretrained(request, source.path)
     return _with_pinned_tokenizer(request), conflicts
 
 
@@ -74,51 +70,6 @@ def _with_pinned_tokenizer(request: Request) -> Request:
         return request.replace({"data.tokenizer": open_repository(name).name})
     except InputError as error:
         raise InputError(f"data.tokenizer={name}: {error}") from error
-
-
-def _from_pretrained(request: Request, source: str) -> tuple[Request, list[str]]:
-    from runner.data.tokenizers.files import fetch_tokenizer
-
-    with open_pretrained(source) as repository:
-        model = pretrained_model(repository)
-        if request.was_typed("data.tokenizer"):
-            own_tokenizer = request.config.data.tokenizer in (source, without_revision(source))
-        else:
-            own_tokenizer = fetch_tokenizer(repository) is not None
-    request, conflicts = _with_model(request, model, f"model.pretrained={source}")
-    changes = {"model.pretrained": repository.name}
-    if own_tokenizer:
-        changes["data.tokenizer"] = repository.name
-    return request.replace(changes), conflicts
-
-
-def _from_megatron(request: Request, source: Megatron) -> tuple[Request, list[str]]:
-    config, model = request.config, source.model()
-    if request.was_typed("model.vocab_size") and (size := config.model.vocab_size):
-        model = model.model_copy(update={"vocab_size": min(size, model.vocabulary)})  # less padding
-    request, conflicts = _with_model(request, model, str(source.folder))
-    if not request.was_typed("data.tokenizer") and config.data.tokenizer in ("byte", "char"):
-        conflicts.append(source.missing_tokenizer())
-    if config.checkpoint.weights == "ema":
-        conflicts.append(_no_ema(source.folder))
-    if config.model.pretrained is not None and request.was_typed("model.pretrained"):
-        conflicts.append(_two_sources(source.key))
-    return request.replace({"model.pretrained": None}), conflicts
-
-
-def _with_model(request: Request, model: ModelConfig, source: str) -> tuple[Request, list[str]]:
-    """The request with the architecture of another library's `model`, and the conflicts."""
-    users_own = {*keys_with(CODE, ModelConfig, "model."), "model.options"}
-    inherited = {key: value for key, value in model.architecture().items() if key not in users_own}
-    changes = _differences(request, inherited)
-    conflicts = [
-        _conflict(request, key, value, source, "leave the key out")
-        for key, value in changes.items()
-        if _is_typed(request, key)
-    ]
-    if not request.was_typed("data.seq_len"):
-        changes["data.seq_len"] = min(request.config.data.seq_len, model.positions)
-    return request.replace(changes), conflicts
 
 
 def _from_checkpoint(request: Request, origin: Origin) -> tuple[Request, list[str]]:
@@ -187,11 +138,11 @@ def _architecture(
     now, inherited = keys.values(request.config), architecture_of(checkpoint)
     fix = "use that, or a new run_dir" if origin.key == "run_dir" else "leave the key out"
     changes, conflicts = {}, []
-    for key, value in _differences(request, inherited).items():
+    for key, value in differences(request, inherited).items():
         if not is_reference(value):
             changes[key] = value
-            if now[key] is not None and (strict or _is_typed(request, key)):
-                conflicts.append(_conflict(request, key, value, str(checkpoint.folder), fix))
+            if now[key] is not None and (strict or is_typed(request, key)):
+                conflicts.append(conflict(request, key, value, str(checkpoint.folder), fix))
         elif not _same_name(value, now[key]):
             conflicts.append(
                 f"{checkpoint.folder} was made with {keys.spell(key, value)}, and code that a "
@@ -200,30 +151,13 @@ def _architecture(
     return changes, conflicts
 
 
-def _differences(request: Request, inherited: Values) -> dict[str, Any]:
-    """The inherited values that differ from the request's.
-
-    A typed `model.max_positions` is exempt if the model has no learned position embedding. So are
-    the typed keys of RoPE's scaling, if `model.rope.scaling` is one: that stretches a context.
-    """
-    now = keys.values(request.config)
-    differences = {key: value for key, value in inherited.items() if value != now[key]}
-    family = request.config.model.model_copy(update={"name": inherited.get("model.name")})
-    if request.was_typed("model.max_positions") and not family.learns_positions:
-        differences.pop("model.max_positions", None)
-    if request.was_typed("model.rope.scaling"):
-        for key in filter(request.was_typed, SCALING_KEYS):
-            differences.pop(key, None)
-    return differences
-
-
 def _defaults(request: Request, saved: Values) -> dict[str, Any]:
     """The saved values that apply unless the command line sets their keys."""
     config = request.config
     kept = {
         key: saved[key]
         for key in _keys_to_keep(request, saved)
-        if key in saved and not _is_typed(request, key)
+        if key in saved and not is_typed(request, key)
     }
     if request.task.reads_data:
         _warn_of_code_left_out(kept, keys.values(config))
@@ -288,34 +222,15 @@ def _source_problems(request: Request, origin: Origin, checkpoint: Checkpoint) -
             )
     elif config.checkpoint.weights == "ema":
         yield from (
-            _no_ema(found.folder)
+            no_ema(found.folder)
             for found in origin.checkpoints()
             if not any(key.startswith("ema/") for key in found.manifest.tensors)
         )
-    is_typed = request.was_typed("model.pretrained")  # beside adapters, it names their base
-    two_sources = origin.key != "run_dir" and is_typed and manifest.base is None
+    names_one = request.was_typed("model.pretrained")  # beside adapters, it names their base
+    has_two = origin.key != "run_dir" and names_one and manifest.base is None
     name, saved = config.model.pretrained, manifest.config.get("model.pretrained")
-    if two_sources and name not in (None, saved) and not _was_pinned_as(name, saved):
-        yield _two_sources(origin.key)
-
-
-def _no_ema(folder: Path) -> str:
-    return f"checkpoint.weights=ema, but {folder} has no EMA; use checkpoint.weights=model"
-
-
-def _two_sources(key: str) -> str:
-    return f"model.pretrained and {key} both say where to start; set only one"
-
-
-def _is_typed(request: Request, key: str) -> bool:
-    """Choosing a group's option, as in `model=llama`, counts as typing `model.name`."""
-    group, _, name = key.partition(".")
-    return request.was_typed(key) or (name == "name" and group in request.typed)
-
-
-def _conflict(request: Request, key: str, value: object, source: str, fix: str) -> str:
-    asked = keys.spell(key, keys.values(request.config)[key])
-    return f"{asked}, but {source} has {keys.spell(key, value)}; {fix}"
+    if has_two and name not in (None, saved) and not _was_pinned_as(name, saved):
+        yield two_sources(origin.key)
 
 
 def _same_name(saved: str, now: object) -> bool:

@@ -1,47 +1,5 @@
-"""Choosing where a task's weights come from."""
+"""Moved to `sources/selection.py`."""
 
-from collections.abc import Sequence
+from runner.job.sources.selection import origin_of, source_at, source_of
 
-from runner.checkpoint.finding import has_checkpoints
-from runner.checkpoint.megatron.formats import find_megatron_checkpoint
-from runner.config.schema import Config
-from runner.config.task import task_named
-from runner.job.sources.average import Average
-from runner.job.sources.megatron import Megatron
-from runner.job.sources.pretrained import Pretrained
-from runner.job.sources.saved import Origin
-from runner.job.sources.source import WeightSource
-
-
-def source_of(config: Config) -> WeightSource | None:
-    """In training, a checkpoint in `run_dir` wins. Other tasks fall back on `run_dir`."""
-    task, which = task_named(config.task), config.checkpoint.weights
-    own = (
-        Origin("run_dir", config.run_dir, which=which) if has_checkpoints(config.run_dir) else None
-    )
-    if own and task.owns_run_dir:
-        return own
-    if paths := config.checkpoint.load_paths:
-        return source_at(paths, which)
-    if config.checkpoint.branch is not None:
-        return Origin("checkpoint.branch", config.checkpoint.branch, which=which)
-    if own and (task.needs_weights or task.replays_batches):
-        return own
-    if config.model.pretrained is not None:
-        return Pretrained("model.pretrained", config.model.pretrained)
-    return None
-
-
-def origin_of(config: Config) -> Origin | None:
-    """The source, if it is a checkpoint of Lockstep's own."""
-    source = source_of(config)
-    return source if isinstance(source, Origin) else None
-
-
-def source_at(paths: Sequence[str], which: str) -> WeightSource:
-    """What `checkpoint.load=PATHS checkpoint.weights=WHICH` names."""
-    if len(paths) > 1:
-        return Average("checkpoint.load", paths[-1], tuple(paths), which=which)
-    if folder := find_megatron_checkpoint(paths[0]):
-        return Megatron("checkpoint.load", paths[0], folder)
-    return Origin("checkpoint.load", paths[0], which=which)
+__all__ = ["origin_of", "source_at", "source_of"]

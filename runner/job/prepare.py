@@ -16,10 +16,10 @@ from runner.config.task import task_named
 from runner.config.timeline import seq_lens
 from runner.data.tokenizers.generation_config import GenerationConfig
 from runner.errors import InputError
-from runner.job.origin import source_of
 from runner.job.sources.adapters import source_with_adapters
 from runner.job.sources.base import Base, base_of
 from runner.job.sources.saved import Origin
+from runner.job.sources.selection import source_of
 from runner.job.sources.source import WeightSource
 from runner.launch.ranks import prepare_to_run, run_on_ranks
 

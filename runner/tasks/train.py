@@ -15,10 +15,10 @@ from runner.config.rules import batch_problems, training_problems
 from runner.config.schema import Config
 from runner.config.task import Task
 from runner.config.timeline import LENGTHS
-from runner.job.origin import origin_of
 from runner.job.prepare import job_problems, prepare_job
 from runner.job.resume_checks import check_continuation
 from runner.job.sources.base import base_of
+from runner.job.sources.selection import origin_of
 from runner.launch.host_memory import check_host_memory
 from runner.launch.ranks import is_rank_0
 from runner.runs.records import JobRecords, JobSpec

@@ -192,10 +192,8 @@ class TorchDist(MegatronCheckpoint):
     def common(self) -> dict[str, Any]:
         if (file := self.folder / "common.pt").exists():
             return _state_in(file)
-        for _, record in self._records.get("common_state/shard_0_1", {}).items():  # from core 0.19
-            with reading(record.file):
-                return dict_in(read_torch_save(*record)[0]) or {}
-        return {}
+        record = self._records["common_state/shard_0_1"].get(())  # its place from core 0.19
+        return (dict_in(read_torch_save(*record)[0]) or {}) if record else {}
 
     @functools.cached_property
     def tensors(self) -> dict[str, ShardedTensor]:

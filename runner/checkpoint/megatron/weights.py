@@ -192,7 +192,7 @@ def _gather(name: str, tensor: ShardedTensor, rows: Rows, columns: Box, out: Ten
         (wanted,) = np.nonzero((rows >= held.start) & (rows < held.stop))
         if len(wanted) and all(common):
             values = _read(name, piece, (rows[wanted] - held.start, *within(common, piece.box[1:])))
-            out[(torch.from_numpy(wanted), *within(common, columns))] = values.to(out)
+            out[(slice(None), *within(common, columns))][torch.from_numpy(wanted)] = values.to(out)
             filled += values.numel()
     if filled != out.numel():
         raise InputError(f"it holds only a part of {name}")
