@@ -10,9 +10,9 @@ from runner.parallel.placement import place, placement_of
 
 
 def mark_hidden_matrices(layers: Iterable[nn.Module]) -> None:
-    """Mark the weights of linear layers between the model's first layer and its last.
+    """Mark the matrices of linear layers between the model's first layer and its last.
 
-    Routers and lookup tables aren't linear layers. Nor is a weight that is tied to a table.
+    Those include LoRA's factors, but not routers, lookup tables or a weight tied to a table.
     """
     first, *middle, last = layers
     excluded, linear = {*first.parameters(), *last.parameters()}, set[nn.Parameter]()
@@ -20,8 +20,8 @@ def mark_hidden_matrices(layers: Iterable[nn.Module]) -> None:
         own = set(module.parameters(recurse=False))
         if isinstance(module, nn.Embedding | VocabParallelEmbedding):
             excluded |= own
-        else:
-            linear |= {p for p in own if isinstance(module, nn.Linear) or placement_of(p).matmul}
+        elif isinstance(module, nn.Linear) or any(placement_of(p).matmul for p in own):
+            linear |= own
     for weight in linear - excluded:
         placement = placement_of(weight)
         if len(placement.shape) - placement.stacked == 2:

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from runner.__main__ import main
 from runner.assembly import get_model
 from runner.parallel import whole_matrices
 from runner.parallel.mesh import Mesh
@@ -13,7 +14,7 @@ from runner.training.optimizer import Optimizer
 from runner.training.trainer import Trainer
 from tests.parallel.test_gradients import uneven_samples
 from tests.plain_gpt import loss_and_gradients
-from tests.planning.observing import estimate_of, observe_step
+from tests.planning.observing import Sent, estimate_of, observe_step
 from tests.support import (
     ROOT,
     assemble,
@@ -97,6 +98,9 @@ def test_hidden_matrices_are_the_weights_of_linear_layers_between_the_first_and_
 
     usual = {"query", "key", "value", "out", "up", "down"}
     assert hidden() == hidden("model.moe.experts=2") == hidden("model=t5") == usual
+    config = tiny_config("model.layers=1", "model.lora.rank=2")
+    trained = get_model(config, Mesh(config.parallel, device="meta")).trainable
+    assert trained and all(shard.placement.hidden for shard in trained)
 
 
 def step_on_given_gradients(mesh, config, exact):
@@ -223,10 +227,52 @@ def test_a_run_without_a_trainable_hidden_matrix_is_refused(tmp_path, capfd):
     assert "none of those is trainable" in refusal(capfd, *run)
 
 
+def normalized_shards(groups, config):
+    """A mistake: it takes each shard for a whole matrix."""
+
+    def normalize(optimizer, *_):
+        for weight in (w for group in optimizer.param_groups for w in group["params"]):
+            weight.grad /= weight.grad.square().mean(-1, keepdim=True).sqrt() + 1
+
+    optimizer = torch.optim.SGD(groups, config.lr)
+    optimizer.register_step_pre_hook(normalize)
+    return optimizer
+
+
+@pytest.mark.slow
+def test_verify_compares_the_update(tmp_path, capfd):
+    run = *MUON, "task=verify", f"run_dir={tmp_path}/run", "parallel.tp=2", "verify.steps=1"
+    assert main(tiny(*run, "parallel.dp=2", "ddp=fsdp", "model.moe.experts=2")) == 0
+    assert "  update  " in capfd.readouterr().out
+    assert main(tiny(*run, f"optim.name={__file__}:normalized_shards")) == 1
+    assert "must work element by element" in capfd.readouterr().err
+
+
 @pytest.mark.slow
 def test_a_plan_counts_the_state_and_the_traffic_of_real_ranks():
     layout = "parallel.tp=2", "parallel.dp=2", "optim.zero=true", "train.micro_batch=2"
-    config = tiny_config(*MUON, *layout)
-    estimate, ranks = estimate_of(config), on_ranks(observe_step, config)
-    assert estimate.memory.optimizer == ranks[estimate.rank]["optimizer"]
-    assert estimate.memory.optimizer < estimate_of(tiny_config(MUON[1], *layout)).memory.optimizer
+    plans, sent = [], []
+    for name in ("adamw", "muon"):
+        config = tiny_config(*MUON, *layout, f"optim.name={name}")
+        plan, ranks = estimate_of(config), on_ranks(state_and_traffic, config)
+        assert plan.memory.optimizer == ranks[plan.rank][0]
+        plans.append(plan)
+        sent.append(sum(total for _, total in ranks) / len(ranks))
+    adamw, muon = plans
+    assert sum(muon.traffic) - sum(adamw.traffic) == pytest.approx(sent[1] - sent[0], rel=0.25)
+
+
+def state_and_traffic(mesh, config):
+    with Sent() as sent:
+        state = observe_step(mesh, config)["optimizer"]
+    return state, sum(sent.by_group.values())
+
+
+def test_a_plan_counts_the_temporary_memory():
+    def peak(*overrides):
+        memory = estimate_of(tiny_config(*MUON, "model.hidden=512", *overrides)).memory
+        return memory.activations + memory.buffers
+
+    hidden_bytes = 4 * 2 * 12 * 512**2
+    assert peak("optim.name=adamw") < 2 * hidden_bytes < peak() <= 4 * hidden_bytes
+    assert peak("diagnostics.every=1") > peak() + hidden_bytes
