@@ -72,9 +72,11 @@ class _SeparateUse(torch.autograd.Function):
         return parameter.detach().expand(shape)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
-        accumulator: Accumulator = ctx.parameter.main_grad
-        if grad.shape == ctx.parameter.shape:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
+        accumulator, shape = getattr(ctx.parameter, "main_grad", None), ctx.parameter.shape
+        if not isinstance(accumulator, Accumulator):  # `task=plan` traces layers without buckets
+            return grad.sum_to_size(shape), None, None
+        if grad.shape == shape:
             accumulator.add_(grad)
         else:
             accumulator.add_broadcast_(grad, ctx.ranks)
