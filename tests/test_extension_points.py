@@ -110,9 +110,7 @@ def test_a_family_and_a_task_each_take_one_new_file(tmp_path):
         return subprocess.check_output(command, cwd=tmp_path, env=os.environ, text=True)
 
     assert output("task=width", "model.hidden=64") == "width 64\n"
-    assert (
-        "model: gpt, llama, mine, t5" in (text := output("--help")) and "the model's width" in text
-    )
+    assert "llama, mine, mistral" in (text := output("--help")) and "the model's width" in text
     output(*tiny("model=mine", "run_dir=run"))
     assert len(metrics(tmp_path / "run")) == 6
     assert "activation: relu" in (tmp_path / "run/config.yaml").read_text()
