@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterator
 
+from runner.config.phase_rules import in_every_phase
 from runner.config.schema import Config
 
 LIMITS = {
@@ -29,6 +30,10 @@ LIMITS = {
 
 
 def limit_problems(config: Config) -> Iterator[str]:
+    return in_every_phase(config, _above_limits)
+
+
+def _above_limits(config: Config) -> Iterator[str]:
     for key, limit in LIMITS.items():
         if ((value := operator.attrgetter(key)(config)) or 0) > limit:
             yield f"{key}={value} is above the limit of {limit:,}"
