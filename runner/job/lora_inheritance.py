@@ -13,9 +13,9 @@ from runner.config.lora import ADAPTER_KEYS
 from runner.config.model import ModelConfig
 from runner.config.request import Request
 from runner.data.tokenizers.repository import without_revision
-from runner.job.origin import origin_of, source_of
 from runner.job.sources.base import absolute
 from runner.job.sources.saved import Origin
+from runner.job.sources.selection import origin_of, source_of
 
 log = logging.getLogger(__name__)
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from runner import api
 from runner.__main__ import main
 from runner.checkpoint.peft_tensors import as_peft_has_them
 from runner.config.request import Request
@@ -19,6 +20,7 @@ from tests.models import theirs
 from tests.support import metrics, refusal, tiny_config
 
 RUN = ("data.seq_len=16", "train.global_batch=4", "eval.batches=1", "device=cpu")
+TOKENS = torch.randint(256, (2, 12), generator=torch.Generator().manual_seed(0))
 ADAPTERS = {
     "llama_biased": {"target_modules": "all-linear"},
     "llama": {"target_modules": ["q_proj", "v_proj"], "layers_to_transform": [1]},
@@ -40,9 +42,8 @@ def save_adapter(kind, folder):
 
 
 def logits(model):
-    tokens = torch.randint(256, (2, 12), generator=torch.Generator().manual_seed(0))
-    decoder = {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
-    return model(input_ids=tokens, **decoder).logits
+    decoder = {"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {}
+    return model(input_ids=TOKENS, **decoder).logits
 
 
 def export(folder, *overrides):
@@ -100,14 +101,10 @@ def test_the_adapter_in_peft_and_the_merged_export_are_the_trained_model(kind, t
     torch.testing.assert_close(logits(in_peft), expected, atol=1e-4, rtol=1e-4)
     assert (logits(theirs.load(base)) - expected).abs().max() > 0.1
 
-    def loss(source):
-        out = tmp_path / f"{source.partition('=')[0]}.json"
-        assert main(["task=eval", *RUN[:2], "eval.batches=1", f"eval.out={out}", source]) == 0
-        return json.loads(out.read_text())["loss"]
-
-    trained = loss(f"checkpoint.load={run}")
-    assert loss(f"model.pretrained={merged}") == pytest.approx(trained, rel=1e-5)
-    assert loss(f"model.lora.adapter={adapter}") == pytest.approx(trained, rel=1e-5)
+    fields = {"decoder_tokens": TOKENS} if kind == "t5" else {}
+    for source in (run, adapter):
+        ours = api.load(source, ["device=cpu"]).model(TOKENS, **fields)
+        torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_peft_adapter_trains_further_and_resumes(tmp_path):

@@ -10,9 +10,9 @@ from runner.checkpoint.peft_folder import PeftFolder
 from runner.config.schema import Config
 from runner.data.tokenizers.generation_config import GenerationConfig
 from runner.data.tokenizers.repository import GENERATION_CONFIG, Repository
-from runner.job.origin import source_of
 from runner.job.sources.saved import Origin
 from runner.job.sources.seeded import InitialWeights, Seeded
+from runner.job.sources.selection import source_of
 from runner.job.sources.source import WeightSource
 
 if TYPE_CHECKING:

@@ -11,11 +11,11 @@ from runner.config.lora import BaseRecord, LoraConfig
 from runner.config.schema import Config
 from runner.data.tokenizers.repository import MODEL_CONFIG
 from runner.errors import InputError
-from runner.job.origin import source_at
 from runner.job.sources.adapters import NewAdapters
 from runner.job.sources.pretrained import Pretrained
 from runner.job.sources.saved import Origin
 from runner.job.sources.seeded import Seeded
+from runner.job.sources.selection import source_at
 from runner.job.sources.source import WeightSource
 
 if TYPE_CHECKING:
