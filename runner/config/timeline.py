@@ -74,7 +74,7 @@ class Timeline:
         self.phases = phase_configs(config)
         self._counter = "step" if train.steps else "samples" if train.samples else "nominal_tokens"
         self._length = train.steps or train.samples or train.tokens or 0
-        # As decimals, since 0.7 × 10 is above 7 in floating point.
+        # As decimals, since 0.07 × 100 is above 7 in floating point.
         self._starts = [math.ceil(Fraction(str(p.at)) * self._length) for p in config.data.phases]
 
     def phase_at(self, progress: Progress) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 
 from runner.config.tracking import WandbConfig
 from runner.errors import InputError, RunError
-from runner.reporting.panels import LAYERS, PHASES, USUAL_KEYS, Panel, panels_for
+from runner.reporting.panels import LAYERS, TIMINGS, USUAL_KEYS, Panel, panels_for
 from runner.reporting.summaries import Sweep, metric_keys
 from runner.tracking.wandb_folder import WandbFolder
 from runner.tracking.wandb_worker import SAMPLES_KEY
@@ -108,7 +108,7 @@ def _workspace(dashboard: Dashboard, entity: str) -> Any:
         project=dashboard.wandb.chosen_project,
         name=f"Lockstep {title}".strip(),
         sections=[
-            ws.Section(name, panels, is_open=name not in (PHASES, LAYERS))
+            ws.Section(name, panels, is_open=name not in (TIMINGS, LAYERS))
             for name, panels in sections.items()
         ],
         settings=ws.WorkspaceSettings(x_axis="step", max_runs=MOST_RUNS_DRAWN),

@@ -14,7 +14,7 @@ class Panel(NamedTuple):
     scale: Scale = "zero"
 
 
-PHASES = "Time by phase"  # many charts that are seldom needed, so they start folded
+TIMINGS = "Time within a step"  # many charts that are seldom needed, so they start folded
 LAYERS = "Layers"  # the report draws all layers in one chart for each kind of statistic
 # A key goes to the first panel that it matches. A pattern gives a panel for each such key.
 SECTIONS = {
@@ -39,7 +39,7 @@ SECTIONS = {
         Panel("perf/flops_per_s", "FLOPs a second"),
         Panel("perf/slowest_rank", "Slowest rank"),
     ],
-    PHASES: [Panel("perf/*", "")],
+    TIMINGS: [Panel("perf/*", "")],
     LAYERS: [Panel("layers/*", "", "log")],
     "Model": [
         Panel("train/z_loss", "Z-loss", "log"),

@@ -96,6 +96,12 @@ def test_a_resume_computes_again_and_a_misspelt_variable_is_warned_of(tmp_path, 
     assert "vars.wid has no effect" in capfd.readouterr().err
 
 
+def test_a_slurm_job_is_described_by_the_results(tmp_path, capfd):
+    keys = "launcher=slurm", "launcher.dry_run=true", f"run_dir={tmp_path}", "vars.hours=2"
+    assert main([*tiny(*keys), "launcher.time_min=${calc:60*(vars.hours+1)}"]) == 0
+    assert "--time=180" in capfd.readouterr().out
+
+
 def test_each_point_of_a_sweep_stores_its_own_results(tmp_path):
     keys = "vars.width=16,32", "model.hidden=${vars.width}", "model.layers=1", "train.steps=1"
     lrs = "optim.lr=${calc:min(1,0.16/vars.width)},${calc:2**-12}"

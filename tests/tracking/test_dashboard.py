@@ -42,7 +42,7 @@ def test_panels_show_what_a_real_run_logged(tmp_path, server, monkeypatch):
     assert (server.views[0]["entityName"], server.views[0]["projectName"]) == ("team", "mine")
     assert json.dumps(GROUP) in filters
     charted = {key for panel in panels for key in panel.get("metrics", [])}
-    assert charted == logged - {"step", "samples", "tokens", "test/loss"}
+    assert charted == logged - {"step", "samples", "tokens", "flops", "parameters", "test/loss"}
     assert {"valid/ema_loss", "train/loss_scale", "perf/peak_memory_mib"} <= charted
     axes = {panel[axis] for panel in panels for axis in ("xAxis", "yAxis") if axis in panel}
     assert {axis.removeprefix("summary:") for axis in axes} <= logged

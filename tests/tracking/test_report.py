@@ -95,7 +95,7 @@ def test_the_final_loss_is_plotted_against_each_swept_number(tmp_path):
         write_point(tmp_path / f"{lr}_{seed}", {"optim.lr": lr, "seed": seed}, [5, 4, loss])
     write_point(tmp_path / "unfinished", {"optim.lr": 1.0, "seed": 1}, [1], "stopped")
     page = Page(tmp_path)
-    assert page.texts("div", "x-name") == ["optim.lr"]
+    assert page.texts("div", "x-name") == ["optim.lr, log scale"]
     dots = [dot for dot, _ in page.find("i", "dot")]
     assert [(dot["title"], dot["class"].split()[2:]) for dot in dots] == [
         ("optim.lr=0.001: 3.1000", []),

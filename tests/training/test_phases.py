@@ -7,7 +7,7 @@ import pytest
 
 from runner.__main__ import main
 from runner.checkpoint.manifest import Manifest
-from tests.data.corpora import write, write_indexed
+from tests.data.corpora import json_lines, write, write_indexed
 from tests.support import (
     assert_same_run,
     last_checkpoint,
@@ -55,6 +55,13 @@ def test_a_run_ends_with_the_first_step_that_reaches_its_length(tmp_path, blend,
 
     run("stopped", *blend, "train.epochs=0.3", "train.stop_at=2")
     assert run("stopped", *blend, "train.epochs=0.3") == run("epochs", *blend, "train.epochs=0.3")
+
+
+def test_an_epoch_of_packed_records_counts_their_samples(tmp_path):
+    path = write(tmp_path / "a.jsonl", json_lines(f"{n:06}" for n in range(48)))  # two a sample
+    keys = f"data.path={path}", "data.packing=records", "data.split=[1,0,0]", "model.layers=1"
+    rows = train(tmp_path / "run", *keys, "train.steps=null", "train.epochs=1.5")
+    assert column(rows, "samples") == [12, 24, 36]
 
 
 def test_a_provider_has_epochs_if_its_size_is_its_own(tmp_path, capfd):
@@ -149,6 +156,8 @@ def test_validation_is_the_same_in_every_phase(tmp_path):
         ("data.phases=[{at:0.5,seq_len:8},{at:0.2,seq_len:4}]", "list them in order"),
         ("data.phases=[{at:0.9,seq_len:8}]", "has no step in a run of 6 steps"),
         ("data.phases=[{at:0.5,seq_len:60000000}]", "shorter than one sample"),
+        ("data.phases=[{at:0.5,global_batch:1e12}]", "is above the limit"),
+        ("data.phases=[{at:0.5,seq_len:8}] data.packing=records", "can't change seq_len"),
         ("data.phases=[{at:0.5,weights:[1,2]}]", "need several paths"),
         ("data.phases=[{at:80,seq_len:8}]", "at: it should be less than 1"),
         ("data.phases=[{at:0.5,lr:8}]", "lr is not a key of an entry"),

@@ -55,8 +55,8 @@ def _against_key(sweep: Sweep, key: str) -> Comparison | None:
     ]
     return Comparison(
         f"Final {sweep.measure} by {key}",
-        "log scale" if x.log else "",
-        key,
+        "",
+        f"{key}, log scale" if x.log else key,
         ticks if len(ticks) <= MOST_TICKS else x.ticks,
         y.ticks,
         [_dot(sweep, outcome, x, y) for outcome in outcomes],

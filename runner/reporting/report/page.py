@@ -12,7 +12,7 @@ import jinja2
 
 from runner.reporting import tables
 from runner.reporting.curves import Bucket, Curves, read_curves
-from runner.reporting.panels import LAYERS, PHASES, Panel, panels_for
+from runner.reporting.panels import LAYERS, TIMINGS, Panel, panels_for
 from runner.reporting.report.chart import SIDE, Chart, draw
 from runner.reporting.report.comparison import comparisons
 from runner.reporting.summaries import Sweep
@@ -55,7 +55,7 @@ def render_report(sweep: Sweep) -> str:
         sections=_charts(curves, x_end),
         comparisons=comparisons(sweep),
         layers={p: _layer_charts(by_layer[p], x_end) for p in list(by_layer)[:MOST_WITH_LAYERS]},
-        folded=PHASES,
+        folded=TIMINGS,
         x=x,
         side=SIDE,
         share_read=min(curve.share_read for curve in curves),
