@@ -4,7 +4,6 @@ A state is one `torch.save` record, which the checkpoint holds as a tensor of by
 ever read with `weights_only`, so a checkpoint can't run code.
 """
 
-import hashlib
 import io
 import logging
 import re
@@ -12,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.loading import read
@@ -32,11 +32,10 @@ NUMPY: list[Any] = [
 ]
 
 
-def serialized(name: str, state: object) -> tuple[bytes, bytes]:
-    """The record of `state`, and a digest that doesn't depend on the devices of its tensors."""
+def serialized(name: str, state: object) -> bytes:
+    """The record of `state`, which is checked by loading it."""
     try:
-        record = _dump(state)
-        return record, hashlib.sha256(_dump(_load(record, torch.device("cpu")))).digest()
+        _load(record := _dump(state), torch.device("cpu"))
     except Exception as error:  # pickling runs the user's own code
         forbidden = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
         cause = f"it holds a {forbidden[1]}" if forbidden else str(error).partition("\n")[0]
@@ -44,6 +43,7 @@ def serialized(name: str, state: object) -> tuple[bytes, bytes]:
             f"callbacks: the state_dict of {name} can't be saved ({cause}). It may hold tensors, "
             "NumPy arrays, numbers, strings and None, in dicts, lists, tuples and sets"
         ) from error
+    return record
 
 
 def state_part(name: str, record: bytes, rank: int) -> dict[str, Part]:
@@ -91,15 +91,18 @@ def _has_same_layout(checkpoint: Checkpoint, config: Config) -> bool:
 
 
 def _dump(state: object) -> bytes:
-    torch.save(state, record := io.BytesIO())
-    return record.getvalue()
+    """It says which tensors were on a GPU but not on which, so equal states give equal bytes."""
+    leaves, structure = tree_flatten(state)
+    on_gpu = [isinstance(leaf, torch.Tensor) and leaf.is_cuda for leaf in leaves]
+    leaves = [leaf.cpu() if moves else leaf for leaf, moves in zip(leaves, on_gpu, strict=True)]
+    torch.save({"state": tree_unflatten(leaves, structure), "on_gpu": on_gpu}, file := io.BytesIO())
+    return file.getvalue()
 
 
 def _load(record: bytes, device: torch.device) -> Any:
-    """Tensors that were on the host stay there, and those of any GPU go to `device`."""
-
-    def place(storage: Any, location: str) -> Any:
-        return storage if location == "cpu" or device.type == "cpu" else storage.to(device=device)
-
+    """Tensors that were on a GPU go to `device`."""
     with torch.serialization.safe_globals(NUMPY):
-        return torch.load(io.BytesIO(record), map_location=place, weights_only=True)
+        saved = torch.load(io.BytesIO(record), map_location="cpu", weights_only=True)
+    leaves, structure = tree_flatten(saved["state"])
+    pairs = zip(leaves, saved["on_gpu"], strict=True)
+    return tree_unflatten([leaf.to(device) if moves else leaf for leaf, moves in pairs], structure)

@@ -1,6 +1,7 @@
 """The `callbacks` key: running users' callbacks so that all ranks stay in agreement."""
 
 import contextlib
+import hashlib
 import inspect
 import zlib
 from collections import Counter
@@ -125,7 +126,8 @@ class UserCallbacks(Callback):
         """This rank's record, and each rank's digest. If any rank fails, all raise."""
         record, outcome = b"", object()
         try:
-            record, outcome = serialized(name, self.callbacks[name].state_dict())
+            record = serialized(name, self.callbacks[name].state_dict())
+            outcome = hashlib.sha256(record).digest()
         except InputError as error:
             outcome = error
         outcomes = self.mesh.host.all_gather_object(outcome)

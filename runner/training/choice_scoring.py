@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -58,27 +59,35 @@ def log_likelihoods(
 
 
 def _shares(continuations: Sequence[Continuation], config: Config, rank: int) -> Iterator[Samples]:
-    """A dp rank's micro-batches, with about as many tokens as one of training.
+    """A dp rank's micro-batches, each with about as many tokens as one of training.
 
-    All ranks get equally many of equal shapes, as the collectives of FSDP and experts need.
+    They are formed before they are dealt out, so under `train.exact` they are the same on any
+    layout. All ranks get equally many, as the collectives of FSDP and experts need.
     """
     parallel, start, count = config.parallel, 0, len(continuations)
     budget = batches.micro_batch(config) * config.data.seq_len
-    unit = int(np.lcm(LENGTH_MULTIPLE, 2 * parallel.tp * parallel.cp))
+    unit = math.lcm(LENGTH_MULTIPLE, 2 * parallel.cp * parallel.sequence_unit)
+    groups = []
     while start < count:
-        length = -(-(len(continuations[start].tokens) - 1) // unit) * unit
-        size = min(max(1, budget // length), -(-(count - start) // parallel.dp))
-        mine = np.minimum(start + rank * size + np.arange(size), count)
-        tokens, labels = np.zeros((size, length), np.int64), np.full((size, length), IGNORE)
-        for row, index in enumerate(mine[mine < count]):
-            ids, scored = continuations[index]
-            tokens[row, : len(ids) - 1] = ids[:-1]
-            labels[row, len(ids) - 1 - scored : len(ids) - 1] = ids[-scored:]
-        samples = {"tokens": tokens, "labels": labels, "sample_ids": mine}
-        if length > (limit := config.model.positions):  # padding may lie beyond the last position
-            samples["positions"] = np.tile(np.minimum(np.arange(length), limit - 1), (size, 1))
-        yield samples
-        start += size * parallel.dp
+        length = math.ceil((len(continuations[start].tokens) - 1) / unit) * unit
+        stop = min(start + max(1, budget // length), count)
+        groups.append((range(start, stop), length))
+        start = stop
+    groups += [(range(count, count + 1), unit)] * (-len(groups) % parallel.dp)
+    for rows, length in groups[rank :: parallel.dp]:
+        yield _padded(continuations, rows, length, config.model.positions)
+
+
+def _padded(continuations: Sequence[Continuation], rows: range, length: int, limit: int) -> Samples:
+    """Only a choice's tokens have labels. A row beyond the last continuation has none."""
+    tokens, labels = np.zeros((len(rows), length), np.int64), np.full((len(rows), length), IGNORE)
+    for row, (ids, scored) in enumerate(continuations[rows.start : rows.stop]):
+        tokens[row, : len(ids) - 1] = ids[:-1]
+        labels[row, len(ids) - 1 - scored : len(ids) - 1] = ids[-scored:]
+    samples = {"tokens": tokens, "labels": labels, "sample_ids": np.array(rows)}
+    if length > limit:  # the padding lies beyond the model's last position
+        samples["positions"] = np.tile(np.minimum(np.arange(length), limit - 1), (len(rows), 1))
+    return samples
 
 
 @dataclass(frozen=True, kw_only=True)
