@@ -185,8 +185,10 @@ def _itemsize(config: Config) -> int:
 
 
 def _partial_share(bucket: BucketLayout, layout: ParallelConfig) -> float:
-    if bucket.members[0].placement.split or layout.tp == 1:
+    if layout.tp == 1:
         return 0
+    if (first := bucket.members[0].placement).split:  # replicated heads go round a smaller ring
+        return ring_share(first.copies) / ring_share(layout.tp)
     partial = (m for m in bucket.members if m.placement.partial or layout.sequence_parallel)
     return sum(member.rows for member in partial) / bucket.starts[-1]
 
@@ -218,7 +220,7 @@ def _run_bucket(
     def held() -> int:
         return _bytes(*(value for value in vars(bucket).values() if isinstance(value, Tensor)))
 
-    resident, gradients = held(), _bytes(bucket.gradients, bucket.gradient_shard)
+    resident, gradients = held(), _bytes(bucket.gradients, bucket.gradient_shard, bucket.decoded)
     marks, sent = list[int](), list[float]()
     for last in (False, True):
         bucket.start_gather()
