@@ -21,7 +21,9 @@ def matmul(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     if dtype.itemsize == 2 and not _has_kernel(dtype, multiplications):  # fp32 is 30 times faster
         rows, matrix, bias = rows.float(), matrix.float(), None if bias is None else bias.float()
     if _suits_onednn(rows.dtype, multiplications):
-        return _onednn_linear(rows, matrix.T, bias).to(dtype)
+        # With gaps between its rows, as in a slice of columns, oneDNN is hundreds of times slower.
+        weight = matrix.T if matrix.T.is_contiguous() else matrix.contiguous().T
+        return _onednn_linear(rows, weight, bias).to(dtype)
     return (rows @ matrix if bias is None else torch.addmm(bias, rows, matrix)).to(dtype)
 
 
