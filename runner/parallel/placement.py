@@ -74,11 +74,11 @@ def parameter(
     *shape: int,
     initial: Initial,
     split: tuple[int, Group] | None = None,
-    copies: int = 1,
     partial: bool = False,
     ep: Group | None = None,
     always_gathered: bool = False,  # has no effect
     matmul: bool = False,
+    copies: int = 1,
 ) -> nn.Parameter:
     """A parameter of global `shape`, optionally `split` along a dimension over a group.
 
