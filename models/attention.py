@@ -96,6 +96,12 @@ class Attention(nn.Module):
     def _output(self, mixed: Tensor) -> Tensor:
         return self.out(mixed.transpose(1, 2).flatten(2))
 
+    def _mix(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool
+    ) -> Tensor:
+        """Plain attention and the output projection, for subclasses with their own `forward`."""
+        return self._output(self._sdpa(query, key, value, mask, causal=causal))
+
     def _mask(self, batch: Batch) -> Tensor | None:
         """`batch.mask`, with isolated documents also where it is bidirectional or split over cp."""
         part, fields = batch.part, batch.fields
@@ -159,4 +165,4 @@ class CrossAttention(Attention):
         (query,) = self._heads(x, self.query)
         cache = batch.cache
         key, value = project_encoded() if cache is None else cache.remember(self, project_encoded)
-        return self._output(self._sdpa(query, key, value, batch.mask, causal=False))
+        return self._mix(query, key, value, batch.mask, causal=False)
