@@ -1,9 +1,9 @@
 """LoRA on SmolLM2-135M-Instruct: `+exp=chat_lora` beside TRL's SFTTrainer with peft, on a CPU.
 
 All train rank-8 adapters on every linear layer of the blocks, on the same conversations of about
-20 to 400 tokens. Speed is in real tokens a second, without padding and after the first step.
+20 to 400 tokens. Speed is in real tokens a second, without padding, over some 4,000 of them a round.
 
-python -m benchmarks.lora [--rounds N] [OVERRIDE ...]
+python -m benchmarks.lora [--rounds N] [--trl-fp32] [OVERRIDE ...]
 """
 
 import argparse
@@ -23,13 +23,13 @@ from runner.data.tokenizers.files import fetch_tokenizer
 from runner.data.tokenizers.repository import open_repository
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WORDS = ["the", "a", "small", "old", "cat", "dog", "house", "river", "sees", "finds", "likes", "near", "under", "and", "but", "is", "was"]
-OURS = ("+exp=chat_lora", "device=cpu", "train.steps=3", "data.split=[1,0,0]")
+WORDS = ("the", "small", "old", "cat", "dog", "house", "river", "sees", "finds", "near", "and")
+OURS = ("+exp=chat_lora", "device=cpu", "train.steps=1", "data.split=[1,0,0]")
 TRL = {
-    "TRL": {"max_steps": 5},
+    "TRL": {"max_steps": 2},
     # It joins a packed batch into one row, whose attention is quadratic on a CPU. So this is much
     # faster than its default batch of 8.
-    "TRL with packing": {"max_steps": 6, "packing": True, "per_device_train_batch_size": 1},
+    "TRL with packing": {"max_steps": 3, "packing": True, "per_device_train_batch_size": 1},
 }
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}  # or TRL reports each run
 
@@ -50,13 +50,13 @@ def lockstep(model: Path, records: Path, overrides: list[str]) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "runner", *OURS, f"run_dir={folder}", *overrides]
         output_of([*command, f"model.pretrained={model}", f"data.path={records}"])
-        first, *rows = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+        rows = [*map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())]
         log = Path(folder, "logs/rank_0.log").read_text()
         saved = sum(file.stat().st_size for file in Path(folder).glob("checkpoints/*/**/*"))
     real = float(re.search(r"([\d.]+)% full", log)[1]) / 100
     seconds = sum(row["perf/step_s"] + row["perf/logging_s"] for row in rows)
     return {
-        "tokens_per_s": real * (rows[-1]["tokens"] - first["tokens"]) / seconds,
+        "tokens_per_s": real * rows[-1]["tokens"] / seconds,
         "memory_mib": rows[-1]["perf/peak_memory_mib"],
         "bf16": ", bf16)" in log,
         "checkpoint_mb": saved / 1e6,
@@ -73,7 +73,8 @@ def trl(model: Path, records: Path, settings: dict[str, object], seeds: Iterator
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("overrides", nargs="*", help="for Lockstep, such as precision=fp32")
+    parser.add_argument("--trl-fp32", action="store_true", help="in place of its default, bf16")
+    parser.add_argument("overrides", nargs="*", help="for Lockstep, such as precision=bf16")
     options = parser.parse_args()
     fetch_tokenizer(open_repository(MODEL))
     model = fetch_weights(MODEL)[0].parent
@@ -81,7 +82,8 @@ def main() -> None:
         write_records(records := Path(folder, "chats.jsonl"))
         entrants = {"Lockstep": functools.partial(lockstep, model, records, options.overrides)}
         for name, settings in TRL.items():
-            entrants[name] = functools.partial(trl, model, records, settings, itertools.count())
+            chosen = settings | ({"bf16": False} if options.trl_fp32 else {})
+            entrants[name] = functools.partial(trl, model, records, chosen, itertools.count())
         results = in_turns(entrants, options.rounds)
 
     for name, runs in results.items():

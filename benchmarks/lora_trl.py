@@ -14,16 +14,19 @@ from trl import SFTConfig, SFTTrainer
 
 class Steps(TrainerCallback):
     def __init__(self):
-        self.ends, self.tokens = [], []
+        self.tokens = 0
+
+    def on_train_begin(self, *_, **__):
+        self.started = time.perf_counter()
 
     def on_step_end(self, *_, **__):
-        self.ends.append(time.perf_counter())
+        self.seconds = time.perf_counter() - self.started
 
 
 class CountingTrainer(SFTTrainer):
     def training_step(self, model, inputs, *others):
         mask = inputs.get("attention_mask")  # a packed batch has none, and no padding
-        self.steps.tokens.append(inputs["input_ids"].numel() if mask is None else int(mask.sum()))
+        self.steps.tokens += inputs["input_ids"].numel() if mask is None else int(mask.sum())
         return super().training_step(model, inputs, *others)
 
 
@@ -48,7 +51,7 @@ def main():
         trainer.train()
     peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
     figures = {
-        "tokens_per_s": sum(steps.tokens[1:]) / (steps.ends[-1] - steps.ends[0]),
+        "tokens_per_s": steps.tokens / steps.seconds,
         "memory_mib": int(peak) / 1024,
         "bf16": trainer.args.bf16,
     }

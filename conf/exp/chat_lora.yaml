@@ -13,6 +13,7 @@ train:
   epochs: 1
   global_batch: 2
   micro_batch: 1
+  recompute: true  # false is faster, where the memory suffices
 optim:
   lr: 3.0e-4
   weight_decay: 0.0

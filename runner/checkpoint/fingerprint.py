@@ -28,11 +28,13 @@ class FingerprintedWeights:
         if name not in self.names:
             self.weights.read(name, part)
             return
-        dtype = torch.float32 if part.values.itemsize == 2 else part.values.dtype
-        unrounded = replace(part, values=torch.empty(part.values.shape, dtype=dtype))
+        values, unrounded = part.values, part
+        if values.itemsize == 2 or not values.is_cpu:
+            dtype = torch.float32 if values.itemsize == 2 else values.dtype
+            unrounded = replace(part, values=torch.empty(values.shape, dtype=dtype))
         self.weights.read(name, unrounded)
         self.checksums[name] = checksum_of(name, unrounded)
-        part.values.copy_(unrounded.values)
+        values.copy_(unrounded.values)
 
 
 def checksum_of(name: str, part: Part) -> int:
