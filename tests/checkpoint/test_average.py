@@ -68,6 +68,7 @@ def test_every_layout_loads_the_same_bits(run, layout, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_run_from_an_average_resumes_without_its_sources(run, tmp_path):
     copy = shutil.copytree(run, tmp_path / "copy")
     command = (*SMALL, load(checkpoints(copy)))
@@ -79,6 +80,7 @@ def test_a_run_from_an_average_resumes_without_its_sources(run, tmp_path):
     assert train(tmp_path / "parts", *command) == expected
 
 
+@pytest.mark.slow
 def test_paths_with_odd_characters(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     first, second, third = checkpoints(run)
