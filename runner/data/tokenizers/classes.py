@@ -6,9 +6,10 @@ These classes take the vocabulary from tokenizer.json, but replace its pre-token
 import functools
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from tokenizers import Regex, decoders, normalizers, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +63,17 @@ def apply_tokenizer_class(
             name,
         )
     return defaults | dict(settings)
+
+
+def warn_of_forced_class(file: Path, model_type: str) -> None:
+    """Beside a Qwen2, `AutoTokenizer` reads the tokenizer.json `file` with Qwen's class."""
+    if model_type == "qwen2" and _may_split_differently(
+        Tokenizer.from_file(str(file)), "Qwen2Tokenizer"
+    ):
+        log.warning(
+            "for a Qwen2, AutoTokenizer applies Qwen's pre-tokenizer, which may give other ids "
+            "than this model was trained on; load its tokenizer with PreTrainedTokenizerFast"
+        )
 
 
 def _may_split_differently(backend: Any, name: str) -> bool:
