@@ -122,9 +122,9 @@ class UserCallbacks(Callback):
         for name in self.callbacks:
             self._serialize(name)
 
-    def _serialize(self, name: str) -> tuple[bytes, list[object]]:
+    def _serialize(self, name: str) -> tuple[bytes, list[bytes | InputError]]:
         """This rank's record, and each rank's digest. If any rank fails, all raise."""
-        record, outcome = b"", object()
+        outcome: bytes | InputError
         try:
             record = serialized(name, self.callbacks[name].state_dict())
             outcome = hashlib.sha256(record).digest()

@@ -79,7 +79,7 @@ def request_to_load(path: str | os.PathLike[str], overrides: Sequence[str]) -> R
     requests = []
     # It is validated as an evaluation without data, which any model with weights passes.
     _run_hydra(
-        [*overrides, "task=eval", f"{key}={quoted}", "data.path=null"],
+        [*overrides, "task=eval", f"{key}={quoted}", "data.path=null", "data.weights=null"],
         lambda composed, typed: requests.append(single_point(composed, typed).request),
     )
     if not requests:

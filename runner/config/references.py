@@ -75,7 +75,7 @@ def is_reference(value: object) -> bool:
     return isinstance(value, str) and re.fullmatch(r"(.+\.py|[\w.]+):\w+", value, re.S) is not None
 
 
-def references_in(value: object) -> list[str]:
+def references_in(value: Any) -> list[str]:
     """The code that a config value names: the value itself, or the items of a list."""
     return [item for item in (value if isinstance(value, list) else [value]) if is_reference(item)]
 

@@ -32,7 +32,7 @@ def choice_accuracies(
     pipeline: Pipeline, sets: Mapping[str, ChoiceSet], config: Config
 ) -> dict[str, float]:
     """Each set's metrics, under the names by which they are logged. All ranks call it."""
-    row = {}
+    row: dict[str, float] = {}
     for name, choices in sets.items():
         found = choices.accuracies(log_likelihoods(pipeline, choices.continuations, config))
         row |= {f"eval/{name}/{metric}": value for metric, value in found.items()}
@@ -133,8 +133,12 @@ def _loss_by_row(stage: Stage) -> Iterator[None]:
         yield
 
 
-def _eager(config: Config) -> contextlib.AbstractContextManager[object]:
+@contextlib.contextmanager
+def _eager(config: Config) -> Iterator[None]:
     """Under `train.compile`, each new shape would be compiled."""
-    if config.train.compile:
-        return torch.compiler.set_stance("force_eager")
-    return contextlib.nullcontext()
+    with (
+        torch.compiler.set_stance("force_eager")
+        if config.train.compile
+        else contextlib.nullcontext()
+    ):
+        yield

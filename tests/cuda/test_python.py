@@ -1,4 +1,4 @@
-"""Callbacks, multiple choice, float inputs and `api.load` give on GPUs what they give on the CPU."""
+"""Callbacks, multiple choice, float inputs and `api.load` do on GPUs what they do on the CPU."""
 
 import pytest
 import torch

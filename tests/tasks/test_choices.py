@@ -165,3 +165,8 @@ def test_a_bad_record_is_named_before_training(change, words, tmp_path):
     with pytest.raises(api.InputError, match=f"quiz.jsonl, line 2: .*{words}"):
         api.run(tiny(f"run_dir={tmp_path}/run", f"eval.choices.quiz={file}"))
     assert not (tmp_path / "run").exists()
+
+
+def test_an_encoder_decoder_model_and_a_missing_file_are_refused():
+    with pytest.raises(api.InputError, match=r"(?s)decoder-only.*there is no file"):
+        api.run(tiny("model=t5", "eval.choices.quiz=missing.jsonl"))
