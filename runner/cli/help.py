@@ -3,7 +3,6 @@
 `python -m runner.cli.help > docs/keys.md` writes that page.
 """
 
-import itertools
 import textwrap
 
 from runner.config import keys
@@ -64,10 +63,10 @@ def _default(key: Declaration) -> object:
 
 
 def _by_section() -> dict[str, list[Declaration]]:
-    def section_of(key: Declaration) -> str:
-        return key.name.partition(".")[0] if "." in key.name else ""
-
-    return {name: list(keys) for name, keys in itertools.groupby(declarations(Config), section_of)}
+    sections: dict[str, list[Declaration]] = {}
+    for key in declarations(Config):
+        sections.setdefault(key.name.partition(".")[0] if "." in key.name else "", []).append(key)
+    return sections
 
 
 if __name__ == "__main__":
