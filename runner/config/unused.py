@@ -20,7 +20,8 @@ def unused_keys(requests: Sequence[Request]) -> list[str]:
 
 def _unmet(request: Request, typed: Collection[str]) -> Iterator[tuple[str, str]]:
     """Each of the `typed` keys with each of its unmet conditions, the most basic one last."""
-    for key in request.unread_vars.intersection(typed):
+    # A callback may read any variable, from `run.config.vars`.
+    for key in () if request.config.callbacks else request.unread_vars.intersection(typed):
         yield key, f"another key that reads it, as in ${{{key}}}"
     for declared in declarations(Config):
         for key in filter(declared.covers, typed):
