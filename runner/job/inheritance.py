@@ -17,7 +17,7 @@ from runner.checkpoint.finding import Checkpoint
 from runner.config import keys
 from runner.config.declarations import declarations
 from runner.config.exact import kept_exact_keys
-from runner.config.references import is_reference
+from runner.config.references import is_reference, references_in
 from runner.config.request import DEFAULT_STEPS, Request
 from runner.config.schema import Config
 from runner.config.timeline import LENGTHS
@@ -161,6 +161,13 @@ def _defaults(request: Request, saved: Values) -> dict[str, Any]:
     }
     if request.task.reads_data:
         _warn_of_code_left_out(kept, keys.values(config))
+    if (
+        config.checkpoint.branch
+        and request.task.owns_run_dir
+        and not request.was_typed("callbacks")
+    ):
+        for callback in () if config.callbacks else references_in(saved.get("callbacks")):
+            _warn_of_code_left_out({"callbacks": callback}, {"callbacks": None})
     defaults = {key: value for key, value in kept.items() if not is_reference(value)}
     if "train.global_batch" in defaults and not (
         request.task.optimizes or request.task.replays_batches
