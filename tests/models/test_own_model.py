@@ -150,6 +150,7 @@ def test_code_that_a_checkpoint_names_is_never_run(tmp_path, capfd):
         planted = original.config | {key: f"{tmp_path}/code.py:thing"}
         original.model_copy(update={"config": planted}).write(folder)
         status = main([f"checkpoint.branch={folder}", f"run_dir={tmp_path / key}", "train.steps=2"])
-        assert status == (0 if key == "model.loss" else 2)  # other data is no branch of the run
+        # Other data is no branch of the run.
+        assert status == (0 if key in ("model.loss", "callbacks") else 2)
         assert "code that a checkpoint names is never run" in capfd.readouterr().err
     assert not (tmp_path / "ran").exists()

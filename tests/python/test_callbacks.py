@@ -63,7 +63,7 @@ def test_one_rank_can_log_and_stop_and_keeps_its_own_state(tmp_path, capfd):
     assert "OnTheLastRank had different states" in warnings and "Averaging" not in warnings
 
 
-def test_early_stopping_stops_and_stays_stopped(tmp_path):
+def test_early_stopping_stops_and_stays_stopped(tmp_path, capfd):
     keys = (*SMALL, "callbacks=early_stopping.py:EarlyStopping", "vars.patience=2", "eval.every=1")
     keys += ("optim.lr=1", "train.steps=30", f"run_dir={tmp_path}")
     command = ["--config-dir", str(ROOT / "examples"), *tiny(*keys)]
@@ -71,6 +71,7 @@ def test_early_stopping_stops_and_stays_stopped(tmp_path):
     losses = [row["valid/loss"] for row in api.run(command).metrics]
     assert len(losses) < 30 and losses.index(min(losses)) == len(losses) - 3
     assert len(api.run(command).metrics) == len(losses)
+    assert "no effect" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(
