@@ -156,7 +156,7 @@ class JobRecords:
             path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(path, record.model_dump_json(indent=1) + "\n")
         except OSError as error:
-            raise RecordNotWrittenError(f"{path} can't be written: {error.strerror}") from error
+            raise RecordNotWrittenError(f"writing {path} failed: {error.strerror}") from error
 
     def open(self, spec: JobSpec) -> None:
         """Record a new submission or launch, and remove the result of the previous one."""
