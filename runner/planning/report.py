@@ -59,7 +59,7 @@ def _summary(request: Request, plan: Sequence[Estimate]) -> Iterator[str]:
 
 
 def _table(shown: Sequence[Estimate]) -> str:
-    axes = list(max((estimate.config.parallel.grid for estimate in shown), key=len))
+    axes = max(([*estimate.config.parallel.grid] for estimate in shown), key=len)
     axes += ["ep"] if shown[0].config.model.moe.experts else []
     memory_name, memory_unit = _unit(min(sum(estimate.memory) for estimate in shown))
     sent_name, sent_unit = _unit(max(max(estimate.traffic) for estimate in shown))

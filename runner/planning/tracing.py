@@ -138,6 +138,5 @@ def _kept_on_contexts(roots: Iterable[Tensor]) -> Iterator[Tensor]:
             continue
         seen.add(node)
         nodes += [following for following, _ in node.next_functions]
-        for value in getattr(node, "__dict__", {}).values():
-            items = value if isinstance(value, tuple | list) else [value]
-            yield from (item for item in items if isinstance(item, Tensor))
+        attributes = tree_leaves(getattr(node, "__dict__", {}))
+        yield from (value for value in attributes if isinstance(value, Tensor))

@@ -90,7 +90,7 @@ def observe_step(mesh, config):
 
     def watching(ctx, *arguments):  # the head keeps its gradients where no hook sees them
         loss = cross_entropy(ctx, *arguments)
-        for grad in (grad for grad in ctx.kept if grad is not None):
+        for grad in (grad for grad in tree_leaves(ctx.kept) if grad is not None):
             storage = grad.untyped_storage()
             saved.watch(grad, (storage.data_ptr(), storage.nbytes()))
         return loss
