@@ -16,7 +16,7 @@ from runner.config import keys
 from runner.config.request import Request
 from runner.config.schema import Config
 from runner.config.task import Task
-from runner.data.tokenizers.repository import MODEL_CONFIG
+from runner.data.tokenizers.repository import MODEL_CONFIG, TOKENIZER_JSON
 from runner.errors import InputError, RunError
 from runner.files import output_problems, write_atomically
 from runner.job.prepare import Job, job_problems, prepare_job
@@ -130,6 +130,7 @@ def _write_in_one_process(job: Job, folder: Path) -> None:
 
 def _write_folder(job: Job, folder: Path, weights: "Weights") -> None:
     from runner.checkpoint.exporting import as_transformers_has_them, write_safetensors
+    from runner.data.tokenizers.classes import warn_of_forced_class
 
     config, tensors = job.config, _tensors(job.config, weights)
     description: dict[str, Any]
@@ -141,6 +142,7 @@ def _write_folder(job: Job, folder: Path, weights: "Weights") -> None:
         name = DESCRIPTION
         description = {"format_version": DESCRIPTION_VERSION, "model": config.model.model_dump()}
     job.tokenizer.save(folder)
+    warn_of_forced_class(folder / TOKENIZER_JSON, description.get("model_type", ""))
     write_atomically(folder / name, json.dumps(description, indent=2) + "\n")
 
 
