@@ -1,7 +1,7 @@
 """LoRA on SmolLM2-135M-Instruct: `+exp=chat_lora` beside TRL's SFTTrainer with peft, on a CPU.
 
 All train rank-8 adapters on every linear layer of the blocks, on the same conversations of about
-20 to 400 tokens. Speed is in real tokens a second, without padding, over some 4,000 of them a round.
+20 to 400 tokens. Speed is in real tokens a second, without padding, over a few steps a round.
 
 python -m benchmarks.lora [--rounds N] [--trl-fp32] [OVERRIDE ...]
 """

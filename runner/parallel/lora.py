@@ -54,9 +54,10 @@ def add_column_adapters(y: Tensor, x: Tensor, layers: Sequence[AdaptableLinear])
     stacked = factors[0] if len(factors) == 1 else torch.cat(factors)
     low_rank = F.linear(x, stacked.to(x.dtype)) * scales[0]
     blocks = [_block_row(layer, factors) for layer in layers]
-    for block, layer in zip(blocks, layers, strict=True) if layers[0].mesh.exact_slices else ():
-        if not isinstance(block, nn.Parameter):  # it is sliced by its global height
-            place(block, placement_of(layer.weight))
+    if layers[0].mesh.exact_slices:  # train.exact slices a matrix by its global height
+        for block, layer in zip(blocks, layers, strict=True):
+            if not isinstance(block, nn.Parameter):
+                place(block, placement_of(layer.weight))
     return y + parallel_linear(low_rank, blocks, None, layers[0].mesh, row=False)
 
 

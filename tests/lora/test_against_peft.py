@@ -128,7 +128,6 @@ def test_what_cannot_be_reproduced_is_refused_by_name(tmp_path, capfd):
         "modules_to_save": ["lm_head"],
         "rank_pattern": {"q_proj": 2},
         "init_lora_weights": "pissa",
-        "bias": "all",
         "an_option_of_next_year": 1,
     }.items():
         file.write_text(json.dumps(fields | {name: value}))

@@ -34,6 +34,7 @@ CASES = [
     ),
     ("model=t5 optim.name=muon", "parallel.dp=2 optim.zero=true train.recompute=selective"),
     ("model=llama model.moe.experts=2", "parallel.dp=2 parallel.ep=2 ddp=torch"),
+    ("model=qwen3 optim.name=sgd", "parallel.cp=2 ddp=local"),
 ]
 
 
@@ -69,7 +70,12 @@ def test_a_plan_counts_what_real_ranks_hold_and_send():
 
 def test_compiled_blocks_are_whole_graphs_with_the_same_gradients():
     run = ("model=llama", "model.lora.rank=3", "model.lora.targets=['*.query','*.value','*.mlp.*']")
-    run += ("parallel.tp=2", "parallel.sequence_parallel=true", "train.recompute=selective")
+    run += (
+        "model.layers=3",
+        "parallel.tp=2",
+        "parallel.sequence_parallel=true",
+        "train.recompute=selective",
+    )
     eager, _ = zip(*on_ranks(gradients, tiny_config(*run)), strict=True)
     found, graphs = zip(*on_ranks(gradients, tiny_config(*run, "train.compile=true")), strict=True)
     assert all(gradient.any() for gradient in assemble(eager).values())
