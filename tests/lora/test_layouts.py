@@ -58,13 +58,15 @@ def test_a_users_model_in_bf16_verifies_from_a_checkpoint(tmp_path):
 
 
 def test_a_plan_counts_what_real_ranks_hold_and_send():
-    layout = ("parallel.tp=2", "parallel.dp=2", "ddp=fsdp", "precision=bf16", "train.micro_batch=2")
-    config = tiny_config("model=llama", *LORA, *layout)
+    layout = ("parallel.tp=2", "parallel.dp=2", "ddp=fsdp", "precision=bf16", "train.micro_batch=3")
+    # The plan also counts the padded Bs, which `observe_step` can't see. They don't grow with this.
+    tokens = ("data.seq_len=128", "model.max_positions=128")
+    config = tiny_config("model=llama", *LORA, *layout, *tokens)
     estimate = estimate_of(config)
     planned, real = estimate.memory._asdict(), on_ranks(observe_step, config)[estimate.rank]
     for part in ("weights", "gradients", "optimizer"):
         assert planned[part] == real[part], part
-    assert planned["activations"] == pytest.approx(real["activations"], rel=0.05)
+    assert planned["activations"] == pytest.approx(real["activations"], rel=0.02)
     assert estimate.traffic._asdict() == pytest.approx(real["sent"], rel=0.1)
 
 
