@@ -89,8 +89,7 @@ class DataConfig(Section):
     )
     long_records: Literal["truncate", "drop"] = key(
         "truncate",
-        "What happens to a record that is longer than data.seq_len",
-        Needs("data.packing=records", lambda c: c.data.packing != "stream"),
+        "Under data.packing=records, what happens to a record that is longer than data.seq_len",
     )
     bos: bool = key(
         True,
@@ -153,7 +152,7 @@ class DataConfig(Section):
             yield from _path_problems(f"data.valid.{name}", path)
         yield from reference_problems("data.provider", self.provider)
         if self.packing == "records" and self.provider is not None:
-            yield "data.packing=records can't pack the samples of a data.provider; leave it out"
+            yield "data.packing=records can't pack the samples of a data.provider; use stream"
         if (self.chat_template or "").endswith((".jinja", ".j2", ".txt")):
             yield from _path_problems("data.chat_template", str(self.chat_template))
         if self.cache_dir is not None and not os.path.isdir(self.cache_dir):  # noqa: PTH112

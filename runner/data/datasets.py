@@ -157,6 +157,10 @@ def build_datasets(
         if isinstance(whole := packed([_stream(source)]), PackedRecords)
         and (losses := whole.losses())
     ]
+    if not packs_records and data.long_records == "drop":
+        warnings.append("data.long_records has no effect: it needs data.packing=records")
+    if packs_records and data.isolate_documents and not data.reset_positions:
+        warnings.append("data.reset_positions has no effect: it needs data.packing=stream")
     named = {
         name: finished(_long_enough(packed([_stream(source)]), source.name))
         for name, source in corpus.named.items()

@@ -154,7 +154,7 @@ class IndexedDataset:
         if not len(numbers):
             return np.array([stop])
         offsets = self.offsets.read(numbers[0], min(numbers[-1] + 1, len(self.offsets)))
-        return np.append(offsets // self.width, len(self.tokens))[numbers - numbers[0]]
+        return np.asarray(np.append(offsets // self.width, len(self.tokens))[numbers - numbers[0]])
 
     def next_outside_prompts(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
         """For each of the sorted `positions`, the first from there on that is in no prompt."""
@@ -163,7 +163,7 @@ class IndexedDataset:
         low, high = (bisect_right(edges, positions[end]) // 2 * 2 for end in (0, -1))
         starts, stops = edges.read(low, min(high + 2, len(edges))).reshape(-1, 2).T
         prompt = np.searchsorted(starts, positions, "right") - 1  # -1 selects the appended 0
-        return np.maximum(positions, np.append(stops, 0)[prompt])
+        return np.asarray(np.maximum(positions, np.append(stops, 0)[prompt]))
 
     def in_prompt(self, start: int, stop: int) -> NDArray[np.bool_]:
         """For each token from `start` to `stop`, whether it belongs to a prompt."""

@@ -96,6 +96,11 @@ def test_long_records_are_counted_and_truncated_or_dropped(choice, kept, said, t
     assert said in warning
 
 
+def test_dropping_without_packing_is_warned_of():
+    (warning,) = datasets_of(tiny_config("data.long_records=drop")).warnings
+    assert "needs data.packing=records" in warning
+
+
 def test_what_cant_be_packed_is_refused(tmp_path):
     raw = write(tmp_path / "train.bin", np.arange(99, dtype="<u2").tobytes())
     long = f"data.path={write(tmp_path / 'a.txt', 'a' * 99)}", "data.long_records=drop"

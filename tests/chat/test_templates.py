@@ -104,6 +104,7 @@ def test_what_the_template_cant_render_is_named_by_its_line(record, said, chat_m
         ("{{ messages[-1].content }}</s>", "message 3 can't be found"),
         ("\n{% for m in messages %}", "line 2 of the chat template"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{% generation %}</s>{% endgeneration %}", "leaves out the assistant's text"),
         ("{{ messages.append(1) }}", "unsafe"),
     ],
 )

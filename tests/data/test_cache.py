@@ -197,3 +197,8 @@ def test_the_fingerprint_is_of_the_tokens_wherever_they_are(mixed, tmp_path, tok
     assert fingerprint(tmp_path / "out" / "corpus") == (raw := fingerprint(mixed.path))
     Path(mixed.path, "a.jsonl").rename(Path(mixed.path, "z.jsonl"))
     assert fingerprint(mixed.path) != raw
+
+
+def test_an_older_run_finds_its_tokens_where_release_3644924_cached_them(tmp_path, cache):
+    tokens_of(write(tmp_path / "a.txt", "hello\n"), preprocessing_version=1, bos=False)
+    assert (cache / "tokens" / "45ab41f21f3b5c68d90a9dea8545d379.bin").exists()

@@ -73,7 +73,9 @@ class ChatTemplate:
     def end_of_turn(self) -> int:
         """The id of the token that the template puts after the assistant's text."""
         probe = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": MARK}]
-        after = self._render(Conversation(probe)).rpartition(MARK)[2]
+        _, found, after = self._render(Conversation(probe)).rpartition(MARK)
+        if not found:
+            raise InputError("the chat template leaves out the assistant's text")
         token = self.tokenizer.token_id(self._end_token_in(after)[1])
         assert token is not None
         return token

@@ -40,14 +40,15 @@ def checked_messages(messages: object) -> list[Message]:
 
 def shown(value: object) -> str:
     """The start of a value, for an error message."""
-    return json.dumps(value, default=str, ensure_ascii=False)[:40]
+    text = json.dumps(value, default=str, ensure_ascii=False)
+    return text if len(text) <= 40 else f"{text[:40]}..."
 
 
 def _checked(given: object) -> Message:
     if not isinstance(given, dict):
         raise InputError(f"is {shown(given)}, not an object with a role and content")
     # Parquet and OpenAI's clients fill in the keys that a message lacks.
-    message = {SHAREGPT_KEYS.get(k, k): v for k, v in given.items() if v not in (None, [])}
+    message = {SHAREGPT_KEYS.get(k, str(k)): v for k, v in given.items() if v not in (None, [])}
     if "role" not in message:
         raise InputError('has no "role"')
     if (role := ROLES.get(str(message["role"]).strip().lower())) is None:
