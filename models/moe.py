@@ -64,7 +64,8 @@ class MixtureOfExperts(nn.Module):
             self._balance(probabilities, chosen, batch.labels != IGNORE, batch)
         experts, grouped = self.config.moe.experts, has_grouped_kernel(x, self.up.weight)
         outputs = dispatch(x, chosen, self._experts, experts, self.mesh.ep, ends_on_device=grouped)
-        return (outputs * weights[..., None]).sum(-2).to(x.dtype)
+        result: Tensor = (outputs * weights[..., None]).sum(-2).to(x.dtype)
+        return result
 
     def _experts(self, x: Tensor, ends: Tensor) -> Tensor:
         up = self.up(x, ends)

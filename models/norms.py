@@ -87,7 +87,8 @@ class ProjectionNorm(Norm):
         """All ranks have equally many features, so the mean square is the mean of theirs."""
         features = _as_features(x)
         norms = torch.linalg.vector_norm(features, dim=-1, keepdim=True, dtype=torch.float32)
-        return norms.square() / (self.mesh.tp_slices * features.size(-1))
+        result: Tensor = norms.square() / (self.mesh.tp_slices * features.size(-1))
+        return result
 
     def _scale(self, x: Tensor, mean: Tensor) -> Tensor:
         y = _as_features(x) * (mean + self.eps).rsqrt() * self._gain()

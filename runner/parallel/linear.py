@@ -263,7 +263,7 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[object, ...]:
     nothing = [None] * ctx.count
     grad_bias = _bias_gradient(grad, ctx.slices, ctx.row) if ctx.has_bias else None
     # An empty list counts as a list of tensors, whose gradient must be a list too.
-    for_lists = nothing, [None] * len(handles), None if ctx.slices else []
+    for_lists: tuple[object, ...] = nothing, [None] * len(handles), None if ctx.slices else []
     return grad_x, grad_bias, returned or nothing, *for_lists, None, None
 
 

@@ -109,4 +109,4 @@ class _Columns:
 
     def pieces(self, result: Tensor, index: int, dim: int) -> Sequence[Tensor]:
         """Each layer's features in the `result` of slice number `index`."""
-        return result.split(self.widths[index :: self.slices], dim)
+        return torch.split(result, self.widths[index :: self.slices], dim)

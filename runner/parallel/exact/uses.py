@@ -59,10 +59,10 @@ def substituted(substitutes: Sequence[Held]) -> Iterator[None]:
     try:
         yield
     finally:
-        for (module, name, _), tensor in zip(substitutes, earlier, strict=True):
+        for (module, name, _), outer in zip(substitutes, earlier, strict=True):
             del vars(module)[name]
-            if tensor is not None:
-                vars(module)[name] = tensor
+            if outer is not None:
+                vars(module)[name] = outer
 
 
 class _SeparateUse(torch.autograd.Function):
