@@ -26,8 +26,9 @@ class Attention(nn.Module):
 
     def __init__(self, config: ModelConfig, mesh: Mesh, *, causal: bool = True) -> None:
         super().__init__()
-        self.causal = causal
-        self.window = config.window  # a token sees itself and the `window - 1` before it
+        # Private, as users' subclasses may have attributes such as `window` of their own.
+        self._causal, self._has_qk_norm = causal, bool(config.qk_norm)
+        self._window = config.window  # a token sees itself and the `window - 1` before it
         self.mesh, self.dropout = mesh, config.attention_dropout
         self.head_size, self.width = config.head_width, config.heads * config.head_width
         self.scale = config.score_scale
@@ -39,14 +40,25 @@ class Attention(nn.Module):
         self.key_norm = qk_norm(config.key_heads, config, mesh)
         self._rng_ranks = Group() if mesh.exact_slices else mesh.tp  # a slice has its own stream
         self._has_users_prepare = not type(self).prepare.__module__.startswith("runner.")
+        self._has_users_mix = type(self)._mix is not Attention._mix
+        if self._has_users_mix and (self._window or not causal):
+            raise InputError(
+                f"{type(self).__name__} overrides Attention._mix, which knows neither model.window "
+                "nor causal=False; override mix_positions instead"
+            )
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         query, key, value = self._heads(x, self.query, self.key, self.value)
-        if self.query_norm is not None and self.key_norm is not None:
+        if self._has_qk_norm and self.query_norm is not None and self.key_norm is not None:
             query, key = self.query_norm(query), self.key_norm(key)
         if self._has_users_prepare:
             query, key = query.clone(), key.clone()  # which a subclass may change in place
         query, key = self.prepare(query, key, batch)
+        if self._has_users_mix:
+            if batch.cache is not None:
+                key, value = batch.cache.extend(self, key, value)
+            causal = batch.mask is None and query.size(2) == key.size(2)
+            return self._mix(query, key, value, batch.mask, causal)
         if batch.cache is not None:  # it holds all of this rank's heads together
             return self._output(self.mix_positions(query, key, value, batch))
         return self._output(by_slices(self.mix_positions, self.mesh, query, key, value, batch))
@@ -57,37 +69,37 @@ class Attention(nn.Module):
 
     def mix_positions(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
         """The one step of a model in which positions meet. Returns the shape of `query`."""
-        if self.window and not self.causal:
+        if self._window and not self._causal:
             raise InputError(
-                f"model.window={self.window} is for causal attention, but this model's is "
+                f"model.window={self._window} is for causal attention, but this model's is "
                 "bidirectional; try model.window=null"
             )
-        documents = batch.host_documents if self.causal else None
+        documents = batch.host_documents if self._causal else None
         mask = self._mask(batch) if documents is None else None
-        if batch.cache is not None and self.window:
-            key, value, mask = batch.cache.extend_window(self, key, value, mask, self.window)
-        elif batch.cache is not None and self.causal:
+        if batch.cache is not None and self._window:
+            key, value, mask = batch.cache.extend_window(self, key, value, mask, self._window)
+        elif batch.cache is not None and self._causal:
             key, value = batch.cache.extend(self, key, value)
-        if mask is not None or not self.causal:
+        if mask is not None or not self._causal:
             return self._attend_with_mask(query, key, value, mask, batch.part)
         is_whole = batch.part is None and query.size(2) == key.size(2)
-        if is_whole and documents is None and key.size(2) <= (self.window or key.size(2)):
+        if is_whole and documents is None and key.size(2) <= (self._window or key.size(2)):
             return self._sdpa(query, key, value, None, causal=True)
         dropout = self.dropout if self.training else 0.0
         seed = next_seed(query.detach(), self._rng_ranks.rank) if dropout else None
         arguments = query, key, value, documents, dropout, seed
         if batch.part is None:
-            return attend_within_documents(*arguments, scale=self.scale, window=self.window)
+            return attend_within_documents(*arguments, scale=self.scale, window=self._window)
         return attend_across_ranks(
             *arguments,
             scale=self.scale,
-            window=self.window,
+            window=self._window,
             length=batch.part.length,
             mesh=self.mesh,
         )
 
     def cost(self, length: int) -> float:
-        return weight_count(self) + 2 * self.width * min(length, self.window or length)
+        return weight_count(self) + 2 * self.width * min(length, self._window or length)
 
     def _heads(self, x: Tensor, *layers: ColumnParallelLinear) -> list[Tensor]:
         sizes = (-1, self.head_size)  # the method `unflatten` breaks the compiler in half precision
@@ -99,18 +111,18 @@ class Attention(nn.Module):
     def _mix(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool
     ) -> Tensor:
-        """Plain attention and the output projection, for subclasses with their own `forward`."""
+        """Plain attention and the output projection, for subclasses to call or to override."""
         return self._output(self._sdpa(query, key, value, mask, causal=causal))
 
     def _mask(self, batch: Batch) -> Tensor | None:
         """`batch.mask`, with isolated documents also where it is bidirectional or split over cp."""
         part, fields = batch.part, batch.fields
-        if "mask" in fields or "documents" not in fields or (self.causal and part is None):
+        if "mask" in fields or "documents" not in fields or (self._causal and part is None):
             return batch.mask
         own = fields["documents"]
         whole = own if part is None else gather_from_cp_region(own, part, self.mesh)
         mask = own[:, None, :, None] == whole[:, None, None]
-        if self.causal and part is not None:
+        if self._causal and part is not None:
             return mask & (torch.arange(part.length, device=own.device) <= part.indices[:, None])
         return mask
 
@@ -129,10 +141,10 @@ class Attention(nn.Module):
                 gather_from_cp_region(x.transpose(1, 2), part, self.mesh).transpose(1, 2)
                 for x in (key, value)
             )
-        if mask is not None and self.window and (keys := key.size(2)) > self.window:
+        if mask is not None and self._window and (keys := key.size(2)) > self._window:
             positions = torch.arange(keys, device=key.device)
             own = positions[-query.size(2) :] if part is None else part.indices
-            band = own[:, None] - positions < self.window
+            band = own[:, None] - positions < self._window
             mask = mask & band if mask.dtype == torch.bool else mask.where(band, -torch.inf)
         return self._sdpa(query, key, value, mask, causal=False)
 

@@ -26,6 +26,9 @@ class RotaryAttention(Attention):
         self.magnitude = _magnitude(config.rope)
         frequencies = _frequencies(config.rope, config.rotary_width)
         self.register_buffer("frequencies", frequencies, persistent=False)
+        # Local and global layers each keep their own memo. If one replaced the other's, backward
+        # would recompute what forward had found there, which selective recomputation can't do.
+        self._memo_name = f"rope {config.rope.theta} {config.rope.factor}"
 
     def prepare(self, query: Tensor, key: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         cos, sin = self.precompute(batch)
@@ -53,7 +56,7 @@ class RotaryAttention(Attention):
             return cos, torch.cat([-sin, sin], -2)
 
         sources = self.frequencies, batch.fields.get("positions"), batch.fields.get("tokens")
-        return batch.memo("rope", compute, *sources)
+        return batch.memo(self._memo_name, compute, *sources)
 
 
 def share_frequencies(layers: Iterable[nn.Module]) -> None:

@@ -20,7 +20,7 @@ from tests.models import theirs
 from tests.models.on_ranks import gradients, job_of, logits, pretrained_job
 from tests.models.test_against_transformers import uneven_samples
 from tests.models.test_export import assert_bit_equal, export, tensors_in
-from tests.support import assemble, on_ranks, tiny_config, train
+from tests.support import assemble, assert_same_run, on_ranks, tiny_config, train
 
 pytestmark = pytest.mark.slow
 
@@ -39,7 +39,7 @@ from runner import api
 class Mine(api.RotaryAttention):
     def __init__(self, config, mesh):
         super().__init__(config, mesh)
-        self.given = config.index, self.window, config.rope.theta
+        self.given = config.index, config.window, config.rope.theta
 """
 
 
@@ -220,3 +220,9 @@ def test_pythia(from_hub, tmp_path):
     assert_bit_equal(
         exported, {k: t for k, t in tensors_in(name).items() if not k.endswith(buffers)}
     )
+
+
+def test_layers_with_two_kinds_of_rope_recompute_selectively(tmp_path):
+    keys = "model=gemma3", "model.window=5", "model.window_pattern=SSF", "train.steps=2"
+    expected = train(tmp_path / "plain", *keys)
+    assert_same_run(train(tmp_path / "selective", *keys, "train.recompute=selective"), expected)

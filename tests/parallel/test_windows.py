@@ -89,7 +89,7 @@ def test_no_operator_gets_more_than_a_band():
 def check_generation(mesh, config, tolerance):
     """Sequences of many lengths join and leave the batch. The second layer has no window."""
     model = get_model(config, mesh, wrap_with_ddp=False)
-    model.layers()["blocks.1"].attention.window = None
+    model.layers()["blocks.1"].attention._window = None
     codec, window = Codec.of(config.model, byte_tokenizer()), config.model.window
     replica = Replica(model, codec.vocab_size, pack_weights=False)
     engine = Engine(lambda steps: [replica.run(steps[0])], 1, config.generate, cached=True)

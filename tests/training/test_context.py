@@ -61,7 +61,7 @@ def backward(mesh, config, kinds):
     for kind in kinds:
         for layer in model.layers().values():
             if kind == "bidirectional" and hasattr(layer, "attention"):
-                layer.attention.causal, layer.attention.window = False, None
+                layer.attention._causal, layer.attention._window = False, None
         own = slice(mesh.dp.rank, None, mesh.dp.size)
         found = trainer.backward({name: x[own].copy() for name, x in uneven_samples(kind).items()})
         grads = pieces(model.trainable, lambda shard, found=found: shard.grad * found.unscale)
