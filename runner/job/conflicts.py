@@ -1,5 +1,6 @@
 """Comparing inherited values with those that are "typed": set on the command line."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from runner.config import keys
 from runner.config.request import Request
 from runner.config.rope import SCALING_KEYS
+
+log = logging.getLogger(__name__)
 
 Values = Mapping[str, Any]  # by dotted key
 
@@ -31,7 +34,23 @@ def differences(request: Request, inherited: Values) -> dict[str, Any]:
     if request.was_typed("model.rope.scaling"):
         for key in filter(request.was_typed, SCALING_KEYS):
             found.pop(key, None)
+        _warn_of_original_positions(request, inherited)
     return found
+
+
+def _warn_of_original_positions(request: Request, inherited: Values) -> None:
+    """Weights that were trained without scaling may have any value of the key."""
+    key, rope = "model.rope.original_positions", request.config.model.rope
+    is_new = rope.factor != 1 and inherited["model.rope.factor"] == 1
+    length = inherited["model.max_positions"]
+    is_used = is_new and rope.scaling != "linear" and not request.was_typed(key)
+    if is_used and inherited[key] != length:
+        log.warning(
+            "RoPE is stretched from %s, but the weights have model.max_positions=%s; try %s",
+            keys.spell(key, inherited[key]),
+            length,
+            keys.spell(key, length),
+        )
 
 
 def conflict(request: Request, key: str, value: object, source: str, fix: str) -> str:

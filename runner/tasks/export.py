@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from runner.checkpoint.export_folder import is_free, staging, write_failure
+from runner.checkpoint.hub import open_pretrained, pretrained_model
 from runner.checkpoint.names import TRACKER, UNFINISHED
 from runner.checkpoint.peft_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from runner.config import keys
 from runner.config.request import Request
+from runner.config.rope import RopeConfig
 from runner.config.schema import Config
 from runner.config.task import Task
 from runner.data.tokenizers.repository import MODEL_CONFIG, TOKENIZER_JSON
@@ -25,6 +27,7 @@ from runner.job.sources.merged import Merged, read_adapters
 from runner.launch.ranks import is_rank_0
 from runner.models.huggingface.architecture import MismatchError
 from runner.models.huggingface.conversion import fields_of
+from runner.models.huggingface.rotary import write_scaling
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -117,6 +120,21 @@ def _write_adapter(job: Job, folder: Path) -> None:
             "the adapter names no base, as transformers can't load %s; export that with "
             "export.format=hf, and give the result to PeftModel.from_pretrained",
             base,
+        )
+    _warn_of_lost_scaling(config, base.pretrained)
+
+
+def _warn_of_lost_scaling(config: Config, pretrained: str | None) -> None:
+    """A run may stretch its base's RoPE, but an adapter's files can't say so."""
+    in_base = RopeConfig()
+    if pretrained is not None:
+        with open_pretrained(pretrained) as repository:
+            in_base = pretrained_model(repository).rope
+    if (scaling := write_scaling(config.model.rope)) != write_scaling(in_base):
+        log.warning(
+            "the adapter was trained with %s, which it can't record; make sure that its base's "
+            "config.json has that, or use export.format=hf, which keeps it",
+            json.dumps(scaling),
         )
 
 
