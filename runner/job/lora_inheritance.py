@@ -28,9 +28,9 @@ def with_base_of_adapter(request: Request) -> Request:
         return request
     folder = PeftFolder(config.model.lora.adapter)
     named, given = folder.config().base, config.model.pretrained
-    if source_of(config) is None:
-        if named is None:
-            raise folder.error("it names no base; set model.pretrained or checkpoint.load to that")
+    if source_of(config) is None and named is None:
+        raise folder.error("it names no base; set model.pretrained or checkpoint.load to that")
+    if source_of(config) is None or (named and _overrides_presets_base(request)):
         return request.replace({"model.pretrained": named})
     if named and given and len({without_revision(absolute(name)) for name in (named, given)}) > 1:
         log.warning("%s was made for %s, and is applied to %s", folder.path, named, given)
@@ -69,6 +69,15 @@ def _with_adapter_key(request: Request) -> Request:
     return request
 
 
+def _overrides_presets_base(request: Request) -> bool:
+    """Whether the command names an adapter, and leaves its base to a preset at most."""
+    config, typed = request.config, request.was_typed
+    names_adapter = config.model.lora.adapter and (
+        typed("model.lora.adapter") or typed("checkpoint.load")
+    )
+    return bool(names_adapter) and not (typed("model.pretrained") or config.checkpoint.load)
+
+
 def _from_checkpoint(
     request: Request, origin: Origin, checkpoint: Checkpoint
 ) -> tuple[Request, list[str]]:
@@ -82,7 +91,8 @@ def _from_checkpoint(
     conflicts = _conflicts(request, inherited, str(checkpoint.folder), strict=strict)
     if model.lora.adapter is not None and not resumes:
         conflicts.append(f"model.lora.adapter and {origin.key} both have adapters; set only one")
-    named = model.pretrained if repeats or request.was_typed("model.pretrained") else None
+    presets_base = repeats and not _overrides_presets_base(request)
+    named = model.pretrained if presets_base or request.was_typed("model.pretrained") else None
     if model.lora.base is None and named and absolute(named) != base.pretrained:
         inherited["model.lora.base"] = named
     return request.replace(inherited), conflicts

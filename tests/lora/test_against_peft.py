@@ -17,7 +17,7 @@ from runner.job.inheritance import inherit
 from runner.job.prepare import prepare_job
 from runner.parallel.mesh import Mesh
 from tests.models import theirs
-from tests.support import metrics, refusal, tiny_config
+from tests.support import last_checkpoint, metrics, refusal, tiny_config
 
 RUN = ("data.seq_len=16", "train.global_batch=4", "eval.batches=1", "device=cpu")
 TOKENS = torch.randint(256, (2, 12), generator=torch.Generator().manual_seed(0))
@@ -114,6 +114,17 @@ def test_a_peft_adapter_trains_further_and_resumes(tmp_path):
     assert main([*command, f"run_dir={tmp_path}/parts", "train.stop_at=1"]) == 0
     assert main([*command, f"run_dir={tmp_path}/parts"]) == 0
     assert metrics(tmp_path / "parts")[-1] == metrics(tmp_path / "whole")[-1]
+
+
+@pytest.mark.parametrize("key", ["model.lora.adapter", "checkpoint.load"])
+def test_an_adapters_base_replaces_that_of_a_preset(key, tmp_path):
+    save_adapter("llama", tmp_path)
+    command = ["+exp=chat_lora", *RUN, f"{key}={tmp_path}/adapter", f"run_dir={tmp_path}/run"]
+    command += ["data.packing=stream", "train.steps=2"]
+    assert main([*command, "train.stop_at=1"]) == 0
+    assert main(command) == 0
+    manifest = json.loads((last_checkpoint(tmp_path / "run") / "manifest.json").read_text())
+    assert (manifest["step"], manifest["base"]["pretrained"]) == (2, f"{tmp_path}/base")
 
 
 def test_what_cannot_be_reproduced_is_refused_by_name(tmp_path, capfd):

@@ -2,13 +2,17 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from runner.__main__ import main
-from runner.assembly import get_model
+from runner.assembly import get_model, parameter_count
+from runner.errors import InputError
+from runner.launch.host_memory import check_host_memory
 from runner.parallel.mesh import Mesh
 from runner.training.trainer import Trainer
 from tests.models import theirs
@@ -107,3 +111,30 @@ def test_the_base_is_held_once_in_half_precision():
     for shard in set(model.shards) - set(model.trainable):
         assert shard.tensor.grad is None and not hasattr(shard.tensor, "half_copy")
         assert shard.value.dtype == (torch.bfloat16 if shard.value.dim() == 2 else torch.float32)
+
+
+def test_fp16_follows_fp32_and_resumes_exactly_after_overflows(tmp_path):
+    run = (*SMALL, *LORA, "model=llama", "precision=fp16")
+    fitting = train(tmp_path / "fp16", *run, "precision.loss_scale.initial=1024")
+    for row, exact in zip(fitting, train(tmp_path / "fp32", *run, "precision=fp32"), strict=True):
+        for name in ("train/loss", "train/grad_norm"):
+            assert row[name] == pytest.approx(exact[name], rel=0.01)
+
+    run += ("precision.loss_scale.initial=8388608", "train.steps=12")
+    whole = train(tmp_path / "whole", *run)
+    train(tmp_path / "parts", *run, "train.stop_at=3")
+    assert train(tmp_path / "parts", *run) == whole
+    assert whole[-1]["train/loss_scale"] < 8388608
+    tensors = saved_tensors(last_checkpoint(tmp_path / "whole"))
+    assert all(tensor.isfinite().all() for tensor in tensors.values())
+    assert tensors["model/blocks.0.mlp.up.lora_B"].any()
+
+
+def test_a_base_needs_no_memory_for_training_state(monkeypatch):
+    three_bytes_each = SimpleNamespace(total=3 * parameter_count(tiny_config("model.hidden=256")))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: three_bytes_each)
+    monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(total=0))
+    check_host_memory(tiny_config("model.hidden=256", "precision=bf16", *LORA))
+    for larger in (LORA, ["precision=bf16"]):
+        with pytest.raises(InputError, match="need at least"):
+            check_host_memory(tiny_config("model.hidden=256", *larger))
