@@ -137,13 +137,13 @@ def describe_data(
             f", {keys.spell('data.weights', now.data.weights)}" if now.data.weights else "",
         )
     parts = {"validation": datasets.valid, "test": datasets.test}
+    why = f"is shorter than one sample of data.seq_len={data.seq_len}"
+    if corpus.packing(data) == "records":
+        why = "has no record to learn from"
     for (name, part), share in zip(parts.items(), data.split[1:], strict=True):
         if share and part is None and data.provider is None:
             log.warning(
-                "there will be no %s loss: its share of the data (data.split) is shorter than one "
-                "sample of data.seq_len=%d",
-                name,
-                data.seq_len,
+                "there will be no %s loss: its share of the data (data.split) %s", name, why
             )
 
 

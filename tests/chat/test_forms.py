@@ -74,6 +74,13 @@ def test_text_beside_a_conversation_is_read_by_older_runs_and_on_request(record,
     assert tokens_of(path, **keys) == byte_ids([record[keys.get("text_field", "text")]])
 
 
+@pytest.mark.parametrize("tokenizer", ["byte", "char"])
+def test_text_beside_a_conversation_is_read_without_a_template(tokenizer, tmp_path, console):
+    path = write(tmp_path / "a.jsonl", json_lines([FORMS["alpaca"]] * 2))
+    assert [learned for _, learned in prepared(path, tokenizer)] == [["###<|endoftext|>"]] * 2
+    assert 'line 1: "text" is read in place of the conversation' in console()
+
+
 @pytest.mark.parametrize(
     ("record", "said"),
     [

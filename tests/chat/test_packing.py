@@ -101,6 +101,12 @@ def test_dropping_without_packing_is_warned_of():
     assert "needs data.packing=records" in warning
 
 
+def test_a_share_without_a_record_is_warned_of(tmp_path, capfd):
+    path = write(tmp_path / "a.jsonl", json_lines(["a" * 99]))
+    train(tmp_path / "run", *PACKED, f"data.path={path}", "data.split=[1,1,0]", "train.steps=1")
+    assert "its share of the data (data.split) has no record" in capfd.readouterr().err
+
+
 def test_what_cant_be_packed_is_refused(tmp_path):
     raw = write(tmp_path / "train.bin", np.arange(99, dtype="<u2").tobytes())
     long = f"data.path={write(tmp_path / 'a.txt', 'a' * 99)}", "data.long_records=drop"

@@ -2,21 +2,17 @@
 
 import functools
 import logging
-import re
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from rich.filesize import decimal
 
 from runner.config.data import TOKEN_TYPES, DataConfig
 from runner.data.indexed import IDX, IndexedDataset, beside, read_meta
-from runner.data.preprocessing.builtin import builtin_file
 from runner.data.preprocessing.cache import Cache, NotCachedError, digest, stamp
-from runner.data.preprocessing.formats import ReadOptions
-from runner.data.preprocessing.input_files import find
-from runner.data.preprocessing.scanning import Input, Scanner
+from runner.data.preprocessing.corpus_files import CorpusFiles, Files, warn_of_held_out_names
+from runner.data.preprocessing.scanning import Input
 from runner.data.preprocessing.summary import Summary, summarize
 from runner.data.preprocessing.tokenizing import Recipe, tokenize
 from runner.data.raw_tokens import RawFile, TokenFile, data_path
@@ -35,7 +31,6 @@ log = logging.getLogger(__name__)
 
 # Of up to this many files, each is cached on its own. More are cached in groups of about this size.
 FEW_FILES, GROUP_BYTES = 100, 64 << 20
-HELD_OUT_NAME = re.compile(r"(^|[-_.])(val|valid|validation|dev|test)[-_.]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -123,74 +118,27 @@ def prepare_prefix(
 ) -> Source:
     """Tokenize all of `data.path` into one indexed data set outside the cache."""
     preparer = _Preparer(data, Cache.of(data), workers)
-    for files in preparer.training:
+    for files in preparer.files.training:
         if files.tokens:
             raise InputError(f"{files.name} is tokenized already; train on it as it is")
-    name = ", ".join(files.name for files in preparer.training)
-    inputs = [file for files in preparer.training for file in files.documents]
+    name = ", ".join(files.name for files in preparer.files.training)
+    inputs = [file for files in preparer.files.training for file in files.documents]
     if not any(file.start_digest for file in inputs):
         raise InputError(f"{name} holds no text")
     (recipe,) = preparer.recipes([inputs], preparer.with_template(tokenizer))
     preparer.make(name, {prefix: recipe})
-    source = Source(name, preparer.summarized([prefix]))
-    _warn_of_held_out_names(_Files(name, inputs, []), source)
-    return source
-
-
-class _Files(NamedTuple):
-    """The files behind one path of the config. One of the two lists is empty."""
-
-    name: str
-    documents: list[Input]
-    tokens: list[TokenFile]
+    warn_of_held_out_names(Files(name, inputs, []))
+    return Source(name, preparer.summarized([prefix]))
 
 
 class _Preparer:
     def __init__(self, data: DataConfig, cache: Cache, workers: int | None = None) -> None:
         self.data, self.cache, self.workers = data, cache, workers
-        self.options = ReadOptions.of(data)
-        self.scanner = Scanner(cache, self.options)
-
-    @functools.cached_property
-    def held_out(self) -> dict[str, _Files]:
-        return {name: self.files(f"data.valid.{name}", p) for name, p in self.data.valid.items()}
-
-    @functools.cached_property
-    def training(self) -> list[_Files]:
-        """The files of `data.path`, less the documents that `data.valid` holds out."""
-        if not self.data.paths:
-            name, file = "the built-in text", builtin_file(self.cache, self.options.fields)
-            scanner = Scanner(self.cache, self.options._replace(format="auto"))
-            return [_Files(name, scanner.inputs(name, [file]), [])]
-        held_out = [file for files in self.held_out.values() for file in files.documents]
-        training = []
-        for files in (self.files("data.path", path) for path in self.data.paths):
-            copies = self.scanner.copies(files.documents, held_out)
-            kept = self.hold_out(files.name, {f.path: f.path in copies for f in files.documents})
-            training.append(
-                files._replace(documents=[f for f in files.documents if f.path in kept])
-            )
-        return training
-
-    def files(self, key: str, path: str) -> _Files:
-        name, found = f"{key}={path}", find(key, path, self.options)
-        return _Files(name, self.scanner.inputs(name, found.documents), found.tokens)
-
-    def hold_out(self, name: str, is_held_out: dict[Path, bool]) -> set[Path]:
-        """Returns the files to train on, and says which are left out."""
-        held_out = [path for path, is_held in is_held_out.items() if is_held]
-        if not held_out or not self.data.split[0]:
-            return set(is_held_out)
-        what = f"{len(held_out)} file(s) that data.valid holds out, such as {held_out[0]}"
-        if self.options.version == 1:
-            log.warning("%s: data.preprocessing_version=1 trains on %s", name, what)
-            return set(is_held_out)
-        log.info("%s: training leaves out %s", name, what)
-        return set(is_held_out).difference(held_out)
+        self.files = CorpusFiles(data, cache)
 
     def choose_tokenizer(self) -> Tokenizer:
         if self.data.tokenizer == "char":
-            return char_tokenizer(c for files in self.training for c in self.characters(files))
+            return char_tokenizer(set().union(*map(self.files.characters, self.files.training)))
         if self.data.tokenizer == "byte":
             return byte_tokenizer()
         return load_tokenizer(self.data.tokenizer)
@@ -200,8 +148,8 @@ class _Preparer:
 
     def corpus(self, tokenizer: Tokenizer | None) -> Corpus:
         tokenizer = self.with_template(tokenizer)
-        training = self.training if self.data.provider is None else []
-        named = {name: self.source(files, tokenizer) for name, files in self.held_out.items()}
+        training = self.files.training if self.data.provider is None else []
+        named = {name: self.source(files, tokenizer) for name, files in self.files.held_out.items()}
         summaries = [source.summary for source in named.values()]
         summaries += [summary for source in named.values() for _, summary in source.parts]
         held_out = {(summary.tokens, summary.checksum) for summary in summaries if summary.tokens}
@@ -213,18 +161,20 @@ class _Preparer:
                 "data.split holds out a share of a path"
             )
         for files, source in zip(training, sources, strict=True):
-            _warn_of_held_out_names(files, source)
+            warn_of_held_out_names(files, (file for file, _ in source.parts))
         return Corpus(tokenizer, [source for source in sources if source.parts], named)
 
     def source(
-        self, files: _Files, tokenizer: Tokenizer, held_out: Container[tuple[int, int]] = ()
+        self, files: Files, tokenizer: Tokenizer, held_out: Container[tuple[int, int]] = ()
     ) -> Source:
         """Token files are left out if their length and checksum are in `held_out`."""
         name, begin_token = files.name, self.begin_token(tokenizer)
         for prefix in (file for file in files.tokens if isinstance(file, Path)):
             self.check_prepared(prefix, tokenizer, begin_token)
         if tokenizer.kind == "char" and (
-            unknown := sorted(c for c in self.characters(files) if tokenizer.token_id(c) is None)
+            unknown := sorted(
+                c for c in self.files.characters(files) if tokenizer.token_id(c) is None
+            )
         ):
             log.warning(
                 "%s has %d character(s) that the tokenizer lacks, and reads as U+FFFD: %r",
@@ -241,9 +191,9 @@ class _Preparer:
             for file in files.tokens
         ]
         parts = self.summarized(prefixes or given)
-        if files.tokens or self.options.version > 1:  # else `training` has warned already
+        if files.tokens or self.files.options.version > 1:  # else `training` has warned already
             is_held_out = {data_path(f): (s.tokens, s.checksum) in held_out for f, s in parts}
-            kept = self.hold_out(name, is_held_out)
+            kept = self.files.hold_out(name, is_held_out)
             parts = [(file, summary) for file, summary in parts if data_path(file) in kept]
         if parts and not any(summary.tokens for _, summary in parts):
             raise InputError(f"{name} holds no text")
@@ -277,7 +227,7 @@ class _Preparer:
 
     def recipes(self, groups: Iterable[list[Input]], tokenizer: Tokenizer) -> list[Recipe]:
         name, begin_token = self.data.tokenizer, self.begin_token(tokenizer)
-        return [Recipe(group, self.options, tokenizer, name, begin_token) for group in groups]
+        return [Recipe(group, self.files.options, tokenizer, name, begin_token) for group in groups]
 
     def make(self, name: str, recipes: dict[Path, Recipe]) -> None:
         missing = {prefix: r for prefix, r in recipes.items() if not r.is_made(prefix)}
@@ -302,34 +252,6 @@ class _Preparer:
         }
         found = self.cache.recall("summary", stamps, lambda p, step: summarize(by_path[p], step))
         return [(file, Summary(*found[data_path(file)])) for file in files]
-
-    def characters(self, files: _Files) -> set[str]:
-        characters = self.scanner.characters(files.documents)
-        for file in files.tokens:
-            if isinstance(file, RawFile) or (meta := IndexedDataset(file).meta) is None:
-                raise InputError(
-                    f"data.tokenizer=char takes its vocabulary from text, but {data_path(file)} "
-                    "holds ids alone; name the tokenizer that made them, or set model.vocab_size"
-                )
-            characters.update(meta.characters)
-        return characters
-
-
-def _warn_of_held_out_names(files: _Files, source: Source) -> None:
-    """Published corpora often keep their validation and test files beside the training files."""
-    paths = [file.path for file in files.documents]
-    paths += [data_path(file) for file, _ in source.parts if files.tokens]
-    suspects = [
-        path
-        for path in paths
-        if HELD_OUT_NAME.search(path.name) or HELD_OUT_NAME.fullmatch(f"{path.parent.name}.")
-    ]
-    if 0 < len(suspects) < len(paths):
-        log.warning(
-            "%s trains on %s too, despite its name; data.valid.NAME=PATH holds a file out",
-            source.name,
-            suspects[0],
-        )
 
 
 def _groups(inputs: list[Input]) -> Iterator[list[Input]]:

@@ -36,15 +36,26 @@ class TextChunk(NamedTuple):
 
 
 def read_chunks(
-    file: io.BufferedReader, path: Path, format: str, options: ReadOptions
+    file: io.BufferedReader,
+    path: Path,
+    format: str,
+    options: ReadOptions,
+    has_template: bool = True,
 ) -> Iterator[TextChunk]:
     """A text file is one document, and so is each record. Empty ones are left out."""
     if format == "text":
         yield from _cut(_trimmed(_blocks(TextFile(file, path), options)))
         return
     fields, expected = options.fields, options.fields.changed
-    for line, record in records.read_records(file, path, format, fields):
-        place, names = f"{path}, {line}", fields.chosen(record, options.version)
+    for number, (line, record) in enumerate(records.read_records(file, path, format, fields)):
+        place, names = f"{path}, {line}", fields.chosen(record, options.version, has_template)
+        if number == 0 and names != fields.chosen(record, options.version):
+            log.warning(
+                '%s: "%s" is read in place of the conversation, as the tokenizer has no chat '
+                "template; data.chat_template names one",
+                place,
+                names[-1],
+            )
         if expected and record.keys() >= set(names) and set(names).isdisjoint(expected.values()):
             _warn_of_other_fields(place, names, expected, fields)
             expected = {}  # one warning for each file

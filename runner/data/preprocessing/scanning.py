@@ -54,11 +54,12 @@ class Scanner:
         return inputs
 
     def characters(self, inputs: Sequence[Input]) -> set[str]:
+        """For `data.tokenizer=char`, which never has a chat template."""
         files = {file.path: file for file in inputs}
 
         def collect(path: Path, advance: Advance) -> str:
             seen: set[str] = set()
-            for chunk in self._chunks(path, files[path].format):
+            for chunk in self._chunks(path, files[path].format, has_template=False):
                 seen.update(chunk.text)
             advance(files[path].size)
             return "".join(sorted(seen))
@@ -98,9 +99,9 @@ class Scanner:
                 advance(len(block))
         return [content.hexdigest(), start, *detected]
 
-    def _chunks(self, path: Path, format: str) -> Iterator[TextChunk]:
+    def _chunks(self, path: Path, format: str, has_template: bool = True) -> Iterator[TextChunk]:
         with opened(path) as file:
-            yield from read_chunks(file, path, format, self.options)
+            yield from read_chunks(file, path, format, self.options, has_template)
 
 
 def _digest(chunks: Iterator[TextChunk]) -> str | None:

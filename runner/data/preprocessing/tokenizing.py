@@ -132,11 +132,12 @@ def _fill(writer: IndexedWriter, recipe: Recipe, workers: int, advance: Advance)
 def _batches(recipe: Recipe, start: InputPosition) -> Iterator[Batch]:
     chunks, size = [], 0
     before = sum(file.size for file in recipe.inputs[: start.file])
+    has_template = bool(recipe.tokenizer.settings.get("chat_template"))
     for number, source in enumerate(recipe.inputs[start.file :], start.file):
         with opened(source.path) as file:
-            counted = enumerate(read_chunks(file, source.path, source.format, recipe.options), 1)
+            found = read_chunks(file, source.path, source.format, recipe.options, has_template)
             skipped = start.chunks if number == start.file else 0
-            for count, chunk in itertools.islice(counted, skipped, None):
+            for count, chunk in itertools.islice(enumerate(found, 1), skipped, None):
                 chunks.append(chunk)
                 size += len(chunk.text) + 64  # a short chunk costs more than its text
                 if size >= BATCH:
