@@ -86,7 +86,7 @@ def get_model(
             dtype=DTYPES[config.precision.name],
             recompute=config.train.recompute,
             objective=objective,
-            exact=ExactLayers(cut.values(), mesh) if config.train.exact else None,
+            exact=ExactLayers(cut, mesh) if config.train.exact else None,
         )
         _move_buffers(stage, mesh.device, moved)
         own = dict(_tensors(cut))

@@ -1,5 +1,6 @@
 """`diagnostics.every`: each layer's gradient, weight, update and activation norms."""
 
+import math
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -71,8 +72,10 @@ class Diagnostics(Callback):
         for name, own in self._token_norms.items():
             if elements[name]:  # the last layer gives a loss, and no activations
                 tensors[name] = [torch.cat(own)] if own else []
+        # An integer accumulator can't hold an inf or a NaN, so after one its contents mean nothing.
+        overflowed = run.config.train.exact and not run.gradients.finite
         for name, norm in self._grad_norms.items():
-            run.log(name, norm * run.gradients.unscale)
+            run.log(name, math.nan if overflowed else norm * run.gradients.unscale)
         for name, norm in exact_norms(tensors, 2, self.model.mesh).items():
             run.log(name, norm / elements.get(name, 1) ** 0.5)
 

@@ -13,9 +13,8 @@ from runner.config.timeline import phase_configs, seq_lens
 from runner.errors import InputError
 
 LARGEST_DEFAULT_TP = 8
-DEFAULT_DP_MULTIPLE = (
-    12  # the default micro-batch leaves a dp of 2, 3 or 4 possible, if the batch does
-)
+# The default micro-batch leaves a dp of 2, 3 or 4 possible, if the batch does.
+DEFAULT_DP_MULTIPLE = 12
 DEFINING_KEYS = ("train.exact_max_tp", "train.micro_batch")
 
 
@@ -31,6 +30,8 @@ def exact_defaults(config: Config) -> dict[str, int | None]:
     """The values to record, so that a resume on any layout has them. The device must be known."""
     if not config.train.exact:
         return {}
+    if problems := list(exact_problems(config)):  # those that device=auto hid
+        raise InputError.listing(problems)
     micro_batch = config.train.micro_batch or _default_micro_batch(config)
     return {"train.exact_max_tp": exact_slices(config), "train.micro_batch": micro_batch}
 

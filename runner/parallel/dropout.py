@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
+from runner.errors import InputError
 from runner.kernels.attention import generator_of as generator_of
 from runner.parallel.batch import Batch
 from runner.parallel.collectives import own_positions
+from runner.parallel.exact.regions import is_split
 from runner.parallel.initial import key_of
 from runner.parallel.mesh import Group, Mesh
 
@@ -36,6 +38,12 @@ class Dropout(nn.Module):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if not self.training or self.p == 0:
             return x
+        if self.mesh.exact_slices not in (None, 1) and is_split(x):
+            raise InputError(
+                "train.exact: api.Dropout is called between a column-parallel and a row-parallel "
+                "layer, where its masks would depend on parallel.tp. Move it after the "
+                "row-parallel layer, or set train.exact_max_tp=1"
+            )
         bits = _hash(self._elements(x, batch), batch.fields["sample_ids"] * GOLDEN_64 + self.key)
         keep = bits.view(x.shape) >= round((self.p - 0.5) * 2**32)
         return (x * keep).mul_(1 / (1 - self.p))

@@ -138,7 +138,7 @@ def _stacked(matrices: Sequence[Tensor]) -> Tensor:
 
 
 def _bias_gradient(grad: Tensor, slices: list[int], row: bool) -> Tensor:
-    if len(slices) > 1 and not row:
+    if slices and not row:
         return sliced_linear.column_bias_gradient(grad, slices)
     return grad.reshape(-1, grad.size(-1)).sum(0)
 

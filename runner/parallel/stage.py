@@ -75,6 +75,8 @@ class Stage(nn.Module):
             outputs = (x,) if isinstance(x, Tensor) else tuple(x)
             if not is_head:  # after every layer, so that the cuts between stages don't matter
                 outputs = tuple(map(self._round, outputs))
+                if self.exact is not None:
+                    outputs = tuple(map(self.exact.as_if_sent, outputs))
                 if self.on_output is not None:
                     self.on_output(name, outputs[0])
             if self.buckets is not None:
@@ -100,7 +102,8 @@ class Stage(nn.Module):
 
     def _run(self, name: str, layer: nn.Module, x: Activations, batch: Batch) -> Activations:
         device = self.objective.inputs(batch).device
-        if self.training:  # reseed, so that PyTorch's own RNG is reproducible after a resume
+        # Reseed, so that PyTorch's own RNG is reproducible after a resume.
+        if self.training or self.exact is not None:
             generator_of(device).manual_seed(key_of(self.seed, batch.key, name))
         with contextlib.ExitStack() as stack:
             stack.enter_context(autocast(self.dtype, device))

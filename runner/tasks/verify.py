@@ -42,12 +42,9 @@ def _replay(request: Request) -> None:
 
     limit = request.config.verify.steps if request.was_typed("verify.steps") else None
     job, recorded = plan_replay(job, limit)
-    if differences := job.run(functools.partial(replay, recorded)):
-        raise RunError(
-            f"{differences[0]}.\nWith the same settings, code, kind of device and PyTorch version, "
-            "that means faulty hardware in this run or in the recorded one"
-        )
-    log.info("All %d steps match the recorded checksums, bit for bit.", len(recorded))
+    if difference := job.run(functools.partial(replay, recorded)):
+        raise RunError(difference)
+    log.info("All %d steps match the recorded checksums, bit for bit.", len(recorded.rows))
 
 
 TASK = Task(main, problems, reads_data=True, optimizes=True, submittable=True)

@@ -38,6 +38,18 @@ def test_a_replay_passes_a_sound_run_and_finds_one_flipped_bit(tmp_path, capfd):
     assert "step 3 is the first that differs" in capfd.readouterr().err
 
 
+def test_an_extended_run_replays_and_other_settings_are_not_blamed_on_hardware(tmp_path, capfd):
+    run, replay = (*RUN, "train.exact_max_tp=1"), ["task=verify", f"checkpoint.branch={tmp_path}"]
+    train(tmp_path, *run, "train.steps=3")
+    train(tmp_path, *run)
+    assert main(replay) == 0
+    assert "All 4 steps match" in "".join(capfd.readouterr())
+    assert main([*replay, "optim.lr=1e-2"]) == 1
+    message = capfd.readouterr().err
+    assert "step 1 is the first that differs: train/lr" in message and "hardware" not in message
+    assert "the data has changed" in refusal(capfd, *replay, "data.seed=7")
+
+
 @pytest.mark.slow
 def test_verify_demands_equal_bits(capfd):
     command = ("task=verify", "parallel.tp=2", "model.attention_dropout=0.1", "verify.steps=2")
@@ -57,7 +69,9 @@ def test_the_number_of_cores_changes_nothing(tmp_path, monkeypatch):
 
 
 def test_a_gradient_beyond_the_range_is_skipped_and_named(tmp_path, capfd):
-    rows = train(tmp_path, *RUN, f"model.loss={OWN}:huge_loss", "train.steps=2")
+    huge = (f"model.loss={OWN}:huge_loss", "train.steps=2", "diagnostics.every=1")
+    rows = train(tmp_path, *RUN, *huge)
+    assert rows[0]["layers/head/grad_norm"] is None
     assert [row["train/skipped"] for row in rows] == [True, True]
     assert rows[0]["train/checksum"] == rows[1]["train/checksum"]
     assert "too large for the accumulators" in "".join(capfd.readouterr())
@@ -79,6 +93,7 @@ def test_a_plan_offers_only_exact_layouts(capfd):
         ("train.compile=true", "the compiler chooses"),
         ("ddp=local ddp.reduce_dtype=bf16", "64-bit integers"),
         ("launcher.threads=2", "number of threads"),
+        ("launcher.threads=2 device=auto", "number of threads"),
         ("parallel.tp=4 train.exact_max_tp=2", "must divide train.exact_max_tp=2"),
         ("train.exact_max_tp=3", "4 key-value heads"),
         ("train.global_batch=16 parallel.dp=8", "try train.micro_batch=2"),

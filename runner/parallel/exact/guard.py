@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from runner.errors import InputError
-from runner.parallel.exact.regions import by_slices, is_checked, is_split, mark_split
+from runner.parallel.exact.regions import HEADS, by_slices, is_checked, is_split, mark_split
 from runner.parallel.exact.slices import with_standalone_gradient
 from runner.parallel.exact.uses import broadcast_use
 from runner.parallel.mesh import Mesh
@@ -27,8 +27,11 @@ MOVES = frozenset({
     "view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "transpose", "permute",
     "movedim", "t", "squeeze", "unsqueeze", "split", "chunk", "unbind", "narrow", "getitem", "get",
     "cat", "concat", "stack", "flip", "roll", "pad", "contiguous", "clone", "detach", "to",
-    "type_as", "float", "double", "half", "bfloat16", "new_zeros", "new_ones", "zeros_like",
+    "type_as", "float", "double", "half", "bfloat16", "type", "zeros_like", "ones_like",
+    "empty_like", "full_like", "setitem",
 })  # fmt: skip
+# These take only a dtype and a device from their tensors, apart from the first `n`.
+FOR_DTYPE_AFTER = {"to": 1, "type_as": 1, "new_zeros": 0, "new_ones": 0, "new_full": 0}
 # IEEE 754 fixes the bits of these, forward and backward.
 ROUNDED_ONCE = frozenset({
     "add", "iadd", "radd", "sub", "isub", "rsub", "mul", "imul", "rmul", "div", "truediv",
@@ -68,33 +71,46 @@ class RegionGuard(TorchFunctionMode):
     ) -> Any:
         options = kwargs or {}
         inputs = _tensors([*args, *options.values()]) if is_checked() else []
-        if not any(map(is_split, inputs)):
+        name = getattr(func, "__name__", "").strip("_")
+        if not any(map(is_split, inputs[: FOR_DTYPE_AFTER.get(name)])):
             return func(*args, **options)
-        result = self._call(func, args, options, inputs)
-        for output in _tensors([result]):
+        result = self._call(func, name, args, options, inputs)
+        for output in _tensors([args[0] if name == "setitem" else result]):
             mark_split(output)
             if not torch.is_grad_enabled() and any(x.grad_fn is not None for x in inputs):
                 raise self._refusal("passes split features to an autograd function of its own")
         return result
 
-    def _call(self, func: Any, args: tuple[Any, ...], options: Any, inputs: list[Tensor]) -> Any:
-        name = func.__name__.strip("_")
-        if name in MOVES:
+    def _call(self, func: Any, name: str, args: Any, options: Any, inputs: list[Tensor]) -> Any:
+        if name in MOVES or (func is F.dropout and not (options["p"] and options["training"])):
             return func(*args, **options)
-        if func is F.scaled_dot_product_attention:
-
-            def attend(*own: Any) -> Any:
-                return func(*own[: len(args)], **dict(zip(options, own[len(args) :], strict=True)))
-
-            return by_slices(attend, self.mesh, *args, *options.values())
-        if name in ROW_WISE and not any(x.requires_grad for x in inputs[1:]):
+        is_between_heads = name == "matmul" and all(map(is_split, inputs))
+        if is_between_heads or func is F.scaled_dot_product_attention:
+            return self._by_heads(func, name, args, options, inputs)
+        if name in ROW_WISE and _is_within_heads(name, args, options, inputs):
             return with_standalone_gradient(func(args[0].contiguous(), *args[1:], **options))
+        if name == "repeat_interleave" and len(inputs) == 1 and args[0].dim() == 4:
+            return _repeat_interleave(*args, **options)
         if name in ROUNDED_ONCE or _is_element_wise(name):
             return self._element_wise(func, name, args, options, inputs)
         result = func(*args, **options)
         if any(output.is_floating_point() for output in _tensors([result])):
             raise self._refusal(f"calls {name} on a tensor that is split over the tp ranks")
         return result
+
+    def _by_heads(self, func: Any, name: str, args: Any, options: Any, inputs: list[Tensor]) -> Any:
+        slices = self.mesh.tp_slices // self.mesh.tp.size
+        for x in filter(is_split, inputs):
+            if x.dim() != 4 or x.size(HEADS) % slices:
+                raise self._refusal(
+                    f"calls {name} on split features of shape {list(x.shape)}, rather than [batch, "
+                    "heads, sequence, features] with heads that divide by train.exact_max_tp"
+                )
+
+        def on_slice(*own: Any) -> Any:
+            return func(*own[: len(args)], **dict(zip(options, own[len(args) :], strict=True)))
+
+        return by_slices(on_slice, self.mesh, *args, *options.values())
 
     def _element_wise(
         self, func: Any, name: str, args: Any, options: Any, inputs: list[Tensor]
@@ -123,6 +139,19 @@ class RegionGuard(TorchFunctionMode):
         )
 
 
+def _is_within_heads(name: str, args: Any, options: Any, inputs: list[Tensor]) -> bool:
+    """Whether a `ROW_WISE` operation has no weight, and takes rows that each lie in one head."""
+    x, over = inputs[0], options.get("dim", args[1] if len(args) > 1 else None)
+    over_last = over in (-1, x.dim() - 1) if "softmax" in name else len(over or ()) == 1
+    return x.dim() >= 4 and over_last and not any(weight.requires_grad for weight in inputs[1:])
+
+
+def _repeat_interleave(x: Tensor, repeats: int, dim: int) -> Tensor:
+    """Autograd adds these copies' gradients one by one, in an order that no shape changes."""
+    dim %= x.dim()
+    return torch.stack([x] * repeats, dim + 1).flatten(dim, dim + 1)
+
+
 def _tensors(values: Iterable[object]) -> list[Tensor]:
     """Those among `values`, and in lists among them."""
     lists = (value if isinstance(value, list | tuple) else (value,) for value in values)
@@ -140,6 +169,8 @@ def _map_tensors(
 
 @functools.cache
 def _is_element_wise(name: str) -> bool:
+    if name in ("max", "min", "rrelu"):  # tagged as such, but they may reduce, or draw numbers
+        return False
     operator = getattr(
         torch.ops.aten, {"rdiv": "div", "rpow": "pow", "ipow": "pow"}.get(name, name), None
     )
