@@ -46,7 +46,7 @@ class HeadsInTheBatch(PlainAttention):
 
 
 class NoisyTransposedBlock(nn.Module):
-    """It draws numbers in validation too, and returns the features before the sequence in memory."""
+    """It draws random numbers in validation too, and its output is transposed in memory."""
 
     def __init__(self, config):
         super().__init__()
