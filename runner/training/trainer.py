@@ -127,6 +127,8 @@ class Trainer:
 
     def _update(self, gradients: Gradients) -> dict[str, float]:
         progress = self.progress
+        if self.timeline.phase_at(progress) != progress.phase:
+            self.spikes = SpikeDetector()  # other data or batch sizes have other losses and norms
         self.timeline.count_step(progress, gradients.samples, gradients.tokens)
         lr = self.lr_schedule.at(progress)
         row = {

@@ -47,6 +47,14 @@ def test_all_ranks_skip_a_spike_also_after_a_resume(tmp_path):
     assert unguarded[15]["train/loss"] != rows[15]["train/loss"]
 
 
+def test_the_start_of_a_phase_is_no_spike(tmp_path):
+    keys = ("model.layers=1", "train.steps=14", "optim.lr=1e-5", "train.skip_spikes=3")
+    rows = train(tmp_path, *keys, "train.global_batch=96", "data.phases=[{at:0.8,global_batch:1}]")
+    *earlier, first, _ = (row["train/grad_norm"] for row in rows)
+    assert first > np.mean(earlier) + 3 * np.std(earlier, ddof=1)
+    assert not any(row["train/skipped"] for row in rows)
+
+
 def test_the_threshold_is_in_standard_deviations_and_a_lasting_rise_is_accepted():
     detector, norms = SpikeDetector(), np.random.default_rng(0).normal(1, 0.1, 50).tolist()
     assert not any(detector.is_spike(2.0, norm, 6) for norm in norms)
