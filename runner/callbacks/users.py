@@ -87,10 +87,10 @@ class UserCallbacks(Callback):
         if not self.callbacks:
             return
         with span("callbacks"):
-            built_in = dict(run.row)
             for name, callback in self.callbacks.items():
+                before = dict(run.row)
                 callback.on_step(run)
-                for metric in (m for m in built_in if run.row.get(m) is not built_in[m]):
+                for metric in (m for m in before if run.row.get(m) is not before[m]):
                     raise InputError(f"callbacks: {name} logs {metric}, which the run has already")
             if self._is_first_step:  # many callbacks have no state until then
                 self._is_first_step = False

@@ -19,6 +19,7 @@ def objective_problems(config: Config) -> Iterator[str]:
     for_tokens = {
         f"task={config.task}": task.decodes,
         "model.loss": model.loss,
+        "model.z_loss": model.z_loss,
         "data.valid": data.valid,
         "eval.choices": config.eval.choices,
         "generate.during_training": config.generate.during_training,

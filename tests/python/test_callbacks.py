@@ -91,6 +91,11 @@ def test_a_faulty_callback_is_refused_before_a_step_is_recorded(name, words, tmp
     assert not (tmp_path / "metrics.jsonl").exists() or not metrics(tmp_path)
 
 
+def test_a_callback_cannot_overwrite_the_metric_of_another(tmp_path):
+    with pytest.raises(api.InputError, match="logs mine/norm, which the run has already"):
+        api.run(tiny(*SMALL, f"run_dir={tmp_path}", using("Norm", "Norm")))
+
+
 def test_a_state_that_becomes_unsavable_loses_no_training(tmp_path):
     with pytest.raises(api.InputError, match="was saved without it"):
         api.run(tiny(*SMALL, f"run_dir={tmp_path}", using("UnsavableLater"), "checkpoint.every=3"))

@@ -93,6 +93,7 @@ def tokens(config, tokenizer, counts):
         ("data.provider=faults.py:tokens", "must be a dict with inputs"),
         ("data.provider=null", "needs your own samples"),
         ("generate.during_training=[a]", "predict tokens"),
+        ("model.z_loss=1e-4", "model.z_loss is for models that predict tokens"),
     ],
 )
 def test_refusals(override, words, tmp_path, monkeypatch):
