@@ -62,9 +62,12 @@ def run(overrides: Sequence[str]) -> "Result":
     return run_overrides(overrides)
 
 
-def load(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> "Loaded":
+def load(
+    path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]], overrides: Sequence[str] = ()
+) -> "Loaded":
     """Load a run, a checkpoint, or a Hugging Face folder or id into this process.
 
+    A list of runs or checkpoints is averaged.
     `overrides` are those of the command line, such as `checkpoint.weights=ema`.
     """
     from runner.cli.from_python import request_to_load

@@ -27,6 +27,8 @@ from runner.runs.states import points_of
 from runner.tracking.logs import set_up_console
 from runner.tracking.metrics import read_metrics
 
+AnyPath = str | os.PathLike[str]
+
 
 @dataclass(frozen=True)
 class Result:
@@ -68,24 +70,33 @@ def run_overrides(overrides: Sequence[str]) -> Result:
     return results[0]
 
 
-def request_to_load(path: str | os.PathLike[str], overrides: Sequence[str]) -> Request:
-    """A request for the weights at `path`: a Hugging Face folder or id, or else a checkpoint."""
-    folder = Path(path).expanduser()
-    is_checkpoint = folder.is_dir() and not (folder / "config.json").exists()
-    key = "checkpoint.load" if is_checkpoint else "model.pretrained"
-    quoted = QuotedString(escape_interpolations(os.fspath(path)), Quote.single).with_quotes()
+def request_to_load(path: AnyPath | Sequence[AnyPath], overrides: Sequence[str]) -> Request:
+    """A request for the weights at `path`, or for the average of a list of checkpoints."""
     if {"-m", "--multirun"} & set(overrides := _checked(overrides)):
         raise InputError("api.load loads one model, so it takes no -m")
     requests = []
     # It is validated as an evaluation without data, which any model with weights passes.
     _run_hydra(
-        [*overrides, "task=eval", f"{key}={quoted}", "data.path=null", "data.weights=null"],
+        [*overrides, "task=eval", _naming_weights(path), "data.path=null", "data.weights=null"],
         lambda composed, typed: requests.append(single_point(composed, typed).request),
     )
     if not requests:
         raise InputError(f"{overrides} loads no model")
     # The model is whole, whatever layout a preset has. Generation reads no data.
     return requests[0].replace({"task": "generate", "parallel": ParallelConfig().model_dump()})
+
+
+def _naming_weights(path: AnyPath | Sequence[AnyPath]) -> str:
+    """The override for `path`: a Hugging Face folder or id, or else one or more checkpoints."""
+
+    def quoted(path: AnyPath) -> str:
+        return QuotedString(escape_interpolations(os.fspath(path)), Quote.single).with_quotes()
+
+    if not isinstance(path, str | os.PathLike):
+        return f"checkpoint.load=[{','.join(map(quoted, path))}]"
+    folder = Path(path).expanduser()
+    is_checkpoint = folder.is_dir() and not (folder / "config.json").exists()
+    return f"{'checkpoint.load' if is_checkpoint else 'model.pretrained'}={quoted(path)}"
 
 
 def _checked(overrides: Sequence[str]) -> list[str]:

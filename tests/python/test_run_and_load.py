@@ -108,6 +108,15 @@ def test_a_loaded_checkpoint_has_the_saved_weights(trained):
             call()
 
 
+def test_a_list_of_checkpoints_is_averaged(trained, tmp_path):
+    other = api.run(tiny(f"run_dir={tmp_path}", "model.layers=2", "train.steps=1", "seed=9"))
+    folders = [trained.run_dir, other.run_dir]
+    one, two, mean = (api.load(path).model.state_dict() for path in (*folders, folders))
+    torch.testing.assert_close(mean, {name: (one[name] + two[name]) / 2 for name in one})
+    with pytest.raises(api.InputError, match=r"checkpoint\.load"):
+        api.load([])
+
+
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "t5"])
 def test_a_loaded_model_equals_that_of_transformers(kind, tmp_path):
     save_random(kind, tmp_path)
