@@ -7,6 +7,7 @@ import random
 import numpy as np
 import pyarrow.parquet
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -71,6 +72,26 @@ def test_accuracies_equal_those_of_a_plain_loop(kind, tmp_path):
         (row,) = api.run([*command, f"eval.choices.quiz={file}", f"eval.out={out}"]).metrics
         assert row == dict(zip(METRICS, (best == answers).mean(1), strict=True))
         assert json.loads(out.read_text())[name] == 1
+
+
+def test_a_text_has_one_begin_token_if_the_tokenizer_adds_it(tmp_path):
+    save_random("llama", tmp_path)
+    byte_tokenizer().save(tmp_path)
+    theirs = transformers.AutoTokenizer.from_pretrained(
+        tmp_path, bos_token="<s>", split_special_tokens=False
+    )
+    theirs.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", theirs.bos_token_id)]
+    )
+    theirs.save_pretrained(tmp_path)
+    texts = {"": ("", " c"), "ab": ("ab", " c"), "ab ": ("ab", "  c"), "<s>ab": ("ab", " c")}
+    records = [{"context": context, "choices": ["c", "d"], "answer": 0} for context in texts]
+    loaded = api.load(tmp_path, [f"eval.choices.quiz={write(tmp_path / 'quiz.jsonl', records)}"])
+    (found,) = prepare_choices(loaded.config, loaded.tokenizer).values()
+    for (row, _), (context, choice) in zip(found.rows, texts.values(), strict=True):
+        tokens, scored = found.continuations[row]
+        assert tokens.tolist() == [theirs.bos_token_id, *(context + choice).encode()]
+        assert scored == len(choice)
 
 
 def scores_on_rank(mesh, config):
