@@ -182,7 +182,10 @@ def check_compiled_blocks(mesh, config):
     """Two blocks of experts on three batches, with recomputation, are one graph without cosines."""
     torch.compiler.reset()
     graphs, dtype = [], DTYPES[config.precision.name]
-    blocks = [layer for name, layer in get_model(config, mesh).layers().items() if "blocks" in name]
+    model = get_model(config, mesh)
+    blocks = [layer for name, layer in model.layers().items() if "blocks" in name]
+    for bucket in model.data_parallel.buckets:  # as the pipeline does in its backward pass
+        bucket.open_gradients()
 
     def backend(graph, inputs):
         graphs.append(graph.code)
