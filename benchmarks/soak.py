@@ -68,8 +68,8 @@ def _kill(run_dir: Path, step: int, chance: random.Random, over: threading.Event
         while not condition() and not over.wait(0.001):
             pass
 
-    wait_until(lambda: len(multiprocessing.active_children()) >= RANKS)
-    victims = multiprocessing.active_children()
+    wait_until(lambda: len(_ranks()) >= RANKS)
+    victims = _ranks()
     moment = chance.choices(["start", "save", "step"], [1, 5, 4])[0]
     if moment != "start":
         wait_until(lambda: not _is_saving(run_dir))  # what the last kill left is cleared away
@@ -78,6 +78,11 @@ def _kill(run_dir: Path, step: int, chance: random.Random, over: threading.Event
         wait_until(lambda: _is_saving(run_dir))
     if not over.wait(chance.uniform(0, 0.4 if moment == "start" else 0.08)):
         os.kill(chance.choice(victims).pid, signal.SIGKILL)
+
+
+def _ranks() -> list[multiprocessing.process.BaseProcess]:
+    """The calling process may have other children, which must be left alone."""
+    return [child for child in multiprocessing.active_children() if child.name.startswith("rank ")]
 
 
 def _is_saving(run_dir: Path) -> bool:

@@ -65,6 +65,9 @@ class Sent(TorchDispatchMode):
             index, passes = (0, None) if name == "send" else RING_PASSES[name]
             share = 1 if passes is None else passes * (group.size() - 1) / group.size()
             self.by_group[group] += share * sum(t.nbytes for t in tree_leaves(args[index]))
+        if func.namespace == "lockstep":  # its own collectives are seen only from inside it
+            with self:
+                return func._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs or {})
         return func(*args, **kwargs or {})
 
 

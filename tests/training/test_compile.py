@@ -10,6 +10,7 @@ pytestmark = pytest.mark.slow
 
 
 def compiled_step(mesh, config):
+    torch.compiler.reset()  # a single rank runs in this process, after other tests' compilations
     graphs = []
 
     def backend(graph, inputs):  # traces both passes, but needs no C++ compiler
