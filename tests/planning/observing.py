@@ -1,12 +1,14 @@
 """What real ranks hold, save and send in a step, and what was planned for them."""
 
+import contextlib
 import dataclasses
 import weakref
 from collections import Counter
 
 import numpy as np
+import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
 from runner.assembly import get_model
@@ -15,6 +17,7 @@ from runner.data.span_corruption import with_span_corruption
 from runner.data.tokenizers.tokenizer import byte_tokenizer
 from runner.kernels.matmul import compute_weight
 from runner.parallel import head
+from runner.parallel import mesh as mesh_module
 from runner.planning.estimate import estimates
 from runner.planning.state import Slots
 from runner.training.optimizer import build_optimizer
@@ -65,10 +68,25 @@ class Sent(TorchDispatchMode):
             index, passes = (0, None) if name == "send" else RING_PASSES[name]
             share = 1 if passes is None else passes * (group.size() - 1) / group.size()
             self.by_group[group] += share * sum(t.nbytes for t in tree_leaves(args[index]))
-        if func.namespace == "lockstep":  # its own collectives are seen only from inside it
-            with self:
-                return func._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs or {})
         return func(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def also_inside_operators(sent):
+    """A dispatch mode is off inside a custom operator, such as attention across cp ranks."""
+
+    def observed(collective):
+        def call(*arguments, **options):
+            is_off = _get_current_dispatch_mode() is None
+            with sent if is_off else contextlib.nullcontext():
+                return collective(*arguments, **options)
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("all_gather_single", "reduce_scatter_single"):
+            patch.setattr(mesh_module, name, observed(getattr(mesh_module, name)))
+        yield
 
 
 def estimate_of(config):
@@ -100,7 +118,7 @@ def observe_step(mesh, config):
 
     head._CrossEntropy.forward = staticmethod(watching)
     try:
-        with Sent() as sent:
+        with Sent() as sent, also_inside_operators(sent):
             with torch.autograd.graph.saved_tensors_hooks(saved.pack, lambda tensor: tensor):
                 gradients = trainer.backward(samples)
             trainer.update(gradients)
