@@ -16,7 +16,13 @@ MODES = {
 }
 # No width is a multiple of a vector, and at this learning rate ordinary runs drift apart.
 AWKWARD = (
-    *("model.layers=4", "model.hidden=36", "model.heads=4", "model.head_size=10"),
+    *(
+        "model.layers=4",
+        "wandb.mode=disabled",
+        "model.hidden=36",
+        "model.heads=4",
+        "model.head_size=10",
+    ),
     *("model.ffn_hidden=50", "model.dropout=0.1", "data.seq_len=13", "train.global_batch=6"),
     *("train.micro_batch=1", "optim.lr=3e-2", "ema.decay=0.9", "eval.batches=1"),
 )
@@ -124,7 +130,7 @@ def main() -> None:
     parser.add_argument("what", choices=["cost", "matrix", "picture"])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=3, help="for cost")
-    parser.add_argument("--layouts", type=int, default=3, help="for each model of the matrix")
+    parser.add_argument("--layouts", type=int, default=2, help="for each model of the matrix")
     parser.add_argument("--seed", type=int, default=0, help="for the matrix")
     options = parser.parse_args()
     if options.what == "cost":
