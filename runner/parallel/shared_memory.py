@@ -4,6 +4,7 @@ Tensor parallelism all-reduces many small tensors a step, and gloo's overhead on
 the arithmetic. Here gloo only provides the barrier, which also detects a dead rank.
 """
 
+import ctypes
 import mmap
 import os
 import sys
@@ -16,6 +17,7 @@ from torch import Tensor
 from runner.parallel.spans import span
 
 SLOT_BYTES = 1 << 24  # a larger tensor goes through gloo; only pages that are used take memory
+MFD_CLOEXEC = 1
 
 
 class SharedMemoryAllReduce:
@@ -39,7 +41,7 @@ class SharedMemoryAllReduce:
         if len(set(everyone(_machine()))) > 1 or _machine() is None:
             return None
         # The file has no name, so nothing is left behind when ranks are killed.
-        with os.fdopen(os.memfd_create("lockstep"), "wb") as mine:
+        with os.fdopen(_create_memory_file(), "wb") as mine:
             mine.truncate(2 * group.size() * SLOT_BYTES)
             try:
                 with Path(str(everyone(f"/proc/{os.getpid()}/fd/{mine.fileno()}")[0])).open(
@@ -68,6 +70,18 @@ class SharedMemoryAllReduce:
             torch.add(slots[0], slots[1], out=tensor)  # in one order, so all get the same bits
             for slot in slots[2:]:
                 tensor += slot
+
+
+def _create_memory_file() -> int:
+    """`memfd_create`, from the C library, as conda's Python is built without the one in `os`.
+
+    A file in /dev/shm won't do: containers limit that to 64 MB, and a write past it is a SIGBUS.
+    """
+    libc = ctypes.CDLL(None, use_errno=True)
+    descriptor: int = libc.memfd_create(b"lockstep", MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
+    return descriptor
 
 
 def _machine() -> tuple[str, str] | None:

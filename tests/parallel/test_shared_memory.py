@@ -1,3 +1,4 @@
+import os
 import sys
 
 import pytest
@@ -5,8 +6,10 @@ import torch
 import torch.distributed as dist
 
 from runner.parallel.mesh import wait
-from runner.parallel.shared_memory import SLOT_BYTES
+from runner.parallel.shared_memory import SLOT_BYTES, SharedMemoryAllReduce
 from tests.support import on_ranks, tiny_config
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems sum through gloo")
 
 
 def sums(mesh, config):
@@ -25,6 +28,17 @@ def sums(mesh, config):
     return mesh.tp.shared is not None, all(equal)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems sum through gloo")
 def test_sums_through_memory_equal_gloos():
     assert on_ranks(sums, tiny_config("parallel.tp=3")) == [(True, True)] * 3
+
+
+def sum_without_memfd_create(mesh, config):
+    vars(os).pop("memfd_create", None)
+    shared, tensor = SharedMemoryAllReduce.connect(dist.group.WORLD), torch.tensor(mesh.rank + 1)
+    shared.start_all_reduce_(tensor)
+    shared.wait()
+    return tensor.item()
+
+
+def test_it_works_on_a_python_without_memfd_create_such_as_condas():
+    assert on_ranks(sum_without_memfd_create, tiny_config("parallel.tp=2")) == [3, 3]
