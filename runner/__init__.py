@@ -1,3 +1,3 @@
 """Lockstep: Megatron-style language-model training in which the layout is not a hyperparameter."""
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"

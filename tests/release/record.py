@@ -1,11 +1,19 @@
 """Record what a release stores and offers, for `test_release.py` to hold later versions to.
 
-Run it once for each release, with that release's checkout first on the path:
+To cut a release:
 
-    PYTHONPATH=CHECKOUT python tests/release/record.py tests/release/COMMIT.tar.xz
+1. Check that `runner.__version__` is the number of the first entry in CHANGELOG.md, and that the
+   entry is complete. The commit on which `.ci/run` then passes is the release.
+2. Add a run below for whatever the release is the first to store, and record it, with a clean
+   checkout of that commit first on the path:
+
+       PYTHONPATH=CHECKOUT python tests/release/record.py tests/release/COMMIT.tar.xz
+
+3. Commit the archive, name the commit in the release's entry, and start the next entry and number.
 
 The archive has the files that the release wrote, and `expected.json`: the commands that continue
 them, the metrics that the release went on to produce, its config keys and its `runner.api`.
+Never record an archive again: later code would then be compared with itself.
 """
 
 import contextlib
@@ -41,13 +49,70 @@ RUNS = {
     "blend": "data.path=[documents.jsonl,prose.txt] data.weights=[3,1] optim.name=own.py:nadam",
     "completions": "data.path=completions.jsonl data.tokenizer=pieces",
     "prepared": "data.path=prepared/corpus data.tokenizer=byte",
+    "exact": "train.exact=true train.micro_batch=1 parallel.tp=2 model.dropout=0.1 ema.decay=0.8",
+    "muon": (
+        "model=gemma3 model.ffn_hidden=8 model.head_size=4 model.kv_heads=1 optim.name=muon "
+        "optim.groups=[{match:'*.down.*',lr_scale:0.5}] parallel.dp=2 optim.zero=true "
+        "train.skip_spikes=6"
+    ),
+    # One phase begins before the checkpoint, and one after it.
+    "phases": (
+        "model=gpt_neox data.path=[documents.jsonl,prose.txt] data.weights=[3,1] data.seq_len=8 "
+        "data.phases=[{at:0.3,weights:[1,3]},{at:0.6,seq_len:16,global_batch:2}] parallel.cp=2 "
+        "model.rope.fraction=0.5"
+    ),
+    "balanced": (
+        "model=llama model.layers=1 model.ffn_hidden=8 model.moe.experts=3 model.moe.balance=bias "
+        "model.moe.shared_experts=1 model.moe.bias_rate=0.1 callbacks=own.py:Losses"
+    ),
+    "conversations": "data.path=chats/corpus data.tokenizer=chat model=qwen3 model.ffn_hidden=8",
 }
+# These start from the exports of `isolated`, or from the seed.
+LORA_RUNS = {
+    "lora": "model.lora.rank=2 model.pretrained=hf parallel.tp=2",
+    "lora_exact": (
+        "model.lora.rank=2 checkpoint.load=release train.exact=true train.micro_batch=1 "
+        "optim.name=muon parallel.dp=2 ddp=fsdp"
+    ),
+    "lora_chat": "model.lora.rank=2 data.path=chats.jsonl data.tokenizer=chat",
+}
+# Each export's folder, with its run and format.
+EXPORTS = {kind: ("isolated", kind) for kind in ("release", "safetensors", "hf")}
+LORA_EXPORTS = {"peft": ("lora", "peft"), "merged": ("lora", "safetensors")}
+SCORED = (
+    "checkpoint.load=release",
+    "model.pretrained=hf",
+    "checkpoint.load=lora/checkpoints/iter_0000003 model.lora.base=hf",
+    "model.lora.adapter=peft model.pretrained=hf",
+)
 WORDS = ["the", "small", "cat", "sat", "on", "a", "red", "mat", "and", "saw", "one", "dog"]
-OWN_OPTIMIZER = """import torch
+TEMPLATE = (
+    "{% for m in messages %}{{ 'one' if m.role == 'user' else 'a' }} {{ m.content }}</s>"
+    "{% endfor %}{% if add_generation_prompt %}a{% endif %}"
+)
+OWN_CODE = """import torch
+
+from runner import api
 
 
 def nadam(groups, config):
     return torch.optim.NAdam(groups, config.lr, config.betas, decoupled_weight_decay=True)
+
+
+class Losses(api.Callback):
+    def __init__(self):
+        self.state = {"total": torch.zeros(()), "steps": []}
+
+    def on_step(self, run):
+        self.state["total"] += run.metrics["train/loss"]
+        self.state["steps"].append(run.step)
+        run.log("own/mean_loss", self.state["total"].item() / len(self.state["steps"]))
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
 """
 
 
@@ -78,7 +143,9 @@ def write_inputs():
     pairs = [{"prompt": sentence(), "completion": f" {sentence()}"} for _ in range(120)]
     json_lines("completions.jsonl", pairs)
     Path("prose.txt").write_text(" ".join(sentence() for _ in range(120)))
-    Path("own.py").write_text(OWN_OPTIMIZER)
+    Path("own.py").write_text(OWN_CODE)
+    turns = ([{"role": r, "content": sentence()} for r in ("user", "assistant")] for _ in pairs)
+    json_lines("chats.jsonl", [{"messages": messages} for messages in turns])
 
     # In SentencePiece's style: a word begins with "▁", and a text with <s>.
     pieces = ["<unk>", "<s>", "</s>", "▁", *(f"▁{word}" for word in WORDS)]
@@ -93,6 +160,8 @@ def write_inputs():
     tokenizer.save("pieces/tokenizer.json")
     special = {"bos_token": "<s>", "eos_token": "</s>"}
     Path("pieces/tokenizer_config.json").write_text(json.dumps(special))
+    shutil.copytree("pieces", "chat")
+    Path("chat/chat_template.jinja").write_text(TEMPLATE)
 
 
 def composed(*overrides):
@@ -107,8 +176,9 @@ def offered_names():
     for name in api.__all__:
         value = getattr(api, name)
         ours = [c for c in getattr(value, "__mro__", ()) if c.__module__.startswith("runner")]
+        has_signature = callable(value) and Exception not in getattr(value, "__mro__", ())
         names[name] = {
-            "arguments": list(inspect.signature(value).parameters) if callable(value) else [],
+            "arguments": list(inspect.signature(value).parameters) if has_signature else [],
             "attributes": sorted({a for c in ours for a in vars(c) if not a.startswith("_")}),
         }
     return names
@@ -117,19 +187,28 @@ def offered_names():
 def record(archive):
     write_inputs()
     run("task=prepare", "data.path=documents.jsonl", "prepare.out=prepared/corpus")
-    commands = {name: command(SMALL, f"run_dir={name}", keys) for name, keys in RUNS.items()}
-    for arguments in commands.values():
-        run(*arguments, "train.stop_at=3")
+    run("task=prepare", "data.path=chats.jsonl", "data.tokenizer=chat", "prepare.out=chats/corpus")
+    commands = {}
+    for runs, exports in ((RUNS, EXPORTS), (LORA_RUNS, LORA_EXPORTS)):
+        for name, keys in runs.items():
+            commands[name] = command(SMALL, f"run_dir={name}", keys)
+            run(*commands[name], "train.stop_at=3")
+        for out, (name, kind) in exports.items():
+            run(
+                "task=export",
+                f"checkpoint.load={name}",
+                f"export.format={kind}",
+                f"export.out={out}",
+            )
+    commands["lora_exact"].append("model.lora.base=release")  # it has moved when tests resume it
     sweep = ["-m", *command(SMALL, "run_dir=sweep model.layers=1 seed=1,2")]
     run(*sweep, "train.stop_at=3")
-    for kind in ("release", "safetensors", "hf"):
-        run(*f"task=export checkpoint.load=isolated export.format={kind} export.out={kind}".split())
     shutil.copytree(".", "../stored", ignore=shutil.ignore_patterns("__pycache__", "logs", ".lock"))
 
     scores = {}
-    for source in ("checkpoint.load=release", "model.pretrained=hf"):
+    for source in SCORED:
         scores[source] = [
-            *("task=eval", source, "device=cpu", "data.path=prose.txt", "data.seq_len=16"),
+            *("task=eval", *source.split(), "device=cpu", "data.path=prose.txt", "data.seq_len=16"),
             *("data.split=[0,1,0]", "eval.batches=null", "eval.out=score.json"),
         ]
         run(*scores[source])

@@ -4,6 +4,8 @@ import contextlib
 import inspect
 import io
 import json
+import re
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -12,28 +14,47 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
+import runner
 from runner import api
 from runner.__main__ import main
 from runner.config import keys
-from tests.support import assert_same_run, last_checkpoint, metrics, saved_tensors
+from tests.support import ROOT, assert_same_run, last_checkpoint, metrics, saved_tensors
 
-ARCHIVE = Path(__file__).with_name("3644924.tar.xz")  # made by `record.py`
-with tarfile.open(ARCHIVE) as archive:
-    EXPECTED = json.load(archive.extractfile("./expected.json"))
+# Made by `record.py`, and named after their commits.
+ARCHIVES = {p.name.partition(".")[0]: p for p in sorted(Path(__file__).parent.glob("*.tar.xz"))}
+EXPECTED = {}
+for commit, path in ARCHIVES.items():
+    with tarfile.open(path) as archive:
+        EXPECTED[commit] = json.load(archive.extractfile("./expected.json"))
 
 # The recording machine's kernels may round otherwise than this one's. In fp16 that is one unit in
-# the last place.
+# the last place, and the checksum of an exact run is another one altogether.
 TOLERANCE = {"fp16_fsdp": 2**-10}
-ONE_PROCESS = ("parallel.tp=1", "parallel.pp=1", "parallel.dp=1", "parallel.ep=1")
+CHECKSUM = "train/checksum"
+ONE_PROCESS = tuple(f"parallel.{axis}=1" for axis in ("tp", "cp", "pp", "dp", "ep"))
 # A released preset may change how it is run, but not what it trains.
 HOW_IT_RUNS = ("device", "train.compile", "launcher.")
 
 
+def each(part, *names):
+    """Parametrize by release, and by the names in one part of its `expected.json`."""
+    cases = [(release, name) for release in EXPECTED for name in EXPECTED[release][part]]
+    assert set(names) <= {name for _, name in cases}
+    return pytest.mark.parametrize(
+        "release, name", [c for c in cases if c[1] in names or not names]
+    )
+
+
+every_release = pytest.mark.parametrize("release", EXPECTED)
+
+
 @pytest.fixture
-def stored(tmp_path, monkeypatch):
-    with tarfile.open(ARCHIVE) as archive:
+def stored(release, tmp_path, monkeypatch):
+    """Work among the release's files. Gives its `expected.json`."""
+    with tarfile.open(ARCHIVES[release]) as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
+    return EXPECTED[release]
 
 
 def composed(*overrides):
@@ -42,36 +63,64 @@ def composed(*overrides):
     return keys.flatten(yaml.safe_load(text.getvalue()))
 
 
+def in_one_process(command):
+    return [*(item for item in command if not item.startswith("parallel.")), *ONE_PROCESS]
+
+
 def assert_continues(run_dir, expected):
     """Later versions may log more, but whatever the release logged must be the same."""
+    expected = [{key: row[key] for key in row if key != CHECKSUM} for row in expected]
     pairs = zip(metrics(run_dir), expected, strict=True)
     rows = [{key: row[key] for key in wanted} for row, wanted in pairs]
     assert_same_run(rows, expected, TOLERANCE.get(run_dir, 1e-5))
 
 
-def test_the_fixtures_are_small():
-    assert ARCHIVE.stat().st_size < 10**6
+@every_release
+def test_the_fixtures_are_small(release):
+    assert ARCHIVES[release].stat().st_size < 10**6
 
 
-@pytest.mark.parametrize("name", EXPECTED["runs"])
+def test_the_changelog_starts_with_this_version_and_each_earlier_one_has_an_archive():
+    headings = re.findall(
+        r"^## (\S+)(?: \(commit (\w+)\))?", (ROOT / "CHANGELOG.md").read_text(), re.M
+    )
+    assert headings[0][0] == runner.__version__
+    assert {commit for _, commit in headings[1:]} == ARCHIVES.keys()
+
+
+@each("runs")
 def test_a_stored_run_resumes_as_it_would_have(stored, name):
-    command, expected = EXPECTED["runs"][name]
+    command, expected = stored["runs"][name]
     assert len(metrics(name)) == 3
     assert main(command) == 0
     assert_continues(name, expected)
 
 
-@pytest.mark.parametrize("name", ["experts", "zero_ema", "fp16_fsdp"])
+@each("runs", "experts", "zero_ema", "fp16_fsdp", "muon", "phases", "lora")
 def test_a_stored_run_resumes_on_another_layout_and_from_its_new_checkpoint(stored, name):
-    command, expected = EXPECTED["runs"][name]
-    alone = [item for item in command if not item.startswith("parallel.")]
-    assert main([*alone, *ONE_PROCESS, "train.stop_at=4"]) == 0
+    command, expected = stored["runs"][name]
+    assert main([*in_one_process(command), "train.stop_at=4"]) == 0
     assert main(command) == 0
     assert_continues(name, expected)
 
 
+@each("runs", "exact", "lora_exact")
+def test_a_stored_exact_run_resumes_with_the_same_bits_on_two_layouts(stored, name):
+    command, expected = stored["runs"][name]
+    shutil.copytree(name, "alone")
+    # Its checkpoint alone must keep the second run exact.
+    unnamed = ("train.exact=", "train.micro_batch=", "run_dir=")
+    alone = [item for item in in_one_process(command) if not item.startswith(unnamed)]
+    assert main(command) == 0
+    assert main([*alone, "run_dir=alone"]) == 0
+    assert_continues("alone", expected)
+    assert metrics("alone") == metrics(name)
+    assert len({row[CHECKSUM] for row in metrics("alone")}) == len(expected)
+
+
+@every_release
 def test_a_stored_sweep_is_listed_and_resumes_in_its_folders(stored, capfd):
-    command, points = EXPECTED["sweep"]
+    command, points = stored["sweep"]
     assert main(["task=status", "run_dir=sweep"]) == 0
     table = capfd.readouterr().out
     assert table.count("3/6") == 2 and table.count("stopped") >= 2
@@ -81,13 +130,14 @@ def test_a_stored_sweep_is_listed_and_resumes_in_its_folders(stored, capfd):
         assert_continues(folder, expected)
 
 
-@pytest.mark.parametrize("source", EXPECTED["scores"])
-def test_a_stored_export_scores_as_it_did(stored, source):
-    command, loss = EXPECTED["scores"][source]
+@each("scores")
+def test_a_stored_export_scores_as_it_did(stored, name):
+    command, loss = stored["scores"][name]
     assert main(command) == 0
     assert json.loads(Path("score.json").read_text())["loss"] == pytest.approx(loss, rel=1e-5)
 
 
+@every_release
 def test_a_safetensors_export_keeps_its_names_and_bits(stored):
     export = ["task=export", "checkpoint.load=isolated", "export.format=safetensors"]
     assert main([*export, "export.out=again"]) == 0
@@ -95,32 +145,64 @@ def test_a_safetensors_export_keeps_its_names_and_bits(stored):
     torch.testing.assert_close(now, before, rtol=0, atol=0)
 
 
-def test_pytorchs_converter_finds_the_same_tensors_in_a_new_checkpoint(stored):
-    command, _ = EXPECTED["runs"]["zero_ema"]
-    before = saved_tensors(last_checkpoint("zero_ema"))
+@each("runs", "lora")
+def test_a_peft_export_keeps_its_settings_names_and_bits(stored, name):
+    export = ["task=export", f"checkpoint.load={name}", "model.lora.base=hf", "export.format=peft"]
+    assert main([*export, "export.out=again"]) == 0
+    folders = Path("peft"), Path("again")
+    before, now = (load_file(folder / "adapter_model.safetensors") for folder in folders)
+    torch.testing.assert_close(now, before, rtol=0, atol=0)
+    before, now = (json.loads((folder / "adapter_config.json").read_text()) for folder in folders)
+    del before["base_model_name_or_path"]  # the base has moved
+    assert {key: now[key] for key in before} == before
+
+
+@each("runs", "lora")
+def test_a_merged_export_keeps_its_names_and_values(stored, name):
+    export = ["task=export", f"checkpoint.load={name}", "model.lora.base=hf"]
+    assert main([*export, "export.format=safetensors", "export.out=again"]) == 0
+    before, now = (load_file(f"{folder}/model.safetensors") for folder in ("merged", "again"))
+    torch.testing.assert_close(now, before, rtol=1e-5, atol=1e-8)
+
+
+@each("runs", "conversations")
+def test_conversations_are_prepared_to_the_same_bytes(stored, name):
+    prepare = ["task=prepare", "data.path=chats.jsonl", "data.tokenizer=chat"]
+    assert main([*prepare, "prepare.out=again/corpus"]) == 0
+    for file in ("corpus.bin", "corpus.idx", "corpus.prompts"):
+        assert Path("again", file).read_bytes() == Path("chats", file).read_bytes()
+
+
+@each("runs", "zero_ema", "muon", "lora")
+def test_pytorchs_converter_finds_the_same_tensors_in_a_new_checkpoint(stored, name):
+    command, _ = stored["runs"][name]
+    before = saved_tensors(last_checkpoint(name))
     assert main(command) == 0
-    now = saved_tensors(last_checkpoint("zero_ema"))
-    assert {name: t.shape for name, t in now.items()} == {n: t.shape for n, t in before.items()}
+    now = saved_tensors(last_checkpoint(name))
+    assert {key: t.shape for key, t in now.items()} == {key: t.shape for key, t in before.items()}
 
 
-def test_every_released_key_still_exists():
-    assert keys.flatten(EXPECTED["defaults"]).keys() <= composed().keys()
+@every_release
+def test_every_released_key_still_exists(release):
+    assert keys.flatten(EXPECTED[release]["defaults"]).keys() <= composed().keys()
 
 
-@pytest.mark.parametrize("preset", EXPECTED["presets"])
-def test_a_released_preset_keeps_what_it_trains(preset):
-    before, now = keys.flatten(EXPECTED["presets"][preset]), composed(f"+exp={preset}")
+@each("presets")
+def test_a_released_preset_keeps_what_it_trains(release, name):
+    before, now = keys.flatten(EXPECTED[release]["presets"][name]), composed(f"+exp={name}")
     kept = {key: value for key, value in before.items() if not key.startswith(HOW_IT_RUNS)}
+    if (kept["precision.name"], now["precision.name"]) == ("fp32", "auto"):  # the default changed
+        del kept["precision.name"]
     assert {key: now[key] for key in kept} == kept
 
 
-@pytest.mark.parametrize("name", EXPECTED["api"])
-def test_a_released_name_keeps_its_arguments_and_attributes(name):
-    offered, value = EXPECTED["api"][name], getattr(api, name)
+@each("api")
+def test_a_released_name_keeps_its_arguments_and_attributes(release, name):
+    offered, value = EXPECTED[release]["api"][name], getattr(api, name)
     assert name in api.__all__
     assert [a for a in offered["attributes"] if not hasattr(value, a)] == []
     if name == "ModelConfig":  # its arguments are keywords, in any order
         assert set(offered["arguments"]) <= set(inspect.signature(value).parameters)
-    elif callable(value):
+    elif offered["arguments"]:
         arguments = list(inspect.signature(value).parameters)
         assert arguments[: len(offered["arguments"])] == offered["arguments"]
