@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-peers
+GPU_PYTHON_VERSION ?= 3.12
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-fast docs lint bench bench-counts bench-gpu
+.PHONY: demo test test-fast docs lint bench bench-counts bench-gpu gpu-wheels
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m runner +exp=gpt_tp2_pp2
@@ -31,6 +32,9 @@ bench-counts: $(VENV)/.installed-dev
 
 bench-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+gpu-wheels:
+	$(PYTHON) -m benchmarks.gpu.wheels wheels --python-version $(GPU_PYTHON_VERSION) $(ARGS)
 
 $(PEERS)/.installed: constraints.txt
 	$(PYTHON) -m venv $(PEERS)

@@ -1,0 +1,1 @@
+"""Qualifying a GPU machine. docs/qualifying.md describes the command and its results."""
