@@ -3,7 +3,7 @@ defaults:
   - schema
   - model: gpt
   - ddp: torch
-  - precision: fp32
+  - precision: auto
   - launcher: local
   - override hydra/launcher: lockstep
   - override hydra/sweeper: grid

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from runner.config.model import ModelConfig
 from runner.errors import InputError
 from runner.kernels.attention import attend
+from runner.kernels.decode_attention import attend_to_prefixes, suits_decode_kernel
 from runner.kernels.document_attention import attend_within_documents
+from runner.kernels.dropout_attention import attend_with_dropout
 from runner.models.mlp import heads_linear, row_linear
 from runner.models.norms import qk_norm
 from runner.parallel.batch import Batch, SequencePart
@@ -74,12 +76,18 @@ class Attention(nn.Module):
                 f"model.window={self._window} is for causal attention, but this model's is "
                 "bidirectional; try model.window=null"
             )
-        documents = batch.host_documents if self._causal else None
+        documents = batch.documents_handle if self._causal else None
         mask = self._mask(batch) if documents is None else None
-        if batch.cache is not None and self._window:
-            key, value, mask = batch.cache.extend_window(self, key, value, mask, self._window)
-        elif batch.cache is not None and self._causal:
-            key, value = batch.cache.extend(self, key, value)
+        if batch.cache is not None and self._causal:
+            visible = batch.cache.visible_keys(mask, self._window)
+            if self._window:
+                key, value, mask = batch.cache.extend_window(self, key, value, mask, self._window)
+            else:
+                key, value = batch.cache.extend(self, key, value)
+            if visible and min(visible) == key.size(2):  # the mask hides nothing
+                return self._sdpa(query, key, value, None, causal=False)
+            if visible and suits_decode_kernel(key):
+                return attend_to_prefixes(query, key, value, visible, scale=self.scale)
         if mask is not None or not self._causal:
             return self._attend_with_mask(query, key, value, mask, batch.part)
         is_whole = batch.part is None and query.size(2) == key.size(2)
@@ -153,6 +161,11 @@ class Attention(nn.Module):
     ) -> Tensor:
         dropout = self.dropout if self.training else 0.0
         ranks = self._rng_ranks
+        if dropout and torch.compiler.is_compiling():
+            seed = next_seed(query.detach(), ranks.rank)
+            return attend_with_dropout(
+                query, key, value, mask, dropout, seed, causal=causal, scale=self.scale
+            )
         with fork_rng_per_rank(ranks, query.device) if dropout else contextlib.nullcontext():
             return attend(query, key, value, mask, dropout, causal=causal, scale=self.scale)
 

@@ -38,7 +38,8 @@ class RotaryAttention(Attention):
                 rotated, kept = x.split([width, x.size(-1) - width], -1)
                 return torch.cat([rotate(rotated), kept], -1)
             halves = torch.unflatten(x, -1, (2, -1))
-            return torch.addcmul(halves * cos, halves.flip(-2), sin).flatten(-2).to(x.dtype)
+            # Cast before flattening. A kernel that indexes the flat features loads them singly.
+            return torch.addcmul(halves * cos, halves.flip(-2), sin).to(x.dtype).flatten(-2)
 
         return rotate(query), rotate(key)
 

@@ -84,7 +84,9 @@ def tiny_config(*overrides):
     """A config for tests that build a model themselves."""
     pairs = (
         item.split("=", 1)
-        for item in tiny("model.vocab_size=257", "model.max_positions=16", *overrides)
+        for item in tiny(
+            "model.vocab_size=257", "model.max_positions=16", "precision=fp32", *overrides
+        )
     )
     changes = {
         f"{k}.name" if k in ("model", "ddp", "precision") else k: yaml.safe_load(v)

@@ -1,6 +1,6 @@
 # @package _global_
 # Fine-tunes an instruct model on conversations, with LoRA. Set data.path to your conversations, and
-# model.pretrained to any other chat model. On a GPU, add precision=bf16 and raise the batch.
+# model.pretrained to any other chat model. On a GPU, raise the batch.
 model:
   pretrained: HuggingFaceTB/SmolLM2-135M-Instruct
   lora:

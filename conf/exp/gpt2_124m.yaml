@@ -18,7 +18,6 @@ data:
 train:
   steps: 19000
   global_batch: 512
-  micro_batch: 16
   compile: true
 optim:
   lr: 6.0e-4

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-import torch
-
 from runner.callbacks.validation import is_validation_step
 from runner.config.schema import Config
 from runner.data.tokenizers.tokenizer import Tokenizer
@@ -49,9 +47,8 @@ def sample(model: Model, tokenizer: Tokenizer, config: Config) -> list[tuple[str
         arrow = " -> " * codec.has_encoder  # an encoder's prompt is answered, not continued
         return [(prompt + arrow, text.text) for prompt, text in zip(prompts, texts, strict=True)]
 
-    with torch.compiler.set_stance("force_eager"):  # or each new shape would be compiled
-        own_code = config.model.own_code
-        samples = with_engine(
-            continue_all, model, codec, config.generate, pack_weights=False, own_code=own_code
-        )
+    own_code = config.model.own_code
+    samples = with_engine(
+        continue_all, model, codec, config.generate, pack_weights=False, own_code=own_code
+    )
     return samples or []

@@ -30,13 +30,19 @@ def micro_batch(config: Config) -> int:
         return config.train.micro_batch
     per_rank = math.gcd(*batch_sizes(config.train)) // config.parallel.dp
     to_fill_pipeline = 1 if config.parallel.pp == 1 else 2 * config.parallel.pp
-    on_cpu = CPU_MICRO_BATCH_TOKENS * config.parallel.tp  # each rank has only a part of the work
-    tokens = GPU_MICRO_BATCH_TOKENS if config.device == "cuda" else on_cpu
+    tokens = micro_batch_tokens(config, config.parallel.tp)
     limit = min(
         tokens * config.parallel.cp // config.data.seq_len,
         config.train.global_batch // config.parallel.dp // to_fill_pipeline,
     )
     return max((size for size in range(1, limit + 1) if per_rank % size == 0), default=1)
+
+
+def micro_batch_tokens(config: Config, tp: int) -> int:
+    """`train.micro_batch_tokens`, which a job that trains on GPUs fills in, or a default."""
+    on_cpu = CPU_MICRO_BATCH_TOKENS * tp  # each rank has only a part of the work
+    default = GPU_MICRO_BATCH_TOKENS if config.device == "cuda" else on_cpu
+    return config.train.micro_batch_tokens or default
 
 
 @dataclass

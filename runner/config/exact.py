@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from runner.config import keys
-from runner.config.batches import CPU_MICRO_BATCH_TOKENS, GPU_MICRO_BATCH_TOKENS, batch_sizes
+from runner.config.batches import batch_sizes, micro_batch_tokens
 from runner.config.nearest import nearest_divisors
 from runner.config.request import Request
 from runner.config.schema import Config
@@ -60,7 +60,7 @@ def _default_micro_batch(config: Config) -> int:
     batch = math.gcd(
         *(size for phase in phase_configs(config) for size in batch_sizes(phase.train))
     )
-    tokens = GPU_MICRO_BATCH_TOKENS if config.device == "cuda" else CPU_MICRO_BATCH_TOKENS
+    tokens = micro_batch_tokens(config, tp=1)
     share, most = batch // math.gcd(batch, DEFAULT_DP_MULTIPLE), tokens // max(seq_lens(config))
     size = max((size for size in range(1, most + 1) if share % size == 0), default=1)
     if batch // size % (dp := config.parallel.dp):
@@ -103,7 +103,7 @@ def exact_problems(config: Config) -> Iterator[str]:
             "an expert's matmul would cover the tokens of several micro-batches at once",
         ),
         (
-            config.train.compile,
+            config.train.compile is True,
             "train.compile",
             "the compiler chooses its kernels and their order of sums for each layout's shapes",
         ),

@@ -33,6 +33,10 @@ class Task:
     def loads_weights(self) -> bool:
         return self.needs_weights or self.optimizes
 
+    @property
+    def runs_model(self) -> bool:
+        return self.optimizes or self.decodes or (self.needs_weights and self.reads_data)
+
 
 def task_names() -> list[str]:
     return plugin_names(PACKAGE)

@@ -44,8 +44,14 @@ class TrainConfig(Section):
     global_batch: Count = key(24, "Samples in a step, over all ranks. It may change at a resume")
     micro_batch: Count | None = key(
         None,
-        "Samples in a forward pass. By default about 1,024 × tp tokens on a CPU and 8,192 on a "
-        "GPU, and few enough to fill a pipeline",
+        "Samples in a forward pass. By default the most that train.micro_batch_tokens allows, that "
+        "divide the batch, and that are few enough to fill a pipeline",
+    )
+    micro_batch_tokens: Count | None = key(
+        None,
+        "The most tokens in a rank's forward pass. By default 1,024 × tp on a CPU. On a GPU it is "
+        "chosen at each start, by the model's size and the GPU's memory",
+        Needs("train.micro_batch=null", lambda c: c.train.micro_batch is None),
     )
     rampup: tuple[Count, Count, Count] | None = key(
         None,
@@ -64,9 +70,10 @@ class TrainConfig(Section):
         "selective keeps the outputs of matmuls and attention too, and recomputes the rest",
         OPTIMIZES,
     )
-    compile: bool = key(
-        False,
-        "Compile each block and the loss with torch.compile. The presets for GPUs turn it on",
+    compile: bool | Literal["auto"] = key(
+        "auto",
+        "Compile each block and the loss with torch.compile. auto does so for a run on GPUs that "
+        "is long enough to repay it",
         OPTIMIZES,
     )
     deterministic: bool = key(
@@ -113,11 +120,14 @@ class LossScaleConfig(Section):
 
 
 class PrecisionConfig(Section):
-    name: Literal["fp32", "bf16", "fp16"] = key(
-        "fp32",
-        "The dtype of activations and matmuls, set by precision=NAME. Master weights stay in fp32",
+    name: Literal["auto", "fp32", "bf16", "fp16"] = key(
+        "auto",
+        "The dtype of activations and matmuls, set by precision=NAME. auto is bf16 on a GPU that "
+        "has it and otherwise fp32, and a resume keeps the choice. Master weights stay in fp32",
     )
-    tf32: bool = key(False, "Allow TF32 for fp32 matmuls on a GPU", ON_GPUS)
+    tf32: bool = key(
+        False, "Allow TF32 for fp32 matmuls on a GPU. With it, precision=auto is fp32", ON_GPUS
+    )
     loss_scale: LossScaleConfig = key(
         LossScaleConfig(),
         "Loss scaling for fp16",

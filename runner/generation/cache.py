@@ -23,6 +23,7 @@ class Cache:
         self._cross_attention: dict[nn.Module, Tensor] = {}
         self._windows: dict[nn.Module, int] = {}
         self._slot_count = self._positions = 0
+        self.mask: Tensor | None = None  # the step's, or None in a prefill, which is just causal
 
     @property
     def used(self) -> bool:
@@ -36,6 +37,9 @@ class Cache:
         self._step_rows = step.rows
         self._source_length = max(row.source_length for row in step.rows)
         self._prefill = all(row.start == 0 for row in step.rows)
+        self.mask = None
+        if not self._prefill:
+            self.mask = torch.arange(self._length, device=positions.device) <= self._new_positions
         for store in self._stores():
             for old, new in step.moves:
                 store[:, new] = store[:, old]
@@ -44,6 +48,11 @@ class Cache:
         if self._prefill:  # a mask hides what the slot held before, unless that is a NaN
             for store in self._stores():
                 store[:, self._rows] = 0
+
+    def visible_keys(self, mask: Tensor | None, window: int | None) -> list[int] | None:
+        if mask is None or mask is not self.mask or mask.size(2) > 1:
+            return None
+        return [min(row.start + 1, window or self._length) for row in self._step_rows]
 
     def extend(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         keys, values = (

@@ -4,26 +4,22 @@ import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from runner.generation.cache import Cache
-from runner.generation.sampling import score_row
+from runner.generation.sampling import score_rows
 from runner.generation.steps import Score, Step
 from runner.kernels.cpu import pack
+from runner.kernels.host import to_device
 from runner.parallel.batch import Batch
+from runner.parallel.compiler import varying_shapes
 from runner.parallel.head import VocabParallelHead
 from runner.parallel.layers import ColumnParallelLinear, RowParallelLinear
 from runner.parallel.model import Model
 from runner.parallel.pipeline import Pipeline
 from runner.parallel.stage import Activations
-
-ATTENTION_WITHOUT_CUDNN = [
-    SDPBackend.FLASH_ATTENTION,
-    SDPBackend.EFFICIENT_ATTENTION,
-    SDPBackend.MATH,
-]
 
 
 class Replica:
@@ -51,17 +47,12 @@ class Replica:
                 results = self._pipeline.run([batch]).results
             if not self.mesh.is_loss_rank:
                 return None
-            return [
-                score_row(
-                    row, logits[:length] if row.known else logits[:length][-1:], self.vocab_size
-                )
-                for row, logits, length in zip(step.rows, results[0], lengths, strict=True)
-            ]
+            return score_rows(step.rows, results[0], self.vocab_size)
 
     def _batch(self, step: Step) -> Batch:
         rows, device = step.rows, self.mesh.device
         tokens = self._padded([row.tokens for row in rows])
-        starts = torch.tensor([[row.start] for row in rows], device=device)
+        starts = to_device([[row.start] for row in rows], device)
         positions = starts + torch.arange(tokens.size(1), device=device)
         self.cache.prepare(step, positions)
         fields = {"tokens": tokens}
@@ -73,15 +64,14 @@ class Replica:
             }
         # The mask grows with every step, so it is left out of the `Batch.shapes` that p2p keys on.
         batch = Batch(fields, self.cache)
-        if latest := max(row.start for row in rows):  # a prefill from position 0 is causal
-            keys = torch.arange(latest + positions.size(1), device=device)
-            batch.fields |= {"positions": positions, "mask": keys <= positions[:, None, :, None]}
+        if self.cache.mask is not None:
+            batch.fields |= {"positions": positions, "mask": self.cache.mask}
         return batch
 
     def _padded(self, rows: Sequence[Sequence[int]]) -> Tensor:
         width = max(map(len, rows))
         padded = [[*row, *[0] * (width - len(row))] for row in rows]
-        return torch.tensor(padded, dtype=torch.int64, device=self.mesh.device)
+        return to_device(np.array(padded, np.int64), self.mesh.device)
 
     @contextlib.contextmanager
     def _decoding(self, lengths: list[int] | None) -> Iterator[None]:
@@ -89,8 +79,7 @@ class Replica:
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, self.mesh, "sequence_parallel", self.mesh.sequence_parallel)
             self.mesh.sequence_parallel = False
-            if self.mesh.device.type == "cuda":  # cuDNN would build a graph for each key length
-                stack.enter_context(sdpa_kernel(ATTENTION_WITHOUT_CUDNN))
+            stack.enter_context(varying_shapes())
             if lengths is not None and self._stage.last:
                 hook = functools.partial(_last_tokens, lengths)
                 stack.enter_context(self._stage.layers[-1].register_forward_pre_hook(hook))
@@ -101,5 +90,6 @@ def _last_tokens(
     lengths: list[int], head: nn.Module, inputs: tuple[Activations, Batch]
 ) -> tuple[Activations, Batch]:
     x, batch = inputs
-    last = [[row] for row in range(len(lengths))], [[length - 1] for length in lengths]
+    places = [[[row, length - 1]] for row, length in enumerate(lengths)]
+    last = to_device(places, batch.tokens.device).unbind(-1)
     return x[last] if isinstance(x, Tensor) else (x[0][last], *x[1:]), batch

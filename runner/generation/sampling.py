@@ -1,61 +1,131 @@
-"""From logits to tokens and their log-probabilities."""
+"""From a step's logits to tokens and their log-probabilities, for all rows at once.
 
+On a GPU nothing here waits for it, until one copy brings all results to the host.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from runner.generation.steps import Row, SamplingParams, Score
+from runner.kernels.host import to_device
 
-# Sorting a whole vocabulary is slow, and the `top_p` nucleus is usually within this many.
+# Sorting a whole vocabulary is slow on a CPU, and the `top_p` nucleus is usually within this many.
 LIKELY_NUCLEUS = 512
 
 
-def score_row(row: Row, logits: Tensor, vocab_size: int) -> list[Score]:
-    """The scores of the row's known tokens, then of a sampled one. `logits` ends with the row.
+def score_rows(rows: Sequence[Row], logits: Tensor, vocab_size: int) -> list[list[Score]]:
+    """For each row, the scores of its known tokens and then of a sampled one.
 
-    Ids from `vocab_size` up only pad the model's vocabulary, and are never sampled or listed.
+    `logits` are [rows, positions, vocabulary], or have only each row's last position. Ids from
+    `vocab_size` up only pad the model's vocabulary, and are never sampled or listed.
     """
-    tokens = list(row.known)
-    if row.draw is not None:
-        tokens.append(draw_token(logits[-1, :vocab_size], row.draw))
-    if not tokens:
-        return []
-    logprobs = logits[: len(tokens)].log_softmax(-1)
-    own = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0].tolist()
-    if not row.alternatives:
-        return [Score(*pair) for pair in zip(tokens, own, strict=True)]
-    values, ids = logprobs[:, :vocab_size].topk(min(row.alternatives, vocab_size))
-    best = (
-        tuple(zip(*top, strict=True)) for top in zip(ids.tolist(), values.tolist(), strict=True)
-    )
-    return [Score(*triple) for triple in zip(tokens, own, best, strict=True)]
+    width, device = logits.size(1), logits.device
+    places: list[int] = []  # of each token to score, among all rows' positions
+    known: list[int] = []
+    draws: dict[int, SamplingParams] = {}  # by their index in `places`
+    for index, row in enumerate(rows):
+        places += range(index * width, index * width + len(row.known))
+        known += row.known
+        if row.draw is not None:
+            draws[len(places)] = row.draw
+            places.append(index * width + min(len(row.tokens), width) - 1)
+            known.append(0)
+    if not places:
+        return [[] for _ in rows]
+    logits, tokens = _select(logits.flatten(0, 1), places), to_device(known, device)
+    if draws:
+        drawn = draw_tokens(_select(logits, list(draws))[:, :vocab_size], list(draws.values()))
+        tokens[to_device(list(draws), device)] = drawn
+    most = min(max(row.alternatives for row in rows), vocab_size)
+    scores = iter(_scores(logits.log_softmax(-1), tokens, most, vocab_size))
+    return [
+        [
+            score._replace(alternatives=score.alternatives[: row.alternatives])
+            for score in itertools.islice(scores, len(row.known) + (row.draw is not None))
+        ]
+        for row in rows
+    ]
 
 
-def draw_token(logits: Tensor, draw: SamplingParams) -> int:
-    if draw.banned is not None:
-        logits = logits.clone()
-        logits[draw.banned] = -torch.inf
-    if draw.temperature == 0:
-        return int(logits.argmax())
-    probs = ((logits - logits.max()) / draw.temperature).softmax(0)
-    # The Gumbel-max trick, with exponential noise. Rounding changes its result only in a near-tie,
-    # whereas it would move every boundary of a cumulative sum.
-    generator = torch.Generator(logits.device).manual_seed(draw.seed)
-    noise = -torch.rand(len(logits), generator=generator, device=logits.device).log()
-    ids = _allowed(probs, draw.top_k, draw.top_p)
-    if ids is None:
-        return int((probs / noise).argmax())
-    return int(ids[(probs[ids] / noise[ids]).argmax()])
+def _scores(logprobs: Tensor, tokens: Tensor, alternatives: int, vocab_size: int) -> list[Score]:
+    ids = tokens[:, None]
+    if alternatives:
+        ids = torch.cat([ids, logprobs[:, :vocab_size].topk(alternatives).indices], 1)
+    table = torch.stack([ids.double(), logprobs.gather(1, ids).double()], -1).tolist()
+    return [
+        Score(int(token), logprob, tuple((int(id_), value) for id_, value in others))
+        for (token, logprob), *others in table
+    ]
 
 
-def _allowed(probs: Tensor, top_k: int, top_p: float) -> Tensor | None:
-    """The `top_k` likeliest ids and, of those, the fewest that hold `top_p`. None means all."""
-    if top_k:
-        best, ids = probs.topk(min(top_k, len(probs)))
-        best = best / best.sum()
-    elif top_p < 1:
-        best, ids = probs.topk(min(LIKELY_NUCLEUS, len(probs)))
-        if best.sum() < top_p:
-            best, ids = probs.sort(descending=True)
-    else:
-        return None
-    return ids if top_p == 1 else ids[: 1 + int((best.cumsum(0) < top_p).sum())]
+def draw_tokens(logits: Tensor, draws: Sequence[SamplingParams]) -> Tensor:
+    """A token for each row of `logits`. It depends on that row and its `draws` entry alone."""
+    device = logits.device
+    if bans := [(row, draw.banned) for row, draw in enumerate(draws) if draw.banned is not None]:
+        logits = logits.index_put(tuple(to_device(bans, device).T), logits.new_full((), -torch.inf))
+    tokens = logits.argmax(1)
+    if sampled := [row for row, draw in enumerate(draws) if draw.temperature]:
+        chosen = _sample(_select(logits, sampled), [draws[row] for row in sampled])
+        tokens[to_device(sampled, device)] = chosen
+    return tokens
+
+
+def _sample(logits: Tensor, draws: Sequence[SamplingParams]) -> Tensor:
+    """The Gumbel-max trick, with exponential noise.
+
+    Rounding changes its result only in a near-tie, whereas it would move every boundary of a
+    cumulative sum.
+    """
+    device = logits.device
+    temperatures = _column([draw.temperature for draw in draws], device)
+    probs = ((logits - logits.amax(1, keepdim=True)) / temperatures).softmax(1)
+    uniform, generator = torch.empty_like(probs), torch.Generator(device)
+    for row, draw in zip(uniform, draws, strict=True):
+        row.uniform_(generator=generator.manual_seed(draw.seed))
+    ratios = probs / uniform.log_().neg_()
+    tokens = ratios.argmax(1)
+    for count, rows in _rows_by_candidates(probs, draws).items():
+        best, ids = _select(probs, rows).topk(count)
+        allowed = _allowed(best, [draws[row] for row in rows])
+        winners = _select(ratios, rows).gather(1, ids).where(allowed, -1).argmax(1, keepdim=True)
+        tokens[to_device(rows, device)] = ids.gather(1, winners)[:, 0]
+    return tokens
+
+
+def _rows_by_candidates(probs: Tensor, draws: Sequence[SamplingParams]) -> dict[int, list[int]]:
+    """The rows with `top_k` or `top_p`, by how many of the likeliest ids they have to look at."""
+    vocab_size, groups = probs.size(1), dict[int, list[int]]()
+    largest_k, likely = max(draw.top_k for draw in draws), min(LIKELY_NUCLEUS, vocab_size)
+    for row, draw in enumerate(draws):
+        if draw.top_k:
+            groups.setdefault(min(largest_k, vocab_size), []).append(row)
+        elif draw.top_p < 1:
+            is_narrow = probs.is_cpu and probs[row].topk(likely).values.sum() >= draw.top_p
+            groups.setdefault(likely if is_narrow else vocab_size, []).append(row)
+    return groups
+
+
+def _allowed(best: Tensor, draws: Sequence[SamplingParams]) -> Tensor:
+    """Which of each row's sorted probabilities are its `top_k` and, of those, its `top_p`."""
+    top_k = _column([draw.top_k for draw in draws], best.device)
+    top_p = _column([draw.top_p for draw in draws], best.device)
+    ranks = torch.arange(best.size(1), device=best.device)
+    is_within_k = (ranks < top_k) | (top_k == 0)
+    best = best * is_within_k
+    shares = torch.where(top_k > 0, best / best.sum(1, keepdim=True), best)
+    last = (shares.cumsum(1) < top_p).sum(1, keepdim=True)  # the one that completes the nucleus
+    return is_within_k & ((ranks <= last) | (top_p == 1))
+
+
+def _select(matrix: Tensor, rows: list[int]) -> Tensor:
+    """`rows` are ascending, so as many as `matrix` has are all of them."""
+    is_all = len(rows) == len(matrix)
+    return matrix if is_all else matrix.index_select(0, to_device(rows, matrix.device))
+
+
+def _column(values: list[float], device: torch.device) -> Tensor:
+    return to_device(np.array(values, np.float32)[:, None], device)

@@ -33,7 +33,10 @@ from runner.job.sources.selection import source_of
 log = logging.getLogger(__name__)
 
 BRANCH_SECTIONS = ("optim", "schedule", "clip", "ema", "precision", "eval", "train", "model")
-NOT_FOR_A_BRANCH = ("train.stop_at", "train.micro_batch", "optim.zero", "model.pretrained")
+NOT_FOR_A_BRANCH = (
+    *("train.stop_at", "train.micro_batch", "train.micro_batch_tokens", "train.compile"),
+    *("optim.zero", "model.pretrained"),
+)
 
 
 def inherit(request: Request) -> tuple[Request, list[str]]:

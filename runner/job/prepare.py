@@ -35,7 +35,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Job:
-    config: Config  # with the vocabulary, the positions, the length and the device filled in
+    config: Config  # with the vocabulary, the positions, the length and each `auto` filled in
     source: WeightSource | None  # without one, the weights are initialized
     tokenizer: "Tokenizer"
     corpus: "Corpus | None"
@@ -70,6 +70,7 @@ def prepare_job(request: Request) -> Job:
     config, task = request.config, task_named(request.config.task)
     prepare_to_run(config)
     from runner.data.preprocessing.corpus import prepare_corpus, tokenizer_of_job
+    from runner.job.automatic import with_automatic_choices
     from runner.job.length import check_datasets, with_known_length
     from runner.launch.init_distributed import choose_device
 
@@ -90,6 +91,7 @@ def prepare_job(request: Request) -> Job:
     if corpus is not None:
         config = with_known_length(config, corpus)
         check_datasets(config, corpus)
+    config = with_automatic_choices(config, source if isinstance(source, Origin) else None)
     _build_on_meta(config)
     if source is not None and task.loads_weights:
         source.check(config)

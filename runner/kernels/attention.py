@@ -3,11 +3,18 @@
 For any other form PyTorch silently uses its math kernel, which stores all sequence × sequence
 scores. Flash attention takes grouped queries, but only in half precision and without a mask.
 Memory-efficient attention takes fp32 and masks, but needs a key head for each query head.
+
+cuDNN's kernel is the fastest, but gets only attention without a mask or dropout. With a mask it has
+given NaN gradients at lengths of 64 modulo 128 (pytorch #196678), and some of its versions round
+the dropout rate to sixteenths (pytorch #174245).
 """
+
+import contextlib
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 HEAD_ALIGNMENT_BYTES = 16  # of memory-efficient attention
 
@@ -23,6 +30,28 @@ def attend(
     scale: float,
 ) -> Tensor:
     """The inputs are [batch, heads, sequence, head]. Keys and values may have fewer heads."""
+    if query.is_cuda and (mask is not None or dropout):
+        with without_cudnn():
+            return _attend(query, key, value, mask, dropout, causal, scale)
+    return _attend(query, key, value, mask, dropout, causal, scale)
+
+
+def without_cudnn() -> contextlib.AbstractContextManager[object]:
+    """Also for passes whose lengths vary, as cuDNN would build a plan for each length."""
+    return sdpa_kernel(
+        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    )
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    causal: bool,
+    scale: float,
+) -> Tensor:
     groups, head_size = query.size(1) // key.size(1), value.size(-1)
     if not query.is_cuda or (mask is None and suits_flash(query)):
         return F.scaled_dot_product_attention(

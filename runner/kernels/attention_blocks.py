@@ -1,7 +1,7 @@
 """Variable-length attention where there is no kernel for it: small blocks of ordinary attention."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from runner.kernels.attention import attend
+from runner.kernels.host import to_device, value_of
 
 # The keys in one padded batch of documents, unless a single document has more.
 BATCH_TOKENS = {"cpu": 1 << 10, "cuda": 1 << 14}
@@ -31,11 +32,11 @@ class Segments(NamedTuple):
 
     @classmethod
     def of(cls, query: Tensor, key: Tensor, documents: Tensor | None) -> "Segments":
-        """For inputs of [batch, sequence, ...]. Without `documents`, each sequence is one."""
+        """For inputs of [batch, sequence, ...]. Without `documents`, a handle, each row is one."""
         (rows, queries), keys = query.shape[:2], key.size(1)
         if documents is None:
             return cls(np.arange(rows + 1) * queries, np.arange(rows + 1) * keys)
-        ids = documents.numpy()
+        ids = value_of(documents)
         starts = np.ones(ids.shape, bool)
         starts[:, 1:] = ids[:, 1:] != ids[:, :-1]
         offsets = np.append(np.flatnonzero(starts), ids.size)
@@ -113,8 +114,3 @@ def _batches(segments: Segments, tokens: int) -> Iterator[tuple[Offsets, int]]:
             count = np.count_nonzero(2 * lengths[fitting] >= longest)
             yield left[:count], earlier
             left = left[count:]
-
-
-def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(np.ascontiguousarray(array))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -6,16 +6,16 @@ length are padded into small batches for ordinary attention, which backward reco
 It is a custom operator, so `torch.compile` sees neither the number of documents nor their lengths.
 """
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from runner.kernels.attention import generator_of, suits_flash
-from runner.kernels.attention_blocks import Segments, blocks, to_device
+from runner.kernels.attention import suits_flash
+from runner.kernels.attention_blocks import Segments, blocks
+from runner.kernels.host import fake_handle, new_handle, to_device, value_of
+from runner.kernels.recomputing import autograd_inside_an_operator, repeatable
 
 # Flash attention's limits: its backward on consumer GPUs, and the size of a CUDA grid.
 FLASH_MAX_CONSUMER_HEAD_SIZE, FLASH_MAX_DOCUMENTS = 192, 65535
@@ -36,8 +36,8 @@ def attend_within_documents(
     """The inputs are [batch, heads, sequence, head]. Keys and values may have fewer heads.
 
     If there are fewer queries than keys, they are those of the last tokens. A query sees itself and
-    the `window - 1` keys before it. `documents`, [batch, keys], has a run of equal ids for each
-    document. It and the dropout's `seed` are on the host, so reading them doesn't wait for a GPU.
+    the `window - 1` keys before it. `documents` is a handle of an array, [batch, keys], with a run
+    of equal ids for each document. `seed` is a handle of the dropout's seed.
     """
     inputs = [x.to(value.dtype).transpose(1, 2) for x in (query, key, value)]
     output: Tensor = forward(*inputs, documents, seed, dropout, scale, window)[0]
@@ -59,8 +59,8 @@ def forward(
     attention's log-sum-exp and RNG state, and a copy of the seed, which must not be drawn again."""
     segments, device = Segments.of(query, key, documents), query.device
     inputs = [x.flatten(0, 1) for x in (query, key, value)]
-    seed = torch.tensor(0) if seed is None else seed.clone()
-    with _seeded(seed, device), torch.autocast(device.type, enabled=False):
+    seed = new_handle(value_of(seed) or 0, device)
+    with repeatable(value_of(seed), device):
         if _suits_varlen_flash(query, segments):
             lengths, options = _flash_lengths(segments, device), _flash_options(scale, window)
             output, lse, rng_state, *_ = torch.ops.aten._flash_attention_forward(
@@ -76,8 +76,8 @@ def forward(
 
 def empty_outputs(query: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     lse = query.new_empty(query.size(2), query.size(0) * query.size(1), dtype=torch.float32)
-    seed = torch.empty((), dtype=torch.int64, device="cpu")
-    return query.new_empty(query.shape), lse, query.new_empty(2, dtype=torch.uint64), seed
+    rng_state = query.new_empty(2, dtype=torch.uint64)
+    return query.new_empty(query.shape), lse, rng_state, fake_handle(query.device)
 
 
 @torch.library.custom_op("lockstep::document_attention_backward", mutates_args=())
@@ -102,12 +102,12 @@ def backward(
         )
         return [x.contiguous().view(shape) for x, shape in zip(grads, shapes, strict=True)]
     totals = [grad.new_zeros(shape, dtype=torch.float32) for shape in shapes]
-    with _seeded(seed, device), torch.autocast(device.type, enabled=False):
+    with repeatable(value_of(seed), device):
         for block in blocks(segments, window, device, dropout):
             leaves = block.gather(*inputs)
             padded = leaves[0].new_zeros(block.queries.numel(), *grad.shape[1:])
             padded.index_copy_(0, block.real, grad.index_select(0, block.targets).to(padded.dtype))
-            with _autograd_inside_an_operator():
+            with autograd_inside_an_operator():
                 mixed = block.attend([x.requires_grad_() for x in leaves], dropout, scale)
                 grads = torch.autograd.grad(mixed, leaves, padded)
             for total, rows, part in zip(totals, block.rows, grads, strict=True):  # padding adds 0
@@ -163,28 +163,3 @@ def _aligned(x: Tensor) -> Tensor:
     """Flash attention takes any strides, such as a fused QKV's, that keep each head aligned."""
     aligned = x.stride(2) == 1 and not (x.stride(0) % 8 or x.stride(1) % 8 or x.data_ptr() % 16)
     return x if aligned else x.clone(memory_format=torch.contiguous_format)
-
-
-@contextlib.contextmanager
-def _seeded(seed: Tensor, device: torch.device) -> Iterator[None]:
-    """Inside, dropout draws from `seed`. Afterwards the device's generator is as it was."""
-    generator = generator_of(device)
-    state = generator.get_state()
-    generator.manual_seed(int(seed))
-    try:
-        yield
-    finally:
-        generator.set_state(state)
-
-
-@contextlib.contextmanager
-def _autograd_inside_an_operator() -> Iterator[None]:
-    """PyTorch turns autograd off inside an operator, and has no public way to turn it back on."""
-    autograd = torch._C._parse_dispatch_key("AutogradFunctionality")
-    assert autograd is not None
-    with (
-        torch._C._SetExcludeDispatchKeyGuard(autograd, False),
-        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),
-        torch.enable_grad(),
-    ):
-        yield

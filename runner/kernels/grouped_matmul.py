@@ -83,7 +83,10 @@ def _(x: Tensor, matrices: Tensor, *_: object) -> Tensor:
 def _weight_gradients(grad: Tensor, x: Tensor, ends: Tensor) -> Tensor:
     """`grad.T @ x` within each group: [groups, outputs, inputs]."""
     if ends.is_cuda and len(x):  # in just this layout, a group may have any number of rows
-        return F.grouped_mm(grad.contiguous().T, x.contiguous(), offs=ends)
+        gradients = F.grouped_mm(grad.contiguous().T, x.contiguous(), offs=ends)
+        # On some GPUs the kernel writes nothing for a group without rows (pytorch #172439).
+        is_empty = ends.diff(prepend=ends.new_zeros(1)) == 0
+        return gradients.masked_fill_(is_empty[:, None, None], 0)
     gradients = grad.new_zeros(len(ends), grad.size(1), x.size(1))
     for group, rows in _occupied_groups(ends) if len(x) else ():
         gradients[group] = matmul(grad[rows].T.contiguous(), x[rows])

@@ -43,7 +43,7 @@ def add_weight_gradient_(total: MainGrad, grad: Tensor, x: Tensor) -> None:
         total.add_(weight_gradient(grad, x))
     elif total.is_cpu:
         cpu.add_weight_gradient_(total, grad, x)
-    elif total.dtype == grad.dtype:
+    elif total.dtype == grad.dtype or total.is_meta:  # PyTorch 2.11 has no `out_dtype` on meta
         total.addmm_(grad.T, x)
     else:
         torch.addmm(total, grad.T, x, out_dtype=total.dtype, out=total)

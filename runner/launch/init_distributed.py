@@ -84,7 +84,6 @@ def _select_device(config: Config, rank_info: RankInfo) -> torch.device:
 
 def _choose_kernels(config: Config) -> None:
     torch.set_float32_matmul_precision("high" if config.precision.tf32 else "highest")
-    os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")  # connect in the warm-up, not at first use
     deterministic = config.train.deterministic or config.train.exact
     if deterministic:
         # cuBLAS and NCCL read these when they are first used. A ring always adds in one order.

@@ -23,16 +23,21 @@ LISTINGS_PER_S = 100
 
 def rendezvous(rank_info: RankInfo) -> dist.Store:
     """Connect to the store, under a key prefix that no earlier rendezvous has used."""
-    store = _store(rank_info)
-    return dist.PrefixStore(f"rendezvous {store.add(f'count of rank {rank_info.rank}', 1)}", store)
+    return dist.PrefixStore(_unused_key(rank_info, "rendezvous"), _store(rank_info))
 
 
 def broadcast_from_rank_0(rank_info: RankInfo, name: str, choice: str) -> str:
     """What rank 0 chose for `name`."""
-    store = _store(rank_info)
+    store, key = _store(rank_info), _unused_key(rank_info, name)
     if rank_info.rank == 0:
-        store.set(name, choice)
-    return store.get(name).decode()
+        store.set(key, choice)
+    return store.get(key).decode()
+
+
+def _unused_key(rank_info: RankInfo, name: str) -> str:
+    """The same on every rank at its n-th call for `name`, as a process may make several runs."""
+    count = _store(rank_info).add(f"{name}: count of rank {rank_info.rank}", 1)
+    return f"{name} {count}"
 
 
 @functools.cache  # rank 0 serves the store, so it has to last as long as the process

@@ -1,7 +1,6 @@
 """The micro-batch that every layer gets beside its activations."""
 
 import contextlib
-import copy
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
@@ -10,12 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from runner.data.sample import IGNORE as IGNORE
+from runner.kernels.host import new_handle
 
 T = TypeVar("T")
 
 
 class AttentionCache(Protocol):
     """The KV cache, as an attention layer sees it."""
+
+    def visible_keys(self, mask: Tensor | None, window: int | None) -> list[int] | None:
+        """How many of its first keys each row sees, if `mask` is a decode step's, unchanged."""
+        ...
 
     def extend(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Add `key` and `value`, [batch, heads, new, head], and return all that `layer` has."""
@@ -61,13 +65,17 @@ class Batch:
         self.shapes = tuple(tensor.shape for tensor in fields.values())
         self.cache = cache
         self.part: SequencePart | None = None
+        self.loss_by_token = False  # asks the head for each token's loss, and not their sum
         self.key = key  # identifies this micro-batch in the run, without a host sync
         self.losses: list[Tensor] | None = []  # auxiliary losses; None after the stage's forward
         self.records: list[tuple[str, Tensor]] = []
         self._memos: dict[str, tuple[tuple[Tensor | None, ...], Any]] = {}
         documents = self.fields.get("documents")
         readable = documents if host_documents is None else host_documents
-        self._packing = (documents, readable) if _has_whole_documents(readable) else None
+        self._packing: tuple[Tensor, Tensor] | None = None  # `documents`, and their handle
+        if documents is not None and readable is not None and _has_whole_documents(readable):
+            ids = None if readable.is_meta else readable.numpy()
+            self._packing = documents, new_handle(ids, documents.device)
 
     @property
     def tokens(self) -> Tensor:
@@ -104,12 +112,12 @@ class Batch:
         return self.memo("mask", lambda: (ids[:, None, :, None] == ids[:, None, None]).tril(), ids)
 
     @property
-    def host_documents(self) -> Tensor | None:
-        """Each token's document, [batch, sequence], on the host, if it can replace `mask`."""
+    def documents_handle(self) -> Tensor | None:
+        """A handle of the host's copy of `documents`, if they can replace `mask`."""
         if self._packing is None or "mask" in self.fields:
             return None
-        documents, on_host = self._packing
-        return on_host if self.fields.get("documents") is documents else None
+        documents, handle = self._packing
+        return handle if self.fields.get("documents") is documents else None
 
     def memo(self, name: str, compute: Callable[[], T], *sources: Tensor | None) -> T:
         """Cache `compute()`, for later layers that pass the same `sources`.
@@ -127,16 +135,18 @@ class Batch:
 
     def with_fields(self, **fields: Tensor | None) -> "Batch":
         """A copy with `fields` replaced, or removed if None. It shares this batch's `losses`."""
-        batch = copy.copy(self)
+        batch = object.__new__(type(self))  # `copy.copy` would break a compiled graph
+        for name, value in self.__dict__.items():
+            setattr(batch, name, value)
         batch.fields = {name: t for name, t in (self.fields | fields).items() if t is not None}
         batch._memos = dict(self._memos)
         return batch
 
     def as_part(self, part: SequencePart, fields: Mapping[str, Tensor]) -> "Batch":
         """A copy whose `fields` hold only a `part` of each sequence."""
-        batch, documents = self.with_fields(**fields), self.host_documents
+        batch, handle = self.with_fields(**fields), self.documents_handle
         batch.part = part
-        batch._packing = None if documents is None else (fields["documents"], documents)
+        batch._packing = None if handle is None else (fields["documents"], handle)
         return batch
 
     def add_loss(self, loss: Tensor) -> None:
@@ -169,9 +179,9 @@ class Batch:
         self.records.append((name, total.detach()))
 
 
-def _has_whole_documents(ids: Tensor | None) -> bool:
+def _has_whole_documents(ids: Tensor) -> bool:
     """Whether the host can read `ids`, and each id's tokens are consecutive in their sequence."""
-    if ids is None or ids.is_cuda:
+    if ids.is_cuda:
         return False
     if ids.is_meta:
         return True

@@ -1,6 +1,7 @@
 """The memory of a bucket's weights and gradients, and the collectives on it."""
 
 import functools
+import weakref
 from dataclasses import dataclass
 
 import torch
@@ -9,9 +10,9 @@ from torch import Tensor, nn
 
 from runner.errors import InputError
 from runner.kernels.fixed_point import Accumulator, FixedPoint
+from runner.kernels.host import new_handle
 from runner.kernels.matmul import MainGrad
 from runner.parallel.bucket_layout import BucketLayout
-from runner.parallel.handles import handle_of
 from runner.parallel.mesh import Group, wait
 from runner.parallel.placement import Holding, place
 
@@ -69,7 +70,7 @@ class Bucket:
             )
             holdings[tensor] = Holding(value, grad, box, self.options.replicas, accumulator)
             if member.placement.matmul and tensor.requires_grad:
-                vars(tensor)["handle"] = torch.tensor([handle_of(tensor)])
+                vars(tensor)["handle"] = new_handle(weakref.ref(tensor), self.options.device)
             if self.gradients is not None and self._reduces(last=True):
                 tensor.register_post_accumulate_grad_hook(self._refuse_late_gradient)
             if isinstance(into := self._main_grads[index], Accumulator):

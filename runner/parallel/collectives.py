@@ -2,6 +2,9 @@
 
 Outside a region the ranks hold copies of the activations or, with sequence parallelism, one part
 of the sequence each. Inside it they all see the whole sequence and hold different features.
+
+A layer has so many of them that a GPU would record more timing events than it runs kernels. So
+there their time counts towards the forward or the backward pass.
 """
 
 from collections.abc import Callable
@@ -10,7 +13,6 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from runner.parallel.handles import resolve
 from runner.parallel.mesh import Mesh, wait
 
 SEQUENCE = 1  # activations are [batch, sequence, features]
@@ -45,7 +47,7 @@ def start_gather(x: Tensor, mesh: Mesh) -> Pending:
     works = mesh.tp.start_all_gather_into(parts, x.contiguous())
 
     def gathered() -> Tensor:
-        wait(works)
+        wait(works, timed_on_gpu=False)
         return parts.transpose(0, 1).flatten(1, 2)  # a view, for a batch of one
 
     return gathered
@@ -61,7 +63,7 @@ def start_reduce(partial: Tensor, mesh: Mesh) -> Pending:
         works = mesh.tp.start_all_reduce_(total := partial.contiguous())
 
     def reduced() -> Tensor:
-        wait(works)
+        wait(works, timed_on_gpu=False)
         return total
 
     return reduced
@@ -85,7 +87,7 @@ def communicate(function: type[torch.autograd.Function], *arguments: object) -> 
 
 def _cross(x: Tensor, mesh: Mesh, *, entering: bool) -> Tensor:
     if torch.compiler.is_compiling():
-        return cast(Tensor, _cross_operator(x, mesh.handle, entering))
+        return cast(Tensor, _cross_operator(x, mesh.name, entering))
     return cast(Tensor, _Cross.apply(x, mesh, entering))
 
 
@@ -103,15 +105,15 @@ class _Cross(torch.autograd.Function):
 
 
 @torch.library.custom_op("lockstep::cross_tp_border", mutates_args=())
-def _cross_operator(x: Tensor, mesh: int, entering: bool) -> Tensor:
+def _cross_operator(x: Tensor, mesh: str, entering: bool) -> Tensor:
     """`_Cross` as one operator, which a compiled graph can hold. It must not return its input."""
     copy = x.clone(memory_format=torch.contiguous_format)
-    return (start_gather if entering else start_reduce)(copy, resolve(mesh))().contiguous()
+    return (start_gather if entering else start_reduce)(copy, Mesh.named(mesh))().contiguous()
 
 
 @_cross_operator.register_fake
-def _(x: Tensor, mesh: int, entering: bool) -> Tensor:
-    return x.new_empty(shape_across(x, resolve(mesh), entering=entering))
+def _(x: Tensor, mesh: str, entering: bool) -> Tensor:
+    return x.new_empty(shape_across(x, Mesh.named(mesh), entering=entering))
 
 
 def _save_direction(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -14,7 +14,6 @@ from torch import Tensor
 from runner.config.parallel import ParallelConfig
 from runner.errors import InputError
 from runner.parallel.batch import Batch, SequencePart
-from runner.parallel.handles import resolve
 from runner.parallel.initial import key_of
 from runner.parallel.mesh import Mesh, wait
 
@@ -89,12 +88,12 @@ def reduce_scatter_sequence(whole: Tensor, mesh: Mesh) -> Tensor:
 
 def gather_from_cp_region(x: Tensor, part: SequencePart, mesh: Mesh) -> Tensor:
     """`all_gather_sequence` in forward, and `reduce_scatter_sequence` in backward."""
-    return cast(Tensor, _all_gather(x, part.length, mesh.handle))
+    return cast(Tensor, _all_gather(x, part.length, mesh.name))
 
 
 def sum_over_cp(x: Tensor, batch: Batch, mesh: Mesh) -> Tensor:
     """Complete a sum over this rank's tokens to one over whole sequences. It has no gradient."""
-    return x if batch.part is None else cast(Tensor, _all_reduce(x.detach(), mesh.handle))
+    return x if batch.part is None else cast(Tensor, _all_reduce(x.detach(), mesh.name))
 
 
 def _most_tokens(chunks: list[tuple[range, range]]) -> int:
@@ -109,32 +108,32 @@ def _zeros(like: Tensor, tokens: int) -> Tensor:
 
 
 @torch.library.custom_op("lockstep::cp_all_reduce", mutates_args=())
-def _all_reduce(x: Tensor, mesh: int) -> Tensor:
-    return cast(Mesh, resolve(mesh)).cp.all_reduce_(x.clone(memory_format=torch.contiguous_format))
+def _all_reduce(x: Tensor, mesh: str) -> Tensor:
+    return Mesh.named(mesh).cp.all_reduce_(x.clone(memory_format=torch.contiguous_format))
 
 
 @_all_reduce.register_fake
-def _(x: Tensor, mesh: int) -> Tensor:
+def _(x: Tensor, mesh: str) -> Tensor:
     return x.new_empty(x.shape)
 
 
 @torch.library.custom_op("lockstep::cp_all_gather", mutates_args=())
-def _all_gather(x: Tensor, length: int, mesh: int) -> Tensor:
-    return all_gather_sequence(x, length, resolve(mesh))
+def _all_gather(x: Tensor, length: int, mesh: str) -> Tensor:
+    return all_gather_sequence(x, length, Mesh.named(mesh))
 
 
 @_all_gather.register_fake
-def _(x: Tensor, length: int, mesh: int) -> Tensor:
+def _(x: Tensor, length: int, mesh: str) -> Tensor:
     return _zeros(x, length)
 
 
 @torch.library.custom_op("lockstep::cp_reduce_scatter", mutates_args=())
-def _reduce_scatter(whole: Tensor, own_tokens: int, mesh: int) -> Tensor:
-    return reduce_scatter_sequence(whole, resolve(mesh))
+def _reduce_scatter(whole: Tensor, own_tokens: int, mesh: str) -> Tensor:
+    return reduce_scatter_sequence(whole, Mesh.named(mesh))
 
 
 @_reduce_scatter.register_fake
-def _(whole: Tensor, own_tokens: int, mesh: int) -> Tensor:
+def _(whole: Tensor, own_tokens: int, mesh: str) -> Tensor:
     return _zeros(whole, own_tokens)
 
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from runner.kernels import document_attention as kernel
+from runner.kernels.host import new_handle, value_of
 from runner.parallel.context import all_gather_sequence, chunks_by_rank, reduce_scatter_sequence
-from runner.parallel.handles import resolve
 from runner.parallel.mesh import Mesh
 
 STATE_TENSORS = 3  # what the kernel returns for its backward pass, after its output
@@ -34,9 +34,9 @@ def attend_across_ranks(
 ) -> Tensor:
     """`attend_within_documents` on this rank's tokens of sequences that have `length` in all."""
     inputs = [x.to(value.dtype).transpose(1, 2) for x in (query, key, value)]
-    output: Tensor = _forward(
-        *inputs, documents, seed, dropout, scale, window, length, mesh.handle
-    )[0]
+    output: Tensor = _forward(*inputs, documents, seed, dropout, scale, window, length, mesh.name)[
+        0
+    ]
     return output.transpose(1, 2)
 
 
@@ -55,7 +55,8 @@ def _chunks(
     for queries, chunk in ((slice(len(early)), early), (slice(len(early), None), late)):
         keys = slice(max(0, chunk.start - window + 1) if window else 0, chunk.stop)
         inputs = [query[:, queries], *whole[:, keys].chunk(2, 2)]
-        yield _Chunk(queries, keys, inputs, None if documents is None else documents[:, keys])
+        own = None if documents is None else new_handle(value_of(documents)[:, keys], query.device)
+        yield _Chunk(queries, keys, inputs, own)
 
 
 @torch.library.custom_op("lockstep::context_attention", mutates_args=())
@@ -69,13 +70,13 @@ def _forward(
     scale: float,
     window: int | None,
     length: int,
-    mesh: int,
+    mesh: str,
 ) -> list[Tensor]:
     """On [batch, tokens, heads, head]. Returns the output, then the kernel's state by chunk."""
-    whole = all_gather_sequence(torch.cat([key, value], 2), length, resolve(mesh))
+    whole = all_gather_sequence(torch.cat([key, value], 2), length, Mesh.named(mesh))
     outputs, states = [], []
-    for index, chunk in enumerate(_chunks(query, whole, documents, window, resolve(mesh))):
-        own_seed = None if seed is None else seed ^ index
+    for index, chunk in enumerate(_chunks(query, whole, documents, window, Mesh.named(mesh))):
+        own_seed = None if seed is None else new_handle(value_of(seed) ^ index, seed.device)
         output, *state = kernel.forward(
             *chunk.inputs, chunk.documents, own_seed, dropout, scale, window
         )
@@ -86,7 +87,7 @@ def _forward(
 
 @_forward.register_fake
 def _(query: Tensor, *arguments: Any) -> list[Tensor]:
-    length, mesh = arguments[-2], resolve(arguments[-1])
+    length, mesh = arguments[-2], Mesh.named(arguments[-1])
     chunks = chunks_by_rank(int(length), mesh.layout)[mesh.cp.rank]
     states = [x for chunk in chunks for x in kernel.empty_outputs(query[:, : len(chunk)])[1:]]
     return [query.new_empty(query.shape), *states]
@@ -102,13 +103,13 @@ def _backward(
     scale: float,
     window: int | None,
     length: int,
-    mesh: int,
+    mesh: str,
 ) -> list[Tensor]:
     """The gradients of `inputs`: the query, the key and the value."""
     (query, key, value), (output, *states) = inputs, outputs
-    whole = all_gather_sequence(torch.cat([key, value], 2), length, resolve(mesh))
+    whole = all_gather_sequence(torch.cat([key, value], 2), length, Mesh.named(mesh))
     query_grads, whole_grad = [], torch.zeros_like(whole)
-    for index, chunk in enumerate(_chunks(query, whole, documents, window, resolve(mesh))):
+    for index, chunk in enumerate(_chunks(query, whole, documents, window, Mesh.named(mesh))):
         saved = [output[:, chunk.queries], *states[index * STATE_TENSORS :][:STATE_TENSORS]]
         query_grad, *grads = kernel.backward(
             grad[:, chunk.queries], chunk.inputs, saved, chunk.documents, dropout, scale, window
@@ -116,7 +117,7 @@ def _backward(
         query_grads.append(query_grad)
         for total, part in zip(whole_grad[:, chunk.keys].chunk(2, 2), grads, strict=True):
             total.add_(part)
-    own_grads = reduce_scatter_sequence(whole_grad, resolve(mesh)).chunk(2, 2)
+    own_grads = reduce_scatter_sequence(whole_grad, Mesh.named(mesh)).chunk(2, 2)
     copies = [x.clone(memory_format=torch.contiguous_format) for x in own_grads]
     return [torch.cat(query_grads, 1), *copies]  # an operator's results can't share memory
 

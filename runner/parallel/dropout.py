@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from runner.errors import InputError
 from runner.kernels.attention import generator_of as generator_of
+from runner.kernels.host import fake_handle, new_handle
 from runner.parallel.batch import Batch
 from runner.parallel.collectives import own_positions
 from runner.parallel.exact.regions import is_split
@@ -73,17 +74,17 @@ def fork_rng_per_rank(ranks: Group, device: torch.device) -> Iterator[None]:
     "lockstep::next_seed", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,)
 )
 def next_seed(after: Tensor, rank: int) -> Tensor:
-    """A seed for `rank` alone, on the host. The generator of `after`'s device moves on as it does
+    """A handle of a seed for `rank` alone. The generator of `after`'s device moves on as it does
     after `fork_rng_per_rank`. Being an operator, it doesn't break a compiled graph."""
     generator = generator_of(after.device)
     seed = generator.initial_seed()
     generator.manual_seed(key_of(seed))
-    return torch.tensor(key_of(seed, rank))
+    return new_handle(key_of(seed, rank), after.device)
 
 
 @next_seed.register_fake
 def _(after: Tensor, rank: int) -> Tensor:
-    return torch.empty((), dtype=torch.int64, device="cpu")
+    return fake_handle(after.device)
 
 
 def _hash(elements: Tensor, keys: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from runner.kernels.matmul import (
     main_grad,
     matmul,
     new_gradient,
+    weight_gradient,
 )
 from runner.parallel.batch import Batch
 from runner.parallel.collectives import copy_to_tp_region
@@ -28,8 +29,9 @@ from runner.parallel.softmax_loss import CompiledSoftmaxLoss, SoftmaxLoss, cappe
 # Logits in one chunk. Each chunk reads the whole weight, so smaller ones save memory but cost time.
 CHUNK_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 28, "meta": 1 << 28}
 MIN_CHUNK_TOKENS = 256
-# Tensor cores are several times slower on a vocabulary that isn't a multiple of this.
-GPU_ALIGNMENT = 64
+# Tensor cores are several times slower on a vocabulary that isn't a multiple of the first. Such a
+# one is padded to a multiple of the second, which also fills their tiles.
+GPU_ALIGNMENT, GPU_PADDING = 8, 64
 
 
 class VocabParallelHead(nn.Module):
@@ -60,6 +62,7 @@ class VocabParallelHead(nn.Module):
         """The cross-entropy summed over the valid `labels` or, without labels, all the logits.
 
         The z-loss is part of the result's gradient but not of its value. `batch` records it.
+        If `batch.loss_by_token`, the result has the shape of `labels`, and no gradient.
         """
         if self.mesh.exact_slices is None:
             return self._forward(x, labels, batch)
@@ -77,6 +80,8 @@ class VocabParallelHead(nn.Module):
         x = copy_to_tp_region(x, self.mesh)
         if labels is None:
             return capped(self._logits(x), self.softmax_loss_.cap)
+        if batch is not None and batch.loss_by_token:
+            return self._token_losses(x.flatten(0, -2), labels.flatten()).view(labels.shape)
         learning = torch.is_grad_enabled()
         losses = _CrossEntropy.apply(
             x.flatten(0, -2), self.weight, labels.flatten(), self, learning
@@ -85,6 +90,30 @@ class VocabParallelHead(nn.Module):
             batch.record("train/z_loss", losses[1])
         return cast(Tensor, losses[0])
 
+    def slices(self, x: Tensor) -> tuple[list[range], list[Tensor]]:
+        """The ids and the matrix of each slice of this rank's part of the vocabulary.
+
+        There is one slice, or several under `train.exact`. A matrix may end in rows of padding.
+        """
+        ids = own_slices(self.vocab_size, self.mesh)
+        matrices = compute_weight(self.weight).split([len(own) for own in ids])
+        if self.mesh.exact_slices is not None:
+            matrices = tuple(map(standalone, matrices))
+        return ids, [_padded(matrix.to(x.dtype)) for matrix in matrices]
+
+    def chunk_size(self, device: torch.device) -> int:
+        tp = self.mesh.tp.size if self.mesh.exact_slices is None else 1
+        return chunk_tokens(self.vocab_size, tp, device.type)
+
+    @torch.no_grad()
+    def _token_losses(self, x: Tensor, labels: Tensor) -> Tensor:
+        (ids, matrices), losses = self.slices(x), []
+        size = self.chunk_size(x.device)
+        for rows, targets in zip(x.split(size), labels.split(size), strict=True):
+            logits = [matmul(rows, matrix.T) for matrix in matrices]
+            losses.append(self.softmax_loss_.by_token(logits, ids, targets, self.mesh.tp))
+        return torch.cat(losses)
+
     def _logits(self, x: Tensor) -> Tensor:
         learns = torch.is_grad_enabled() and self.weight.requires_grad
         weight = self.weight if learns else compute_weight(self.weight)
@@ -92,6 +121,8 @@ class VocabParallelHead(nn.Module):
             mine = parallel_linear(x, [self.weight], None, self.mesh, row=False)
         elif (packed := cpu.packed_linear(x, weight, None)) is not None:
             mine = packed
+        elif learns:  # when decoding, padding would cost more than it saves
+            mine = F.linear(x, _padded(weight.to(x.dtype)))[..., : len(weight)]
         else:
             mine = F.linear(x, weight.to(x.dtype))
         if self.mesh.tp_slices == 1:
@@ -105,7 +136,7 @@ class _CrossEntropy(torch.autograd.Function):
 
     Their scale is known only in backward. So for the weight it keeps whichever is smaller: its
     unscaled gradient, or the logits' gradient, which one matmul then adds to `main_grad`.
-    A rank's part of the vocabulary is one slice, or several under `train.exact`.
+    A padded vocabulary stays padded in every matmul, and its padding's gradient is zero.
     """
 
     @staticmethod
@@ -118,15 +149,11 @@ class _CrossEntropy(torch.autograd.Function):
         keeps_logits = (
             for_weight and len(x) * x.itemsize <= x.size(1) * 4 and x.dtype != torch.float16
         )
-        ids = own_slices(head.vocab_size, mesh)
-        ctx.weight, ctx.widths = weight, (widths := [len(own) for own in ids])
-        slices = compute_weight(weight).split(widths)
+        ids, matrices = head.slices(x)
+        ctx.weight, ctx.widths = weight, [len(own) for own in ids]
         grad_x = torch.empty_like(x) if for_x else None
-        kept = [new_gradient(part) for part in slices] if for_weight and not keeps_logits else []
-        matrices = [_for_matmul(standalone(part) if exact else part, x) for part in slices]
-        # Ranks must cut the same chunks, though their parts of the vocabulary may differ by one.
-        all_logits = CHUNK_LOGITS.get(x.device.type, 0) * (1 if exact else mesh.tp.size)
-        size = max(MIN_CHUNK_TOKENS, all_logits // head.vocab_size)
+        kept = list(map(new_gradient, matrices)) if for_weight and not keeps_logits else []
+        size = head.chunk_size(x.device)
         step = max(size, len(x)) if keeps_logits else size
         losses = torch.zeros(1 + len(head.statistics), device=x.device)
         for rows in (slice(start, start + step) for start in range(0, len(x), step)):
@@ -139,7 +166,6 @@ class _CrossEntropy(torch.autograd.Function):
                 partials = map(matmul, logits, matrices)
                 grad_x[rows] = sum_slices(partials, mesh) if exact else next(partials)
                 del partials
-            logits = [part[:, :width] for part, width in zip(logits, widths, strict=True)]
             if keeps_logits:
                 kept = logits
             else:
@@ -153,19 +179,33 @@ class _CrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         (grad_x, kept, x), ctx.kept = ctx.kept, None
         total, returned = main_grad(ctx.weight), None
+        if kept and x is None:
+            kept = [part[:width] for part, width in zip(kept, ctx.widths, strict=True)]
         if kept and total is None and x is None:
             returned = standalone(*kept).mul_(scale)
         elif kept:
             if total is None:
                 total = returned = new_gradient(ctx.weight)
-            for into, part in zip(total.split(ctx.widths), kept, strict=True):
+            for into, part, width in zip(total.split(ctx.widths), kept, ctx.widths, strict=True):
                 if x is None:
                     into.addcmul_(part, scale)
+                elif part.size(1) > width:
+                    into.add_(weight_gradient(part, x * scale)[:width])
                 else:
                     add_weight_gradient_(into, part, x * scale)
         return None if grad_x is None else grad_x.mul_(scale), returned, None, None, None
 
 
-def _for_matmul(weight: Tensor, x: Tensor) -> Tensor:
-    padding = -len(weight) % GPU_ALIGNMENT if x.is_cuda else 0
-    return F.pad(weight.to(x.dtype), (0, 0, 0, padding)) if padding else weight.to(x.dtype)
+def chunk_tokens(vocab_size: int, tp: int, device_type: str) -> int:
+    """The tokens in a chunk. It is the same on all tp ranks, whose parts may differ by one id.
+
+    For a GPU it is a power of two, which suits its tiles and divides the usual micro-batches.
+    """
+    tokens = max(MIN_CHUNK_TOKENS, CHUNK_LOGITS.get(device_type, 0) * tp // vocab_size)
+    return tokens if device_type == "cpu" else 1 << (tokens.bit_length() - 1)
+
+
+def _padded(weight: Tensor) -> Tensor:
+    if weight.is_cuda and len(weight) % GPU_ALIGNMENT:
+        return F.pad(weight, (0, 0, 0, -len(weight) % GPU_PADDING))
+    return weight

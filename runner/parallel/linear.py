@@ -15,6 +15,7 @@ from torch import Tensor
 
 from runner.errors import InputError
 from runner.kernels import cpu
+from runner.kernels.host import value_of
 from runner.kernels.matmul import (
     MainGrad,
     add_weight_gradient_,
@@ -27,7 +28,6 @@ from runner.kernels.matmul import (
 from runner.parallel.collectives import shape_across, start_gather, start_reduce
 from runner.parallel.exact import sliced_linear
 from runner.parallel.exact.regions import mark_split, unchecked
-from runner.parallel.handles import resolve
 from runner.parallel.mesh import Mesh
 
 _as_operator = ContextVar("as_operator", default=False)
@@ -73,7 +73,7 @@ def _linear(
         )
         handles = [cast(Any, weight).handle for weight in weights] if in_place else []
         y = _forward_operator(
-            inputs, bias, list(weights), matrices, handles, slices, mesh.handle, row
+            inputs, bias, list(weights), matrices, handles, slices, mesh.name, row
         )
     elif torch.is_grad_enabled():
         y = _Linear.apply(inputs, bias, slices, mesh, row, *weights)
@@ -181,12 +181,12 @@ def _forward_operator(
     bias: Tensor | None,
     weights: list[Tensor],  # only so that autograd knows of them
     matrices: list[Tensor],
-    handles: list[Tensor],  # of the weights, if their gradients are accumulated in place
+    handles: list[Tensor],  # of weak references to the weights, to accumulate gradients in place
     slices: list[int],
-    mesh: int,
+    mesh: str,
     row: bool,
 ) -> Tensor:
-    return _forward(x, bias, matrices, slices, resolve(mesh), row)
+    return _forward(x, bias, matrices, slices, Mesh.named(mesh), row)
 
 
 @_forward_operator.register_fake
@@ -197,10 +197,10 @@ def _(
     matrices: object,
     handles: object,
     slices: object,
-    mesh: int,
+    mesh: str,
     row: bool,
 ) -> Tensor:
-    *shape, _ = shape_across(x, resolve(mesh), entering=not row)
+    *shape, _ = shape_across(x, Mesh.named(mesh), entering=not row)
     return x.new_empty(*shape, sum(weight.size(0) for weight in weights))
 
 
@@ -211,7 +211,7 @@ def _backward_operator(
     matrices: list[Tensor],
     handles: list[Tensor],
     slices: list[int],
-    mesh: int,
+    mesh: str,
     row: bool,
 ) -> list[Tensor]:
     """The input's gradient and, without `handles`, the weights'.
@@ -222,14 +222,14 @@ def _backward_operator(
     returned = [] if handles or x is None else [*map(new_gradient, matrices)]
     main_grads = [
         *returned,
-        *(getattr(resolve(int(handle)), "main_grad", None) for handle in handles),
+        *(getattr(value_of(handle)(), "main_grad", None) for handle in handles),
     ]
     if any(into is None for into in main_grads):
         raise InputError(
             "a layer has a gradient though the next layer passes none back to it, as after a "
             "detach(); that needs train.compile=false, and no train.recompute=selective"
         )
-    return [_backward(grad, x, matrices, main_grads, slices, resolve(mesh), row), *returned]
+    return [_backward(grad, x, matrices, main_grads, slices, Mesh.named(mesh), row), *returned]
 
 
 @_backward_operator.register_fake
@@ -239,10 +239,10 @@ def _(
     matrices: list[Tensor],
     handles: list[Tensor],
     slices: object,
-    mesh: int,
+    mesh: str,
     row: bool,
 ) -> list[Tensor]:
-    *shape, _ = shape_across(grad, resolve(mesh), entering=row)
+    *shape, _ = shape_across(grad, Mesh.named(mesh), entering=row)
     returned = [] if handles or x is None else map(new_gradient, matrices)
     return [grad.new_empty(*shape, matrices[0].size(1)), *returned]
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import itertools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -12,7 +14,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from runner.config.parallel import ParallelConfig
-from runner.parallel.handles import handle_of
 from runner.parallel.shared_memory import SharedMemoryAllReduce
 from runner.parallel.spans import span
 
@@ -58,7 +59,7 @@ class Group:
         """Start `all_reduce_` in the background. The result is there after `wait`."""
         if self.size == 1:
             return []
-        with span("all_reduce", "communication"):
+        with _starting("all_reduce"):
             if self.shared is not None and self.shared.takes(tensor):
                 self.shared.start_all_reduce_(tensor)
                 return [cast(dist.Work, self.shared)]  # it has a `wait`, like `dist.Work`
@@ -68,7 +69,7 @@ class Group:
         """Start overwriting `tensor` with that of the group's rank `source`."""
         if self.size == 1:
             return []
-        with span("broadcast", "communication"):
+        with _starting("broadcast"):
             return [dist.broadcast(tensor, self.ranks[source], self.process_group, async_op=True)]
 
     def broadcast_(self, tensor: Tensor, source: int) -> None:
@@ -97,13 +98,13 @@ class Group:
 
     def start_all_gather_into(self, whole: Tensor, part: Tensor) -> list[dist.Work]:
         """Start all-gathering `part` into `whole`, of which it may be a view."""
-        with span("all_gather", "communication"):
+        with _starting("all_gather"):
             return [all_gather_single(whole.view(-1), part.view(-1), self.process_group, True)]
 
     def start_reduce_scatter_into(self, part: Tensor, whole: Tensor) -> list[dist.Work]:
         """Start reduce-scattering `whole` into `part`, which may be a view of it."""
         flat = part.view(-1), whole.view(-1)
-        with span("reduce_scatter", "communication"):
+        with _starting("reduce_scatter"):
             return [reduce_scatter_single(*flat, group=self.process_group, async_op=True)]
 
     def start_reduce_scatter(self, tensor: Tensor, dim: int) -> tuple[Tensor, list[dist.Work]]:
@@ -142,10 +143,16 @@ class Group:
     gather, gather_objects = all_gather, all_gather_object
 
 
-def wait(works: Iterable[dist.Work]) -> None:
-    with span("wait", "communication"), network_errors():
-        for work in works:
-            work.wait()
+def _starting(collective: str) -> contextlib.AbstractContextManager[None]:
+    """Starting a collective takes the host's time, but none of a GPU's."""
+    return span(collective, "communication", timed_on_gpu=False)
+
+
+def wait(works: Sequence[dist.Work], *, timed_on_gpu: bool = True) -> None:
+    if works:
+        with span("wait", "communication", timed_on_gpu=timed_on_gpu), network_errors():
+            for work in works:
+                work.wait()
 
 
 @contextlib.contextmanager
@@ -166,6 +173,8 @@ class Mesh:
     build any rank of any layout on the meta device.
     """
 
+    _by_name: "weakref.WeakValueDictionary[str, Mesh]" = weakref.WeakValueDictionary()
+
     def __init__(
         self,
         layout: ParallelConfig,
@@ -179,7 +188,6 @@ class Mesh:
         self.layout, self.rank, self.device = layout, rank, torch.device(device)
         self._connected, self._nccl, self._deadline = connected, nccl, deadline
         self._splits: dict[tuple[int, bool], tuple[Group, Group]] = {}
-        self.handle = handle_of(self)  # for custom operators
         self._groups: dict[RankGroups, Group] = {}
         self.tp = self._group("tp", layout.groups_along("tp"))
         if self.tp.handle is not None and self.device.type == "cpu":
@@ -197,6 +205,12 @@ class Mesh:
         self.host = self.new_host_group()
         self.sequence_parallel = layout.sequence_parallel and layout.tp > 1
         self.exact_slices: int | None = None  # `train.exact_max_tp`, which `get_model` sets
+        self.name = self._unused_name()  # for custom operators, which take no Python objects
+        Mesh._by_name[self.name] = self
+
+    @classmethod
+    def named(cls, name: str) -> "Mesh":
+        return cls._by_name[name]
 
     @property
     def tp_slices(self) -> int:
@@ -243,6 +257,13 @@ class Mesh:
             tuple(members[p] for p in chosen) for members in self.layout.groups_along("pp")
         )
         return self._group("tied weights", groups)
+
+    def _unused_name(self) -> str:
+        """The name is in each compiled graph, and so in its key in the compile cache. So it is the
+        same in every launch, and has all that decides the shapes of an operator's results."""
+        shapes = f"tp={self.tp.size} sp={self.sequence_parallel} cp={self.cp.rank}/{self.cp.size}"
+        names = (f"{self.device.type} {shapes} #{number}" for number in itertools.count())
+        return next(name for name in names if name not in Mesh._by_name)
 
     def _group(self, name: str, groups: RankGroups) -> Group:
         """Axes with the same ranks share one communicator."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.config.lora import BaseRecord
+from runner.parallel.compiler import prepare_compiler
 from runner.parallel.data_parallel import DataParallel
 from runner.parallel.mesh import Group, Mesh
 from runner.parallel.objective import Objective
@@ -66,6 +67,7 @@ class Model(list[nn.Module]):
         return (value for _, value in self.named_parameters())
 
     def compile_blocks(self) -> None:
+        prepare_compiler()
         for index, stage in enumerate(self.stages()):
             stage.compile_layers(first=index == self.mesh.pp.rank == 0)
 

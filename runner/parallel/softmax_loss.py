@@ -43,15 +43,25 @@ class SoftmaxLoss:
             logits.copy_(scores if slope is None else scores.mul_(slope))
         return losses
 
+    def by_token(
+        self, parts: Sequence[Tensor], ids: Sequence[range], labels: Tensor, tp: Group
+    ) -> Tensor:
+        """Each token's cross-entropy, which is zero without a label. `parts` stay as they are."""
+        statistics = [
+            _statistics(logits, labels, own.start, own.stop, self.cap)
+            for logits, own in zip(parts, ids, strict=True)
+        ]
+        log_total, target = _over_vocabulary(statistics, tp)
+        return (log_total - target)[:, 0] * (labels != IGNORE)
+
     def _combine(
         self, statistics: list[Tensor], labels: Tensor, tp: Group
     ) -> tuple[Tensor, Tensor, Tensor]:
         """From each part's log-sum-exps and labels' logits: both losses, the whole log-sum-exps,
         and the factor of each token's probabilities in its gradient."""
-        gathered = tp.all_gather_stacked(torch.stack(statistics)).flatten(0, 1)
-        log_totals, targets = gathered.unbind(1)
-        log_total, valid = log_totals.logsumexp(0), (labels != IGNORE)[:, None]
-        entropy = torch.sum((log_total - targets.sum(0)) * valid)
+        log_total, target = _over_vocabulary(statistics, tp)
+        valid = (labels != IGNORE)[:, None]
+        entropy = torch.sum((log_total - target) * valid)
         if not self.z_weight:
             return entropy[None], log_total, valid
         z_loss = self.z_weight * torch.sum(log_total.square() * valid)
@@ -80,9 +90,20 @@ def capped(logits: Tensor, cap: float | None) -> Tensor:
     return logits if cap is None else cap * torch.tanh(logits / cap)
 
 
+def _over_vocabulary(statistics: list[Tensor], tp: Group) -> tuple[Tensor, Tensor]:
+    """Each token's log-sum-exp and its label's logit, from those of every rank's parts."""
+    gathered = tp.all_gather_stacked(torch.stack(statistics)).flatten(0, 1)
+    log_totals, targets = gathered.unbind(1)
+    return log_totals.logsumexp(0), targets.sum(0)
+
+
 def _statistics(logits: Tensor, labels: Tensor, start: int, stop: int, cap: float | None) -> Tensor:
     mine, columns = _own_labels(labels, start, stop)
-    log_total = capped(logits[:, : stop - start].float(), cap).logsumexp(1, keepdim=True)
+    scores = capped(logits.float(), cap)
+    if logits.size(1) > stop - start:  # a mask, as rows of an odd length can't be loaded in vectors
+        is_id = torch.arange(logits.size(1), device=logits.device) < stop - start
+        scores = scores.where(is_id, -torch.inf)
+    log_total = scores.logsumexp(1, keepdim=True)
     return torch.stack([log_total, capped(logits.gather(1, columns).float(), cap) * mine])
 
 

@@ -24,11 +24,16 @@ _stopwatch: "ContextVar[Stopwatch | None]" = ContextVar("stopwatch", default=Non
 
 
 @contextlib.contextmanager
-def span(name: str, phase: str | None = None) -> Iterator[None]:
-    """A range in the profile, if one is being taken, whose time counts towards `phase`."""
+def span(name: str, phase: str | None = None, *, timed_on_gpu: bool = True) -> Iterator[None]:
+    """A range in the profile, if one is being taken, whose time counts towards `phase`.
+
+    On a GPU that costs two events. Without `timed_on_gpu`, it counts towards the phase around it.
+    """
     # Private, but `record_function` itself costs microseconds even when nothing is recording.
     profiling = torch.autograd.profiler._is_profiler_enabled
     stopwatch = _stopwatch.get() if phase else None
+    if stopwatch and stopwatch.on_gpu and not timed_on_gpu:
+        stopwatch = None
     outer = stopwatch.switch(phase) if stopwatch else None
     with torch.profiler.record_function(name) if profiling else contextlib.nullcontext():
         yield
@@ -54,7 +59,7 @@ class Stopwatch:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._cuda = device.type == "cuda"
+        self.on_gpu = device.type == "cuda"
         self._marks: deque[tuple[float | torch.cuda.Event, str | None]] = deque()
         self._phase: str | None = None
         self._seconds: dict[str | None, float] = defaultdict(float)
@@ -69,7 +74,7 @@ class Stopwatch:
 
     def switch(self, phase: str | None) -> str | None:
         """Start counting for `phase`, and return the phase that ends."""
-        now = torch.cuda.Event(enable_timing=True) if self._cuda else time.perf_counter()
+        now = torch.cuda.Event(enable_timing=True) if self.on_gpu else time.perf_counter()
         if not isinstance(now, float):
             now.record()
         self._marks.append((now, phase))

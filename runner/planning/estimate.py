@@ -14,7 +14,7 @@ from runner.config.schema import Config
 from runner.config.timeline import phase_configs
 from runner.data.tokenizers.tokenizer import Tokenizer
 from runner.errors import InputError
-from runner.parallel.head import CHUNK_LOGITS
+from runner.parallel.head import chunk_tokens
 from runner.parallel.partition import partition
 from runner.planning.flow import Flow
 from runner.planning.hardware import LATENCY_S, OVERHEAD_TOKENS, bytes_per_second, tflops, waiting
@@ -154,6 +154,7 @@ class _Layout:
         return state.buffers + np.maximum(passes.outputs + most, updating)
 
     def _logits(self, size: int) -> float:
-        logits = size * self.tokens * self.config.model.vocabulary / self.layout.tp
-        each = COMPILED_LOGIT_BYTES if self.config.train.compile else LOGIT_BYTES
-        return each * min(logits, CHUNK_LOGITS[self.profile.device_type])
+        vocabulary, tp = self.config.model.vocabulary, self.layout.tp
+        tokens = min(size * self.tokens, chunk_tokens(vocabulary, tp, self.profile.device_type))
+        each = COMPILED_LOGIT_BYTES if self.config.train.compile is True else LOGIT_BYTES
+        return each * tokens * vocabulary / tp

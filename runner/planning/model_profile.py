@@ -63,7 +63,7 @@ class ModelProfile:
         (whole,) = get_model(config, mesh, wrap_with_ddp=False)
         assert isinstance(whole, Stage)
         self._whole, self._sample = whole, _blank_sample(config, tokenizer)
-        self._compiled = config.train.compile
+        self._compiled = config.train.compile is True
         self.device_type = "cpu" if config.device == "cpu" else "cuda"
         self.layers: Mapping[str, nn.Module] = dict(zip(whole.names, whole.layers, strict=True))
         self.parameters = weight_count(whole)

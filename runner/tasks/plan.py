@@ -4,6 +4,7 @@ import contextlib
 import gc
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 
 from runner.config.request import Request
 from runner.config.task import Task
@@ -33,6 +34,7 @@ def _collector_paused() -> Iterator[None]:
 def main(request: Request) -> None:
     job = prepare_job(Request(on_one_device(request.config), request.typed))
     from runner.assembly import get_model
+    from runner.job.automatic import with_planned_choices
     from runner.parallel.mesh import Mesh
     from runner.planning.estimate import estimates
     from runner.planning.ranking import ranked
@@ -42,6 +44,7 @@ def main(request: Request) -> None:
     from runner.training.param_groups import match_groups
 
     request = request.replace({"model": job.config.model})
+    request = replace(request, config=with_planned_choices(request.config))
     if groups := job.config.optim.groups:
         match_groups(groups, get_model(job.config, Mesh(job.config.parallel, device="meta")).names)
     slots = Slots.of(build_optimizer, job.config.optim)

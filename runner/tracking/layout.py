@@ -27,9 +27,10 @@ def show_layout(config: Config, model: Model) -> None:
     total = sum({name: size for _, sizes in ranks for name, size in sizes.items()}.values())
     grid = " × ".join(f"{axis}={size}" for axis, size in layout.grid.items())
     log.info(
-        "%s with %s parameters on %s (%s, %s), in micro-batches of %d",
+        "%s with %s parameters on %s (%s, %s), %s, in micro-batches of %d",
         *(config.model.name, f"{total:,}", grid),
-        *(mesh.device.type, config.precision.name, batches.micro_batch(config)),
+        *(mesh.device.type, config.precision.name),
+        *("compiled" if config.train.compile else "not compiled", batches.micro_batch(config)),
     )
     for rank, (line, _) in enumerate(ranks):
         log.log(logging.INFO if rank < RANKS_SHOWN else logging.DEBUG, "  rank %d: %s", rank, line)

@@ -1,7 +1,6 @@
 """The log-likelihood of each continuation of a multiple-choice set, on any layout."""
 
 import contextlib
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,9 +18,10 @@ from runner.data.choices import ChoiceSet, Continuation
 from runner.data.iterators import Samples
 from runner.models import blocks
 from runner.parallel.batch import IGNORE, Batch
+from runner.parallel.compiler import varying_shapes
 from runner.parallel.objective import Head, LanguageModeling
 from runner.parallel.pipeline import Pipeline
-from runner.parallel.stage import Activations, Stage
+from runner.parallel.stage import Stage
 from runner.training.microbatches import micro_batches
 
 LENGTH_MULTIPLE = 8  # fewer different shapes, for the kernels' caches and the pipeline's headers
@@ -46,7 +46,7 @@ def log_likelihoods(
     mesh, shares = pipeline.model.mesh, _shares(continuations, config, pipeline.model.mesh.dp.rank)
     rows: list[int] = []
     losses: list[Tensor] = []
-    with _loss_by_row(pipeline.model.stages()[-1]), _eager(config):
+    with _loss_by_row(pipeline.model.stages()[-1]), varying_shapes():
         while some := list(itertools.islice(shares, MICRO_BATCHES_AT_A_TIME)):
             ids = [samples["sample_ids"] for samples in some]
             split = (micro_batches(s, len(s["sample_ids"]), mesh.device) for s in some)
@@ -97,32 +97,16 @@ class _LossByRow(LanguageModeling):
     last_layer: nn.Module
 
     def loss(self, head: Head, batch: Batch, *, training: bool) -> Tensor:
-        losses = []
-        for row in range(len(batch.tokens)):
-            with self.last_layer.register_forward_pre_hook(functools.partial(_only_row, row)):
-                losses.append(self._of_row(head, batch, row))
-        return torch.stack(losses)
-
-    def _of_row(self, head: Head, batch: Batch, row: int) -> Tensor:
-        if type(self.last_layer) is blocks.Head:  # its fused loss never gathers the logits
-            return head(batch)
-        logits = head(batch.with_fields(labels=None))[0].float()  # a user's loss may be any other
-        labels = batch.fields["labels"][row]
-        return F.cross_entropy(logits, labels, ignore_index=IGNORE, reduction="sum")
-
-
-def _only_row(
-    row: int, _: nn.Module, inputs: tuple[Activations, Batch]
-) -> tuple[Activations, Batch]:
-    x, batch = inputs
-
-    def of_row(tensor: Tensor) -> Tensor:  # some are shared by all rows, such as positions
-        return tensor[row : row + 1] if tensor.shape[:1] == batch.tokens.shape[:1] else tensor
-
-    fields = {name: of_row(tensor) for name, tensor in batch.fields.items()}
-    return of_row(x) if isinstance(x, Tensor) else tuple(map(of_row, x)), batch.with_fields(
-        **fields
-    )
+        if type(self.last_layer) is blocks.Head:  # it never gathers the logits
+            batch = batch.with_fields()
+            batch.loss_by_token = True
+            return head(batch).sum(1)
+        logits = head(batch.with_fields(labels=None)).float()  # a user's loss may be any other
+        labels = batch.fields["labels"]
+        losses = F.cross_entropy(
+            logits.flatten(0, 1), labels.flatten(), ignore_index=IGNORE, reduction="none"
+        )
+        return losses.view(labels.shape).sum(1)
 
 
 @contextlib.contextmanager
@@ -130,15 +114,4 @@ def _loss_by_row(stage: Stage) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(setattr, stage, "objective", stage.objective)
         stage.objective = _LossByRow(last_layer=stage.layers[-1])
-        yield
-
-
-@contextlib.contextmanager
-def _eager(config: Config) -> Iterator[None]:
-    """Under `train.compile`, each new shape would be compiled."""
-    with (
-        torch.compiler.set_stance("force_eager")
-        if config.train.compile
-        else contextlib.nullcontext()
-    ):
         yield

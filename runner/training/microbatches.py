@@ -3,19 +3,19 @@
 import torch
 
 from runner.data.iterators import Samples
+from runner.kernels.host import to_device
 from runner.parallel.batch import Batch
 
 
 def micro_batches(samples: Samples, size: int, device: torch.device) -> list[Batch]:
-    fields = on_host = {name: torch.from_numpy(array) for name, array in samples.items()}
-    if device.type == "cuda":
-        fields = {name: t.pin_memory().to(device, non_blocking=True) for name, t in fields.items()}
+    fields = {name: to_device(array, device) for name, array in samples.items()}
+    documents = samples.get("documents")
 
     def micro_batch(rows: slice) -> Batch:
         return Batch(
             {name: tensor[rows] for name, tensor in fields.items()},
             key=int(samples["sample_ids"][rows.start]),
-            host_documents=on_host["documents"][rows] if "documents" in on_host else None,
+            host_documents=None if documents is None else torch.from_numpy(documents[rows]),
         )
 
     starts = range(0, len(samples["sample_ids"]), size)

@@ -57,7 +57,7 @@ class Trainer:
 
     def __init__(self, config: Config, model: Model) -> None:
         self.config, self.model, self.mesh = config, model, model.mesh
-        if config.train.compile:
+        if config.train.compile is True:
             model.compile_blocks()
         self.pipeline = Pipeline(model)
         self.micro_batch = batches.micro_batch(config)  # of the first phase, and of validation

@@ -64,8 +64,9 @@ class GpuMachine:
         return self.call(_run_command, arguments, gpus=gpus)
 
     def train(self, run_dir, *overrides, gpus=None):
-        """Train a tiny model with `device=auto`, which must choose CUDA. Returns the metrics."""
-        status, output = self.run(*tiny(f"run_dir={run_dir}", "device=auto", *overrides), gpus=gpus)
+        """Train a tiny model with `device=auto`, which must choose CUDA, by default in fp32."""
+        command = tiny(f"run_dir={run_dir}", "device=auto", "precision=fp32", *overrides)
+        status, output = self.run(*command, gpus=gpus)
         assert status == 0 and "(cuda, " in output, output
         return metrics(run_dir)
 

@@ -30,7 +30,7 @@ def runs(tmp_path_factory):
 
 
 def succeed(machine, *command, gpus=None):
-    status, output = machine.run(*command, "device=cuda", gpus=gpus)
+    status, output = machine.run("precision=fp32", *command, "device=cuda", gpus=gpus)
     assert status == 0, output
     return output
 

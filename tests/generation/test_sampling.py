@@ -1,3 +1,5 @@
+import math
+import random
 from collections import Counter
 
 import pytest
@@ -9,7 +11,7 @@ from runner.data.tokenizers.tokenizer import byte_tokenizer
 from runner.generation.codec import Codec
 from runner.generation.completion import Completion
 from runner.generation.options import Options
-from runner.generation.sampling import draw_token
+from runner.generation.sampling import draw_tokens
 from runner.generation.steps import SamplingParams
 from runner.kernels import cpu
 
@@ -31,7 +33,8 @@ PROBS = torch.tensor([0.05, 0.4, 0.1, 0.3, 0.15])
     ],
 )
 def test_tokens_come_as_often_as_they_should(draw, weights):
-    counts = Counter(draw_token(PROBS.log(), draw._replace(seed=seed)) for seed in range(2000))
+    draws = [draw._replace(seed=seed) for seed in range(2000)]
+    counts = Counter(draw_tokens(PROBS.log().expand(2000, -1), draws).tolist())
     assert set(counts) == {token for token, weight in enumerate(weights) if weight}
     shares = [counts[token] / 2000 for token in range(5)]
     assert shares == pytest.approx([weight / sum(weights) for weight in weights], abs=0.035)
@@ -39,8 +42,48 @@ def test_tokens_come_as_often_as_they_should(draw, weights):
 
 def test_a_wide_nucleus_is_not_cut_short():
     logits = -torch.arange(4000) * 1e-6
-    drawn = [draw_token(logits, SamplingParams(1.0, top_p=0.5, seed=seed)) for seed in range(100)]
-    assert 1800 < max(drawn) < 2001
+    draws = [SamplingParams(1.0, top_p=0.5, seed=seed) for seed in range(100)]
+    assert 1800 < draw_tokens(logits.expand(100, -1), draws).max() < 2001
+
+
+def draw_in_plain_python(logits, draw, device):
+    uniform = torch.rand(
+        len(logits), generator=torch.Generator(device).manual_seed(draw.seed), device=device
+    )
+    ranked = sorted(set(range(len(logits))) - {draw.banned}, key=lambda token: -logits[token])
+    if draw.temperature == 0:
+        return ranked[0]
+    weights = {t: math.exp(logits[t] / draw.temperature) for t in ranked[: draw.top_k or None]}
+    missing, nucleus = draw.top_p * sum(weights.values()), []
+    for token, weight in weights.items():
+        if missing > 0 or draw.top_p == 1:
+            nucleus.append(token)
+        missing -= weight
+    noise = (-uniform.log()).tolist()
+    return max(nucleus, key=lambda token: weights[token] / noise[token])
+
+
+def check_mixed_rows(device):
+    choose = random.Random(0)
+    logits = torch.randn(200, 700, generator=torch.Generator().manual_seed(0)) * 2
+    draws = [
+        SamplingParams(
+            temperature=choose.choice([0.0, 0.5, 1.0, 5.0]),
+            top_k=choose.choice([0, 0, 2, 40, 9999]),
+            top_p=choose.choice([1.0, 0.3, 0.95]),
+            seed=choose.getrandbits(64),
+            banned=choose.choice([None, int(row.argmax())]),
+        )
+        for row in logits
+    ]
+    expected = [
+        draw_in_plain_python(*pair, device) for pair in zip(logits.tolist(), draws, strict=True)
+    ]
+    assert draw_tokens(logits.to(device), draws).tolist() == expected
+
+
+def test_each_row_of_a_batch_is_drawn_by_its_own_settings():
+    check_mixed_rows("cpu")
 
 
 @pytest.mark.parametrize(("prompt", "banned"), [(b"a:", 10), (b":a", None)])

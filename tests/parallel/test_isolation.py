@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from runner.assembly import get_model
 from runner.kernels import attention_blocks
 from runner.kernels.document_attention import attend_within_documents
+from runner.kernels.host import new_handle, value_of
 from runner.kernels.precision import DTYPES
 from runner.parallel.batch import Batch
 from runner.parallel.dropout import generator_of
@@ -44,8 +45,9 @@ def errors_against_a_dense_mask(device, dtype, head_size):
         return F.scaled_dot_product_attention(*inputs, mask, scale=0.3, enable_gqa=True)
 
     expected = results(dense, fused.double())
+    documents = new_handle(ids.numpy(), device)
     found = results(
-        lambda *x: attend_within_documents(*x, ids, 0.0, None, scale=0.3), fused.to(device)
+        lambda *x: attend_within_documents(*x, documents, 0.0, None, scale=0.3), fused.to(device)
     )
     return [
         float((a.cpu() - b).detach().norm() / b.detach().norm())
@@ -65,8 +67,10 @@ def check_dropout(device, dtype, tolerance):
     query, key, grad = torch.randn(3, 1, 2, 128, 128).to(dtype)
     inputs = [query, key, torch.eye(128, dtype=dtype).repeat(1, 2, 1, 1)]
     ours = [x.to(device, copy=True).requires_grad_() for x in inputs]
+    documents = new_handle(ids.numpy(), device)
     output, other = (
-        attend_within_documents(*ours, ids, 0.25, torch.tensor(seed), scale=0.05) for seed in (1, 2)
+        attend_within_documents(*ours, documents, 0.25, new_handle(seed, device), scale=0.05)
+        for seed in (1, 2)
     )
     assert not torch.equal(output, other)
     allowed, kept = (ids[0, :, None] == ids).tril(), output.cpu() != 0
@@ -154,16 +158,17 @@ def test_users_layers_still_get_the_mask():
     ids = torch.tensor([[0, 0, 1]])
     batch = Batch({"documents": ids})
     assert batch.mask.int().tolist() == [[[[1, 0, 0], [1, 1, 0], [0, 0, 1]]]]
-    assert batch.host_documents is ids  # asking for the mask doesn't slow the built-in layers
+    # Asking for the mask doesn't slow the built-in layers.
+    assert value_of(batch.documents_handle).tolist() == ids.tolist()
     joined = batch.with_fields(documents=ids * 0)
-    assert joined.host_documents is None and joined.mask[0, 0, 2].all()
-    assert batch.with_fields(mask=batch.mask).host_documents is None
+    assert joined.documents_handle is None and joined.mask[0, 0, 2].all()
+    assert batch.with_fields(mask=batch.mask).documents_handle is None
     assert batch.with_fields(documents=None).mask is None
 
 
 def test_a_document_in_two_pieces_gets_the_mask():
     batch = Batch({"documents": torch.tensor([[0, 1, 0]])})
-    assert batch.host_documents is None and batch.mask[0, 0, 2].tolist() == [True, False, True]
+    assert batch.documents_handle is None and batch.mask[0, 0, 2].tolist() == [True, False, True]
 
 
 @pytest.mark.parametrize("given", [False, True])

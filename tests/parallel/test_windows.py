@@ -12,6 +12,7 @@ from runner.generation.engine import Engine
 from runner.generation.options import Options
 from runner.generation.replica import Replica
 from runner.kernels.document_attention import attend_within_documents
+from runner.kernels.host import new_handle
 from runner.parallel.batch import Batch
 from runner.parallel.mesh import Mesh
 from runner.parallel.pipeline import Pipeline
@@ -42,7 +43,8 @@ def largest_error(device, dtype, window, queries, isolated):
     expected = F.scaled_dot_product_attention(
         *exact, mask[..., -queries:, :], scale=0.3, enable_gqa=True
     )
-    found = attend_within_documents(*ours, ids, 0.0, None, scale=0.3, window=window)
+    documents = None if ids is None else new_handle(ids.numpy(), device)
+    found = attend_within_documents(*ours, documents, 0.0, None, scale=0.3, window=window)
     pairs = zip(
         (found, *torch.autograd.grad(found, ours, grad.to(device))),
         (expected, *torch.autograd.grad(expected, exact, grad.double())),

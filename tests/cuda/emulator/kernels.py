@@ -192,7 +192,14 @@ def _attend_in_spans(inputs, spans, dropout_p, is_causal, seed, scale=None, **wi
 
 
 def varlen_attention(query, key, value, cu_q, cu_k, max_q, max_k, p, causal, debug, **options):
-    spans = _varlen_spans(query, key, value, cu_q, cu_k, max_q, max_k)
+    if (used := options.pop("seqused_k", None)) is None:
+        spans = _varlen_spans(query, key, value, cu_q, cu_k, max_q, max_k)
+    else:  # each sequence uses only its first keys
+        _require(used.dtype == torch.int32 and used.device == key.device, "flash: bad seqused_k")
+        _require(on_host(used).max() <= max_k, "flash: a sequence is longer than max_seqlen")
+        whole = _varlen_spans(query, key, value, cu_q, cu_k, max_q, len(key))
+        pairs = zip(whole, on_host(used).tolist(), strict=True)
+        spans = [(q, slice(k.start, k.start + count)) for (q, k), count in pairs]
     seed = int(torch.randint(1 << 24, ())) if p else 0
     output = _attend_in_spans(
         _in_fp32_on_host([query, key, value]), spans, p, causal, seed, **options
@@ -239,6 +246,7 @@ def grouped_mm(a, b, offs=None, bias=None, out_dtype=None):
         if 1 in (a.stride(1), b.stride(0)):  # then a group's address depends on the sizes before it
             _require(not any(end % 8 for end in ends[:-1]), "grouped_mm: a group is misaligned")
         result = torch.stack([left[:, span] @ right[span] for span in spans])
+        result[[span.start == span.stop for span in spans]] = torch.nan  # as a B200 may leave them
     return result.to(a.dtype).to(a.device, non_blocking=True)
 
 

@@ -1,0 +1,162 @@
+"""Choosing what the config leaves to the machine: precision, compilation and the micro-batch.
+
+The choices replace `auto` in the job's config, so no later code sees that value, and `config.yaml`
+and the checkpoints record them. On a CPU they are fp32 and eager mode.
+"""
+
+import importlib.util
+import json
+import logging
+import os
+import shutil
+import socket
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from runner.assembly import flops_per_token
+from runner.callbacks.speed import peak_tflops_of
+from runner.config import batches, keys
+from runner.config.batches import Progress
+from runner.config.schema import Config
+from runner.config.task import task_named
+from runner.config.timeline import Timeline
+from runner.errors import InfrastructureError
+from runner.job.micro_batch import gpu_micro_batch_tokens
+from runner.job.sources.saved import Origin
+from runner.launch.agreement import expects_gpus
+from runner.launch.rank_info import rank_info_from_environment
+from runner.launch.ranks import agreed
+
+log = logging.getLogger(__name__)
+
+AMPERE = 8  # the first compute capability with bf16, and the first that Triton supports
+# Compiling takes about 20 s and saves about a third of the time, so it repays a run of a minute.
+SHORTEST_COMPILED_RUN_S = 60
+# For estimating an eager run's time. A GPU whose peak isn't known is taken as a workstation's.
+EAGER_MFU, UNKNOWN_PEAK_TFLOPS = 0.3, 150
+EAGER_HOST_S = 2e-3  # to launch a block's forward and backward pass
+
+
+class Gpu(NamedTuple):
+    name: str
+    capability: int  # the major version
+    memory: int  # one rank's share, in bytes
+
+
+class Choice(NamedTuple):
+    key: str
+    value: str | bool | int
+    reason: str  # empty where it goes without saying
+
+
+def with_automatic_choices(config: Config, origin: Origin | None) -> Config:
+    """The job's device, model and length must be known. `origin` is its checkpoint, if any."""
+    if not task_named(config.task).runs_model:
+        return _replace_auto(config, precision="fp32", compiles=False)
+    gpu = _smallest_gpu(config) if config.device == "cuda" else None
+    own = json.dumps(list(_choices(config, gpu, origin)))
+    # Under torchrun or srun each rank gets here, and their machines may differ.
+    choices = [Choice(*choice) for choice in json.loads(agreed("automatic choices", own))]
+    for key, value, reason in choices:
+        if reason:
+            log.info("chose %s, as %s", keys.spell(key.removesuffix(".name"), value), reason)
+    return keys.replace(config, {key: value for key, value, _ in choices})
+
+
+def with_planned_choices(config: Config) -> Config:
+    """For `task=plan`: those of a long run on recent GPUs or, with `device=cpu`, on CPUs."""
+    on_gpus = config.device != "cpu"
+    precision = "bf16" if on_gpus and not config.precision.tf32 else "fp32"
+    return _replace_auto(config, precision, compiles=on_gpus and not _must_repeat(config))
+
+
+def _replace_auto(config: Config, precision: str, *, compiles: bool) -> Config:
+    choices, values = {"precision.name": precision, "train.compile": compiles}, keys.values(config)
+    return keys.replace(config, {key: c for key, c in choices.items() if values[key] == "auto"})
+
+
+def _choices(config: Config, gpu: Gpu | None, origin: Origin | None) -> Iterator[Choice]:
+    """Each depends on those before it."""
+    trains, train = task_named(config.task).optimizes, config.train
+    if config.precision.name == "auto":
+        yield (choice := _precision(config, gpu, origin if trains else None))
+        config = keys.replace(config, {choice.key: choice.value})
+    # Under `train.exact` it defines the run. Of a user's own layers we don't know the memory.
+    is_decided = train.micro_batch or train.micro_batch_tokens or train.exact
+    if gpu and trains and not is_decided and not config.model.own_code:
+        reason = f"that suits the model and {gpu.memory / 2**30:.0f} GiB of memory"
+        tokens = gpu_micro_batch_tokens(config, gpu.memory)
+        yield (choice := Choice("train.micro_batch_tokens", tokens, reason))
+        config = keys.replace(config, {choice.key: choice.value})
+    if train.compile == "auto":
+        compiles, reason = _compiles(config, gpu) if trains else (False, "")
+        yield Choice("train.compile", compiles, reason)
+
+
+def _precision(config: Config, gpu: Gpu | None, origin: Origin | None) -> Choice:
+    if origin is not None and origin.whole_state:
+        saved = origin.peek().manifest.config["precision.name"]
+        is_usual = gpu is None and saved == "fp32"
+        return Choice("precision.name", saved, "" if is_usual else "the run has used it so far")
+    if gpu is None:
+        return Choice("precision.name", "fp32", "")
+    if config.precision.tf32:
+        return Choice("precision.name", "fp32", "precision.tf32 is for fp32 matmuls")
+    if gpu.capability < AMPERE:
+        return Choice("precision.name", "fp32", f"{gpu.name} has no bf16; precision=fp16 is faster")
+    return Choice("precision.name", "bf16", f"{gpu.name} has it")
+
+
+def _compiles(config: Config, gpu: Gpu | None) -> tuple[bool, str]:
+    if gpu is None:
+        return False, ""
+    if _must_repeat(config):
+        return False, "the compiler picks kernels by timing them, so a run might not repeat"
+    if gpu.capability < AMPERE:
+        return False, f"Triton doesn't support {gpu.name}"
+    if _eager_seconds(config, gpu) < SHORTEST_COMPILED_RUN_S:
+        return False, "the run is too short to repay it"
+    if missing := _missing_for_triton():
+        return False, f"this machine lacks {missing}; with that, steps would be faster"
+    return True, "the run is long enough to repay it"
+
+
+def _must_repeat(config: Config) -> bool:
+    return config.train.exact or config.train.deterministic
+
+
+def _eager_seconds(config: Config, gpu: Gpu) -> float:
+    """A rough estimate, for the whole run, so that each of its launches makes the same choice."""
+    end, layout = Timeline(config).end(Progress()), config.parallel
+    speed = EAGER_MFU * 1e12 * (peak_tflops_of(gpu.name) or UNKNOWN_PEAK_TFLOPS)
+    on_gpu = end.nominal_tokens * flops_per_token(config) / (layout.world_size * speed)
+    passes = end.samples / (layout.dp * batches.micro_batch(config))
+    return max(on_gpu, passes * config.model.blocks / layout.pp * EAGER_HOST_S)
+
+
+def _missing_for_triton() -> str | None:
+    """Triton builds a Python extension at run time, which a cluster's nodes may be unable to."""
+    if importlib.util.find_spec("triton") is None:
+        return "the triton package"
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "a C compiler"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Python's C headers (python3-dev)"
+    return None
+
+
+def _smallest_gpu(config: Config) -> Gpu:
+    """Of those that this machine's ranks use."""
+    rank_info, count = rank_info_from_environment(), torch.cuda.device_count()
+    ranks = rank_info.local_size if rank_info else config.parallel.world_size
+    try:
+        gpus = [torch.cuda.get_device_properties(index) for index in range(min(ranks, count))]
+    except RuntimeError as error:  # a driver may list a GPU on which CUDA can't start
+        raise InfrastructureError(f"CUDA fails on {socket.gethostname()}: {error}") from error
+    sharing = 1 if expects_gpus(config) else -(-ranks // count)
+    oldest = min(gpus, key=lambda gpu: gpu.major)
+    return Gpu(oldest.name, oldest.major, min(gpu.total_memory for gpu in gpus) // sharing)

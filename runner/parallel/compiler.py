@@ -1,0 +1,40 @@
+"""Setting up `torch.compile` for a model, and doing without it where shapes vary."""
+
+import contextlib
+import hashlib
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from runner.kernels.attention import without_cudnn
+
+# The packages that define custom operators.
+OPERATOR_FOLDERS = (Path(__file__).parent, Path(__file__).parent.parent / "kernels")
+
+
+def prepare_compiler() -> None:
+    """Call it before a model's layers are compiled."""
+    # An earlier run in this process, as in a sweep, would use up the limit on recompilations, and
+    # make dynamic each size in which the two models differ.
+    torch.compiler.reset()
+    # Equal layers share a graph, so by default a hook on only one of them would be ignored.
+    torch._dynamo.config.skip_nnmodule_hook_guards = False
+    # The cache on disk knows a custom operator only by its name, but stores its traced backward.
+    sources = sorted(path for folder in OPERATOR_FOLDERS for path in folder.rglob("*.py"))
+    tag = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    if tag not in torch.compiler.config.cache_key_tag:
+        torch.compiler.config.cache_key_tag += tag
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # its default, of which Triton 3.9 warns
+
+
+@contextlib.contextmanager
+def varying_shapes() -> Iterator[None]:
+    """For decoding and scoring, where each new shape would be compiled, and planned by cuDNN."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(without_cudnn())
+        if "torch._dynamo" in sys.modules:  # else nothing is compiled, and its import is slow
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
