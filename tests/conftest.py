@@ -34,13 +34,8 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def project_copy(tmp_path_factory):
-    return installing.copy_project(tmp_path_factory.mktemp("project") / "lockstep")
-
-
-@pytest.fixture(scope="session")
-def wheel(project_copy, tmp_path_factory):
-    return installing.build_wheel(project_copy, tmp_path_factory.mktemp("dist"))
+def wheel(tmp_path_factory):
+    return installing.build_wheel(tmp_path_factory.mktemp("dist"))
 
 
 @pytest.fixture(scope="session")

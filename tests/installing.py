@@ -1,7 +1,6 @@
-"""Installing the project as a user would, without fetching PyTorch again."""
+"""Installing the wheel beside this environment's dependencies, without a network."""
 
 import os
-import shutil
 import subprocess
 import sys
 import sysconfig
@@ -14,30 +13,18 @@ from packaging.requirements import Requirement
 ROOT = Path(__file__).parent.parent
 
 
-def copy_project(target):
-    """The files that a clone would have, as a repository of their own."""
-    ignored = shutil.ignore_patterns(".*", "__pycache__", "outputs", "build", "dist")
-    shutil.copytree(ROOT, target, symlinks=True, ignore=ignored)
-    git = ["git", "-C", target, "-c", "user.name=tests", "-c", "user.email=tests@localhost"]
-    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "copy", "--no-gpg-sign"]):
-        subprocess.run([*git, *command], check=True)
-    return target
-
-
-def build_wheel(project, out):
+def build_wheel(out):
     """As `python -m build` makes it: from the sdist."""
-    subprocess.run(
-        [sys.executable, "-m", "build", "--no-isolation", "-o", out, project], check=True
-    )
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", "-o", out, ROOT], check=True)
     return next(out.glob("*.whl"))
 
 
-def clean_environment(folder, source):
-    """The Python of a new environment with `source`, what that declares it needs, and no more."""
+def clean_environment(folder, wheel):
+    """The Python of a new environment with `wheel`, what that declares it needs, and no more."""
     venv.create(folder, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
-    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation"]
-    subprocess.run([*install, "--no-compile", "--target", packages, source], check=True)
+    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps"]
+    subprocess.run([*install, "--no-compile", "--target", packages, wheel], check=True)
     _link_requirements(next(metadata.distributions(path=[str(packages)])), {""}, packages, set())
     return folder / "bin/python"
 
