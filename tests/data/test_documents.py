@@ -174,7 +174,7 @@ def test_a_record_has_a_limit_and_a_text_file_has_none(tmp_path, monkeypatch):
 def test_a_text_file_streams_even_as_one_line(tmp_path):
     path = write(tmp_path / "a.txt.gz", gzip.compress(b"word " * 4_000_000, compresslevel=1))
     tracemalloc.start()
-    with path.open("rb") as file:
+    with path.open("rb", buffering=4096) as file:  # the default depends on the Python and the disk
         chunks = documents.read_chunks(file, path, "text", ReadOptions())
         size = sum(len(chunk.text) for chunk in chunks)
     peak = tracemalloc.get_traced_memory()[1]

@@ -192,7 +192,7 @@ def _encode(recipe: Recipe, chunks: list[TextChunk]) -> Encoded:
         ids = _without_context(tokenizer, chunk, next(encodings))
         in_prompt = _prompt_tokens(tokenizer, chunk, ids)
         if begin is not None and not chunk.context and ids[:1].tolist() != [begin]:
-            ids, in_prompt = np.append(begin, ids), in_prompt + 1
+            ids, in_prompt = np.concatenate([[begin], ids]), in_prompt + 1
         if chunk.prompt_length:
             edges += [count, count + in_prompt]
         parts.append(ids)
