@@ -26,6 +26,7 @@ def config_for(tokens: int, cp: int) -> Config:
         Config(),
         {
             "device": "cpu",
+            "precision.name": "fp32",
             "model": {**family_named("llama").defaults, **MODEL, "max_positions": tokens},
             "data.seq_len": tokens,
             "train.global_batch": 1,

@@ -27,6 +27,7 @@ def timed_step(tokens: int, document: int, isolate: bool) -> Callable[[], float]
         Config(),
         {
             "device": "cpu",
+            "precision.name": "fp32",
             "model": MODEL | {"max_positions": tokens},
             "data": {"seq_len": tokens, "isolate_documents": isolate},
             "train": {"global_batch": 1, "micro_batch": 1, "steps": 100},

@@ -50,6 +50,7 @@ def preset(tp: int, pp: int) -> Config:
     layout = {"parallel.tp": tp, "parallel.pp": pp, "parallel.dp": RANKS // tp // pp}
     changes = {"ddp.name": "fsdp", "optim.zero": False, "model.max_positions": 2048}
     changes |= {
+        "precision.name": "fp32",
         "train.compile": False,
         "train.rampup": None,
         "train.global_batch": 2048,

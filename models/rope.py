@@ -33,28 +33,28 @@ class RotaryAttention(Attention):
     def prepare(self, query: Tensor, key: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         cos, sin = self.precompute(batch)
 
-        def rotate(x: Tensor) -> Tensor:  # compiles to one pass, which a `cat` of halves may not
-            if (width := 2 * cos.size(-1)) < x.size(-1):
+        def rotate(x: Tensor) -> Tensor:
+            if (width := cos.size(-1)) < x.size(-1):
                 rotated, kept = x.split([width, x.size(-1) - width], -1)
                 return torch.cat([rotate(rotated), kept], -1)
-            halves = torch.unflatten(x, -1, (2, -1))
-            # Cast before flattening. A kernel that indexes the flat features loads them singly.
-            return torch.addcmul(halves * cos, halves.flip(-2), sin).to(x.dtype).flatten(-2)
+            # This compiles to one pass with vector loads. `flip` or `roll` loads single features.
+            first, second = x.chunk(2, -1)
+            return torch.addcmul(x * cos, torch.cat([second, first], -1), sin).to(x.dtype)
 
         return rotate(query), rotate(key)
 
     def precompute(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """cos and (-sin, sin), which broadcast to [batch, heads, sequence, 2, n / 2].
+        """(cos, cos) and (-sin, sin), which broadcast to [batch, heads, sequence, n].
 
         Layers that share their `frequencies` compute them once for each micro-batch.
         """
 
         def compute() -> tuple[Tensor, Tensor]:
-            angles = batch.positions[:, None, :, None, None] * self.frequencies
+            angles = batch.positions[:, None, :, None] * self.frequencies
             cos, sin = angles.cos(), angles.sin()
             if self.magnitude != 1:
                 cos, sin = cos * self.magnitude, sin * self.magnitude
-            return cos, torch.cat([-sin, sin], -2)
+            return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
 
         sources = self.frequencies, batch.fields.get("positions"), batch.fields.get("tokens")
         return batch.memo(self._memo_name, compute, *sources)

@@ -49,18 +49,23 @@ def _attend(
     return mixed.to(inputs[0].dtype)
 
 
+def _by_token(x: Tensor) -> Tensor:
+    """With a token's heads together in memory, as the kernels write them and linear layers read."""
+    return x.transpose(1, 2).contiguous().transpose(1, 2)
+
+
 @torch.library.custom_op("lockstep::dropout_attention", mutates_args=())
 def _forward(
     inputs: list[Tensor], seed: Tensor, dropout: float, causal: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
     """The output, and a copy of the seed for backward, which must not draw it again."""
     output = _attend(inputs, seed, dropout, causal, scale)
-    return output.contiguous(), new_handle(value_of(seed), seed.device)
+    return _by_token(output), new_handle(value_of(seed), seed.device)
 
 
 @_forward.register_fake
 def _(inputs: list[Tensor], seed: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    return inputs[0].new_empty(inputs[0].shape), fake_handle(seed.device)
+    return _by_token(inputs[0].new_empty(inputs[0].shape)), fake_handle(seed.device)
 
 
 @torch.library.custom_op("lockstep::dropout_attention_backward", mutates_args=())
@@ -77,12 +82,12 @@ def _backward(
     with autograd_inside_an_operator():
         leaves = [x.detach().requires_grad_(i < learning) for i, x in enumerate(inputs)]
         output = _attend(leaves, seed, dropout, causal, scale)
-        return [x.contiguous() for x in torch.autograd.grad(output, leaves[:learning], grad)]
+        return list(map(_by_token, torch.autograd.grad(output, leaves[:learning], grad)))
 
 
 @_backward.register_fake
 def _(grad: Tensor, inputs: list[Tensor], learning: int, *_: object) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in inputs[:learning]]
+    return [_by_token(x.new_empty(x.shape)) for x in inputs[:learning]]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
@@ -54,6 +55,12 @@ class Batch:
     Under context parallelism, the fields hold only the tokens of `part`.
     """
 
+    # For copying a batch in compiled code, where `vars` and `copy.copy` would break the graph.
+    _ATTRIBUTES = (
+        *("fields", "shapes", "cache", "part", "loss_by_token", "losses", "records"),
+        *("_identity", "_memos", "_packing"),
+    )
+
     def __init__(
         self,
         fields: Mapping[str, Tensor],
@@ -66,7 +73,7 @@ class Batch:
         self.cache = cache
         self.part: SequencePart | None = None
         self.loss_by_token = False  # asks the head for each token's loss, and not their sum
-        self.key = key  # identifies this micro-batch in the run, without a host sync
+        self.key = key
         self.losses: list[Tensor] | None = []  # auxiliary losses; None after the stage's forward
         self.records: list[tuple[str, Tensor]] = []
         self._memos: dict[str, tuple[tuple[Tensor | None, ...], Any]] = {}
@@ -76,6 +83,15 @@ class Batch:
         if documents is not None and readable is not None and _has_whole_documents(readable):
             ids = None if readable.is_meta else readable.numpy()
             self._packing = documents, new_handle(ids, documents.device)
+
+    @property
+    def key(self) -> int:
+        """Identifies this micro-batch in the run, without a host sync."""
+        return int(self._identity.key)
+
+    @key.setter
+    def key(self, key: int) -> None:
+        self._identity = SimpleNamespace(key=key)  # a graph would specialize on a bare number
 
     @property
     def tokens(self) -> Tensor:
@@ -135,9 +151,9 @@ class Batch:
 
     def with_fields(self, **fields: Tensor | None) -> "Batch":
         """A copy with `fields` replaced, or removed if None. It shares this batch's `losses`."""
-        batch = object.__new__(type(self))  # `copy.copy` would break a compiled graph
-        for name, value in self.__dict__.items():
-            setattr(batch, name, value)
+        batch = object.__new__(type(self))
+        for name in self._ATTRIBUTES if torch.compiler.is_compiling() else vars(self):
+            setattr(batch, name, getattr(self, name))
         batch.fields = {name: t for name, t in (self.fields | fields).items() if t is not None}
         batch._memos = dict(self._memos)
         return batch

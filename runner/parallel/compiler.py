@@ -13,6 +13,7 @@ from runner.kernels.attention import without_cudnn
 
 # The packages that define custom operators.
 OPERATOR_FOLDERS = (Path(__file__).parent, Path(__file__).parent.parent / "kernels")
+MOST_GRAPHS = 32  # of all blocks together; any further variant runs in eager mode
 
 
 def prepare_compiler() -> None:
@@ -20,8 +21,12 @@ def prepare_compiler() -> None:
     # An earlier run in this process, as in a sweep, would use up the limit on recompilations, and
     # make dynamic each size in which the two models differ.
     torch.compiler.reset()
+    # Each kind of layer has a graph for training and one for validation, in each phase of the run.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MOST_GRAPHS)
     # Equal layers share a graph, so by default a hook on only one of them would be ignored.
     torch._dynamo.config.skip_nnmodule_hook_guards = False
+    # Backward runs without autocast. Traced with it, a router's fp32 matmul would be rounded.
+    torch._functorch.config.backward_pass_autocast = "off"
     # The cache on disk knows a custom operator only by its name, but stores its traced backward.
     sources = sorted(path for folder in OPERATOR_FOLDERS for path in folder.rglob("*.py"))
     tag = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

@@ -4,9 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from runner.kernels.decode_attention import attend_to_prefixes, suits_decode_kernel
 from runner.kernels.grouped_matmul import grouped_linear, has_grouped_kernel
 from tests.cuda.measuring import host_syncs
 from tests.cuda.test_training import syncs_of_a_step
+from tests.generation.test_sampling import check_mixed_rows
+from tests.parallel import test_head as head
 from tests.parallel import test_isolation as isolation
 from tests.parallel.test_norms import check_norm
 from tests.support import on_ranks, tiny_config
@@ -32,6 +35,38 @@ def test_backward_uses_the_dropout_mask_of_forward(machine, dtype, tolerance):
 @pytest.mark.parametrize("name", ["layer", "rms"])
 def test_a_norm_matches_float64_and_saves_only_its_input(machine, name, compiled):
     machine.call(check_norm, name, torch.bfloat16, "cuda", compiled)
+
+
+def check_decode_attention(key_heads):
+    """The cache has a slot before the rows', and NaN wherever no row may look."""
+    torch.manual_seed(0)
+    lengths, cache = [5, 1, 70], torch.full((2, 4, key_heads, 128, 16), torch.nan).bfloat16()
+    for row, length in enumerate(lengths):
+        cache[:, 1 + row, :, :length].normal_()
+    query = torch.randn(3, 1, 4, 16).bfloat16().transpose(1, 2)
+    key, value = cache.cuda()[:, 1:, :, :70].unbind()
+    assert suits_decode_kernel(key)
+    found = attend_to_prefixes(query.cuda(), key, value, lengths, scale=0.3).cpu()
+    for row, length in enumerate(lengths):
+        inputs = (x[None].double() for x in (query[row], *cache[:, 1 + row, :, :length]))
+        expected = F.scaled_dot_product_attention(*inputs, scale=0.3, enable_gqa=True)[0]
+        assert (found[row] - expected).norm() <= 2**-7 * expected.norm()
+
+
+@pytest.mark.parametrize("key_heads", [1, 2, 4])
+def test_decode_attention_matches_float64(machine, key_heads):
+    if machine.call(compute_capability) < 8:
+        pytest.skip("this GPU has no flash attention")
+    machine.call(check_decode_attention, key_heads)
+
+
+def test_each_row_of_a_batch_is_drawn_by_its_own_settings(machine):
+    machine.call(check_mixed_rows, "cuda")
+
+
+@pytest.mark.parametrize("tokens", [5, 600])
+def test_a_padded_vocabulary_matches_float64(machine, tokens):
+    machine.call(head.check_loss, "cuda", tokens)
 
 
 def check_grouped_linear(counts):

@@ -28,6 +28,9 @@ def peak_of_one_step(job, mesh):
     trainer = start_trainer(job, mesh)
     share = Share(mesh.dp.rank, mesh.dp.size)
     data = build_train_valid_test_data_iterators(job.config, job.data, trainer.progress, share)
+    if job.config.train.compile:  # in the first step, the autotuner takes 50 MB to flush the L2
+        trainer.update(trainer.backward(next(data.train)))
+        torch.cuda.reset_peak_memory_stats()
     trainer.update(trainer.backward(next(data.train)))
     return max(mesh.host.all_gather_object(torch.cuda.max_memory_allocated() - workspaces))
 

@@ -57,6 +57,22 @@ def test_generate(machine, family, runs, tmp_path):
         assert ours["logprobs"] == pytest.approx(expected["logprobs"], rel=1e-4)
 
 
+@pytest.mark.parametrize("window", [None, 4])
+def test_rows_of_several_lengths_decode_in_bf16_as_each_does_alone(machine, window, tmp_path):
+    keys = ("model=llama", "model.kv_heads=2", "model.layers=2", "model.init_std=0.1")
+    train(tmp_path / "run", *keys, f"model.window={window or 'null'}", "train.stop_at=1")
+    (tmp_path / "prompts").write_text("a\nthe end of\ndef\n")
+    command = ("task=generate", f"checkpoint.load={tmp_path}/run", "precision=auto", *GREEDY)
+    command += ("generate.mode=file", f"generate.input={tmp_path}/prompts")
+    for size in (1, 3):
+        output = f"generate.output={tmp_path}/{size}"
+        assert "precision=bf16" in succeed(machine, *command, output, f"generate.batch_size={size}")
+    alone, together = ((tmp_path / name).read_text().splitlines() for name in "13")
+    for ours, expected in zip(map(json.loads, together), map(json.loads, alone), strict=True):
+        assert ours["tokens"] == expected["tokens"]
+        assert ours["logprobs"] == pytest.approx(expected["logprobs"], rel=2**-6)
+
+
 def test_verify_checks_a_layout_on_one_gpu(machine, tmp_path):
     layout = ("parallel.tp=2", "parallel.pp=2", "parallel.dp=2", "precision=bf16", "ddp=fsdp")
     command = tiny("task=verify", f"run_dir={tmp_path}/run", "model.layers=2", *layout)
@@ -73,6 +89,7 @@ def test_export(machine, runs, tmp_path):
 
 def ask_a_server(run, device):
     command = [sys.executable, "-m", "runner", "task=serve", "serve.port=0", f"device={device}"]
+    command += ["precision=fp32"]
     with subprocess.Popen([*command, f"checkpoint.load={run}"], stdout=subprocess.PIPE) as server:
         try:
             lines = (re.search(r"http://[\d.:]+", line.decode()) for line in server.stdout)

@@ -50,7 +50,7 @@ def demo_on_the_cpu(tmp_path_factory):
 
 @pytest.mark.parametrize("gpus", [1, 4])
 def test_the_demo_trains_on_gpus_as_on_the_cpu(machine, gpus, demo_on_the_cpu, tmp_path):
-    command = ("+exp=gpt_tp2_pp2", "train.steps=12", f"run_dir={tmp_path}")
+    command = ("+exp=gpt_tp2_pp2", "train.steps=12", "precision=fp32", f"run_dir={tmp_path}")
     status, output = machine.run(*command, gpus=gpus)
     assert status == 0 and "(cuda, fp32)" in output, output
     assert output.count("4 ranks share") == (min(gpus, len(machine.gpus)) < 4)
@@ -64,6 +64,19 @@ def test_a_resumed_run_on_gpus_matches_the_cpu(machine, trained, layout, gpus, t
     machine.train(*command, "train.stop_at=2", gpus=gpus)
     precision = next((name for name in TOLERANCE if name in trained), "fp32")
     assert_same_run(machine.train(*command, gpus=gpus), expected, TOLERANCE[precision])
+
+
+def test_with_nothing_set_gpus_train_in_bf16(machine, tmp_path):
+    expected = train(tmp_path / "cpu", *RUN, "precision=bf16")
+    found = machine.train(tmp_path / "gpu", *RUN, "precision=auto", "parallel.pp=2")
+    assert_same_run(found, expected, TOLERANCE["bf16"])
+    assert "name: bf16" in (tmp_path / "gpu/config.yaml").read_text()
+
+
+def test_a_run_that_began_in_fp32_stays_in_it_on_gpus(machine, tmp_path):
+    expected = train(tmp_path / "cpu", *RUN)
+    train(tmp_path / "both", *RUN, "train.stop_at=2")
+    assert_same_run(machine.train(tmp_path / "both", *RUN, "precision=auto"), expected)
 
 
 def test_a_checkpoint_moves_between_the_cpu_and_gpus(machine, tmp_path):

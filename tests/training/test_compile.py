@@ -1,10 +1,16 @@
 """`train.compile` traces the blocks and changes no gradient."""
 
+import functools
+
 import pytest
 import torch
 
+from runner.assembly import get_model
+from runner.parallel.batch import Batch
+from runner.training.trainer import Trainer
 from tests.parallel.test_gradients import one_step
-from tests.support import assemble, on_ranks, tiny_config
+from tests.planning.observing import some_samples
+from tests.support import assemble, on_ranks, pieces, tiny_config
 
 pytestmark = pytest.mark.slow
 
@@ -28,6 +34,7 @@ def compiled_step(mesh, config):
         "parallel.dp=2 optim.zero=true precision=bf16",
         "parallel.dp=2 ddp=fsdp precision=bf16 train.recompute=true",
         "model=llama model.moe.experts=4 train.recompute=true",
+        "parallel.tp=2 model.attention_dropout=0.2 train.recompute=selective",
         "parallel.tp=2 model=llama parallel.sequence_parallel=true train.recompute=selective",
         "parallel.tp=2 parallel.dp=2 ddp=fsdp "
         "train.freeze=[embedding.*,blocks.0.attention_norm.*,blocks.*.key.*]",
@@ -45,3 +52,36 @@ def test_compiled_blocks_give_the_same_gradients(layout):
     assert graphs == (
         (1, 3) if "pp" in layout else (4,) * 4 if "freeze" in layout else (3,) * len(graphs)
     )
+
+
+def gradients_with(prepare, mesh, config):
+    trainer = Trainer(config, get_model(config, mesh))
+    prepare(trainer.model.layers())
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        trainer.backward(some_samples(config, config.train.global_batch))
+    return pieces(trainer.model.trainable, lambda shard: shard.grad)
+
+
+def assert_compiling_changes_no_gradient(prepare, *keys):
+    work = functools.partial(gradients_with, prepare)
+    eager, compiled = (
+        assemble(on_ranks(work, tiny_config(*keys, f"train.compile={setting}")))
+        for setting in (False, True)
+    )
+    torch.testing.assert_close(compiled, eager, rtol=1e-4, atol=1e-7)
+
+
+def test_a_hook_on_one_of_several_equal_blocks_takes_effect():
+    def double_one_mlp(layers):
+        layers["blocks.2"].mlp.register_forward_hook(lambda module, inputs, output: 2 * output)
+
+    assert_compiling_changes_no_gradient(double_one_mlp)
+
+
+def test_t5_with_attention_dropout_gives_the_same_gradients():
+    keys = "model=t5 model.vocab_size=357 model.layers=2 model.attention_dropout=0.2"
+    assert_compiling_changes_no_gradient(len, *keys.split(), "train.micro_batch=4")
+
+
+def test_compiled_code_copies_all_of_a_batch():
+    assert set(Batch._ATTRIBUTES) == set(vars(Batch({})))

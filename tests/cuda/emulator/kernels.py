@@ -176,7 +176,7 @@ def _flash_mask(queries, keys, is_causal, window_size_left=None, window_size_rig
     """Flash attention aligns the last query with the last key. A negative size is no limit."""
     ahead = torch.arange(keys) - torch.arange(keys - queries, keys)[:, None]
     right = 0 if is_causal else window_size_right
-    left, right = (keys if n is None or n < 0 else n for n in (window_size_left, right))
+    left, right = (torch.inf if n is None or n < 0 else n for n in (window_size_left, right))
     return (-left <= ahead) & (ahead <= right)
 
 
