@@ -1,5 +1,6 @@
 """`task=plan`: the legal layouts of the configured model on a cluster, best first."""
 
+import atexit
 import contextlib
 import gc
 import logging
@@ -26,7 +27,9 @@ def _collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
-        gc.freeze()  # or the search would only be put off, until now and until the exit
+        gc.freeze()  # or the search would only be put off until now
+        # Left frozen, Triton's objects are never freed, and its bindings list them as leaks.
+        atexit.register(gc.unfreeze)
         gc.enable()
 
 
