@@ -154,7 +154,7 @@ def fused_bytes(graph: fx.GraphModule, inputs: Sequence[Tensor]) -> int:
         fakes = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in inputs]
         FakeTensorProp(module, fake).propagate_dont_convert_inputs(*fakes)
     with inductor_config.patch(cpu_backend="triton"), V.set_fake_mode(fake), DebugContext():
-        lowering = GraphLowering(module, fakes)
+        lowering = _Lowering(module, fakes)
         with V.set_graph_handler(lowering), V.set_extern_kernel_nodes([]):
             lowering.run(*fakes)
             lowering.init_wrapper_code()
@@ -162,6 +162,16 @@ def fused_bytes(graph: fx.GraphModule, inputs: Sequence[Tensor]) -> int:
             nodes = lowering.scheduler.nodes
             kernels = [n for n in nodes if not isinstance(n, ExternKernelSchedulerNode)]
             return sum(kernel.get_read_write_buffers_sizes() for kernel in kernels)
+
+
+class _Lowering(GraphLowering):
+    """A `cat` that reorders one tensor's parts, as in RoPE, is fused on a GPU but not on a CPU."""
+
+    def run_node(self, node: fx.Node) -> object:
+        is_cat = node.target is aten.cat.default
+        reorders = is_cat and len({part.args[:1] for part in node.args[0]}) == 1
+        with inductor_config.patch(force_pointwise_cat=reorders):
+            return super().run_node(node)
 
 
 class _FlashAttention(TorchFunctionMode):

@@ -20,6 +20,8 @@ HAS_LENGTH = Needs(
     "task=train", lambda c: OPTIMIZES.is_met(c) or task_named(c.task).replays_batches
 )
 ON_GPUS = Needs("a GPU", lambda c: c.device != "cpu")
+# The keys whose `auto` a job replaces when it starts (`job/automatic.py`).
+AUTOMATIC = ("precision.name", "train.compile")
 DYNAMIC = Needs("precision.loss_scale.dynamic=true", lambda c: c.precision.loss_scale.dynamic)
 
 

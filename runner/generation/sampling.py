@@ -99,10 +99,10 @@ def _sample(logits: Tensor, draws: Sequence[SamplingParams]) -> Tensor:
 def _rows_by_candidates(probs: Tensor, draws: Sequence[SamplingParams]) -> dict[int, list[int]]:
     """The rows with `top_k` or `top_p`, by how many of the likeliest ids they have to look at."""
     vocab_size, groups = probs.size(1), dict[int, list[int]]()
-    largest_k, likely = max(draw.top_k for draw in draws), min(LIKELY_NUCLEUS, vocab_size)
+    likely = min(LIKELY_NUCLEUS, vocab_size)
     for row, draw in enumerate(draws):
         if draw.top_k:
-            groups.setdefault(min(largest_k, vocab_size), []).append(row)
+            groups.setdefault(min(draw.top_k, vocab_size), []).append(row)
         elif draw.top_p < 1:
             is_narrow = probs.is_cpu and probs[row].topk(likely).values.sum() >= draw.top_p
             groups.setdefault(likely if is_narrow else vocab_size, []).append(row)
@@ -110,15 +110,12 @@ def _rows_by_candidates(probs: Tensor, draws: Sequence[SamplingParams]) -> dict[
 
 
 def _allowed(best: Tensor, draws: Sequence[SamplingParams]) -> Tensor:
-    """Which of each row's sorted probabilities are its `top_k` and, of those, its `top_p`."""
+    """Which of each row's sorted probabilities hold its `top_p`: of the `top_k`, if it has that."""
     top_k = _column([draw.top_k for draw in draws], best.device)
     top_p = _column([draw.top_p for draw in draws], best.device)
-    ranks = torch.arange(best.size(1), device=best.device)
-    is_within_k = (ranks < top_k) | (top_k == 0)
-    best = best * is_within_k
     shares = torch.where(top_k > 0, best / best.sum(1, keepdim=True), best)
     last = (shares.cumsum(1) < top_p).sum(1, keepdim=True)  # the one that completes the nucleus
-    return is_within_k & ((ranks <= last) | (top_p == 1))
+    return (torch.arange(best.size(1), device=best.device) <= last) | (top_p == 1)
 
 
 def _select(matrix: Tensor, rows: list[int]) -> Tensor:

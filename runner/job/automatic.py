@@ -1,6 +1,6 @@
 """Choosing what the config leaves to the machine: precision, compilation and the micro-batch.
 
-The choices replace `auto` in the job's config, so no later code sees that value, and `config.yaml`
+The choices replace `auto` in the job's config, so the ranks never see that value, and `config.yaml`
 and the checkpoints record them. On a CPU they are fp32 and eager mode.
 """
 
@@ -24,6 +24,7 @@ from runner.config.batches import Progress
 from runner.config.schema import Config
 from runner.config.task import task_named
 from runner.config.timeline import Timeline
+from runner.config.training import AUTOMATIC
 from runner.errors import InfrastructureError
 from runner.job.micro_batch import gpu_micro_batch_tokens
 from runner.job.sources.saved import Origin
@@ -75,8 +76,8 @@ def with_planned_choices(config: Config) -> Config:
 
 
 def _replace_auto(config: Config, precision: str, *, compiles: bool) -> Config:
-    choices, values = {"precision.name": precision, "train.compile": compiles}, keys.values(config)
-    return keys.replace(config, {key: c for key, c in choices.items() if values[key] == "auto"})
+    choices, values = zip(AUTOMATIC, (precision, compiles), strict=True), keys.values(config)
+    return keys.replace(config, {key: choice for key, choice in choices if values[key] == "auto"})
 
 
 def _choices(config: Config, gpu: Gpu | None, origin: Origin | None) -> Iterator[Choice]:
@@ -85,9 +86,9 @@ def _choices(config: Config, gpu: Gpu | None, origin: Origin | None) -> Iterator
     if config.precision.name == "auto":
         yield (choice := _precision(config, gpu, origin if trains else None))
         config = keys.replace(config, {choice.key: choice.value})
-    # Under `train.exact` it defines the run. Of a user's own layers we don't know the memory.
+    # Under `train.exact` it defines the run. Of a user's own code we don't know the memory.
     is_decided = train.micro_batch or train.micro_batch_tokens or train.exact
-    if gpu and trains and not is_decided and not config.model.own_code:
+    if gpu and trains and not is_decided and not (config.model.own_code or config.model.loss):
         reason = f"that suits the model and {gpu.memory / 2**30:.0f} GiB of memory"
         tokens = gpu_micro_batch_tokens(config, gpu.memory)
         yield (choice := Choice("train.micro_batch_tokens", tokens, reason))
@@ -142,7 +143,8 @@ def _missing_for_triton() -> str | None:
     """Triton builds a Python extension at run time, which a cluster's nodes may be unable to."""
     if importlib.util.find_spec("triton") is None:
         return "the triton package"
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not any(map(shutil.which, compilers)):
         return "a C compiler"
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         return "Python's C headers (python3-dev)"

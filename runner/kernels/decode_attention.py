@@ -36,9 +36,8 @@ def attend_to_prefixes(
     keys, values = (x.as_strided(shape, (head_size, head_size, 1)) for x in (key, value))
     queries = query.to(key.dtype).reshape(-1, 1, head_size).contiguous()
     *starts, used = _offsets(tuple(lengths), key_heads, group, slot_length, key.device)
-    most_queries = max(group, 2)  # with 1, flash attention would rearrange the heads itself
     output, *_ = torch.ops.aten._flash_attention_forward(
-        *(queries, keys, values, *starts, most_queries, longest),
+        *(queries, keys, values, *starts, group, longest),
         *(0.0, False, False),  # no dropout, no causal mask, no debugging output
         scale=scale,
         seqused_k=used,

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+from torch import nn
 
+from runner.errors import RunError
 from runner.kernels.attention import without_cudnn
 
 # The packages that define custom operators.
@@ -43,3 +45,28 @@ def varying_shapes() -> Iterator[None]:
         if "torch._dynamo" in sys.modules:  # else nothing is compiled, and its import is slow
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
+
+
+@contextlib.contextmanager
+def explaining_compiler_failures() -> Iterator[None]:
+    """The user may never have asked for the compiler, so say how to do without it."""
+    try:
+        yield
+    except RuntimeError as error:
+        errors = sys.modules.get("torch._dynamo.exc")
+        if errors is None or not isinstance(error, errors.TorchDynamoException):
+            raise
+        cause = str(error).strip().partition("\n\n")[0]
+        raise RunError(
+            f"torch.compile failed; train.compile=false does without it. {cause}"
+        ) from error
+
+
+def hook_count(layer: nn.Module) -> int:
+    return sum(
+        len(m._forward_pre_hooks)
+        + len(m._forward_hooks)
+        + len(m._backward_pre_hooks)
+        + len(m._backward_hooks)
+        for m in layer.modules()
+    )

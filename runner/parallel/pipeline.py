@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from runner.parallel.batch import Batch
+from runner.parallel.compiler import explaining_compiler_failures
 from runner.parallel.context import split_sequences, sum_over_cp
 from runner.parallel.model import Model
 from runner.parallel.p2p import P2P, Transfer
@@ -35,6 +36,7 @@ class Pipeline:
         self.own_stages = model.stages()
         self.p2p = P2P(model.mesh)
 
+    @explaining_compiler_failures()
     def run(self, batches: Sequence[Batch], loss_scale: float | None = None) -> PipelineOutput:
         """Run `batches` forward and, given a `loss_scale`, backward from the scaled losses."""
         train = loss_scale is not None

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import (
 
 from runner.kernels.precision import autocast
 from runner.parallel.batch import Batch
+from runner.parallel.compiler import hook_count
 from runner.parallel.dropout import generator_of
 from runner.parallel.exact.layers import ExactLayers
 from runner.parallel.head import VocabParallelHead
@@ -51,7 +52,8 @@ class Stage(nn.Module):
         self.objective, self.exact = objective, exact
         self.buckets: StageBuckets | None = None  # set by the data-parallel engine
         self.on_output: Callable[[str, Tensor], None] | None = None  # sees each layer's output
-        self._compiled: dict[str, LayerCall] = {}
+        self._compiled_call: LayerCall = _call
+        self._hooks_when_compiled: dict[str, int] = {}  # by the name of each compiled layer
 
     def forward(
         self, inputs: tuple[Tensor, ...], batch: Batch
@@ -68,7 +70,7 @@ class Stage(nn.Module):
                 x = self.objective.loss(head, batch, training=self.training)
             elif self.recompute is True and self.training:
                 x = _checkpoint(self._run, name, layer, x, batch)
-            elif self.recompute and self.training and name not in self._compiled:
+            elif self.recompute and self.training and not self._is_compiled(name, layer):
                 x = _checkpoint(self._run, name, layer, x, batch, context_fn=_selective_contexts)
             else:
                 x = self._run(name, layer, x, batch)
@@ -90,18 +92,25 @@ class Stage(nn.Module):
 
         Equal layers share their graph. `first` says that this stage begins with the embedding.
         """
-        call: LayerCall = torch.compile(
+        self._compiled_call = torch.compile(
             _call_selectively if self.recompute == "selective" else _call
         )
-        self._compiled = dict.fromkeys(
-            self.names[int(first) : len(self.names) - int(self.last)], call
-        )
+        between = range(int(first), len(self.names) - int(self.last))
+        self._hooks_when_compiled = {self.names[i]: hook_count(self.layers[i]) for i in between}
         for module in self.modules():
             if isinstance(module, VocabParallelHead):
                 module.compile_loss()
 
+    def _is_compiled(self, name: str, layer: nn.Module) -> bool:
+        """A layer runs in eager mode while it has a callback's hooks.
+
+        Those tend to count or store things, and each new state would be compiled again.
+        """
+        hooks = self._hooks_when_compiled.get(name)
+        return hooks is not None and hooks == hook_count(layer)
+
     def _run(self, name: str, layer: nn.Module, x: Activations, batch: Batch) -> Activations:
-        device = self.objective.inputs(batch).device
+        device, compiled = self.objective.inputs(batch).device, self._is_compiled(name, layer)
         # Reseed, so that PyTorch's own RNG is reproducible after a resume.
         if self.training or self.exact is not None:
             generator_of(device).manual_seed(key_of(self.seed, batch.key, name))
@@ -109,14 +118,12 @@ class Stage(nn.Module):
             stack.enter_context(autocast(self.dtype, device))
             if self.exact is not None:
                 stack.enter_context(self.exact.around(name, layer, batch))
-            if name in self._compiled:
+            if compiled:
                 stack.enter_context(batch.around_compiled(layer))
                 stack.enter_context(_without_wider_gradients(layer))
             if self.recompute == "selective" and self.training:
-                stack.enter_context(
-                    _allow_side_effects() if name in self._compiled else as_single_operator()
-                )
-            return self._compiled.get(name, _call)(layer, x, batch)
+                stack.enter_context(_allow_side_effects() if compiled else as_single_operator())
+            return (self._compiled_call if compiled else _call)(layer, x, batch)
 
     def _round(self, x: Tensor) -> Tensor:
         return x.to(self.dtype) if x.is_floating_point() else x

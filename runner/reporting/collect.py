@@ -1,12 +1,17 @@
 """Collecting the runs in a folder, each with its files and the state of its job."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from runner.config.request import Request
+from runner.config.training import AUTOMATIC
 from runner.reporting.summaries import RunSummary, Sweep, saved_config
 from runner.runs.states import JobState, job_states, points_of
+
+# A job's record may leave these open, as `auto` or null, and a resumed job's then has their values.
+FILLED_IN = (*AUTOMATIC, "model.vocab_size", "model.max_positions")
 
 
 def run_dir_problems(request: Request) -> Iterator[str]:
@@ -28,7 +33,7 @@ def collect_runs(run_dir: Path) -> Sweep:
 
 
 def _summary(folder: Path, job: JobState) -> RunSummary:
-    config = job.config or saved_config(folder)
+    config = _with_choices(job.config, folder) if job.config else saved_config(folder)
     point = RunSummary(
         folder, job.state, config, job.swept, job.cause, job.restarts, job.slurm_id, job.log
     )
@@ -40,3 +45,11 @@ def _summary(folder: Path, job: JobState) -> RunSummary:
     if unrecorded and point.step == point.last_step:
         return replace(point, state="finished", cause="")
     return point
+
+
+def _with_choices(asked: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """A job's config with what the run filled in. Until it has started, it lacks those keys."""
+    left_open = [key for key in FILLED_IN if asked.get(key) in (None, "auto")]
+    saved = saved_config(folder) if left_open else {}
+    chosen = {key: saved[key] for key in left_open if key in saved}
+    return {key: value for key, value in asked.items() if key not in left_open} | chosen

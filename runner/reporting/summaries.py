@@ -23,8 +23,8 @@ from runner.tracking.run_folder import CONFIG
 
 log = logging.getLogger(__name__)
 
-# Where a point runs and is shown says nothing about what it learns.
-INCIDENTAL = ("run_dir", "wandb.", "launcher.")
+# Where and how fast a point runs, and where it is shown, say nothing about what it learns.
+INCIDENTAL = ("run_dir", "wandb.", "launcher.", "train.compile", "train.micro_batch_tokens")
 MOST_UNSWEPT_COLUMNS = 4
 LONGEST_CONFIG = 2**20
 

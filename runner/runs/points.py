@@ -10,6 +10,7 @@ from typing import Any
 from runner.config import keys
 from runner.config.request import Request
 from runner.config.timeline import LENGTHS
+from runner.config.training import AUTOMATIC
 from runner.runs.records import JobRecords, JobSpec
 from runner.runs.states import JobState
 
@@ -112,5 +113,9 @@ def _spell(key: str, value: object) -> str:
 def _differ(
     one: Mapping[str, Any], other: Mapping[str, Any], ignored: tuple[str, ...]
 ) -> list[str]:
-    """The keys that differ. One that only one side has is from another version of Lockstep."""
-    return [k for k in one if k in other and one[k] != other[k] and not k.startswith(ignored)]
+    """The keys that differ. One that only one side has is from another version of Lockstep.
+
+    Where `one` leaves a key to the machine, it is content with any value that `other` has.
+    """
+    asked = {k: v for k, v in one.items() if not (k in AUTOMATIC and v == "auto")}
+    return [k for k in asked if k in other and asked[k] != other[k] and not k.startswith(ignored)]

@@ -35,6 +35,10 @@ def verify(job: Job, mesh: Mesh) -> list[str]:
         assert reference is not None
         trainer, errors = start_trainer(job, mesh), {}
         routers = Follower(trainer.model, reference.choices)
+        if (
+            job.config.train.compile
+        ):  # again, or the routers' new hooks would keep their layers eager
+            trainer.model.compile_blocks()
         steps: list[Gradients] = []
         checksums: list[float] = []
         for gradients in _steps(job, trainer, checksums):

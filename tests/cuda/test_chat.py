@@ -19,6 +19,7 @@ def test_packed_conversations(machine, tmp_path):
     )
     keys += "model=llama", "model.layers=2", "model.moe.experts=4", "train.steps=3"
     layout = "parallel.tp=2", "parallel.sequence_parallel=true", "device=cuda"
+    keys += ("precision=fp32",)
     status, output = machine.run(*tiny(*keys, *layout, f"run_dir={tmp_path}/gpu"))
     assert status == 0, output
     assert_same_run(metrics(tmp_path / "gpu"), train(tmp_path / "cpu", *keys))

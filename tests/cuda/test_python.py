@@ -34,7 +34,7 @@ class Counter(api.Callback):
 
 
 def loaded_outputs(run_dir, device):
-    loaded = api.load(run_dir, [f"device={device}"])
+    loaded = api.load(run_dir, [f"device={device}", "precision=fp32"])
     logits = loaded.model([[100, 101, 102]])
     assert logits.device.type == device
     return logits.cpu().numpy(), loaded.generate("def", temperature=0, max_tokens=4)
@@ -52,7 +52,7 @@ def test_the_python_features(machine, tmp_path):
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
     assert text == expected_text
 
-    command = [*KEYS, "train.steps=2", "eval.batches=1"]
+    command = [*KEYS, "train.steps=2", "eval.batches=1", "precision=fp32"]
     assert main([*command, f"run_dir={tmp_path}/discs_cpu"]) == 0
     layout = ("device=cuda", "parallel.tp=2", "parallel.sequence_parallel=true")
     status, output = machine.run(*command, f"run_dir={tmp_path}/discs_gpu", *layout)

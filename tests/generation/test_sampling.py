@@ -82,6 +82,13 @@ def check_mixed_rows(device):
     assert draw_tokens(logits.to(device), draws).tolist() == expected
 
 
+def test_ties_at_a_rows_top_k_dont_depend_on_the_other_rows():
+    logits = torch.randn(300, 500, generator=torch.Generator().manual_seed(0)).round()
+    draws = [SamplingParams(1.0, top_k=(20, 200)[seed % 2], seed=seed) for seed in range(300)]
+    alone = [int(draw_tokens(row[None], [draw])) for row, draw in zip(logits, draws, strict=True)]
+    assert draw_tokens(logits, draws).tolist() == alone
+
+
 def test_each_row_of_a_batch_is_drawn_by_its_own_settings():
     check_mixed_rows("cpu")
 

@@ -73,7 +73,7 @@ def _compile(sources, library):
         for name in _replaced_functions(driver_header):  # weak, so a stand-in takes its place
             print(f"__attribute__((weak)) int {name}(void) {{ return 0; }}", file=defaults)
         defaults.flush()
-        linking = [f"-Wl,-soname,{LIBRARY}", "-ldl", "-o", library]
+        linking = [f"-Wl,-soname,{LIBRARY}", "-ldl", "-lrt", "-o", library]
         subprocess.run(["gcc", *flags, *sources, defaults.name, *linking], check=True)
 
 

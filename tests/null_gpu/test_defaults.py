@@ -28,6 +28,7 @@ def test_on_an_h100(null_gpu):
         "precision.tf32=true": ("fp32", True, 32),
         "train.deterministic=true": ("bf16", False, 32),
         "train.exact=true": ("bf16", False, 8),
+        "model.loss=torch:sum": ("bf16", True, 8),  # which gets all the logits at once
         "device=cpu": ("fp32", False, 1),
     }
     commands = [[*GPT2_124M, *keys.split()] for keys in expected]
@@ -44,6 +45,12 @@ def test_a_gpu_before_ampere_gets_fp32_and_eager_mode(null_gpu):
 def test_a_machine_without_a_c_compiler_trains_in_eager_mode(null_gpu):
     null_gpu.run("-c", "")  # builds the null GPU itself
     assert null_gpu.probe("choices", GPT2_124M, variables={"PATH": ""}) == [("bf16", False, 32)]
+
+
+def test_a_failed_compilation_says_how_to_do_without(null_gpu):
+    with pytest.raises(AssertionError, match="compile=false does without") as failure:
+        null_gpu.run("-m", "runner", "train.steps=100000", CC="false")
+    assert "Traceback" not in str(failure.value)
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ def test_its_overrides_train_on_the_layout_of_their_row(capfd, tmp_path):
 
 def test_less_memory_brings_sharding_and_recomputation_and_then_advice(capfd):
     model = ["model.hidden=2048", "data.seq_len=4096", "parallel.tp=1", "parallel.pp=1"]
-    assert pastes(plan(capfd, *model))[0][3:] == ["train.micro_batch=3"]
+    assert pastes(plan(capfd, *model, "precision=fp32"))[0][3:] == ["train.micro_batch=3"]
 
     text = plan(capfd, *model, "plan.memory_gib=0.5")
     assert rows(text)[0][-2:] == ["too", "big"]

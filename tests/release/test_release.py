@@ -18,6 +18,9 @@ import runner
 from runner import api
 from runner.__main__ import main
 from runner.config import keys
+from runner.config.declarations import declarations
+from runner.config.schema import Config
+from runner.reporting.collect import collect_runs
 from tests.support import ROOT, assert_same_run, last_checkpoint, metrics, saved_tensors
 
 # Made by `record.py`, and named after their commits.
@@ -130,6 +133,19 @@ def test_a_stored_sweep_is_listed_and_resumes_in_its_folders(stored, capfd):
     assert {str(folder) for folder in Path("sweep").glob("*/")} == set(points)
     for folder, expected in points.items():
         assert_continues(folder, expected)
+
+
+@every_release
+def test_a_stored_sweep_takes_another_seed_of_the_same_setting(stored, capfd):
+    command, _ = stored["sweep"]
+    assert main(command) == 0
+    assert main([item.replace("seed=1,2", "seed=1,2,3") for item in command]) == 0
+    assert "keeps its earlier" not in "".join(capfd.readouterr())
+    sweep = collect_runs(Path("sweep"))
+    # The resumed points keep any legacy values, which the new one doesn't have.
+    legacy = {key.name for key in declarations(Config) if key.legacy}
+    assert len(sweep.points) == 3 and set(sweep.differing) - legacy == {"seed"}
+    assert sweep.shared["precision.name"] == "fp32"
 
 
 @each("scores")

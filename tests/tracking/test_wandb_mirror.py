@@ -119,6 +119,7 @@ def test_the_offline_line_uploads_replayed_steps_last(tmp_path, server, capfd, m
     os.truncate(log, 2**15)
     (empty := run / "wandb" / "offline-run-20200101_000000-killed").mkdir()
     (empty / "run-killed.wandb").write_bytes(log.read_bytes()[:7])
+    time.sleep(1)  # `wandb leet` can't open a segment that began in the same second as another
     with launch(run, after=1) as (mirror, record):
         record(2, 3, loss=2.0)
         record(4, loss=math.inf)

@@ -54,16 +54,18 @@ def test_compiled_blocks_give_the_same_gradients(layout):
     )
 
 
-def gradients_with(prepare, mesh, config):
-    trainer = Trainer(config, get_model(config, mesh))
-    prepare(trainer.model.layers())
+def gradients_with(before, after, mesh, config):
+    """`before` and `after` get the model's layers, on either side of their compilation."""
+    before((model := get_model(config, mesh)).layers())
+    trainer = Trainer(config, model)
+    after(model.layers())
     with torch.compiler.set_stance(force_backend="aot_eager"):
         trainer.backward(some_samples(config, config.train.global_batch))
-    return pieces(trainer.model.trainable, lambda shard: shard.grad)
+    return pieces(model.trainable, lambda shard: shard.grad)
 
 
-def assert_compiling_changes_no_gradient(prepare, *keys):
-    work = functools.partial(gradients_with, prepare)
+def assert_compiling_changes_no_gradient(*keys, before=len, after=len):
+    work = functools.partial(gradients_with, before, after)
     eager, compiled = (
         assemble(on_ranks(work, tiny_config(*keys, f"train.compile={setting}")))
         for setting in (False, True)
@@ -71,16 +73,23 @@ def assert_compiling_changes_no_gradient(prepare, *keys):
     torch.testing.assert_close(compiled, eager, rtol=1e-4, atol=1e-7)
 
 
-def test_a_hook_on_one_of_several_equal_blocks_takes_effect():
-    def double_one_mlp(layers):
-        layers["blocks.2"].mlp.register_forward_hook(lambda module, inputs, output: 2 * output)
+@pytest.mark.parametrize(("when", "is_compiled"), [("before", True), ("after", False)])
+def test_a_hook_on_one_of_several_equal_blocks_takes_effect(when, is_compiled):
+    """A model's own hook is compiled. A callback's, which comes later, runs in eager mode."""
 
-    assert_compiling_changes_no_gradient(double_one_mlp)
+    def double(module, inputs, output):
+        compiling.append(torch.compiler.is_compiling())
+        return 2 * output
+
+    compiling = []
+    hook = {when: lambda layers: layers["blocks.2"].mlp.register_forward_hook(double)}
+    assert_compiling_changes_no_gradient(**hook)
+    assert compiling == [False, is_compiled]
 
 
 def test_t5_with_attention_dropout_gives_the_same_gradients():
     keys = "model=t5 model.vocab_size=357 model.layers=2 model.attention_dropout=0.2"
-    assert_compiling_changes_no_gradient(len, *keys.split(), "train.micro_batch=4")
+    assert_compiling_changes_no_gradient(*keys.split(), "train.micro_batch=4")
 
 
 def test_compiled_code_copies_all_of_a_batch():
