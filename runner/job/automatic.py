@@ -35,11 +35,11 @@ from runner.launch.ranks import agreed
 log = logging.getLogger(__name__)
 
 AMPERE = 8  # the first compute capability with bf16, and the first that Triton supports
-# Compiling takes about 20 s and saves about a third of the time, so it repays a run of a minute.
+# We expect compiling to take up to 20 s and to save a third of the time, which repays a minute.
 SHORTEST_COMPILED_RUN_S = 60
 # For estimating an eager run's time. A GPU whose peak isn't known is taken as a workstation's.
 EAGER_MFU, UNKNOWN_PEAK_TFLOPS = 0.3, 150
-EAGER_HOST_S = 2e-3  # to launch a block's forward and backward pass
+EAGER_HOST_S = 1e-3  # to launch a block's forward and backward pass
 
 
 class Gpu(NamedTuple):

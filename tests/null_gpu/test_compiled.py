@@ -7,7 +7,7 @@ from tests.null_gpu.machine import GPT2_124M, LLAMA_1B, NullGpu
 pytestmark = pytest.mark.null_gpu
 
 # Each model with its default micro-batch, and the most launches for one. The host takes about
-# 25 µs for each, so those are well within half of an H100's time for the micro-batch.
+# 20 µs for each, so those are well within half of an H100's time for the micro-batch.
 FULL_SIZE = {"gpt2_124m": (GPT2_124M, 32, 1000), "llama_1b": (LLAMA_1B, 4, 750)}
 SMALL = "model.layers=2 model.hidden=256 data.seq_len=256 train.global_batch=8 train.compile=true"
 
