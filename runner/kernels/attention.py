@@ -30,33 +30,17 @@ def attend(
     scale: float,
 ) -> Tensor:
     """The inputs are [batch, heads, sequence, head]. Keys and values may have fewer heads."""
-    if query.is_cuda and (mask is not None or dropout):
-        with without_cudnn():
-            return _attend(query, key, value, mask, dropout, causal, scale)
-    return _attend(query, key, value, mask, dropout, causal, scale)
+    avoids_cudnn = query.is_cuda and (mask is not None or dropout > 0)
 
+    def sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, gqa: bool = False) -> Tensor:
+        with without_cudnn() if avoids_cudnn else contextlib.nullcontext():
+            return F.scaled_dot_product_attention(
+                q, k, v, mask, dropout, is_causal=causal, scale=scale, enable_gqa=gqa
+            )
 
-def without_cudnn() -> contextlib.AbstractContextManager[object]:
-    """Also for passes whose lengths vary, as cuDNN would build a plan for each length."""
-    return sdpa_kernel(
-        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    )
-
-
-def _attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    dropout: float,
-    causal: bool,
-    scale: float,
-) -> Tensor:
     groups, head_size = query.size(1) // key.size(1), value.size(-1)
     if not query.is_cuda or (mask is None and suits_flash(query)):
-        return F.scaled_dot_product_attention(
-            query, key, value, mask, dropout, is_causal=causal, scale=scale, enable_gqa=groups > 1
-        )
+        return sdpa(query, key, value, mask, gqa=groups > 1)
     shape = (*query.shape[:-1], head_size)
     if groups > 1 and query.size(2) == 1 and not causal and (mask is None or mask.size(1) == 1):
         # In a decode step a group's heads can stand in as positions, so the cache isn't copied.
@@ -69,10 +53,15 @@ def _attend(
         query, key, value = (F.pad(x, (0, padding)) for x in (query, key, value))
     if mask is not None and mask.stride(-1) != 1:
         mask = mask.clone(memory_format=torch.contiguous_format)
-    mixed = F.scaled_dot_product_attention(
-        query, key, value, mask, dropout, is_causal=causal, scale=scale
-    )
+    mixed = sdpa(query, key, value, mask)
     return (mixed[..., :head_size] if padding else mixed).reshape(shape)
+
+
+def without_cudnn() -> contextlib.AbstractContextManager[object]:
+    """Also for passes whose lengths vary, as cuDNN would build a plan for each length."""
+    return sdpa_kernel(
+        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    )
 
 
 def suits_flash(query: Tensor) -> bool:

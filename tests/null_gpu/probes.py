@@ -46,8 +46,16 @@ def job_of(overrides):
 
 def choices(*commands):
     """For each command: its precision, whether it compiles, and its micro-batch."""
-    configs = [job_of(command).config for command in commands]
-    return [(c.precision.name, c.train.compile, batches.micro_batch(c)) for c in configs]
+    return [_chosen(job_of(command)) for command in commands]
+
+
+def choices_on_ranks(command):
+    """Those of this rank, once it has joined the others."""
+    return job_of(command).run(_chosen)
+
+
+def _chosen(job, mesh=None):
+    return job.config.precision.name, job.config.train.compile, batches.micro_batch(job.config)
 
 
 def training(*commands, timed_steps=0):

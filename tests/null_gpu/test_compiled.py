@@ -81,6 +81,7 @@ def test_the_plan_is_within_a_tenth_of_the_allocators_peak(trained):
     ("keys", "kernel"),
     [
         ("model.dropout=0.1 model.attention_dropout=0.1", "flash"),
+        ("model=t5 model.layers=1", "efficient"),
         ("model=t5 model.layers=1 model.attention_dropout=0.1", "efficient"),
         ("model=llama model.window=64 data.isolate_documents=true model.moe.experts=8", "flash"),
     ],

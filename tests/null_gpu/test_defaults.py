@@ -1,9 +1,12 @@
 """What a run chooses on a GPU where the config says `auto`."""
 
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import yaml
 
-from tests.null_gpu.machine import GPT2_124M, LLAMA_1B
+from tests.null_gpu.machine import GPT2_124M, LLAMA_1B, NullGpu
 
 pytestmark = pytest.mark.null_gpu
 
@@ -45,6 +48,20 @@ def test_a_gpu_before_ampere_gets_fp32_and_eager_mode(null_gpu):
 def test_a_machine_without_a_c_compiler_trains_in_eager_mode(null_gpu):
     null_gpu.run("-c", "")  # builds the null GPU itself
     assert null_gpu.probe("choices", GPT2_124M, variables={"PATH": ""}) == [("bf16", False, 32)]
+
+
+def test_ranks_on_unequal_machines_take_rank_0s_choices(cuda_python, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        job = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1]}
+
+    def choices_of(rank, mib):
+        (folder := tmp_path / str(rank)).mkdir()
+        variables = job | {"RANK": rank, "LOCAL_WORLD_SIZE": 1, "NULL_GPU_MIB": mib}
+        command = [*GPT2_124M, "parallel.dp=2"]
+        return NullGpu(cuda_python, folder).probe("choices_on_ranks", command, variables=variables)
+
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(choices_of, (0, 1), (24576, 81559))) == [("bf16", True, 16)] * 2
 
 
 def test_a_failed_compilation_says_how_to_do_without(null_gpu):
