@@ -33,13 +33,15 @@ def is_cuda_build():
 def environment():
     """The variables under which a new process of this Python has a null GPU."""
     folder = _build()
+    cache = os.environ.get("NULL_GPU_CACHE", str(folder / "inductor"))
     paths = [ROOT, *filter(None, [os.environ.get("PYTHONPATH")])]
     return {
         "LD_PRELOAD": str(folder / LIBRARY),
         "TRITON_LIBCUDA_PATH": str(folder),
         "PYTHONPATH": os.pathsep.join(map(str, paths)),
-        # What the autotuner picks here must never reach a real GPU's cache.
-        "TORCHINDUCTOR_CACHE_DIR": os.environ.get("NULL_GPU_CACHE", str(folder / "inductor")),
+        # What is built and tuned here must never reach a real GPU's caches.
+        "TORCHINDUCTOR_CACHE_DIR": cache,
+        "TRITON_CACHE_DIR": f"{cache}/triton",
         "TORCHINDUCTOR_COMPILE_THREADS": "1",  # a pool's processes take longer to start than this
     }
 

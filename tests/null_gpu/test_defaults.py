@@ -66,7 +66,7 @@ def test_ranks_on_unequal_machines_take_rank_0s_choices(cuda_python, tmp_path):
 
 def test_a_failed_compilation_says_how_to_do_without(null_gpu):
     with pytest.raises(AssertionError, match="compile=false does without") as failure:
-        null_gpu.run("-m", "runner", "train.steps=100000", CC="false")
+        null_gpu.run("-m", "runner", "train.steps=100000", "train.stop_at=1", CC="false")
     assert "Traceback" not in str(failure.value)
 
 
