@@ -4,7 +4,18 @@ from typing import Annotated, Literal
 
 from pydantic import Discriminator, Field, Tag
 
-from runner.config.section import LITERAL, Count, Index, Needs, PathText, Positive, Section, key
+from runner.config.section import (
+    COMMAND,
+    LITERAL,
+    SOURCE,
+    Count,
+    Index,
+    Needs,
+    PathText,
+    Positive,
+    Section,
+    key,
+)
 from runner.config.task import task_named
 from runner.config.training import TRAINS
 
@@ -40,19 +51,24 @@ class CheckpointConfig(Section):
         "A run's folder or one checkpoint, from which to take the weights, the model keys and the "
         "tokenizer. A list of them is averaged. It may also be a checkpoint of Megatron-LM's",
         LITERAL,
+        SOURCE,
     )
     weights: Literal["model", "ema"] = key(
         "model",
         "Which weights to load: model or ema",
         Needs("checkpoint.load", lambda c: c.checkpoint.load or not task_named(c.task).optimizes),
+        SOURCE,
     )
     branch: PathText | None = key(
         None,
         "Like checkpoint.load, but with the whole training state and, where you set nothing else, "
         "its settings",
         LITERAL,
+        SOURCE,
     )
-    allow_data_change: bool = key(False, "Resume although the data or its order has changed")
+    allow_data_change: bool = key(
+        False, "Resume although the data or its order has changed", COMMAND
+    )
 
     @property
     def load_paths(self) -> tuple[str, ...]:

@@ -13,6 +13,9 @@ from runner.config.phases import Phase
 from runner.config.references import reference_problems
 from runner.config.section import (
     CODE,
+    COMMAND,
+    CORPUS,
+    LAUNCH,
     LITERAL,
     Count,
     Index,
@@ -47,27 +50,35 @@ class DataConfig(Section):
         "A file, folder, glob or .bin/.idx prefix, or a list of them. By default a small built-in "
         "text",
         LITERAL,
+        CORPUS,
     )
     format: Literal["auto", DocumentFormat, TokenType] = key(
         "auto",
         "How files are read: text, jsonl, json, csv, tsv, parquet, arrow, or the type of bare "
         "token ids, such as uint16. auto goes by a file's extension, or else by its content",
         Needs("data.path or data.valid", lambda c: c.data.paths or c.data.valid),
+        CORPUS,
     )
     weights: list[NonNegative] | None = key(
         None,
         "One weight for each path, to blend them. Without weights, each path weighs by its size",
         Needs("several in data.path", lambda c: len(c.data.paths) > 1 or c.data.provider),
+        CORPUS,
     )
-    text_field: str = key("text", "The field or column that holds a record's text")
+    text_field: str = key("text", "The field or column that holds a record's text", CORPUS)
     prompt_field: str = key(
-        "prompt", "The field with a fine-tuning record's prompt, which takes no part in the loss"
+        "prompt",
+        "The field with a fine-tuning record's prompt, which takes no part in the loss",
+        CORPUS,
     )
-    completion_field: str = key("completion", "The field with a fine-tuning record's completion")
+    completion_field: str = key(
+        "completion", "The field with a fine-tuning record's completion", CORPUS
+    )
     messages_field: str | None = key(
         "messages",
         "The field with a conversation, which the chat template renders. ShareGPT's and Alpaca's "
         "fields are recognized too; null reads no conversations",
+        CORPUS,
     )
     chat_template: PathText | None = key(
         None,
@@ -81,6 +92,7 @@ class DataConfig(Section):
         [],
         "A list of {at: SHARE_OF_RUN, ...}, each changing weights, seq_len or global_batch from "
         "there on",
+        CORPUS,
     )
     packing: Literal["stream", "records"] | None = key(
         None,
@@ -109,30 +121,37 @@ class DataConfig(Section):
         Legacy(False, lambda c: _reads_data(c) and c.data.isolate_documents),
     )
     split: tuple[NonNegative, NonNegative, NonNegative] = key(
-        (969, 30, 1), "Shares for training, validation and test; a zero turns that part off"
+        (969, 30, 1), "Shares for training, validation and test; a zero turns that part off", CORPUS
     )
     valid: dict[str, str] = key(
         {},
         "data.valid.NAME=PATH logs valid/NAME/loss. Training leaves out these files and their "
         "copies",
         LITERAL,
+        CORPUS,
     )
     skip: Annotated[list[tuple[Index, Index]], BeforeValidator(_as_ranges)] = key(
-        [], "Ranges [start, stop] of training samples to leave out; stop itself is kept"
+        [], "Ranges [start, stop] of training samples to leave out; stop itself is kept", CORPUS
     )
-    seed: Index | None = key(None, "Decides the order of samples. By default the run's seed")
+    seed: Index | None = key(
+        None, "Decides the order of samples. By default the run's seed", CORPUS
+    )
     cache_dir: PathText | None = key(
         None,
         "Where tokenized data is kept. By default $LOCKSTEP_CACHE, or else ~/.cache/lockstep",
         LITERAL,
+        LAUNCH,
     )
     preprocessing_version: Literal[1, 2] = key(
         2,
         "The rules by which files become tokens. Runs that were saved before this key resume "
         "with 1, which trains on held-out files and reads tables as plain text",
         Legacy(1, lambda c: _reads_data(c) and (c.data.paths or c.data.valid)),
+        CORPUS,
     )
-    provider: str | None = key(None, "Your own data sets, as file.py:name or module:name", CODE)
+    provider: str | None = key(
+        None, "Your own data sets, as file.py:name or module:name", CODE, CORPUS
+    )
 
     @property
     def paths(self) -> list[str]:
@@ -180,6 +199,7 @@ class PrepareConfig(Section):
         "The .bin/.idx prefix to write. Without it, task=prepare fills the cache",
         LITERAL,
         needs_task("prepare"),
+        COMMAND,
     )
     workers: Count | None = key(
         None,

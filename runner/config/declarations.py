@@ -1,11 +1,11 @@
-"""What the schema declares about each key: its description, traits and conditions."""
+"""What the schema declares about each key: its description, scope, traits and conditions."""
 
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, get_origin
 
-from runner.config.section import Legacy, Needs, Section, Trait
+from runner.config.section import COMMAND, Legacy, Needs, Scope, Section, Trait
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,7 @@ class Declaration:
     name: str  # dotted
     default: Any
     description: str
+    scope: Scope
     traits: frozenset[Trait]
     needs: tuple[Needs, ...]  # its own, then those of the sections around it
     legacy: Legacy | None
@@ -23,23 +24,28 @@ class Declaration:
 
 
 @functools.cache
-def declarations(section: type[Section], prefix: str = "") -> tuple[Declaration, ...]:
-    """Those of all keys in `section`, at any depth."""
-    return tuple(_walk(section, prefix, ()))
+def declarations(
+    section: type[Section], prefix: str = "", scope: Scope = COMMAND
+) -> tuple[Declaration, ...]:
+    """Those of all keys in `section`, at any depth. `scope` is the section's own."""
+    return tuple(_walk(section, prefix, (), scope))
 
 
-def _walk(section: type[Section], prefix: str, outer: tuple[Needs, ...]) -> Iterator[Declaration]:
+def _walk(
+    section: type[Section], prefix: str, outer_needs: tuple[Needs, ...], outer_scope: Scope
+) -> Iterator[Declaration]:
     for name, field in section.model_fields.items():
-        needs = (*(fact for fact in field.metadata if isinstance(fact, Needs)), *outer)
+        needs = (*(fact for fact in field.metadata if isinstance(fact, Needs)), *outer_needs)
+        scope = next((fact for fact in field.metadata if isinstance(fact, Scope)), outer_scope)
         if isinstance(field.default, Section):
-            yield from _walk(type(field.default), f"{prefix}{name}.", needs)
+            yield from _walk(type(field.default), f"{prefix}{name}.", needs, scope)
         else:
             traits = frozenset(fact for fact in field.metadata if isinstance(fact, Trait))
             is_open = get_origin(field.annotation) is dict
             legacy = next((fact for fact in field.metadata if isinstance(fact, Legacy)), None)
             description = field.description or ""
             yield Declaration(
-                prefix + name, field.default, description, traits, needs, legacy, is_open
+                prefix + name, field.default, description, scope, traits, needs, legacy, is_open
             )
 
 

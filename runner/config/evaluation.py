@@ -5,6 +5,7 @@ from typing import Literal
 
 from runner.config.data import matches
 from runner.config.section import (
+    COMMAND,
     LITERAL,
     Count,
     Index,
@@ -34,10 +35,10 @@ class EvalConfig(Section):
         needs_task("train", "eval"),
     )
     split: Literal["valid", "test"] = key(
-        "valid", "The split that task=eval scores: valid or test", needs_task("eval")
+        "valid", "The split that task=eval scores: valid or test", needs_task("eval"), COMMAND
     )
     out: PathText | None = key(
-        None, "A JSON file for the result of task=eval", LITERAL, needs_task("eval")
+        None, "A JSON file for the result of task=eval", LITERAL, needs_task("eval"), COMMAND
     )
 
     def problems(self) -> Iterator[str]:

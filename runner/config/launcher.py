@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from typing import Literal
 
 from runner.config.section import (
+    COMMAND,
     LITERAL,
+    SHELL,
     Count,
     Index,
     Needs,
@@ -48,16 +50,18 @@ class LauncherConfig(Section):
         "PyTorch's threads in each rank. By default a rank's share of the cores, or its CPUs "
         "under Slurm",
     )
-    skip_invalid: bool = key(False, "Drop a sweep's invalid points, and run the rest")
+    skip_invalid: bool = key(False, "Drop a sweep's invalid points, and run the rest", COMMAND)
     dry_run: bool = key(
         False,
         "Print the batch scripts with their srun commands, or the local points, and start nothing. "
         "With model.pretrained the tokenizing job isn't shown",
+        COMMAND,
     )
     wait: bool = key(
         False,
         "Follow the jobs to their end, and exit 1 unless all finish. Ctrl-C leaves them running",
         ON_SLURM,
+        COMMAND,
     )
     partition: str | None = key(None, "sbatch's --partition", ON_SLURM)
     account: str | None = key(None, "sbatch's --account", ON_SLURM)
@@ -92,12 +96,17 @@ class LauncherConfig(Section):
         [],
         "Shell lines that run first, in the working folder. One that fails fails the job",
         ON_SLURM,
+        SHELL,
     )
     sbatch: dict[str, str | bool | int] = key(
-        {}, "Further long options for sbatch, as in launcher.sbatch.exclusive=true", ON_SLURM
+        {}, "Further long options for sbatch, as in launcher.sbatch.exclusive=true", ON_SLURM, SHELL
     )
     srun: dict[str, str | bool | int] = key(
-        {}, "Further long options for srun, as in launcher.srun.cpu-bind=cores", LITERAL, ON_SLURM
+        {},
+        "Further long options for srun, as in launcher.srun.cpu-bind=cores",
+        LITERAL,
+        ON_SLURM,
+        SHELL,
     )
     python: str | list[str] | None = key(
         None,
@@ -105,6 +114,7 @@ class LauncherConfig(Section):
         "the Python that submits",
         LITERAL,
         ON_SLURM,
+        SHELL,
     )
     max_parallel: Count | None = key(None, "How many jobs of each array run at once", ON_SLURM)
     max_array: Count | None = key(
@@ -126,6 +136,7 @@ class LauncherConfig(Section):
         "Long options for the sbatch of the tokenizing job alone, as in "
         "launcher.prepare_sbatch.mem=16G",
         ON_SLURM,
+        SHELL,
     )
     warning_s: Count | None = key(
         None,

@@ -2,7 +2,18 @@
 
 from typing import Literal
 
-from runner.config.section import LITERAL, TRAINING, Index, Needs, PathText, Positive, Section, key
+from runner.config.section import (
+    LAUNCH,
+    LITERAL,
+    SOURCE,
+    TRAINING,
+    Index,
+    Needs,
+    PathText,
+    Positive,
+    Section,
+    key,
+)
 
 ADAPTS = Needs("model.lora.rank above 0", lambda c: c.model.lora.rank)
 
@@ -26,14 +37,14 @@ class LoraConfig(Section):
         "The folder of a PEFT adapter to start from. It sets the three keys above and, unless you "
         "name a base, model.pretrained",
         LITERAL,
-        TRAINING,
+        SOURCE,
     )
     base: PathText | None = key(
         None,
         "Where the base of a checkpoint's adapters is, if it has moved: a Hugging Face folder or "
         "id, or a checkpoint",
         LITERAL,
-        TRAINING,
+        LAUNCH,
         ADAPTS,
     )
 

@@ -12,8 +12,11 @@ from runner.config.lora import LoraConfig
 from runner.config.moe import MoeConfig
 from runner.config.rope import WINDOWED, RopeConfig
 from runner.config.section import (
+    ARCHITECTURE,
     CODE,
+    FRAMING,
     LITERAL,
+    SOURCE,
     TRAINING,
     Count,
     Fraction,
@@ -40,8 +43,8 @@ class RelativeConfig(Section):
 
 
 class SpansConfig(Section):
-    share: Fraction = key(0.15, "The fraction of tokens that span corruption hides", TRAINING)
-    mean_length: Positive = key(3.0, "The mean length of a hidden span", TRAINING)
+    share: Fraction = key(0.15, "The fraction of tokens that span corruption hides", FRAMING)
+    mean_length: Positive = key(3.0, "The mean length of a hidden span", FRAMING)
 
 
 class ModelConfig(Section):
@@ -52,7 +55,7 @@ class ModelConfig(Section):
         None,
         "A Hugging Face folder, id or ID@REVISION to start from. An id is recorded with its commit",
         LITERAL,
-        TRAINING,
+        SOURCE,
     )
     layers: Count = key(4, "Transformer blocks; for T5, the encoder's")
     decoder_layers: Count | None = key(
@@ -229,13 +232,17 @@ class ModelConfig(Section):
         assert self.max_positions is not None
         return self.max_positions
 
-    def architecture(self) -> dict[str, Any]:
-        """The keys that stored weights depend on, by their dotted names."""
+    def architecture(self, *, own_code: bool = True) -> dict[str, Any]:
+        """The keys that stored weights depend on, by their dotted names.
+
+        Without `own_code`, those for a user's layers are left out: other libraries have none.
+        """
         values = self.model_dump(mode="json")
         return {
             f"model.{key.name}": functools.reduce(operator.getitem, key.name.split("."), values)
-            for key in declarations(ModelConfig)
-            if TRAINING not in key.traits
+            for key in declarations(ModelConfig, scope=ARCHITECTURE)
+            if key.scope is ARCHITECTURE
+            and (own_code or not (CODE in key.traits or key.name == "options"))
         }
 
     def for_layer(self, index: int) -> "LayerConfig":

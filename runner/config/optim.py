@@ -4,6 +4,7 @@ from typing import Any
 
 from runner.config.section import (
     CODE,
+    LAYOUT,
     Count,
     Fraction,
     Legacy,
@@ -75,4 +76,5 @@ class OptimConfig(Section):
         False,
         "Shard the optimizer state and the EMA over the data-parallel ranks (ZeRO-1)",
         NOT_FSDP,
+        LAYOUT,
     )

@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-from runner.config.section import Count, Needs, Positive, Section, key
+from runner.config.section import LAUNCH, Count, Needs, Positive, Section, key
 from runner.config.task import task_named
 
 
@@ -46,8 +46,10 @@ class ParallelConfig(Section):
         "cost",
         Needs("model=t5", lambda c: c.model.encoder_decoder or c.model.provider),
     )
-    timeout_s: Positive = key(1800.0, "How long a collective may wait for another rank")
-    connect_timeout_s: Positive = key(300.0, "How long setting up one communicator may take")
+    timeout_s: Positive = key(1800.0, "How long a collective may wait for another rank", LAUNCH)
+    connect_timeout_s: Positive = key(
+        300.0, "How long setting up one communicator may take", LAUNCH
+    )
 
     @property
     def axes(self) -> dict[str, int]:

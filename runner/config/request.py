@@ -34,6 +34,10 @@ class Request:
         """Whether `key` was typed, or a key inside it."""
         return any(typed == key or typed.startswith(f"{key}.") for typed in self.typed)
 
+    def is_given(self, key: str) -> bool:
+        """Whether the user set `key` or a key inside it, on the command line or in a preset."""
+        return self.was_typed(key)
+
     def replace(self, changes: Mapping[str, Any]) -> "Request":
         return replace(self, config=keys.replace(self.config, changes)) if changes else self
 

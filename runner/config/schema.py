@@ -15,7 +15,19 @@ from runner.config.optim import OptimConfig
 from runner.config.parallel import DdpConfig, ParallelConfig
 from runner.config.plan import PlanConfig
 from runner.config.schedule import ScheduleConfig
-from runner.config.section import CODE, LITERAL, Index, PathText, Section, key
+from runner.config.section import (
+    ARCHITECTURE,
+    CODE,
+    FRAMING,
+    LAUNCH,
+    LAYOUT,
+    LITERAL,
+    TRAINING,
+    Index,
+    PathText,
+    Section,
+    key,
+)
 from runner.config.task import needs_task
 from runner.config.tracking import ProfileConfig, TensorboardConfig, WandbConfig
 from runner.config.training import (
@@ -38,47 +50,66 @@ class Config(Section):
         LITERAL,
     )
     seed: Index = key(
-        1234, "Decides the initial weights, the dropout masks and the order of samples"
+        1234, "Decides the initial weights, the dropout masks and the order of samples", TRAINING
     )
     device: Literal["auto", "cpu", "cuda"] = key(
         "auto",
         "cpu, cuda, or auto for CUDA where there is a GPU. With fewer GPUs than local ranks, the "
         "ranks share them",
+        LAUNCH,
     )
     vars: dict[str, JsonValue] = key(
-        {}, "Your own variables, which other keys read as ${vars.NAME} or in ${calc:EXPRESSION}"
+        {},
+        "Your own variables, which other keys read as ${vars.NAME} or in ${calc:EXPRESSION}",
+        TRAINING,
     )
-    model: ModelConfig = key(ModelConfig(), "The architecture")
-    data: DataConfig = key(DataConfig(), "The corpus, its tokenizer and its samples")
-    train: TrainConfig = key(TrainConfig(), "The run's length and batches")
+    model: ModelConfig = key(ModelConfig(), "The architecture", ARCHITECTURE)
+    data: DataConfig = key(DataConfig(), "The corpus, its tokenizer and its samples", FRAMING)
+    train: TrainConfig = key(TrainConfig(), "The run's length and batches", TRAINING)
     parallel: ParallelConfig = key(
-        ParallelConfig(), "The layout. There are tp × cp × pp × dp ranks"
+        ParallelConfig(), "The layout. There are tp × cp × pp × dp ranks", LAYOUT
     )
-    ddp: DdpConfig = key(DdpConfig(), "How data-parallel ranks reduce gradients", OPTIMIZES)
-    precision: PrecisionConfig = key(PrecisionConfig(), "Mixed precision")
-    optim: OptimConfig = key(OptimConfig(), "The optimizer", OPTIMIZES)
-    schedule: ScheduleConfig = key(ScheduleConfig(), "The learning-rate schedule", OPTIMIZES)
-    clip: ClipConfig = key(ClipConfig(), "Gradient clipping", OPTIMIZES)
-    ema: EmaConfig = key(EmaConfig(), "An exponential moving average of the weights", OPTIMIZES)
-    eval: EvalConfig = key(EvalConfig(), "Validation during training, and task=eval")
+    ddp: DdpConfig = key(DdpConfig(), "How data-parallel ranks reduce gradients", OPTIMIZES, LAYOUT)
+    precision: PrecisionConfig = key(PrecisionConfig(), "Mixed precision", TRAINING)
+    optim: OptimConfig = key(OptimConfig(), "The optimizer", OPTIMIZES, TRAINING)
+    schedule: ScheduleConfig = key(
+        ScheduleConfig(), "The learning-rate schedule", OPTIMIZES, TRAINING
+    )
+    clip: ClipConfig = key(ClipConfig(), "Gradient clipping", OPTIMIZES, TRAINING)
+    ema: EmaConfig = key(
+        EmaConfig(), "An exponential moving average of the weights", OPTIMIZES, TRAINING
+    )
+    eval: EvalConfig = key(EvalConfig(), "Validation during training, and task=eval", TRAINING)
     callbacks: list[str] = key(
-        [], "Your own subclasses of api.Callback, each as file.py:name or module:name", CODE, TRAINS
+        [],
+        "Your own subclasses of api.Callback, each as file.py:name or module:name",
+        CODE,
+        TRAINS,
+        TRAINING,
     )
-    checkpoint: CheckpointConfig = key(CheckpointConfig(), "Saving and loading")
-    launcher: LauncherConfig = key(LauncherConfig(), "Where runs start: here, or on Slurm")
-    wandb: WandbConfig = key(WandbConfig(), "Reporting to Weights & Biases")
+    checkpoint: CheckpointConfig = key(CheckpointConfig(), "Saving and loading", LAUNCH)
+    launcher: LauncherConfig = key(LauncherConfig(), "Where runs start: here, or on Slurm", LAUNCH)
+    wandb: WandbConfig = key(WandbConfig(), "Reporting to Weights & Biases", LAUNCH)
     diagnostics: DiagnosticsConfig = key(
-        DiagnosticsConfig(), "Statistics of each layer", needs_task("train", "plan")
+        DiagnosticsConfig(), "Statistics of each layer", needs_task("train", "plan"), TRAINING
     )
-    tensorboard: TensorboardConfig = key(TensorboardConfig(), "Reporting to TensorBoard")
+    tensorboard: TensorboardConfig = key(TensorboardConfig(), "Reporting to TensorBoard", LAUNCH)
     profile: ProfileConfig = key(ProfileConfig(), "PyTorch's profiler")
     verify: VerifyConfig = key(VerifyConfig(), "For task=verify", needs_task("verify"))
-    prepare: PrepareConfig = key(PrepareConfig(), "For task=prepare")
+    prepare: PrepareConfig = key(PrepareConfig(), "For task=prepare", LAUNCH)
     samples: SamplesConfig = key(SamplesConfig(), "For task=samples", needs_task("samples"))
     export: ExportConfig = key(ExportConfig(), "For task=export", needs_task("export"))
-    generate: GenerateConfig = key(GenerateConfig(), "Generating text")
+    generate: GenerateConfig = key(GenerateConfig(), "Generating text", LAUNCH)
     serve: ServeConfig = key(ServeConfig(), "For task=serve", needs_task("serve"))
     plan: PlanConfig = key(PlanConfig(), "The cluster that task=plan plans for", needs_task("plan"))
+    from_environment: dict[str, str] = key(
+        {},
+        "Recorded by Lockstep: the keys whose values came from ${oc.env:...}, with their "
+        "expressions, which stand in for the values in whatever is made for sharing",
+    )
+    from_machine: list[str] = key(
+        [], "Recorded by Lockstep: the keys that it chose for this machine. A resume chooses again"
+    )
 
     @property
     def data_seed(self) -> int:

@@ -43,10 +43,26 @@ class Trait(Enum):
     LITERAL = auto()  # the command line takes its value as text, even if Hydra can't parse it
     PROMPT = auto()  # the same, even where it reads as a list or a sweep
     CODE = auto()  # it may name a user's code, as file.py:name or module:name
-    TRAINING = auto()  # a model key that isn't part of the architecture, such as dropout
+    SHELL = auto()  # its value becomes part of a command or a batch script
 
 
-def key(default: Any, description: str, *facts: Needs | Trait | Legacy) -> Any:
+class Scope(Enum):
+    """What a key describes, and so when a saved value applies (`resolve/table.py`).
+
+    A key has its section's scope, unless it declares another.
+    """
+
+    ARCHITECTURE = auto()  # what stored weights mean
+    SOURCE = auto()  # where a run's first weights come from
+    CORPUS = auto()  # which data is read, and in what order
+    FRAMING = auto()  # how any text becomes samples or prompts
+    TRAINING = auto()  # what is done with the samples, and what is measured on the way
+    LAYOUT = auto()  # how the work is spread over ranks, which doesn't change the run
+    LAUNCH = auto()  # where a run starts, saves and reports
+    COMMAND = auto()  # one command's business, which is never inherited
+
+
+def key(default: Any, description: str, *facts: Needs | Trait | Legacy | Scope) -> Any:
     """Declare a key or a section. `--help` and docs/keys.md show the description."""
     field = Field(default, description=description)
     field.metadata += facts
@@ -70,4 +86,5 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
-LITERAL, PROMPT, CODE, TRAINING = Trait
+LITERAL, PROMPT, CODE, SHELL = Trait
+ARCHITECTURE, SOURCE, CORPUS, FRAMING, TRAINING, LAYOUT, LAUNCH, COMMAND = Scope

@@ -5,6 +5,9 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from runner.config.section import (
+    COMMAND,
+    LAUNCH,
+    LAYOUT,
     Count,
     Fraction,
     Needs,
@@ -48,12 +51,14 @@ class TrainConfig(Section):
         None,
         "Samples in a forward pass. By default the most that train.micro_batch_tokens allows, that "
         "divide the batch, and that are few enough to fill a pipeline",
+        LAUNCH,
     )
     micro_batch_tokens: Count | None = key(
         None,
         "The most tokens in a rank's forward pass. By default 1,024 × tp on a CPU. On a GPU it is "
         "chosen at each start, by the model's size and the GPU's memory",
         Needs("train.micro_batch=null", lambda c: c.train.micro_batch is None),
+        LAUNCH,
     )
     rampup: tuple[Count, Count, Count] | None = key(
         None,
@@ -61,7 +66,7 @@ class TrainConfig(Section):
         "that many samples. Each size must divide by micro-batch × dp",
     )
     stop_at: Count | None = key(
-        None, "Save and exit after this step, with the schedules unchanged", TRAINS
+        None, "Save and exit after this step, with the schedules unchanged", TRAINS, COMMAND
     )
     freeze: list[str] = key(
         [], "Globs over the names of parameters to freeze. Each must match something", OPTIMIZES
@@ -71,6 +76,7 @@ class TrainConfig(Section):
         "true keeps only each layer's input, and runs the layer again in the backward pass. "
         "selective keeps the outputs of matmuls and attention too, and recomputes the rest",
         OPTIMIZES,
+        LAYOUT,
     )
     compile: bool | Literal["auto"] = key(
         "auto",

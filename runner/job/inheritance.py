@@ -59,7 +59,7 @@ def _from_source(request: Request) -> tuple[Request, list[str]]:
     if isinstance(source, Megatron):
         request, conflicts = from_megatron(request, source)
     elif source is not None:
-        request, conflicts = from_pretrained(request, source.path)
+        request, conflicts = from_pretrained(request, source)
     return _with_pinned_tokenizer(request), conflicts
 
 

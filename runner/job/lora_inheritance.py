@@ -1,18 +1,15 @@
 """The `model.lora.*` keys that come with a checkpoint of adapters, or with a PEFT adapter."""
 
 import logging
-import re
-from collections import Counter
-from collections.abc import Iterable
 from typing import Any
 
 from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.peft_folder import PeftFolder, is_peft_folder
 from runner.config import keys
 from runner.config.lora import ADAPTER_KEYS
-from runner.config.model import ModelConfig
 from runner.config.request import Request
 from runner.data.tokenizers.repository import without_revision
+from runner.job.sources.adapters import adapter_settings
 from runner.job.sources.base import absolute
 from runner.job.sources.saved import Origin
 from runner.job.sources.selection import origin_of, source_of
@@ -100,27 +97,16 @@ def _from_checkpoint(
 
 def _from_peft(request: Request, folder: PeftFolder) -> tuple[Request, list[str]]:
     config, model = folder.config(), request.config.model
-    modules = [module for parts in folder.modules(model).values() for module in parts]
-    values = (config.r, config.alpha, _globs(modules, model))
-    inherited = dict(zip(ADAPTER_KEYS, values, strict=True))
+    inherited = adapter_settings(folder.path, model)
     if config.lora_dropout and request.task.optimizes:
         log.warning(
             "%s has lora_dropout=%g; Lockstep trains adapters without dropout",
             folder.path,
             config.lora_dropout,
         )
-    return request.replace(inherited), _conflicts(request, inherited, folder.path, strict=False)
-
-
-def _globs(modules: list[str], model: ModelConfig) -> list[str]:
-    """Name `modules`, with one glob for those that are adapted in every block."""
-    globs = [re.sub(r"\.\d+\.", ".*.", module, count=1) for module in modules]
-    counts, blocks = Counter(globs), {"decoder": model.decoder_blocks}
-    names: Iterable[str] = (
-        glob if counts[glob] == blocks.get(glob.partition(".")[0], model.layers) else module
-        for module, glob in zip(modules, globs, strict=True)
-    )
-    return list(dict.fromkeys(names))
+    fixed = {key: inherited[key] for key in ADAPTER_KEYS}
+    free = {key: value for key, value in inherited.items() if not request.is_given(key)}
+    return request.replace(free | fixed), _conflicts(request, fixed, folder.path, strict=False)
 
 
 def _conflicts(request: Request, inherited: dict[str, Any], source: str, strict: bool) -> list[str]:

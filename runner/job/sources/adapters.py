@@ -1,12 +1,16 @@
 """Adapters that no checkpoint of Lockstep's holds: new ones, or those in a PEFT folder."""
 
 import logging
-from collections.abc import Callable
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from runner.checkpoint.peft_folder import PeftFolder
+from runner.config.lora import ADAPTER_KEYS
+from runner.config.model import ModelConfig
 from runner.config.schema import Config
 from runner.data.tokenizers.generation_config import GenerationConfig
 from runner.data.tokenizers.repository import GENERATION_CONFIG, Repository
@@ -33,6 +37,25 @@ def source_with_adapters(config: Config) -> WeightSource | None:
     if lora.adapter is None:
         return NewAdapters(base.key, base.path, base)
     return PeftAdapter("model.lora.adapter", lora.adapter, base)
+
+
+def adapter_settings(path: str, model: ModelConfig) -> dict[str, Any]:
+    """What the PEFT folder at `path` says about config keys, on a base that is a `model`."""
+    folder = PeftFolder(path)
+    config = folder.config()
+    modules = [module for parts in folder.modules(model).values() for module in parts]
+    return dict(zip(ADAPTER_KEYS, (config.r, config.alpha, _globs(modules, model)), strict=True))
+
+
+def _globs(modules: list[str], model: ModelConfig) -> list[str]:
+    """Name `modules`, with one glob for those that are adapted in every block."""
+    globs = [re.sub(r"\.\d+\.", ".*.", module, count=1) for module in modules]
+    counts, blocks = Counter(globs), {"decoder": model.decoder_blocks}
+    names: Iterable[str] = (
+        glob if counts[glob] == blocks.get(glob.partition(".")[0], model.layers) else module
+        for module, glob in zip(modules, globs, strict=True)
+    )
+    return list(dict.fromkeys(names))
 
 
 @dataclass(frozen=True)

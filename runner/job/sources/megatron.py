@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from runner.checkpoint.megatron.arguments import model_in
 from runner.checkpoint.megatron.formats import MegatronCheckpoint, open_megatron_checkpoint
@@ -33,6 +33,12 @@ class Megatron(WeightSource):
     def model(self) -> ModelConfig:
         with self._opened() as checkpoint:
             return model_in(checkpoint)
+
+    def settings(self, config: Config) -> dict[str, Any]:
+        """A smaller `model.vocab_size` leaves out rows of Megatron-LM's padding."""
+        model = self.model()
+        size = min(config.model.vocab_size or model.vocabulary, model.vocabulary)
+        return model.architecture(own_code=False) | {"model.vocab_size": size}
 
     def missing_tokenizer(self) -> str:
         """The message for a command that doesn't set `data.tokenizer`."""

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from runner.checkpoint.hub import fetch_weights, open_pretrained
+from runner.checkpoint.hub import fetch_weights, open_pretrained, pretrained_model
 from runner.config.schema import Config
 from runner.data.tokenizers.generation_config import GenerationConfig
 from runner.errors import InputError
@@ -27,6 +27,16 @@ class Pretrained(WeightSource):
     """`path` is the folder or hub id in `model.pretrained`."""
 
     files: tuple[Path, ...] = ()  # the safetensors files, once fetched
+
+    def settings(self, config: Config) -> dict[str, Any]:
+        """A hub id is pinned to its commit, so that a queued job uses what was submitted."""
+        from runner.data.tokenizers.files import fetch_tokenizer
+
+        with open_pretrained(self.path) as repository:
+            settings = pretrained_model(repository).architecture(own_code=False)
+            if fetch_tokenizer(repository) is not None:
+                settings["data.tokenizer"] = repository.name
+        return settings | {"model.pretrained": repository.name}
 
     def tokenizer(self, config: Config) -> "tuple[Tokenizer | None, GenerationConfig]":
         """If `data.tokenizer` names another tokenizer than the model's, the ids must match."""

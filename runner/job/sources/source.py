@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from runner.checkpoint.finding import Checkpoint
 from runner.config.schema import Config
@@ -25,6 +25,13 @@ class WeightSource(ABC):
     @abstractmethod
     def tokenizer(self, config: Config) -> "tuple[Tokenizer | None, GenerationConfig]":
         """The tokenizer, if any, and the generation config that come with the weights."""
+
+    def settings(self, config: Config) -> dict[str, Any]:
+        """What the source says about config keys, by dotted key. `config` isn't resolved yet.
+
+        Those of the architecture must hold. The others apply unless the user sets them.
+        """
+        return {}
 
     def locations(self) -> tuple[str, ...]:
         """Paths that name these very weights from any folder, even after their run has moved on."""
