@@ -69,6 +69,22 @@ class Base:
                 )
         return self.record.model_copy(update={"fingerprint": found})
 
+    def fingerprint(self, config: Config) -> str:
+        """Read and check all the weights in this process, one at a time."""
+        import torch
+
+        from runner.assembly import whole_tensors
+        from runner.checkpoint.tensors import Part
+        from runner.parallel.mesh import Group
+        from runner.parallel.placement import whole
+
+        def read_all(weights: "Weights") -> None:
+            for name, tensor in whole_tensors(without_lora(config)).items():
+                values = torch.empty_like(tensor, device="cpu")
+                weights.read(name, Part(values, whole(tensor.shape), tuple(tensor.shape)))
+
+        return str(self.load(config, Group(), read_all).fingerprint)
+
     def _config(self, config: Config) -> Config:
         record = self.record
         made_with = {"seed": record.seed, "model.init_std": record.init_std}
