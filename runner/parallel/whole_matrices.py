@@ -35,7 +35,7 @@ class _Part(NamedTuple):
     """A block of one matrix, and who holds it."""
 
     ranks: tuple[int, ...]  # one for each data-parallel replica
-    parameter: int  # its index in those ranks' `WholeMatrices.parameters`
+    parameter: int  # its index among those ranks' hidden shards, empty ones included
     expert: int | None  # its index in their stack of experts
     box: Box
     first_copy: bool  # such parts cover the matrix once
@@ -44,7 +44,7 @@ class _Part(NamedTuple):
     def size(self) -> int:
         return math.prod(map(len, self.box))
 
-    def view(self, tensors: Sequence[Tensor]) -> Tensor:
+    def view(self, tensors: Mapping[int, Tensor]) -> Tensor:
         tensor = tensors[self.parameter]
         return tensor if self.expert is None else tensor[self.expert]
 
@@ -80,7 +80,7 @@ class _Routes:
             if matrix.owner == rank:
                 self.owned.setdefault(holder, []).append((matrix, part.box))
 
-    def held_views(self, tensors: Sequence[Tensor]) -> dict[int, list[Tensor]]:
+    def held_views(self, tensors: Mapping[int, Tensor]) -> dict[int, list[Tensor]]:
         return {peer: [part.view(tensors) for part in parts] for peer, parts in self.held.items()}
 
     def owned_views(self, wholes: Mapping[_Matrix, Tensor]) -> dict[int, list[Tensor]]:
@@ -107,8 +107,11 @@ class WholeMatrices:
     def __init__(
         self, shards: Iterable[Shard], mesh: Mesh, dtype: torch.dtype, *, batched: bool = True
     ) -> None:
-        self._shards = [shard for shard in shards if shard.placement.hidden and shard.value.numel()]
-        self.parameters = [shard.value for shard in self._shards]
+        # Numbered before the empty ones are dropped. Experts are sharded over other ranks than
+        # dense weights, so two replicas of one shard may differ in which others are empty.
+        hidden = enumerate(shard for shard in shards if shard.placement.hidden)
+        self._shards = {index: shard for index, shard in hidden if shard.value.numel()}
+        self.parameters = [shard.value for shard in self._shards.values()]
         self.mesh, self.dtype = mesh, dtype
         matrices = _assign_owners(_find_matrices(self._shards, mesh))
         self.count = len(matrices)  # in the whole model
@@ -123,21 +126,22 @@ class WholeMatrices:
         """
         if [tensor.shape for tensor in tensors] != [p.shape for p in self.parameters]:
             raise ValueError("map_ needs one tensor for each of `parameters`, in the same shape")
+        by_index = dict(zip(self._shards, tensors, strict=True))
         for round_ in self._rounds:
-            self._run_round(round_, function, tensors)
+            self._run_round(round_, function, by_index)
         for source, parts in self._broadcasts:
             replicas = self._shards[parts[0].parameter].replicas
-            views, is_source = [part.view(tensors) for part in parts], replicas.rank == source
+            views, is_source = [part.view(by_index) for part in parts], replicas.rank == source
             flat = self._pack(views) if is_source else self._buffer(views)
             wait(replicas.start_broadcast_(flat, source))
             if not is_source:
                 _unpack(flat, views)
 
     def _run_round(
-        self, round_: _Round, function: MatrixFunction, tensors: Sequence[Tensor]
+        self, round_: _Round, function: MatrixFunction, tensors: Mapping[int, Tensor]
     ) -> None:
         stacks = [
-            (batch, tensors[0].new_empty(len(batch), *batch[0].shape, dtype=self.dtype))
+            (batch, self.parameters[0].new_empty(len(batch), *batch[0].shape, dtype=self.dtype))
             for batch in round_.batches.values()
         ]
         wholes = {m: view for batch, stack in stacks for m, view in zip(batch, stack, strict=True)}
@@ -187,11 +191,11 @@ class WholeMatrices:
                 yield source, chunk
 
 
-def _find_matrices(shards: Sequence[Shard], mesh: Mesh) -> list[_Matrix]:
+def _find_matrices(shards: Mapping[int, Shard], mesh: Mesh) -> list[_Matrix]:
     """All matrices of the model, each expert's apart, with every rank's parts of them."""
     mine = [
         (shard.name, shard.placement.shape, shard.replicas.ranks, i, shard.box, shard.first_copy)
-        for i, shard in enumerate(shards)
+        for i, shard in shards.items()
         if shard.replicas.rank == 0
     ]
     matrices: dict[tuple[str, int], _Matrix] = {}
