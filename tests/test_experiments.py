@@ -10,7 +10,7 @@ from runner.assembly import get_model
 from runner.cli.validation import validate
 from runner.config import keys
 from runner.parallel.mesh import Mesh
-from tests.support import ROOT, metrics
+from tests.support import ROOT, metrics, refusal
 
 pytestmark = pytest.mark.slow
 
@@ -33,7 +33,7 @@ def test_a_small_experiment_learns(name, tmp_path, capfd):
 
 @pytest.mark.parametrize("name", LARGE)
 def test_a_large_experiment_validates_and_builds_without_memory(name, capfd):
-    assert main([f"+exp={name}", "--cfg", "job", "--resolve"]) == 0
+    assert main([f"+exp={name}", "data.builtin_text=true", "--cfg", "job", "--resolve"]) == 0
     config = validate(yaml.safe_load(capfd.readouterr().out), []).config
     config = keys.replace(config, {"model.max_positions": config.data.seq_len})
     layout, shapes = config.parallel, {}
@@ -42,3 +42,9 @@ def test_a_large_experiment_validates_and_builds_without_memory(name, capfd):
         assert all(shard.value.is_meta for shard in model.shards)
         shapes |= {shard.name: shard.placement.shape for shard in model.shards}
     assert sum(map(math.prod, shapes.values())) == pytest.approx(LARGE[name], rel=1e-3)
+
+
+@pytest.mark.parametrize("name", [*sorted(ELSEWHERE), "shakespeare_char", "shakespeare_fast"])
+def test_an_experiment_for_the_users_data_is_refused_without_it(name, tmp_path, capfd):
+    command = f"+exp={name}", "model.pretrained=null", f"run_dir={tmp_path}/run"
+    assert "data.path is missing" in refusal(capfd, *command)

@@ -7,6 +7,7 @@ model:
     rank: 8
     alpha: 16
 data:
+  builtin_text: false
   seq_len: 2048
   packing: records
 train:

@@ -4,6 +4,7 @@
 model:
   pretrained: distilbert/distilgpt2
 data:
+  builtin_text: false
   seq_len: 128
 train:
   steps: 40

@@ -13,6 +13,7 @@ model:
 parallel:
   dp: 8
 data:
+  builtin_text: false
   tokenizer: openai-community/gpt2
   seq_len: 1024
 train:

@@ -18,6 +18,7 @@ parallel:
   virtual_stages: 2
   sequence_parallel: true
 data:
+  builtin_text: false
   tokenizer: openai-community/gpt2
   seq_len: 2048
 train:

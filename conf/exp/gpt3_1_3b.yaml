@@ -13,6 +13,7 @@ model:
 parallel:
   dp: 32
 data:
+  builtin_text: false
   tokenizer: openai-community/gpt2
   seq_len: 2048
 train:

@@ -22,6 +22,7 @@ parallel:
   dp: 32
   sequence_parallel: true
 data:
+  builtin_text: false
   tokenizer: meta-llama/Llama-3.1-8B
   seq_len: 8192
 train:

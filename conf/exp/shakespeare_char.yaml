@@ -6,6 +6,7 @@ model:
   heads: 4
   dropout: 0.0
 data:
+  builtin_text: false
   tokenizer: char
   seq_len: 64
   split: [90, 10, 0]

@@ -13,6 +13,7 @@ model:
   qk_norm: true
   dropout: 0.0
 data:
+  builtin_text: false
   tokenizer: char
   seq_len: 64
   split: [90, 10, 0]

@@ -52,6 +52,11 @@ class DataConfig(Section):
         LITERAL,
         CORPUS,
     )
+    builtin_text: bool = key(
+        True,
+        "Without data.path, read the built-in text. Presets that are meant for your data set false",
+        COMMAND,
+    )
     format: Literal["auto", DocumentFormat, TokenType] = key(
         "auto",
         "How files are read: text, jsonl, json, csv, tsv, parquet, arrow, or the type of bare "
@@ -63,6 +68,13 @@ class DataConfig(Section):
         None,
         "One weight for each path, to blend them. Without weights, each path weighs by its size",
         Needs("several in data.path", lambda c: len(c.data.paths) > 1 or c.data.provider),
+        CORPUS,
+    )
+    bad_records: Literal["error", "skip"] = key(
+        "error",
+        "What happens to a record that can't be read or rendered. skip counts them, and names the "
+        "first few",
+        Needs("data.path or data.valid", lambda c: c.data.paths or c.data.valid),
         CORPUS,
     )
     text_field: str = key("text", "The field or column that holds a record's text", CORPUS)
@@ -165,6 +177,11 @@ class DataConfig(Section):
 
     def problems(self) -> Iterator[str]:
         """What is wrong with these keys, as far as shows without reading any file."""
+        if not (self.paths or self.provider or self.builtin_text):
+            yield (
+                "data.path is missing, and this experiment needs your data; set it, or "
+                "data.builtin_text=true to try the experiment on the built-in text"
+            )
         for path in self.paths if self.provider is None else []:
             yield from _path_problems("data.path", path)
         for name, path in self.valid.items():

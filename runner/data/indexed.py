@@ -8,8 +8,9 @@ start and stop of each run of tokens that takes no part in the loss.
 import os
 import struct
 import weakref
+import zlib
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,22 @@ TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 LENGTH, OFFSET = np.dtype("<i4"), np.dtype("<i8")
 MAX_SEQUENCE = 2**31 - 1
 CHUNK = 1 << 18  # values held at a time
+FAULTS_KEPT = 5
+
+
+class Skipped(BaseModel):
+    """The bad records that `data.bad_records=skip` left out."""
+
+    count: int = 0
+    first: list[str] = []  # the place and the fault of the first few
+
+    @classmethod
+    def of(cls, faults: Sequence[str]) -> "Skipped":
+        return cls(count=len(faults), first=list(faults[:FAULTS_KEPT]))
+
+    def then(self, other: "Skipped") -> "Skipped":
+        first = (self.first + other.first)[:FAULTS_KEPT]
+        return Skipped(count=self.count + other.count, first=first)
 
 
 class Meta(BaseModel):
@@ -40,6 +57,8 @@ class Meta(BaseModel):
     chat_template: str = ""  # a digest of the template, if it rendered any of the documents
     tokens: int = 0
     prompts: int = 0
+    skipped: Skipped = Skipped()
+    crc32: dict[str, int] = {}  # of each of the other files, by its suffix
 
 
 def beside(prefix: Path, suffix: str) -> Path:
@@ -185,6 +204,13 @@ def read_meta(prefix: Path) -> Meta | None:
     if meta.format != FORMAT_VERSION:
         raise InputError(f"{path} has format {meta.format}; upgrade Lockstep to read it")
     return meta
+
+
+def crc32(path: Path) -> int:
+    checksum = 0
+    for chunk in FileArray(OpenFile(path), np.uint8).chunks():
+        checksum = zlib.crc32(chunk.data, checksum)
+    return checksum
 
 
 def write_index(path: Path, ends: FileArray, dtype: np.dtype[Any]) -> None:

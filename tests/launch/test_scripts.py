@@ -130,6 +130,7 @@ def test_srun_options_are_text(capfd):
 @pytest.mark.parametrize("preset", ["gpt2_124m", "gpt3_1_3b", "gpt3_175b", "llama_8b"])
 def test_a_preset_for_gpus_is_never_submitted_without_them(capfd, preset):
     command = (f"+exp={preset}", "launcher=slurm", "launcher.dry_run=true", "data.tokenizer=byte")
+    command += ("data.builtin_text=true",)
     assert "launcher.gpus_per_node" in refusal(capfd, *command)
     assert main([*command, "launcher.gpus_per_node=8"]) == 0
     assert "--gpus-per-node=8" in capfd.readouterr().out

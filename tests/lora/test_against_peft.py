@@ -120,7 +120,7 @@ def test_a_peft_adapter_trains_further_and_resumes(tmp_path):
 def test_an_adapters_base_replaces_that_of_a_preset(key, tmp_path):
     save_adapter("llama", tmp_path)
     command = ["+exp=chat_lora", *RUN, f"{key}={tmp_path}/adapter", f"run_dir={tmp_path}/run"]
-    command += ["data.packing=stream", "train.steps=2"]
+    command += ["data.builtin_text=true", "data.packing=stream", "train.steps=2"]
     assert main([*command, "train.stop_at=1"]) == 0
     assert main(command) == 0
     manifest = json.loads((last_checkpoint(tmp_path / "run") / "manifest.json").read_text())

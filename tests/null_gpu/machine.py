@@ -18,6 +18,7 @@ GPT2_124M = [
     "+exp=gpt2_124m",
     "parallel.dp=1",
     "data.tokenizer=byte",
+    "data.builtin_text=true",
     "train.global_batch=64",
     "precision=auto",
     "train.compile=auto",

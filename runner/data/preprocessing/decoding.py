@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +14,11 @@ from runner.data.preprocessing.concatenated import open_concatenated
 from runner.errors import InputError
 
 HEAD_BYTES = 4096
+NOT_UNICODE = (
+    "this is not UTF-8 or UTF-16. Save the file as UTF-8, or convert it from its encoding, as in "
+    "`iconv -f WINDOWS-1252 -t UTF-8`"
+)
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @contextlib.contextmanager
@@ -41,6 +47,11 @@ class TextFile:
         self.head = self.head_bytes.decode(self.encoding, "replace")  # the start of the text
         self._text = io.TextIOWrapper(data, self.encoding)
 
+    def escape_bad_bytes(self) -> None:
+        """Read bytes that aren't UTF-8 as lone surrogates, so that they spoil one record alone."""
+        if self.encoding.startswith("utf-8"):
+            self._text.reconfigure(errors="surrogateescape")
+
     def lines(self, limit: int) -> Iterator[str]:
         """Lines, in parts of at most `limit` characters. `line` is the last part's line number."""
         with self._reporting_faults():
@@ -55,10 +66,7 @@ class TextFile:
             yield
         except UnicodeDecodeError as error:
             line = self.line + error.object.count(b"\n", 0, error.start)
-            raise InputError(
-                f"{self.path}, line {line}: this is not UTF-8 or UTF-16. Save the file as UTF-8, "
-                "or convert it from its encoding, as in `iconv -f WINDOWS-1252 -t UTF-8`"
-            ) from error
+            raise InputError(f"{self.path}, line {line}: {NOT_UNICODE}") from error
         except Exception as error:  # each decompressor has its own class of errors
             raise InputError(
                 f"{self.path}, line {self.line}: the file is cut short or damaged ({error}); "

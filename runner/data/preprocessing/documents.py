@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from runner.data.preprocessing import records
 from runner.data.preprocessing.conversations import conversation_of, is_conversation
-from runner.data.preprocessing.decoding import TextFile
+from runner.data.preprocessing.decoding import SURROGATE, TextFile
 from runner.data.preprocessing.fields import Fields
 from runner.data.preprocessing.formats import ReadOptions
 from runner.errors import InputError
@@ -20,7 +20,6 @@ log = logging.getLogger(__name__)
 
 CHUNK_CHARACTERS = 1 << 14  # a tokenizer needs about a hundred times as many bytes of memory
 CONTEXT = 32  # characters
-SURROGATE = re.compile("[\ud800-\udfff]")
 # Places that no token spans, surest first: a word's end before white space, or before punctuation.
 SAFE_CUTS = tuple(
     re.compile(f".*(?:{end})", re.DOTALL) for end in (r"\w(?=\s)|\S(?= )", r"\S(?=\s)", r"\w(?=\W)")
@@ -33,6 +32,7 @@ class TextChunk(NamedTuple):
     prompt_length: int = 0  # how many of its first characters belong to a prompt
     is_last: bool = True
     conversation_at: str = ""  # the file and line, if `text` is a whole `Conversation` in JSON
+    fault: str = ""  # of a bad record that is skipped: its place, and what is wrong with it
 
 
 def read_chunks(
@@ -46,9 +46,13 @@ def read_chunks(
     if format == "text":
         yield from _cut(_trimmed(_blocks(TextFile(file, path), options)))
         return
-    fields, expected = options.fields, options.fields.changed
+    fields = options.fields
     for number, (line, record) in enumerate(records.read_records(file, path, format, fields)):
-        place, names = f"{path}, {line}", fields.chosen(record, options.version, has_template)
+        place = f"{path}, {line}"
+        if isinstance(record, records.Unreadable):
+            yield bad_record(f"{place}: {record.reason}", options)
+            continue
+        names = fields.chosen(record, options.version, has_template)
         if number == 0 and names != fields.chosen(record, options.version):
             log.warning(
                 '%s: "%s" is read in place of the conversation, as the tokenizer has no chat '
@@ -56,35 +60,51 @@ def read_chunks(
                 place,
                 names[-1],
             )
-        if expected and record.keys() >= set(names) and set(names).isdisjoint(expected.values()):
-            _warn_of_other_fields(place, names, expected, fields)
-            expected = {}  # one warning for each file
-        if is_conversation(record, names, fields):
-            yield _conversation(record, names, place)
-            continue
-        *prompts, text = (_text(record, name, place, fields) for name in names)
-        prompt = "".join(prompts)
-        if prompt and options.version == 1:  # it tokenized a prompt and its completion separately
-            for chunk in _cut([prompt]):
-                yield chunk._replace(prompt_length=len(chunk.text), is_last=False)
-            yield from _cut([text], prompt[-CONTEXT:])
-        elif prompt or text:
-            left = len(prompt)
-            for chunk in _cut([prompt + text]):
-                yield chunk._replace(prompt_length=min(left, len(chunk.text))) if left else chunk
-                left = max(left - len(chunk.text), 0)
+        try:
+            chunks = list(_record_chunks(record, names, place, options))
+        except InputError as error:
+            chunks = [bad_record(str(error), options)]
+        yield from chunks
 
 
-def _warn_of_other_fields(
-    place: str, names: list[str], expected: dict[str, str], fields: Fields
-) -> None:
-    log.warning(
-        '%s: the field "%s" is read%s in place of %s',
-        place,
-        names[-1],
-        ", with no prompt left out of the loss," if names == [fields.text] else "",
-        " and ".join(f"{key}={name}" for key, name in expected.items()),
-    )
+def bad_record(fault: str, options: ReadOptions) -> TextChunk:
+    """Refuse a record, or under `data.bad_records=skip` return the chunk that stands for it."""
+    if not options.skips_bad_records:
+        raise InputError(f"{fault}. data.bad_records=skip leaves out such records, and counts them")
+    return TextChunk("", fault=SURROGATE.sub("\ufffd", fault))
+
+
+def _record_chunks(
+    record: dict[str, Any], names: list[str], place: str, options: ReadOptions
+) -> Iterator[TextChunk]:
+    fields = options.fields
+    if is_conversation(record, names, fields):
+        yield _conversation(record, names, place)
+        return
+    if names == [fields.text]:
+        _check_no_half_pair(record, place, fields)
+    *prompts, text = (_text(record, name, place, fields) for name in names)
+    prompt = "".join(prompts)
+    if prompt and options.version == 1:  # it tokenized a prompt and its completion separately
+        for chunk in _cut([prompt]):
+            yield chunk._replace(prompt_length=len(chunk.text), is_last=False)
+        yield from _cut([text], prompt[-CONTEXT:])
+    elif prompt or text:
+        left = len(prompt)
+        for chunk in _cut([prompt + text]):
+            yield chunk._replace(prompt_length=min(left, len(chunk.text))) if left else chunk
+            left = max(left - len(chunk.text), 0)
+
+
+def _check_no_half_pair(record: dict[str, Any], place: str, fields: Fields) -> None:
+    """A record with one of the two fields that the user named isn't meant as plain text."""
+    pair = {"data.prompt_field": fields.prompt, "data.completion_field": fields.completion}
+    lacking = [key for key, name in pair.items() if name not in record]
+    if len(lacking) == 1 and not pair.keys().isdisjoint(fields.changed):
+        raise InputError(
+            f"{place}: there is no field for {lacking[0]}={pair[lacking[0]]} (its fields: "
+            f"{', '.join(map(json.dumps, list(record)[:12]))}); fix the key or the record"
+        )
 
 
 def _conversation(record: dict[str, Any], names: list[str], place: str) -> TextChunk:

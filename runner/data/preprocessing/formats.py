@@ -33,13 +33,14 @@ class ReadOptions(NamedTuple):
     fields: Fields = Fields()
     format: str = "auto"
     version: int = 2
+    skips_bad_records: bool = False
 
     @classmethod
     def of(cls, data: DataConfig) -> "ReadOptions":
         fields = Fields(
             data.text_field, data.prompt_field, data.completion_field, data.messages_field
         )
-        return cls(fields, data.format, data.preprocessing_version)
+        return cls(fields, data.format, data.preprocessing_version, data.bad_records == "skip")
 
     @property
     def document_format(self) -> str | None:

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +22,9 @@ from runner.data.indexed import (
     FileArray,
     Meta,
     OpenFile,
+    Skipped,
     beside,
+    crc32,
     write_index,
 )
 from runner.errors import InputError
@@ -47,6 +49,7 @@ class Encoded(NamedTuple):
     ends: NDArray[np.int64]
     prompt_edges: NDArray[np.int64]
     chat_template: str = ""  # as in `Meta`
+    skipped: Sequence[str] = ()  # the fault of each bad record
 
 
 class State(BaseModel):
@@ -54,6 +57,7 @@ class State(BaseModel):
     place: InputPosition = InputPosition()
     sizes: dict[str, int] = {}
     chat_template: str = ""
+    skipped: Skipped = Skipped()
 
 
 class IndexedWriter:
@@ -65,6 +69,7 @@ class IndexedWriter:
         self.files = {name: (folder / name).open("ab") for name in (BIN, ENDS, PROMPTS)}
         state = self._usable_state() or State(recipe=meta.recipe)
         self.place, self.chat_template = state.place, state.chat_template
+        self.skipped = state.skipped
         for name, file in self.files.items():
             file.seek(file.truncate(state.sizes.get(name, 0)))
 
@@ -77,6 +82,7 @@ class IndexedWriter:
         self.files[PROMPTS].write((encoded.prompt_edges + self.tokens).astype(OFFSET).tobytes())
         self.files[BIN].write(encoded.tokens.astype(self.dtype, copy=False).tobytes())
         self.place, self.chat_template = place, encoded.chat_template or self.chat_template
+        self.skipped = self.skipped.then(Skipped.of(encoded.skipped))
 
     def save(self) -> None:
         """Make all that was appended safe from a crash."""
@@ -85,7 +91,11 @@ class IndexedWriter:
             os.fsync(file.fileno())
         sizes = {name: file.tell() for name, file in self.files.items()}
         state = State(
-            recipe=self.meta.recipe, place=self.place, sizes=sizes, chat_template=self.chat_template
+            recipe=self.meta.recipe,
+            place=self.place,
+            sizes=sizes,
+            chat_template=self.chat_template,
+            skipped=self.skipped,
         )
         write_atomically(self.folder / STATE, state.model_dump_json())
 
@@ -95,12 +105,19 @@ class IndexedWriter:
         write_index(self.folder / IDX, FileArray(OpenFile(self.folder / ENDS), OFFSET), self.dtype)
         sync(self.folder / IDX)
         prompts = self.files[PROMPTS].tell() // (2 * OFFSET.itemsize)
-        found = {"tokens": self.tokens, "prompts": prompts, "chat_template": self.chat_template}
+        suffixes = (BIN, PROMPTS, IDX) if prompts else (BIN, IDX)
+        found = {
+            "tokens": self.tokens,
+            "prompts": prompts,
+            "chat_template": self.chat_template,
+            "skipped": self.skipped,
+            "crc32": {suffix: crc32(self.folder / suffix) for suffix in suffixes},
+        }
         meta = self.meta.model_copy(update=found)
         write_atomically(self.folder / META, meta.model_dump_json(indent=2) + "\n")
         for suffix in (IDX, PROMPTS):
             beside(prefix, suffix).unlink(missing_ok=True)
-        for suffix in (META, BIN, PROMPTS, IDX) if prompts else (META, BIN, IDX):
+        for suffix in (META, *suffixes):
             (self.folder / suffix).replace(beside(prefix, suffix))
         sync(prefix.parent)
         self.discard()

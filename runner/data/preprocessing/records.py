@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import ijson
 
-from runner.data.preprocessing.decoding import TextFile
+from runner.data.preprocessing.decoding import NOT_UNICODE, SURROGATE, TextFile
 from runner.data.preprocessing.fields import Fields
 from runner.errors import InputError
 
@@ -23,7 +23,15 @@ MAX_LINES_ABOVE_HEADER = 20
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\0"  # in a table of one column, a comma is text
 
-Records = Iterator[tuple[str, dict[str, Any]]]  # each with its place in the file, as in "line 3"
+
+class Unreadable(NamedTuple):
+    """Stands for one bad record, after which the file can be read on. Other faults are raised."""
+
+    reason: str
+
+
+# Each with its place in the file, as in "line 3".
+Records = Iterator[tuple[str, dict[str, Any] | Unreadable]]
 
 
 class Header(NamedTuple):
@@ -49,8 +57,12 @@ def read_records(file: io.BufferedReader, path: Path, format: str, fields: Field
 
 
 def too_long(place: str) -> InputError:
-    return InputError(
-        f"{place}: a record may have {MAX_RECORD:,} characters at most; "
+    return InputError(f"{place}: {_length_limit()}")
+
+
+def _length_limit() -> str:
+    return (
+        f"a record may have {MAX_RECORD:,} characters at most; "
         "split this one, or give it as a text file, which may have any size"
     )
 
@@ -85,29 +97,38 @@ def _whole_lines(text: TextFile) -> Iterator[str]:
 
 def _json_line_records(text: TextFile) -> Records:
     decode = json.JSONDecoder(strict=False).decode
-    for line in _whole_lines(text):
-        if not (line := line.lstrip("\ufeff").strip()):  # `cat` keeps each file's byte-order mark
-            continue
+
+    def parsed(line: str) -> dict[str, Any] | Unreadable:
+        if _has_bad_bytes(line):
+            return Unreadable(NOT_UNICODE)
         try:
             record, reason = decode(line), "it is not a JSON object"
         except (ValueError, RecursionError) as error:
             record, reason = None, f"bad JSON ({re.sub('line 1 | [(]char.*', '', str(error))})"
-        if not isinstance(record, dict):
-            raise InputError(
-                f"{text.path}, line {text.line}: {reason}. "
-                'Each line must be one whole object, such as {"text": "..."}'
-            )
-        yield f"line {text.line}", record
+        advice = 'Each line must be one whole object, such as {"text": "..."}'
+        return record if isinstance(record, dict) else Unreadable(f"{reason}. {advice}")
+
+    text.escape_bad_bytes()
+    lines = text.lines(MAX_RECORD + 1)
+    for line in lines:
+        if len(line) > MAX_RECORD and not line.endswith("\n"):
+            yield f"line {text.line}", Unreadable(_length_limit())
+            next((rest for rest in lines if rest.endswith("\n")), None)
+        elif line := line.lstrip("\ufeff").strip():  # `cat` keeps each file's byte-order mark
+            yield f"line {text.line}", parsed(line)
+
+
+def _has_bad_bytes(text: str) -> bool:
+    return not text.isascii() and SURROGATE.search(text) is not None
 
 
 def _json_records(text: TextFile, prefix: str) -> Records:
     """The objects at ijson's `prefix`: "item" for an array's, and "" for those at the top level."""
     for number, record in enumerate(_json_values(text, prefix), 1):
-        if not isinstance(record, dict):
-            raise InputError(
-                f'{text.path}, record {number}: it is not a JSON object, such as {{"text": "..."}}'
-            )
-        yield f"record {number}, which ends on line {text.line}", record
+        if isinstance(record, dict):
+            yield f"record {number}, which ends on line {text.line}", record
+        else:
+            yield f"record {number}", Unreadable('it is not a JSON object, such as {"text": "..."}')
 
 
 def _json_values(text: TextFile, prefix: str) -> Iterator[object]:
@@ -134,6 +155,7 @@ def _json_values(text: TextFile, prefix: str) -> Iterator[object]:
 def _csv_records(text: TextFile, fields: Fields) -> Records:
     """Titles above the header, empty rows and repeats of the header are left out."""
     csv.field_size_limit(max(MAX_RECORD, csv.field_size_limit()))
+    text.escape_bad_bytes()
     lines = _whole_lines(text)
     if (header := find_header(itertools.islice(lines, MAX_LINES_ABOVE_HEADER), fields)) is None:
         if first := text.head.strip().splitlines()[:1]:
@@ -149,30 +171,39 @@ def _csv_records(text: TextFile, fields: Fields) -> Records:
     )
     advice = "A cell with a delimiter, a quote or a line end must be in quotes, its own doubled"
     place = f"line {text.line + 1}"  # where the next row starts
-    try:
-        for row, row_lines in _with_lines(rows, read):
-            if header.delimiter == "\t" and _are_whole_rows(row_lines, len(names)):
-                raise InputError(
-                    f"{text.path}, {place}: a quote joins {len(row_lines)} lines that look like "
-                    f"rows of their own. {advice}; if they are one row, save the table as CSV"
-                )
-            cells = [cell.strip().casefold() for cell in row]
-            if any(cells) and (cells != folded or len(names) == 1):
-                if len(row) < needed or any(cells[len(names) :]):
-                    raise InputError(
-                        f"{text.path}, {place}: it has {len(row)} cell(s), and the header has "
-                        f"{len(names)}. {advice}"
-                    )
+    for row, row_lines in _with_lines(rows, read):
+        if isinstance(row, csv.Error):
+            if len(row_lines) > 1:  # a stray quote may have swallowed any number of good rows
+                raise InputError(f"{text.path}, {place}: bad CSV ({row}). {advice}") from row
+            yield place, Unreadable(f"bad CSV ({row}). {advice}")
+        elif header.delimiter == "\t" and _are_whole_rows(row_lines, len(names)):
+            raise InputError(
+                f"{text.path}, {place}: a quote joins {len(row_lines)} lines that look like "
+                f"rows of their own. {advice}; if they are one row, save the table as CSV"
+            )
+        elif any(map(_has_bad_bytes, row_lines)):
+            yield place, Unreadable(NOT_UNICODE)
+        elif any(cells := [cell.strip().casefold() for cell in row]):
+            if len(row) < needed or any(cells[len(names) :]):
+                counts = f"it has {len(row)} cell(s), and the header has {len(names)}"
+                yield place, Unreadable(f"{counts}. {advice}")
+            elif cells != folded or len(names) == 1:
                 yield place, dict(zip(names, row, strict=False))
-            place = f"line {text.line + 1}"
-    except csv.Error as error:
-        raise InputError(f"{text.path}, {place}: bad CSV ({error}). {advice}") from error
+        place = f"line {text.line + 1}"
 
 
-def _with_lines(rows: Any, lines: Iterator[str]) -> Iterator[tuple[list[str], list[str]]]:
-    """Each row of a `csv.reader`, with those of the `lines` that it was read from."""
+def _with_lines(
+    rows: Any, lines: Iterator[str]
+) -> Iterator[tuple[list[str] | csv.Error, list[str]]]:
+    """Each row of a `csv.reader` or its fault, with those of the `lines` that it was read from."""
     done = 0
-    for row in rows:
+    while True:
+        try:
+            row = next(rows)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            row = error
         yield row, list(itertools.islice(lines, rows.line_num - done))
         done = rows.line_num
 

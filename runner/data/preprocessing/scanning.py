@@ -101,7 +101,8 @@ class Scanner:
 
     def _chunks(self, path: Path, format: str, has_template: bool = True) -> Iterator[TextChunk]:
         with opened(path) as file:
-            yield from read_chunks(file, path, format, self.options, has_template)
+            chunks = read_chunks(file, path, format, self.options, has_template)
+            yield from (chunk for chunk in chunks if not chunk.fault)
 
 
 def _digest(chunks: Iterator[TextChunk]) -> str | None:

@@ -1,5 +1,5 @@
 # Ranks in an Apptainer (Singularity) image. Copy it, and fill in your site's names:
-#   python -m runner --config-dir slurm/conf +exp=llama_8b launcher=apptainer launcher.dry_run=true
+#   python -m runner --config-dir slurm/conf +exp=llama_8b data.path=corpus launcher=apptainer launcher.dry_run=true
 name: slurm
 gpus_per_node: 4
 cpus_per_task: 16

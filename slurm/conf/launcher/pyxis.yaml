@@ -1,5 +1,5 @@
 # Ranks in a container, through the pyxis plugin for srun. Copy it, and fill in your site's names:
-#   python -m runner --config-dir slurm/conf +exp=llama_8b launcher=pyxis launcher.dry_run=true
+#   python -m runner --config-dir slurm/conf +exp=llama_8b data.path=corpus launcher=pyxis launcher.dry_run=true
 name: slurm
 gpus_per_node: 8
 cpus_per_task: 12
