@@ -20,10 +20,12 @@ DEFAULT_STEPS = 1000
 
 @dataclass(frozen=True)
 class Request:
-    """A config, and the keys "typed" on the command line, which beat presets and checkpoints."""
+    """A config, and where its values came from. A key in none of the sets has its default."""
 
     config: Config
-    typed: frozenset[str] = frozenset()
+    typed: frozenset[str] = frozenset()  # on the command line
+    in_presets: frozenset[str] = frozenset()  # set by an experiment file, or any other of a user's
+    inherited: frozenset[str] = frozenset()  # from a checkpoint or a published model
     unread_vars: frozenset[str] = frozenset()  # the `vars.NAME` that no other key refers to
 
     @property
@@ -32,14 +34,22 @@ class Request:
 
     def was_typed(self, key: str) -> bool:
         """Whether `key` was typed, or a key inside it."""
-        return any(typed == key or typed.startswith(f"{key}.") for typed in self.typed)
+        return _has(self.typed, key)
 
     def is_given(self, key: str) -> bool:
         """Whether the user set `key` or a key inside it, on the command line or in a preset."""
-        return self.was_typed(key)
+        return _has(self.typed, key) or _has(self.in_presets, key)
+
+    def is_set(self, key: str) -> bool:
+        """Whether `key` is given or inherited, so that no default may be chosen for it."""
+        return self.is_given(key) or _has(self.inherited, key)
 
     def replace(self, changes: Mapping[str, Any]) -> "Request":
         return replace(self, config=keys.replace(self.config, changes)) if changes else self
+
+
+def _has(names: frozenset[str], key: str) -> bool:
+    return key in names or any(name.startswith(f"{key}.") for name in names)
 
 
 def parse(tree: Mapping[str, Any], overrides: Iterable[str]) -> tuple[Request, dict[str, str]]:
