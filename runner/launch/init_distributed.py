@@ -16,8 +16,9 @@ import torch.distributed as dist
 
 from runner.config.schema import Config
 from runner.errors import InfrastructureError, InputError, SignalledError
-from runner.launch.agreement import agree, expects_gpus
+from runner.launch.agreement import Agreement, agree, expects_gpus
 from runner.launch.deadline import ConnectDeadline
+from runner.launch.heartbeat import Heartbeat
 from runner.launch.network import LOOPBACK_INTERFACE, interface_towards
 from runner.launch.rank_info import RankInfo, is_launched_rank
 from runner.launch.rendezvous import RENDEZVOUS_TIMEOUT, rendezvous
@@ -37,23 +38,23 @@ def init_distributed(rank_info: RankInfo, config: Config) -> Iterator[Mesh]:
     threads = config.launcher.threads or _share_of_cores(rank_info.local_size)
     # A CPU kernel's bits depend on its number of threads.
     torch.set_num_threads(1 if config.train.exact and device.type == "cpu" else threads)
-    mesh = _connect(rank_info, config, device) if connected else Mesh(config.parallel, 0, device)
 
     def barrier_and_destroy() -> None:
         if connected:
             mesh.host.all_gather_object(None)
             dist.destroy_process_group()
 
-    try:
-        yield mesh
-    except SignalledError:  # all ranks raise it; after other errors the barrier could hang
-        if connected:  # srun kills the rest once one rank exits, which would change their status
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    with _connect(rank_info, config, device) as mesh:
+        try:
+            yield mesh
+        except SignalledError:  # all ranks raise it; after other errors the barrier could hang
+            if connected:  # srun kills the rest once one rank exits, which changes their status
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            barrier_and_destroy()
+            raise
+        finally:
+            torch.set_num_threads(threads)  # for a later run in this process
         barrier_and_destroy()
-        raise
-    finally:
-        torch.set_num_threads(threads)  # for a later run in this process
-    barrier_and_destroy()
 
 
 def choose_device(config: Config) -> str:
@@ -94,7 +95,11 @@ def _choose_kernels(config: Config) -> None:
         torch.use_deterministic_algorithms(deterministic)
 
 
-def _connect(rank_info: RankInfo, config: Config, device: torch.device) -> Mesh:
+@contextlib.contextmanager
+def _connect(rank_info: RankInfo, config: Config, device: torch.device) -> Iterator[Mesh]:
+    if rank_info.world_size == 1:
+        yield Mesh(config.parallel, 0, device)
+        return
     store, layout = rendezvous(rank_info), config.parallel
     agreed = agree(store, rank_info, config, device, RENDEZVOUS_TIMEOUT)
     if 0 < agreed.gpus < rank_info.world_size:
@@ -104,14 +109,13 @@ def _connect(rank_info: RankInfo, config: Config, device: torch.device) -> Mesh:
             agreed.gpus,
             "s" if agreed.gpus > 1 else "",
         )
-    # Left alone, gloo uses the address of the host's name, which other hosts may not reach.
-    address = agreed.store_address
-    if interface := interface_towards(address) if address else LOOPBACK_INTERFACE:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    own_store = store.clone()  # type: ignore[attr-defined]  # the other blocks while it waits
+    _choose_interfaces(agreed, rank_info)
+    # Each gets a connection of its own, as one is locked while it waits.
+    new_connection = store.clone  # type: ignore[attr-defined]
     deadline = ConnectDeadline(
-        own_store, rank_info.rank, agreed.hosts, device, layout.connect_timeout_s
+        new_connection(), rank_info.rank, agreed.hosts, device, layout.connect_timeout_s
     )
+    heartbeat = Heartbeat(new_connection(), rank_info.rank, agreed.hosts, layout.timeout_s)
     initialize = functools.partial(
         dist.init_process_group,
         agreed.backend,
@@ -122,7 +126,21 @@ def _connect(rank_info: RankInfo, config: Config, device: torch.device) -> Mesh:
     )
     deadline("default", range(rank_info.world_size), initialize)
     nccl = agreed.backend == "nccl"
-    return Mesh(layout, rank_info.rank, device, connected=True, nccl=nccl, deadline=deadline)
+    mesh = Mesh(layout, rank_info.rank, device, connected=True, nccl=nccl, deadline=deadline)
+    with heartbeat.beating():
+        yield mesh
+
+
+def _choose_interfaces(agreed: Agreement, rank_info: RankInfo) -> None:
+    """On one machine, gloo and NCCL listen on loopback, unless the user has chosen otherwise."""
+    on_one_machine = len(set(agreed.hosts)) == 1 and rank_info.local_size == rank_info.world_size
+    if on_one_machine or agreed.store_address is None:
+        for library in ("GLOO", "NCCL"):
+            os.environ.setdefault(f"{library}_SOCKET_IFNAME", LOOPBACK_INTERFACE)
+    # Left alone, gloo uses the address of the host's name, which other hosts may not reach.
+    # NCCL picks one interface itself, and prefers InfiniBand's.
+    elif interface := interface_towards(agreed.store_address):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 
 def _tune_allocator(fully_sharded: bool) -> None:

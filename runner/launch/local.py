@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 from runner.config.schema import Config
 from runner.config.task import task_named
 from runner.errors import InfrastructureError, RunError, SignalledError
-from runner.launch.rank_info import RankInfo
+from runner.launch.rank_info import RankInfo, SilentRankError
 from runner.launch.signals import STOPPING, STOPPING_UNSAVED, stop_requests
 from runner.launch.worker import LauncherContext, Report, work_as_rank
 
@@ -122,18 +122,28 @@ def _supervise(ranks: dict[Connection, BaseProcess], stopping: bytes) -> Any:
                     report.time == 0 or not isinstance(report.error, SignalledError)
                 ):
                     deadline = min(deadline, time.monotonic() + GRACE_S)
+    hung: list[BaseProcess] = []  # the others timed out waiting for these
     if all(isinstance(r.error, InfrastructureError | None) for r in reports.values()):
-        for connection in ranks.keys() - reports.keys():  # the others timed out waiting for it
-            _show_stack(ranks[connection])
+        hung = [process for connection, process in ranks.items() if connection not in reports]
+    for process in hung:
+        _show_stack(process)
     # The others fail because of the first, and a rank that died without reporting came first.
     for report in sorted(
         reports.values(), key=lambda r: (r.time > 0 and isinstance(r.error, SignalledError), r.time)
     ):
         if isinstance(report.error, SignalledError) and signalled():
             raise SignalledError(signalled())
+        if hung and _is_unexplained_time_out(report.error):
+            names = " and ".join(process.name for process in hung)
+            raise InfrastructureError(f"{names} didn't respond, and {report.error}")
         if report.error is not None:
             raise report.error
     return reports[next(iter(ranks))].result
+
+
+def _is_unexplained_time_out(error: Exception | None) -> bool:
+    """As after a hang in which a rank's heartbeat goes on. Only gloo's text tells a time-out."""
+    return "Timed out" in str(error) and not isinstance(error, SilentRankError)
 
 
 def _show_stack(process: BaseProcess) -> None:

@@ -11,6 +11,7 @@ import sys
 from runner.errors import InputError
 
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+LOOPBACK_ADDRESS = "127.0.0.1"
 # A gloo group takes a socket for each of its ranks. A rank has up to five that span the world (two
 # under NCCL) and the smaller ones of the mesh's axes, and rank 0 also serves the rendezvous store.
 SOCKETS_PER_PEER = 8
@@ -51,6 +52,31 @@ def resolve(host: str) -> str:
 
 def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
+
+
+def own_address(host: str) -> str:
+    """The address of this machine at which the ranks that look for `host` arrive.
+
+    Here, its own name may stand for loopback, as in Debian's /etc/hosts, or for a proxy's address.
+    """
+    import psutil
+
+    address = resolve(host)
+    means_loopback = host in ("localhost", address)
+    if is_loopback(address) and means_loopback:
+        return address
+    entries = [entry for found in psutil.net_if_addrs().values() for entry in found]
+    if not is_loopback(address) and address in (entry.address for entry in entries):
+        return address
+    outer = [
+        e.address for e in entries if e.family == socket.AF_INET and not is_loopback(e.address)
+    ]
+    if len(outer) > 1:
+        raise InputError(
+            f"on rank 0's node, {host} stands for {address}, at which other nodes can't reach it; "
+            f"set MASTER_ADDR to one of {', '.join(outer)}"
+        )
+    return outer[0] if outer else LOOPBACK_ADDRESS
 
 
 def interface_towards(address: str) -> str | None:

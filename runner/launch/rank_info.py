@@ -5,6 +5,16 @@ import os
 import re
 from dataclasses import dataclass
 
+from runner.errors import InfrastructureError
+
+# How the heartbeat's messages begin. A Slurm job's supervisor reads them too.
+SILENT_WARNING = "warning: no sign of life from "
+ANSWERS_AGAIN = "there is a sign of life again from "
+
+
+class SilentRankError(InfrastructureError):
+    """Communication failed because of the ranks that the message names."""
+
 
 @dataclass(frozen=True)
 class RankInfo:

@@ -1,5 +1,9 @@
 """The one way to run work on a layout's ranks, whoever starts their processes."""
 
+import ctypes
+import os
+import signal
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
@@ -14,6 +18,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 MAX_LOCAL_RANKS = 128
+PR_SET_PDEATHSIG = 1  # from linux/prctl.h
 
 
 def run_on_ranks(work: Callable[["Mesh"], T], config: Config) -> T:
@@ -44,6 +49,8 @@ def check_local_size(config: Config) -> None:
 def prepare_to_run(config: Config) -> None:
     """Check the number of processes, and start the fork server while the caller does its checks."""
     rank_info, parallel = rank_info_from_environment(), config.parallel
+    if rank_info is not None and "TORCHELASTIC_RUN_ID" in os.environ:
+        _die_with_parent()
     if rank_info is not None and rank_info.world_size != parallel.world_size:
         raise InputError(
             f"{rank_info.world_size} processes were started, but {parallel.product} = "
@@ -51,6 +58,12 @@ def prepare_to_run(config: Config) -> None:
         )
     if rank_info is None and parallel.world_size > 1:
         local.warm_up()
+
+
+def _die_with_parent() -> None:
+    """torchrun puts each rank in a session of its own, where it would outlive a killed torchrun."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def agreed(name: str, choice: str) -> str:

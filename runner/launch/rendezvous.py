@@ -48,15 +48,14 @@ def _store(rank_info: RankInfo) -> dist.Store:
         return dist.FileStore(rank_info.store_file, rank_info.world_size)
     if not {"MASTER_ADDR", "MASTER_PORT"} <= env.keys():
         return _store_under_srun(rank_info)
-    serves = rank_info.rank == 0 and env.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    store = dist.TCPStore(
-        env["MASTER_ADDR"],
-        int(env["MASTER_PORT"]),
-        None,
-        serves,
-        RENDEZVOUS_TIMEOUT,
-        wait_for_workers=False,
-    )
+    is_torchruns = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    host = env["MASTER_ADDR"]
+    if not is_torchruns and _is_on_one_machine(rank_info):
+        host = network.LOOPBACK_ADDRESS
+    if rank_info.rank == 0 and not is_torchruns:
+        store = _serve(network.own_address(host), int(env["MASTER_PORT"]), rank_info)
+    else:
+        store = dist.TCPStore(host, int(env["MASTER_PORT"]), timeout=RENDEZVOUS_TIMEOUT)
     # torchrun's own store outlasts the ranks that it restarts.
     return dist.PrefixStore(f"lockstep {env.get('TORCHELASTIC_RESTART_COUNT')}", store)
 
@@ -75,17 +74,36 @@ def _store_under_srun(rank_info: RankInfo) -> dist.Store:
             address_file.unlink()
         return store
     host = env.get("MASTER_ADDR") or network.slurm_node_address(env["SLURMD_NODENAME"])
-    if on_one_machine := host.startswith("127.") or rank_info.local_size == rank_info.world_size:
-        host = "127.0.0.1"
-    env["MASTER_ADDR"] = host
-    listener = socket.create_server(
-        (host if on_one_machine else "", 0), backlog=rank_info.world_size
+    address = network.own_address(
+        network.LOOPBACK_ADDRESS if _is_on_one_machine(rank_info) else host
     )
-    free = listener.getsockname()[1]
-    write_atomically(address_file, f"{host} {free}")
+    env["MASTER_ADDR"] = address
+    store = _serve(address, 0, rank_info)
+    write_atomically(address_file, f"{address} {store.port}")
+    return store
+
+
+def _is_on_one_machine(rank_info: RankInfo) -> bool:
+    """Only torchrun and srun tell. Without their variables, `local_size` is a guess."""
+    is_known = "LOCAL_WORLD_SIZE" in os.environ or "RANK" not in os.environ
+    return is_known and rank_info.local_size == rank_info.world_size
+
+
+def _serve(address: str, port: int, rank_info: RankInfo) -> dist.TCPStore:
+    """A store that listens at `address` alone. Left to itself, it would on every interface."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    try:
+        listener = socket.create_server(
+            (address, port), family=family, backlog=rank_info.world_size
+        )
+    except OSError as error:
+        raise RunError(
+            f"rank 0 can't listen at {address}, port {port}: {error.strerror}; "
+            "check MASTER_ADDR and MASTER_PORT"
+        ) from error
     return dist.TCPStore(
-        host,
-        free,
+        address,
+        listener.getsockname()[1],
         None,
         True,
         RENDEZVOUS_TIMEOUT,

@@ -101,7 +101,10 @@ def work_as_rank(
 def _die_with_launcher() -> None:
     launcher = multiprocessing.parent_process()
     assert launcher is not None
-    # SIGIO ends the process when the launcher's pipe closes, even while it is stuck with the GIL.
+    # A signal ends the process when the launcher's pipe closes, even while it is stuck with the
+    # GIL. That is SIGIO, or on Linux SIGKILL, which also ends a process that is stopped.
+    if sys.platform == "linux":
+        fcntl.fcntl(launcher.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(launcher.sentinel, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(launcher.sentinel, fcntl.F_SETFL, os.O_ASYNC)
     launcher.join()

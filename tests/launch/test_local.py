@@ -93,7 +93,7 @@ def test_a_time_out_shows_where_the_hung_rank_is(trap, capfd):
     order(trap, "hang")
     assert main(trapped(f"run_dir={trap / 'run'}", "parallel.tp=2", "parallel.timeout_s=6")) == 1
     said = capfd.readouterr().err
-    assert "error: rank 0 failed" in said
+    assert "error: rank 1 " in said
     assert "in hang_with_the_gil" in said.partition("rank 1 didn't end")[2]
     assert not Path(f"/proc/{caught(trap)}").exists()
 

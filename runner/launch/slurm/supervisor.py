@@ -21,6 +21,7 @@ from runner.checkpoint.names import checkpoints_of, saved_steps
 from runner.config.launcher import LauncherConfig
 from runner.errors import CommandError, RunError
 from runner.launch.network import slurm_node_address
+from runner.launch.rank_info import ANSWERS_AGAIN, SILENT_WARNING
 from runner.launch.signals import handling
 from runner.launch.slurm import scontrol
 from runner.launch.slurm.attempt import ATTEMPT_VARIABLE, STACKS_S, Attempt, Failure
@@ -101,6 +102,7 @@ class _Ending:
     first_exit: tuple[str, str] | None = None  # which tasks, and how, as srun describes it
     due_to: str | None = None  # why Slurm ended the job, which it doesn't say for scancel
     lost_node: str | None = None
+    silent: str | None = None  # the ranks that have gone silent, with their hosts
     last_line: str = ""
 
     def read_line(self, line: str) -> None:
@@ -114,6 +116,8 @@ class _Ending:
             self.due_to = found[1].lower()
         if found := re.match(r"srun: error: Node failure on (\S+)", line):
             self.lost_node = found[1]
+        if found := re.search(rf"{SILENT_WARNING}(.*) for \S+ s\.|{ANSWERS_AGAIN}", line):
+            self.silent = found[1]
 
     def result(self, *, ended_by_slurm: bool, may_retry: bool) -> JobResult:
         reported, how = "failure" in self.reports, self.first_exit[1] if self.first_exit else ""
@@ -128,6 +132,8 @@ class _Ending:
         if "signal" in self.reports and not reported:
             return JobResult(state="queued", cause=f"requeued after {self.reports['signal']}")
         cause, _, is_retryable = self._first_failure()
+        if self.silent and self.silent not in cause:  # NCCL's watchdog aborts the healthy ranks
+            cause = f"{self.silent} went silent, and then {cause}"
         if is_retryable and may_retry:
             return JobResult(state="queued", cause=f"requeued after a failure: {cause}")
         if is_retryable:

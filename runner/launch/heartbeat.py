@@ -1,0 +1,106 @@
+"""Naming a rank that has gone silent, as a stopped process or a lost node does.
+
+A collective's time-out is raised by the healthy ranks, and doesn't say whom they waited for. So a
+thread of each rank counts beats in the rendezvous store. It beats on while the rank compiles, saves
+or waits, so a slow rank is never taken for a silent one. The first and the last rank read all
+counts, and post the ranks whose counts stand still.
+
+Time is measured in beats, as a clock would also count the time that a whole job is suspended.
+"""
+
+import contextlib
+import json
+import logging
+import sys
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import torch.distributed as dist
+
+from runner.errors import is_infrastructure_fault
+from runner.launch.agreement import name_ranks
+from runner.launch.rank_info import ANSWERS_AGAIN, SILENT_WARNING, SilentRankError
+from runner.tracking.logs import print_line
+
+log = logging.getLogger(__name__)
+
+SILENCE_S = 30
+MISSED_BEATS = 6  # in that time
+
+
+class Heartbeat:
+    """Create it on every rank before a collective, and enter `beating` after that collective."""
+
+    def __init__(self, store: dist.Store, rank: int, hosts: Sequence[str], timeout_s: float):
+        self.store, self.rank, self.hosts, self.timeout_s = store, rank, hosts, timeout_s
+        self.period_s = min(SILENCE_S, timeout_s / 2) / MISSED_BEATS
+        self.watchers = (0, len(hosts) - 1)
+        self._posted: list[int] = []  # the silent ranks, as the watchers have posted them
+        self._unanswered = 0  # beats since the store last answered
+        self._done = threading.Event()
+        store.multi_set([f"beats/{rank}", f"silent/{rank}"], ["0", "[]"])
+
+    @property
+    def silent(self) -> list[int]:
+        """A store that doesn't answer stands for rank 0, on whose node it is served."""
+        has_lost_store = self.rank > 0 and self._unanswered > MISSED_BEATS
+        return [0] if has_lost_store else self._posted
+
+    @contextlib.contextmanager
+    def beating(self) -> Iterator[None]:
+        """A failure of communication in this block is blamed on the silent ranks, if any."""
+        # Two threads, since a call to a store that has gone silent doesn't return.
+        threads = [threading.Thread(target=f, daemon=True) for f in (self._beat, self._announce)]
+        for thread in threads:
+            thread.start()
+        try:
+            yield
+        except Exception as error:
+            if not (self.silent and is_infrastructure_fault(error)):
+                raise
+            raise SilentRankError(
+                f"{name_ranks(self.silent, self.hosts)} went silent, as a stopped process or a "
+                f"lost node does, and the other ranks gave up: {' '.join(str(error).split())}"
+            ) from error
+        finally:
+            self._done.set()
+            for thread in threads:
+                thread.join(self.period_s)
+
+    def _beat(self) -> None:
+        beats, seen, missed = 0, dict[int, bytes](), Counter[int]()
+        names = [f"beats/{rank}" for rank in range(len(self.hosts))]
+        # If the store is lost, `_unanswered` tells.
+        with contextlib.suppress(RuntimeError):
+            while not self._done.wait(self.period_s):
+                beats += 1
+                self.store.set(names[self.rank], str(beats))
+                if self.rank in self.watchers:
+                    for rank, count in enumerate(self.store.multi_get(names)):
+                        missed[rank] = missed[rank] + 1 if seen.get(rank) == count else 0
+                        seen[rank] = count
+                    silent = [rank for rank in missed if missed[rank] >= MISSED_BEATS]
+                    self.store.set(f"silent/{self.rank}", json.dumps(silent))
+                posts = self.store.multi_get([f"silent/{rank}" for rank in self.watchers])
+                self._posted = sorted({rank for post in posts for rank in json.loads(post)})
+                self._unanswered = 0
+
+    def _announce(self) -> None:
+        """Rank 0 tells the user of each change. While it is silent itself, the last rank does."""
+        before: list[int] = []
+        while not self._done.wait(self.period_s):
+            self._unanswered += 1
+            if (silent := self.silent) == before:
+                continue
+            ranks = name_ranks(silent or before, self.hosts)
+            message = (
+                f"{SILENT_WARNING}{ranks} for {MISSED_BEATS * self.period_s:g} s. The other ranks "
+                f"wait for up to {self.timeout_s:g} s (parallel.timeout_s)"
+                if silent
+                else f"{ANSWERS_AGAIN}{ranks}"
+            )
+            log.debug("%s", message)
+            if self.rank == self.watchers[0 in (silent or before)]:
+                print_line(message, sys.stderr)  # only rank 0's log reaches the console
+            before = silent
