@@ -4,6 +4,7 @@ import contextlib
 import errno
 import signal
 import sys
+import traceback
 from collections.abc import Iterator
 
 # A full disk, a quota, a limit on the size of a file, and a disk that has turned read-only.
@@ -81,6 +82,19 @@ def reporting_shortages() -> Iterator[None]:
                 f"or a layout that shards more; task=plan estimates each layout's memory. {detail}"
             ) from error
         raise
+
+
+@contextlib.contextmanager
+def reporting_exits() -> Iterator[None]:
+    """Turn a `sys.exit` in a user's code into a failure, as the work is unfinished."""
+    try:
+        yield
+    except SystemExit as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise RunError(
+            f"{place.filename}:{place.lineno} called sys.exit({error.code!r}) before the work was "
+            "done. A callback can end a run, and have it saved, with run.stop()"
+        ) from error
 
 
 def _is_out_of_memory(error: Exception) -> bool:

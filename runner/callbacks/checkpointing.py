@@ -1,13 +1,17 @@
-"""Deciding when to save a checkpoint, and which ones to keep."""
+"""Deciding when to save a checkpoint."""
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
-from runner.checkpoint.manifest import Manifest
+from runner.callbacks.outcome import Outcome
+from runner.callbacks.retention import expendable_checkpoints, is_milestone
+from runner.checkpoint.manifest import DIVERGED, FAILED, Manifest
 from runner.checkpoint.names import checkpoints_of
-from runner.checkpoint.saving import Saver, is_milestone
+from runner.checkpoint.saving import Saver
 from runner.checkpoint.tensors import Part
 from runner.data.tokenizers.tokenizer import Tokenizer
 from runner.parallel.spans import span
@@ -22,9 +26,10 @@ class Checkpointing(Callback):
         tokenizer: Tokenizer,
         before_commit: Callable[[], None],
         callback_parts: Callable[[Run], dict[str, Part]],
+        outcome: Outcome,
     ) -> None:
         """`manifest` holds the fields that all checkpoints of this launch share."""
-        self.callback_parts = callback_parts
+        self.callback_parts, self.outcome = callback_parts, outcome
         self.manifest, self.tokenizer, self.before_commit = manifest, tokenizer, before_commit
 
     @contextlib.contextmanager
@@ -45,24 +50,31 @@ class Checkpointing(Callback):
         if (pinned or due or run.is_ending) and not run.has_diverged:
             with span("save", "save"):
                 state = self.manifest.state | scalars_of(trainer)
+                if self.outcome.failure is not None:
+                    state[DIVERGED if self.outcome.weights_diverged else FAILED] = (
+                        self.outcome.failure
+                    )
                 facts = {"step": run.step, "pinned": pinned, "state": state}
                 self._saver.save(
                     tensors_of(trainer) | self.callback_parts(run),
                     self.manifest.model_copy(update=facts),
-                    keep=_checkpoints_to_keep(run),
+                    expendable=self._retention(run),
                     before_commit=self.before_commit,
                 )
             self._saved_at = time.monotonic()
 
-
-def _checkpoints_to_keep(run: Run) -> int | None:
-    """None after a skipped step, so that diverged weights can't push out the last good ones.
-
-    Only the next step shows whether the newest weights have diverged, so two stay until the end.
-    """
-    if (keep := run.config.checkpoint.keep) is None or not run.gradients.finite:
-        return None
-    return keep if run.step == run.last_step else max(keep, 2)
+    def _retention(self, run: Run) -> Callable[[], list[Path]]:
+        """What to prune after this save: nothing, unless the step was healthy."""
+        if self.outcome.failure is not None or not run.gradients.finite:
+            return list
+        final_loss = self.outcome.final_loss if run.step == run.last_step else None
+        return functools.partial(
+            expendable_checkpoints,
+            Path(run.config.run_dir),
+            run.config.checkpoint,
+            loss=run.gradients.loss if final_loss is None else final_loss,
+            is_final=final_loss is not None,
+        )
 
 
 def _is_last_before_decay(run: Run) -> bool:

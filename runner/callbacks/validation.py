@@ -1,10 +1,13 @@
 """Evaluating the held-out sets during training."""
 
+import functools
 import logging
+import math
 from collections.abc import Mapping
 
 from runner.data.iterators import DataIterators, HeldOut
 from runner.parallel.spans import span, untimed
+from runner.training.divergence import explain_loss
 from runner.training.evaluate import evaluate
 from runner.training.loop import Callback, Run
 
@@ -20,28 +23,33 @@ class Validation(Callback):
 
     def __init__(self, data: DataIterators) -> None:
         self.data = data
+        self.not_finite: str | None = None  # what is wrong with the last step's losses
 
     def on_step(self, run: Run) -> None:
         if not is_validation_step(run):
             return
         trainer, sets = run.trainer, next(self.data.valid)
         with span("validation"), untimed():
-            _log_losses(run, sets, "loss")
+            self._log_losses(run, sets, "loss")
             if trainer.ema is not None:
                 with trainer.ema.swapped_in():
-                    _log_losses(run, sets, "ema_loss")
+                    self._log_losses(run, sets, "ema_loss")
             if run.step == run.last_step and self.data.test is not None:
-                _log_losses(run, {"test": self.data.test}, "loss")
+                self._log_losses(run, {"test": self.data.test}, "loss")
         if "valid" in sets:
             trainer.progress.valid_samples += len(sets["valid"].positions)
 
-
-def _log_losses(run: Run, sets: Mapping[str, HeldOut], name: str) -> None:
-    for prefix, samples in sets.items():
-        found = evaluate(
-            run.trainer.pipeline, samples, run.trainer.micro_batch, run.model.objective
-        )
-        if found["tokens"]:
-            run.log(f"{prefix}/{name}", found["loss"])
-        else:
-            log.warning("there is no %s/%s: none of its samples has a labelled token", prefix, name)
+    def _log_losses(self, run: Run, sets: Mapping[str, HeldOut], name: str) -> None:
+        trainer = run.trainer
+        for prefix, samples in sets.items():
+            metric = f"{prefix}/{name}"
+            forward = functools.partial(
+                evaluate, trainer.pipeline, samples, trainer.micro_batch, run.model.objective
+            )
+            if not (found := forward())["tokens"]:
+                log.warning("there is no %s: none of its samples has a labelled token", metric)
+                continue
+            run.log(metric, found["loss"])
+            if run.step == run.last_step and not (math.isfinite(found["loss"]) or self.not_finite):
+                cause = explain_loss(run.model, forward)
+                self.not_finite = f"the final {metric} is {found['loss']}: {cause}"

@@ -9,11 +9,11 @@ from typing import Protocol, TypeVar
 from torch import Tensor
 
 from runner.checkpoint.finding import Checkpoint, newest_whole, set_aside
-from runner.checkpoint.manifest import DamagedError, Manifest
+from runner.checkpoint.manifest import DIVERGED, DamagedError, Manifest
 from runner.checkpoint.names import TRACKER
 from runner.checkpoint.saving import point_tracker_at
 from runner.checkpoint.tensors import Part, read_part
-from runner.errors import InputError
+from runner.errors import DivergedError, InputError
 from runner.parallel.mesh import Group
 from runner.parallel.placement import Shard
 
@@ -64,6 +64,11 @@ def load_checkpoint(
 
     def check(folder: Path) -> Manifest:
         manifest = together(folder, lambda: Manifest.read(folder))
+        if cause := manifest.state.get(DIVERGED):
+            raise DivergedError(
+                f"{folder} can't be used, as {cause}. Name an earlier checkpoint in "
+                "checkpoint.load or checkpoint.branch; to train, also name a new run_dir"
+            )
         together(folder, lambda: manifest.check_files(folder, ranks.rank, ranks.size))
         together(folder, lambda: load(Checkpoint(folder, manifest)))
         return manifest

@@ -18,6 +18,9 @@ FORMAT_VERSION = 3  # adds `base`. A checkpoint without one is still written as 
 CHECKSUM_BYTES = 4
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer"
+# In the `state` of the checkpoint that a failed run ended with, one of these keys has the cause.
+DIVERGED = "diverged"  # the weights are unusable
+FAILED = "failed"  # they are usable
 
 
 class DamagedError(Exception):

@@ -4,7 +4,7 @@ import logging
 import shutil
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -51,12 +51,12 @@ class Saver:
         parts: Mapping[str, Part],
         manifest: Manifest,
         *,
-        keep: int | None = None,
+        expendable: Callable[[], Iterable[Path]] = list,
         before_commit: Callable[[], None] = lambda: None,
     ) -> None:
         """Save, or with `checkpoint.background` save a copy while training continues.
 
-        Afterwards only the newest `keep` and the milestones remain. None removes nothing.
+        Only once the save has succeeded, rank 0 removes the checkpoints that `expendable` gives.
         """
         self.wait()
         if self.config.background:
@@ -65,8 +65,8 @@ class Saver:
         def work() -> None:
             try:
                 self._write(parts, manifest, before_commit)
-                if keep and self.mesh.rank == 0:
-                    self._prune(keep)
+                if self.mesh.rank == 0:
+                    self._prune(expendable())
             except Exception as error:
                 self._failure = error
 
@@ -87,7 +87,7 @@ class Saver:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         """Wait for a background save, unless a rank may have died or Ctrl-C came twice."""
         together = error is None or isinstance(error, DivergedError)
-        if together or (self.group.size == 1 and isinstance(error, Exception)):
+        if together or (self.group.size == 1 and isinstance(error, Exception | SystemExit)):
             self.wait()
             self.mesh.host.all_gather_object(None)  # no rank may leave before the commit
 
@@ -164,17 +164,10 @@ class Saver:
             raise OSError(f"on rank 0's node {error}; all nodes must share run_dir") from error
         manifest.write(temporary)
 
-    def _prune(self, keep: int) -> None:
-        """Runs only after a successful save, so the only good one is never removed."""
-        for step in names.saved_steps(self.checkpoints)[keep:]:
+    def _prune(self, folders: Iterable[Path]) -> None:
+        for folder in folders:
             self._check_run_dir()
-            folder = names.get_checkpoint_name(self.checkpoints, step)
-            if not is_milestone(self.config, step) and not _is_pinned(folder):
-                shutil.rmtree(folder.rename(_unfinished(folder)), ignore_errors=True)
-
-
-def is_milestone(config: CheckpointConfig, step: int) -> bool:
-    return config.keep_every is not None and step % config.keep_every == 0
+            shutil.rmtree(folder.rename(_unfinished(folder)), ignore_errors=True)
 
 
 def point_tracker_at(checkpoints: Path, step: int | None) -> None:
@@ -184,13 +177,6 @@ def point_tracker_at(checkpoints: Path, step: int | None) -> None:
 def _unfinished(folder: Path) -> Path:
     # Hidden, so that a pattern such as `iter_*` only ever finds complete checkpoints.
     return folder.with_name(f".{folder.name}{names.UNFINISHED}")
-
-
-def _is_pinned(folder: Path) -> bool:
-    try:
-        return Manifest.read(folder).pinned
-    except DamagedError:
-        return True  # a damaged checkpoint is kept for the user to inspect
 
 
 def _sync_and_measure(checkpoint: Path, folder: Path, *, checksum: bool) -> dict[str, File]:

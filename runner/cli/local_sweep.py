@@ -16,7 +16,13 @@ from hydra.core.utils import env_override
 
 from runner.config.references import SNAPSHOTS_VARIABLE, file_to_read
 from runner.config.schema import Config
-from runner.errors import CommandError, FolderLostError, SignalledError, reporting_shortages
+from runner.errors import (
+    CommandError,
+    FolderLostError,
+    SignalledError,
+    reporting_exits,
+    reporting_shortages,
+)
 from runner.launch.signals import recording_signals
 from runner.launch.slurm.code_snapshot import CodeSnapshot
 from runner.runs.points import RunPoint, label
@@ -60,7 +66,7 @@ def _run_point(point: RunPoint) -> None:
     request, records = point.request, point.records
     records.write(JobResult(state="running"))
     try:
-        with reporting_shortages():
+        with reporting_shortages(), reporting_exits():
             loss = request.task.main(request)
             records.write(JobResult.of_result(records.task, request.config, loss))
     except FolderLostError:

@@ -2,14 +2,16 @@
 
 import contextlib
 import logging
+from pathlib import Path
 
 from runner.config.request import Request
 from runner.config.unused import unused_keys
-from runner.errors import FolderLostError, InputError, reporting_shortages
+from runner.errors import FolderLostError, InputError, reporting_exits, reporting_shortages
 from runner.launch.ranks import is_rank_0
 from runner.runs.points import RunPoint
 from runner.runs.records import JobResult
 from runner.runs.states import ACTIVE, states_of_records
+from runner.tracking.run_folder import CONFIG, is_locked
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +23,8 @@ def warn_of_unused_keys(request: Request) -> None:
 
 def run_task(request: Request) -> float | None:
     warn_of_unused_keys(request)
-    return request.task.main(request)
+    with reporting_exits():
+        return request.task.main(request)
 
 
 def run_single(point: RunPoint) -> None:
@@ -37,7 +40,7 @@ def run_single(point: RunPoint) -> None:
             f"run_dir={config.run_dir} is in use by {job}, which is {before.state}; "
             "stop that one, or choose another run_dir"
         )
-    size = records.metrics_size()
+    size, last_start = records.metrics_size(), _last_start(records.folder)
 
     def record(result: JobResult) -> None:
         had_nothing_to_do = before.is_success and size == records.metrics_size()
@@ -48,10 +51,20 @@ def run_single(point: RunPoint) -> None:
     try:
         with reporting_shortages():
             loss = run_task(point.request)
-    except (InputError, FolderLostError):
+    except FolderLostError:
         raise
     except BaseException as error:
         with contextlib.suppress(OSError):  # a full disk must not hide the first error
-            record(JobResult.of_error(error))
+            has_trained = _last_start(records.folder) != last_start and not is_locked(
+                records.folder
+            )
+            if has_trained or not isinstance(error, InputError):
+                record(JobResult.of_error(error))
         raise
     record(JobResult.of_result(config.task, config, loss))
+
+
+def _last_start(run_dir: Path) -> int | None:
+    """When training last began. A command that is refused earlier doesn't write this file."""
+    path = run_dir / CONFIG
+    return path.stat().st_mtime_ns if path.exists() else None

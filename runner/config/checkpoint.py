@@ -33,8 +33,8 @@ class CheckpointConfig(Section):
         TRAINS,
     )
     every_minutes: Positive | None = key(
-        None,
-        "Also save when this long has passed since the last save. 30 on Slurm unless set",
+        30,
+        "Also save when this many minutes have passed since the last save; null turns it off",
         TRAINS,
     )
     background: bool = key(

@@ -8,6 +8,7 @@ from pathlib import Path
 from runner.callbacks.checkpointing import Checkpointing
 from runner.callbacks.choices import ChoiceAccuracy
 from runner.callbacks.diagnostics import Diagnostics
+from runner.callbacks.outcome import Outcome
 from runner.callbacks.profiling import Profiling
 from runner.callbacks.recording import Recording
 from runner.callbacks.sampling import Sampling
@@ -15,12 +16,12 @@ from runner.callbacks.signals import StopOnSignal
 from runner.callbacks.speed import Speedometer
 from runner.callbacks.users import UserCallbacks
 from runner.callbacks.validation import Validation
-from runner.checkpoint.manifest import Manifest
+from runner.checkpoint.manifest import FAILED, Manifest
 from runner.config import keys
 from runner.config.schema import Config
 from runner.data.choices import ChoiceSet
 from runner.data.iterators import Share, build_train_valid_test_data_iterators, describe_data
-from runner.errors import SignalledError
+from runner.errors import DivergedError, SignalledError
 from runner.job.build import start_trainer
 from runner.job.prepare import Job
 from runner.job.resume_checks import blend_phases
@@ -30,6 +31,7 @@ from runner.tracking.logs import rank_log
 from runner.tracking.metrics import METRICS, last_value
 from runner.tracking.provenance import code_versions
 from runner.tracking.run_folder import CONFIG, write_config
+from runner.training.divergence import overflowed_weight
 from runner.training.loop import Run, train_loop
 
 log = logging.getLogger(__name__)
@@ -42,6 +44,9 @@ def train(job: Job, mesh: Mesh, choices: Mapping[str, ChoiceSet]) -> float | Non
         users = UserCallbacks(job.config, mesh)
         run = Run(start_trainer(job, mesh, also_read=users.read))
         if run.step >= run.last_step:
+            saved = job.origin.peek().manifest.state if job.origin else {}
+            if cause := saved.get(FAILED) or overflowed_weight(run.model):
+                raise DivergedError(f"{run_dir} has ended already, and failed: {cause}")
             log.info(
                 "%s is already finished, at step %d; a greater length extends it", run_dir, run.step
             )
@@ -72,22 +77,32 @@ def _train_with_callbacks(
         base=run.model.base,
         state={"blend": [phase._asdict() for phase in phases]},
     )
-    signals, recording = StopOnSignal(), Recording()
-    # A callback that logs must come before `recording`, and one that stops before `Checkpointing`.
+    signals, recording, validation = StopOnSignal(), Recording(), Validation(data)
+    outcome = Outcome(validation)
+    # A callback that logs must come before `recording`, and one that stops before `outcome`.
     callbacks = [
         signals,
         Speedometer(config, mesh),
         *([Diagnostics(run.model, every)] if (every := config.diagnostics.every) else []),
-        Validation(data),
+        validation,
         ChoiceAccuracy(choices),
         users,
         recording,
-        Checkpointing(manifest, job.tokenizer, recording.sync, users.parts),
+        outcome,
+        Checkpointing(manifest, job.tokenizer, recording.sync, users.parts, outcome),
         Sampling(job.tokenizer, recording.write_samples),
         Profiling(),
     ]
     train_loop(run, data.train, callbacks)
     users.raise_failure()
+    if outcome.failure is not None:
+        advice = (
+            "Earlier checkpoints are kept: resume from one with checkpoint.branch and a lower "
+            "optim.lr, or with data.skip"
+            if outcome.weights_diverged
+            else "The run is saved"
+        )
+        raise DivergedError(f"{outcome.failure}. {advice}")
     _log_ending(config, run.step, run.last_step)
     if signals.signal and run.step < run.last_step:
         raise SignalledError(signals.signal)

@@ -12,7 +12,7 @@ from runner.config.batches import Progress
 from runner.config.request import Request
 from runner.config.rules import batch_problems
 from runner.config.task import Task
-from runner.errors import InputError
+from runner.errors import DivergedError, InputError
 from runner.files import output_problems, write_atomically
 from runner.job.prepare import Job, job_problems, prepare_job
 from runner.launch.host_memory import check_host_memory
@@ -101,9 +101,13 @@ def _score_all(choices: "Mapping[str, ChoiceSet]", job: Job, mesh: "Mesh") -> Sc
     from runner.job.build import start_model
     from runner.parallel.pipeline import Pipeline
     from runner.training.choice_scoring import choice_accuracies
+    from runner.training.divergence import overflowed_weight
 
     pipeline = Pipeline(start_model(job, mesh))
-    return Scores(_losses(job, pipeline), choice_accuracies(pipeline, choices, job.config))
+    losses = _losses(job, pipeline)
+    if cause := overflowed_weight(pipeline.model):  # a norm layer may hide it from the loss
+        raise DivergedError(f"these weights have diverged: {cause}; use an earlier checkpoint")
+    return Scores(losses, choice_accuracies(pipeline, choices, job.config))
 
 
 def _losses(job: Job, pipeline: "Pipeline") -> dict[str, dict[str, float]]:
@@ -111,6 +115,7 @@ def _losses(job: Job, pipeline: "Pipeline") -> dict[str, dict[str, float]]:
     from runner.data.iterators import Share, held_out
     from runner.job.head_check import HeadCheck
     from runner.parallel.objective import LanguageModeling
+    from runner.training.divergence import explain_loss
     from runner.training.evaluate import evaluate
 
     config, objective, dp = job.config, pipeline.model.objective, pipeline.model.mesh.dp
@@ -119,12 +124,18 @@ def _losses(job: Job, pipeline: "Pipeline") -> dict[str, dict[str, float]]:
     head, scores = HeadCheck(pipeline.model, config.model), {}
     for name, dataset in _datasets(job).items():
         batches = held_out(config, dataset, Share(dp.rank, dp.size))
-        scores[name] = evaluate(pipeline, batches, micro_batch(config), objective)
+        forward = functools.partial(evaluate, pipeline, batches, micro_batch(config), objective)
+        scores[name] = forward()
         if not scores[name]["tokens"]:
             raise InputError(
                 f"no scored token of the {name} set has a label, so it has no loss. Prompts have "
                 f"no labels, and may fill every sample of data.seq_len={config.data.seq_len}; "
                 "raise that, set eval.batches=null, or check the data's completions"
+            )
+        if not math.isfinite(loss := scores[name]["loss"]):
+            raise DivergedError(
+                f"the {name} loss is {loss}: {explain_loss(pipeline.model, forward)}; use an "
+                "earlier checkpoint" + (", or precision=bf16" * (config.precision.name == "fp16"))
             )
     if head.is_cross_entropy():
         return scores

@@ -16,10 +16,11 @@ from runner.tracking.rows import end_of_step, lines_backwards
 log = logging.getLogger(__name__)
 
 METRICS = "metrics.jsonl"
+SUPERSEDED = "logs/superseded_metrics.jsonl"
 
 
 class MetricsFile:
-    """Appends rows after `step`. Later rows are from before a crash, and are dropped."""
+    """Appends rows after `step`. Later rows, from before a crash, move to `SUPERSEDED`."""
 
     def __init__(self, run_dir: Path, step: int) -> None:
         path = run_dir / METRICS
@@ -32,6 +33,8 @@ class MetricsFile:
                 "there is no checkpoint, so the run starts over; its old rows are in %s", kept
             )
         self._file = path.open("ab", buffering=0)
+        if path.stat().st_size > keep:
+            _copy_tail(path, keep, run_dir / SUPERSEDED)
         self._file.truncate(keep)
         self._guard = PathGuard(path)
 
@@ -58,6 +61,13 @@ class MetricsFile:
     def _check_file(self) -> None:
         if self._guard.is_lost():
             raise FolderLostError(self._guard.path)
+
+
+def _copy_tail(path: Path, start: int, archive: Path) -> None:
+    archive.parent.mkdir(exist_ok=True)
+    with path.open("rb") as source, archive.open("ab") as target:
+        source.seek(start)
+        target.writelines(line for line in source if line.endswith(b"\n"))
 
 
 def read_metrics(run_dir: Path) -> Iterator[dict[str, Any]]:

@@ -1,6 +1,7 @@
 """What the console shows of each training step."""
 
 import logging
+import math
 from collections.abc import Mapping
 
 from runner import progress
@@ -18,7 +19,7 @@ class ProgressDisplay:
         step = int(row["step"])
         loss = f"loss {row['train/loss']:.4f}" if "train/loss" in row else "no loss"
         self.display.advance(1, f"{loss}  {row['perf/tokens_per_s']:,.0f} tokens/s")
-        if row["train/skipped"]:
+        if not math.isfinite(row.get("train/grad_norm", 0)):  # the trainer reports spikes itself
             log.info("step %d skipped: its gradient is not finite", step)
         if scores := [key for key in row if key.startswith(("valid/", "test/", "eval/"))]:
             log.info("step %d  %s", step, "  ".join(f"{key} {row[key]:.4f}" for key in scores))

@@ -6,8 +6,10 @@ import json
 import logging
 import os
 import socket
+import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import filelock
 import yaml
@@ -22,46 +24,100 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 CONFIG = "config.yaml"
 LOCK = ".lock"
+LEASE = ".lease"
 HEADER = "# Lockstep run folder, format "
 LOCK_WAIT_S = 0.5  # `is_locked` takes the lock for an instant
 REQUEUE_LOCK_WAIT_S = 300  # an NFS or Lustre server frees a dead node's locks when its lease ends
+LEASE_S, RENEWAL_S = 60, 2
 NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 @contextlib.contextmanager
 def exclusive(run_dir: Path) -> Iterator[None]:
-    """Lock the folder against other launches. The system frees the lock when its holder dies."""
-    requeued = int(os.environ.get("SLURM_RESTART_COUNT") or 0) > 0
-    lock = filelock.FileLock(run_dir / LOCK, fallback_to_soft=False)
+    """Lock the folder against other launches. The lock ends with its holder, however that dies."""
     with contextlib.ExitStack() as stack:
         try:
-            if requeued and is_locked(run_dir):
-                log.info("waiting up to %d s for the lock on %s", REQUEUE_LOCK_WAIT_S, run_dir)
-            stack.enter_context(lock.acquire(REQUEUE_LOCK_WAIT_S if requeued else LOCK_WAIT_S))
+            try:
+                stack.enter_context(_flock(run_dir))
+            except OSError as error:
+                if error.errno not in NO_LOCKS:
+                    raise
+                stack.enter_context(_lease(run_dir))
             (run_dir / LOCK).write_text(f"process {os.getpid()} on {socket.gethostname()}")
         except filelock.Timeout:
-            holder = (run_dir / LOCK).read_text() or "another launch"
+            named = (run_dir / LOCK).exists() and (run_dir / LOCK).read_text()
             raise InputError(
-                f"run_dir={run_dir} is in use by {holder}; stop that one, or choose another run_dir"
+                f"run_dir={run_dir} is in use by {named or 'another launch'}; stop that one, or "
+                "choose another run_dir"
             ) from None
         except OSError as error:
-            reason = error.strerror
-            if error.errno not in NO_LOCKS:
-                raise InputError(f"run_dir={run_dir} can't be written to: {reason}") from error
-            log.warning(
-                "%s can't be locked (%s), so never launch it twice at once", run_dir, reason
-            )
+            raise InputError(f"run_dir={run_dir} can't be written to: {error.strerror}") from error
         yield
 
 
 def is_locked(run_dir: Path) -> bool:
     """Whether a live process holds the folder's lock. This creates and changes nothing."""
+    if (renewed := _renewed_at(run_dir)) is not None and time.time() - renewed < LEASE_S:
+        return True
     path = run_dir / LOCK
     try:  # NFS locks only a file that is open for writing, which another user's can't be
         with path.open("r+" if os.access(path, os.W_OK) else "r") as file:
             return not filelock.lock_descriptor(file.fileno(), blocking=False)
     except OSError:
         return False
+
+
+def _flock(run_dir: Path) -> contextlib.AbstractContextManager[object]:
+    requeued = int(os.environ.get("SLURM_RESTART_COUNT") or 0) > 0
+    if requeued and is_locked(run_dir):
+        log.info("waiting up to %d s for the lock on %s", REQUEUE_LOCK_WAIT_S, run_dir)
+    lock = filelock.FileLock(run_dir / LOCK, fallback_to_soft=False)
+    return _held(lock, timeout=REQUEUE_LOCK_WAIT_S if requeued else LOCK_WAIT_S)
+
+
+def _lease(run_dir: Path) -> contextlib.AbstractContextManager[object]:
+    """For a file system without locks: a file that its holder keeps touching.
+
+    It is taken over at once from a dead process of this host, and otherwise after `LEASE_S`
+    without a touch. A touch shows that its holder is alive, and so ends the wait.
+    """
+    lease = filelock.SoftFileLease(
+        run_dir / LEASE,
+        lease_duration=LEASE_S,
+        heartbeat_interval=RENEWAL_S,
+        on_compromise=_die_if_taken_over,
+    )
+    renewed = _renewed_at(run_dir)
+    if (owner := lease.owner) is not None and owner.hostname == socket.gethostname():
+        return _held(lease, timeout=LOCK_WAIT_S)
+    if owner is not None:
+        log.info("waiting up to %d s to see if %s still uses %s", LEASE_S, owner.hostname, run_dir)
+    return _held(
+        lease,
+        timeout=2 * LEASE_S,
+        cancel_check=lambda: _renewed_at(run_dir) not in (renewed, None),
+    )
+
+
+@contextlib.contextmanager
+def _held(lock: filelock.BaseFileLock, **waiting: Any) -> Iterator[None]:
+    with lock.acquire(**waiting):
+        yield
+
+
+def _renewed_at(run_dir: Path) -> float | None:
+    try:
+        with (run_dir / LEASE).open("rb") as file:  # opening it refreshes NFS's cached times
+            return os.fstat(file.fileno()).st_mtime
+    except OSError:
+        return None
+
+
+def _die_if_taken_over(loss: filelock.LeaseCompromise) -> None:
+    """A process that was suspended for longer than its lease must not write again."""
+    if loss.reason != "refresh-failed":
+        log.error("%s was removed or taken over, so this launch ends at once", loss.lock_file)
+        os._exit(1)
 
 
 def run_dir_problems(run_dir: str) -> Iterator[str]:

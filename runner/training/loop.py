@@ -1,6 +1,7 @@
 """The training loop. Whatever happens around a step is a callback."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, SupportsFloat
@@ -8,13 +9,16 @@ from typing import Any, SupportsFloat
 from runner.data.iterators import Samples
 from runner.errors import DivergedError, InputError
 from runner.parallel.spans import span
+from runner.training.divergence import explain_step
 from runner.training.trainer import Gradients, Trainer
 
 
 class Run:
     """What callbacks see of a run. It is the same on every rank."""
 
-    gradients: Gradients  # of the step that has just ended
+    # Of the step that has just ended.
+    samples: Samples  # this rank's
+    gradients: Gradients
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.config, self.model = trainer, trainer.config, trainer.model
@@ -107,18 +111,20 @@ def train_loop(run: Run, data: Iterator[Samples], callbacks: Sequence[Callback])
             for callback in callbacks:
                 callback.before_step(run)
             with span("data", "data"):
-                samples = next(data)
-            run.gradients = run.trainer.backward(samples, rank_values)
+                run.samples = next(data)
+            run.gradients = run.trainer.backward(run.samples, rank_values)
             row = run.trainer.update(run.gradients)
             run.row = row | {name: value for name, value in run.row.items() if name not in row}
             for callback in callbacks:
                 callback.on_step(run)
             run.row = {}
             if run.has_diverged:
+                is_finite = math.isfinite(run.gradients.loss)
+                cause = explain_step(run.trainer, run.samples, loss_is_finite=is_finite)
                 raise DivergedError(
                     f"the gradient was not finite in {run.trainer.skipped_in_a_row} steps in a "
-                    f"row, up to step {run.step} (train.max_skipped). Earlier checkpoints are "
-                    "kept: resume from one with checkpoint.branch and a lower optim.lr, or with "
-                    "data.skip"
+                    f"row, up to step {run.step} (train.max_skipped): {cause}. Earlier "
+                    "checkpoints are kept: resume from one with checkpoint.branch and a lower "
+                    "optim.lr, or with data.skip"
                 )
         run.model.data_parallel.wait_for_weights()  # no collective may outlast the loop

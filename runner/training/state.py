@@ -37,6 +37,7 @@ def scalars_of(trainer: Trainer) -> dict[str, Any]:
             "overflows": scaler.overflows,
         },
         "skipped_in_a_row": trainer.skipped_in_a_row,
+        "has_updated": trainer.has_updated,
         "spikes": asdict(trainer.spikes),
         "ema_updates": trainer.ema.updates if trainer.ema else 0,
     }
@@ -63,6 +64,7 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
         trainer.ema.broadcast_state()
     trainer.progress = saved_progress(checkpoint.manifest, trainer.config)
     trainer.skipped_in_a_row = saved["skipped_in_a_row"]
+    trainer.has_updated = saved.get("has_updated", True)
     trainer.spikes = SpikeDetector(**saved.get("spikes", {}))
     if unchanged("precision.name", "precision.loss_scale.initial", "precision.loss_scale.dynamic"):
         trainer.scaler = replace(trainer.scaler, **saved["scaler"])

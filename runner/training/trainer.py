@@ -74,8 +74,13 @@ class Trainer:
             None if config.ema.decay is None else Ema(model, config.ema.decay, config.ema.warmup)
         )
         self.skipped_in_a_row = 0
+        self.has_updated = False  # in any launch of the run
         self.spikes = SpikeDetector()
         self.expert_biases = ExpertBiases(model, config.model)
+
+    @property
+    def current_micro_batch(self) -> int:
+        return batches.micro_batch(self.timeline.config_at(self.progress))
 
     def backward(self, samples: Samples, rank_values: RankValues = dict) -> Gradients:
         """Compute the gradients of a global batch. `rank_values` are all-gathered with them."""
@@ -85,8 +90,7 @@ class Trainer:
         divisor = 2 ** math.ceil(math.log2(objective.capacity(samples) * mesh.dp.size))
         loss_scale = self.scaler.scale / divisor
         model.data_parallel.zero_gradients(self.scaler.scale)
-        size = batches.micro_batch(self.timeline.config_at(self.progress))
-        inputs = micro_batches(samples, size, mesh.device)
+        inputs = micro_batches(samples, self.current_micro_batch, mesh.device)
         output = self.pipeline.run(inputs, loss_scale)
         with span("finish_gradients", "communication"):
             model.finish_gradients()
@@ -190,3 +194,4 @@ class Trainer:
         if self.ema is not None:
             with span("ema", "ema"):
                 self.ema.update()
+        self.has_updated = True

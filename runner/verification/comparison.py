@@ -40,6 +40,7 @@ class Reference:
     choices: Choices = field(default_factory=dict)
     updated: Mapping[str, Stored] = field(default_factory=dict)  # from `save_update`
     checksums: list[float] = field(default_factory=list)  # after each step, under `train.exact`
+    divergence: str | None = None  # why the run failed in one process, if it did
 
     def add(self, model: Model, gradients: Gradients) -> None:
         if self.gradient_step is None and gradients.finite:
@@ -103,8 +104,6 @@ def judge(
 ) -> list[str]:
     """Show the largest differences, and return those that rounding doesn't explain."""
     tolerance = tolerance_of(config)
-    if reference.gradient_step is None:
-        return ["no gradient was finite even in one process, so there is nothing to compare"]
     pairs = list(zip(steps, reference.steps, strict=False))
     largest = {
         "loss": max(_relative(abs(a.loss - b.loss), abs(b.loss)) for a, b in pairs),

@@ -84,7 +84,7 @@ def test_a_failed_write_leaves_the_earlier_checkpoints(run, saved, capfd):
     assert status == 1 and "File too large" in message and "Traceback" not in message
     assert listing(run) == listing(saved)
     assert main(command) == 0
-    assert listing(run) == ["iter_0000008"]
+    assert listing(run) == ["iter_0000006", "iter_0000008"]  # the first ended the shorter run
 
 
 @pytest.mark.parametrize("background", ["true", "false"])

@@ -57,7 +57,7 @@ def test_a_rehearsal_runs_each_part_and_a_failure_loses_no_other_result(machine,
 
 
 def test_a_skipped_step_fails_although_its_loss_is_finite(tmp_path):
-    overflowing = ("precision=fp16", "precision.loss_scale.initial=1e30", "train.steps=1")
+    overflowing = ("precision=fp16", "precision.loss_scale.initial=1e30", "train.stop_at=1")
     with pytest.raises(FloatingPointError, match=r"step 1 was skipped .* loss \d"):
         train(tmp_path / "run", *tiny(*overflowing))
 

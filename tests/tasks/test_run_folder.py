@@ -1,17 +1,23 @@
 """A run whose folder is deleted, locked or full, or whose memory runs out."""
 
 import contextlib
+import errno
 import fcntl
 import json
 import resource
+import socket
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
 import pytest
 
 from runner.__main__ import main
+from runner.errors import InputError
 from runner.runs.states import job_states
 from runner.tracking import metrics as metrics_module
+from runner.tracking import run_folder
 from runner.tracking.metrics import MetricsFile, last_value
 from runner.tracking.run_folder import exclusive, is_locked
 from tests.support import metrics, refusal, tiny, train
@@ -130,6 +136,46 @@ def test_a_requeued_job_waits_for_a_stale_lock(monkeypatch):
         threading.Timer(1, stale.close).start()
         with exclusive(Path()):
             assert stale.closed and is_locked(Path())
+
+
+@pytest.fixture(params=[errno.ENOSYS, errno.ENOLCK])
+def without_flock(request, monkeypatch):
+    def unsupported(*_):
+        raise OSError(request.param, "no locks here")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+
+
+def test_without_flock_a_second_launch_is_refused(without_flock, capfd):
+    with exclusive(Path("run")):
+        assert is_locked(Path("run"))
+        assert "is in use by process" in refusal(capfd, *tiny("run_dir=run"))
+    assert not is_locked(Path("run"))
+    assert len(train("run", "model.layers=1", "train.steps=1")) == 1
+
+
+def test_without_flock_a_killed_launch_leaves_no_lock(without_flock):
+    killed = (
+        "import filelock, os; (lease := filelock.SoftFileLease('.lease')).acquire(); os._exit(9)"
+    )
+    assert subprocess.run([sys.executable, "-c", killed]).returncode == 9
+    assert Path(".lease").exists()
+    with exclusive(Path()):
+        assert is_locked(Path())
+
+
+def test_without_flock_another_host_holds_the_folder_while_it_is_alive(without_flock, monkeypatch):
+    monkeypatch.setattr(run_folder, "LEASE_S", 1)
+    monkeypatch.setattr(run_folder, "RENEWAL_S", 0.05)
+    with exclusive(Path()):
+        theirs = Path(".lease").read_text().replace(socket.gethostname(), "another-host")
+        with monkeypatch.context() as elsewhere:
+            elsewhere.setattr(socket, "gethostname", lambda: "another-host")
+            with pytest.raises(InputError, match="is in use"), exclusive(Path()):
+                pass
+    Path(".lease").write_text(theirs)  # as after that host's crash
+    with exclusive(Path()):
+        assert "another-host" not in Path(".lease").read_text()
 
 
 def test_a_long_run_is_reopened_without_parsing_its_rows(monkeypatch):

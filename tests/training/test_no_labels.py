@@ -5,11 +5,12 @@ import json
 import numpy as np
 import torch
 
+from runner.__main__ import main
 from runner.assembly import get_model
 from runner.parallel.mesh import Mesh
 from runner.training.trainer import Trainer
 from tests.parallel.test_gradients import uneven_samples
-from tests.support import tiny_config, train
+from tests.support import metrics, tiny, tiny_config
 
 
 def test_a_step_without_labels_moves_nothing():
@@ -31,6 +32,7 @@ def test_prompts_longer_than_the_sequence_are_named_as_the_cause(tmp_path, capfd
     records = ({"prompt": f"{i} " + "word " * 4000, "completion": "x"} for i in range(40))
     (tmp_path / "long.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     data = f"data.path={tmp_path}/long.jsonl", "data.split=[8,2,0]"
-    rows = train(tmp_path / "run", *data, "model.layers=1", "train.steps=2", "eval.batches=1")
+    assert main(tiny(f"run_dir={tmp_path}/run", *data, "model.layers=1", "train.steps=2")) == 1
+    rows = metrics(tmp_path / "run")
     assert [key for row in rows for key in row if key.endswith("loss")] == []
     assert "data.seq_len=16" in "".join(capfd.readouterr())

@@ -37,9 +37,11 @@ RUN = (
 
 
 @pytest.mark.slow
-def test_all_ranks_skip_a_spike_also_after_a_resume(tmp_path):
+def test_all_ranks_skip_a_spike_also_after_a_resume(tmp_path, capfd):
     rows = train(tmp_path / "one", *RUN)
     assert [row["step"] for row in rows if row["train/skipped"]] == [15]
+    said = "".join(capfd.readouterr())
+    assert "step 15 is skipped as a spike" in said and "not finite" not in said
     train(tmp_path / "two", *RUN, "train.stop_at=13")
     assert_same_run(train(tmp_path / "two", *RUN, "parallel.dp=2"), rows)
     unguarded = train(tmp_path / "off", *RUN, "train.skip_spikes=null")

@@ -159,12 +159,9 @@ def test_the_loss_scale_grows_falls_and_has_a_floor():
 
 
 def test_a_constant_loss_scale_stays(tmp_path):
-    rows = train(
-        tmp_path,
-        "precision=fp16",
-        "precision.loss_scale.dynamic=false",
-        "precision.loss_scale.initial=1e12",
-    )
+    constant = ("precision.loss_scale.dynamic=false", "precision.loss_scale.initial=1e12")
+    assert main(tiny(f"run_dir={tmp_path}", "precision=fp16", *constant)) == 1
+    rows = metrics(tmp_path)
     assert [(row["train/skipped"], row["train/loss_scale"]) for row in rows] == [(True, 1e12)] * 6
 
 
