@@ -49,6 +49,8 @@ class JobSpec(Record):
 
     config: dict[str, Any]  # by dotted key, as it is to run
     typed: list[str] = []
+    in_presets: list[str] = []
+    inherited: list[str] = []
     asked: dict[str, Any] = {}  # as it was composed, before inheritance and launch defaults
     swept: dict[str, Any] = {}
     cwd: str = "."
@@ -63,7 +65,12 @@ class JobSpec(Record):
 
     @property
     def request(self) -> Request:
-        return Request(keys.replace(Config(), self.config), frozenset(self.typed))
+        return Request(
+            keys.replace(Config(), self.config),
+            typed=frozenset(self.typed),
+            in_presets=frozenset(self.in_presets),
+            inherited=frozenset(self.inherited),
+        )
 
     @property
     def cluster(self) -> str | None:

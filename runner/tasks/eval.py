@@ -8,7 +8,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from runner.config import keys
 from runner.config.batches import Progress
+from runner.config.data import DataConfig
 from runner.config.request import Request
 from runner.config.rules import batch_problems
 from runner.config.task import Task
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 OF_CROSS_ENTROPY = ("perplexity", "bits_per_byte")
+OF_SAME_TOKENS = ("split", "seq_len", "cache_dir")  # the data keys that ask for no other text
 
 
 class Scores(NamedTuple):
@@ -57,10 +60,7 @@ def _evaluate(request: Request) -> Scores:
     job = prepare_job(request)
     from runner.data.choices import prepare_choices
 
-    if job.origin is not None and not request.was_typed("data.path"):
-        checkpoint = job.origin.peek()
-        if checkpoint.manifest.data not in ("", job.data.fingerprint):
-            log.warning("this is not the same data as %s was trained on", checkpoint.folder)
+    _refuse_changed_data(request, job)
     check_host_memory(job.config)
     _datasets(job)
     scores = job.run(functools.partial(_score_all, prepare_choices(job.config, job.tokenizer)))
@@ -75,6 +75,21 @@ def _evaluate(request: Request) -> Scores:
         write_atomically(Path(out).expanduser(), json.dumps(result, indent=2) + "\n")
         log.info("wrote %s", out)
     return scores
+
+
+def _refuse_changed_data(request: Request, job: Job) -> None:
+    """The held-out part of a run's files is held out only while they are as they were."""
+    chosen = (f"data.{name}" for name in DataConfig.model_fields if name not in OF_SAME_TOKENS)
+    may_differ = job.config.checkpoint.allow_data_change or any(map(request.is_given, chosen))
+    if job.origin is None or may_differ:
+        return
+    checkpoint = job.origin.peek()
+    if checkpoint.manifest.data not in ("", job.data.fingerprint):
+        raise InputError(
+            f"{keys.spell('data.path', job.config.data.path)} has changed since "
+            f"{checkpoint.folder} was trained on it, so its held-out part may hold training text. "
+            "Give data.path to score other data, or set checkpoint.allow_data_change=true"
+        )
 
 
 def _datasets(job: Job) -> "dict[str, Dataset]":

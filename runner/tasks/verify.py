@@ -40,7 +40,7 @@ def _replay(request: Request) -> None:
     job = prepare_job(request)
     from runner.verification.replay import plan_replay, replay
 
-    limit = request.config.verify.steps if request.was_typed("verify.steps") else None
+    limit = request.config.verify.steps if request.is_given("verify.steps") else None
     job, recorded = plan_replay(job, limit)
     if difference := job.run(functools.partial(replay, recorded)):
         raise RunError(difference)

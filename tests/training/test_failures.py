@@ -8,7 +8,7 @@ import pytest
 from runner.__main__ import main
 from runner.checkpoint.names import saved_steps
 from runner.runs.states import job_states
-from tests.support import metrics, tiny, train
+from tests.support import metrics, refusal, tiny, train
 
 SMALL = ("model.layers=2", "schedule.name=constant")
 
@@ -108,6 +108,16 @@ def test_a_fatal_last_update_does_not_displace_the_good_checkpoint(fatal, capfd)
     assert "diverged by step 5" in failure(capfd, *tiny(*run, "train.steps=5", *fatal.split()))
     assert metrics("run")[-1]["train/loss"] < 6 and state_of("run") == "failed"
     assert saved_steps(Path("run/checkpoints")) == [5, 4]
+
+
+def test_the_held_out_part_of_a_file_that_has_changed_is_not_scored(capfd):
+    Path("text.txt").write_text("one two three " * 2000)
+    train("run", *SMALL, "train.steps=1", "data.path=text.txt")
+    Path("text.txt").write_text("one two three " * 1000)
+    scoring = ("task=eval", "checkpoint.load=run")
+    assert "data.path=text.txt has changed" in refusal(capfd, *scoring)
+    assert main([*scoring, "checkpoint.allow_data_change=true"]) == 0
+    assert main([*scoring, "data.path=text.txt"]) == 0
 
 
 def test_a_sweep_fails_with_its_diverged_point(capfd):
