@@ -3,12 +3,13 @@
 from collections.abc import Callable
 
 from runner.callbacks.validation import is_validation_step
+from runner.config.generate import DEFAULT_MAX_TOKENS
 from runner.config.schema import Config
 from runner.data.tokenizers.tokenizer import Tokenizer
 from runner.generation.codec import Codec
 from runner.generation.completion import completions
 from runner.generation.engine import Engine
-from runner.generation.options import Options
+from runner.generation.options import Options, model_defaults
 from runner.generation.ranks import with_engine
 from runner.parallel.model import Model
 from runner.parallel.spans import untimed
@@ -22,6 +23,10 @@ class Sampling(Callback):
         self, tokenizer: Tokenizer, show: Callable[[int, list[tuple[str, str]]], None]
     ) -> None:
         self.tokenizer, self.show = tokenizer, show
+
+    def on_start(self, run: Run) -> None:
+        if run.config.generate.during_training:  # refuse them now, not at the first validation
+            model_defaults(run.config.generate, self.tokenizer.generation)
 
     def on_step(self, run: Run) -> None:
         if is_validation_step(run):
@@ -39,7 +44,8 @@ def sample(model: Model, tokenizer: Tokenizer, config: Config) -> list[tuple[str
         return []
 
     def continue_all(engine: Engine) -> list[tuple[str, str]]:
-        options = Options.of(config.generate)
+        length = config.generate.max_tokens or DEFAULT_MAX_TOKENS
+        options = Options.of(config.generate, tokenizer.generation).limited_to(length)
         texts = list(completions(codec, map(codec.encode, prompts), options, config.seed))
         engine.add(texts)
         while engine.load:  # unlike `complete`, this doesn't raise on non-finite logits

@@ -21,6 +21,7 @@ from runner.config.training import TRAINS
 
 Mode = Literal["prompt", "file", "unconditional", "interactive", "chat", "knowledge", "response"]
 
+DEFAULT_MAX_TOKENS = 64
 
 GENERATE = needs_task("generate")
 SAMPLES = Needs(
@@ -60,8 +61,8 @@ class GenerateConfig(Section):
     )
     output: PathText | None = key(
         None,
-        "The file to write or replace, flushed line by line. By default the input's name with .out "
-        "added; modes without an input write no file unless it is set",
+        "The file to write or replace, flushed line by line. By default a new file: the input's "
+        "name with .out added, or generated.out in the folder of a sweep's point",
         LITERAL,
         GENERATE,
     )
@@ -81,18 +82,37 @@ class GenerateConfig(Section):
     num_samples: Count = key(
         1, "How many continuations to sample", _needs_mode("prompt", "unconditional"), GENERATE
     )
-    max_tokens: Count = key(64, "The most tokens to add", SAMPLES)
-    temperature: NonNegative = key(
-        1.0, "The sampling temperature; 0 is greedy", NOT_DIALOGUE, SAMPLES
+    max_tokens: Count | None = key(
+        None,
+        f"The most tokens to add. By default the model's own limit, or else {DEFAULT_MAX_TOKENS}; "
+        "a chat's reply runs to the end of its turn",
+        SAMPLES,
     )
-    top_k: Index = key(
-        0, "Sample from the k likeliest tokens. 1 is greedy, and 0 keeps all", NOT_DIALOGUE, SAMPLES
-    )
-    top_p: Annotated[float, Field(ge=0, le=1)] = key(
-        1.0,
-        "Of those, sample from the fewest that hold this much probability. 0 and 1 keep all",
+    temperature: NonNegative | None = key(
+        None,
+        "The sampling temperature; 0 is greedy. By default the model's, or else 1",
         NOT_DIALOGUE,
         SAMPLES,
+    )
+    top_k: Index | None = key(
+        None,
+        "Sample from the k likeliest tokens. 1 is greedy, and 0 keeps all. By default the "
+        "model's, or else 0",
+        NOT_DIALOGUE,
+        SAMPLES,
+    )
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = key(
+        None,
+        "Of those, sample from the fewest that hold this much probability. 0 and 1 keep all. By "
+        "default the model's, or else 1",
+        NOT_DIALOGUE,
+        SAMPLES,
+    )
+    generation_config: bool = key(
+        True,
+        "Apply the model's generation config, such as its repetition penalty. With false, only "
+        "its end tokens count",
+        DECODES,
     )
     stop: list[Annotated[str, Field(min_length=1)]] = key(
         [],
@@ -120,7 +140,9 @@ class ServeConfig(Section):
     port: Annotated[int, Field(ge=0, le=65535)] = key(5000, "The port; 0 takes a free one")
     max_body_bytes: Count = key(1 << 20, "The largest request body (413 beyond it)")
     max_prompts: Count = key(128, "The most completions in a request: its prompts × n")
-    max_tokens: Count = key(1024, "The most new tokens for a prompt")
+    max_tokens: Count | None = key(
+        None, "The most new tokens for a prompt; null allows what the model's positions hold"
+    )
     max_request_tokens: Count = key(
         131072, "The most prompt tokens and new ones in a whole request"
     )

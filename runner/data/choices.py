@@ -20,6 +20,7 @@ from runner.data.preprocessing.fields import Fields
 from runner.data.preprocessing.formats import ReadOptions, detect_format
 from runner.data.preprocessing.input_files import find
 from runner.data.preprocessing.records import read_records
+from runner.data.tokenizers.leading_ids import leading_ids
 from runner.data.tokenizers.tokenizer import Tokenizer
 from runner.errors import InputError
 
@@ -149,10 +150,10 @@ def _parsed_list(cell: str) -> object:
 def _tokenized(
     key: str, questions: Sequence[Question], tokenizer: Tokenizer, config: Config
 ) -> ChoiceSet:
-    limit, truncated = config.model.positions, 0
+    limit, truncated, leading = config.model.positions, 0, leading_ids(tokenizer)
     pairs: list[list[tuple[bytes, int]]] = []  # hashable, so that equal choices get equal scores
     for question in questions:
-        encoded = list(_encode(question, tokenizer))
+        encoded = list(_encode(question, tokenizer, leading))
         for number, (tokens, scored) in enumerate(encoded):
             _check(f"{question.place}: choice {number}", tokens, scored, config)
         truncated += any(len(tokens) > limit + 1 for tokens, _ in encoded)
@@ -172,21 +173,20 @@ def _tokenized(
     )
 
 
-def _encode(question: Question, tokenizer: Tokenizer) -> Iterator[tuple[list[int], int]]:
+def _encode(
+    question: Question, tokenizer: Tokenizer, leading: list[int]
+) -> Iterator[tuple[list[int], int]]:
     """For each choice, the context's tokens followed by the choice's, and how many those are.
 
     A choice's tokens are those that the joined text has beyond the context's count. White space
     at the context's end belongs to the choice, and an empty context is the begin token.
     """
     begin = tokenizer.eod if tokenizer.bos is None else tokenizer.bos
-    special = bool(question.context) and not question.context.startswith(
-        tokenizer.token_text(begin)
-    )
-    context = tokenizer.encode(question.context.rstrip(), special)
+    context = tokenizer.encode(question.context.rstrip())
+    before = context if context[: len(leading)] == leading else leading + context
     for choice in question.choices:
-        whole = tokenizer.encode(question.context + DELIMITER + choice, special)
-        continuation = whole[len(context) :]
-        yield (context or [begin]) + continuation, len(continuation)
+        continuation = tokenizer.encode(question.context + DELIMITER + choice)[len(context) :]
+        yield (before or [begin]) + continuation, len(continuation)
 
 
 def _check(name: str, tokens: list[int], scored: int, config: Config) -> None:

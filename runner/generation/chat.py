@@ -36,7 +36,7 @@ class Chat:
 class History:
     """The conversation of `generate.mode=chat`. It forgets the oldest turns to fit the context."""
 
-    def __init__(self, chat: Chat, system: str | None, max_tokens: int) -> None:
+    def __init__(self, chat: Chat, system: str | None, max_tokens: int | None) -> None:
         self._chat, self._max_tokens = chat, max_tokens
         self._system = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[Message] = []
@@ -45,7 +45,7 @@ class History:
         """Add the user's turn, and return the prompt. A refused turn changes nothing."""
         codec, turns = self._chat.codec, [*self._turns, {"role": "user", "content": text}]
         ids = self._chat.prompt(self._system + turns)
-        reserved = min(self._max_tokens, codec.context // 2)  # for the reply
+        reserved = min(self._max_tokens or codec.context, codec.context // 2)  # for the reply
         while len(turns) > 1 and codec.room_after(ids) < reserved:
             turns = turns[2:]
             ids = self._chat.prompt(self._system + turns)
@@ -62,6 +62,6 @@ class History:
     def answered(self, reply: "Completion") -> "Completion":
         """Add the assistant's turn."""
         self._turns.append({"role": "assistant", "content": reply.text})
-        if reply.ending == "length" and reply.max_tokens == self._max_tokens:
+        if reply.ending == "length" and not reply.is_cut_by_context:
             log.warning("the reply is cut at generate.max_tokens=%d", self._max_tokens)
         return reply

@@ -1,5 +1,6 @@
 """Encoding prompts and decoding completions, with the special tokens that the model expects."""
 
+import functools
 import itertools
 import re
 from collections.abc import Iterable, Mapping
@@ -7,10 +8,15 @@ from dataclasses import dataclass, field
 
 from runner.config.model import ModelConfig
 from runner.data.span_corruption import sentinels
+from runner.data.tokenizers.leading_ids import leading_ids
 from runner.data.tokenizers.tokenizer import Tokenizer
 from runner.errors import InputError
 
 SENTINEL = re.compile(r"(<extra_id_\d+>)")
+
+
+class PromptTooLongError(InputError):
+    """The prompt has more tokens than the model has positions."""
 
 
 @dataclass(frozen=True)
@@ -43,15 +49,14 @@ class Codec:
         tokenizer, ids = self.tokenizer, self._ids(text)
         if self.has_encoder:
             return self.checked([*ids, tokenizer.eod])
-        first = tokenizer.eod if tokenizer.bos is None else tokenizer.bos
-        always_begins = tokenizer.encode("", special=True)[:1] == [tokenizer.bos]
-        if (begin or always_begins or not ids) and ids[:1] != [first]:
-            ids.insert(0, first)
-        return self.checked(ids)
+        first = self._leading_ids
+        if not first and (begin or not ids):
+            first = [tokenizer.eod if tokenizer.bos is None else tokenizer.bos]
+        return self.checked(ids if ids[: len(first)] == first else first + ids)
 
     def checked(self, ids: list[int]) -> list[int]:
         if len(ids) > self.context:
-            raise InputError(
+            raise PromptTooLongError(
                 f"the prompt has {len(ids)} tokens, which is too long: "
                 f"the model reads at most {self.context}; shorten it"
             )
@@ -77,6 +82,10 @@ class Codec:
 
     def token_text(self, token: int) -> str:
         return self.added.get(token) or self.tokenizer.token_text(token)
+
+    @functools.cached_property
+    def _leading_ids(self) -> list[int]:
+        return leading_ids(self.tokenizer)
 
     def _ids(self, text: str) -> list[int]:
         sentinel_ids = {name: [token] for token, name in self.added.items()}

@@ -3,9 +3,10 @@
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
+from runner.generation.bans import banned_tokens
 from runner.generation.codec import Codec
 from runner.generation.options import Options
 from runner.generation.steps import Row, SamplingParams, Score
@@ -14,6 +15,8 @@ from runner.models.encoder_decoder import START
 
 Ending = Literal["stop", "length", "not finite"]
 NOT_FINITE = "the model's scores are not finite; try precision=fp32, or an earlier checkpoint"
+# A sequence that may grow beyond this many positions reserves them by doubling.
+FIRST_RESERVATION = 1024
 
 
 class Delta(NamedTuple):
@@ -27,7 +30,6 @@ class Delta(NamedTuple):
 class Completion:
     def __init__(self, codec: Codec, prompt: list[int], options: Options, seed: int) -> None:
         self.codec, self.prompt, self.options, self.seed = codec, prompt, options, seed
-        self.max_tokens = min(options.max_tokens, codec.room_after(prompt))
         self.prompt_scores: list[Score] = []  # from its second token on, if they were asked for
         self.scores: list[Score] = []  # one for each token generated
         self.ending: Ending | None = None
@@ -35,8 +37,15 @@ class Completion:
         self._tokens = [START] if codec.has_encoder else list(prompt)
         self._read = 0  # how many of `_tokens` have been through the model
         self._taken = 0  # how many of `scores` `take` has returned
-        # How many positions of the KV cache it may need.
-        self.positions = max(len(prompt), len(self._tokens) + self.max_tokens - 1)
+        self._prefilled = False
+        self._distinct = set(self._tokens)
+        limit = options.max_tokens
+        if options.max_length is not None:
+            limit = max(1, options.max_length - len(self._tokens))
+        room = codec.room_after(prompt)
+        self.max_tokens = room if limit is None else min(limit, room)
+        self.is_cut_by_context = limit is None or room < limit  # if it ends by its length
+        self._final_length = len(self._tokens) + self.max_tokens - 1
         before = prompt if options.continues_prompt and not codec.has_encoder else []
         self.transcript = Transcript(codec, before, options.stop)
 
@@ -50,7 +59,21 @@ class Completion:
 
     @property
     def is_prefilling(self) -> bool:
-        return not self.scores and not self.over
+        return not self._prefilled and not self.over
+
+    @property
+    def prefill_length(self) -> int:
+        return max(len(self.prompt), len(self._tokens))
+
+    @property
+    def positions(self) -> int:
+        """How many positions of the KV cache it reserves for now."""
+        doubled = max(FIRST_RESERVATION, 1 << (len(self._tokens) - 1).bit_length())
+        return max(len(self.prompt), min(doubled, self._final_length))
+
+    def preempt(self) -> None:
+        """It has lost its slot, so the next prefill recomputes the keys of all its tokens."""
+        self._read, self._prefilled = 0, False
 
     def ends_at(self, token: int) -> bool:
         return token in self.codec.tokenizer.end_ids or token == self.options.stop_token
@@ -90,6 +113,8 @@ class Completion:
     def _append(self, score: Score) -> None:
         self.scores.append(score)
         self._tokens.append(score.token)
+        self._distinct.add(score.token)
+        self._prefilled = True
         if self.ends_at(score.token):
             self._end("stop")
             return
@@ -104,29 +129,40 @@ class Completion:
         self.ending = ending
 
     def _sampling_params(self) -> SamplingParams:
-        options, tokenizer, count = self.options, self.codec.tokenizer, len(self.scores)
-        banned = None
-        if not options.newline_after_colon and tokenizer.token_text(self._tokens[-1]) == ":":
-            newline = tokenizer.encode("\n")
-            banned = newline[-1] if newline else None
-        if options.greedy:
-            return SamplingParams(0.0, banned=banned)
-        top_p, seed = options.top_p_after(count), _hash(self.seed, count)
-        return SamplingParams(options.temperature, options.top_k, top_p, seed, banned)
+        options, count = self.options, len(self.scores)
+        banned = set(banned_tokens(self._tokens, count, options, self.codec.tokenizer))
+        return SamplingParams(
+            temperature=0.0 if options.greedy else options.temperature,
+            top_k=options.top_k,
+            top_p=options.top_p_after(count),
+            seed=0 if options.greedy else _hash(self.seed, count),
+            banned=tuple(token for token in banned if 0 <= token < self.codec.vocab_size),
+            min_p=options.min_p,
+            repetition_penalty=options.repetition_penalty,
+            penalized=() if options.repetition_penalty == 1 else tuple(self._distinct),
+        )
 
 
 def completions(
     codec: Codec, prompts: Iterable[list[int]], options: Options, seed: int
 ) -> Iterator[Completion]:
-    """A completion for each prompt, seeded by `seed`, its tokens and how often it came before.
+    seed_of = prompt_seeds(seed)
+    return (Completion(codec, prompt, options, seed_of(prompt)) for prompt in prompts)
+
+
+def prompt_seeds(seed: int) -> Callable[[list[int]], int]:
+    """Seeds each prompt by `seed`, its tokens and how often it came before.
 
     So a sample doesn't depend on the prompt's index or batch, and a repeated prompt gets a new one.
     """
     repeats: Counter[int] = Counter()
-    for prompt in prompts:
+
+    def seed_of(prompt: list[int]) -> int:
         key = _hash(seed, prompt)
-        yield Completion(codec, prompt, options, _hash(key, repeats[key]))
         repeats[key] += 1
+        return _hash(key, repeats[key] - 1)
+
+    return seed_of
 
 
 def _hash(*parts: object) -> int:

@@ -1,5 +1,6 @@
 """Continuous batching: sequences join and leave the running batch at any step."""
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -65,6 +66,9 @@ class Engine:
         self._evict_finished()
         admitted = self._admit()
         running = [completion for batch in self._batches for completion in batch.running]
+        if not self._cached:
+            self._recompute_each()
+            return running
         prefill = True
         while any(admitted):
             self._forward(admitted, prefill)
@@ -74,10 +78,24 @@ class Engine:
             ]
             prefill = False
         self._evict_finished()
+        self._preempt()
         if any(batch.running for batch in self._batches):
-            self._forward([batch.running for batch in self._batches], prefill=not self._cached)
+            self._forward([batch.running for batch in self._batches], prefill=False)
             self._evict_finished()
         return running
+
+    def _recompute_each(self) -> None:
+        """A step without the KV cache. Each sequence runs alone, as a layer might read padding."""
+        for peers in itertools.zip_longest(*(batch.running for batch in self._batches)):
+            self._forward([[peer] if peer else [] for peer in peers], prefill=True)
+        self._evict_finished()
+
+    def _preempt(self) -> None:
+        """Where sequences have outgrown `generate.cache_tokens`, the last ones wait again."""
+        for batch in self._batches:
+            while not self._cache_holds(batch.running):
+                self._waiting.appendleft(batch.running.pop())
+                self._waiting[0].preempt()
 
     def _evict_finished(self) -> None:
         for batch in self._batches:
@@ -97,13 +115,16 @@ class Engine:
         return groups
 
     def _fits(self, running: list[Completion], group: list[Completion]) -> bool:
-        cache_tokens = len(running) * max(c.positions for c in running)
-        prefill_tokens = len(group) * max(len(c.prompt) for c in group)
+        prefill_tokens = len(group) * max(c.prefill_length for c in group)
         return (
             len(running) <= self._config.batch_size
-            and (len(running) == 1 or cache_tokens <= self._config.cache_tokens)
+            and self._cache_holds(running)
             and (len(group) == 1 or prefill_tokens <= PREFILL_TOKENS)
         )
+
+    def _cache_holds(self, running: list[Completion]) -> bool:
+        longest = max((completion.positions for completion in running), default=0)
+        return len(running) <= 1 or len(running) * longest <= self._config.cache_tokens
 
     def _forward(self, groups: list[list[Completion]], prefill: bool) -> None:
         """One forward pass over `groups`, which occupy each replica's last slots."""
@@ -111,10 +132,10 @@ class Engine:
         steps = []
         for batch, group in zip(self._batches, groups, strict=True):
             rows = [completion.next_row(PREFILL_TOKENS, self._cached) for completion in group]
-            slot = len(batch.running) - len(group)
+            slot = len(batch.running) - len(group) if self._cached else 0
             positions = max((completion.positions for completion in batch.running), default=2)
             rows = rows or blank_step(slot, has_encoder, prefill).rows
-            steps.append(Step(rows, slot, batch.moves, positions))
+            steps.append(Step(rows, slot, batch.moves if self._cached else [], positions))
             batch.moves = []
         for group, step, results in zip(groups, steps, self._run(steps), strict=True):
             for completion, row, scores in zip(group, step.rows, results, strict=False):

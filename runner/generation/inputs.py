@@ -1,6 +1,5 @@
 """The prompts of `task=generate`, all read and checked before any work is done."""
 
-import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +12,6 @@ from runner.generation.chat import Chat, History
 from runner.generation.codec import Codec
 from runner.generation.dialogue import knowledge_prompter, response_prompter
 from runner.generation.lines import Lines, json_of
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -43,13 +40,8 @@ def read_prompts(config: GenerateConfig, codec: Codec) -> list[Prompt]:
     lines, text_of = Lines("generate.input", config.input), _prompter(config)
     if config.mode == "file" and _is_json_lines(lines):
         lines, text_of = lines.without_blanks(), _json_prompt
-    elif config.mode == "file" and (structure := structure_of(lines.head, Fields("prompt"))):
-        log.warning(
-            "%s looks like %s, but each line is one prompt as it stands; for records, write "
-            '{"prompt": "some text"} on each line',
-            lines.name,
-            structure,
-        )
+    elif config.mode == "file":
+        _check_is_plain_text(lines)
     return lines.parse(lambda line: Prompt(text := text_of(line), codec.encode(text)))
 
 
@@ -70,21 +62,14 @@ def input_problems(config: GenerateConfig) -> Iterator[str]:
         "knowledge": ["input", "examples"],
         "response": ["input", "examples"],
     }
+    out = None if config.output is None else Path(config.output).expanduser()
     for key in needed.get(config.mode, []):
         if (path := getattr(config, key)) is None:
             yield f"generate.mode={config.mode} needs a file in generate.{key}"
         elif not (file := Path(path).expanduser()).exists() or file.is_dir():
             yield f"generate.{key}={path}: there is no such file"
-        elif (out := output_of(config)) and out.exists() and out.samefile(file):
+        elif out and out.exists() and out.samefile(file):
             yield f"generate.output={out} would overwrite generate.{key}; name another file"
-
-
-def output_of(config: GenerateConfig) -> Path | None:
-    if config.output is not None:
-        return Path(config.output).expanduser()
-    if config.mode in ("file", "knowledge", "response") and config.input is not None:
-        return Path(f"{config.input}.out").expanduser()
-    return None
 
 
 def _prompter(config: GenerateConfig) -> Callable[[str], str]:
@@ -105,6 +90,17 @@ def _is_json_lines(lines: Lines) -> bool:
     except InputError:
         by_content = False
     return by_content or named_format(Path(lines.path)) in ("json", "jsonl")
+
+
+def _check_is_plain_text(lines: Lines) -> None:
+    """A table's rows, with their header and commas, are not the prompts that were meant."""
+    named = named_format(Path(lines.path))
+    structure = "a table" if named else structure_of(lines.head, Fields("prompt"))
+    if structure and named != "text":
+        raise InputError(
+            f'{lines.name} looks like {structure}; write {{"prompt": "some text"}} on each line '
+            "or, if each line is a prompt as it stands, end the file's name in .txt"
+        )
 
 
 def _json_prompt(line: str) -> str:

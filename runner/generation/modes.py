@@ -8,18 +8,18 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
-from typing import TextIO
+from dataclasses import replace
 
 from runner.config.generate import GenerateConfig
-from runner.errors import InputError, RunError
+from runner.errors import InputError
 from runner.generation.chat import Chat, History
 from runner.generation.codec import Codec
 from runner.generation.completion import Completion, completions
 from runner.generation.dialogue import first_line
 from runner.generation.engine import Engine, checked_finite
-from runner.generation.inputs import Prompt, output_of
+from runner.generation.inputs import Prompt
 from runner.generation.options import Options
+from runner.generation.output_file import OutputFile
 from runner.progress import ProgressDisplay
 
 log = logging.getLogger(__name__)
@@ -28,15 +28,21 @@ DIALOGUE_MODES = ("knowledge", "response")
 
 
 def run_mode(
-    engine: Engine, prompts: list[Prompt], codec: Codec, config: GenerateConfig, seed: int
+    engine: Engine,
+    prompts: list[Prompt],
+    codec: Codec,
+    config: GenerateConfig,
+    seed: int,
+    output: OutputFile | None,
 ) -> None:
-    options, path = Options.of(config), output_of(config)
+    options = Options.of(config, codec.tokenizer.generation)
     if config.mode in DIALOGUE_MODES:
-        options = Options(config.max_tokens, top_k=1, stop=("\n",))
+        options = replace(options, top_k=1, stop=("\n",))
     history = None
     if config.mode == "chat":
         chat = Chat(codec)
-        options, history = chat.for_reply(options), History(chat, config.system, config.max_tokens)
+        options = chat.for_reply(options.limited_to(config.max_tokens))
+        history = History(chat, config.system, config.max_tokens)
     typed = _typed_prompts(history.ask if history else codec.encode)
     asked, answered = itertools.tee(prompts or typed)
     pending = completions(codec, (prompt.ids for prompt in asked), options, seed)
@@ -47,29 +53,16 @@ def run_mode(
         done = (history.answered(_streamed(engine, completion, "")) for completion in pending)
     elif config.mode == "interactive" or (config.mode == "prompt" and len(prompts) == 1):
         done = (_streamed(engine, completion, lead_in or "") for completion in pending)
-    elif config.mode == "prompt" or path is None:
+    elif config.mode == "prompt" or output is None:
         done = _printed(engine.complete(pending), lead_in or "")
     else:
         done = _with_progress(engine.complete(pending), len(prompts))
-    with _opened(path) as file:
+    with output.opened() if output else contextlib.nullcontext() as file:
         for completion, prompt in zip(_noting_context_limit(done), answered, strict=True):
             if file is not None:
                 print(_output_line(prompt, completion, config), file=file, flush=True)
-    if path is not None:
-        print(f"wrote {path}", file=sys.stderr)
-
-
-@contextlib.contextmanager
-def _opened(path: Path | None) -> Iterator[TextIO | None]:
-    try:
-        if path is None:
-            yield None
-        else:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("w", encoding="utf-8", newline="\n") as file:
-                yield file
-    except OSError as error:
-        raise RunError(f"can't write the output: {error.strerror}") from error
+    if file is not None:
+        print(f"wrote {file.name}", file=sys.stderr)
 
 
 def _output_line(prompt: Prompt, completion: Completion, config: GenerateConfig) -> str:
@@ -142,8 +135,7 @@ def _noting_context_limit(done: Iterable[Completion]) -> Iterator[Completion]:
     """Say once that the model's context ended a text, since `max_tokens` doesn't explain that."""
     noted = False
     for completion in done:
-        short = completion.max_tokens < completion.options.max_tokens
-        if short and completion.ending == "length" and not noted:
+        if completion.is_cut_by_context and completion.ending == "length" and not noted:
             noted, context = True, completion.codec.context
             print(f"(a text ends when it fills the model's {context} positions)", file=sys.stderr)
         yield completion

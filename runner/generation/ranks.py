@@ -74,13 +74,11 @@ def with_engine(
     replica.run(blank_step(0, codec.has_encoder, prefill=True))
     cached = any(mesh.host.all_gather_object(replica.cache.used))
     if cached and own_code:
-        cached = kv_cache_is_correct(
-            lambda step: run([step] * mesh.dp.size)[0], codec, replica.dtype
-        )
+        cached = kv_cache_is_correct(lambda step: run([step] * mesh.dp.size)[0], replica, codec)
         if not cached and mesh.rank == 0:
             log.warning(
-                "this model gives other scores with the KV cache than without it, so it decodes "
-                "without the cache, which is slower; see Limits in docs/generation.md"
+                "a layer of this model needs the whole sequence, so it decodes without the cache, "
+                "which is slower; see Your own layers in docs/generation.md"
             )
     if mesh.rank > 0:
         while (steps := _broadcast(None, mesh.host)) is not None:

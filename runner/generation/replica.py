@@ -13,13 +13,14 @@ from runner.generation.sampling import score_rows
 from runner.generation.steps import Score, Step
 from runner.kernels.cpu import pack
 from runner.kernels.host import to_device
+from runner.models.blocks import Head
+from runner.models.encoder_decoder import DecoderHead
 from runner.parallel.batch import Batch
 from runner.parallel.compiler import varying_shapes
 from runner.parallel.head import VocabParallelHead
 from runner.parallel.layers import ColumnParallelLinear, RowParallelLinear
 from runner.parallel.model import Model
 from runner.parallel.pipeline import Pipeline
-from runner.parallel.stage import Activations
 
 
 class Replica:
@@ -33,6 +34,10 @@ class Replica:
         self._pipeline = Pipeline(model)
         self._stage = model.stages()[-1]
         self.dtype = self._stage.dtype
+        # Only the built-in projection is sure to treat each position by itself.
+        head = self._stage.layers[-1]
+        is_built_in = self._stage.last and type(head) in (Head, DecoderHead)
+        self._projection = head.get_submodule("output") if is_built_in else None
         for module in nn.ModuleList(model).modules() if pack_weights else ():
             if isinstance(module, ColumnParallelLinear | RowParallelLinear | VocabParallelHead):
                 pack(module.weight, self.dtype)
@@ -75,21 +80,20 @@ class Replica:
 
     @contextlib.contextmanager
     def _decoding(self, lengths: list[int] | None) -> Iterator[None]:
-        """Turn sequence parallelism off. With `lengths`, the head gets only the last tokens."""
+        """Turn sequence parallelism off. With `lengths`, only the last tokens get logits."""
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, self.mesh, "sequence_parallel", self.mesh.sequence_parallel)
             self.mesh.sequence_parallel = False
             stack.enter_context(varying_shapes())
-            if lengths is not None and self._stage.last:
+            if lengths is not None and self._projection is not None:
                 hook = functools.partial(_last_tokens, lengths)
-                stack.enter_context(self._stage.layers[-1].register_forward_pre_hook(hook))
+                stack.enter_context(self._projection.register_forward_pre_hook(hook))
             yield
 
 
 def _last_tokens(
-    lengths: list[int], head: nn.Module, inputs: tuple[Activations, Batch]
-) -> tuple[Activations, Batch]:
-    x, batch = inputs
+    lengths: list[int], projection: nn.Module, inputs: tuple[Tensor, None, Batch]
+) -> tuple[Tensor, None, Batch]:
+    x, labels, batch = inputs
     places = [[[row, length - 1]] for row, length in enumerate(lengths)]
-    last = to_device(places, batch.tokens.device).unbind(-1)
-    return x[last] if isinstance(x, Tensor) else (x[0][last], *x[1:]), batch
+    return x[to_device(places, x.device).unbind(-1)], labels, batch

@@ -65,8 +65,15 @@ def _scores(logprobs: Tensor, tokens: Tensor, alternatives: int, vocab_size: int
 def draw_tokens(logits: Tensor, draws: Sequence[SamplingParams]) -> Tensor:
     """A token for each row of `logits`. It depends on that row and its `draws` entry alone."""
     device = logits.device
-    if bans := [(row, draw.banned) for row, draw in enumerate(draws) if draw.banned is not None]:
-        logits = logits.index_put(tuple(to_device(bans, device).T), logits.new_full((), -torch.inf))
+    if any(draw.penalized for draw in draws):
+        rows, ids = _places([draw.penalized for draw in draws], device)
+        penalties = _column([draw.repetition_penalty for draw in draws], device)[rows, 0]
+        seen = logits[rows, ids]
+        lowered = torch.where(seen < 0, seen * penalties, seen / penalties)
+        logits = logits.index_put((rows, ids), lowered.to(logits.dtype))
+    if any(draw.banned for draw in draws):
+        banned = _places([draw.banned for draw in draws], device)
+        logits = logits.index_put(banned, logits.new_full((), -torch.inf))
     tokens = logits.argmax(1)
     if sampled := [row for row, draw in enumerate(draws) if draw.temperature]:
         chosen = _sample(_select(logits, sampled), [draws[row] for row in sampled])
@@ -87,6 +94,9 @@ def _sample(logits: Tensor, draws: Sequence[SamplingParams]) -> Tensor:
     for row, draw in zip(uniform, draws, strict=True):
         row.uniform_(generator=generator.manual_seed(draw.seed))
     ratios = probs / uniform.log_().neg_()
+    if any(draw.min_p for draw in draws):
+        least = _column([draw.min_p for draw in draws], device) * probs.amax(1, keepdim=True)
+        ratios.masked_fill_(probs < least, 0)
     tokens = ratios.argmax(1)
     for count, rows in _rows_by_candidates(probs, draws).items():
         best, ids = _select(probs, rows).topk(count)
@@ -122,6 +132,13 @@ def _select(matrix: Tensor, rows: list[int]) -> Tensor:
     """`rows` are ascending, so as many as `matrix` has are all of them."""
     is_all = len(rows) == len(matrix)
     return matrix if is_all else matrix.index_select(0, to_device(rows, matrix.device))
+
+
+def _places(ids_by_row: list[tuple[int, ...]], device: torch.device) -> tuple[Tensor, Tensor]:
+    """The row and the column of each id, to index logits with."""
+    rows = np.repeat(np.arange(len(ids_by_row)), [len(ids) for ids in ids_by_row])
+    columns = np.fromiter(itertools.chain(*ids_by_row), np.int64)
+    return to_device(rows, device), to_device(columns, device)
 
 
 def _column(values: list[float], device: torch.device) -> Tensor:

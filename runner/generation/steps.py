@@ -11,7 +11,10 @@ class SamplingParams(NamedTuple):
     top_k: int = 0
     top_p: float = 1.0
     seed: int = 0
-    banned: int | None = None
+    banned: tuple[int, ...] = ()
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    penalized: tuple[int, ...] = ()  # the sequence's distinct tokens, if there is a penalty
 
 
 class Row(NamedTuple):
@@ -32,7 +35,7 @@ class Step(NamedTuple):
     rows: list[Row]
     first_slot: int
     moves: list[tuple[int, int]]  # (from, to): sequences that changed slots since the last step
-    positions: int  # the longest that any running sequence can become
+    positions: int  # how many each slot must hold
 
 
 class Score(NamedTuple):

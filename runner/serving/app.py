@@ -38,6 +38,7 @@ def create_app(
         exception_handlers={HttpError: _error_response, HTTPException: _error_response},
     )
     card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "lockstep"}
+    card["max_model_len"] = admission.codec.context
     max_bytes = admission.limits.max_body_bytes
 
     async def guard(request: Request) -> None:
@@ -57,8 +58,15 @@ def create_app(
 
     @app.get("/v1/models", dependencies=[Depends(guard)])
     async def models() -> Response:
-        context = {"max_model_len": admission.codec.context}
-        return JSONResponse({"object": "list", "data": [card | context]})
+        return JSONResponse({"object": "list", "data": [card]})
+
+    @app.get("/v1/models/{name:path}", dependencies=[Depends(guard)])
+    async def one_model(name: str) -> Response:
+        if name != model:
+            raise HttpError(
+                404, f"the one model is {model}, not {name}", "model", "model_not_found"
+            )
+        return JSONResponse(card)
 
     @app.put("/api", dependencies=[Depends(guard)])
     async def megatron(request: Request) -> Response:

@@ -1,5 +1,6 @@
 """Megatron-LM's `PUT /api`."""
 
+from dataclasses import replace
 from typing import Annotated
 
 from pydantic import Field
@@ -32,24 +33,24 @@ class MegatronRequest(Body):
     def completions(self, admission: Admission) -> list[Completion]:
         scores_prompt = self.logprobs and not admission.codec.has_encoder
         if self.top_k and self.top_p:
-            raise HttpError(400, "set top_k or top_p, not both")
+            raise HttpError(400, "set top_k or top_p, not both", "top_p")
         if not self.top_p and (self.top_p_decay or self.top_p_bound):
-            raise HttpError(400, "top_p_decay and top_p_bound need top_p")
+            raise HttpError(400, "top_p_decay and top_p_bound need top_p", "top_p")
         if self.top_p_bound > self.top_p:
-            raise HttpError(400, "top_p_bound may not be above top_p")
+            raise HttpError(400, "top_p_bound may not be above top_p", "top_p_bound")
         if self.tokens_to_generate == 0 and not scores_prompt:
             raise HttpError(400, "tokens_to_generate=0 needs logprobs, and a model with no encoder")
         if "" in self.prompts and not self.add_BOS:
-            raise HttpError(400, "an empty prompt needs add_BOS")
+            raise HttpError(400, "an empty prompt needs add_BOS", "prompts")
         stops = {"\n": self.stop_on_eol, "\n\n": self.stop_on_double_eol}
-        options = Options(
-            self.tokens_to_generate,
-            self.temperature,
-            self.top_k,
-            self.top_p,
-            self.top_p_decay or 1.0,
-            self.top_p_bound,
-            stop=tuple(text for text, wanted in stops.items() if wanted),
+        sampling = map(self.given, ("temperature", "top_k", "top_p"))
+        options = Options.sampling(admission.defaults, *sampling)
+        options = replace(
+            options,
+            max_tokens=self.tokens_to_generate,
+            top_p_decay=self.top_p_decay or 1.0,
+            top_p_bound=self.top_p_bound,
+            stop=tuple(text for text, wanted in stops.items() if wanted) or options.stop,
             stop_token=self.stop_token,
             newline_after_colon=not self.prevent_newline_after_colon,
             score_prompt=scores_prompt,
@@ -58,6 +59,7 @@ class MegatronRequest(Body):
             self.prompts,
             options,
             None if self.random_seed < 0 else self.random_seed,
+            prompt_key="prompts",
             length_key="tokens_to_generate",
             length_given="tokens_to_generate" in self.model_fields_set,
             begin=self.add_BOS,

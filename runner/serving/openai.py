@@ -25,14 +25,17 @@ class OpenAiRequest(Body, ABC):
     """The fields of both routes."""
 
     model: str = ""  # there is one model, and any name means it
-    temperature: Annotated[float, Field(ge=0, le=100)] = 1.0
-    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
-    top_k: Annotated[int, Field(ge=0, lt=1 << 31)] = 0
+    # None stands for the model's own value.
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=0, lt=1 << 31)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     n: Annotated[int, Field(ge=1, lt=1 << 31)] = 1
     stop: Annotated[list[Stop], Field(max_length=16, fail_fast=True)] | Stop = []
     seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
     stream: bool = False
-    stream_options: dict[Literal["include_usage"], bool] = {}
+    stream_options: dict[Literal["include_usage", "include_obfuscation"], bool] = {}
     user: str = ""
     # Many clients always send these, so their no-op values are accepted.
     frequency_penalty: Zero = 0
@@ -45,10 +48,17 @@ class OpenAiRequest(Body, ABC):
     @abstractmethod
     def reply(self, completions: list[Completion], model: str) -> "Reply": ...
 
-    def options(self, max_tokens: int) -> Options:
+    def options(self, admission: Admission, max_tokens: int | None) -> Options:
+        top_k = 1 if self.top_p == 0 else self.top_k
+        options = Options.sampling(admission.defaults, self.temperature, top_k, self.top_p)
         stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
-        top_k = self.top_k if self.top_p else 1
-        return Options(max_tokens, self.temperature, top_k, self.top_p, stop=stop)
+        return replace(
+            options,
+            max_tokens=max_tokens,
+            min_p=options.min_p if self.min_p is None else self.min_p,
+            repetition_penalty=self.repetition_penalty or options.repetition_penalty,
+            stop=stop or options.stop,
+        )
 
 
 class Reply(ABC):
@@ -103,9 +113,10 @@ class CompletionRequest(OpenAiRequest):
     def completions(self, admission: Admission) -> list[Completion]:
         scores_prompt = self.echo and self.logprobs is not None
         if scores_prompt and admission.codec.has_encoder:
-            raise HttpError(400, "an encoder doesn't score its prompt; leave out echo or logprobs")
+            message = "an encoder doesn't score its prompt; leave out echo or logprobs"
+            raise HttpError(400, message, "echo")
         options = replace(
-            self.options(self.max_tokens),
+            self.options(admission, self.max_tokens),
             score_prompt=scores_prompt,
             alternatives=self.logprobs or 0,
         )
@@ -114,6 +125,7 @@ class CompletionRequest(OpenAiRequest):
             self.prompts,
             options,
             self.seed,
+            prompt_key="prompt",
             length_key="max_tokens",
             length_given=given,
             copies=self.n,

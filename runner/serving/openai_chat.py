@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from runner.data.tokenizers.messages import checked_messages
 from runner.errors import InputError
@@ -15,6 +15,15 @@ from runner.serving.protocol import Admission
 Length = Annotated[int, Field(ge=1)]
 
 
+def _no_tools(tools: list[Any]) -> list[Any]:
+    if tools:
+        raise ValueError("calling tools is not supported, so the list must be empty")
+    return tools
+
+
+Nothing = Annotated[list[Any], AfterValidator(_no_tools)]
+
+
 class ChatRequest(OpenAiRequest):
     messages: list[Any]
     max_tokens: Length | None = None
@@ -24,23 +33,37 @@ class ChatRequest(OpenAiRequest):
     # Many clients always send these, so their no-op values are accepted.
     response_format: dict[Literal["type"], Literal["text"]] = {}
     store: Literal[False] = False
-    tool_choice: Literal["none"] = "none"
+    modalities: list[Literal["text"]] = []
+    tools: Nothing = []
+    functions: Nothing = []
+    tool_choice: Literal["none", "auto"] = "none"
+    function_call: Literal["none", "auto"] = "none"
+    # These change no reply.
+    parallel_tool_calls: bool = True
+    metadata: dict[str, Any] = {}
+    prediction: dict[str, Any] = {}
+    prompt_cache_key: str = ""
+    prompt_cache_retention: str = ""
+    safety_identifier: str = ""
+    service_tier: str = ""
 
     def completions(self, admission: Admission) -> list[Completion]:
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
-            raise HttpError(400, "max_tokens and max_completion_tokens differ; send one of them")
+            message = "max_tokens and max_completion_tokens differ; send one of them"
+            raise HttpError(400, message, "max_tokens")
         if self.top_logprobs and not self.logprobs:
-            raise HttpError(400, "top_logprobs needs logprobs")
+            raise HttpError(400, "top_logprobs needs logprobs", "top_logprobs")
         try:
             prompt = admission.chat.prompt(checked_messages(self.messages))
         except InputError as error:
-            raise HttpError(400, f"messages: {error}") from error
+            raise HttpError(400, f"messages: {error}", "messages") from error
         length = self.max_tokens or self.max_completion_tokens
-        options = self.options(length or admission.limits.max_tokens)
+        options = self.options(admission, length)
         return admission.accept(
             [prompt],
             admission.chat.for_reply(replace(options, alternatives=self.top_logprobs)),
             self.seed,
+            prompt_key="messages",
             length_key="max_tokens" if self.max_tokens else "max_completion_tokens",
             length_given=length is not None,
             copies=self.n,

@@ -4,19 +4,22 @@ import codecs
 import functools
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass
+from typing import Any, Self
 
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from runner.config.generate import ServeConfig
+from runner.data.tokenizers.decoding_defaults import DecodingDefaults
 from runner.errors import InputError
 from runner.generation.chat import Chat
-from runner.generation.codec import Codec
+from runner.generation.codec import Codec, PromptTooLongError
 from runner.generation.completion import Completion, completions
 from runner.generation.options import Options
 from runner.serving.http_error import HttpError
+
+TOO_LONG = "context_length_exceeded"  # the code by which OpenAI's clients know to shorten a prompt
 
 
 class Body(BaseModel):
@@ -34,12 +37,25 @@ class Body(BaseModel):
             raise HttpError(400, "the body must be a JSON object")
         given = {name: value for name, value in fields.items() if value is not None}
         if unknown := next((name for name in given if name not in cls.model_fields), None):
-            raise HttpError(400, f"{unknown} is not supported; use {', '.join(cls.model_fields)}")
+            message = f"{unknown} is not supported; use {', '.join(cls.model_fields)}"
+            raise HttpError(400, message, unknown, "unknown_parameter")
         try:
             return cls.model_validate(given)
         except ValidationError as error:
             first = error.errors()[0]
-            raise HttpError(400, f"{first['loc'][0]}: {first['msg']}") from error
+            name, code = str(first["loc"][0]), _error_code(first["type"])
+            raise HttpError(400, f"{name}: {first['msg']}", name, code) from error
+
+    def given(self, name: str) -> Any:
+        """A field's value, or None if the request left it out."""
+        return getattr(self, name) if name in self.model_fields_set else None
+
+
+def _error_code(kind: str) -> str:
+    """OpenAI's name for a kind of pydantic's errors."""
+    if kind == "missing":
+        return "missing_required_parameter"
+    return "invalid_type" if kind.endswith("_type") else "invalid_value"
 
 
 @dataclass(frozen=True)
@@ -48,6 +64,7 @@ class Admission:
 
     codec: Codec
     limits: ServeConfig
+    defaults: DecodingDefaults  # the model's, for what a request leaves out
 
     @functools.cached_property
     def chat(self) -> Chat:
@@ -60,41 +77,56 @@ class Admission:
         options: Options,
         seed: int | None,
         *,
+        prompt_key: str,
         length_key: str,
         length_given: bool,
         copies: int = 1,
         begin: bool = False,
     ) -> list[Completion]:
         """An explicit length that doesn't fit is refused. The default length is shortened."""
-        most = min(self.limits.max_prompts, self.limits.max_queue)
-        if not 1 <= len(prompts) * copies <= most:
-            raise HttpError(400, f"ask for 1 to {most} completions, not {len(prompts) * copies}")
-        if length_given and options.max_tokens > self.limits.max_tokens:
-            raise HttpError(400, f"{length_key} may be {self.limits.max_tokens} at most")
-        options = replace(options, max_tokens=min(options.max_tokens, self.limits.max_tokens))
-        encoded = [self._encode(number, prompt, begin) for number, prompt in enumerate(prompts, 1)]
-        longest = max(encoded, key=len)
-        if length_given and options.max_tokens > (room := self.codec.room_after(longest)):
-            raise HttpError(
-                400,
-                f"{length_key} may be {room} at most after a prompt of {len(longest)} tokens, "
-                f"as the model has {self.codec.context} positions",
-            )
-        total = sum(len(ids) + options.max_tokens for ids in encoded) * copies
-        if total > self.limits.max_request_tokens:
+        limits, count = self.limits, len(prompts) * copies
+        if not 1 <= count <= (most := min(limits.max_prompts, limits.max_queue)):
+            message = f"ask for 1 to {most} completions, not {count}"
+            raise HttpError(400, message, "n" if copies > 1 else prompt_key)
+        encoded = [
+            self._encode(prompt, begin, prompt_key, number)
+            for number, prompt in enumerate(prompts, 1)
+        ]
+        prompt_tokens = sum(map(len, encoded)) * copies
+        length = self.codec.context if options.max_tokens is None else options.max_tokens
+        if length_given:
+            self._check_length(length, length_key, max(encoded, key=len))
+        else:
+            share = max(1, (limits.max_request_tokens - prompt_tokens) // count)
+            length = min(length, limits.max_tokens or length, share)
+        if (total := prompt_tokens + length * count) > limits.max_request_tokens:
             raise HttpError(
                 400,
                 f"prompts and completions come to {total} tokens, and one request may have "
-                f"{self.limits.max_request_tokens}; split it",
+                f"{limits.max_request_tokens}; split it",
+                prompt_key,
             )
         repeated = (ids for ids in encoded for _ in range(copies))
         seed = secrets.randbits(64) if seed is None else seed
-        return list(completions(self.codec, repeated, options, seed))
+        return list(completions(self.codec, repeated, options.limited_to(length), seed))
 
-    def _encode(self, number: int, prompt: str | list[int], begin: bool) -> list[int]:
+    def _check_length(self, length: int, key: str, prompt: list[int]) -> None:
+        if length > (self.limits.max_tokens or length):
+            raise HttpError(400, f"{key} may be {self.limits.max_tokens} at most", key)
+        if length > (room := self.codec.room_after(prompt)):
+            raise HttpError(
+                400,
+                f"{key} may be {room} at most after a prompt of {len(prompt)} tokens, "
+                f"as the model has {self.codec.context} positions",
+                key,
+                TOO_LONG,
+            )
+
+    def _encode(self, prompt: str | list[int], begin: bool, key: str, number: int) -> list[int]:
         try:
             if isinstance(prompt, str):
                 return self.codec.encode(prompt, begin=begin)
             return self.codec.checked(prompt)
         except InputError as error:
-            raise HttpError(400, f"prompt {number}: {error}") from error
+            code = TOO_LONG if isinstance(error, PromptTooLongError) else None
+            raise HttpError(400, f"prompt {number}: {error}", key, code) from error

@@ -2,22 +2,26 @@
 
 import contextlib
 import functools
-import logging
+import os
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.config.request import Request
+from runner.config.schema import Config
 from runner.config.task import Task
+from runner.errors import InputError
 from runner.files import output_problems
 from runner.generation.codec import Codec
-from runner.generation.inputs import Prompt, input_problems, output_of, read_prompts
+from runner.generation.inputs import Prompt, input_problems, read_prompts
+from runner.generation.options import model_defaults
+from runner.generation.output_file import OutputFile
 from runner.job.prepare import Job, job_problems, prepare_job
+from runner.runs.records import JobRecords, JobSpec
 
 if TYPE_CHECKING:
     from runner.parallel.mesh import Mesh
-
-log = logging.getLogger(__name__)
 
 
 def problems(request: Request) -> Iterator[str]:
@@ -29,29 +33,32 @@ def problems(request: Request) -> Iterator[str]:
         "chat",
     ):
         yield f"generate.mode={mode} needs a terminal; use launcher=local under `srun --pty`"
-    if (output := output_of(config.generate)) is not None:
-        yield from output_problems("generate.output", str(output))
+    yield from output_problems("generate.output", config.generate.output)
 
 
 def main(request: Request) -> None:
+    output = OutputFile.of(request.config.generate, _sweep_point_folder(request.config))
+    if output and not output.is_given:
+        _check_default_folder(output.path.parent)
     with contextlib.redirect_stdout(sys.stderr):  # standard output is for the text alone
         job = prepare_job(request)
+        model_defaults(job.config.generate, job.tokenizer.generation)  # to refuse them early
         prompts = read_prompts(job.config.generate, Codec.of(job.config.model, job.tokenizer))
-        _mention_sampling_defaults(request, job)
-    job.run(functools.partial(_generate, prompts))
+    job.run(functools.partial(_generate, prompts, output))
 
 
-def _mention_sampling_defaults(request: Request, job: Job) -> None:
-    """The `generate.*` keys decide how to sample, so say what the model would have chosen."""
-    fields, config = job.tokenizer.generation.fields, request.config.generate
-    names = ("temperature", "top_k", "top_p")
-    if fields.get("do_sample") and not any(request.was_typed(f"generate.{n}") for n in names):
-        differing = [n for n in names if fields.get(n) not in (None, getattr(config, n))]
-        if advice := " ".join(f"generate.{name}={fields[name]}" for name in differing):
-            log.info("to sample as the model's generation config says, set %s", advice)
+def _sweep_point_folder(config: Config) -> Path | None:
+    records = JobRecords(Path(config.run_dir), config.task)
+    spec = records.read(JobSpec)
+    return records.folder if spec and spec.swept else None
 
 
-def _generate(prompts: list[Prompt], job: Job, mesh: "Mesh") -> None:
+def _check_default_folder(folder: Path) -> None:
+    if not os.access(folder, os.W_OK):
+        raise InputError(f"{folder} may not be written to; set generate.output to a file elsewhere")
+
+
+def _generate(prompts: list[Prompt], output: OutputFile | None, job: Job, mesh: "Mesh") -> None:
     from runner.generation.modes import run_mode
     from runner.generation.ranks import with_engine
     from runner.job.build import start_model
@@ -60,7 +67,7 @@ def _generate(prompts: list[Prompt], job: Job, mesh: "Mesh") -> None:
     with contextlib.redirect_stdout(sys.stderr):
         model = start_model(job, mesh)
     work = functools.partial(
-        run_mode, prompts=prompts, codec=codec, config=config, seed=job.config.seed
+        run_mode, prompts=prompts, codec=codec, config=config, seed=job.config.seed, output=output
     )
     with_engine(work, model, codec, config, pack_weights=True, own_code=job.config.model.own_code)
 

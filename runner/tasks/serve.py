@@ -1,5 +1,6 @@
 """`task=serve`: generation over HTTP, in Megatron's protocol and OpenAI's."""
 
+import functools
 import importlib.util
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,8 +8,10 @@ from typing import TYPE_CHECKING
 
 from runner.config.request import Request
 from runner.config.task import Task
+from runner.data.tokenizers.decoding_defaults import DecodingDefaults
 from runner.data.tokenizers.repository import without_revision
 from runner.generation.codec import Codec
+from runner.generation.options import model_defaults
 from runner.job.prepare import Job, job_problems, prepare_job
 from runner.launch.ranks import is_rank_0
 from runner.launch.signals import STOP_SIGNALS, handling
@@ -30,10 +33,11 @@ def main(request: Request) -> None:
     if is_rank_0():
         listen(request.config.serve).close()  # to report a port in use before the weights load
     job = prepare_job(request)
-    job.run(_serve)
+    defaults = model_defaults(job.config.generate, job.tokenizer.generation)
+    job.run(functools.partial(_serve, defaults))
 
 
-def _serve(job: Job, mesh: "Mesh") -> None:
+def _serve(defaults: DecodingDefaults, job: Job, mesh: "Mesh") -> None:
     from runner.generation.ranks import with_engine
     from runner.job.build import start_model
 
@@ -45,7 +49,8 @@ def _serve(job: Job, mesh: "Mesh") -> None:
         from runner.serving.protocol import Admission
         from runner.serving.server import serve
 
-        serve(engine, Admission(codec, config.serve), _model_name(job), lambda: bool(signals))
+        admission = Admission(codec, config.serve, defaults)
+        serve(engine, admission, _model_name(job), lambda: bool(signals))
 
     with handling(STOP_SIGNALS, signals.append):  # the other ranks stop when rank 0 tells them
         own_code = config.model.own_code

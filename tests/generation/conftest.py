@@ -1,6 +1,7 @@
 import pytest
 
-from tests.generation.support import LIVELY
+from runner.data.tokenizers.tokenizer import byte_tokenizer
+from tests.generation.support import LIVELY, save_llama
 from tests.models.conftest import from_hub  # noqa: F401
 from tests.support import train
 
@@ -11,3 +12,9 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     train(folder, *LIVELY, "model.vocab_size=300", "ema.decay=0.9", "parallel.tp=2")
     return folder
+
+
+@pytest.fixture(scope="package")
+def llama(tmp_path_factory):
+    """A model's folder with 4,096 positions and a token for each byte."""
+    return save_llama(tmp_path_factory.mktemp("llama"), byte_tokenizer())

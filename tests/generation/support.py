@@ -21,10 +21,28 @@ def generate(tmp_path, weights, prompts, *overrides):
     file.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
     source = weights if isinstance(weights, str) else f"checkpoint.load={weights}"
     defaults = ["generate.mode=file", "generate.logprobs=true", "generate.max_tokens=12"]
+    defaults.append(f"generate.output={file}.out")
     merged = dict(item.split("=", 1) for item in [*defaults, *overrides])
     arguments = [f"{key}={value}" for key, value in merged.items()]
     assert main(["task=generate", "device=cpu", source, f"generate.input={file}", *arguments]) == 0
     return rows_of(f"{file}.out")
+
+
+def save_llama(folder, tokenizer, **fields):
+    """A random Llama that `transformers` builds, with one of Lockstep's tokenizers."""
+    import torch
+    import transformers
+
+    shape = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2}
+    shape |= {"num_attention_heads": 2, "max_position_embeddings": 4096, "initializer_range": 0.3}
+    config = transformers.LlamaConfig(
+        vocab_size=tokenizer.vocab_size, eos_token_id=tokenizer.eod, **shape | fields
+    )
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    tokenizer.save(folder)
+    return folder
 
 
 def rows_of(path):

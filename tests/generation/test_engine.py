@@ -77,6 +77,32 @@ def test_a_long_prompt_is_read_in_parts(run, tmp_path, alone, monkeypatch):
     assert tokens_of(generate(tmp_path, run, PROMPTS, *SAMPLED)) == tokens_of(alone)
 
 
+@pytest.mark.parametrize("family", ["gpt", "t5", "llama model.window=12"])
+def test_sequences_that_outgrow_the_cache_wait_and_end_the_same(family, monkeypatch):
+    keys = f"model={family} model.layers=1 model.init_std=0.3 model.vocab_size=400".split()
+    config = tiny_config(*keys, "model.max_positions=200", "generate.cache_tokens=200")
+    model, codec = (
+        get_model(config, Mesh(config.parallel)),
+        Codec.of(config.model, byte_tokenizer()),
+    )
+
+    def work(engine):
+        options = Options(70, min_tokens=70)
+        texts = list(completions(codec, [[97], [98] * 5, [99] * 9], options, seed=0))
+        engine.add(texts)
+        sizes = []
+        while engine.load:
+            sizes.append(len(engine.step()))
+        return sizes, [[score.token for score in text.scores] for text in texts]
+
+    _, expected = with_engine(work, model, codec, config.generate, pack_weights=False)
+    monkeypatch.setattr("runner.generation.completion.FIRST_RESERVATION", 4)
+    monkeypatch.setattr("runner.generation.engine.PREFILL_TOKENS", 27)
+    sizes, found = with_engine(work, model, codec, config.generate, pack_weights=False)
+    assert found == expected
+    assert sizes[0] == 3 and len(sizes) > 70, "all began together, and one had to wait"
+
+
 def test_seeds_follow_the_prompt_and_not_its_line(run, tmp_path, alone):
     rows = generate(tmp_path, run, [*PROMPTS[::-1], PROMPTS[0]], *SAMPLED)
     assert tokens_of(rows[-2::-1]) == tokens_of(alone)

@@ -65,10 +65,33 @@ def test_every_line_gets_its_output_however_the_file_was_saved(run, tmp_path, co
     assert [row["prompt"] for row in rows_of(f"{file}.out")] == ["café", "", "last"]
 
 
-def test_a_table_of_prompts_is_not_read_as_lines_in_silence(run, tmp_path, capfd):
-    (file := tmp_path / "prompts.csv").write_text("id,prompt\n1,a\n")
-    assert main(command(run, "generate.mode=file", f"generate.input={file}")) == 0
-    assert "prompts.csv looks like a table" in capfd.readouterr().err
+@pytest.mark.parametrize("name", ["prompts.csv", "prompts"])
+def test_a_table_is_read_as_lines_only_if_its_name_says_text(run, tmp_path, capfd, name):
+    (file := tmp_path / name).write_text("id,prompt\n1,a\n")
+    asked = command(run, "generate.mode=file")
+    assert f"{name} looks like a table" in refusal(capfd, *asked, f"generate.input={file}")
+    assert main([*asked, f"generate.input={file.rename(tmp_path / 'a.txt')}"]) == 0
+    assert [row["prompt"] for row in rows_of(tmp_path / "a.txt.out")] == ["id,prompt", "1,a"]
+
+
+def test_a_default_output_replaces_no_file(run, tmp_path, capfd):
+    (file := tmp_path / "a.txt").write_text("one\n")
+    (tmp_path / "a.txt.out").write_text("earlier")
+    for number in (2, 3):
+        assert main(command(run, "generate.mode=file", f"generate.input={file}")) == 0
+        assert f"wrote {file}.{number}.out" in capfd.readouterr().err
+        assert [row["prompt"] for row in rows_of(f"{file}.{number}.out")] == ["one"]
+    assert (tmp_path / "a.txt.out").read_text() == "earlier"
+
+
+def test_each_point_of_a_sweep_has_its_own_output(run, tmp_path):
+    (file := tmp_path / "a.txt").write_text("one\n")
+    asked = command(run, "generate.mode=file", f"generate.input={file}", "generate.logprobs=true")
+    assert main(["-m", *asked, "seed=1,2", f"run_dir={tmp_path}/sweep"]) == 0
+    assert not list(tmp_path.glob("*.out"))
+    swept = [rows_of(tmp_path / f"sweep/seed-{seed}/generated.out") for seed in (1, 2)]
+    assert swept[0] != swept[1]
+    assert swept[1] == generate(tmp_path, run, ["one"], "generate.max_tokens=8", "seed=2")
 
 
 def test_lines_are_written_as_they_are_done(run, tmp_path, monkeypatch, capfd):

@@ -24,7 +24,7 @@ PROBS = torch.tensor([0.05, 0.4, 0.1, 0.3, 0.15])
         (SamplingParams(1.0), PROBS.tolist()),
         (SamplingParams(0.5), (PROBS**2).tolist()),
         (SamplingParams(0.0), [0, 1, 0, 0, 0]),
-        (SamplingParams(0.0, banned=1), [0, 0, 0, 1, 0]),
+        (SamplingParams(0.0, banned=(1,)), [0, 0, 0, 1, 0]),
         (SamplingParams(1.0, top_k=2), [0, 4, 0, 3, 0]),
         (SamplingParams(1.0, top_k=99), PROBS.tolist()),
         (SamplingParams(1.0, top_p=0.71), [0, 40, 0, 30, 15]),
@@ -50,7 +50,7 @@ def draw_in_plain_python(logits, draw, device):
     uniform = torch.rand(
         len(logits), generator=torch.Generator(device).manual_seed(draw.seed), device=device
     )
-    ranked = sorted(set(range(len(logits))) - {draw.banned}, key=lambda token: -logits[token])
+    ranked = sorted(set(range(len(logits))) - set(draw.banned), key=lambda token: -logits[token])
     if draw.temperature == 0:
         return ranked[0]
     weights = {t: math.exp(logits[t] / draw.temperature) for t in ranked[: draw.top_k or None]}
@@ -72,7 +72,7 @@ def check_mixed_rows(device):
             top_k=choose.choice([0, 0, 2, 40, 9999]),
             top_p=choose.choice([1.0, 0.3, 0.95]),
             seed=choose.getrandbits(64),
-            banned=choose.choice([None, int(row.argmax())]),
+            banned=choose.choice([(), (int(row.argmax()),)]),
         )
         for row in logits
     ]
@@ -93,7 +93,7 @@ def test_each_row_of_a_batch_is_drawn_by_its_own_settings():
     check_mixed_rows("cpu")
 
 
-@pytest.mark.parametrize(("prompt", "banned"), [(b"a:", 10), (b":a", None)])
+@pytest.mark.parametrize(("prompt", "banned"), [(b"a:", (10,)), (b":a", ())])
 def test_a_newline_can_be_banned_after_a_colon(prompt, banned):
     options = Options(newline_after_colon=False)
     completion = Completion(Codec(byte_tokenizer(), 9), list(prompt), options, seed=0)

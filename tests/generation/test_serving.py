@@ -20,7 +20,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
 
 GREEDY = {"model": "any", "temperature": 0, "max_tokens": 12}
 SLOW = {"prompt": "a", "temperature": 0, "max_tokens": 90, "n": 40}
-LIMITS = "serve.max_queue=40", "serve.max_body_bytes=20000", "serve.max_request_tokens=3900"
+LIMITS = "serve.max_queue=40", "serve.max_body_bytes=20000", "serve.max_request_tokens=3800"
+LIMITS += ("serve.max_tokens=95",)
 
 
 @pytest.fixture(scope="module")
@@ -145,10 +146,10 @@ def test_concurrent_clients_get_their_own_answers(client, greedy):
         ({"prompts": ["a"] * 41}, "1 to 40"),
         ({"prompts": [""]}, "add_BOS"),
         ({"prompts": ["a", "x" * 97]}, "prompt 2"),
-        ({"prompts": ["x" * 90] * 40}, "3900"),
+        ({"prompts": ["x" * 95] * 40}, "3800"),
         ({"tokens_to_generate": 0}, "logprobs"),
-        ({"tokens_to_generate": 97}, "96 at most"),
-        ({"tokens_to_generate": 10**30}, "1024 at most"),
+        ({"prompts": ["abc"], "tokens_to_generate": 95}, "94 at most"),
+        ({"tokens_to_generate": 10**30}, "95 at most"),
         ({"tokens_to_generate": True}, "tokens_to_generate"),
         ({"temperature": 0}, "temperature"),
         ({"top_k": 1001}, "top_k"),

@@ -24,7 +24,7 @@ KERNELS = {
 }
 SAMPLING = [
     {"temperature": 0},
-    {},
+    {"min_p": 0.1, "repetition_penalty": 1.1, "min_tokens": 4, "no_repeat_ngram_size": 2},
     {"top_k": 40, "alternatives": 5},
     {"top_p": 0.9, "newline_after_colon": False},
 ]

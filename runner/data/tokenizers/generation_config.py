@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from runner.data.tokenizers.decoding_defaults import decoding_fields_in
 from runner.data.tokenizers.repository import GENERATION_CONFIG, MODEL_CONFIG, Repository, read_json
 from runner.errors import InputError
 
@@ -21,6 +22,8 @@ class GenerationConfig:
         model_config = read_json(repository.find(MODEL_CONFIG))
         token_ids = {name: model_config[name] for name in TOKEN_ID_FIELDS if name in model_config}
         fields = read_json(repository.find(GENERATION_CONFIG))
+        if not fields and (decoding := decoding_fields_in(model_config)):
+            fields = token_ids | decoding
         for file, content in ((MODEL_CONFIG, token_ids), (GENERATION_CONFIG, fields)):
             if not all(isinstance(token, int) for token in _end_ids(content)):
                 raise InputError(f"in its {file}, eos_token_id must be an id or a list of ids")
