@@ -13,8 +13,9 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-# PyTorch and transformers bring these, in the versions that they need.
-PRESENT = {"torch", "numpy", "huggingface-hub", "tokenizers", "safetensors", "jinja2", "rich"}
+# PyTorch and transformers are there, and bring the others in the versions that they need.
+PRESENT = {"torch", "numpy", "jinja2"}
+PRESENT |= {"transformers", "huggingface-hub", "tokenizers", "safetensors", "rich"}
 UNUSED = {"wandb"}  # it is large, and only imported by a run that logs to it
 FOR_TESTS = ("pytest", "pytest-timeout", "hypothesis", "httpx")
 FOR_TESTS_WITHOUT_DEPENDENCIES = ("megatron-core",)  # which are PyTorch and NumPy

@@ -1,5 +1,7 @@
 """Llama: rotary positions, RMSNorm and SwiGLU, without biases. With experts it is Mixtral."""
 
+import json
+import math
 from typing import TYPE_CHECKING
 
 from runner.config.family import Family
@@ -9,6 +11,7 @@ from runner.models.huggingface.architecture import (
     Fields,
     Keys,
     MismatchError,
+    count_in,
     our_activation,
     their_activation,
     unsupported,
@@ -66,7 +69,23 @@ class LlamaArchitecture(LlamaLike):
         return super().write(model) | {"mlp_bias": model.bias}
 
 
-class MixtralArchitecture(LlamaLike):
+class RoutedArchitecture(LlamaLike):
+    """With experts. The balancing loss of `transformers` is `top_k` times ours."""
+
+    def read(self, fields: Fields) -> Keys:
+        keys = super().read(fields)
+        weight = fields.get("router_aux_loss_coef", 0.001)
+        if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
+            raise MismatchError(f"router_aux_loss_coef is {json.dumps(weight)}, not a weight")
+        top_k = count_in(fields, "num_experts_per_tok", keys["moe.top_k"])
+        return keys | {"moe.balance_weight": weight * top_k}
+
+    def write(self, model: ModelConfig) -> Fields:
+        weight = float(f"{model.moe.balance_weight / model.moe.top_k:.15g}")  # undoes the rounding
+        return super().write(model) | {"router_aux_loss_coef": weight}
+
+
+class MixtralArchitecture(RoutedArchitecture):
     def read(self, fields: Fields) -> Keys:
         if fields.get("num_experts_per_tok") == 1:
             raise MismatchError(LONE_EXPERT)

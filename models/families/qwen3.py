@@ -2,7 +2,7 @@
 
 from runner.config.family import Family
 from runner.config.model import ModelConfig
-from runner.models.families.llama import DEFAULTS, LLAMA, LONE_EXPERT, LlamaLike, llama
+from runner.models.families.llama import DEFAULTS, LLAMA, LONE_EXPERT, RoutedArchitecture, llama
 from runner.models.families.qwen2 import QWEN2, QwenArchitecture
 from runner.models.huggingface.architecture import (
     Fields,
@@ -13,7 +13,7 @@ from runner.models.huggingface.architecture import (
 )
 
 
-class Qwen3MoeArchitecture(LlamaLike):
+class Qwen3MoeArchitecture(RoutedArchitecture):
     """A layer is dense if it is listed, or isn't a `decoder_sparse_step`-th one."""
 
     def read(self, fields: Fields) -> Keys:

@@ -36,7 +36,8 @@ def model_from(fields: Fields) -> ModelConfig:
     known = {a.model_type: a for name in family_names() for a in family_named(name).huggingface}
     if (architecture := known.get(str(fields.get("model_type")))) is None:
         raise unsupported("model_type", fields.get("model_type"), *known)
-    return _model_with(explicit_keys(_read(architecture, fields)))
+    model = _read(architecture, fields)
+    return _model_with(explicit_keys(model) | {"moe.balance_weight": model.moe.balance_weight})
 
 
 def fields_of(model: ModelConfig) -> Fields:

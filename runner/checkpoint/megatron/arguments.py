@@ -56,6 +56,7 @@ def model_in(checkpoint: MegatronCheckpoint) -> ModelConfig:
     if refused:
         raise _unsupported(args, *refused)
     found = _sizes(args) | _block(args) | _window(args) | {"vocab_size": _vocabulary(checkpoint)}
+    found["activation"] = _activation(checkpoint)
     if found["name"] != "gpt":
         found |= _rope(args)
     try:
@@ -64,6 +65,23 @@ def model_in(checkpoint: MegatronCheckpoint) -> ModelConfig:
         detail = error.errors()[0]
         key = ".".join(map(str, detail["loc"][:2]))
         raise InputError(f"its args give {key}={detail['input']!r}: {detail['msg']}") from error
+
+
+def framing_in(args: Args) -> dict[str, Any]:
+    """The `data.*` keys for how the run's samples treated the ends of documents."""
+    if not args.get("reset_attention_mask"):
+        return {}
+    resets = bool(args.get("reset_position_ids"))
+    return {"data.isolate_documents": True, "data.reset_positions": resets}
+
+
+def absent_biases(args: Args, model: ModelConfig) -> list[str]:
+    """Globs over the biases that `model` has only because its LayerNorms have theirs."""
+    if has_linear_biases(args) or not model.bias:
+        return []
+    modules = [] if args.get("add_qkv_bias") else ["query", "key", "value"]
+    modules += ["out", "up", "down", *(["gate"] if model.gated else [])]
+    return [f"blocks.*.{module}.bias" for module in modules]
 
 
 def has_zero_centered_norms(args: Args) -> bool:
@@ -110,11 +128,10 @@ def _block(args: Args) -> Keys:
         raise _unsupported(
             {**args, "normalization": norm}, "qk_layernorm", "normalization", joined_by=" with "
         )
-    # Our LayerNorm has a bias only if the linear layers do, so theirs are then loaded as zeros.
+    # Our LayerNorm has a bias only if the linear layers do, so theirs are then frozen zeros.
     bias = has_linear_biases(args) or norm == "LayerNorm"
     return {
         "name": family,
-        "activation": _activation(args),
         "gated": bool(args.get("swiglu")),
         "bias": bias,
         "qkv_bias": bool(args.get("add_qkv_bias")) and not bias,
@@ -125,11 +142,16 @@ def _block(args: Args) -> Keys:
     }
 
 
-def _activation(args: Args) -> str:
-    """Megatron's fused GELU, which is its default, is the tanh approximation."""
+def _activation(checkpoint: MegatronCheckpoint) -> str:
+    """Megatron's fused GELU, which is its default, is the tanh approximation.
+
+    Only its legacy model follows `openai_gelu`. The `args` of later versions don't say which model
+    they built, but the tensors' names do.
+    """
+    args = checkpoint.args
     if args.get("swiglu"):
         return "silu"
-    is_core = args.get("use_mcore_models") or args.get("use_legacy_models") is False
+    is_core = any(".mlp.linear_fc1." in name for name in checkpoint.tensors)
     fused = args.get("bias_gelu_fusion") or args.get("use_te_activation_func")
     return "gelu_tanh" if fused or (args.get("openai_gelu") and not is_core) else "gelu"
 

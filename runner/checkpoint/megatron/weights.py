@@ -1,6 +1,5 @@
 """The tensors of a Megatron-LM checkpoint by our names, read box by box from mapped files."""
 
-import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -23,8 +22,6 @@ from runner.checkpoint.tensors import Part
 from runner.config.model import ModelConfig
 from runner.errors import InputError
 from runner.parallel.placement import Box, overlap, within
-
-log = logging.getLogger(__name__)
 
 Rows = NDArray[np.int64]
 
@@ -88,10 +85,9 @@ class MegatronWeights:
 
     def check(self, shapes: Mapping[str, Sequence[int]]) -> None:
         """Refuse a checkpoint that doesn't hold exactly the model whose tensors have `shapes`."""
-        unused, zeros = set(self.tensors), 0
+        unused = set(self.tensors)
         for name, (rows, *rest) in shapes.items():
             if (theirs := self._their_name(name)) is None:
-                zeros += 1
                 continue
             unused.discard(theirs)
             found, needed = list(self.tensors[theirs].shape), [self._height(theirs, rows), *rest]
@@ -103,11 +99,6 @@ class MegatronWeights:
                 unused.remove(copy)
         if unused:
             raise InputError(f"the model has no place for its {min(unused)} ({len(unused)} in all)")
-        if zeros:
-            log.warning(
-                "the checkpoint has add_bias_linear=False, but a model with LayerNorm biases has "
-                "linear biases here too; they start at zero, and further training would train them"
-            )
 
     def _their_name(self, name: str) -> str | None:
         """None for a bias that Megatron's model doesn't have."""

@@ -1,19 +1,20 @@
-"""Merging the files of a Hugging Face tokenizer into two, with `AutoTokenizer`'s precedence.
+"""Reading a tokenizer's folder into two files.
 
-The result is a `tokenizer.json` that alone decides the ids, and the settings of a
-`tokenizer_config.json`, in which each special token is a plain string.
+They are a `tokenizer.json` that alone decides the ids, and the settings of a
+`tokenizer_config.json`, in which each special token is a plain string. `Tokenizer.save` writes that
+form, so our own folders are read as they are. Any other goes through `AutoTokenizer`.
 """
 
+import codecs
 import json
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import tokenizers
-from tokenizers import AddedToken
 
-from runner.data.tokenizers.classes import apply_tokenizer_class
+from runner.data.tokenizers.auto import read_with_transformers
 from runner.data.tokenizers.repository import (
     GENERATION_CONFIG,
     MODEL_CONFIG,
@@ -27,25 +28,18 @@ from runner.errors import InputError
 log = logging.getLogger(__name__)
 
 SPECIAL_TOKENS_MAP = "special_tokens_map.json"
-ADDED_TOKENS = "added_tokens.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 PROCESSOR_CHAT_TEMPLATE = "chat_template.json"
 NAMED_CHAT_TEMPLATES = "additional_chat_templates"  # a folder
-OPTIONAL_FILES = (
-    TOKENIZER_CONFIG,
-    MODEL_CONFIG,
-    GENERATION_CONFIG,
-    SPECIAL_TOKENS_MAP,
-    ADDED_TOKENS,
-    CHAT_TEMPLATE,
-    PROCESSOR_CHAT_TEMPLATE,
-)
+# What adds to a tokenizer.json and its tokenizer_config.json. `Tokenizer.save` writes none of them.
+SUPPLEMENTS = (SPECIAL_TOKENS_MAP, "added_tokens.json", CHAT_TEMPLATE)
+# What `AutoTokenizer` converts if there is no tokenizer.json. The first may need `MERGES`.
+OTHER_VOCABULARIES = ("vocab.json", "vocab.txt", "tokenizer.model", "spiece.model", "tekken.json")
+MERGES = "merges.txt"
 
-# In the order in which `transformers` gives ids to those that the vocabulary lacks.
-ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 EXTRA_TOKENS = "additional_special_tokens"
-ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+PLAIN_CLASS = "PreTrainedTokenizerFast"  # which takes tokenizer.json as it is
 OUR_SECTION = "lockstep"  # of the settings that `Tokenizer.save` writes
 # Settings that are merged into tokenizer.json, or that describe where the files came from.
 DROPPED_SETTINGS = {
@@ -54,6 +48,7 @@ DROPPED_SETTINGS = {
     "backend",
     "is_local",
     "local_files_only",
+    "model_specific_special_tokens",
     "name_or_path",
     "processor_class",
     "tokenizer_class",
@@ -70,63 +65,118 @@ class TokenizerFiles(NamedTuple):
 
 
 def fetch_tokenizer(repository: Repository) -> Path | None:
-    """The path of tokenizer.json, if there is one. It is downloaded after the other files."""
-    if path := repository.on_disk(TOKENIZER_JSON):
-        return path
-    for file in OPTIONAL_FILES:
+    """Download a tokenizer's files. Returns the one with its vocabulary, if there is one."""
+    is_cached = all(map(repository.is_settled, (TOKENIZER_JSON, CHAT_TEMPLATE)))
+    for file in (TOKENIZER_CONFIG, MODEL_CONFIG, *SUPPLEMENTS):
         repository.find(file)
-    if repository.on_disk(CHAT_TEMPLATE):
+    if repository.on_disk(CHAT_TEMPLATE) and not is_cached:
         repository.find_all(NAMED_CHAT_TEMPLATES)
-    return repository.find(TOKENIZER_JSON, expected=bool(repository.on_disk(TOKENIZER_CONFIG)))
+    if found := repository.find(TOKENIZER_JSON):
+        return found
+    others = [path for file in (*OTHER_VOCABULARIES, MERGES) if (path := repository.find(file))]
+    return others[0] if others else None
 
 
 def read_tokenizer_files(repository: Repository, file: Path | None = None) -> TokenizerFiles:
     """The tokenizer of `repository`. A `file` takes the place of its tokenizer.json."""
-    if (file := file or fetch_tokenizer(repository)) is None:
+    if file is None and fetch_tokenizer(repository) is None:
         raise InputError(
             f"it has no {TOKENIZER_JSON}; `save_pretrained` of a transformers tokenizer writes one"
         )
+    if file := file or repository.on_disk(TOKENIZER_JSON):
+        definition, backend = _parse(file)
+        settings = read_json(repository.on_disk(TOKENIZER_CONFIG))
+        if _is_as_we_saved_it(repository, backend, settings):
+            return _files(definition, settings)
+    return read_foreign_files(repository, file)
+
+
+def read_saved_files(folder: Path) -> TokenizerFiles:
+    """What `Tokenizer.save` wrote. Its ids stay those that a model was trained on."""
+    return _files(_parse(folder / TOKENIZER_JSON)[0], read_json(folder / TOKENIZER_CONFIG))
+
+
+def read_foreign_files(repository: Repository, tokenizer_json: Path | None) -> TokenizerFiles:
+    """The tokenizer that `AutoTokenizer` reads, with an end token even if that has none."""
+    contents = dict(_contents(repository, tokenizer_json))
+    definition, settings = read_with_transformers(contents, repository.hub_id)
+    if isinstance(settings.get("extra_special_tokens"), list):  # version 4 knows the other name
+        settings[EXTRA_TOKENS] = settings.pop("extra_special_tokens")
+    if not settings.get("eos_token"):
+        backend = tokenizers.Tokenizer.from_str(definition)
+        found = _end_token_from_elsewhere(repository, backend, settings)
+        added = {token.content for token in backend.get_added_tokens_decoder().values()}
+        backend.add_special_tokens([token for token in found.values() if token not in added])
+        definition, settings = backend.to_str(), settings | found
+    if not settings.get("chat_template"):
+        processors = read_json(repository.find_if_reachable(PROCESSOR_CHAT_TEMPLATE))
+        settings |= {key: processors[key] for key in processors.keys() & {"chat_template"}}
+    return _files(definition, settings)
+
+
+def _parse(file: Path) -> tuple[str, Any]:
     try:
         definition = file.read_text("utf-8-sig")
-        backend = tokenizers.Tokenizer.from_str(definition)
+        return definition, tokenizers.Tokenizer.from_str(definition)
     except Exception as error:  # the library raises nothing narrower
         raise InputError(f"{file} is not a tokenizer: {error}") from error
-    before = backend.to_str()
-    try:
-        settings = _merge(repository, backend)
-        ours = dict(settings.get(OUR_SECTION, {}))
-    except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
-        raise InputError(
-            f"a token or a chat template is malformed in its {TOKENIZER_CONFIG} or a file beside "
-            f"it ({error!r})"
-        ) from error
-    after = backend.to_str()
+
+
+def _files(definition: str, settings: Settings) -> TokenizerFiles:
+    if not isinstance(ours := settings.get(OUR_SECTION, {}), dict):
+        raise InputError(f"the section {OUR_SECTION} is malformed in its {TOKENIZER_CONFIG}")
     kept = {
         key: value
         for key, value in settings.items()
         if key not in DROPPED_SETTINGS and not key.endswith("_file")
     }
-    return TokenizerFiles(definition if after == before else after, kept, ours)
+    return TokenizerFiles(definition, kept, ours)
 
 
-def _merge(repository: Repository, backend: Any) -> Settings:
-    """Apply to `backend` whatever the other files say about ids, and return their settings."""
-    settings = read_json(repository.find(TOKENIZER_CONFIG))
-    model_config = read_json(repository.find(MODEL_CONFIG))
-    if "added_tokens_decoder" not in settings:  # which replaces both of the older files
-        settings |= read_json(repository.find(SPECIAL_TOKENS_MAP))
-    if isinstance(settings.get("extra_special_tokens"), list):  # version 4 knows the other name
-        extra = settings.pop("extra_special_tokens")
-        settings[EXTRA_TOKENS] = extra or settings.get(EXTRA_TOKENS) or []
-    settings = apply_tokenizer_class(backend, settings, model_config)
-    if not settings.get("eos_token"):
-        settings |= _end_token_from_elsewhere(repository, backend, settings)
-    _add_numbered_tokens(backend, _numbered_tokens(repository, backend, settings))
-    _add_special_tokens(backend, settings)
-    if templates := _chat_templates(repository, settings):
-        settings["chat_template"] = templates
-    _warn_of_unused_flags(repository, backend, settings)
-    return {key: _as_strings(key, value) for key, value in settings.items()}
+def _is_as_we_saved_it(repository: Repository, backend: Any, settings: Settings) -> bool:
+    """`save_pretrained` and a user's edits keep our section, but may add what needs merging."""
+    named = [value for key, value in settings.items() if key.endswith("_token") and value]
+    return (
+        OUR_SECTION in settings
+        and settings.get("tokenizer_class") == PLAIN_CLASS
+        and "added_tokens_decoder" not in settings
+        and not any((repository.folder / n).exists() for n in (*SUPPLEMENTS, NAMED_CHAT_TEMPLATES))
+        and isinstance(settings.get("eos_token"), str)
+        and all(
+            token is True or (isinstance(token, str) and backend.token_to_id(token) is not None)
+            for token in (*named, *(settings.get(EXTRA_TOKENS) or ()))
+        )
+    )
+
+
+def _contents(repository: Repository, tokenizer_json: Path | None) -> Iterator[tuple[str, bytes]]:
+    """The files that `AutoTokenizer` reads, without the byte order mark that it would trip over."""
+    names = [TOKENIZER_CONFIG, MODEL_CONFIG, *SUPPLEMENTS]
+    names += [] if tokenizer_json else [*OTHER_VOCABULARIES, MERGES]
+    paths = {name: repository.on_disk(name) for name in names} | {TOKENIZER_JSON: tokenizer_json}
+    for template in (repository.folder / NAMED_CHAT_TEMPLATES).glob("*.jinja"):
+        paths[f"{NAMED_CHAT_TEMPLATES}/{template.name}"] = template
+    for name, path in paths.items():
+        if path is None:
+            continue
+        if name == TOKENIZER_CONFIG:
+            yield name, json.dumps(_with_tagged_tokens(read_json(path))).encode()
+            continue
+        if name.endswith(".json") and name != TOKENIZER_JSON:
+            read_json(path)  # whose error names the file
+        try:
+            yield name, path.read_bytes().removeprefix(codecs.BOM_UTF8)
+        except OSError as error:
+            raise InputError(f"{path} can't be read: {error.strerror}") from error
+
+
+def _with_tagged_tokens(settings: Settings) -> Settings:
+    """A token that was copied from special_tokens_map.json lacks the tag that it needs here."""
+    return settings | {
+        key: {"__type": "AddedToken"} | token
+        for key, token in settings.items()
+        if key.endswith("_token") and isinstance(token, dict) and "content" in token
+    }
 
 
 def _end_token_from_elsewhere(repository: Repository, backend: Any, settings: Settings) -> Settings:
@@ -136,9 +186,10 @@ def _end_token_from_elsewhere(repository: Repository, backend: Any, settings: Se
         for role in ("bos_token", "eos_token"):
             token = fields.get(role) or fields.get(f"{role}_id")
             token = token[0] if isinstance(token, list) and token else token
+            token = token.get("content") if isinstance(token, dict) else token
             if isinstance(token, int):
-                token = backend.id_to_token(token) if token >= 0 else None
-            if token and not settings.get(role):
+                token = backend.id_to_token(token) if 0 <= token < 2**32 else None
+            if token and isinstance(token, str) and not settings.get(role):
                 found[role] = token
         if "eos_token" in found:
             return found
@@ -156,103 +207,3 @@ def _end_token_from_elsewhere(repository: Repository, backend: Any, settings: Se
         TOKENIZER_CONFIG,
     )
     return {"eos_token": usual[0]}
-
-
-def _numbered_tokens(repository: Repository, backend: Any, settings: Settings) -> dict[int, Any]:
-    """The added tokens that files other than tokenizer.json list, by id."""
-    if "added_tokens_decoder" in settings:
-        listed = settings["added_tokens_decoder"]
-        return {int(number): _added_token(token) for number, token in listed.items()}
-    special = set(map(_content, _special_tokens(settings)))
-    known = backend.get_added_tokens_decoder()
-    return {
-        number: AddedToken(name, special=name in special, normalized=name not in special)
-        for name, number in read_json(repository.find(ADDED_TOKENS)).items()
-        if number not in known
-    }
-
-
-def _add_numbered_tokens(backend: Any, tokens: Mapping[int, Any]) -> None:
-    known = set(map(repr, backend.get_added_tokens_decoder().values()))
-    new = {number: tokens[number] for number in sorted(tokens) if repr(tokens[number]) not in known}
-    backend.add_tokens(list(new.values()))
-    for number, token in new.items():
-        if (given := backend.token_to_id(token.content)) != number:
-            log.warning(
-                "the added token %s is listed with id %d, but gets id %s, as in transformers",
-                token.content,
-                number,
-                given,
-            )
-
-
-def _add_special_tokens(backend: Any, settings: Settings) -> None:
-    """Each special token becomes an added token, which is never split or merged with its text."""
-    known = {token.content for token in backend.get_added_tokens_decoder().values()}
-    for token in _special_tokens(settings):
-        # The ids of a tokenizer that Lockstep saved must stay those that a model was trained on.
-        frozen = OUR_SECTION in settings and backend.token_to_id(_content(token)) is not None
-        if _content(token) not in known and not frozen:
-            known.add(_content(token))
-            backend.add_special_tokens([_added_token(token) if isinstance(token, dict) else token])
-
-
-def _special_tokens(settings: Settings) -> Iterator[Any]:
-    """Each is a string, or an object with its `content` and flags."""
-    others = [key for key in settings if key.endswith("_token") and key not in ROLES]
-    named = [settings.get(key) for key in (*ROLES, *others)]
-    named += (settings.get("extra_special_tokens") or {}).values()
-    for token in (*named, *(settings.get(EXTRA_TOKENS) or ())):
-        if token and isinstance(token, str | dict):
-            yield token
-
-
-def _added_token(fields: Mapping[str, Any]) -> Any:
-    return AddedToken(fields["content"], **{f: fields[f] for f in ADDED_TOKEN_FLAGS if f in fields})
-
-
-def _content(token: Any) -> Any:
-    return token["content"] if isinstance(token, dict) else token
-
-
-def _as_strings(key: str, value: Any) -> Any:
-    """A setting with its tokens' flags left out, as tokenizer.json now has those."""
-    if key == EXTRA_TOKENS and value:
-        return list(map(_content, value))
-    if key in ROLES and not isinstance(_content(value), str | None):
-        raise TypeError(f"{key} is {json.dumps(value)}")
-    return _content(value) if key.endswith("_token") else value
-
-
-def _chat_templates(repository: Repository, settings: Settings) -> object:
-    """One template, or a list of named ones, as tokenizer_config.json holds them."""
-    default = repository.find(CHAT_TEMPLATE)
-    files = {"default": default} if default else {}
-    named = (repository.folder / NAMED_CHAT_TEMPLATES).glob("*.jinja")
-    files |= {path.stem: path for path in sorted(named)}
-    texts = {name: path.read_text("utf-8") for name, path in files.items()}
-    if list(texts) == ["default"]:
-        return texts["default"]
-    return (
-        [{"name": name, "template": text} for name, text in texts.items()]
-        or settings.get("chat_template")
-        or read_json(repository.find(PROCESSOR_CHAT_TEMPLATE)).get("chat_template")
-    )
-
-
-def _warn_of_unused_flags(repository: Repository, backend: Any, settings: Settings) -> None:
-    """Beside a tokenizer.json, `transformers` 5 ignores add_bos_token and add_eos_token."""
-    for role in ("bos_token", "eos_token"):
-        if not isinstance(wanted := settings.get(flag := f"add_{role}"), bool):
-            continue
-        added = backend.encode("").tokens  # by the post-processor, around an empty text
-        shared = _content(settings.get("bos_token")) == _content(settings["eos_token"])
-        if wanted != (_content(settings.get(role)) in added) and (wanted or not shared):
-            log.warning(
-                "%s has %s=%s, but the post_processor of its %s says otherwise, and decides, as "
-                "in transformers",
-                repository.name,
-                flag,
-                json.dumps(settings.pop(flag)),
-                TOKENIZER_JSON,
-            )

@@ -3,15 +3,13 @@
 `huggingface_hub` is slow to import, so a local folder never imports it.
 """
 
+import contextlib
 import json
-import logging
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 from runner.errors import InputError
-
-log = logging.getLogger(__name__)
 
 MODEL_CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -22,12 +20,12 @@ WEIGHTS_INDEX = "model.safetensors.index.json"
 
 # Every model and tokenizer has one of these. Its place in the cache tells a revision's commit.
 IDENTIFYING_FILES = (MODEL_CONFIG, TOKENIZER_CONFIG, TOKENIZER_JSON)
-# These are downloaded after the optional files, so a cache that has one is taken to be complete.
-LARGE_FILES = (TOKENIZER_JSON, WEIGHTS, WEIGHTS_INDEX)
 
 
 class Repository:
     """A local folder. `HubRepository` is the same for one commit on the hub."""
+
+    hub_id = ""
 
     def __init__(self, name: str, folder: Path) -> None:
         self.name = name  # opens the same files again: for the hub, it is ID@COMMIT
@@ -37,11 +35,20 @@ class Repository:
         """The path of `file`, if it needs no download."""
         return self.folder / file if (self.folder / file).is_file() else None
 
+    def is_settled(self, file: str) -> bool:
+        """Whether `on_disk` is all there is to know about `file`."""
+        return True
+
     def find(self, file: str, *, expected: bool = False) -> Path | None:
         """The path of `file`, or None if the repository has no such file.
 
-        An `expected` file is never taken to be absent just because the hub is out of reach.
+        If the hub is out of reach and the cache can't tell, that is an error. A cache that looks
+        like a whole model's is trusted to tell, unless the file is `expected`.
         """
+        return self.on_disk(file)
+
+    def find_if_reachable(self, file: str) -> Path | None:
+        """As `find`, but None too if the hub is out of reach and the cache can't tell."""
         return self.on_disk(file)
 
     def find_all(self, subfolder: str) -> list[Path]:
@@ -53,10 +60,10 @@ class HubRepository(Repository):
     """One commit of a hub repository. Cached files are used without asking the network."""
 
     def __init__(self, repo_id: str, revision: str) -> None:
-        from huggingface_hub import try_to_load_from_cache
+        from huggingface_hub import errors, get_cached_repo_tree, try_to_load_from_cache
 
-        self._id, self._reachable = repo_id, True
-        self._absent: set[str] = set()  # the cache can't record a mirror's plain 404
+        self.hub_id, self._reachable = repo_id, True
+        self._absent: set[str] = set()  # for a cache that can't be written
         try:
             cached = [
                 try_to_load_from_cache(repo_id, file, revision=revision)
@@ -74,50 +81,92 @@ class HubRepository(Repository):
             )
         self._commit = found.parent.name
         super().__init__(f"{repo_id}@{self._commit}", found.parent)
+        self._listing: set[str] | None = None  # the commit's files, which `hf download` records
+        with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
+            self._listing = {f.path for f in get_cached_repo_tree(repo_id, revision=self._commit)}
+
+    def is_settled(self, file: str) -> bool:
+        from huggingface_hub import try_to_load_from_cache
+
+        if self._listing is not None and file not in self._listing:
+            return True
+        # The cache records absent files too.
+        cached = try_to_load_from_cache(self.hub_id, file, revision=self._commit)
+        return cached is not None or file in self._absent
 
     def find(self, file: str, *, expected: bool = False) -> Path | None:
-        from huggingface_hub import constants, try_to_load_from_cache
+        if self.is_settled(file):
+            return self.on_disk(file)
+        if not expected and self._looks_whole():
+            return self.find_if_reachable(file)
+        return self._fetch(file)
 
-        if file in self._absent or try_to_load_from_cache(self._id, file, revision=self._commit):
-            return self.on_disk(file)  # the cache records absent files too
-        may_be_absent = not expected and any(map(self.on_disk, LARGE_FILES))
-        if may_be_absent and (constants.HF_HUB_OFFLINE or not self._reachable):
-            return None
-        try:
-            return self._download(file, self._commit)
-        except UnreachableError:
-            if not may_be_absent:
-                raise
-        self._reachable = False
-        log.warning(
-            "the Hugging Face hub can't be reached to ask whether %s has a %s, so only its cached "
-            "files are used; HF_HUB_OFFLINE=1 does that without the wait",
-            self._id,
-            file,
-        )
+    def find_if_reachable(self, file: str) -> Path | None:
+        if self.is_settled(file):
+            return self.on_disk(file)
+        if self._listing is not None:  # which has the file
+            return self._fetch(file)
+        if self._reachable:
+            try:
+                return self._fetch(file)
+            except UnreachableError:
+                self._reachable = False
         return None
 
     def find_all(self, subfolder: str) -> list[Path]:
+        for file in self._listed(subfolder) if self._listing is None else self._listing:
+            if file.startswith(f"{subfolder}/"):
+                self.find(file, expected=True)
+        return super().find_all(subfolder)
+
+    def tensor_names(self) -> list[str]:
+        """The names of the weights without downloading them, or none if the hub doesn't tell."""
+        from huggingface_hub import parse_safetensors_file_metadata
+
+        with contextlib.suppress(Exception):  # the client's own types differ between its versions
+            if index := self.find_if_reachable(WEIGHTS_INDEX):
+                return list(read_json(index)["weight_map"])
+            header = parse_safetensors_file_metadata(self.hub_id, WEIGHTS, revision=self._commit)
+            return list(header.tensors)
+        return []
+
+    def _listed(self, subfolder: str) -> list[str]:
         from huggingface_hub import HfApi
 
-        if not any(map(self.on_disk, LARGE_FILES)):
-            try:
-                entries = list(HfApi().list_repo_tree(self._id, subfolder, revision=self._commit))
-            except Exception as error:  # the client's own types differ between its versions
-                _raise_unless_absent(error, subfolder)
-                entries = []
-            for entry in entries:
-                self.find(entry.path, expected=True)
-        return super().find_all(subfolder)
+        try:
+            entries = HfApi().list_repo_tree(self.hub_id, subfolder, revision=self._commit)
+            return [entry.path for entry in entries]
+        except Exception as error:  # the client's own types differ between its versions
+            _raise_unless_absent(error, subfolder)
+            return []
+
+    def _looks_whole(self) -> bool:
+        """Whether the cache is taken to have all files, though it has no list of them.
+
+        Older clients keep no such list. Whoever has fetched the weights, and both of the
+        tokenizer's main files, has fetched the model to use it.
+        """
+        has_weights = self.on_disk(WEIGHTS) or self.on_disk(WEIGHTS_INDEX)
+        return bool(has_weights and all(map(self.is_settled, IDENTIFYING_FILES)))
+
+    def _fetch(self, file: str) -> Path | None:
+        """Download `file`, or record as the client does that this commit has none."""
+        if (path := self._download(file, self._commit)) is None:
+            self._absent.add(file)
+            # The client doesn't record a mirror's plain 404, and a job may run without a network.
+            with contextlib.suppress(OSError):
+                marker = self.folder.parents[1] / ".no_exist" / self._commit / file
+                marker.parent.mkdir(parents=True, exist_ok=True)
+                marker.touch()
+        return path
 
     def _download(self, file: str, revision: str) -> Path | None:
         from huggingface_hub import hf_hub_download
 
         try:
-            return Path(hf_hub_download(self._id, file, revision=revision))
+            return Path(hf_hub_download(self.hub_id, file, revision=revision))
         except Exception as error:  # the client's own types differ between its versions
             _raise_unless_absent(error, file)
-            self._absent.add(file)
             return None
 
 
@@ -176,5 +225,6 @@ def _raise_unless_absent(error: Exception, file: str) -> None:
         raise InputError(f"its {file} can't be downloaded: {error}") from error
     raise UnreachableError(
         f"it is not a folder, its {file} is not cached, and the Hugging Face hub can't be reached "
-        f"({type(cause).__name__}). Check the name, the network and HF_HUB_OFFLINE"
+        f"({type(cause).__name__}). Check the name, the network and HF_HUB_OFFLINE. To use just "
+        "the files that are cached, give the path of their folder"
     ) from error

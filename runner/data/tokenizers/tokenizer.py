@@ -13,7 +13,13 @@ import tokenizers
 from numpy.typing import NDArray
 from tokenizers import decoders, models, pre_tokenizers
 
-from runner.data.tokenizers.files import OUR_SECTION, TokenizerFiles, read_tokenizer_files
+from runner.data.tokenizers.files import (
+    OUR_SECTION,
+    PLAIN_CLASS,
+    TokenizerFiles,
+    read_saved_files,
+    read_tokenizer_files,
+)
 from runner.data.tokenizers.generation_config import GenerationConfig
 from runner.data.tokenizers.repository import (
     GENERATION_CONFIG,
@@ -30,7 +36,7 @@ END_OF_DOCUMENT = "<|endoftext|>"
 UNKNOWN = "\ufffd"
 # Every saved tokenizer_config.json has these, unless the tokenizer came with other values.
 SAVED_DEFAULTS = {
-    "tokenizer_class": "PreTrainedTokenizerFast",
+    "tokenizer_class": PLAIN_CLASS,
     "model_input_names": ["input_ids", "attention_mask"],
     "clean_up_tokenization_spaces": False,
 }
@@ -237,16 +243,20 @@ def tokenizer_of(repository: Repository) -> Tokenizer:
 
 def load_saved_tokenizer(folder: Path) -> Tokenizer:
     """The tokenizer that `Tokenizer.save` wrote to `folder`, with its model's generation config."""
-    tokenizer = load_tokenizer(folder.absolute(), "the saved tokenizer")
-    ours = read_json(folder / TOKENIZER_CONFIG)[OUR_SECTION]
+    try:
+        tokenizer = _build(files := read_saved_files(folder))
+    except InputError as error:
+        raise InputError(f"the saved tokenizer in {folder.absolute()}: {error}") from error
     fields = read_json(Repository(str(folder), folder).find(GENERATION_CONFIG))
-    tokenizer.generation = GenerationConfig(fields, ours.get("token_ids", {}))
+    tokenizer.generation = GenerationConfig(fields, files.ours.get("token_ids", {}))
     return tokenizer
 
 
 def _build(files: TokenizerFiles) -> Tokenizer:
     if files.ours.get("format", FORMAT_VERSION) != FORMAT_VERSION:
         raise InputError(f"it has format {files.ours['format']}; upgrade Lockstep to read it")
+    if not files.settings.get("eos_token"):
+        raise InputError(f"its {TOKENIZER_CONFIG} has no eos_token")
     settings = {k: v for k, v in files.settings.items() if (k, v) not in SAVED_DEFAULTS.items()}
     kinds = {kind.kind: kind for kind in (ByteTokenizer, CharTokenizer)}
     kind = kinds.get(files.ours.get("kind", ""))

@@ -4,14 +4,16 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runner.checkpoint.megatron.arguments import model_in
+from runner.checkpoint.megatron.arguments import absent_biases, framing_in, model_in
 from runner.checkpoint.megatron.formats import MegatronCheckpoint, open_megatron_checkpoint
 from runner.checkpoint.megatron.pickles import reading
 from runner.config.model import ModelConfig
 from runner.config.schema import Config
+from runner.config.task import task_named
 from runner.data.tokenizers.generation_config import GenerationConfig
 from runner.errors import InputError
 from runner.job.sources.source import WeightSource
@@ -36,9 +38,13 @@ class Megatron(WeightSource):
 
     def settings(self, config: Config) -> dict[str, Any]:
         """A smaller `model.vocab_size` leaves out rows of Megatron-LM's padding."""
-        model = self.model()
+        with self._opened() as checkpoint:
+            model, args = model_in(checkpoint), checkpoint.args
         size = min(config.model.vocab_size or model.vocabulary, model.vocabulary)
-        return model.architecture(own_code=False) | {"model.vocab_size": size}
+        settings = model.architecture(own_code=False) | {"model.vocab_size": size}
+        if frozen := absent_biases(args, model):
+            settings["train.freeze"] = frozen
+        return settings | framing_in(args)
 
     def missing_tokenizer(self) -> str:
         """The message for a command that doesn't set `data.tokenizer`."""
@@ -65,14 +71,12 @@ class Megatron(WeightSource):
                 raise InputError(f"its embedding has model.vocab_size={size} rows, but {has}")
             multiple = checkpoint.args.get("make_vocab_size_divisible_by") or 128
             multiple *= checkpoint.args.get("tensor_model_parallel_size") or 1
-        if size - tokenizer.vocab_size >= multiple:
-            log.warning(
-                "%s, which Megatron-LM wouldn't have padded to the %d of %s; is it the tokenizer "
-                "that the model was trained with?",
-                has,
-                size,
-                self.folder,
-            )
+            used = tokenizer.vocab_size + (checkpoint.args.get("vocab_extra_ids") or 0)
+            if size - used >= multiple:
+                raise InputError(
+                    f"{has}, which Megatron-LM wouldn't have padded to its {size} rows. If the "
+                    f"model was trained with it, set model.vocab_size={tokenizer.vocab_size}"
+                )
         return tokenizer, GenerationConfig()
 
     def check(self, config: Config) -> None:
@@ -82,6 +86,9 @@ class Megatron(WeightSource):
         shapes = {name: tensor.shape for name, tensor in whole_tensors(config).items()}
         with self._opened() as checkpoint:
             MegatronWeights(checkpoint, config.model).check(shapes)
+            _check_positions(config, checkpoint)
+            if task_named(config.task).optimizes and not config.model.lora.rank:
+                _check_frozen(config, checkpoint, list(shapes))
 
     def load(self, config: Config, ranks: "Group", use: "Callable[[Weights], None]") -> None:
         from runner.checkpoint.megatron.weights import MegatronWeights
@@ -101,3 +108,32 @@ class Megatron(WeightSource):
                 yield open_megatron_checkpoint(self.folder)
         except InputError as error:
             raise InputError(f"{self.key}={self.path}: {error}") from error
+
+
+def _check_positions(config: Config, checkpoint: MegatronCheckpoint) -> None:
+    """We reset positions only in isolated documents. Megatron's RoPE ignores the reset."""
+    if (
+        checkpoint.args.get("reset_position_ids")
+        and not checkpoint.args.get("reset_attention_mask")
+        and config.model.learns_positions
+        and task_named(config.task).reads_data
+        and not config.data.isolates
+    ):
+        raise InputError(
+            "it was trained with reset_position_ids but without reset_attention_mask, which "
+            "Lockstep can't reproduce; data.isolate_documents=true resets both"
+        )
+
+
+def _check_frozen(config: Config, checkpoint: MegatronCheckpoint, names: list[str]) -> None:
+    """A `train.freeze` of the user's replaces the one in `settings`."""
+
+    def matching(globs: list[str]) -> set[str]:
+        return {name for name in names if any(fnmatchcase(name, glob) for glob in globs)}
+
+    absent = absent_biases(checkpoint.args, config.model)
+    if matching(absent) - matching(config.train.freeze):
+        raise InputError(
+            "it was trained with add_bias_linear=False, so its linear biases must stay zero; add "
+            f"{','.join(absent)} to train.freeze"
+        )

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from runner.checkpoint.hub import fetch_weights, open_pretrained, pretrained_model
 from runner.config.schema import Config
+from runner.config.task import task_named
 from runner.data.tokenizers.generation_config import GenerationConfig
 from runner.errors import InputError
 from runner.job.sources.source import WeightSource
@@ -18,8 +19,6 @@ if TYPE_CHECKING:
     from runner.parallel.mesh import Group
 
 log = logging.getLogger(__name__)
-
-OLD_TOKENIZERS = ("vocab.json", "tokenizer.model", "spiece.model")
 
 
 @dataclass(frozen=True)
@@ -32,8 +31,12 @@ class Pretrained(WeightSource):
         """A hub id is pinned to its commit, so that a queued job uses what was submitted."""
         from runner.data.tokenizers.files import fetch_tokenizer
 
+        will_load = task_named(config.task).loads_weights and not config.launcher.dry_run
         with open_pretrained(self.path) as repository:
-            settings = pretrained_model(repository).architecture(own_code=False)
+            model = pretrained_model(repository, may_fetch_weights=will_load)
+            settings = model.architecture(own_code=False)
+            if model.moe.experts:
+                settings["model.moe.balance_weight"] = model.moe.balance_weight
             if fetch_tokenizer(repository) is not None:
                 settings["data.tokenizer"] = repository.name
         return settings | {"model.pretrained": repository.name}
@@ -48,16 +51,9 @@ class Pretrained(WeightSource):
         with open_pretrained(path) as repository:
             own = tokenizer_of(repository) if fetch_tokenizer(repository) else None
             generation = GenerationConfig.read(repository)
-            is_built_in = name in ("byte", "char")
-            if own is None and is_built_in and any(map(repository.find, OLD_TOKENIZERS)):
-                raise InputError(
-                    "it has its tokenizer only in an older format; `save_pretrained` of a "
-                    "transformers tokenizer writes the tokenizer.json that is needed"
-                )
-        if own is None:
-            log.warning("%s has no tokenizer.json, so it runs with data.tokenizer=%s", path, name)
-        elif (
-            name not in (path, own.kind)
+        if (
+            own is not None
+            and name not in (path, own.kind)
             and choose_tokenizer(config.data).fingerprint != own.fingerprint
         ):
             raise InputError(
