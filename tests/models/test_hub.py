@@ -1,6 +1,7 @@
 """Revisions, the cache and failures of the Hugging Face hub, against a stand-in on loopback."""
 
 import hashlib
+import json
 import shutil
 import threading
 import time
@@ -37,6 +38,11 @@ class Handler(BaseHTTPRequestHandler):
         commit = hub.refs.get(revision, revision)
         if (failure := hub.failures.get(file, hub.failures.get("*"))) is not None:
             return None if failure == HANG_UP else self.reply(failure)
+        if name.startswith(f"api/models/{NAME}/tree/{OLD}?"):
+            files = sorted(hub.commits[OLD].iterdir())
+            listed = [{"type": "file", "path": f.name, "size": f.stat().st_size} for f in files]
+            oids = [{"oid": hashlib.sha1(file.read_bytes()).hexdigest()} for file in files]
+            return self.reply(200, json.dumps(list(map(dict.__or__, listed, oids))).encode())
         if name.startswith("api/"):
             return self.reply(404, error="EntryNotFound")
         if name != NAME:
@@ -125,6 +131,52 @@ def test_a_failed_download_is_never_taken_for_an_absent_file(hub, file, status, 
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
         with pytest.raises(InputError, match=file):
             load_tokenizer(NAME)
+
+
+def go_down(hub, offline, monkeypatch):
+    hub.failures["*"] = HANG_UP
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+
+
+@pytest.mark.parametrize("offline", [True, False], ids=["offline", "no network"])
+@pytest.mark.parametrize(
+    ("cached", "missing"),
+    [
+        (["tokenizer.json"], "tokenizer_config.json"),
+        (["tokenizer.json", "config.json", "model.safetensors"], "tokenizer_config.json"),
+        (["tokenizer.json", "config.json", "tokenizer_config.json"], "special_tokens_map.json"),
+    ],
+)
+def test_a_partly_cached_tokenizer_is_refused(hub, cached, missing, offline, monkeypatch):
+    for file in cached:
+        huggingface_hub.hf_hub_download(NAME, file)
+    go_down(hub, offline, monkeypatch)
+    with pytest.raises(InputError, match=f"its {missing} is not cached"):
+        load_tokenizer(NAME)
+
+
+@pytest.mark.parametrize("left_out", ["chat_template.jinja", "generation_config.json"])
+def test_the_clients_list_of_files_tells_what_a_cache_lacks(hub, left_out, monkeypatch, capfd):
+    huggingface_hub.snapshot_download(NAME, revision=OLD, ignore_patterns=left_out)
+    go_down(hub, True, monkeypatch)
+    message = refusal(capfd, "task=generate", f"model.pretrained={NAME}@{OLD}", "generate.prompt=a")
+    assert f"its {left_out} is not cached" in message
+
+
+@pytest.mark.parametrize("explains", [True, False], ids=["the hub", "a mirror's plain 404"])
+def test_a_tokenizer_that_was_used_once_needs_no_hub(hub, explains, monkeypatch):
+    hub.explains = explains
+    online = load_tokenizer(NAME)
+    go_down(hub, True, monkeypatch)
+    assert load_tokenizer(NAME).digest == online.digest
+
+
+def test_a_head_of_its_own_is_found_before_the_weights_are_cached(hub, tmp_path):
+    folder = shutil.copytree(hub.commits[OLD], tmp_path / "merged")
+    config = json.loads((folder / "config.json").read_text())
+    write_files(folder, {"config.json": config | {"tie_word_embeddings": True}})
+    hub.commits = {OLD: folder}
+    assert_exports(NAME, folder, tmp_path / "out")
 
 
 @pytest.mark.parametrize(

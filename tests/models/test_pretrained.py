@@ -5,11 +5,12 @@ import shutil
 
 import pytest
 import torch
+import transformers
 import yaml
 from safetensors.torch import load_file, save_file
 
 from runner.__main__ import main
-from runner.data.tokenizers.tokenizer import char_tokenizer
+from runner.data.tokenizers.tokenizer import byte_tokenizer, char_tokenizer
 from tests.models import theirs
 from tests.support import metrics, refusal
 
@@ -71,6 +72,7 @@ def test_a_typed_key_that_conflicts_is_refused(typed, said, tmp_path, capfd):
         ("llama", "rope_scaling", {"type": "linear"}),
         ("llama", "is_causal", False),
         ("mixtral", "router_jitter_noise", 0.1),
+        ("mixtral", "router_aux_loss_coef", "high"),
         ("mistral", "layer_types", ["full_attention"]),
         ("qwen2", "rope_scaling", {"type": "yarn", "factor": 4, "truncate": False}),
         ("qwen2", "layer_types", ["linear_attention"] * 32),
@@ -99,7 +101,6 @@ def test_a_config_that_we_cannot_reproduce_is_refused_by_its_field(
         ({}, lambda t: t.pop("transformer.ln_f.bias"), "lack transformer.ln_f.bias"),
         ({"n_layer": 1}, lambda t: None, "no place for its h.1."),
         ({"n_inner": 64}, lambda t: None, "has shape [32, 128], but its config makes it [32, 64]"),
-        ({}, lambda t: t.update({"lm_head.weight": torch.ones(361, 32)}), "tie_word_embeddings"),
         ({}, lambda t: t.update({"transformer.ln_f.bias": torch.ones(32).char()}), "quantized"),
     ],
 )
@@ -122,13 +123,64 @@ def test_weights_without_a_prefix_and_tied_under_the_heads_name_are_found(tmp_pa
     )
 
 
+@pytest.mark.parametrize("shift", [0, 1], ids=["equal", "one row differs"])
+def test_a_stored_head_is_tied_only_where_transformers_ties_it(shift, tmp_path):
+    def store_head(tensors):
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+        tensors["lm_head.weight"][-1] += shift
+
+    source = edited(tmp_path / "model", "llama", change=store_head)
+    assert main(["task=export", source, f"export.out={tmp_path / 'out'}"]) == 0
+    before, after = theirs.load(tmp_path / "model"), theirs.load(tmp_path / "out")
+    assert after.config.tie_word_embeddings == (not shift)
+    tokens = torch.arange(8)[None]
+    torch.testing.assert_close(after(tokens).logits, before(tokens).logits, rtol=0, atol=0)
+
+
+def test_a_t5_that_says_tied_and_has_its_own_head_is_refused(tmp_path, capfd):
+    head = {"lm_head.weight": torch.ones(361, 32)}
+    source = edited(tmp_path / "model", "t5", change=lambda tensors: tensors.update(head))
+    assert "tie_word_embeddings" in refusal(capfd, "task=export", source, f"export.out={tmp_path}/o")
+
+
+@pytest.mark.parametrize(("kind", "weight"), [("mixtral", 0.0), ("qwen3_moe", 0.02)])
+def test_the_balancing_weight_comes_with_the_model_and_leaves_with_it(kind, weight, tmp_path):
+    source = edited(tmp_path / "model", kind, {"router_aux_loss_coef": weight})
+    assert main([*QUICK, source, f"run_dir={tmp_path}/run"]) == 0
+    config = yaml.safe_load((tmp_path / "run/config.yaml").read_text())
+    assert config["model"]["moe"]["balance_weight"] == 2 * weight
+    for out, start in {"direct": source, "trained": f"checkpoint.load={tmp_path}/run"}.items():
+        assert main(["task=export", start, f"export.out={tmp_path / out}"]) == 0
+        assert theirs.load(tmp_path / out).config.router_aux_loss_coef == weight
+
+
+def test_the_balancing_loss_weighs_what_it_does_in_transformers(tmp_path):
+    """For one sequence and one layer, where the two average alike."""
+    config = transformers.MixtralConfig(
+        **theirs.LLAMA | {"num_hidden_layers": 1, "num_experts_per_tok": 3},
+        router_aux_loss_coef=0.5,
+        initializer_range=0.3,
+    )
+    (model := transformers.MixtralForCausalLM(config)).save_pretrained(tmp_path / "model")
+    byte_tokenizer().save(tmp_path / "model")
+    (tmp_path / "a.txt").write_text(text := "one sequence of text")
+    command = [f"model.pretrained={tmp_path}/model", f"run_dir={tmp_path}/run", "device=cpu"]
+    command += [f"data.path={tmp_path}/a.txt", "data.split=[1,0,0]", f"data.seq_len={len(text)}"]
+    assert main([*command, "train.steps=1", "train.global_batch=1"]) == 0
+    ours = yaml.safe_load((tmp_path / "run/config.yaml").read_text())["model"]["moe"]
+    found = ours["balance_weight"] * metrics(tmp_path / "run")[0]["moe/balance_loss"]
+    loss = model(torch.tensor([list(text.encode())]), output_router_logits=True).aux_loss
+    assert found == pytest.approx(0.5 * loss.item(), rel=1e-5)
+
+
 def test_missing_cut_and_pickled_files_are_refused(tmp_path, capfd):
     command = f"model.pretrained={tmp_path}/model", f"run_dir={tmp_path}/run"
     assert "no such folder" in refusal(capfd, *command)
     weights = theirs.save_random("gpt2", tmp_path / "model") / "model.safetensors"
+    weights.with_name("tokenizer.json").rename(tmp_path / "aside")
     weights.with_name("vocab.json").touch()
     assert "older format" in refusal(capfd, *command)
-    weights.with_name("vocab.json").unlink()
+    (tmp_path / "aside").rename(weights.with_name("tokenizer.json"))
     weights.write_bytes(weights.read_bytes()[:-100])
     assert "can't be read" in refusal(capfd, *command)
     weights.rename(weights.with_name("pytorch_model.bin"))

@@ -1,10 +1,13 @@
 """A Hugging Face folder means what it means to `transformers`, also after a run and an export."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
 import transformers
+from transformers import dynamic_module_utils
 
 from runner.__main__ import main
 from runner.data.tokenizers.tokenizer import byte_tokenizer, load_saved_tokenizer, load_tokenizer
@@ -13,7 +16,7 @@ from tests.data.corpora import hub_tokenizer
 from tests.generation.support import generate, tokens_of
 from tests.models import tokenizer_folders as folders
 from tests.models.tokenizer_folders import TEMPLATE, meaning, save_chat_model, write_files
-from tests.support import refusal
+from tests.support import ROOT, refusal, tiny
 
 TEXTS = ["is it red", " the  cat<|eot|>yes </s> no\n", "a <new> cat<tool> it <pad>", "", "es it"]
 NAMED = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
@@ -55,6 +58,9 @@ def variants(size):
             {"chat_template.jinja": TEMPLATE, "additional_chat_templates/tools.jinja": "t"},
         ),
         "llama": (llama | {"unk_token": "<unk>", "padding_side": "right"}, {}),
+        "byte: beside a Qwen2": ({}, {"config.json": {"model_type": "qwen2"}}),
+        "byte: GPT-NeoX": ({"tokenizer_class": "GPTNeoXTokenizer", "add_prefix_space": True}, {}),
+        "sentencepiece: Gemma": ({"tokenizer_class": "GemmaTokenizer"}, {}),
         "sentencepiece: llama's defaults": (llama, {}),
         "sentencepiece: legacy": (llama | {"legacy": True}, {}),
         "sentencepiece: no first space": (llama | {"add_prefix_space": False}, {}),
@@ -99,6 +105,73 @@ def test_so_is_a_tokenizer_of_the_hub(name, tmp_path):
     hub_tokenizer(name).save(tmp_path)
     texts = [*TEXTS, "a  12 b\n\n3 <extra_id_0> é<|im_end|> "]
     assert meaning(tmp_path, texts) == meaning(name, texts)
+
+
+def test_a_vocabulary_in_the_older_format_is_converted(tmp_path):
+    folders.byte_level().model.save(str(tmp_path))
+    write_files(tmp_path, {SETTINGS: NAMED | {"tokenizer_class": "GPT2Tokenizer"}})
+    ours = load_tokenizer(tmp_path)
+    assert [ours.encode(text, special=True) for text in TEXTS] == meaning(tmp_path, TEXTS)["ids"]
+
+
+def test_a_folders_own_code_is_never_run(tmp_path):
+    own = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
+    files = {"tokenizer.json": folders.byte_level().to_str(), SETTINGS: NAMED | own}
+    write_files(tmp_path, files | {"own.py": f"open({str(tmp_path / 'ran')!r}, 'w')"})
+    with pytest.raises(InputError, match="own code, which is never run"):
+        load_tokenizer(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_an_edited_folder_is_read_again_and_a_cache_is_optional(tmp_path, monkeypatch):
+    write_files(tmp_path, {"tokenizer.json": folders.byte_level().to_str(), SETTINGS: NAMED})
+    assert load_tokenizer(tmp_path).eod == 2
+    write_files(tmp_path, {SETTINGS: NAMED | {"eos_token": "<|eot|>"}})
+    assert load_tokenizer(tmp_path).eod == 3
+    monkeypatch.setenv("LOCKSTEP_CACHE", str(tmp_path / SETTINGS))  # not a folder
+    assert load_tokenizer(tmp_path).eod == 3
+
+
+@pytest.mark.slow
+def test_only_one_child_process_ever_imports_transformers(tmp_path, monkeypatch):
+    source = save_chat_model(tmp_path / "model")
+    monkeypatch.setenv("LOCKSTEP_CACHE", str(tmp_path / "cache"))
+    tuning = [f"model.pretrained={source}", "data.seq_len=8", "train.steps=2", "eval.batches=1"]
+    tuning += [f"data.chat_template={source}", f"run_dir={tmp_path}/tuned"]
+    script = f"""
+import sys
+from runner.__main__ import main
+
+started = []
+sys.addaudithook(lambda event, of: event == "subprocess.Popen" and started.append(str(of[1])))
+readings = lambda: sum("auto_script" in command for command in started)
+assert main({tiny(f"run_dir={tmp_path}/bytes", "train.steps=1")}) == 0 and readings() == 0
+assert main({[*tuning, "train.stop_at=1"]}) == 0 and readings() == 1
+assert main({tuning}) == 0 and readings() == 1
+assert "transformers" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+
+
+@pytest.mark.parametrize("style", ["byte_level", "sentencepiece_style", "Qwen's own"])
+def test_an_exported_qwen2_keeps_the_ids_of_any_tokenizer(style, tmp_path, monkeypatch):
+    is_qwens = style == "Qwen's own"
+    backend = folders.byte_level() if is_qwens else getattr(folders, style)()
+    settings = NAMED | ({"tokenizer_class": "Qwen2Tokenizer"} if is_qwens else {})
+    source = write_files(tmp_path / "in", {"tokenizer.json": backend.to_str(), SETTINGS: settings})
+    run = tiny("model=qwen2", f"data.tokenizer={source}", f"run_dir={tmp_path}/run", "train.steps=1")
+    assert main(run) == 0
+    out = tmp_path / "out"
+    assert main(["task=export", f"checkpoint.load={tmp_path}/run", f"export.out={out}"]) == 0
+    texts = [*TEXTS, "cafe\u0301 12345 IT'S\n\n"]
+    expected = meaning(source, texts)["ids"]
+    assert meaning(out, texts)["ids"] == expected
+    assert [load_tokenizer(out).encode(text, special=True) for text in texts] == expected
+    assert bool(list(out.glob("*.py"))) != is_qwens
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    trusting = transformers.AutoTokenizer.from_pretrained(out, trust_remote_code=True)
+    assert trusting(texts).input_ids == expected
 
 
 def test_a_processors_chat_template_is_kept(tmp_path):

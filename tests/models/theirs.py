@@ -6,6 +6,8 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from runner.data.tokenizers.tokenizer import byte_tokenizer
+
 VOCABULARY = 361
 DECODER = {"vocab_size": VOCABULARY, "bos_token_id": 256, "eos_token_id": 256}
 LLAMA = DECODER | {
@@ -106,6 +108,7 @@ def save_random(kind, folder, t5_query_scale=1.0, **saving):
         if name.endswith("Attention.q.weight"):
             parameter.data *= t5_query_scale
     model.save_pretrained(folder, **saving)
+    byte_tokenizer().save(folder)
     return folder
 
 

@@ -64,6 +64,10 @@ class TokenizerFiles(NamedTuple):
     ours: Settings  # the format and the kind, if `Tokenizer.save` wrote the files
 
 
+class OlderFormatError(InputError):
+    """There is no tokenizer.json, and the files in its place can't be converted here."""
+
+
 def fetch_tokenizer(repository: Repository) -> Path | None:
     """Download a tokenizer's files. Returns the one with its vocabulary, if there is one."""
     is_cached = all(map(repository.is_settled, (TOKENIZER_JSON, CHAT_TEMPLATE)))
@@ -88,7 +92,11 @@ def read_tokenizer_files(repository: Repository, file: Path | None = None) -> To
         settings = read_json(repository.on_disk(TOKENIZER_CONFIG))
         if _is_as_we_saved_it(repository, backend, settings):
             return _files(definition, settings)
-    return read_foreign_files(repository, file)
+        return read_foreign_files(repository, file)
+    try:
+        return read_foreign_files(repository, None)
+    except InputError as error:
+        raise OlderFormatError(f"it has its tokenizer only in an older format: {error}") from error
 
 
 def read_saved_files(folder: Path) -> TokenizerFiles:
