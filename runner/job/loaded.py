@@ -23,7 +23,15 @@ from runner.kernels.precision import DTYPES, autocast
 from runner.parallel.batch import Batch
 from runner.parallel.mesh import Mesh
 
-GENERATE_KEYS = ("max_tokens", "temperature", "top_k", "top_p", "stop", "batch_size")
+GENERATE_KEYS = (
+    "max_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "stop",
+    "batch_size",
+    "generation_config",
+)
 
 
 class Loaded:
@@ -46,7 +54,8 @@ class Loaded:
         if self.config.model.objective is not None:
             raise InputError("a model with model.objective doesn't predict tokens; call `model`")
         config = _with_generate_keys(self.config, keys)
-        codec, options = Codec.of(config.model, self.tokenizer), Options.of(config.generate)
+        codec = Codec.of(config.model, self.tokenizer)
+        options = Options.of(config.generate, self.tokenizer.generation)
         encoded = [codec.encode(text) for text in prompts]
 
         def continue_all(engine: Engine) -> list[str]:

@@ -85,7 +85,8 @@ class Admission:
     ) -> list[Completion]:
         """An explicit length that doesn't fit is refused. The default length is shortened."""
         limits, count = self.limits, len(prompts) * copies
-        if not 1 <= count <= (most := min(limits.max_prompts, limits.max_queue)):
+        most = min(limits.max_prompts, limits.max_queue)
+        if not 1 <= count <= most:
             message = f"ask for 1 to {most} completions, not {count}"
             raise HttpError(400, message, "n" if copies > 1 else prompt_key)
         encoded = [

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from runner import api
 from runner.__main__ import main
 from runner.config.generate import GenerateConfig
 from runner.data.tokenizers.generation_config import GenerationConfig
@@ -56,7 +57,7 @@ FIELDS = {
     "suppress": lambda t: {"suppress_tokens": [t[0], t[3]]},
     "begin_suppress": lambda t: {"begin_suppress_tokens": [t[0]]},
     "min_new_tokens": lambda t: {"eos_token_id": [END, t[1]], "min_new_tokens": 5},
-    "min_length": lambda t: {"eos_token_id": [END, t[1]], "min_length": 20},
+    "min_length": lambda t: {"eos_token_id": [END, t[1]], "min_length": 17},
     "ngrams": lambda t: {"no_repeat_ngram_size": 2},
     "bad_words": lambda t: {"bad_words_ids": [[t[1], t[2]], [t[5]], [END]]},
 }
@@ -104,6 +105,12 @@ def test_samples_follow_the_distribution_of_transformers(llama, fields):
     counts = draw_tokens(output.logits[0].expand(3000, -1), draws).bincount(minlength=257)
     assert torch.equal(counts > 0, expected > 0)
     assert counts / 3000 == pytest.approx(expected, abs=0.03)
+
+
+def test_a_model_loaded_in_python_has_its_generation_config(llama, tmp_path):
+    folder = with_fields(llama, tmp_path, {"do_sample": False, "repetition_penalty": 1.5})
+    texts = api.load(f"model.pretrained={folder}").generate(PROMPTS, max_tokens=NEW_TOKENS)
+    assert texts == list(map(byte_tokenizer().decode, greedy(folder)))
 
 
 def test_a_key_beats_the_model():
