@@ -1,169 +1,28 @@
-"""Finding out whether a user's own layers can run under context parallelism.
+"""Refusing a user's layers that would be another model on this layout than in one process."""
 
-Outside attention, a cp rank sees only its own tokens. So a copy of each layer runs on a short
-sequence, whole and in parts, with attention replaced by a function of each position alone. The
-copy has random weights, as a layer's own may start at zero and hide what it does.
-"""
+from torch import nn
 
-import functools
-import math
-from collections.abc import Callable, Sequence
-from typing import cast
-
-import torch
-from torch import Tensor, nn
-from torch.func import functional_call
-
-from runner.assembly import describe
-from runner.config.parallel import ParallelConfig
 from runner.config.schema import Config
-from runner.errors import InputError
-from runner.models.attention import Attention
-from runner.parallel.batch import IGNORE, Batch
-from runner.parallel.context import select_tokens
-from runner.parallel.mesh import Mesh
+from runner.job.cp_check import check_cp_split
+from runner.job.tp_check import check_tp_split
+from runner.parallel.batch import Batch
 from runner.parallel.model import Model
-from runner.parallel.objective import Head, objective_of
-from runner.parallel.stage import Activations
-
-PROBE_TOKENS = 61  # a prime, so that no other dimension is mistaken for the sequence
-TOLERANCE = 1e-3  # relative to the largest value; the copy computes in fp32
-
-Call = Callable[[Activations, Batch], Activations]
 
 
 def check_split_before_first_pass(model: Model, config: Config) -> None:
-    """The check waits for a real micro-batch, since layers may read any of the samples' fields."""
+    """The checks wait for a real micro-batch, since layers may read any of the samples' fields."""
 
-    def check(_: nn.Module, inputs: tuple[object, Batch]) -> None:
-        if inputs[1].part is not None:
-            hook.remove()
-            check_split(config, inputs[1])
+    def check_cp(_: nn.Module, inputs: tuple[object, Batch]) -> None:
+        if inputs[1].part is not None:  # decoding doesn't split sequences
+            cp_hook.remove()
+            check_cp_split(config, inputs[1])
 
+    def check_tp(_: nn.Module, inputs: tuple[object, Batch]) -> None:
+        tp_hook.remove()
+        check_tp_split(config, inputs[1], model.mesh)
+
+    first_stage = model.stages()[0]
     if config.parallel.cp > 1 and (config.model.own_code or config.model.loss):
-        hook = model.stages()[0].register_forward_pre_hook(check)
-
-
-@torch.no_grad()
-def check_split(config: Config, example: Batch) -> None:
-    """Raise if a layer, or `model.loss`, gives other results on parts of a sequence."""
-    mesh = Mesh(ParallelConfig(), device=example.inputs.device)
-    layers, objective = describe(config, mesh), objective_of(config, mesh)
-    generator = torch.Generator().manual_seed(0)
-    batch = _short_batch(example, config, generator)
-    x: Activations = batch.inputs
-    for index, (name, layer) in enumerate(layers.items()):
-        call: Call = functools.partial(_call, layer, _random_state(layer, mesh.device, generator))
-        if index == len(layers) - 1 and "tokens" in batch.fields:
-            name += f" with model.loss={config.model.loss}" if config.model.loss else ""
-            call = functools.partial(_loss, objective.loss, call)
-        try:
-            _set_up(layer, call, x, batch)
-            x, problem = _compare(call, x, batch)
-        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
-            first_line = str(error).partition("\n")[0]
-            problem = f"fails on a part of a sequence ({first_line})"
-        if problem:
-            raise InputError(
-                f"parallel.cp={config.parallel.cp} gives each rank only some of a sequence's "
-                f"tokens, but the layer {name} {problem}. It mixes positions outside "
-                "api.Attention, or doesn't take them from batch.positions; change that, or try "
-                "parallel.cp=1"
-            )
-
-
-def _short_batch(example: Batch, config: Config, generator: torch.Generator) -> Batch:
-    """`example`, cut or repeated to a short whole sequence, with random ids and some labels."""
-    device = example.inputs.device
-    first = torch.arange(PROBE_TOKENS, device=device) % example.inputs.size(1)
-    fields = select_tokens(example, first).with_fields(mask=None, positions=first[None]).fields
-    if "tokens" in fields:
-        shape = (2, *fields["tokens"].shape)
-        tokens, labels = torch.randint(config.model.vocabulary, shape, generator=generator)
-        labels[:, 1::5] = IGNORE
-        fields |= {"tokens": tokens.to(device), "labels": labels.to(device)}
-    return Batch(fields)
-
-
-def _random_state(
-    layer: nn.Module, device: torch.device, generator: torch.Generator
-) -> dict[str, Tensor]:
-    """Each matrix is a strided view of one short vector, so even a large layer takes no memory."""
-    state = {name: buffer.to(device) for name, buffer in layer.named_buffers()}
-    for name, parameter in layer.named_parameters():
-        shape, values = parameter.shape, torch.rand(sum(parameter.shape) + 1, generator=generator)
-        values = (values - 0.5) * math.sqrt(12 / shape[-1]) if len(shape) > 1 else values + 0.5
-        state[name] = values.to(device).as_strided(shape, [1] * len(shape))
-    return state
-
-
-def _set_up(layer: nn.Module, call: Call, x: Activations, batch: Batch) -> None:
-    """Make attention position-wise. A user's modules train, unless that makes them random."""
-    for module in layer.modules():
-        module.training = not type(module).__module__.startswith(("runner.", nn.Dropout.__module__))
-        if isinstance(module, Attention) and type(module).mix_positions is Attention.mix_positions:
-            module.mix_positions = _each_position_alone  # type: ignore[method-assign]
-    once, again = (_results(call, x, batch) for _ in range(2))
-    if not all(map(_is_close, once, again)):
-        layer.eval()
-
-
-def _each_position_alone(query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
-    """It depends on each token's index, so a layer that reorders tokens around it is noticed."""
-    if query.size(2) != batch.inputs.size(1):
-        raise ValueError("it attends over another sequence than the batch's")
-    indices = batch.part.indices if batch.part else torch.arange(query.size(2), device=key.device)
-    others = (key + value).repeat_interleave(query.size(1) // key.size(1), 1)
-    return (query + others) * indices.cos()[:, None]
-
-
-def _compare(call: Call, x: Activations, batch: Batch) -> tuple[Activations, str]:
-    """The layer's output, and what is wrong with it."""
-    length = batch.inputs.size(1)
-    indices = torch.arange(length, device=batch.inputs.device)
-    third = length // 3  # the parts differ in length, and one has a gap, as on a cp rank
-    parts = [
-        torch.cat([indices[:third], indices[2 * third :]]),
-        indices[third : 2 * third],
-    ]
-
-    def cut(tensor: Tensor, part: Tensor) -> Tensor:
-        return tensor[:, part] if tensor.shape[1:2] == (length,) else tensor
-
-    output, whole = call(x, batch.with_fields()), _results(call, x, batch)
-    by_part = []
-    for part in parts:
-        given = cut(x, part) if isinstance(x, Tensor) else tuple(cut(t, part) for t in x)
-        by_part.append(_results(call, given, select_tokens(batch, part)))
-    for expected, *found in zip(whole, *by_part, strict=True):
-        if expected.dim() == 0:
-            if not _is_close(torch.stack(found).sum(), expected):
-                return output, "has a loss that is not a sum over the tokens"
-        elif not all(_is_close(t, cut(expected, p)) for t, p in zip(found, parts, strict=True)):
-            return output, "gives other results on a part of a sequence than on the whole"
-    return output, ""
-
-
-def _results(call: Call, x: Activations, batch: Batch) -> Sequence[Tensor]:
-    """The outputs, then the auxiliary losses."""
-    batch = batch.with_fields()
-    batch.losses = losses = list[Tensor]()
-    output = call(x, batch)
-    return [*([output] if isinstance(output, Tensor) else output), *(v.sum() for v in losses)]
-
-
-def _call(layer: nn.Module, state: dict[str, Tensor], x: Activations, batch: Batch) -> Activations:
-    given = x.clone() if isinstance(x, Tensor) else tuple(t.clone() for t in x)
-    return cast(Activations, functional_call(layer, state, (given, batch)))
-
-
-def _loss(loss: Callable[..., Tensor], call: Call, x: Activations, batch: Batch) -> Tensor:
-    return loss(cast(Head, functools.partial(call, x)), batch, training=True)
-
-
-def _is_close(found: Tensor, expected: Tensor) -> bool:
-    if found.shape != expected.shape:
-        return False
-    found, expected = found.float(), expected.float()
-    allowed = TOLERANCE * expected.nan_to_num(0, 0, 0).abs().max().item()
-    return torch.allclose(found, expected, rtol=0, atol=allowed, equal_nan=True)
+        cp_hook = first_stage.register_forward_pre_hook(check_cp)
+    if config.parallel.tp > 1 and config.model.own_code:
+        tp_hook = first_stage.register_forward_pre_hook(check_tp)

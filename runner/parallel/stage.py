@@ -59,7 +59,7 @@ class Stage(nn.Module):
         self, inputs: tuple[Tensor, ...], batch: Batch
     ) -> tuple[tuple[Tensor, ...], list[Tensor]]:
         """The activations for the next stage, or the head's result, and any auxiliary losses."""
-        x: Activations = inputs[0] if len(inputs) == 1 else inputs or self.objective.inputs(batch)
+        x = _from_previous_stage(inputs) if inputs else self.objective.inputs(batch)
         batch = batch.with_fields()  # what layers derive and keep in it lasts only for this pass
         batch.losses = losses = list[Tensor]()
         for index, (name, layer) in enumerate(zip(self.names, self.layers, strict=True)):
@@ -85,7 +85,7 @@ class Stage(nn.Module):
                 outputs = self.buckets.after_layer(index, outputs)
             x = outputs[0] if isinstance(x, Tensor) else outputs
         batch.losses = None
-        return outputs, losses
+        return _for_next_stage(x), losses
 
     def compile_layers(self, *, first: bool) -> None:
         """Compile the loss, and each layer between the embedding and the head as one graph.
@@ -127,6 +127,24 @@ class Stage(nn.Module):
 
     def _round(self, x: Tensor) -> Tensor:
         return x.to(self.dtype) if x.is_floating_point() else x
+
+
+def _for_next_stage(x: Activations) -> tuple[Tensor, ...]:
+    """Only tensors cross a cut, so a marker tells a tuple of one tensor from a bare tensor."""
+    if isinstance(x, Tensor):
+        return (x,)
+    is_ambiguous = len(x) == 1 or _is_marker(x[-1])
+    return (*x, x[0].new_zeros((), dtype=torch.bool)) if is_ambiguous else x
+
+
+def _from_previous_stage(tensors: tuple[Tensor, ...]) -> Activations:
+    if len(tensors) == 1:
+        return tensors[0]
+    return tensors[:-1] if _is_marker(tensors[-1]) else tensors
+
+
+def _is_marker(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.bool and tensor.dim() == 0
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from runner.__main__ import main
 from runner.assembly import get_model
 from runner.config.parallel import ParallelConfig
 from runner.errors import InputError
-from runner.job.split_check import check_split
+from runner.job.cp_check import check_cp_split
 from runner.parallel.context import chunks_by_rank
 from runner.parallel.mesh import Mesh
 from runner.training.trainer import Trainer
@@ -171,7 +171,7 @@ def mean_loss(logits, batch):
 
 def checked(*keys):
     fields = {name: torch.from_numpy(x) for name, x in samples_of(16, 2, count=2).items()}
-    check_split(tiny_config("parallel.cp=2", *keys), api.Batch(fields))
+    check_cp_split(tiny_config("parallel.cp=2", *keys), api.Batch(fields))
 
 
 @pytest.mark.parametrize(
