@@ -163,6 +163,18 @@ def test_exact_updates_have_the_same_bits_on_any_layout(trained, layout):
     assert {size for batches in iterated for size in batches} == {1}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "gathered"), [("model=llama model.moe.shared_experts=1", False), ("model=gpt", True)]
+)
+def test_replicas_of_a_shard_may_differ_in_which_other_shards_they_hold(model, gathered):
+    """Dense weights are sharded over the cp ranks here, and experts are not."""
+    run = *model.split(), "model.moe.experts=4"
+    layout = "parallel.dp=2 parallel.ep=2 parallel.cp=2 ddp=fsdp ddp.shard_size=2"
+    _, found, _ = steps_on(*run, *layout.split(), f"ddp.keep_gathered={gathered}")
+    torch.testing.assert_close(found, steps_on(*run)[1])
+
+
 def test_exact_refuses_an_optimizer_whose_bits_depend_on_the_sharding():
     config = tiny_config("optim.name=torch.optim:Adam", "optim.options={fused: true}")
     with pytest.raises(Exception, match="depend on how a tensor is sharded"):
