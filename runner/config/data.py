@@ -4,10 +4,11 @@ import difflib
 import glob
 import os
 from collections.abc import Iterator
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator
+from pydantic import AfterValidator, BeforeValidator
 
 from runner.config.phases import Phase
 from runner.config.references import reference_problems
@@ -38,6 +39,10 @@ def _as_ranges(value: object) -> object:
     """One range may be given without the list around it."""
     is_one = isinstance(value, list) and value and not isinstance(value[0], list | tuple)
     return [value] if is_one else value
+
+
+def _as_date(text: str) -> str:
+    return date.fromisoformat(text).isoformat()
 
 
 def _reads_data(config: Any) -> bool:
@@ -97,6 +102,22 @@ class DataConfig(Section):
         "A Jinja file, or a Hugging Face id or folder, whose chat template replaces the "
         "tokenizer's. Checkpoints and exports keep it",
         LITERAL,
+    )
+    chat_template_kwargs: dict[str, Any] = key(
+        {},
+        "Variables for the chat template, such as enable_thinking, in training and generation. A "
+        "record's or a request's own override them. Checkpoints keep them; null removes one",
+    )
+    chat_date: Annotated[str, AfterValidator(_as_date)] | None = key(
+        None,
+        "The date that a chat template prints in the data, as 2026-01-31. By default the day on "
+        "which the run starts",
+        LITERAL,
+    )
+    chat_drop: list[Literal["reasoning", "system", "tools", "chat_template_kwargs"]] = key(
+        [],
+        "Parts to remove from every conversation. Otherwise, a part that the chat template has no "
+        "place for is refused",
     )
     tokenizer: PathText = key("byte", "byte, char, or a Hugging Face id or folder", LITERAL)
     seq_len: Count = key(128, "Tokens in a sample")

@@ -7,7 +7,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from runner.data.preprocessing.fields import ALPACA, BLANKS, Fields
-from runner.data.tokenizers.messages import Conversation, Message, checked_messages, shown
+from runner.data.tokenizers.messages import (
+    Conversation,
+    Message,
+    checked_kwargs,
+    checked_messages,
+    checked_tools,
+    shown,
+)
 from runner.errors import InputError
 
 
@@ -18,11 +25,13 @@ def conversation_of(record: Mapping[str, Any], names: list[str]) -> Conversation
     else:
         *prompts, messages = (checked_messages(_structured(record, name)) for name in names)
         messages = [message | {"weight": 0} for prompt in prompts for message in prompt] + messages
-    if record.get("system") not in BLANKS and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": _string(record, "system")})
-    if not isinstance(tools := _structured(record, "tools") or [], list):
-        raise InputError(f'"tools" is {shown(tools)}, not a list of JSON schemas')
-    return Conversation(messages, tools or None)
+    if record.get("system") not in BLANKS:
+        messages = _with_system(messages, _string(record, "system"))
+    tools = checked_tools(_structured(record, "tools")) or []
+    functions = checked_tools(_structured(record, "functions")) or []  # OpenAI's older form
+    tools += [{"type": "function", "function": function} for function in functions]
+    variables = checked_kwargs(_structured(record, "chat_template_kwargs"))
+    return Conversation(messages, tools or None, variables)
 
 
 def is_conversation(record: Mapping[str, Any], names: list[str], fields: Fields) -> bool:
@@ -32,12 +41,21 @@ def is_conversation(record: Mapping[str, Any], names: list[str], fields: Fields)
     return names != [fields.text]
 
 
+def _with_system(messages: list[Message], system: str) -> list[Message]:
+    """The `system` text beside the messages goes first, unless their own system turn holds it."""
+    if messages[0]["role"] != "system":
+        return [{"role": "system", "content": system}, *messages]
+    if system.strip() not in messages[0]["content"]:
+        raise InputError('"system" differs from the system message; keep one of them')
+    return messages
+
+
 def _instruction(record: Mapping[str, Any]) -> list[Message]:
     """The user's turn is the instruction and the input, with a blank line between them."""
     asked = [_string(record, n) for n in ("instruction", "input") if record.get(n) not in BLANKS]
     answer, history = _string(record, "output"), _structured(record, "history") or []
     if not asked:
-        raise InputError('"instruction" is empty; fix or remove this record')
+        raise InputError('"instruction" is empty')
     if not isinstance(history, list) or any(
         not isinstance(pair, list) or len(pair) != 2 for pair in history
     ):
@@ -53,7 +71,7 @@ def _instruction(record: Mapping[str, Any]) -> list[Message]:
 
 def _string(record: Mapping[str, Any], name: str) -> str:
     if not isinstance(text := record[name], str):
-        raise InputError(f'"{name}" is {shown(text)}, not a string; fix or remove this record')
+        raise InputError(f'"{name}" is {shown(text)}, not a string')
     return text
 
 

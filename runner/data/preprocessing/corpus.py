@@ -16,6 +16,7 @@ from runner.data.preprocessing.scanning import Input
 from runner.data.preprocessing.summary import Summary, summarize
 from runner.data.preprocessing.tokenizing import Recipe, tokenize
 from runner.data.raw_tokens import RawFile, TokenFile, data_path
+from runner.data.tokenizers.chat_encoder import ChatOptions
 from runner.data.tokenizers.chat_template import ChatTemplate, template_digest, with_chat_template
 from runner.data.tokenizers.generation_config import GenerationConfig
 from runner.data.tokenizers.tokenizer import (
@@ -144,7 +145,8 @@ class _Preparer:
         return load_tokenizer(self.data.tokenizer)
 
     def with_template(self, tokenizer: Tokenizer | None) -> Tokenizer:
-        return with_chat_template(tokenizer or self.choose_tokenizer(), self.data.chat_template)
+        name, variables = self.data.chat_template, self.data.chat_template_kwargs
+        return with_chat_template(tokenizer or self.choose_tokenizer(), name, variables)
 
     def corpus(self, tokenizer: Tokenizer | None) -> Corpus:
         tokenizer = self.with_template(tokenizer)
@@ -215,7 +217,7 @@ class _Preparer:
         if meta.chat_template not in ("", template_digest(tokenizer)):
             raise InputError(
                 f"{prefix} was prepared with another chat template than this run's; set "
-                "data.chat_template as it was then, or prepare the data again"
+                "data.chat_template and its kwargs as they were then, or prepare the data again"
             )
         if meta.begins_documents != (begin_token is not None):
             log.warning(
@@ -227,7 +229,9 @@ class _Preparer:
 
     def recipes(self, groups: Iterable[list[Input]], tokenizer: Tokenizer) -> list[Recipe]:
         name, begin_token = self.data.tokenizer, self.begin_token(tokenizer)
-        return [Recipe(group, self.files.options, tokenizer, name, begin_token) for group in groups]
+        options = self.files.options
+        chat = ChatOptions(self.data.chat_date, tuple(self.data.chat_drop))
+        return [Recipe(group, options, tokenizer, name, begin_token, chat) for group in groups]
 
     def make(self, name: str, recipes: dict[Path, Recipe]) -> None:
         missing = {prefix: r for prefix, r in recipes.items() if not r.is_made(prefix)}

@@ -8,7 +8,7 @@ from runner.errors import InputError
 
 BLANKS = (None, "")  # a table gives every row every column, and fills the unused cells with these
 SHAREGPT, ALPACA = ["conversations"], ["instruction", "output"]
-BESIDE_A_CONVERSATION = ("system", "tools", "input", "history")
+BESIDE_A_CONVERSATION = ("system", "tools", "functions", "chat_template_kwargs", "input", "history")
 
 
 class Fields(NamedTuple):

@@ -245,8 +245,19 @@ def _columnar_records(file: io.BufferedReader, path: Path, format: str, fields: 
             for row in batch.select(columns).slice(start, ROWS_AT_A_TIME).to_pylist()
         )
         for number, row in enumerate(rows, 1):
-            yield f"row {number}", row
+            yield f"row {number}", {name: _without_padding(cell) for name, cell in row.items()}
     except (pyarrow.ArrowException, UnicodeError, OSError) as error:
         raise InputError(
             f"{path} is not a whole {format.title()} file ({error}); copy it again"
         ) from error
+
+
+def _without_padding(value: object) -> object:
+    """A cell as JSON would hold it. A struct has all rows' fields, null where a row lacks one."""
+    if isinstance(value, dict):
+        return {name: _without_padding(each) for name, each in value.items() if each is not None}
+    if not isinstance(value, list):
+        return value
+    if value and isinstance(value[0], tuple):  # the pairs of a map
+        return {name: _without_padding(each) for name, each in value}
+    return list(map(_without_padding, value))

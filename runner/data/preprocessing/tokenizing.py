@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from runner.data.indexed import FORMAT_VERSION, IndexedDataset, Meta, token_type
 from runner.data.preprocessing.cache import digest, stamp
 from runner.data.preprocessing.decoding import opened
-from runner.data.preprocessing.documents import TextChunk, read_chunks
+from runner.data.preprocessing.documents import TextChunk, bad_record, read_chunks
 from runner.data.preprocessing.fields import Fields
 from runner.data.preprocessing.formats import ReadOptions
 from runner.data.preprocessing.indexed_writer import (
@@ -30,7 +30,8 @@ from runner.data.preprocessing.indexed_writer import (
     lock_for_writing,
 )
 from runner.data.preprocessing.scanning import Input
-from runner.data.tokenizers.chat_template import ChatTemplate, template_digest
+from runner.data.tokenizers.chat_encoder import ChatEncoder, ChatOptions
+from runner.data.tokenizers.chat_template import TemplateError, template_digest
 from runner.data.tokenizers.messages import Conversation
 from runner.data.tokenizers.tokenizer import Ids, Tokenizer
 from runner.errors import InputError, RunError
@@ -51,6 +52,7 @@ class Recipe:
     tokenizer: Tokenizer
     tokenizer_name: str
     begin_token: int | None  # to put before each document
+    chat: ChatOptions
 
     @functools.cached_property
     def key(self) -> str:
@@ -59,11 +61,14 @@ class Recipe:
         rules: object = fields, self.options.version, self.begin_token
         if rules == (Fields(*fields[:3]), 1, None):  # as older runs have it cached
             rules = fields[:3]
-        return digest([FORMAT_VERSION, inputs, rules, self.tokenizer.digest])
+        if self.options.skips_bad_records:
+            rules = rules, "skip"
+        chat = self.chat.cache_key(self.tokenizer)
+        return digest([FORMAT_VERSION, inputs, rules, self.tokenizer.digest, *chat])
 
     @functools.cached_property
-    def chat_template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer)
+    def chat_encoder(self) -> ChatEncoder:
+        return ChatEncoder(self.tokenizer, self.chat)
 
     @property
     def size(self) -> int:
@@ -180,14 +185,19 @@ def _encode(recipe: Recipe, chunks: list[TextChunk]) -> Encoded:
     end = np.array([tokenizer.eod], np.int32)
     parts: list[Ids] = [end[:0]]
     ends, edges, count = list[int](), list[int](), 0
-    texts = [chunk.context + chunk.text for chunk in chunks if not chunk.conversation_at]
+    skipped, template = list[str](), ""
+    texts = [c.context + c.text for c in chunks if not c.conversation_at and not c.fault]
     encodings = iter(tokenizer.encode_batch(texts))
     for chunk in chunks:
+        if chunk.fault:
+            skipped.append(chunk.fault)
+            continue
         if chunk.conversation_at:  # its template decides on the begin and end tokens
-            ids, unlearned = _encode_conversation(recipe, chunk)
-            parts.append(ids)
-            edges += (count + unlearned).tolist()
-            ends.append(count := count + len(ids))
+            template = template or template_digest(tokenizer)
+            for ids, unlearned in _encode_conversation(recipe, chunk, skipped):
+                parts.append(ids)
+                edges += (count + unlearned).tolist()
+                ends.append(count := count + len(ids))
             continue
         ids = _without_context(tokenizer, chunk, next(encodings))
         in_prompt = _prompt_tokens(tokenizer, chunk, ids)
@@ -203,19 +213,31 @@ def _encode(recipe: Recipe, chunks: list[TextChunk]) -> Encoded:
                 parts.append(end)
                 count += 1
             ends.append(count)
-    template = template_digest(tokenizer) if len(texts) < len(chunks) else ""
     return Encoded(
-        np.concatenate(parts), np.array(ends, np.int64), np.array(edges, np.int64), template
+        np.concatenate(parts),
+        np.array(ends, np.int64),
+        np.array(edges, np.int64),
+        template,
+        skipped=skipped,
     )
 
 
-def _encode_conversation(recipe: Recipe, chunk: TextChunk) -> tuple[Ids, NDArray[np.int64]]:
-    """Its ids, and the start and stop of each run of them that takes no part in the loss."""
+def _encode_conversation(
+    recipe: Recipe, chunk: TextChunk, skipped: list[str]
+) -> Iterator[tuple[Ids, NDArray[np.int64]]]:
+    """Each record's ids, and the start and stop of each run of them that isn't learned.
+
+    A conversation that may be skipped has no records, and its fault is added to `skipped`.
+    """
     try:
-        ids, learned = recipe.chat_template.encode(Conversation(*json.loads(chunk.text)))
-    except InputError as error:
+        records = recipe.chat_encoder.encode(Conversation(*json.loads(chunk.text)))
+    except TemplateError as error:
         raise InputError(f"{chunk.conversation_at}: {error}") from error
-    return ids, np.flatnonzero(np.diff(np.concatenate([[True], learned, [True]])))
+    except InputError as error:
+        skipped.append(bad_record(f"{chunk.conversation_at}: {error}", recipe.options).fault)
+        return
+    for ids, learned in records:
+        yield ids, np.flatnonzero(np.diff(np.concatenate([[True], learned, [True]])))
 
 
 def _without_context(tokenizer: Tokenizer, chunk: TextChunk, ids: Ids) -> Ids:

@@ -1,43 +1,66 @@
-"""Chat templates: a conversation's token ids, and which of them the assistant wrote."""
+"""A tokenizer's chat template: rendering a conversation, and the prompt for its next turn."""
 
-import contextlib
 import functools
 import hashlib
-import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Mapping
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
 from numpy.typing import NDArray
 
+from runner.data.tokenizers.chat_dialect import QUESTION, Dialect
 from runner.data.tokenizers.jinja_sandbox import AROUND_GENERATION, sandbox
+from runner.data.tokenizers.literal_text import ESCAPE, Escaper, LiteralEncoder, any_of
 from runner.data.tokenizers.messages import Conversation, Message, shown, tool_names
 from runner.data.tokenizers.tokenizer import Ids, Tokenizer, load_tokenizer
 from runner.errors import InputError
 
 MARK = "\ufdd0\ufdd1"  # Unicode reserves these noncharacters for a program's internal use
-GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+MARKED_TURN = {"role": "assistant", "content": MARK}
 SURROGATE = re.compile("[\ud800-\udfff]")
-ADD_TAGS = "enclose the assistant's text in {% generation %} and {% endgeneration %}"
+VARIABLES = "chat_template_kwargs"  # the tokenizer's setting that holds `data.chat_template_kwargs`
+RESERVED = {"messages", "tools", "add_generation_prompt", "strftime_now", AROUND_GENERATION}
 
-Span = tuple[int, int]  # a start and a stop in the rendered text
+
+class TemplateError(InputError):
+    """The template is at fault, whatever the conversation."""
+
+
+class Ending(NamedTuple):
+    """What a template writes after the text of an assistant's turn."""
+
+    token: str  # the special token at which the model stops
+    closing: str  # all from the text through that token
+    tail: str  # all after the text, if the conversation ends there
+
+    @property
+    def opens_next_turn(self) -> bool:
+        """As in GLM-4, where the model stops by writing `<|user|>`."""
+        return not self.tail.startswith(self.closing)
 
 
 class ChatTemplate:
-    """Renders conversations as `transformers`' `apply_chat_template` does."""
+    """Renders conversations as `transformers`' `apply_chat_template` does.
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    `prompt` takes any checked conversation. The other methods take one that is `adapted`.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, date: str | None = None) -> None:
+        """The template prints `date` in place of the present time."""
         if not (given := tokenizer.settings.get("chat_template")):
-            raise InputError(
+            raise TemplateError(
                 "a conversation needs a chat template, and the tokenizer has none; set "
                 "data.chat_template to a Jinja file, or to a model that has one"
             )
         self.tokenizer, self.sources = tokenizer, _by_name(given)
-        self.compile = functools.cache(sandbox().from_string)
+        self._compile = functools.cache(sandbox().from_string)
+        self._dialect = functools.cache(self._find_dialect)
+        self._ending = functools.cache(self._find_ending)
         self.special_tokens = {
             name: token
             for name, token in tokenizer.settings.items()
@@ -45,152 +68,250 @@ class ChatTemplate:
         }
         if isinstance(named := tokenizer.settings.get("extra_special_tokens"), dict):
             self.special_tokens |= named
+        self._defaults = {"documents": None, "add_generation_prompt": False, **self.special_tokens}
+        self._defaults |= tokenizer.settings.get(VARIABLES, {})
+        if date is not None:
+            self._defaults["strftime_now"] = datetime.fromisoformat(date).strftime
 
-    def prompt(self, conversation: Conversation) -> list[int]:
-        """The ids after which the model writes the assistant's next turn."""
-        text = self._render(conversation, add_generation_prompt=True)
-        self._check_tools(conversation, text)
-        if SURROGATE.search(text):
-            raise InputError("the conversation isn't UTF-8")
-        ids: list[int] = self.tokenizer.encode_with_offsets(text)[0].tolist()
+    def prompt(
+        self,
+        conversation: Conversation,
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+    ) -> list[int]:
+        """The ids after which the model writes the assistant's next turn, or more of the last."""
+        if add_generation_prompt and continue_final_message:
+            raise InputError("continue_final_message needs add_generation_prompt to be false")
+        conversation = self.adapted(conversation)
+        if continue_final_message:
+            text = self._continued(conversation)
+        else:
+            text = self.render(conversation, add_generation_prompt=add_generation_prompt)
+        self.check_tools(conversation, text)
+        messages = conversation.messages
+        for index, message in enumerate(messages):
+            self.check_calls(message, index, text)
+        others = [index for index, message in enumerate(messages) if message["role"] != "assistant"]
+        if dropped := self.dropped(conversation, others):
+            raise InputError(drops_message(conversation, dropped[0]))
+        ids: list[int] = self.encode(text)[0].tolist()
         return ids
 
-    def encode(self, conversation: Conversation) -> tuple[Ids, NDArray[np.bool_]]:
-        """The ids, and for each whether it is part of an assistant's turn or ends one."""
-        text = self._render(conversation)
-        self._check_tools(conversation, text)
-        is_tagged = GENERATION_TAG.search(self._source(conversation))
-        spans = (self._tagged_turns if is_tagged else self._derived_turns)(conversation, text)
-        ids, offsets = self.tokenizer.encode_with_offsets(text)
-        learned = np.zeros(len(ids), np.bool_)
-        for start, stop in spans:
-            learned |= (offsets[:, 1] > start) & (offsets[:, 0] < stop)
-        if not learned.any():
-            raise InputError("there is no assistant's turn to learn; fix or remove this record")
-        return ids, learned
-
-    @functools.cached_property
+    @property
     def end_of_turn(self) -> int:
         """The id of the token that the template puts after the assistant's text."""
-        probe = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": MARK}]
-        _, found, after = self._render(Conversation(probe)).rpartition(MARK)
-        if not found:
-            raise InputError("the chat template leaves out the assistant's text")
-        token = self.tokenizer.token_id(self._end_token_in(after)[1])
+        token = self.tokenizer.token_id(self.ending(Conversation([])).token)
         assert token is not None
         return token
 
-    def _source(self, conversation: Conversation) -> str:
+    def adapted(self, conversation: Conversation) -> Conversation:
+        """In the template's dialect, and with the names of special tokens kept as text."""
+        self.check_not_reserved(conversation.variables or {})
+        dialect, (given, own) = self._dialect(self.source(conversation)), self._escapers
+        messages = [
+            (own if message["role"] == "assistant" else given).escaped(dialect.adapted(message))
+            for message in conversation.messages
+        ]
+        return Conversation(messages, *map(given.escaped, conversation[1:]))
+
+    def render(self, conversation: Conversation, **variables: object) -> str:
+        return self._render(self.source(conversation), conversation, **variables)
+
+    def encode(self, text: str) -> tuple[Ids, NDArray[np.int64]]:
+        """The ids of a rendered text, and where in it each starts and stops."""
+        if SURROGATE.search(text):
+            raise InputError("the conversation isn't UTF-8")
+        return self._encoder.encode(text)
+
+    def ending(self, conversation: Conversation, before_tool: bool = False) -> Ending:
+        """How a turn ends that the user answers, or else a tool."""
+        return self._ending(self.source(conversation), before_tool)
+
+    def source(self, conversation: Conversation) -> str:
         name = "tool_use" if conversation.tools and "tool_use" in self.sources else "default"
         if name not in self.sources:
-            raise InputError(
+            raise TemplateError(
                 f"none of the tokenizer's chat templates ({', '.join(self.sources)}) is named "
                 "default; save one as a Jinja file, and set data.chat_template to it"
             )
         return self.sources[name]
 
-    def _render(self, conversation: Conversation, **variables: object) -> str:
-        given = {"documents": None, "add_generation_prompt": False, **conversation._asdict()}
-        source = self._source(conversation)
+    def reads(self, name: str) -> bool:
+        return any(re.search(rf"\b{re.escape(name)}\b", text) for text in self.sources.values())
+
+    def dropped(self, conversation: Conversation, indices: Iterable[int]) -> list[int]:
+        """Those of these messages whose text the generation prompt leaves out.
+
+        They are marked and not searched for, as a template may trim or quote a text.
+        """
+        messages = conversation.messages.copy()
+        indices = [index for index in indices if (messages[index]["content"] or "").strip()]
+        for index in indices:
+            content = f"{messages[index]['content']}{MARK}{index};"
+            messages[index] = messages[index] | {"content": content}
+        text = self.render(conversation._replace(messages=messages), add_generation_prompt=True)
+        found = set(re.findall(rf"{MARK}(\d+);", text))
+        return [index for index in indices if str(index) not in found]
+
+    def check_tools(self, conversation: Conversation, text: str, advice: str = "") -> None:
+        """A template that knows no tools leaves them out without an error."""
+        schemas = (t.get("function", t) for t in conversation.tools or () if isinstance(t, dict))
+        names = [str(schema.get("name", "")) for schema in schemas if isinstance(schema, dict)]
+        if conversation.tools and not (self.reads("tools") and all(n in text for n in names)):
+            raise InputError(f"the chat template drops the conversation's tools{advice}")
+
+    def check_calls(self, message: Message, index: int, text: str) -> None:
+        """Some templates write no calls, and some only the first of a turn."""
+        names = tool_names(message)
+        if names and not (
+            self.reads("tool_calls") and all(text.count(n) >= names.count(n) for n in names)
+        ):
+            raise InputError(f"the chat template drops the tool_calls of message {index + 1}")
+
+    def check_not_reserved(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name in RESERVED or name in self.special_tokens:
+                raise InputError(f"chat_template_kwargs can't set {name}")
+
+    def _render(self, source: str, conversation: Conversation, **variables: object) -> str:
+        given = {"messages": conversation.messages, "tools": conversation.tools}
+        context = self._defaults | (conversation.variables or {}) | given | variables
         try:
-            return self.compile(source).render(self.special_tokens | given | variables)
+            text = self._compile(source).render(context)
         except jinja2.TemplateSyntaxError as error:
-            raise InputError(f"line {error.lineno} of the chat template: {error}") from error
+            raise TemplateError(f"line {error.lineno} of the chat template: {error}") from error
         except Exception as error:  # an expression in a template can raise anything
             raise InputError(f"the chat template fails: {error}") from error
+        for ours in (MARK, ESCAPE):  # JSON in ASCII and Python's syntax spell them out
+            text = text.replace(ascii(ours)[1:-1], ours)
+        return text
 
-    def _check_tools(self, conversation: Conversation, text: str) -> None:
-        """A template that knows no tools leaves them out without an error."""
-        for number, message in enumerate(conversation.messages, 1):
-            names = tool_names(message)
-            if names and not (self._reads("tool_calls") and all(name in text for name in names)):
-                raise InputError(f"the chat template drops the tool_calls of message {number}")
-        if conversation.tools and not self._reads("tools"):
-            raise InputError("the chat template drops the conversation's tools")
+    def _probe(self, source: str, messages: list[Message], **variables: object) -> str:
+        """The rendering, or an empty text if the template refuses these messages."""
+        try:
+            return self._render(source, Conversation(messages), **variables)
+        except TemplateError:
+            raise
+        except InputError:
+            return ""
 
-    def _reads(self, name: str) -> bool:
-        return any(re.search(rf"\b{name}\b", source) for source in self.sources.values())
+    def _continued(self, conversation: Conversation) -> str:
+        """The rendering up to the end of the last message's text."""
+        last = conversation.messages[-1]
+        marked = last | {"content": f"{last['content'] or ''}{MARK} "}
+        text, found, after = self.render(conversation.before(-1, marked)).rpartition(MARK)
+        if not found:
+            raise InputError("the chat template drops the message that is to be continued")
+        return text if after.startswith(" ") else text.rstrip()  # as the template trims it
 
-    def _tagged_turns(self, conversation: Conversation, text: str) -> Iterator[Span]:
-        """The template's `generation` blocks, each with the end-of-turn token that follows it."""
-        pieces = self._render(conversation, **{AROUND_GENERATION: MARK}).split(MARK)
-        if "".join(pieces) != text or not len(pieces) % 2:
-            raise InputError("the chat template changes the text of its generation blocks")
-        edges = list(itertools.accumulate(map(len, pieces)))
-        spans = list(zip(edges[::2], edges[1::2], strict=False))
-        turns = [message for message in conversation.messages if message["role"] == "assistant"]
-        if not all(map(_is_learned, turns)):
-            if len(spans) != len(turns):
-                raise InputError("a turn with weight 0 needs one generation block for each turn")
-            spans = list(itertools.compress(spans, map(_is_learned, turns)))
-        end = re.compile(rf"\s*{re.escape(self.tokenizer.token_text(self.end_of_turn))}")
-        for start, stop in spans:
-            follows = end.match(text, stop)
-            yield start, follows.end() if follows else stop
+    def _find_dialect(self, source: str) -> Dialect:
+        return Dialect.of(source, functools.partial(self._probe, source, enable_thinking=True))
 
-    def _derived_turns(self, conversation: Conversation, text: str) -> Iterator[Span]:
-        """Each turn runs from its generation prompt through its end-of-turn token.
-
-        A turn is found by rendering the conversation with a mark in its place, and never by
-        searching for its text, which a template may trim and a user may quote.
-        """
-        messages = conversation.messages
-        for index in (index for index, message in enumerate(messages) if _is_learned(message)):
-            marked = messages.copy()
-            marked[index] = {"role": "assistant", "content": MARK}
-            before, *after = self._render(conversation._replace(messages=marked)).split(MARK)
-            prompts = self._generation_prompt(conversation, index), before
-            start = next((len(p) for p in prompts if p and text.startswith(p)), None)
-            rest = after[0][self._end_token_in(after[0])[0] :] if len(after) == 1 else None
-            if start is None or rest is None or not text[start:].endswith(rest):
-                raise InputError(
-                    f"message {index + 1} can't be found in the chat template's output; {ADD_TAGS}"
-                )
-            yield start, len(text) - len(rest)
-
-    def _generation_prompt(self, conversation: Conversation, turn: int) -> str | None:
-        """None if the template refuses the messages before `turn`, as when there are none."""
-        earlier = conversation._replace(messages=conversation.messages[:turn])
-        with contextlib.suppress(InputError):
-            return self._render(earlier, add_generation_prompt=True)
-        return None
-
-    def _end_token_in(self, after: str) -> tuple[int, str]:
-        """Where the token stops with which the text `after` a turn begins, and its name."""
-        if (match := self._added_token.match(after)) is None:
-            raise InputError(
+    def _find_ending(self, source: str, before_tool: bool) -> Ending:
+        try:
+            text = self._render(source, Conversation([QUESTION, MARKED_TURN]))
+        except InputError as error:
+            raise TemplateError(str(error)) from error
+        _, found, tail = text.rpartition(MARK)
+        if not found:
+            raise TemplateError("the chat template leaves out the assistant's text")
+        after = tail if tail.strip() else self._opener_after_turn(source, before_tool)
+        if (match := re.match(rf"\s*({self._added_token.pattern})", after)) is None:
+            raise TemplateError(
                 f"the chat template follows the assistant's text with {shown(after)}, which is "
                 "no special token of this tokenizer, so the model could not learn to stop; end "
                 "the turn with {{ eos_token }}"
             )
-        return match.end(), match[1]
+        return Ending(match[1], match[0], tail)
+
+    def _opener_after_turn(self, source: str, before_tool: bool) -> str:
+        """What the template writes after the assistant's text if another message follows."""
+        result = self._dialect(source).adapted({"role": "tool", "content": "Done"})
+        for following in (result, QUESTION) if before_tool else (QUESTION,):
+            after = self._probe(source, [QUESTION, MARKED_TURN, following]).partition(MARK)[2]
+            if after.strip():
+                return after
+        return ""
 
     @functools.cached_property
     def _added_token(self) -> re.Pattern[str]:
-        names = sorted(filter(str.strip, self.tokenizer.control_tokens), key=len, reverse=True)
-        return re.compile(rf"\s*({'|'.join(map(re.escape, names)) or '(?!)'})")
+        return re.compile(any_of(filter(str.strip, self.tokenizer.control_tokens)))
+
+    @functools.cached_property
+    def _escapers(self) -> tuple[Escaper, Escaper]:
+        """For the text that the model is given, and for its own.
+
+        Neither can open or close a turn. The model's own may hold other special tokens.
+        """
+        system = {"role": "system", "content": "Hello"}
+        probes = [QUESTION, MARKED_TURN], [system, QUESTION], [QUESTION, MARKED_TURN, QUESTION]
+        texts = [self._probe(source, probe) for source in self.sources.values() for probe in probes]
+        texts += [self.special_tokens.get(name, "") for name in ("bos_token", "eos_token")]
+        names = self._added_token.findall("".join(texts))
+        delimiters = {name for name in names if "think" not in name.lower()}
+        tokenizer = self.tokenizer
+        ids = {name: tokenizer.token_id(name) or 0 for name in tokenizer.control_tokens}
+        special = {name for name, token in ids.items() if not tokenizer.decode([token])}
+        return Escaper(delimiters | special), Escaper(delimiters)
+
+    @functools.cached_property
+    def _encoder(self) -> LiteralEncoder:
+        return LiteralEncoder(self.tokenizer, self._escapers[0].names)
 
 
-def with_chat_template(tokenizer: Tokenizer, name: str | None) -> Tokenizer:
-    """`tokenizer` with the template of `data.chat_template`, which is saved along with it."""
-    if name is None:
+def drops_message(conversation: Conversation, index: int) -> str:
+    role = conversation.messages[index]["role"]
+    return f"the chat template drops the text of message {index + 1}, whose role is {role}"
+
+
+def with_chat_template(
+    tokenizer: Tokenizer, name: str | None, variables: Mapping[str, Any] | None = None
+) -> Tokenizer:
+    """`tokenizer` with `data.chat_template` and its variables, which are saved along with it."""
+    if name is None and not variables:
         return tokenizer
     if tokenizer.kind == "char":
         raise InputError("data.chat_template needs another data.tokenizer than char, such as byte")
-    settings = tokenizer.settings | {"chat_template": _named_template(name)}
-    settings.pop("split_special_tokens", None)  # a template writes special tokens as text
+    settings = dict(tokenizer.settings)
+    if name is not None:
+        settings["chat_template"] = _named_template(name)
+        settings.pop("split_special_tokens", None)  # a template writes special tokens as text
+    merged = settings.pop(VARIABLES, {}) | dict(variables or {})
+    if kept := {key: value for key, value in merged.items() if value is not None}:
+        settings[VARIABLES] = kept
     changed = Tokenizer(tokenizer.definition, settings)
     changed.generation = tokenizer.generation
-    try:
-        ChatTemplate(changed).end_of_turn  # noqa: B018
-    except InputError as error:
-        raise InputError(f"data.chat_template={name}: {error}") from error
+    if name is not None:
+        try:
+            ChatTemplate(changed).end_of_turn  # noqa: B018
+        except InputError as error:
+            raise InputError(f"data.chat_template={name}: {error}") from error
+    _check_variables(changed, [key for key in variables or {} if key in kept])
     return changed
 
 
+def prints_date(tokenizer: Tokenizer) -> bool:
+    return "strftime_now" in json.dumps(tokenizer.settings.get("chat_template"))
+
+
 def template_digest(tokenizer: Tokenizer) -> str:
+    """A hash of the template and its variables."""
     template = json.dumps(tokenizer.settings.get("chat_template"))
+    if variables := tokenizer.settings.get(VARIABLES):
+        template += json.dumps(variables, sort_keys=True)
     return hashlib.sha256(template.encode()).hexdigest()[:16]
+
+
+def _check_variables(tokenizer: Tokenizer, names: list[str]) -> None:
+    for name in names:
+        try:
+            template = ChatTemplate(tokenizer)
+            template.check_not_reserved([name])
+            if not template.reads(name):
+                raise InputError("the chat template has no such variable; null removes it")
+        except InputError as error:
+            raise InputError(f"data.chat_template_kwargs.{name}: {error}") from error
 
 
 def _named_template(name: str) -> object:
@@ -210,7 +331,3 @@ def _by_name(templates: Any) -> dict[str, str]:
     if isinstance(templates, list):
         return {each["name"]: each["template"] for each in templates}
     return templates if isinstance(templates, dict) else {"default": templates}
-
-
-def _is_learned(message: Message) -> bool:
-    return bool(message["role"] == "assistant" and message.get("weight", 1))
