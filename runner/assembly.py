@@ -28,6 +28,7 @@ from runner.parallel.objective import objective_of
 from runner.parallel.partition import cost_of, partition, weight_count
 from runner.parallel.placement import Holding, Shard, place, placement_of
 from runner.parallel.stage import Stage
+from runner.parallel.token_rows import add_token_rows
 
 Layers = Mapping[str, nn.Module]
 
@@ -134,6 +135,8 @@ def describe(config: Config, mesh: Mesh, provider: Provider | None = None) -> La
     _refuse_shared_modules(layers)
     if config.model.lora.rank:
         add_adapters(layers, config.model.lora, functools.partial(their_module, config.model))
+        if tokens := config.model.lora.token_ids:
+            add_token_rows(layers.values(), tokens, config.model.vocabulary)
     return layers
 
 

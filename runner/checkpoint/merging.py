@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor, nn
 
 from runner.checkpoint.loading import Weights
@@ -10,6 +11,7 @@ from runner.checkpoint.tensors import Part
 from runner.errors import InputError
 from runner.parallel.lora import AdaptableLinear
 from runner.parallel.placement import whole, within
+from runner.parallel.token_rows import TokenTable
 
 
 class MergedWeights:
@@ -24,7 +26,11 @@ class MergedWeights:
             for path, tensor in layer.named_parameters(name, remove_duplicate=False):
                 paths[tensor].append(path)
         self.factors: dict[str, tuple[Tensor, Tensor]] = {}
+        self.rows: dict[str, tuple[Tensor, Tensor]] = {}  # token ids, and what their rows gain
         for module in nn.ModuleList(layers.values()).modules():
+            if isinstance(module, TokenTable) and module.trained_tokens:
+                offsets = trained[paths[module.lora_tokens][0]]
+                self.rows[paths[module.weight][0]] = torch.tensor(module.trained_tokens), offsets
             if isinstance(module, AdaptableLinear) and module.adapter_scale is not None:
                 name, *others = paths[module.weight]
                 if others:
@@ -44,3 +50,7 @@ class MergedWeights:
         if name in self.factors:
             (a, b), (rows, columns) = self.factors[name], index
             part.values.add_((b[rows] @ a[:, columns]).to(part.values.device))
+        if name in self.rows:
+            (ids, offsets), (rows, columns) = self.rows[name], index
+            own = (ids >= rows.start) & (ids < rows.stop)
+            part.values[ids[own] - rows.start] += offsets[own, columns].to(part.values.device)

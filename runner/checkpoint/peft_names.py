@@ -9,6 +9,8 @@ from runner.models.huggingface.architecture import Link, MismatchError
 from runner.models.huggingface.conversion import links_of
 
 PREFIX = "base_model.model."  # of every tensor in an adapter's file
+EMBEDDING, HEAD = "embedding.tokens.weight", "head.output.weight"
+THEIR_HEAD = "lm_head"
 
 
 def link_of(model: ModelConfig, module: str) -> Link | None:
@@ -24,6 +26,12 @@ def their_module(model: ModelConfig, module: str) -> str | None:
     """Several of our modules may be one of theirs, as with GPT-2's query, key and value."""
     link = link_of(model, module)
     return None if link is None else link.name.removesuffix(".weight")
+
+
+def their_tables(model: ModelConfig) -> dict[str, str]:
+    """PEFT's modules for our embedding and head, by the names of our weights."""
+    embedding = their_module(model, EMBEDDING.removesuffix(".weight"))
+    return {} if embedding is None else {EMBEDDING: embedding, HEAD: THEIR_HEAD}
 
 
 def our_modules(model: ModelConfig, theirs: Collection[str]) -> dict[str, list[str]]:

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from runner.checkpoint.hub import open_pretrained, pretrained_model
-from runner.checkpoint.peft_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from runner.checkpoint.peft_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_FINGERPRINT
 from runner.config import keys
+from runner.config.rope import SCALING_KEYS
 from runner.config.schema import Config
 from runner.errors import InputError
 from runner.files import write_atomically
 from runner.job.prepare import Job
+from runner.job.sources.adapters import base_token_rows
 from runner.job.sources.base import Base
 from runner.job.sources.merged import read_adapters
 from runner.models.huggingface.rotary import write_scaling
@@ -27,31 +28,45 @@ def write_adapter(job: Job, folder: Path, rounded: "Callable[[str, Tensor], Tens
     """`rounded` gives a named tensor the dtype of the export."""
     from runner.assembly import whole_tensors
     from runner.checkpoint.exporting import write_file
-    from runner.checkpoint.peft_tensors import adapted_modules, adapter_config, as_peft_has_them
-    from runner.parallel.lora import is_adapter
+    from runner.checkpoint.peft_tensors import (
+        adapted_modules,
+        adapter_config,
+        as_peft_has_them,
+        token_rows_for_peft,
+    )
     from runner.parallel.mesh import Group
 
     assert job.source is not None and job.base is not None
-    config, base = job.config, job.base.record
-    _check_rope(config, job.base)
-    job.base.fingerprint(config)  # to check the base that the adapter will name
+    config, model, base = job.config, job.config.model, job.base
+    if problem := _beyond_an_adapter(config, base):
+        raise InputError(f"export.format=peft can't record that {problem}; use export.format=hf")
+    metadata = {BASE_FINGERPRINT: base.fingerprint(config)}
     trained, _ = read_adapters(job.source, config, Group())
-    factors = {name: rounded(name, tensor) for name, tensor in trained.items() if is_adapter(name)}
-    write_file(dict(as_peft_has_them(config.model, factors)), folder / ADAPTER_WEIGHTS)
+    rows = token_rows_for_peft(model, trained, base_token_rows(base.source, config, Group()))
+    tensors = {name: rounded(name, t) for name, t in (*as_peft_has_them(model, trained), *rows)}
+    write_file(tensors, folder / ADAPTER_WEIGHTS, metadata)
     job.tokenizer.save(folder)
     linears = adapted_modules(whole_tensors(keys.replace(config, {"model.lora.targets": ["*"]})))
-    fields = adapter_config(config.model, adapted_modules(factors), linears, base.pretrained)
+    fields = adapter_config(model, adapted_modules(trained), linears, base.record.pretrained)
     write_atomically(folder / ADAPTER_CONFIG, json.dumps(fields, indent=2) + "\n")
-
-
-def _check_rope(config: Config, base: Base) -> None:
-    """A run may stretch its base's RoPE, but an adapter's files can't say so."""
     if base.record.pretrained is None:
-        return
-    with open_pretrained(base.record.pretrained) as repository:
-        in_base = pretrained_model(repository).rope
-    if (scaling := write_scaling(config.model.rope)) != write_scaling(in_base):
-        raise InputError(
-            f"export.format=peft: the model has the RoPE scaling {json.dumps(scaling)}, unlike its "
-            f"base {base.record}, and an adapter can't record that; use export.format=hf"
+        log.info(
+            "the adapter names no base, as transformers can't load %s; export that with "
+            "export.format=hf, and give the result to PeftModel.from_pretrained",
+            base.record,
         )
+
+
+def _beyond_an_adapter(config: Config, base: Base) -> str | None:
+    """How the model differs from its base in a way that PEFT's files have no place for."""
+    model = config.model
+    if base.record.adapter:
+        return f"{base.record.adapter.path} is merged into the base"
+    if model.lora.token_ids and model.encoder_decoder:
+        return "T5's rows of model.lora.tokens were trained"
+    own = {key: value for key, value in base.architecture(config).items() if key in SCALING_KEYS}
+    if (scaling := write_scaling(model.rope)) != write_scaling(
+        keys.replace(config, own).model.rope
+    ):
+        return f"the model has the RoPE scaling {json.dumps(scaling)}, unlike {base.record}"
+    return None

@@ -5,7 +5,7 @@ from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from runner.kernels import cpu
 from runner.kernels.matmul import (
@@ -25,6 +25,7 @@ from runner.parallel.linear import parallel_linear
 from runner.parallel.mesh import Mesh
 from runner.parallel.placement import parameter
 from runner.parallel.softmax_loss import CompiledSoftmaxLoss, SoftmaxLoss, capped
+from runner.parallel.token_rows import TokenTable
 
 # Logits in one chunk. Each chunk reads the whole weight, so smaller ones save memory but cost time.
 CHUNK_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 28, "meta": 1 << 28}
@@ -34,7 +35,7 @@ MIN_CHUNK_TOKENS = 256
 GPU_ALIGNMENT, GPU_PADDING = 8, 64
 
 
-class VocabParallelHead(nn.Module):
+class VocabParallelHead(TokenTable):
     """Logits over a vocabulary that is split like that of `VocabParallelEmbedding`."""
 
     __call__: Callable[..., Tensor]
@@ -77,15 +78,15 @@ class VocabParallelHead(nn.Module):
     def _forward(self, x: Tensor, labels: Tensor | None, batch: Batch | None) -> Tensor:
         if (dtype := compute_weight(self.weight).dtype).itemsize == 2:
             x = x.to(dtype)  # under autocast, PyTorch's own norms return fp32
+        offsets = self.logit_offsets(x) if self.trained_tokens else None
         x = copy_to_tp_region(x, self.mesh)
         if labels is None:
-            return capped(self._logits(x), self.softmax_loss_.cap)
+            return capped(self._logits(x, offsets), self.softmax_loss_.cap)
+        x, offsets = x.flatten(0, -2), None if offsets is None else offsets.flatten(0, -2)
         if batch is not None and batch.loss_by_token:
-            return self._token_losses(x.flatten(0, -2), labels.flatten()).view(labels.shape)
+            return self._token_losses(x, offsets, labels.flatten()).view(labels.shape)
         learning = torch.is_grad_enabled()
-        losses = _CrossEntropy.apply(
-            x.flatten(0, -2), self.weight, labels.flatten(), self, learning
-        )
+        losses = _CrossEntropy.apply(x, self.weight, offsets, labels.flatten(), self, learning)
         if batch is not None and self.statistics:
             batch.record("train/z_loss", losses[1])
         return cast(Tensor, losses[0])
@@ -101,20 +102,28 @@ class VocabParallelHead(nn.Module):
             matrices = tuple(map(standalone, matrices))
         return ids, [_padded(matrix.to(x.dtype)) for matrix in matrices]
 
+    def add_offsets_(self, parts: list[Tensor], ids: list[range], offsets: Tensor) -> None:
+        """Add LoRA's `logit_offsets` to the logits of each of this rank's slices."""
+        for logits, own in zip(parts, ids, strict=True):
+            trained, columns = self.trained_among(own)
+            logits.index_add_(-1, columns, offsets[..., trained].to(logits.dtype))
+
     def chunk_size(self, device: torch.device) -> int:
         tp = self.mesh.tp.size if self.mesh.exact_slices is None else 1
         return chunk_tokens(self.vocab_size, tp, device.type)
 
     @torch.no_grad()
-    def _token_losses(self, x: Tensor, labels: Tensor) -> Tensor:
+    def _token_losses(self, x: Tensor, offsets: Tensor | None, labels: Tensor) -> Tensor:
         (ids, matrices), losses = self.slices(x), []
         size = self.chunk_size(x.device)
-        for rows, targets in zip(x.split(size), labels.split(size), strict=True):
-            logits = [matmul(rows, matrix.T) for matrix in matrices]
-            losses.append(self.softmax_loss_.by_token(logits, ids, targets, self.mesh.tp))
+        for rows in (slice(start, start + size) for start in range(0, len(x) or 1, size)):
+            logits = [matmul(x[rows], matrix.T) for matrix in matrices]
+            if offsets is not None:
+                self.add_offsets_(logits, ids, offsets[rows])
+            losses.append(self.softmax_loss_.by_token(logits, ids, labels[rows], self.mesh.tp))
         return torch.cat(losses)
 
-    def _logits(self, x: Tensor) -> Tensor:
+    def _logits(self, x: Tensor, offsets: Tensor | None) -> Tensor:
         learns = torch.is_grad_enabled() and self.weight.requires_grad
         weight = self.weight if learns else compute_weight(self.weight)
         if self.mesh.exact_slices is not None:
@@ -125,6 +134,8 @@ class VocabParallelHead(nn.Module):
             mine = F.linear(x, _padded(weight.to(x.dtype)))[..., : len(weight)]
         else:
             mine = F.linear(x, weight.to(x.dtype))
+        if offsets is not None:
+            self.add_offsets_([mine], [self.ids], offsets)
         if self.mesh.tp_slices == 1:
             return mine.float()
         padded = F.pad(mine.float(), (self.ids.start, self.vocab_size - self.ids.stop))
@@ -141,7 +152,13 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, labels: Tensor, head: VocabParallelHead, learning: bool
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        offsets: Tensor | None,
+        labels: Tensor,
+        head: VocabParallelHead,
+        learning: bool,
     ) -> tuple[Tensor, ...]:
         mesh, exact = head.mesh, head.mesh.exact_slices is not None
         for_x, for_weight = (learning and needed for needed in ctx.needs_input_grad[:2])
@@ -152,16 +169,22 @@ class _CrossEntropy(torch.autograd.Function):
         ids, matrices = head.slices(x)
         ctx.weight, ctx.widths = weight, [len(own) for own in ids]
         grad_x = torch.empty_like(x) if for_x else None
+        grad_offsets = torch.zeros_like(offsets) if learning and offsets is not None else None
         kept = list(map(new_gradient, matrices)) if for_weight and not keeps_logits else []
         size = head.chunk_size(x.device)
         step = max(size, len(x)) if keeps_logits else size
         losses = torch.zeros(1 + len(head.statistics), device=x.device)
         for rows in (slice(start, start + step) for start in range(0, len(x), step)):
             logits = [matmul(x[rows], matrix.T) for matrix in matrices]
+            if offsets is not None:
+                head.add_offsets_(logits, ids, offsets[rows])
             for targets, *chunk in zip(
                 *(t.split(size) for t in (labels[rows], *logits)), strict=True
             ):
                 losses += head.softmax_loss_(chunk, ids, targets, mesh.tp)
+            if grad_offsets is not None:
+                for index, (trained, columns) in enumerate(map(head.trained_among, ids)):
+                    grad_offsets[rows, trained] = logits[index][:, columns]
             if grad_x is not None:
                 partials = map(matmul, logits, matrices)
                 grad_x[rows] = sum_slices(partials, mesh) if exact else next(partials)
@@ -172,12 +195,12 @@ class _CrossEntropy(torch.autograd.Function):
                 for index, total in enumerate(kept):
                     add_weight_gradient_(total, logits[index], x[rows])
             del logits, chunk  # so that the next chunk's take their place
-        ctx.kept = grad_x, kept, x.detach() if keeps_logits else None
+        ctx.kept = grad_x, grad_offsets, kept, x.detach() if keeps_logits else None
         return tuple(loss.detach() for loss in losses)
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        (grad_x, kept, x), ctx.kept = ctx.kept, None
+        (grad_x, grad_offsets, kept, x), ctx.kept = ctx.kept, None
         total, returned = main_grad(ctx.weight), None
         if kept and x is None:
             kept = [part[:width] for part, width in zip(kept, ctx.widths, strict=True)]
@@ -193,7 +216,8 @@ class _CrossEntropy(torch.autograd.Function):
                     into.add_(weight_gradient(part, x * scale)[:width])
                 else:
                     add_weight_gradient_(into, part, x * scale)
-        return None if grad_x is None else grad_x.mul_(scale), returned, None, None, None
+        grad_x, grad_offsets = (g if g is None else g.mul_(scale) for g in (grad_x, grad_offsets))
+        return grad_x, returned, grad_offsets, None, None, None
 
 
 def chunk_tokens(vocab_size: int, tp: int, device_type: str) -> int:

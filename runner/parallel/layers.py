@@ -16,6 +16,7 @@ from runner.parallel.linear import parallel_linear
 from runner.parallel.lora import AdaptableLinear, add_column_adapters, add_row_adapter
 from runner.parallel.mesh import Mesh
 from runner.parallel.placement import parameter
+from runner.parallel.token_rows import TokenTable
 
 
 class ColumnParallelLinear(AdaptableLinear):
@@ -100,7 +101,7 @@ class RowParallelLinear(AdaptableLinear):
         return add_row_adapter(y, x, self)
 
 
-class VocabParallelEmbedding(nn.Module):
+class VocabParallelEmbedding(TokenTable):
     """An embedding whose rows are split. The parts may differ in size, so nothing is padded."""
 
     __call__: Callable[..., Tensor]
@@ -120,7 +121,8 @@ class VocabParallelEmbedding(nn.Module):
             mine = (tokens >= self.ids.start) & (tokens < self.ids.stop)
             rows = _look_up((tokens - self.ids.start) * mine, self.weight) * mine[..., None]
             rows = reduce_from_tp_region(rows, self.mesh)
-        return rows.to(torch.promote_types(rows.dtype, torch.float32))
+        rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
+        return rows + self.embedding_offsets(tokens) if self.trained_tokens else rows
 
 
 def _look_up(ids: Tensor, weight: Tensor) -> Tensor:

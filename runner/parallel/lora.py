@@ -16,12 +16,13 @@ from torch import Tensor, nn
 from runner.config.lora import LoraConfig
 from runner.config.request import suggest
 from runner.errors import InputError
+from runner.parallel.adapter_dropout import AdapterDropout, pass_batch_to_dropout
 from runner.parallel.initial import Initial
 from runner.parallel.linear import parallel_linear
 from runner.parallel.mesh import Mesh
 from runner.parallel.placement import Placement, place, placement_of
 
-FACTORS = ("lora_A", "lora_B")
+TRAINED = ("lora_A", "lora_B", "lora_tokens")
 
 
 class AdaptableLinear(nn.Module):
@@ -31,34 +32,46 @@ class AdaptableLinear(nn.Module):
     weight: nn.Parameter
     lora_A: nn.Parameter  # [rank, inputs]
     lora_B: nn.Parameter  # [outputs, rank]
+    lora_dropout: AdapterDropout | None
     adapter_scale: float | None = None  # None: it has no adapter
 
 
 def is_adapter(name: str) -> bool:
-    return name.rpartition(".")[2] in FACTORS
+    return name.rpartition(".")[2] in TRAINED
 
 
 def add_column_adapters(y: Tensor, x: Tensor, layers: Sequence[AdaptableLinear]) -> Tensor:
     """Add the adapters' outputs to `y`, the joined output of column-parallel `layers`.
 
     Their As are stacked and their Bs form a block-diagonal matrix, so however many layers there
-    are, this takes two matmuls and the collectives of one layer.
+    are, this takes two matmuls and the collectives of one layer. With dropout, each A has its own
+    input.
     """
     scales = [layer.adapter_scale for layer in layers if layer.adapter_scale is not None]
     if not scales:
         return y
     factors: list[Tensor] = []
+    inputs = []
     for layer in layers:
         if layer.adapter_scale is not None and not any(layer.lora_A is a for a in factors):
             factors.append(layer.lora_A)
-    stacked = factors[0] if len(factors) == 1 else torch.cat(factors)
-    low_rank = F.linear(x, stacked.to(x.dtype)) * scales[0]
+            inputs.append(_adapter_input(x, layer))
+    if inputs[0] is x:
+        stacked = factors[0] if len(factors) == 1 else torch.cat(factors)
+        low_rank = F.linear(x, stacked.to(x.dtype)) * scales[0]
+    else:
+        pairs = zip(inputs, factors, strict=True)
+        low_rank = torch.cat([F.linear(own, a.to(x.dtype)) for own, a in pairs], -1) * scales[0]
     blocks = [_block_row(layer, factors) for layer in layers]
     if layers[0].mesh.exact_slices:  # train.exact slices a matrix by its global height
         for block, layer in zip(blocks, layers, strict=True):
             if not isinstance(block, nn.Parameter):
                 place(block, placement_of(layer.weight))
     return y + parallel_linear(low_rank, blocks, None, layers[0].mesh, row=False)
+
+
+def _adapter_input(x: Tensor, layer: AdaptableLinear) -> Tensor:
+    return x if layer.lora_dropout is None else layer.lora_dropout(x)
 
 
 def _block_row(layer: AdaptableLinear, factors: Sequence[Tensor]) -> Tensor:
@@ -76,6 +89,7 @@ def add_row_adapter(y: Tensor, x: Tensor, layer: AdaptableLinear) -> Tensor:
     """Add the adapter's output, if there is one, to a row-parallel `layer`'s output `y`."""
     if layer.adapter_scale is None:
         return y
+    x = _adapter_input(x, layer)
     low_rank = parallel_linear(x, [layer.lora_A], None, layer.mesh, row=True) * layer.adapter_scale
     return y + F.linear(low_rank, layer.lora_B.to(x.dtype))
 
@@ -101,7 +115,12 @@ def add_adapters(
         first = _factor(layer.weight, 1, config.rank, initial)
         layer.lora_A = shared.setdefault(fused_name(name) or name, first)
         layer.lora_B = _factor(layer.weight, 0, config.rank, Initial())
-        layer.adapter_scale = config.alpha / config.rank
+        layer.adapter_scale, layer.lora_dropout = config.alpha / config.rank, None
+        if config.dropout:
+            weight = placement_of(layer.weight)
+            layer.lora_dropout = AdapterDropout(config.dropout, layer.mesh, weight)
+    for module in layers.values():
+        pass_batch_to_dropout(module)
 
 
 def _targets(modules: Mapping[str, nn.Module], globs: Sequence[str]) -> dict[str, AdaptableLinear]:

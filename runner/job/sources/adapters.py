@@ -4,22 +4,26 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
 
+from runner.checkpoint.hub import open_pretrained
+from runner.checkpoint.manifest import TOKENIZER
 from runner.checkpoint.peft_folder import PeftFolder
 from runner.config.lora import ADAPTER_KEYS
 from runner.config.model import ModelConfig
 from runner.config.schema import Config
 from runner.data.tokenizers.generation_config import GenerationConfig
-from runner.data.tokenizers.repository import GENERATION_CONFIG, Repository
+from runner.data.tokenizers.repository import GENERATION_CONFIG, TOKENIZER_JSON
+from runner.job.sources.pretrained import Pretrained
 from runner.job.sources.saved import Origin
 from runner.job.sources.seeded import InitialWeights, Seeded
 from runner.job.sources.selection import source_of
 from runner.job.sources.source import WeightSource
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from runner.checkpoint.loading import Weights
     from runner.checkpoint.tensors import Part
     from runner.data.tokenizers.tokenizer import Tokenizer
@@ -44,7 +48,12 @@ def adapter_settings(path: str, model: ModelConfig) -> dict[str, Any]:
     folder = PeftFolder(path)
     config = folder.config()
     modules = [module for parts in folder.modules(model).values() for module in parts]
-    return dict(zip(ADAPTER_KEYS, (config.r, config.alpha, _globs(modules, model)), strict=True))
+    targets = _globs(modules, model) or ["*"]
+    settings = dict(zip(ADAPTER_KEYS, (config.r, config.alpha, targets), strict=True))
+    settings |= folder.architecture(model) | {"model.lora.dropout": config.lora_dropout}
+    if folder.repository().on_disk(TOKENIZER_JSON):
+        settings["data.tokenizer"] = path
+    return settings
 
 
 def _globs(modules: list[str], model: ModelConfig) -> list[str]:
@@ -83,39 +92,84 @@ class _InitialAdapters(InitialWeights):
 
 @dataclass(frozen=True)
 class PeftAdapter(NewAdapters):
-    """`path` is the folder in `model.lora.adapter`."""
+    """`path` is the folder in `model.lora.adapter`.
+
+    One that isn't plain LoRA becomes part of the `Base`, and the adapters on that are new.
+    """
 
     def tokenizer(self, config: Config) -> "tuple[Tokenizer | None, GenerationConfig]":
-        """The adapter's own, which may have another chat template, if it gives the base's ids."""
-        from runner.data.tokenizers.files import fetch_tokenizer
+        """The adapter's own if it has one, which may have other tokens, ends and a template."""
+        from runner.data.preprocessing.corpus import choose_tokenizer
+        from runner.data.tokenizers.chat_template import with_chat_template
+        from runner.data.tokenizers.files import CHAT_TEMPLATE, fetch_tokenizer
         from runner.data.tokenizers.tokenizer import tokenizer_of
 
-        tokenizer, generation = self.base.tokenizer(config)
-        repository = Repository(self.path, Path(self.path).expanduser())
-        if tokenizer is None or not fetch_tokenizer(repository):
+        folder = PeftFolder(self.path)
+        repository, name = folder.repository(), config.data.tokenizer
+        if fetch_tokenizer(repository) is None:
+            tokenizer, generation = self.base.tokenizer(config)
+            if tokenizer and (template := repository.on_disk(CHAT_TEMPLATE)):
+                tokenizer = with_chat_template(tokenizer, str(template))
             return tokenizer, generation
-        if (own := tokenizer_of(repository)).fingerprint != tokenizer.fingerprint:
-            log.warning("%s has another tokenizer than its base, whose own is used", self.path)
-            return tokenizer, generation
-        has_own = repository.on_disk(GENERATION_CONFIG)
-        return own, GenerationConfig.read(repository) if has_own else generation
+        own = tokenizer_of(repository)
+        is_named = name in (self.path, own.kind)
+        if not is_named and choose_tokenizer(config.data).fingerprint != own.fingerprint:
+            raise folder.error(f"data.tokenizer={name} isn't its own tokenizer; leave the key out")
+        if repository.on_disk(GENERATION_CONFIG):
+            generation = GenerationConfig.read(repository)
+        else:
+            generation = self._generation_of_base()
+        return own, generation.also_ending_at(own.eod) if generation.end_ids else generation
+
+    def fetched(self) -> Self:
+        return replace(self, base=self.base.fetched())
 
     def check(self, config: Config) -> None:
         from runner.assembly import whole_tensors
         from runner.checkpoint.peft_tensors import as_peft_has_them
 
-        folder = PeftFolder(self.path)
+        folder, model = PeftFolder(self.path), config.model
+        if not folder.is_plain(model):
+            return  # `Base` checks it
+        factors = as_peft_has_them(model, whole_tensors(config))
+        expected = {name: list(tensor.shape) for name, tensor in factors}
+        for saved in folder.tables(model).values():
+            ids = folder.config().token_indices(saved.module)
+            expected[saved.tensors["token_rows"]] = [len(ids), model.hidden]
         shapes = folder.shapes()
-        for name, tensor in as_peft_has_them(config.model, whole_tensors(config)):
+        for name, shape in expected.items():
             if name not in shapes:
                 raise folder.error(f"it lacks {name}")
-            if shapes[name] != list(tensor.shape):
-                raise folder.error(
-                    f"{name} has shape {shapes[name]}, but {list(tensor.shape)} on this base"
-                )
+            if shapes[name] != shape:
+                raise folder.error(f"{name} has shape {shapes[name]}, but {shape} on this base")
 
     def load(self, config: Config, ranks: "Group", use: "Callable[[Weights], None]") -> None:
         from runner.checkpoint.peft_tensors import PeftWeights
 
-        use(PeftWeights(PeftFolder(self.path), config.model))
-        log.info("loaded the adapter %s", self.path)
+        folder = PeftFolder(self.path)
+        if folder.is_plain(config.model):
+            use(PeftWeights(folder, config.model, base_token_rows(self.base, config, ranks)))
+            log.info("loaded the adapter %s", self.path)
+        else:
+            super().load(config, ranks, use)
+            log.info("merged the adapter %s into its base; training adds plain LoRA", self.path)
+
+    def _generation_of_base(self) -> GenerationConfig:
+        from runner.data.tokenizers.tokenizer import load_saved_tokenizer
+
+        if isinstance(self.base, Origin):
+            return load_saved_tokenizer(self.base.peek().folder / TOKENIZER).generation
+        if isinstance(self.base, Pretrained):
+            with open_pretrained(self.base.path) as repository:
+                return GenerationConfig.read(repository)
+        return GenerationConfig()
+
+
+def base_token_rows(base: WeightSource, config: Config, ranks: "Group") -> "dict[str, Tensor]":
+    """`token_rows_of` the weights of `base`."""
+    from runner.checkpoint.peft_tensors import token_rows_of
+
+    rows: dict[str, Tensor] = {}
+    if config.model.lora.token_ids:
+        base.load(config, ranks, lambda weights: rows.update(token_rows_of(config.model, weights)))
+    return rows

@@ -1,0 +1,86 @@
+"""`model.lora.tokens`: the tokens whose rows a LoRA run trains.
+
+A base model may never have seen the tokens of a chat template. Their rows are then much alike, and
+no adapter can make it end a turn.
+"""
+
+import contextlib
+import json
+import logging
+import re
+from typing import TYPE_CHECKING
+
+from runner.checkpoint.peft_folder import PeftFolder
+from runner.config import keys
+from runner.config.schema import Config
+from runner.config.task import task_named
+from runner.errors import InputError
+from runner.job.sources.adapters import PeftAdapter
+from runner.job.sources.saved import Origin
+from runner.job.sources.source import WeightSource
+
+if TYPE_CHECKING:
+    from runner.data.preprocessing.corpus import Corpus
+    from runner.data.tokenizers.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+KEY = "model.lora.tokens"
+
+
+def with_trained_tokens(
+    config: Config, source: WeightSource | None, tokenizer: "Tokenizer", corpus: "Corpus | None"
+) -> Config:
+    """Replace `auto` by ids. A checkpoint's adapters fix them, and a PEFT adapter's stay."""
+    lora = config.model.lora
+    if not lora.rank:
+        return config
+    if isinstance(source, Origin):
+        saved = source.peek().manifest.config.get(KEY)
+        ids = stored = saved if isinstance(saved, list) else []
+    else:
+        is_peft = isinstance(source, PeftAdapter)
+        stored = PeftFolder(source.path).token_ids(config.model) if source and is_peft else []
+        if lora.tokens == "auto":
+            ids = sorted({*stored, *_automatic(config, tokenizer, corpus)})
+        else:
+            ids = sorted({*stored, *lora.tokens})
+    if lora.tokens != "auto" and lora.token_ids != ids:
+        assert source is not None
+        raise InputError(
+            f"{keys.spell(KEY, lora.tokens)}, but the adapters in {source.path} have "
+            f"{keys.spell(KEY, stored)}; leave the key out, or merge them first with task=export"
+        )
+    return keys.replace(config, {KEY: ids})
+
+
+def _automatic(config: Config, tokenizer: "Tokenizer", corpus: "Corpus | None") -> list[int]:
+    from runner.assembly import describe
+    from runner.parallel.mesh import Mesh
+    from runner.parallel.token_rows import token_tables
+
+    if not (task_named(config.task).optimizes and corpus and corpus.has_conversations):
+        return []
+    size = config.model.vocabulary
+    if not token_tables(describe(config, Mesh(config.parallel, device="meta")).values(), size):
+        return []
+    ids = [token for token in template_tokens(tokenizer) if token < size]
+    log.info("LoRA also trains the rows of %s", " ".join(map(tokenizer.token_text, ids)))
+    return ids
+
+
+def template_tokens(tokenizer: "Tokenizer") -> list[int]:
+    """The added tokens that the chat template spells out, or writes in a short conversation."""
+    from runner.data.tokenizers.chat_template import ChatTemplate
+    from runner.data.tokenizers.messages import Conversation
+
+    template = ChatTemplate(tokenizer)
+    source = json.dumps(tokenizer.settings["chat_template"], ensure_ascii=False)
+    names = {name for name in tokenizer.control_tokens if re.search(r"\w", name)}
+    added = {token: name for name in names if (token := tokenizer.token_id(name)) is not None}
+    written = {token for token, name in added.items() if name in source}
+    turns = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
+    for messages in (turns, turns[1:]):
+        with contextlib.suppress(InputError):  # some templates refuse a system turn
+            written |= added.keys() & template.prompt(Conversation(messages))
+    return sorted(written | {template.end_of_turn})
