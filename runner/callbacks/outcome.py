@@ -4,14 +4,17 @@ A step's loss comes from the weights before its update, so no step vouches for t
 They get one forward pass of their own, on the last batch that they were updated on.
 """
 
+import contextlib
 import functools
 import math
+from collections.abc import Iterator
 
 from runner.callbacks.validation import Validation
 from runner.data.iterators import Samples
+from runner.errors import DivergedError
 from runner.training.divergence import explain_loss, explain_step, overflowed_weight
 from runner.training.evaluate import evaluate
-from runner.training.loop import Callback, Run
+from runner.training.loop import AFTER_DIVERGENCE, Callback, Run
 
 
 class Outcome(Callback):
@@ -23,6 +26,14 @@ class Outcome(Callback):
         self.weights_diverged = False  # a run can also fail with usable weights
         self.final_loss: float | None = None  # of the last weights, if they were tried
         self._last_applied: Samples | None = None
+
+    @contextlib.contextmanager
+    def running(self, run: Run) -> Iterator[None]:
+        """Raises once the last save is done, and while the trackers are open to hear of it."""
+        yield
+        if self.failure is not None:
+            advice = AFTER_DIVERGENCE if self.weights_diverged else "The run is saved"
+            raise DivergedError(f"{self.failure}. {advice}")
 
     def on_step(self, run: Run) -> None:
         if run.gradients.labelled and not run.row["train/skipped"]:

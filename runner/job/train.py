@@ -95,14 +95,6 @@ def _train_with_callbacks(
     ]
     train_loop(run, data.train, callbacks)
     users.raise_failure()
-    if outcome.failure is not None:
-        advice = (
-            "Earlier checkpoints are kept: resume from one with checkpoint.branch and a lower "
-            "optim.lr, or with data.skip"
-            if outcome.weights_diverged
-            else "The run is saved"
-        )
-        raise DivergedError(f"{outcome.failure}. {advice}")
     _log_ending(config, run.step, run.last_step)
     if signals.signal and run.step < run.last_step:
         raise SignalledError(signals.signal)

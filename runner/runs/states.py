@@ -11,7 +11,7 @@ from typing import Any
 from runner.runs.records import JOBS, TOKENIZE, JobRecords, JobResult, JobSpec, State
 from runner.runs.slurm_queue import ENDED, SlurmJob, slurm_jobs
 from runner.tracking.metrics import METRICS
-from runner.tracking.run_folder import CONFIG, is_locked
+from runner.tracking.run_folder import CONFIG, is_alive, is_locked
 
 ACTIVE = ("queued", "running")
 # By Slurm's final state. For COMPLETED and FAILED, the job's own record says more.
@@ -158,21 +158,11 @@ def _on_slurm(
 def _local_state(spec: JobSpec, result: JobResult | None) -> tuple[State, str]:
     if result and result.state not in ACTIVE:
         return result.state, result.cause
-    if spec.process and _is_alive(*spec.process):
+    if spec.process and spec.process[0] == socket.gethostname() and is_alive(spec.process[1]):
         return result.state if result else "queued", ""
     if result is None and spec.config:
         return "stopped", "it was never started"
     return "stopped", "it exited without recording a status"
-
-
-def _is_alive(host: str, process: int) -> bool:
-    try:
-        os.kill(process, 0)
-    except ProcessLookupError:
-        return False
-    except PermissionError:  # another user's
-        pass
-    return host == socket.gethostname()
 
 
 def _last_line(path: Path) -> str:

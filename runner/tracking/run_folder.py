@@ -58,13 +58,25 @@ def exclusive(run_dir: Path) -> Iterator[None]:
 def is_locked(run_dir: Path) -> bool:
     """Whether a live process holds the folder's lock. This creates and changes nothing."""
     if (renewed := _renewed_at(run_dir)) is not None and time.time() - renewed < LEASE_S:
-        return True
+        owner = filelock.SoftFileLease(run_dir / LEASE).owner
+        return owner is None or owner.hostname != socket.gethostname() or is_alive(owner.pid)
     path = run_dir / LOCK
     try:  # NFS locks only a file that is open for writing, which another user's can't be
         with path.open("r+" if os.access(path, os.W_OK) else "r") as file:
             return not filelock.lock_descriptor(file.fileno(), blocking=False)
     except OSError:
         return False
+
+
+def is_alive(process: int) -> bool:
+    """Whether this host has a process with that id."""
+    try:
+        os.kill(process, 0)
+    except ProcessLookupError:
+        return False
+    except PermissionError:  # another user's
+        pass
+    return True
 
 
 def _flock(run_dir: Path) -> contextlib.AbstractContextManager[object]:

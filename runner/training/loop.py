@@ -12,6 +12,11 @@ from runner.parallel.spans import span
 from runner.training.divergence import explain_step
 from runner.training.trainer import Gradients, Trainer
 
+AFTER_DIVERGENCE = (
+    "Earlier checkpoints are kept: resume from one with checkpoint.branch and a lower optim.lr, or "
+    "with data.skip"
+)
+
 
 class Run:
     """What callbacks see of a run. It is the same on every rank."""
@@ -123,8 +128,6 @@ def train_loop(run: Run, data: Iterator[Samples], callbacks: Sequence[Callback])
                 cause = explain_step(run.trainer, run.samples, loss_is_finite=is_finite)
                 raise DivergedError(
                     f"the gradient was not finite in {run.trainer.skipped_in_a_row} steps in a "
-                    f"row, up to step {run.step} (train.max_skipped): {cause}. Earlier "
-                    "checkpoints are kept: resume from one with checkpoint.branch and a lower "
-                    "optim.lr, or with data.skip"
+                    f"row, up to step {run.step} (train.max_skipped): {cause}. {AFTER_DIVERGENCE}"
                 )
         run.model.data_parallel.wait_for_weights()  # no collective may outlast the loop

@@ -159,7 +159,7 @@ def test_without_flock_a_killed_launch_leaves_no_lock(without_flock):
         "import filelock, os; (lease := filelock.SoftFileLease('.lease')).acquire(); os._exit(9)"
     )
     assert subprocess.run([sys.executable, "-c", killed]).returncode == 9
-    assert Path(".lease").exists()
+    assert Path(".lease").exists() and not is_locked(Path())
     with exclusive(Path()):
         assert is_locked(Path())
 
