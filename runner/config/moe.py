@@ -9,6 +9,9 @@ ROUTED = Needs("model.moe.experts above 0", lambda c: c.model.moe.experts or c.m
 SEVERAL = Needs("model.moe.top_k above 1", lambda c: c.model.moe.top_k > 1)
 BY_LOSS = Needs("model.moe.balance=loss or both", lambda c: c.model.moe.balance != "bias")
 BY_BIAS = Needs("model.moe.balance=bias or both", lambda c: c.model.moe.balance != "loss")
+UNFROZEN = Needs(
+    "a router that trains, and model.lora.rank freezes it", lambda c: not c.model.lora.rank
+)
 
 
 class MoeConfig(Section):
@@ -34,7 +37,7 @@ class MoeConfig(Section):
         0.01, "The weight of the load-balancing loss", TRAINING, BY_LOSS, ROUTED
     )
     bias_rate: NonNegative = key(
-        0.001, "By how much each step moves an expert's bias", TRAINING, BY_BIAS, ROUTED
+        0.001, "By how much each step moves an expert's bias", TRAINING, BY_BIAS, ROUTED, UNFROZEN
     )
 
     @property

@@ -58,7 +58,9 @@ def test_only_the_legacy_model_follows_openai_gelu(written, names, activation, t
         del state["args"].use_legacy_models
         renamed(names)(state)
 
-    copy = edited(written / "gpt", tmp_path / "copy", edit, openai_gelu=True, bias_gelu_fusion=False)
+    copy = edited(
+        written / "gpt", tmp_path / "copy", edit, openai_gelu=True, bias_gelu_fusion=False
+    )
     assert source_at([str(copy)], "model").model().activation == activation
 
 

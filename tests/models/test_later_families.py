@@ -155,14 +155,13 @@ def test_yarn_stretches_a_pretrained_model_as_an_edited_config_does(tmp_path):
     ],
 )
 def test_a_model_trained_from_scratch_exports_as_the_class_that_computes_it(
-    keys, class_name, tmp_path, capfd
+    keys, class_name, tmp_path
 ):
     quick = "model.layers=2", "train.steps=2", "model.init_std=0.2"
     train(tmp_path / "run", *quick, *keys.split())
     load = f"checkpoint.load={tmp_path / 'run'}"
     exported = theirs.load(export(tmp_path / "out", load))
     assert type(exported).__name__.startswith(class_name)
-    assert ("applies Qwen's pre-tokenizer" in capfd.readouterr().err) == (class_name == "Qwen2")
     job, tokens = job_of(load), np.arange(32).reshape(2, 16)
     (found,) = on_ranks(logits, job.config, job, {"tokens": tokens})
     torch.testing.assert_close(

@@ -140,7 +140,9 @@ def test_a_stored_head_is_tied_only_where_transformers_ties_it(shift, tmp_path):
 def test_a_t5_that_says_tied_and_has_its_own_head_is_refused(tmp_path, capfd):
     head = {"lm_head.weight": torch.ones(361, 32)}
     source = edited(tmp_path / "model", "t5", change=lambda tensors: tensors.update(head))
-    assert "tie_word_embeddings" in refusal(capfd, "task=export", source, f"export.out={tmp_path}/o")
+    assert "tie_word_embeddings" in refusal(
+        capfd, "task=export", source, f"export.out={tmp_path}/o"
+    )
 
 
 @pytest.mark.parametrize(("kind", "weight"), [("mixtral", 0.0), ("qwen3_moe", 0.02)])

@@ -159,7 +159,9 @@ def test_an_exported_qwen2_keeps_the_ids_of_any_tokenizer(style, tmp_path, monke
     backend = folders.byte_level() if is_qwens else getattr(folders, style)()
     settings = NAMED | ({"tokenizer_class": "Qwen2Tokenizer"} if is_qwens else {})
     source = write_files(tmp_path / "in", {"tokenizer.json": backend.to_str(), SETTINGS: settings})
-    run = tiny("model=qwen2", f"data.tokenizer={source}", f"run_dir={tmp_path}/run", "train.steps=1")
+    run = tiny(
+        "model=qwen2", f"data.tokenizer={source}", f"run_dir={tmp_path}/run", "train.steps=1"
+    )
     assert main(run) == 0
     out = tmp_path / "out"
     assert main(["task=export", f"checkpoint.load={tmp_path}/run", f"export.out={out}"]) == 0

@@ -121,12 +121,14 @@ class HubRepository(Repository):
 
     def tensor_names(self) -> list[str]:
         """The names of the weights without downloading them, or none if the hub doesn't tell."""
-        from huggingface_hub import parse_safetensors_file_metadata
+        from huggingface_hub import HfApi
 
         with contextlib.suppress(Exception):  # the client's own types differ between its versions
             if index := self.find_if_reachable(WEIGHTS_INDEX):
                 return list(read_json(index)["weight_map"])
-            header = parse_safetensors_file_metadata(self.hub_id, WEIGHTS, revision=self._commit)
+            header = HfApi().parse_safetensors_file_metadata(
+                self.hub_id, WEIGHTS, revision=self._commit
+            )
             return list(header.tensors)
         return []
 
