@@ -76,7 +76,7 @@ def _expand(override: str, strict: bool) -> str:
     if key == "model.name" and set(value.split(",")) <= set(family_names()):
         return f"model={value}"  # which brings the family's other defaults
     if key in ("train.freeze", "callbacks") and not value.startswith("[") and "," not in value:
-        return f"{key}=[{value}]"
+        return f"{key}=[{'' if value == 'null' else value}]"
     declared = [found for found in declarations(Config) if found.covers(key)]
     is_unknown = not declared and re.fullmatch(r"(?!hydra\.)[\w-]+(\.[\w-]+)+", key)
     if any(found.is_open for found in declared) or (is_unknown and not strict):

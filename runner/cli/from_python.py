@@ -1,6 +1,7 @@
 """`api.run` and `api.load`: the command line's overrides, given by a script or a notebook."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,6 +29,8 @@ from runner.tracking.logs import set_up_console
 from runner.tracking.metrics import read_metrics
 
 AnyPath = str | os.PathLike[str]
+
+WITHOUT_DATA = ("data.path=null", "data.weights=null", "data.provider=null")
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,7 @@ def request_to_load(path: AnyPath | Sequence[AnyPath], overrides: Sequence[str])
     requests = []
     # It is validated as an evaluation without data, which any model with weights passes.
     _run_hydra(
-        [*overrides, "task=eval", _naming_weights(path), "data.path=null", "data.weights=null"],
+        ["train.exact=false", *overrides, "task=eval", _naming_weights(path), *WITHOUT_DATA],
         lambda composed, typed: requests.append(single_point(composed, typed).request),
     )
     if not requests:
@@ -95,7 +98,13 @@ def _naming_weights(path: AnyPath | Sequence[AnyPath]) -> str:
     if not isinstance(path, str | os.PathLike):
         return f"checkpoint.load=[{','.join(map(quoted, path))}]"
     folder = Path(path).expanduser()
-    is_checkpoint = folder.is_dir() and not (folder / "config.json").exists()
+    is_hub_id = re.fullmatch(r"[\w.-]+(/[\w.-]+)?(@.+)?", os.fspath(path)) is not None
+    is_local = (
+        folder.exists() or not is_hub_id or (len(folder.parts) > 1 and folder.parent.is_dir())
+    )
+    if is_local and not folder.is_dir():
+        raise InputError(f"api.load: there is no folder {path}")
+    is_checkpoint = is_local and not (folder / "config.json").exists()
     return f"{'checkpoint.load' if is_checkpoint else 'model.pretrained'}={quoted(path)}"
 
 

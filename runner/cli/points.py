@@ -12,16 +12,17 @@ from omegaconf import DictConfig
 from runner.cli.run_dir import resolve_run_dir, set_run_dir, warn_if_outranked
 from runner.cli.validation import naming_the_key, unresolved, validate_composed
 from runner.config import keys
+from runner.config.declarations import keys_with
 from runner.config.launcher import directive_problems
+from runner.config.references import references_in
 from runner.config.request import Request
 from runner.config.schema import Config
+from runner.config.section import CODE
 from runner.config.task import task_named
 from runner.errors import InputError
 from runner.launch.ranks import check_local_size
 from runner.runs.points import RunPoint, label
 from runner.runs.records import JobSpec
-
-SLURM_SAVE_MINUTES = 30
 
 
 def is_submitted(config: Config) -> bool:
@@ -60,16 +61,22 @@ def with_launch_defaults(
             raise InputError.listing(problems)
         if config.launcher.needs_gpus and config.device == "auto":
             changes["device"] = "cuda"  # so that the job never falls back on its CPUs
-        if not config.checkpoint.every_minutes and "checkpoint.every_minutes" not in request.typed:
-            changes["checkpoint.every_minutes"] = SLURM_SAVE_MINUTES
+            changes["from_machine"] = [*config.from_machine, "device"]
     elif request.task.loads_weights and not config.launcher.dry_run:
         check_local_size(config)
     request = replace(request.replace(changes), unread_vars=_unread_vars(config, asked))
-    return RunPoint(request, asked, swept)
+    point = RunPoint(request, asked, swept)
+    if request.inherited and (before := point.records.read(JobSpec)):
+        # A sweep knows its points by what they asked for, and a resume asks for the same again.
+        kept = {key: value for key, value in before.asked.items() if key in request.inherited}
+        return replace(point, asked=asked | kept)
+    return point
 
 
 def _unread_vars(config: Config, asked: Mapping[str, Any]) -> frozenset[str]:
-    """Most are typos, as `vars` takes any name."""
+    """Most are typos, as `vars` takes any name. But a user's own code may read any of them."""
+    if any(references_in(asked.get(key)) for key in keys_with(CODE, Config)):
+        return frozenset()
     written, names = str(list(asked.values())), (f"vars.{name}" for name in config.vars)
     return frozenset(name for name in names if not re.search(rf"{re.escape(name)}\b", written))
 

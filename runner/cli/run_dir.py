@@ -85,7 +85,7 @@ def _hydra_node() -> Any:
 def _named_in_hydra() -> str | None:
     node = _hydra_node()
     is_derived = any(name in _raw(node, "dir") for name in (DEFAULT, *DERIVED))
-    return None if is_derived or node.dir == "." else str(node.dir)
+    return None if is_derived else str(node.dir)
 
 
 def _default_output_dir() -> str:

@@ -1,15 +1,19 @@
 """From a composed config to a validated request, or to one error that lists all its problems."""
 
 import contextlib
+import copy
 import functools
+import operator
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from runner.cli.arguments import escape_interpolations
+from runner.cli.origins import environment_expressions, preset_keys, typed_keys
 from runner.config import keys
 from runner.config.declarations import keys_with
 from runner.config.limits import limit_problems
@@ -19,7 +23,7 @@ from runner.config.schema import Config
 from runner.config.section import CODE
 from runner.config.task import task_names
 from runner.errors import InputError
-from runner.job.inheritance import inherit
+from runner.resolve.stored import inherit
 
 CONFIG_DIR = "config_dir"  # the key that carries `--config-dir` into the composed config
 
@@ -31,9 +35,29 @@ def unresolved(composed: DictConfig) -> dict[str, Any]:
 
 
 def validate_composed(
-    composed: DictConfig, written: Mapping[str, Any], overrides: Iterable[str]
+    composed: DictConfig, written: Mapping[str, Any], overrides: Sequence[str]
 ) -> Request:
-    """`written` is `unresolved(composed)`. Only the sections that need it are resolved."""
+    """`written` is `unresolved(composed)`."""
+    in_presets, tree = preset_keys(overrides), _interpolated(composed, written)
+    if isinstance(tree.get("from_environment"), dict):
+        tree["from_environment"] = tree["from_environment"] | environment_expressions(written)
+    if any("${" in str(value) for name, value in written.items() if name != "run_dir"):
+        # An interpolation must see the inherited values, as in `${calc:optim.lr/10}` on a resume.
+        request, _ = _layered(tree, overrides, in_presets)
+        values, before = keys.values(request.config), keys.flatten(tree)
+        if changed := {key: values[key] for key in request.inherited if values[key] != before[key]}:
+            composed = copy.deepcopy(composed)  # which the points of a sweep share
+            for key, value in changed.items():
+                OmegaConf.update(composed, key, _escaped(value), merge=False, force_add=True)
+            again = keys.flatten(_interpolated(composed, written))
+            for key in (key for key in again.keys() - changed if again[key] != before.get(key)):
+                *sections, name = key.split(".")
+                functools.reduce(operator.getitem, sections, tree)[name] = again[key]
+    return validate(tree, overrides, in_presets)
+
+
+def _interpolated(composed: DictConfig, written: Mapping[str, Any]) -> dict[str, Any]:
+    """Only the sections that need it go through OmegaConf, which is slow."""
     tree = dict(written)
     with naming_the_key():
         for name in tree:
@@ -41,7 +65,16 @@ def validate_composed(
                 tree[name] = composed[name]
             if OmegaConf.is_config(tree[name]):
                 tree[name] = OmegaConf.to_container(tree[name], resolve=True, throw_on_missing=True)
-    return validate(tree, overrides)
+    return tree
+
+
+def _escaped(value: Any) -> Any:
+    """A stored value is text, even where it reads as an interpolation."""
+    if isinstance(value, dict):
+        return {name: _escaped(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_escaped, value))
+    return escape_interpolations(value) if isinstance(value, str) else value
 
 
 @contextlib.contextmanager
@@ -53,11 +86,27 @@ def naming_the_key() -> Iterator[None]:
         raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
 
 
-def validate(tree: Mapping[str, Any], overrides: Iterable[str]) -> Request:
+def validate(
+    tree: Mapping[str, Any], overrides: Sequence[str], in_presets: frozenset[str] = frozenset()
+) -> Request:
     """The request that a composed config makes, or an error with all that is wrong with it."""
+    request, problems = _layered(tree, overrides, in_presets, check=True)
+    if problems:
+        raise InputError.listing(problems)
+    return request
+
+
+def _layered(
+    tree: Mapping[str, Any],
+    overrides: Sequence[str],
+    in_presets: frozenset[str],
+    *,
+    check: bool = False,
+) -> tuple[Request, list[str]]:
+    """The request with what it inherits, and its problems. With `check`, the task's too."""
     tree = dict(tree)
     config_dir = tree.pop(CONFIG_DIR, None)
-    request, bad_keys = parse(tree, overrides)
+    request, bad_keys = parse(tree, typed_keys(overrides), in_presets)
     if config_dir is not None:
         request = _find_code_beside_presets(request, Path(config_dir))
     if (run_dir := str(Path(request.config.run_dir).expanduser())) != request.config.run_dir:
@@ -72,12 +121,12 @@ def validate(tree: Mapping[str, Any], overrides: Iterable[str]) -> Request:
         request, conflicts = inherit(request)
     except InputError as error:
         conflicts = [str(error)]
-    between_keys = [*conflicts, *request.task.problems(request)]
+    if too_large := list(limit_problems(request.config)):  # now among the inherited values
+        raise InputError.listing([*problems, *too_large])
+    between_keys = [*conflicts, *(request.task.problems(request) if check else ())]
     # A key that fell back to its default would make these checks report false problems.
     problems += [text for text in between_keys if not any(f"{key}=" in text for key in bad_keys)]
-    if problems:
-        raise InputError.listing(problems)
-    return request
+    return request, problems
 
 
 def _find_code_beside_presets(request: Request, folder: Path) -> Request:

@@ -1,13 +1,10 @@
 """What `train.exact` adds to a run's definition, and the settings that it can't make exact."""
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
-from runner.config import keys
 from runner.config.batches import batch_sizes, micro_batch_tokens
 from runner.config.nearest import nearest_divisors
-from runner.config.request import Request
 from runner.config.schema import Config
 from runner.config.timeline import phase_configs, seq_lens
 from runner.errors import InputError
@@ -15,7 +12,6 @@ from runner.errors import InputError
 LARGEST_DEFAULT_TP = 8
 # The default micro-batch leaves a dp of 2, 3 or 4 possible, if the batch does.
 DEFAULT_DP_MULTIPLE = 12
-DEFINING_KEYS = ("train.exact_max_tp", "train.micro_batch")
 
 
 def exact_slices(config: Config) -> int | None:
@@ -34,26 +30,6 @@ def exact_defaults(config: Config) -> dict[str, int | None]:
         raise InputError.listing(problems)
     micro_batch = config.train.micro_batch or _default_micro_batch(config)
     return {"train.exact_max_tp": exact_slices(config), "train.micro_batch": micro_batch}
-
-
-def kept_exact_keys(
-    request: Request, saved: Mapping[str, Any], source: str
-) -> tuple[dict[str, Any], list[str]]:
-    """The keys with which an exact run continues from its `saved` config, and the conflicts."""
-    if not saved.get("train.exact"):
-        return {}, []
-    if request.was_typed("train.exact") and not request.config.train.exact:
-        return ({} if request.was_typed(DEFINING_KEYS[0]) else {DEFINING_KEYS[0]: None}), []
-    now = keys.values(request.config)
-    changed = [key for key in DEFINING_KEYS if now[key] not in (None, saved[key])]
-    kept = {key: saved[key] for key in ("train.exact", *DEFINING_KEYS) if key not in changed}
-    if request.task.owns_run_dir and request.config.checkpoint.branch is not None:
-        return kept, []  # a branch is a new run
-    return kept, [
-        f"{keys.spell(key, now[key])}, but {source} has {keys.spell(key, saved[key])}, and under "
-        "train.exact that decides the bits; leave the key out, or change it in a checkpoint.branch"
-        for key in changed
-    ]
 
 
 def _default_micro_batch(config: Config) -> int:

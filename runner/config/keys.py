@@ -7,7 +7,13 @@ from typing import Any
 from runner.config.declarations import declarations
 from runner.config.schema import Config
 
+NAMES = frozenset(key.name for key in declarations(Config))
 OPEN_KEYS = tuple(key.name for key in declarations(Config) if key.is_open)
+
+
+def declared_name(key: str) -> str:
+    """`vars` for the entry `vars.width`, and any other key itself."""
+    return next((name for name in OPEN_KEYS if key.startswith(f"{name}.")), key)
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import json
 import os
 import re
@@ -52,6 +53,17 @@ def load_reference(key: str, reference: str) -> Any:
     if not callable(found := getattr(module, name)):
         raise InputError(f"{key}={reference}: {name} should be a class or a function")
     return found
+
+
+def source_text(reference: str) -> str:
+    """The text of the file or module that `reference` is in, or nothing if it has none."""
+    source = reference.rpartition(":")[0]
+    if source.endswith(".py"):
+        return importlib.util.decode_source(file_to_read(source).read_bytes())
+    try:
+        return inspect.getsource(importlib.import_module(source))
+    except (ImportError, OSError, TypeError):
+        return ""
 
 
 def _import_file(path: Path) -> ModuleType:

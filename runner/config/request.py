@@ -16,6 +16,7 @@ from runner.config.task import Task, task_named
 from runner.config.timeline import LENGTHS
 
 DEFAULT_STEPS = 1000
+STARTS = ("model.pretrained", "checkpoint.load", "checkpoint.branch")
 
 
 @dataclass(frozen=True)
@@ -47,18 +48,30 @@ class Request:
     def replace(self, changes: Mapping[str, Any]) -> "Request":
         return replace(self, config=keys.replace(self.config, changes)) if changes else self
 
+    def moved(self, key: str, target: str) -> "Request":
+        """As if the user had given the value of `key` to `target` instead."""
+
+        def renamed(names: frozenset[str]) -> frozenset[str]:
+            return frozenset(target if name == key else name for name in names)
+
+        config = keys.replace(self.config, {key: None, target: attrgetter(key)(self.config)})
+        return replace(
+            self, config=config, typed=renamed(self.typed), in_presets=renamed(self.in_presets)
+        )
+
 
 def _has(names: frozenset[str], key: str) -> bool:
     return key in names or any(name.startswith(f"{key}.") for name in names)
 
 
-def parse(tree: Mapping[str, Any], overrides: Iterable[str]) -> tuple[Request, dict[str, str]]:
+def parse(
+    tree: Mapping[str, Any], typed: frozenset[str], in_presets: frozenset[str]
+) -> tuple[Request, dict[str, str]]:
     """Validate `tree` against the schema. Also returns each bad key's problem.
 
     A bad key falls back to its default, so that the checks between keys can still run and the
     user gets all problems in one message.
     """
-    typed = frozenset(item.partition("=")[0].lstrip("+~") for item in overrides)
     problems: dict[str, str] = {}
     try:
         config = Config.model_validate(tree)
@@ -75,7 +88,7 @@ def parse(tree: Mapping[str, Any], overrides: Iterable[str]) -> tuple[Request, d
             elif key:
                 problems[key] = f"{keys.spell(key, value)}: {_reason(detail)}"
         config = Config.model_validate(tree)
-    return _with_one_length(Request(config, typed)), problems
+    return _with_one_of_each(Request(config, typed, in_presets)), problems
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -128,9 +141,14 @@ def _reason(detail: Mapping[str, Any]) -> str:
     )
 
 
-def _with_one_length(request: Request) -> Request:
-    """Keep one of the keys that give the run's length. The command line's beats a preset's."""
-    given = {key for key in LENGTHS if attrgetter(key)(request.config)}
-    if not given:
-        return request.replace({"train.steps": DEFAULT_STEPS})
-    return request.replace(dict.fromkeys(given - request.typed) if given & request.typed else {})
+def _with_one_of_each(request: Request) -> Request:
+    """Of the keys that give the run's length, or its start, a typed one replaces a preset's."""
+    for choice in (LENGTHS, STARTS):
+        chosen = {key for key in choice if attrgetter(key)(request.config)}
+        if chosen & request.typed:
+            beaten = chosen - request.typed
+            request = request.replace(dict.fromkeys(beaten))
+            request = replace(request, in_presets=request.in_presets - beaten)
+        elif not chosen and choice is LENGTHS:
+            request = request.replace({"train.steps": DEFAULT_STEPS})
+    return request

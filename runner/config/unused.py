@@ -1,28 +1,63 @@
-"""Warnings for keys that were typed on the command line but have no effect."""
+"""Keys that the user set, but whose conditions aren't met."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
 
-from runner.config.declarations import declarations
+from runner.config.declarations import Declaration, declarations
 from runner.config.request import Request
 from runner.config.schema import Config
+from runner.config.section import ARCHITECTURE, CORPUS, FRAMING, TRAINING, Needs
+from runner.config.training import ON_GPUS
+from runner.errors import InputError
+
+DEFINING = (ARCHITECTURE, CORPUS, FRAMING, TRAINING)  # the scopes that say what a run is
 
 
 def unused_keys(requests: Sequence[Request]) -> list[str]:
-    """A warning for each typed key that applies at no point of a run or sweep."""
-    unused = dict(_unmet(requests[0], requests[0].typed))
+    """Check the keys that apply at no point of a run or sweep, and return a warning for each.
+
+    Training that would be another run than the user asked for is refused. A key for another task,
+    machine or layout only gets the warning, so that one command serves them all.
+    """
+    unused = dict(_unused(requests[0]))
     for request in requests[1:]:
         if not unused:
             break
-        unmet = dict(_unmet(request, request.typed & unused.keys()))
-        unused = {key: needs for key, needs in unused.items() if key in unmet}
-    return [f"{key} has no effect: it needs {needs}" for key, needs in sorted(unused.items())]
+        also = dict(_unused(request))
+        unused = {
+            key: (text, fatal or also[key][1])
+            for key, (text, fatal) in unused.items()
+            if key in also
+        }
+    messages = {
+        f"{key} has no effect: it needs {text}": (is_fatal, requests[0].was_typed(key))
+        for key, (text, is_fatal) in sorted(unused.items())
+    }
+    if refused := [message for message, (is_fatal, _) in messages.items() if is_fatal]:
+        raise InputError.listing(
+            [f"{message}. Set that, or leave the key out" for message in refused]
+        )
+    return [message for message, (_, was_typed) in messages.items() if was_typed]
 
 
-def _unmet(request: Request, typed: Collection[str]) -> Iterator[tuple[str, str]]:
-    """Each of the `typed` keys with each of its unmet conditions, the most basic one last."""
-    # A callback may read any variable, from `run.config.vars`.
-    for key in () if request.config.callbacks else request.unread_vars.intersection(typed):
-        yield key, f"another key that reads it, as in ${{{key}}}"
-    for declared in declarations(Config):
-        for key in filter(declared.covers, typed):
-            yield from ((key, n.text) for n in declared.needs if not n.is_met(request.config))
+def _unused(request: Request) -> Iterator[tuple[str, tuple[str, bool]]]:
+    """Each given key with its most basic unmet condition, and whether that changes the run."""
+    for name in request.unread_vars & request.typed:
+        yield name, (f"another key that reads it, as in ${{{name}}}", False)
+    given = request.typed | request.in_presets
+    for key in declarations(Config):
+        names = [name for name in given if key.covers(name)] if key.needs else []
+        if unmet := [need for need in key.needs if names and not need.is_met(request.config)]:
+            is_fatal = _changes_the_run(request, key, unmet)
+            yield from ((name, (unmet[-1].text, is_fatal)) for name in names)
+
+
+def _changes_the_run(request: Request, key: Declaration, unmet: list[Needs]) -> bool:
+    if not request.task.owns_run_dir or key.scope not in DEFINING or ON_GPUS in unmet:
+        return False
+    if attrgetter(key.name)(request.config) == key.default:
+        return False
+    if request.was_typed(key.name):
+        return True
+    # `model.moe.experts=0` on the command line is meant to switch a preset's `top_k` off.
+    return not request.was_typed(key.name.partition(".")[0])

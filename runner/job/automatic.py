@@ -27,7 +27,6 @@ from runner.config.timeline import Timeline
 from runner.config.training import AUTOMATIC
 from runner.errors import InfrastructureError
 from runner.job.micro_batch import gpu_micro_batch_tokens
-from runner.job.sources.saved import Origin
 from runner.launch.agreement import expects_gpus
 from runner.launch.rank_info import rank_info_from_environment
 from runner.launch.ranks import agreed
@@ -54,18 +53,22 @@ class Choice(NamedTuple):
     reason: str  # empty where it goes without saying
 
 
-def with_automatic_choices(config: Config, origin: Origin | None) -> Config:
-    """The job's device, model and length must be known. `origin` is its checkpoint, if any."""
+def with_automatic_choices(config: Config) -> Config:
+    """The job's device, model and length must be known."""
     if not task_named(config.task).runs_model:
         return _replace_auto(config, precision="fp32", compiles=False)
     gpu = _smallest_gpu(config) if config.device == "cuda" else None
-    own = json.dumps(list(_choices(config, gpu, origin)))
+    own = json.dumps(list(_choices(config, gpu)))
     # Under torchrun or srun each rank gets here, and their machines may differ.
     choices = [Choice(*choice) for choice in json.loads(agreed("automatic choices", own))]
     for key, value, reason in choices:
         if reason:
             log.info("chose %s, as %s", keys.spell(key.removesuffix(".name"), value), reason)
-    return keys.replace(config, {key: value for key, value, _ in choices})
+    # The precision changes what is trained, so it stays with the run.
+    chosen = [*config.from_machine, *(key for key, _, _ in choices if key != "precision.name")]
+    return keys.replace(
+        config, {key: value for key, value, _ in choices} | {"from_machine": chosen}
+    )
 
 
 def with_planned_choices(config: Config) -> Config:
@@ -80,11 +83,11 @@ def _replace_auto(config: Config, precision: str, *, compiles: bool) -> Config:
     return keys.replace(config, {key: choice for key, choice in choices if values[key] == "auto"})
 
 
-def _choices(config: Config, gpu: Gpu | None, origin: Origin | None) -> Iterator[Choice]:
+def _choices(config: Config, gpu: Gpu | None) -> Iterator[Choice]:
     """Each depends on those before it."""
     trains, train = task_named(config.task).optimizes, config.train
     if config.precision.name == "auto":
-        yield (choice := _precision(config, gpu, origin if trains else None))
+        yield (choice := _precision(config, gpu))
         config = keys.replace(config, {choice.key: choice.value})
     # Under `train.exact` it defines the run. Of a user's own code we don't know the memory.
     is_decided = train.micro_batch or train.micro_batch_tokens or train.exact
@@ -98,11 +101,7 @@ def _choices(config: Config, gpu: Gpu | None, origin: Origin | None) -> Iterator
         yield Choice("train.compile", compiles, reason)
 
 
-def _precision(config: Config, gpu: Gpu | None, origin: Origin | None) -> Choice:
-    if origin is not None and origin.whole_state:
-        saved = origin.peek().manifest.config["precision.name"]
-        is_usual = gpu is None and saved == "fp32"
-        return Choice("precision.name", saved, "" if is_usual else "the run has used it so far")
+def _precision(config: Config, gpu: Gpu | None) -> Choice:
     if gpu is None:
         return Choice("precision.name", "fp32", "")
     if config.precision.tf32:

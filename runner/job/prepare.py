@@ -84,6 +84,8 @@ def prepare_job(request: Request) -> Job:
     vocab_size = _vocab_size(config, tokenizer, came_with_weights)
     positions = config.model.max_positions or max(seq_lens(config))
     device = choose_device(config) if task.loads_weights else config.device
+    if device != config.device:
+        request = request.replace({"from_machine": [*config.from_machine, "device"]})
     request = request.replace(
         {"model.vocab_size": vocab_size, "model.max_positions": positions, "device": device}
     )
@@ -91,7 +93,7 @@ def prepare_job(request: Request) -> Job:
     if corpus is not None:
         config = with_known_length(config, corpus)
         check_datasets(config, corpus)
-    config = with_automatic_choices(config, source if isinstance(source, Origin) else None)
+    config = with_automatic_choices(config)
     _build_on_meta(config)
     if source is not None and task.loads_weights:
         source.check(config)
@@ -150,6 +152,9 @@ def _tokenizer_of_weights(config: Config) -> "tuple[Tokenizer | None, Generation
 def _build_on_meta(config: Config) -> None:
     """Build the model on the meta device, to catch errors in it before the ranks start."""
     from runner.assembly import get_model
+    from runner.job.own_keys import idle_keys
     from runner.parallel.mesh import Mesh
 
     get_model(config, Mesh(config.parallel, device="meta"), wrap_with_ddp=False)
+    if problems := list(idle_keys(config)):
+        raise InputError.listing(problems)

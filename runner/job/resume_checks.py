@@ -4,11 +4,11 @@ import logging
 import math
 from collections.abc import Iterator
 from pathlib import PurePath
-from typing import Any
 
 from runner.checkpoint.manifest import Manifest
 from runner.config import keys
 from runner.config.batches import Progress
+from runner.config.migrations import upgraded
 from runner.config.timeline import seq_lens
 from runner.data.blending import BlendPhase, planned_phases
 from runner.data.skipping import skip_problems
@@ -20,12 +20,6 @@ log = logging.getLogger(__name__)
 
 # With the data itself, these determine the sample at each index.
 SAMPLE_KEYS = ("data.seq_len", "data.split", "data.packing", "data.long_records")
-# What a checkpoint without these keys was trained with.
-IF_OLDER: dict[str, Any] = {
-    "data.packing": "stream",
-    "data.long_records": "truncate",
-    "data.phases": [],
-}
 
 
 def check_continuation(job: Job) -> None:
@@ -36,15 +30,14 @@ def check_continuation(job: Job) -> None:
     saved, now = checkpoint.manifest, keys.values(job.config)
     if problems := list(_resume_problems(job, saved)):
         raise InputError.listing([f"{checkpoint.folder}: {problem}" for problem in problems])
-    for key in ("checkpoint.load", "checkpoint.branch"):
-        if job.origin.key == "run_dir" and now[key] not in (None, saved.config.get(key)):
-            log.warning(
-                "%s has no effect, as run_dir has a checkpoint of its own; choose a new run_dir",
-                keys.spell(key, now[key]),
-            )
     before = saved.config | saved.code
     for key, value in (now | code_versions(job.config)).items():
-        if before.get(key, value) != value and key not in ("run_dir", "device"):
+        if before.get(key, value) != value and key not in (
+            "run_dir",
+            "device",
+            "from_machine",
+            "from_environment",
+        ):
             log.info(
                 "changed since the checkpoint: %s, was %s",
                 keys.spell(key, value),
@@ -76,7 +69,7 @@ def _resume_problems(job: Job, saved: Manifest) -> Iterator[str]:
             f"its optimizer state is {optimizers[0]}'s, but optim.name={config.optim.name}; use "
             "that, or start a new run from its weights with checkpoint.load"
         )
-    before = IF_OLDER | saved.config
+    before = upgraded(saved.config)
     phases = before["data.phases"]
     if config.checkpoint.allow_data_change:
         lengths = [saved.config["data.seq_len"], *filter(None, (p["seq_len"] for p in phases))]

@@ -1,0 +1,296 @@
+"""Layering stored values between the defaults and what the user gave. It reads no file.
+
+From weakest to strongest, a value comes from the schema's default, from what is stored, from a
+preset, and from the command line. Hydra has already merged all but the second. For example:
+
+    stored    optim.lr=1e-5  ema.decay=0.9  parallel.tp=2  model.layers=2
+    command   run_dir=RUN  ema.decay=0.99  parallel.dp=2
+    resolved  optim.lr=1e-5  ema.decay=0.99  parallel.tp=1  parallel.dp=2  model.layers=2
+
+The learning rate is inherited and the decay is given. The layout is one choice, so giving a part
+of it drops the rest. The layers must match, so `model.layers=4` would have been refused.
+
+A stored value that names code or becomes shell text is never inherited, so that a stranger's
+checkpoint runs nothing. If the command would use it, the user has to set that key again.
+"""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic import ValidationError
+
+from runner.config import keys
+from runner.config.declarations import Declaration, declarations
+from runner.config.lora import ADAPTER_KEYS
+from runner.config.references import references_in
+from runner.config.request import Request
+from runner.config.rope import SCALING_KEYS
+from runner.config.rules import batch_problems
+from runner.config.schema import Config
+from runner.config.section import CODE, CORPUS, LAYOUT, SHELL, SOURCE, TRAINING
+from runner.config.timeline import LENGTHS, phase_configs
+from runner.errors import InputError
+from runner.resolve.table import FREE, INHERIT, MATCH, Rule, Use, rule_for
+
+Values = Mapping[str, Any]  # by dotted key, as JSON holds them
+
+# Each is one choice that several keys spell. Giving one of its keys drops the stored others.
+CHOICES = (
+    LENGTHS,
+    ("train.micro_batch", "train.micro_batch_tokens"),
+    tuple(key.name for key in declarations(Config) if key.scope is LAYOUT),
+)
+# For these keys null means a size that follows from others. Elsewhere it switches something off.
+DERIVED = (
+    *("model.decoder_layers", "model.kv_heads", "model.head_size", "model.attention_scale"),
+    *("model.ffn_hidden", "model.moe.ffn_hidden", "model.vocab_size", "model.max_positions"),
+    "model.rope.attention_factor",
+)
+EXACT_SIZES = ("train.exact_max_tp", "train.micro_batch")
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What a checkpoint, a published model or an adapter says about config keys."""
+
+    name: str  # for messages
+    use: Use
+    values: Values
+
+    @property
+    def has_adapters(self) -> bool:
+        return bool(self.values.get("model.lora.rank"))
+
+
+def resolve(request: Request, layers: Sequence[Stored]) -> tuple[Request, list[str]]:
+    """The request with all that it inherits, and its conflicts. Earlier `layers` beat later."""
+    problems: list[str] = []
+    decided = set(request.inherited)
+    for stored in layers:
+        request, found = _Layering(request, stored).result(decided)
+        problems += found
+        decided |= stored.values.keys()
+    return _with_fitting_batches(_with_all_of_the_data(request)), problems
+
+
+class _Layering:
+    """One stored config under one request."""
+
+    def __init__(self, request: Request, stored: Stored) -> None:
+        self.request, self.stored, self.use = request, stored, stored.use
+        self.asked, self.saved = keys.values(request.config), stored.values
+        task, leaves_exact = request.task, self._is_changed("train.exact")
+        self.is_exact = bool(self.saved.get("train.exact")) and task.reads_data and not leaves_exact
+        self.dropped = {*self._superseded(), *self.saved.get("from_machine", ())}
+
+    def result(self, decided: set[str]) -> tuple[Request, list[str]]:
+        taken: dict[str, Any] = {}
+        withheld: list[Declaration] = []
+        problems = []
+        for key in declarations(Config):
+            name = key.name
+            if name not in self.saved or name in decided:
+                continue
+            if (rule := self._rule(key)) is FREE:
+                continue
+            saved, asked = self.saved[name], self.asked[name]
+            if not self._is_given(name):
+                if _would_run(key, saved):
+                    withheld.append(key)
+                else:
+                    taken[name] = saved
+                continue
+            if key.is_open and name not in self.request.typed and SHELL not in key.traits:
+                taken[name] = asked = saved | asked  # `data.valid.b=...` keeps the stored `a`
+            if _is_pinned_as(asked, saved):
+                taken[name] = saved
+            elif rule is MATCH and not _same(key, asked, saved):
+                problems.append(self._conflict(key))
+        request = self._with(taken)
+        needed = [key for key in withheld if _is_used(key, request)]
+        return request, [*problems, *map(self._needs_trust, needed)]
+
+    def _rule(self, key: Declaration) -> Rule:
+        name = key.name
+        if name in self.dropped:
+            return FREE
+        if name.startswith("model.lora.") and key.scope is TRAINING:
+            if self.stored.has_adapters:  # which are a part of the weights
+                return MATCH if name in ADAPTER_KEYS else INHERIT
+            if name == "model.lora.rank" and self.use in (Use.RESUME, Use.BRANCH):
+                return MATCH  # the optimizer's state is of other weights than the adapters
+        rule = rule_for(name, key.scope, self.use, exact=self.is_exact)
+        return INHERIT if rule is MATCH and self._may_change(name) else rule
+
+    def _may_change(self, name: str) -> bool:
+        """The architecture's exceptions: trained weights can be given a longer context."""
+        if name == "model.max_positions":
+            model = self.request.config.model
+            family = self.saved.get("model.name", model.name)
+            return not model.model_copy(update={"name": family}).learns_positions
+        return name in SCALING_KEYS and self._is_given("model.rope.scaling")
+
+    def _superseded(self) -> Iterator[str]:
+        """The stored keys that lose their meaning through what the user gave."""
+        for choice in CHOICES:
+            if any(map(self._is_given, choice)):
+                yield from (name for name in choice if not self._is_given(name))
+        if self.saved.get("train.exact") and not self.is_exact:
+            yield from EXACT_SIZES
+        if self._is_changed("launcher.name"):
+            yield from (name for name in self.saved if name.startswith("launcher."))
+        if not self._is_changed("data.path"):
+            return
+        if self.use is Use.EVALUATE:
+            yield from (key.name for key in declarations(Config) if key.scope is CORPUS)
+        elif len(self.saved.get("data.weights") or ()) != len(self.request.config.data.paths):
+            yield "data.weights"
+        if self.use is not Use.RESUME and self.saved.get("data.packing") == "stream":
+            yield "data.packing"  # which other plain text gets anyway, and conversations must not
+
+    def _is_given(self, name: str) -> bool:
+        """Whether the user asked for a value, and not merely that Lockstep works one out."""
+        if name == "precision.name":
+            return self.asked[name] != "auto" and self.request.is_given(name)
+        is_derived = name in DERIVED or (name in EXACT_SIZES and self.saved.get("train.exact"))
+        if is_derived and self.asked[name] is None:
+            return False
+        return self.request.is_given(name)
+
+    def _is_changed(self, name: str) -> bool:
+        return self._is_given(name) and self.asked[name] != self.saved.get(name)
+
+    def _with(self, taken: Values) -> Request:
+        """The request with the `taken` values, and with the defaults that follow from them."""
+        request, changes = self.request, dict(taken)
+        inherited = {name for name in taken if not self._is_given(name)}
+        if inherited & set(LENGTHS):  # the request has the default length
+            changes = dict.fromkeys(LENGTHS) | changes
+        changes["from_environment"] = request.config.from_environment | {
+            entry: expression
+            for entry, expression in self.saved.get("from_environment", {}).items()
+            if keys.declared_name(entry) in taken and not request.is_given(entry)
+        }
+        changes |= self._defaults(self.asked | changes, inherited)
+        try:
+            request = request.replace(changes)
+        except ValidationError as error:
+            detail = error.errors()[0]
+            name = ".".join(map(str, detail["loc"]))
+            raise InputError(
+                f"{self.stored.name} has an invalid {name}: {detail['msg']}"
+            ) from error
+        return replace(request, inherited=request.inherited | inherited)
+
+    def _defaults(self, values: Values, inherited: set[str]) -> dict[str, Any]:
+        """Those that depend on the length of the stored model's context."""
+        defaults = {}
+        if "data.seq_len" not in inherited and not self.request.is_set("data.seq_len"):
+            limit = values["model.max_positions"] or math.inf
+            defaults["data.seq_len"] = min(values["data.seq_len"], limit)
+        is_stretched_now = values["model.rope.factor"] != self.saved.get("model.rope.factor") == 1
+        if is_stretched_now and not self._is_given("model.rope.original_positions"):
+            defaults["model.rope.original_positions"] = self.saved["model.max_positions"]
+        return defaults
+
+    def _conflict(self, key: Declaration) -> str:
+        name, is_resume = key.name, self.use is Use.RESUME
+        asked, saved = keys.spell(name, self.asked[name]), keys.spell(name, self.saved[name])
+        if not self.request.was_typed(name):
+            asked += " (from a preset)"
+            fix = f"add {saved} to the command, or leave the preset out"
+        else:
+            fix = "leave the key out"
+        if name in ADAPTER_KEYS and not self.stored.has_adapters:
+            return (
+                f"{asked}, but {self.stored.name} was trained without adapters; to add some, "
+                "start a new run_dir with checkpoint.load"
+            )
+        if name in ADAPTER_KEYS:
+            return (
+                f"{asked}, but the adapters in {self.stored.name} have {saved}; {fix}. To start "
+                "from them with other adapters or none, merge them with task=export"
+            )
+        if key.scope is SOURCE:
+            return (
+                f"{asked}, but run_dir has checkpoints of a run that started with {saved}; to "
+                f"start from other weights choose a new run_dir, and to resume {fix}"
+            )
+        if name.startswith("train."):
+            return (
+                f"{asked}, but {self.stored.name} has {saved}, and under train.exact that decides "
+                f"the bits; {fix}, or change it in a checkpoint.branch"
+            )
+        return f"{asked}, but {self.stored.name} has {saved}; {fix}" + (
+            ", or choose a new run_dir" if is_resume else ""
+        )
+
+    def _needs_trust(self, key: Declaration) -> str:
+        message = (
+            f"{self.stored.name} was made with {keys.spell(key.name, self.saved[key.name])}, and "
+            "code that a checkpoint names is never run; if you trust it, set that key yourself"
+        )
+        if self._rule(key) is MATCH or key.name == "optim.name":
+            return message
+        return f"{message}, or else set {keys.spell(key.name, key.default)} to go without"
+
+
+def _would_run(key: Declaration, value: Any) -> bool:
+    if SHELL in key.traits:
+        return bool(value)
+    references = references_in(value) if CODE in key.traits else []
+    return any(not reference.startswith("torch.optim:") for reference in references)
+
+
+def _is_used(key: Declaration, request: Request) -> bool:
+    if key.scope is CORPUS and not request.task.reads_data:
+        return False
+    return all(need.is_met(request.config) for need in key.needs)
+
+
+def _same(key: Declaration, asked: Any, saved: Any) -> bool:
+    """Code is compared by its name alone, as a job's snapshot moves the file."""
+    if CODE in key.traits and asked and saved:
+        return bool(asked.rpartition(":")[2] == saved.rpartition(":")[2])
+    return bool(asked == saved)
+
+
+def _is_pinned_as(asked: Any, saved: Any) -> bool:
+    """Whether `saved` is the ID@COMMIT that the hub id `asked`, or a branch of it, resolved to."""
+    pinned = isinstance(saved, str) and re.fullmatch(r"(.+)@[0-9a-f]{40}", saved)
+    if not pinned or not isinstance(asked, str) or re.search(r"@[0-9a-f]{40}$", asked):
+        return False
+    return asked.partition("@")[0] == pinned[1]
+
+
+def _with_all_of_the_data(request: Request) -> Request:
+    """Data that is named for an evaluation has no training share to set aside."""
+    config, task = request.config, request.task
+    is_named = request.is_given("data.path") and config.data.paths and not config.data.provider
+    if not (task.reads_data and task.needs_weights and is_named) or request.is_set("data.split"):
+        return request
+    changes: dict[str, Any] = {
+        "data.split": [0, 1, 0] if config.eval.split == "valid" else [0, 0, 1]
+    }
+    return request.replace(
+        changes | ({} if request.is_given("eval.batches") else {"eval.batches": None})
+    )
+
+
+def _with_fitting_batches(request: Request) -> Request:
+    """An inherited size that doesn't change the result gives way to the layout."""
+
+    def fits() -> bool:
+        return not any(any(batch_problems(phase)) for phase in phase_configs(request.config))
+
+    if "train.micro_batch" in request.inherited and not request.config.train.exact and not fits():
+        request = request.replace({"train.micro_batch": None})
+    trains = request.task.optimizes or request.task.replays_batches
+    if "train.global_batch" in request.inherited and not trains:
+        train = request.config.train
+        unit = request.config.parallel.dp * (train.micro_batch or 1)
+        request = request.replace({"train.global_batch": -(-train.global_batch // unit) * unit})
+    return request

@@ -1,0 +1,234 @@
+"""Reading what a job starts from: a checkpoint, a published model, an adapter, or nothing."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from runner.checkpoint.finding import Checkpoint, has_checkpoints
+from runner.checkpoint.peft_folder import PeftFolder, is_peft_folder
+from runner.config import keys
+from runner.config.declarations import declarations
+from runner.config.migrations import upgraded
+from runner.config.request import Request
+from runner.config.schema import Config
+from runner.config.section import ARCHITECTURE, CORPUS, FRAMING, SOURCE
+from runner.data.tokenizers.repository import open_repository, without_revision
+from runner.errors import InputError
+from runner.job.sources.adapters import adapter_settings
+from runner.job.sources.megatron import Megatron
+from runner.job.sources.saved import Origin
+from runner.job.sources.selection import origin_of, source_of
+from runner.job.sources.source import WeightSource
+from runner.launch.rank_info import rank_info_from_environment
+from runner.resolve.layering import Stored, resolve
+from runner.resolve.table import Use
+from runner.runs.records import JobRecords, JobSpec
+from runner.tracking.run_folder import CONFIG, HEADER
+
+# A command that gives a key of these scopes describes a run of its own.
+DESCRIBING = (ARCHITECTURE, SOURCE, CORPUS, FRAMING)
+
+
+def inherit(request: Request) -> tuple[Request, list[str]]:
+    """The request with all that it inherits, and a message for each conflict.
+
+    Hub ids are pinned to their commits here, so that a queued job uses what was submitted.
+    """
+    if request.task.inspects_runs:
+        return request, []
+    problems: list[str] = []
+    if unsaved := _unsaved_run(request):
+        request, problems = resolve(request, [unsaved])
+    request = _with_base_of_adapter(request)
+    source = source_of(request.config)
+    if isinstance(source, Origin):
+        checkpoint = source.peek()
+        request = _with_moved_base(request, checkpoint)
+        layers = [_of_checkpoint(request, source, checkpoint)]
+        problems += _checkpoint_problems(request, source, layers[0])
+    elif source is not None:
+        layers = [
+            Stored(f"{source.key}={source.path}", Use.IMPORT, source.settings(request.config))
+        ]
+        problems += _import_problems(request, source, layers[0])
+        request = request.replace({"model.pretrained": layers[0].values.get("model.pretrained")})
+    else:
+        layers = []
+    request, conflicts = resolve(request, [*_of_adapter(request, layers), *layers])
+    return _with_pinned_tokenizer(request), problems + conflicts
+
+
+def _use_of(request: Request, origin: Origin) -> Use:
+    task = request.task
+    if task.owns_run_dir and origin.key == "run_dir":
+        return Use.RESUME
+    if task.replays_batches or (task.optimizes and origin.whole_state):
+        return Use.BRANCH
+    return Use.FINE_TUNE if task.optimizes else Use.EVALUATE
+
+
+def _of_checkpoint(request: Request, origin: Origin, checkpoint: Checkpoint) -> Stored:
+    values = _for_this_machine(upgraded(checkpoint.manifest.config), request)
+    return Stored(str(checkpoint.folder), _use_of(request, origin), values)
+
+
+def _unsaved_run(request: Request) -> Stored | None:
+    """A run that ended before its first save starts again, unless the command describes another."""
+    folder, task = Path(request.config.run_dir), request.config.task
+    if not request.task.owns_run_dir or not folder.is_dir() or has_checkpoints(str(folder)):
+        return None
+    if any(request.is_given(key.name) for key in declarations(Config) if key.scope in DESCRIBING):
+        return None
+    file = folder / CONFIG
+    if file.is_file() and (text := file.read_bytes()).startswith(HEADER.encode()):
+        try:
+            values = keys.flatten(yaml.safe_load(text) or {})
+        except yaml.YAMLError as error:
+            raise InputError(f"{file} can't be read: {error}") from error
+    elif spec := JobRecords(folder, task).read(JobSpec):
+        values = spec.config
+    else:
+        return None
+    return Stored(str(folder), Use.RESUME, _for_this_machine(upgraded(values), request))
+
+
+def _for_this_machine(saved: dict[str, Any], request: Request) -> dict[str, Any]:
+    """The saved values, in which a path that the command spells another way is spelt that way."""
+    asked = keys.values(request.config)
+    paths = ("data.path", *(key.name for key in declarations(Config) if key.scope is SOURCE))
+    values = saved | {key: asked[key] for key in paths if _same_files(asked[key], saved.get(key))}
+    if saved.get("model.lora.rank") and request.config.model.lora.base:  # its weights are checked
+        values.pop("model.pretrained", None)
+    can_submit = shutil.which("sbatch") and rank_info_from_environment() is None
+    if saved.get("launcher.name") == "slurm" and not (can_submit or request.is_given("launcher")):
+        return {key: value for key, value in values.items() if not key.startswith("launcher.")}
+    return values
+
+
+def _same_files(one: Any, other: Any) -> bool:
+    def real(paths: Any) -> list[str]:
+        listed = paths if isinstance(paths, list) else [paths]
+        return [os.path.realpath(os.path.expanduser(str(path))) for path in listed]  # noqa: PTH111
+
+    return bool(one and other) and real(one) == real(other)
+
+
+def _checkpoint_problems(request: Request, origin: Origin, stored: Stored) -> Iterator[str]:
+    config, checkpoint, model = request.config, origin.peek(), request.config.model
+    if origin.whole_state and request.task.optimizes:
+        if checkpoint.manifest.release:
+            yield (
+                f"{checkpoint.folder} holds weights alone; "
+                "start from it with checkpoint.load and a new run_dir"
+            )
+    elif config.checkpoint.weights == "ema":
+        for found in origin.checkpoints():
+            if not any(key.startswith("ema/") for key in found.manifest.tensors):
+                yield _no_ema(found.folder)
+    if stored.use is Use.RESUME:  # whose sources must match
+        return
+    saved = str(stored.values.get("model.pretrained"))
+    if model.pretrained not in (None, saved, without_revision(saved)) and not stored.has_adapters:
+        yield _two_sources(origin.key)
+    if model.lora.adapter not in (None, stored.values.get("model.lora.adapter")):
+        if stored.has_adapters:
+            yield f"model.lora.adapter and {origin.key} both have adapters; set only one"
+        elif stored.use is Use.BRANCH:
+            yield (
+                f"{origin.key}={origin.path} was trained without adapters; to add some, start a "
+                "new run_dir with checkpoint.load"
+            )
+    if model.lora.base and not (stored.has_adapters or model.lora.adapter):
+        yield NEEDS_ADAPTERS
+
+
+def _import_problems(request: Request, source: WeightSource, stored: Stored) -> Iterator[str]:
+    config = request.config
+    if config.checkpoint.weights == "ema":
+        yield _no_ema(Path(source.path))
+    if config.model.pretrained is not None and source.key != "model.pretrained":
+        yield _two_sources(source.key)
+    if config.model.lora.base and not config.model.lora.adapter:
+        yield NEEDS_ADAPTERS
+    if "data.tokenizer" in stored.values or config.model.lora.adapter:
+        return
+    if isinstance(source, Megatron) and not request.is_set("data.tokenizer"):
+        yield source.missing_tokenizer()
+    elif not request.is_set("data.tokenizer"):
+        yield (
+            f"{stored.name} has no tokenizer; set data.tokenizer to the Hugging Face id or folder "
+            "of the one that it was trained with"
+        )
+
+
+NEEDS_ADAPTERS = (
+    "model.lora.base is for adapters whose base has moved; name the base of new adapters with "
+    "model.pretrained or checkpoint.load"
+)
+
+
+def _no_ema(folder: Path) -> str:
+    return f"checkpoint.weights=ema, but {folder} has no EMA; use checkpoint.weights=model"
+
+
+def _two_sources(key: str) -> str:
+    return f"model.pretrained and {key} both say where to start; set only one"
+
+
+def _with_base_of_adapter(request: Request) -> Request:
+    """A PEFT folder, under whichever key, is `model.lora.adapter`, and names a default base."""
+    values = keys.values(request.config)
+    for key in ("checkpoint.load", "model.pretrained"):
+        path = values[key]
+        if not request.config.model.lora.adapter and isinstance(path, str) and is_peft_folder(path):
+            request = request.moved(key, "model.lora.adapter")
+    config, lora = request.config, request.config.model.lora
+    if lora.adapter is None or origin_of(config):
+        return request
+    folder = PeftFolder(lora.adapter)
+    named = lora.base or folder.config().base
+    if source_of(config) is None and named is None:
+        raise folder.error("it names no base; set model.pretrained or checkpoint.load to that")
+    names_base = request.was_typed("model.pretrained") or config.checkpoint.load
+    beats_preset = named and request.was_typed("model.lora.adapter") and not names_base
+    if source_of(config) is None or beats_preset:
+        return request.replace({"model.pretrained": named})
+    return request
+
+
+def _with_moved_base(request: Request, checkpoint: Checkpoint) -> Request:
+    """Beside a checkpoint of adapters, `model.pretrained` says where their base is now."""
+    model, base = request.config.model, checkpoint.manifest.base
+    if base is None or model.lora.base or model.pretrained is None:
+        return request
+    is_same = _same_files(model.pretrained, base.pretrained) or (
+        model.pretrained == without_revision(base.pretrained or "")
+    )
+    return request if is_same else request.replace({"model.lora.base": model.pretrained})
+
+
+def _of_adapter(request: Request, bases: list[Stored]) -> list[Stored]:
+    """A PEFT adapter, unless a checkpoint has taken its place. It may change its base's keys."""
+    path = request.config.model.lora.adapter
+    if path is None or any(base.has_adapters or base.use is Use.RESUME for base in bases):
+        return []
+    model = resolve(request, bases)[0].config.model
+    return [Stored(path, Use.IMPORT, adapter_settings(path, model))]
+
+
+def _with_pinned_tokenizer(request: Request) -> Request:
+    """Only a job that will wait in a queue needs this before it loads its tokenizer."""
+    launcher, name = request.config.launcher, request.config.data.tokenizer
+    queued = launcher.name == "slurm" and request.task.submittable and not launcher.dry_run
+    if not queued or origin_of(request.config):
+        return request
+    if name in ("byte", "char") or Path(name).expanduser().exists():
+        return request
+    try:
+        return request.replace({"data.tokenizer": open_repository(name).name})
+    except InputError as error:
+        raise InputError(f"data.tokenizer={name}: {error}") from error
