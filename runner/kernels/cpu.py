@@ -4,6 +4,7 @@ No other module knows about CPU kernels.
 """
 
 import functools
+import os
 from typing import Any, cast
 
 import torch
@@ -13,6 +14,16 @@ from torch import Tensor
 # oneDNN takes some 20 µs to start a matmul, which outweighs its gain on smaller ones.
 ONEDNN_MIN_MULTIPLICATIONS = 1 << 21
 PACK_MIN_ELEMENTS, PACK_FOR_ROWS = 1 << 16, 8
+CACHED_KERNELS = 16  # enough for the matmuls of one prefill and one decode step
+
+
+def limit_kernel_caches() -> None:
+    """For a process whose shapes keep changing. It must be called before the first matmul.
+
+    oneDNN and PyTorch's wrapper of it each keep the kernels of 1,024 shapes, at 0.5 MiB apiece.
+    """
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, str(CACHED_KERNELS))
 
 
 def matmul(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:

@@ -40,7 +40,9 @@ def main(request: Request) -> None:
 def _serve(defaults: DecodingDefaults, job: Job, mesh: "Mesh") -> None:
     from runner.generation.ranks import with_engine
     from runner.job.build import start_model
+    from runner.kernels.cpu import limit_kernel_caches
 
+    limit_kernel_caches()
     config, codec = job.config, Codec.of(job.config.model, job.tokenizer)
     model = start_model(job, mesh)
     signals: list[int] = []

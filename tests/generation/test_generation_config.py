@@ -109,7 +109,7 @@ def test_samples_follow_the_distribution_of_transformers(llama, fields):
 
 def test_a_model_loaded_in_python_has_its_generation_config(llama, tmp_path):
     folder = with_fields(llama, tmp_path, {"do_sample": False, "repetition_penalty": 1.5})
-    texts = api.load(f"model.pretrained={folder}").generate(PROMPTS, max_tokens=NEW_TOKENS)
+    texts = api.load(folder).generate(PROMPTS, max_tokens=NEW_TOKENS)
     assert texts == list(map(byte_tokenizer().decode, greedy(folder)))
 
 
