@@ -82,26 +82,22 @@ class DataConfig(Section):
         Needs("data.path or data.valid", lambda c: c.data.paths or c.data.valid),
         CORPUS,
     )
-    text_field: str = key("text", "The field or column that holds a record's text", CORPUS)
+    text_field: str = key("text", "The field or column that holds a record's text")
     prompt_field: str = key(
-        "prompt",
-        "The field with a fine-tuning record's prompt, which takes no part in the loss",
-        CORPUS,
+        "prompt", "The field with a fine-tuning record's prompt, which takes no part in the loss"
     )
-    completion_field: str = key(
-        "completion", "The field with a fine-tuning record's completion", CORPUS
-    )
+    completion_field: str = key("completion", "The field with a fine-tuning record's completion")
     messages_field: str | None = key(
         "messages",
         "The field with a conversation, which the chat template renders. ShareGPT's and Alpaca's "
         "fields are recognized too; null reads no conversations",
-        CORPUS,
     )
     chat_template: PathText | None = key(
         None,
         "A Jinja file, or a Hugging Face id or folder, whose chat template replaces the "
         "tokenizer's. Checkpoints and exports keep it",
         LITERAL,
+        COMMAND,
     )
     chat_template_kwargs: dict[str, Any] = key(
         {},
@@ -120,7 +116,9 @@ class DataConfig(Section):
         "place for is refused",
     )
     tokenizer: PathText = key("byte", "byte, char, or a Hugging Face id or folder", LITERAL)
-    seq_len: Count = key(128, "Tokens in a sample")
+    seq_len: Count = key(
+        128, "Tokens in a sample. If it is not given, it grows until whole records fit"
+    )
     phases: list[Phase] = key(
         [],
         "A list of {at: SHARE_OF_RUN, ...}, each changing weights, seq_len or global_batch from "
@@ -130,11 +128,13 @@ class DataConfig(Section):
     packing: Literal["stream", "records"] | None = key(
         None,
         "stream cuts samples from one stream of tokens. records packs whole records into each, "
-        "isolated and padded. By default records for conversations, and otherwise stream",
+        "isolated and padded. By default records for conversations and completions, and "
+        "otherwise stream",
     )
     long_records: Literal["truncate", "drop"] = key(
         "truncate",
-        "Under data.packing=records, what happens to a record that is longer than data.seq_len",
+        "Under data.packing=records, what happens to a record that is longer than data.seq_len. "
+        "If it is not given, losing more than 2% is refused",
     )
     bos: bool = key(
         True,
@@ -145,7 +145,6 @@ class DataConfig(Section):
         False,
         "Stop attention at the ends of documents",
         Needs("a decoder-only model", lambda c: not c.model.encoder_decoder),
-        Needs("data.packing=stream", lambda c: c.data.packing != "records"),
     )
     reset_positions: bool = key(
         True,
@@ -155,6 +154,20 @@ class DataConfig(Section):
     )
     split: tuple[NonNegative, NonNegative, NonNegative] = key(
         (969, 30, 1), "Shares for training, validation and test; a zero turns that part off", CORPUS
+    )
+    split_by_name: bool = key(
+        True,
+        "The validation and test files of a folder or glob, such as val.bin, take the place of "
+        "those shares. false trains on them",
+        Needs("data.path", lambda c: c.data.paths),
+        Legacy(False, lambda c: False),
+        CORPUS,
+    )
+    score_tail: bool = key(
+        False,
+        "Under data.packing=stream, also evaluate the last tokens of a held-out set, which don't "
+        "fill a sample. True where task=eval scores a whole data.path",
+        CORPUS,
     )
     valid: dict[str, str] = key(
         {},

@@ -19,7 +19,7 @@ from runner.data.preprocessing.decoding import opened
 from runner.data.preprocessing.fields import Fields
 from runner.data.preprocessing.formats import ReadOptions, detect_format
 from runner.data.preprocessing.input_files import find
-from runner.data.preprocessing.records import read_records
+from runner.data.preprocessing.records import Unreadable, read_records
 from runner.data.tokenizers.leading_ids import leading_ids
 from runner.data.tokenizers.tokenizer import Tokenizer
 from runner.errors import InputError
@@ -88,6 +88,8 @@ def read_questions(key: str, path: str) -> Iterator[Question]:
             )
         with opened(file) as stream:
             for place, record in read_records(stream, file, format, options.fields):
+                if isinstance(record, Unreadable):
+                    raise InputError(f"{file}, {place}: {record.reason}")
                 yield _question(record, f"{file}, {place}", all_text=format in ("csv", "tsv"))
 
 

@@ -1,6 +1,5 @@
 """Data sets: sample i is a function of i and nothing else."""
 
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -13,17 +12,16 @@ from runner.config.schema import Config
 from runner.config.task import task_named
 from runner.data.array_samples import ArraySamples
 from runner.data.blending import BlendPhase, TrainingSet, planned_phases
-from runner.data.indexed import IndexedDataset
 from runner.data.packing import PackedRecords
 from runner.data.preprocessing.corpus import Corpus, Source
-from runner.data.raw_tokens import RawTokens, TokenFile, data_path, open_tokens
+from runner.data.preprocessing.split_names import SPLITS
+from runner.data.raw_tokens import data_path
 from runner.data.sample import IGNORE, Dataset, Sample
 from runner.data.span_corruption import with_span_corruption
 from runner.data.stream import Span, Stream
+from runner.data.token_files import TokenFiles
 from runner.data.tokenizers.tokenizer import Tokenizer
 from runner.errors import InputError
-
-MAX_OPEN = 128  # token files, of up to three descriptors each
 
 
 class SampleCounts(NamedTuple):
@@ -48,23 +46,35 @@ DatasetProvider = Callable[[Config, Tokenizer, SampleCounts], tuple[Dataset | No
 
 
 class Windows:
-    """A token stream as windows of `seq_len` + 1 tokens at a stride of `seq_len`."""
+    """A token stream as windows of `seq_len` + 1 tokens at a stride of `seq_len`.
+
+    With `keeps_tail`, the tokens after the last whole window make one more, which is padded.
+    """
 
     def __init__(
-        self,
-        stream: Stream,
-        data: DataConfig,
-        opener: Callable[[TokenFile], IndexedDataset | RawTokens],
+        self, stream: Stream, data: DataConfig, files: TokenFiles, keeps_tail: bool = False
     ) -> None:
-        self.stream, self.length, self.opener = stream, data.seq_len, opener
+        self.stream, self.length, self.files = stream, data.seq_len, files
+        self.keeps_tail = keeps_tail
         self.isolate_documents, self.reset_positions = data.isolate_documents, data.reset_positions
 
     def __len__(self) -> int:
-        return max(len(self.stream) - 1, 0) // self.length
+        whole, tail = divmod(max(len(self.stream) - 1, 0), self.length)
+        return whole + (self.keeps_tail and tail > 0)
 
     def __getitem__(self, index: int) -> Sample:
-        spans = self.stream.between(index * self.length, (index + 1) * self.length + 1)
-        parts = [(self.opener(file), start, stop) for file, start, stop in spans]
+        start, stop = index * self.length, (index + 1) * self.length + 1
+        spans = list(self.stream.between(start, min(stop, len(self.stream))))
+        sample = self._read(spans)
+        for span in spans:
+            self.files.check_unchanged(span.file)
+        if (missing := stop - len(self.stream)) > 0:
+            sample = {name: np.pad(values, (0, missing), "edge") for name, values in sample.items()}
+            sample["labels"][-missing:] = IGNORE
+        return sample
+
+    def _read(self, spans: Sequence[Span]) -> Sample:
+        parts = [(self.files.open(file), start, stop) for file, start, stop in spans]
         tokens = np.concatenate([file.tokens.read(a, b) for file, a, b in parts], dtype=np.int64)
         in_prompt = np.concatenate([file.in_prompt(a, b) for file, a, b in parts])
         sample = {"tokens": tokens[:-1], "labels": np.where(in_prompt, IGNORE, tokens)[1:]}
@@ -73,7 +83,7 @@ class Windows:
             is_first = np.concatenate(begins)[:-1]
             documents = sample["documents"] = is_first.cumsum() - 1
             if self.reset_positions:
-                sample["positions"] = np.arange(self.length) - np.flatnonzero(is_first)[documents]
+                sample["positions"] = np.arange(len(is_first)) - np.flatnonzero(is_first)[documents]
         return sample
 
     def describe(self) -> str:
@@ -122,8 +132,8 @@ def build_datasets(
     config: Config, corpus: Corpus, counts: SampleCounts, phases: Sequence[BlendPhase] = ()
 ) -> Datasets:
     """Reads no tokens. `phases` are the blend weights of a resumed run, from `blend_phases`."""
-    data, opener = config.data, functools.lru_cache(MAX_OPEN)(open_tokens)
-    for source in (*corpus.sources, *corpus.named.values()):
+    data, files = config.data, TokenFiles(corpus.every_source)
+    for source in corpus.every_source:
         for file, summary in source.parts:
             place = f"{source.name} ({data_path(file).name})"
             _check_ids(place, summary.lowest, summary.highest, config)
@@ -142,35 +152,37 @@ def build_datasets(
             "records anew and repeat some; use data.packing=stream, or one data.seq_len"
         )
 
-    def packed(streams: Sequence[Stream], seed: int = 0, seq_len: int = data.seq_len) -> Packed:
+    def packed(
+        streams: Sequence[Stream], seed: int, seq_len: int, keeps_tail: bool = False
+    ) -> Packed:
         stream = Stream(span for stream in streams for span in stream.spans)
         if packs_records:
-            return PackedRecords(stream, data, opener, corpus.tokenizer.eod, seed)
-        return Windows(stream, data.model_copy(update={"seq_len": seq_len}), opener)
+            return PackedRecords(stream, data, files, corpus.tokenizer.eod, seed)
+        return Windows(stream, data.model_copy(update={"seq_len": seq_len}), files, keeps_tail)
+
+    def held_out(streams: Sequence[Stream]) -> Packed:
+        # Span corruption hides a fixed number of tokens, and so needs whole windows.
+        keeps_tail = data.score_tail and not config.model.encoder_decoder
+        return packed(streams, 0, data.seq_len, keeps_tail)
 
     def finished(dataset: Dataset) -> Dataset:
         return with_span_corruption(dataset, config, corpus.tokenizer)
 
     warnings = [
-        f"{source.name}: {losses}"
-        for source in (*corpus.sources, *corpus.named.values())
-        if isinstance(whole := packed([_stream(source)]), PackedRecords)
-        and (losses := whole.losses())
+        f"{name}: {losses}"
+        for name, records in (whole_records(data, corpus) if packs_records else ())
+        if (losses := records.losses())
     ]
-    if not packs_records and data.long_records == "drop":
-        warnings.append("data.long_records has no effect: it needs data.packing=records")
-    if packs_records and data.isolate_documents and not data.reset_positions:
-        warnings.append("data.reset_positions has no effect: it needs data.packing=stream")
     named = {
-        name: finished(_long_enough(packed([_stream(source)]), source.name))
+        name: finished(_long_enough(held_out([_stream(source)]), source.name))
         for name, source in corpus.named.items()
     }
     if data.provider is not None:
         train, valid, test = provided_datasets(config, corpus.tokenizer, counts)
         epochs = [f"{counts.train / len(train):.3g} epochs of data.provider"] if train else []
         return Datasets(train, valid, test, named, epochs, epoch_size=len(train or ()))
-    trains, *others = zip(*(_stream(s).split(data.split) for s in corpus.sources), strict=True)
-    valid, test = (finished(part) if len(part) else None for part in map(packed, others))
+    trains, *others = zip(*(_split(s, data.split) for s in corpus.sources), strict=True)
+    valid, test = (finished(part) if len(part) else None for part in map(held_out, others))
     if not data.split[0]:
         return Datasets(None, valid, test, named, warnings=warnings)
     names = [source.name for source in corpus.sources]
@@ -202,6 +214,23 @@ def _epochs(name: str, part: Packed, passes: float) -> str:
 
 def _stream(source: Source) -> Stream:
     return Stream(Span(file, 0, summary.tokens) for file, summary in source.parts)
+
+
+def _split(source: Source, shares: Sequence[float]) -> list[Stream]:
+    """A source's own validation or test files stand for that share, which goes to training."""
+    own = [source.splits.get(name) for name in SPLITS]
+    left = [0 if split else share for split, share in zip(own, shares, strict=True)]
+    if shares[0] or not any(left):
+        left[0] += sum(share for split, share in zip(own, shares, strict=True) if split)
+    cut = _stream(source).split(left)
+    return [_stream(split) if split else part for split, part in zip(own, cut, strict=True)]
+
+
+def whole_records(data: DataConfig, corpus: Corpus) -> Iterator[tuple[str, PackedRecords]]:
+    """All records of each source, by its name."""
+    files = TokenFiles(corpus.every_source)
+    for source in corpus.every_source:
+        yield source.name, PackedRecords(_stream(source), data, files, corpus.tokenizer.eod, 0)
 
 
 def provided_datasets(

@@ -32,6 +32,17 @@ CHUNK = 1 << 18  # values held at a time
 FAULTS_KEPT = 5
 
 
+class DamagedTokensError(InputError):
+    """A file of the data set `prefix` differs from what was written."""
+
+    def __init__(self, path: Path, prefix: Path) -> None:
+        super().__init__(path, prefix)
+        self.path, self.prefix = path, prefix
+
+    def __str__(self) -> str:
+        return f"{self.path} is damaged, as its checksum has changed; copy or prepare it again"
+
+
 class Skipped(BaseModel):
     """The bad records that `data.bad_records=skip` left out."""
 
@@ -45,6 +56,10 @@ class Skipped(BaseModel):
     def then(self, other: "Skipped") -> "Skipped":
         first = (self.first + other.first)[:FAULTS_KEPT]
         return Skipped(count=self.count + other.count, first=first)
+
+    def __str__(self) -> str:
+        which = "" if self.count == len(self.first) else ", such as"
+        return "\n  ".join([f"skipped {self.count:,} bad record(s){which}:", *self.first])
 
 
 class Meta(BaseModel):
@@ -141,6 +156,14 @@ class IndexedDataset:
             self.prompt_edges = FileArray(OpenFile(beside(prefix, PROMPTS)), OFFSET)
             if self.prompt_edges.file.size != (size := 2 * self.meta.prompts * OFFSET.itemsize):
                 raise _wrong_size(self.prompt_edges.file, size)
+        arrays = self.tokens, self.offsets, self.prompt_edges
+        self.files = [array.file for array in arrays if array is not None]
+
+    def check_content(self) -> None:
+        """Read all of the files, if Lockstep wrote them and recorded their checksums."""
+        for suffix, expected in self.meta.crc32.items() if self.meta else ():
+            if crc32(path := beside(self.prefix, suffix)) != expected:
+                raise DamagedTokensError(path, self.prefix)
 
     def check_index(self) -> None:
         """Read all of the index: sequences must lie back to back, and documents in order."""

@@ -3,7 +3,7 @@
 import functools
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,12 +11,15 @@ from numpy.typing import NDArray
 
 from runner.config.data import DataConfig
 from runner.data.indexed import IndexedDataset
-from runner.data.raw_tokens import RawTokens, TokenFile, data_path
+from runner.data.raw_tokens import data_path
 from runner.data.sample import IGNORE, Sample
 from runner.data.stream import Span, Stream
+from runner.data.token_files import TokenFiles
 from runner.errors import InputError
 
 Integers = NDArray[np.int64]
+
+SMALL_LOSS = 0.02  # of the records, and of their tokens
 
 
 class Records(NamedTuple):
@@ -41,11 +44,11 @@ class PackedRecords:
         self,
         stream: Stream,
         data: DataConfig,
-        opener: Callable[[TokenFile], IndexedDataset | RawTokens],
+        files: TokenFiles,
         pad: int,
         seed: int,
     ) -> None:
-        self.stream, self.opener, self.pad, self.seed = stream, opener, pad, seed
+        self.stream, self.files, self.pad, self.seed = stream, files, pad, seed
         self.length, self.long_records = data.seq_len, data.long_records
 
     def __len__(self) -> int:
@@ -58,10 +61,12 @@ class PackedRecords:
         labels = np.full(self.length, IGNORE, np.int64)
         starts = np.append(0, records.length.cumsum())  # the padding is isolated like a record
         for span, start, length, at in zip(*records[:3], starts, strict=False):
-            file, stop = self.opener(self.stream.spans[span].file), start + length
+            file, stop = self.files.open(self.stream.spans[span].file), start + length
             ids = tokens[at : at + length]
             ids[:] = file.tokens.read(start, stop)
             labels[at : at + length - 1] = np.where(file.in_prompt(start, stop), IGNORE, ids)[1:]
+        for span in set(records.span.tolist()):
+            self.files.check_unchanged(self.stream.spans[span].file)
         documents = np.repeat(np.arange(len(starts)), np.diff(starts, append=self.length))
         positions = np.arange(self.length) - starts[documents]
         return {"tokens": tokens, "labels": labels, "documents": documents, "positions": positions}
@@ -79,6 +84,17 @@ class PackedRecords:
             f"has no record to learn from: {self.losses() or 'no record begins in it'}; add "
             "data, or raise data.seq_len"
         )
+
+    @property
+    def longest(self) -> int:
+        return int(self._records.length.max(initial=0))
+
+    def loses_much(self) -> bool:
+        """Records count as well as tokens, since each one that is cut loses its end token."""
+        lengths = self._records.length
+        is_long = lengths > self.length
+        lost = lengths[is_long].sum() - self._kept(self._records.where(is_long)).length.sum()
+        return bool(is_long.sum() > SMALL_LOSS * len(lengths) or lost > SMALL_LOSS * lengths.sum())
 
     def losses(self) -> str | None:
         """What becomes of the records that are longer than a sample, if there are any."""
@@ -105,7 +121,7 @@ class PackedRecords:
         return Records(*np.concatenate([np.empty((len(Records._fields), 0), np.int64), *spans], 1))
 
     def _records_in(self, number: int, span: Span) -> Integers:
-        if not isinstance(file := self.opener(span.file), IndexedDataset):
+        if not isinstance(file := self.files.open(span.file), IndexedDataset):
             raise InputError(
                 f"data.packing=records needs an index of documents, but {data_path(span.file)} "
                 "holds bare token ids; use data.packing=stream"

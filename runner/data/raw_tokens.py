@@ -37,6 +37,7 @@ class RawTokens:
     def __init__(self, file: RawFile) -> None:
         self.file = file
         self.tokens = FileArray(OpenFile(file.path), file.dtype, file.offset)
+        self.files = [self.tokens.file]
 
     def begins_document(self, start: int, stop: int) -> NDArray[np.bool_]:
         """For each token from `start` (at least 1) to `stop`, whether a document begins with it."""

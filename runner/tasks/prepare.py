@@ -35,12 +35,13 @@ def problems(request: Request) -> Iterator[str]:
 
 def main(request: Request) -> None:
     from runner.data.preprocessing.cache import Cache
-    from runner.data.preprocessing.corpus import prepare_corpus, prepare_prefix
+    from runner.data.preprocessing.corpus import check_named_fields, prepare_corpus, prepare_prefix
 
     data, prepare, tokenizer = request.config.data, request.config.prepare, fetch(request)
+    check_named_fields(data, request.is_given)
     if prepare.out is None:
         corpus = prepare_corpus(data, tokenizer, prepare.workers)
-        sources = [*corpus.sources, *corpus.named.values()]
+        sources = corpus.every_source
         ending = f"the tokens are in the cache, {Cache.of(data).folder}"
     else:
         prefix = _prefix(prepare.out)

@@ -96,11 +96,6 @@ def test_long_records_are_counted_and_truncated_or_dropped(choice, kept, said, t
     assert said in warning
 
 
-def test_dropping_without_packing_is_warned_of():
-    (warning,) = datasets_of(tiny_config("data.long_records=drop")).warnings
-    assert "needs data.packing=records" in warning
-
-
 def test_a_share_without_a_record_is_warned_of(tmp_path, capfd):
     path = write(tmp_path / "a.jsonl", json_lines(["a" * 99]))
     train(tmp_path / "run", *PACKED, f"data.path={path}", "data.split=[1,1,0]", "train.steps=1")

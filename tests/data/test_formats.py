@@ -100,7 +100,7 @@ def test_a_folder_that_datasets_saved_gives_its_training_split_once(tmp_path, co
             with pyarrow.ipc.new_stream(tmp_path / split / name, content.schema) as stream:
                 stream.write_table(content, 3)
     assert tokens_of(tmp_path / "train") == byte_ids(TEXTS) and "warning" not in console()
-    assert tokens_of(tmp_path) == byte_ids(TEXTS) and "only the split train" in console()
+    assert tokens_of(tmp_path) == byte_ids(TEXTS) and "for test/loss" in console()
 
 
 def bare(dtype):

@@ -1,4 +1,4 @@
-"""What `data.valid` holds out never reaches training."""
+"""What `data.valid` or a file's name holds out never reaches training."""
 
 import gzip
 import json
@@ -34,14 +34,11 @@ def test_a_held_out_file_is_left_out_of_training(tmp_path, console, monkeypatch,
     assert f"leaves out 1 file(s) that data.valid holds out, such as {inside}" in console()
 
 
-def test_token_files_and_a_prepared_prefix_leave_it_out_too(tmp_path, console):
+def test_token_files_and_a_prepared_prefix_leave_it_out_too(tmp_path):
     write_indexed(tmp_path / "tokens" / "train", [[byte_ids(TRAINING)]])
-    write_indexed(tmp_path / "tokens" / "val", [[byte_ids(HELD_OUT)]])
+    write_indexed(tmp_path / "tokens" / "other", [[byte_ids(HELD_OUT)]])
     valid = {"dev": str(write(tmp_path / "text" / "b.jsonl", json_lines(HELD_OUT)))}
     assert tokens_of(tmp_path / "tokens", valid=valid) == byte_ids(TRAINING)
-    assert "despite its name" not in console()
-    tokens_of(tmp_path / "tokens")
-    assert "val.bin too, despite its name" in console()
     write(tmp_path / "text" / "a.jsonl", json_lines(TRAINING))
     prepare_prefix(DataConfig(path=str(tmp_path / "text"), valid=valid), tmp_path / "out")
     assert tokens_of(tmp_path / "out") == byte_ids(TRAINING)
@@ -56,21 +53,7 @@ def test_a_path_that_is_all_held_out_is_dropped_unless_it_is_needed(tmp_path):
             prepare_corpus(DataConfig(**keys, valid={"dev": b}))
 
 
-@pytest.mark.parametrize("name", ["validation/0.jsonl", "wiki.test.txt"])
-def test_a_name_that_says_held_out_is_warned_of(tmp_path, console, name):
-    write(tmp_path / "in" / "train" / "0.jsonl", json_lines(TRAINING))
-    write(tmp_path / "in" / name, json_lines(HELD_OUT) if "jsonl" in name else "held out")
-    prepare_prefix(DataConfig(path=str(tmp_path / "in")), tmp_path / "out")
-    assert f"{name} too, despite its name" in console()
-
-
 def test_a_table_of_metadata_is_not_part_of_the_corpus(tmp_path):
     write(tmp_path / "in" / "a.jsonl", json_lines(TRAINING))
     write(tmp_path / "in" / "metadata.csv", "file_name,year\na.jsonl,1900\n")
     assert tokens_of(tmp_path / "in") == byte_ids(TRAINING)
-
-
-def test_text_that_is_read_in_place_of_a_misspelt_pair_is_warned_of(tmp_path, console):
-    path = write(tmp_path / "a.jsonl", '{"instruction": "a", "output": "b", "text": "ab"}')
-    tokens_of(path, prompt_field="instruction", completion_field="response")
-    assert "in place of data.prompt_field=instruction" in console()

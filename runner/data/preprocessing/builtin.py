@@ -35,13 +35,14 @@ def builtin_documents() -> list[str]:
 def builtin_file(cache: Cache, fields: Fields) -> Path:
     """The documents as a file in the cache, so that they are tokenized like any others."""
     text = "".join(json.dumps({fields.text: document}) + "\n" for document in builtin_documents())
-    if not (path := cache.folder / "builtin" / f"{digest(text)}.jsonl").exists():
-        try:
+    path = cache.folder / "builtin" / f"{digest(text)}.jsonl"
+    try:
+        if not path.exists() or path.read_bytes() != text.encode():
             path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(path, text)
-        except OSError as error:
-            raise InputError(
-                f"the cache {cache.folder} can't be written to ({error.strerror}); "
-                "choose another place with data.cache_dir"
-            ) from error
+    except OSError as error:
+        raise InputError(
+            f"the cache {cache.folder} can't be written to ({error.strerror}); "
+            "choose another place with data.cache_dir"
+        ) from error
     return path

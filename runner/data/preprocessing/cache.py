@@ -5,7 +5,7 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,9 +28,12 @@ def digest(facts: object) -> str:
 def stamp(*paths: Path) -> list[int]:
     """Each file's size and times, which change when its content does."""
     try:
-        states = [path.stat() for path in paths]
+        return stamp_of(path.stat() for path in paths)
     except OSError as error:
         raise InputError(f"{error.filename} can't be read: {error.strerror}") from error
+
+
+def stamp_of(states: Iterable[os.stat_result]) -> list[int]:
     return [fact for s in states for fact in (s.st_size, s.st_mtime_ns, s.st_ctime_ns)]
 
 

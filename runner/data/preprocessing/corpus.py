@@ -2,16 +2,17 @@
 
 import functools
 import logging
-from collections.abc import Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rich.filesize import decimal
 
 from runner.config.data import TOKEN_TYPES, DataConfig
-from runner.data.indexed import IDX, IndexedDataset, beside, read_meta
+from runner.data.indexed import IDX, DamagedTokensError, IndexedDataset, Skipped, beside, read_meta
 from runner.data.preprocessing.cache import Cache, NotCachedError, digest, stamp
-from runner.data.preprocessing.corpus_files import CorpusFiles, Files, warn_of_held_out_names
+from runner.data.preprocessing.corpus_files import CorpusFiles, Files
+from runner.data.preprocessing.indexed_writer import lock_for_writing
 from runner.data.preprocessing.scanning import Input
 from runner.data.preprocessing.summary import Summary, summarize
 from runner.data.preprocessing.tokenizing import Recipe, tokenize
@@ -26,7 +27,7 @@ from runner.data.tokenizers.tokenizer import (
     load_tokenizer,
 )
 from runner.errors import InputError
-from runner.progress import showing_progress
+from runner.progress import Advance, showing_progress
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,14 @@ class Source:
 
     name: str  # as in `data.path=books`
     parts: Sequence[tuple[TokenFile, Summary]]
+    stamps: Mapping[TokenFile, list[int]]  # at the time of the summaries
+    splits: "Mapping[str, Source]" = field(default_factory=dict)  # as in `Files`
+
+    @property
+    def identity(self) -> tuple[int, int, int]:
+        """The same for the same tokens, wherever their files are and whatever the format."""
+        summary = self.summary
+        return summary.tokens, summary.checksum, summary.prompt_tokens
 
     @property
     def summary(self) -> Summary:
@@ -61,15 +70,34 @@ class Corpus:
     def has_conversations(self) -> bool:
         return any(source.has_conversations for source in self.sources)
 
+    @property
+    def has_prompts(self) -> bool:
+        """Whether there are conversations or completions to train on."""
+        return any(source.summary.prompt_tokens for source in self.sources)
+
+    @property
+    def every_source(self) -> list[Source]:
+        """Those for training, their own held-out splits, and those of `data.valid`."""
+        splits = (split for source in self.sources for split in source.splits.values())
+        return [*self.sources, *splits, *self.named.values()]
+
     def packing(self, data: DataConfig) -> str:
         """`data.packing`, or its default for this data."""
-        return data.packing or ("records" if self.has_conversations else "stream")
+        return data.packing or ("records" if self.has_prompts else "stream")
 
     @property
     def fingerprint(self) -> str:
-        """A digest of the training tokens, wherever their files are and whatever the format."""
-        summaries = (source.summary for source in self.sources)
-        return digest([(s.tokens, s.checksum, s.prompt_tokens) for s in summaries])[:16]
+        """A digest of the tokens of `data.path`."""
+        facts = [
+            (*source.identity, *((name, split.identity) for name, split in source.splits.items()))
+            for source in self.sources
+        ]
+        return digest(facts)[:16]
+
+    @property
+    def valid_fingerprints(self) -> dict[str, str]:
+        """A digest of the tokens of each `data.valid.NAME`."""
+        return {name: digest(source.identity)[:16] for name, source in self.named.items()}
 
 
 def choose_tokenizer(data: DataConfig) -> Tokenizer:
@@ -114,6 +142,14 @@ def is_prepared(data: DataConfig, tokenizer: Tokenizer | None = None) -> bool:
     return True
 
 
+def check_named_fields(data: DataConfig, is_given: Callable[[str], bool]) -> None:
+    """Refuse a given `data.*_field` that no record is read from. An inherited one may be unused."""
+    files = CorpusFiles(data, Cache.of(data))
+    named = {key: name for key, name in files.options.fields.changed.items() if is_given(key)}
+    if named and data.provider is None:
+        files.check_fields_are_read(named)
+
+
 def prepare_prefix(
     data: DataConfig, prefix: Path, tokenizer: Tokenizer | None = None, workers: int | None = None
 ) -> Source:
@@ -127,9 +163,8 @@ def prepare_prefix(
     if not any(file.start_digest for file in inputs):
         raise InputError(f"{name} holds no text")
     (recipe,) = preparer.recipes([inputs], preparer.with_template(tokenizer))
-    preparer.make(name, {prefix: recipe})
-    warn_of_held_out_names(Files(name, inputs, []))
-    return Source(name, preparer.summarized([prefix]))
+    bad_files = (files.skipped for files in preparer.files.training)
+    return preparer.tokenized(name, [(prefix, recipe)], functools.reduce(Skipped.then, bad_files))
 
 
 class _Preparer:
@@ -139,7 +174,8 @@ class _Preparer:
 
     def choose_tokenizer(self) -> Tokenizer:
         if self.data.tokenizer == "char":
-            return char_tokenizer(set().union(*map(self.files.characters, self.files.training)))
+            parts = (part for files in self.files.training for part in files.with_splits)
+            return char_tokenizer(set().union(*map(self.files.characters, parts)))
         if self.data.tokenizer == "byte":
             return byte_tokenizer()
         return load_tokenizer(self.data.tokenizer)
@@ -162,8 +198,6 @@ class _Preparer:
                 f"data.valid holds out all of {emptied[0]}, which leaves it nothing to train on; "
                 "data.split holds out a share of a path"
             )
-        for files, source in zip(training, sources, strict=True):
-            warn_of_held_out_names(files, (file for file, _ in source.parts))
         return Corpus(tokenizer, [source for source in sources if source.parts], named)
 
     def source(
@@ -185,21 +219,24 @@ class _Preparer:
                 "".join(unknown[:20]),
             )
         recipes = self.recipes(_groups(files.documents), tokenizer)
-        prefixes = [self.cache.prefix(recipe.key) for recipe in recipes]
-        self.make(name, dict(zip(prefixes, recipes, strict=True)))
         eod, bos = tokenizer.eod, None if tokenizer.bos == tokenizer.eod else tokenizer.bos
         given = [
             file._replace(end_token=eod, begin_token=bos) if isinstance(file, RawFile) else file
             for file in files.tokens
         ]
-        parts = self.summarized(prefixes or given)
+        entries = [(self.cache.prefix(recipe.key), recipe) for recipe in recipes]
+        source = (
+            self.summarized(name, given) if given else self.tokenized(name, entries, files.skipped)
+        )
+        parts = source.parts
         if files.tokens or self.files.options.version > 1:  # else `training` has warned already
             is_held_out = {data_path(f): (s.tokens, s.checksum) in held_out for f, s in parts}
             kept = self.files.hold_out(name, is_held_out)
             parts = [(file, summary) for file, summary in parts if data_path(file) in kept]
         if parts and not any(summary.tokens for _, summary in parts):
             raise InputError(f"{name} holds no text")
-        return Source(name, parts)
+        splits = {split: self.source(part, tokenizer) for split, part in files.splits.items()}
+        return replace(source, parts=parts, splits=splits)
 
     def begin_token(self, tokenizer: Tokenizer) -> int | None:
         """The token that generation puts before a prompt, if `data.bos` asks for it."""
@@ -233,6 +270,30 @@ class _Preparer:
         chat = ChatOptions(self.data.chat_date, tuple(self.data.chat_drop))
         return [Recipe(group, options, tokenizer, name, begin_token, chat) for group in groups]
 
+    def tokenized(
+        self, name: str, recipes: Sequence[tuple[Path, Recipe]], skipped: Skipped
+    ) -> Source:
+        """Make each prefix that is missing or damaged, and report the bad records."""
+        prefixes, repaired = [prefix.absolute() for prefix, _ in recipes], set[Path]()
+        while True:
+            self.make(name, dict(recipes))
+            try:
+                source = self.summarized(name, prefixes, _summarize_own)
+                break
+            except DamagedTokensError as error:
+                if error.prefix in repaired:
+                    raise
+                log.info("%s fails its check, and is made again", error.path)
+                repaired.add(error.prefix)
+                _discard_if_damaged(error.prefix)
+        for meta in map(read_meta, prefixes) if self.files.options.skips_bad_records else ():
+            skipped = skipped.then(meta.skipped) if meta else skipped
+        if skipped.count and prefixes and not source.summary.tokens:
+            raise InputError(f"{name} holds no text, and {skipped}")
+        if skipped.count:
+            log.warning("%s: %s", name, skipped)
+        return source
+
     def make(self, name: str, recipes: dict[Path, Recipe]) -> None:
         missing = {prefix: r for prefix, r in recipes.items() if not r.is_made(prefix)}
         if not missing:
@@ -245,17 +306,50 @@ class _Preparer:
             for prefix, recipe in missing.items():
                 tokenize(recipe, prefix, self.workers, advance)
 
-    def summarized(self, files: Sequence[TokenFile]) -> list[tuple[TokenFile, Summary]]:
+    def summarized(
+        self,
+        name: str,
+        files: Sequence[TokenFile],
+        compute: Callable[[TokenFile, Advance], Summary] | None = None,
+    ) -> Source:
+        """Only a file whose stamp is new is read, and checked against its checksums."""
         files = [file.absolute() if isinstance(file, Path) else file for file in files]
-        by_path = {data_path(file): file for file in files}
-        stamps = {
-            path: stamp(path, beside(file, IDX))
-            if isinstance(file, Path)
-            else [*stamp(path), TOKEN_TYPES.index(file.dtype)]
+        by_path, stamps = {data_path(file): file for file in files}, {f: _stamp(f) for f in files}
+        notes = {
+            path: stamps[file] + ([] if isinstance(file, Path) else [TOKEN_TYPES.index(file.dtype)])
             for path, file in by_path.items()
         }
-        found = self.cache.recall("summary", stamps, lambda p, step: summarize(by_path[p], step))
-        return [(file, Summary(*found[data_path(file)])) for file in files]
+        read = compute or summarize
+        found = self.cache.recall("summary", notes, lambda path, step: read(by_path[path], step))
+        return Source(name, [(file, Summary(*found[data_path(file)])) for file in files], stamps)
+
+
+def _stamp(file: TokenFile) -> list[int]:
+    if isinstance(file, RawFile):
+        return stamp(file.path)
+    return stamp(*(part.path for part in IndexedDataset(file).files))
+
+
+def _summarize_own(prefix: TokenFile, advance: Advance) -> Summary:
+    assert isinstance(prefix, Path)
+    _check_has_checksums(prefix)
+    return summarize(prefix, advance)
+
+
+def _check_has_checksums(prefix: Path) -> None:
+    """Nothing else would tell whether an entry with a new stamp is whole."""
+    if not ((meta := read_meta(prefix)) and meta.crc32):
+        raise DamagedTokensError(data_path(prefix), prefix)
+
+
+def _discard_if_damaged(prefix: Path) -> None:
+    """It is checked again, as another process may have repaired it meanwhile."""
+    with lock_for_writing(prefix):
+        try:
+            _check_has_checksums(prefix)
+            IndexedDataset(prefix).check_content()
+        except InputError:
+            beside(prefix, IDX).unlink(missing_ok=True)
 
 
 def _groups(inputs: list[Input]) -> Iterator[list[Input]]:

@@ -1,25 +1,25 @@
-"""Which files a run trains on, and which `data.valid` holds out."""
+"""Which files a run trains on, and which are held out by their names or by `data.valid`."""
 
 import functools
 import logging
-import re
-from collections.abc import Iterable
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from runner.config.data import DataConfig
-from runner.data.indexed import IndexedDataset
+from runner.data.indexed import IndexedDataset, Skipped
 from runner.data.preprocessing.builtin import builtin_file
 from runner.data.preprocessing.cache import Cache
 from runner.data.preprocessing.formats import ReadOptions
-from runner.data.preprocessing.input_files import find
+from runner.data.preprocessing.input_files import Found, find
 from runner.data.preprocessing.scanning import Input, Scanner
+from runner.data.preprocessing.split_names import SPLITS, TEST, TRAIN, VALID, held_out_by_name
 from runner.data.raw_tokens import RawFile, TokenFile, data_path
 from runner.errors import InputError
 
 log = logging.getLogger(__name__)
 
-HELD_OUT_NAME = re.compile(r"(^|[-_.])(val|valid|validation|dev|test)[-_.]", re.IGNORECASE)
+FIRST_FEW = 100  # files of a path, and records of a file
 
 
 class Files(NamedTuple):
@@ -28,16 +28,31 @@ class Files(NamedTuple):
     name: str
     documents: list[Input]
     tokens: list[TokenFile]
+    splits: "Mapping[str, Files]" = {}  # the path's own validation and test files
+    skipped: Skipped = Skipped()  # text files, each of which is a bad record
+
+    @property
+    def with_splits(self) -> "list[Files]":
+        return [self, *self.splits.values()]
 
 
 class CorpusFiles:
     def __init__(self, data: DataConfig, cache: Cache) -> None:
         self.data, self.cache, self.options = data, cache, ReadOptions.of(data)
         self.scanner = Scanner(cache, self.options)
+        self.splits_by_name = data.split_by_name and self.options.version > 1
 
     @functools.cached_property
     def held_out(self) -> dict[str, Files]:
-        return {name: self._find(f"data.valid.{name}", p) for name, p in self.data.valid.items()}
+        """The files of `data.valid`. A folder with several splits gives its validation files."""
+        held_out = {}
+        for name, path in self.data.valid.items():
+            splits = self._find(key := f"data.valid.{name}", path)
+            split = next(split for split in (VALID, TEST, TRAIN) if split in splits)
+            held_out[name] = self._scanned(f"{key}={path}", splits[split])
+            if split != TRAIN:
+                log.info("%s=%s takes %s", key, path, _listed(splits[split]))
+        return held_out
 
     @functools.cached_property
     def training(self) -> list[Files]:
@@ -48,7 +63,7 @@ class CorpusFiles:
             return [Files(name, scanner.inputs(name, [file]), [])]
         held_out = [file for files in self.held_out.values() for file in files.documents]
         training = []
-        for files in (self._find("data.path", path) for path in self.data.paths):
+        for files in map(self._split_up, self.data.paths):
             copies = self.scanner.copies(files.documents, held_out)
             kept = self.hold_out(files.name, {f.path: f.path in copies for f in files.documents})
             training.append(
@@ -56,9 +71,55 @@ class CorpusFiles:
             )
         return training
 
-    def _find(self, key: str, path: str) -> Files:
-        name, found = f"{key}={path}", find(key, path, self.options)
-        return Files(name, self.scanner.inputs(name, found.documents), found.tokens)
+    def check_fields_are_read(self, unread: dict[str, str]) -> None:
+        """`unread` has the names of the fields by their config keys."""
+        paths = [part for files in self.training for part in files.with_splits]
+        paths += self.held_out.values()
+        if any(files.tokens for files in paths):  # which may have been prepared with these keys
+            return
+        for limit in (FIRST_FEW, None):  # the first pass nearly always finds them
+            inputs = [file for files in paths for file in files.documents[:limit]]
+            read = self.scanner.fields_read(inputs, limit)
+            if not (unread := {key: name for key, name in unread.items() if name not in read}):
+                return
+        raise InputError(
+            f"no record of {paths[0].name} is read from "
+            f"{' and '.join(f'{key}={name}' for key, name in unread.items())}; check the spelling. "
+            "A prompt and a completion are read as a pair, and only with data.text_field=text"
+        )
+
+    def _split_up(self, path: str) -> Files:
+        """A held-out split whose share is zero is left out unread."""
+        name, found, splits = f"data.path={path}", self._find("data.path", path), {}
+        for split, share in zip(SPLITS[1:], self.data.split[1:], strict=True):
+            if split not in found:
+                continue
+            log.info(
+                "%s: training leaves out %s%s; data.split_by_name=false trains on every file",
+                *(name, _listed(found[split]), f", for {split}/loss" if share else ""),
+            )
+            if share:
+                splits[split] = self._scanned(f"the {split} split of {name}", found[split])
+        return self._scanned(name, found[TRAIN])._replace(splits=splits)
+
+    def _find(self, key: str, path: str) -> dict[str, Found]:
+        """The path's files by their splits. A file whose name says nothing is for training."""
+        found = find(key, path, self.options, held_out_too=self.splits_by_name)
+        paths = found.documents or [data_path(file) for file in found.tokens]
+        named = held_out_by_name(paths) if self.splits_by_name else {}
+        splits = {split: Found([], []) for split in (TRAIN, *named.values())}
+        for document in found.documents:
+            splits[named.get(document, TRAIN)].documents.append(document)
+        for file in found.tokens:
+            splits[named.get(data_path(file), TRAIN)].tokens.append(file)
+        return splits
+
+    def _scanned(self, name: str, found: Found) -> Files:
+        inputs = self.scanner.inputs(name, found.documents)
+        skipped = Skipped.of([file.fault for file in inputs if file.fault])
+        if inputs and skipped.count == len(inputs):
+            raise InputError(f"{name} holds no text, and {skipped}")
+        return Files(name, [f for f in inputs if not f.fault], found.tokens, skipped=skipped)
 
     def hold_out(self, name: str, is_held_out: dict[Path, bool]) -> set[Path]:
         """Returns the files to train on, and says which are left out."""
@@ -84,20 +145,6 @@ class CorpusFiles:
         return characters
 
 
-def warn_of_held_out_names(files: Files, kept: Iterable[TokenFile] = ()) -> None:
-    """Published corpora often keep their validation and test files beside the training files.
-
-    Of token files, only those in `kept` are trained on.
-    """
-    paths = [*map(data_path, kept)] if files.tokens else [file.path for file in files.documents]
-    suspects = [
-        path
-        for path in paths
-        if HELD_OUT_NAME.search(path.name) or HELD_OUT_NAME.fullmatch(f"{path.parent.name}.")
-    ]
-    if 0 < len(suspects) < len(paths):
-        log.warning(
-            "%s trains on %s too, despite its name; data.valid.NAME=PATH holds a file out",
-            files.name,
-            suspects[0],
-        )
+def _listed(found: Found) -> str:
+    first, *others = found.documents or map(data_path, found.tokens)
+    return f"{first} and {len(others):,} more" if others else str(first)

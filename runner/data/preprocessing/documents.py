@@ -44,7 +44,10 @@ def read_chunks(
 ) -> Iterator[TextChunk]:
     """A text file is one document, and so is each record. Empty ones are left out."""
     if format == "text":
-        yield from _cut(_trimmed(_blocks(TextFile(file, path), options)))
+        try:
+            yield from _cut(_trimmed(_blocks(TextFile(file, path), options)))
+        except InputError as error:  # `Scanner` finds this, so no part of the file is tokenized
+            yield bad_record(str(error), options)
         return
     fields = options.fields
     for number, (line, record) in enumerate(records.read_records(file, path, format, fields)):

@@ -17,6 +17,7 @@ from runner.data.preprocessing.formats import (
     named_format,
     uncompressed_name,
 )
+from runner.data.preprocessing.split_names import SPLIT_OF_WORD
 from runner.data.raw_tokens import TokenFile, inspect_raw_file
 from runner.errors import InputError
 
@@ -39,11 +40,12 @@ class Found(NamedTuple):
     tokens: list[TokenFile]
 
 
-def find(key: str, path: str, options: ReadOptions) -> Found:
+def find(key: str, path: str, options: ReadOptions, *, held_out_too: bool = False) -> Found:
+    """Of a `DatasetDict`, this is the training split, and with `held_out_too` the usual others."""
     files, left_out = set(), list[Path]()
     for match in matches(path):
         if match.is_dir():
-            files.update(_data_among(inside := list(_walk(match)), options))
+            files.update(_data_among(inside := list(_walk(match, held_out_too)), options))
             left_out += inside
         else:
             files.add(match)
@@ -75,7 +77,7 @@ def find(key: str, path: str, options: ReadOptions) -> Found:
     return Found(documents, list(dict.fromkeys(_token_file(file, options) for file in tokens)))
 
 
-def _walk(folder: Path) -> Iterator[Path]:
+def _walk(folder: Path, held_out_too: bool) -> Iterator[Path]:
     """Files at any depth, less those that systems, editors and `datasets` leave beside data."""
 
     def refuse(error: OSError) -> None:
@@ -90,9 +92,10 @@ def _walk(folder: Path) -> Iterator[Path]:
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))
         if "dataset_dict.json" in names:  # a `datasets.DatasetDict`, with a folder for each split
             names.remove("dataset_dict.json")
-            if "train" in folders and len(folders) > 1:
-                log.warning("%s: only the split train is read; name another by its folder", here)
-                folders[:] = ["train"]
+            usual = SPLIT_OF_WORD if held_out_too else ("train",)
+            if "train" in folders and (others := [name for name in folders if name not in usual]):
+                log.warning("%s: left out the split %s; name it by its folder", here, others[0])
+                folders[:] = [name for name in folders if name in usual]
         if {"state.json", "dataset_info.json"} <= set(names):
             names = _saved_dataset_files(here / "state.json") or names
         yield from (here / name for name in names if not name.startswith("."))

@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 from runner.data.preprocessing.cache import Cache, stamp
 from runner.data.preprocessing.decoding import opened
-from runner.data.preprocessing.documents import TextChunk, read_chunks
-from runner.data.preprocessing.formats import ReadOptions, detect_format
+from runner.data.preprocessing.documents import TextChunk, bad_record, read_chunks
+from runner.data.preprocessing.formats import ReadOptions, detect_format, named_format
+from runner.data.preprocessing.records import read_records
+from runner.errors import InputError
 from runner.progress import Advance
 
 log = logging.getLogger(__name__)
@@ -26,6 +28,7 @@ class Input(NamedTuple):
     start_digest: str | None  # of its first chunk of text; None if it has no text
     format: str
     resembles: str | None  # see `formats.Detected`
+    fault: str = ""  # of a text file that `data.bad_records=skip` leaves out
 
     @property
     def size(self) -> int:
@@ -88,9 +91,41 @@ class Scanner:
         known = {digests[file.path] for file in originals if file.path in alike}
         return {file.path for file in inputs if digests.get(file.path) in known}
 
+    def fields_read(self, inputs: Sequence[Input], limit: int | None) -> set[str]:
+        """Which of the fields that the user named are read, in `limit` records of each file."""
+        fields, version = self.options.fields, self.options.version
+        files = {file.path: file for file in inputs if file.format != "text"}
+        named = set(fields.changed.values())
+
+        def collect(path: Path, advance: Advance) -> list[str]:
+            found: set[str] = set()
+            with opened(path) as file:
+                records = read_records(file, path, files[path].format, fields)
+                for _, record in itertools.islice(records, limit):
+                    if isinstance(record, dict):
+                        found |= named & record.keys() & {*fields.chosen(record, version)}
+                    if found == named:
+                        break
+            advance(files[path].size)
+            return sorted(found)
+
+        stamps = {path: file.stamp for path, file in files.items()}
+        topic = ["fields", self.options, limit]
+        return set().union(*self.cache.recall(topic, stamps, collect).values())
+
     def _identify(self, path: Path, advance: Advance) -> list[str | None]:
         """Reads the first record first, since most faults show there."""
-        detected = detect_format(path, self.options)
+        try:
+            detected = detect_format(path, self.options)
+        except InputError as error:
+            if (self.options.document_format or named_format(path)) != "text":
+                raise
+            return ["", None, "text", None, bad_record(str(error), self.options).fault]
+        if detected.format == "text" and self.options.skips_bad_records:
+            with opened(path) as file:
+                for chunk in read_chunks(file, path, "text", self.options):
+                    if chunk.fault:
+                        return ["", None, "text", None, chunk.fault]
         start = _digest(itertools.islice(self._chunks(path, detected.format), 1))
         content = hashlib.sha256()
         with opened(path) as file:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from runner.data.indexed import CHUNK, IndexedDataset
-from runner.data.raw_tokens import TokenFile, open_tokens
+from runner.data.raw_tokens import RawTokens, TokenFile, open_tokens
 from runner.progress import Advance
 
 # The checksum is the sum of token i × BASE ** i. Unlike a hash, that of joined data follows from
@@ -34,8 +34,14 @@ class Summary(NamedTuple):
 
 
 def summarize(file: TokenFile, advance: Advance) -> Summary:
+    if isinstance(dataset := open_tokens(file), IndexedDataset):
+        dataset.check_content()
+    return summary_of(dataset, advance)
+
+
+def summary_of(dataset: IndexedDataset | RawTokens, advance: Advance) -> Summary:
     """A file of bare ids counts as one document."""
-    dataset, summary = open_tokens(file), Summary(documents=1)
+    summary = Summary(documents=1)
     if isinstance(dataset, IndexedDataset):
         dataset.check_index()
         edges = dataset.prompt_edges.chunks() if dataset.prompt_edges else ()

@@ -1,0 +1,92 @@
+"""The keys that depend on what the data holds: how it is packed, and the length of a sample."""
+
+import logging
+from collections.abc import Iterator
+
+from runner.config.request import Request
+from runner.config.rules import layout_problems
+from runner.config.timeline import seq_lens
+from runner.data.datasets import whole_records
+from runner.data.preprocessing.corpus import Corpus, check_named_fields
+from runner.errors import InputError
+from runner.job.sources.saved import Origin
+
+log = logging.getLogger(__name__)
+
+MAX_FITTED = 8192  # tokens in a sample, for a new model whose positions are not given
+
+
+def with_framing(request: Request, corpus: Corpus, origin: Origin | None) -> Request:
+    """Fill in `data.packing`, and see to it that whole records fit into a sample."""
+    check_named_fields(request.config.data, request.is_given)
+    request = request.replace({"data.packing": _packing(request, corpus, origin)})
+    config = request.config
+    if problems := list(_keys_without_effect(request)):
+        raise InputError.listing(problems)
+    if config.data.packing != "records":
+        return request
+    if config.model.encoder_decoder or len(seq_lens(config)) > 1:
+        return request  # `build_datasets` refuses these
+    if origin is not None and _reads_as_saved(request, corpus, origin):
+        return request
+    if not request.is_given("data.seq_len") and not (origin and origin.whole_state):
+        request = _with_fitted_length(request, corpus)
+    if not request.is_given("data.long_records") and config.data.long_records == "truncate":
+        _refuse_large_losses(request, corpus)
+    return request
+
+
+def _packing(request: Request, corpus: Corpus, origin: Origin | None) -> str:
+    """A run on plain text passes on `stream`, which was never a choice to cut prompts off."""
+    if origin is not None and corpus.has_prompts and not request.is_given("data.packing"):
+        saved = origin.peek().manifest
+        if saved.data != corpus.fingerprint and not saved.state.get("has_prompts"):
+            return "records"
+    return corpus.packing(request.config.data)
+
+
+def _keys_without_effect(request: Request) -> Iterator[str]:
+    data = request.config.data
+    if data.packing == "stream" and request.is_given("data.long_records"):
+        yield "data.long_records has no effect: it needs data.packing=records"
+    for name in ("isolate_documents", "reset_positions") if data.packing == "records" else ():
+        if request.is_given(f"data.{name}") and not getattr(data, name):
+            yield (
+                f"data.{name}=false needs data.packing=stream: conversations and completions are "
+                "packed as whole records, each isolated and with positions from zero"
+            )
+
+
+def _reads_as_saved(request: Request, corpus: Corpus, origin: Origin) -> bool:
+    """Whether this resumes or evaluates a run on the samples that it has accepted already."""
+    saved, data = origin.peek().manifest, request.config.data
+    is_new_run = request.task.optimizes and not origin.whole_state
+    then = saved.data, saved.config["data.seq_len"], saved.config.get("data.packing")
+    return not is_new_run and then == (corpus.fingerprint, data.seq_len, data.packing)
+
+
+def _with_fitted_length(request: Request, corpus: Corpus) -> Request:
+    """Raise `data.seq_len` by a whole factor until the longest record fits, if the model allows."""
+    data, limit = request.config.data, request.config.model.max_positions or MAX_FITTED
+    longest = max((records.longest for _, records in whole_records(data, corpus)), default=0)
+    length = min(-(-longest // data.seq_len) * data.seq_len, limit)
+    if length <= data.seq_len:
+        return request
+    log.info("data.seq_len=%d, as the longest record has %s tokens", length, f"{longest:,}")
+    request = request.replace({"data.seq_len": length})
+    if problems := list(layout_problems(request.config)):
+        raise InputError.listing(problems)
+    return request
+
+
+def _refuse_large_losses(request: Request, corpus: Corpus) -> None:
+    data, positions = request.config.data, request.config.model.max_positions
+    for name, records in whole_records(data, corpus):
+        if records.loses_much():
+            fix = f"Set data.seq_len={records.longest} or more"
+            if positions is not None and records.longest > positions:
+                fix = f"The model has {positions} positions, so shorten the records"
+            raise InputError(
+                f"{name}: {records.losses()}. {fix}; or accept the loss with "
+                "data.long_records=truncate or drop; or cut across records with data.packing=stream"
+            )
