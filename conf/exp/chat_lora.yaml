@@ -1,6 +1,10 @@
 # @package _global_
 # Fine-tunes an instruct model on conversations, with LoRA. Set data.path to your conversations, and
 # model.pretrained to any other chat model. On a GPU, raise the batch.
+defaults:
+  - /chat_length
+  - _self_
+
 model:
   pretrained: HuggingFaceTB/SmolLM2-135M-Instruct
   lora:
@@ -8,7 +12,6 @@ model:
     alpha: 16
 data:
   builtin_text: false
-  seq_len: 2048
   packing: records
 train:
   epochs: 1

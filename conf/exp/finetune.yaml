@@ -5,7 +5,6 @@ model:
   pretrained: distilbert/distilgpt2
 data:
   builtin_text: false
-  seq_len: 128
 train:
   steps: 40
   global_batch: 4

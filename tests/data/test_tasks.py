@@ -97,7 +97,7 @@ def test_samples_shows_what_a_step_saw_and_its_skip_range_removes_just_that(
 def test_samples_shows_control_characters_prompts_and_strange_ids_as_text(tmp_path, capfd):
     keys = "task=samples", "data.seq_len=8", "train.global_batch=1", "data.split=[1,0,0]"
     path = write(tmp_path / "a.jsonl", json_lines([{"prompt": "\x1b[2J?", "completion": "yes"}]))
-    text = output(capfd, *keys, f"data.path={path}")
+    text = output(capfd, *keys, f"data.path={path}", "data.packing=stream")
     assert "\\x1b[2J?yes\n--- learns ---\nyes<|endoftext|>" in text
     prefix = write_indexed(tmp_path / "b", [[[*b"abcdefg", 300, 256]]])
     assert "abcdefg<300>" in output(capfd, *keys, f"data.path={prefix}", "model.vocab_size=301")

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.data import DataConfig
+from runner.data.cache_folder import cache_folder
 from runner.data.indexed import FORMAT_VERSION
 from runner.errors import InputError
 from runner.files import write_atomically
@@ -44,9 +45,7 @@ class Cache:
 
     @classmethod
     def of(cls, data: DataConfig, *, fills: bool = True) -> "Cache":
-        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lockstep")
-        folder = data.cache_dir or os.environ.get("LOCKSTEP_CACHE") or default
-        return cls(Path(folder).expanduser().absolute(), fills)
+        return cls(cache_folder(data.cache_dir), fills)
 
     def prefix(self, key: str) -> Path:
         return self.folder / "tokens" / key

@@ -20,6 +20,7 @@ from runner.data.raw_tokens import RawFile, TokenFile, data_path
 from runner.data.tokenizers.chat_encoder import ChatOptions
 from runner.data.tokenizers.chat_template import ChatTemplate, template_digest, with_chat_template
 from runner.data.tokenizers.generation_config import GenerationConfig
+from runner.data.tokenizers.leading_ids import leading_ids
 from runner.data.tokenizers.tokenizer import (
     Tokenizer,
     byte_tokenizer,
@@ -240,7 +241,7 @@ class _Preparer:
 
     def begin_token(self, tokenizer: Tokenizer) -> int | None:
         """The token that generation puts before a prompt, if `data.bos` asks for it."""
-        always_begins = tokenizer.encode("", special=True)[:1] == [tokenizer.bos]
+        always_begins = leading_ids(tokenizer)[:1] == [tokenizer.bos]
         return tokenizer.bos if self.data.bos and always_begins else None
 
     def check_prepared(self, prefix: Path, tokenizer: Tokenizer, begin_token: int | None) -> None:
