@@ -21,6 +21,7 @@ from runner.models.huggingface.architecture import (
     explicit_keys,
     unsupported,
 )
+from runner.models.huggingface.rotary import context_length
 
 # Ignored in a file: causal masks, rotary frequencies, and a bias that T5 never uses.
 NOT_WEIGHTS = re.compile(
@@ -37,7 +38,8 @@ def model_from(fields: Fields) -> ModelConfig:
     if (architecture := known.get(str(fields.get("model_type")))) is None:
         raise unsupported("model_type", fields.get("model_type"), *known)
     model = _read(architecture, fields)
-    return _model_with(explicit_keys(model) | {"moe.balance_weight": model.moe.balance_weight})
+    keys = {"max_positions": context_length(model), "moe.balance_weight": model.moe.balance_weight}
+    return _model_with(explicit_keys(model) | keys)
 
 
 def fields_of(model: ModelConfig) -> Fields:

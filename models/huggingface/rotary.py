@@ -1,5 +1,6 @@
 """RoPE's settings in a config.json, which `transformers` 4 and 5 spell differently."""
 
+from runner.config.model import ModelConfig
 from runner.config.rope import RopeConfig
 from runner.models.huggingface.architecture import Fields, Keys, MismatchError, unsupported
 
@@ -66,6 +67,13 @@ def _read_scaling(name: str, kind: object, rope: Fields) -> Keys:
                 raise unsupported(f"{name}.{field}", given[field], needed)
     keys = {key: given[field] for field, key in SCALINGS[kind].items() if field in given}
     return keys | {"scaling": kind}
+
+
+def context_length(model: ModelConfig) -> int | None:
+    """YaRN is turned on by adding `rope_scaling` alone, without raising the config's length."""
+    if model.rope.scaling != "yarn":
+        return model.max_positions
+    return max(model.max_positions or 0, int(model.rope.factor * model.rope.original_positions))
 
 
 def write_scaling(rope: RopeConfig) -> Fields:

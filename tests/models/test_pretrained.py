@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from runner.__main__ import main
 from runner.data.tokenizers.tokenizer import byte_tokenizer, char_tokenizer
+from tests.generation.support import generate, tokens_of
 from tests.models import theirs
 from tests.support import metrics, refusal
 
@@ -173,6 +174,18 @@ def test_the_balancing_loss_weighs_what_it_does_in_transformers(tmp_path):
     found = ours["balance_weight"] * metrics(tmp_path / "run")[0]["moe/balance_loss"]
     loss = model(torch.tensor([list(text.encode())]), output_router_logits=True).aux_loss
     assert found == pytest.approx(0.5 * loss.item(), rel=1e-5)
+
+
+def test_yarn_that_was_added_to_a_config_lengthens_the_context(tmp_path):
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+    source = edited(
+        tmp_path / "model", "llama_3", {"max_position_embeddings": 16, "rope_scaling": yarn}
+    )
+    prompt = "a prompt of more than the sixteen original positions"
+    rows = generate(tmp_path, source, [prompt], "generate.top_k=1", "generate.max_tokens=4")
+    tokens = torch.tensor([list(prompt.encode())])
+    expected = theirs.load(tmp_path / "model").generate(tokens, max_new_tokens=4, do_sample=False)
+    assert tokens_of(rows) == [expected[0, len(prompt) :].tolist()]
 
 
 def test_missing_cut_and_pickled_files_are_refused(tmp_path, capfd):
