@@ -22,7 +22,7 @@ from omegaconf.errors import ConfigAttributeError, OmegaConfBaseException
 
 from runner.cli import calc, completion, help, run_dir
 from runner.cli.arguments import escape_interpolations, rewrite_overrides
-from runner.cli.config_files import BUILT_IN, check_config_dir
+from runner.cli.config_files import BUILT_IN, check_config_dir, finding_package_lines
 from runner.cli.validation import CONFIG_DIR
 from runner.config import keys
 from runner.config.family import family_named, family_names
@@ -80,7 +80,7 @@ def run_hydra(arguments: Sequence[str], run: RunSingle) -> Any:
 
     Returns the `cli.sweep.Sweep`, if there was one.
     """
-    with _hydra_environment():
+    with _hydra_environment(), finding_package_lines():
         parsed, flags = _parse_arguments(arguments)
         task, overrides = TaskFunction(run, parsed.overrides), parsed.overrides
         if not parsed.shell_completion:

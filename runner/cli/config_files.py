@@ -1,16 +1,40 @@
-"""Checking a user's YAML files for the mistakes that Hydra passes over or reports obscurely."""
+"""A user's YAML files: reading them as people save them, and naming what Hydra reports obscurely."""
 
+import contextlib
 import logging
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
+
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
 
 from runner.errors import InputError
 
 log = logging.getLogger(__name__)
 
 BUILT_IN = Path(__file__).parent.parent / "conf"
-BYTE_ORDER_MARK = "\ufeff"
+PACKAGE = re.compile(r"^\ufeff?[ \t]*#[ \t]*@package[ \t]+(\S+)", re.MULTILINE)
+
+
+@contextlib.contextmanager
+def finding_package_lines() -> Iterator[None]:
+    """Hydra overlooks `# @package` after a comment, `---` or a byte-order mark. Here it doesn't."""
+    source: Any = FileConfigSource
+    load_config = source.load_config
+
+    def load(self: Any, config_path: str) -> Any:
+        result = load_config(self, config_path)
+        file = Path(self.path, self._normalize_file_name(config_path))
+        if line := PACKAGE.search(file.read_text(encoding="utf-8")):
+            result.header["package"] = line[1]
+        return result
+
+    source.load_config = load
+    try:
+        yield
+    finally:
+        source.load_config = load_config
 
 
 def check_config_dir(folder: Path, overrides: Sequence[str]) -> None:
@@ -45,14 +69,6 @@ def _problems(path: Path, group: str) -> Iterator[str]:
         number = error.object.count(b"\n", 0, error.start) + 1
         yield f"{path}, line {number} is not UTF-8; save the file as UTF-8"
         return
-    header = re.search(rf"^{BYTE_ORDER_MARK}?[ \t]*#[ \t]*@package[ \t]+(\S+)", text, re.MULTILINE)
-    if header is None or header[1] == group.replace("/", "."):  # which is Hydra's default
-        return
-    ignored = f"so Hydra ignores its `# @package {header[1]}`"
-    if text.startswith(BYTE_ORDER_MARK):
-        yield f"{path} begins with a byte-order mark, {ignored}; save it as UTF-8 without one"
-        return
-    for number, line in enumerate(text[: header.start()].splitlines(), 1):
-        if not re.fullmatch(r"\s*(#\s*@.*)?", line):
-            yield f"{path}, line {number}: {line!r} comes first, {ignored}; move that to the top"
-            return
+    has_keys = re.search(r"^[^#\n]*:", text, re.MULTILINE)
+    if group == "exp" and not has_keys and not PACKAGE.search(text):
+        yield f"{path} has no keys; an experiment file has `# @package _global_`, and then its keys"

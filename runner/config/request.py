@@ -54,7 +54,11 @@ class Request:
         def renamed(names: frozenset[str]) -> frozenset[str]:
             return frozenset(target if name == key else name for name in names)
 
-        config = keys.replace(self.config, {key: None, target: attrgetter(key)(self.config)})
+        expressions = self.config.from_environment
+        changes = {key: None, target: attrgetter(key)(self.config)}
+        if key in expressions:
+            changes["from_environment"] = expressions | {target: expressions[key]}
+        config = keys.replace(self.config, changes)
         return replace(
             self, config=config, typed=renamed(self.typed), in_presets=renamed(self.in_presets)
         )
@@ -101,7 +105,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 def _hint(key: str, known: list[str]) -> str:
     if key.startswith("exp."):
-        return "; an experiment file's very first line must be `# @package _global_`"
+        return "; an experiment file must begin with `# @package _global_`"
     return suggest(key, known)
 
 

@@ -4,6 +4,7 @@ import functools
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from datetime import date
 from typing import TYPE_CHECKING, TypeVar
 
 from runner.config.exact import exact_defaults
@@ -70,15 +71,19 @@ def prepare_job(request: Request) -> Job:
     config, task = request.config, task_named(request.config.task)
     prepare_to_run(config)
     from runner.data.preprocessing.corpus import prepare_corpus, tokenizer_of_job
+    from runner.data.tokenizers.chat_template import prints_date
     from runner.job.automatic import with_automatic_choices
     from runner.job.length import check_datasets, with_known_length
+    from runner.job.lora_tokens import with_trained_tokens
     from runner.launch.init_distributed import choose_device
 
     tokenizer, generation = _tokenizer_of_weights(config)
     (source, base), corpus = _fetched_sources(config), None
     came_with_weights = tokenizer is not None
     if task.reads_data:
-        corpus = prepare_corpus(config.data, tokenizer)
+        dated = request.replace({"data.chat_date": config.data.chat_date or str(date.today())})
+        corpus = prepare_corpus(dated.config.data, tokenizer)
+        request = dated if prints_date(corpus.tokenizer) else request  # the run keeps its date
         request = request.replace({"data.packing": corpus.packing(config.data)})
     tokenizer = tokenizer_of_job(config.data, tokenizer, corpus, generation)
     vocab_size = _vocab_size(config, tokenizer, came_with_weights)
@@ -90,6 +95,7 @@ def prepare_job(request: Request) -> Job:
         {"model.vocab_size": vocab_size, "model.max_positions": positions, "device": device}
     )
     config = request.replace(exact_defaults(request.config)).config
+    config = with_trained_tokens(config, source, tokenizer, corpus)
     if corpus is not None:
         config = with_known_length(config, corpus)
         check_datasets(config, corpus)

@@ -51,9 +51,7 @@ def inherit(request: Request) -> tuple[Request, list[str]]:
         layers = [_of_checkpoint(request, source, checkpoint)]
         problems += _checkpoint_problems(request, source, layers[0])
     elif source is not None:
-        layers = [
-            Stored(f"{source.key}={source.path}", Use.IMPORT, source.settings(request.config))
-        ]
+        layers = [_imported(request, source.key, source.path, source.settings(request.config))]
         problems += _import_problems(request, source, layers[0])
         request = request.replace({"model.pretrained": layers[0].values.get("model.pretrained")})
     else:
@@ -74,6 +72,13 @@ def _use_of(request: Request, origin: Origin) -> Use:
 def _of_checkpoint(request: Request, origin: Origin, checkpoint: Checkpoint) -> Stored:
     values = _for_this_machine(upgraded(checkpoint.manifest.config), request)
     return Stored(str(checkpoint.folder), _use_of(request, origin), values)
+
+
+def _imported(request: Request, key: str, path: str, settings: dict[str, Any]) -> Stored:
+    """Its tokenizer is named by its own path, and so is from the environment if that is."""
+    if expression := request.config.from_environment.get(key):
+        settings = settings | {"from_environment": {"data.tokenizer": expression}}
+    return Stored(f"{key}={path}", Use.IMPORT, settings)
 
 
 def _unsaved_run(request: Request) -> Stored | None:
@@ -217,7 +222,7 @@ def _of_adapter(request: Request, bases: list[Stored]) -> list[Stored]:
     if path is None or any(base.has_adapters or base.use is Use.RESUME for base in bases):
         return []
     model = resolve(request, bases)[0].config.model
-    return [Stored(path, Use.IMPORT, adapter_settings(path, model))]
+    return [_imported(request, "model.lora.adapter", path, adapter_settings(path, model))]
 
 
 def _with_pinned_tokenizer(request: Request) -> Request:

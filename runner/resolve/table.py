@@ -39,9 +39,13 @@ TABLE = {
 # Rows for single keys, in place of their scopes'.
 OWN_ROWS = {
     # Two names may stand for one tokenizer, so `WeightSource.tokenizer` compares the ids.
-    "data.tokenizer":     (INHERIT, INHERIT, INHERIT,  INHERIT, INHERIT),
+    "data.tokenizer":           (INHERIT, INHERIT, INHERIT, INHERIT, INHERIT),
     # `eval.batches` counts global batches, so this decides which samples are scored.
-    "train.global_batch": (INHERIT, INHERIT, FREE,     INHERIT, INHERIT),
+    "train.global_batch":       (INHERIT, INHERIT, FREE,    INHERIT, INHERIT),
+    # An export writes these into the model's own config, from which they are imported again.
+    "model.moe.balance_weight": (INHERIT, INHERIT, INHERIT, INHERIT, INHERIT),
+    "model.dropout":            (INHERIT, INHERIT, FREE,    INHERIT, INHERIT),
+    "model.attention_dropout":  (INHERIT, INHERIT, FREE,    INHERIT, INHERIT),
 }
 
 # Further rows for a run under `train.exact`, whose bits depend on these keys.

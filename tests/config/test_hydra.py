@@ -144,16 +144,6 @@ def test_a_users_own_group_can_be_overridden(capfd):
     assert "model.layers=2 is too few" in refusal(capfd, *arguments, "parallel.pp=8")
 
 
-@pytest.mark.parametrize(
-    ("above", "cause"),
-    [("---\n", "line 1: '---'"), ("\n# Mine\n", "line 2: '# Mine'"), ("\ufeff", "byte-order mark")],
-)
-def test_what_hides_the_package_header_is_named(above, cause, capfd):
-    arguments = experiment("seed: 1", header=f"{above}# @package _global_\n")
-    said = refusal(capfd, *arguments, "--cfg", "job")
-    assert "conf/exp/mine.yaml" in said and cause in said
-
-
 def test_a_missing_package_header_is_named(capfd):
     assert "@package _global_" in refusal(capfd, *experiment("seed: 1", header=""))
 
