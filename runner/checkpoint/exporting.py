@@ -1,23 +1,48 @@
-"""Writing whole tensors to safetensors files, with at most one file's tensors in memory."""
+"""Whole tensors in safetensors files. Writing holds at most one file's tensors in memory."""
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from runner.checkpoint.tensors import Part
 from runner.config.model import ModelConfig
 from runner.data.tokenizers.repository import WEIGHTS, WEIGHTS_INDEX
+from runner.errors import InputError
 from runner.models.huggingface.architecture import Link
 from runner.models.huggingface.conversion import links_of
 
 FILE_BYTES = 5 * 10**9
 
 Named = Iterable[tuple[str, Tensor]]
+
+
+class ExportedWeights:
+    """Tensors that were written under our own names. They are read by the slice."""
+
+    def __init__(self, files: Iterable[Path]) -> None:
+        self.stored: dict[str, Any] = {}
+        for file in files:
+            try:
+                opened: Any = safe_open(file, "pt")
+            except (SafetensorError, OSError) as error:
+                raise InputError(f"{file} can't be read ({error})") from error
+            self.stored |= {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(stored.get_shape()) for name, stored in self.stored.items()}
+
+    def read(self, name: str, part: Part) -> None:
+        if part.values.numel():
+            index = tuple(slice(indices.start, indices.stop) for indices in part.box)
+            part.values.copy_(self.stored[name][index or ...])
 
 
 def as_transformers_has_them(model: ModelConfig, tensors: Named) -> Iterator[tuple[str, Tensor]]:
@@ -56,9 +81,11 @@ def write_safetensors(tensors: Named, folder: Path, file_bytes: int = FILE_BYTES
         (folder / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
 
-def write_file(tensors: dict[str, Tensor], path: Path) -> None:
+def write_file(
+    tensors: dict[str, Tensor], path: Path, metadata: Mapping[str, str] | None = None
+) -> None:
     try:
-        save_file(tensors, path, {"format": "pt"})
+        save_file(tensors, path, {"format": "pt", **(metadata or {})})
     except SafetensorError as error:  # how the library reports a full disk
         raise OSError(error) from error
     path.chmod(path.parent.stat().st_mode & 0o666)  # the library makes it private

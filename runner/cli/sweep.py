@@ -3,7 +3,9 @@
 import contextlib
 import logging
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from pathlib import Path
 
 from omegaconf import DictConfig
@@ -25,6 +27,12 @@ from runner.runs.states import ACTIVE, JobState, states_of_records
 log = logging.getLogger(__name__)
 
 GRID_SWEEPERS = ("grid", "basic")
+OUTPUT_KEYS = {
+    "eval": "eval.out",
+    "export": "export.out",
+    "generate": "generate.output",
+    "prepare": "prepare.out",
+}
 
 
 class Sweep:
@@ -80,6 +88,8 @@ class Sweep:
         self.folder = home = Path(first.run_dir).parent if in_sweep else Path(first.run_dir)
         if problems := list(output_problems("run_dir", str(home), folder=True)):
             raise InputError.listing(problems)
+        if problems := list(_shared_outputs(points)):
+            raise InputError.listing(problems)
         for warning in unused_keys([point.request for point in points]):
             log.warning("%s", warning)
         on_slurm = [point for point in points if is_submitted(point.request.config)]
@@ -99,6 +109,19 @@ class Sweep:
         self.ended |= states_of_records(
             p.records for p in points if _gives_results(p.request.config)
         )
+
+
+def _shared_outputs(points: Sequence[RunPoint]) -> Iterator[str]:
+    """Points that write one path would replace each other's results."""
+    for task, key in OUTPUT_KEYS.items():
+        given = (attrgetter(key)(p.request.config) for p in points if p.request.config.task == task)
+        paths = Counter(Path(path).expanduser().resolve() for path in given if path)
+        for path, count in paths.items():
+            if count > 1 and not path.is_char_device() and not path.is_fifo():
+                yield (
+                    f"{count} points would write {key}={path}; give each its own, as in "
+                    f"'{key}=${{run_dir}}/{path.name}'"
+                )
 
 
 def _gives_results(config: Config) -> bool:

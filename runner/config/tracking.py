@@ -29,6 +29,10 @@ ENVIRONMENT_MODES: dict[str, Mode] = {
     "shared": "online",
     "disabled": "disabled",
 }
+# These ask for uploads. Credentials in ~/.netrc don't, as any other project may have left them.
+ONLINE_VARIABLES = tuple(
+    f"WANDB_{name}" for name in ("API_KEY", "IDENTITY_TOKEN_FILE", "PROJECT", "ENTITY", "SWEEP_ID")
+)
 
 REPORTS = needs_task("train", "dashboard")
 PROFILES = Needs("profile.enabled=true", lambda c: c.profile.enabled)
@@ -37,8 +41,9 @@ PROFILES = Needs("profile.enabled=true", lambda c: c.profile.enabled)
 class WandbConfig(Section):
     mode: Mode = key(
         "auto",
-        "online, offline, disabled, or auto: as WANDB_MODE says, or else online with credentials "
-        "and offline without",
+        "online, offline, disabled, or auto: as WANDB_MODE says, or else as in the run's last "
+        "launch. A new run is offline, unless wandb.project, wandb.entity or a variable such as "
+        "WANDB_API_KEY is set",
     )
     project: Annotated[str, Field(min_length=1, max_length=128)] | None = key(
         None, "The wandb project. By default WANDB_PROJECT, or else lockstep", REPORTS
@@ -47,10 +52,14 @@ class WandbConfig(Section):
         None, "The wandb team or user. By default WANDB_ENTITY, or else your default", REPORTS
     )
     group: str | None = key(
-        None, "The wandb group. In a sweep, by default its folder's name", REPORTS
+        None,
+        "The wandb group. By default a sweep's folder's name, or else WANDB_RUN_GROUP",
+        REPORTS,
     )
     name: str | None = key(
-        None, "The wandb run's name. By default the swept values, or else the folder's name", TRAINS
+        None,
+        "The wandb run's name. By default the swept values, WANDB_NAME or the folder's name",
+        TRAINS,
     )
     tags: list[Annotated[str, Field(min_length=1, max_length=64)]] = key(
         [], "The wandb run's tags", TRAINS
@@ -70,6 +79,11 @@ class WandbConfig(Section):
         if self.mode != "auto":
             return self.mode
         return ENVIRONMENT_MODES.get(os.environ.get("WANDB_MODE", "").strip().lower(), "offline")
+
+    @property
+    def asks_for_uploads(self) -> bool:
+        """Whether the user has said where runs go, or has given this command credentials."""
+        return any([self.project, self.entity, *map(os.environ.get, ONLINE_VARIABLES)])
 
     @property
     def chosen_project(self) -> str:

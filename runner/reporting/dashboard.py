@@ -36,8 +36,9 @@ class Dashboard:
     @classmethod
     def of_sweep(cls, wandb: WandbConfig, sweep: Sweep) -> "Dashboard":
         """The project, entity and group are the runs' own, unless `wandb` names others."""
+        public = sweep.for_sharing()  # the project and the entity are an address, and stay
         own = {
-            name: sweep.shared.get(f"wandb.{name}")
+            name: (public if name in ("group", "name") else sweep).shared.get(f"wandb.{name}")
             for name in ("project", "entity", "group", "name")
             if getattr(wandb, name) is None
         }
@@ -49,7 +50,7 @@ class Dashboard:
             wandb,
             panels_for([*metric_keys(sweep.points), *(() if done else USUAL_KEYS)]),
             [] if wandb.group else [id for folder in folders if (id := folder.saved_id())],
-            sweep.differing[:MOST_KEYS_COMPARED],
+            public.differing[:MOST_KEYS_COMPARED],
             sweep.measure if done else "valid/loss",
             any(folder.samples.exists() and folder.samples.stat().st_size for folder in folders),
         )

@@ -5,7 +5,7 @@ import logging
 import math
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,15 +16,24 @@ from pydantic import ValidationError
 from runner.config import keys
 from runner.config.batches import Progress
 from runner.config.schema import Config
+from runner.config.sharing import EXPRESSIONS, PublicView, public_swept
 from runner.config.timeline import LENGTHS, Timeline, has_known_length
 from runner.reporting.curves import read_latest
+from runner.runs.points import folder_name, label
 from runner.tracking.rows import Row
 from runner.tracking.run_folder import CONFIG
 
 log = logging.getLogger(__name__)
 
 # Where and how fast a point runs, and where it is shown, say nothing about what it learns.
-INCIDENTAL = ("run_dir", "wandb.", "launcher.", "train.compile", "train.micro_batch_tokens")
+INCIDENTAL = (
+    "run_dir",
+    "wandb.",
+    "launcher.",
+    "train.compile",
+    "train.micro_batch_tokens",
+    EXPRESSIONS,
+)
 MOST_UNSWEPT_COLUMNS = 4
 LONGEST_CONFIG = 2**20
 
@@ -39,10 +48,34 @@ class RunSummary:
     restarts: int = 0
     slurm_id: str | None = None
     log: Path | None = None
+    private: "RunSummary | None" = None  # in a copy for sharing: the original
+
+    def for_sharing(self) -> "RunSummary":
+        """A copy that shows only what may leave the run's folder."""
+        public, swept = PublicView(self.config), public_swept(self.swept)
+        config = dict(public.values)
+        if swept != self.swept:  # an older Lockstep named such a point after its shell text
+            config["wandb.name"] = label(self.swept)
+        cause = public.message(self.cause)
+        return replace(self, config=config, swept=swept, cause=cause, private=self)
+
+    @property
+    def actual(self) -> Mapping[str, Any]:
+        """The config to compare points by, as one expression may stand for several values."""
+        return (self.private or self).config
 
     @property
     def name(self) -> str:
-        return str(self.config.get("wandb.name") or self.folder.resolve().name)
+        return str(self.config.get("wandb.name") or self.folder_name)
+
+    @property
+    def folder_name(self) -> str:
+        name = self.folder.resolve().name
+        if self.private is None:
+            return name
+        if self.swept != self.private.swept:
+            return folder_name(self.private.swept)
+        return PublicView(self.actual).folder_name(name)
 
     @cached_property
     def latest(self) -> Row:
@@ -54,7 +87,7 @@ class RunSummary:
 
     @property
     def validates_every(self) -> int:
-        every = self.config.get("eval.every")
+        every = self.actual.get("eval.every")
         return every if isinstance(every, int) and every > 0 else 0
 
     @property
@@ -64,7 +97,7 @@ class RunSummary:
     @cached_property
     def last_step(self) -> int | None:
         """A length in epochs or tokens per parameter is known once the run has started."""
-        return _last_step(self.config) or _last_step(saved_config(self.folder))
+        return _last_step(self.actual) or _last_step(saved_config(self.folder))
 
     def value(self, key: str) -> Any:
         """The value of a key or a config group, even one that the sweep gained later."""
@@ -82,7 +115,7 @@ class Sweep:
         self.differing = [
             key
             for key in dict.fromkeys(key for point in points for key in point.config)
-            if len({_text(point.config[key]) for point in points if key in point.config}) > 1
+            if len({_text(point.actual[key]) for point in points if key in point.actual}) > 1
             and (key in self.swept or not key.startswith(INCIDENTAL))
         ]
         self.points = sorted(
@@ -91,7 +124,13 @@ class Sweep:
 
     @property
     def name(self) -> str:
-        return self.folder.resolve().name
+        name = self.folder.resolve().name
+        for point in self.points:
+            name = PublicView(point.actual).folder_name(name) if point.private else name
+        return name
+
+    def for_sharing(self) -> "Sweep":
+        return Sweep(self.folder, [point.for_sharing() for point in self.points])
 
     @property
     def columns(self) -> list[str]:
@@ -123,11 +162,13 @@ class Sweep:
         others = [key for key in self.differing if key != "seed"]
         members: dict[str, list[RunSummary]] = {}
         for point in self.points:
-            identity = [point.config.get(key) for key in others] if point.config else point.folder
+            identity = [point.actual.get(key) for key in others] if point.config else point.folder
             members.setdefault(_text(identity), []).append(point)
         seed_groups = []
         for points in members.values():
-            repeats = len({_text(point.value("seed")) for point in points}) < len(points)
+            repeats = len(
+                {_text((point.private or point).value("seed")) for point in points}
+            ) < len(points)
             seed_groups += [SeedGroup([p]) for p in points] if repeats else [SeedGroup(points)]
         return sorted(seed_groups, key=lambda g: _rank((g.spread(self.measure) or [None])[0]))
 

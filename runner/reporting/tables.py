@@ -78,7 +78,7 @@ def seeds_table(sweep: Sweep) -> Table[SeedGroup] | None:
 
 def differences_table(sweep: Sweep) -> Table[RunSummary]:
     texts = {key: _value_of(key) for key in sweep.differing}
-    return _table(sweep.ranked, {"folder": lambda point: point.folder.name, **texts}, {})
+    return _table(sweep.ranked, {"folder": lambda point: point.folder_name, **texts}, {})
 
 
 def tally(sweep: Sweep) -> str:

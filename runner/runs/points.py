@@ -9,6 +9,7 @@ from typing import Any
 
 from runner.config import keys
 from runner.config.request import Request
+from runner.config.sharing import public_swept
 from runner.config.timeline import LENGTHS
 from runner.config.training import AUTOMATIC
 from runner.runs.records import JobRecords, JobSpec
@@ -92,7 +93,8 @@ class Folders:
 
 def folder_name(swept: Mapping[str, Any]) -> str:
     """Such as `optim.lr-0.001_seed-2`, which Hydra and a shell both take without quotes."""
-    name = "_".join(_spell(key, swept[key]).replace("=", "-", 1) for key in sorted(swept))
+    public = public_swept(swept)
+    name = "_".join(keys.spell(key, public[key]).replace("=", "-", 1) for key in sorted(public))
     plain = re.sub(r"[^A-Za-z0-9._-]+", "-", name).strip("-.")[:MAX_NAME]
     if plain != name:  # other values could give the same plain name
         return f"{plain}-{hashlib.sha256(ascii(name).encode()).hexdigest()[:8]}"
@@ -100,14 +102,7 @@ def folder_name(swept: Mapping[str, Any]) -> str:
 
 
 def label(swept: Mapping[str, Any]) -> str:
-    return " ".join(_spell(key, value) for key, value in swept.items())
-
-
-def _spell(key: str, value: object) -> str:
-    """Names reach wandb, so shell lines, which may export secrets, appear as a digest."""
-    if key == "launcher.setup":
-        value = hashlib.sha256(ascii(value).encode()).hexdigest()[:8]
-    return keys.spell(key, value)
+    return " ".join(keys.spell(key, value) for key, value in public_swept(swept).items())
 
 
 def _differ(

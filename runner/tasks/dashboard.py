@@ -5,7 +5,9 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
+from runner.config import keys
 from runner.config.request import Request
+from runner.config.sharing import PublicView
 from runner.config.task import Task
 from runner.errors import InputError
 from runner.reporting.collect import collect_runs, run_dir_problems
@@ -18,12 +20,14 @@ log = logging.getLogger(__name__)
 
 
 def problems(request: Request) -> Iterator[str]:
-    if request.was_typed("run_dir"):
+    if request.is_given("run_dir"):
         yield from run_dir_problems(request)
 
 
 def main(request: Request) -> None:
-    wandb, run_dir = request.config.wandb, Path(request.config.run_dir)
+    public, run_dir = PublicView(keys.values(request.config)).values, Path(request.config.run_dir)
+    labels = {name: public[f"wandb.{name}"] for name in ("group", "name")}
+    wandb = request.config.wandb.model_copy(update=labels)
     sweep = None if any(run_dir_problems(request)) else collect_runs(run_dir)
     dashboard = Dashboard.of_sweep(wandb, sweep) if sweep else Dashboard.of_project(wandb)
     mode = wandb.chosen_mode

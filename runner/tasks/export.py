@@ -10,24 +10,24 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from runner.checkpoint.export_folder import is_free, staging, write_failure
-from runner.checkpoint.hub import open_pretrained, pretrained_model
 from runner.checkpoint.names import TRACKER, UNFINISHED
-from runner.checkpoint.peft_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from runner.checkpoint.peft_folder import ADAPTER_CONFIG
 from runner.config import keys
 from runner.config.request import Request
-from runner.config.rope import RopeConfig
 from runner.config.schema import Config
+from runner.config.sharing import PublicView
 from runner.config.task import Task
-from runner.data.tokenizers.repository import MODEL_CONFIG, TOKENIZER_JSON
+from runner.data.tokenizers.repository import MODEL_CONFIG
 from runner.errors import InputError, RunError
 from runner.files import output_problems, write_atomically
+from runner.job.peft_export import write_adapter
 from runner.job.prepare import Job, job_problems, prepare_job
 from runner.job.sources.base import without_lora
-from runner.job.sources.merged import Merged, read_adapters
+from runner.job.sources.exported import DESCRIPTION, write_description
+from runner.job.sources.merged import Merged
 from runner.launch.ranks import is_rank_0
 from runner.models.huggingface.architecture import MismatchError
 from runner.models.huggingface.conversion import fields_of
-from runner.models.huggingface.rotary import write_scaling
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -37,8 +37,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-DESCRIPTION = "lockstep.json"  # beside plain safetensors
-DESCRIPTION_VERSION = 1
 DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -79,7 +77,7 @@ def main(request: Request) -> None:
         if export.format == "release":
             _merged(job).run(functools.partial(_write_release, out / UNFINISHED))
         elif export.format == "peft" and is_rank_0():
-            _write_adapter(job, out / UNFINISHED)
+            write_adapter(job, out / UNFINISHED, functools.partial(_rounded, dtype=export.dtype))
         elif is_rank_0():
             _write_in_one_process(_merged(job), out / UNFINISHED)
     log.info("wrote %s", out)
@@ -93,51 +91,6 @@ def _merged(job: Job) -> Job:
     return replace(job, config=without_lora(job.config), source=source, base=None)
 
 
-def _write_adapter(job: Job, folder: Path) -> None:
-    from runner.assembly import whole_tensors
-    from runner.checkpoint.exporting import write_file
-    from runner.checkpoint.peft_tensors import adapted_modules, adapter_config, as_peft_has_them
-    from runner.parallel.lora import is_adapter
-    from runner.parallel.mesh import Group
-
-    assert job.source is not None and job.base is not None
-    config, base = job.config, job.base.record
-
-    def read_all(weights: "Weights") -> None:
-        for _ in _tensors(without_lora(config), weights):
-            pass
-
-    job.base.load(config, Group(), read_all)  # to check the base that the adapter will name
-    trained, _ = read_adapters(job.source, config, Group())
-    factors = {n: _rounded(n, t, config.export.dtype) for n, t in trained.items() if is_adapter(n)}
-    write_file(dict(as_peft_has_them(config.model, factors)), folder / ADAPTER_WEIGHTS)
-    job.tokenizer.save(folder)
-    linears = adapted_modules(whole_tensors(keys.replace(config, {"model.lora.targets": ["*"]})))
-    fields = adapter_config(config.model, adapted_modules(factors), linears, base.pretrained)
-    write_atomically(folder / ADAPTER_CONFIG, json.dumps(fields, indent=2) + "\n")
-    if base.pretrained is None:
-        log.warning(
-            "the adapter names no base, as transformers can't load %s; export that with "
-            "export.format=hf, and give the result to PeftModel.from_pretrained",
-            base,
-        )
-    _warn_of_lost_scaling(config, base.pretrained)
-
-
-def _warn_of_lost_scaling(config: Config, pretrained: str | None) -> None:
-    """A run may stretch its base's RoPE, but an adapter's files can't say so."""
-    in_base = RopeConfig()
-    if pretrained is not None:
-        with open_pretrained(pretrained) as repository:
-            in_base = pretrained_model(repository).rope
-    if (scaling := write_scaling(config.model.rope)) != write_scaling(in_base):
-        log.warning(
-            "the adapter was trained with %s, which it can't record; make sure that its base's "
-            "config.json has that, or use export.format=hf, which keeps it",
-            json.dumps(scaling),
-        )
-
-
 def _write_in_one_process(job: Job, folder: Path) -> None:
     """The model is never built, so the layout doesn't matter."""
     from runner.parallel.mesh import Group
@@ -148,20 +101,24 @@ def _write_in_one_process(job: Job, folder: Path) -> None:
 
 def _write_folder(job: Job, folder: Path, weights: "Weights") -> None:
     from runner.checkpoint.exporting import as_transformers_has_them, write_safetensors
-    from runner.data.tokenizers.classes import warn_of_forced_class
 
     config, tensors = job.config, _tensors(job.config, weights)
-    description: dict[str, Any]
+    job.tokenizer.save(folder)
     if config.export.format == "hf":
         write_safetensors(as_transformers_has_them(config.model, tensors), folder)
-        name, description = MODEL_CONFIG, _model_config(job)
+        write_atomically(folder / MODEL_CONFIG, json.dumps(_model_config(job), indent=2) + "\n")
     else:
         write_safetensors(tensors, folder)
-        name = DESCRIPTION
-        description = {"format_version": DESCRIPTION_VERSION, "model": config.model.model_dump()}
-    job.tokenizer.save(folder)
-    warn_of_forced_class(folder / TOKENIZER_JSON, description.get("model_type", ""))
-    write_atomically(folder / name, json.dumps(description, indent=2) + "\n")
+        write_description(_exported_keys(config), folder)
+
+
+def _exported_keys(config: Config) -> dict[str, Any]:
+    values = keys.values(config)
+    exported = PublicView(values).exported()
+    for key, value in exported.items():
+        if value != values[key] and key != "data.tokenizer":  # whose files are in the export
+            log.info("the export has %s; give the value when loading it", keys.spell(key, value))
+    return exported
 
 
 def _model_config(job: Job) -> dict[str, Any]:
@@ -213,12 +170,11 @@ def _write_release(out: Path, job: Job, mesh: "Mesh") -> None:
         for key, part in weights.items()
     }
     manifest = Manifest(
-        step=0, config=keys.values(config), tokenizer=job.tokenizer.fingerprint, data=""
-    )
-    manifest = checkpoint.manifest if checkpoint else manifest
-    now = config.model.architecture() | keys.flatten(config.model.lora.model_dump(), "model.lora.")
-    manifest = manifest.model_copy(
-        update={"release": True, "state": {}, "base": None, "config": manifest.config | now}
+        step=checkpoint.manifest.step if checkpoint else 0,
+        release=True,
+        config=_exported_keys(config),
+        tokenizer=job.tokenizer.fingerprint,
+        data="",
     )
     try:
         with Saver(out, config.checkpoint, job.tokenizer, mesh) as saver:

@@ -16,6 +16,7 @@ class WandbFolder:
         self._id = self.path / "run_id"
         self._project = self.path / "agent_project"  # ENTITY/PROJECT, if `wandb agent` chose it
         self._delivered = self.path / "delivered_step"
+        self._mode = self.path / "mode"
 
     def run_id(self) -> str:
         """The same id at every restart, which is what makes the restarts one wandb run."""
@@ -29,6 +30,19 @@ class WandbFolder:
         self.mark_delivered(0)
         write_atomically(self._id, run_id or secrets.token_hex(6))
         return self.saved_id()
+
+    def last_mode(self) -> str | None:
+        """The mode of the last launch that used wandb. Older runs have only wandb's own folders."""
+        if self._mode.is_file():
+            return self._mode.read_text().strip()
+        launches = self.path.glob("*run-[0-9]*")  # [offline-]run-DATE_TIME-ID
+        last = max(
+            (path.name for path in launches), key=lambda n: n.split("run-", 1)[1], default=""
+        )
+        return ("offline" if last.startswith("offline") else "auto") if last else None
+
+    def save_mode(self, mode: str) -> None:
+        write_atomically(self._mode, mode)
 
     def agent_project(self) -> tuple[str | None, str | None]:
         """The entity and the project in which `wandb agent` made the run, if it did."""
@@ -56,4 +70,7 @@ class WandbFolder:
 
     def offline_hint(self) -> str:
         folder = shlex.quote(str(self.path))
-        return f"view with `wandb leet {folder}`, upload with `wandb sync {folder}/offline-run-*`"
+        return (
+            f"view with `wandb leet {folder}`, upload with `wandb sync {folder}/offline-run-*`, "
+            "or go online with wandb.mode=online"
+        )

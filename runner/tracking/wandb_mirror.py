@@ -15,17 +15,35 @@ import sys
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
+from runner.config import keys
 from runner.config.schema import Config
+from runner.config.sharing import PublicView, as_tree, public_command
+from runner.tracking.metrics import read_metrics
 from runner.tracking.wandb_folder import WandbFolder
-from runner.tracking.wandb_privacy import public_command, public_config, public_environment
 from runner.tracking.wandb_segments import repair_segments
 
 log = logging.getLogger(__name__)
 
 MAX_WORKER_RESTARTS = 2
 WAIT_AFTER_ERROR_S = 4  # a failed job must end soon, and the next launch delivers the rest
-WANDB_DEFAULTS = {"WANDB_ERROR_REPORTING": "false", "WANDB_X_TRANSACTION_LOG_FLUSH_INTERVAL": "1"}
+WANDB_DEFAULTS = {
+    "WANDB_ERROR_REPORTING": "false",
+    "WANDB_SAVE_CODE": "false",  # or an account's setting uploads `git diff`, presets included
+    "WANDB_X_TRANSACTION_LOG_FLUSH_INTERVAL": "1",
+}
+# wandb uploads every variable that starts with SLURM_, and SLURM_JWT is a credential.
+PUBLIC_SLURM_VARIABLES = (
+    "SLURM_JOB_ID",
+    "SLURM_ARRAY_JOB_ID",
+    "SLURM_ARRAY_TASK_ID",
+    "SLURM_RESTART_COUNT",
+    "SLURM_JOB_PARTITION",
+    "SLURM_JOB_NODELIST",
+    "SLURM_CLUSTER_NAME",
+)
+LONGEST_TAG = 64
 
 
 class WandbMirror:
@@ -33,7 +51,8 @@ class WandbMirror:
 
     def __init__(self, config: Config, run_dir: Path) -> None:
         self.config, self.run_dir, self.folder = config, run_dir, WandbFolder(run_dir)
-        self.mode: str = config.wandb.chosen_mode
+        self.public = PublicView(keys.values(config))
+        self.mode = self._choose_mode()
         self.worker: _Worker | None = None
         self.restarts_left = MAX_WORKER_RESTARTS
 
@@ -48,6 +67,8 @@ class WandbMirror:
 
     def write_samples(self, step: int, samples: list[tuple[str, str]]) -> None:
         """Log (prompt, continuation) pairs."""
+        if self.public.is_from_environment("generate.during_training"):
+            samples = [(self.public.message(a), self.public.message(b)) for a, b in samples]
         if self.mode != "disabled":
             with self._errors_as_warnings():
                 self.folder.path.mkdir(exist_ok=True)
@@ -68,21 +89,43 @@ class WandbMirror:
         finally:
             self._turn_off()
 
+    def _choose_mode(self) -> str:
+        """Going online sends all earlier steps too, so a run keeps its mode unless told otherwise.
+
+        The result `auto` means online if there are credentials.
+        """
+        wandb = self.config.wandb
+        if wandb.chosen_mode != "auto":
+            return wandb.chosen_mode
+        if mode := self.folder.last_mode():
+            return mode
+        if any(read_metrics(self.run_dir)):  # steps that left no trace in wandb/
+            return "disabled"
+        return "auto" if wandb.asks_for_uploads else "offline"
+
     def _write_worker_input(self, first_step: int) -> None:
-        folder, wandb = self.folder, self.config.wandb
+        folder, wandb, public = self.folder, self.config.wandb, self.public.values
         folder.path.mkdir(exist_ok=True)
+        folder.save_mode(self.mode)
         if folder.delivered() >= first_step:  # steps that are replayed are delivered again
             folder.mark_delivered(first_step - 1)
         agent_entity, agent_project = folder.agent_project()
+        name = public["wandb.name"] or os.environ.get("WANDB_NAME")
+        tags = public["wandb.tags"]
+        if isinstance(tags, str):  # an expression
+            tags = [tag for tag in wandb.tags if tag in tags] + [tags]
         init = {
             "project": wandb.project or agent_project or wandb.chosen_project,
             "entity": wandb.entity or agent_entity,
-            "group": wandb.group,
-            "name": wandb.name or self.run_dir.resolve().name,
-            "tags": wandb.tags or None,
-            "config": public_config(self.config),
+            "group": public["wandb.group"],
+            "name": name or self.public.folder_name(self.run_dir.absolute().name),
+            "tags": [tag[:LONGEST_TAG] for tag in tags] or None,
+            "config": as_tree(public | _slurm_ids()),
         }
-        content = {"init": init, "first_step": first_step, "argv": public_command(sys.argv)}
+        # wandb's description of the machine and the command has the run's folder in it.
+        settings = {"x_disable_meta": True} if self.public.is_from_environment("run_dir") else {}
+        content: dict[str, Any] = {"init": init, "settings": settings, "first_step": first_step}
+        content["argv"] = public_command(sys.argv)
         folder.worker_input.write_text(json.dumps(content))
 
     def _restart(self, worker: "_Worker") -> None:
@@ -121,7 +164,11 @@ class _Worker:
     def __init__(self, folder: WandbFolder, mode: str) -> None:
         self.folder, self.mode = folder, mode
         self.joined, self.cause = False, ""
-        environment = WANDB_DEFAULTS | public_environment()
+        environment = WANDB_DEFAULTS | {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith("SLURM_") or name in PUBLIC_SLURM_VARIABLES
+        }
         environment["PYTHONPATH"] = os.pathsep.join(sys.path)
         for name in ("WANDB_MODE", "WANDB_SERVICE"):  # the service would be another program's
             environment.pop(name, None)
@@ -184,6 +231,11 @@ class _Worker:
                     log.warning("%s", rest)
                 elif kind == "failed":
                     self.cause = rest
+
+
+def _slurm_ids() -> dict[str, str]:
+    found = (name for name in PUBLIC_SLURM_VARIABLES if name in os.environ)
+    return {name.lower().replace("_", ".", 1): os.environ[name] for name in found}
 
 
 @contextlib.contextmanager

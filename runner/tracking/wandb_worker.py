@@ -43,7 +43,7 @@ def main(run_dir: Path, mode: str) -> None:
     repair_segments(folder.path)
     given = json.loads(folder.worker_input.read_text())
     sys.argv = given["argv"]  # wandb shows it as the run's command
-    run = _join_run(folder, mode, given["init"])
+    run = _join_run(folder, mode, given["init"], given["settings"])
     _send("offline" if run.offline else f"online {run.url}")
 
     # Only the server knows what has reached it.
@@ -92,7 +92,9 @@ def _send(message: str) -> None:
     os.write(1, " ".join(message.split()).encode(errors="replace")[:500] + b"\n")
 
 
-def _join_run(folder: WandbFolder, mode: str, arguments: dict[str, Any]) -> "Run":
+def _join_run(
+    folder: WandbFolder, mode: str, arguments: dict[str, Any], settings: dict[str, Any]
+) -> "Run":
     import wandb
 
     if mode != "offline" and not wandb.login(prompt=False, verify=False):
@@ -100,7 +102,7 @@ def _join_run(folder: WandbFolder, mode: str, arguments: dict[str, Any]) -> "Run
             raise PermissionError("there are no credentials; run `wandb login`")
         mode = "offline"
 
-    def init(**settings: Any) -> "Run":
+    def init(**more: Any) -> "Run":
         return wandb.init(
             **arguments,
             id=folder.run_id(),
@@ -108,7 +110,7 @@ def _join_run(folder: WandbFolder, mode: str, arguments: dict[str, Any]) -> "Run
             mode="offline" if mode == "offline" else "online",
             resume="allow",
             allow_val_change=True,
-            settings=wandb.Settings(console="off", x_stats_pid=os.getppid(), **settings),
+            settings=wandb.Settings(console="off", x_stats_pid=os.getppid(), **settings, **more),
         )
 
     if mode == "offline" or not folder.saved_id():

@@ -7,6 +7,7 @@ from runner.checkpoint.megatron.formats import find_megatron_checkpoint
 from runner.config.schema import Config
 from runner.config.task import task_named
 from runner.job.sources.average import Average
+from runner.job.sources.exported import Export, is_export
 from runner.job.sources.megatron import Megatron
 from runner.job.sources.pretrained import Pretrained
 from runner.job.sources.saved import Origin
@@ -42,6 +43,8 @@ def source_at(paths: Sequence[str], which: str) -> WeightSource:
     """What `checkpoint.load=PATHS checkpoint.weights=WHICH` names."""
     if len(paths) > 1:
         return Average("checkpoint.load", paths[-1], tuple(paths), which=which)
+    if is_export(paths[0]):
+        return Export("checkpoint.load", paths[0])
     if folder := find_megatron_checkpoint(paths[0]):
         return Megatron("checkpoint.load", paths[0], folder)
     return Origin("checkpoint.load", paths[0], which=which)

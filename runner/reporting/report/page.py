@@ -28,6 +28,7 @@ MOST_WITH_LAYERS = 8  # points whose layers are charted
 
 
 def render_report(sweep: Sweep) -> str:
+    sweep = sweep.for_sharing()
     points, here = sweep.ranked, Path(__file__).parent
     x = "tokens" if set(BATCH_KEYS) & set(sweep.differing) else "step"
     buckets = max(FEWEST_BUCKETS, min(MOST_BUCKETS, BUCKETS // len(points)))
