@@ -64,6 +64,15 @@ def _swept(overrides: Sequence[str], fixed: Collection[str]) -> Iterator[tuple[s
             yield key, text
 
 
+def _as_written(asked: dict[str, Any], key: str, text: str) -> Any:
+    """A swept value with its interpolations, which Hydra's `text` has in escaped form."""
+    parent, _, name = key.rpartition(".")
+    entries = asked.get(parent)
+    if isinstance(entries, dict) and "${" in str(entries.get(name)):
+        return entries[name]
+    return asked.get(key, text)
+
+
 class _PointFolders:
     """Chooses folders for the points of one command, which may have several `run_dir`s."""
 
@@ -97,7 +106,7 @@ def _point(
     asked, root, task = composed_values(written), resolve_run_dir(composed), str(composed.task)
     if task in task_names() and task_named(task).inspects_runs:  # it reads the whole sweep
         return RunPoint(validate_composed(composed, written, overrides), asked, {})
-    swept = {key: asked.get(key, text) for key, text in typed.items()}
+    swept = {key: _as_written(asked, key, text) for key, text in typed.items()}
     folder, earlier = folders.choose(root, task, asked, swept)
     set_run_dir(composed, folder, root)
     request = validate_composed(composed, written, overrides)

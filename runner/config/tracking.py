@@ -53,7 +53,7 @@ class WandbConfig(Section):
     )
     group: str | None = key(
         None,
-        "The wandb group. By default a sweep's folder's name, or else WANDB_RUN_GROUP",
+        "The wandb group. By default a sweep's folder's name, or WANDB_RUN_GROUP",
         REPORTS,
     )
     name: str | None = key(

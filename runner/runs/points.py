@@ -41,6 +41,8 @@ class RunPoint:
         return JobSpec(
             config=keys.values(self.request.config),
             typed=sorted(self.request.typed),
+            in_presets=sorted(self.request.in_presets),
+            inherited=sorted(self.request.inherited),
             asked=self.asked,
             swept=self.swept,
             cwd=str(Path.cwd()),

@@ -101,12 +101,14 @@ def _write_in_one_process(job: Job, folder: Path) -> None:
 
 def _write_folder(job: Job, folder: Path, weights: "Weights") -> None:
     from runner.checkpoint.exporting import as_transformers_has_them, write_safetensors
+    from runner.data.tokenizers.exporting import keep_ids_in_transformers
 
     config, tensors = job.config, _tensors(job.config, weights)
     job.tokenizer.save(folder)
     if config.export.format == "hf":
         write_safetensors(as_transformers_has_them(config.model, tensors), folder)
         write_atomically(folder / MODEL_CONFIG, json.dumps(_model_config(job), indent=2) + "\n")
+        keep_ids_in_transformers(job.tokenizer, folder)
     else:
         write_safetensors(tensors, folder)
         write_description(_exported_keys(config), folder)
@@ -149,8 +151,10 @@ def _tensors(config: Config, weights: "Weights") -> "Iterator[tuple[str, Tensor]
 
 
 def _rounded(name: str, tensor: "Tensor", dtype: str) -> "Tensor":
+    from runner.checkpoint.overflow import refuse_overflowed
     from runner.kernels.precision import DTYPES
 
+    refuse_overflowed(name, tensor)
     rounded = tensor.to(DTYPES[dtype]) if tensor.is_floating_point() else tensor
     if dtype == "fp16" and (rounded.isinf() & tensor.isfinite()).any():
         raise InputError(f"{name} has values too large for export.dtype=fp16; use bf16 or fp32")

@@ -100,6 +100,7 @@ class WandbMirror:
         if mode := self.folder.last_mode():
             return mode
         if any(read_metrics(self.run_dir)):  # steps that left no trace in wandb/
+            log.info("wandb stays off, as for the earlier steps; wandb.mode=online sends them all")
             return "disabled"
         return "auto" if wandb.asks_for_uploads else "offline"
 

@@ -332,5 +332,50 @@ def test_the_key_wins_over_the_environment(monkeypatch, key, variable, chosen):
     assert keys.replace(Config(), {"wandb.mode": key}).wandb.chosen_mode == chosen
 
 
+def test_credentials_in_netrc_upload_nothing(tmp_path, server, capfd):
+    (tmp_path / "netrc").write_text(
+        f"machine 127.0.0.1:{server.server_port}\n  login user\n  password {KEY}\n"
+    )
+    with launch(tmp_path / "run", group="sweep", name="seed=1") as (_, record):
+        record(1)
+    (line,) = capfd.readouterr().out.splitlines()
+    assert "wandb is offline" in line and "wandb.mode=online" in line
+    assert not server.received
+    with launch(tmp_path / "run", after=1, mode="online") as (_, record):
+        record(2)
+    assert steps(server.history) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "mode"),
+    [
+        ({"MODE": "offline", "API_KEY": KEY}, {"API_KEY": KEY}, "offline"),
+        ({"MODE": "disabled"}, {"API_KEY": KEY}, "disabled"),
+        ({}, {"PROJECT": "mine"}, "offline"),
+        ({"PROJECT": "mine"}, {}, "auto"),
+        ({"API_KEY": KEY}, {"MODE": "offline"}, "offline"),
+        ({}, {"MODE": "online"}, "online"),
+    ],
+)
+def test_a_resumed_run_keeps_its_mode(tmp_path, server, monkeypatch, first, later, mode):
+    monkeypatch.setattr("runner.tracking.wandb_mirror._Worker", lambda *_: None)
+    for step, variables in enumerate([first, later]):
+        with monkeypatch.context() as context:
+            for name, value in variables.items():
+                context.setenv(f"WANDB_{name}", value)
+            with launch(tmp_path / "run", after=step) as (mirror, record):
+                record(step + 1)
+                chosen = mirror.mode
+    assert chosen == mode
+
+
+@pytest.mark.parametrize(("last", "mode"), [("offline-run", "offline"), ("run", "auto")])
+def test_an_older_run_keeps_the_mode_of_its_last_launch(tmp_path, server, monkeypatch, last, mode):
+    monkeypatch.setenv("WANDB_API_KEY", KEY)
+    for name in ("run-20260101_1-a", "offline-run-20260102_1-a", f"{last}-20260103_1-a"):
+        (tmp_path / "wandb" / name).mkdir(parents=True)
+    assert WandbMirror(Config(), tmp_path).mode == mode
+
+
 def test_a_project_that_wandb_would_refuse_is_refused_first(capfd):
     assert "wandb.project=a/b: wandb allows none of" in refusal(capfd, "wandb.project=a/b")
