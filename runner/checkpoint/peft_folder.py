@@ -56,6 +56,7 @@ ROLES = {
     r"(token_adapter\.)?(base_layer\.)?weight": "whole",
     r"(base_layer\.)?bias": "bias",
 }
+FACTORS = frozenset({"lora_A", "lora_B"})
 
 
 class AdapterConfig(BaseModel):
@@ -108,9 +109,9 @@ class Saved:
 
     def of(self, parameter: str) -> "Saved":
         """Those that concern the module's `weight`, or its `bias`."""
-        if parameter == "bias":
-            return Saved(self.module, {"whole": n for r, n in self.tensors.items() if r == "bias"})
-        return Saved(self.module, {r: n for r, n in self.tensors.items() if r != "bias"})
+        others = dict(self.tensors)
+        bias = {"whole": others.pop("bias")} if "bias" in others else {}
+        return Saved(self.module, bias if parameter == "bias" else others)
 
 
 @dataclass(frozen=True)
@@ -160,7 +161,7 @@ class PeftFolder:
 
     def modules(self, model: ModelConfig) -> dict[str, list[str]]:
         """Each linear layer in the blocks that it adapts, with those of `model` that make it up."""
-        adapted = (s for s in self.saved().values() if s.tensors.keys() & {"lora_A", "lora_B"})
+        adapted = (s for s in self.saved().values() if s.tensors.keys() & FACTORS)
         return our_modules(model, {saved.module for saved in adapted})
 
     def tables(self, model: ModelConfig) -> dict[str, Saved]:
@@ -180,7 +181,7 @@ class PeftFolder:
             linears
             and not (config.use_dora or config.rank_pattern or config.alpha_pattern)
             and all(
-                s.module in linears and s.tensors.keys() <= {"lora_A", "lora_B"} for s in others
+                s.module in linears and s.tensors.keys() <= FACTORS for s in others
             )
             and all(saved.tensors.keys() == {"token_rows"} for saved in tables.values())
             and not self._has_other_rows_in_head(tables)

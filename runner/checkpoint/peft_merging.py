@@ -14,7 +14,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from runner.checkpoint.loading import Weights
-from runner.checkpoint.peft_folder import ADAPTER_WEIGHTS, PeftFolder, Saved
+from runner.checkpoint.peft_folder import ADAPTER_WEIGHTS, FACTORS, PeftFolder, Saved
 from runner.checkpoint.peft_names import EMBEDDING, HEAD, THEIR_HEAD
 from runner.checkpoint.peft_tensors import own_rows
 from runner.checkpoint.tensors import Part
@@ -105,7 +105,7 @@ class PeftChanges:
             if max(ids := self.config.token_indices(saved.module), default=0) >= rows:
                 raise self.folder.error(f"it trains token {max(ids)}, which this base lacks")
             expected["token_rows"] = [len(ids), *rest]
-        if saved.tensors.keys() & {"lora_A", "lora_B"}:
+        if saved.tensors.keys() & FACTORS:
             expected |= {"lora_A": [rank, *rest], "lora_B": [rows, rank]}
             expected |= {"magnitude": [rows]} if self.config.use_dora else {}
         elif saved.tensors.keys() & {"lora_embedding_A", "lora_embedding_B"}:

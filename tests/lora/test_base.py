@@ -1,8 +1,11 @@
 """A checkpoint holds the adapters alone, and works only with their base."""
 
+import errno
 import json
+import os
 import shutil
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -87,6 +90,31 @@ def test_another_base_is_refused_and_a_moved_one_is_found(tmp_path, capfd):
     assert len(metrics(run)) == 4 and manifest(run)["base"]["pretrained"] == str(moved)
 
 
+@pytest.mark.parametrize("links", [True, False])
+def test_a_run_keeps_a_base_that_its_own_run_prunes(links, tmp_path, monkeypatch):
+    if not links:
+        monkeypatch.setattr(os, "link", Mock(side_effect=OSError(errno.EXDEV, "another device")))
+    base, run = tmp_path / "base", tmp_path / "run"
+    full = (*SMALL, "checkpoint.every=1", "checkpoint.keep=2", "train.steps=5")
+    train(base, *full, "train.stop_at=2")
+    first, second = sorted((base / "checkpoints").glob("iter_*"))
+    load = f"checkpoint.load={base}" if links else f"checkpoint.load=[{first},{second}]"
+    whole = train(tmp_path / "whole", *SMALL, *LORA, load)
+    train(run, *SMALL, *LORA, load, "train.stop_at=2")
+    assert (second / "manifest.json").stat().st_nlink == (3 if links else 1)
+    train(base, *full)
+    assert not second.exists()
+
+    moved = run.rename(tmp_path / "moved")
+    branch = train(tmp_path / "branch", *SMALL, *LORA, f"checkpoint.branch={moved}")
+    assert train(moved, *SMALL, *LORA) == whole and branch[-1] == whole[-1]
+    expected = loss(tmp_path, f"checkpoint.load={moved}")
+    shutil.rmtree(moved)
+    assert loss(tmp_path, f"checkpoint.load={tmp_path}/branch") == expected
+    alone = shutil.copytree(last_checkpoint(tmp_path / "branch"), tmp_path / "alone")
+    assert loss(tmp_path, f"checkpoint.load={alone}") == expected
+
+
 def test_keys_that_cannot_take_effect_are_refused(tmp_path, capfd):
     def refused(run, *overrides):
         return refusal(capfd, *tiny(f"run_dir={tmp_path}/{run}", *SMALL, *overrides))
@@ -99,6 +127,9 @@ def test_keys_that_cannot_take_effect_are_refused(tmp_path, capfd):
     assert "did you mean *.query" in refused("new", *LORA, "model.lora.targets=[query]")
     experts = ("model.moe.experts=2", "model.lora.targets=['*.up']")
     assert "blocks.0.mlp.up (ExpertLinear)" in refused("new", *LORA, *experts)
+    biased = ("model.moe.experts=2", "model.moe.balance=bias", "model.moe.bias_rate=0.1")
+    assert "model.moe.bias_rate" in refused("new", *LORA, *biased)
+    assert "ids end at 256" in refused("new", *LORA, "model.lora.tokens=[257]")
     export = ("task=export", "export.format=peft", f"export.out={tmp_path}/out")
     assert "have none" in refusal(capfd, *export, f"checkpoint.load={tmp_path}/full")
 

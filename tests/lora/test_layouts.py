@@ -24,17 +24,19 @@ from tests.support import (
 pytestmark = pytest.mark.slow
 
 LORA = ("model.lora.rank=3", "model.layers=2", "optim.lr=0.02", "train.steps=4", "eval.every=2")
+LORA += ("model.lora.tokens=[32,101,256]",)
 PALM = f"model.provider={ROOT}/examples/palm/palm.py:palm"
 # What is trained, and how it is laid out.
 CASES = [
-    ("model.dropout=0.1 ema.decay=0.9", "parallel.tp=2 parallel.pp=2"),
+    ("model.dropout=0.1 model.lora.dropout=0.2 ema.decay=0.9", "parallel.tp=2 parallel.pp=2"),
     (
-        "model=llama model.kv_heads=1 model.lora.targets=['*.query','*.value','*.down']",
+        "model=llama model.kv_heads=1 model.lora.targets=['*.query','*.value','*.down'] "
+        "model.lora.dropout=0.2 model.tied=false",
         "parallel.tp=2 parallel.sequence_parallel=true parallel.dp=2 ddp=fsdp train.recompute=true",
     ),
-    ("model=t5 optim.name=muon", "parallel.dp=2 optim.zero=true train.recompute=selective"),
+    ("model=t5 optim.name=muon model.lora.dropout=0.2", "parallel.dp=2 optim.zero=true train.recompute=selective"),
     ("model=llama model.moe.experts=2", "parallel.dp=2 parallel.ep=2 ddp=torch"),
-    ("model=qwen3 optim.name=sgd", "parallel.cp=2 ddp=local"),
+    ("model=qwen3 optim.name=sgd model.lora.dropout=0.2", "parallel.cp=2 ddp=local"),
 ]
 
 
@@ -47,6 +49,11 @@ def test_a_run_and_its_bases_fingerprint_equal_those_of_one_process(model, layou
         for name in ("one", "many")
     )
     assert one == many and one["fingerprint"]
+
+
+def test_token_rows_and_dropout_are_exact(tmp_path):
+    run = (*LORA, "model=llama", "model.lora.dropout=0.2", "train.exact=true")
+    assert train(tmp_path / "many", *run, "parallel.tp=2") == train(tmp_path / "one", *run)
 
 
 def test_a_users_model_in_bf16_verifies_from_a_checkpoint(tmp_path):
@@ -74,6 +81,7 @@ def test_compiled_blocks_are_whole_graphs_with_the_same_gradients():
     run = ("model=llama", "model.lora.rank=3", "model.lora.targets=['*.query','*.value','*.mlp.*']")
     run += (
         "model.layers=3",
+        "model.lora.dropout=0.2",
         "parallel.tp=2",
         "parallel.sequence_parallel=true",
         "train.recompute=selective",
