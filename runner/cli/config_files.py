@@ -1,4 +1,4 @@
-"""A user's YAML files: reading them as people save them, and naming what Hydra reports obscurely."""
+"""Reading a user's YAML files as people save them, and naming what Hydra reports obscurely."""
 
 import contextlib
 import logging
@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra.core.plugins import Plugins
 
 from runner.errors import InputError
 
@@ -20,7 +21,8 @@ PACKAGE = re.compile(r"^\ufeff?[ \t]*#[ \t]*@package[ \t]+(\S+)", re.MULTILINE)
 @contextlib.contextmanager
 def finding_package_lines() -> Iterator[None]:
     """Hydra overlooks `# @package` after a comment, `---` or a byte-order mark. Here it doesn't."""
-    source: Any = FileConfigSource
+    Plugins.instance()  # which registers the sources
+    source: Any = SourcesRegistry.instance().resolve("file")
     load_config = source.load_config
 
     def load(self: Any, config_path: str) -> Any:

@@ -272,12 +272,12 @@ def _with_all_of_the_data(request: Request) -> Request:
     is_named = request.is_given("data.path") and config.data.paths and not config.data.provider
     if not (task.reads_data and task.needs_weights and is_named) or request.is_set("data.split"):
         return request
-    changes: dict[str, Any] = {
-        "data.split": [0, 1, 0] if config.eval.split == "valid" else [0, 0, 1]
+    defaults = {
+        "data.split": [0, 1, 0] if config.eval.split == "valid" else [0, 0, 1],
+        "data.score_tail": True,
+        "eval.batches": None,
     }
-    return request.replace(
-        changes | ({} if request.is_given("eval.batches") else {"eval.batches": None})
-    )
+    return request.replace({key: v for key, v in defaults.items() if not request.is_given(key)})
 
 
 def _with_fitting_batches(request: Request) -> Request:

@@ -64,7 +64,7 @@ KEPT = {
     Use.RESUME: MODEL | SOURCES | DATA | TRAINING | LAYOUT | LAUNCH,
     Use.BRANCH: MODEL | DATA | TRAINING,
     Use.FINE_TUNE: MODEL,
-    Use.EVALUATE: MODEL | DATA,
+    Use.EVALUATE: MODEL | DATA | {"model.dropout": "which an export writes"},
 }
 
 seeded = settings(max_examples=120, derandomize=True, deadline=None, database=None)
