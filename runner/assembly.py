@@ -134,7 +134,8 @@ def describe(config: Config, mesh: Mesh, provider: Provider | None = None) -> La
         )
     _refuse_shared_modules(layers)
     if config.model.lora.rank:
-        add_adapters(layers, config.model.lora, functools.partial(their_module, config.model))
+        named_like = config.model.model_copy(update={"options": {}})  # which rename nothing
+        add_adapters(layers, config.model.lora, functools.partial(their_module, named_like))
         if tokens := config.model.lora.token_ids:
             add_token_rows(layers.values(), tokens, config.model.vocabulary)
     return layers

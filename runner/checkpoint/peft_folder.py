@@ -180,9 +180,7 @@ class PeftFolder:
         return bool(
             linears
             and not (config.use_dora or config.rank_pattern or config.alpha_pattern)
-            and all(
-                s.module in linears and s.tensors.keys() <= FACTORS for s in others
-            )
+            and all(s.module in linears and s.tensors.keys() <= FACTORS for s in others)
             and all(saved.tensors.keys() == {"token_rows"} for saved in tables.values())
             and not self._has_other_rows_in_head(tables)
         )

@@ -10,6 +10,7 @@ from runner.checkpoint.peft_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_
 from runner.config import keys
 from runner.config.rope import SCALING_KEYS
 from runner.config.schema import Config
+from runner.config.sharing import PublicView
 from runner.errors import InputError
 from runner.files import write_atomically
 from runner.job.prepare import Job
@@ -47,7 +48,7 @@ def write_adapter(job: Job, folder: Path, rounded: "Callable[[str, Tensor], Tens
     write_file(tensors, folder / ADAPTER_WEIGHTS, metadata)
     job.tokenizer.save(folder)
     linears = adapted_modules(whole_tensors(keys.replace(config, {"model.lora.targets": ["*"]})))
-    fields = adapter_config(model, adapted_modules(trained), linears, base.record.pretrained)
+    fields = adapter_config(model, adapted_modules(trained), linears, _public_base(job))
     write_atomically(folder / ADAPTER_CONFIG, json.dumps(fields, indent=2) + "\n")
     if base.record.pretrained is None:
         log.info(
@@ -55,6 +56,16 @@ def write_adapter(job: Job, folder: Path, rounded: "Callable[[str, Tensor], Tens
             "export.format=hf, and give the result to PeftModel.from_pretrained",
             base.record,
         )
+
+
+def _public_base(job: Job) -> str | None:
+    """The adapter names no base whose place came from the environment."""
+    assert job.base is not None
+    saved = job.origin.peek().manifest.config if job.origin else {}
+    views = PublicView(keys.values(job.config)), PublicView(saved)
+    naming = ("model.pretrained", "model.lora.base")
+    is_private = any(view.is_from_environment(key) for view in views for key in naming)
+    return None if is_private else job.base.record.pretrained
 
 
 def _beyond_an_adapter(config: Config, base: Base) -> str | None:
@@ -65,8 +76,7 @@ def _beyond_an_adapter(config: Config, base: Base) -> str | None:
     if model.lora.token_ids and model.encoder_decoder:
         return "T5's rows of model.lora.tokens were trained"
     own = {key: value for key, value in base.architecture(config).items() if key in SCALING_KEYS}
-    if (scaling := write_scaling(model.rope)) != write_scaling(
-        keys.replace(config, own).model.rope
-    ):
+    scaling, in_base = (write_scaling(c.model.rope) for c in (config, keys.replace(config, own)))
+    if scaling != in_base:
         return f"the model has the RoPE scaling {json.dumps(scaling)}, unlike {base.record}"
     return None

@@ -9,21 +9,27 @@ from safetensors.torch import load_file, save_file
 
 from runner import api
 from runner.__main__ import main
-from runner.checkpoint.peft_tensors import as_peft_has_them
+from runner.checkpoint.peft_tensors import as_peft_has_them, token_rows_for_peft
 from runner.config.request import Request
 from runner.data.iterators import Share, build_train_valid_test_data_iterators
 from runner.job.build import start_trainer
-from runner.job.inheritance import inherit
 from runner.job.prepare import prepare_job
 from runner.parallel.mesh import Mesh
+from runner.resolve.stored import inherit
+from tests.lora.adapters import RUN, TOKENS, export, logits, save_base
 from tests.models import theirs
 from tests.support import last_checkpoint, metrics, refusal, tiny_config
 
-RUN = ("data.seq_len=16", "train.global_batch=4", "eval.batches=1", "device=cpu")
-TOKENS = torch.randint(256, (2, 12), generator=torch.Generator().manual_seed(0))
 ADAPTERS = {
-    "llama_biased": {"target_modules": "all-linear"},
-    "llama": {"target_modules": ["q_proj", "v_proj"], "layers_to_transform": [1]},
+    "llama_biased": {
+        "target_modules": "all-linear",
+        "trainable_token_indices": {"embed_tokens": [32, 101], "lm_head": [32, 101]},
+    },
+    "llama": {
+        "target_modules": ["q_proj", "v_proj"],
+        "layers_to_transform": [1],
+        "trainable_token_indices": [32, 101],
+    },
     "gpt2": {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True},
     "flan": {"target_modules": ["q", "k", "o", "wi_1"], "use_rslora": True},
     "gpt_neox": {"target_modules": "all-linear"},
@@ -33,7 +39,7 @@ ADAPTERS = {
 
 def save_adapter(kind, folder):
     """A base in `folder / "base"`, and an adapter in `folder / "adapter"` whose B isn't zero."""
-    base = theirs.load(theirs.save_random(kind, folder / "base", t5_query_scale=0.3))
+    base = theirs.load(save_base(kind, folder / "base"))
     torch.manual_seed(0)
     config = peft.LoraConfig(r=3, lora_alpha=5, init_lora_weights=False, **ADAPTERS[kind])
     model = peft.get_peft_model(base, config).eval()
@@ -41,21 +47,11 @@ def save_adapter(kind, folder):
     return model
 
 
-def logits(model):
-    decoder = {"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {}
-    return model(input_ids=TOKENS, **decoder).logits
-
-
-def export(folder, *overrides):
-    assert main(["task=export", f"export.out={folder}", *overrides]) == 0
-    return folder
-
-
 @pytest.mark.parametrize("kind", ADAPTERS)
 def test_gradients_equal_pefts(kind, tmp_path):
     model = save_adapter(kind, tmp_path)
     config = tiny_config(f"model.lora.adapter={tmp_path}/adapter", "model.moe.balance_weight=0")
-    request, conflicts = inherit(Request(config))
+    request, conflicts = inherit(Request(config, frozenset({"model.moe.balance_weight"})))
     assert not conflicts
     job = prepare_job(request)
     trainer = start_trainer(job, Mesh(job.config.parallel))
@@ -73,7 +69,9 @@ def test_gradients_equal_pefts(kind, tmp_path):
     ours = {shard.name: shard.grad * gradients.unscale for shard in trainer.model.trainable}
     assert gradients.loss == pytest.approx(loss.item(), rel=1e-5)
     assert all(gradient.any() for gradient in expected.values())
-    torch.testing.assert_close(dict(as_peft_has_them(job.config.model, ours)), expected)
+    zeros = {name: 0 for name in ours if name.endswith("lora_tokens")}
+    rows = token_rows_for_peft(job.config.model, ours, zeros)
+    torch.testing.assert_close(dict((*as_peft_has_them(job.config.model, ours), *rows)), expected)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +84,7 @@ def test_gradients_equal_pefts(kind, tmp_path):
     ],
 )
 def test_the_adapter_in_peft_and_the_merged_export_are_the_trained_model(kind, targets, tmp_path):
-    base, run = theirs.save_random(kind, tmp_path / "base", t5_query_scale=0.3), tmp_path / "run"
+    base, run = save_base(kind, tmp_path / "base"), tmp_path / "run"
     lora = ("model.lora.rank=3", f"model.lora.targets={targets}", "optim.lr=0.02", "train.steps=3")
     lora += ("schedule.warmup_steps=0", f"model.pretrained={base}", f"run_dir={run}")
     assert main([*RUN, *lora]) == 0
@@ -135,9 +133,7 @@ def test_what_cannot_be_reproduced_is_refused_by_name(tmp_path, capfd):
     file = tmp_path / "adapter/adapter_config.json"
     fields = json.loads(file.read_text())
     for name, value in {
-        "use_dora": True,
-        "modules_to_save": ["lm_head"],
-        "rank_pattern": {"q_proj": 2},
+        "lora_bias": True,
         "init_lora_weights": "pissa",
         "an_option_of_next_year": 1,
     }.items():
@@ -146,7 +142,12 @@ def test_what_cannot_be_reproduced_is_refused_by_name(tmp_path, capfd):
     file.write_text(json.dumps(fields | {"r": 4}))
     assert "lora_A.weight has shape [3, 32]" in refusal(capfd, *command)
 
+    file.write_text(json.dumps(fields | {"use_dora": True}))
+    assert "lacks the magnitude" in refusal(capfd, *command)
+    file.write_text(json.dumps(fields | {"rank_pattern": {"(": 2}}))
+    assert "rank_pattern is invalid" in refusal(capfd, *command)
+
     file.write_text(json.dumps(fields))
     weights = file.with_name("adapter_model.safetensors")
-    save_file(load_file(weights) | {"base_model.model.lm_head.weight": torch.ones(1)}, weights)
-    assert "no place for its base_model.model.lm_head.weight" in refusal(capfd, *command)
+    save_file(load_file(weights) | {"base_model.model.score.weight": torch.ones(1)}, weights)
+    assert "no place for its base_model.model.score.weight" in refusal(capfd, *command)

@@ -34,7 +34,10 @@ CASES = [
         "model.lora.dropout=0.2 model.tied=false",
         "parallel.tp=2 parallel.sequence_parallel=true parallel.dp=2 ddp=fsdp train.recompute=true",
     ),
-    ("model=t5 optim.name=muon model.lora.dropout=0.2", "parallel.dp=2 optim.zero=true train.recompute=selective"),
+    (
+        "model=t5 optim.name=muon model.lora.dropout=0.2",
+        "parallel.dp=2 optim.zero=true train.recompute=selective",
+    ),
     ("model=llama model.moe.experts=2", "parallel.dp=2 parallel.ep=2 ddp=torch"),
     ("model=qwen3 optim.name=sgd model.lora.dropout=0.2", "parallel.cp=2 ddp=local"),
 ]

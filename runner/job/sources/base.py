@@ -133,9 +133,7 @@ class Base:
             keep(Path(place), kept_folder(checkpoints, str(index), record.load[index]))
         if self.adapter and record.adapter:
             target = kept_folder(checkpoints, ADAPTER_SLOT, record.adapter.path)
-            keep(
-                self.adapter.file(ADAPTER_CONFIG).parent, target, (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
-            )
+            keep(self.adapter.repository().folder, target, only=(ADAPTER_CONFIG, ADAPTER_WEIGHTS))
 
     def _config(self, config: Config) -> Config:
         """The config of the base alone."""
@@ -189,7 +187,7 @@ def base_of(config: Config, adapters: WeightSource | None) -> Base | None:
         init_std=config.model.init_std,
     )
     if isinstance(adapters, PeftAdapter):
-        return _base_of_peft(config, PeftFolder(adapters.path), record)
+        return _base_of_peft(config, PeftFolder(adapters.path), record, base.path)
     return Base.at(record)
 
 
@@ -217,7 +215,7 @@ def _base_of_checkpoint(config: Config, origin: Origin) -> Base | None:
     return Base.at(record, [checkpoint.folder.parent, in_run], advice, moved=record is not saved)
 
 
-def _base_of_peft(config: Config, folder: PeftFolder, record: BaseRecord) -> Base:
+def _base_of_peft(config: Config, folder: PeftFolder, record: BaseRecord, place: str) -> Base:
     """Unless `model.lora.base` vouches for it, it must be the base that the adapter was made for.
 
     Lockstep's exports have its fingerprint. Other adapters have a name: a model of that name is
@@ -227,11 +225,13 @@ def _base_of_peft(config: Config, folder: PeftFolder, record: BaseRecord) -> Bas
         merged = MergedAdapter(path=absolute(folder.path), digest=folder.digest())
         record = record.model_copy(update={"adapter": merged})
     named, expected = folder.config().base, folder.base_fingerprint()
-    if config.model.lora.base is not None:
+    if (vouched := config.model.lora.base) is not None:
+        if len({without_revision(absolute(each)) for each in (vouched, place)}) > 1:
+            raise InputError(f"model.lora.base={vouched}, but the base is given as {place}")
         return Base.at(record)
     advice = (
         f"{folder.path} was made for {named or 'another base'}; to apply it to this one all the "
-        "same, name that by model.lora.base"
+        f"same, add model.lora.base={place}"
     )
     if expected is not None:
         return Base.at(record.model_copy(update={"fingerprint": expected}), advice=advice)
