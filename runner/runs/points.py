@@ -53,7 +53,9 @@ class RunPoint:
     def changes(self) -> list[str]:
         """The keys whose values differ from those of the folder's last launch."""
         spec = self.records.read(JobSpec)
-        return _differ(self.asked, spec.asked, INCIDENTAL) if spec else []
+        differing = _differ(self.asked, spec.asked, INCIDENTAL) if spec else []
+        kept = self.request.inherited if self.records.is_training else ()  # as on any resume
+        return [key for key in differing if key not in kept]
 
     def is_longer(self) -> bool:
         """Whether it asks for more training than the folder's last launch did."""

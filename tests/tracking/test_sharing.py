@@ -169,7 +169,7 @@ def test_a_safetensors_export_loads_as_the_run_does(tmp_path, capfd):
         result.unlink(missing_ok=True)
         options = ["task=eval", "train.global_batch=4", "eval.batches=2", f"eval.out={result}"]
         assert main([*options, *source]) == 0
-        return json.loads(result.read_text())["valid"]["loss"]
+        return json.loads(result.read_text())["loss"]
 
     expected = loss(f"checkpoint.load={run}")
     assert loss(f"checkpoint.load={out}", "parallel.tp=2") == pytest.approx(expected, rel=1e-6)
