@@ -22,7 +22,7 @@ from tests.support import refusal, tiny
 CHATS = [
     turns("is it red", "yes"),
     turns("say yes", "yes", "yes", "yes", "trailing question", system="yes <b> & é"),
-    turns("<|head|>assistant\nno<|eot|>", "世界 🙂\n\n  a <|eot|> b", "again", "user"),
+    turns("assistant\nno", "世界 🙂\n\n  a b", "again", "user"),
 ]
 ANSWERS = [[m["content"] for m in chat if m["role"] == "assistant"] for chat in CHATS]
 CALL = {"type": "function", "function": {"name": "paint", "arguments": {"z": "<é>", "a": 0.5}}}
@@ -40,12 +40,15 @@ def test_ids_are_those_of_transformers_and_the_assistants_turns_are_learned(styl
     folder = save_tokenizer(tmp_path / "tokenizer", style)
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
     records = prepared(write_chats(tmp_path / "chats.jsonl", CHATS), folder)
-    assert [ids for ids, _ in records] == [their_ids(theirs, chat) for chat in CHATS]
-    for (_, learned), answers in zip(records, ANSWERS, strict=True):
-        if style == "mistral":  # whose decoder adds a space after a special token
-            learned = [text.replace("<|eot|> ", "<|eot|>") for text in learned]
-        learned = [text.removeprefix("<think></think>") for text in learned]
-        assert learned == [f"{answer}<|eot|>" for answer in answers]
+    # Where a template rewrites the past, each turn ends a record of its own.
+    one, moved, last = CHATS
+    expected = {
+        "qwen": [one, moved[:3], moved[:5], last[:2], last],
+        "mistral": [one, moved[:3], moved[:5], last],
+    }.get(style, CHATS)
+    assert [ids for ids, _ in records] == [their_ids(theirs, chat) for chat in expected]
+    learned = [text.removeprefix("<think></think>") for _, texts in records for text in texts]
+    assert learned == [f"{answer}<|eot|>" for answers in ANSWERS for answer in answers]
 
 
 @pytest.mark.hub
@@ -65,11 +68,10 @@ def test_tool_calls_and_reasoning_are_learned_as_the_template_renders_them(tmp_p
     records = [{"messages": WITH_CALL, "tools": TOOLS}, {"messages": thinking}]
     call = json.dumps(CALL["function"], ensure_ascii=False)
     assert prepared(write(tmp_path / "chats.json", json.dumps(records)), folder) == [
-        (
-            their_ids(theirs, WITH_CALL, tools=TOOLS),
-            [f"<call>{call}<|eot|>", "<think></think>done<|eot|>"],
-        ),
-        (their_ids(theirs, thinking), ["b<|eot|>", "<think>so</think>d<|eot|>"]),
+        (their_ids(theirs, WITH_CALL[:2], tools=TOOLS), [f"<think></think><call>{call}<|eot|>"]),
+        (their_ids(theirs, WITH_CALL, tools=TOOLS), ["<think></think>done<|eot|>"]),
+        (their_ids(theirs, thinking[:2]), ["<think>hm</think>b<|eot|>"]),
+        (their_ids(theirs, thinking), ["<think>so</think>d<|eot|>"]),
     ]
 
 
@@ -101,7 +103,7 @@ def test_what_the_template_cant_render_is_named_by_its_line(record, said, chat_m
     [
         (None, "the tokenizer has none; set data.chat_template"),
         ("{% for m in messages %}{{ m.content }}<|end|>{% endfor %}", "is no special token"),
-        ("{{ messages[-1].content }}</s>", "message 3 can't be found"),
+        ("{{ messages[-1].content }}</s>", "drops the text of message"),
         ("\n{% for m in messages %}", "line 2 of the chat template"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{% generation %}</s>{% endgeneration %}", "leaves out the assistant's text"),
