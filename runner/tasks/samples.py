@@ -15,6 +15,7 @@ from runner.config.request import Request
 from runner.config.task import Task
 from runner.config.timeline import Timeline
 from runner.data.skipping import merged, sample_numbers
+from runner.errors import InputError
 from runner.job.prepare import prepare_job
 from runner.tracking.metrics import read_metrics
 
@@ -47,7 +48,7 @@ def main(request: Request) -> None:
         checkpoint = job.origin.peek()
         run_dir = checkpoint.folder.resolve().parent.parent
         if checkpoint.manifest.data != job.data.fingerprint:
-            log.warning("this is not the data that %s was trained on", checkpoint.folder)
+            _check_other_data(request, checkpoint.folder)
         elif "progress" in checkpoint.manifest.state:
             consumed = saved_progress(checkpoint.manifest, config)
     positions = _positions(Timeline(config), consumed, run_dir, step)
@@ -63,6 +64,16 @@ def main(request: Request) -> None:
     skip = merged([*config.data.skip, (numbers[0], numbers[-1] + 1)])
     log.info("=== step %d has %d samples. To leave them out:", step, len(numbers))
     log.info("'%s'", keys.spell("data.skip", skip))
+
+
+def _check_other_data(request: Request, checkpoint: Path) -> None:
+    """Samples of other data would pass for the run's own, unless the user asked for them."""
+    if not request.is_given("data") and not request.config.checkpoint.allow_data_change:
+        raise InputError(
+            f"the data has changed since {checkpoint} was trained on it, so its samples can't be "
+            "shown; give data.path to see those of the data as it is now"
+        )
+    log.warning("this is not the data that %s was trained on", checkpoint)
 
 
 def _positions(timeline: Timeline, saved: Progress, run_dir: Path, step: int) -> range:

@@ -13,6 +13,7 @@ import pytest
 import tokenizers
 import transformers
 
+from runner.__main__ import main
 from runner.data.tokenizers.chat_encoder import ChatEncoder, ChatOptions
 from runner.data.tokenizers.chat_template import ChatTemplate, with_chat_template
 from runner.data.tokenizers.messages import checked_conversation
@@ -20,7 +21,7 @@ from runner.data.tokenizers.tokenizer import byte_tokenizer, load_saved_tokenize
 from runner.errors import InputError
 from tests.chat.styles import prepared, save_tokenizer, their_ids, turns
 from tests.data.corpora import json_lines, write
-from tests.support import last_checkpoint, train
+from tests.support import last_checkpoint, refusal, train
 
 TEMPLATES = Path(__file__).parent / "templates"
 OBAN = '<call>tide {"port": "Oban"}</call><|close|>'
@@ -296,7 +297,37 @@ def test_the_next_turns_opener_is_learned_where_nothing_else_ends_a_turn(bench):
     user = bench.tokenizer.token_id("<|user|>")
     learned = ['\ntide\n{"port": "Oban"}<|result|>', "\nHigh.<|user|>", "\nWelcome.<|user|>"]
     assert bench.records("openers", chat) == [([*bench.ids("openers", named), user], learned)]
-    assert ChatTemplate(bench.with_template("openers")).end_of_turn == user
+
+
+@pytest.mark.parametrize(
+    ("shape", "ends"),
+    [("plain", "<|close|>"), ("channels", "<|end|><|call|>"), ("openers", "<|user|><|result|>")],
+)
+def test_generation_stops_at_each_token_that_ends_a_learned_turn(shape, ends, bench):
+    assert bench.text(ChatTemplate(bench.with_template(shape)).end_ids) == ends
+
+
+def test_a_run_keeps_its_date(bench, tmp_path, monkeypatch, capfd):
+    text = "{{ strftime_now('%d %b %Y') }}" + (TEMPLATES / "plain.jinja").read_text()
+    path = write(tmp_path / "a.jsonl", json_lines([{"messages": turns("a", "b")}] * 8))
+    keys = f"data.path={path}", f"data.tokenizer={bench.folder}", "data.split=[1,0,0]"
+    keys += f"data.chat_template={write(tmp_path / 'dated.jinja', text)}", "data.seq_len=64"
+    keys += "train.steps=2", "train.global_batch=2"
+    with monkeypatch.context() as patch:
+        days = []
+        for zone, more in (("WEST+12", ["train.stop_at=1"]), ("EAST-14", [])):  # 26 hours apart
+            patch.setenv("TZ", zone)
+            time.tzset()
+            days.append(time.strftime("%d %b %Y"))
+            rows = train(tmp_path / "run", *keys, f"data.cache_dir={tmp_path / zone}", *more)
+        capfd.readouterr()
+        assert main(["task=samples", f"run_dir={tmp_path}/run"]) == 0
+    time.tzset()
+    shown = capfd.readouterr().out
+    assert rows[-1]["step"] == 2 and days[0] in shown and days[1] not in shown
+
+    write(path, json_lines([{"messages": turns("a", "c")}] * 8))
+    assert "the data has changed" in refusal(capfd, "task=samples", f"run_dir={tmp_path}/run")
 
 
 @pytest.mark.parametrize("shape", [path.stem for path in sorted(TEMPLATES.iterdir())])
@@ -359,7 +390,7 @@ def test_an_unanswered_conversation_is_refused_or_skipped_but_a_broken_template_
     with pytest.raises(InputError, match=r"line 4: .*data\.bad_records=skip"):
         bench.records("plain", *chats)
     assert len(bench.records("plain", *chats, bad_records="skip")) == 5
-    assert "line 4" in console()
+    assert "skipped 1 bad record(s)" in console()
     path = write(tmp_path / "a.jsonl", json_lines([{"messages": chats[0]}]))
     with pytest.raises(InputError, match="the tokenizer has none"):
         prepared(path, bench.folder, bad_records="skip")

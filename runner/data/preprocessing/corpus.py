@@ -4,6 +4,7 @@ import functools
 import logging
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import date
 from pathlib import Path
 
 from rich.filesize import decimal
@@ -120,8 +121,8 @@ def tokenizer_of_job(
         corpus = Corpus(_Preparer(data, Cache.of(data)).with_template(tokenizer), [], {})
     tokenizer = corpus.tokenizer
     if data.chat_template or corpus.has_conversations:
-        end_of_turn = ChatTemplate(tokenizer).end_of_turn
-        generation = generation.also_ending_at(tokenizer.eod).also_ending_at(end_of_turn)
+        for token in (tokenizer.eod, *ChatTemplate(tokenizer).end_ids):
+            generation = generation.also_ending_at(token)
     tokenizer.generation = generation
     return tokenizer
 
@@ -268,7 +269,7 @@ class _Preparer:
     def recipes(self, groups: Iterable[list[Input]], tokenizer: Tokenizer) -> list[Recipe]:
         name, begin_token = self.data.tokenizer, self.begin_token(tokenizer)
         options = self.files.options
-        chat = ChatOptions(self.data.chat_date, tuple(self.data.chat_drop))
+        chat = ChatOptions(self.data.chat_date or str(date.today()), tuple(self.data.chat_drop))
         return [Recipe(group, options, tokenizer, name, begin_token, chat) for group in groups]
 
     def tokenized(

@@ -74,7 +74,7 @@ class Dialect:
         return call | {"function": call["function"] | {"arguments": arguments}}
 
 
-def _probe_call(arguments: object, content: str | None = "") -> Message:
+def probe_call(arguments: object, content: str | None = "") -> Message:
     function = {"name": "probe_name", "arguments": arguments}
     call = {"id": "probe0001", "type": "function", "function": function}
     return {"role": "assistant", "content": content, "tool_calls": [call]}
@@ -101,7 +101,7 @@ def _call_form(render: Render) -> tuple[Literal["object", "string", "as given"],
     arguments = {"probe_key": "probe_value"}
     for content in ("", None):
         from_object, from_string = (
-            render([QUESTION, _probe_call(form, content)])
+            render([QUESTION, probe_call(form, content)])
             for form in (arguments, json.dumps(arguments))
         )
         takes_string = json.dumps(arguments) in from_string

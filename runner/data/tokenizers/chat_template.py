@@ -13,7 +13,7 @@ import jinja2
 import numpy as np
 from numpy.typing import NDArray
 
-from runner.data.tokenizers.chat_dialect import QUESTION, Dialect
+from runner.data.tokenizers.chat_dialect import QUESTION, Dialect, probe_call
 from runner.data.tokenizers.jinja_sandbox import AROUND_GENERATION, sandbox
 from runner.data.tokenizers.literal_text import ESCAPE, Escaper, LiteralEncoder, any_of
 from runner.data.tokenizers.messages import Conversation, Message, shown, tool_names
@@ -22,6 +22,7 @@ from runner.errors import InputError
 
 MARK = "\ufdd0\ufdd1"  # Unicode reserves these noncharacters for a program's internal use
 MARKED_TURN = {"role": "assistant", "content": MARK}
+LONGEST_TOKEN = 256  # characters
 SURROGATE = re.compile("[\ud800-\udfff]")
 VARIABLES = "chat_template_kwargs"  # the tokenizer's setting that holds `data.chat_template_kwargs`
 RESERVED = {"messages", "tools", "add_generation_prompt", "strftime_now", AROUND_GENERATION}
@@ -42,6 +43,11 @@ class Ending(NamedTuple):
     def opens_next_turn(self) -> bool:
         """As in GLM-4, where the model stops by writing `<|user|>`."""
         return not self.tail.startswith(self.closing)
+
+    @property
+    def trailer(self) -> str:
+        """All after the token, if the conversation ends there."""
+        return self.tail[len(self.closing) :]
 
 
 class ChatTemplate:
@@ -104,6 +110,23 @@ class ChatTemplate:
         token = self.tokenizer.token_id(self.ending(Conversation([])).token)
         assert token is not None
         return token
+
+    @property
+    def end_ids(self) -> list[int]:
+        """`end_of_turn`, and the token that ends a turn with calls, if that is another."""
+        source, ending = self.source(Conversation([])), self.ending(Conversation([]), True)
+        turn = probe_call({})
+        turn = self._dialect(source).adapted(turn | {"tool_calls": turn["tool_calls"] * 2})
+        _, found, after = self._probe(source, [QUESTION, turn]).rpartition("probe_name")
+        name = ending.token if ending.opens_next_turn else self.last_token(after, ending.trailer)
+        token = self.tokenizer.token_id(name) if found and name else None
+        return list(dict.fromkeys([self.end_of_turn, self.end_of_turn if token is None else token]))
+
+    def last_token(self, text: str, trailer: str = "") -> str | None:
+        """The added token with which `text` ends, before any `trailer` and white space."""
+        text = text.removesuffix(trailer).rstrip()
+        names = self._added_token.findall(text[-LONGEST_TOKEN:])
+        return names[-1] if names and text.endswith(names[-1]) else None
 
     def adapted(self, conversation: Conversation) -> Conversation:
         """In the template's dialect, and with the names of special tokens kept as text."""

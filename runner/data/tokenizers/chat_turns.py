@@ -106,10 +106,10 @@ def _ended(
     ending = template.ending(conversation, before_tool=calls)
     if ending.opens_next_turn:
         return body.removesuffix(ending.tail) + ending.closing, ""
-    trailer = ending.tail.removeprefix(ending.closing)
-    if body.endswith(trailer):
-        return body.removesuffix(trailer), trailer
-    return body, ""
+    if template.last_token(body, ending.trailer) is None:  # some templates leave a call unended
+        return body + ending.closing, ending.trailer
+    written = body.removesuffix(ending.trailer)
+    return written, body[len(written) :]
 
 
 def _with_reasoning(prompt: str, cut: str, written: str) -> str:
@@ -164,9 +164,8 @@ def _tagged(
     edges = list(itertools.accumulate(map(len, pieces)))
     blocks = zip(edges[::2], edges[1::2], strict=False)
     spans = [(start, stop) for start, stop in blocks if stop > turn[0] or start == turn[0]]
-    if spans and rendering[spans[-1][1] : turn[1]].strip() in (
-        "",
-        *template.tokenizer.control_tokens,
-    ):
-        spans[-1] = spans[-1][0], max(spans[-1][1], turn[1])
+    if spans:
+        (start, stop), after = spans[-1], rendering[spans[-1][1] : turn[1]].strip()
+        if after in ("", template.last_token(after)):
+            spans[-1] = start, max(stop, turn[1])
     return spans
