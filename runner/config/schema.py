@@ -94,7 +94,7 @@ class Config(Section):
         DiagnosticsConfig(), "Statistics of each layer", needs_task("train", "plan"), TRAINING
     )
     tensorboard: TensorboardConfig = key(TensorboardConfig(), "Reporting to TensorBoard", LAUNCH)
-    profile: ProfileConfig = key(ProfileConfig(), "PyTorch's profiler")
+    profile: ProfileConfig = key(ProfileConfig(), "PyTorch's profiler", LAUNCH)
     verify: VerifyConfig = key(VerifyConfig(), "For task=verify", needs_task("verify"))
     prepare: PrepareConfig = key(PrepareConfig(), "For task=prepare", LAUNCH)
     samples: SamplesConfig = key(SamplesConfig(), "For task=samples", needs_task("samples"))

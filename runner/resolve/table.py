@@ -42,6 +42,8 @@ OWN_ROWS = {
     "data.tokenizer":           (INHERIT, INHERIT, INHERIT, INHERIT, INHERIT),
     # `eval.batches` counts global batches, so this decides which samples are scored.
     "train.global_batch":       (INHERIT, INHERIT, FREE,    INHERIT, INHERIT),
+    # A `data.provider` may read them.
+    "vars":                     (INHERIT, INHERIT, FREE,    INHERIT, INHERIT),
     # An export writes these into the model's own config, from which they are imported again.
     "model.moe.balance_weight": (INHERIT, INHERIT, INHERIT, INHERIT, INHERIT),
     "model.dropout":            (INHERIT, INHERIT, FREE,    INHERIT, INHERIT),
