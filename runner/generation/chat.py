@@ -21,16 +21,14 @@ class Chat:
     def __init__(self, codec: Codec) -> None:
         if codec.has_encoder:
             raise InputError("chat needs a decoder-only model")
-        self.codec, self._template = codec, ChatTemplate(codec.tokenizer)
+        self.codec, self.template = codec, ChatTemplate(codec.tokenizer)
         self._end_of_turn = None
         with contextlib.suppress(InputError):  # without one, the model's own end tokens remain
-            self._end_of_turn = self._template.end_of_turn
+            self._end_of_turn = self.template.end_of_turn
 
-    def prompt(self, messages: list[Message]) -> list[int]:
-        return self._template.prompt(Conversation(messages))
-
-    def for_reply(self, options: Options) -> Options:
-        return replace(options, stop_token=self._end_of_turn, continues_prompt=False)
+    def for_reply(self, options: Options, *, is_begun: bool = False) -> Options:
+        """`is_begun` says that the prompt ends with the first part of the reply."""
+        return replace(options, stop_token=self._end_of_turn, continues_prompt=is_begun)
 
 
 class History:
@@ -44,11 +42,11 @@ class History:
     def ask(self, text: str) -> list[int]:
         """Add the user's turn, and return the prompt. A refused turn changes nothing."""
         codec, turns = self._chat.codec, [*self._turns, {"role": "user", "content": text}]
-        ids = self._chat.prompt(self._system + turns)
+        ids = self._prompt(turns)
         reserved = min(self._max_tokens or codec.context, codec.context // 2)  # for the reply
         while len(turns) > 1 and codec.room_after(ids) < reserved:
             turns = turns[2:]
-            ids = self._chat.prompt(self._system + turns)
+            ids = self._prompt(turns)
         codec.checked(ids)
         if (forgotten := len(self._turns) + 1 - len(turns)) > 0:
             log.warning(
@@ -65,3 +63,6 @@ class History:
         if reply.ending == "length" and not reply.is_cut_by_context:
             log.warning("the reply is cut at generate.max_tokens=%d", self._max_tokens)
         return reply
+
+    def _prompt(self, turns: list[Message]) -> list[int]:
+        return self._chat.template.prompt(Conversation(self._system + turns))

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from runner.generation.bans import banned_tokens
@@ -146,23 +146,15 @@ class Completion:
 def completions(
     codec: Codec, prompts: Iterable[list[int]], options: Options, seed: int
 ) -> Iterator[Completion]:
-    seed_of = prompt_seeds(seed)
-    return (Completion(codec, prompt, options, seed_of(prompt)) for prompt in prompts)
-
-
-def prompt_seeds(seed: int) -> Callable[[list[int]], int]:
-    """Seeds each prompt by `seed`, its tokens and how often it came before.
+    """A completion for each prompt, seeded by `seed`, its tokens and how often it came before.
 
     So a sample doesn't depend on the prompt's index or batch, and a repeated prompt gets a new one.
     """
     repeats: Counter[int] = Counter()
-
-    def seed_of(prompt: list[int]) -> int:
+    for prompt in prompts:
         key = _hash(seed, prompt)
+        yield Completion(codec, prompt, options, _hash(key, repeats[key]))
         repeats[key] += 1
-        return _hash(key, repeats[key] - 1)
-
-    return seed_of
 
 
 def _hash(*parts: object) -> int:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from runner.data.tokenizers.messages import checked_messages
+from runner.data.tokenizers.messages import checked_conversation
 from runner.errors import InputError
 from runner.generation.completion import Completion, Delta
 from runner.serving.http_error import HttpError
@@ -30,6 +30,11 @@ class ChatRequest(OpenAiRequest):
     max_completion_tokens: Length | None = None  # the newer name
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
+    # For the chat template, under the names that `transformers` and vLLM use.
+    chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None  # by default, unless the final message is continued
+    reasoning_effort: str | None = None
     # Many clients always send these, so their no-op values are accepted.
     response_format: dict[Literal["type"], Literal["text"]] = {}
     store: Literal[False] = False
@@ -53,15 +58,12 @@ class ChatRequest(OpenAiRequest):
             raise HttpError(400, message, "max_tokens")
         if self.top_logprobs and not self.logprobs:
             raise HttpError(400, "top_logprobs needs logprobs", "top_logprobs")
-        try:
-            prompt = admission.chat.prompt(checked_messages(self.messages))
-        except InputError as error:
-            raise HttpError(400, f"messages: {error}", "messages") from error
+        prompt = self._prompt(admission)
         length = self.max_tokens or self.max_completion_tokens
-        options = self.options(admission, length)
+        options = replace(self.options(admission, length), alternatives=self.top_logprobs)
         return admission.accept(
             [prompt],
-            admission.chat.for_reply(replace(options, alternatives=self.top_logprobs)),
+            admission.chat.for_reply(options, is_begun=self.continue_final_message),
             self.seed,
             prompt_key="messages",
             length_key="max_tokens" if self.max_tokens else "max_completion_tokens",
@@ -71,6 +73,18 @@ class ChatRequest(OpenAiRequest):
 
     def reply(self, completions: list[Completion], model: str) -> Reply:
         return ChatReply(self, completions, model)
+
+    def _prompt(self, admission: Admission) -> list[int]:
+        variables = {"reasoning_effort": self.reasoning_effort} | self.chat_template_kwargs
+        continues, opens_turn = self.continue_final_message, self.add_generation_prompt
+        try:
+            return admission.chat.template.prompt(
+                checked_conversation(self.messages, variables=variables),
+                add_generation_prompt=not continues if opens_turn is None else opens_turn,
+                continue_final_message=continues,
+            )
+        except InputError as error:
+            raise HttpError(400, f"messages: {error}", "messages") from error
 
 
 class ChatReply(Reply):

@@ -101,8 +101,12 @@ def test_what_isnt_supported_is_refused(client, fields, said):
 def test_the_terminal_keeps_the_turns_that_fit(chat_model, tmp_path, monkeypatch, capfd):
     keys = f"model.pretrained={chat_model}", "generate.max_tokens=3", "generate.system=it"
     long = "x" * 42
-    first, second, third = chat(monkeypatch, tmp_path, ["is it", "x" * 99, "no", long], *keys)
-    for row, texts in (first, ["is it"]), (second, ["is it", first["text"], "no"]), (third, [long]):
+    first, second, third = chat(monkeypatch, tmp_path, ["is red", "x" * 99, "no", long], *keys)
+    for row, texts in (
+        (first, ["is red"]),
+        (second, ["is red", first["text"], "no"]),
+        (third, [long]),
+    ):
         assert row["text"] == their_reply(chat_model, turns(*texts, system="it"), 3)[0]
     said = capfd.readouterr().err
     assert "line 2 is skipped" in said and "the oldest 4 turns are left out" in said
