@@ -73,6 +73,7 @@ def prepare_job(request: Request) -> Job:
     from runner.data.preprocessing.corpus import prepare_corpus, tokenizer_of_job
     from runner.data.tokenizers.chat_template import prints_date
     from runner.job.automatic import with_automatic_choices
+    from runner.job.framing import with_framing
     from runner.job.length import check_datasets, with_known_length
     from runner.job.lora_tokens import with_trained_tokens
     from runner.launch.init_distributed import choose_device
@@ -84,7 +85,8 @@ def prepare_job(request: Request) -> Job:
         dated = request.replace({"data.chat_date": config.data.chat_date or str(date.today())})
         corpus = prepare_corpus(dated.config.data, tokenizer)
         request = dated if prints_date(corpus.tokenizer) else request  # the run keeps its date
-        request = request.replace({"data.packing": corpus.packing(config.data)})
+        request = with_framing(request, corpus, source if isinstance(source, Origin) else None)
+        config = request.config
     tokenizer = tokenizer_of_job(config.data, tokenizer, corpus, generation)
     vocab_size = _vocab_size(config, tokenizer, came_with_weights)
     positions = config.model.max_positions or max(seq_lens(config))

@@ -87,6 +87,12 @@ def _resume_problems(job: Job, saved: Manifest) -> Iterator[str]:
                 f"{keys.spell(key, now[key])} was {keys.spell(key, before[key])}. Undo that, or "
                 "set checkpoint.allow_data_change=true to train with the new value from here on"
             )
+    for name, fingerprint in job.data.valid_fingerprints.items():
+        if saved.state.get("valid_data", {}).get(name, fingerprint) != fingerprint:
+            yield (
+                f"the content of data.valid.{name} is different, so its curve would continue on "
+                "other data. Undo that, or set checkpoint.allow_data_change=true"
+            )
     changed = [
         f"{keys.spell(key, now[key])} was {keys.spell(key, before[key])}"
         for key in SAMPLE_KEYS

@@ -84,7 +84,7 @@ def _record_chunks(
     if is_conversation(record, names, fields):
         yield _conversation(record, names, place)
         return
-    if names == [fields.text]:
+    if names == [Fields().text]:  # with another `data.text_field`, no pair is read
         _check_no_half_pair(record, place, fields)
     *prompts, text = (_text(record, name, place, fields) for name in names)
     prompt = "".join(prompts)
