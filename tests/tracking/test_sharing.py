@@ -1,6 +1,7 @@
 """No byte of a secret is in anything that is made for sharing."""
 
 import json
+import shutil
 import sys
 
 import pytest
@@ -15,7 +16,7 @@ from runner.config.sharing import PublicView, public_command
 from runner.data.tokenizers.tokenizer import byte_tokenizer
 from runner.reporting.collect import collect_runs
 from runner.runs.records import JobRecords, JobResult, JobSpec
-from tests.support import refusal, tiny, train
+from tests.support import ROOT, refusal, tiny, train
 from tests.tracking.folders import write_point
 
 pytestmark = pytest.mark.slow
@@ -188,3 +189,17 @@ def test_points_that_would_write_one_file_are_refused(tmp_path, capfd):
     sweep = ["-m", "task=eval", f"checkpoint.load={run}", f"run_dir={tmp_path}/sweep", "seed=1,2"]
     assert "2 points would write eval.out=" in refusal(capfd, *sweep, f"eval.out={tmp_path}/x.json")
     assert not (tmp_path / "x.json").exists()
+
+
+@pytest.mark.parametrize(
+    "release", sorted((ROOT / "tests/release").glob("*.tar.xz")), ids=lambda p: p.name
+)
+def test_a_releases_safetensors_export_generates_as_its_checkpoint(tmp_path, capfd, release):
+    shutil.unpack_archive(release, tmp_path, filter="data")
+    texts = []
+    for kind in ("safetensors", "release"):
+        capfd.readouterr()
+        options = ["generate.prompt=The", "generate.max_tokens=6", "generate.temperature=0"]
+        assert main(["task=generate", f"checkpoint.load={tmp_path / kind}", *options]) == 0
+        texts.append(capfd.readouterr().out.partition("The")[2])
+    assert texts[0] == texts[1] != ""
