@@ -1,5 +1,6 @@
 """What a PEFT adapter's folder says about it, read without torch."""
 
+import functools
 import hashlib
 import json
 import math
@@ -20,6 +21,7 @@ from runner.data.tokenizers.repository import (
     WEIGHTS,
     WEIGHTS_INDEX,
     Repository,
+    open_repository,
     read_json,
 )
 from runner.errors import InputError
@@ -116,15 +118,16 @@ class Saved:
 
 @dataclass(frozen=True)
 class PeftFolder:
-    path: str  # as `model.lora.adapter` has it
+    path: str  # a folder or a hub id, as `model.lora.adapter` has it
 
     def config(self) -> AdapterConfig:
-        """As in `transformers`, a model in the adapter's own folder is its base."""
+        """As in `transformers`, a model in the adapter's own local folder is its base."""
         fields = read_json(self.file(ADAPTER_CONFIG))
         if unsupported := list(_unsupported(fields)):
             raise self.error(f"Lockstep can't reproduce its {' and '.join(unsupported)}")
-        on_disk = self.repository().on_disk
-        if on_disk(MODEL_CONFIG) and (on_disk(WEIGHTS) or on_disk(WEIGHTS_INDEX)):
+        on_disk = self.repository.on_disk
+        has_model = on_disk(MODEL_CONFIG) and (on_disk(WEIGHTS) or on_disk(WEIGHTS_INDEX))
+        if has_model and not self.repository.hub_id:
             fields |= {"base_model_name_or_path": self.path, "revision": None}
         try:
             return AdapterConfig.model_validate(fields)
@@ -204,15 +207,17 @@ class PeftFolder:
             changes["model.tied"] = False
         return changes
 
+    @functools.cached_property
     def repository(self) -> Repository:
-        return Repository(self.path, Path(self.path).expanduser())
+        try:
+            return open_repository(self.path)
+        except InputError as error:
+            raise self.error(str(error)) from error
 
     def file(self, name: str) -> Path:
-        if not (folder := Path(self.path).expanduser()).is_dir():
-            raise self.error("there is no such folder; `hf download` fetches one from the hub")
-        if not (folder / name).is_file():
+        if (file := self.repository.find(name, expected=True)) is None:
             raise self.error(f"it has no {name}, which PEFT's `save_pretrained` writes")
-        return folder / name
+        return file
 
     def error(self, problem: str) -> InputError:
         return InputError(f"model.lora.adapter={self.path}: {problem}")
@@ -235,6 +240,14 @@ class PeftFolder:
 
 def is_peft_folder(path: str) -> bool:
     return (Path(path).expanduser() / ADAPTER_CONFIG).is_file()
+
+
+def is_peft_repository(source: str) -> bool:
+    """`is_peft_folder`, for what may be a hub id too."""
+    try:
+        return open_repository(source).find_if_reachable(ADAPTER_CONFIG) is not None
+    except InputError:
+        return False  # opening it as a model reports that
 
 
 def _plain_module(module: str) -> str:

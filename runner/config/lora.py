@@ -48,8 +48,8 @@ class LoraConfig(Section):
     )
     adapter: PathText | None = key(
         None,
-        "The folder of a PEFT adapter to start from. It sets the keys above and, unless you name "
-        "a base, model.pretrained",
+        "The folder or hub id of a PEFT adapter to start from. It sets the keys above and, unless "
+        "you name a base, model.pretrained",
         LITERAL,
         SOURCE,
     )

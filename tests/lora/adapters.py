@@ -5,7 +5,6 @@ import torch
 
 from runner import api
 from runner.__main__ import main
-from runner.data.tokenizers.tokenizer import byte_tokenizer
 from tests.models import theirs
 
 RUN = ("data.seq_len=16", "train.global_batch=4", "eval.batches=1", "device=cpu")
@@ -14,8 +13,7 @@ TOKENS[:, 2:6] = torch.tensor([3, 32, 101, 256])  # which tests train the rows o
 
 
 def save_base(kind, folder):
-    byte_tokenizer().save(theirs.save_random(kind, folder, t5_query_scale=0.3))
-    return folder
+    return theirs.save_random(kind, folder, t5_query_scale=0.3)
 
 
 def save_adapter(base, folder, vocabulary=None, **options):

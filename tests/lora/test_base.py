@@ -31,6 +31,7 @@ def manifest(run):
 
 def loss(folder, *overrides):
     command = ["task=eval", "eval.batches=1", "device=cpu", f"eval.out={folder}/eval.json"]
+    command += ["train.global_batch=12"]
     assert main([*command, *overrides]) == 0
     result = json.loads((folder / "eval.json").read_text())["loss"]
     (folder / "eval.json").unlink()

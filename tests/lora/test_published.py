@@ -18,6 +18,8 @@ from tests.lora.adapters import (
     save_base,
 )
 from tests.models import theirs
+from tests.models.test_hub import NAME, OLD
+from tests.models.test_hub import hub as hub
 from tests.support import assert_same_run, last_checkpoint, metrics, refusal
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -54,6 +56,11 @@ PUBLISHED = {
         LINEARS | {"trainable_token_indices": {"embed_tokens": [101, 3], "lm_head": [32]}},
     ),
 }
+
+
+@pytest.fixture
+def commits():
+    return {}
 
 
 @pytest.fixture
@@ -94,6 +101,14 @@ def test_an_adapter_in_a_models_folder_is_applied_to_that_model(base, tmp_path):
     expected = logits(transformers.AutoModelForCausalLM.from_pretrained(base))
     assert_close(our_logits(base), expected)
     merged = export(tmp_path / "merged", f"model.pretrained={base}")
+    assert_close(logits(theirs.load(merged)), expected)
+
+
+@pytest.mark.parametrize("key", ["model.lora.adapter", "model.pretrained"])
+def test_an_adapter_comes_from_the_hub(key, base, hub, tmp_path):
+    expected = logits(save_adapter(base, tmp_path / "adapter", **LINEARS))
+    hub.commits[OLD] = tmp_path / "adapter"
+    merged = export(tmp_path / "merged", f"{key}={NAME}")
     assert_close(logits(theirs.load(merged)), expected)
 
 

@@ -14,7 +14,7 @@ from runner.config.lora import ADAPTER_KEYS
 from runner.config.model import ModelConfig
 from runner.config.schema import Config
 from runner.data.tokenizers.generation_config import GenerationConfig
-from runner.data.tokenizers.repository import GENERATION_CONFIG, TOKENIZER_JSON
+from runner.data.tokenizers.repository import GENERATION_CONFIG
 from runner.job.sources.pretrained import Pretrained
 from runner.job.sources.saved import Origin
 from runner.job.sources.seeded import InitialWeights, Seeded
@@ -45,14 +45,16 @@ def source_with_adapters(config: Config) -> WeightSource | None:
 
 def adapter_settings(path: str, model: ModelConfig) -> dict[str, Any]:
     """What the PEFT folder at `path` says about config keys, on a base that is a `model`."""
+    from runner.data.tokenizers.files import fetch_tokenizer
+
     folder = PeftFolder(path)
     config = folder.config()
     modules = [module for parts in folder.modules(model).values() for module in parts]
     targets = _globs(modules, model) or ["*"]
     settings = dict(zip(ADAPTER_KEYS, (config.r, config.alpha, targets), strict=True))
     settings |= folder.architecture(model) | {"model.lora.dropout": config.lora_dropout}
-    if folder.repository().on_disk(TOKENIZER_JSON):
-        settings["data.tokenizer"] = path
+    if fetch_tokenizer(folder.repository):
+        settings["data.tokenizer"] = folder.repository.name
     return settings
 
 
@@ -105,17 +107,17 @@ class PeftAdapter(NewAdapters):
         from runner.data.tokenizers.tokenizer import tokenizer_of
 
         folder = PeftFolder(self.path)
-        repository, name = folder.repository(), config.data.tokenizer
+        repository, name = folder.repository, config.data.tokenizer
         if fetch_tokenizer(repository) is None:
             tokenizer, generation = self.base.tokenizer(config)
             if tokenizer and (template := repository.on_disk(CHAT_TEMPLATE)):
                 tokenizer = with_chat_template(tokenizer, str(template))
             return tokenizer, generation
         own = tokenizer_of(repository)
-        is_named = name in (self.path, own.kind)
+        is_named = name in (self.path, repository.name, own.kind)
         if not is_named and choose_tokenizer(config.data).fingerprint != own.fingerprint:
             raise folder.error(f"data.tokenizer={name} isn't its own tokenizer; leave the key out")
-        if repository.on_disk(GENERATION_CONFIG):
+        if repository.find(GENERATION_CONFIG):
             generation = GenerationConfig.read(repository)
         else:
             generation = self._generation_of_base()

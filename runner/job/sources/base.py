@@ -133,7 +133,7 @@ class Base:
             keep(Path(place), kept_folder(checkpoints, str(index), record.load[index]))
         if self.adapter and record.adapter:
             target = kept_folder(checkpoints, ADAPTER_SLOT, record.adapter.path)
-            keep(self.adapter.repository().folder, target, only=(ADAPTER_CONFIG, ADAPTER_WEIGHTS))
+            keep(self.adapter.repository.folder, target, only=(ADAPTER_CONFIG, ADAPTER_WEIGHTS))
 
     def _config(self, config: Config) -> Config:
         """The config of the base alone."""
