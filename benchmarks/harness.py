@@ -56,7 +56,8 @@ def main() -> None:
         write_tasks(folder := Path(name))
         with server(f"model.pretrained={arguments.model}", *arguments.overrides) as process:
             where = f"base_url={process.url}/v1/completions,model={arguments.model}"
-            ours = evaluate(folder, "local-completions", f"{where},max_length=1024")
+            options = "max_length=1024,add_bos_token=True"
+            ours = evaluate(folder, "local-completions", f"{where},{options}")
         theirs = evaluate(folder, "hf", f"pretrained={arguments.model},dtype=float32")
     for key in (key for key in theirs if "/answers" not in key):
         print(f"{key:28} server {ours[key]:.6f}   hf {theirs[key]:.6f}")

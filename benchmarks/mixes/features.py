@@ -39,7 +39,7 @@ FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma3", "olmo2", "gpt_neox")
 FEATURES = {
     "family": Feature(" | ".join(f"model={name}" for name in FAMILIES), "model", weight=5),
     "t5": Feature(
-        "model=t5 data.seq_len=32",
+        "model=t5 data.seq_len=32 model.activation=gelu",  # rounding can flip a ReLU's gradient
         "model",
         excludes=("cp", "experts", "window", "grouped_queries", "data", "own_mlp"),
     ),
@@ -63,7 +63,7 @@ FEATURES = {
     ),
     "freeze": Feature("train.freeze=[embedding.*] | train.freeze=['*.0.*']"),
     "muon": Feature("optim.name=muon", "optimizer", weight=3),
-    "sgd": Feature("optim.name=sgd optim.momentum=0.9 optim.lr=0.1 optim.eps=", "optimizer"),
+    "sgd": Feature("optim.name=sgd optim.momentum=0.9 optim.lr=0.02 optim.eps=", "optimizer"),
     "groups": Feature("optim.groups=[{match:'*.1.*',lr_scale:0.5,weight_decay:0}]"),
     "clipping": Feature("clip.max_norm=0.05 | clip.max_norm=0.002 clip.norm_type=inf"),
     "ema": Feature("ema.decay=0.8 | ema.decay=0.9 ema.warmup=true"),
