@@ -14,6 +14,7 @@ from runner.checkpoint.names import checkpoints_of
 from runner.checkpoint.saving import Saver
 from runner.checkpoint.tensors import Part
 from runner.data.tokenizers.tokenizer import Tokenizer
+from runner.parallel.copies import check_weight_copies
 from runner.parallel.spans import span
 from runner.training.loop import Callback, Run
 from runner.training.state import scalars_of, tensors_of
@@ -49,6 +50,9 @@ class Checkpointing(Callback):
         due = run.is_due(config.every) or minutes >= (config.every_minutes or math.inf)
         if (pinned or due or run.is_ending) and not run.has_diverged:
             with span("save", "save"):
+                self._saver.wait()  # so that an error below doesn't cut off the previous save
+                if not self.outcome.weights_diverged:
+                    check_weight_copies(run.model)
                 state = self.manifest.state | scalars_of(trainer)
                 if self.outcome.failure is not None:
                     state[DIVERGED if self.outcome.weights_diverged else FAILED] = (

@@ -14,7 +14,7 @@ from runner.config.lora import BaseRecord
 from runner.errors import InputError
 from runner.files import write_atomically
 
-FORMAT_VERSION = 3  # adds `base`. A checkpoint without one is still written as 2
+FORMAT_VERSION = 4  # 3 and 4 are LoRA's (`BaseRecord.format_version`). Others are written as 2
 CHECKSUM_BYTES = 4
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer"
@@ -116,7 +116,7 @@ def index_by_name(groups: Iterable[TensorGroup]) -> dict[str, Stored]:
 
 
 class Manifest(BaseModel):
-    format_version: Literal[2, 3] = 2
+    format_version: Literal[2, 3, 4] = 2
     step: int
     release: bool = False  # weights alone
     pinned: bool = False  # never pruned
@@ -134,7 +134,7 @@ class Manifest(BaseModel):
         return index_by_name(self.tensor_groups)
 
     def write(self, folder: Path) -> None:
-        version = 2 if self.base is None else 3
+        version = 2 if self.base is None else self.base.format_version(self.config)
         content = self.model_dump(mode="json") | {"format_version": version}
         write_atomically(folder / MANIFEST, json.dumps({**content, "crc32": _checksum(content)}))
 

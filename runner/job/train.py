@@ -75,7 +75,11 @@ def _train_with_callbacks(
         tokenizer=job.tokenizer.fingerprint,
         data=job.data.fingerprint,
         base=run.model.base,
-        state={"blend": [phase._asdict() for phase in phases]},
+        state={
+            "blend": [phase._asdict() for phase in phases],
+            "valid_data": job.data.valid_fingerprints,
+            "has_prompts": job.data.has_prompts,
+        },
     )
     signals, recording, validation = StopOnSignal(), Recording(), Validation(data)
     outcome = Outcome(validation)
@@ -103,7 +107,7 @@ def _train_with_callbacks(
 def _log_ending(config: Config, step: int, last: int) -> None:
     run_dir = shlex.quote(config.run_dir)
     if step < last:
-        log.info("Stopped after step %d. The same command with run_dir=%s resumes.", step, run_dir)
+        log.info("Stopped after step %d. To resume: python -m runner run_dir=%s", step, run_dir)
         return
     written = (Path(config.run_dir) / name for name in (CONFIG, METRICS, "checkpoints", "logs"))
     log.info("Finished, and wrote:\n  %s", "\n  ".join(map(str, written)))

@@ -8,6 +8,7 @@ from typing import Any, SupportsFloat
 
 from runner.data.iterators import Samples
 from runner.errors import DivergedError, InputError
+from runner.parallel.copies import check_gradient_copies
 from runner.parallel.spans import span
 from runner.training.divergence import explain_step
 from runner.training.trainer import Gradients, Trainer
@@ -112,12 +113,16 @@ def train_loop(run: Run, data: Iterator[Samples], callbacks: Sequence[Callback])
             contexts.enter_context(callback.running(run))
         for callback in callbacks:
             callback.on_start(run)
+        has_checked_copies = False
         while not run.is_ending:
             for callback in callbacks:
                 callback.before_step(run)
             with span("data", "data"):
                 run.samples = next(data)
             run.gradients = run.trainer.backward(run.samples, rank_values)
+            if not has_checked_copies and run.gradients.finite:  # once in each launch
+                check_gradient_copies(run.model)
+                has_checked_copies = True
             row = run.trainer.update(run.gradients)
             run.row = row | {name: value for name, value in run.row.items() if name not in row}
             for callback in callbacks:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from runner.__main__ import main
-from runner.checkpoint.manifest import File, Manifest
+from runner.checkpoint.manifest import FORMAT_VERSION, File, Manifest
 from runner.tracking.run_folder import exclusive
 from tests.support import metrics, refusal, tiny, train
 
@@ -166,6 +166,8 @@ def test_code_that_a_strangers_config_names_is_never_run(
 
 def test_a_newer_format_is_refused_and_left_alone(run, saved, capfd):
     path = run / "checkpoints/iter_0000006/manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 4}))
+    path.write_text(
+        json.dumps(json.loads(path.read_text()) | {"format_version": FORMAT_VERSION + 1})
+    )
     assert "upgrade lockstep-runner" in refusal(capfd, *tiny(f"run_dir={run}", *RUN))
     assert listing(run) == listing(saved)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from runner.__main__ import main
-from tests.support import refusal, tiny, train
+from tests.support import metrics, refusal, tiny, train
 
 OWN = Path(__file__).with_name("own_layers.py")
 RUN = (
@@ -70,7 +70,8 @@ def test_the_number_of_cores_changes_nothing(tmp_path, monkeypatch):
 
 def test_a_gradient_beyond_the_range_is_skipped_and_named(tmp_path, capfd):
     huge = (f"model.loss={OWN}:huge_loss", "train.steps=2", "diagnostics.every=1")
-    rows = train(tmp_path, *RUN, *huge)
+    assert main(tiny(f"run_dir={tmp_path}", *RUN, *huge)) == 1  # as every step is skipped
+    rows = metrics(tmp_path)
     assert rows[0]["layers/head/grad_norm"] is None
     assert [row["train/skipped"] for row in rows] == [True, True]
     assert rows[0]["train/checksum"] == rows[1]["train/checksum"]
