@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from runner.__main__ import main
 from runner.checkpoint.exporting import write_safetensors
 from runner.checkpoint.hub import fetch_weights
+from runner.data.tokenizers.tokenizer import byte_tokenizer
 from tests.models import theirs
 from tests.support import last_checkpoint, refusal, saved_tensors, train
 
@@ -138,6 +139,7 @@ def test_an_overflow_in_fp16_is_refused_and_leaves_nothing(tmp_path, capfd):
     model = theirs.load(theirs.save_random("gpt2", tmp_path / "in"))
     model.transformer.ln_f.bias.data[0] = 1e6
     model.save_pretrained(tmp_path / "large")
+    byte_tokenizer().save(tmp_path / "large")
     command = f"model.pretrained={tmp_path / 'large'}", f"export.out={tmp_path / 'out'}"
     assert "head.norm.bias" in refusal(capfd, "task=export", "export.dtype=fp16", *command)
     assert not (tmp_path / "out").exists()

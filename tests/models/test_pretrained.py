@@ -28,11 +28,10 @@ def edited(folder, kind, fields=None, change=lambda tensors: None):
     return f"model.pretrained={folder}"
 
 
-def test_it_replaces_a_presets_model_and_is_not_needed_once_there_is_a_checkpoint(tmp_path):
+def test_it_replaces_the_default_model_and_is_not_needed_once_there_is_a_checkpoint(tmp_path):
     source = theirs.save_random("llama", tmp_path / "café model")
     char_tokenizer("abcdefghijklmnopqrstuvwxyz ").save(source)
-    preset = "+exp=t5_tp2_pp2", "parallel.tp=1", "parallel.pp=1"
-    command = [*preset, *QUICK, f"model.pretrained={source}", f"run_dir={tmp_path / 'run'}"]
+    command = [*QUICK, f"model.pretrained={source}", f"run_dir={tmp_path / 'run'}"]
     assert main([*command, "train.stop_at=1"]) == 0
     config = yaml.safe_load((tmp_path / "run/config.yaml").read_text())
     assert (config["model"]["name"], config["model"]["hidden"]) == ("llama", 32)
@@ -184,8 +183,18 @@ def test_yarn_that_was_added_to_a_config_lengthens_the_context(tmp_path):
     prompt = "a prompt of more than the sixteen original positions"
     rows = generate(tmp_path, source, [prompt], "generate.top_k=1", "generate.max_tokens=4")
     tokens = torch.tensor([list(prompt.encode())])
-    expected = theirs.load(tmp_path / "model").generate(tokens, max_new_tokens=4, do_sample=False)
+    greedy = {"max_new_tokens": 4, "suppress_tokens": list(range(257, theirs.VOCABULARY))}
+    expected = theirs.load(tmp_path / "model").generate(tokens, **greedy)
     assert tokens_of(rows) == [expected[0, len(prompt) :].tolist()]
+
+
+def test_a_model_without_a_tokenizer_needs_one_named(tmp_path, capfd):
+    source = theirs.save_random("llama", tmp_path / "model")
+    for file in source.glob("tokenizer*"):
+        file.unlink()
+    command = *QUICK, f"model.pretrained={source}", f"run_dir={tmp_path}/run"
+    assert "set data.tokenizer" in refusal(capfd, *command)
+    assert main([*command, "data.tokenizer=byte"]) == 0
 
 
 def test_missing_cut_and_pickled_files_are_refused(tmp_path, capfd):

@@ -17,14 +17,11 @@ def load(tmp_path_factory):
     return f"checkpoint.load={run}"
 
 
-def test_a_release_keeps_the_scaling_and_a_wrong_original_length_is_noticed(load, tmp_path, capfd):
-    fix = "model.rope.original_positions=16"
-    export(tmp_path / "careless", load, *YARN)
-    assert f"try {fix}" in capfd.readouterr().err
-    release = export(tmp_path / "release", load, *YARN, fix, "export.format=release")
-    assert "is stretched from" not in capfd.readouterr().err
+def test_a_release_keeps_the_scaling_from_the_checkpoints_own_length(load, tmp_path):
+    release = export(tmp_path / "release", load, *YARN, "export.format=release")
     model = job_of(f"checkpoint.load={release}").config.model
     assert (model.rope.scaling, model.rope.factor, model.max_positions) == ("yarn", 4, 64)
+    assert model.rope.original_positions == 16
 
 
 @pytest.mark.parametrize("stretch", [(), YARN])
