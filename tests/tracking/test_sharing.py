@@ -203,3 +203,12 @@ def test_a_releases_safetensors_export_generates_as_its_checkpoint(tmp_path, cap
         assert main(["task=generate", f"checkpoint.load={tmp_path / kind}", *options]) == 0
         texts.append(capfd.readouterr().out.partition("The")[2])
     assert texts[0] == texts[1] != ""
+
+
+@pytest.mark.parametrize("how", [["hydra.run.dir"], ["hydra.sweep.dir", "-m", "seed=1,2"]])
+def test_a_folder_that_hydra_takes_from_the_environment(tmp_path, monkeypatch, how):
+    monkeypatch.setenv("PRIVATE", str(folder := tmp_path / CANARY))
+    key, *more = how
+    assert main([*tiny("train.steps=1", "model.layers=1", key + "=${oc.env:PRIVATE}"), *more]) == 0
+    assert main(["task=report", f"run_dir={folder}"]) == 0
+    assert CANARY not in (folder / "report.html").read_text()
