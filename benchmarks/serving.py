@@ -10,11 +10,11 @@ import http.client
 import itertools
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
 import transformers
-from many.futures import ThreadPoolExecutor
 
 from tests.generation.support import server
 

@@ -7,7 +7,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.mixes.features import BASE, FEATURES, LAYOUT_OPTIONS, STEPS, Grid, Settings
+from benchmarks.mixes.features import BASE, FEATURES, LAYOUT_OPTIONS, MACHINE, STEPS, Grid, Settings
+from runner.config.references import is_reference
 
 # How often a grid is drawn, by its number of ranks. Those of eight are many, and slow.
 GRID_WEIGHTS = {2: 12, 3: 3, 4: 10, 6: 0.5, 8: 1}
@@ -24,6 +25,7 @@ class Mix:
     settings: Settings  # of all its commands
     layouts: tuple[Settings, Settings]
     stop_at: int  # the last step on the first layout
+    retypes: bool = True  # if not, the resume gets only its layout, and keys that name code
 
     def commands(self, folder: Path, inputs: Path) -> list[Settings]:
         """The single process, the first layout, and the resume on the second, in that order.
@@ -36,10 +38,12 @@ class Mix:
             for key, value in self.settings.items()
             if value
         }
+        code = {key: value for key, value in shared.items() if is_reference(value)}
+        resume = shared if self.retypes else settings_of(MACHINE) | code
         commands = [
             shared | {"run_dir": str(folder / "one")},
             shared | first | {"train.stop_at": str(self.stop_at), "run_dir": str(folder / "mixed")},
-            shared | second | {"run_dir": str(folder / "mixed")},
+            resume | second | {"run_dir": str(folder / "mixed")},
         ]
         if "EARLIER" in self.settings.values():
             later = ("checkpoint.load", "model.lora.")
@@ -63,7 +67,9 @@ def draw_mix(seed: int) -> Mix:
         for layout in (first, second)
     )
     settings["model.layers"] = str(max(2, *stages))
-    return Mix(tuple(names), settings, (first, second), rng.randint(1, STEPS - 1))
+    return Mix(
+        tuple(names), settings, (first, second), rng.randint(1, STEPS - 1), rng.random() < 0.5
+    )
 
 
 def settings_of(overrides: str) -> Settings:

@@ -9,9 +9,10 @@ from pathlib import Path
 Settings = dict[str, str]
 
 STEPS = 4
+MACHINE = "device=cpu wandb.mode=disabled launcher.threads=1"
 # AdamW's default epsilon would make whole steps of gradients that are zero but for rounding.
 BASE = f"""
-    device=cpu wandb.mode=disabled launcher.threads=1 model.hidden=32 model.heads=4
+    {MACHINE} model.hidden=32 model.heads=4
     data.seq_len=16 train.global_batch=12 train.steps={STEPS} optim.lr=5e-3 optim.eps=1e-4
     schedule.warmup_steps=2 clip.max_norm=null eval.every=2 eval.batches=1
 """
@@ -57,7 +58,9 @@ FEATURES = {
     "own_loss": Feature("model.loss=INPUTS/own.py:smoothed", excludes=("z_loss", "exact")),
     "dropout": Feature("model.dropout=0.1"),
     "lora": Feature(
-        "model.lora.rank=3 | model.lora.rank=2 model.lora.targets=['*.query','*.out']",
+        "model.lora.rank=3 | model.lora.rank=2 model.lora.targets=['*.query','*.out']"
+        " | model.lora.rank=3 model.lora.dropout=0.1"
+        " | model.lora.rank=2 model.lora.tokens=[3,101,256]",
         excludes=("freeze", "groups"),
         weight=2,
     ),
