@@ -153,7 +153,8 @@ def test_attention_that_ignores_the_cache_is_given_whole_sequences(tmp_path):
     train(tmp_path / "stock", *LIVELY)
     train(tmp_path / "own", *LIVELY, own)
     expected = generate(tmp_path, tmp_path / "stock", PROMPTS)
-    assert tokens_of(generate(tmp_path, tmp_path / "own", PROMPTS, own)) == tokens_of(expected)
+    rows = generate(tmp_path, tmp_path / "own", PROMPTS, own, "parallel.dp=2")
+    assert tokens_of(rows) == tokens_of(expected)
 
 
 def test_a_layer_that_mixes_positions_itself_decodes_without_the_cache(caplog):

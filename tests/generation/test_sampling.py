@@ -100,6 +100,15 @@ def test_a_newline_can_be_banned_after_a_colon(prompt, banned):
     assert completion.next_row(9, cached=True).draw.banned == banned
 
 
+def test_penalties_and_bans_read_no_tensor_on_the_host():
+    draw = SamplingParams(1.0, 3, banned=(1,), min_p=0.1, repetition_penalty=2, penalized=(0, 3))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        draw_tokens(PROBS.log().expand(2, -1), [draw, SamplingParams(0.0)])
+    called = {event.name for event in profile.events() if event.cpu_parent is None}
+    assert "aten::index_put" in called
+    assert not called & {"aten::item", "aten::is_nonzero", "aten::nonzero", "aten::masked_select"}
+
+
 def test_a_stop_string_may_spell_its_newline():
     assert Options.of(GenerateConfig(stop=[r"\n\n", "."])).stop == ("\n\n", ".")
 
