@@ -64,9 +64,9 @@ class PeftChanges:
             raise self.folder.error(
                 f"this model has no place for its {extra[0]} ({len(extra)} in all)"
             )
-        for name, shape in self.shapes.items():
+        for name in self.shapes:
             is_saved = name in self.by_tensor and "whole" in self.by_tensor[name][1].tensors
-            if not is_saved and self.base_shapes[self._in_base(name)] != shape:
+            if not is_saved and self.base_shapes[self._in_base(name)] != self.shapes[name]:
                 raise self.folder.error(f"it resizes the vocabulary, but lacks {name}")
 
     def changes(self, name: str) -> bool:

@@ -134,7 +134,8 @@ class PeftWeights:
 
 def own_rows(fused: Tensor, link: Link) -> Tensor:
     """A copy of the rows of their tensor that are `link`'s part of it."""
-    return fused.unflatten(0, (link.groups, link.parts, -1))[:, link.part].flatten(0, 1).clone()
+    parts = fused.reshape(link.groups, link.parts, -1, *fused.shape[1:])
+    return parts[:, link.part].flatten(0, 1).clone()
 
 
 def _tables(model: ModelConfig) -> dict[str, str]:

@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 from runner.assembly import get_model
 from runner.checkpoint.finding import Checkpoint
-from runner.checkpoint.loading import read_shards
+from runner.checkpoint.loading import Weights, read_shards
 from runner.config.task import task_named
+from runner.job.lora_tokens import with_added_tokens
 from runner.job.prepare import Job
 from runner.job.split_check import check_split_before_first_pass
 from runner.parallel.lora import is_adapter
@@ -36,9 +37,11 @@ def load_model(
     if job.source is None:
         return model, None
     _load_base(job, model)
-    checkpoint = job.source.load(
-        job.config, mesh.host, functools.partial(read_shards, model.shards)
-    )
+
+    def read(weights: Weights) -> None:
+        read_shards(model.shards, with_added_tokens(weights, job.config, job.origin))
+
+    checkpoint = job.source.load(job.config, mesh.host, read)
     model.broadcast_weights()
     return model, checkpoint
 

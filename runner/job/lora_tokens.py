@@ -8,6 +8,7 @@ import contextlib
 import json
 import logging
 import re
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from runner.checkpoint.peft_folder import PeftFolder
@@ -20,6 +21,8 @@ from runner.job.sources.saved import Origin
 from runner.job.sources.source import WeightSource
 
 if TYPE_CHECKING:
+    from runner.checkpoint.loading import Weights
+    from runner.checkpoint.tensors import Part
     from runner.data.preprocessing.corpus import Corpus
     from runner.data.tokenizers.tokenizer import Tokenizer
 
@@ -31,27 +34,59 @@ KEY = "model.lora.tokens"
 def with_trained_tokens(
     config: Config, source: WeightSource | None, tokenizer: "Tokenizer", corpus: "Corpus | None"
 ) -> Config:
-    """Replace `auto` by ids. A checkpoint's adapters fix them, and a PEFT adapter's stay."""
+    """Replace `auto` by ids. Those of loaded adapters stay, and a new run may add to them."""
     lora = config.model.lora
     if not lora.rank:
         return config
-    if isinstance(source, Origin):
-        saved = source.peek().manifest.config.get(KEY)
-        ids = stored = saved if isinstance(saved, list) else []
-    else:
-        is_peft = isinstance(source, PeftAdapter)
-        stored = PeftFolder(source.path).token_ids(config.model) if source and is_peft else []
-        if lora.tokens == "auto":
-            ids = sorted({*stored, *_automatic(config, tokenizer, corpus)})
-        else:
-            ids = sorted({*stored, *lora.tokens})
+    ids = stored = _stored_tokens(config, source)
+    is_continued = isinstance(source, Origin) and source.whole_state
+    if not isinstance(source, Origin) or (task_named(config.task).optimizes and not is_continued):
+        added = _automatic(config, tokenizer, corpus) if lora.tokens == "auto" else lora.tokens
+        ids = sorted({*stored, *added})
     if lora.tokens != "auto" and lora.token_ids != ids:
         assert source is not None
         raise InputError(
             f"{keys.spell(KEY, lora.tokens)}, but the adapters in {source.path} have "
-            f"{keys.spell(KEY, stored)}; leave the key out, or merge them first with task=export"
+            f"{keys.spell(KEY, stored)}, to which only a new run can add; leave the key out"
         )
     return keys.replace(config, {KEY: ids})
+
+
+def with_added_tokens(weights: "Weights", config: Config, origin: Origin | None) -> "Weights":
+    """The `weights` of `origin`, and zeros for the rows of the tokens that `config` adds."""
+    ids = config.model.lora.token_ids
+    if origin is None or (stored := _stored_tokens(config, origin)) == ids:
+        return weights
+    return _MoreRows(weights, [ids.index(token) for token in stored])
+
+
+@dataclass(frozen=True)
+class _MoreRows:
+    weights: "Weights"
+    places: list[int]  # of the stored rows among all
+
+    def read(self, name: str, part: "Part") -> None:
+        import torch
+
+        from runner.checkpoint.tensors import Part
+        from runner.parallel.placement import whole, within
+
+        if not name.endswith(".lora_tokens"):
+            self.weights.read(name, part)
+            return
+        rows, shape = torch.zeros(part.shape), (len(self.places), part.shape[1])
+        if self.places:
+            self.weights.read(name, Part(stored := torch.empty(shape), whole(shape), shape))
+            rows[self.places] = stored
+        part.values.copy_(rows[within(part.box, whole(part.shape))])
+
+
+def _stored_tokens(config: Config, source: WeightSource | None) -> list[int]:
+    """A checkpoint of format 3 has none."""
+    if isinstance(source, PeftAdapter):
+        return PeftFolder(source.path).token_ids(config.model)
+    saved = source.peek().manifest.config.get(KEY) if isinstance(source, Origin) else None
+    return saved if isinstance(saved, list) else []
 
 
 def _automatic(config: Config, tokenizer: "Tokenizer", corpus: "Corpus | None") -> list[int]:

@@ -11,7 +11,7 @@ from runner import api
 from runner.__main__ import main
 from runner.data.tokenizers.tokenizer import Tokenizer, byte_tokenizer
 from runner.job.lora_tokens import template_tokens
-from tests.lora.adapters import RUN, assert_close, export, logits, our_logits, save_base
+from tests.lora.adapters import RUN, TOKENS, assert_close, export, logits, our_logits, save_base
 from tests.models import theirs
 from tests.support import last_checkpoint, refusal, saved_tensors
 
@@ -52,6 +52,20 @@ def test_a_base_that_never_saw_the_end_of_a_turn_learns_to_stop(tmp_path):
     reply = in_peft.generate(input_ids=ids, max_new_tokens=4, do_sample=False)[0, ids.size(1) :]
     assert tokenizer.decode(reply) == "Yes<|close|>"
     assert api.load(tmp_path / "run", ["device=cpu"]).generate(prompt, temperature=0) == "Yes"
+
+
+@pytest.mark.parametrize("before", [[], [101, 300]])
+def test_a_new_run_on_conversations_adds_their_tokens_to_its_adapters(before, tmp_path):
+    tokenizer_with(TEMPLATE).save(base := save_base("llama", tmp_path / "base"))
+    (chats := tmp_path / "chats.jsonl").write_text((json.dumps({"messages": CHAT}) + "\n") * 8)
+    text = ("model.lora.rank=2", f"model.lora.tokens={before}", f"model.pretrained={base}")
+    assert main([*RUN, *text, "train.steps=2", "optim.lr=0.5", f"run_dir={tmp_path}/text"]) == 0
+    chat = (f"checkpoint.load={tmp_path}/text", f"data.path={chats}", "data.split=[1,0,0]")
+    chat += ("data.seq_len=32", "train.steps=1", "optim.lr=1e-9", "device=cpu")
+    assert main([*chat, f"run_dir={tmp_path}/chat"]) == 0
+    loaded = api.load(tmp_path / "chat", ["device=cpu"])
+    assert loaded.config.model.lora.tokens == sorted([*before, 258, 259])
+    assert_close(loaded.model(TOKENS), our_logits(tmp_path / "text"))
 
 
 def test_tokens_that_a_template_composes_or_rarely_writes_are_found():

@@ -54,7 +54,7 @@ class Base:
             copies = (kept_folder(folder, slot, place) for folder in kept_in)
             return next((str(copy) for copy in copies if copy.is_dir()), place)
 
-        adapter = record.adapter and PeftFolder(found(ADAPTER_SLOT, record.adapter.path))
+        adapter = PeftFolder(found(ADAPTER_SLOT, record.adapter.path)) if record.adapter else None
         base = cls(record, Seeded(), adapter, advice)
         with base._explaining():
             source: WeightSource = base.source
