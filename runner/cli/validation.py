@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -39,33 +38,31 @@ def validate_composed(
 ) -> Request:
     """`written` is `unresolved(composed)`."""
     in_presets, tree = preset_keys(overrides), _interpolated(composed, written)
-    if isinstance(tree.get("from_environment"), dict):
-        tree["from_environment"] = tree["from_environment"] | environment_expressions(written)
     if any("${" in str(value) for name, value in written.items() if name != "run_dir"):
         # An interpolation must see the inherited values, as in `${calc:optim.lr/10}` on a resume.
         request, _ = _layered(tree, overrides, in_presets)
         values, before = keys.values(request.config), keys.flatten(tree)
-        if changed := {key: values[key] for key in request.inherited if values[key] != before[key]}:
+        if changed := [key for key in request.inherited if values[key] != before.get(key)]:
             composed = copy.deepcopy(composed)  # which the points of a sweep share
-            for key, value in changed.items():
-                OmegaConf.update(composed, key, _escaped(value), merge=False, force_add=True)
-            again = keys.flatten(_interpolated(composed, written))
-            for key in (key for key in again.keys() - changed if again[key] != before.get(key)):
-                *sections, name = key.split(".")
-                functools.reduce(operator.getitem, sections, tree)[name] = again[key]
+            for key in changed:
+                OmegaConf.update(composed, key, _escaped(values[key]), merge=False, force_add=True)
+            tree = _interpolated(composed, written)
     return validate(tree, overrides, in_presets)
 
 
 def _interpolated(composed: DictConfig, written: Mapping[str, Any]) -> dict[str, Any]:
     """Only the sections that need it go through OmegaConf, which is slow."""
     tree = dict(written)
+    recorded = tree.pop("from_environment", {})  # by a run whose config.yaml this is
     with naming_the_key():
         for name in tree:
             if name == "run_dir" or re.search(r"\$\{|\?\?\?", str(tree[name])):
                 tree[name] = composed[name]
             if OmegaConf.is_config(tree[name]):
                 tree[name] = OmegaConf.to_container(tree[name], resolve=True, throw_on_missing=True)
-    return tree
+    if isinstance(recorded, dict):  # validation reports any other type
+        recorded = recorded | environment_expressions(written)
+    return tree | {"from_environment": recorded}
 
 
 def _escaped(value: Any) -> Any:
