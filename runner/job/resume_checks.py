@@ -90,7 +90,7 @@ def _resume_problems(job: Job, saved: Manifest) -> Iterator[str]:
     for name, fingerprint in job.data.valid_fingerprints.items():
         if saved.state.get("valid_data", {}).get(name, fingerprint) != fingerprint:
             yield (
-                f"the content of data.valid.{name} is different, so its curve would continue on "
+                f"the content of {name} is different, so its curve would continue on "
                 "other data. Undo that, or set checkpoint.allow_data_change=true"
             )
     changed = [

@@ -97,7 +97,7 @@ def test_long_records_are_counted_and_truncated_or_dropped(choice, kept, said, t
 
 
 def test_a_share_without_a_record_is_warned_of(tmp_path, capfd):
-    path = write(tmp_path / "a.jsonl", json_lines(["a" * 99]))
+    path = write(tmp_path / "a.jsonl", json_lines(["a" * 15]))
     train(tmp_path / "run", *PACKED, f"data.path={path}", "data.split=[1,1,0]", "train.steps=1")
     assert "its share of the data (data.split) has no record" in capfd.readouterr().err
 

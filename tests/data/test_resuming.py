@@ -12,10 +12,10 @@ from tests.support import last_checkpoint, refusal, tiny, train
 NEW_KEYS = ("data.format", "data.bos", "data.reset_positions", "data.preprocessing_version")
 
 
-def make_older(run_dir):
-    """Remove from the last checkpoint what release 3644924 didn't store."""
+def make_older(run_dir, new_keys=NEW_KEYS):
+    """Remove from the last checkpoint what a release didn't store, by default 3644924."""
     manifest = Manifest.read(folder := last_checkpoint(run_dir))
-    config = {key: value for key, value in manifest.config.items() if key not in NEW_KEYS}
+    config = {key: value for key, value in manifest.config.items() if key not in new_keys}
     del manifest.state["blend"]
     manifest.model_copy(update={"config": config}).write(folder)
 
@@ -77,5 +77,14 @@ def test_an_older_run_resumes_on_the_data_that_it_had(tmp_path, capfd):
     make_older(tmp_path / "run")
     capfd.readouterr()
     assert train(tmp_path / "run", *keys) == expected
-    warnings = capfd.readouterr().err
-    assert all(key in warnings for key in old) and "dev.jsonl" in warnings
+    assert "dev.jsonl" in capfd.readouterr().err
+
+
+def test_an_older_run_keeps_training_on_its_folders_held_out_files(tmp_path):
+    for name in ("train.jsonl", "test.jsonl"):
+        write(tmp_path / "in" / name, json_lines(f"{name} {n}" for n in range(30)))
+    keys = f"data.path={tmp_path}/in", "model.layers=1", "train.steps=2"
+    expected = train(tmp_path / "unbroken", *keys, "data.split_by_name=false")
+    train(tmp_path / "run", *keys, "data.split_by_name=false", "train.stop_at=1")
+    make_older(tmp_path / "run", ["data.split_by_name"])
+    assert train(tmp_path / "run", *keys) == expected

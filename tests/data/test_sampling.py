@@ -141,7 +141,8 @@ def test_only_completions_are_learned_and_documents_are_numbered(tmp_path):
     ]
     path = write(tmp_path / "a.jsonl", json_lines(records * 3))
     keys = f"data.path={path}", "data.split=[0,1,0]", "data.isolate_documents=true"
-    valid = datasets_of(config_of(*keys, "data.seq_len=5", "data.packing=stream")).valid
+    keys += ("data.packing=stream",)
+    valid = datasets_of(config_of(*keys, "data.seq_len=5")).valid
     samples = [valid[i] for i in range(len(valid))]
     labels = [{-100: "_", 256: "$"}.get(i) or chr(i) for s in samples for i in s["labels"]]
     assert "".join(labels) == ("____4$plain$_________$" * 3)[1:]

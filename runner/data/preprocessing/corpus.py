@@ -15,6 +15,7 @@ from runner.data.preprocessing.cache import Cache, NotCachedError, digest, stamp
 from runner.data.preprocessing.corpus_files import CorpusFiles, Files
 from runner.data.preprocessing.indexed_writer import lock_for_writing
 from runner.data.preprocessing.scanning import Input
+from runner.data.preprocessing.split_names import TEST, VALID
 from runner.data.preprocessing.summary import Summary, summarize
 from runner.data.preprocessing.tokenizing import Recipe, tokenize
 from runner.data.raw_tokens import RawFile, TokenFile, data_path
@@ -89,17 +90,20 @@ class Corpus:
 
     @property
     def fingerprint(self) -> str:
-        """A digest of the tokens of `data.path`."""
-        facts = [
-            (*source.identity, *((name, split.identity) for name, split in source.splits.items()))
-            for source in self.sources
-        ]
-        return digest(facts)[:16]
+        """A digest of the training tokens."""
+        return digest([source.identity for source in self.sources])[:16]
 
     @property
     def valid_fingerprints(self) -> dict[str, str]:
-        """A digest of the tokens of each `data.valid.NAME`."""
-        return {name: digest(source.identity)[:16] for name, source in self.named.items()}
+        """A digest of each held-out set that has files of its own, by what messages call it."""
+        facts: dict[str, object] = {f"data.valid.{n}": s.identity for n, s in self.named.items()}
+        for split in (VALID, TEST):
+            facts[f"the {split} split of data.path"] = [
+                (number, source.splits[split].identity)
+                for number, source in enumerate(self.sources)
+                if split in source.splits
+            ]
+        return {name: digest(fact)[:16] for name, fact in facts.items()}
 
 
 def choose_tokenizer(data: DataConfig) -> Tokenizer:
