@@ -372,6 +372,15 @@ def test_the_work_of_rendering_grows_linearly(bench, monkeypatch):
     assert bench.text(ids[learned]) == "".join(f"{n}<|close|>" for n in range(1, 3000, 2))
 
 
+def test_long_runs_of_calls_share_a_record_until_the_user_speaks_again(bench):
+    step = [calling({"port": "Oban"}, reasoning_content="hm"), USED_TOOL[2]]
+    task = [*turns("Oban?"), *step * 20, answer("High.", reasoning_content="hm")]
+    learned = [f"<think>\nhm\n</think>\n\n{text}" for text in [OBAN] * 20 + ["High.<|close|>"]]
+    assert bench.records("hybrid", task * 2) == [
+        (bench.ids("hybrid", task * n), learned) for n in (1, 2)
+    ]
+
+
 def test_a_template_that_numbers_its_turns_is_not_rendered_in_windows(tmp_path):
     text = "{% for m in messages %}{{ loop.index }}:{{ m.content }}{{ eos_token }}{% endfor %}"
     text += "{{ (messages | length + 1) ~ ':' if add_generation_prompt }}"

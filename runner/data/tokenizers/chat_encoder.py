@@ -5,7 +5,7 @@ past, as by removing earlier reasoning, a new record begins, which learns only t
 """
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,13 +13,17 @@ from numpy.typing import NDArray
 
 from runner.data.tokenizers.chat_dialect import END_THINK
 from runner.data.tokenizers.chat_template import ChatTemplate, drops_message, prints_date
-from runner.data.tokenizers.chat_turns import Turn, generated_turn
+from runner.data.tokenizers.chat_turns import Span, Turn, generated_turn
 from runner.data.tokenizers.messages import Conversation, Message, is_learned, with_reasoning
 from runner.data.tokenizers.tokenizer import Ids, Tokenizer
 from runner.errors import InputError
 
 RENDERING_VERSION = 2  # part of the cache's key; raise it when a conversation's tokens change
 WINDOW = 8  # turns
+
+Addition = tuple[
+    str, list[Span]
+]  # the text that a turn adds to a record, and what of it is learned
 
 
 class ChatOptions(NamedTuple):
@@ -43,11 +47,8 @@ class ChatEncoder:
         """For each record: its ids, and whether each is part of a learned turn or ends one."""
         conversation = self.template.adapted(self._without_dropped_parts(conversation))
         indices = [i for i, message in enumerate(conversation.messages) if is_learned(message)]
-        records: list[Turn] = []
-        if len(indices) > WINDOW:
-            records = self._in_windows(conversation, indices)
-        records = records or list(_joined(self._turns(conversation, indices)))
-        if not (records := [record for record in records if record.learned]):
+        joined = _joined(self._turns(conversation, indices))
+        if not (records := [record for record in joined if record.learned]):
             raise InputError("there is no assistant's turn to learn")
         self._check_context(conversation, indices, records)
         texts = [record.text + record.trailer for record in records]
@@ -63,38 +64,57 @@ class ChatEncoder:
         next_span = np.searchsorted(stops, offsets[:, 0], side="right")
         return ids, starts[next_span] < offsets[:, 1]
 
-    def _turns(self, conversation: Conversation, indices: Iterable[int]) -> Iterator[Turn]:
-        return (generated_turn(self.template, conversation, index) for index in indices)
+    def _turns(self, conversation: Conversation, indices: list[int]) -> Iterator[Turn]:
+        """The turns of these messages. A long run of them comes joined already."""
+        done = 0
+        while len(indices) - done > WINDOW:
+            first = generated_turn(self.template, conversation, indices[done])
+            added = list(self._continuations(conversation, indices[done:]))
+            following = indices[done + 1 : done + 1 + len(added)]
+            done += 1 + len(added)
+            yield first
+            if following:
+                yield from self._verified(conversation, first, added, following)
+        for index in indices[done:]:
+            yield generated_turn(self.template, conversation, index)
 
-    def _in_windows(self, conversation: Conversation, indices: list[int]) -> list[Turn]:
-        """The one record of a long conversation in linear time, or nothing if it needs several.
+    def _continuations(self, conversation: Conversation, indices: list[int]) -> Iterator[Addition]:
+        """What each turn after the first adds to the text, until one rewrites the past.
 
         Rendering each turn after all that precedes it takes quadratic time. So each window of turns
-        is rendered after a short context. The text that they add up to is checked against the last
-        turn's true rendering.
+        is rendered after a short context: the system's text and the user's latest message.
         """
         messages = conversation.messages
         system = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
         asked = (i if message["role"] == "user" else 0 for i, message in enumerate(messages))
-        question = list(itertools.accumulate(asked, max))  # the latest, for each message
-        first = generated_turn(self.template, conversation, indices[0])
-        pieces, learned, length = [first.text], first.learned, len(first.text)
+        question = list(itertools.accumulate(asked, max))
         for at in range(0, len(indices) - 1, WINDOW):
             group = indices[at : at + WINDOW + 1]  # from the last turn of the previous window
             context = [*system, messages[question[group[0]]]]
             window = conversation._replace(messages=context + messages[group[0] : group[-1] + 1])
+            places = (index - group[0] + len(context) for index in group)
+            turns = (generated_turn(self.template, window, place) for place in places)
             try:
-                turns = list(self._turns(window, (i - group[0] + len(context) for i in group)))
+                for earlier, turn in itertools.pairwise(turns):
+                    if not turn.continues(earlier):
+                        return
+                    cut = len(earlier.text)
+                    yield turn.text[cut:], [(a - cut, b - cut) for a, b in turn.learned]
             except InputError:  # the whole conversation decides, and has the right numbers
-                return []
-            if not all(later.continues(turn) for turn, later in itertools.pairwise(turns)):
-                return []
-            shift = length - len(turns[0].text)
-            learned += [(a + shift, b + shift) for turn in turns[1:] for a, b in turn.learned]
-            pieces.append(turns[-1].text[len(turns[0].text) :])
-            length += len(pieces[-1])
+                return
+
+    def _verified(
+        self, conversation: Conversation, first: Turn, added: list[Addition], indices: list[int]
+    ) -> Iterator[Turn]:
+        """The `added` turns as one, if they add up to the last one's true rendering."""
         last = generated_turn(self.template, conversation, indices[-1])
-        return [last._replace(learned=learned)] if "".join(pieces) == last.text else []
+        texts = [first.text, *(text for text, _ in added)]
+        if "".join(texts) == last.text:
+            placed = zip(itertools.accumulate(map(len, texts)), added, strict=False)
+            learned = [(at + a, at + b) for at, (_, spans) in placed for a, b in spans]
+            yield last._replace(learned=learned)
+        else:  # as with a template that numbers its turns
+            yield from (generated_turn(self.template, conversation, index) for index in indices)
 
     def _check_context(
         self, conversation: Conversation, indices: list[int], records: list[Turn]
