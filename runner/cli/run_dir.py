@@ -53,6 +53,12 @@ def resolve_run_dir(composed: DictConfig) -> Path:
     return Path(os.path.expanduser(str(composed.run_dir)))  # noqa: PTH111
 
 
+def run_dir_as_written(run_dir: object) -> object:
+    """`run_dir`, or in place of its default Hydra's folder key, if that reads the environment."""
+    named = _raw(_hydra_node(), "dir")
+    return named if run_dir == DEFAULT and "oc.env" in named else run_dir
+
+
 def named_subdir() -> str | None:
     """The point's folder within the sweep's, if the user has set `hydra.sweep.subdir`."""
     subdir = str(HydraConfig.get().sweep.subdir)

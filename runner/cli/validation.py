@@ -13,6 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from runner.cli.arguments import escape_interpolations
 from runner.cli.origins import environment_expressions, preset_keys, typed_keys
+from runner.cli.run_dir import run_dir_as_written
 from runner.config import keys
 from runner.config.declarations import keys_with
 from runner.config.limits import limit_problems
@@ -30,6 +31,8 @@ CONFIG_DIR = "config_dir"  # the key that carries `--config-dir` into the compos
 def unresolved(composed: DictConfig) -> dict[str, Any]:
     """The config as plain values, without the `hydra` node and with interpolations as written."""
     tree: Any = OmegaConf.to_container(composed)
+    if "run_dir" in tree:
+        tree["run_dir"] = run_dir_as_written(tree["run_dir"])
     return {name: value for name, value in tree.items() if name != "hydra"}
 
 

@@ -27,6 +27,7 @@ class Needs:
 
     text: str  # completes "it needs ..."
     is_met: Callable[[Any], object]  # given the whole config
+    of_machine: bool = False  # one config may meet it on one machine, and not on the next
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ OPTIMIZES = Needs("task=train", lambda c: task_named(c.task).optimizes or c.task
 HAS_LENGTH = Needs(
     "task=train", lambda c: OPTIMIZES.is_met(c) or task_named(c.task).replays_batches
 )
-ON_GPUS = Needs("a GPU", lambda c: c.device != "cpu")
+ON_GPUS = Needs("a GPU", lambda c: c.device != "cpu", of_machine=True)
 # The keys whose `auto` a job replaces when it starts (`job/automatic.py`).
 AUTOMATIC = ("precision.name", "train.compile")
 DYNAMIC = Needs("precision.loss_scale.dynamic=true", lambda c: c.precision.loss_scale.dynamic)
@@ -139,7 +139,7 @@ class PrecisionConfig(Section):
     loss_scale: LossScaleConfig = key(
         LossScaleConfig(),
         "Loss scaling for fp16",
-        Needs("precision=fp16", lambda c: c.precision.name == "fp16"),
+        Needs("precision=fp16", lambda c: c.precision.name == "fp16", of_machine=True),
         OPTIMIZES,
     )
 

@@ -7,7 +7,6 @@ from runner.config.declarations import Declaration, declarations
 from runner.config.request import Request
 from runner.config.schema import Config
 from runner.config.section import ARCHITECTURE, CORPUS, FRAMING, TRAINING, Needs
-from runner.config.training import ON_GPUS
 from runner.errors import InputError
 
 DEFINING = (ARCHITECTURE, CORPUS, FRAMING, TRAINING)  # the scopes that say what a run is
@@ -53,7 +52,9 @@ def _unused(request: Request) -> Iterator[tuple[str, tuple[str, bool]]]:
 
 
 def _changes_the_run(request: Request, key: Declaration, unmet: list[Needs]) -> bool:
-    if not request.task.owns_run_dir or key.scope not in DEFINING or ON_GPUS in unmet:
+    if not request.task.owns_run_dir or key.scope not in DEFINING:
+        return False
+    if any(need.of_machine for need in unmet):
         return False
     if attrgetter(key.name)(request.config) == key.default:
         return False

@@ -117,6 +117,8 @@ class _Layering:
         name = key.name
         if name in self.dropped:
             return FREE
+        if name == "model.lora.tokens" and self.use is Use.FINE_TUNE:
+            return FREE  # `with_trained_tokens` adds the new data's tokens to the saved ones
         if name.startswith("model.lora.") and key.scope is TRAINING:
             if self.stored.has_adapters:  # which are a part of the weights
                 return MATCH if name in ADAPTER_KEYS else INHERIT

@@ -3,15 +3,17 @@
 import os
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from runner.checkpoint.finding import Checkpoint, has_checkpoints
-from runner.checkpoint.peft_folder import PeftFolder, is_peft_folder
+from runner.checkpoint.peft_folder import PeftFolder, is_peft_folder, is_peft_repository
 from runner.config import keys
 from runner.config.declarations import declarations
+from runner.config.lora import ADAPTER_KEYS
 from runner.config.migrations import upgraded
 from runner.config.request import Request
 from runner.config.schema import Config
@@ -187,10 +189,15 @@ def _two_sources(key: str) -> str:
 def _with_base_of_adapter(request: Request) -> Request:
     """A PEFT folder, under whichever key, is `model.lora.adapter`, and names a default base."""
     values = keys.values(request.config)
-    for key in ("checkpoint.load", "model.pretrained"):
+    for key, is_adapter in (
+        ("checkpoint.load", is_peft_folder),
+        ("model.pretrained", is_peft_repository),
+    ):
         path = values[key]
-        if not request.config.model.lora.adapter and isinstance(path, str) and is_peft_folder(path):
+        if not request.config.model.lora.adapter and isinstance(path, str) and is_adapter(path):
             request = request.moved(key, "model.lora.adapter")
+    if request.was_typed("model.lora.adapter"):  # it stands for these keys, and so beats a preset's
+        request = replace(request, in_presets=request.in_presets - set(ADAPTER_KEYS))
     config, lora = request.config, request.config.model.lora
     if lora.adapter is None or origin_of(config):
         return request

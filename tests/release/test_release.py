@@ -37,6 +37,9 @@ CHECKSUM = "train/checksum"
 ONE_PROCESS = tuple(f"parallel.{axis}=1" for axis in ("tp", "cp", "pp", "dp", "ep"))
 # A released preset may change how it is run, but not what it trains.
 HOW_IT_RUNS = ("device", "train.compile", "train.micro_batch", "launcher.")
+HOW_IT_RUNS += ("checkpoint.every_minutes", "serve.max_tokens")
+# Null now stands for the model's own setting, or else for what the releases had.
+SAMPLING = {"max_tokens": 64, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
 # Attributes that a release had but its docs never showed.
 UNDOCUMENTED = {"host_documents"}
 
@@ -211,6 +214,7 @@ def test_a_released_preset_keeps_what_it_trains(release, name):
     kept = {key: value for key, value in before.items() if not key.startswith(HOW_IT_RUNS)}
     if (kept["precision.name"], now["precision.name"]) == ("fp32", "auto"):  # the default changed
         del kept["precision.name"]
+    now |= {f"generate.{k}": v for k, v in SAMPLING.items() if now[f"generate.{k}"] is None}
     assert {key: now[key] for key in kept} == kept
 
 
