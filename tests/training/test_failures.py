@@ -85,11 +85,12 @@ def test_a_diverged_run_and_all_that_use_it_fail(capfd):
         assert state_of("run") == "failed" and not list(Path().glob("out/*"))
 
 
-def test_a_diverged_checkpoint_from_the_middle_of_a_run_is_not_scored(capfd):
+def test_a_diverged_checkpoint_from_the_middle_of_a_run_is_not_scored_or_exported(capfd):
     failure(capfd, *tiny("run_dir=run", *SMALL, "optim.lr=1e30", "checkpoint.every=1"))
     load = "checkpoint.load=run/checkpoints/iter_0000001"
     assert "blocks.0 is the first layer" in failure(capfd, "task=eval", load, "eval.out=out.json")
-    assert not Path("out.json").exists()
+    assert "too large to square" in failure(capfd, "task=export", load, "export.out=out")
+    assert not list(Path().glob("out*.json")) + list(Path().glob("out/*"))
 
 
 @pytest.mark.parametrize(

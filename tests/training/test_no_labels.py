@@ -31,7 +31,7 @@ def test_a_step_without_labels_moves_nothing():
 def test_prompts_longer_than_the_sequence_are_named_as_the_cause(tmp_path, capfd):
     records = ({"prompt": f"{i} " + "word " * 4000, "completion": "x"} for i in range(40))
     (tmp_path / "long.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
-    data = f"data.path={tmp_path}/long.jsonl", "data.split=[8,2,0]"
+    data = f"data.path={tmp_path}/long.jsonl", "data.split=[8,2,0]", "data.packing=stream"
     assert main(tiny(f"run_dir={tmp_path}/run", *data, "model.layers=1", "train.steps=2")) == 1
     rows = metrics(tmp_path / "run")
     assert [key for row in rows for key in row if key.endswith("loss")] == []
