@@ -4,7 +4,7 @@ import pytest
 
 from tests.models.on_ranks import job_of
 from tests.models.test_export import export
-from tests.support import train
+from tests.support import refusal, train
 
 pytestmark = pytest.mark.slow
 
@@ -25,10 +25,11 @@ def test_a_release_keeps_the_scaling_from_the_checkpoints_own_length(load, tmp_p
 
 
 @pytest.mark.parametrize("stretch", [(), YARN])
-def test_an_adapter_warns_of_scaling_that_its_base_lacks(stretch, load, tmp_path, capfd):
+def test_an_adapter_is_refused_if_its_base_lacks_its_scaling(stretch, load, tmp_path, capfd):
     base = f"model.pretrained={export(tmp_path / 'base', load)}"
     train(tmp_path / "run", base, "model.layers=1", "model.lora.rank=2", "train.steps=2", *stretch)
-    export(tmp_path / "adapter", f"checkpoint.load={tmp_path / 'run'}", "export.format=peft")
-    messages = capfd.readouterr().err
-    assert ("which it can't record" in messages) == bool(stretch)
-    assert "is stretched from" not in messages
+    peft = f"checkpoint.load={tmp_path / 'run'}", "export.format=peft"
+    if stretch:
+        assert "RoPE scaling" in refusal(capfd, "task=export", f"export.out={tmp_path}/out", *peft)
+    else:
+        assert (export(tmp_path / "out", *peft) / "adapter_config.json").exists()

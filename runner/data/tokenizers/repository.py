@@ -18,8 +18,9 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 
-# Every model and tokenizer has one of these. Its place in the cache tells a revision's commit.
-IDENTIFYING_FILES = (MODEL_CONFIG, TOKENIZER_CONFIG, TOKENIZER_JSON)
+MAIN_FILES = (MODEL_CONFIG, TOKENIZER_CONFIG, TOKENIZER_JSON)
+# Every model, tokenizer and adapter has one of these. Its place in the cache tells the commit.
+IDENTIFYING_FILES = (*MAIN_FILES, "adapter_config.json")
 
 
 class Repository:
@@ -149,7 +150,7 @@ class HubRepository(Repository):
         tokenizer's main files, has fetched the model to use it.
         """
         has_weights = self.on_disk(WEIGHTS) or self.on_disk(WEIGHTS_INDEX)
-        return bool(has_weights and all(map(self.is_settled, IDENTIFYING_FILES)))
+        return bool(has_weights and all(map(self.is_settled, MAIN_FILES)))
 
     def _fetch(self, file: str) -> Path | None:
         """Download `file`, or record as the client does that this commit has none."""
