@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import peft
 import pytest
 import transformers
 from safetensors.torch import load_file, save_file
@@ -95,13 +96,23 @@ def test_training_on_a_merged_adapter_outlives_its_folder_and_changes_layout(bas
     assert "is merged into the base" in refusal(capfd, *to_peft, f"checkpoint.load={run}")
 
 
-def test_an_adapter_in_a_models_folder_is_applied_to_that_model(base, tmp_path):
+def test_an_adapter_in_a_models_folder_is_applied_to_that_model(base, tmp_path, capfd):
     save_adapter(other := save_base("llama", tmp_path / "other"), base, **LINEARS)
     shutil.rmtree(other)
     expected = logits(transformers.AutoModelForCausalLM.from_pretrained(base))
     assert_close(our_logits(base), expected)
     merged = export(tmp_path / "merged", f"model.pretrained={base}")
     assert_close(logits(theirs.load(merged)), expected)
+
+    run = (*RUN, "train.steps=2", "optim.lr=0.05", "model.lora.tokens=[101]")
+    assert main([*run, f"model.pretrained={base}", f"run_dir={tmp_path}/run"]) == 0
+    further = export(tmp_path / "out", f"checkpoint.load={tmp_path}/run", "export.format=peft")
+    in_peft = peft.AutoPeftModelForCausalLM.from_pretrained(further)
+    assert_close(our_logits(further), logits(in_peft))
+
+    save_adapter(merged, second := tmp_path / "second", target_modules=["v_proj"])
+    both = (f"model.lora.adapter={second}", f"model.pretrained={base}")
+    assert "holds an adapter of other modules" in refusal(capfd, "task=eval", *both)
 
 
 @pytest.mark.parametrize("key", ["model.lora.adapter", "model.pretrained"])

@@ -12,7 +12,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 from runner.checkpoint.kept_base import keep, kept_folder
 from runner.checkpoint.names import checkpoints_of
-from runner.checkpoint.peft_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PeftFolder
+from runner.checkpoint.peft_folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    PeftFolder,
+    is_peft_folder,
+)
 from runner.config import keys
 from runner.config.lora import BaseRecord, LoraConfig, MergedAdapter
 from runner.config.schema import Config
@@ -221,6 +226,10 @@ def _base_of_peft(config: Config, folder: PeftFolder, record: BaseRecord, place:
     Lockstep's exports have its fingerprint. Other adapters have a name: a model of that name is
     compared with it if it is at hand, and otherwise only the names' last parts can be.
     """
+    if is_peft_folder(place) and PeftFolder(place).saved().keys() - folder.saved().keys():
+        raise folder.error(  # in PEFT, it would replace that one only in the modules that both have
+            f"its base {place} holds an adapter of other modules; merge that with task=export"
+        )
     if not folder.is_plain(config.model):
         merged = MergedAdapter(path=absolute(folder.path), digest=folder.digest())
         record = record.model_copy(update={"adapter": merged})
