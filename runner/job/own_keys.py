@@ -38,7 +38,8 @@ class WatchedOptions(dict[str, Any]):
         return super().__iter__()
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default
+        self.unread.discard(name)
+        return super().get(name, default)
 
     def items(self) -> Any:
         self.unread.clear()

@@ -147,9 +147,8 @@ def test_a_branch_is_the_same_run_from_there_on(saved, tmp_path):
 @pytest.mark.parametrize("weights", ["model", "ema"])
 def test_fine_tuning_starts_a_new_run_from_the_weights(weights, saved, tmp_path):
     command = [f"run_dir={tmp_path}", f"checkpoint.load={saved}", f"checkpoint.weights={weights}"]
-    assert (
-        main(["+exp=gpt_tp2_pp2", *command, "train.steps=1", "optim.lr=0", "eval.batches=1"]) == 0
-    )
+    layout = "parallel.tp=2", "parallel.pp=2"
+    assert main([*layout, *command, "train.steps=1", "optim.lr=0", "eval.batches=1"]) == 0
     assert [row["step"] for row in metrics(tmp_path)] == [1]
     source, tuned = saved_tensors(last_checkpoint(saved)), saved_tensors(last_checkpoint(tmp_path))
     names = [key.removeprefix("model/") for key in source if key.startswith("model/")]
@@ -161,9 +160,9 @@ def test_a_typed_size_must_agree_with_the_weights(saved, capfd):
     assert "no such folder" in refusal(capfd, f"checkpoint.load={saved}/missing")
 
 
-def test_a_branch_into_its_own_run_is_said_to_have_no_effect(command, saved, capfd):
-    assert main(command(f"checkpoint.branch={saved}/checkpoints/iter_0000005")) == 0
-    assert "iter_0000005 has no effect" in "".join(capfd.readouterr())
+def test_a_branch_into_its_own_run_is_refused(command, saved, capfd):
+    branch = f"checkpoint.branch={saved}/checkpoints/iter_0000005"
+    assert "choose a new run_dir" in refusal(capfd, *command(branch))
 
 
 def test_a_provider_may_move_but_not_change(tmp_path, capfd):
