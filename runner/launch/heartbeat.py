@@ -39,7 +39,8 @@ class Heartbeat:
         self._posted: list[int] = []  # the silent ranks, as the watchers have posted them
         self._unanswered = 0  # beats since the store last answered
         self._done = threading.Event()
-        store.multi_set([f"beats/{rank}", f"silent/{rank}"], ["0", "[]"])
+        store.set(f"beats/{rank}", "0")
+        store.set(f"silent/{rank}", "[]")
 
     @property
     def silent(self) -> list[int]:

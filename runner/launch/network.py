@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import itertools
 import re
 import resource
 import socket
@@ -57,26 +58,37 @@ def is_loopback(address: str) -> bool:
 def own_address(host: str) -> str:
     """The address of this machine at which the ranks that look for `host` arrive.
 
-    Here, its own name may stand for loopback, as in Debian's /etc/hosts, or for a proxy's address.
+    Here, its own name may stand for loopback, as in Debian's /etc/hosts, for a proxy's address,
+    or for nothing yet.
     """
     import psutil
 
-    address = resolve(host)
-    means_loopback = host in ("localhost", address)
-    if is_loopback(address) and means_loopback:
-        return address
-    entries = [entry for found in psutil.net_if_addrs().values() for entry in found]
-    if not is_loopback(address) and address in (entry.address for entry in entries):
-        return address
+    interfaces = psutil.net_if_addrs().values()
     outer = [
-        e.address for e in entries if e.family == socket.AF_INET and not is_loopback(e.address)
+        entry
+        for entry in itertools.chain(*interfaces)
+        if entry.family in (socket.AF_INET, socket.AF_INET6) and not is_loopback(entry.address)
     ]
-    if len(outer) > 1:
+    with contextlib.suppress(socket.gaierror):
+        address = resolve(host)
+        means_loopback = is_loopback(address) and host in ("localhost", address)
+        if means_loopback or address in (entry.address for entry in outer):
+            return address
+    choices = [entry.address for entry in outer if entry.family == socket.AF_INET]
+    if len(choices) > 1:
         raise InputError(
-            f"on rank 0's node, {host} stands for {address}, at which other nodes can't reach it; "
-            f"set MASTER_ADDR to one of {', '.join(outer)}"
+            f"on rank 0's node, {host} stands for none of the addresses at which other nodes can "
+            f"reach it; set MASTER_ADDR to one of {', '.join(choices)}"
         )
-    return outer[0] if outer else LOOPBACK_ADDRESS
+    return choices[0] if choices else LOOPBACK_ADDRESS
+
+
+def address_to_call(host: str) -> str:
+    """Where rank 0 listens, also for the ranks on its node, to which `host` may mean loopback."""
+    with contextlib.suppress(socket.gaierror):  # the store's client tries again
+        if is_loopback(resolve(host)):
+            return own_address(host)
+    return host
 
 
 def interface_towards(address: str) -> str | None:

@@ -48,14 +48,14 @@ def _store(rank_info: RankInfo) -> dist.Store:
         return dist.FileStore(rank_info.store_file, rank_info.world_size)
     if not {"MASTER_ADDR", "MASTER_PORT"} <= env.keys():
         return _store_under_srun(rank_info)
-    is_torchruns = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    host = env["MASTER_ADDR"]
-    if not is_torchruns and _is_on_one_machine(rank_info):
-        host = network.LOOPBACK_ADDRESS
-    if rank_info.rank == 0 and not is_torchruns:
-        store = _serve(network.own_address(host), int(env["MASTER_PORT"]), rank_info)
+    host = network.LOOPBACK_ADDRESS if _is_on_one_machine(rank_info) else env["MASTER_ADDR"]
+    port = int(env["MASTER_PORT"])
+    if env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        store = dist.TCPStore(env["MASTER_ADDR"], port, timeout=RENDEZVOUS_TIMEOUT)
+    elif rank_info.rank == 0:
+        store = _serve(network.own_address(host), port, rank_info)
     else:
-        store = dist.TCPStore(host, int(env["MASTER_PORT"]), timeout=RENDEZVOUS_TIMEOUT)
+        store = dist.TCPStore(network.address_to_call(host), port, timeout=RENDEZVOUS_TIMEOUT)
     # torchrun's own store outlasts the ranks that it restarts.
     return dist.PrefixStore(f"lockstep {env.get('TORCHELASTIC_RESTART_COUNT')}", store)
 

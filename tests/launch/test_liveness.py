@@ -79,7 +79,7 @@ def test_a_busy_rank_is_not_silent_and_one_that_returns_is_cleared(capfd):
 
 def test_a_store_that_does_not_answer_stands_for_rank_0(capfd):
     stuck = threading.Event()
-    store = SimpleNamespace(multi_set=lambda *_: None, set=lambda *_: stuck.wait())
+    store = SimpleNamespace(set=lambda *_: None, multi_get=lambda _: stuck.wait())
     heartbeat = Heartbeat(store, 1, "ab", timeout_s=0.2)
     with pytest.raises(InfrastructureError, match=r"^rank 0 on a went silent"), heartbeat.beating():
         until(lambda: "from rank 0 on a" in capfd.readouterr().err, "the warning")
@@ -189,6 +189,8 @@ def test_a_node_whose_name_stands_for_loopback_uses_its_outer_address(monkeypatc
     monkeypatch.setattr(network, "resolve", {"node": "127.0.1.1", "fast": "192.0.2.2"}.get)
     having("127.0.0.1", "192.0.2.1")
     assert network.own_address("node") == "192.0.2.1"
+    assert network.address_to_call("node") == "192.0.2.1", "as seen by rank 1, on the same node"
+    assert network.address_to_call("fast") == "fast"
     having("127.0.0.1", "192.0.2.1", "192.0.2.2")
     assert network.own_address("fast") == "192.0.2.2"
     with pytest.raises(InputError, match=r"MASTER_ADDR to one of 192.0.2.1, 192.0.2.2"):
