@@ -74,8 +74,8 @@ class ChatTemplate:
         }
         if isinstance(named := tokenizer.settings.get("extra_special_tokens"), dict):
             self.special_tokens |= named
-        self._defaults = {"documents": None, "add_generation_prompt": False, **self.special_tokens}
-        self._defaults |= tokenizer.settings.get(VARIABLES, {})
+        self._defaults: dict[str, Any] = {"documents": None, "add_generation_prompt": False}
+        self._defaults |= self.special_tokens | tokenizer.settings.get(VARIABLES, {})
         if date is not None:
             self._defaults["strftime_now"] = datetime.fromisoformat(date).strftime
 
