@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Iterator
+from pathlib import Path
 
 from runner.config.request import Request
 from runner.config.rules import layout_problems
 from runner.config.timeline import seq_lens
 from runner.data.datasets import whole_records
-from runner.data.preprocessing.corpus import Corpus, check_named_fields
+from runner.data.indexed import read_meta
+from runner.data.preprocessing.corpus import Corpus, begin_token_of, check_named_fields
 from runner.errors import InputError
 from runner.job.sources.saved import Origin
 
@@ -21,7 +23,7 @@ def with_framing(request: Request, corpus: Corpus, origin: Origin | None) -> Req
     check_named_fields(request.config.data, request.is_given)
     request = request.replace({"data.packing": _packing(request, corpus, origin)})
     config = request.config
-    if problems := list(_keys_without_effect(request)):
+    if problems := list(_keys_without_effect(request, corpus)):
         raise InputError.listing(problems)
     if config.data.packing != "records":
         return request
@@ -45,8 +47,16 @@ def _packing(request: Request, corpus: Corpus, origin: Origin | None) -> str:
     return corpus.packing(request.config.data)
 
 
-def _keys_without_effect(request: Request) -> Iterator[str]:
+def _keys_without_effect(request: Request, corpus: Corpus) -> Iterator[str]:
     data = request.config.data
+    for source in corpus.every_source if request.is_given("data.bos") else ():
+        begins = begin_token_of(data, corpus.tokenizer) is not None
+        metas = (read_meta(file) for file, _ in source.parts if isinstance(file, Path))
+        if any(meta and meta.begins_documents != begins for meta in metas):
+            yield (
+                f"data.bos has no effect on {source.name}, which was prepared otherwise; prepare "
+                "it again, or leave the key out"
+            )
     if data.packing == "stream" and request.is_given("data.long_records"):
         yield "data.long_records has no effect: it needs data.packing=records"
     for name in ("isolate_documents", "reset_positions") if data.packing == "records" else ():

@@ -79,6 +79,8 @@ def test_a_prefix_that_was_prepared_without_begin_tokens_says_so(folder, tmp_pat
     prepare_prefix(data, tmp_path / "old")
     prepare_corpus(DataConfig(path=str(tmp_path / "old"), tokenizer=str(folder)))
     assert "was prepared with data.bos=false" in console()
+    keys = "task=samples", f"data.path={tmp_path}/old", f"data.tokenizer={folder}"
+    assert main([*keys, "data.bos=true"]) == 2 and "data.bos has no effect" in console()
 
 
 def test_isolated_documents_score_as_each_does_alone_in_transformers(folder, tmp_path):

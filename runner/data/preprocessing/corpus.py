@@ -148,6 +148,12 @@ def is_prepared(data: DataConfig, tokenizer: Tokenizer | None = None) -> bool:
     return True
 
 
+def begin_token_of(data: DataConfig, tokenizer: Tokenizer) -> int | None:
+    """The token that generation puts before a prompt, if `data.bos` asks for it."""
+    always_begins = leading_ids(tokenizer)[:1] == [tokenizer.bos]
+    return tokenizer.bos if data.bos and always_begins else None
+
+
 def check_named_fields(data: DataConfig, is_given: Callable[[str], bool]) -> None:
     """Refuse a given `data.*_field` that no record is read from. An inherited one may be unused."""
     files = CorpusFiles(data, Cache.of(data))
@@ -210,7 +216,7 @@ class _Preparer:
         self, files: Files, tokenizer: Tokenizer, held_out: Container[tuple[int, int]] = ()
     ) -> Source:
         """Token files are left out if their length and checksum are in `held_out`."""
-        name, begin_token = files.name, self.begin_token(tokenizer)
+        name, begin_token = files.name, begin_token_of(self.data, tokenizer)
         for prefix in (file for file in files.tokens if isinstance(file, Path)):
             self.check_prepared(prefix, tokenizer, begin_token)
         if tokenizer.kind == "char" and (
@@ -244,11 +250,6 @@ class _Preparer:
         splits = {split: self.source(part, tokenizer) for split, part in files.splits.items()}
         return replace(source, parts=parts, splits=splits)
 
-    def begin_token(self, tokenizer: Tokenizer) -> int | None:
-        """The token that generation puts before a prompt, if `data.bos` asks for it."""
-        always_begins = leading_ids(tokenizer)[:1] == [tokenizer.bos]
-        return tokenizer.bos if self.data.bos and always_begins else None
-
     def check_prepared(self, prefix: Path, tokenizer: Tokenizer, begin_token: int | None) -> None:
         if (meta := IndexedDataset(prefix).meta) is None:
             return
@@ -271,7 +272,7 @@ class _Preparer:
             )
 
     def recipes(self, groups: Iterable[list[Input]], tokenizer: Tokenizer) -> list[Recipe]:
-        name, begin_token = self.data.tokenizer, self.begin_token(tokenizer)
+        name, begin_token = self.data.tokenizer, begin_token_of(self.data, tokenizer)
         options = self.files.options
         chat = ChatOptions(self.data.chat_date or str(date.today()), tuple(self.data.chat_drop))
         return [Recipe(group, options, tokenizer, name, begin_token, chat) for group in groups]
