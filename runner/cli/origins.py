@@ -20,7 +20,7 @@ GROUPS = ("model", "ddp", "precision", "launcher")  # choosing an option sets `G
 
 def typed_keys(overrides: Iterable[str]) -> frozenset[str]:
     """`optim={lr:1}` sets `optim.lr`, and `ddp=fsdp` sets `ddp.name`."""
-    found = set()
+    found: set[str] = set()
     for override in overrides:
         key, _, text = override.lstrip("+~").partition("=")
         value = text.startswith("{") and OverridesParser.create().parse_override(override).value()

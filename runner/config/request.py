@@ -48,6 +48,11 @@ class Request:
     def replace(self, changes: Mapping[str, Any]) -> "Request":
         return replace(self, config=keys.replace(self.config, changes)) if changes else self
 
+    def without(self, *names: str) -> "Request":
+        """As if no preset had set these keys, whose default is null."""
+        request = self.replace(dict.fromkeys(names))
+        return replace(request, in_presets=self.in_presets.difference(names))
+
     def moved(self, key: str, target: str) -> "Request":
         """As if the user had given the value of `key` to `target` instead."""
 
@@ -150,9 +155,7 @@ def _with_one_of_each(request: Request) -> Request:
     for choice in (LENGTHS, STARTS):
         chosen = {key for key in choice if attrgetter(key)(request.config)}
         if chosen & request.typed:
-            beaten = chosen - request.typed
-            request = request.replace(dict.fromkeys(beaten))
-            request = replace(request, in_presets=request.in_presets - beaten)
+            request = request.without(*chosen - request.typed)
         elif not chosen and choice is LENGTHS:
             request = request.replace({"train.steps": DEFAULT_STEPS})
     return request

@@ -61,7 +61,7 @@ def idle_keys(config: Config) -> Iterator[str]:
             return super().__getattribute__(name)
 
     options = WatchedOptions(model.options)
-    watched = WatchedConfig.model_construct(**dict(model) | {"options": options})
+    watched = WatchedConfig.model_construct(None, **dict(model) | {"options": options})
     read.clear()
     layers = describe(
         config.model_copy(update={"model": watched}), Mesh(ParallelConfig(), device="meta")

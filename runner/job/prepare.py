@@ -62,6 +62,12 @@ def job_problems(config: Config) -> Iterator[str]:
     yield from model_problems(config)
     yield from objective_problems(config)
     yield from layout_problems(config)
+    for name in config.from_environment:
+        if name.startswith("data.chat_template_kwargs"):
+            yield (
+                f"{name} is saved with the tokenizer and so reaches every export, which a value "
+                "from the environment must not; give the value itself"
+            )
     if task_named(config.task).needs_weights and source_of(config) is None:
         yield f"task={config.task} needs weights; set checkpoint.load to a run or a checkpoint"
 

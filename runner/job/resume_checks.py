@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 # With the data itself, these determine the sample at each index.
 SAMPLE_KEYS = ("data.seq_len", "data.split", "data.packing", "data.long_records")
+UNREMARKABLE = ("run_dir", "device", "train.stop_at", "from_machine", "from_environment")
 
 
 def check_continuation(job: Job) -> None:
@@ -32,12 +33,7 @@ def check_continuation(job: Job) -> None:
         raise InputError.listing([f"{checkpoint.folder}: {problem}" for problem in problems])
     before = saved.config | saved.code
     for key, value in (now | code_versions(job.config)).items():
-        if before.get(key, value) != value and key not in (
-            "run_dir",
-            "device",
-            "from_machine",
-            "from_environment",
-        ):
+        if before.get(key, value) != value and key not in UNREMARKABLE:
             log.info(
                 "changed since the checkpoint: %s, was %s",
                 keys.spell(key, value),
@@ -105,7 +101,10 @@ def _resume_problems(job: Job, saved: Manifest) -> Iterator[str]:
     if (seed := next(seed for seed in seeds if seed is not None)) != config.data_seed:
         changed.append(f"the data's seed (data.seed, or else seed) was {seed}")
     if saved.data != job.data.fingerprint:
-        changed.append("the content of data.path is different")
+        cause = "the content of data.path is different"
+        if job.data.has_conversations and "data.chat_drop" not in saved.config:  # up to 0.2.0
+            cause += ", or its conversations are now rendered as the model would generate them"
+        changed.append(cause)
     if changed:
         yield (
             f"the data has changed ({'; '.join(changed)}), so samples would be repeated or missed. "

@@ -198,6 +198,9 @@ def _with_base_of_adapter(request: Request) -> Request:
             request = request.moved(key, "model.lora.adapter")
     if request.was_typed("model.lora.adapter"):  # it stands for these keys, and so beats a preset's
         request = replace(request, in_presets=request.in_presets - set(ADAPTER_KEYS))
+        own = origin_of(request.config)
+        if own and own.key == "run_dir" and not request.was_typed("model.pretrained"):
+            request = request.without("model.pretrained")  # nor is a preset's base the run's
     config, lora = request.config, request.config.model.lora
     if lora.adapter is None or origin_of(config):
         return request

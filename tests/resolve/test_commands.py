@@ -176,6 +176,7 @@ def test_an_exact_run_is_scored_exactly():
         ("model.lora.rank=2 optim.groups=[{match:'embedding.*',lr_scale:2}]", "only frozen"),
         ("optim.momentum=0.9", "needs optim.name=sgd"),
         ("model.moe.top_k=1", "needs model.moe.experts"),
+        ("data.chat_template_kwargs.who=${oc.env:HOME}", "reaches every export"),
         ("hydra.run.dir=.", "the current folder"),
     ],
 )
