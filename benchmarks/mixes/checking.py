@@ -32,7 +32,9 @@ def tolerance_of(mix: Mix) -> float:
 def run_mix(mix: Mix, folder: Path, inputs: Path) -> Difference:
     """The largest difference. A command that fails or is refused makes an infinite one."""
     for number, command in enumerate(mix.commands(folder, inputs), 1):
-        if status := main(arguments_of(command)):
+        if (status := main(arguments_of(command))) > 128:
+            raise SystemExit(status)  # the command took a signal that was meant to end them all
+        if status:
             return Difference(math.inf, f"command {number} exited with {status}")
         if problem := _not_as_asked(command):
             return Difference(math.inf, f"command {number} {problem}")
