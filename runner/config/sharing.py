@@ -29,6 +29,8 @@ EXPORTED_KEYS = tuple(
     for key in declarations(Config)
     if (key.scope in (ARCHITECTURE, FRAMING) or key.legacy) and key.name != "data.chat_template"
 )
+# The built-in text is public. With these, an export of a run on it scores as the run did.
+OF_BUILT_IN_TEXT = ("data.path", "data.split", "train.global_batch")
 HIDDEN = "..."
 INTERPOLATION = re.compile(r"(\$\{(?:[^{}]|\{[^{}]*\})*\})")  # with one level of nesting
 # Shorter text turns up by chance, as `auto` does in other keys' values and `1` in a message.
@@ -60,7 +62,9 @@ class PublicView:
 
     def exported(self) -> dict[str, Any]:
         """A number or a choice stays even if it came from the environment, as loading needs it."""
-        exported = {key: self._values[key] for key in EXPORTED_KEYS if key in self._values}
+        has_own_data = self._values.get("data.path") or self._values.get("data.provider")
+        wanted = EXPORTED_KEYS if has_own_data else EXPORTED_KEYS + OF_BUILT_IN_TEXT
+        exported = {key: self._values[key] for key in wanted if key in self._values}
         for key in exported:
             if self.values[key] != exported[key]:
                 with contextlib.suppress(ValidationError):

@@ -1,5 +1,6 @@
 """The points of a sweep, and which folder each one has."""
 
+import functools
 import hashlib
 import re
 from collections.abc import Mapping
@@ -8,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from runner.config import keys
+from runner.config.migrations import earlier_defaults
 from runner.config.request import Request
+from runner.config.schema import Config
 from runner.config.sharing import public_swept
 from runner.config.timeline import LENGTHS
 from runner.config.training import AUTOMATIC
@@ -17,7 +20,7 @@ from runner.runs.states import JobState
 
 MAX_NAME = 120
 # These say where and how a point runs, and leave its result alone.
-INCIDENTAL = ("run_dir", "launcher.", "wandb.")
+INCIDENTAL = ("run_dir", "launcher.", "wandb.", "from_environment", "from_machine")
 # These may change when a run is resumed.
 EXTENDING = (*LENGTHS, "train.stop_at")
 
@@ -109,12 +112,21 @@ def label(swept: Mapping[str, Any]) -> str:
     return " ".join(keys.spell(key, value) for key, value in public_swept(swept).items())
 
 
+@functools.cache
+def _defaults() -> dict[str, Any]:
+    return keys.values(Config())
+
+
 def _differ(
     one: Mapping[str, Any], other: Mapping[str, Any], ignored: tuple[str, ...]
 ) -> list[str]:
     """The keys that differ. One that only one side has is from another version of Lockstep.
 
-    Where `one` leaves a key to the machine, it is content with any value that `other` has.
+    Where `one` leaves a key to the machine, it is content with any value that `other` has. So
+    it is where it has a default that has changed since `other` was recorded.
     """
-    asked = {k: v for k, v in one.items() if not (k in AUTOMATIC and v == "auto")}
+    content = dict.fromkeys(AUTOMATIC, "auto") | {
+        k: _defaults()[k] for k in earlier_defaults(other)
+    }
+    asked = {k: v for k, v in one.items() if k not in content or v != content[k]}
     return [k for k in asked if k in other and asked[k] != other[k] and not k.startswith(ignored)]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from runner.config import keys
 from runner.config.model import ModelConfig
 from runner.config.schema import Config
-from runner.config.sharing import EXPORTED_KEYS, as_tree
+from runner.config.sharing import EXPORTED_KEYS, OF_BUILT_IN_TEXT, as_tree
 from runner.data.tokenizers.generation_config import GenerationConfig
 from runner.data.tokenizers.repository import WEIGHTS, WEIGHTS_INDEX, read_json
 from runner.errors import InputError
@@ -54,7 +54,8 @@ class Export(WeightSource):
             raise self._error(f"its {DESCRIPTION} isn't one that task=export wrote")
         if version > FORMAT_VERSION:
             raise self._error(f"it has format {version}; upgrade lockstep-runner")
-        saved = {k: v for k, v in keys.flatten(description).items() if k in EXPORTED_KEYS}
+        known = EXPORTED_KEYS + OF_BUILT_IN_TEXT
+        saved = {key: value for key, value in keys.flatten(description).items() if key in known}
         return ModelConfig().architecture() | saved | {"data.tokenizer": self.path}
 
     def locations(self) -> tuple[str, ...]:
