@@ -15,7 +15,7 @@ from runner.parallel.placement import Shard
 
 # Relative to a tensor's norm. GPUs may each sum in an order of their own: some kernels use atomics,
 # and each rank tunes its compiled ones.
-CPU_TOLERANCE, GPU_TOLERANCE = 1e-5, 2e-2
+CPU_TOLERANCE, GPU_TOLERANCE = 1e-6, 2e-2
 SAMPLE_SIZE = 1 << 14  # about this many elements of a larger tensor are compared
 
 

@@ -14,7 +14,7 @@ from tests.support import assert_same_run, on_ranks, refusal, tiny, tiny_config,
 pytestmark = pytest.mark.slow
 
 LAYERS = Path(__file__).with_name("faulty_layers.py")
-SHORT = "model.layers=2", "train.steps=3"
+SHORT = "model.layers=2", "train.steps=3", "optim.lr=0.01"
 
 
 @pytest.mark.parametrize(
