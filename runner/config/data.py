@@ -27,7 +27,7 @@ from runner.config.section import (
     Section,
     key,
 )
-from runner.config.task import needs_task, task_named
+from runner.config.task import needs_task
 from runner.files import output_problems
 
 DocumentFormat = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
@@ -43,10 +43,6 @@ def _as_ranges(value: object) -> object:
 
 def _as_date(text: str) -> str:
     return date.fromisoformat(text).isoformat()
-
-
-def _reads_data(config: Any) -> bool:
-    return task_named(config.task).reads_data
 
 
 class DataConfig(Section):
@@ -139,7 +135,7 @@ class DataConfig(Section):
     bos: bool = key(
         True,
         "Put the begin token before each document, if the tokenizer puts it before a text",
-        Legacy(False, lambda c: _reads_data(c) and c.data.tokenizer not in ("byte", "char")),
+        Legacy(False),
     )
     isolate_documents: bool = key(
         False,
@@ -150,7 +146,7 @@ class DataConfig(Section):
         True,
         "Count positions from the start of each isolated document, and not of the sample",
         Needs("data.isolate_documents=true", lambda c: c.data.isolate_documents),
-        Legacy(False, lambda c: _reads_data(c) and c.data.isolate_documents),
+        Legacy(False),
     )
     split: tuple[NonNegative, NonNegative, NonNegative] = key(
         (969, 30, 1), "Shares for training, validation and test; a zero turns that part off", CORPUS
@@ -160,7 +156,7 @@ class DataConfig(Section):
         "The validation and test files of a folder or glob, such as val.bin, take the place of "
         "those shares. false trains on them",
         Needs("data.path", lambda c: c.data.paths),
-        Legacy(False, lambda c: False),
+        Legacy(False),
         CORPUS,
     )
     score_tail: bool = key(
@@ -192,7 +188,7 @@ class DataConfig(Section):
         2,
         "The rules by which files become tokens. Runs that were saved before this key resume "
         "with 1, which trains on held-out files and reads tables as plain text",
-        Legacy(1, lambda c: _reads_data(c) and (c.data.paths or c.data.valid)),
+        Legacy(1),
         CORPUS,
     )
     provider: str | None = key(

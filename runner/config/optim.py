@@ -70,7 +70,7 @@ class OptimConfig(Section):
         True,
         "Keep the learning rates of your own optimizer's groups, relative to optim.lr, and pass "
         "betas, eps and momentum to a stock class. false ignores them",
-        Legacy(False, lambda c: c.optim.name not in BUILT_IN_OPTIMIZERS),
+        Legacy(False),
     )
     zero: bool = key(
         False,

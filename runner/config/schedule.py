@@ -24,7 +24,7 @@ class ScheduleConfig(Section):
     unit: Literal["tokens", "samples"] = key(
         "tokens",
         "What the schedule counts. With samples, a change of sequence length bends it",
-        Legacy("samples", lambda c: any(phase.seq_len for phase in c.data.phases)),
+        Legacy("samples"),
     )
     warmup_steps: Index = key(
         0, "The learning rate rises linearly, and reaches its peak in this step"

@@ -35,7 +35,6 @@ class Legacy:
     """The value that a key takes when resuming a checkpoint saved before the key existed."""
 
     value: object
-    matters: Callable[[Any], object]  # given the whole config: whether the user should be warned
 
 
 class Trait(Enum):

@@ -84,6 +84,11 @@ def _refuse_changed_data(request: Request, job: Job) -> None:
     if job.origin is None or may_differ:
         return
     checkpoint = job.origin.peek()
+    if "data.path" not in checkpoint.manifest.config and not job.config.eval.choices:
+        raise InputError(
+            f"{checkpoint.folder} is an export, which doesn't name the data that it was trained "
+            "on; set data.path"
+        )
     if checkpoint.manifest.data not in ("", job.data.fingerprint):
         raise InputError(
             f"{keys.spell('data.path', job.config.data.path)} has changed since "

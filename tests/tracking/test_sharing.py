@@ -82,7 +82,7 @@ def test_wandb_tensorboard_and_the_report(private, server, monkeypatch):
     assert CANARY not in page and "${vars.root}/corpus.txt" in page
 
 
-def test_every_export(private, tmp_path):
+def test_every_export(private, tmp_path, capfd):
     train(tmp_path / "run", *FROM_ENVIRONMENT, *SHELL, "model.lora.rank=2")
     for kind in ("release", "safetensors", "hf", "peft"):
         options = [f"export.format={kind}", f"export.out={tmp_path / kind}", *SHELL]
@@ -91,6 +91,7 @@ def test_every_export(private, tmp_path):
     (manifest,) = tmp_path.glob("release/**/manifest.json")
     saved = json.loads(manifest.read_text())["config"]
     assert saved["model.layers"] == 2 and not {"data.path", "run_dir", "optim.lr"} & set(saved)
+    assert "set data.path" in refusal(capfd, "task=eval", f"checkpoint.load={tmp_path}/release")
     for kind in ("release", "safetensors"):
         assert (
             main(["task=generate", f"checkpoint.load={tmp_path / kind}", "generate.prompt=a"]) == 0
