@@ -15,7 +15,13 @@ from runner.runs.records import JobRecords, JobSpec
 from runner.runs.states import JobState, job_states, points_of
 
 # A job's record may leave these open, as `auto` or null, and a resumed job's then has their values.
-FILLED_IN = (*AUTOMATIC, "model.vocab_size", "model.max_positions")
+FILLED_IN = (
+    *AUTOMATIC,
+    "model.vocab_size",
+    "model.max_positions",
+    "data.packing",
+    "data.chat_date",
+)
 
 
 def run_dir_problems(request: Request) -> Iterator[str]:

@@ -32,6 +32,8 @@ INCIDENTAL = (
     "launcher.",
     "train.compile",
     "train.micro_batch_tokens",
+    "data.chat_date",
+    "from_machine",
     EXPRESSIONS,
 )
 MOST_UNSWEPT_COLUMNS = 4
