@@ -21,6 +21,8 @@ FILLED_IN = (
     "model.max_positions",
     "data.packing",
     "data.chat_date",
+    "model.lora.tokens",
+    "train.exact_max_tp",
 )
 
 
