@@ -78,15 +78,14 @@ def test_state_that_cant_be_saved_is_refused_in_the_first_step(tmp_path, capfd):
     assert '"step"' not in "".join(f.read_text() for f in tmp_path.glob("run/metrics.jsonl"))
 
 
-def test_a_run_stored_before_groups_had_rates_resumes_without_them(code, tmp_path, capfd):
+def test_a_run_stored_before_groups_had_rates_resumes_without_them(code, tmp_path):
     run = f"optim.name={code}:two_rates", "model.layers=1", "train.steps=3"
     train(tmp_path / "whole", *run, "optim.honor_settings=false")
     train(tmp_path / "old", *run, "optim.honor_settings=false", "train.stop_at=1")
     manifest = Manifest.read(folder := last_checkpoint(tmp_path / "old"))
     del manifest.config["optim.honor_settings"]
     manifest.write(folder)
-    capfd.readouterr()
     train(tmp_path / "old", *run)
-    assert "optim.honor_settings" in "".join(capfd.readouterr())
+    assert Manifest.read(last_checkpoint(tmp_path / "old")).config["optim.honor_settings"] is False
     whole, old = (saved_tensors(last_checkpoint(tmp_path / name)) for name in ("whole", "old"))
     torch.testing.assert_close(old, whole, rtol=0, atol=0)
