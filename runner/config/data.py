@@ -106,7 +106,9 @@ class DataConfig(Section):
         "which the run starts",
         LITERAL,
     )
-    chat_drop: list[Literal["reasoning", "system", "tools", "chat_template_kwargs"]] = key(
+    chat_drop: list[
+        Literal["reasoning", "system", "tools", "call_text", "chat_template_kwargs"]
+    ] = key(
         [],
         "Parts to remove from every conversation. Otherwise, a part that the chat template has no "
         "place for is refused",

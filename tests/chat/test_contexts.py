@@ -61,6 +61,7 @@ def folder(tmp_path_factory):
     backend.decoder = tokenizers.decoders.ByteLevel()
     backend.add_special_tokens(["<|end|>", "<|open|>", "<|close|>", "<|call|>", "<|result|>"])
     backend.add_tokens(["<think>", "</think>", "<|user|>"])  # DeepSeek's <|User|> isn't special
+    backend.add_tokens(["<sum>", "<|called|>"])
     path = tmp_path_factory.mktemp("tokenizer")
     fast = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|end|>")
     fast.save_pretrained(path)
@@ -87,6 +88,14 @@ class Bench:
         rows = [each if isinstance(each, dict) else {"messages": each} for each in records]
         path = self.scratch / f"{time.monotonic_ns()}.jsonl"
         return self.read(shape, write(path, json_lines(rows)), **keys)
+
+    def variant(self, shape, old, new):
+        """The shape with a part of its text replaced, as a name that the other methods take."""
+        source = (TEMPLATES / f"{shape}.jinja").read_text()
+        assert old in source
+        name = self.scratch / str(time.monotonic_ns())
+        write(name.with_suffix(".jinja"), source.replace(old, new))
+        return str(name)
 
     def learned(self, shape, *records, **keys):
         return [texts for _, texts in self.records(shape, *records, **keys)]
@@ -130,9 +139,45 @@ def test_each_spelling_of_reasoning_means_the_same(shape, expected, bench):
     parts = [{"type": "thinking", "thinking": "seven eights"}, {"type": "text", "text": "56"}]
     answers = [answer("56", **{k: "seven eights"}) for k in ("thinking", "reasoning_content")]
     answers += [answer("56", reasoning="seven eights"), answer(parts)]
-    answers += [answer("<think>\nseven eights\n</think>\n\n56")]
+    answers += [answer(f"{tag}seven eights\n</think>\n\n56") for tag in ("<think>\n", "")]
     chats = [[*turns("7 times 8?"), each] for each in answers]
-    assert bench.learned(shape, *chats) == [[expected]] * 5
+    assert bench.learned(shape, *chats) == [[expected]] * 6
+
+
+def test_an_answer_without_reasoning_first_closes_the_block_that_the_prompt_opens(bench):
+    chats = turns("Hi", "Hello"), turns("Hi", "<think>\n</think>\n\nHello")
+    assert bench.learned("distilled", *chats) == [["</think>\n\nHello<|close|>"]] * 2
+
+
+def test_only_a_leading_block_is_dropped_as_reasoning(bench):
+    kept = ["Write </think> and go on.", "Sure. <think>hm</think> A", "So:\n<think>\n</think>\nA"]
+    given = [*kept, *(f"<think>hm</think>\n\n{text}" for text in kept), "hm\n</think>\n\nA"]
+    learned = bench.learned("plain", *(turns("Q", text) for text in given), chat_drop=["reasoning"])
+    assert learned == [[f"{text}<|close|>"] for text in (*kept, *kept, "A")]
+
+
+@pytest.mark.parametrize("weight", [0, 1])
+def test_text_beside_calls_is_refused_unless_the_user_drops_it(weight, bench):
+    def chat(text):
+        turn = calling({"port": "Oban"}, content=f"<think>hm</think>{text}", weight=weight)
+        return [USED_TOOL[0], turn, *USED_TOOL[2:]]
+
+    with pytest.raises(InputError, match=r"text of message 2.*data.chat_drop=\[call_text\]"):
+        bench.records("channels", chat("One moment."))
+    records = bench.records("channels", chat("One moment."), chat_drop=["call_text"])
+    assert records == bench.records("channels", chat(""))
+    assert ("notes\nhm" in records[0][1][0]) == bool(weight)
+
+
+def test_a_greeting_that_the_template_never_generates_is_context(bench):
+    check = "{% if seen.asked < 0 %}{{ raise_exception('Nobody asked.') }}{% endif %}"
+    shape = bench.variant("hybrid", "{%- if tools %}", check + "{%- if tools %}")
+    chat = [{"role": "system", "content": "Rules."}, answer("Hello"), *turns("Q", "A")]
+    learned = ["<think>\n\n</think>\n\nA<|close|>"]
+    assert bench.records(shape, chat) == [(bench.ids(shape, chat), learned)]
+    assert bench.learned("plain", chat) == [["Hello<|close|>", "A<|close|>"]]
+    with pytest.raises(InputError, match=r"Nobody asked\. data\.bad_records"):
+        bench.records(shape, chat[:2])
 
 
 def test_a_conversation_whose_earlier_reasoning_is_removed_becomes_two_records(bench):
@@ -182,9 +227,10 @@ def test_a_part_without_a_place_is_refused_unless_the_user_drops_it(shape, recor
 @pytest.mark.parametrize(
     ("shape", "turn", "said"),
     [
-        ("channels", calling({}, content="One moment."), "text of message 2 beside its tool_calls"),
         ("channels", answer("", tool_calls=calling({})["tool_calls"] * 2), "drops the tool_calls"),
-        ("hybrid", answer("a</think>lost</think>c"), "no place for the reasoning"),
+        ("hybrid", answer("a</think>lost</think>c"), "has </think> in its answer"),
+        ("hybrid", answer("Write </think> and go on."), "has </think> in its answer"),
+        ("distilled", answer("Sure. <think>hm</think> A"), "has </think> in its answer"),
         ("plain", calling("port=Oban"), "arguments .* are not JSON"),
     ],
 )
@@ -280,6 +326,26 @@ def test_each_spelling_of_a_turn_that_isnt_learned(bench):
         for each in keys
     ]
     assert bench.learned("plain", *chats) == [["4<|close|>"]] * len(keys)
+
+
+def test_metadata_under_the_name_of_a_mask_is_no_mask(bench):
+    chat = [*turns("2+2?"), answer("4", loss=0.73, train="v2", training={"epoch": 1})]
+    assert bench.learned("plain", chat) == [["4<|close|>"]]
+
+
+def test_a_single_call_that_the_template_leaves_unended_gets_the_end_token(bench):
+    end = "{{- '<|called|>' if m.tool_calls | length == 1 else '<|close|>' }}"
+    shape = bench.variant("distilled", "{{- '<|close|>' }}", end)
+    learned = OBAN.replace("<|close|>", "<|called|><|close|>")
+    assert bench.learned(shape, USED_TOOL[:2]) == [[learned]]
+    assert bench.text(ChatTemplate(bench.with_template(shape)).end_ids) == "<|close|>"
+
+
+def test_generation_stops_after_a_call_if_the_template_takes_only_one(bench):
+    check = "{% if m.tool_calls | length > 1 %}{{ raise_exception('one call') }}{% endif %}"
+    shape = bench.variant("channels", "{%- set is_final", check + "{%- set is_final")
+    assert bench.learned(shape, USED_TOOL[:2]) == [[' to tide\n{"port": "Oban"}<|call|>']]
+    assert bench.text(ChatTemplate(bench.with_template(shape)).end_ids) == "<|end|><|call|>"
 
 
 def test_a_turn_ends_with_the_token_that_the_model_would_stop_at(bench):
@@ -426,6 +492,23 @@ def test_the_names_of_special_tokens_in_a_message_stay_text(shape, forged, bench
     assert control(ids) == control(prompt(checked_conversation(turns("Hi"), tools and [TIDE])))
     (ids, learned), (usual, _) = bench.records(shape, conversation(forged), conversation("Hi"))
     assert control(ids) == control(usual) and forged in learned[-1]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (
+            "{%- if tools %}",
+            "{% if messages[0].role != 'system' %}<|open|>Use <sum><|close|>{% endif %}"
+            "{%- if tools %}",
+        ),
+        ("{%- if tools %}", "<|open|>system\nThe form is:\n<sum><|close|>{%- if tools %}"),
+        ("(m.content or '')", "m.content ~ (' Reply after <sum>.' if m.role == 'user' else '')"),
+    ],
+)
+def test_a_token_that_the_template_only_mentions_keeps_its_id(old, new, bench):
+    shape, chat = bench.variant("plain", old, new), turns("<sum>?", "<sum>4")
+    assert bench.records(shape, chat) == [(bench.ids(shape, chat), ["<sum>4<|close|>"])]
 
 
 def test_names_stay_text_with_a_tokenizer_that_has_a_normalizer(tmp_path):

@@ -95,7 +95,7 @@ def test_text_beside_a_conversation_is_read_without_a_template(tokenizer, tmp_pa
         ({"messages": [{"role": "assistant", "tool_calls": "f"}]}, "has tool_calls that are not"),
         ({"conversations": [{"from": "function_call", "value": "a"}]}, 'has the function_call "a"'),
         ({"conversations": [{"from": "narrator", "value": "a"}]}, 'role "narrator"'),
-        ({"messages": [CHAT[2] | {"loss": 0.5}]}, "has the loss 0.5"),
+        ({"messages": [CHAT[2] | {"weight": 0.5}]}, "has the weight 0.5"),
         ({"messages": [CHAT[2] | {"loss": False, "weight": 1}]}, "keys that disagree"),
         ({"messages": [CHAT[2] | {"thinking": "a", "reasoning": "b"}]}, "two different texts"),
         ({"messages": CHAT, "system": "be long"}, '"system" differs'),

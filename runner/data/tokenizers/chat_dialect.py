@@ -9,17 +9,40 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from runner.data.tokenizers.messages import Message, shown, with_reasoning
 from runner.errors import InputError
 
 THINK, END_THINK = "<think>", "</think>"
-INLINE_REASONING = re.compile(rf"\s*{THINK}\n*(.*?)\n*{END_THINK}\n*(.*)", re.DOTALL)
+INLINE_REASONING = re.compile(
+    rf"\s*{THINK}.*?{END_THINK}|(?:(?!{THINK}|{END_THINK}).)*^{END_THINK}", re.DOTALL | re.MULTILINE
+)
 CUT_REASONING = "lockstep_cut_reasoning"  # a message's key: what stood before its content
 QUESTION = {"role": "user", "content": "Hello"}
 
 Render = Callable[[list[Message]], str]  # gives an empty text if the template fails
+
+
+class Content(NamedTuple):
+    """An assistant's content, split where its reasoning ends.
+
+    Reasoning opens the content with `<think>`, and ends at the first `</think>`. If a prompt had
+    the opening tag, the closing one must begin a line. Any other tag is part of the answer.
+    """
+
+    block: str  # the reasoning with its tags, if there is any
+    answer: str
+
+    @classmethod
+    def of(cls, message: Message) -> "Content":
+        content = message["content"] or ""
+        end = found.end() if (found := INLINE_REASONING.match(content)) else 0
+        return cls(content[:end], content[end:])
+
+    @property
+    def reasoning(self) -> str:
+        return self.block.lstrip().removeprefix(THINK).removesuffix(END_THINK).strip("\n")
 
 
 @dataclass(frozen=True)
@@ -51,15 +74,14 @@ class Dialect:
         return message | {"content": content, "tool_calls": calls}
 
     def _with_reasoning_in_place(self, message: Message) -> Message:
-        content, reasoning = message["content"], message.get("reasoning_content", "")
-        block = f"{THINK}\n{reasoning.strip()}\n{END_THINK}\n\n" if reasoning else ""
-        if self.reasoning == "key" and not block and (found := INLINE_REASONING.match(content)):
-            return with_reasoning(message, found[1]) | {"content": found[2]}
-        if self.reasoning == "inline" and block and reasoning.strip() not in _thought(content):
-            return message | {"content": block + content}
+        content, reasoning = Content.of(message), message.get("reasoning_content", "").strip()
+        block = f"{THINK}\n{reasoning}\n{END_THINK}\n\n" if reasoning else ""
+        if self.reasoning == "key" and content.block and not block:
+            return with_reasoning(without_reasoning(message), content.reasoning)
+        if self.reasoning == "inline" and reasoning not in content.block:
+            return message | {"content": block + message["content"]}
         if self.reasoning == "cut":
-            thought = _thought(content)
-            return message | {"content": content[len(thought) :], CUT_REASONING: thought or block}
+            return message | {"content": content.answer, CUT_REASONING: content.block or block}
         return message
 
     def _adapted_call(self, call: Message) -> Message:
@@ -80,9 +102,9 @@ def probe_call(arguments: object, content: str | None = "") -> Message:
     return {"role": "assistant", "content": content, "tool_calls": [call]}
 
 
-def _thought(content: str) -> str:
-    """The content through its last closing tag."""
-    return "".join(content.rpartition(END_THINK)[:2])
+def without_reasoning(message: Message) -> Message:
+    block, answer = Content.of(message)
+    return with_reasoning(message, "") | ({"content": answer.lstrip("\n")} if block else {})
 
 
 def _reasoning_form(source: str, render: Render) -> Literal["key", "inline", "cut", "as given"]:

@@ -4,26 +4,21 @@ Turns share a record while each prompt continues the text before it. Where a tem
 past, as by removing earlier reasoning, a new record begins, which learns only the later turns.
 """
 
-import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from runner.data.tokenizers.chat_dialect import END_THINK
+from runner.data.tokenizers.chat_dialect import Content, without_reasoning
 from runner.data.tokenizers.chat_template import ChatTemplate, drops_message, prints_date
-from runner.data.tokenizers.chat_turns import Span, Turn, generated_turn
-from runner.data.tokenizers.messages import Conversation, Message, is_learned, with_reasoning
+from runner.data.tokenizers.chat_turns import DROP_CALL_TEXT, Turn
+from runner.data.tokenizers.chat_windows import generated_turns
+from runner.data.tokenizers.messages import Conversation, Message, is_learned
 from runner.data.tokenizers.tokenizer import Ids, Tokenizer
 from runner.errors import InputError
 
 RENDERING_VERSION = 2  # part of the cache's key; raise it when a conversation's tokens change
-WINDOW = 8  # turns
-
-Addition = tuple[
-    str, list[Span]
-]  # the text that a turn adds to a record, and what of it is learned
 
 
 class ChatOptions(NamedTuple):
@@ -46,8 +41,9 @@ class ChatEncoder:
     def encode(self, conversation: Conversation) -> list[tuple[Ids, NDArray[np.bool_]]]:
         """For each record: its ids, and whether each is part of a learned turn or ends one."""
         conversation = self.template.adapted(self._without_dropped_parts(conversation))
+        conversation = self._with_greeting_as_context(conversation)
         indices = [i for i, message in enumerate(conversation.messages) if is_learned(message)]
-        joined = _joined(self._turns(conversation, indices))
+        joined = _joined(generated_turns(self.template, conversation, indices))
         if not (records := [record for record in joined if record.learned]):
             raise InputError("there is no assistant's turn to learn")
         self._check_context(conversation, indices, records)
@@ -64,57 +60,18 @@ class ChatEncoder:
         next_span = np.searchsorted(stops, offsets[:, 0], side="right")
         return ids, starts[next_span] < offsets[:, 1]
 
-    def _turns(self, conversation: Conversation, indices: list[int]) -> Iterator[Turn]:
-        """The turns of these messages. A long run of them comes joined already."""
-        done = 0
-        while len(indices) - done > WINDOW:
-            first = generated_turn(self.template, conversation, indices[done])
-            added = list(self._continuations(conversation, indices[done:]))
-            following = indices[done + 1 : done + 1 + len(added)]
-            done += 1 + len(added)
-            yield first
-            if following:
-                yield from self._verified(conversation, first, added, following)
-        for index in indices[done:]:
-            yield generated_turn(self.template, conversation, index)
-
-    def _continuations(self, conversation: Conversation, indices: list[int]) -> Iterator[Addition]:
-        """What each turn after the first adds to the text, until one rewrites the past.
-
-        Rendering each turn after all that precedes it takes quadratic time. So each window of turns
-        is rendered after a short context: the system's text and the user's latest message.
-        """
-        messages = conversation.messages
-        system = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
-        asked = (i if message["role"] == "user" else 0 for i, message in enumerate(messages))
-        question = list(itertools.accumulate(asked, max))
-        for at in range(0, len(indices) - 1, WINDOW):
-            group = indices[at : at + WINDOW + 1]  # from the last turn of the previous window
-            context = [*system, messages[question[group[0]]]]
-            window = conversation._replace(messages=context + messages[group[0] : group[-1] + 1])
-            places = (index - group[0] + len(context) for index in group)
-            turns = (generated_turn(self.template, window, place) for place in places)
+    def _with_greeting_as_context(self, conversation: Conversation) -> Conversation:
+        """Some templates write no turn until a user has spoken, so none is ever generated there."""
+        messages = conversation.messages.copy()
+        asked = next((i for i, message in enumerate(messages) if message["role"] == "user"), 0)
+        if not any(map(is_learned, messages[asked:])):
+            return conversation
+        for index in (index for index in range(asked) if is_learned(messages[index])):
             try:
-                for earlier, turn in itertools.pairwise(turns):
-                    if not turn.continues(earlier):
-                        return
-                    cut = len(earlier.text)
-                    yield turn.text[cut:], [(a - cut, b - cut) for a, b in turn.learned]
-            except InputError:  # the whole conversation decides, and has the right numbers
-                return
-
-    def _verified(
-        self, conversation: Conversation, first: Turn, added: list[Addition], indices: list[int]
-    ) -> Iterator[Turn]:
-        """The `added` turns as one, if they add up to the last one's true rendering."""
-        last = generated_turn(self.template, conversation, indices[-1])
-        texts = [first.text, *(text for text, _ in added)]
-        if "".join(texts) == last.text:
-            placed = zip(itertools.accumulate(map(len, texts)), added, strict=False)
-            learned = [(at + a, at + b) for at, (_, spans) in placed for a, b in spans]
-            yield last._replace(learned=learned)
-        else:  # as with a template that numbers its turns
-            yield from (generated_turn(self.template, conversation, index) for index in indices)
+                self.template.render(conversation.before(index + 1))
+            except InputError:
+                messages[index] = messages[index] | {"weight": 0}
+        return conversation._replace(messages=messages)
 
     def _check_context(
         self, conversation: Conversation, indices: list[int], records: list[Turn]
@@ -134,16 +91,16 @@ class ChatEncoder:
         for index in template.dropped(conversation.before(indices[-1]), given) if given else ():
             next_turn = next(later for later in indices if later > index)
             if template.dropped(conversation.before(next_turn), [index]):
-                is_system = messages[index]["role"] == "system"
-                advice = "; data.chat_drop=[system] trains without it" if is_system else ""
-                raise InputError(drops_message(conversation, index) + advice)
+                raise InputError(drops_message(conversation, index) + _advice(messages[index]))
 
     def _without_dropped_parts(self, conversation: Conversation) -> Conversation:
         messages, tools, variables = conversation
         if "system" in self.drop:
             messages = [message for message in messages if message["role"] != "system"]
         if "reasoning" in self.drop:
-            messages = [_without_reasoning(m) if m["role"] == "assistant" else m for m in messages]
+            messages = [without_reasoning(m) if m["role"] == "assistant" else m for m in messages]
+        if "call_text" in self.drop:
+            messages = [_without_text(m) if "tool_calls" in m else m for m in messages]
         return Conversation(
             messages,
             None if "tools" in self.drop else tools,
@@ -164,6 +121,12 @@ def _joined(turns: Iterator[Turn]) -> Iterator[Turn]:
     yield record
 
 
-def _without_reasoning(message: Message) -> Message:
-    _, found, answer = message["content"].partition(END_THINK)
-    return with_reasoning(message, "") | ({"content": answer.lstrip("\n")} if found else {})
+def _without_text(message: Message) -> Message:
+    return message | {"content": Content.of(message).block}
+
+
+def _advice(message: Message) -> str:
+    """How to train without the text of a message that the template drops."""
+    if message["role"] == "system":
+        return "; data.chat_drop=[system] trains without it"
+    return f"; {DROP_CALL_TEXT}" if "tool_calls" in message else ""

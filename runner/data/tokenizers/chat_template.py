@@ -4,7 +4,7 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +24,7 @@ MARK = "\ufdd0\ufdd1"  # Unicode reserves these noncharacters for a program's in
 MARKED_TURN = {"role": "assistant", "content": MARK}
 LONGEST_TOKEN = 256  # characters
 SURROGATE = re.compile("[\ud800-\udfff]")
+FULL_STOP = re.compile(r"(?<!\.)\.\s*\Z")
 VARIABLES = "chat_template_kwargs"  # the tokenizer's setting that holds `data.chat_template_kwargs`
 RESERVED = {"messages", "tools", "add_generation_prompt", "strftime_now", AROUND_GENERATION}
 
@@ -111,16 +112,18 @@ class ChatTemplate:
         assert token is not None
         return token
 
-    @property
+    @functools.cached_property
     def end_ids(self) -> list[int]:
         """`end_of_turn`, and the token that ends a turn with calls, if that is another."""
-        source, ending = self.source(Conversation([])), self.ending(Conversation([]), True)
-        turn = probe_call({})
-        turn = self._dialect(source).adapted(turn | {"tool_calls": turn["tool_calls"] * 2})
-        _, found, after = self._probe(source, [QUESTION, turn]).rpartition("probe_name")
-        name = ending.token if ending.opens_next_turn else self.last_token(after, ending.trailer)
-        token = self.tokenizer.token_id(name) if found and name else None
+        ending = self.ending(Conversation([]), before_tool=True)
+        name = ending.token if ending.opens_next_turn else self._token_after_calls(ending.trailer)
+        token = self.tokenizer.token_id(name) if name else None
         return list(dict.fromkeys([self.end_of_turn, self.end_of_turn if token is None else token]))
+
+    def stops_at(self, name: str | None) -> bool:
+        """Whether a model that was trained with this template stops at the token."""
+        ends = self.tokenizer.eod, *self.end_ids
+        return name is not None and self.tokenizer.token_id(name) in ends
 
     def last_token(self, text: str, trailer: str = "") -> str | None:
         """The added token with which `text` ends, before any `trailer` and white space."""
@@ -205,7 +208,8 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise TemplateError(f"line {error.lineno} of the chat template: {error}") from error
         except Exception as error:  # an expression in a template can raise anything
-            raise InputError(f"the chat template fails: {error}") from error
+            cause = FULL_STOP.sub("", str(error))  # a caller may go on after it
+            raise InputError(f"the chat template fails: {cause}") from error
         for ours in (MARK, ESCAPE):  # JSON in ASCII and Python's syntax spell them out
             text = text.replace(ascii(ours)[1:-1], ours)
         return text
@@ -248,6 +252,17 @@ class ChatTemplate:
             )
         return Ending(match[1], match[0], tail)
 
+    def _token_after_calls(self, trailer: str) -> str | None:
+        """Two calls are tried first, as the token after a single one may end only that call."""
+        source, turn = self.source(Conversation([])), probe_call({})
+        for count in (2, 1):
+            calls = {"tool_calls": turn["tool_calls"] * count}
+            text = self._probe(source, [QUESTION, self._dialect(source).adapted(turn | calls)])
+            _, found, after = text.rpartition("probe_name")
+            if found:
+                return self.last_token(after, trailer)
+        return None
+
     def _opener_after_turn(self, source: str, before_tool: bool) -> str:
         """What the template writes after the assistant's text if another message follows."""
         result = self._dialect(source).adapted({"role": "tool", "content": "Done"})
@@ -256,6 +271,23 @@ class ChatTemplate:
             if after.strip():
                 return after
         return ""
+
+    def _delimiters(self, source: str) -> Iterator[str]:
+        """The added tokens between the messages' texts, but not those in the template's own prose.
+
+        Prose begins with the first text that is more than a word, such as the name of a role.
+        """
+        system, user = ({"role": role, "content": MARK} for role in ("system", "user"))
+        exchange = [user, MARKED_TURN]
+        gaps = self._probe(source, [system, user]).split(MARK)
+        for messages in (exchange, [*exchange, user]):  # a default system text precedes them
+            gaps += self._probe(source, messages).split(MARK)[1:]
+        for gap in gaps:
+            pieces = re.split(f"({self._added_token.pattern})", gap)
+            for before, name in zip(pieces[::2], pieces[1::2], strict=False):
+                if len(before.split()) > 1:
+                    break
+                yield name
 
     @functools.cached_property
     def _added_token(self) -> re.Pattern[str]:
@@ -267,11 +299,9 @@ class ChatTemplate:
 
         Neither can open or close a turn. The model's own may hold other special tokens.
         """
-        system = {"role": "system", "content": "Hello"}
-        probes = [QUESTION, MARKED_TURN], [system, QUESTION], [QUESTION, MARKED_TURN, QUESTION]
-        texts = [self._probe(source, probe) for source in self.sources.values() for probe in probes]
-        texts += [self.special_tokens.get(name, "") for name in ("bos_token", "eos_token")]
-        names = self._added_token.findall("".join(texts))
+        names = [name for source in self.sources.values() for name in self._delimiters(source)]
+        ends = (self.special_tokens.get(name, "") for name in ("bos_token", "eos_token"))
+        names += self._added_token.findall("".join(ends))
         delimiters = {name for name in names if "think" not in name.lower()}
         tokenizer = self.tokenizer
         ids = {name: tokenizer.token_id(name) or 0 for name in tokenizer.control_tokens}

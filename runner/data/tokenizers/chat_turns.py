@@ -17,7 +17,7 @@ import os
 import re
 from typing import NamedTuple
 
-from runner.data.tokenizers.chat_dialect import CUT_REASONING, END_THINK, THINK
+from runner.data.tokenizers.chat_dialect import CUT_REASONING, END_THINK, THINK, Content
 from runner.data.tokenizers.chat_template import MARK, MARKED_TURN, ChatTemplate, TemplateError
 from runner.data.tokenizers.jinja_sandbox import AROUND_GENERATION
 from runner.data.tokenizers.messages import Conversation, Message
@@ -28,6 +28,7 @@ THINK_TAG = re.compile(f"{THINK}|{END_THINK}")
 EMPTY_REASONING = re.compile(rf"\A\s*({THINK})?\s*{END_THINK}")
 UNFINISHED_TAG = re.compile(r"(<[^<>\s]*|\[[^\[\]\s]*)\Z")
 DROP_REASONING = "data.chat_drop=[reasoning] trains without it"
+DROP_CALL_TEXT = "data.chat_drop=[call_text] trains without it"
 
 Span = tuple[int, int]  # a start and a stop in the rendered text
 
@@ -47,11 +48,12 @@ def generated_turn(template: ChatTemplate, conversation: Conversation, index: in
     """The turn of message `index` of an adapted conversation."""
     message = conversation.messages[index]
     rendering = template.render(conversation.before(index, message))
+    _check_keeps_mentioned_tag(message, index, rendering)
     prompt = _generation_prompt(template, conversation, index)
     is_aligned = rendering.startswith(prompt)
     body = rendering[len(prompt) :] if is_aligned else _body(template, conversation, index)
     written, trailer = _ended(template, conversation, index, body)
-    completion = _with_reasoning(prompt, message.get(CUT_REASONING, ""), written)
+    completion = _with_reasoning(prompt, message, written)
     _check_is_whole(template, message, index, completion)
     text = prompt + completion
     learned = [(len(prompt), len(text))]
@@ -106,34 +108,52 @@ def _ended(
     ending = template.ending(conversation, before_tool=calls)
     if ending.opens_next_turn:
         return body.removesuffix(ending.tail) + ending.closing, ""
-    if template.last_token(body, ending.trailer) is None:  # some templates leave a call unended
+    last = template.last_token(body, ending.trailer)
+    if last != ending.token and not template.stops_at(last):  # some templates leave a call unended
         return body + ending.closing, ending.trailer
     written = body.removesuffix(ending.trailer)
     return written, body[len(written) :]
 
 
-def _with_reasoning(prompt: str, cut: str, written: str) -> str:
-    """Puts back the reasoning that a template has `cut`, less a tag that the prompt has already."""
-    opened = prompt.rstrip()
+def _with_reasoning(prompt: str, message: Message, written: str) -> str:
+    """Puts back the reasoning that a template has cut, and continues a block that the prompt opens.
+
+    An answer can't stand inside that block, so the turn closes it if nothing else does.
+    """
+    opened, cut = prompt.rstrip(), message.get(CUT_REASONING)
     if cut and not opened.endswith(END_THINK):
         written = cut + EMPTY_REASONING.sub("", written)
-    if opened.endswith(THINK) and written.lstrip().startswith(THINK):
+    if not opened.endswith(THINK):
+        return written
+    if written.lstrip().startswith(THINK):
         return written.lstrip().removeprefix(THINK).removeprefix(prompt[len(opened) :])
+    if Content.of(message).answer.strip() and END_THINK not in written:
+        return f"{END_THINK}\n\n{written}"
     return written
+
+
+def _check_keeps_mentioned_tag(message: Message, index: int, rendering: str) -> None:
+    """Some templates split the content at any closing tag."""
+    answer = Content.of(message).answer.strip()
+    if END_THINK in answer and answer not in rendering:
+        raise InputError(
+            f"message {index + 1} has {END_THINK} in its answer, which the chat template takes for "
+            f"the end of reasoning; reasoning goes before the answer, as one {THINK} block"
+        )
 
 
 def _check_is_whole(template: ChatTemplate, message: Message, index: int, completion: str) -> None:
     template.check_calls(message, index, completion)
     if not all(_holds(completion, text) for text in _reasoning(message)):
         raise _no_place_for_reasoning(index)
-    if not all(_holds(completion, text) for text in THINK_TAG.split(message["content"] or "")):
-        beside = " beside its tool_calls" if "tool_calls" in message else ""
+    if not all(_holds(completion, text) for text in THINK_TAG.split(Content.of(message).answer)):
+        beside = f" beside its tool_calls; {DROP_CALL_TEXT}" if "tool_calls" in message else ""
         raise InputError(f"the chat template drops the text of message {index + 1}{beside}")
 
 
 def _reasoning(message: Message) -> list[str]:
     """The texts of a message's reasoning, wherever it has them."""
-    inline = message.get(CUT_REASONING) or (message["content"] or "").rpartition(END_THINK)[0]
+    inline = message.get(CUT_REASONING) or Content.of(message).block
     texts = [message.get("reasoning_content", ""), *THINK_TAG.split(inline)]
     return list(filter(str.strip, texts))
 

@@ -180,9 +180,10 @@ def _reasoning(message: Message, in_parts: str) -> str:
 def _weight(message: Message) -> dict[str, int]:
     weights = set()
     for key in filter(message.__contains__, LOSS_KEYS):
-        if message[key] not in (0, 1):
-            raise InputError(f"has the {key} {shown(message[key])}; use 0 or 1")
-        weights.add(int(message[key] != LOSS_KEYS[key]))
+        if message[key] in (0, 1):
+            weights.add(int(message[key] != LOSS_KEYS[key]))
+        elif key == "weight":  # under the other names, it is metadata, such as a measured loss
+            raise InputError(f"has the weight {shown(message[key])}; use 0 or 1")
     if len(weights) > 1:
         raise InputError("has keys that disagree on whether it is learned; keep only its weight")
     return {"weight": weights.pop()} if weights else {}
