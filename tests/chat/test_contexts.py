@@ -17,7 +17,12 @@ from runner.__main__ import main
 from runner.data.tokenizers.chat_encoder import ChatEncoder, ChatOptions
 from runner.data.tokenizers.chat_template import ChatTemplate, with_chat_template
 from runner.data.tokenizers.messages import checked_conversation
-from runner.data.tokenizers.tokenizer import byte_tokenizer, load_saved_tokenizer, load_tokenizer
+from runner.data.tokenizers.tokenizer import (
+    Tokenizer,
+    byte_tokenizer,
+    load_saved_tokenizer,
+    load_tokenizer,
+)
 from runner.errors import InputError
 from tests.chat.styles import prepared, save_tokenizer, their_ids, turns
 from tests.data.corpora import json_lines, write
@@ -371,6 +376,16 @@ def test_the_next_turns_opener_is_learned_where_nothing_else_ends_a_turn(bench):
 )
 def test_generation_stops_at_each_token_that_ends_a_learned_turn(shape, ends, bench):
     assert bench.text(ChatTemplate(bench.with_template(shape)).end_ids) == ends
+
+
+def test_a_template_for_tool_use_may_count_on_its_tools(bench):
+    plain = (TEMPLATES / "plain.jinja").read_text()
+    named = {"default": plain, "tool_use": "{{ tools | length }}" + plain}
+    settings = bench.tokenizer.settings | {"chat_template": named}
+    encoder = ChatEncoder(Tokenizer(bench.tokenizer.definition, settings), ChatOptions())
+    ((ids, _),) = encoder.encode(checked_conversation(USED_TOOL, [TIDE]))
+    expected = their_ids(bench.theirs, USED_TOOL, chat_template=named["tool_use"], tools=[TIDE])
+    assert ids.tolist() == expected
 
 
 def test_a_run_keeps_its_date(bench, tmp_path, monkeypatch, capfd):

@@ -217,11 +217,15 @@ class ChatTemplate:
     def _probe(self, source: str, messages: list[Message], **variables: object) -> str:
         """The rendering, or an empty text if the template refuses these messages."""
         try:
-            return self._render(source, Conversation(messages), **variables)
+            return self._render(source, self._probing(source, messages), **variables)
         except TemplateError:
             raise
         except InputError:
             return ""
+
+    def _probing(self, source: str, messages: list[Message]) -> Conversation:
+        """A template for tool use may fail without a list of tools."""
+        return Conversation(messages, None if source == self.sources.get("default") else [])
 
     def _continued(self, conversation: Conversation) -> str:
         """The rendering up to the end of the last message's text."""
@@ -237,7 +241,7 @@ class ChatTemplate:
 
     def _find_ending(self, source: str, before_tool: bool) -> Ending:
         try:
-            text = self._render(source, Conversation([QUESTION, MARKED_TURN]))
+            text = self._render(source, self._probing(source, [QUESTION, MARKED_TURN]))
         except InputError as error:
             raise TemplateError(str(error)) from error
         _, found, tail = text.rpartition(MARK)
