@@ -7,7 +7,7 @@ import pytest
 
 from runner.config.data import DataConfig
 from runner.data.preprocessing.corpus import prepare_corpus, prepare_prefix
-from runner.data.preprocessing.split_names import held_out_by_name
+from runner.data.preprocessing.split_names import splits_by_name
 from tests.data.corpora import byte_ids, datasets_of, json_lines, tokens_of, write
 from tests.support import refusal, tiny, tiny_config, train
 
@@ -40,18 +40,38 @@ def read(*keys):
         "data/train-00000-of-00002-ab12.parquet data/test-00000-of-00001-cd34.parquet:test",
         "en/c4-train.00000-of-01024.json.gz en/c4-validation.00000-of-00008.json.gz:valid",
         "wiki.train.tokens wiki.valid.tokens:valid wiki.test.tokens:test",
-        "train/unit-test.md Dev/0.txt:valid wiki.test.txt:test",
-        "corpus.txt corpus_val.txt:valid",
-        "books.jsonl wiki_valid.jsonl:valid test_data.csv:test",
+        "train/unit-test.md train/test.txt Dev/0.md:valid test.jsonl.zst:test",
+        "trainset.jsonl valset.jsonl:valid testset.jsonl:test",
+        "trainData.jsonl testData.jsonl:test",
+        "train.txt test_unseen.txt:test",
+        "corpus.train corpus.dev:valid",
+        "index.md training.md testing.md evaluation.md dev/setup.md",
+        "Training.txt Turing_test.txt",
+        "train-times.txt dev-notes.txt",
+        "ops.jsonl web-dev.jsonl unit-testing.jsonl",
+        "ops.jsonl dev.jsonl:? test_data.csv:? validation/0.jsonl:?",
+        "a/train.jsonl b/test.jsonl:?",
+        "corpus.txt corpus_val.txt:?",
         "the-test-of-time.txt turing-test.txt dev-notes.md contest.txt latest.jsonl",
         "docs.jsonl unit_test_examples.jsonl dev-notes/a.jsonl",
-        "src/model.py test/test_model.py",
-        "validation.jsonl test.jsonl",
+        "train.py test.py test/test_model.py",
+        "validation.jsonl:? test.jsonl:?",
+        "test-00000-of-00002.parquet test-00001-of-00002.parquet",
     ],
 )
 def test_which_names_say_held_out(names):
     marked = {Path(name): split for name, _, split in (n.partition(":") for n in names.split())}
-    assert held_out_by_name(list(marked)) == {f: split for f, split in marked.items() if split}
+    held_out, ambiguous = splits_by_name(list(marked))
+    assert held_out | dict.fromkeys(ambiguous, "?") == {f: s for f, s in marked.items() if s}
+
+
+def test_an_ambiguous_name_is_refused_until_a_key_settles_it(tmp_path, capfd):
+    write(tmp_path / "ops.jsonl", json_lines(["a"]))
+    dev = write(tmp_path / "dev.jsonl", json_lines(["b"]))
+    said = refusal(capfd, "task=samples", f"data.path={tmp_path}")
+    assert all(part in said for part in (str(dev), "data.valid.NAME", "data.split_by_name=false"))
+    assert tokens_of(tmp_path, valid={"dev": str(dev)}) == byte_ids(["a"])
+    assert tokens_of(tmp_path, split_by_name=False) == byte_ids(["b", "a"])
 
 
 @pytest.mark.parametrize("glob", ["", "/*.jsonl"])

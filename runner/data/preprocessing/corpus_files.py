@@ -13,7 +13,7 @@ from runner.data.preprocessing.cache import Cache
 from runner.data.preprocessing.formats import ReadOptions
 from runner.data.preprocessing.input_files import Found, find
 from runner.data.preprocessing.scanning import Input, Scanner
-from runner.data.preprocessing.split_names import SPLITS, TEST, TRAIN, VALID, held_out_by_name
+from runner.data.preprocessing.split_names import SPLITS, TEST, TRAIN, VALID, splits_by_name
 from runner.data.raw_tokens import RawFile, TokenFile, data_path
 from runner.errors import InputError
 
@@ -47,7 +47,7 @@ class CorpusFiles:
         """The files of `data.valid`. A folder with several splits gives its validation files."""
         held_out = {}
         for name, path in self.data.valid.items():
-            splits = self._find(key := f"data.valid.{name}", path)
+            splits, _ = self._find(key := f"data.valid.{name}", path)
             split = next(split for split in (VALID, TEST, TRAIN) if split in splits)
             held_out[name] = self._scanned(f"{key}={path}", splits[split])
             if split != TRAIN:
@@ -90,7 +90,10 @@ class CorpusFiles:
 
     def _split_up(self, path: str) -> Files:
         """A held-out split whose share is zero is left out unread."""
-        name, found, splits = f"data.path={path}", self._find("data.path", path), {}
+        name, splits = f"data.path={path}", {}
+        found, ambiguous = self._find("data.path", path)
+        if ambiguous and self.data.split[0]:
+            self._check_are_held_out(name, ambiguous)
         for split, share in zip(SPLITS[1:], self.data.split[1:], strict=True):
             if split not in found:
                 continue
@@ -102,17 +105,30 @@ class CorpusFiles:
                 splits[split] = self._scanned(f"the {split} split of {name}", found[split])
         return self._scanned(name, found[TRAIN])._replace(splits=splits)
 
-    def _find(self, key: str, path: str) -> dict[str, Found]:
-        """The path's files by their splits. A file whose name says nothing is for training."""
+    def _check_are_held_out(self, name: str, ambiguous: list[Path]) -> None:
+        named = {
+            path.resolve()
+            for files in self.held_out.values()
+            for path in (*(file.path for file in files.documents), *map(data_path, files.tokens))
+        }
+        if unsettled := [file for file in ambiguous if file.resolve() not in named]:
+            raise InputError(
+                f"{name} has {_listed(Found(unsettled, []))}, named like held-out data, but no "
+                "training split of the same naming beside it. Hold it out with data.valid.NAME="
+                "its file, folder or glob, or train on every file with data.split_by_name=false"
+            )
+
+    def _find(self, key: str, path: str) -> tuple[dict[str, Found], list[Path]]:
+        """The path's files by their splits, and those for training whose names are ambiguous."""
         found = find(key, path, self.options, held_out_too=self.splits_by_name)
         paths = found.documents or [data_path(file) for file in found.tokens]
-        named = held_out_by_name(paths) if self.splits_by_name else {}
+        named, ambiguous = splits_by_name(paths if self.splits_by_name else [])
         splits = {split: Found([], []) for split in (TRAIN, *named.values())}
         for document in found.documents:
             splits[named.get(document, TRAIN)].documents.append(document)
         for file in found.tokens:
             splits[named.get(data_path(file), TRAIN)].tokens.append(file)
-        return splits
+        return splits, ambiguous
 
     def _scanned(self, name: str, found: Found) -> Files:
         inputs = self.scanner.inputs(name, found.documents)

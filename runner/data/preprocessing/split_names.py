@@ -1,7 +1,11 @@
 """Recognizing the validation and test files that a corpus keeps beside its training files.
 
-The words are those that Hugging Face's `datasets` goes by. A title may have them too, as in
-`the-test-of-time.txt`, so the rest of the name and the other files' names count as well.
+A file or folder is held out only if a sibling has the same name with a word for training in place
+of the word for its split, as `wiki.train.txt` has beside `wiki.test.txt`. Numbers and `FILLERS` are
+ignored, and a sibling's name may end at that word, as `train.txt` does beside `test_unseen.txt`.
+
+Without such a sibling, a name is ambiguous if the word for a split is all that it has, or all that
+it adds to a sibling's name. Every other file is for training.
 """
 
 import os
@@ -10,8 +14,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from runner.data.indexed import BIN
-from runner.data.preprocessing.formats import named_format, uncompressed_name
+from runner.data.preprocessing.formats import uncompressed_name
 
 TRAIN, VALID, TEST = SPLITS = ("train", "valid", "test")  # in the order of `data.split`
 SPLIT_OF_WORD = {
@@ -19,53 +22,82 @@ SPLIT_OF_WORD = {
     **dict.fromkeys(("val", "valid", "validation", "dev", "heldout", "holdout"), VALID),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), TEST),
 }
-FILLERS = ("of", "data", "dataset", "set", "split", "part", "shard")
+FILLERS = ("data", "dataset", "set", "split", "part", "shard")
+# Markup and source code. The name of such a file is a title, and says nothing of a split.
+DOCUMENTS = re.compile(
+    r"\.(md|mdx|markdown|rst|adoc|org|tex|html?|css|ya?ml|toml|ini|cfg|ipynb"
+    r"|py|sh|c|h|cc|cpp|hpp|cu|cs|go|rs|java|kt|scala|swift|[jt]sx?|rb|php|lua|r|jl|sql)"
+)
+_SHARD = re.compile(r"\d+-of-\d+(-[0-9a-f]+)?")  # as `datasets` numbers its files
+_WORD_GAP = re.compile(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])")
+_JOINED_FILLER = re.compile(f"({'|'.join(SPLIT_OF_WORD)})(?:{'|'.join(FILLERS)})")  # as in testset
 
 
 class Name(NamedTuple):
-    """The name of a file or a folder. That of `wiki.test.03.txt` is ("test", ("wiki",), True)."""
+    """The words of a file's or folder's name, around the last one that names a split."""
 
-    split: str | None  # of its last word that names one
-    other_words: tuple[str, ...]
-    ends_in_split: bool
+    folder: Path  # that it is in
+    before: tuple[str, ...]
+    split: str | None = None
+    after: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, text: str) -> "Name":
-        words = [word for word in re.findall(r"[^\W\d_]+", text.lower()) if word not in FILLERS]
+    def of(cls, folder: Path, text: str) -> "Name":
+        words = tuple(_words(text))
         for index in reversed(range(len(words))):
             if split := SPLIT_OF_WORD.get(words[index]):
-                return cls(split, (*words[:index], *words[index + 1 :]), index == len(words) - 1)
-        return cls(None, tuple(words), False)
+                return cls(folder, words[:index], split, words[index + 1 :])
+        return cls(folder, words)
+
+    def has_training_sibling(self, names: "set[Name]") -> bool:
+        sibling = self._replace(split=TRAIN)
+        return sibling in names or sibling._replace(after=()) in names
+
+    def is_only_a_split(self, names: "set[Name]") -> bool:
+        others = self.before + self.after
+        return not others or Name(self.folder, others) in names
 
 
-def held_out_by_name(files: Sequence[Path]) -> dict[Path, str]:
-    """The split of each validation or test file. Empty if that would leave nothing to train on."""
+class NamedSplits(NamedTuple):
+    held_out: dict[Path, str]  # the split of each validation or test file
+    ambiguous: list[Path]
+
+
+def splits_by_name(files: Sequence[Path]) -> NamedSplits:
+    """Of the names on a file's path, the outermost one that is held out decides."""
     if len(files) < 2:
-        return {}
+        return NamedSplits({}, [])
     root = Path(os.path.commonpath([file.absolute() for file in files]))
-    names = {file: list(_names(file.absolute().relative_to(root))) for file in files}
-    every = {name for path in names.values() for name in path}
-    of_training = {name.other_words for name in every if name.split == TRAIN}
-    of_no_split = {name.other_words for name in every if name.split is None}
+    paths = {file: list(_names(file.absolute().relative_to(root))) for file in files}
+    names = {name for path in paths.values() for name in path}
+    held_out, ambiguous = {}, {}
+    for file, path in paths.items():
+        candidates = [(name, name.split) for name in path if name.split and name.split != TRAIN]
+        paired = [split for name, split in candidates if name.has_training_sibling(names)]
+        lone = [split for name, split in candidates if name.is_only_a_split(names)]
+        if paired:
+            held_out[file] = paired[0]
+        elif lone and not _is_document(file) and all(name.split != TRAIN for name in path):
+            ambiguous[file] = lone[0]
+    if len(ambiguous) == len(files) and len(set(ambiguous.values())) == 1:
+        return NamedSplits({}, [])  # the shards of one split, which the path asks for
+    return NamedSplits(held_out, list(ambiguous))
 
-    def means_its_split(name: Name, file: Path) -> bool:
-        if name.other_words in of_training:  # as wiki.test.txt beside wiki.train.txt
-            return True
-        format = "tokens" if file.suffix.lower() == BIN else named_format(file)
-        if format is None:  # such as source code, with its tests
-            return False
-        if not name.other_words or name.other_words in of_no_split:
-            return True
-        is_data_set = format != "text" and name is names[file][-1]  # and so has no title
-        return name.ends_in_split + is_data_set + bool(of_training) >= 2
 
-    def split_of(file: Path) -> str | None:
-        """The outermost name decides."""
-        return next((n.split for n in names[file] if n.split and means_its_split(n, file)), None)
-
-    held_out = {file: split for file in files if (split := split_of(file)) and split != TRAIN}
-    return held_out if len(held_out) < len(files) else {}
+def _is_document(file: Path) -> bool:
+    return bool(DOCUMENTS.fullmatch(uncompressed_name(file).suffix.lower()))
 
 
 def _names(path: Path) -> Iterator[Name]:
-    return map(Name.of, (*path.parts[:-1], uncompressed_name(path).stem))
+    for folder in reversed(path.parents[:-1]):
+        yield Name.of(folder.parent, folder.name)
+    if not _is_document(path):
+        file = uncompressed_name(path)
+        ends_in_split = file.suffix[1:].lower() in SPLIT_OF_WORD  # as corpus.dev does
+        yield Name.of(path.parent, file.name if ends_in_split else file.stem)
+
+
+def _words(text: str) -> Iterator[str]:
+    for word in map(str.lower, _WORD_GAP.split(_SHARD.sub("", text))):
+        if word and word not in FILLERS:
+            yield joined[1] if (joined := _JOINED_FILLER.fullmatch(word)) else word
