@@ -1,6 +1,7 @@
 """The keys that depend on what the data holds: how it is packed, and the length of a sample."""
 
 import logging
+from bisect import bisect_left
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,6 +22,7 @@ MAX_FITTED = 8192  # tokens in a sample, for a new model whose positions are not
 def with_framing(request: Request, corpus: Corpus, origin: Origin | None) -> Request:
     """Fill in `data.packing`, and see to it that whole records fit into a sample."""
     check_named_fields(request.config.data, request.is_given)
+    _refuse_held_out_prompts_in_windows(request, corpus, origin)
     request = request.replace({"data.packing": _packing(request, corpus, origin)})
     config = request.config
     if problems := list(_keys_without_effect(request, corpus)):
@@ -45,6 +47,25 @@ def _packing(request: Request, corpus: Corpus, origin: Origin | None) -> str:
         if saved.data != corpus.fingerprint and not saved.state.get("has_prompts"):
             return "records"
     return corpus.packing(request.config.data)
+
+
+def _refuse_held_out_prompts_in_windows(
+    request: Request, corpus: Corpus, origin: Origin | None
+) -> None:
+    """A run has one packing, and that of plain text would cut completions from their prompts."""
+    if request.is_given("data.packing") or request.config.model.encoder_decoder:
+        return
+    if corpus.has_prompts or request.config.data.packing == "records":
+        return
+    accepted = (origin.peek().manifest.config.get("data.valid") if origin else None) or {}
+    for name, source in corpus.named.items():
+        if source.summary.prompt_tokens and name not in accepted:
+            raise InputError(
+                f"{source.name} has completions or conversations, but plain text in data.path is "
+                "cut into windows, which would score them without their prompts. Score it in a "
+                "task=eval of its own, as data.path; or set data.packing=records; or accept the "
+                "windows with data.packing=stream"
+            )
 
 
 def _keys_without_effect(request: Request, corpus: Corpus) -> Iterator[str]:
@@ -76,13 +97,27 @@ def _reads_as_saved(request: Request, corpus: Corpus, origin: Origin) -> bool:
 
 
 def _with_fitted_length(request: Request, corpus: Corpus) -> Request:
-    """Raise `data.seq_len` by a whole factor until the longest record fits, if the model allows."""
+    """Raise `data.seq_len` to the smallest multiple that loses little, as far as the model allows.
+
+    The tokens in a step grow with it, so a rare long record gets one more multiple at most.
+    """
     data, limit = request.config.data, request.config.model.max_positions or MAX_FITTED
     longest = max((records.longest for _, records in whole_records(data, corpus)), default=0)
-    length = min(-(-longest // data.seq_len) * data.seq_len, limit)
-    if length <= data.seq_len:
+    enough = min(-(-longest // data.seq_len) * data.seq_len, limit)
+    if enough <= data.seq_len:
         return request
-    log.info("data.seq_len=%d, as the longest record has %s tokens", length, f"{longest:,}")
+
+    def loses_little(length: int) -> bool:
+        sources = whole_records(data.model_copy(update={"seq_len": length}), corpus)
+        return not any(records.loses_much() for _, records in sources)
+
+    shorter = range(data.seq_len, enough, data.seq_len)
+    length = min((bisect_left(shorter, True, key=loses_little) + 1) * data.seq_len, enough)
+    if longest <= enough <= length + data.seq_len:
+        length = enough
+    if length == data.seq_len:
+        return request
+    log.info("data.seq_len=%d, for records of up to %s tokens", length, f"{longest:,}")
     request = request.replace({"data.seq_len": length})
     if problems := list(layout_problems(request.config)):
         raise InputError.listing(problems)

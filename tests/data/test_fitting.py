@@ -49,6 +49,15 @@ def test_the_length_grows_to_fit_the_records(tmp_path, capfd, positions, longest
 
 
 @pytest.mark.parametrize(
+    ("lengths", "seq_len"),
+    [([100] * 199 + [400], 128), ([200] * 199 + [900], 256), ([100] * 199 + [250], 256)],
+)
+def test_a_rare_long_record_gets_one_more_multiple_at_most(tmp_path, capfd, lengths, seq_len):
+    assert train(tmp_path / "run", pairs(tmp_path / "a.jsonl", lengths))["seq_len"] == seq_len
+    assert ("1 of 200 records are longer" in capfd.readouterr().err) == (max(lengths) > seq_len)
+
+
+@pytest.mark.parametrize(
     ("lengths", "key", "said"),
     [
         ([300] * 9, "model.max_positions=256", "has 256 positions"),
@@ -91,6 +100,14 @@ def test_a_run_keeps_the_loss_that_it_accepted_for_its_own_data_alone(tmp_path, 
 def test_a_key_that_the_packing_overrules_is_refused(tmp_path, capfd, keys, said):
     data = pairs(tmp_path / "a.jsonl", [20] * 30)
     assert said in refusal(capfd, "task=samples", data, *keys.split())
+
+
+def test_held_out_completions_are_cut_into_windows_only_if_asked_for(tmp_path, capfd):
+    valid = pairs(tmp_path / "a.jsonl", [20] * 30).replace("data.path", "data.valid.pairs")
+    keys = f"data.path={write(tmp_path / 'a.txt', 'abc ' * 200)}", "data.seq_len=16", valid
+    assert "without their prompts" in refusal(capfd, "task=samples", *keys)
+    train(tmp_path / "run", *keys, "data.packing=stream", "train.stop_at=1")
+    assert train(tmp_path / "run", *keys)["packing"] == "stream"
 
 
 def test_a_run_on_text_scores_all_of_another_file(tmp_path):
