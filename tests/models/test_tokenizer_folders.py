@@ -1,6 +1,7 @@
 """A Hugging Face folder means what it means to `transformers`, also after a run and an export."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -121,6 +122,25 @@ def test_a_folders_own_code_is_never_run(tmp_path):
     with pytest.raises(InputError, match="own code, which is never run"):
         load_tokenizer(tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_given_tokenizer_stands_in_for_one_that_needs_its_own_code(tmp_path, capfd):
+    plain, own = save_chat_model(tmp_path / "plain"), tmp_path / "own"
+    settings = json.loads((shutil.copytree(plain, own) / SETTINGS).read_text())
+    code = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    write_files(own, {SETTINGS: settings | code})
+    with pytest.raises(ValueError, match="trust_remote_code"):
+        transformers.AutoTokenizer.from_pretrained(own, trust_remote_code=False)
+    said = refusal(capfd, "task=generate", f"model.pretrained={own}", "generate.prompt=it")
+    assert f"data.tokenizer={own}/tokenizer.json" in said
+
+    def continued(folder, *keys):
+        keys = "generate.max_tokens=4", "generate.temperature=0", *keys
+        return tokens_of(generate(tmp_path, f"model.pretrained={folder}", TEXTS[:1], *keys))
+
+    expected = continued(plain)
+    assert continued(own, f"data.tokenizer={plain}") == expected
+    assert continued(own, f"data.tokenizer={own}/tokenizer.json") == expected
 
 
 def test_an_edited_folder_is_read_again_and_a_cache_is_optional(tmp_path, monkeypatch):

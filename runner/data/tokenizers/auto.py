@@ -26,6 +26,10 @@ LOCK_SECONDS = 60  # after which a process stops waiting for another, and reads 
 Resaved = tuple[str, dict[str, Any]]  # the text of tokenizer.json, and tokenizer_config.json
 
 
+class OwnCodeError(InputError):
+    """`AutoTokenizer` would read the files only with `trust_remote_code`."""
+
+
 def read_with_transformers(files: Mapping[str, bytes], hub_id: str) -> Resaved:
     """`files` are a folder's, by name. `AutoTokenizer` sees no others, and so none of its code."""
     from filelock import FileLock
@@ -68,11 +72,7 @@ def _resave(files: Mapping[str, bytes], hub_id: str) -> Resaved:
             (source / name).write_bytes(content)
         if failure := _run_script(source, out, hub_id):
             if "trust_remote_code" in failure:  # the library's advice is not ours
-                raise InputError(
-                    f"its tokenizer needs the folder's own code, which is never run. If its "
-                    f"{TOKENIZER_JSON} gives the right ids alone, remove auto_map from its "
-                    f"{TOKENIZER_CONFIG}"
-                )
+                raise OwnCodeError("its tokenizer needs the folder's own code, which is never run")
             raise InputError(
                 f"transformers can't read its tokenizer ({failure.replace(f'{source}/', '')}); is "
                 f"something malformed in its {TOKENIZER_CONFIG} or a file beside it?"

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import tokenizers
 
-from runner.data.tokenizers.auto import read_with_transformers
+from runner.data.tokenizers.auto import OwnCodeError, read_with_transformers
 from runner.data.tokenizers.repository import (
     GENERATION_CONFIG,
     MODEL_CONFIG,
@@ -64,8 +64,8 @@ class TokenizerFiles(NamedTuple):
     ours: Settings  # the format and the kind, if `Tokenizer.save` wrote the files
 
 
-class OlderFormatError(InputError):
-    """There is no tokenizer.json, and the files in its place can't be converted here."""
+class UnreadableTokenizerError(InputError):
+    """It needs its own code, or can't be converted here. `data.tokenizer` may stand in for it."""
 
 
 def fetch_tokenizer(repository: Repository) -> Path | None:
@@ -82,7 +82,11 @@ def fetch_tokenizer(repository: Repository) -> Path | None:
 
 
 def read_tokenizer_files(repository: Repository, file: Path | None = None) -> TokenizerFiles:
-    """The tokenizer of `repository`. A `file` takes the place of its tokenizer.json."""
+    """The tokenizer of `repository`.
+
+    A `file` takes the place of its tokenizer.json, and of a class that only its own code defines.
+    """
+    is_named = file is not None
     if file is None and fetch_tokenizer(repository) is None:
         raise InputError(
             f"it has no {TOKENIZER_JSON}; `save_pretrained` of a transformers tokenizer writes one"
@@ -92,11 +96,22 @@ def read_tokenizer_files(repository: Repository, file: Path | None = None) -> To
         settings = read_json(repository.on_disk(TOKENIZER_CONFIG))
         if _is_as_we_saved_it(repository, backend, settings):
             return _files(definition, settings)
-        return read_foreign_files(repository, file)
+        try:
+            return read_foreign_files(repository, file)
+        except OwnCodeError as error:
+            if is_named:
+                return read_foreign_files(repository, file, as_plain_class=True)
+            raise UnreadableTokenizerError(
+                f"{error}. Set data.tokenizer to one with the same ids; data.tokenizer={file} "
+                "takes that file as it is"
+            ) from error
     try:
         return read_foreign_files(repository, None)
     except InputError as error:
-        raise OlderFormatError(f"it has its tokenizer only in an older format: {error}") from error
+        raise UnreadableTokenizerError(
+            f"it has its tokenizer only in an older format: {error}\n"
+            "Set data.tokenizer to one with the same ids"
+        ) from error
 
 
 def read_saved_files(folder: Path) -> TokenizerFiles:
@@ -104,9 +119,14 @@ def read_saved_files(folder: Path) -> TokenizerFiles:
     return _files(_parse(folder / TOKENIZER_JSON)[0], read_json(folder / TOKENIZER_CONFIG))
 
 
-def read_foreign_files(repository: Repository, tokenizer_json: Path | None) -> TokenizerFiles:
+def read_foreign_files(
+    repository: Repository, tokenizer_json: Path | None, *, as_plain_class: bool = False
+) -> TokenizerFiles:
     """The tokenizer that `AutoTokenizer` reads, with an end token even if that has none."""
     contents = dict(_contents(repository, tokenizer_json))
+    if as_plain_class:
+        plain = json.loads(contents[TOKENIZER_CONFIG]) | {"tokenizer_class": PLAIN_CLASS}
+        contents[TOKENIZER_CONFIG] = json.dumps(plain).encode()
     definition, settings = read_with_transformers(contents, repository.hub_id)
     if isinstance(settings.get("extra_special_tokens"), list):  # version 4 knows the other name
         settings[EXTRA_TOKENS] = settings.pop("extra_special_tokens")

@@ -44,14 +44,14 @@ class Pretrained(WeightSource):
     def tokenizer(self, config: Config) -> "tuple[Tokenizer | None, GenerationConfig]":
         """If `data.tokenizer` names another tokenizer than the model's, the ids must match."""
         from runner.data.preprocessing.corpus import choose_tokenizer
-        from runner.data.tokenizers.files import OlderFormatError, fetch_tokenizer
+        from runner.data.tokenizers.files import UnreadableTokenizerError, fetch_tokenizer
         from runner.data.tokenizers.tokenizer import tokenizer_of
 
         name, path = config.data.tokenizer, self.path
         with open_pretrained(path) as repository:
             try:
                 own = tokenizer_of(repository) if fetch_tokenizer(repository) else None
-            except OlderFormatError:
+            except UnreadableTokenizerError:
                 if name == path:
                     raise
                 own = None  # `data.tokenizer` stands in for it
