@@ -1,6 +1,6 @@
 """An HTTP error status with its message."""
 
-LONGEST_MESSAGE = 400
+LONGEST_MESSAGE = 800  # enough to list a request's fields
 CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
 

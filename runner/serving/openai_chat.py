@@ -37,7 +37,7 @@ class ChatRequest(OpenAiRequest):
     reasoning_effort: str | None = None
     # Many clients always send these, so their no-op values are accepted.
     response_format: dict[Literal["type"], Literal["text"]] = {}
-    store: Literal[False] = False
+    verbosity: Literal["medium"] = "medium"
     modalities: list[Literal["text"]] = []
     tools: Nothing = []
     functions: Nothing = []
@@ -45,6 +45,7 @@ class ChatRequest(OpenAiRequest):
     function_call: Literal["none", "auto"] = "none"
     # These change no reply.
     parallel_tool_calls: bool = True
+    store: bool = False
     metadata: dict[str, Any] = {}
     prediction: dict[str, Any] = {}
     prompt_cache_key: str = ""

@@ -37,7 +37,7 @@ class Body(BaseModel):
             raise HttpError(400, "the body must be a JSON object")
         given = {name: value for name, value in fields.items() if value is not None}
         if unknown := next((name for name in given if name not in cls.model_fields), None):
-            message = f"{unknown} is not supported; use {', '.join(cls.model_fields)}"
+            message = f"{unknown:.60} is not supported; use {', '.join(cls.model_fields)}"
             raise HttpError(400, message, unknown, "unknown_parameter")
         try:
             return cls.model_validate(given)

@@ -14,6 +14,7 @@ import transformers
 
 from runner.__main__ import main
 from runner.data.tokenizers.tokenizer import Tokenizer, byte_tokenizer
+from runner.serving.openai_chat import ChatRequest
 from tests.generation.support import rows_of, save_llama, server
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
@@ -78,6 +79,7 @@ CONTINUED = {"continue_final_message": True, "add_generation_prompt": False}
     [
         (HI, {"tools": [], "tool_choice": "auto", "parallel_tool_calls": False}, {}),
         (HI, {"metadata": {"run": "a"}, "service_tier": "auto", "modalities": ["text"]}, {}),
+        (HI, {"store": True, "verbosity": "medium"}, {}),
         (HI, {"chat_template_kwargs": {"enable_thinking": False}}, {"enable_thinking": False}),
         (HI, {"chat_template_kwargs": {"greeting": "Yo"}}, {"greeting": "Yo"}),
         (HI, {"reasoning_effort": "low"}, {"reasoning_effort": "low"}),
@@ -93,6 +95,12 @@ def test_a_request_is_rendered_and_answered_as_in_transformers(
     )
     found = reply.usage.prompt_tokens, reply.choices[0].message.content
     assert found == their_reply(model, messages, variables, max_new_tokens=12)
+
+
+def test_an_unknown_field_is_answered_with_all_the_known_ones(client):
+    with pytest.raises(openai.BadRequestError) as caught:
+        client.chat.completions.create(model="tide", messages=HI, extra_body={"x" * 999: 1})
+    assert caught.value.body["message"].endswith(", ".join(ChatRequest.model_fields))
 
 
 def test_a_request_overrides_the_generation_config(client, model):
