@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runner.config.schema import Config
+from runner.data.preprocessing.cache import digest
 from runner.data.preprocessing.decoding import opened
 from runner.data.preprocessing.fields import Fields
 from runner.data.preprocessing.formats import ReadOptions, detect_format
@@ -50,6 +51,7 @@ class ChoiceSet:
     rows: list[list[int]]  # for each question, its choices' indices in `continuations`
     characters: list[list[int]]  # for each question, its choices' lengths
     answers: list[int]
+    fingerprint: str  # a digest of the questions, wherever they are and whatever their format
 
     def accuracies(self, log_likelihoods: NDArray[np.float64]) -> dict[str, float]:
         """`accuracy_norm` divides each log-likelihood by the choice's number of characters."""
@@ -172,6 +174,7 @@ def _tokenized(
         [[row_of[pair] for pair in choices] for choices in pairs],
         [list(map(len, question.choices)) for question in questions],
         [question.answer for question in questions],
+        digest([(q.context, q.choices, q.answer) for q in questions])[:16],
     )
 
 

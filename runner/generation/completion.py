@@ -39,10 +39,7 @@ class Completion:
         self._taken = 0  # how many of `scores` `take` has returned
         self._prefilled = False
         self._distinct = set(self._tokens)
-        limit = options.max_tokens
-        if options.max_length is not None:
-            limit = max(1, options.max_length - len(self._tokens))
-        room = codec.room_after(prompt)
+        limit, room = options.max_tokens_after(len(self._tokens)), codec.room_after(prompt)
         self.max_tokens = room if limit is None else min(limit, room)
         self.is_cut_by_context = limit is None or room < limit  # if it ends by its length
         self._final_length = len(self._tokens) + self.max_tokens - 1

@@ -12,6 +12,9 @@ from runner.generation.chat import Chat, History
 from runner.generation.codec import Codec
 from runner.generation.dialogue import knowledge_prompter, response_prompter
 from runner.generation.lines import Lines, json_of
+from runner.generation.options import Options
+
+Encode = Callable[[str], list[int]]
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Prompt:
 
 
 def read_prompts(config: GenerateConfig, codec: Codec) -> list[Prompt]:
+    encode = prompt_encoder(config, codec)
     match config.mode:
         case "interactive":
             return []
@@ -31,23 +35,34 @@ def read_prompts(config: GenerateConfig, codec: Codec) -> list[Prompt]:
                 raise InputError(f"generate.mode=chat: {error}") from error
             return []
         case "unconditional":
-            return [Prompt(None, codec.encode(""))] * config.num_samples
+            return [Prompt(None, encode(""))] * config.num_samples
         case "prompt":
-            return (
-                named_prompts("generate.prompt", [config.prompt or ""], codec) * config.num_samples
-            )
+            prompts = named_prompts("generate.prompt", [config.prompt or ""], encode)
+            return prompts * config.num_samples
     assert config.input is not None
     lines, text_of = Lines("generate.input", config.input), _prompter(config)
     if config.mode == "file" and _is_json_lines(lines):
         lines, text_of = lines.without_blanks(), _json_prompt
     elif config.mode == "file":
         _check_is_plain_text(lines)
-    return lines.parse(lambda line: Prompt(text := text_of(line), codec.encode(text)))
+    return lines.parse(lambda line: Prompt(text := text_of(line), encode(text)))
 
 
-def named_prompts(key: str, texts: Iterable[str], codec: Codec) -> list[Prompt]:
+def prompt_encoder(config: GenerateConfig, codec: Codec) -> Encode:
+    """Like `codec.encode`, but it also refuses a prompt that fills the model's `max_length`."""
+    options = Options.of(config, codec.tokenizer.generation)
+
+    def encode(text: str) -> list[int]:
+        ids = codec.encode(text)
+        options.max_tokens_after(1 if codec.has_encoder else len(ids))
+        return ids
+
+    return encode
+
+
+def named_prompts(key: str, texts: Iterable[str], encode: Encode) -> list[Prompt]:
     try:
-        return [Prompt(text, codec.encode(text)) for text in texts]
+        return [Prompt(text, encode(text)) for text in texts]
     except InputError as error:
         raise InputError(f"{key}: {error}") from error
 

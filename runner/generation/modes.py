@@ -7,7 +7,7 @@ import json
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from runner.config.generate import GenerateConfig
@@ -17,7 +17,7 @@ from runner.generation.codec import Codec
 from runner.generation.completion import Completion, completions
 from runner.generation.dialogue import first_line
 from runner.generation.engine import Engine, checked_finite
-from runner.generation.inputs import Prompt
+from runner.generation.inputs import Encode, Prompt, prompt_encoder
 from runner.generation.options import Options
 from runner.generation.output_file import OutputFile
 from runner.progress import ProgressDisplay
@@ -43,7 +43,8 @@ def run_mode(
         chat = Chat(codec)
         options = chat.for_reply(options.limited_to(config.max_tokens))
         history = History(chat, config.system, config.max_tokens)
-    typed = _typed_prompts(history.ask if history else codec.encode)
+    skipped: list[int] = []
+    typed = _typed_prompts(history.ask if history else prompt_encoder(config, codec), skipped)
     asked, answered = itertools.tee(prompts or typed)
     pending = completions(codec, (prompt.ids for prompt in asked), options, seed)
     # An encoder's prompt is answered, not continued.
@@ -63,6 +64,10 @@ def run_mode(
                 print(_output_line(prompt, completion, config), file=file, flush=True)
     if file is not None:
         print(f"wrote {file.name}", file=sys.stderr)
+    if skipped and not sys.stdin.isatty():
+        raise InputError(
+            f"{len(skipped)} line(s) of the input got no answer, the first being line {skipped[0]}"
+        )
 
 
 def _output_line(prompt: Prompt, completion: Completion, config: GenerateConfig) -> str:
@@ -82,7 +87,8 @@ def _output_line(prompt: Prompt, completion: Completion, config: GenerateConfig)
     return json.dumps(row, ensure_ascii=False).translate(escapes)
 
 
-def _typed_prompts(encode: Callable[[str], list[int]]) -> Iterator[Prompt]:
+def _typed_prompts(encode: Encode, skipped: list[int]) -> Iterator[Prompt]:
+    """The number of each line that can't be used is added to `skipped`."""
     if at_terminal := sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (gives `input` line editing and a history)
@@ -100,6 +106,7 @@ def _typed_prompts(encode: Callable[[str], list[int]]) -> Iterator[Prompt]:
             return
         except (InputError, UnicodeDecodeError) as error:
             log.warning("line %d is skipped: %s", number, error)
+            skipped.append(number)
 
 
 def _streamed(engine: Engine, completion: Completion, lead_in: str) -> Completion:

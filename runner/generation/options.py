@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from runner.config.generate import DEFAULT_MAX_TOKENS, GenerateConfig
 from runner.data.tokenizers.decoding_defaults import DecodingDefaults
 from runner.data.tokenizers.generation_config import GenerationConfig
+from runner.errors import InputError
 
 # A lower temperature is treated as greedy, as dividing the logits by it would overflow.
 MIN_TEMPERATURE = 1e-6
@@ -81,6 +82,17 @@ class Options:
     def limited_to(self, max_tokens: int | None) -> "Options":
         """With this length in place of any that the model names."""
         return replace(self, max_tokens=max_tokens, max_length=None)
+
+    def max_tokens_after(self, length: int) -> int | None:
+        """How many tokens may follow the `length` that the decoder starts with."""
+        if self.max_length is None:
+            return self.max_tokens
+        if length >= self.max_length:
+            raise InputError(
+                f"the model's generation config has max_length={self.max_length}, which leaves "
+                f"no room after a prompt of {length} tokens; set generate.max_tokens"
+            )
+        return self.max_length - length
 
     def top_p_after(self, tokens: int) -> float:
         if self.top_p == 0 or self.top_p_decay == 1:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 
 from runner.checkpoint.manifest import Manifest
@@ -11,6 +11,7 @@ from runner.config.batches import Progress
 from runner.config.migrations import upgraded
 from runner.config.timeline import seq_lens
 from runner.data.blending import BlendPhase, planned_phases
+from runner.data.choices import ChoiceSet
 from runner.data.skipping import skip_problems
 from runner.errors import InputError
 from runner.job.prepare import Job
@@ -23,13 +24,19 @@ SAMPLE_KEYS = ("data.seq_len", "data.split", "data.packing", "data.long_records"
 UNREMARKABLE = ("run_dir", "device", "train.stop_at", "from_machine", "from_environment")
 
 
-def check_continuation(job: Job) -> None:
+def held_out_fingerprints(job: Job, choices: Mapping[str, ChoiceSet]) -> dict[str, str]:
+    """A digest of each set that the run is scored on, by what messages call it."""
+    of_choices = {f"eval.choices.{name}": each.fingerprint for name, each in choices.items()}
+    return job.data.valid_fingerprints | of_choices
+
+
+def check_continuation(job: Job, choices: Mapping[str, ChoiceSet]) -> None:
     """Log what differs from the saved run, and refuse what would corrupt it."""
     if job.origin is None or not job.origin.whole_state:
         return
     checkpoint = job.origin.peek()
     saved, now = checkpoint.manifest, keys.values(job.config)
-    if problems := list(_resume_problems(job, saved)):
+    if problems := list(_resume_problems(job, choices, saved)):
         raise InputError.listing([f"{checkpoint.folder}: {problem}" for problem in problems])
     before = saved.config | saved.code
     for key, value in (now | code_versions(job.config)).items():
@@ -55,7 +62,7 @@ def blend_phases(job: Job, consumed: Progress) -> list[BlendPhase]:
     return planned_phases(job.config, job.data, consumed, earlier)
 
 
-def _resume_problems(job: Job, saved: Manifest) -> Iterator[str]:
+def _resume_problems(job: Job, choices: Mapping[str, ChoiceSet], saved: Manifest) -> Iterator[str]:
     config, now = job.config, keys.values(job.config)
     optimizers = [
         str(name).rpartition(":")[2] for name in (saved.config["optim.name"], config.optim.name)
@@ -83,7 +90,7 @@ def _resume_problems(job: Job, saved: Manifest) -> Iterator[str]:
                 f"{keys.spell(key, now[key])} was {keys.spell(key, before[key])}. Undo that, or "
                 "set checkpoint.allow_data_change=true to train with the new value from here on"
             )
-    for name, fingerprint in job.data.valid_fingerprints.items():
+    for name, fingerprint in held_out_fingerprints(job, choices).items():
         if saved.state.get("valid_data", {}).get(name, fingerprint) != fingerprint:
             yield (
                 f"the content of {name} is different, so its curve would continue on "

@@ -24,7 +24,7 @@ from runner.data.iterators import Share, build_train_valid_test_data_iterators, 
 from runner.errors import DivergedError, SignalledError
 from runner.job.build import start_trainer
 from runner.job.prepare import Job
-from runner.job.resume_checks import blend_phases
+from runner.job.resume_checks import blend_phases, held_out_fingerprints
 from runner.parallel.mesh import Mesh
 from runner.tracking.layout import show_layout
 from runner.tracking.logs import rank_log
@@ -77,7 +77,7 @@ def _train_with_callbacks(
         base=run.model.base,
         state={
             "blend": [phase._asdict() for phase in phases],
-            "valid_data": job.data.valid_fingerprints,
+            "valid_data": held_out_fingerprints(job, choices),
             "has_prompts": job.data.has_prompts,
         },
     )

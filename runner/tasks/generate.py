@@ -15,7 +15,6 @@ from runner.errors import InputError
 from runner.files import output_problems
 from runner.generation.codec import Codec
 from runner.generation.inputs import Prompt, input_problems, read_prompts
-from runner.generation.options import model_defaults
 from runner.generation.output_file import OutputFile
 from runner.job.prepare import Job, job_problems, prepare_job
 from runner.runs.records import JobRecords, JobSpec
@@ -42,7 +41,6 @@ def main(request: Request) -> None:
         _check_default_folder(output.path.parent)
     with contextlib.redirect_stdout(sys.stderr):  # standard output is for the text alone
         job = prepare_job(request)
-        model_defaults(job.config.generate, job.tokenizer.generation)  # to refuse them early
         prompts = read_prompts(job.config.generate, Codec.of(job.config.model, job.tokenizer))
     job.run(functools.partial(_generate, prompts, output))
 

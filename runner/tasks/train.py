@@ -47,7 +47,7 @@ def main(request: Request) -> float | None:
     from runner.job.train import train
 
     codec = Codec.of(job.config.model, job.tokenizer)
-    named_prompts("generate.during_training", job.config.generate.during_training, codec)
+    named_prompts("generate.during_training", job.config.generate.during_training, codec.encode)
     callback_classes(job.config)
     choices = prepare_choices(job.config, job.tokenizer)
 
@@ -55,7 +55,7 @@ def main(request: Request) -> float | None:
         # Another launch may have saved a checkpoint meanwhile.
         if (origin := origin_of(job.config)) and origin.key == "run_dir":
             job = replace(job, source=origin, base=base_of(job.config, origin))
-        check_continuation(job)
+        check_continuation(job, choices)
         if is_rank_0():
             _record_extension(request.config)
         return job.run(functools.partial(train, choices=choices))

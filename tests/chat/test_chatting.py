@@ -31,10 +31,10 @@ def their_reply(folder, messages, max_tokens):
     return tokenizer.decode(output[0, len(ids) :]), len(ids)
 
 
-def chat(monkeypatch, tmp_path, lines, *keys):
+def chat(monkeypatch, tmp_path, lines, *keys, status=0):
     monkeypatch.setattr("sys.stdin", io.StringIO("".join(f"{line}\n" for line in lines)))
     keys += "generate.mode=chat", "generate.top_k=1", f"generate.output={tmp_path}/out"
-    assert main(["task=generate", *keys]) == 0
+    assert main(["task=generate", *keys]) == status
     return rows_of(tmp_path / "out")
 
 
@@ -101,7 +101,9 @@ def test_what_isnt_supported_is_refused(client, fields, said):
 def test_the_terminal_keeps_the_turns_that_fit(chat_model, tmp_path, monkeypatch, capfd):
     keys = f"model.pretrained={chat_model}", "generate.max_tokens=3", "generate.system=it"
     long = "x" * 42
-    first, second, third = chat(monkeypatch, tmp_path, ["is red", "x" * 99, "no", long], *keys)
+    first, second, third = chat(
+        monkeypatch, tmp_path, ["is red", "x" * 99, "no", long], *keys, status=2
+    )
     for row, texts in (
         (first, ["is red"]),
         (second, ["is red", first["text"], "no"]),

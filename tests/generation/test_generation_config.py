@@ -76,6 +76,17 @@ def test_the_model_says_how_long_and_whether_to_sample(llama, tmp_path, length):
     assert ours(tmp_path, folder, "generate.max_tokens=null") == expected
 
 
+def test_a_prompt_that_fills_max_length_is_refused(llama, tmp_path, capfd):
+    folder = with_fields(llama, tmp_path, {"max_length": len(PROMPTS[0])})
+    with pytest.raises(ValueError, match="max_length"):
+        their_tokens(folder, PROMPTS[0])
+    (prompts := tmp_path / "two.txt").write_text(f"a\n{PROMPTS[0]}\n")
+    keys = f"model.pretrained={folder}", "generate.mode=file", f"generate.input={prompts}"
+    said = refusal(capfd, "task=generate", *keys)
+    assert "line 2" in said and "set generate.max_tokens" in said
+    assert ours(tmp_path, folder, "generate.temperature=0") == greedy(folder)
+
+
 def test_an_older_model_has_the_fields_in_its_config(llama, plain, tmp_path):
     folder = shutil.copytree(llama, tmp_path / "model")
     (folder / "generation_config.json").unlink()

@@ -44,10 +44,17 @@ def test_interactive_continues_until_stop_or_the_end(run, tmp_path, capfd, monke
     typed = f"one\r\n{'x' * 200}\nstop it\n{ending}".encode("utf-8-sig")
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed), newline="\n"))
     capfd.readouterr()
-    assert main(command(run, "generate.mode=interactive")) == 0
+    assert main(command(run, "generate.mode=interactive")) == 2
     said = capfd.readouterr()
     assert said.out == "".join(f"{row['text']}\n" for row in rows)
-    assert "line 2 is skipped" in said.err
+    assert "line 2 is skipped" in said.err and "1 line(s) of the input got no answer" in said.err
+
+
+def test_at_a_terminal_a_skipped_line_is_no_failure(run, capfd, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"{'x' * 200}\none\n"))
+    monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
+    assert main(command(run, "generate.mode=interactive")) == 0
+    assert "line 1 is skipped" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

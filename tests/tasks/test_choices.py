@@ -18,7 +18,7 @@ from runner.data.tokenizers.tokenizer import byte_tokenizer
 from runner.parallel.pipeline import Pipeline
 from runner.training.choice_scoring import log_likelihoods
 from tests.models.theirs import save_random
-from tests.support import on_ranks, tiny, tiny_config
+from tests.support import on_ranks, refusal, tiny, tiny_config
 
 METRICS = ("eval/quiz/accuracy", "eval/quiz/accuracy_norm")
 
@@ -72,6 +72,17 @@ def test_accuracies_equal_those_of_a_plain_loop(kind, tmp_path):
         (row,) = api.run([*command, f"eval.choices.quiz={file}", f"eval.out={out}"]).metrics
         assert row == dict(zip(METRICS, (best == answers).mean(1), strict=True))
         assert json.loads(out.read_text())[name] == 1
+
+
+def test_a_resume_refuses_changed_questions(tmp_path, capfd):
+    records = [{"context": "a", "choices": ["b", "c"], "answer": 0}]
+    file = write(tmp_path / "quiz.jsonl", records)
+    keys = tiny(f"run_dir={tmp_path}/run", f"eval.choices.quiz={file}", "train.steps=2")
+    api.run([*keys, "train.stop_at=1"])
+    write(file, [records[0] | {"answer": 1}])
+    assert "the content of eval.choices.quiz is different" in refusal(capfd, *keys)
+    write(file, records)
+    assert METRICS[0] in api.run(keys).metrics[-1]
 
 
 def test_a_text_has_one_begin_token_if_the_tokenizer_adds_it(tmp_path):
