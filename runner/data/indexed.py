@@ -72,6 +72,7 @@ class Meta(BaseModel):
     chat_template: str = ""  # a digest of the template, if it rendered any of the documents
     tokens: int = 0
     prompts: int = 0
+    extra_records: int = 0  # how many more records than conversations the template made
     skipped: Skipped = Skipped()
     crc32: dict[str, int] = {}  # of each of the other files, by its suffix
 

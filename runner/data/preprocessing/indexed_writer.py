@@ -50,6 +50,7 @@ class Encoded(NamedTuple):
     prompt_edges: NDArray[np.int64]
     chat_template: str = ""  # as in `Meta`
     skipped: Sequence[str] = ()  # the fault of each bad record
+    extra_records: int = 0  # as in `Meta`
 
 
 class State(BaseModel):
@@ -58,6 +59,7 @@ class State(BaseModel):
     sizes: dict[str, int] = {}
     chat_template: str = ""
     skipped: Skipped = Skipped()
+    extra_records: int = 0
 
 
 class IndexedWriter:
@@ -69,7 +71,7 @@ class IndexedWriter:
         self.files = {name: (folder / name).open("ab") for name in (BIN, ENDS, PROMPTS)}
         state = self._usable_state() or State(recipe=meta.recipe)
         self.place, self.chat_template = state.place, state.chat_template
-        self.skipped = state.skipped
+        self.skipped, self.extra_records = state.skipped, state.extra_records
         for name, file in self.files.items():
             file.seek(file.truncate(state.sizes.get(name, 0)))
 
@@ -83,6 +85,7 @@ class IndexedWriter:
         self.files[BIN].write(encoded.tokens.astype(self.dtype, copy=False).tobytes())
         self.place, self.chat_template = place, encoded.chat_template or self.chat_template
         self.skipped = self.skipped.then(Skipped.of(encoded.skipped))
+        self.extra_records += encoded.extra_records
 
     def save(self) -> None:
         """Make all that was appended safe from a crash."""
@@ -96,6 +99,7 @@ class IndexedWriter:
             sizes=sizes,
             chat_template=self.chat_template,
             skipped=self.skipped,
+            extra_records=self.extra_records,
         )
         write_atomically(self.folder / STATE, state.model_dump_json())
 
@@ -111,6 +115,7 @@ class IndexedWriter:
             "prompts": prompts,
             "chat_template": self.chat_template,
             "skipped": self.skipped,
+            "extra_records": self.extra_records,
             "crc32": {suffix: crc32(self.folder / suffix) for suffix in suffixes},
         }
         meta = self.meta.model_copy(update=found)
