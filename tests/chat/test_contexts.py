@@ -149,6 +149,18 @@ def test_each_spelling_of_reasoning_means_the_same(shape, expected, bench):
     assert bench.learned(shape, *chats) == [[expected]] * 6
 
 
+def test_one_line_says_that_conversations_became_more_records(bench, console, tmp_path):
+    chats = turns(*"abcdef"), turns("a", "b")
+    path = write(tmp_path / "a.jsonl", json_lines({"messages": chat} for chat in chats))
+    bench.read("plain", path)
+    assert "became" not in console()
+    for is_cached in (False, True):
+        assert len(bench.read("hybrid", path)) == 4
+        said = " ".join(console().split())
+        assert said.count("2 records became 4, as the chat template rewrites earlier turns") == 1
+        assert ("tokenizing" not in said) == is_cached
+
+
 def test_an_answer_without_reasoning_first_closes_the_block_that_the_prompt_opens(bench):
     chats = turns("Hi", "Hello"), turns("Hi", "<think>\n</think>\n\nHello")
     assert bench.learned("distilled", *chats) == [["</think>\n\nHello<|close|>"]] * 2

@@ -185,7 +185,7 @@ def _encode(recipe: Recipe, chunks: list[TextChunk]) -> Encoded:
     end = np.array([tokenizer.eod], np.int32)
     parts: list[Ids] = [end[:0]]
     ends, edges, count = list[int](), list[int](), 0
-    skipped, template = list[str](), ""
+    skipped, template, extra_records = list[str](), "", 0
     texts = [c.context + c.text for c in chunks if not c.conversation_at and not c.fault]
     encodings = iter(tokenizer.encode_batch(texts))
     for chunk in chunks:
@@ -194,7 +194,9 @@ def _encode(recipe: Recipe, chunks: list[TextChunk]) -> Encoded:
             continue
         if chunk.conversation_at:  # its template decides on the begin and end tokens
             template = template or template_digest(tokenizer)
-            for ids, unlearned in _encode_conversation(recipe, chunk, skipped):
+            records = list(_encode_conversation(recipe, chunk, skipped))
+            extra_records += len(records[1:])
+            for ids, unlearned in records:
                 parts.append(ids)
                 edges += (count + unlearned).tolist()
                 ends.append(count := count + len(ids))
@@ -219,6 +221,7 @@ def _encode(recipe: Recipe, chunks: list[TextChunk]) -> Encoded:
         np.array(edges, np.int64),
         template,
         skipped=skipped,
+        extra_records=extra_records,
     )
 
 
