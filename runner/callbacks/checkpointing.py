@@ -70,7 +70,7 @@ class Checkpointing(Callback):
     def _retention(self, run: Run) -> Callable[[], list[Path]]:
         """What to prune after this save: nothing, unless the step was healthy."""
         if self.outcome.failure is not None or not run.gradients.finite:
-            return list
+            return lambda: []
         final_loss = self.outcome.final_loss if run.step == run.last_step else None
         return functools.partial(
             expendable_checkpoints,

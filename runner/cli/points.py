@@ -21,8 +21,9 @@ from runner.config.section import CODE
 from runner.config.task import task_named
 from runner.errors import InputError
 from runner.launch.ranks import check_local_size
-from runner.runs.points import RunPoint, label
+from runner.runs.points import RunPoint, defining_changes, label
 from runner.runs.records import JobSpec
+from runner.runs.states import points_of
 
 
 def is_submitted(config: Config) -> bool:
@@ -37,9 +38,20 @@ def single_point(composed: DictConfig, overrides: Sequence[str]) -> RunPoint:
             warn_if_outranked(folder := resolve_run_dir(composed))
             set_run_dir(composed, folder)
     asked, request = composed_values(written), validate_composed(composed, written, overrides)
+    check_is_no_sweep(request, Path(request.config.run_dir))
     point = RunPoint(request, asked, {})
     before = point.records.read(JobSpec) if point.records.is_training else None
     return with_launch_defaults(request, asked, before.swept if before else {})
+
+
+def check_is_no_sweep(request: Request, folder: Path) -> None:
+    """A bare `run_dir=SWEEP` has nothing to resume, and must not train the default model there."""
+    is_bare = request.task.owns_run_dir and not (request.inherited or request.describes_a_run)
+    if is_bare and (points := [point for point in points_of(folder) if point != folder]):
+        raise InputError(
+            f"run_dir={folder} holds other runs; repeat a sweep's own command to resume it, or "
+            f"name one run, as in run_dir={points[0]}"
+        )
 
 
 def composed_values(written: Mapping[str, Any]) -> dict[str, Any]:
@@ -69,7 +81,7 @@ def with_launch_defaults(
     if request.inherited and (before := point.records.read(JobSpec)):
         # A sweep knows its points by what they asked for, and a resume asks for the same again.
         kept = {key: value for key, value in before.asked.items() if key in request.inherited}
-        return replace(point, asked=asked | kept)
+        return replace(point, asked=asked | kept, left_out=defining_changes(asked, kept))
     return point
 
 
@@ -77,7 +89,8 @@ def _unread_vars(config: Config, asked: Mapping[str, Any]) -> frozenset[str]:
     """Most are typos, as `vars` takes any name. But a user's own code may read any of them."""
     if any(references_in(asked.get(key)) for key in keys_with(CODE, Config)):
         return frozenset()
-    written, names = str(list(asked.values())), (f"vars.{name}" for name in config.vars)
+    written = " ".join(text for text in map(str, asked.values()) if "${" in text)
+    names = (f"vars.{name}" for name in config.vars)
     return frozenset(name for name in names if not re.search(rf"{re.escape(name)}\b", written))
 
 

@@ -13,15 +13,16 @@ from omegaconf import DictConfig
 from runner.cli import local_sweep, submit
 from runner.cli.follow import follow
 from runner.cli.grid import SweepPoint, refusal, sweep_points
-from runner.cli.points import is_submitted
+from runner.cli.points import check_is_no_sweep, is_submitted
 from runner.cli.run_local import run_task
+from runner.config import keys
 from runner.config.schema import Config
 from runner.config.unused import unused_keys
 from runner.errors import InputError, RunError
 from runner.files import output_problems
 from runner.launch.rank_info import rank_info_from_environment
 from runner.runs.points import RunPoint
-from runner.runs.records import JobRecords
+from runner.runs.records import JobRecords, JobSpec
 from runner.runs.states import ACTIVE, JobState, states_of_records
 
 log = logging.getLogger(__name__)
@@ -88,7 +89,10 @@ class Sweep:
         self.folder = home = Path(first.run_dir).parent if in_sweep else Path(first.run_dir)
         if problems := list(output_problems("run_dir", str(home), folder=True)):
             raise InputError.listing(problems)
-        if problems := list(_shared_outputs(points)):
+        if problems := [
+            *_shared_outputs(points),
+            *(_unlike_others(points, home) if in_sweep else ()),
+        ]:
             raise InputError.listing(problems)
         for warning in unused_keys([point.request for point in points]):
             log.warning("%s", warning)
@@ -109,6 +113,19 @@ class Sweep:
         self.ended |= states_of_records(
             p.records for p in points if _gives_results(p.request.config)
         )
+
+
+def _unlike_others(points: Sequence[RunPoint], home: Path) -> Iterator[str]:
+    """An existing point inherits what the command leaves out, and a new one would get defaults."""
+    new = [p for p in points if p.records.is_training and not p.records.read(JobSpec)]
+    if new and (left_out := {key: v for p in points for key, v in p.left_out.items()}):
+        settings = " ".join(keys.spell(key, value) for key, value in left_out.items())
+        yield (
+            f"the points in {home} have {settings}, which this command leaves out, so its new "
+            "points would differ from them; give those keys again"
+        )
+    elif new and not new[0].swept:
+        check_is_no_sweep(new[0].request, home)
 
 
 def _shared_outputs(points: Sequence[RunPoint]) -> Iterator[str]:

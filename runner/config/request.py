@@ -11,7 +11,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from runner.config import keys
+from runner.config.declarations import declarations
 from runner.config.schema import Config
+from runner.config.section import ARCHITECTURE, CORPUS, FRAMING, SOURCE
 from runner.config.task import Task, task_named
 from runner.config.timeline import LENGTHS
 
@@ -40,6 +42,20 @@ class Request:
     def is_given(self, key: str) -> bool:
         """Whether the user set `key` or a key inside it, on the command line or in a preset."""
         return _has(self.typed, key) or _has(self.in_presets, key)
+
+    @property
+    def describes_a_run(self) -> bool:
+        """Whether it gives a key of the model or the data, and so isn't just a bare resume."""
+        scopes = (ARCHITECTURE, SOURCE, CORPUS, FRAMING)
+        return any(self.is_given(key.name) for key in declarations(Config) if key.scope in scopes)
+
+    def is_singled_out(self, key: str) -> bool:
+        """`is_given`, unless by a file that lists every key, as a run's `config.yaml` does.
+
+        Only then does a key without effect show that the user expects another run.
+        """
+        lists_all = len(self.in_presets) > len(keys.NAMES) / 2
+        return self.was_typed(key) if lists_all else self.is_given(key)
 
     def is_set(self, key: str) -> bool:
         """Whether `key` is given or inherited, so that no default may be chosen for it."""

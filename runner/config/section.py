@@ -88,3 +88,4 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 LITERAL, PROMPT, CODE, SHELL = Trait
 ARCHITECTURE, SOURCE, CORPUS, FRAMING, TRAINING, LAYOUT, LAUNCH, COMMAND = Scope
+DEFINING = (ARCHITECTURE, CORPUS, FRAMING, TRAINING)  # the scopes that say what a run is

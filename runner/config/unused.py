@@ -6,10 +6,8 @@ from operator import attrgetter
 from runner.config.declarations import Declaration, declarations
 from runner.config.request import Request
 from runner.config.schema import Config
-from runner.config.section import ARCHITECTURE, CORPUS, FRAMING, TRAINING, Needs
+from runner.config.section import DEFINING, Needs
 from runner.errors import InputError
-
-DEFINING = (ARCHITECTURE, CORPUS, FRAMING, TRAINING)  # the scopes that say what a run is
 
 
 def unused_keys(requests: Sequence[Request]) -> list[str]:
@@ -45,7 +43,11 @@ def _unused(request: Request) -> Iterator[tuple[str, tuple[str, bool]]]:
         yield name, (f"another key that reads it, as in ${{{name}}}", False)
     given = request.typed | request.in_presets
     for key in declarations(Config):
-        names = [name for name in given if key.covers(name)] if key.needs else []
+        names = (
+            [name for name in given if key.covers(name) and request.is_singled_out(name)]
+            if key.needs
+            else []
+        )
         if unmet := [need for need in key.needs if names and not need.is_met(request.config)]:
             is_fatal = _changes_the_run(request, key, unmet)
             yield from ((name, (unmet[-1].text, is_fatal)) for name in names)

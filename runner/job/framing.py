@@ -4,9 +4,12 @@ import logging
 from bisect import bisect_left
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+from runner.config import keys
 from runner.config.request import Request
 from runner.config.rules import layout_problems
+from runner.config.schema import Config
 from runner.config.timeline import seq_lens
 from runner.data.datasets import whole_records
 from runner.data.indexed import read_meta
@@ -21,7 +24,7 @@ MAX_FITTED = 8192  # tokens in a sample, for a new model whose positions are not
 
 def with_framing(request: Request, corpus: Corpus, origin: Origin | None) -> Request:
     """Fill in `data.packing`, and see to it that whole records fit into a sample."""
-    check_named_fields(request.config.data, request.is_given)
+    check_named_fields(request.config.data, request.is_singled_out)
     _refuse_held_out_prompts_in_windows(request, corpus, origin)
     request = request.replace({"data.packing": _packing(request, corpus, origin)})
     config = request.config
@@ -38,6 +41,19 @@ def with_framing(request: Request, corpus: Corpus, origin: Origin | None) -> Req
     if not request.is_given("data.long_records") and config.data.long_records == "truncate":
         _refuse_large_losses(request, corpus)
     return request
+
+
+def split_of_own_data(request: Request, corpus: Corpus, origin: Origin | None) -> dict[str, Any]:
+    """For an evaluation of the run's own data in another place: the keys of its held-out part."""
+    if origin is None or not request.task.needs_weights or request.is_set("data.split"):
+        return {}
+    saved = origin.peek().manifest
+    if saved.data != corpus.fingerprint or "data.split" not in saved.config:
+        return {}
+    defaults = keys.values(Config())
+    own = {key: saved.config[key] for key in ("data.split", "data.weights")}
+    own |= {key: defaults[key] for key in ("data.score_tail", "eval.batches")}
+    return {key: value for key, value in own.items() if not request.is_given(key)}
 
 
 def _packing(request: Request, corpus: Corpus, origin: Origin | None) -> str:
@@ -70,7 +86,7 @@ def _refuse_held_out_prompts_in_windows(
 
 def _keys_without_effect(request: Request, corpus: Corpus) -> Iterator[str]:
     data = request.config.data
-    for source in corpus.every_source if request.is_given("data.bos") else ():
+    for source in corpus.every_source if request.is_singled_out("data.bos") else ():
         begins = begin_token_of(data, corpus.tokenizer) is not None
         metas = (read_meta(file) for file, _ in source.parts if isinstance(file, Path))
         if any(meta and meta.begins_documents != begins for meta in metas):
@@ -78,10 +94,10 @@ def _keys_without_effect(request: Request, corpus: Corpus) -> Iterator[str]:
                 f"data.bos has no effect on {source.name}, which was prepared otherwise; prepare "
                 "it again, or leave the key out"
             )
-    if data.packing == "stream" and request.is_given("data.long_records"):
+    if data.packing == "stream" and request.is_singled_out("data.long_records"):
         yield "data.long_records has no effect: it needs data.packing=records"
     for name in ("isolate_documents", "reset_positions") if data.packing == "records" else ():
-        if request.is_given(f"data.{name}") and not getattr(data, name):
+        if request.is_singled_out(f"data.{name}") and not getattr(data, name):
             yield (
                 f"data.{name}=false needs data.packing=stream: conversations and completions are "
                 "packed as whole records, each isolated and with positions from zero"

@@ -76,10 +76,8 @@ def prepare_job(request: Request) -> Job:
     """Do the checks that need the data, a download or torch."""
     config, task = request.config, task_named(request.config.task)
     prepare_to_run(config)
-    from runner.data.preprocessing.corpus import prepare_corpus, tokenizer_of_job
-    from runner.data.tokenizers.chat_template import prints_date
+    from runner.data.preprocessing.corpus import tokenizer_of_job
     from runner.job.automatic import with_automatic_choices
-    from runner.job.framing import with_framing
     from runner.job.length import check_datasets, with_known_length
     from runner.job.lora_tokens import with_trained_tokens
     from runner.launch.init_distributed import choose_device
@@ -88,10 +86,8 @@ def prepare_job(request: Request) -> Job:
     (source, base), corpus = _fetched_sources(config), None
     came_with_weights = tokenizer is not None
     if task.reads_data:
-        dated = request.replace({"data.chat_date": config.data.chat_date or str(date.today())})
-        corpus = prepare_corpus(dated.config.data, tokenizer)
-        request = dated if prints_date(corpus.tokenizer) else request  # the run keeps its date
-        request = with_framing(request, corpus, source if isinstance(source, Origin) else None)
+        origin = source if isinstance(source, Origin) else None
+        request, corpus = _with_corpus(request, tokenizer, origin)
         config = request.config
     tokenizer = tokenizer_of_job(config.data, tokenizer, corpus, generation)
     vocab_size = _vocab_size(config, tokenizer, came_with_weights)
@@ -114,6 +110,24 @@ def prepare_job(request: Request) -> Job:
     if base is not None:
         base.check(config)
     return Job(config, source, tokenizer, corpus, base)
+
+
+def _with_corpus(
+    request: Request, tokenizer: "Tokenizer | None", origin: Origin | None
+) -> "tuple[Request, Corpus]":
+    """The data as tokens, and the request with the keys that depend on what it holds."""
+    from runner.data.preprocessing.corpus import prepare_corpus
+    from runner.data.tokenizers.chat_template import prints_date
+    from runner.job.framing import split_of_own_data, with_framing
+
+    today = {"data.chat_date": request.config.data.chat_date or str(date.today())}
+    corpus = prepare_corpus(request.replace(today).config.data, tokenizer)
+    if split := split_of_own_data(request, corpus, origin):
+        request = request.replace(split)
+        corpus = prepare_corpus(request.replace(today).config.data, tokenizer)
+    if prints_date(corpus.tokenizer):  # the run keeps its date
+        request = request.replace(today)
+    return with_framing(request, corpus, origin), corpus
 
 
 def fetch(request: Request) -> "Tokenizer | None":

@@ -21,7 +21,7 @@ from runner.config import keys
 from runner.config.schema import Config
 from runner.data.choices import ChoiceSet
 from runner.data.iterators import Share, build_train_valid_test_data_iterators, describe_data
-from runner.errors import DivergedError, SignalledError
+from runner.errors import DivergedError, InputError, SignalledError
 from runner.job.build import start_trainer
 from runner.job.prepare import Job
 from runner.job.resume_checks import blend_phases, held_out_fingerprints
@@ -44,6 +44,11 @@ def train(job: Job, mesh: Mesh, choices: Mapping[str, ChoiceSet]) -> float | Non
         users = UserCallbacks(job.config, mesh)
         run = Run(start_trainer(job, mesh, also_read=users.read))
         if run.step >= run.last_step:
+            if job.origin is not None and job.origin.key != "run_dir":
+                raise InputError(
+                    f"{job.origin.key}={job.origin.path} is at step {run.step}, and this run would "
+                    f"end at step {run.last_step}; give a greater length, or an earlier checkpoint"
+                )
             saved = job.origin.peek().manifest.state if job.origin else {}
             if cause := saved.get(FAILED) or overflowed_weight(run.model):
                 raise DivergedError(f"{run_dir} has ended already, and failed: {cause}")
@@ -79,6 +84,7 @@ def _train_with_callbacks(
             "blend": [phase._asdict() for phase in phases],
             "valid_data": held_out_fingerprints(job, choices),
             "has_prompts": job.data.has_prompts,
+            "working_folder": str(Path.cwd()),  # from which the config's paths start
         },
     )
     signals, recording, validation = StopOnSignal(), Recording(), Validation(data)

@@ -171,11 +171,7 @@ class _Layering:
         inherited = {name for name in taken if not self._is_given(name)}
         if inherited & set(LENGTHS):  # the request has the default length
             changes = dict.fromkeys(LENGTHS) | changes
-        changes["from_environment"] = request.config.from_environment | {
-            entry: expression
-            for entry, expression in self.saved.get("from_environment", {}).items()
-            if keys.declared_name(entry) in taken and not request.is_given(entry)
-        }
+        changes["from_environment"] = request.config.from_environment | self._expressions(taken)
         changes |= self._defaults(self.asked | changes, inherited)
         try:
             request = request.replace(changes)
@@ -187,13 +183,27 @@ class _Layering:
             ) from error
         return replace(request, inherited=request.inherited | inherited)
 
+    def _expressions(self, taken: Values) -> dict[str, str]:
+        """Those of the taken values that came from the environment."""
+        saved: dict[str, str] = self.saved.get("from_environment", {})
+        kept = {
+            entry: expression
+            for entry, expression in saved.items()
+            if keys.declared_name(entry) in taken and not self.request.is_given(entry)
+        }
+        base = saved.get("model.lora.base") or saved.get("model.pretrained")
+        if base and self.stored.has_adapters:  # whose base comes with them
+            kept["model.lora.base"] = base
+        return kept
+
     def _defaults(self, values: Values, inherited: set[str]) -> dict[str, Any]:
         """Those that depend on the length of the stored model's context."""
         defaults = {}
         if "data.seq_len" not in inherited and not self.request.is_set("data.seq_len"):
             limit = values["model.max_positions"] or math.inf
             defaults["data.seq_len"] = min(values["data.seq_len"], limit)
-        is_stretched_now = values["model.rope.factor"] != self.saved.get("model.rope.factor") == 1
+        was_unstretched = self.saved.get("model.rope.factor") == 1
+        is_stretched_now = was_unstretched and values["model.rope.factor"] != 1
         if is_stretched_now and not self._is_given("model.rope.original_positions"):
             defaults["model.rope.original_positions"] = self.saved["model.max_positions"]
         return defaults

@@ -12,12 +12,10 @@ import yaml
 from runner.checkpoint.finding import Checkpoint, has_checkpoints
 from runner.checkpoint.peft_folder import PeftFolder, is_peft_folder, is_peft_repository
 from runner.config import keys
-from runner.config.declarations import declarations
+from runner.config.data import matches
 from runner.config.lora import ADAPTER_KEYS
 from runner.config.migrations import upgraded
 from runner.config.request import Request
-from runner.config.schema import Config
-from runner.config.section import ARCHITECTURE, CORPUS, FRAMING, SOURCE
 from runner.data.tokenizers.repository import open_repository, without_revision
 from runner.errors import InputError
 from runner.job.sources.adapters import adapter_settings
@@ -31,8 +29,10 @@ from runner.resolve.table import Use
 from runner.runs.records import JobRecords, JobSpec
 from runner.tracking.run_folder import CONFIG, HEADER
 
-# A command that gives a key of these scopes describes a run of its own.
-DESCRIBING = (ARCHITECTURE, SOURCE, CORPUS, FRAMING)
+PATH_KEYS = {
+    *("data.path", "data.valid", "data.cache_dir", "eval.choices"),
+    *("model.pretrained", "model.lora.adapter", "checkpoint.load", "checkpoint.branch"),
+}
 
 
 def inherit(request: Request) -> tuple[Request, list[str]]:
@@ -46,6 +46,8 @@ def inherit(request: Request) -> tuple[Request, list[str]]:
     if unsaved := _unsaved_run(request):
         request, problems = resolve(request, [unsaved])
     request = _with_base_of_adapter(request)
+    if _takes_the_runs_weights(request):
+        request = request.without("model.pretrained")
     source = source_of(request.config)
     if isinstance(source, Origin):
         checkpoint = source.peek()
@@ -62,6 +64,17 @@ def inherit(request: Request) -> tuple[Request, list[str]]:
     return _with_pinned_tokenizer(request), problems + conflicts
 
 
+def _takes_the_runs_weights(request: Request) -> bool:
+    """Whether a typed `run_dir` names the weights, and so beats a preset's `model.pretrained`.
+
+    In training the preset's is the run's start, which must match, unless an adapter named that.
+    """
+    origin = origin_of(request.config)
+    if origin is None or origin.key != "run_dir" or request.was_typed("model.pretrained"):
+        return False
+    return not request.task.owns_run_dir or request.was_typed("model.lora.adapter")
+
+
 def _use_of(request: Request, origin: Origin) -> Use:
     task = request.task
     if task.owns_run_dir and origin.key == "run_dir":
@@ -72,7 +85,9 @@ def _use_of(request: Request, origin: Origin) -> Use:
 
 
 def _of_checkpoint(request: Request, origin: Origin, checkpoint: Checkpoint) -> Stored:
-    values = _for_this_machine(upgraded(checkpoint.manifest.config), request)
+    manifest = checkpoint.manifest
+    folder = str(manifest.state.get("working_folder", "."))
+    values = _for_this_machine(_seen_from_here(upgraded(manifest.config), folder, request), request)
     return Stored(str(checkpoint.folder), _use_of(request, origin), values)
 
 
@@ -88,7 +103,7 @@ def _unsaved_run(request: Request) -> Stored | None:
     folder, task = Path(request.config.run_dir), request.config.task
     if not request.task.owns_run_dir or not folder.is_dir() or has_checkpoints(str(folder)):
         return None
-    if any(request.is_given(key.name) for key in declarations(Config) if key.scope in DESCRIBING):
+    if request.describes_a_run:
         return None
     file = folder / CONFIG
     if file.is_file() and (text := file.read_bytes()).startswith(HEADER.encode()):
@@ -103,11 +118,34 @@ def _unsaved_run(request: Request) -> Stored | None:
     return Stored(str(folder), Use.RESUME, _for_this_machine(upgraded(values), request))
 
 
+def _seen_from_here(saved: dict[str, Any], folder: str, request: Request) -> dict[str, Any]:
+    """The saved values, with paths that lead to the same files from the current folder.
+
+    They were written in `folder`. One that the command names in any spelling takes that spelling.
+    """
+    asked, values = keys.values(request.config), dict(saved)
+    for key in PATH_KEYS & saved.keys():
+        if saved[key] != asked[key]:
+            rebased = _rebased(saved[key], folder)
+            values[key] = asked[key] if _same_files(asked[key], rebased) else rebased
+    return values
+
+
+def _rebased(value: Any, folder: str) -> Any:
+    """A path stays as it is if `folder` no longer has it, as after moving a whole project."""
+    if isinstance(value, dict):
+        return {name: _rebased(path, folder) for name, path in value.items()}
+    if isinstance(value, list):
+        return [_rebased(path, folder) for path in value]
+    if not isinstance(value, str) or _same_files(folder, "."):
+        return value
+    path = os.path.join(folder, value)  # noqa: PTH118
+    return path if any(matches(path)) else value
+
+
 def _for_this_machine(saved: dict[str, Any], request: Request) -> dict[str, Any]:
-    """The saved values, in which a path that the command spells another way is spelt that way."""
-    asked = keys.values(request.config)
-    paths = ("data.path", *(key.name for key in declarations(Config) if key.scope is SOURCE))
-    values = saved | {key: asked[key] for key in paths if _same_files(asked[key], saved.get(key))}
+    """The saved values, but for those that belong to the place where they were saved."""
+    values = dict(saved)
     if saved.get("model.lora.rank") and request.config.model.lora.base:  # its weights are checked
         values.pop("model.pretrained", None)
     can_submit = shutil.which("sbatch") and rank_info_from_environment() is None
@@ -198,9 +236,6 @@ def _with_base_of_adapter(request: Request) -> Request:
             request = request.moved(key, "model.lora.adapter")
     if request.was_typed("model.lora.adapter"):  # it stands for these keys, and so beats a preset's
         request = replace(request, in_presets=request.in_presets - set(ADAPTER_KEYS))
-        own = origin_of(request.config)
-        if own and own.key == "run_dir" and not request.was_typed("model.pretrained"):
-            request = request.without("model.pretrained")  # nor is a preset's base the run's
     config, lora = request.config, request.config.model.lora
     if lora.adapter is None or origin_of(config):
         return request

@@ -4,14 +4,16 @@ import functools
 import hashlib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from runner.config import keys
+from runner.config.declarations import declarations
 from runner.config.migrations import earlier_defaults
 from runner.config.request import Request
 from runner.config.schema import Config
+from runner.config.section import DEFINING
 from runner.config.sharing import public_swept
 from runner.config.timeline import LENGTHS
 from runner.config.training import AUTOMATIC
@@ -33,6 +35,8 @@ class RunPoint:
     asked: dict[str, Any]  # by dotted key, as it was composed
     swept: dict[str, Any]
     auxiliary: JobRecords | None = None  # the separate records of a job that only tokenizes
+    # What its folder's earlier command set, and this one leaves to be inherited.
+    left_out: dict[str, Any] = field(default_factory=dict)
 
     @property
     def records(self) -> JobRecords:
@@ -115,6 +119,12 @@ def label(swept: Mapping[str, Any]) -> str:
 @functools.cache
 def _defaults() -> dict[str, Any]:
     return keys.values(Config())
+
+
+def defining_changes(asked: Mapping[str, Any], before: Mapping[str, Any]) -> dict[str, Any]:
+    """The values of `before` that make another run than `asked` does."""
+    defining = {key.name for key in declarations(Config) if key.scope in DEFINING}
+    return {key: before[key] for key in _differ(asked, before, INCIDENTAL) if key in defining}
 
 
 def _differ(

@@ -14,8 +14,8 @@ from runner.training.divergence import explain_step
 from runner.training.trainer import Gradients, Trainer
 
 AFTER_DIVERGENCE = (
-    "Earlier checkpoints are kept: resume from one with checkpoint.branch and a lower optim.lr, or "
-    "with data.skip"
+    "Any earlier checkpoints are kept: resume from one with checkpoint.branch and a lower "
+    "optim.lr, or with data.skip"
 )
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import yaml
@@ -55,14 +56,12 @@ def finished(tmp_path_factory):
 
 
 def preset(text):
-    with open("exp/mine.yaml", "w") as file:  # noqa: PTH123
-        file.write(f"# @package _global_\n{text}")
+    Path("exp/mine.yaml").write_text(f"# @package _global_\n{text}")
     return "--config-dir", ".", "+exp=mine"
 
 
 def recorded(run_dir):
-    with open(f"{run_dir}/config.yaml") as file:  # noqa: PTH123
-        return keys.flatten(yaml.safe_load(file))
+    return keys.flatten(yaml.safe_load(Path(run_dir, "config.yaml").read_text()))
 
 
 def test_run_dir_alone_resumes_a_run_as_it_was(finished, here):
@@ -209,3 +208,47 @@ def test_an_empty_experiment_file_and_a_missing_run_are_named(here, capfd):
     (here / "out").mkdir()
     with pytest.raises(api.InputError, match="no folder out/missing"):
         api.load("out/missing")
+
+
+def test_a_runs_data_is_its_own_from_any_folder_and_in_any_copy(finished, here, monkeypatch):
+    (here / "text.txt").write_text("A line of the run's own text.\n" * 600)
+    shutil.copytree(finished, "base")
+    rows = train("run", "data.path=text.txt", "checkpoint.load=base", "train.stop_at=3")
+    (here / "sub").mkdir()
+    monkeypatch.chdir("sub")
+    shutil.copy("../text.txt", "copy.txt")
+    for named in ([], ["data.path=../text.txt"], ["data.path=copy.txt"]):
+        [found] = api.run(["task=eval", "checkpoint.load=../run", "eval.batches=1", *named]).metrics
+        assert found["valid/loss"] == pytest.approx(rows[-1]["valid/loss"], rel=1e-6)
+    assert main(["run_dir=../run", "checkpoint.load=../base", "train.stop_at=4"]) == 0
+    monkeypatch.chdir(here)
+    assert main(["run_dir=run"]) == 0
+    assert len(metrics("run")) == 6
+
+
+def test_a_runs_config_file_repeats_it(finished):
+    shutil.copy(finished / "config.yaml", "again.yaml")
+    assert main(["--config-path", str(Path.cwd()), "--config-name", "again", "run_dir=again"]) == 0
+    assert metrics("again") == metrics(finished)
+
+
+def test_a_sweep_gets_no_point_with_other_settings_unasked(capfd):
+    sweep = ["-m", *tiny("train.steps=1", "run_dir=sweep")]
+    assert main([*sweep, "seed=1,2", "optim.lr=1e-5"]) == 0
+    assert "optim.lr=1e-05" in refusal(capfd, *sweep, "seed=1,2,3")
+    for bare in (["run_dir=sweep"], ["-m", "run_dir=sweep"]):
+        assert "run_dir=sweep/seed-1" in refusal(capfd, *bare)
+    assert main(["run_dir=sweep/seed-1", "train.steps=2"]) == 0
+    assert main([*sweep, "seed=1,2,3", "optim.lr=1e-5"]) == 0
+    assert sorted(path.name for path in Path("sweep").glob("seed*")) == [
+        f"seed-{seed}" for seed in (1, 2, 3)
+    ]
+
+
+def test_a_named_run_beats_a_presets_model_for_other_tasks(finished):
+    mine = preset("model: {pretrained: some/model}")
+    assert main([*mine, f"run_dir={finished}", "task=eval", "eval.batches=1"]) == 0
+
+
+def test_a_branch_without_a_step_is_refused(finished, capfd):
+    assert "give a greater length" in refusal(capfd, f"checkpoint.branch={finished}")

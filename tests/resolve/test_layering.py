@@ -120,8 +120,8 @@ def test_a_resume_drops_only_the_keys_of_one_command():
         *("task", "run_dir", "from_environment", "from_machine", "train.stop_at"),
         *("checkpoint.allow_data_change", "eval.split", "eval.out", "prepare.out"),
         *("launcher.dry_run", "launcher.wait", "launcher.skip_invalid"),
-        # The checkpoint itself has these.
-        *("data.chat_template", "data.chat_template_kwargs", "model.lora.base"),
+        "data.builtin_text",  # by which a preset asks for the user's own data
+        *("data.chat_template", "model.lora.base"),  # the checkpoint itself has these
     }
 
 
@@ -218,3 +218,10 @@ def test_the_entries_of_an_open_key_are_kept_one_by_one_with_their_expressions()
     config = resolve(request, [Stored("RUN", Use.RESUME, DEFAULTS | saved)])[0].config
     assert config.vars == {"token": "secret", "other": 1}
     assert config.from_environment == {"vars.token": "${oc.env:A}"}
+
+
+def test_the_expression_of_a_base_follows_its_adapters_from_run_to_run():
+    saved = {"model.lora.rank": 2, "from_environment": {"model.pretrained": "${oc.env:A}"}}
+    tuned, _ = resolved(Use.FINE_TUNE, saved)
+    exported, _ = resolved(Use.EVALUATE, tuned, task="export")
+    assert exported["from_environment"] == {"model.lora.base": "${oc.env:A}"}
