@@ -134,8 +134,7 @@ def describe(config: Config, mesh: Mesh, provider: Provider | None = None) -> La
         )
     _refuse_shared_modules(layers)
     if config.model.lora.rank:
-        named_like = config.model.model_copy(update={"options": {}})  # which rename nothing
-        add_adapters(layers, config.model.lora, functools.partial(their_module, named_like))
+        add_adapters(layers, config.model.lora, functools.partial(their_module, config.model))
         if tokens := config.model.lora.token_ids:
             add_token_rows(layers.values(), tokens, config.model.vocabulary)
     return layers

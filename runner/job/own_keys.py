@@ -17,33 +17,11 @@ from runner.config.request import suggest
 from runner.config.schema import Config
 from runner.config.section import CODE
 from runner.config.task import task_named
+from runner.config.watched import WatchedOptions
 from runner.parallel.mesh import Mesh
 
 # A built-in family applies these. A `model.provider` has to read them itself.
 PARTS = ("model.attention", "model.mlp", "model.norm", "model.moe.experts")
-
-
-class WatchedOptions(dict[str, Any]):
-    """`model.options`, which notes the keys that are read."""
-
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        super().__init__(options)
-        self.unread = set(options)
-
-    def __getitem__(self, name: str) -> Any:
-        self.unread.discard(name)
-        return super().__getitem__(name)
-
-    def __iter__(self) -> Iterator[str]:  # with this, `**options` goes through `__getitem__`
-        return super().__iter__()
-
-    def get(self, name: str, default: Any = None) -> Any:
-        self.unread.discard(name)
-        return super().get(name, default)
-
-    def items(self) -> Any:
-        self.unread.clear()
-        return super().items()
 
 
 def idle_keys(config: Config) -> Iterator[str]:

@@ -12,12 +12,13 @@ from runner.checkpoint.loading import part_of, read
 from runner.checkpoint.tensors import Part
 from runner.config.optim import GroupConfig, OptimConfig
 from runner.config.parallel import ParallelConfig
+from runner.config.watched import WatchedOptions
 from runner.errors import InputError
 from runner.parallel.mesh import Mesh
 from runner.parallel.model import Model
 from runner.parallel.placement import Shard, shard_of
 from runner.parallel.whole_matrices import WholeMatrices, iteration_dtype
-from runner.training.optimizer_factory import WatchedOptions, build_optimizer, wants_whole_matrices
+from runner.training.optimizer_factory import build_optimizer, wants_whole_matrices
 from runner.training.param_groups import match_groups, param_groups
 
 NUMBER = "#"  # suffix of an optimizer state key ("slot") whose value is a Python number

@@ -1,8 +1,7 @@
 """From the `optim.*` keys to a `torch.optim.Optimizer`."""
 
 import inspect
-from collections import UserDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,18 +14,6 @@ from runner.parallel.whole_matrices import WholeMatrices
 from runner.training.muon import Muon
 
 WHOLE_MATRICES = "whole_matrices"  # a user's function asks for them by having this parameter
-
-
-class WatchedOptions(UserDict[str, Any]):
-    """`optim.options`, which notes the keys that an optimizer never looks at."""
-
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        super().__init__(options)
-        self.unread = set(options)
-
-    def __getitem__(self, name: str) -> Any:
-        self.unread.discard(name)
-        return super().__getitem__(name)
 
 
 def wants_whole_matrices(config: OptimConfig) -> bool:
