@@ -30,7 +30,7 @@ from runner.tracking.metrics import read_metrics
 
 AnyPath = str | os.PathLike[str]
 
-WITHOUT_DATA = ("data.path=null", "data.weights=null", "data.provider=null")
+WITHOUT_DATA = ("data.path=null", "data.weights=null")
 
 
 @dataclass(frozen=True)
@@ -78,10 +78,16 @@ def request_to_load(path: AnyPath | Sequence[AnyPath], overrides: Sequence[str])
     if {"-m", "--multirun"} & set(overrides := _checked(overrides)):
         raise InputError("api.load loads one model, so it takes no -m")
     requests = []
+
+    def validate(composed: DictConfig, typed: list[str]) -> None:
+        """A stored `data.provider` isn't run, so it needn't be named again."""
+        without = [] if composed.data.provider else ["data.provider=null"]
+        requests.append(single_point(composed, [*typed, *without]).request)
+
     # It is validated as an evaluation without data, which any model with weights passes.
     _run_hydra(
         ["train.exact=false", *overrides, "task=eval", _naming_weights(path), *WITHOUT_DATA],
-        lambda composed, typed: requests.append(single_point(composed, typed).request),
+        validate,
     )
     if not requests:
         raise InputError(f"{overrides} loads no model")
@@ -103,7 +109,7 @@ def _naming_weights(path: AnyPath | Sequence[AnyPath]) -> str:
         folder.exists() or not is_hub_id or (len(folder.parts) > 1 and folder.parent.is_dir())
     )
     if is_local and not folder.is_dir():
-        raise InputError(f"api.load: there is no folder {path}")
+        raise InputError(f"api.load({os.fspath(path)!r}): there is no such folder")
     is_checkpoint = is_local and not (folder / "config.json").exists()
     return f"{'checkpoint.load' if is_checkpoint else 'model.pretrained'}={quoted(path)}"
 

@@ -165,6 +165,12 @@ def build_datasets(
         keeps_tail = data.score_tail and not config.model.encoder_decoder
         return packed(streams, 0, data.seq_len, keeps_tail)
 
+    def named_set(source: Source) -> Packed:
+        if not (packs_records and _is_prose_beside_prompts(source, corpus)):
+            return held_out([_stream(source)])
+        isolated = data.model_copy(update={"isolate_documents": True, "reset_positions": True})
+        return Windows(_stream(source), isolated, files, data.score_tail)
+
     def finished(dataset: Dataset) -> Dataset:
         return with_span_corruption(dataset, config, corpus.tokenizer)
 
@@ -174,7 +180,7 @@ def build_datasets(
         if (losses := records.losses())
     ]
     named = {
-        name: finished(_long_enough(held_out([_stream(source)]), source.name))
+        name: finished(_long_enough(named_set(source), source.name))
         for name, source in corpus.named.items()
     }
     if data.provider is not None:
@@ -230,7 +236,14 @@ def whole_records(data: DataConfig, corpus: Corpus) -> Iterator[tuple[str, Packe
     """All records of each source, by its name."""
     files = TokenFiles(corpus.every_source)
     for source in corpus.every_source:
-        yield source.name, PackedRecords(_stream(source), data, files, corpus.tokenizer.eod, 0)
+        if not _is_prose_beside_prompts(source, corpus):
+            yield source.name, PackedRecords(_stream(source), data, files, corpus.tokenizer.eod, 0)
+
+
+def _is_prose_beside_prompts(source: Source, corpus: Corpus) -> bool:
+    """A fine-tuning run's `data.valid` of plain text, such as a book, is scored in windows."""
+    is_named = any(source is named for named in corpus.named.values())
+    return is_named and corpus.has_prompts and not source.summary.prompt_tokens
 
 
 def provided_datasets(

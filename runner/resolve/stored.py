@@ -13,9 +13,12 @@ from runner.checkpoint.finding import Checkpoint, has_checkpoints
 from runner.checkpoint.peft_folder import PeftFolder, is_peft_folder, is_peft_repository
 from runner.config import keys
 from runner.config.data import matches
+from runner.config.declarations import declarations
 from runner.config.lora import ADAPTER_KEYS
 from runner.config.migrations import upgraded
 from runner.config.request import Request
+from runner.config.schema import Config
+from runner.config.section import ARCHITECTURE, CODE, FRAMING
 from runner.data.tokenizers.repository import open_repository, without_revision
 from runner.errors import InputError
 from runner.job.sources.adapters import adapter_settings
@@ -53,6 +56,7 @@ def inherit(request: Request) -> tuple[Request, list[str]]:
         checkpoint = source.peek()
         request = _with_moved_base(request, checkpoint)
         layers = [_of_checkpoint(request, source, checkpoint)]
+        request = _with_preset_for_its_code(request, layers[0])
         problems += _checkpoint_problems(request, source, layers[0])
     elif source is not None:
         layers = [_imported(request, source.key, source.path, source.settings(request.config))]
@@ -89,6 +93,17 @@ def _of_checkpoint(request: Request, origin: Origin, checkpoint: Checkpoint) -> 
     folder = str(manifest.state.get("working_folder", "."))
     values = _for_this_machine(_seen_from_here(upgraded(manifest.config), folder, request), request)
     return Stored(str(checkpoint.folder), _use_of(request, origin), values)
+
+
+def _with_preset_for_its_code(request: Request, stored: Stored) -> Request:
+    """Using a model of one's own takes a preset to name the code, whose sizes don't count."""
+    described = [key for key in declarations(Config) if key.scope in (ARCHITECTURE, FRAMING)]
+    code = {key.name for key in described if CODE in key.traits}
+    if stored.use is not Use.EVALUATE or not any(map(stored.values.get, code & request.in_presets)):
+        return request
+    sizes = {key.name for key in described} - code
+    kept = {name for name in request.in_presets if keys.declared_name(name) not in sizes}
+    return replace(request, in_presets=frozenset(kept))
 
 
 def _imported(request: Request, key: str, path: str, settings: dict[str, Any]) -> Stored:

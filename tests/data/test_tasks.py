@@ -5,6 +5,7 @@ import shlex
 
 import pytest
 
+from runner import api
 from runner.__main__ import main
 from runner.data import iterators
 from runner.data.preprocessing.builtin import builtin_documents
@@ -60,7 +61,13 @@ def test_fine_tuning_data_with_isolated_documents_is_the_same_on_any_layout(tmp_
     expected = train(tmp_path / "one", *keys)
     assert expected[-1]["valid/prose/loss"] != expected[-1]["valid/loss"]
     assert_same_run(train(tmp_path / "four", *keys, "parallel.pp=2", "parallel.dp=2"), expected)
-    assert train(tmp_path / "open", *keys[:-1])[0]["train/loss"] != expected[0]["train/loss"]
+    opened = train(tmp_path / "open", *keys[:-1], "data.packing=stream")
+    assert opened[0]["train/loss"] != expected[0]["train/loss"]
+    # The book is scored as it would be on its own, and not as one truncated record.
+    alone = [f"checkpoint.load={tmp_path / 'one'}", f"data.path={book}", "data.packing=stream"]
+    alone += ["data.split=[0,1,0]", "eval.batches=1"]
+    [found] = api.run(["task=eval", *alone]).metrics
+    assert expected[-1]["valid/prose/loss"] == pytest.approx(found["valid/loss"], rel=1e-6)
 
 
 def test_samples_shows_what_a_step_saw_and_its_skip_range_removes_just_that(

@@ -93,7 +93,7 @@ def test_a_key_that_applies_at_some_point_gets_no_warning(tmp_path, capfd):
     dry = ("launcher.dry_run=true", "precision.loss_scale.initial=1024")
     assert main(sweep(tmp_path / "s", "precision=bf16,fp16", *dry)) == 0
     assert "no effect" not in capfd.readouterr().err
-    assert main(sweep(tmp_path / "s", "precision=bf16,fp32", *dry)) == 2
+    assert main(sweep(tmp_path / "s", "precision=bf16,fp32", *dry)) == 0
     assert capfd.readouterr().err.count("no effect") == 1
     assert not (tmp_path / "s").exists()
 

@@ -65,8 +65,7 @@ def test_with_its_own_loss_optimizer_and_data_it_resumes_on_any_layout(project, 
 
     evaluate = ["task=eval", f"checkpoint.load={tmp_path / 'split'}", "eval.batches=1"]
     assert "model.provider" in refusal(capfd, *evaluate)
-    assert main([*evaluate, f"--config-dir={project}", "+exp=palm"]) == 0
-    assert "extras.py:sums, which is left out" in capfd.readouterr().err
+    assert "extras.py:sums" in refusal(capfd, *evaluate, f"--config-dir={project}", "+exp=palm")
     report = tmp_path / "eval.json"
     assert (
         main([*evaluate, f"--config-dir={project}", "+exp=palm", EXTRAS[2], f"eval.out={report}"])
@@ -150,7 +149,6 @@ def test_code_that_a_checkpoint_names_is_never_run(tmp_path, capfd):
         planted = original.config | {key: f"{tmp_path}/code.py:thing"}
         original.model_copy(update={"config": planted}).write(folder)
         status = main([f"checkpoint.branch={folder}", f"run_dir={tmp_path / key}", "train.steps=2"])
-        # Other data is no branch of the run.
-        assert status == (0 if key in ("model.loss", "callbacks") else 2)
+        assert status == 2
         assert "code that a checkpoint names is never run" in capfd.readouterr().err
     assert not (tmp_path / "ran").exists()

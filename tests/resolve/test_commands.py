@@ -133,6 +133,7 @@ def test_a_run_on_its_own_data_isnt_scored_on_other_data_unasked(capfd):
     [again] = api.run([*scoring, "data.provider=own.py:sevens"]).metrics
     assert again["valid/loss"] == pytest.approx(rows[-1]["valid/loss"], rel=1e-6)
     assert main([*scoring, "data.provider=null"]) == 0
+    assert api.load("run").config.data.provider is None
 
 
 def test_another_file_is_scored_whole_with_the_runs_settings(here):
@@ -206,7 +207,7 @@ def test_an_empty_experiment_file_and_a_missing_run_are_named(here, capfd):
     (here / "exp/mine.yaml").touch()
     assert "exp/mine.yaml" in refusal(capfd, "--config-dir", ".", "+exp=mine")
     (here / "out").mkdir()
-    with pytest.raises(api.InputError, match="no folder out/missing"):
+    with pytest.raises(api.InputError, match=r"out/missing.*no such folder"):
         api.load("out/missing")
 
 

@@ -6,13 +6,8 @@ import pytest
 
 from tests.support import train
 
-RUN = (
-    "model.layers=1",
-    "train.steps=12",
-    "optim.lr=0.01",
-    "schedule.min_lr=0.002",
-    "eval.every=null",
-)
+CONSTANT = ("model.layers=1", "train.steps=12", "optim.lr=0.01", "eval.every=null")
+RUN = (*CONSTANT, "schedule.min_lr=0.002")
 DECAY = {
     "constant": lambda step: 1,
     "linear": lambda step: (12 - step) / 10,
@@ -27,9 +22,8 @@ def rates(rows):
 
 @pytest.mark.parametrize("name", DECAY)
 def test_schedule(name, tmp_path):
-    rows = train(
-        tmp_path, *RUN, f"schedule.name={name}", "schedule.decay_share=0.25", "checkpoint.keep=1"
-    )
+    run = {"constant": CONSTANT, "wsd": (*RUN, "schedule.decay_share=0.25")}.get(name, RUN)
+    rows = train(tmp_path, *run, f"schedule.name={name}", "checkpoint.keep=1")
     assert rates(rows) == pytest.approx(
         [0.005, 0.01, *(0.002 + 0.008 * DECAY[name](s) for s in range(3, 13))]
     )

@@ -299,7 +299,7 @@ class _Preparer:
             raise InputError(f"{name} holds no text, and {skipped}")
         if skipped.count:
             log.warning("%s: %s", name, skipped)
-        metas = map(read_meta, prefixes) if source.summary.prompt_tokens else ()
+        metas = map(read_meta, prefixes) if prefixes and source.summary.prompt_tokens else ()
         if extra := sum(meta.extra_records for meta in metas if meta):
             log.info(
                 "%s: %s records became %s, as the chat template rewrites earlier turns; each "
