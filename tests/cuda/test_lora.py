@@ -7,6 +7,7 @@ from tests.support import assert_same_run, train
 pytestmark = pytest.mark.gpu
 
 RUN = ("model=llama", "model.layers=2", "model.lora.rank=4", "precision=bf16", "train.steps=4")
+RUN += ("model.lora.tokens=[32,101,256]", "model.lora.dropout=0.1")
 
 
 def test_adapters_resume_on_gpus_and_merge_there(machine, tmp_path):
