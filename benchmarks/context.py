@@ -14,9 +14,9 @@ from runner.assembly import get_model
 from runner.config import keys
 from runner.config.family import family_named
 from runner.config.schema import Config
+from runner.distributed.mesh import Mesh
 from runner.launch.ranks import run_on_ranks
-from runner.parallel.mesh import Mesh
-from runner.training.trainer import Trainer
+from runner.train.trainer import Trainer
 
 MODEL = {"name": "llama", "layers": 4, "hidden": 128, "heads": 4, "kv_heads": 2, "vocab_size": 512}
 

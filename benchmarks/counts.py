@@ -11,10 +11,10 @@ from benchmarks.traffic import count_step
 from runner.config import keys
 from runner.config.family import family_named
 from runner.config.schema import Config
-from runner.data.tokenizers.tokenizer import byte_tokenizer
-from runner.planning.estimate import estimates
-from runner.planning.state import Slots
-from runner.training.optimizer import build_optimizer
+from runner.tokenizers.tokenizer import byte_tokenizer
+from runner.tools.plan.estimate import estimates
+from runner.tools.plan.state import Slots
+from runner.train.optimizer import build_optimizer
 from tests.cuda.machine import GpuMachine, real_gpus
 from tests.cuda.test_training import syncs_of_a_step
 from tests.support import on_ranks, tiny_config

@@ -14,15 +14,15 @@ import transformers
 from runner.cli.validation import validate
 from runner.config import keys
 from runner.config.schema import Config
-from runner.generation.codec import Codec
-from runner.generation.completion import completions
-from runner.generation.engine import Engine
-from runner.generation.options import Options
-from runner.generation.ranks import with_engine
+from runner.distributed.mesh import Mesh
+from runner.inference.codec import Codec
+from runner.inference.completion import completions
+from runner.inference.engine import Engine
+from runner.inference.options import Options
+from runner.inference.ranks import with_engine
 from runner.job.build import start_model
 from runner.job.prepare import Job, prepare_job
 from runner.launch.ranks import run_on_ranks
-from runner.parallel.mesh import Mesh
 
 PROMPT_TOKENS = 32
 TEXT = (

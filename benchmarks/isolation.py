@@ -15,8 +15,8 @@ from benchmarks.fresh import in_fresh_process
 from runner.assembly import get_model
 from runner.config import keys
 from runner.config.schema import Config
-from runner.parallel.mesh import Mesh
-from runner.training.trainer import Trainer
+from runner.distributed.mesh import Mesh
+from runner.train.trainer import Trainer
 
 MODEL = {"name": "llama", "layers": 2, "hidden": 128, "heads": 4, "kv_heads": 2, "vocab_size": 512}
 

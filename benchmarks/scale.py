@@ -31,14 +31,14 @@ from runner.checkpoint.manifest import File, Manifest, StoredBox, TensorGroup
 from runner.checkpoint.saving import TENSORS, Saver
 from runner.config import keys
 from runner.config.schema import Config
-from runner.data.tokenizers.tokenizer import byte_tokenizer
+from runner.distributed.bucket_layout import BucketLayout
+from runner.distributed.mesh import Group, Mesh
+from runner.distributed.shared_memory import SharedMemoryAllReduce
 from runner.launch.network import open_files_needed
 from runner.launch.ranks import run_on_ranks
-from runner.parallel.bucket_layout import BucketLayout
-from runner.parallel.mesh import Group, Mesh
-from runner.parallel.shared_memory import SharedMemoryAllReduce
-from runner.training.state import read_tensors, tensors_of
-from runner.training.trainer import Trainer
+from runner.tokenizers.tokenizer import byte_tokenizer
+from runner.train.state import read_tensors, tensors_of
+from runner.train.trainer import Trainer
 
 RANKS = 1024
 SLOTS = ("model", "optimizer/exp_avg", "optimizer/exp_avg_sq")

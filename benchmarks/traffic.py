@@ -27,11 +27,11 @@ from torch.utils._pytree import tree_leaves, tree_map
 from runner.assembly import get_model
 from runner.config import batches
 from runner.config.schema import Config
-from runner.parallel.batch import Batch
-from runner.parallel.mesh import Group, Mesh, RankGroups
-from runner.parallel.model import Model
-from runner.parallel.pipeline import Pipeline
-from runner.planning.meta_stubs import CountingGroup
+from runner.distributed.mesh import Group, Mesh, RankGroups
+from runner.nn.batch import Batch
+from runner.pipeline.model import Model
+from runner.pipeline.pipeline import Pipeline
+from runner.tools.plan.meta_stubs import CountingGroup
 
 aten = torch.ops.aten
 MATMULS = (aten.mm, aten.addmm)

@@ -6,21 +6,21 @@ import torch
 from torch import Tensor, nn
 
 from runner.config.model import ModelConfig
+from runner.distributed.mesh import Group, Mesh
 from runner.errors import InputError
+from runner.exact.regions import by_slices
 from runner.kernels.attention import attend
 from runner.kernels.decode_attention import attend_to_prefixes, suits_decode_kernel
 from runner.kernels.document_attention import attend_within_documents
 from runner.kernels.dropout_attention import attend_with_dropout
 from runner.models.mlp import heads_linear, row_linear
 from runner.models.norms import qk_norm
-from runner.parallel.batch import Batch, SequencePart
-from runner.parallel.context import gather_from_cp_region
-from runner.parallel.context_attention import attend_across_ranks
-from runner.parallel.dropout import fork_rng_per_rank, next_seed
-from runner.parallel.exact.regions import by_slices
-from runner.parallel.layers import ColumnParallelLinear, project
-from runner.parallel.mesh import Group, Mesh
-from runner.parallel.partition import weight_count
+from runner.nn.batch import Batch, SequencePart
+from runner.nn.context import gather_from_cp_region
+from runner.nn.context_attention import attend_across_ranks
+from runner.nn.dropout import fork_rng_per_rank, next_seed
+from runner.nn.layers import ColumnParallelLinear, project
+from runner.pipeline.partition import weight_count
 
 
 class Attention(nn.Module):

@@ -8,19 +8,19 @@ from torch import Tensor, nn
 
 from runner.config.model import LayerConfig, ModelConfig
 from runner.config.references import load_reference
+from runner.distributed.collectives import own_positions
+from runner.distributed.initial import Initial
+from runner.distributed.mesh import Mesh
+from runner.distributed.placement import parameter
 from runner.models.attention import Attention
 from runner.models.mlp import Mlp
 from runner.models.moe import MixtureOfExperts
 from runner.models.norms import LayerNorm
 from runner.models.rope import share_frequencies
-from runner.parallel.batch import Batch
-from runner.parallel.collectives import own_positions
-from runner.parallel.dropout import Dropout
-from runner.parallel.head import VocabParallelHead
-from runner.parallel.initial import Initial
-from runner.parallel.layers import VocabParallelEmbedding
-from runner.parallel.mesh import Mesh
-from runner.parallel.placement import parameter
+from runner.nn.batch import Batch
+from runner.nn.dropout import Dropout
+from runner.nn.head import VocabParallelHead
+from runner.nn.layers import VocabParallelEmbedding
 
 Part = Callable[[ModelConfig, Mesh], nn.Module]
 

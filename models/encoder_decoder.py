@@ -13,16 +13,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from runner.config.model import LayerConfig, ModelConfig
+from runner.distributed.initial import Initial
+from runner.distributed.mesh import Mesh
+from runner.distributed.placement import parameter
+from runner.exact.regions import by_slices
 from runner.models.attention import CrossAttention
 from runner.models.blocks import Block, Embedding, Head, Parts
 from runner.models.norms import RMSNorm
-from runner.parallel.batch import IGNORE, Batch
-from runner.parallel.dropout import Dropout
-from runner.parallel.exact.regions import by_slices
-from runner.parallel.initial import Initial
-from runner.parallel.mesh import Mesh
-from runner.parallel.partition import cost_of, weight_count
-from runner.parallel.placement import parameter
+from runner.nn.batch import IGNORE, Batch
+from runner.nn.dropout import Dropout
+from runner.pipeline.partition import cost_of, weight_count
 
 START = 0  # the token with which the decoder begins
 

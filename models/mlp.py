@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from runner.config.model import ModelConfig
-from runner.parallel.batch import Batch
-from runner.parallel.layers import ColumnParallelLinear, RowParallelLinear, project
-from runner.parallel.mesh import Mesh
+from runner.distributed.mesh import Mesh
+from runner.nn.batch import Batch
+from runner.nn.layers import ColumnParallelLinear, RowParallelLinear, project
 
 ACTIVATIONS: Mapping[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,

@@ -4,14 +4,14 @@ import torch
 from torch import Tensor, nn
 
 from runner.config.model import LayerConfig
+from runner.distributed.collectives import copy_to_tp_region
+from runner.distributed.mesh import Mesh
+from runner.exact.regions import reduce_slices
 from runner.kernels.grouped_matmul import has_grouped_kernel
 from runner.models.mlp import ACTIVATIONS, Mlp, residual_std
-from runner.parallel.batch import IGNORE, Batch
-from runner.parallel.collectives import copy_to_tp_region
-from runner.parallel.context import sum_over_cp
-from runner.parallel.exact.regions import reduce_slices
-from runner.parallel.experts import TOKEN_COUNTS, ExpertLinear, Router, dispatch
-from runner.parallel.mesh import Mesh
+from runner.nn.batch import IGNORE, Batch
+from runner.nn.context import sum_over_cp
+from runner.nn.experts import TOKEN_COUNTS, ExpertLinear, Router, dispatch
 
 
 class MixtureOfExperts(nn.Module):

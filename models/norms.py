@@ -4,13 +4,13 @@ import torch
 from torch import Tensor, nn
 
 from runner.config.model import ModelConfig
+from runner.distributed.collectives import copy_to_tp_region
+from runner.distributed.initial import Initial
+from runner.distributed.mesh import Mesh
+from runner.distributed.placement import parameter
+from runner.exact.regions import by_slices, reduce_slices
 from runner.kernels.norms import layer_norm, rms_norm
 from runner.models.mlp import copies_of_each
-from runner.parallel.collectives import copy_to_tp_region
-from runner.parallel.exact.regions import by_slices, reduce_slices
-from runner.parallel.initial import Initial
-from runner.parallel.mesh import Mesh
-from runner.parallel.placement import parameter
 
 
 class Norm(nn.Module):

@@ -7,7 +7,7 @@ from torch import nn
 
 from runner.config.model import ModelConfig
 from runner.config.references import load_reference
-from runner.parallel.mesh import Mesh
+from runner.distributed.mesh import Mesh
 
 Provider = Callable[[ModelConfig, Mesh], Mapping[str, nn.Module]]
 

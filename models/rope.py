@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from runner.config.model import ModelConfig
 from runner.config.rope import RopeConfig
+from runner.distributed.mesh import Mesh
 from runner.models.attention import Attention
-from runner.parallel.batch import Batch
-from runner.parallel.mesh import Mesh
+from runner.nn.batch import Batch
 
 
 class RotaryAttention(Attention):

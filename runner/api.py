@@ -8,20 +8,20 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from runner.config.model import ModelConfig
+from runner.distributed.collectives import own_positions
+from runner.distributed.initial import Initial
+from runner.distributed.mesh import Mesh
+from runner.distributed.placement import parameter
 from runner.errors import CommandError, InputError
 from runner.models.attention import Attention
 from runner.models.blocks import Embedding, Head
 from runner.models.mlp import Mlp
 from runner.models.norms import LayerNorm, RMSNorm
 from runner.models.rope import RotaryAttention
-from runner.parallel.batch import IGNORE, Batch
-from runner.parallel.collectives import own_positions
-from runner.parallel.dropout import Dropout
-from runner.parallel.initial import Initial
-from runner.parallel.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
-from runner.parallel.mesh import Mesh
-from runner.parallel.placement import parameter
-from runner.training.loop import Callback, Run
+from runner.nn.batch import IGNORE, Batch
+from runner.nn.dropout import Dropout
+from runner.nn.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from runner.train.loop import Callback, Run
 
 if TYPE_CHECKING:  # a model's file, which every rank imports, has no use for Hydra
     from runner.cli.from_python import Result

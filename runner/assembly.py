@@ -7,28 +7,28 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from runner.checkpoint.peft_names import their_module
 from runner.config.exact import exact_slices
 from runner.config.parallel import ParallelConfig
 from runner.config.request import suggest
 from runner.config.schema import Config
+from runner.distributed.bucket_layout import members_of
+from runner.distributed.data_parallel import DataParallel, Purpose
+from runner.distributed.initial import key_of
+from runner.distributed.mesh import Group, Mesh
+from runner.distributed.placement import Holding, Shard, place, placement_of
 from runner.errors import InputError
+from runner.exact.layers import ExactLayers
 from runner.kernels.precision import DTYPES
+from runner.lora.layers import add_adapters
+from runner.lora.peft_names import their_module
+from runner.lora.token_rows import add_token_rows
 from runner.models.providers import Provider, provider_of
-from runner.parallel.bucket_layout import members_of
-from runner.parallel.data_parallel import DataParallel, Purpose
-from runner.parallel.dropout import Dropout
-from runner.parallel.exact.layers import ExactLayers
-from runner.parallel.hidden_matrices import mark_hidden_matrices
-from runner.parallel.initial import key_of
-from runner.parallel.lora import add_adapters
-from runner.parallel.mesh import Group, Mesh
-from runner.parallel.model import Model, Tie
-from runner.parallel.objective import objective_of
-from runner.parallel.partition import cost_of, partition, weight_count
-from runner.parallel.placement import Holding, Shard, place, placement_of
-from runner.parallel.stage import Stage
-from runner.parallel.token_rows import add_token_rows
+from runner.nn.dropout import Dropout
+from runner.nn.hidden_matrices import mark_hidden_matrices
+from runner.pipeline.model import Model, Tie
+from runner.pipeline.objective import objective_of
+from runner.pipeline.partition import cost_of, partition, weight_count
+from runner.pipeline.stage import Stage
 
 Layers = Mapping[str, nn.Module]
 

@@ -9,7 +9,7 @@ from runner.__main__ import main
 from runner.assembly import get_model
 from runner.cli.validation import validate
 from runner.config import keys
-from runner.parallel.mesh import Mesh
+from runner.distributed.mesh import Mesh
 from tests.support import ROOT, metrics, refusal
 
 pytestmark = pytest.mark.slow

@@ -10,11 +10,11 @@ import torch
 
 from runner import api
 from runner.assembly import get_model
+from runner.distributed.mesh import Mesh
+from runner.distributed.placement import shard_of
 from runner.models.families.llama import llama
-from runner.parallel.mesh import Mesh
-from runner.parallel.placement import shard_of
-from runner.training.loop import Callback, Run, train_loop
-from runner.training.trainer import Trainer
+from runner.train.loop import Callback, Run, train_loop
+from runner.train.trainer import Trainer
 from tests.planning.observing import some_samples
 from tests.support import ROOT, metrics, on_ranks, tiny, tiny_config
 
@@ -157,4 +157,4 @@ def test_a_single_local_run_imports_no_sweep_or_submission_code(tmp_path):
     command = [sys.executable, "-c", program, *tiny(f"run_dir={tmp_path}")]
     modules = set(subprocess.check_output(command, cwd=ROOT, text=True).splitlines()[-1].split())
     unwanted = {"runner.cli.sweep", "runner.cli.submit", "runner.launch.slurm.sbatch", "submitit"}
-    assert "runner.training.loop" in modules and not modules & {*unwanted, "nltk"}
+    assert "runner.train.loop" in modules and not modules & {*unwanted, "nltk"}

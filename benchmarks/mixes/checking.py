@@ -13,7 +13,7 @@ from torch import Tensor
 from benchmarks.mixes.drawing import Mix, arguments_of
 from benchmarks.mixes.features import STEPS, Settings
 from runner.__main__ import main
-from runner.verification.comparison import SMALLEST_SHARE, TOLERANCES
+from runner.tools.verify.comparison import SMALLEST_SHARE, TOLERANCES
 from tests.support import last_checkpoint, metrics, saved_tensors
 
 

@@ -21,7 +21,7 @@ from runner.models.huggingface.windows import FULL, SLIDING, layer_types, read_w
 if TYPE_CHECKING:
     from torch import nn
 
-    from runner.parallel.mesh import Mesh
+    from runner.distributed.mesh import Mesh
 
 
 def gemma3(config: ModelConfig, mesh: "Mesh") -> "dict[str, nn.Module]":

@@ -16,7 +16,7 @@ from runner.models.huggingface.architecture import (
 if TYPE_CHECKING:
     from torch import nn
 
-    from runner.parallel.mesh import Mesh
+    from runner.distributed.mesh import Mesh
 
 
 def gpt(config: ModelConfig, mesh: "Mesh") -> "dict[str, nn.Module]":

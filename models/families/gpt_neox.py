@@ -17,7 +17,7 @@ from runner.models.huggingface.rotary import read_rope, write_scaling
 if TYPE_CHECKING:
     from torch import nn
 
-    from runner.parallel.mesh import Mesh
+    from runner.distributed.mesh import Mesh
 
 
 def gpt_neox(config: ModelConfig, mesh: "Mesh") -> "dict[str, nn.Module]":

@@ -10,7 +10,7 @@ from runner.models.families.qwen3 import QWEN3
 if TYPE_CHECKING:
     from torch import nn
 
-    from runner.parallel.mesh import Mesh
+    from runner.distributed.mesh import Mesh
 
 
 def olmo2(config: ModelConfig, mesh: "Mesh") -> "dict[str, nn.Module]":

@@ -18,7 +18,7 @@ from runner.models.huggingface.architecture import (
 if TYPE_CHECKING:
     from torch import nn
 
-    from runner.parallel.mesh import Mesh
+    from runner.distributed.mesh import Mesh
 
 
 def t5(config: ModelConfig, mesh: "Mesh") -> "dict[str, nn.Module]":

@@ -13,9 +13,9 @@ from runner.checkpoint.manifest import DIVERGED, DamagedError, Manifest
 from runner.checkpoint.names import TRACKER
 from runner.checkpoint.saving import point_tracker_at
 from runner.checkpoint.tensors import Part, read_part
+from runner.distributed.mesh import Group
+from runner.distributed.placement import Shard
 from runner.errors import DivergedError, InputError
-from runner.parallel.mesh import Group
-from runner.parallel.placement import Shard
 
 log = logging.getLogger(__name__)
 

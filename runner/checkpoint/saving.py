@@ -14,10 +14,10 @@ from runner.checkpoint.dcp_metadata import METADATA, write_dcp_metadata
 from runner.checkpoint.manifest import TOKENIZER, DamagedError, File, Manifest, TensorGroup
 from runner.checkpoint.tensors import Part, merge_groups, write_parts
 from runner.config.checkpoint import CheckpointConfig
-from runner.data.tokenizers.tokenizer import Tokenizer
+from runner.distributed.mesh import Mesh
 from runner.errors import DivergedError, FolderLostError, RunError
 from runner.files import PathGuard, sync, write_atomically
-from runner.parallel.mesh import Mesh
+from runner.tokenizers.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -21,8 +21,8 @@ import torch
 from torch import Tensor
 
 from runner.checkpoint.manifest import CHECKSUM_BYTES, DamagedError, Stored, StoredBox, TensorGroup
+from runner.distributed.placement import Box, overlap, within
 from runner.errors import InputError
-from runner.parallel.placement import Box, overlap, within
 
 
 @dataclass(frozen=True)

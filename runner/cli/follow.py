@@ -5,9 +5,9 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from runner.runs.records import JobRecords, JobResult
-from runner.runs.slurm_queue import UnreachableError
-from runner.runs.states import ACTIVE, JobState, states_of_records
+from runner.tracking.runs.records import JobRecords, JobResult
+from runner.tracking.runs.slurm_queue import UnreachableError
+from runner.tracking.runs.states import ACTIVE, JobState, states_of_records
 
 log = logging.getLogger(__name__)
 

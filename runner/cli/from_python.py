@@ -24,9 +24,9 @@ from runner.config.schema import Config
 from runner.errors import InputError, reporting_shortages
 from runner.launch.rank_info import rank_info_from_environment
 from runner.launch.ranks import is_rank_0
-from runner.runs.states import points_of
 from runner.tracking.logs import set_up_console
 from runner.tracking.metrics import read_metrics
+from runner.tracking.runs.states import points_of
 
 AnyPath = str | os.PathLike[str]
 

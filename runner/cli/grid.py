@@ -15,7 +15,7 @@ from runner.cli.validation import unresolved, validate_composed
 from runner.config.task import task_named, task_names
 from runner.errors import InputError
 from runner.progress import showing_progress
-from runner.runs.points import Folders, RunPoint, label
+from runner.tracking.runs.points import Folders, RunPoint, label
 
 SHOWN_POINTS = 3
 

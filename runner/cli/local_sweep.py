@@ -25,10 +25,10 @@ from runner.errors import (
 )
 from runner.launch.signals import recording_signals
 from runner.launch.slurm.code_snapshot import CodeSnapshot
-from runner.runs.points import RunPoint, label
-from runner.runs.records import JobRecords, JobResult
-from runner.runs.states import JobState
 from runner.tracking.logs import print_line
+from runner.tracking.runs.points import RunPoint, label
+from runner.tracking.runs.records import JobRecords, JobResult
+from runner.tracking.runs.states import JobState
 
 log = logging.getLogger(__name__)
 

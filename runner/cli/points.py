@@ -21,9 +21,9 @@ from runner.config.section import CODE
 from runner.config.task import task_named
 from runner.errors import InputError
 from runner.launch.ranks import check_local_size
-from runner.runs.points import RunPoint, defining_changes, label
-from runner.runs.records import JobSpec
-from runner.runs.states import points_of
+from runner.tracking.runs.points import RunPoint, defining_changes, label
+from runner.tracking.runs.records import JobSpec
+from runner.tracking.runs.states import points_of
 
 
 def is_submitted(config: Config) -> bool:

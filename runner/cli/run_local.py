@@ -8,10 +8,10 @@ from runner.config.request import Request
 from runner.config.unused import unused_keys
 from runner.errors import FolderLostError, InputError, reporting_exits, reporting_shortages
 from runner.launch.ranks import is_rank_0
-from runner.runs.points import RunPoint
-from runner.runs.records import JobResult
-from runner.runs.states import ACTIVE, states_of_records
 from runner.tracking.run_folder import CONFIG, is_locked
+from runner.tracking.runs.points import RunPoint
+from runner.tracking.runs.records import JobResult
+from runner.tracking.runs.states import ACTIVE, states_of_records
 
 log = logging.getLogger(__name__)
 

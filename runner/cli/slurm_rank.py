@@ -15,7 +15,7 @@ from runner.errors import CommandError, SignalledError, is_infrastructure_fault
 from runner.launch.rank_info import RankInfo, rank_info_from_environment
 from runner.launch.signals import hold
 from runner.launch.slurm.attempt import ATTEMPT_VARIABLE, STACKS_S, Attempt, Failure
-from runner.runs.slurm_queue import own_job_id
+from runner.tracking.runs.slurm_queue import own_job_id
 
 
 def main() -> int:
@@ -24,8 +24,8 @@ def main() -> int:
     # Training handles these after a step. Tasks that can't save ignore the time limit's warning.
     hold(signal.SIGUSR2, *([signal.SIGTERM] if task == "train" else []))
     from runner.cli import staging
-    from runner.runs.records import TOKENIZE, JobRecords, JobResult, JobSpec
     from runner.tracking.logs import rank_log_path, set_up_console
+    from runner.tracking.runs.records import TOKENIZE, JobRecords, JobResult, JobSpec
 
     rank_info = rank_info_from_environment() or RankInfo()
     attempt, records = Attempt(Path(os.environ[ATTEMPT_VARIABLE])), JobRecords(folder, task)

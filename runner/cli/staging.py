@@ -4,7 +4,7 @@ import hashlib
 
 from runner.config.request import Request
 from runner.job.prepare import fetch
-from runner.job.sources.selection import source_of
+from runner.job.selection import source_of
 
 
 def inputs_key(request: Request) -> str:

@@ -19,10 +19,10 @@ from runner.launch.slurm import scontrol
 from runner.launch.slurm.code_snapshot import CodeSnapshot
 from runner.launch.slurm.resources import Resources, resources, tokenizing_resources
 from runner.launch.slurm.sbatch import BatchJob, Submitted, warn_of_ignored_variables
-from runner.runs.points import RunPoint
-from runner.runs.records import TOKENIZE, JobRecords, JobSpec
-from runner.runs.states import ACTIVE, JobState, states_of_records
 from runner.tracking.run_folder import exclusive
+from runner.tracking.runs.points import RunPoint
+from runner.tracking.runs.records import TOKENIZE, JobRecords, JobSpec
+from runner.tracking.runs.states import ACTIVE, JobState, states_of_records
 
 log = logging.getLogger(__name__)
 

@@ -21,9 +21,9 @@ from runner.config.unused import unused_keys
 from runner.errors import InputError, RunError
 from runner.files import output_problems
 from runner.launch.rank_info import rank_info_from_environment
-from runner.runs.points import RunPoint
-from runner.runs.records import JobRecords, JobSpec
-from runner.runs.states import ACTIVE, JobState, states_of_records
+from runner.tracking.runs.points import RunPoint
+from runner.tracking.runs.records import JobRecords, JobSpec
+from runner.tracking.runs.states import ACTIVE, JobState, states_of_records
 
 log = logging.getLogger(__name__)
 

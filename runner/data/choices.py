@@ -21,9 +21,9 @@ from runner.data.preprocessing.fields import Fields
 from runner.data.preprocessing.formats import ReadOptions, detect_format
 from runner.data.preprocessing.input_files import find
 from runner.data.preprocessing.records import Unreadable, read_records
-from runner.data.tokenizers.leading_ids import leading_ids
-from runner.data.tokenizers.tokenizer import Tokenizer
 from runner.errors import InputError
+from runner.tokenizers.leading_ids import leading_ids
+from runner.tokenizers.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -20,8 +20,8 @@ from runner.data.sample import IGNORE, Dataset, Sample
 from runner.data.span_corruption import with_span_corruption
 from runner.data.stream import Span, Stream
 from runner.data.token_files import TokenFiles
-from runner.data.tokenizers.tokenizer import Tokenizer
 from runner.errors import InputError
+from runner.tokenizers.tokenizer import Tokenizer
 
 
 class SampleCounts(NamedTuple):

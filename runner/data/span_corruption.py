@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from runner.config.model import ModelConfig, SpansConfig
 from runner.config.schema import Config
 from runner.data.sample import IGNORE, Dataset, Sample
-from runner.data.tokenizers.tokenizer import Tokenizer
+from runner.tokenizers.tokenizer import Tokenizer
 
 SENTINELS = 100  # as many as T5's vocabulary has
 

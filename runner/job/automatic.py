@@ -18,7 +18,6 @@ from typing import NamedTuple
 import torch
 
 from runner.assembly import flops_per_token
-from runner.callbacks.speed import peak_tflops_of
 from runner.config import batches, keys
 from runner.config.batches import Progress
 from runner.config.schema import Config
@@ -30,6 +29,7 @@ from runner.job.micro_batch import gpu_micro_batch_tokens
 from runner.launch.agreement import expects_gpus
 from runner.launch.rank_info import rank_info_from_environment
 from runner.launch.ranks import agreed
+from runner.train.callbacks.speed import peak_tflops_of
 
 log = logging.getLogger(__name__)
 

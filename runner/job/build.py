@@ -8,14 +8,14 @@ from runner.assembly import get_model
 from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.loading import Weights, read_shards
 from runner.config.task import task_named
-from runner.job.lora_tokens import with_added_tokens
+from runner.distributed.mesh import Mesh
 from runner.job.prepare import Job
 from runner.job.split_check import check_split_before_first_pass
-from runner.parallel.lora import is_adapter
-from runner.parallel.mesh import Mesh
-from runner.parallel.model import Model
-from runner.training.state import read_tensors, restore
-from runner.training.trainer import Trainer
+from runner.lora.layers import is_adapter
+from runner.lora.tokens import with_added_tokens
+from runner.pipeline.model import Model
+from runner.train.state import read_tensors, restore
+from runner.train.trainer import Trainer
 
 log = logging.getLogger(__name__)
 

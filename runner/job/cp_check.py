@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from runner.assembly import describe
 from runner.config.parallel import ParallelConfig
 from runner.config.schema import Config
+from runner.distributed.mesh import Mesh
 from runner.errors import InputError
 from runner.job.probing import (
     Call,
@@ -22,11 +23,10 @@ from runner.job.probing import (
     with_weights,
 )
 from runner.models.attention import Attention
-from runner.parallel.batch import Batch
-from runner.parallel.context import select_tokens
-from runner.parallel.mesh import Mesh
-from runner.parallel.objective import objective_of
-from runner.parallel.stage import Activations
+from runner.nn.batch import Batch
+from runner.nn.context import select_tokens
+from runner.pipeline.objective import objective_of
+from runner.pipeline.stage import Activations
 
 PROBE_TOKENS = 61  # a prime, so that no other dimension is mistaken for the sequence
 

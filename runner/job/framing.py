@@ -15,7 +15,7 @@ from runner.data.datasets import whole_records
 from runner.data.indexed import read_meta
 from runner.data.preprocessing.corpus import Corpus, begin_token_of, check_named_fields
 from runner.errors import InputError
-from runner.job.sources.saved import Origin
+from runner.weights.saved import Origin
 
 log = logging.getLogger(__name__)
 

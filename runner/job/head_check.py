@@ -6,9 +6,9 @@ from torch import Tensor, nn
 
 from runner.config.model import ModelConfig
 from runner.models.blocks import Head
-from runner.parallel.batch import IGNORE, Batch
-from runner.parallel.model import Model
-from runner.parallel.stage import Activations
+from runner.nn.batch import IGNORE, Batch
+from runner.pipeline.model import Model
+from runner.pipeline.stage import Activations
 
 
 class HeadCheck:

@@ -11,17 +11,17 @@ from runner.config import keys
 from runner.config.model import ModelConfig
 from runner.config.request import Request, suggest
 from runner.config.schema import Config
+from runner.distributed.mesh import Mesh
 from runner.errors import InputError
-from runner.generation.codec import Codec
-from runner.generation.completion import completions
-from runner.generation.engine import Engine
-from runner.generation.options import Options
-from runner.generation.ranks import with_engine
+from runner.inference.codec import Codec
+from runner.inference.completion import completions
+from runner.inference.engine import Engine
+from runner.inference.options import Options
+from runner.inference.ranks import with_engine
 from runner.job.build import start_model
 from runner.job.prepare import prepare_job
 from runner.kernels.precision import DTYPES, autocast
-from runner.parallel.batch import Batch
-from runner.parallel.mesh import Mesh
+from runner.nn.batch import Batch
 
 GENERATE_KEYS = (
     "max_tokens",

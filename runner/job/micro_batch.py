@@ -8,9 +8,9 @@ tokens than a wide one. The bytes here are rough, and so leave half of the spare
 from runner.assembly import declared_tensors, flops_per_token
 from runner.config.batches import GPU_MICRO_BATCH_TOKENS
 from runner.config.schema import Config
+from runner.distributed.placement import placement_of
 from runner.kernels.precision import DTYPES
-from runner.parallel.placement import placement_of
-from runner.planning.hardware import USABLE_MEMORY
+from runner.tools.plan.hardware import USABLE_MEMORY
 
 # A block's forward and backward pass: 5 ms on an H100, several times what the host needs for it.
 BLOCK_FLOPS = 2.5e12

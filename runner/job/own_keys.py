@@ -18,7 +18,7 @@ from runner.config.schema import Config
 from runner.config.section import CODE
 from runner.config.task import task_named
 from runner.config.watched import WatchedOptions
-from runner.parallel.mesh import Mesh
+from runner.distributed.mesh import Mesh
 
 # A built-in family applies these. A `model.provider` has to read them itself.
 PARTS = ("model.attention", "model.mlp", "model.norm", "model.moe.experts")

@@ -15,19 +15,19 @@ from runner.config.rules import layout_problems
 from runner.config.schema import Config
 from runner.config.task import task_named
 from runner.config.timeline import seq_lens
-from runner.data.tokenizers.generation_config import GenerationConfig
 from runner.errors import InputError
-from runner.job.sources.adapters import source_with_adapters
-from runner.job.sources.base import Base, base_of
-from runner.job.sources.saved import Origin
-from runner.job.sources.selection import source_of
-from runner.job.sources.source import WeightSource
+from runner.job.selection import source_of
 from runner.launch.ranks import prepare_to_run, run_on_ranks
+from runner.lora.adapters import source_with_adapters
+from runner.lora.base import Base, base_of
+from runner.tokenizers.generation_config import GenerationConfig
+from runner.weights.saved import Origin
+from runner.weights.source import WeightSource
 
 if TYPE_CHECKING:
     from runner.data.preprocessing.corpus import Corpus
-    from runner.data.tokenizers.tokenizer import Tokenizer
-    from runner.parallel.mesh import Mesh
+    from runner.distributed.mesh import Mesh
+    from runner.tokenizers.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -79,8 +79,8 @@ def prepare_job(request: Request) -> Job:
     from runner.data.preprocessing.corpus import tokenizer_of_job
     from runner.job.automatic import with_automatic_choices
     from runner.job.length import check_datasets, with_known_length
-    from runner.job.lora_tokens import with_trained_tokens
     from runner.launch.init_distributed import choose_device
+    from runner.lora.tokens import with_trained_tokens
 
     tokenizer, generation = _tokenizer_of_weights(config)
     (source, base), corpus = _fetched_sources(config), None
@@ -117,8 +117,8 @@ def _with_corpus(
 ) -> "tuple[Request, Corpus]":
     """The data as tokens, and the request with the keys that depend on what it holds."""
     from runner.data.preprocessing.corpus import prepare_corpus
-    from runner.data.tokenizers.chat_template import prints_date
     from runner.job.framing import split_of_own_data, with_framing
+    from runner.tokenizers.chat_template import prints_date
 
     today = {"data.chat_date": request.config.data.chat_date or str(date.today())}
     corpus = prepare_corpus(request.replace(today).config.data, tokenizer)
@@ -180,8 +180,8 @@ def _tokenizer_of_weights(config: Config) -> "tuple[Tokenizer | None, Generation
 def _build_on_meta(config: Config) -> None:
     """Build the model on the meta device, to catch errors in it before the ranks start."""
     from runner.assembly import get_model
+    from runner.distributed.mesh import Mesh
     from runner.job.own_keys import idle_keys
-    from runner.parallel.mesh import Mesh
 
     get_model(config, Mesh(config.parallel, device="meta"), wrap_with_ddp=False)
     if problems := list(idle_keys(config)):

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from runner.config.schema import Config
-from runner.parallel.batch import IGNORE, Batch
-from runner.parallel.context import select_tokens
-from runner.parallel.objective import Head, Objective
-from runner.parallel.stage import Activations
+from runner.nn.batch import IGNORE, Batch
+from runner.nn.context import select_tokens
+from runner.pipeline.objective import Head, Objective
+from runner.pipeline.stage import Activations
 
 TOLERANCE = 1e-3  # relative to the largest value
 

@@ -5,8 +5,8 @@ from torch import nn
 from runner.config.schema import Config
 from runner.job.cp_check import check_cp_split
 from runner.job.tp_check import check_tp_split
-from runner.parallel.batch import Batch
-from runner.parallel.model import Model
+from runner.nn.batch import Batch
+from runner.pipeline.model import Model
 
 
 def check_split_before_first_pass(model: Model, config: Config) -> None:

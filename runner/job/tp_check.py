@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from runner.assembly import describe
 from runner.config.parallel import ParallelConfig
 from runner.config.schema import Config
+from runner.distributed.collectives import SEQUENCE, own_positions
+from runner.distributed.mesh import Mesh
+from runner.distributed.placement import placement_of, whole, within
 from runner.errors import InputError
 from runner.job.probing import is_close, random_weights, short_batch, with_weights
-from runner.parallel.batch import Batch
-from runner.parallel.collectives import SEQUENCE, own_positions
-from runner.parallel.mesh import Mesh
-from runner.parallel.placement import placement_of, whole, within
-from runner.parallel.stage import Activations
+from runner.nn.batch import Batch
+from runner.pipeline.stage import Activations
 
 MOST_TOKENS = 256  # shorter sequences keep their length, on which a layer may count
 

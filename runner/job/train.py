@@ -5,34 +5,34 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
-from runner.callbacks.checkpointing import Checkpointing
-from runner.callbacks.choices import ChoiceAccuracy
-from runner.callbacks.diagnostics import Diagnostics
-from runner.callbacks.outcome import Outcome
-from runner.callbacks.profiling import Profiling
-from runner.callbacks.recording import Recording
-from runner.callbacks.sampling import Sampling
-from runner.callbacks.signals import StopOnSignal
-from runner.callbacks.speed import Speedometer
-from runner.callbacks.users import UserCallbacks
-from runner.callbacks.validation import Validation
 from runner.checkpoint.manifest import FAILED, Manifest
 from runner.config import keys
 from runner.config.schema import Config
 from runner.data.choices import ChoiceSet
 from runner.data.iterators import Share, build_train_valid_test_data_iterators, describe_data
+from runner.distributed.mesh import Mesh
 from runner.errors import DivergedError, InputError, SignalledError
 from runner.job.build import start_trainer
 from runner.job.prepare import Job
 from runner.job.resume_checks import blend_phases, held_out_fingerprints
-from runner.parallel.mesh import Mesh
 from runner.tracking.layout import show_layout
 from runner.tracking.logs import rank_log
 from runner.tracking.metrics import METRICS, last_value
 from runner.tracking.provenance import code_versions
 from runner.tracking.run_folder import CONFIG, write_config
-from runner.training.divergence import overflowed_weight
-from runner.training.loop import Run, train_loop
+from runner.train.callbacks.checkpointing import Checkpointing
+from runner.train.callbacks.choices import ChoiceAccuracy
+from runner.train.callbacks.diagnostics import Diagnostics
+from runner.train.callbacks.outcome import Outcome
+from runner.train.callbacks.profiling import Profiling
+from runner.train.callbacks.recording import Recording
+from runner.train.callbacks.sampling import Sampling
+from runner.train.callbacks.signals import StopOnSignal
+from runner.train.callbacks.speed import Speedometer
+from runner.train.callbacks.users import UserCallbacks
+from runner.train.callbacks.validation import Validation
+from runner.train.divergence import overflowed_weight
+from runner.train.loop import Run, train_loop
 
 log = logging.getLogger(__name__)
 

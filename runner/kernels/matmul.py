@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from runner.exact.fixed_point import Accumulator
 from runner.kernels import cpu
-from runner.kernels.fixed_point import Accumulator
 
 MainGrad = Tensor | Accumulator  # the latter under `train.exact`
 

@@ -16,8 +16,8 @@ GIB = 2**30
 def check_host_memory(config: Config) -> None:
     """Compares a lower bound: one copy of the weights and, in training, of their state."""
     from runner.assembly import declared_tensors
+    from runner.distributed.placement import placement_of
     from runner.kernels.precision import DTYPES
-    from runner.parallel.placement import placement_of
 
     if config.device != "cpu" or rank_info_from_environment() is not None:
         return

@@ -30,7 +30,7 @@ T = TypeVar("T")
 # nothing, because a process that has run PyTorch's threads hangs when it is forked.
 PRELOAD = [
     "runner.launch.init_distributed",
-    "runner.training.loop",
+    "runner.train.loop",
     "runner.assembly",
     "torch._dynamo",
 ]

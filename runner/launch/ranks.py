@@ -13,7 +13,7 @@ from runner.launch import local
 from runner.launch.rank_info import RankInfo, rank_info_from_environment
 
 if TYPE_CHECKING:
-    from runner.parallel.mesh import Mesh
+    from runner.distributed.mesh import Mesh
 
 T = TypeVar("T")
 

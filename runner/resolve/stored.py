@@ -10,7 +10,6 @@ from typing import Any
 import yaml
 
 from runner.checkpoint.finding import Checkpoint, has_checkpoints
-from runner.checkpoint.peft_folder import PeftFolder, is_peft_folder, is_peft_repository
 from runner.config import keys
 from runner.config.data import matches
 from runner.config.declarations import declarations
@@ -19,18 +18,19 @@ from runner.config.migrations import upgraded
 from runner.config.request import Request
 from runner.config.schema import Config
 from runner.config.section import ARCHITECTURE, CODE, FRAMING
-from runner.data.tokenizers.repository import open_repository, without_revision
 from runner.errors import InputError
-from runner.job.sources.adapters import adapter_settings
-from runner.job.sources.megatron import Megatron
-from runner.job.sources.saved import Origin
-from runner.job.sources.selection import origin_of, source_of
-from runner.job.sources.source import WeightSource
+from runner.job.selection import origin_of, source_of
 from runner.launch.rank_info import rank_info_from_environment
+from runner.lora.adapters import adapter_settings
+from runner.lora.peft_folder import PeftFolder, is_peft_folder, is_peft_repository
 from runner.resolve.layering import Stored, resolve
 from runner.resolve.table import Use
-from runner.runs.records import JobRecords, JobSpec
+from runner.tokenizers.repository import open_repository, without_revision
 from runner.tracking.run_folder import CONFIG, HEADER
+from runner.tracking.runs.records import JobRecords, JobSpec
+from runner.weights.megatron.source import Megatron
+from runner.weights.saved import Origin
+from runner.weights.source import WeightSource
 
 PATH_KEYS = {
     *("data.path", "data.valid", "data.cache_dir", "eval.choices"),

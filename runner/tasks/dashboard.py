@@ -10,11 +10,11 @@ from runner.config.request import Request
 from runner.config.sharing import PublicView
 from runner.config.task import Task
 from runner.errors import InputError
-from runner.reporting.collect import collect_runs, run_dir_problems
-from runner.reporting.dashboard import Dashboard, publish
-from runner.reporting.summaries import Sweep
-from runner.reporting.tables import printable
 from runner.tasks import report
+from runner.tracking.reports.collect import collect_runs, run_dir_problems
+from runner.tracking.reports.dashboard import Dashboard, publish
+from runner.tracking.reports.summaries import Sweep
+from runner.tracking.reports.tables import printable
 
 log = logging.getLogger(__name__)
 

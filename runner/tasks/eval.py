@@ -23,8 +23,8 @@ from runner.launch.ranks import is_rank_0
 if TYPE_CHECKING:
     from runner.data.choices import ChoiceSet
     from runner.data.sample import Dataset
-    from runner.parallel.mesh import Mesh
-    from runner.parallel.pipeline import Pipeline
+    from runner.distributed.mesh import Mesh
+    from runner.pipeline.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
 
@@ -119,9 +119,9 @@ def _datasets(job: Job) -> "dict[str, Dataset]":
 
 def _score_all(choices: "Mapping[str, ChoiceSet]", job: Job, mesh: "Mesh") -> Scores:
     from runner.job.build import start_model
-    from runner.parallel.pipeline import Pipeline
-    from runner.training.choice_scoring import choice_accuracies
-    from runner.training.divergence import overflowed_weight
+    from runner.pipeline.pipeline import Pipeline
+    from runner.train.choice_scoring import choice_accuracies
+    from runner.train.divergence import overflowed_weight
 
     pipeline = Pipeline(start_model(job, mesh))
     losses = _losses(job, pipeline)
@@ -134,9 +134,9 @@ def _losses(job: Job, pipeline: "Pipeline") -> dict[str, dict[str, float]]:
     from runner.config.batches import micro_batch
     from runner.data.iterators import Share, held_out
     from runner.job.head_check import HeadCheck
-    from runner.parallel.objective import LanguageModeling
-    from runner.training.divergence import explain_loss
-    from runner.training.evaluate import evaluate
+    from runner.pipeline.objective import LanguageModeling
+    from runner.train.divergence import explain_loss
+    from runner.train.evaluate import evaluate
 
     config, objective, dp = job.config, pipeline.model.objective, pipeline.model.mesh.dp
     if config.model.objective is None:

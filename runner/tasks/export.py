@@ -9,31 +9,31 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runner.checkpoint.export_folder import is_free, staging, write_failure
 from runner.checkpoint.names import TRACKER, UNFINISHED
-from runner.checkpoint.peft_folder import ADAPTER_CONFIG
 from runner.config import keys
 from runner.config.request import Request
 from runner.config.schema import Config
 from runner.config.sharing import PublicView
 from runner.config.task import Task
-from runner.data.tokenizers.repository import MODEL_CONFIG
 from runner.errors import InputError, RunError
 from runner.files import output_problems, write_atomically
-from runner.job.peft_export import write_adapter
 from runner.job.prepare import Job, job_problems, prepare_job
-from runner.job.sources.base import without_lora
-from runner.job.sources.exported import DESCRIPTION, write_description
-from runner.job.sources.merged import Merged
 from runner.launch.ranks import is_rank_0
+from runner.lora.base import without_lora
+from runner.lora.merged import Merged
+from runner.lora.peft_export import write_adapter
+from runner.lora.peft_folder import ADAPTER_CONFIG
 from runner.models.huggingface.architecture import MismatchError
 from runner.models.huggingface.conversion import fields_of
+from runner.tokenizers.repository import MODEL_CONFIG
+from runner.weights.export_folder import is_free, staging, write_failure
+from runner.weights.exported import DESCRIPTION, write_description
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from runner.checkpoint.loading import Weights
-    from runner.parallel.mesh import Mesh
+    from runner.distributed.mesh import Mesh
 
 log = logging.getLogger(__name__)
 
@@ -93,15 +93,15 @@ def _merged(job: Job) -> Job:
 
 def _write_in_one_process(job: Job, folder: Path) -> None:
     """The model is never built, so the layout doesn't matter."""
-    from runner.parallel.mesh import Group
+    from runner.distributed.mesh import Group
 
     assert job.source is not None
     job.source.load(job.config, Group(), functools.partial(_write_folder, job, folder))
 
 
 def _write_folder(job: Job, folder: Path, weights: "Weights") -> None:
-    from runner.checkpoint.exporting import as_transformers_has_them, write_safetensors
-    from runner.data.tokenizers.exporting import keep_ids_in_transformers
+    from runner.tokenizers.exporting import keep_ids_in_transformers
+    from runner.weights.exporting import as_transformers_has_them, write_safetensors
 
     config, tensors = job.config, _tensors(job.config, weights)
     job.tokenizer.save(folder)
@@ -142,7 +142,7 @@ def _tensors(config: Config, weights: "Weights") -> "Iterator[tuple[str, Tensor]
 
     from runner.assembly import whole_tensors
     from runner.checkpoint.tensors import Part
-    from runner.parallel.placement import whole
+    from runner.distributed.placement import whole
 
     for name, tensor in whole_tensors(config).items():
         values = torch.empty_like(tensor, device="cpu")

@@ -13,14 +13,14 @@ from runner.config.schema import Config
 from runner.config.task import Task
 from runner.errors import InputError
 from runner.files import output_problems
-from runner.generation.codec import Codec
-from runner.generation.inputs import Prompt, input_problems, read_prompts
-from runner.generation.output_file import OutputFile
+from runner.inference.codec import Codec
+from runner.inference.inputs import Prompt, input_problems, read_prompts
+from runner.inference.output_file import OutputFile
 from runner.job.prepare import Job, job_problems, prepare_job
-from runner.runs.records import JobRecords, JobSpec
+from runner.tracking.runs.records import JobRecords, JobSpec
 
 if TYPE_CHECKING:
-    from runner.parallel.mesh import Mesh
+    from runner.distributed.mesh import Mesh
 
 
 def problems(request: Request) -> Iterator[str]:
@@ -57,8 +57,8 @@ def _check_default_folder(folder: Path) -> None:
 
 
 def _generate(prompts: list[Prompt], output: OutputFile | None, job: Job, mesh: "Mesh") -> None:
-    from runner.generation.modes import run_mode
-    from runner.generation.ranks import with_engine
+    from runner.inference.modes import run_mode
+    from runner.inference.ranks import with_engine
     from runner.job.build import start_model
 
     config, codec = job.config.generate, Codec.of(job.config.model, job.tokenizer)

@@ -11,7 +11,7 @@ from runner.config.request import Request
 from runner.config.task import Task
 from runner.errors import InputError
 from runner.job.prepare import prepare_job
-from runner.planning.layouts import legal_configs, on_one_device, plan_problems
+from runner.tools.plan.layouts import legal_configs, on_one_device, plan_problems
 
 log = logging.getLogger(__name__)
 
@@ -37,14 +37,14 @@ def _collector_paused() -> Iterator[None]:
 def main(request: Request) -> None:
     job = prepare_job(Request(on_one_device(request.config), request.typed))
     from runner.assembly import get_model
+    from runner.distributed.mesh import Mesh
     from runner.job.automatic import with_planned_choices
-    from runner.parallel.mesh import Mesh
-    from runner.planning.estimate import estimates
-    from runner.planning.ranking import ranked
-    from runner.planning.report import report
-    from runner.planning.state import Slots
-    from runner.training.optimizer_factory import build_optimizer
-    from runner.training.param_groups import match_groups
+    from runner.tools.plan.estimate import estimates
+    from runner.tools.plan.ranking import ranked
+    from runner.tools.plan.report import report
+    from runner.tools.plan.state import Slots
+    from runner.train.optimizer_factory import build_optimizer
+    from runner.train.param_groups import match_groups
 
     request = request.replace({"model": job.config.model})
     request = replace(request, config=with_planned_choices(request.config))

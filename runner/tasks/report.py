@@ -8,9 +8,9 @@ from runner.config.request import Request
 from runner.config.task import Task
 from runner.errors import InputError
 from runner.files import write_atomically
-from runner.reporting.collect import collect_runs, run_dir_problems
-from runner.reporting.report.page import REPORT, render_report
-from runner.reporting.tables import printable
+from runner.tracking.reports.collect import collect_runs, run_dir_problems
+from runner.tracking.reports.page import REPORT, render_report
+from runner.tracking.reports.tables import printable
 
 log = logging.getLogger(__name__)
 

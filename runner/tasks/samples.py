@@ -21,7 +21,7 @@ from runner.tracking.metrics import read_metrics
 
 if TYPE_CHECKING:
     from runner.data.sample import Sample
-    from runner.data.tokenizers.tokenizer import Tokenizer
+    from runner.tokenizers.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def main(request: Request) -> None:
     from runner.data.datasets import build_datasets
     from runner.data.iterators import sample_counts
     from runner.job.resume_checks import blend_phases
-    from runner.training.state import saved_progress
+    from runner.train.state import saved_progress
 
     job = prepare_job(request.replace({"parallel": ParallelConfig().model_dump()}))
     config, step, run_dir = job.config, job.config.samples.step, Path(job.config.run_dir)

@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING
 
 from runner.config.request import Request
 from runner.config.task import Task
-from runner.data.tokenizers.decoding_defaults import DecodingDefaults
-from runner.data.tokenizers.repository import without_revision
-from runner.generation.codec import Codec
-from runner.generation.options import model_defaults
+from runner.inference.codec import Codec
+from runner.inference.options import model_defaults
+from runner.inference.serving.access import access_problems, listen
 from runner.job.prepare import Job, job_problems, prepare_job
 from runner.launch.ranks import is_rank_0
 from runner.launch.signals import STOP_SIGNALS, handling
-from runner.serving.access import access_problems, listen
+from runner.tokenizers.decoding_defaults import DecodingDefaults
+from runner.tokenizers.repository import without_revision
 
 if TYPE_CHECKING:
-    from runner.generation.ranks import DistributedEngine
-    from runner.parallel.mesh import Mesh
+    from runner.distributed.mesh import Mesh
+    from runner.inference.ranks import DistributedEngine
 
 
 def problems(request: Request) -> Iterator[str]:
@@ -38,7 +38,7 @@ def main(request: Request) -> None:
 
 
 def _serve(defaults: DecodingDefaults, job: Job, mesh: "Mesh") -> None:
-    from runner.generation.ranks import with_engine
+    from runner.inference.ranks import with_engine
     from runner.job.build import start_model
     from runner.kernels.cpu import limit_kernel_caches
 
@@ -48,8 +48,8 @@ def _serve(defaults: DecodingDefaults, job: Job, mesh: "Mesh") -> None:
     signals: list[int] = []
 
     def answer(engine: "DistributedEngine") -> None:
-        from runner.serving.protocol import Admission
-        from runner.serving.server import serve
+        from runner.inference.serving.protocol import Admission
+        from runner.inference.serving.server import serve
 
         admission = Admission(codec, config.serve, defaults)
         serve(engine, admission, _model_name(job), lambda: bool(signals))

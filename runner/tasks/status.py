@@ -5,8 +5,8 @@ from pathlib import Path
 
 from runner.config.request import Request
 from runner.config.task import Task
-from runner.reporting.collect import collect_runs, run_dir_problems
-from runner.reporting.status import show_status
+from runner.tracking.reports.collect import collect_runs, run_dir_problems
+from runner.tracking.reports.status import show_status
 
 
 def problems(request: Request) -> Iterator[str]:

@@ -17,12 +17,12 @@ from runner.config.task import Task
 from runner.config.timeline import LENGTHS
 from runner.job.prepare import job_problems, prepare_job
 from runner.job.resume_checks import check_continuation
-from runner.job.sources.base import base_of
-from runner.job.sources.selection import origin_of
+from runner.job.selection import origin_of
 from runner.launch.host_memory import check_host_memory
 from runner.launch.ranks import is_rank_0
-from runner.runs.records import JobRecords, JobSpec
+from runner.lora.base import base_of
 from runner.tracking.run_folder import exclusive, run_dir_problems
+from runner.tracking.runs.records import JobRecords, JobSpec
 
 
 def problems(request: Request) -> Iterator[str]:
@@ -40,11 +40,11 @@ def main(request: Request) -> float | None:
     """Returns the last validation loss."""
     job = prepare_job(request)
     check_host_memory(job.config)
-    from runner.callbacks.users import callback_classes
     from runner.data.choices import prepare_choices
-    from runner.generation.codec import Codec
-    from runner.generation.inputs import named_prompts
+    from runner.inference.codec import Codec
+    from runner.inference.inputs import named_prompts
     from runner.job.train import train
+    from runner.train.callbacks.users import callback_classes
 
     codec = Codec.of(job.config.model, job.tokenizer)
     named_prompts("generate.during_training", job.config.generate.during_training, codec.encode)

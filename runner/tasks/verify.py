@@ -28,7 +28,7 @@ def main(request: Request) -> None:
         log.info("model.attention_dropout is turned off here, as its masks depend on the layout")
         request = request.replace({"model.attention_dropout": 0})
     job = prepare_job(request)
-    from runner.verification.verify import verify
+    from runner.tools.verify.verify import verify
 
     if differences := job.run(verify):
         raise RunError("this layout differs from one process:\n  " + "\n  ".join(differences))
@@ -38,7 +38,7 @@ def main(request: Request) -> None:
 
 def _replay(request: Request) -> None:
     job = prepare_job(request)
-    from runner.verification.replay import plan_replay, replay
+    from runner.tools.verify.replay import plan_replay, replay
 
     limit = request.config.verify.steps if request.is_given("verify.steps") else None
     job, recorded = plan_replay(job, limit)

@@ -5,7 +5,7 @@ import math
 
 from runner.config import batches
 from runner.config.schema import Config
-from runner.parallel.model import Model
+from runner.pipeline.model import Model
 
 log = logging.getLogger(__name__)
 

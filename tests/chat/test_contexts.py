@@ -14,16 +14,16 @@ import tokenizers
 import transformers
 
 from runner.__main__ import main
-from runner.data.tokenizers.chat_encoder import ChatEncoder, ChatOptions
-from runner.data.tokenizers.chat_template import ChatTemplate, with_chat_template
-from runner.data.tokenizers.messages import checked_conversation
-from runner.data.tokenizers.tokenizer import (
+from runner.errors import InputError
+from runner.tokenizers.chat_encoder import ChatEncoder, ChatOptions
+from runner.tokenizers.chat_template import ChatTemplate, with_chat_template
+from runner.tokenizers.messages import checked_conversation
+from runner.tokenizers.tokenizer import (
     Tokenizer,
     byte_tokenizer,
     load_saved_tokenizer,
     load_tokenizer,
 )
-from runner.errors import InputError
 from tests.chat.styles import prepared, save_tokenizer, their_ids, turns
 from tests.data.corpora import json_lines, write
 from tests.support import last_checkpoint, refusal, train

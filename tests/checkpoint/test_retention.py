@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from runner.callbacks import checkpointing
 from runner.checkpoint.names import saved_steps
+from runner.train.callbacks import checkpointing
 from tests.support import metrics, train
 
 RUN = ("model.layers=1", "checkpoint.every=1", "checkpoint.keep=1")

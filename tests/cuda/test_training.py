@@ -5,7 +5,7 @@ import torch
 
 from runner.__main__ import main
 from runner.assembly import get_model
-from runner.training.trainer import Trainer
+from runner.train.trainer import Trainer
 from tests.cuda.measuring import host_syncs
 from tests.planning.observing import some_samples
 from tests.support import assert_same_run, metrics, on_ranks, tiny_config, train

@@ -13,8 +13,8 @@ from runner.config.data import DataConfig
 from runner.data.datasets import build_datasets
 from runner.data.iterators import sample_counts
 from runner.data.preprocessing.corpus import prepare_corpus
-from runner.data.tokenizers.tokenizer import load_tokenizer
 from runner.errors import InputError
+from runner.tokenizers.tokenizer import load_tokenizer
 
 EOD = 256
 TEXTS = ["Première ligne\nsecond line", 'a "quoted" \\ word', "世界 🙂", "last"]

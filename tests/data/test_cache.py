@@ -14,8 +14,8 @@ from runner.data.preprocessing import corpus, decoding, scanning, tokenizing
 from runner.data.preprocessing.builtin import builtin_documents
 from runner.data.preprocessing.corpus import is_prepared, prepare_corpus, prepare_prefix
 from runner.data.preprocessing.indexed_writer import IndexedWriter
-from runner.data.tokenizers.tokenizer import ByteTokenizer
 from runner.errors import InputError, RunError
+from runner.tokenizers.tokenizer import ByteTokenizer
 from tests.data.corpora import TEXTS, byte_ids, json_lines, tokens_of, write, write_indexed
 
 

@@ -7,13 +7,13 @@ from tokenizers import decoders, models, normalizers, processors, trainers
 
 from runner.data.preprocessing import documents
 from runner.data.preprocessing.builtin import builtin_documents
-from runner.data.tokenizers.tokenizer import (
+from runner.errors import InputError
+from runner.tokenizers.tokenizer import (
     byte_tokenizer,
     char_tokenizer,
     load_saved_tokenizer,
     load_tokenizer,
 )
-from runner.errors import InputError
 from tests.data.corpora import hub_tokenizer, json_lines, tokens_of, write
 
 TEXT = "Héllo  wor<|endoftext|>ld,\n\tit's 世界 🙂"

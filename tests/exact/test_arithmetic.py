@@ -7,12 +7,12 @@ import torch
 
 from runner.assembly import get_model
 from runner.config.parallel import ParallelConfig
-from runner.kernels.fixed_point import Accumulator, FixedPoint
-from runner.parallel.exact.guard import padded
-from runner.parallel.mesh import Mesh
-from runner.training.checksum import Checksum
-from runner.training.ema import Ema
-from runner.training.exact_norm import exact_norms
+from runner.distributed.mesh import Mesh
+from runner.exact.checksum import Checksum
+from runner.exact.fixed_point import Accumulator, FixedPoint
+from runner.exact.guard import padded
+from runner.train.ema import Ema
+from runner.train.exact_norm import exact_norms
 from tests.parallel.test_gradients import one_step, uneven_samples
 from tests.plain_gpt import loss_and_gradients
 from tests.support import assemble, on_ranks, tiny_config

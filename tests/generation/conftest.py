@@ -1,6 +1,6 @@
 import pytest
 
-from runner.data.tokenizers.tokenizer import byte_tokenizer
+from runner.tokenizers.tokenizer import byte_tokenizer
 from tests.generation.support import LIVELY, save_llama
 from tests.models.conftest import from_hub  # noqa: F401
 from tests.support import train

@@ -2,8 +2,8 @@ import tokenizers
 from tokenizers import models, processors
 
 from runner.config.model import ModelConfig
-from runner.data.tokenizers.tokenizer import Tokenizer, byte_tokenizer
-from runner.generation.codec import Codec
+from runner.inference.codec import Codec
+from runner.tokenizers.tokenizer import Tokenizer, byte_tokenizer
 
 
 def test_a_t5_of_bytes_reads_and_writes_its_sentinels():

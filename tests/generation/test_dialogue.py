@@ -5,11 +5,11 @@ import pytest
 
 from runner.__main__ import main
 from runner.config.generate import GenerateConfig
-from runner.data.tokenizers.tokenizer import byte_tokenizer
 from runner.errors import InputError
-from runner.generation.codec import Codec
-from runner.generation.dialogue import word_spacer
-from runner.generation.inputs import read_prompts
+from runner.inference.codec import Codec
+from runner.inference.dialogue import word_spacer
+from runner.inference.inputs import read_prompts
+from runner.tokenizers.tokenizer import byte_tokenizer
 from tests.generation.support import generate
 
 # As `nltk.word_tokenize` splits them with its English model.

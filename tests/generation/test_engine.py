@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from runner.assembly import get_model
-from runner.data.tokenizers.tokenizer import byte_tokenizer
+from runner.distributed.mesh import Mesh
 from runner.errors import RunError
-from runner.generation.codec import Codec
-from runner.generation.completion import completions
-from runner.generation.options import Options
-from runner.generation.ranks import with_engine
-from runner.parallel.mesh import Mesh
+from runner.inference.codec import Codec
+from runner.inference.completion import completions
+from runner.inference.options import Options
+from runner.inference.ranks import with_engine
+from runner.tokenizers.tokenizer import byte_tokenizer
 from tests.generation.support import LIVELY, PROMPTS, generate, tokens_of
 from tests.plain_gpt import loss_and_gradients
 from tests.support import ROOT, last_checkpoint, saved_tensors, tiny_config, train
@@ -73,7 +73,7 @@ def test_sequences_that_end_early_free_their_cache_slots(run, tmp_path):
 
 
 def test_a_long_prompt_is_read_in_parts(run, tmp_path, alone, monkeypatch):
-    monkeypatch.setattr("runner.generation.engine.PREFILL_TOKENS", 16)
+    monkeypatch.setattr("runner.inference.engine.PREFILL_TOKENS", 16)
     assert tokens_of(generate(tmp_path, run, PROMPTS, *SAMPLED)) == tokens_of(alone)
 
 
@@ -96,8 +96,8 @@ def test_sequences_that_outgrow_the_cache_wait_and_end_the_same(family, monkeypa
         return sizes, [[score.token for score in text.scores] for text in texts]
 
     _, expected = with_engine(work, model, codec, config.generate, pack_weights=False)
-    monkeypatch.setattr("runner.generation.completion.FIRST_RESERVATION", 4)
-    monkeypatch.setattr("runner.generation.engine.PREFILL_TOKENS", 27)
+    monkeypatch.setattr("runner.inference.completion.FIRST_RESERVATION", 4)
+    monkeypatch.setattr("runner.inference.engine.PREFILL_TOKENS", 27)
     sizes, found = with_engine(work, model, codec, config.generate, pack_weights=False)
     assert found == expected
     assert sizes[0] == 3 and len(sizes) > 70, "all began together, and one had to wait"

@@ -10,12 +10,12 @@ import transformers
 from runner import api
 from runner.__main__ import main
 from runner.config.generate import GenerateConfig
-from runner.data.tokenizers.generation_config import GenerationConfig
-from runner.data.tokenizers.tokenizer import byte_tokenizer
-from runner.generation.codec import Codec
-from runner.generation.completion import completions
-from runner.generation.options import Options
-from runner.generation.sampling import draw_tokens
+from runner.inference.codec import Codec
+from runner.inference.completion import completions
+from runner.inference.options import Options
+from runner.inference.sampling import draw_tokens
+from runner.tokenizers.generation_config import GenerationConfig
+from runner.tokenizers.tokenizer import byte_tokenizer
 from tests.generation.support import generate, tokens_of
 from tests.support import refusal, tiny
 

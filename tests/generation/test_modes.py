@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from runner.__main__ import main
-from runner.generation import modes
+from runner.inference import modes
 from tests.generation.support import generate, rows_of
 from tests.support import refusal
 

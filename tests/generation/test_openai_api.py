@@ -13,8 +13,8 @@ import torch
 import transformers
 
 from runner.__main__ import main
-from runner.data.tokenizers.tokenizer import Tokenizer, byte_tokenizer
-from runner.serving.openai_chat import ChatRequest
+from runner.inference.serving.openai_chat import ChatRequest
+from runner.tokenizers.tokenizer import Tokenizer, byte_tokenizer
 from tests.generation.support import rows_of, save_llama, server
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from runner.assembly import get_model
-from runner.data.tokenizers.tokenizer import byte_tokenizer
-from runner.generation.codec import Codec
-from runner.generation.completion import completions
-from runner.generation.options import Options
-from runner.generation.ranks import with_engine
+from runner.distributed.mesh import Mesh
+from runner.inference.codec import Codec
+from runner.inference.completion import completions
+from runner.inference.options import Options
+from runner.inference.ranks import with_engine
 from runner.job.loaded import WholeModel
-from runner.parallel.mesh import Mesh
+from runner.tokenizers.tokenizer import byte_tokenizer
 from tests.support import ROOT, tiny_config
 
 OWN = ROOT / "tests/generation/own_layers.py"

@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 
 from runner.config.generate import GenerateConfig
-from runner.data.tokenizers.tokenizer import byte_tokenizer
-from runner.generation.codec import Codec
-from runner.generation.completion import Completion
-from runner.generation.options import Options
-from runner.generation.sampling import draw_tokens
-from runner.generation.steps import SamplingParams
+from runner.inference.codec import Codec
+from runner.inference.completion import Completion
+from runner.inference.options import Options
+from runner.inference.sampling import draw_tokens
+from runner.inference.steps import SamplingParams
 from runner.kernels import cpu
+from runner.tokenizers.tokenizer import byte_tokenizer
 
 PROBS = torch.tensor([0.05, 0.4, 0.1, 0.3, 0.15])
 

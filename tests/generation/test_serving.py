@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from runner.config.generate import ServeConfig
-from runner.serving.access import TOKEN_VARIABLE, access_problems
+from runner.inference.serving.access import TOKEN_VARIABLE, access_problems
 from tests.generation.support import PROMPTS, generate, server
 from tests.support import refusal
 

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from runner.__main__ import main
-from runner.data.tokenizers.tokenizer import END_OF_DOCUMENT, Tokenizer, byte_tokenizer
-from runner.generation.codec import Codec
+from runner.inference.codec import Codec
+from runner.tokenizers.tokenizer import END_OF_DOCUMENT, Tokenizer, byte_tokenizer
 from tests.generation.support import save_llama
 
 SPECIAL = [("<open>", 257), ("<more>", 258), (END_OF_DOCUMENT, 256)]

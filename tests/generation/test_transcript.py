@@ -4,9 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders, models
 
-from runner.data.tokenizers.tokenizer import Tokenizer, byte_tokenizer
-from runner.generation.codec import Codec
-from runner.generation.transcript import Transcript
+from runner.inference.codec import Codec
+from runner.inference.transcript import Transcript
+from runner.tokenizers.tokenizer import Tokenizer, byte_tokenizer
 
 BYTES = byte_tokenizer()
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)

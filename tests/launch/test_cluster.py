@@ -15,7 +15,7 @@ import torch
 import yaml
 
 from runner.__main__ import main
-from runner.runs.states import ACTIVE, job_states, points_of
+from runner.tracking.runs.states import ACTIVE, job_states, points_of
 from tests.launch.cluster import private_cluster
 from tests.launch.launching import TRAP, caught, environment, finish, order, runner, trapped, until
 from tests.support import ROOT, assert_same_run, last_checkpoint, metrics, saved_tensors, tiny

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runner.__main__ import main
-from runner.runs.points import folder_name
-from runner.runs.states import job_states, points_of
+from runner.tracking.runs.points import folder_name
+from runner.tracking.runs.states import job_states, points_of
 from tests.launch.launching import order, trapped
 from tests.support import metrics, refusal, tiny, train
 

@@ -9,12 +9,12 @@ from safetensors.torch import load_file, save_file
 
 from runner import api
 from runner.__main__ import main
-from runner.checkpoint.peft_tensors import as_peft_has_them, token_rows_for_peft
 from runner.config.request import Request
 from runner.data.iterators import Share, build_train_valid_test_data_iterators
+from runner.distributed.mesh import Mesh
 from runner.job.build import start_trainer
 from runner.job.prepare import prepare_job
-from runner.parallel.mesh import Mesh
+from runner.lora.peft_tensors import as_peft_has_them, token_rows_for_peft
 from runner.resolve.stored import inherit
 from tests.lora.adapters import RUN, TOKENS, export, logits, save_base
 from tests.models import theirs

@@ -14,10 +14,10 @@ from safetensors.torch import load_file, save_file
 
 from runner.__main__ import main
 from runner.assembly import get_model, parameter_count
+from runner.distributed.mesh import Mesh
 from runner.errors import InputError
 from runner.launch.host_memory import check_host_memory
-from runner.parallel.mesh import Mesh
-from runner.training.trainer import Trainer
+from runner.train.trainer import Trainer
 from tests.models import theirs
 from tests.support import last_checkpoint, metrics, refusal, saved_tensors, tiny, tiny_config, train
 

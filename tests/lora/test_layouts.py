@@ -7,7 +7,7 @@ import torch
 
 from runner.__main__ import main
 from runner.assembly import get_model
-from runner.training.trainer import Trainer
+from runner.train.trainer import Trainer
 from tests.planning.observing import estimate_of, observe_step, some_samples
 from tests.support import (
     ROOT,

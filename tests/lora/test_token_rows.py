@@ -9,8 +9,8 @@ import transformers
 
 from runner import api
 from runner.__main__ import main
-from runner.data.tokenizers.tokenizer import Tokenizer, byte_tokenizer
-from runner.job.lora_tokens import template_tokens
+from runner.lora.tokens import template_tokens
+from runner.tokenizers.tokenizer import Tokenizer, byte_tokenizer
 from tests.lora.adapters import RUN, TOKENS, assert_close, export, logits, our_logits, save_base
 from tests.models import theirs
 from tests.support import last_checkpoint, refusal, saved_tensors

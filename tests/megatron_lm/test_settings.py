@@ -5,7 +5,7 @@ import yaml
 from safetensors.torch import load_file
 
 from runner.__main__ import main
-from runner.job.sources.selection import source_at
+from runner.job.selection import source_at
 from tests.megatron_lm.support import edited, renamed
 from tests.support import metrics, refusal
 

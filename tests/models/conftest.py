@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from runner.checkpoint.hub import fetch_weights
 from runner.errors import InputError
+from runner.weights.hub import fetch_weights
 
 
 @pytest.fixture

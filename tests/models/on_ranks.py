@@ -9,9 +9,9 @@ from runner.config import keys
 from runner.config.schema import Config
 from runner.job.build import start_model
 from runner.job.prepare import prepare_job
-from runner.parallel.batch import Batch
-from runner.parallel.pipeline import Pipeline
-from runner.training.trainer import Trainer
+from runner.nn.batch import Batch
+from runner.pipeline.pipeline import Pipeline
+from runner.train.trainer import Trainer
 from tests.support import pieces
 
 

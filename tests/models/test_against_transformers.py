@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from runner.checkpoint.exporting import as_transformers_has_them
+from runner.weights.exporting import as_transformers_has_them
 from tests.models import theirs
 from tests.models.on_ranks import gradients, logits, pretrained_job
 from tests.support import assemble, on_ranks

@@ -6,9 +6,9 @@ from torch import nn
 
 from runner import api
 from runner.assembly import get_model
+from runner.distributed.mesh import Mesh
 from runner.errors import InputError
-from runner.parallel.mesh import Mesh
-from runner.parallel.pipeline import Pipeline
+from runner.pipeline.pipeline import Pipeline
 from tests.support import tiny_config
 
 

@@ -7,9 +7,9 @@ import transformers
 from safetensors.torch import load_file
 
 from runner.__main__ import main
-from runner.checkpoint.exporting import write_safetensors
-from runner.checkpoint.hub import fetch_weights
-from runner.data.tokenizers.tokenizer import byte_tokenizer
+from runner.tokenizers.tokenizer import byte_tokenizer
+from runner.weights.exporting import write_safetensors
+from runner.weights.hub import fetch_weights
 from tests.models import theirs
 from tests.support import last_checkpoint, refusal, saved_tensors, train
 

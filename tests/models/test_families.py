@@ -4,7 +4,7 @@ import yaml
 
 from runner.__main__ import main
 from runner.assembly import flops_per_token
-from runner.parallel.dropout import fork_rng_per_rank
+from runner.nn.dropout import fork_rng_per_rank
 from tests.support import on_ranks, refusal, tiny, tiny_config
 
 

@@ -19,9 +19,9 @@ from safetensors.torch import load_file
 from runner.__main__ import main
 from runner.cli.validation import validate
 from runner.config.schema import Config
-from runner.data.tokenizers.tokenizer import load_tokenizer
 from runner.errors import InputError
 from runner.job.prepare import fetch, prepare_job
+from runner.tokenizers.tokenizer import load_tokenizer
 from tests.models.tokenizer_folders import TEMPLATE, save_chat_model, write_files
 from tests.support import refusal
 

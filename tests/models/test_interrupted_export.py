@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from runner.__main__ import main
-from runner.checkpoint.export_folder import staging
 from runner.errors import InputError
+from runner.weights.export_folder import staging
 from tests.support import refusal, train
 
 

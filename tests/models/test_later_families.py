@@ -7,15 +7,15 @@ import pytest
 import torch
 
 from runner.assembly import describe
-from runner.checkpoint.exporting import as_transformers_has_them
-from runner.generation.codec import Codec
-from runner.generation.completion import completions
-from runner.generation.options import Options
-from runner.generation.ranks import with_engine
+from runner.distributed.mesh import Mesh
+from runner.inference.codec import Codec
+from runner.inference.completion import completions
+from runner.inference.options import Options
+from runner.inference.ranks import with_engine
 from runner.job.build import start_model
 from runner.models.huggingface.architecture import MismatchError
 from runner.models.huggingface.conversion import fields_of
-from runner.parallel.mesh import Mesh
+from runner.weights.exporting import as_transformers_has_them
 from tests.models import theirs
 from tests.models.on_ranks import gradients, job_of, logits, pretrained_job
 from tests.models.test_against_transformers import uneven_samples

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 
 from runner.__main__ import main
 from runner.assembly import describe, get_model
-from runner.parallel.batch import Batch
-from runner.parallel.mesh import Mesh
-from runner.training.trainer import Trainer
+from runner.distributed.mesh import Mesh
+from runner.nn.batch import Batch
+from runner.train.trainer import Trainer
 from tests.support import assemble, on_ranks, pieces, tiny, tiny_config
 
 MOE = (

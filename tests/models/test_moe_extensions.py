@@ -10,9 +10,9 @@ import torch.nn.functional as F
 
 from runner.__main__ import main
 from runner.assembly import describe, flops_per_token, get_model
-from runner.parallel.batch import Batch
-from runner.parallel.mesh import Mesh
-from runner.training.trainer import Trainer
+from runner.distributed.mesh import Mesh
+from runner.nn.batch import Batch
+from runner.train.trainer import Trainer
 from tests.support import assert_same_run, last_checkpoint, saved_tensors, tiny, tiny_config, train
 
 MOE = (

@@ -10,7 +10,7 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 from runner.__main__ import main
-from runner.data.tokenizers.tokenizer import byte_tokenizer, char_tokenizer
+from runner.tokenizers.tokenizer import byte_tokenizer, char_tokenizer
 from tests.generation.support import generate, tokens_of
 from tests.models import theirs
 from tests.support import metrics, refusal

@@ -4,9 +4,9 @@ import pytest
 from runner.assembly import describe
 from runner.config.model import SpansConfig
 from runner.data.span_corruption import SpanCorruption
-from runner.data.tokenizers.tokenizer import byte_tokenizer, load_tokenizer
-from runner.parallel.mesh import Mesh
-from runner.parallel.partition import partition
+from runner.distributed.mesh import Mesh
+from runner.pipeline.partition import partition
+from runner.tokenizers.tokenizer import byte_tokenizer, load_tokenizer
 from tests.support import tiny_config
 
 

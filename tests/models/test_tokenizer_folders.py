@@ -11,8 +11,8 @@ import transformers
 from transformers import dynamic_module_utils
 
 from runner.__main__ import main
-from runner.data.tokenizers.tokenizer import byte_tokenizer, load_saved_tokenizer, load_tokenizer
 from runner.errors import InputError
+from runner.tokenizers.tokenizer import byte_tokenizer, load_saved_tokenizer, load_tokenizer
 from tests.data.corpora import hub_tokenizer
 from tests.generation.support import generate, tokens_of
 from tests.models import tokenizer_folders as folders

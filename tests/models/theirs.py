@@ -6,7 +6,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from runner.data.tokenizers.tokenizer import byte_tokenizer
+from runner.tokenizers.tokenizer import byte_tokenizer
 
 VOCABULARY = 361
 DECODER = {"vocab_size": VOCABULARY, "bos_token_id": 256, "eos_token_id": 256}

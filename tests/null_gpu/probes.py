@@ -21,20 +21,20 @@ from runner.cli.points import single_point
 from runner.config import batches
 from runner.data.choices import Continuation
 from runner.data.iterators import Share, build_train_valid_test_data_iterators
-from runner.generation.codec import Codec
-from runner.generation.completion import Completion
-from runner.generation.options import Options
-from runner.generation.ranks import with_engine
+from runner.distributed.spans import Stopwatch
+from runner.inference.codec import Codec
+from runner.inference.completion import Completion
+from runner.inference.options import Options
+from runner.inference.ranks import with_engine
 from runner.job.build import start_model
 from runner.job.prepare import prepare_job
 from runner.kernels.attention import attend
-from runner.parallel.pipeline import Pipeline
-from runner.parallel.spans import Stopwatch
-from runner.planning.estimate import estimates
-from runner.planning.state import Slots
-from runner.training.choice_scoring import log_likelihoods
-from runner.training.optimizer_factory import build_optimizer
-from runner.training.trainer import Trainer
+from runner.pipeline.pipeline import Pipeline
+from runner.tools.plan.estimate import estimates
+from runner.tools.plan.state import Slots
+from runner.train.choice_scoring import log_likelihoods
+from runner.train.optimizer_factory import build_optimizer
+from runner.train.trainer import Trainer
 from tests.null_gpu.recording import recording
 
 

@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from runner.assembly import get_model
+from runner.distributed.mesh import Mesh
 from runner.errors import InputError
 from runner.models.providers import provider_of
-from runner.parallel.mesh import Mesh
-from runner.training.trainer import Trainer
+from runner.train.trainer import Trainer
 from tests.parallel.test_gradients import uneven_samples
 from tests.support import on_ranks, refusal, tiny, tiny_config
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from runner.assembly import get_model
-from runner.training.clipping import clip_grad_norm
-from runner.training.trainer import Trainer
+from runner.train.clipping import clip_grad_norm
+from runner.train.trainer import Trainer
 from tests.plain_gpt import loss_and_gradients
 from tests.support import assemble, on_ranks, pieces, tiny_config
 

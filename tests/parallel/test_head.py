@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 
 from runner.config.parallel import ParallelConfig
+from runner.distributed.mesh import Mesh
 from runner.kernels import cpu
-from runner.parallel import head
-from runner.parallel.batch import IGNORE, Batch
-from runner.parallel.mesh import Mesh
+from runner.nn import head
+from runner.nn.batch import IGNORE, Batch
 from tests.support import on_ranks, tiny_config
 
 

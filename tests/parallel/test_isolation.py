@@ -9,15 +9,15 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from runner.assembly import get_model
+from runner.distributed.mesh import Mesh
 from runner.kernels import attention_blocks
 from runner.kernels.document_attention import attend_within_documents
 from runner.kernels.host import new_handle, value_of
 from runner.kernels.precision import DTYPES
-from runner.parallel.batch import Batch
-from runner.parallel.dropout import generator_of
-from runner.parallel.mesh import Mesh
-from runner.training.microbatches import micro_batches
-from runner.training.trainer import Trainer
+from runner.nn.batch import Batch
+from runner.nn.dropout import generator_of
+from runner.train.microbatches import micro_batches
+from runner.train.trainer import Trainer
 from tests.support import assemble, on_ranks, pieces, tiny_config
 
 LLAMA = ("model=llama", "model.kv_heads=2", "model.layers=2", "model.init_std=0.3")

@@ -3,9 +3,9 @@ import torch
 import torch.nn.functional as F
 
 from runner.config.parallel import ParallelConfig
+from runner.distributed.mesh import Mesh
 from runner.kernels import cpu, matmul
-from runner.parallel.linear import parallel_linear
-from runner.parallel.mesh import Mesh
+from runner.nn.linear import parallel_linear
 
 
 def linear(x, weight, bias):

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from runner.assembly import get_model
-from runner.parallel.p2p import P2P
-from runner.training.trainer import Trainer
+from runner.pipeline.p2p import P2P
+from runner.train.trainer import Trainer
 from tests.parallel.test_gradients import one_step, uneven_samples
 from tests.plain_gpt import loss_and_gradients
 from tests.support import assemble, on_ranks, tiny_config

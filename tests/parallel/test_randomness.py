@@ -8,11 +8,11 @@ import torch
 
 from runner.assembly import get_model
 from runner.config.parallel import ParallelConfig
-from runner.parallel.batch import Batch
-from runner.parallel.dropout import Dropout
-from runner.parallel.initial import Initial, key_of
-from runner.parallel.layers import RowParallelLinear
-from runner.parallel.mesh import Mesh
+from runner.distributed.initial import Initial, key_of
+from runner.distributed.mesh import Mesh
+from runner.nn.batch import Batch
+from runner.nn.dropout import Dropout
+from runner.nn.layers import RowParallelLinear
 from tests.support import assemble, on_ranks, pieces, tiny_config
 
 

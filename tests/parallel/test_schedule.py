@@ -1,6 +1,6 @@
 import itertools
 
-from runner.parallel.schedule import Action, pipeline_schedule
+from runner.pipeline.schedule import Action, pipeline_schedule
 
 
 def test_every_timetable_does_each_pass_once_after_its_input():

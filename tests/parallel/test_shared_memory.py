@@ -5,8 +5,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from runner.parallel.mesh import wait
-from runner.parallel.shared_memory import SLOT_BYTES, SharedMemoryAllReduce
+from runner.distributed.mesh import wait
+from runner.distributed.shared_memory import SLOT_BYTES, SharedMemoryAllReduce
 from tests.support import on_ranks, tiny_config
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems sum through gloo")

@@ -6,7 +6,7 @@ import torch
 
 from runner.assembly import get_model
 from runner.models.families.gpt import gpt
-from runner.training.trainer import Trainer
+from runner.train.trainer import Trainer
 from tests.parallel.test_gradients import uneven_samples
 from tests.support import assemble, on_ranks, pieces, tiny_config
 

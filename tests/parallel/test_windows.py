@@ -5,18 +5,18 @@ import torch
 import torch.nn.functional as F
 
 from runner.assembly import get_model
-from runner.data.tokenizers.tokenizer import byte_tokenizer
-from runner.generation.codec import Codec
-from runner.generation.completion import completions
-from runner.generation.engine import Engine
-from runner.generation.options import Options
-from runner.generation.replica import Replica
+from runner.distributed.mesh import Mesh
+from runner.inference.codec import Codec
+from runner.inference.completion import completions
+from runner.inference.engine import Engine
+from runner.inference.options import Options
+from runner.inference.replica import Replica
 from runner.kernels.document_attention import attend_within_documents
 from runner.kernels.host import new_handle
-from runner.parallel.batch import Batch
-from runner.parallel.mesh import Mesh
-from runner.parallel.pipeline import Pipeline
-from runner.training.trainer import Trainer
+from runner.nn.batch import Batch
+from runner.pipeline.pipeline import Pipeline
+from runner.tokenizers.tokenizer import byte_tokenizer
+from runner.train.trainer import Trainer
 from tests.parallel.test_isolation import LLAMA, gradients, ids_of, samples_of
 from tests.support import assemble, on_ranks, pieces, tiny_config
 
@@ -114,6 +114,6 @@ GENERATING = (*LLAMA, "model.max_positions=64", "generate.batch_size=3", "genera
 
 @pytest.mark.parametrize("window", [1, 5, 20])
 def test_a_cache_of_one_window_gives_the_scores_of_a_whole_pass(window, monkeypatch):
-    monkeypatch.setattr("runner.generation.engine.PREFILL_TOKENS", 18)
+    monkeypatch.setattr("runner.inference.engine.PREFILL_TOKENS", 18)
     config = tiny_config(*GENERATING, f"model.window={window}")
     check_generation(Mesh(config.parallel), config, 1e-4)

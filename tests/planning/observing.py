@@ -14,14 +14,14 @@ from torch.utils._pytree import tree_leaves
 from runner.assembly import get_model
 from runner.data.iterators import collate
 from runner.data.span_corruption import with_span_corruption
-from runner.data.tokenizers.tokenizer import byte_tokenizer
+from runner.distributed import mesh as mesh_module
 from runner.kernels.matmul import compute_weight
-from runner.parallel import head
-from runner.parallel import mesh as mesh_module
-from runner.planning.estimate import estimates
-from runner.planning.state import Slots
-from runner.training.optimizer import build_optimizer
-from runner.training.trainer import Trainer
+from runner.nn import head
+from runner.tokenizers.tokenizer import byte_tokenizer
+from runner.tools.plan.estimate import estimates
+from runner.tools.plan.state import Slots
+from runner.train.optimizer import build_optimizer
+from runner.train.trainer import Trainer
 
 # For each collective: which argument is the whole tensor, and how often it goes round a ring.
 RING_PASSES = {

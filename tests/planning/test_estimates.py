@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from runner.config import keys
-from runner.parallel import stage
-from runner.parallel.mesh import Mesh
+from runner.distributed.mesh import Mesh
+from runner.pipeline import stage
 from tests.planning.observing import estimate_of, observe_step
 from tests.support import on_ranks, tiny_config
 

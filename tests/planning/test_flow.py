@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 import pytest
 
-from runner.parallel.schedule import pipeline_schedule
-from runner.planning.flow import Flow
+from runner.pipeline.schedule import pipeline_schedule
+from runner.tools.plan.flow import Flow
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])

@@ -10,8 +10,8 @@ import yaml
 from runner.__main__ import main
 from runner.config import keys
 from runner.config.request import Request
-from runner.planning.layouts import legal_configs
 from runner.tasks import train
+from runner.tools.plan.layouts import legal_configs
 from tests.support import refusal, tiny, tiny_config
 
 

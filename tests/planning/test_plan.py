@@ -9,7 +9,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from runner.__main__ import main
 from runner.assembly import get_model
-from runner.parallel.mesh import Mesh
+from runner.distributed.mesh import Mesh
 from tests.planning.observing import estimate_of
 from tests.support import refusal, tiny, tiny_config
 

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from runner import api
-from runner.data.tokenizers.tokenizer import byte_tokenizer
+from runner.tokenizers.tokenizer import byte_tokenizer
 from tests.models.theirs import save_random
 from tests.support import ROOT, metrics, tiny
 

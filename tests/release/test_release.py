@@ -20,7 +20,7 @@ from runner.__main__ import main
 from runner.config import keys
 from runner.config.declarations import declarations
 from runner.config.schema import Config
-from runner.reporting.collect import collect_runs
+from runner.tracking.reports.collect import collect_runs
 from tests.support import ROOT, assert_same_run, last_checkpoint, metrics, saved_tensors
 
 # Made by `record.py`, and named after their commits.

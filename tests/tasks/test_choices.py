@@ -14,9 +14,9 @@ import transformers
 from runner import api
 from runner.assembly import get_model
 from runner.data.choices import prepare_choices, read_questions
-from runner.data.tokenizers.tokenizer import byte_tokenizer
-from runner.parallel.pipeline import Pipeline
-from runner.training.choice_scoring import log_likelihoods
+from runner.pipeline.pipeline import Pipeline
+from runner.tokenizers.tokenizer import byte_tokenizer
+from runner.train.choice_scoring import log_likelihoods
 from tests.models.theirs import save_random
 from tests.support import on_ranks, refusal, tiny, tiny_config
 

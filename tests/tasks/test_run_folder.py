@@ -15,11 +15,11 @@ import pytest
 
 from runner.__main__ import main
 from runner.errors import InputError
-from runner.runs.states import job_states
 from runner.tracking import metrics as metrics_module
 from runner.tracking import run_folder
 from runner.tracking.metrics import MetricsFile, last_value
 from runner.tracking.run_folder import exclusive, is_locked
+from runner.tracking.runs.states import job_states
 from tests.support import metrics, refusal, tiny, train
 
 OPTIMIZER = """

@@ -4,7 +4,7 @@ import json
 
 from runner.config import keys
 from runner.config.schema import Config
-from runner.runs.records import JobRecords, JobResult, JobSpec
+from runner.tracking.runs.records import JobRecords, JobResult, JobSpec
 
 
 def write_rows(folder, rows):

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from runner.reporting.curves import Bucket, read_curves, read_latest
-from runner.reporting.panels import Panel
-from runner.reporting.report.chart import draw
+from runner.tracking.reports.chart import draw
+from runner.tracking.reports.curves import Bucket, read_curves, read_latest
+from runner.tracking.reports.panels import Panel
 from runner.tracking.rows import row_at, rows_between
 from tests.tracking.folders import write_rows
 

@@ -6,7 +6,7 @@ import pytest
 
 from runner.__main__ import main
 from runner.config import keys
-from runner.reporting.panels import USUAL_KEYS
+from runner.tracking.reports.panels import USUAL_KEYS
 from tests.support import ROOT, refusal, tiny
 from tests.tracking.folders import write_point
 from tests.wandb_support import described, history

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from runner.callbacks.speed import peak_tflops_of
+from runner.train.callbacks.speed import peak_tflops_of
 from tests.plain_gpt import loss_and_gradients
 from tests.support import last_checkpoint, saved_tensors, train
 

@@ -120,7 +120,7 @@ def test_a_ladder_is_fitted_through_the_best_point_of_each_budget(tmp_path):
 
 @pytest.mark.parametrize("spike", [9.0, None])
 def test_a_spike_shows_in_a_sweep_of_long_runs(tmp_path, monkeypatch, spike):
-    monkeypatch.setattr("runner.reporting.report.page.BYTES_READ", 100_000)
+    monkeypatch.setattr("runner.tracking.reports.page.BYTES_READ", 100_000)
     chance = random.Random(0)
     for point in range(5):
         write_point(tmp_path / str(point), {"optim.lr": 0.1 * (point + 1)}, [])

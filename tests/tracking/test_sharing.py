@@ -13,9 +13,9 @@ from runner.__main__ import main
 from runner.config import keys
 from runner.config.schema import Config
 from runner.config.sharing import PublicView, public_command
-from runner.data.tokenizers.tokenizer import byte_tokenizer
-from runner.reporting.collect import collect_runs
-from runner.runs.records import JobRecords, JobResult, JobSpec
+from runner.tokenizers.tokenizer import byte_tokenizer
+from runner.tracking.reports.collect import collect_runs
+from runner.tracking.runs.records import JobRecords, JobResult, JobSpec
 from tests.support import ROOT, refusal, tiny, train
 from tests.tracking.folders import write_point
 

@@ -16,9 +16,9 @@ import pytest
 from runner.__main__ import main
 from runner.config import keys
 from runner.config.schema import Config
-from runner.runs.points import label
 from runner.tracking.logs import set_up_console
 from runner.tracking.metrics import MetricsFile
+from runner.tracking.runs.points import label
 from runner.tracking.wandb_mirror import WandbMirror
 from tests.support import metrics, refusal, tiny, train
 from tests.wandb_support import described, history, segments

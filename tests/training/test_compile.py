@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from runner.assembly import get_model
-from runner.parallel.batch import Batch
-from runner.training.trainer import Trainer
+from runner.nn.batch import Batch
+from runner.train.trainer import Trainer
 from tests.parallel.test_gradients import one_step
 from tests.planning.observing import some_samples
 from tests.support import assemble, on_ranks, pieces, tiny_config

@@ -12,11 +12,11 @@ from runner import api
 from runner.__main__ import main
 from runner.assembly import get_model
 from runner.config.parallel import ParallelConfig
+from runner.distributed.mesh import Mesh
 from runner.errors import InputError
 from runner.job.cp_check import check_cp_split
-from runner.parallel.context import chunks_by_rank
-from runner.parallel.mesh import Mesh
-from runner.training.trainer import Trainer
+from runner.nn.context import chunks_by_rank
+from runner.train.trainer import Trainer
 from tests.parallel.test_isolation import LLAMA, samples_of
 from tests.support import (
     ROOT,

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from runner.assembly import get_model
-from runner.callbacks.diagnostics import Diagnostics
-from runner.parallel.batch import Batch
-from runner.parallel.mesh import Mesh
-from runner.training.loop import Callback, Run, train_loop
-from runner.training.trainer import Trainer
+from runner.distributed.mesh import Mesh
+from runner.nn.batch import Batch
+from runner.train.callbacks.diagnostics import Diagnostics
+from runner.train.loop import Callback, Run, train_loop
+from runner.train.trainer import Trainer
 from tests.parallel.test_gradients import uneven_samples
 from tests.plain_gpt import loss_and_gradients
 from tests.support import assert_same_run, tiny_config, train

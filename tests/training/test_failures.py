@@ -7,7 +7,7 @@ import pytest
 
 from runner.__main__ import main
 from runner.checkpoint.names import saved_steps
-from runner.runs.states import job_states
+from runner.tracking.runs.states import job_states
 from tests.support import metrics, refusal, tiny, train
 
 SMALL = ("model.layers=2", "schedule.name=constant")

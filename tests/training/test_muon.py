@@ -7,11 +7,11 @@ import torch
 
 from runner.__main__ import main
 from runner.assembly import get_model
-from runner.parallel import whole_matrices
-from runner.parallel.mesh import Mesh
-from runner.training.muon import orthogonalize
-from runner.training.optimizer import Optimizer
-from runner.training.trainer import Trainer
+from runner.distributed import whole_matrices
+from runner.distributed.mesh import Mesh
+from runner.train.muon import orthogonalize
+from runner.train.optimizer import Optimizer
+from runner.train.trainer import Trainer
 from tests.parallel.test_gradients import uneven_samples
 from tests.plain_gpt import loss_and_gradients
 from tests.planning.observing import Sent, estimate_of, observe_step

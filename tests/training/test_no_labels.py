@@ -7,8 +7,8 @@ import torch
 
 from runner.__main__ import main
 from runner.assembly import get_model
-from runner.parallel.mesh import Mesh
-from runner.training.trainer import Trainer
+from runner.distributed.mesh import Mesh
+from runner.train.trainer import Trainer
 from tests.parallel.test_gradients import uneven_samples
 from tests.support import metrics, tiny, tiny_config
 

@@ -5,8 +5,8 @@ import torch
 
 from runner.assembly import get_model
 from runner.checkpoint.manifest import Manifest
-from runner.parallel.mesh import Mesh
-from runner.training.trainer import Trainer
+from runner.distributed.mesh import Mesh
+from runner.train.trainer import Trainer
 from tests.parallel.test_gradients import uneven_samples
 from tests.support import last_checkpoint, refusal, saved_tensors, tiny, tiny_config, train
 

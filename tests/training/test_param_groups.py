@@ -5,7 +5,7 @@ import torch
 
 from runner.__main__ import main
 from runner.assembly import get_model
-from runner.training.trainer import Trainer
+from runner.train.trainer import Trainer
 from tests.support import assemble, on_ranks, pieces, refusal, tiny, tiny_config, train
 from tests.training.test_own_optimizer import PLAIN, trainer_of
 from tests.training.test_updates import my_samples

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from runner.data.preprocessing.fields import ALPACA, BLANKS, Fields
-from runner.data.tokenizers.messages import (
+from runner.errors import InputError
+from runner.tokenizers.messages import (
     Conversation,
     Message,
     checked_kwargs,
@@ -15,7 +16,6 @@ from runner.data.tokenizers.messages import (
     checked_tools,
     shown,
 )
-from runner.errors import InputError
 
 
 def conversation_of(record: Mapping[str, Any], names: list[str]) -> Conversation:

@@ -19,18 +19,18 @@ from runner.data.preprocessing.split_names import TEST, VALID
 from runner.data.preprocessing.summary import Summary, summarize
 from runner.data.preprocessing.tokenizing import Recipe, tokenize
 from runner.data.raw_tokens import RawFile, TokenFile, data_path
-from runner.data.tokenizers.chat_encoder import ChatOptions
-from runner.data.tokenizers.chat_template import ChatTemplate, template_digest, with_chat_template
-from runner.data.tokenizers.generation_config import GenerationConfig
-from runner.data.tokenizers.leading_ids import leading_ids
-from runner.data.tokenizers.tokenizer import (
+from runner.errors import InputError
+from runner.progress import Advance, showing_progress
+from runner.tokenizers.chat_encoder import ChatOptions
+from runner.tokenizers.chat_template import ChatTemplate, template_digest, with_chat_template
+from runner.tokenizers.generation_config import GenerationConfig
+from runner.tokenizers.leading_ids import leading_ids
+from runner.tokenizers.tokenizer import (
     Tokenizer,
     byte_tokenizer,
     char_tokenizer,
     load_tokenizer,
 )
-from runner.errors import InputError
-from runner.progress import Advance, showing_progress
 
 log = logging.getLogger(__name__)
 

@@ -30,12 +30,12 @@ from runner.data.preprocessing.indexed_writer import (
     lock_for_writing,
 )
 from runner.data.preprocessing.scanning import Input
-from runner.data.tokenizers.chat_encoder import ChatEncoder, ChatOptions
-from runner.data.tokenizers.chat_template import TemplateError, template_digest
-from runner.data.tokenizers.messages import Conversation
-from runner.data.tokenizers.tokenizer import Ids, Tokenizer
 from runner.errors import InputError, RunError
 from runner.progress import Advance
+from runner.tokenizers.chat_encoder import ChatEncoder, ChatOptions
+from runner.tokenizers.chat_template import TemplateError, template_digest
+from runner.tokenizers.messages import Conversation
+from runner.tokenizers.tokenizer import Ids, Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -25,8 +25,8 @@ from runner.launch.rank_info import ANSWERS_AGAIN, SILENT_WARNING
 from runner.launch.signals import handling
 from runner.launch.slurm import scontrol
 from runner.launch.slurm.attempt import ATTEMPT_VARIABLE, STACKS_S, Attempt, Failure
-from runner.runs.records import JOBS, TOKENIZE, JobRecords, JobResult, JobSpec
-from runner.runs.slurm_queue import ENDED, UnreachableError, own_job_id, slurm_jobs
+from runner.tracking.runs.records import JOBS, TOKENIZE, JobRecords, JobResult, JobSpec
+from runner.tracking.runs.slurm_queue import ENDED, UnreachableError, own_job_id, slurm_jobs
 
 STALL_CHECK_S = 2
 EXIT_AFTER_REPORT = "Exited with exit code 1"  # as srun describes a rank that reported its failure

@@ -1,0 +1,300 @@
+"""The memory of a bucket's weights and gradients, and the collectives on it."""
+
+import functools
+import weakref
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from runner.distributed.bucket_layout import BucketLayout
+from runner.distributed.mesh import Group, wait
+from runner.distributed.placement import Holding, place
+from runner.errors import InputError
+from runner.exact.fixed_point import Accumulator, FixedPoint
+from runner.kernels.host import new_handle
+from runner.kernels.matmul import MainGrad
+
+
+@dataclass(frozen=True)
+class BucketOptions:
+    shards: Group  # the ranks that split the bucket
+    replicas: Group  # the ranks that hold the same shard
+    master_dtype: torch.dtype
+    compute_dtype: torch.dtype
+    reduce_dtype: torch.dtype
+    has_gradients: bool
+    device: torch.device
+    fixed_point: FixedPoint | None = None  # under `train.exact`, the gradients' number format
+
+    @property
+    def gradient_dtype(self) -> torch.dtype:
+        return self.master_dtype if self.fixed_point is None else torch.int64
+
+
+class Bucket:
+    """Unsharded. The parameters are the master weights, and their gradients are all-reduced."""
+
+    def __init__(self, layout: BucketLayout, options: BucketOptions) -> None:
+        self.layout, self.options = layout, options
+        self.parameters = [member.tensor for member in layout.members]
+        self.master = self._zeros(layout.shard_size, options.master_dtype)
+        self.weights = self._allocate_weights()  # unsharded, in the compute dtype
+        self.gradients = self._allocate_gradients() if options.has_gradients else None  # unsharded
+        self.gradient_shard = self._own_part(self.gradients)
+        self.decoded = self.gradient_shard  # in floating point, for the optimizer
+        if self.gradients is not None and options.fixed_point is not None:
+            self.decoded = torch.zeros_like(self.master)
+        self._main_grads = self._views_of_gradients()
+        self._gathering: list[dist.Work] = []
+        self._reducing: list[dist.Work] = []
+        self._reduced: Tensor | None = None  # where the running collective leaves its result
+
+    def adopt_parameters(self) -> dict[Tensor, Holding]:
+        """Move the parameters into the bucket. They keep their identity, and so their ties."""
+        layout, rank, holdings = self.layout, self.options.shards.rank, {}
+        for index, member in enumerate(layout.members):
+            tensor, box = member.tensor, layout.box(index, rank)
+            value = layout.shard_view(self.master, index, rank)
+            if not tensor.is_meta:  # a plain PyTorch module has filled it
+                value.copy_(tensor.detach()[member.placement.index_of(box)])
+            moved = self._new_parameter(index, tensor.requires_grad)
+            place(moved, member.placement)
+            torch.utils.swap_tensors(tensor, moved)
+            if hooks := tensor._backward_hooks:  # assigning them tells autograd of them again
+                tensor._backward_hooks = hooks
+            grad, accumulator = (
+                None if shard is None else layout.shard_view(shard, index, rank)
+                for shard in (self.decoded, self.gradient_shard)
+            )
+            holdings[tensor] = Holding(value, grad, box, self.options.replicas, accumulator)
+            if member.placement.matmul and tensor.requires_grad:
+                vars(tensor)["handle"] = new_handle(weakref.ref(tensor), self.options.device)
+            if self.gradients is not None and self._reduces(last=True):
+                tensor.register_post_accumulate_grad_hook(self._refuse_late_gradient)
+            if isinstance(into := self._main_grads[index], Accumulator):
+                tensor.register_post_accumulate_grad_hook(functools.partial(_move_gradient, into))
+        self._attach_gradients()
+        return holdings
+
+    def refresh(self) -> None:
+        """Bring the weights that layers compute with up to date with the master weights."""
+        if self.weights is not self.master:
+            self.weights.copy_(self.master)
+
+    def start_gather(self) -> None:
+        """Start making the weights available, unless they are."""
+
+    def wait_for_weights(self) -> None:
+        if self._gathering:
+            works, self._gathering = self._gathering, []
+            wait(works)
+
+    def release_weights(self) -> None:
+        """The pass no longer needs the weights."""
+
+    def zero_gradients(self) -> None:
+        if self.gradients is not None:
+            self.gradients.zero_()
+
+    def open_gradients(self) -> None:
+        """Let the backward pass add to the gradients in place."""
+        for parameter, into in zip(self.parameters, self._main_grads, strict=True):
+            vars(parameter)["main_grad"] = into if isinstance(into, Accumulator) else parameter.grad
+
+    def close_gradients(self, *, last: bool) -> None:
+        """The bucket's gradients are complete. After the `last` micro-batch, start reducing."""
+        for parameter in self.parameters:
+            vars(parameter)["main_grad"] = None
+        if self.gradients is not None and self._reduces(last=last):
+            self._start_reduce(self.gradients)
+
+    def finish_reduce(self) -> None:
+        """Wait until `gradient_shard` has the result of the running reduction, if there is one."""
+        if self._reduced is not None and self.gradient_shard is not None:
+            wait(self._reducing)
+            self._take_reduced(self.gradient_shard, self._reduced)
+            self._reducing, self._reduced = [], None
+
+    def start_replica_reduce(self) -> list[dist.Work]:
+        """Under HSDP, all-reduce the reduced shard over its replicas."""
+        if self.gradient_shard is None or self.options.shards.size == 1:
+            return []
+        return self.options.replicas.start_all_reduce_(self.gradient_shard)
+
+    def decode_gradients(self) -> None:
+        """Under `train.exact`, convert the summed integers to floating point."""
+        number_format = self.options.fixed_point
+        if number_format and self.decoded is not None and self.gradient_shard is not None:
+            self.decoded.copy_(self.gradient_shard).mul_(1 / number_format.factor)
+
+    def _refuse_late_gradient(self, parameter: Tensor) -> None:
+        if self._reduced is not None:
+            raise InputError(
+                f"a parameter of shape {list(parameter.shape)} is used by a layer before the one "
+                "that holds it; assign it to an attribute of each layer that uses it"
+            )
+
+    def _zeros(self, size: int, dtype: torch.dtype) -> Tensor:
+        return torch.zeros(size, dtype=dtype, device=self.options.device)
+
+    def _allocate_weights(self) -> Tensor:
+        return self.master.to(self.options.compute_dtype)
+
+    def _allocate_gradients(self) -> Tensor:
+        return self._zeros(self.layout.shard_size * self.layout.shards, self.options.gradient_dtype)
+
+    def _own_part(self, whole: Tensor | None) -> Tensor | None:
+        return None if whole is None else self._shard_of(whole)
+
+    def _shard_of(self, whole: Tensor) -> Tensor:
+        return whole.view(self.layout.shards, -1)[self.options.shards.rank]
+
+    def _new_parameter(self, index: int, trainable: bool) -> nn.Parameter:
+        parameter = nn.Parameter(self.layout.view(self.master, index), trainable)
+        if self.weights is not self.master:
+            vars(parameter)["half_copy"] = self.layout.view(self.weights, index)
+        return parameter
+
+    def _views_of_gradients(self) -> list[MainGrad | None]:
+        if self.gradients is None:
+            return [None] * len(self.parameters)
+        views = [self.layout.view(self.gradients, i) for i in range(len(self.parameters))]
+        number_format = self.options.fixed_point
+        return [Accumulator(view, number_format) if number_format else view for view in views]
+
+    def _attach_gradients(self) -> None:
+        """Let autograd add to the bucket. It can't add to an `Accumulator`; a hook does that."""
+        for parameter, view in zip(self.parameters, self._main_grads, strict=True):
+            if isinstance(view, Tensor):
+                parameter.grad = view
+
+    def _reduces(self, *, last: bool) -> bool:
+        return last and self.options.replicas.size > 1
+
+    def _start_reduce(self, gradients: Tensor) -> None:
+        self._reduced = gradients.to(self.options.reduce_dtype)
+        self._reducing = self.options.replicas.start_all_reduce_(self._reduced)
+
+    def _take_reduced(self, shard: Tensor, reduced: Tensor) -> None:
+        if reduced.dtype != shard.dtype:  # otherwise it is the same memory
+            shard.copy_(reduced)
+
+
+class ZeroBucket(Bucket):
+    """A rank has the master weights of its shard alone. The parameters are in the compute dtype.
+
+    Once a step, the gradients are reduce-scattered and the weights all-gathered, both in place.
+    """
+
+    def refresh(self) -> None:
+        self.wait_for_weights()
+        if (own := self._shard_of(self.weights)).dtype != self.master.dtype:
+            own.copy_(self.master)
+        self._gathering = self.options.shards.start_all_gather_into(self.weights, own)
+
+    def _allocate_weights(self) -> Tensor:
+        weights = self._zeros(self.master.numel() * self.layout.shards, self.options.compute_dtype)
+        if weights.dtype == self.master.dtype:
+            self.master = self._shard_of(weights)
+        return weights
+
+    def _new_parameter(self, index: int, trainable: bool) -> nn.Parameter:
+        parameter = nn.Parameter(self.layout.view(self.weights, index), trainable)
+        if trainable:
+            parameter.grad_dtype = self.master.dtype  # type: ignore[attr-defined, unused-ignore]
+        return parameter
+
+    def _reduces(self, *, last: bool) -> bool:
+        return last
+
+    def _start_reduce(self, gradients: Tensor) -> None:
+        whole = gradients.to(self.options.reduce_dtype)
+        self._reduced = self._shard_of(whole)
+        self._reducing = self.options.shards.start_reduce_scatter_into(self._reduced, whole)
+
+
+class FsdpBucket(ZeroBucket):
+    """The unsharded weights and gradients exist only while a pass is at the bucket's layer.
+
+    They are freed by resizing their storage, as autograd may have saved views of the weights.
+    In between, each parameter's `.data` is this rank's shard.
+    """
+
+    def adopt_parameters(self) -> dict[Tensor, Holding]:
+        holdings = super().adopt_parameters()
+        layout, indices = self.layout, range(len(self.parameters))
+        self._weight_shard = self.master.to(self.options.compute_dtype)
+        self._whole = [layout.view(self.weights, index) for index in indices]
+        self._parts = [
+            layout.shard_view(self._weight_shard, i, self.options.shards.rank) for i in indices
+        ]
+        self._is_gathered = True
+        self._free_gradients()
+        self.release_weights()
+        return holdings
+
+    def refresh(self) -> None:
+        self.release_weights()
+        if self._weight_shard is not self.master:
+            self._weight_shard.copy_(self.master)
+
+    def start_gather(self) -> None:
+        if not self._is_gathered:
+            self._is_gathered = True
+            self.weights.untyped_storage().resize_(self.weights.nbytes)
+            shards = self.options.shards
+            self._gathering = shards.start_all_gather_into(self.weights, self._weight_shard)
+            for parameter, whole in zip(self.parameters, self._whole, strict=True):
+                parameter.data = whole
+
+    def release_weights(self) -> None:
+        if self._is_gathered:
+            self.wait_for_weights()
+            self._is_gathered = False
+            for parameter, part in zip(self.parameters, self._parts, strict=True):
+                parameter.data = part
+            self.weights.untyped_storage().resize_(0)
+
+    def zero_gradients(self) -> None:
+        if self.gradient_shard is not None:
+            self.gradient_shard.zero_()
+
+    def open_gradients(self) -> None:
+        self.finish_reduce()
+        if self.gradients is not None:
+            self.gradients.untyped_storage().resize_(self.gradients.nbytes)
+            self.gradients.zero_()
+            self._attach_gradients()
+        super().open_gradients()
+
+    def _allocate_weights(self) -> Tensor:
+        size = self.master.numel() * self.layout.shards
+        return self.master.new_empty(size, dtype=self.options.compute_dtype)
+
+    def _allocate_gradients(self) -> Tensor:
+        size = self.master.numel() * self.layout.shards
+        return self.master.new_empty(size, dtype=self.options.gradient_dtype)
+
+    def _own_part(self, whole: Tensor | None) -> Tensor | None:
+        return None if whole is None else torch.zeros_like(self.master, dtype=whole.dtype)
+
+    def _reduces(self, *, last: bool) -> bool:
+        return True
+
+    def _take_reduced(self, shard: Tensor, reduced: Tensor) -> None:
+        shard.add_(reduced)
+        self._free_gradients()
+
+    def _free_gradients(self) -> None:
+        if self.gradients is not None:
+            for parameter in self.parameters:
+                parameter.grad = None
+            self.gradients.untyped_storage().resize_(0)
+
+
+def _move_gradient(into: Accumulator, parameter: Tensor) -> None:
+    if parameter.grad is not None:
+        into.add_(parameter.grad)
+        parameter.grad = None

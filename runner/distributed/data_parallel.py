@@ -1,0 +1,225 @@
+"""The data-parallel engines: what each rank holds of the parameters, and how gradients are summed.
+
+`ddp=local` all-reduces a `Bucket` once a step: 8 bytes a parameter. So does `ddp=torch`, where
+PyTorch's DDP holds the gradients. ZeRO, and FSDP that stays gathered, use a `ZeroBucket`: 6 bytes a
+step in bf16. Otherwise FSDP uses an `FsdpBucket`: 8 bytes a micro-batch.
+Under `train.exact` the gradients are 64-bit integers, and `ddp=torch` works as `ddp=local`.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd.graph import Node, get_gradient_edge
+from torch.nn.parallel import DistributedDataParallel
+
+from runner.config.schema import Config
+from runner.distributed.bucket_layout import BucketLayout, Member, group_into_buckets
+from runner.distributed.buckets import Bucket, BucketOptions, FsdpBucket, ZeroBucket
+from runner.distributed.mesh import Group, Mesh, wait
+from runner.distributed.overlap import StageBuckets
+from runner.distributed.placement import Holding
+from runner.errors import InputError
+from runner.exact.fixed_point import FixedPoint
+from runner.kernels.precision import DTYPES
+from runner.pipeline.stage import Stage
+
+MIB = 1 << 20
+
+# `weights` holds fp32 weights without gradients, and `inference` only those of the compute dtype.
+Purpose = Literal["training", "weights", "inference"]
+BucketPlan = tuple[type[Bucket], BucketLayout, BucketOptions]
+
+
+class DataParallel:
+    """Afterwards each gradient is the sum over the replicas, and not their mean."""
+
+    def __init__(self, config: Config, mesh: Mesh, purpose: Purpose) -> None:
+        self.config, self.mesh, self.purpose = config, mesh, purpose
+        ddp, trains = config.ddp, purpose == "training"
+        is_sharded = trains and (ddp.name == "fsdp" or config.optim.zero)
+        shard_size = ddp.shard_size if ddp.name == "fsdp" else None
+        size = (shard_size or mesh.replicas.size) if is_sharded else 1
+        # For dense parameters and for experts: the ranks that split a bucket, and its replicas.
+        self._groups = [
+            mesh.split_replicas(size, experts=False),
+            mesh.split_replicas(max(1, size // math.gcd(size, mesh.ep.size)), experts=True),
+        ]
+        self._regathers = is_sharded and ddp.name == "fsdp" and not ddp.keep_gathered
+        self.fixed_point = FixedPoint() if config.train.exact else None
+        wants_ddp = trains and ddp.name == "torch" and not config.train.exact
+        self._uses_ddp = wants_ddp and size == 1 and mesh.replicas.size > 1
+        self.buckets: list[Bucket] = []
+        self._versions = 0
+        self._wrappers: dict[nn.Module, _TorchDdp] = {}
+
+    def plan(self, members: Sequence[Member]) -> list[BucketPlan]:
+        """The buckets of one stage. This allocates nothing, and `task=plan` calls it too."""
+        elements = (
+            0 if self._regathers else self.config.ddp.bucket_mib * MIB / 4 * self.config.parallel.tp
+        )
+        return [self._plan_bucket(bucket) for bucket in group_into_buckets(members, elements)]
+
+    def wrap(
+        self, stage: Stage, members: Sequence[Member]
+    ) -> tuple[nn.Module, dict[Tensor, Holding]]:
+        """Give `stage`'s parameters their memory. Returns it, in its DDP wrapper if it has one."""
+        buckets, holdings = [], dict[Tensor, Holding]()
+        for kind, layout, options in self.plan(members):
+            buckets.append(kind(layout, options))
+            holdings |= buckets[-1].adopt_parameters()
+        self.buckets += buckets
+        self._versions = self._cast_versions()
+        stage.buckets = StageBuckets(buckets, len(stage.layers))
+        if not (for_ddp := [m.tensor for m in members if self._is_left_to_ddp(m)]):
+            return stage, holdings
+        wrapper = _TorchDdp(stage, for_ddp, self.mesh.replicas, self.config.ddp.bucket_mib)
+        self._wrappers[stage] = wrapper
+        return wrapper.module, holdings
+
+    def zero_gradients(self, loss_scale: float = 1.0) -> None:
+        """Begin a step, whose gradients will be about `loss_scale` times the mean loss's."""
+        if self.fixed_point is not None:
+            self.fixed_point.reset(loss_scale)
+        for bucket in self.buckets:
+            bucket.zero_gradients()
+        for wrapper in self._wrappers.values():
+            wrapper.zero_gradients()
+
+    @contextlib.contextmanager
+    def backward(self, stage: Stage, *, last: bool) -> Iterator[None]:
+        """Around one micro-batch's backward pass through `stage`, perhaps the step's `last`."""
+        assert stage.buckets is not None
+        wrapper = self._wrappers.get(stage) if last else None
+        with (
+            stage.buckets.backward(last=last),
+            wrapper.reducing() if wrapper else contextlib.nullcontext(),
+        ):
+            yield
+
+    def finish_gradients(self) -> None:
+        if self._cast_versions() != self._versions:
+            raise InputError(
+                "a weight of a parallel layer was changed in place, which its half-precision copy "
+                "can't follow; change it in your optimizer, or use precision=fp32"
+            )
+        works = []
+        for bucket in reversed(self.buckets):
+            bucket.finish_reduce()
+            works += bucket.start_replica_reduce()
+        wait(works)
+
+    def decode_gradients(self) -> None:
+        for bucket in self.buckets:
+            bucket.decode_gradients()
+
+    def wait_for_weights(self) -> None:
+        for bucket in self.buckets:
+            bucket.wait_for_weights()
+
+    def refresh_weights(self, *, frozen_too: bool) -> None:
+        """Cast the master weights, and start ZeRO's all-gathers. Each layer waits for its own."""
+        for bucket in self.buckets:
+            if frozen_too or bucket.parameters[0].requires_grad:
+                bucket.refresh()
+        self._versions = self._cast_versions()
+
+    def _cast_versions(self) -> int:
+        """Counts the in-place changes to the parameters that are cast to half precision."""
+        cast = (b for b in self.buckets if b.options.compute_dtype != b.options.master_dtype)
+        return sum(parameter._version for bucket in cast for parameter in bucket.parameters)
+
+    def _is_left_to_ddp(self, member: Member) -> bool:
+        """Experts have fewer replicas than other parameters, which DDP would get wrong."""
+        return self._uses_ddp and member.tensor.requires_grad and not member.placement.expert
+
+    def _plan_bucket(self, members: tuple[Member, ...]) -> BucketPlan:
+        first, ddp = members[0], self.config.ddp
+        shards, replicas = self._groups[first.placement.expert]
+        if not first.shape:  # a scalar has no rows to split
+            shards, replicas = Group((self.mesh.rank,)), self.mesh.replicas
+        own = first.tensor.dtype
+        is_cast = first.placement.matmul and own == torch.float32 and self.purpose != "weights"
+        compute = DTYPES[self.config.precision.name] if is_cast else own
+        reduces_in_half = ddp.name == "local" and ddp.reduce_dtype != "fp32"
+        reduce_dtype = DTYPES[ddp.reduce_dtype] if reduces_in_half else own
+        learns = self.purpose == "training" and first.tensor.requires_grad
+        is_constant = self.purpose == "inference" or first.placement.base
+        options = BucketOptions(
+            shards,
+            replicas,
+            master_dtype=compute if is_constant else own,
+            compute_dtype=compute,
+            reduce_dtype=torch.int64 if self.fixed_point else reduce_dtype,
+            has_gradients=learns and not self._is_left_to_ddp(first),
+            device=self.mesh.device,
+            fixed_point=self.fixed_point,
+        )
+        kind = Bucket if shards.size == 1 else FsdpBucket if self._regathers else ZeroBucket
+        return kind, BucketLayout(members, shards.size), options
+
+
+class _TorchDdp:
+    """PyTorch's DDP around one stage, which all-reduces only in the step's last backward pass.
+
+    The pipeline calls the stage itself. The wrapper's forward would prepare its reducer for the
+    next backward pass, which in a pipeline is an earlier micro-batch's.
+    """
+
+    def __init__(self, stage: Stage, parameters: list[Tensor], group: Group, mib: float) -> None:
+        # DDP turns a gradient that exists now into a view of its bucket. Otherwise the first step
+        # would hold all gradients twice. These zeros take no memory.
+        for parameter in parameters:
+            parameter.grad = _zeros_like(parameter)
+        for_ddp, named = set(parameters), [*stage.named_parameters(), *stage.named_buffers()]
+        ignored = [name for name, tensor in named if tensor not in for_ddp]
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(stage, ignored)
+        self.module = DistributedDataParallel(
+            stage,
+            process_group=group.process_group,
+            bucket_cap_mb_list=[cast(int, mib)],
+            gradient_as_bucket_view=True,
+            init_sync=False,
+        )
+        self.module.register_comm_hook(group, _all_reduce_bucket)
+        self._accumulators = {p: get_gradient_edge(p).node for p in parameters}
+        self._unused: dict[Tensor, Node] = {}  # so far, in the last backward pass
+        for parameter, node in self._accumulators.items():
+            node.register_hook(functools.partial(self._on_gradient, parameter))
+
+    def zero_gradients(self) -> None:
+        torch._foreach_zero_([cast(Tensor, parameter.grad) for parameter in self._accumulators])
+
+    @contextlib.contextmanager
+    def reducing(self) -> Iterator[None]:
+        self.module.reducer.prepare_for_backward([])
+        self._unused = dict(self._accumulators)
+        yield
+        # DDP waits for a gradient of every parameter. Its own `find_unused_parameters` would walk
+        # the graph and add an all-reduce in every step.
+        if unused := list(self._unused):
+            torch.autograd.backward(unused, list(map(_zeros_like, unused)))
+
+    def _on_gradient(self, parameter: Tensor, *_: object) -> None:
+        self._unused.pop(parameter, None)
+
+
+def _zeros_like(parameter: Tensor) -> Tensor:
+    return parameter.new_zeros(()).expand_as(parameter)
+
+
+def _all_reduce_bucket(group: Group, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """A plain sum. DDP's own mean rounds differently in its first step, and so after a resume."""
+    gradients = bucket.buffer()
+
+    def reduced(done: torch.futures.Future[Any]) -> Tensor:
+        done.value()  # raises if the all-reduce failed
+        return gradients
+
+    work = dist.all_reduce(gradients, group=group.process_group, async_op=True)
+    return cast("torch.futures.Future[Tensor]", work.get_future().then(reduced))

@@ -1,0 +1,95 @@
+"""Encoding prompts and decoding completions, with the special tokens that the model expects."""
+
+import functools
+import itertools
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from runner.config.model import ModelConfig
+from runner.data.span_corruption import sentinels
+from runner.errors import InputError
+from runner.tokenizers.leading_ids import leading_ids
+from runner.tokenizers.tokenizer import Tokenizer
+
+SENTINEL = re.compile(r"(<extra_id_\d+>)")
+
+
+class PromptTooLongError(InputError):
+    """The prompt has more tokens than the model has positions."""
+
+
+@dataclass(frozen=True)
+class Codec:
+    tokenizer: Tokenizer
+    context: int  # the most tokens that the model reads
+    has_encoder: bool = False  # then the encoder reads the prompt, and the decoder starts empty
+    added: Mapping[int, str] = field(default_factory=dict)  # T5 sentinels that the tokenizer lacks
+    embedding_rows: int | None = None  # a model's own tokenizer may have more ids than this
+
+    @classmethod
+    def of(cls, model: ModelConfig, tokenizer: Tokenizer) -> "Codec":
+        sentinel_ids = enumerate(sentinels(tokenizer) if model.encoder_decoder else [])
+        beyond = range(tokenizer.vocab_size, model.vocabulary)
+        added = {token: f"<extra_id_{index}>" for index, token in sentinel_ids if token in beyond}
+        return cls(tokenizer, model.positions, model.encoder_decoder, added, model.vocabulary)
+
+    @property
+    def vocab_size(self) -> int:
+        """How many ids both the model and the tokenizer have. Only these are read or sampled."""
+        known = self.tokenizer.vocab_size + len(self.added)
+        return min(known, self.embedding_rows or known)
+
+    def encode(self, text: str, *, begin: bool = False) -> list[int]:
+        """A prompt's ids, after BOS if the tokenizer adds it, `begin` is set or it is empty."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"character {error.start + 1} of the prompt isn't UTF-8") from error
+        tokenizer, ids = self.tokenizer, self._ids(text)
+        if self.has_encoder:
+            return self.checked([*ids, tokenizer.eod])
+        first = self._leading_ids
+        if not first and (begin or not ids):
+            first = [tokenizer.eod if tokenizer.bos is None else tokenizer.bos]
+        return self.checked(ids if ids[: len(first)] == first else first + ids)
+
+    def checked(self, ids: list[int]) -> list[int]:
+        if len(ids) > self.context:
+            raise PromptTooLongError(
+                f"the prompt has {len(ids)} tokens, which is too long: "
+                f"the model reads at most {self.context}; shorten it"
+            )
+        if self.vocab_size <= (highest := max(ids, default=0)) < self.tokenizer.vocab_size:
+            raise InputError(
+                f"the prompt has the token {self.token_text(highest)} (id {highest}), but the "
+                f"model's embedding has only {self.vocab_size} rows"
+            )
+        if not ids or min(ids) < 0 or max(ids) >= self.vocab_size:
+            raise InputError(f"a prompt needs one or more ids from 0 to {self.vocab_size - 1}")
+        return ids
+
+    def room_after(self, prompt: list[int]) -> int:
+        """How many tokens can follow. The last of them is never read, so it takes no position."""
+        return self.context if self.has_encoder else self.context - len(prompt) + 1
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Special tokens are spelled out."""
+        return "".join(
+            "".join(map(self.token_text, run)) if added else self.tokenizer.decode(run, True)
+            for added, run in itertools.groupby(ids, self.added.__contains__)
+        )
+
+    def token_text(self, token: int) -> str:
+        return self.added.get(token) or self.tokenizer.token_text(token)
+
+    @functools.cached_property
+    def _leading_ids(self) -> list[int]:
+        return leading_ids(self.tokenizer)
+
+    def _ids(self, text: str) -> list[int]:
+        sentinel_ids = {name: [token] for token, name in self.added.items()}
+        parts = SENTINEL.split(text) if sentinel_ids else [text]
+        # Unlike `encode`, this releases the GIL while it works on a long text.
+        encoded = zip(parts, self.tokenizer.encode_batch(parts), strict=True)
+        return [token for part, ids in encoded for token in sentinel_ids.get(part) or ids.tolist()]

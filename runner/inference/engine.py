@@ -1,0 +1,155 @@
+"""Continuous batching: sequences join and leave the running batch at any step."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from runner.config.generate import GenerateConfig
+from runner.errors import RunError
+from runner.inference.completion import NOT_FINITE, Completion
+from runner.inference.steps import Row, Score, Step
+
+# The most prompt tokens in one prefill, padding included. It bounds the memory for their logits.
+PREFILL_TOKENS = 1024
+
+RunSteps = Callable[[list[Step]], list[list[list[Score]]]]  # by replica, by row, by token
+
+
+@dataclass
+class _Batch:
+    """One data-parallel replica's running sequences, in the order of their KV cache slots."""
+
+    running: list[Completion] = field(default_factory=list)
+    moves: list[tuple[int, int]] = field(default_factory=list)
+
+    def evict_finished(self) -> None:
+        """Move the last sequence into each freed slot, so that the slots stay consecutive."""
+        for slot in reversed(range(len(self.running))):
+            if self.running[slot].over:
+                last = self.running.pop()
+                if slot < len(self.running):
+                    self.running[slot] = last
+                    self.moves.append((len(self.running), slot))
+
+
+class Engine:
+    def __init__(self, run: RunSteps, replicas: int, config: GenerateConfig, cached: bool) -> None:
+        self._run, self._config, self._cached = run, config, cached
+        self._batches = [_Batch() for _ in range(replicas)]
+        self._waiting: deque[Completion] = deque()
+
+    @property
+    def load(self) -> int:
+        """How many completions are waiting or running."""
+        return len(self._waiting) + sum(len(batch.running) for batch in self._batches)
+
+    def add(self, completions: Iterable[Completion]) -> None:
+        self._waiting += completions
+
+    def complete(self, completions: Iterable[Completion]) -> Iterator[Completion]:
+        """Yield `completions` in order, each as soon as it and those before it are done."""
+        capacity = self._config.batch_size * len(self._batches)
+        source, pending = iter(completions), deque[Completion]()
+        while True:
+            while self.load < capacity and (completion := next(source, None)):
+                self.add([completion])
+                pending.append(completion)
+            if not pending:
+                return
+            self.step()
+            while pending and pending[0].over:
+                yield checked_finite(pending.popleft())
+
+    def step(self) -> list[Completion]:
+        """Prefill new requests, then run one decode step. Returns the completions that ran."""
+        self._evict_finished()
+        admitted = self._admit()
+        running = [completion for batch in self._batches for completion in batch.running]
+        if not self._cached:
+            self._recompute_each()
+            return running
+        prefill = True
+        while any(admitted):
+            self._forward(admitted, prefill)
+            # A prompt that needs several chunks of prefill is always admitted alone.
+            admitted = [
+                group if len(group) == 1 and group[0].is_prefilling else [] for group in admitted
+            ]
+            prefill = False
+        self._evict_finished()
+        self._preempt()
+        if any(batch.running for batch in self._batches):
+            self._forward([batch.running for batch in self._batches], prefill=False)
+            self._evict_finished()
+        return running
+
+    def _recompute_each(self) -> None:
+        """A step without the KV cache. Each sequence runs alone, as a layer might read padding."""
+        for peers in itertools.zip_longest(*(batch.running for batch in self._batches)):
+            self._forward([[peer] if peer else [] for peer in peers], prefill=True)
+        self._evict_finished()
+
+    def _preempt(self) -> None:
+        """Where sequences have outgrown `generate.cache_tokens`, the last ones wait again."""
+        for batch in self._batches:
+            while not self._cache_holds(batch.running):
+                self._waiting.appendleft(batch.running.pop())
+                self._waiting[0].preempt()
+
+    def _evict_finished(self) -> None:
+        for batch in self._batches:
+            batch.evict_finished()
+
+    def _admit(self) -> list[list[Completion]]:
+        """Admit waiting requests in order, each to the least loaded replica, while they fit."""
+        self._waiting = deque(c for c in self._waiting if not c.abandoned)
+        groups: list[list[Completion]] = [[] for _ in self._batches]
+        while self._waiting:
+            pairs = zip(self._batches, groups, strict=True)
+            batch, group = min(pairs, key=lambda pair: len(pair[0].running))
+            if not self._fits([*batch.running, self._waiting[0]], [*group, self._waiting[0]]):
+                break
+            group.append(self._waiting.popleft())
+            batch.running.append(group[-1])
+        return groups
+
+    def _fits(self, running: list[Completion], group: list[Completion]) -> bool:
+        prefill_tokens = len(group) * max(c.prefill_length for c in group)
+        return (
+            len(running) <= self._config.batch_size
+            and self._cache_holds(running)
+            and (len(group) == 1 or prefill_tokens <= PREFILL_TOKENS)
+        )
+
+    def _cache_holds(self, running: list[Completion]) -> bool:
+        longest = max((completion.positions for completion in running), default=0)
+        return len(running) <= 1 or len(running) * longest <= self._config.cache_tokens
+
+    def _forward(self, groups: list[list[Completion]], prefill: bool) -> None:
+        """One forward pass over `groups`, which occupy each replica's last slots."""
+        has_encoder = next(filter(None, groups))[0].codec.has_encoder
+        steps = []
+        for batch, group in zip(self._batches, groups, strict=True):
+            rows = [completion.next_row(PREFILL_TOKENS, self._cached) for completion in group]
+            slot = len(batch.running) - len(group) if self._cached else 0
+            positions = max((completion.positions for completion in batch.running), default=2)
+            rows = rows or blank_step(slot, has_encoder, prefill).rows
+            steps.append(Step(rows, slot, batch.moves if self._cached else [], positions))
+            batch.moves = []
+        for group, step, results in zip(groups, steps, self._run(steps), strict=True):
+            for completion, row, scores in zip(group, step.rows, results, strict=False):
+                completion.advance(row, scores)
+
+
+def blank_step(slot: int, has_encoder: bool, prefill: bool) -> Step:
+    """A dummy step for an idle replica, as the collectives of experts and FSDP need every rank."""
+    source = [0] if has_encoder and prefill else []
+    return Step([Row([0], int(not prefill), source, int(has_encoder))], slot, [], 2)
+
+
+def checked_finite(completion: Completion) -> Completion:
+    """Returns `completion`, or raises if its scores were not finite."""
+    if completion.ending == "not finite":
+        raise RunError(NOT_FINITE)
+    return completion

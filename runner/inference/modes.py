@@ -1,0 +1,148 @@
+"""What rank 0 does with the engine in each `generate.mode`."""
+
+import contextlib
+import io
+import itertools
+import json
+import logging
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from runner.config.generate import GenerateConfig
+from runner.errors import InputError
+from runner.inference.chat import Chat, History
+from runner.inference.codec import Codec
+from runner.inference.completion import Completion, completions
+from runner.inference.dialogue import first_line
+from runner.inference.engine import Engine, checked_finite
+from runner.inference.inputs import Encode, Prompt, prompt_encoder
+from runner.inference.options import Options
+from runner.inference.output_file import OutputFile
+from runner.progress import ProgressDisplay
+
+log = logging.getLogger(__name__)
+
+DIALOGUE_MODES = ("knowledge", "response")
+
+
+def run_mode(
+    engine: Engine,
+    prompts: list[Prompt],
+    codec: Codec,
+    config: GenerateConfig,
+    seed: int,
+    output: OutputFile | None,
+) -> None:
+    options = Options.of(config, codec.tokenizer.generation)
+    if config.mode in DIALOGUE_MODES:
+        options = replace(options, top_k=1, stop=("\n",))
+    history = None
+    if config.mode == "chat":
+        chat = Chat(codec)
+        options = chat.for_reply(options.limited_to(config.max_tokens))
+        history = History(chat, config.system, config.max_tokens)
+    skipped: list[int] = []
+    typed = _typed_prompts(history.ask if history else prompt_encoder(config, codec), skipped)
+    asked, answered = itertools.tee(prompts or typed)
+    pending = completions(codec, (prompt.ids for prompt in asked), options, seed)
+    # An encoder's prompt is answered, not continued.
+    lead_in = config.prompt if config.mode == "prompt" and not codec.has_encoder else None
+    done: Iterator[Completion]
+    if history is not None:
+        done = (history.answered(_streamed(engine, completion, "")) for completion in pending)
+    elif config.mode == "interactive" or (config.mode == "prompt" and len(prompts) == 1):
+        done = (_streamed(engine, completion, lead_in or "") for completion in pending)
+    elif config.mode == "prompt" or output is None:
+        done = _printed(engine.complete(pending), lead_in or "")
+    else:
+        done = _with_progress(engine.complete(pending), len(prompts))
+    with output.opened() if output else contextlib.nullcontext() as file:
+        for completion, prompt in zip(_noting_context_limit(done), answered, strict=True):
+            if file is not None:
+                print(_output_line(prompt, completion, config), file=file, flush=True)
+    if file is not None:
+        print(f"wrote {file.name}", file=sys.stderr)
+    if skipped and not sys.stdin.isatty():
+        raise InputError(
+            f"{len(skipped)} line(s) of the input got no answer, the first being line {skipped[0]}"
+        )
+
+
+def _output_line(prompt: Prompt, completion: Completion, config: GenerateConfig) -> str:
+    if config.mode in DIALOGUE_MODES:
+        return first_line(completion.text)
+    row: dict[str, object] = {} if prompt.text is None else {"prompt": prompt.text}
+    row |= {
+        "text": completion.text,
+        "length": len(completion.scores),
+        "finished": completion.ending == "stop",
+    }
+    if config.logprobs:
+        row["tokens"] = [score.token for score in completion.scores]
+        row["logprobs"] = [score.logprob for score in completion.scores]
+    # JSON allows these in a string, but some readers would end the line there.
+    escapes = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+    return json.dumps(row, ensure_ascii=False).translate(escapes)
+
+
+def _typed_prompts(encode: Encode, skipped: list[int]) -> Iterator[Prompt]:
+    """The number of each line that can't be used is added to `skipped`."""
+    if at_terminal := sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (gives `input` line editing and a history)
+        print("Type a prompt. Ctrl-D or `stop` ends.")
+    elif isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
+    for number in itertools.count(1):
+        try:
+            text = input("> " if at_terminal else "")
+            if text == "stop":
+                return
+            yield Prompt(text, encode(text))
+        except EOFError:
+            print(end="\n" if at_terminal else "")
+            return
+        except (InputError, UnicodeDecodeError) as error:
+            log.warning("line %d is skipped: %s", number, error)
+            skipped.append(number)
+
+
+def _streamed(engine: Engine, completion: Completion, lead_in: str) -> Completion:
+    _show(lead_in)
+    engine.add([completion])
+    while not completion.over:
+        engine.step()
+        _show(completion.take().text)
+    _show("\n")
+    return checked_finite(completion)
+
+
+def _printed(done: Iterable[Completion], lead_in: str) -> Iterator[Completion]:
+    for number, completion in enumerate(done, 1):
+        _show(f"--- sample {number}\n{lead_in}{completion.text}\n")
+        yield completion
+
+
+def _show(text: str) -> None:
+    print(text, end="", flush=True)
+
+
+def _with_progress(done: Iterable[Completion], total: int) -> Iterator[Completion]:
+    display, tokens = ProgressDisplay("completed", total, always=True, stderr=True), 0
+    with contextlib.closing(display):
+        for completion in done:
+            yield completion
+            tokens += len(completion.scores)
+            display.advance(1, f"{tokens / (time.monotonic() - display.started):,.0f} tokens/s")
+
+
+def _noting_context_limit(done: Iterable[Completion]) -> Iterator[Completion]:
+    """Say once that the model's context ended a text, since `max_tokens` doesn't explain that."""
+    noted = False
+    for completion in done:
+        if completion.is_cut_by_context and completion.ending == "length" and not noted:
+            noted, context = True, completion.codec.context
+            print(f"(a text ends when it fills the model's {context} positions)", file=sys.stderr)
+        yield completion

@@ -1,0 +1,84 @@
+"""Checking that a user's own model gives the same scores with the KV cache as without it."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from runner.inference.cache import Cache
+from runner.inference.codec import Codec
+from runner.inference.replica import Replica
+from runner.inference.steps import Row, SamplingParams, Score, Step
+
+RunStep = Callable[[Step], list[list[Score]]]
+
+DECODED_TOKENS = 6
+# A multiple of the usual block sizes, so that a layer that pools blocks of tokens shows too.
+MIXED_TOKENS = 240
+COMPARED_SCORES = 32
+# The most that rounding moves a log-probability. A false alarm costs only speed.
+FP32_TOLERANCE, HALF_TOLERANCE = 1e-3, 0.1
+SAME_SHAPES_TOLERANCE = 1e-5
+
+
+def kv_cache_is_correct(run: RunStep, replica: Replica, codec: Codec) -> bool:
+    """Every rank must call this. `run` takes a step through `replica`."""
+    tolerance = FP32_TOLERANCE if replica.dtype == torch.float32 else HALF_TOLERANCE
+    if not _decode_equals_prefill(run, codec, tolerance):
+        return False
+    cache, replica.cache = replica.cache, _ReplayingCache()
+    try:
+        return _only_the_cache_mixes_positions(run, codec)
+    finally:
+        replica.cache = cache
+
+
+def _decode_equals_prefill(run: RunStep, codec: Codec, tolerance: float) -> bool:
+    """It doesn't if a layer ignores `batch.positions` or `batch.mask`."""
+    length = min(DECODED_TOKENS, codec.context)
+    tokens = [index * codec.vocab_size // (length + 1) for index in range(length + 1)]
+
+    def logprobs(start: int, end: int) -> list[float]:
+        source = tokens[:1] if codec.has_encoder else []
+        known = tuple(tokens[start + 1 : end + 1])
+        row = Row(tokens[start:end], start, source if start == 0 else [], len(source), known)
+        return [score.logprob for score in run(Step([row], 0, [], length))[0]]
+
+    prefilled = logprobs(0, length)
+    decoded = [logprobs(start, start + 1)[0] for start in range(length)]
+    return all(abs(a - b) <= tolerance for a, b in zip(prefilled, decoded, strict=True))
+
+
+def _only_the_cache_mixes_positions(run: RunStep, codec: Codec) -> bool:
+    """With the cached keys and values held fixed, earlier tokens must not reach the last one.
+
+    Both passes have the same shapes and so round alike. Even a faint convolution or recurrence
+    therefore shows, in any precision.
+    """
+    length, source = min(MIXED_TOKENS, codec.context), [0] * codec.has_encoder
+
+    def last_logprobs(offset: int) -> list[float]:
+        tokens = [(index + offset) % codec.vocab_size for index in range(length - 1)] + [0]
+        row = Row(tokens, 0, source, len(source), (), SamplingParams(0.0), COMPARED_SCORES)
+        [[score]] = run(Step([row], 0, [], length))
+        return [logprob for _, logprob in score.alternatives]
+
+    pairs = zip(last_logprobs(0), last_logprobs(codec.vocab_size // 2), strict=True)
+    return all(abs(a - b) <= SAME_SHAPES_TOLERANCE for a, b in pairs)
+
+
+class _ReplayingCache(Cache):
+    """Gives each layer the keys and values of its first pass, whatever it brings later."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._first: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+
+    def extend(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        return super().extend(layer, *self._first.setdefault(layer, (key, value)))
+
+    def extend_window(
+        self, layer: nn.Module, key: Tensor, value: Tensor, mask: Tensor | None, window: int
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        key, value = self._first.setdefault(layer, (key, value))
+        return super().extend_window(layer, key, value, mask, window)

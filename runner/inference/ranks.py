@@ -1,0 +1,105 @@
+"""Generating on several ranks: rank 0 schedules each forward pass and broadcasts it to the rest."""
+
+import logging
+import pickle
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from runner.config.generate import GenerateConfig
+from runner.distributed.mesh import Group, Mesh
+from runner.inference.codec import Codec
+from runner.inference.engine import Engine, RunSteps, blank_step
+from runner.inference.probe import kv_cache_is_correct
+from runner.inference.replica import Replica
+from runner.inference.steps import Score, Step
+from runner.pipeline.model import Model
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# The other ranks wait for the next step however long a user takes. If rank 0 dies, its connections
+# close, and that wakes them.
+NO_TIMEOUT = timedelta(days=3650)
+
+
+class DistributedEngine(Engine):
+    """Rank 0's engine, whose forward passes run on all ranks."""
+
+    def __init__(self, run: RunSteps, mesh: Mesh, config: GenerateConfig, cached: bool) -> None:
+        super().__init__(self._run_on_all_ranks, mesh.dp.size, config, cached)
+        self._run_here, self._host = run, mesh.host
+        self._waiting_since: float | None = None
+
+    def ping(self) -> None:
+        """Return once every rank has answered, without running the model."""
+        self._run_on_all_ranks([])
+
+    def waiting_s(self) -> float:
+        """How long the current forward pass or ping has taken so far. Any thread may ask."""
+        since = self._waiting_since
+        return 0.0 if since is None else time.monotonic() - since
+
+    def _run_on_all_ranks(self, steps: list[Step]) -> list[list[list[Score]]]:
+        self._waiting_since = time.monotonic()
+        _broadcast(steps, self._host)
+        scores = self._run_here(steps)
+        self._waiting_since = None
+        return scores
+
+
+def with_engine(
+    work: Callable[[DistributedEngine], T],
+    model: Model,
+    codec: Codec,
+    config: GenerateConfig,
+    *,
+    pack_weights: bool,
+    own_code: bool = False,
+) -> T | None:
+    """Call `work` on rank 0, with an engine that runs on all. Every rank must call this."""
+    mesh = model.mesh
+    replica = Replica(model, codec.vocab_size, pack_weights=pack_weights)
+
+    def run(steps: list[Step]) -> list[list[list[Score]]]:
+        answers = mesh.host.all_gather_object(replica.run(steps[mesh.dp.rank]) if steps else None)
+        return [answer for answer in answers if answer is not None]
+
+    # A first pass warms up, and shows whether a user's own attention uses the KV cache.
+    replica.run(blank_step(0, codec.has_encoder, prefill=True))
+    cached = any(mesh.host.all_gather_object(replica.cache.used))
+    if cached and own_code:
+        cached = kv_cache_is_correct(lambda step: run([step] * mesh.dp.size)[0], replica, codec)
+        if not cached and mesh.rank == 0:
+            log.warning(
+                "a layer of this model needs the whole sequence, so it decodes without the cache, "
+                "which is slower; see Your own layers in docs/generation.md"
+            )
+    if mesh.rank > 0:
+        while (steps := _broadcast(None, mesh.host)) is not None:
+            run(steps)
+        return None
+    result = work(DistributedEngine(run, mesh, config, cached))
+    _broadcast(None, mesh.host)
+    return result
+
+
+def _broadcast(steps: list[Step] | None, group: Group) -> list[Step] | None:
+    """Rank 0's `steps`, on every rank. An empty list is a ping, and None ends the other ranks."""
+    if group.size == 1:
+        return steps
+    message = bytearray(pickle.dumps(steps))
+    size, options = torch.tensor([len(message)]), dist.BroadcastOptions()
+    options.rootRank = 0
+    if group.rank > 0:
+        options.timeout = NO_TIMEOUT
+    group.process_group.broadcast([size], options).wait()
+    message = message if group.rank == 0 else bytearray(int(size))
+    dist.broadcast(torch.frombuffer(message, dtype=torch.uint8), 0, group.process_group)
+    received: list[Step] | None = pickle.loads(message)
+    return received

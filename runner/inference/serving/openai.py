@@ -1,0 +1,179 @@
+"""OpenAI's `POST /v1/completions`, and what its chat route shares with it."""
+
+import itertools
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from runner.inference.completion import Completion, Delta
+from runner.inference.options import Options
+from runner.inference.serving.http_error import HttpError
+from runner.inference.serving.protocol import Admission, Body
+
+Ids = Annotated[list[int], Field(fail_fast=True)]
+Prompts = Annotated[list[str], Field(fail_fast=True)] | Annotated[list[Ids], Field(fail_fast=True)]
+Stop = Annotated[str, Field(min_length=1, max_length=256)]
+Zero = Annotated[float, Field(ge=0, le=0)]
+
+
+class OpenAiRequest(Body, ABC):
+    """The fields of both routes."""
+
+    model: str = ""  # there is one model, and any name means it
+    # None stands for the model's own value.
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=0, lt=1 << 31)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    n: Annotated[int, Field(ge=1, lt=1 << 31)] = 1
+    stop: Annotated[list[Stop], Field(max_length=16, fail_fast=True)] | Stop = []
+    seed: Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | None = None
+    stream: bool = False
+    stream_options: dict[Literal["include_usage", "include_obfuscation"], bool] = {}
+    user: str = ""
+    # Many clients always send these, so their no-op values are accepted.
+    frequency_penalty: Zero = 0
+    presence_penalty: Zero = 0
+    logit_bias: Annotated[dict[str, float], Field(max_length=0)] = {}
+
+    @abstractmethod
+    def completions(self, admission: Admission) -> list[Completion]: ...
+
+    @abstractmethod
+    def reply(self, completions: list[Completion], model: str) -> "Reply": ...
+
+    def options(self, admission: Admission, max_tokens: int | None) -> Options:
+        top_k = 1 if self.top_p == 0 else self.top_k
+        options = Options.sampling(admission.defaults, self.temperature, top_k, self.top_p)
+        stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+        return replace(
+            options,
+            max_tokens=max_tokens,
+            min_p=options.min_p if self.min_p is None else self.min_p,
+            repetition_penalty=self.repetition_penalty or options.repetition_penalty,
+            stop=stop or options.stop,
+        )
+
+
+class Reply(ABC):
+    """Formats a request's completions as OpenAI's choices, all at once or as streamed chunks."""
+
+    def __init__(
+        self, completions: list[Completion], copies: int, model: str, kind: str, id_prefix: str
+    ) -> None:
+        self.completions, self._copies = completions, copies
+        self._head = {
+            "id": f"{id_prefix}-{secrets.token_hex(12)}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    @abstractmethod
+    def choice(self, index: int, delta: Delta) -> dict[str, object]: ...
+
+    def whole(self) -> dict[str, object]:
+        choices = [self.choice(index, c.take()) for index, c in enumerate(self.completions)]
+        return self.usage() | {"choices": choices}
+
+    def opening_chunks(self) -> list[dict[str, object]]:
+        """What a stream begins with."""
+        return []
+
+    def chunk(self, index: int, delta: Delta) -> dict[str, object]:
+        return {**self._head, "choices": [self.choice(index, delta)]}
+
+    def usage(self) -> dict[str, object]:
+        prompt = sum(len(c.prompt) for c in self.completions[:: self._copies])
+        new = sum(len(c.scores) for c in self.completions)
+        usage = {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
+        return {**self._head, "choices": [], "usage": usage}
+
+
+class CompletionRequest(OpenAiRequest):
+    prompt: str | Ids | Prompts
+    max_tokens: Annotated[int, Field(ge=0)] = 16
+    echo: bool = False
+    logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
+    best_of: Literal[1] = 1
+    suffix: Literal[""] = ""
+
+    @property
+    def prompts(self) -> Sequence[str | list[int]]:
+        several = isinstance(self.prompt, list) and not isinstance(next(iter(self.prompt), 0), int)
+        prompts: Any = self.prompt if several else [self.prompt]
+        return list(prompts)
+
+    def completions(self, admission: Admission) -> list[Completion]:
+        scores_prompt = self.echo and self.logprobs is not None
+        if scores_prompt and admission.codec.has_encoder:
+            message = "an encoder doesn't score its prompt; leave out echo or logprobs"
+            raise HttpError(400, message, "echo")
+        options = replace(
+            self.options(admission, self.max_tokens),
+            score_prompt=scores_prompt,
+            alternatives=self.logprobs or 0,
+        )
+        given = "max_tokens" in self.model_fields_set
+        return admission.accept(
+            self.prompts,
+            options,
+            self.seed,
+            prompt_key="prompt",
+            length_key="max_tokens",
+            length_given=given,
+            copies=self.n,
+        )
+
+    def reply(self, completions: list[Completion], model: str) -> Reply:
+        return TextReply(self, completions, model)
+
+
+class TextReply(Reply):
+    def __init__(self, request: CompletionRequest, completions: list[Completion], model: str):
+        super().__init__(completions, request.n, model, "text_completion", "cmpl")
+        self._request = request
+        self._codec = completions[0].codec
+        self._prompts = [
+            prompt if isinstance(prompt, str) else self._codec.decode(prompt)
+            for prompt in request.prompts
+        ]
+        self._offsets: dict[int, int] = {}  # by choice: the character offset of its next token
+
+    def choice(self, index: int, delta: Delta) -> dict[str, object]:
+        prompt = self._prompts[index // self._request.n]
+        echoes = self._request.echo and index not in self._offsets
+        self._offsets.setdefault(index, 0 if echoes else len(prompt))
+        wanted = self._request.logprobs is not None
+        return {
+            "index": index,
+            "text": prompt + delta.text if echoes else delta.text,
+            "logprobs": self._logprobs(index, delta, echoes) if wanted else None,
+            "finish_reason": delta.ending,
+        }
+
+    def _logprobs(self, index: int, delta: Delta, echoes: bool) -> dict[str, object]:
+        completion, text_of = self.completions[index], self._codec.token_text
+        scores = completion.prompt_scores + delta.scores if echoes else delta.scores
+        unscored = completion.prompt[:1] if echoes else []  # the first token has no score
+        tokens = [text_of(token) for token in (*unscored, *(score.token for score in scores))]
+        *offsets, self._offsets[index] = itertools.accumulate(
+            map(len, tokens), initial=self._offsets[index]
+        )
+        tops: list[dict[str, float]] = [{} for _ in scores]
+        for top, score in zip(tops, scores, strict=True):
+            for token, logprob in (*score.alternatives, score[:2]):
+                top.setdefault(text_of(token), logprob)  # parts of characters may look alike
+        gap: list[Any] = [None] * len(unscored)
+        return {
+            "tokens": tokens,
+            "token_logprobs": gap + [score.logprob for score in scores],
+            "top_logprobs": gap + tops,
+            "text_offset": offsets,
+        }

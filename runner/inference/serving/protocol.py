@@ -1,0 +1,133 @@
+"""What the protocols share: parsing a request, and checking it against the server's limits."""
+
+import codecs
+import functools
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import pydantic_core
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from runner.config.generate import ServeConfig
+from runner.errors import InputError
+from runner.inference.chat import Chat
+from runner.inference.codec import Codec, PromptTooLongError
+from runner.inference.completion import Completion, completions
+from runner.inference.options import Options
+from runner.inference.serving.http_error import HttpError
+from runner.tokenizers.decoding_defaults import DecodingDefaults
+
+TOO_LONG = "context_length_exceeded"  # the code by which OpenAI's clients know to shorten a prompt
+
+
+class Body(BaseModel):
+    """A request's JSON body. Unknown fields are refused, and `null` means the default."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, raw: bytes) -> Self:
+        try:
+            fields = pydantic_core.from_json(raw.removeprefix(codecs.BOM_UTF8))
+        except ValueError as error:
+            raise HttpError(400, f"the body isn't JSON: {error}") from error
+        if not isinstance(fields, dict):
+            raise HttpError(400, "the body must be a JSON object")
+        given = {name: value for name, value in fields.items() if value is not None}
+        if unknown := next((name for name in given if name not in cls.model_fields), None):
+            message = f"{unknown:.60} is not supported; use {', '.join(cls.model_fields)}"
+            raise HttpError(400, message, unknown, "unknown_parameter")
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            first = error.errors()[0]
+            name, code = str(first["loc"][0]), _error_code(first["type"])
+            raise HttpError(400, f"{name}: {first['msg']}", name, code) from error
+
+    def given(self, name: str) -> Any:
+        """A field's value, or None if the request left it out."""
+        return getattr(self, name) if name in self.model_fields_set else None
+
+
+def _error_code(kind: str) -> str:
+    """OpenAI's name for a kind of pydantic's errors."""
+    if kind == "missing":
+        return "missing_required_parameter"
+    return "invalid_type" if kind.endswith("_type") else "invalid_value"
+
+
+@dataclass(frozen=True)
+class Admission:
+    """Turns a request's prompts into completions, within the server's limits."""
+
+    codec: Codec
+    limits: ServeConfig
+    defaults: DecodingDefaults  # the model's, for what a request leaves out
+
+    @functools.cached_property
+    def chat(self) -> Chat:
+        """Raises an `InputError` if the model can't chat."""
+        return Chat(self.codec)
+
+    def accept(
+        self,
+        prompts: Sequence[str | list[int]],
+        options: Options,
+        seed: int | None,
+        *,
+        prompt_key: str,
+        length_key: str,
+        length_given: bool,
+        copies: int = 1,
+        begin: bool = False,
+    ) -> list[Completion]:
+        """An explicit length that doesn't fit is refused. The default length is shortened."""
+        limits, count = self.limits, len(prompts) * copies
+        most = min(limits.max_prompts, limits.max_queue)
+        if not 1 <= count <= most:
+            message = f"ask for 1 to {most} completions, not {count}"
+            raise HttpError(400, message, "n" if copies > 1 else prompt_key)
+        encoded = [
+            self._encode(prompt, begin, prompt_key, number)
+            for number, prompt in enumerate(prompts, 1)
+        ]
+        prompt_tokens = sum(map(len, encoded)) * copies
+        length = self.codec.context if options.max_tokens is None else options.max_tokens
+        if length_given:
+            self._check_length(length, length_key, max(encoded, key=len))
+        else:
+            share = max(1, (limits.max_request_tokens - prompt_tokens) // count)
+            length = min(length, limits.max_tokens or length, share)
+        if (total := prompt_tokens + length * count) > limits.max_request_tokens:
+            raise HttpError(
+                400,
+                f"prompts and completions come to {total} tokens, and one request may have "
+                f"{limits.max_request_tokens}; split it",
+                prompt_key,
+            )
+        repeated = (ids for ids in encoded for _ in range(copies))
+        seed = secrets.randbits(64) if seed is None else seed
+        return list(completions(self.codec, repeated, options.limited_to(length), seed))
+
+    def _check_length(self, length: int, key: str, prompt: list[int]) -> None:
+        if length > (self.limits.max_tokens or length):
+            raise HttpError(400, f"{key} may be {self.limits.max_tokens} at most", key)
+        if length > (room := self.codec.room_after(prompt)):
+            raise HttpError(
+                400,
+                f"{key} may be {room} at most after a prompt of {len(prompt)} tokens, "
+                f"as the model has {self.codec.context} positions",
+                key,
+                TOO_LONG,
+            )
+
+    def _encode(self, prompt: str | list[int], begin: bool, key: str, number: int) -> list[int]:
+        try:
+            if isinstance(prompt, str):
+                return self.codec.encode(prompt, begin=begin)
+            return self.codec.checked(prompt)
+        except InputError as error:
+            code = TOO_LONG if isinstance(error, PromptTooLongError) else None
+            raise HttpError(400, f"prompt {number}: {error}", key, code) from error

@@ -1,0 +1,1 @@
+"""LoRA: a model transform that adds adapters, their frozen base, and PEFT's files."""

@@ -1,0 +1,280 @@
+"""The frozen base under LoRA's adapters: finding it, checking that it is the right one, keeping it.
+
+A `BaseRecord` says where the base was when a run began. A later job looks first for the copy that
+the run kept (`checkpoint/kept_base.py`), and either way compares the weights' fingerprint.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from runner.checkpoint.names import checkpoints_of
+from runner.config import keys
+from runner.config.lora import BaseRecord, LoraConfig, MergedAdapter
+from runner.config.schema import Config
+from runner.errors import InputError
+from runner.job.selection import source_at
+from runner.lora.adapters import NewAdapters, PeftAdapter
+from runner.lora.kept_base import keep, kept_folder
+from runner.lora.peft_folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    PeftFolder,
+    is_peft_folder,
+)
+from runner.tokenizers.repository import MODEL_CONFIG, open_repository, without_revision
+from runner.weights.pretrained import Pretrained
+from runner.weights.saved import Origin, architecture_of
+from runner.weights.seeded import Seeded
+from runner.weights.source import WeightSource
+
+if TYPE_CHECKING:
+    from runner.checkpoint.loading import Weights
+    from runner.distributed.mesh import Group
+    from runner.lora.peft_merging import PeftChanges
+
+ADAPTER_SLOT = "adapter"
+
+
+@dataclass(frozen=True)
+class Base:
+    record: BaseRecord  # with the fingerprint that it must have, if any
+    source: WeightSource
+    adapter: PeftFolder | None = None  # that of `record.adapter`
+    advice: str = ""  # is added to errors
+    same_as: str | None = None  # a folder whose weights it must have
+
+    @classmethod
+    def at(
+        cls, record: BaseRecord, kept_in: Sequence[Path] = (), advice: str = "", moved: bool = False
+    ) -> Self:
+        """The base that `record` locates, or its copy in a folder of checkpoints in `kept_in`.
+
+        If the user says that it has `moved`, the copy isn't used, and may be what is damaged.
+        """
+
+        def found(slot: str, place: str) -> str:
+            copies = (kept_folder(folder, slot, place) for folder in kept_in)
+            return next((str(copy) for copy in copies if copy.is_dir()), place)
+
+        adapter = PeftFolder(found(ADAPTER_SLOT, record.adapter.path)) if record.adapter else None
+        base = cls(record, Seeded(), adapter, advice)
+        with base._explaining():
+            source: WeightSource = base.source
+            if record.pretrained is not None:
+                source = Pretrained("model.pretrained", record.pretrained)
+            elif record.load:
+                places = [found(str(index), place) for index, place in enumerate(record.load)]
+                source = source_at(record.load if moved else places, record.weights)
+                if moved:  # to a place that may be a run, and not yet its checkpoint
+                    record = record.model_copy(update={"load": list(source.locations())})
+                if isinstance(source, Origin):
+                    source.peek()
+            return replace(base, record=record, source=source.fetched())
+
+    def architecture(self, config: Config) -> dict[str, Any]:
+        """The keys of the base itself, which a run or an adapter may have changed."""
+        if isinstance(self.source, Origin):
+            return architecture_of(self.source.peek())
+        return self.source.settings(config)
+
+    def check(self, config: Config) -> None:
+        with self._explaining():
+            self.source.check(self._config(config))
+            if self.adapter and self.record.adapter:
+                if self.adapter.digest() != self.record.adapter.digest:
+                    raise self.adapter.error("it has changed since it was merged into the base")
+                self._changes(self.adapter, config).check()
+            if self.same_as is not None:
+                self._compare_with(self.same_as, config)
+
+    def load(self, config: Config, ranks: "Group", use: "Callable[[Weights], None]") -> BaseRecord:
+        """As `WeightSource.load`. On all `ranks` together, `use` must read each element once."""
+        from runner.assembly import declared_tensors
+        from runner.distributed.placement import placement_of
+        from runner.lora.fingerprint import FingerprintedWeights, fingerprint_of
+        from runner.lora.peft_merging import PeftMergedWeights
+
+        frozen = {name for name, t in declared_tensors(config).items() if placement_of(t).base}
+        checksums: dict[str, int] = {}
+        changes = self.adapter and self._changes(self.adapter, config)
+
+        def use_checked(weights: "Weights") -> None:
+            checked = FingerprintedWeights(weights, frozen, checksums)
+            use(PeftMergedWeights(changes, weights, checked) if changes else checked)
+
+        with self._explaining():
+            self.source.load(self._config(config), ranks, use_checked)
+            found = fingerprint_of(checksums.values(), ranks)
+            if (expected := self.record.fingerprint) not in (None, found):
+                raise InputError(
+                    f"{self.record} is another base: the fingerprint of its weights is {found}, "
+                    f"not {expected}"
+                )
+        return self.record.model_copy(update={"fingerprint": found})
+
+    def fingerprint(self, config: Config) -> str:
+        """Read and check all the weights in this process, one at a time."""
+        import torch
+
+        from runner.assembly import whole_tensors
+        from runner.checkpoint.tensors import Part
+        from runner.distributed.mesh import Group
+        from runner.distributed.placement import whole
+
+        def read_all(weights: "Weights") -> None:
+            for name, tensor in whole_tensors(without_lora(config)).items():
+                values = torch.empty_like(tensor, device="cpu")
+                weights.read(name, Part(values, whole(tensor.shape), tuple(tensor.shape)))
+
+        return str(self.load(config, Group(), read_all).fingerprint)
+
+    def keep_in(self, run_dir: str) -> None:
+        """Keep with the run what another run may prune: checkpoints, and a merged adapter."""
+        checkpoints, record = checkpoints_of(run_dir), self.record
+        for index, place in enumerate(self.source.locations() if record.load else ()):
+            keep(Path(place), kept_folder(checkpoints, str(index), record.load[index]))
+        if self.adapter and record.adapter:
+            target = kept_folder(checkpoints, ADAPTER_SLOT, record.adapter.path)
+            keep(self.adapter.repository.folder, target, only=(ADAPTER_CONFIG, ADAPTER_WEIGHTS))
+
+    def _config(self, config: Config) -> Config:
+        """The config of the base alone."""
+        record = self.record
+        changes: dict[str, Any] = {"seed": record.seed, "model.init_std": record.init_std}
+        changes["model.pretrained"] = record.pretrained
+        if self.adapter:
+            own = self.architecture(config)
+            changes |= {key: own[key] for key in ("model.tied", "model.vocab_size")}
+        return keys.replace(without_lora(config), changes)
+
+    def _changes(self, adapter: PeftFolder, config: Config) -> "PeftChanges":
+        from runner.assembly import whole_tensors
+        from runner.lora.peft_merging import PeftChanges
+
+        shapes, base_shapes = (
+            {name: tuple(tensor.shape) for name, tensor in whole_tensors(each).items()}
+            for each in (without_lora(config), self._config(config))
+        )
+        return PeftChanges(adapter, config.model, shapes, base_shapes)
+
+    def _compare_with(self, place: str, config: Config) -> None:
+        other = Base.at(_moved(self.record, place))
+        other.check(config)
+        if other.fingerprint(config) != replace(self, advice="").fingerprint(config):
+            raise InputError(f"{self.record} is another base: its weights differ")
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            if not self.advice:
+                raise
+            raise InputError(f"{error}. {self.advice}") from error
+
+
+def base_of(config: Config, adapters: WeightSource | None) -> Base | None:
+    """The base that a job with the source `adapters` needs, if it uses LoRA."""
+    if isinstance(adapters, Origin):
+        return _base_of_checkpoint(config, adapters)
+    if not isinstance(adapters, NewAdapters):
+        return None
+    base = adapters.base
+    places = [*map(absolute, base.locations())]
+    record = BaseRecord(
+        pretrained=places[0] if isinstance(base, Pretrained) else None,
+        load=[] if isinstance(base, Pretrained) else places,
+        weights=config.checkpoint.weights,
+        seed=config.seed,
+        init_std=config.model.init_std,
+    )
+    if isinstance(adapters, PeftAdapter):
+        return _base_of_peft(config, PeftFolder(adapters.path), record, base.path)
+    return Base.at(record)
+
+
+def without_lora(config: Config) -> Config:
+    return keys.replace(config, {"model.lora": LoraConfig().model_dump()})
+
+
+def absolute(place: str) -> str:
+    """A path that is valid from any folder. A hub id stays as it is."""
+    path = Path(place).expanduser()
+    return str(path.resolve()) if path.exists() else place
+
+
+def _base_of_checkpoint(config: Config, origin: Origin) -> Base | None:
+    checkpoint = origin.peek()
+    if (saved := checkpoint.manifest.base) is None:
+        return None
+    record = _moved(saved, config.model.lora.base)
+    advice = (
+        "The checkpoint holds only adapters, and needs the base that they were trained on, which "
+        f"was {saved}; if that has moved, set model.lora.base to its new place"
+    )
+    # The checkpoint may have been copied out of its run.
+    in_run = checkpoints_of(str(checkpoint.manifest.config.get("run_dir")))
+    return Base.at(record, [checkpoint.folder.parent, in_run], advice, moved=record is not saved)
+
+
+def _base_of_peft(config: Config, folder: PeftFolder, record: BaseRecord, place: str) -> Base:
+    """Unless `model.lora.base` vouches for it, it must be the base that the adapter was made for.
+
+    Lockstep's exports have its fingerprint. Other adapters have a name: a model of that name is
+    compared with it if it is at hand, and otherwise only the names' last parts can be.
+    """
+    if is_peft_folder(place) and PeftFolder(place).saved().keys() - folder.saved().keys():
+        raise folder.error(  # in PEFT, it would replace that one only in the modules that both have
+            f"its base {place} holds an adapter of other modules; merge that with task=export"
+        )
+    if not folder.is_plain(config.model):
+        merged = MergedAdapter(path=absolute(folder.path), digest=folder.digest())
+        record = record.model_copy(update={"adapter": merged})
+    named, expected = folder.config().base, folder.base_fingerprint()
+    if (vouched := config.model.lora.base) is not None:
+        if len({without_revision(absolute(each)) for each in (vouched, place)}) > 1:
+            raise InputError(f"model.lora.base={vouched}, but the base is given as {place}")
+        return Base.at(record)
+    advice = (
+        f"{folder.path} was made for {named or 'another base'}; to apply it to this one all the "
+        f"same, add model.lora.base={place}"
+    )
+    if expected is not None:
+        return Base.at(record.model_copy(update={"fingerprint": expected}), advice=advice)
+    if named is None or absolute(named) == record.pretrained:
+        return Base.at(record)
+    if Path(named).expanduser().is_dir():
+        return replace(Base.at(record), same_as=named, advice=advice)
+    if not _has_same_name(str(record), named):
+        raise InputError(f"{record} can't be told to be the adapter's base. {advice}")
+    return Base.at(record)
+
+
+def _has_same_name(place: str, named: str) -> bool:
+    """Whether both end alike, as a hub id does with its download. A revision must match too."""
+    name, given = without_revision(named), without_revision(place)
+    if name == given and named != name:
+        return open_repository(named).name == open_repository(place).name
+
+    def model_name(path: str) -> str:
+        """In the hub's cache, a model is in models--OWNER--NAME/snapshots/COMMIT."""
+        return Path(path.partition("/snapshots/")[0]).name.rpartition("--")[2].lower()
+
+    return model_name(name) == model_name(given)
+
+
+def _moved(record: BaseRecord, place: str | None) -> BaseRecord:
+    """`place` may be of another kind, such as the export of what was a checkpoint."""
+    if place is None:
+        return record
+    path, place = Path(place).expanduser(), absolute(place)
+    is_pretrained = (path / MODEL_CONFIG).exists() if path.exists() else record.pretrained
+    changes = (
+        {"pretrained": place, "load": []}
+        if is_pretrained
+        else {"pretrained": None, "load": [place]}
+    )
+    return record.model_copy(update=changes)

@@ -1,0 +1,152 @@
+"""Expert parallelism: the router, the experts' linear layers, and the dispatch of tokens."""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from runner.distributed.initial import Initial
+from runner.distributed.mesh import Group, Mesh
+from runner.distributed.placement import parameter
+from runner.kernels.grouped_matmul import grouped_linear
+from runner.nn.batch import Batch
+
+# What a layer with a router's bias records: its index, and then the tokens that chose each expert.
+TOKEN_COUNTS = "moe/token_counts"
+
+RunExperts = Callable[[Tensor, Tensor], Tensor]  # called as `ExpertLinear.forward` is
+
+
+class Router(nn.Module):
+    """Chooses each token's experts, inside a tensor-parallel region.
+
+    A `bias` takes part in the choice, but not in the weights of the chosen. It has no gradient:
+    `training/expert_bias.py` moves it towards an even load.
+    """
+
+    bias: Tensor | None
+
+    def __init__(
+        self, experts: int, hidden: int, top_k: int, *, std: float = 0.02, bias: bool = False
+    ) -> None:
+        super().__init__()
+        self.top_k = top_k
+        self.weight = parameter(experts, hidden, initial=Initial(std=std), partial=True)
+        self.register_buffer("bias", torch.zeros(experts) if bias else None)
+
+    def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The probabilities, [batch, sequence, experts], and the indices of the `top_k` chosen."""
+        # In fp32 under any precision, as rounded scores would often tie. On a CPU, `inner` is
+        # not among the matmuls that `autocast` rounds.
+        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+            probabilities = torch.inner(x.float(), self.weight).softmax(-1)
+        return probabilities, self.scores(probabilities).topk(self.top_k).indices
+
+    def scores(self, probabilities: Tensor) -> Tensor:
+        """What the experts are ranked by."""
+        return probabilities.detach() if self.bias is None else probabilities.detach() + self.bias
+
+
+class ExpertLinear(nn.Module):
+    """A linear layer for each expert: [experts, outputs, inputs], with `split` over the tp ranks.
+
+    Split by its inputs, it gives partial results, each with a part of the bias.
+    """
+
+    __call__: Callable[..., Tensor]
+
+    def __init__(
+        self,
+        experts: int,
+        outputs: int,
+        inputs: int,
+        split: int,
+        mesh: Mesh,
+        *,
+        bias: bool = True,
+        std: float = 0.02,
+    ) -> None:
+        super().__init__()
+        self.weight = parameter(
+            experts,
+            outputs,
+            inputs,
+            initial=Initial(std=std),
+            split=(split, mesh.tp),
+            ep=mesh.ep,
+            matmul=True,
+        )
+        self.bias_share = 1.0 if split == 1 else 1 / mesh.tp_slices
+        outputs_split = (1, mesh.tp) if split == 1 else None
+        biases = parameter(
+            experts, outputs, initial=Initial(), split=outputs_split, partial=split != 1, ep=mesh.ep
+        )
+        self.bias = biases if bias else None
+
+    def forward(self, x: Tensor, ends: Tensor) -> Tensor:
+        """`x` is sorted by expert, and the rows of this rank's expert i end at `ends[i]`."""
+        bias = None if self.bias is None else self.bias * self.bias_share
+        return grouped_linear(x, self.weight, bias, ends)
+
+
+def dispatch(
+    x: Tensor, chosen: Tensor, run: RunExperts, experts: int, ep: Group, *, ends_on_device: bool
+) -> Tensor:
+    """The outputs of the `chosen` experts, [..., top_k], for `x`, [..., hidden].
+
+    Returns [..., top_k, hidden]. There is one host sync, or none if `ep` is a single rank and
+    `run` takes its `ends_on_device`.
+    """
+    expert_of_row, order = chosen.flatten().sort(stable=True)
+    rows = x.flatten(0, -2).index_select(0, order // chosen.size(-1))
+    ids = torch.arange(experts, device=x.device)
+    ends = torch.searchsorted(expert_of_row, ids, right=True, out_int32=True)
+    if ep.size == 1:
+        outputs = run(rows, ends if ends_on_device or x.is_meta else ends.cpu())
+    elif torch.compiler.is_compiling():  # the number of rows that arrive changes with every batch
+        outputs = torch.compiler.disable(_run_on_owners)(rows, ends, run, ep, ends_on_device)
+    else:
+        outputs = _run_on_owners(rows, ends, run, ep, ends_on_device)
+    return _unsort(outputs, order).view(*chosen.shape, outputs.size(1))
+
+
+def _run_on_owners(
+    rows: Tensor, ends: Tensor, run: RunExperts, ep: Group, ends_on_device: bool
+) -> Tensor:
+    """Send each row to the rank that holds its expert, and bring the expert's output back."""
+    counts = ends.diff(prepend=ends.new_zeros(1))
+    table = torch.stack(ep.all_gather(counts)).view(ep.size, ep.size, -1)  # [from, to, expert]
+    on_host = _even_counts(len(rows), table) if table.is_meta else table.cpu()
+    sent, received = on_host[ep.rank].sum(1).tolist(), on_host[:, ep.rank].sum(1).tolist()
+    # Rows arrive sorted by their sender first, and only then by their expert.
+    ids = torch.arange(table.size(2), device=rows.device).tile(ep.size)
+    expert_of_row = ids.repeat_interleave(table[:, ep.rank].flatten(), output_size=sum(received))
+    order = expert_of_row.argsort(stable=True)
+    arriving = (table if ends_on_device else on_host)[:, ep.rank].sum(0)
+    rows = _AllToAll.apply(rows, sent, received, ep).index_select(0, order)
+    outputs = _unsort(run(rows, arriving.cumsum(0, dtype=torch.int32)), order)
+    return cast(Tensor, _AllToAll.apply(outputs, received, sent, ep))
+
+
+def _even_counts(rows: int, table: Tensor) -> Tensor:
+    """For `task=plan`, which has no values to route by: every expert gets an equal share."""
+    experts = table[0].numel()
+    return (torch.arange(experts + 1) * rows // experts).diff().tile(len(table)).view(table.shape)
+
+
+def _unsort(rows: Tensor, order: Tensor) -> Tensor:
+    return torch.empty_like(rows).index_copy_(0, order, rows)
+
+
+class _AllToAll(torch.autograd.Function):
+    """Sends `sent[i]` rows to rank i and receives `received[i]`. Gradients go the other way."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], ep: Group) -> Tensor:
+        ctx.way_back = received, sent, ep
+        return ep.all_to_all(rows, sent, received)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _AllToAll.apply(grad, *ctx.way_back), None, None, None

@@ -1,1 +1,0 @@
-"""The mesh, placements, sharded layers, the pipeline and data parallelism."""

@@ -1,0 +1,199 @@
+"""A stage: the consecutive layers of a model that one rank runs."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, cast
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
+
+from runner.distributed.initial import key_of
+from runner.distributed.overlap import StageBuckets
+from runner.exact.layers import ExactLayers
+from runner.kernels.precision import autocast
+from runner.nn.batch import Batch
+from runner.nn.dropout import generator_of
+from runner.nn.head import VocabParallelHead
+from runner.nn.linear import as_single_operator
+from runner.pipeline.compiler import hook_count
+from runner.pipeline.objective import Head, Objective
+
+Activations = Tensor | tuple[Tensor, ...]
+LayerCall = Callable[[nn.Module, Activations, Batch], Activations]
+
+# Selective recomputation keeps the outputs of the operators that have one of these in their name.
+EXPENSIVE_OPERATORS = frozenset({"linear", "matmul", "mm", "addmm", "bmm", "attention"})
+
+
+class Stage(nn.Module):
+    """Runs each layer as `layer(x, batch)`. The model's first layer gets the objective's inputs."""
+
+    def __init__(
+        self,
+        layers: Mapping[str, nn.Module],
+        *,
+        last: bool,
+        seed: int,
+        objective: Objective,
+        dtype: torch.dtype = torch.float32,
+        recompute: bool | Literal["selective"] = False,
+        exact: ExactLayers | None = None,
+    ) -> None:
+        super().__init__()
+        self.names = list(layers)
+        self.layers = nn.ModuleList(layers.values())
+        self.last, self.seed, self.dtype, self.recompute = last, seed, dtype, recompute
+        self.objective, self.exact = objective, exact
+        self.buckets: StageBuckets | None = None  # set by the data-parallel engine
+        self.on_output: Callable[[str, Tensor], None] | None = None  # sees each layer's output
+        self._compiled_call: LayerCall = _call
+        self._hooks_when_compiled: dict[str, int] = {}  # by the name of each compiled layer
+
+    def forward(
+        self, inputs: tuple[Tensor, ...], batch: Batch
+    ) -> tuple[tuple[Tensor, ...], list[Tensor]]:
+        """The activations for the next stage, or the head's result, and any auxiliary losses."""
+        x = _from_previous_stage(inputs) if inputs else self.objective.inputs(batch)
+        batch = batch.with_fields()  # what layers derive and keep in it lasts only for this pass
+        batch.losses = losses = list[Tensor]()
+        for index, (name, layer) in enumerate(zip(self.names, self.layers, strict=True)):
+            if self.buckets is not None:
+                self.buckets.before_layer(index, index + 1)
+            if is_head := self.last and name == self.names[-1]:
+                head = cast(Head, functools.partial(self._run, name, layer, x))
+                x = self.objective.loss(head, batch, training=self.training)
+            elif self.recompute is True and self.training:
+                x = _checkpoint(self._run, name, layer, x, batch)
+            elif self.recompute and self.training and not self._is_compiled(name, layer):
+                x = _checkpoint(self._run, name, layer, x, batch, context_fn=_selective_contexts)
+            else:
+                x = self._run(name, layer, x, batch)
+            outputs = (x,) if isinstance(x, Tensor) else tuple(x)
+            if not is_head:  # after every layer, so that the cuts between stages don't matter
+                outputs = tuple(map(self._round, outputs))
+                if self.exact is not None:
+                    outputs = tuple(map(self.exact.as_if_sent, outputs))
+                if self.on_output is not None:
+                    self.on_output(name, outputs[0])
+            if self.buckets is not None:
+                outputs = self.buckets.after_layer(index, outputs)
+            x = outputs[0] if isinstance(x, Tensor) else outputs
+        batch.losses = None
+        return _for_next_stage(x), losses
+
+    def compile_layers(self, *, first: bool) -> None:
+        """Compile the loss, and each layer between the embedding and the head as one graph.
+
+        Equal layers share their graph. `first` says that this stage begins with the embedding.
+        """
+        self._compiled_call = torch.compile(
+            _call_selectively if self.recompute == "selective" else _call
+        )
+        between = range(int(first), len(self.names) - int(self.last))
+        self._hooks_when_compiled = {self.names[i]: hook_count(self.layers[i]) for i in between}
+        for module in self.modules():
+            if isinstance(module, VocabParallelHead):
+                module.compile_loss()
+
+    def _is_compiled(self, name: str, layer: nn.Module) -> bool:
+        """A layer runs in eager mode while it has a callback's hooks.
+
+        Those tend to count or store things, and each new state would be compiled again.
+        """
+        hooks = self._hooks_when_compiled.get(name)
+        return hooks is not None and hooks == hook_count(layer)
+
+    def _run(self, name: str, layer: nn.Module, x: Activations, batch: Batch) -> Activations:
+        device, compiled = self.objective.inputs(batch).device, self._is_compiled(name, layer)
+        # Reseed, so that PyTorch's own RNG is reproducible after a resume.
+        if self.training or self.exact is not None:
+            generator_of(device).manual_seed(key_of(self.seed, batch.key, name))
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(autocast(self.dtype, device))
+            if self.exact is not None:
+                stack.enter_context(self.exact.around(name, layer, batch))
+            if compiled:
+                stack.enter_context(batch.around_compiled(layer))
+                stack.enter_context(_without_wider_gradients(layer))
+            if self.recompute == "selective" and self.training:
+                stack.enter_context(_allow_side_effects() if compiled else as_single_operator())
+            return (self._compiled_call if compiled else _call)(layer, x, batch)
+
+    def _round(self, x: Tensor) -> Tensor:
+        return x.to(self.dtype) if x.is_floating_point() else x
+
+
+def _for_next_stage(x: Activations) -> tuple[Tensor, ...]:
+    """Only tensors cross a cut, so a marker tells a tuple of one tensor from a bare tensor."""
+    if isinstance(x, Tensor):
+        return (x,)
+    is_ambiguous = len(x) == 1 or _is_marker(x[-1])
+    return (*x, x[0].new_zeros((), dtype=torch.bool)) if is_ambiguous else x
+
+
+def _from_previous_stage(tensors: tuple[Tensor, ...]) -> Activations:
+    if len(tensors) == 1:
+        return tensors[0]
+    return tensors[:-1] if _is_marker(tensors[-1]) else tensors
+
+
+def _is_marker(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.bool and tensor.dim() == 0
+
+
+@contextlib.contextmanager
+def _without_wider_gradients(layer: nn.Module) -> Iterator[None]:
+    """Dynamo can't trace a half-precision parameter while it has an fp32 `.grad`, as under ZeRO."""
+    grads = {p: p.grad for p in layer.parameters() if p.grad is not None and p.itemsize == 2}
+    for parameter in grads:
+        parameter.grad = None
+    try:
+        yield
+    finally:
+        for parameter, grad in grads.items():
+            parameter.grad = grad
+
+
+def _call(layer: nn.Module, x: Activations, batch: Batch) -> Activations:
+    return cast(Activations, layer(x, batch))
+
+
+def _call_selectively(layer: nn.Module, x: Activations, batch: Batch) -> Activations:
+    """The compiler must trace the checkpoint itself, as it doesn't run under a dispatch mode."""
+    if not layer.training:
+        return _call(layer, x, batch)
+    return _checkpoint(_call, layer, x, batch, context_fn=_selective_contexts)
+
+
+def _checkpoint(*call: Any, **options: Any) -> Activations:
+    result: Activations = checkpoint(
+        *call, use_reentrant=False, preserve_rng_state=False, **options
+    )
+    return result
+
+
+def _allow_side_effects() -> Any:
+    """A layer may add a loss to its batch, which the recomputation must not do again."""
+    return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+
+
+def _selective_contexts() -> Any:
+    return create_selective_checkpoint_contexts(_keep_expensive_outputs)
+
+
+def _keep_expensive_outputs(
+    _: object, operator: Any, *__: object, **___: object
+) -> CheckpointPolicy:
+    return (
+        CheckpointPolicy.MUST_SAVE if is_expensive(operator) else CheckpointPolicy.PREFER_RECOMPUTE
+    )
+
+
+def is_expensive(operator: Any) -> bool:
+    return not EXPENSIVE_OPERATORS.isdisjoint(operator.__name__.partition(".")[0].split("_"))

@@ -1,0 +1,147 @@
+"""Comparing a layout's steps with those of a single-process reference."""
+
+import logging
+import math
+import zlib
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from runner.checkpoint.loading import part_of
+from runner.checkpoint.manifest import Stored, index_by_name
+from runner.checkpoint.tensors import read_part, write_parts
+from runner.config.schema import Config
+from runner.pipeline.model import Model
+from runner.tools.verify.routing import Choices, Flips
+from runner.train.trainer import Gradients
+
+log = logging.getLogger(__name__)
+
+# Relative differences that rounding explains. In half precision they are a few units of the
+# format's last place: 2^-8 for bf16 and 2^-11 for fp16.
+TOLERANCES = {"fp32": 1e-4, "bf16": 4e-2, "fp16": 5e-3}
+# Some gradients, such as that of the keys' bias, are zero but for rounding. So a parameter's
+# difference is taken relative to its own gradient, or to this share of the whole if that is more.
+SMALLEST_SHARE = 1e-2
+
+
+@dataclass
+class Reference:
+    """The single-process run's steps. Its first finite gradients are saved in `folder`."""
+
+    folder: Path
+    steps: list[Gradients] = field(default_factory=list)
+    gradient_step: int | None = None
+    index: dict[str, Stored] = field(default_factory=dict)
+    norms: dict[str, float] = field(default_factory=dict)  # in the model's order
+    choices: Choices = field(default_factory=dict)
+    updated: Mapping[str, Stored] = field(default_factory=dict)  # from `save_update`
+    checksums: list[float] = field(default_factory=list)  # after each step, under `train.exact`
+    divergence: str | None = None  # why the run failed in one process, if it did
+
+    def add(self, model: Model, gradients: Gradients) -> None:
+        if self.gradient_step is None and gradients.finite:
+            self.gradient_step = len(self.steps)
+            parts = {s.name: part_of(s, s.grad.mul(gradients.unscale)) for s in model.trainable}
+            self.index = index_by_name(write_parts(parts, self.folder, "gradients"))
+            self.norms = {name: part.values.double().norm().item() for name, part in parts.items()}
+        self.steps.append(gradients)
+
+
+def gradient_errors(model: Model, gradients: Gradients, reference: Reference) -> dict[str, float]:
+    """For each parameter, the largest relative difference of any rank's part of its gradient."""
+    mine = []
+    floor = SMALLEST_SHARE * math.hypot(*reference.norms.values())
+    for shard in model.trainable:
+        expected = part_of(shard, torch.empty_like(shard.value))
+        read_part(reference.folder, shard.name, reference.index[shard.name], expected)
+        distance = (shard.grad * gradients.unscale - expected.values).double().norm().item()
+        mine.append((shard.name, _relative(distance, max(reference.norms[shard.name], floor))))
+    errors = dict.fromkeys(reference.norms, 0.0)
+    for name, error in (
+        pair for pairs in model.mesh.host.all_gather_object(mine) for pair in pairs
+    ):
+        errors[name] = max(errors[name], error)
+    return errors
+
+
+def drifted_copies(model: Model) -> list[str]:
+    """The tensors of which two copies, on any ranks or stages, aren't equal bit for bit."""
+    mine = [
+        (
+            shard.name,
+            shard.box,
+            zlib.crc32(shard.value.cpu().reshape(-1).view(torch.uint8).numpy().data),
+        )
+        for shard in model.shards
+    ]
+    checksums = defaultdict(set)
+    for name, box, checksum in (
+        row for rows in model.mesh.host.all_gather_object(mine) for row in rows
+    ):
+        checksums[name, box].add(checksum)
+    return list(dict.fromkeys(name for (name, _), found in checksums.items() if len(found) > 1))
+
+
+def tolerance_of(config: Config) -> float:
+    if config.train.exact:
+        return 0.0
+    reduces_in = config.ddp.reduce_dtype if config.ddp.name == "local" else "fp32"
+    return max(TOLERANCES[config.precision.name], TOLERANCES[reduces_in])
+
+
+def judge(
+    config: Config,
+    reference: Reference,
+    steps: Sequence[Gradients],
+    errors: Mapping[str, float],
+    drifted: Sequence[str],
+    flips: Flips | None,
+    checksums: Sequence[float],
+) -> list[str]:
+    """Show the largest differences, and return those that rounding doesn't explain."""
+    tolerance = tolerance_of(config)
+    pairs = list(zip(steps, reference.steps, strict=False))
+    largest = {
+        "loss": max(_relative(abs(a.loss - b.loss), abs(b.loss)) for a, b in pairs),
+        "gradient norm": max(_relative(abs(a.norm - b.norm), b.norm) for a, b in pairs if b.finite),
+        "gradients": max(errors.values(), default=math.inf),
+    }
+    log.info(
+        "Largest relative differences from one process in %d steps (%g allowed):",
+        len(pairs),
+        tolerance,
+    )
+    for name, difference in largest.items():
+        log.info("  %-14s %.1e", name, difference)
+    log.info("  %-14s %s", "copies", "differ" if drifted else "all agree, bit for bit")
+    found = [f"the {name}: {value:.1e}" for name, value in largest.items() if value > tolerance]
+    if flips is not None:
+        log.info("  %-14s %d of %d choices", "routing flips", flips.flipped, flips.tokens)
+        if flips.widest > tolerance:
+            found.append(f"{flips.router} chose other experts, by a lead of {flips.widest:.1e}")
+    if [step.finite for step in steps] != [step.finite for step in reference.steps]:
+        found.append("the two skipped different steps")
+    if wrong := [name for name, error in errors.items() if error > tolerance]:
+        found.append(
+            f"the first parameter whose gradient differs is {wrong[0]} ({errors[wrong[0]]:.1e})"
+        )
+        if len(wrong) > 1:
+            found.append(
+                f"the last of {len(wrong)}, which the backward pass reaches first, is {wrong[-1]}"
+            )
+    unequal = (ours != theirs for ours, theirs in zip(checksums, reference.checksums, strict=False))
+    if step := next((step for step, differs in enumerate(unequal, 1) if differs), None):
+        found.append(f"the weights differ after {step} step{'s' if step > 1 else ''}")
+    if drifted:
+        found.append(f"the copies of {drifted[0]} have drifted apart ({len(drifted)} in all)")
+    return found
+
+
+def _relative(difference: float, size: float) -> float:
+    if difference == 0:
+        return 0.0
+    return difference / size if size > 0 and math.isfinite(difference) else math.inf

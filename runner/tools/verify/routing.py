@@ -1,0 +1,91 @@
+"""Distinguishing MoE routing flips caused by rounding from real bugs.
+
+Where two experts nearly tie for a token, rounding picks one, and everything after it differs by
+far more than rounding. So the layout under test notes each such flip, and follows the reference
+process's choice.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from runner.nn.batch import Batch
+from runner.nn.experts import Router
+from runner.pipeline.model import Model
+from runner.pipeline.stage import Stage
+
+Place = tuple[str, int]  # a router's name, and a sample's id
+Choices = dict[Place, NDArray[np.int32]]  # [sequence, top_k]
+Routed = tuple[Tensor, Tensor]
+
+
+class Flips(NamedTuple):
+    tokens: int  # each counts once for each router
+    flipped: int
+    widest: float  # the most probability by which a flipped token preferred its own choice
+    router: str  # where that was
+
+
+@dataclass
+class Follower:
+    """Makes a model's routers choose as in `choices`."""
+
+    model: Model
+    choices: Choices
+
+    def __post_init__(self) -> None:
+        self.seen: dict[Place, Flips] = {}  # by place, so that a recomputation adds nothing
+        _after_each_router(self.model, self._follow)
+
+    def flips(self) -> Flips | None:
+        """Over all ranks, which call it together. None for a dense model."""
+        mesh = self.model.mesh
+        ranks = mesh.host.all_gather_object((mesh.cp.rank, self.seen))
+        seen = {(cp, place): flips for cp, own in ranks for place, flips in own.items()}.values()
+        if not seen:
+            return None
+        tokens, flipped = sum(f.tokens for f in seen), sum(f.flipped for f in seen)
+        return max(seen, key=lambda flips: flips.widest)._replace(tokens=tokens, flipped=flipped)
+
+    def _follow(self, name: str, router: Router, batch: Batch, routed: Routed) -> Routed:
+        scores, chosen = router.scores(routed[0]), routed[1].clone()
+        for row, sample in enumerate(batch.fields["sample_ids"].tolist()):
+            if (name, sample) in self.choices:
+                own, given = chosen[row], torch.from_numpy(self.choices[name, sample]).to(chosen)
+                given = given if batch.part is None else given[batch.part.indices]
+                flipped = (own.sort().values != given.sort().values).any(-1)
+                lead = scores[row].gather(1, own) - scores[row].gather(1, given)
+                widest = (lead.sum(1) * flipped).nan_to_num().max().item()
+                self.seen[name, sample] = Flips(len(own), int(flipped.sum()), widest, name)
+                chosen[row] = given
+        return routed[0], chosen
+
+
+def record_choices(model: Model, choices: Choices) -> None:
+    """From now on, note in `choices` what the model's routers choose."""
+
+    def record(name: str, router: Router, batch: Batch, routed: Routed) -> Routed:
+        rows = zip(batch.fields["sample_ids"].tolist(), routed[1].int().cpu().numpy(), strict=True)
+        choices.update({(name, sample): chosen for sample, chosen in rows})
+        return routed
+
+    _after_each_router(model, record)
+
+
+def _after_each_router(
+    model: Model, change: Callable[[str, Router, Batch, Routed], Routed]
+) -> None:
+    def hook(name: str, router: Router, inputs: tuple[Tensor, Batch], routed: Routed) -> Routed:
+        return change(name, router, inputs[1], routed)
+
+    for stage in (m for wrapper in model for m in wrapper.modules() if isinstance(m, Stage)):
+        for prefix, layer in zip(stage.names, stage.layers, strict=True):
+            for name, module in layer.named_modules(prefix=prefix):
+                if isinstance(module, Router):
+                    module.register_forward_hook(functools.partial(hook, name))

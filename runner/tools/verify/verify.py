@@ -1,0 +1,130 @@
+"""What each rank does in `task=verify`."""
+
+import contextlib
+import math
+import os
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from runner.config import batches, keys
+from runner.config.parallel import ParallelConfig
+from runner.config.schema import Config
+from runner.config.timeline import phase_configs
+from runner.data.iterators import Samples, Share, build_train_valid_test_data_iterators
+from runner.distributed.mesh import Mesh
+from runner.errors import DivergedError
+from runner.job.build import start_trainer
+from runner.job.prepare import Job
+from runner.job.resume_checks import blend_phases
+from runner.tools.verify import comparison
+from runner.tools.verify.comparison import Reference
+from runner.tools.verify.routing import Follower, record_choices
+from runner.tools.verify.updates import save_update, update_problems
+from runner.train.divergence import explain_step, has_blown_up, overflowed_weight
+from runner.train.trainer import CHECKSUM, Gradients, Trainer
+
+# Enough for a dynamic loss scale to fall from 2^32 to where gradients are finite.
+MOST_SKIPPED_STEPS = 40
+
+
+def verify(job: Job, mesh: Mesh) -> list[str]:
+    """Returns what differs. Rank 0 first runs the one-process reference and saves its gradients."""
+    with _shared_folder(job.config, mesh) as folder:
+        reference = _run_reference(job, mesh, folder) if mesh.rank == 0 else None
+        reference = mesh.host.all_gather_object(reference)[0]
+        assert reference is not None
+        if reference.divergence is not None:
+            raise _diverged(reference.divergence)
+        trainer, errors = start_trainer(job, mesh), {}
+        routers = Follower(trainer.model, reference.choices)
+        if (
+            job.config.train.compile
+        ):  # again, or the routers' new hooks would keep their layers eager
+            trainer.model.compile_blocks()
+        steps: list[Gradients] = []
+        checksums: list[float] = []
+        for _, gradients in _steps(job, trainer, checksums):
+            if len(steps) == reference.gradient_step:
+                errors = comparison.gradient_errors(trainer.model, gradients, reference)
+            steps.append(gradients)
+        drifted = comparison.drifted_copies(trainer.model)
+        tolerance = comparison.tolerance_of(job.config)
+        flips = routers.flips()
+        found = comparison.judge(job.config, reference, steps, errors, drifted, flips, checksums)
+        found += update_problems(trainer, folder, reference.updated)
+        # A run that blows up amplifies rounding, but can't explain other first gradients.
+        if found and not drifted and max(errors.values(), default=math.inf) <= tolerance:
+            losses = [step.loss for step in reference.steps if step.labelled]
+            if losses and has_blown_up(max(losses), losses[0]):
+                raise _diverged(f"its loss rises from {losses[0]:.4g} to {max(losses):.4g}")
+        return found
+
+
+def _diverged(cause: str) -> DivergedError:
+    return DivergedError(
+        f"this run diverges even in one process, so its layout can't be judged: {cause}. "
+        "Try a lower optim.lr"
+    )
+
+
+def _run_reference(job: Job, mesh: Mesh, folder: Path) -> Reference:
+    plain = {
+        "parallel": ParallelConfig().model_dump(),
+        "ddp.shard_size": None,
+        "train.micro_batch": math.gcd(*map(batches.micro_batch, phase_configs(job.config))),
+        "train.recompute": False,
+        "train.compile": False,
+    }
+    job = replace(job, config=keys.replace(job.config, plain))
+    trainer = start_trainer(job, Mesh(job.config.parallel, device=mesh.device))
+    reference = Reference(folder)
+    record_choices(trainer.model, reference.choices)
+    for samples, gradients in _steps(job, trainer, reference.checksums):
+        reference.add(trainer.model, gradients)
+        loss_is_finite = math.isfinite(gradients.loss)
+        if not (loss_is_finite and (gradients.finite or trainer.scaler.can_fall)):
+            cause = explain_step(trainer, samples, loss_is_finite=loss_is_finite)
+            reference.divergence = f"in step {trainer.progress.step + 1}, {cause}"
+            return reference
+    if reference.gradient_step is None:
+        reference.divergence = "fp16 overflowed in every step"
+    else:
+        reference.divergence = overflowed_weight(trainer.model)
+    reference.updated = save_update(trainer, folder)
+    return reference
+
+
+def _steps(
+    job: Job, trainer: Trainer, checksums: list[float]
+) -> Iterator[tuple[Samples, Gradients]]:
+    """Each step's gradients before they are applied: `verify.steps` finite ones in each phase."""
+    config, share = job.config, Share(trainer.mesh.dp.rank, trainer.mesh.dp.size)
+    phases = blend_phases(job, trainer.progress)
+    for start in trainer.timeline.phase_starts(trainer.progress).values():
+        if start.step > trainer.progress.step:
+            trainer.progress = start
+        data = build_train_valid_test_data_iterators(
+            config, job.data, trainer.progress, share, phases
+        )
+        applied = skipped = 0
+        while applied < config.verify.steps and skipped < MOST_SKIPPED_STEPS:
+            samples = next(data.train)
+            yield samples, (gradients := trainer.backward(samples))
+            if CHECKSUM in (row := trainer.update(gradients)):
+                checksums.append(row[CHECKSUM])
+            applied, skipped = applied + gradients.finite, skipped + (not gradients.finite)
+
+
+@contextlib.contextmanager
+def _shared_folder(config: Config, mesh: Mesh) -> Iterator[Path]:
+    """A temporary folder beside `run_dir`, as that is on a disk that all ranks can reach."""
+    with contextlib.ExitStack() as stack:
+        name = ""
+        if mesh.rank == 0:
+            parents = Path(config.run_dir).absolute().parents
+            place = next((p for p in parents if p.is_dir() and os.access(p, os.W_OK)), None)
+            name = stack.enter_context(tempfile.TemporaryDirectory(prefix=".verify-", dir=place))
+        yield Path(mesh.host.all_gather_object(name)[0])
+        mesh.host.all_gather_object(None)

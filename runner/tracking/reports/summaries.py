@@ -1,0 +1,254 @@
+"""A summary of each point of a sweep, and how the points differ. A single run is one point."""
+
+import json
+import logging
+import math
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from runner.config import keys
+from runner.config.batches import Progress
+from runner.config.schema import Config
+from runner.config.sharing import EXPRESSIONS, PublicView, public_swept
+from runner.config.timeline import LENGTHS, Timeline, has_known_length
+from runner.tracking.reports.curves import read_latest
+from runner.tracking.rows import Row
+from runner.tracking.run_folder import CONFIG
+from runner.tracking.runs.points import folder_name, label
+
+log = logging.getLogger(__name__)
+
+# Where and how fast a point runs, and where it is shown, say nothing about what it learns.
+INCIDENTAL = (
+    "run_dir",
+    "wandb.",
+    "launcher.",
+    "train.compile",
+    "train.micro_batch_tokens",
+    "data.chat_date",
+    "from_machine",
+    EXPRESSIONS,
+)
+MOST_UNSWEPT_COLUMNS = 4
+LONGEST_CONFIG = 2**20
+
+
+@dataclass(frozen=True, eq=False)
+class RunSummary:
+    folder: Path
+    state: str
+    config: Mapping[str, Any]  # by dotted key
+    swept: Mapping[str, Any] = field(default_factory=dict)
+    cause: str = ""
+    restarts: int = 0
+    slurm_id: str | None = None
+    log: Path | None = None
+    private: "RunSummary | None" = None  # in a copy for sharing: the original
+
+    def for_sharing(self) -> "RunSummary":
+        """A copy that shows only what may leave the run's folder."""
+        public, swept = PublicView(self.config), public_swept(self.swept)
+        config = dict(public.values)
+        if swept != self.swept:  # an older Lockstep named such a point after its shell text
+            config["wandb.name"] = label(self.swept)
+        cause = public.message(self.cause)
+        return replace(self, config=config, swept=swept, cause=cause, private=self)
+
+    @property
+    def actual(self) -> Mapping[str, Any]:
+        """The config to compare points by, as one expression may stand for several values."""
+        return (self.private or self).config
+
+    @property
+    def name(self) -> str:
+        return str(self.config.get("wandb.name") or self.folder_name)
+
+    @property
+    def folder_name(self) -> str:
+        name = self.folder.resolve().name
+        if self.private is None:
+            return name
+        if self.swept != self.private.swept:
+            return folder_name(self.private.swept)
+        return PublicView(self.actual).folder_name(name)
+
+    @cached_property
+    def latest(self) -> Row:
+        return read_latest(self.folder, self.validates_every)
+
+    @property
+    def step(self) -> int:
+        return int(self.latest.get("step", 0))
+
+    @property
+    def validates_every(self) -> int:
+        every = self.actual.get("eval.every")
+        return every if isinstance(every, int) and every > 0 else 0
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.config.get("task", "train") == "train")
+
+    @cached_property
+    def last_step(self) -> int | None:
+        """A length in epochs or tokens per parameter is known once the run has started."""
+        return _last_step(self.actual) or _last_step(saved_config(self.folder))
+
+    def value(self, key: str) -> Any:
+        """The value of a key or a config group, even one that the sweep gained later."""
+        parent, _, name = key.rpartition(".")
+        if isinstance(entries := self.config.get(parent), dict) and name in entries:
+            return entries[name]  # such as `vars.width`, which is recorded as the text typed
+        value = self.swept.get(key, self.config.get(key, self.config.get(f"{key}.name")))
+        return self.config.get(key, value) if "${" in str(value) else value
+
+
+class Sweep:
+    def __init__(self, folder: Path, points: Sequence[RunSummary]) -> None:
+        self.folder = folder
+        self.swept = list(dict.fromkeys(key for point in points for key in point.swept))
+        self.differing = [
+            key
+            for key in dict.fromkeys(key for point in points for key in point.config)
+            if len({_text(point.actual[key]) for point in points if key in point.actual}) > 1
+            and (key in self.swept or not key.startswith(INCIDENTAL))
+        ]
+        self.points = sorted(
+            points, key=lambda p: [_sort_key(p.value(key)) for key in self.columns]
+        )
+
+    @property
+    def name(self) -> str:
+        name = self.folder.resolve().name
+        for point in self.points:
+            name = PublicView(point.actual).folder_name(name) if point.private else name
+        return name
+
+    def for_sharing(self) -> "Sweep":
+        return Sweep(self.folder, [point.for_sharing() for point in self.points])
+
+    @property
+    def columns(self) -> list[str]:
+        """The keys that tell points apart. A folder of runs made by hand has no swept ones."""
+        return self.swept or sorted(
+            self.differing[:MOST_UNSWEPT_COLUMNS], key=lambda k: k == "seed"
+        )
+
+    @property
+    def shared(self) -> dict[str, Any]:
+        """The keys on which all points agree."""
+        configs = [point.config for point in self.points if point.config] or [{}]
+        return {k: v for k, v in configs[0].items() if all(c.get(k, v) == v for c in configs)}
+
+    @cached_property
+    def measure(self) -> str:
+        """The metric that points are ranked by."""
+        scored = (key for point in self.points for key in point.latest)
+        losses = {key for key in scored if key.startswith("valid/") and key.endswith("/loss")}
+        return "valid/loss" if "valid/loss" in losses else min(losses, default="train/loss")
+
+    @cached_property
+    def ranked(self) -> list[RunSummary]:
+        return sorted(self.points, key=lambda p: _rank(p.latest.get(self.measure)))
+
+    @cached_property
+    def seed_groups(self) -> "list[SeedGroup]":
+        """The points, grouped by everything but their seed, with the best group first."""
+        others = [key for key in self.differing if key != "seed"]
+        members: dict[str, list[RunSummary]] = {}
+        for point in self.points:
+            identity = [point.actual.get(key) for key in others] if point.config else point.folder
+            members.setdefault(_text(identity), []).append(point)
+        seed_groups = []
+        for points in members.values():
+            repeats = len(
+                {_text((point.private or point).value("seed")) for point in points}
+            ) < len(points)
+            seed_groups += [SeedGroup([p]) for p in points] if repeats else [SeedGroup(points)]
+        return sorted(seed_groups, key=lambda g: _rank((g.spread(self.measure) or [None])[0]))
+
+    @cached_property
+    def finished_groups(self) -> "list[SeedGroup]":
+        """The `seed_groups` that have a final loss, the best first."""
+        return [
+            group
+            for group in self.seed_groups
+            if group.spread(self.measure) and group.counted[0].state == "finished"
+        ]
+
+    @cached_property
+    def winner(self) -> "SeedGroup | None":
+        """The finished setting with the lowest loss, if there are others to beat."""
+        best = self.finished_groups[0] if self.finished_groups and self.seed_groups[1:] else None
+        return best if best and math.isfinite(best.mean(self.measure)) else None
+
+
+@dataclass(frozen=True)
+class SeedGroup:
+    """Points that differ only in `seed`."""
+
+    points: list[RunSummary]
+
+    @property
+    def counted(self) -> list[RunSummary]:
+        """The points in the mean: the finished ones or, if there are none, the started ones."""
+        started = [point for point in self.points if point.latest]
+        return [point for point in started if point.state == "finished"] or started
+
+    def mean(self, key: str) -> float:
+        return spread[0] if (spread := self.spread(key)) else math.nan
+
+    def spread(self, key: str) -> tuple[float, float | None] | None:
+        """The mean and the sample standard deviation, as far as there are values for them."""
+        values = [p.latest[key] for p in self.counted if key in p.latest]
+        if not values:
+            return None
+        if not all(map(math.isfinite, values)):
+            return math.nan, None
+        return statistics.mean(values), statistics.stdev(values) if len(values) > 1 else None
+
+
+def saved_config(run_dir: Path) -> dict[str, Any]:
+    """A run's `config.yaml` by dotted key, or nothing if it can't be read."""
+    try:
+        with (run_dir / CONFIG).open("rb") as file:
+            loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+            tree = yaml.load(file.read(LONGEST_CONFIG), loader)
+        return keys.flatten(json.loads(json.dumps(tree, default=str)))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, TypeError, AttributeError, yaml.YAMLError):
+        log.warning("%r can't be read, so that run shows without its keys", str(run_dir / CONFIG))
+        return {}
+
+
+def _last_step(values: Mapping[str, Any]) -> int | None:
+    needed = (*LENGTHS, "train.global_batch", "train.rampup", "data.seq_len", "data.phases")
+    try:
+        config = keys.replace(Config(), {key: values[key] for key in needed if key in values})
+        return Timeline(config).last_step(Progress()) if has_known_length(config) else None
+    except (ValidationError, IndexError, ZeroDivisionError):  # a file that was edited
+        return None
+
+
+def metric_keys(points: Iterable[RunSummary]) -> list[str]:
+    return list(dict.fromkeys(key for point in points for key in point.latest))
+
+
+def _text(value: object) -> str:
+    return json.dumps(value, sort_keys=True, default=str)
+
+
+def _sort_key(value: object) -> tuple[float, str]:
+    return (value, "") if isinstance(value, int | float) else (math.inf, _text(value))
+
+
+def _rank(loss: float | None) -> tuple[int, float]:
+    return (2, 0) if loss is None else (0, loss) if math.isfinite(loss) else (1, 0)

@@ -1,0 +1,153 @@
+"""The tables that `task=status` and the report both show, as plain text in cells."""
+
+import fnmatch
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from runner.config import keys
+from runner.tracking.reports.summaries import RunSummary, SeedGroup, Sweep, metric_keys
+
+T = TypeVar("T")
+
+LOSSES = ("train/loss", "valid/loss", "valid/ema_loss", "test/loss")
+LONGEST_VALUE = 200
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    cells: list[str]
+    numeric: bool = True
+
+
+@dataclass(frozen=True)
+class Table(Generic[T]):
+    subjects: Sequence[T]  # one for each row
+    columns: list[Column]
+
+
+def points_table(sweep: Sweep, points: Sequence[RunSummary]) -> Table[RunSummary]:
+    def metric(key: str, form: str) -> Callable[[RunSummary], str]:
+        return lambda point: _number(point.latest.get(key), form)
+
+    named = not all(point.swept for point in points)
+    texts: dict[str, Callable[[RunSummary], str]] = {
+        "run": lambda point: point.name if named else "",
+        "task": lambda point: "" if point.trains else str(point.config["task"]),
+        **{key: _value_of(key) for key in sweep.columns},
+        "state": lambda point: point.state,
+    }
+    numbers: dict[str, Callable[[RunSummary], str]] = {
+        "step": _progress,
+        **{key: metric(key, ".4f") for key in _scores(sweep)},
+        "parameters": metric("parameters", ",.0f"),
+        "FLOPs": metric("flops", ".2e"),
+        "tokens/s": metric("perf/tokens_per_s", ",.0f"),
+        "left": _time_left,
+        "restarts": lambda point: str(point.restarts),
+        "job": lambda point: point.slurm_id or "",
+    }
+    return _table(points, texts, numbers)
+
+
+def seeds_table(sweep: Sweep) -> Table[SeedGroup] | None:
+    """None unless some points differ only in their seed."""
+    if len(sweep.seed_groups) == len(sweep.points):
+        return None
+
+    def first(cell: Callable[[RunSummary], str]) -> Callable[[SeedGroup], str]:
+        return lambda group: cell(group.points[0])
+
+    def spread(key: str, form: str) -> Callable[[SeedGroup], str]:
+        return lambda group: " ± ".join(
+            _number(part, form) for part in group.spread(key) or () if part is not None
+        )
+
+    texts = {key: first(_value_of(key)) for key in sweep.columns if key != "seed"}
+    numbers = {
+        "seeds": _seeds,
+        "step": _steps,
+        **{key: spread(key, ".4f") for key in _scores(sweep)},
+        "tokens/s": spread("perf/tokens_per_s", ",.0f"),
+    }
+    return _table(sweep.seed_groups, texts, numbers)
+
+
+def differences_table(sweep: Sweep) -> Table[RunSummary]:
+    texts = {key: _value_of(key) for key in sweep.differing}
+    return _table(sweep.ranked, {"folder": lambda point: point.folder_name, **texts}, {})
+
+
+def tally(sweep: Sweep) -> str:
+    states = Counter(point.state for point in sweep.points)
+    return ", ".join(f"{count} {state}" for state, count in states.most_common())
+
+
+def spell(value: Any) -> str:
+    """A config value as it would be typed."""
+    text = f"{value:.12g}" if isinstance(value, float) else keys.spell("", value)[1:]
+    return printable(text if len(text) <= LONGEST_VALUE else f"{text[:LONGEST_VALUE]}…")
+
+
+def printable(text: object) -> str:
+    """`text` with escapes for control characters, and for those that can't be encoded."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def _scores(sweep: Sweep) -> list[str]:
+    accuracies = sorted(fnmatch.filter(metric_keys(sweep.points), "eval/*/accuracy"))
+    return list(dict.fromkeys([*LOSSES, sweep.measure, *accuracies]))
+
+
+def _table(
+    subjects: Sequence[T],
+    texts: dict[str, Callable[[T], str]],
+    numbers: dict[str, Callable[[T], str]],
+) -> Table[T]:
+    """Columns with nothing in them are left out."""
+    columns = [
+        Column(printable(title), [printable(cell(subject)) for subject in subjects], numeric)
+        for cells, numeric in ((texts, False), (numbers, True))
+        for title, cell in cells.items()
+    ]
+    return Table(subjects, [column for column in columns if any(column.cells)])
+
+
+def _value_of(key: str) -> Callable[[RunSummary], str]:
+    return lambda point: spell(point.value(key)) if point.config or point.swept else ""
+
+
+def _number(value: float | None, form: str) -> str:
+    if value is None:
+        return ""
+    return format(value, form if abs(value) < 1e12 else ".2e") if math.isfinite(value) else "nan"
+
+
+def _progress(point: RunSummary) -> str:
+    if not point.trains:
+        return ""
+    if not point.last_step or point.step > point.last_step:  # its real length wasn't recorded
+        return f"{point.step:,}"
+    return f"{point.step:,}/{point.last_step:,}"
+
+
+def _time_left(point: RunSummary) -> str:
+    steps = (point.last_step or 0) - point.step
+    seconds = steps * point.latest.get("perf/step_s", math.nan)
+    if point.state != "running" or not 0 < seconds < math.inf:
+        return ""
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+
+
+def _seeds(group: SeedGroup) -> str:
+    counted, size = len(group.counted), len(group.points)
+    return str(size) if counted == size else f"{counted} of {size}"
+
+
+def _steps(group: SeedGroup) -> str:
+    steps = sorted({point.step for point in group.counted})
+    return "–".join(f"{step:,}" for step in steps[:1] + steps[1:][-1:])

@@ -1,0 +1,86 @@
+"""Deciding whether a run has failed, and why.
+
+A step's loss comes from the weights before its update, so no step vouches for the last weights.
+They get one forward pass of their own, on the last batch that they were updated on.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+
+from runner.data.iterators import Samples
+from runner.errors import DivergedError
+from runner.train.callbacks.validation import Validation
+from runner.train.divergence import explain_loss, explain_step, overflowed_weight
+from runner.train.evaluate import evaluate
+from runner.train.loop import AFTER_DIVERGENCE, Callback, Run
+
+
+class Outcome(Callback):
+    """It comes after the callbacks that may stop the run, and before the one that saves it."""
+
+    def __init__(self, validation: Validation) -> None:
+        self.validation = validation
+        self.failure: str | None = None
+        self.weights_diverged = False  # a run can also fail with usable weights
+        self.final_loss: float | None = None  # of the last weights, if they were tried
+        self._last_applied: Samples | None = None
+
+    @contextlib.contextmanager
+    def running(self, run: Run) -> Iterator[None]:
+        """Raises once the last save is done, and while the trackers are open to hear of it."""
+        yield
+        if self.failure is not None:
+            advice = AFTER_DIVERGENCE if self.weights_diverged else "The run is saved"
+            raise DivergedError(f"{self.failure}. {advice}")
+
+    def on_step(self, run: Run) -> None:
+        if run.gradients.labelled and not run.row["train/skipped"]:
+            self._last_applied = run.samples
+        if run.is_ending and not run.has_diverged:
+            cause = self._weights_problem(run)
+            self.weights_diverged = cause is not None
+            self.failure = cause or self._training_problem(run)
+
+    def _weights_problem(self, run: Run) -> str | None:
+        trainer, cause = run.trainer, overflowed_weight(run.model)
+        is_suspect = cause or trainer.skipped_in_a_row or not all(map(math.isfinite, _losses(run)))
+        samples = self._last_applied or (run.samples if cause and run.gradients.labelled else None)
+        # A healthy run that only pauses, perhaps with seconds left to save, is spared the pass.
+        if samples is not None and (run.step == run.last_step or is_suspect):
+            forward = functools.partial(
+                evaluate,
+                trainer.pipeline,
+                [samples],
+                trainer.current_micro_batch,
+                run.model.objective,
+            )
+            self.final_loss = forward()["loss"]
+            if not math.isfinite(self.final_loss):
+                cause = explain_loss(run.model, forward)
+        return cause and f"the weights have diverged by step {run.step}: {cause}"
+
+    def _training_problem(self, run: Run) -> str | None:
+        trainer, is_last = run.trainer, run.step == run.last_step
+        if trainer.skipped_in_a_row and (is_last or not trainer.has_updated):
+            what = "the last step" if trainer.has_updated else "every step"
+            is_finite = math.isfinite(run.gradients.loss)
+            cause = explain_step(trainer, run.samples, loss_is_finite=is_finite)
+            return f"{what} was skipped: in step {run.step}, {cause}"
+        if not is_last:
+            return None
+        if not trainer.has_updated:
+            cause = (
+                f"fp16 overflowed until the end, when the loss scale was {trainer.scaler.scale:g}; "
+                "lower precision.loss_scale.initial"
+                if run.gradients.labelled
+                else "the batches have no labelled token"
+            )
+            return f"every step was skipped, so nothing was learned: {cause}"
+        return self.validation.not_finite
+
+
+def _losses(run: Run) -> list[float]:
+    """The step's losses that all ranks have alike, which a user's metrics need not be."""
+    return [run.row[name] for name in ("train/loss", "valid/loss") if name in run.row]

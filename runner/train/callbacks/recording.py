@@ -1,0 +1,73 @@
+"""Writing each step's metrics to `metrics.jsonl`, wandb, TensorBoard and the console."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Protocol
+
+from runner.distributed.spans import span
+from runner.tracking.metrics import MetricsFile
+from runner.tracking.progress import ProgressDisplay
+from runner.tracking.wandb_mirror import WandbMirror
+from runner.train.loop import Callback, Run
+
+log = logging.getLogger(__name__)
+
+
+class Tracker(Protocol):
+    def write(self, row: Mapping[str, float]) -> None: ...
+    def close(self) -> None: ...
+
+
+class _Console(ProgressDisplay):
+    """A terminal that has closed must not end the run before its checkpoint is saved."""
+
+    def write(self, row: Mapping[str, float]) -> None:
+        with contextlib.suppress(OSError):
+            super().write(row)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            super().close()
+
+
+class Recording(Callback):
+    """Rank 0 records. On the other ranks it does nothing."""
+
+    def __init__(self) -> None:
+        self.metrics: MetricsFile | None = None
+        self.wandb: WandbMirror | None = None
+        self.trackers: list[Tracker] = []
+
+    @contextlib.contextmanager
+    def running(self, run: Run) -> Iterator[None]:
+        if run.model.mesh.rank == 0:
+            run_dir = Path(run.config.run_dir)
+            self.metrics = MetricsFile(run_dir, run.step)
+            self.wandb = WandbMirror(run.config, run_dir)  # reads that file, so it comes after it
+            self.trackers = [self.metrics, self.wandb, _Console(run.step, run.last_step)]
+            if run.config.tensorboard.enabled:
+                from runner.tracking.tensorboard_events import TensorboardEvents  # an extra
+
+                self.trackers.append(TensorboardEvents(run_dir, run.step))
+        with contextlib.ExitStack() as stack:
+            for tracker in self.trackers:
+                stack.callback(tracker.close)
+            yield
+
+    def on_step(self, run: Run) -> None:
+        with span("logging", "logging"):
+            for tracker in self.trackers:
+                tracker.write(run.row)
+
+    def write_samples(self, step: int, samples: list[tuple[str, str]]) -> None:
+        """Show generated (prompt, continuation) pairs, with control characters escaped."""
+        for prompt, continuation in samples:
+            log.info("step %d  sample: %r", step, prompt + continuation)
+        if samples and self.wandb is not None:
+            self.wandb.write_samples(step, samples)
+
+    def sync(self) -> None:
+        if self.metrics is not None:
+            self.metrics.sync()

@@ -1,0 +1,81 @@
+"""The `flops`, `parameters` and `perf/*` metrics."""
+
+import contextlib
+import time
+
+import torch
+
+from runner.assembly import flops_per_token, parameter_count
+from runner.config.schema import Config
+from runner.config.timeline import phase_configs
+from runner.distributed.mesh import Mesh
+from runner.distributed.spans import Stopwatch
+from runner.tracking.memory import peak_memory_mib
+from runner.train.loop import Callback, Run
+
+# Vendors' peak dense TFLOP/s in half precision, by words in the device name. First match wins.
+PEAK_TFLOPS = (
+    ("GB200", 2500), ("B200", 2250), ("H200 NVL", 835), ("H200", 989), ("H100 NVL", 835),
+    ("H100 PCIe", 756), ("H100", 989), ("A100", 312), ("A40", 150), ("A10G", 70), ("A10", 125),
+    ("L40S", 362), ("L40", 181), ("L4", 121), ("V100", 125), ("T4", 65), ("RTX 4090", 165),
+    ("RTX 3090", 71), ("MI300X", 1307),
+)  # fmt: skip
+
+
+class Speedometer(Callback):
+    """Times one step after another. It adds no collective, and never waits for a GPU."""
+
+    def __init__(self, config: Config, mesh: Mesh) -> None:
+        self.device, self.ranks = mesh.device, mesh.world.size
+        self.flops_per_token = [flops_per_token(phase) for phase in phase_configs(config)]
+        self.parameters = parameter_count(config)
+        self.peak_tflops = config.profile.peak_tflops
+        if (
+            self.peak_tflops is None
+            and mesh.device.type == "cuda"
+            and config.precision.name != "fp32"
+        ):
+            self.peak_tflops = peak_tflops_of(torch.cuda.get_device_name(mesh.device))
+        self.stopwatch = Stopwatch(mesh.device)
+
+    def running(self, run: Run) -> contextlib.AbstractContextManager[object]:
+        progress = run.trainer.progress
+        if not progress.flops:  # an older checkpoint has no count
+            progress.flops = self.flops_per_token[0] * progress.tokens
+        return self.stopwatch.running()
+
+    def before_step(self, run: Run) -> None:
+        self._started = time.perf_counter()
+
+    def rank_values(self) -> dict[str, float]:
+        seconds = self.stopwatch.read()
+        busy = seconds["data"] + seconds["forward"] + seconds["backward"]
+        return {"busy": busy, "memory": peak_memory_mib(self.device)}
+
+    def on_step(self, run: Run) -> None:
+        tokens, by_rank = run.gradients.tokens, run.gradients.by_rank
+        seconds = time.perf_counter() - self._started
+        progress = run.trainer.progress
+        flops = self.flops_per_token[progress.phase] * tokens
+        progress.flops += flops
+        run.log("flops", progress.flops)
+        run.log("parameters", self.parameters)
+        flops_per_s = flops / seconds
+        row = {
+            "step_s": seconds,
+            "tokens_per_s": tokens / seconds,
+            "peak_memory_mib": max(by_rank["memory"]),
+            "flops_per_s": flops_per_s,
+            "slowest_rank": by_rank["busy"].index(max(by_rank["busy"])),
+            **{f"{phase}_s": round(spent, 6) for phase, spent in self.stopwatch.read().items()},
+        }
+        if self.peak_tflops is not None:
+            row["mfu"] = flops_per_s / (self.ranks * self.peak_tflops * 1e12)
+        self.stopwatch.reset()
+        for key, value in row.items():
+            run.log(f"perf/{key}", value)
+
+
+def peak_tflops_of(device_name: str) -> float | None:
+    words = f" {device_name.replace('-', ' ')} "
+    return next((peak for name, peak in PEAK_TFLOPS if f" {name} " in words), None)

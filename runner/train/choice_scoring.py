@@ -1,0 +1,117 @@
+"""The log-likelihood of each continuation of a multiple-choice set, on any layout."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from runner.config import batches
+from runner.config.schema import Config
+from runner.data.choices import ChoiceSet, Continuation
+from runner.data.iterators import Samples
+from runner.models import blocks
+from runner.nn.batch import IGNORE, Batch
+from runner.pipeline.compiler import varying_shapes
+from runner.pipeline.objective import Head, LanguageModeling
+from runner.pipeline.pipeline import Pipeline
+from runner.pipeline.stage import Stage
+from runner.train.microbatches import micro_batches
+
+LENGTH_MULTIPLE = 8  # fewer different shapes, for the kernels' caches and the pipeline's headers
+MICRO_BATCHES_AT_A_TIME = 64
+
+
+def choice_accuracies(
+    pipeline: Pipeline, sets: Mapping[str, ChoiceSet], config: Config
+) -> dict[str, float]:
+    """Each set's metrics, under the names by which they are logged. All ranks call it."""
+    row: dict[str, float] = {}
+    for name, choices in sets.items():
+        found = choices.accuracies(log_likelihoods(pipeline, choices.continuations, config))
+        row |= {f"eval/{name}/{metric}": value for metric, value in found.items()}
+    return row
+
+
+def log_likelihoods(
+    pipeline: Pipeline, continuations: Sequence[Continuation], config: Config
+) -> NDArray[np.float64]:
+    """All ranks call it, and get the same. `continuations` are sorted, the longest first."""
+    mesh, shares = pipeline.model.mesh, _shares(continuations, config, pipeline.model.mesh.dp.rank)
+    rows: list[int] = []
+    losses: list[Tensor] = []
+    with _loss_by_row(pipeline.model.stages()[-1]), varying_shapes():
+        while some := list(itertools.islice(shares, MICRO_BATCHES_AT_A_TIME)):
+            ids = [samples["sample_ids"] for samples in some]
+            split = (micro_batches(s, len(s["sample_ids"]), mesh.device) for s in some)
+            losses += pipeline.run(list(itertools.chain(*split))).results
+            rows += np.concatenate(ids).tolist()
+    scores = torch.zeros(len(continuations) + 1, dtype=torch.float64)  # the last is the padding's
+    if mesh.is_loss_rank:
+        scores[rows] = -torch.cat(losses).cpu().double()
+    return mesh.host.all_reduce_(scores)[:-1].numpy()
+
+
+def _shares(continuations: Sequence[Continuation], config: Config, rank: int) -> Iterator[Samples]:
+    """A dp rank's micro-batches, each with about as many tokens as one of training.
+
+    They are formed before they are dealt out, so under `train.exact` they are the same on any
+    layout. All ranks get equally many, as the collectives of FSDP and experts need.
+    """
+    parallel, start, count = config.parallel, 0, len(continuations)
+    budget = batches.micro_batch(config) * config.data.seq_len
+    unit = math.lcm(LENGTH_MULTIPLE, 2 * parallel.cp * parallel.sequence_unit)
+    groups = []
+    while start < count:
+        length = math.ceil((len(continuations[start].tokens) - 1) / unit) * unit
+        stop = min(start + max(1, budget // length), count)
+        groups.append((range(start, stop), length))
+        start = stop
+    groups += [(range(count, count + 1), unit)] * (-len(groups) % parallel.dp)
+    for rows, length in groups[rank :: parallel.dp]:
+        yield _padded(continuations, rows, length, config.model.positions)
+
+
+def _padded(continuations: Sequence[Continuation], rows: range, length: int, limit: int) -> Samples:
+    """Only a choice's tokens have labels. A row beyond the last continuation has none."""
+    tokens, labels = np.zeros((len(rows), length), np.int64), np.full((len(rows), length), IGNORE)
+    for row, (ids, scored) in enumerate(continuations[rows.start : rows.stop]):
+        tokens[row, : len(ids) - 1] = ids[:-1]
+        labels[row, len(ids) - 1 - scored : len(ids) - 1] = ids[-scored:]
+    samples = {"tokens": tokens, "labels": labels, "sample_ids": np.array(rows)}
+    if length > limit:  # the padding lies beyond the model's last position
+        samples["positions"] = np.tile(np.minimum(np.arange(length), limit - 1), (len(rows), 1))
+    return samples
+
+
+@dataclass(frozen=True, kw_only=True)
+class _LossByRow(LanguageModeling):
+    """The cross-entropy of each row of a micro-batch, in place of their sum."""
+
+    last_layer: nn.Module
+
+    def loss(self, head: Head, batch: Batch, *, training: bool) -> Tensor:
+        if type(self.last_layer) is blocks.Head:  # it never gathers the logits
+            batch = batch.with_fields()
+            batch.loss_by_token = True
+            return head(batch).sum(1)
+        logits = head(batch.with_fields(labels=None)).float()  # a user's loss may be any other
+        labels = batch.fields["labels"]
+        losses = F.cross_entropy(
+            logits.flatten(0, 1), labels.flatten(), ignore_index=IGNORE, reduction="none"
+        )
+        return losses.view(labels.shape).sum(1)
+
+
+@contextlib.contextmanager
+def _loss_by_row(stage: Stage) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.callback(setattr, stage, "objective", stage.objective)
+        stage.objective = _LossByRow(last_layer=stage.layers[-1])
+        yield

@@ -1,0 +1,60 @@
+"""An exponential moving average of the weights, sharded like the optimizer state."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from runner.checkpoint.finding import Checkpoint
+from runner.checkpoint.loading import part_of, read, weight_key
+from runner.checkpoint.tensors import Part
+from runner.pipeline.model import Model
+
+
+class Ema:
+    """The averages are initialized from the model's current weights."""
+
+    def __init__(self, model: Model, decay: float, warmup: bool) -> None:
+        self.model, self.decay, self.warmup = model, decay, warmup
+        self.averages = {shard: shard.value.clone() for shard in model.shards if shard.trainable}
+        self.updates = 0
+
+    def update(self) -> None:
+        decay = self.decay
+        if self.warmup:
+            decay = min(decay, (1 + self.updates) / (10 + self.updates))
+        if self.averages:
+            weights = [shard.value for shard in self.averages]
+            torch._foreach_lerp_(list(self.averages.values()), weights, 1 - decay)
+        self.updates += 1
+
+    @contextlib.contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        """Temporarily replace the weights with their averages. All ranks must enter it."""
+        self._swap()
+        yield  # after an error the run ends, and the other ranks would not join a swap back
+        self._swap()
+
+    def parts(self) -> dict[str, Part]:
+        return {
+            f"ema/{s.name}": part_of(s, average)
+            for s, average in self.averages.items()
+            if s.counted
+        }
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        """Load the averages. A parameter without a saved average starts from its saved weights."""
+        self.updates = checkpoint.manifest.state["ema_updates"]
+        for shard, average in self.averages.items():
+            if shard.counted:
+                read(checkpoint, weight_key(checkpoint, shard.name, "ema"), part_of(shard, average))
+
+    def broadcast_state(self) -> None:
+        """After `load`, broadcast the averages to the replicas that didn't read them."""
+        self.model.broadcast({shard: [average] for shard, average in self.averages.items()})
+
+    def _swap(self) -> None:
+        with self.model.changing_weights():
+            for shard, average in self.averages.items():
+                self.averages[shard] = shard.value.clone()
+                shard.value.copy_(average)

@@ -1,0 +1,197 @@
+"""One step of training, and the state that steps change."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from runner.config import batches
+from runner.config.batches import Progress
+from runner.config.schema import Config
+from runner.config.timeline import Timeline
+from runner.data.iterators import Samples
+from runner.distributed.spans import span
+from runner.exact.checksum import Checksum
+from runner.pipeline.model import Model
+from runner.pipeline.pipeline import Pipeline
+from runner.train.clipping import clip_grad_norm
+from runner.train.ema import Ema
+from runner.train.expert_bias import ExpertBiases
+from runner.train.gradient_norm import ExactGradientNorm, GradientNorm
+from runner.train.lr_schedule import Horizon, LrSchedule
+from runner.train.microbatches import micro_batches
+from runner.train.optimizer import Optimizer
+from runner.train.scaler import LossScaler
+from runner.train.spikes import SpikeDetector
+from runner.train.step_gather import gather_sums
+
+log = logging.getLogger(__name__)
+
+CHECKSUM = "train/checksum"
+
+RankValues = Callable[[], Mapping[str, float]]
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """A global batch's loss, counts and gradient norm after backward, equal on all ranks."""
+
+    samples: int
+    tokens: int
+    labelled: int  # the count that divides the loss
+    loss: float
+    norm: float
+    unscale: float  # multiply `.grad` by this to get the gradient of `loss`
+    statistics: dict[str, float]
+    by_rank: dict[str, list[float]]  # each rank's `rank_values`
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.norm)
+
+
+class Trainer:
+    """Runs training steps. Create it after loading the weights, as the EMA starts from them."""
+
+    def __init__(self, config: Config, model: Model) -> None:
+        self.config, self.model, self.mesh = config, model, model.mesh
+        if config.train.compile is True:
+            model.compile_blocks()
+        self.pipeline = Pipeline(model)
+        self.micro_batch = batches.micro_batch(config)  # of the first phase, and of validation
+        self.timeline, self.progress = Timeline(config), Progress()
+        self.optimizer = Optimizer(model, config.optim, exact=config.train.exact)
+        norm = ExactGradientNorm if config.train.exact else GradientNorm
+        self.norm = norm(model, config.clip.norm_type)
+        self.checksum = Checksum(model) if config.train.exact else None
+        self.lr_schedule = LrSchedule(
+            config.optim.lr, config.schedule, Horizon.of(config, self.progress)
+        )
+        self.scaler = LossScaler.of(config.precision)
+        self.ema = (
+            None if config.ema.decay is None else Ema(model, config.ema.decay, config.ema.warmup)
+        )
+        self.skipped_in_a_row = 0
+        self.has_updated = False  # in any launch of the run
+        self.spikes = SpikeDetector()
+        self.expert_biases = ExpertBiases(model, config.model)
+
+    @property
+    def current_micro_batch(self) -> int:
+        return batches.micro_batch(self.timeline.config_at(self.progress))
+
+    def backward(self, samples: Samples, rank_values: RankValues = dict) -> Gradients:
+        """Compute the gradients of a global batch. `rank_values` are all-gathered with them."""
+        model, mesh, objective = self.model, self.mesh, self.model.objective
+        # The loss's divisor is known only after the all-gather below. Until then a power of two
+        # near it is used, which changes only the exponents of the gradients.
+        divisor = 2 ** math.ceil(math.log2(objective.capacity(samples) * mesh.dp.size))
+        loss_scale = self.scaler.scale / divisor
+        model.data_parallel.zero_gradients(self.scaler.scale)
+        inputs = micro_batches(samples, self.current_micro_batch, mesh.device)
+        output = self.pipeline.run(inputs, loss_scale)
+        with span("finish_gradients", "communication"):
+            model.finish_gradients()
+
+        terms: dict[str, list[Tensor]] = {name: [] for name in model.statistics}
+        records = self.expert_biases.take_counts(output.records)
+        for name, total in records if mesh.tp.rank == 0 else ():
+            terms[name].append(total)
+        terms["loss"] = output.results if mesh.is_loss_rank else []
+        count = objective.count(samples) if mesh.is_loss_rank else 0
+        with span("grad_norm", "clip"):
+            for_norm = self.norm.rank_values(len(inputs) * mesh.dp.size)
+        shared = rank_values()
+        sums, table = gather_sums(terms, {"valid": count, **for_norm, **shared}, mesh)
+        with span("grad_norm", "clip"):
+            norm = self.norm.combine(table)
+
+        valid = max(1.0, table["valid"].sum().item())
+        unscale = 1 / loss_scale / valid
+        return Gradients(
+            samples=len(samples["sample_ids"]) * mesh.dp.size,
+            tokens=objective.tokens(samples) * mesh.dp.size,
+            labelled=int(table["valid"].sum()),
+            loss=sums["loss"] / valid,
+            norm=norm * unscale,
+            unscale=unscale,
+            statistics={name: sums[name] / valid for name in model.statistics},
+            by_rank={name: table[name].tolist() for name in shared},
+        )
+
+    def update(self, gradients: Gradients) -> dict[str, float]:
+        """Apply the gradients if they are finite and no spike, and return the step's metrics."""
+        row = self._update(gradients)
+        if self.checksum is not None:
+            with span("checksum", "optimizer"):
+                row[CHECKSUM] = self.checksum()
+        return row
+
+    def _update(self, gradients: Gradients) -> dict[str, float]:
+        progress = self.progress
+        if self.timeline.phase_at(progress) != progress.phase:
+            self.spikes = SpikeDetector()  # other data or batch sizes have other losses and norms
+        self.timeline.count_step(progress, gradients.samples, gradients.tokens)
+        lr = self.lr_schedule.at(progress)
+        row = {
+            "step": progress.step,
+            "samples": progress.samples,
+            "tokens": progress.tokens,
+            "train/loss": gradients.loss,
+            "train/grad_norm": gradients.norm,
+            "train/lr": lr,
+            "train/skipped": not gradients.finite,
+            **gradients.statistics,
+        }
+        if self.config.precision.name == "fp16":
+            row["train/loss_scale"] = self.scaler.scale
+        if not gradients.labelled:
+            return self._without_update(row, gradients)
+        if gradients.finite:
+            self.skipped_in_a_row = 0
+            if self._is_spike(gradients):
+                row["train/skipped"] = True
+            else:
+                self._apply(gradients, lr)
+        elif not (self.scaler.can_fall and math.isfinite(gradients.loss)):
+            self.skipped_in_a_row += 1  # not counted while the loss scale can still back off
+        self.scaler.update(overflow=not gradients.finite)
+        return row
+
+    def _is_spike(self, gradients: Gradients) -> bool:
+        deviations, loss, norm = self.config.train.skip_spikes, gradients.loss, gradients.norm
+        if deviations is None or not self.spikes.is_spike(loss, norm, deviations):
+            return False
+        log.warning(
+            "step %d is skipped as a spike (train.skip_spikes): loss %.4g, gradient norm %.4g",
+            self.progress.step,
+            loss,
+            norm,
+        )
+        return True
+
+    def _without_update(self, row: dict[str, float], gradients: Gradients) -> dict[str, float]:
+        """A batch without labels has no loss, and weight decay and momentum must not act on it."""
+        log.warning(
+            "step %d has no labelled token, so it has no loss and makes no update. With prompts "
+            "and completions, prompts longer than data.seq_len=%d cause this",
+            self.progress.step,
+            self.config.data.seq_len,
+        )
+        measured = {"train/loss", "train/grad_norm", *gradients.statistics}
+        return {key: value for key, value in row.items() if key not in measured}
+
+    def _apply(self, gradients: Gradients, lr: float) -> None:
+        with span("unscale_and_clip", "clip"):
+            clip_grad_norm(
+                self.optimizer.shards, gradients.norm, self.config.clip, gradients.unscale
+            )
+        with span("optimizer", "optimizer"):
+            self.optimizer.step(lr)
+            self.expert_biases.update()
+        if self.ema is not None:
+            with span("ema", "ema"):
+                self.ema.update()
+        self.has_updated = True

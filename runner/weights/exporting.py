@@ -1,0 +1,103 @@
+"""Whole tensors in safetensors files. Writing holds at most one file's tensors in memory."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from runner.checkpoint.tensors import Part
+from runner.config.model import ModelConfig
+from runner.errors import InputError
+from runner.models.huggingface.architecture import Link
+from runner.models.huggingface.conversion import links_of
+from runner.tokenizers.repository import WEIGHTS, WEIGHTS_INDEX
+
+FILE_BYTES = 5 * 10**9
+
+Named = Iterable[tuple[str, Tensor]]
+
+
+class ExportedWeights:
+    """Tensors that were written under our own names. They are read by the slice."""
+
+    def __init__(self, files: Iterable[Path]) -> None:
+        self.stored: dict[str, Any] = {}
+        for file in files:
+            try:
+                opened: Any = safe_open(file, "pt")
+            except (SafetensorError, OSError) as error:
+                raise InputError(f"{file} can't be read ({error})") from error
+            self.stored |= {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(stored.get_shape()) for name, stored in self.stored.items()}
+
+    def read(self, name: str, part: Part) -> None:
+        if part.values.numel():
+            index = tuple(slice(indices.start, indices.stop) for indices in part.box)
+            part.values.copy_(self.stored[name][index or ...])
+
+
+def as_transformers_has_them(model: ModelConfig, tensors: Named) -> Iterator[tuple[str, Tensor]]:
+    """Convert our tensors to `transformers`' format: renamed, fused, split and transposed."""
+    fused: dict[str, dict[int, Tensor]] = defaultdict(dict)
+    for name, tensor in tensors:
+        for link in links_of(model, name):
+            parts = fused[link.name]
+            parts[link.part] = tensor if link.expert is None else tensor[link.expert]
+            if len(parts) == link.parts:
+                whole = fuse([parts.pop(index) for index in range(link.parts)], link)
+                yield link.name, whole.T.contiguous() if link.transposed else whole
+
+
+def fuse(parts: Sequence[Tensor], link: Link) -> Tensor:
+    """Join our tensors that `transformers` holds as one, such as Q, K and V, by their rows."""
+    return torch.cat([part.unflatten(0, (link.groups, -1)) for part in parts], 1).flatten(0, 1)
+
+
+def write_safetensors(tensors: Named, folder: Path, file_bytes: int = FILE_BYTES) -> None:
+    """One file or, for a large model, several with an index."""
+    contents, total = [], 0
+    for number, group in enumerate(_in_groups(tensors, file_bytes)):
+        write_file(group, folder / f"{number}.part")
+        contents.append(list(group))
+        total += sum(tensor.nbytes for tensor in group.values())
+        group.clear()
+    count = len(contents)
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(contents):
+        file = WEIGHTS if count == 1 else f"model-{number + 1:05d}-of-{count:05d}.safetensors"
+        (folder / f"{number}.part").rename(folder / file)
+        weight_map |= dict.fromkeys(names, file)
+    if count > 1:
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        (folder / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2) + "\n")
+
+
+def write_file(
+    tensors: dict[str, Tensor], path: Path, metadata: Mapping[str, str] | None = None
+) -> None:
+    try:
+        save_file(tensors, path, {"format": "pt", **(metadata or {})})
+    except SafetensorError as error:  # how the library reports a full disk
+        raise OSError(error) from error
+    path.chmod(path.parent.stat().st_mode & 0o666)  # the library makes it private
+
+
+def _in_groups(tensors: Named, max_bytes: int) -> Iterator[dict[str, Tensor]]:
+    group: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        if group and size + tensor.nbytes > max_bytes:
+            yield group
+            group, size = {}, 0
+        group[name] = tensor
+        size += tensor.nbytes
+    yield group
