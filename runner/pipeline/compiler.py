@@ -14,7 +14,9 @@ from runner.errors import RunError
 from runner.kernels.attention import without_cudnn
 
 # The packages that define custom operators.
-OPERATOR_FOLDERS = [Path(__file__).parents[1] / name for name in ("kernels", "nn", "exact")]
+OPERATOR_FOLDERS = [
+    Path(__file__).parents[1] / name for name in ("kernels", "distributed", "nn", "exact")
+]
 MOST_GRAPHS = 32  # of all blocks together; any further variant runs in eager mode
 
 
