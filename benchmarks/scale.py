@@ -24,14 +24,14 @@ import yaml
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from runner.assembly import get_model
-from runner.checkpoint import names
+from runner.checkpoint import finding
 from runner.checkpoint.finding import peek
 from runner.checkpoint.loading import load_checkpoint
 from runner.checkpoint.manifest import File, Manifest, StoredBox, TensorGroup
 from runner.checkpoint.saving import TENSORS, Saver
 from runner.config import keys
 from runner.config.schema import Config
-from runner.distributed.bucket_layout import BucketLayout
+from runner.distributed.buckets import BucketLayout
 from runner.distributed.mesh import Group, Mesh
 from runner.distributed.shared_memory import SharedMemoryAllReduce
 from runner.launch.network import open_files_needed
@@ -78,7 +78,7 @@ def report_of(config: Config, rank: int, checkpoints: Path) -> tuple[list[Tensor
         for index, name in enumerate(saved):
             if name is not None and all(box := layout.box(index, replica)):
                 alike[layout.members[index].placement.shape, box].append(name)
-    file = f"{names.get_checkpoint_name(checkpoints, 1, parallel, rank).name}/{TENSORS}"
+    file = f"{finding.get_checkpoint_name(checkpoints, 1, parallel, rank).name}/{TENSORS}"
     groups, start = [], 0
     for (shape, box), members in alike.items():
         origin, size = tuple(r.start for r in box), tuple(map(len, box))
@@ -122,7 +122,9 @@ def save_and_resume(config: Config, folder: Path) -> None:
     saver = Saver(folder, config.checkpoint, byte_tokenizer(), mesh)
     for _, files in reports:
         for name, file in files.items():
-            (path := folder / f".iter_0000001{names.UNFINISHED}" / name).parent.mkdir(parents=True)
+            (path := folder / f".iter_0000001{finding.UNFINISHED}" / name).parent.mkdir(
+                parents=True
+            )
             path.touch()
             os.truncate(path, file.size)
     manifest = Manifest(step=1, config=keys.values(config), tokenizer="", data="")

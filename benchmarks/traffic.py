@@ -31,7 +31,7 @@ from runner.distributed.mesh import Group, Mesh, RankGroups
 from runner.nn.batch import Batch
 from runner.pipeline.model import Model
 from runner.pipeline.pipeline import Pipeline
-from runner.tools.plan.meta_stubs import CountingGroup
+from runner.tools.plan.tracing import CountingGroup
 
 aten = torch.ops.aten
 MATMULS = (aten.mm, aten.addmm)

@@ -11,7 +11,7 @@ from runner.config.exact import exact_slices
 from runner.config.parallel import ParallelConfig
 from runner.config.request import suggest
 from runner.config.schema import Config
-from runner.distributed.bucket_layout import members_of
+from runner.distributed.buckets import members_of
 from runner.distributed.data_parallel import DataParallel, Purpose
 from runner.distributed.initial import key_of
 from runner.distributed.mesh import Group, Mesh
@@ -19,9 +19,8 @@ from runner.distributed.placement import Holding, Shard, place, placement_of
 from runner.errors import InputError
 from runner.exact.layers import ExactLayers
 from runner.kernels.precision import DTYPES
-from runner.lora.layers import add_adapters
-from runner.lora.peft_names import their_module
-from runner.lora.token_rows import add_token_rows
+from runner.lora.layers import add_adapters, add_token_rows
+from runner.lora.peft_folder import their_module
 from runner.models.providers import Provider, provider_of
 from runner.nn.dropout import Dropout
 from runner.nn.hidden_matrices import mark_hidden_matrices

@@ -1,7 +1,6 @@
 """RoPE's settings in a config.json, which `transformers` 4 and 5 spell differently."""
 
-from runner.config.model import ModelConfig
-from runner.config.rope import RopeConfig
+from runner.config.model import ModelConfig, RopeConfig
 from runner.models.huggingface.architecture import Fields, Keys, MismatchError, unsupported
 
 # For each `rope_type`: its fields, and our keys for them.

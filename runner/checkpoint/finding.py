@@ -1,14 +1,47 @@
-"""Finding the newest intact checkpoint."""
+"""Finding the newest intact checkpoint.
+
+Where checkpoints live. The names are Megatron-LM's.
+"""
 
 import itertools
 import logging
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from runner.checkpoint import names
 from runner.checkpoint.manifest import MANIFEST, TOKENIZER, DamagedError, Manifest
+from runner.config.parallel import ParallelConfig
 from runner.errors import InputError
+
+TRACKER = "latest_checkpointed_iteration.txt"
+RELEASE = "release"
+UNFINISHED = ".unfinished"  # the suffix of a checkpoint that is being written or removed
+
+
+def checkpoints_of(run_dir: str | Path) -> Path:
+    return Path(run_dir).expanduser() / "checkpoints"
+
+
+def get_checkpoint_name(
+    checkpoints: Path, step: int | None, layout: ParallelConfig | None = None, rank: int = 0
+) -> Path:
+    """The checkpoint of `step` (None for a release) or, given a `layout`, `rank`'s folder in it."""
+    folder = checkpoints / (RELEASE if step is None else f"iter_{step:07d}")
+    if layout is None:
+        return folder
+    tp_rank, dp_rank, pp_rank = (layout.coordinate(rank, axis) for axis in ("tp", "dp", "pp"))
+    stage = f"_{pp_rank:03d}" if layout.pp > 1 else ""
+    replica = f"_dp_rank_{dp_rank:04d}" if dp_rank else ""
+    context = f"_cp_rank_{cp_rank:04d}" if (cp_rank := layout.coordinate(rank, "cp")) else ""
+    return folder / f"mp_rank_{tp_rank:02d}{stage}{replica}{context}"
+
+
+def saved_steps(checkpoints: Path) -> list[int]:
+    """The steps that have a checkpoint, newest first."""
+    names = (re.fullmatch(r"iter_(\d{7,})", path.name) for path in checkpoints.glob("iter_*"))
+    return sorted((int(name[1]) for name in names if name), reverse=True)
+
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +54,8 @@ class Checkpoint:
 
 def has_checkpoints(run_dir: str) -> bool:
     """Whether the run ever saved. If so it must never start over, even if nothing is left."""
-    checkpoints = names.checkpoints_of(run_dir)
-    return bool(names.saved_steps(checkpoints)) or (checkpoints / names.TRACKER).exists()
+    checkpoints = checkpoints_of(run_dir)
+    return bool(saved_steps(checkpoints)) or (checkpoints / TRACKER).exists()
 
 
 def candidates(path: str | Path) -> list[Path]:
@@ -32,10 +65,10 @@ def candidates(path: str | Path) -> list[Path]:
         path.name.startswith("iter_") and any(path.glob("mp_rank_*"))
     ):
         return [path]
-    if names.checkpoints_of(path).is_dir():
-        path = names.checkpoints_of(path)
-    folders = [names.get_checkpoint_name(path, step) for step in names.saved_steps(path)]
-    return folders + list(path.glob(names.RELEASE))
+    if checkpoints_of(path).is_dir():
+        path = checkpoints_of(path)
+    folders = [get_checkpoint_name(path, step) for step in saved_steps(path)]
+    return folders + list(path.glob(RELEASE))
 
 
 def is_megatrons(folder: Path) -> bool:

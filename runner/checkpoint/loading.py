@@ -8,9 +8,8 @@ from typing import Protocol, TypeVar
 
 from torch import Tensor
 
-from runner.checkpoint.finding import Checkpoint, newest_whole, set_aside
+from runner.checkpoint.finding import TRACKER, Checkpoint, newest_whole, set_aside
 from runner.checkpoint.manifest import DIVERGED, DamagedError, Manifest
-from runner.checkpoint.names import TRACKER
 from runner.checkpoint.saving import point_tracker_at
 from runner.checkpoint.tensors import Part, read_part
 from runner.distributed.mesh import Group

@@ -1,23 +1,90 @@
-"""Saving checkpoints atomically: after a crash at any moment, each is either complete or hidden."""
+"""Saving checkpoints atomically: after a crash at any moment, each is either complete or hidden.
+
+`.metadata`, through which the tools of `torch.distributed.checkpoint` (DCP) read a checkpoint.
+
+Lockstep only writes it: it is a pickle, and unpickling can run code.
+"""
 
 import logging
+import pickle
 import shutil
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain, repeat
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from runner.checkpoint import names
-from runner.checkpoint.dcp_metadata import METADATA, write_dcp_metadata
-from runner.checkpoint.manifest import TOKENIZER, DamagedError, File, Manifest, TensorGroup
+import torch
+from torch.distributed.checkpoint import ChunkStorageMetadata, Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+
+from runner.checkpoint import finding
+from runner.checkpoint.manifest import (
+    TOKENIZER,
+    DamagedError,
+    File,
+    Manifest,
+    StoredBox,
+    TensorGroup,
+)
 from runner.checkpoint.tensors import Part, merge_groups, write_parts
 from runner.config.checkpoint import CheckpointConfig
 from runner.distributed.mesh import Mesh
 from runner.errors import DivergedError, FolderLostError, RunError
 from runner.files import PathGuard, sync, write_atomically
 from runner.tokenizers.tokenizer import Tokenizer
+
+METADATA = ".metadata"
+
+
+class _Call:
+    """Unpickles as `function(*arguments)`.
+
+    DCP's index has objects for each piece of each tensor: millions at 1,024 ranks, and minutes of
+    Python for rank 0. Written as calls of `map` and `zip`, they are made by whoever reads the file.
+    """
+
+    def __init__(self, function: Callable[..., Any], *arguments: object) -> None:
+        self.function, self.arguments = function, arguments
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[object, ...]]:
+        return self.function, self.arguments
+
+
+def write_dcp_metadata(groups: Sequence[TensorGroup], folder: Path) -> None:
+    chunks: dict[str, list[object]] = defaultdict(list)
+    for group in groups:
+        boxes = [ChunkStorageMetadata(*map(torch.Size, (p.origin, p.size))) for p in group.pieces]
+        for name in group.names:
+            chunks[name].append(boxes)
+    tensors = {
+        name: _Call(
+            TensorStorageMetadata,
+            TensorProperties(getattr(torch, group.dtype)),
+            torch.Size(group.shape),
+            _Call(list, _Call(chain, *chunks[name])),
+        )
+        for group in groups
+        for name in group.names
+    }
+    locations = (_locations(group.names, piece) for group in groups for piece in group.pieces)
+    metadata = _Call(Metadata, tensors, None, _Call(dict, _Call(chain, *locations)))
+    (folder / METADATA).write_bytes(pickle.dumps(metadata))
+
+
+def _locations(names: list[str], piece: StoredBox) -> _Call:
+    """Pairs of a tensor's box, and where its record is."""
+    starts = range(piece.start, piece.start_of(len(names)), piece.start_of(1) - piece.start)
+    return _Call(
+        zip,
+        _Call(map, MetadataIndex, names, _Call(repeat, piece.origin)),
+        _Call(map, _StorageInfo, _Call(repeat, piece.file), starts, _Call(repeat, piece.length)),
+    )
+
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +109,7 @@ class Saver:
         self._run_dir = PathGuard(checkpoints.parent)
         weakref.finalize(self, self._run_dir.close)  # not in `__exit__`: a save may outlast it
         if mesh.rank == 0:
-            for leftover in checkpoints.glob(f".*{names.UNFINISHED}"):
+            for leftover in checkpoints.glob(f".*{finding.UNFINISHED}"):
                 shutil.rmtree(leftover, ignore_errors=True)
         self.group.all_gather_object(None)
 
@@ -110,7 +177,7 @@ class Saver:
         self, parts: Mapping[str, Part], manifest: Manifest, before_commit: Callable[[], None]
     ) -> None:
         step = None if manifest.release else manifest.step
-        mine = names.get_checkpoint_name(self.checkpoints, step, self.mesh.layout, self.mesh.rank)
+        mine = finding.get_checkpoint_name(self.checkpoints, step, self.mesh.layout, self.mesh.rank)
         final, temporary = mine.parent, _unfinished(mine.parent)
         written: Written | Failure
         try:
@@ -171,12 +238,12 @@ class Saver:
 
 
 def point_tracker_at(checkpoints: Path, step: int | None) -> None:
-    write_atomically(checkpoints / names.TRACKER, names.RELEASE if step is None else str(step))
+    write_atomically(checkpoints / finding.TRACKER, finding.RELEASE if step is None else str(step))
 
 
 def _unfinished(folder: Path) -> Path:
     # Hidden, so that a pattern such as `iter_*` only ever finds complete checkpoints.
-    return folder.with_name(f".{folder.name}{names.UNFINISHED}")
+    return folder.with_name(f".{folder.name}{finding.UNFINISHED}")
 
 
 def _sync_and_measure(checkpoint: Path, folder: Path, *, checksum: bool) -> dict[str, File]:

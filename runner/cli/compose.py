@@ -1,10 +1,14 @@
-"""Running Hydra on a command line."""
+"""Running Hydra on a command line.
+
+Tab completion for `python -m runner`. Hydra's own expects a script or an executable.
+"""
 
 import argparse
 import contextlib
 import itertools
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -20,7 +24,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, OmegaConfBaseException
 
-from runner.cli import calc, completion, help, run_dir
+from runner.cli import calc, help, run_dir
 from runner.cli.arguments import escape_interpolations, rewrite_overrides
 from runner.cli.config_files import BUILT_IN, check_config_dir, finding_package_lines
 from runner.cli.validation import CONFIG_DIR
@@ -29,6 +33,42 @@ from runner.config.family import family_named, family_names
 from runner.config.request import suggest
 from runner.config.schema import Config
 from runner.errors import InputError
+
+# It follows Hydra's script, whose function still completes other Hydra programs.
+BASH = """
+lockstep_completion()
+{
+    if [[ $COMP_LINE == *" -m runner "* ]]; then
+        local python=${COMP_LINE%% *}
+        COMPREPLY=($(COMP_LINE=$COMP_LINE $python -m runner -sc query=bash 2> /dev/null))
+    else
+        hydra_bash_completion
+    fi
+}
+complete -o nospace -o default -F lockstep_completion python python3"""
+
+FISH = """
+function lockstep_completion
+    set -lx COMP_LINE (commandline -cp)
+    python -m runner -sc query=fish 2> /dev/null
+end
+complete -c python -n 'string match -q -- "* -m runner *" (commandline -cp)' \\
+    -x -a '(lockstep_completion)'"""
+
+SCRIPTS = {"install=bash": BASH, "install=zsh": BASH, "install=fish": FISH}
+
+
+def pose_as_script() -> None:
+    """Make the command, and the line that is being completed, look like `python runner.py`."""
+    sys.argv[0] = "runner.py"
+    if line := os.environ.get("COMP_LINE"):
+        os.environ["COMP_LINE"] = re.sub(r"^\s*\S+\s+-m\s+runner\b", "python runner.py", line)
+
+
+def print_script(overrides: Sequence[str]) -> None:
+    for override in filter(SCRIPTS.__contains__, overrides):
+        print(SCRIPTS[override])
+
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +130,7 @@ def run_hydra(arguments: Sequence[str], run: RunSingle) -> Any:
         register_schema(parsed.config_dir)
         sys.argv = ["python -m runner", *overrides, *flags]
         if parsed.shell_completion:
-            completion.pose_as_script()
+            pose_as_script()
         try:
             hydra.main(str(BUILT_IN), "config", version_base="1.3")(task)()
         except COMPOSITION_ERRORS as error:
@@ -98,7 +138,7 @@ def run_hydra(arguments: Sequence[str], run: RunSingle) -> Any:
                 raise
             raise InputError(explain(error)) from error
     if parsed.shell_completion:
-        completion.print_script(overrides)
+        print_script(overrides)
     if task.error is not None:
         raise task.error
     if task.sweep is not None:

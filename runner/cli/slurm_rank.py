@@ -15,7 +15,7 @@ from runner.errors import CommandError, SignalledError, is_infrastructure_fault
 from runner.launch.rank_info import RankInfo, rank_info_from_environment
 from runner.launch.signals import hold
 from runner.launch.slurm.attempt import ATTEMPT_VARIABLE, STACKS_S, Attempt, Failure
-from runner.tracking.runs.slurm_queue import own_job_id
+from runner.tracking.runs.states import own_job_id
 
 
 def main() -> int:

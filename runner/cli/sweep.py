@@ -1,31 +1,120 @@
-"""Launching a sweep's points, here or on Slurm. A single submitted run is a sweep of one point."""
+"""Launching a sweep's points, here or on Slurm. A single submitted run is a sweep of one point.
+
+Running a sweep's points on this machine, one after another.
+"""
 
 import contextlib
+import json
 import logging
 import math
+import os
+import shutil
+import socket
+import sys
+import tempfile
+import traceback
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
 from pathlib import Path
 
+from hydra.core.utils import env_override
 from omegaconf import DictConfig
 
-from runner.cli import local_sweep, submit
-from runner.cli.follow import follow
+from runner.cli import submit
 from runner.cli.grid import SweepPoint, refusal, sweep_points
 from runner.cli.points import check_is_no_sweep, is_submitted
 from runner.cli.run_local import run_task
+from runner.cli.submit import follow
 from runner.config import keys
+from runner.config.references import SNAPSHOTS_VARIABLE, file_to_read
 from runner.config.schema import Config
 from runner.config.unused import unused_keys
-from runner.errors import InputError, RunError
+from runner.errors import (
+    CommandError,
+    FolderLostError,
+    InputError,
+    RunError,
+    SignalledError,
+    reporting_exits,
+    reporting_shortages,
+)
 from runner.files import output_problems
 from runner.launch.rank_info import rank_info_from_environment
-from runner.tracking.runs.points import RunPoint
-from runner.tracking.runs.records import JobRecords, JobSpec
+from runner.launch.signals import recording_signals
+from runner.launch.slurm.code_snapshot import CodeSnapshot
+from runner.tracking.logs import print_line
+from runner.tracking.runs.points import RunPoint, label
+from runner.tracking.runs.records import JobRecords, JobResult, JobSpec
 from runner.tracking.runs.states import ACTIVE, JobState, states_of_records
 
 log = logging.getLogger(__name__)
+
+
+def run_points(points: Sequence[RunPoint], before: Mapping[JobRecords, JobState]) -> None:
+    """A point that fails doesn't stop the others. A signal does."""
+    for point in points:
+        if point.request.config.launcher.dry_run:
+            log.info("would run %s", point.records.folder)
+    waiting = [point for point in points if not point.request.config.launcher.dry_run]
+    if not waiting:
+        return
+    count, process = len(waiting), (socket.gethostname(), os.getpid())
+    try:
+        with _frozen_code([point.request.config for point in waiting]):
+            for point in waiting:
+                point.records.open(point.spec(before[point.records], process=process))
+            while waiting:
+                point = waiting.pop(0)
+                log.info("\n== point %d of %d: %s", count - len(waiting), count, label(point.swept))
+                with recording_signals() as signals:
+                    _run_point(point)
+                if signals:  # it came in the point's last step, so the point still finished
+                    raise SignalledError(signals[0])
+    except FolderLostError:
+        waiting = []  # their folders may be another sweep's by now
+        raise
+    finally:
+        with contextlib.suppress(OSError):  # a full disk must not hide the first error
+            for point in waiting:  # they are no longer queued
+                point.records.open(point.spec(before[point.records]))
+
+
+def _run_point(point: RunPoint) -> None:
+    request, records = point.request, point.records
+    records.write(JobResult(state="running"))
+    try:
+        with reporting_shortages(), reporting_exits():
+            loss = request.task.main(request)
+            records.write(JobResult.of_result(records.task, request.config, loss))
+    except FolderLostError:
+        raise
+    except BaseException as error:
+        records.write(JobResult.of_error(error))
+        if isinstance(error, KeyboardInterrupt | SignalledError):
+            raise
+        details = error if isinstance(error, CommandError) else traceback.format_exc()
+        print_line(f"error: {details}", sys.stderr)
+
+
+@contextlib.contextmanager
+def _frozen_code(configs: Sequence[Config]) -> Iterator[None]:
+    """Read the user's code from a snapshot, so that later edits reach none of the points."""
+    with tempfile.TemporaryDirectory(prefix="lockstep-") as parent:
+        snapshot = CodeSnapshot(Path(parent), configs)
+        snapshot.write()
+        shutil.rmtree(snapshot.folder / "runner")  # this process has imported the original
+        copies = {
+            str(file_to_read(source)): str(snapshot.folder / copy)
+            for source, copy in snapshot.moved.items()
+        }
+        sys.path.insert(0, str(snapshot.folder))  # the ranks inherit it, and the environment
+        try:
+            with env_override({SNAPSHOTS_VARIABLE: json.dumps(copies)}):
+                yield
+        finally:
+            sys.path.remove(str(snapshot.folder))
+
 
 GRID_SWEEPERS = ("grid", "basic")
 OUTPUT_KEYS = {
@@ -103,7 +192,7 @@ class Sweep:
             states = states_of_records(point.records for point in points)
             due = [point for point in points if _is_due(point, states[point.records], in_sweep)]
             submit.submit([p for p in due if is_submitted(p.request.config)], states, home)
-        local_sweep.run_points([p for p in due if not is_submitted(p.request.config)], states)
+        run_points([p for p in due if not is_submitted(p.request.config)], states)
         if first.launcher.dry_run:
             return
         if on_slurm and not first.launcher.wait:

@@ -16,9 +16,9 @@ from runner.cli.origins import environment_expressions, preset_keys, typed_keys
 from runner.cli.run_dir import run_dir_as_written
 from runner.config import keys
 from runner.config.declarations import keys_with
-from runner.config.limits import limit_problems
 from runner.config.references import map_references, references_in
 from runner.config.request import Request, parse, suggest
+from runner.config.rules import limit_problems
 from runner.config.schema import Config
 from runner.config.section import CODE
 from runner.config.task import task_names

@@ -1,4 +1,7 @@
-"""The `data.*`, `prepare.*` and `samples.*` keys."""
+"""The `data.*`, `prepare.*` and `samples.*` keys.
+
+An entry of `data.phases`.
+"""
 
 import difflib
 import glob
@@ -6,11 +9,10 @@ import os
 from collections.abc import Iterator
 from datetime import date
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from runner.config.phases import Phase
 from runner.config.references import reference_problems
 from runner.config.section import (
     CODE,
@@ -29,6 +31,22 @@ from runner.config.section import (
 )
 from runner.config.task import needs_task
 from runner.files import output_problems
+
+
+class Phase(Section):
+    """What changes once the share `at` of the run is done. The rest stays as it was."""
+
+    at: Annotated[float, Field(gt=0, lt=1)]
+    weights: list[NonNegative] | None = None
+    seq_len: Count | None = None
+    global_batch: Count | None = None
+
+    @model_validator(mode="after")
+    def _changes_something(self) -> Self:
+        if self.weights is None and self.seq_len is None and self.global_batch is None:
+            raise ValueError("a phase should set weights, seq_len or global_batch")
+        return self
+
 
 DocumentFormat = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
 TokenType = Literal["uint8", "uint16", "uint32", "int32", "int64"]

@@ -1,7 +1,13 @@
-"""The `model.*` keys. The defaults are GPT's; each family's record has its own."""
+"""The `model.*` keys. The defaults are GPT's; each family's record has its own.
+
+The `model.moe.*` keys.
+
+The `model.rope.*` keys.
+"""
 
 import functools
 import operator
+from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -9,8 +15,6 @@ from pydantic import Field
 from runner.config.declarations import declarations
 from runner.config.family import Family, family_named
 from runner.config.lora import LoraConfig
-from runner.config.moe import MoeConfig
-from runner.config.rope import WINDOWED, RopeConfig
 from runner.config.section import (
     ARCHITECTURE,
     CODE,
@@ -20,6 +24,7 @@ from runner.config.section import (
     TRAINING,
     Count,
     Fraction,
+    Index,
     Needs,
     NonNegative,
     PathText,
@@ -28,6 +33,104 @@ from runner.config.section import (
     key,
 )
 from runner.config.training import OPTIMIZES
+
+ROUTED = Needs("model.moe.experts above 0", lambda c: c.model.moe.experts or c.model.provider)
+SEVERAL = Needs("model.moe.top_k above 1", lambda c: c.model.moe.top_k > 1)
+BY_LOSS = Needs("model.moe.balance=loss or both", lambda c: c.model.moe.balance != "bias")
+BY_BIAS = Needs("model.moe.balance=bias or both", lambda c: c.model.moe.balance != "loss")
+UNFROZEN = Needs(
+    "a router that trains, and model.lora.rank freezes it", lambda c: not c.model.lora.rank
+)
+
+
+class MoeConfig(Section):
+    experts: Index = key(0, "Routed experts in each layer; 0 is a dense model")
+    top_k: Count = key(2, "Experts that each token is routed to", ROUTED)
+    normalize: bool = key(
+        True, "Rescale the weights of a token's experts so that they sum to 1", SEVERAL, ROUTED
+    )
+    shared_experts: Index = key(0, "Further experts that every token passes through", ROUTED)
+    ffn_hidden: Count | None = key(
+        None, "The width of one expert. By default model.ffn_hidden", ROUTED
+    )
+    dense_layers: Index | list[Index] = key(
+        0, "How many of the first layers keep a plain MLP, or a list of their indices", ROUTED
+    )
+    balance: Literal["loss", "bias", "both"] = key(
+        "loss",
+        "What evens out the experts' load: an auxiliary loss, a bias on the router's choice as in "
+        "DeepSeek-V3, or both",
+        ROUTED,
+    )
+    balance_weight: NonNegative = key(
+        0.01, "The weight of the load-balancing loss", TRAINING, BY_LOSS, ROUTED
+    )
+    bias_rate: NonNegative = key(
+        0.001, "By how much each step moves an expert's bias", TRAINING, BY_BIAS, ROUTED, UNFROZEN
+    )
+
+    @property
+    def dense_indices(self) -> Collection[int]:
+        dense = self.dense_layers
+        return range(dense) if isinstance(dense, int) else set(dense)
+
+    @property
+    def normalizes(self) -> bool:
+        """A lone weight would become 1, and the router couldn't learn."""
+        return self.normalize and self.top_k > 1
+
+
+SCALED = Needs("model.rope.factor other than 1", lambda c: c.model.rope.factor != 1)
+LLAMA_3 = Needs("model.rope.scaling=llama3", lambda c: c.model.rope.scaling == "llama3")
+YARN = Needs("model.rope.scaling=yarn", lambda c: c.model.rope.scaling == "yarn")
+NOT_LINEAR = Needs("model.rope.scaling=llama3 or yarn", lambda c: c.model.rope.scaling != "linear")
+WINDOWED = Needs("model.window", lambda c: c.model.window)
+
+
+class RopeConfig(Section):
+    theta: Positive = key(10000.0, "The base of the rotary frequencies")
+    local_theta: Positive | None = key(
+        None, "Another base for the layers with a window, which are then not scaled", WINDOWED
+    )
+    fraction: Annotated[float, Field(gt=0, le=1)] = key(
+        1.0, "The fraction of each head's features that is rotated"
+    )
+    factor: Positive = key(
+        1.0, "By how much the context is stretched; 1 is no scaling. Llama 3.1 has 8"
+    )
+    scaling: Literal["llama3", "linear", "yarn"] = key(
+        "llama3", "How the context is stretched: llama3, linear or yarn", SCALED
+    )
+    original_positions: Count = key(8192, "The context length before scaling", NOT_LINEAR, SCALED)
+    low_freq_factor: Positive = key(
+        1.0,
+        "Frequencies that rotate fewer times than this in the original context are fully scaled",
+        LLAMA_3,
+        SCALED,
+    )
+    high_freq_factor: Positive = key(
+        4.0,
+        "Frequencies that rotate more times than this in the original context are not scaled",
+        LLAMA_3,
+        SCALED,
+    )
+    beta_slow: Positive = key(1.0, "YaRN's counterpart of low_freq_factor", YARN, SCALED)
+    beta_fast: Positive = key(32.0, "YaRN's counterpart of high_freq_factor", YARN, SCALED)
+    attention_factor: Positive | None = key(
+        None,
+        "YaRN multiplies the rotated features by this. By default 1 + ln(factor) / 10",
+        YARN,
+        SCALED,
+    )
+
+
+# These say how the context is stretched, and so may be changed on trained weights.
+SCALING_KEYS = tuple(
+    f"model.rope.{name}"
+    for name in RopeConfig.model_fields
+    if name not in ("theta", "local_theta", "fraction")
+)
+
 
 ROTARY = Needs(
     "a family with rotary positions, such as model=llama",

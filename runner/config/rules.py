@@ -1,15 +1,255 @@
-"""Checks between keys. Each yields sentences that name the keys and the nearest legal values."""
+"""Checks between keys. Each yields sentences that name the keys and the nearest legal values.
 
-from collections.abc import Iterator
+Whether a model's sizes fit each other and the layout.
+
+What can't be done with a model that isn't a decoder of tokens.
+
+Checks of a run's length and of `data.phases`.
+
+Upper limits on sizes. They are far above any real run's, and catch typos.
+"""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import pairwise
+from operator import attrgetter
 
 from runner.config.batches import Progress, batch_sizes
+from runner.config.declarations import keys_with
 from runner.config.exact import exact_problems
+from runner.config.family import family_names
+from runner.config.keys import spell
+from runner.config.model import ModelConfig
 from runner.config.nearest import nearest_divisors, nearest_multiples
 from runner.config.optim import BUILT_IN_OPTIMIZERS
-from runner.config.phase_rules import timeline_problems
+from runner.config.parallel import ParallelConfig
 from runner.config.references import reference_problems
 from runner.config.schema import Config
-from runner.config.timeline import Timeline, has_known_length
+from runner.config.section import CODE
+from runner.config.task import task_named
+from runner.config.timeline import LENGTHS, Timeline, has_known_length, phase_configs
+
+
+def model_problems(config: Config) -> Iterator[str]:
+    model, parallel, seq_len = config.model, config.parallel, config.data.seq_len
+    for key in keys_with(CODE, ModelConfig):
+        yield from reference_problems(f"model.{key}", getattr(model, key))
+    if model.family.provider is None and model.provider is None:
+        yield (
+            f"model.name={model.name} is not built in; pick model={' or '.join(family_names())}, "
+            "or name your own function in model.provider"
+        )
+    yield from _head_problems(model, parallel.tp)
+    yield from _position_problems(model, seq_len)
+    yield from _stage_problems(model, parallel)
+    yield from _expert_problems(model, parallel.ep)
+    yield from model.family.problems(config)
+
+
+def _head_problems(model: ModelConfig, tp: int) -> Iterator[str]:
+    if model.head_size is None and model.hidden % model.heads:
+        yield (
+            f"model.hidden={model.hidden} doesn't divide into model.heads={model.heads}; try "
+            f"{nearest_multiples('model.hidden', model.hidden, model.heads)}, or "
+            f"{nearest_divisors('model.heads', model.heads, model.hidden)}"
+        )
+    elif model.family.rotary and model.family.provider:
+        yield from _rotary_problems(model)
+    if model.heads % model.key_heads:
+        yield (
+            f"model.kv_heads={model.kv_heads} must divide model.heads={model.heads}; try "
+            f"{nearest_divisors('model.kv_heads', model.key_heads, model.heads)}"
+        )
+    elif model.heads % tp or (model.key_heads % tp and tp % model.key_heads):
+        key, count = ("heads", model.heads) if model.heads % tp else ("kv_heads", model.key_heads)
+        yield (
+            f"model.{key}={count} doesn't divide by parallel.tp={tp}; try "
+            f"{nearest_divisors('parallel.tp', tp, model.key_heads)}"
+            + ("" if model.pretrained else f", or {nearest_multiples(f'model.{key}', count, tp)}")
+        )
+
+
+def _rotary_problems(model: ModelConfig) -> Iterator[str]:
+    head, rotated = model.head_width, model.rotary_width
+    if rotated == head and head % 2:
+        yield (
+            f"model.hidden={model.hidden} and model.heads={model.heads} give heads of {head} "
+            f"features, but RoPE rotates them in pairs; try model.head_size={head + 1}"
+        )
+    elif rotated % 2 or not rotated:
+        yield (
+            f"model.rope.fraction={model.rope.fraction:g} is {rotated} of a head's {head} "
+            "features, but RoPE rotates them in pairs; change it, or model.head_size"
+        )
+
+
+def _position_problems(model: ModelConfig, seq_len: int) -> Iterator[str]:
+    if model.max_positions is not None and seq_len > model.max_positions:
+        yield (
+            f"data.seq_len={seq_len} is more than the model has positions for "
+            f"(model.max_positions={model.max_positions}); try data.seq_len={model.max_positions}"
+            + ("" if model.learns_positions else f", or model.max_positions={seq_len}")
+        )
+    rope = dict(model.rope)
+    for low, high in (("low_freq_factor", "high_freq_factor"), ("beta_slow", "beta_fast")):
+        if rope[low] >= rope[high]:
+            yield f"model.rope.{low}={rope[low]:g} must be below model.rope.{high}={rope[high]:g}"
+    if rope["scaling"] == "yarn" and rope["theta"] <= 1:
+        yield "model.rope.scaling=yarn needs model.rope.theta above 1"
+    if model.window is not None and "S" not in model.window_pattern[: model.layers]:
+        yield (
+            f"model.window_pattern={model.window_pattern} gives model.window={model.window} to "
+            f"none of the {model.layers} layers; try model.window_pattern=S or model.window=null"
+        )
+
+
+def _stage_problems(model: ModelConfig, parallel: ParallelConfig) -> Iterator[str]:
+    virtual, stages, split = parallel.virtual_stages, parallel.stages, parallel.split_rank
+    interleaved = f" × parallel.virtual_stages={virtual}" if virtual > 1 else ""
+    if model.blocks < stages:
+        yield (
+            f"model.layers={model.layers} is too few for parallel.pp={parallel.pp}{interleaved}: "
+            f"each stage needs a layer; try parallel.pp={max(1, model.blocks // virtual)}, or "
+            f"model.layers={stages}"
+        )
+    elif model.encoder_decoder and split is not None and stages > 1:
+        least, most = max(1, stages - model.decoder_blocks), min(stages - 1, model.layers)
+        if not least <= split <= most:
+            yield (
+                f"parallel.split_rank={split} doesn't share parallel.pp={parallel.pp}{interleaved} "
+                f"between {model.layers} encoder and {model.decoder_blocks} decoder layers; "
+                f"try parallel.split_rank={min(max(split, least), most)}"
+            )
+
+
+def _expert_problems(model: ModelConfig, ep: int) -> Iterator[str]:
+    experts, top_k = model.moe.experts, model.moe.top_k
+    if not experts:
+        return
+    if model.mlp is not None:
+        yield f"model.mlp and model.moe.experts={experts} both replace the MLP; set only one"
+    if top_k > experts:
+        yield (
+            f"model.moe.top_k={top_k} is more than model.moe.experts={experts}; "
+            f"try model.moe.top_k={experts}"
+        )
+    dense = model.moe.dense_indices
+    if len(dense) >= model.layers or max(dense, default=0) >= model.layers:
+        yield (
+            f"{spell('model.moe.dense_layers', model.moe.dense_layers)} must name some of the "
+            f"{model.layers} layers, counted from 0, and leave one for the experts"
+        )
+    if experts % ep:
+        yield (
+            f"model.moe.experts={experts} doesn't divide by parallel.ep={ep}; try "
+            f"{nearest_divisors('parallel.ep', ep, experts)}, or "
+            f"{nearest_multiples('model.moe.experts', experts, ep)}"
+        )
+
+
+def objective_problems(config: Config) -> Iterator[str]:
+    model, data, task = config.model, config.data, task_named(config.task)
+    if model.encoder_decoder and config.eval.choices and config.task in ("train", "eval"):
+        yield f"eval.choices needs a decoder-only model, but model={model.name} has an encoder"
+    if model.objective is None:
+        return
+    if model.provider is None:
+        yield "model.objective needs your own layers in model.provider: built-in ones read tokens"
+    if data.provider is None and (task.reads_data or config.task == "plan"):
+        yield "model.objective needs your own samples in data.provider: data.path gives tokens"
+    for_tokens = {
+        f"task={config.task}": task.decodes,
+        "model.loss": model.loss,
+        "model.z_loss": model.z_loss,
+        "data.valid": data.valid,
+        "eval.choices": config.eval.choices,
+        "generate.during_training": config.generate.during_training,
+    }
+    for name in (name for name, is_set in for_tokens.items() if is_set):
+        yield f"{name} is for models that predict tokens, and so not for one with model.objective"
+
+
+Rule = Callable[[Config], Iterable[str]]
+
+
+def in_every_phase(config: Config, *rules: Rule) -> Iterator[str]:
+    """What `rules` find in any phase. A problem is reported once, with its first phase."""
+    seen = set()
+    for number, phase in enumerate(phase_configs(config)):
+        place = f"in the phase at {config.data.phases[number - 1].at:g}, " if number else ""
+        for problem in (problem for rule in rules for problem in rule(phase)):
+            if problem not in seen:
+                seen.add(problem)
+                yield f"data.phases: {place}{problem}" if place else problem
+
+
+def timeline_problems(config: Config) -> Iterator[str]:
+    data = config.data
+    if len(given := [key for key in LENGTHS if attrgetter(key)(config)]) > 1:
+        yield f"{given[0]} and {given[1]} both give the length of the run; set only one"
+    for earlier, later in pairwise(data.phases):
+        if later.at <= earlier.at:
+            yield f"data.phases: at={later.at:g} follows at={earlier.at:g}; list them in order"
+    for phase in data.phases:
+        place = f"data.phases: the phase at {phase.at:g}"
+        if data.provider is not None and (phase.weights is not None or phase.seq_len):
+            yield f"{place} can change only global_batch, as data.provider makes the samples"
+        elif phase.weights is None:
+            continue
+        elif len(data.paths) < 2:
+            yield f"{place} has weights, which need several paths in data.path"
+        elif len(phase.weights) != len(data.paths):
+            yield (
+                f"{place} has {len(phase.weights)} weights and data.path has {len(data.paths)} "
+                "paths; give one weight for each path"
+            )
+        elif not any(phase.weights):
+            yield f"{place} needs a weight above zero"
+
+
+def empty_phases(config: Config) -> Iterator[str]:
+    """The phases in which no step would begin. The run's length must be known."""
+    timeline = Timeline(config)
+    starts = timeline.phase_starts(Progress())
+    for number, phase in enumerate(config.data.phases, 1):
+        if number not in starts:
+            yield (
+                f"data.phases: the phase at {phase.at:g} has no step in a run of "
+                f"{timeline.last_step(Progress())} steps; begin it earlier, or lengthen the run"
+            )
+
+
+LIMITS = {
+    "model.layers": 2048,
+    "model.decoder_layers": 2048,
+    "model.hidden": 2**20,
+    "model.ffn_hidden": 2**22,
+    "model.heads": 2**14,
+    "model.kv_heads": 2**14,
+    "model.head_size": 2**16,
+    "model.vocab_size": 2**24,
+    "model.max_positions": 2**26,
+    "model.moe.experts": 2**14,
+    "data.seq_len": 2**26,
+    "train.global_batch": 2**22,
+    "parallel.tp": 2**14,
+    "parallel.cp": 2**14,
+    "parallel.pp": 2**12,
+    "parallel.dp": 2**20,
+    "parallel.ep": 2**14,
+    "launcher.threads": 1024,
+    "prepare.workers": 1024,
+}
+
+
+def limit_problems(config: Config) -> Iterator[str]:
+    return in_every_phase(config, _above_limits)
+
+
+def _above_limits(config: Config) -> Iterator[str]:
+    for key, limit in LIMITS.items():
+        if ((value := operator.attrgetter(key)(config)) or 0) > limit:
+            yield f"{key}={value} is above the limit of {limit:,}"
 
 
 def layout_problems(config: Config) -> Iterator[str]:

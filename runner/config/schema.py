@@ -6,15 +6,12 @@ from pydantic import JsonValue
 
 from runner.config.checkpoint import CheckpointConfig, ExportConfig
 from runner.config.data import DataConfig, PrepareConfig, SamplesConfig
-from runner.config.diagnostics import DiagnosticsConfig
-from runner.config.evaluation import EvalConfig
 from runner.config.generate import GenerateConfig, ServeConfig
 from runner.config.launcher import LauncherConfig
 from runner.config.model import ModelConfig
 from runner.config.optim import OptimConfig
 from runner.config.parallel import DdpConfig, ParallelConfig
 from runner.config.plan import PlanConfig
-from runner.config.schedule import ScheduleConfig
 from runner.config.section import (
     ARCHITECTURE,
     CODE,
@@ -34,8 +31,11 @@ from runner.config.training import (
     OPTIMIZES,
     TRAINS,
     ClipConfig,
+    DiagnosticsConfig,
     EmaConfig,
+    EvalConfig,
     PrecisionConfig,
+    ScheduleConfig,
     TrainConfig,
     VerifyConfig,
 )

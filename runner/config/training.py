@@ -1,21 +1,76 @@
-"""The keys that say how a model is trained."""
+"""The `eval.*` keys.
 
+The `diagnostics.*` keys.
+
+The `schedule.*` keys.
+
+The keys that say how a model is trained.
+"""
+
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from pydantic import Field
 
+from runner.config.data import matches
 from runner.config.section import (
     COMMAND,
     LAUNCH,
     LAYOUT,
+    LITERAL,
     Count,
     Fraction,
+    Index,
+    Legacy,
     Needs,
+    NonNegative,
+    PathText,
     Positive,
     Section,
     key,
 )
 from runner.config.task import needs_task, task_named
+
+
+class DiagnosticsConfig(Section):
+    every: Count | None = key(
+        None,
+        "Steps between logging each layer's gradient, weight, update and activation norms under "
+        "layers/",
+    )
+
+
+DECAYS = Needs("a schedule that decays", lambda c: c.schedule.name != "constant")
+
+
+class ScheduleConfig(Section):
+    name: Literal["constant", "linear", "cosine", "wsd"] = key(
+        "cosine", "constant, linear, cosine, or wsd: warm-up, stable, then a linear decay"
+    )
+    unit: Literal["tokens", "samples"] = key(
+        "tokens",
+        "What the schedule counts. With samples, a change of sequence length bends it",
+        Legacy("samples"),
+    )
+    warmup_steps: Index = key(
+        0, "The learning rate rises linearly, and reaches its peak in this step"
+    )
+    min_lr: NonNegative | None = key(
+        None,
+        "The learning rate at the end of the decay, and after it. By default a tenth of the peak",
+        DECAYS,
+    )
+    horizon_steps: Count | None = key(
+        None,
+        "The step at which the decay ends. By default the length that the run was started with",
+        DECAYS,
+    )
+    decay_share: Annotated[float, Field(gt=0, le=1)] = key(
+        0.2,
+        "The fraction of the horizon over which wsd decays",
+        Needs("schedule.name=wsd", lambda c: c.schedule.name == "wsd"),
+    )
+
 
 TRAINS = needs_task("train")
 OPTIMIZES = Needs("task=train", lambda c: task_named(c.task).optimizes or c.task == "plan")
@@ -168,3 +223,33 @@ class VerifyConfig(Section):
     steps: Count = key(
         3, "Steps to compare with a single process. A replay takes all unless this is set"
     )
+
+
+class EvalConfig(Section):
+    every: Index | None = key(
+        100, "Steps between validations; null or 0 validates after the last step alone", TRAINS
+    )
+    batches: Count | None = key(
+        8, "Global batches to evaluate, with no sample twice; null evaluates all"
+    )
+    fixed: bool = key(
+        True, "Evaluate the same samples every time, whatever the seed; false reads new ones"
+    )
+    choices: dict[str, PathText] = key(
+        {},
+        "eval.choices.NAME=PATH logs eval/NAME/accuracy and eval/NAME/accuracy_norm on a "
+        "multiple-choice file, whose records have context, choices and answer",
+        LITERAL,
+        needs_task("train", "eval"),
+    )
+    split: Literal["valid", "test"] = key(
+        "valid", "The split that task=eval scores: valid or test", needs_task("eval"), COMMAND
+    )
+    out: PathText | None = key(
+        None, "A JSON file for the result of task=eval", LITERAL, needs_task("eval"), COMMAND
+    )
+
+    def problems(self) -> Iterator[str]:
+        for name, path in self.choices.items():
+            if next(matches(path), None) is None:
+                yield f"eval.choices.{name}: there is no file, folder or glob match {path}"

@@ -1,7 +1,11 @@
-"""Keys that the user set, but whose conditions aren't met."""
+"""Noticing the entries of `model.options` or `optim.options` that a user's code never reads.
 
-from collections.abc import Iterator, Sequence
+Keys that the user set, but whose conditions aren't met.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
+from typing import Any
 
 from runner.config.declarations import Declaration, declarations
 from runner.config.request import Request
@@ -64,3 +68,34 @@ def _changes_the_run(request: Request, key: Declaration, unmet: list[Needs]) -> 
         return True
     # `model.moe.experts=0` on the command line is meant to switch a preset's `top_k` off.
     return not request.was_typed(key.name.partition(".")[0])
+
+
+class WatchedOptions(dict[str, Any]):
+    """A real dict, so that a config that holds it can still be serialized."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        super().__init__(options)
+        self.unread = set(options)
+
+    def __getitem__(self, name: str) -> Any:
+        self.unread.discard(name)
+        return super().__getitem__(name)
+
+    def __iter__(self) -> Iterator[str]:  # with this, `**options` goes through `__getitem__`
+        return super().__iter__()
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self.unread.discard(name)
+        return super().get(name, default)
+
+    def pop(self, name: str, *default: Any) -> Any:
+        self.unread.discard(name)
+        return super().pop(name, *default)
+
+    def items(self) -> Any:
+        self.unread.clear()
+        return super().items()
+
+    def values(self) -> Any:
+        self.unread.clear()
+        return super().values()

@@ -3,13 +3,18 @@
 Each source is read in a shuffled order, and keeps its place in that order from phase to phase.
 If the sequence length changes, the order is one of blocks of tokens, which hold a whole number of
 samples of every length. So all lengths read one and the same shuffled stream of tokens.
+
+A shuffle that needs no index: any position's sample is found in constant time and memory.
+
+`data.skip`: a run reads positions 0, 1, 2 and on, which map to the samples not skipped.
 """
 
+import hashlib
 import logging
 import math
 import sys
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
 from itertools import pairwise
 from typing import NamedTuple
@@ -20,9 +25,71 @@ from runner.config.schema import Config
 from runner.config.timeline import Timeline, seq_lens
 from runner.data.preprocessing.corpus import Corpus
 from runner.data.sample import Dataset, Sample
-from runner.data.shuffle import shuffled_index
-from runner.data.skipping import sample_numbers
 from runner.errors import InputError
+
+ROUNDS = 4
+
+
+class Shuffled:
+    """`length` samples of `dataset`, in a new order for each epoch."""
+
+    def __init__(self, dataset: Dataset, seed: int, length: int) -> None:
+        self.dataset, self.seed, self.length = dataset, seed, length
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> Sample:
+        return self.dataset[shuffled_index(index, len(self.dataset), self.seed)]
+
+
+def shuffled_index(position: int, size: int, seed: int) -> int:
+    """Where `position` lands when `size` items are read over and over, reshuffled on each pass."""
+    epoch, index = divmod(position, size)
+    half = max(1, ((size - 1).bit_length() + 1) // 2)
+    while True:  # a Feistel network permutes 2 × `half` bits; walk its cycle until inside `size`
+        left, right = divmod(index, 1 << half)
+        for turn in range(ROUNDS):
+            digest = hashlib.blake2b(b"%d %d %d %d" % (seed, epoch, turn, right), digest_size=8)
+            left, right = right, left ^ int.from_bytes(digest.digest(), "little") % (1 << half)
+        if (index := left << half | right) < size:
+            return index
+
+
+Ranges = Iterable[Sequence[int]]  # each is a start and a stop, in sample numbers
+
+
+def merged(ranges: Ranges) -> list[tuple[int, int]]:
+    """The same samples as the fewest ranges, in order."""
+    result: list[tuple[int, int]] = []
+    for start, stop in sorted(map(tuple, ranges)):
+        if result and start <= result[-1][1]:
+            start, stop = result[-1][0], max(stop, result.pop()[1])
+        result.append((start, stop))
+    return result
+
+
+def sample_numbers(positions: Iterable[int], skip: Ranges) -> list[int]:
+    """The samples that are read at `positions`."""
+    numbers = list(positions)
+    for start, stop in merged(skip):
+        numbers = [number + stop - start if number >= start else number for number in numbers]
+    return numbers
+
+
+def skip_problems(saved: Ranges, now: Ranges, consumed: int) -> Iterator[str]:
+    """Yields a message if `now` would have given other samples at the `consumed` positions."""
+    saved, now = merged(saved), merged(now)
+    reached = sample_numbers([consumed - 1], saved)[0] + 1
+    before, after = ([r for r in ranges if r[0] < reached] for ranges in (saved, now))
+    if before != after:
+        spelled = ",".join(f"[{start},{stop}]" for start, stop in before)
+        yield (
+            f"data.skip has changed for samples below {reached}, which this checkpoint has passed, "
+            f"so others would be repeated or missed. Below that it must stay [{spelled}]; to leave "
+            "out earlier samples, resume from an earlier checkpoint with checkpoint.branch"
+        )
+
 
 log = logging.getLogger(__name__)
 

@@ -22,8 +22,7 @@ from runner.data.preprocessing.formats import ReadOptions, detect_format
 from runner.data.preprocessing.input_files import find
 from runner.data.preprocessing.records import Unreadable, read_records
 from runner.errors import InputError
-from runner.tokenizers.leading_ids import leading_ids
-from runner.tokenizers.tokenizer import Tokenizer
+from runner.tokenizers.tokenizer import Tokenizer, leading_ids
 
 log = logging.getLogger(__name__)
 

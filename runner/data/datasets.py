@@ -18,8 +18,7 @@ from runner.data.preprocessing.split_names import SPLITS
 from runner.data.raw_tokens import data_path
 from runner.data.sample import IGNORE, Dataset, Sample
 from runner.data.span_corruption import with_span_corruption
-from runner.data.stream import Span, Stream
-from runner.data.token_files import TokenFiles
+from runner.data.token_files import Span, Stream, TokenFiles
 from runner.errors import InputError
 from runner.tokenizers.tokenizer import Tokenizer
 

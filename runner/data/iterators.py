@@ -1,10 +1,15 @@
-"""Iterators over one data-parallel rank's share of each batch, from consumed-sample counts."""
+"""Iterators over one data-parallel rank's share of each batch, from consumed-sample counts.
+
+Making the next batch while the current one is in use.
+"""
 
 import itertools
 import logging
+import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,13 +18,30 @@ from runner.config import batches, keys
 from runner.config.batches import Progress
 from runner.config.schema import Config
 from runner.config.timeline import Timeline
-from runner.data.blending import BlendPhase, planned_phases
+from runner.data.blending import BlendPhase, Shuffled, planned_phases, sample_numbers
 from runner.data.datasets import Datasets, SampleCounts, build_datasets
-from runner.data.prefetch import prefetched
 from runner.data.preprocessing.corpus import Corpus
 from runner.data.sample import IGNORE, Dataset
-from runner.data.shuffle import Shuffled
-from runner.data.skipping import sample_numbers
+
+T = TypeVar("T")
+
+
+def prefetched(items: Iterator[T]) -> Iterator[T]:
+    """`items`, made one ahead. Each has a thread of its own, so none is left waiting at the end."""
+
+    def make(future: Future[T | None]) -> None:
+        try:
+            future.set_result(next(items, None))
+        except BaseException as error:  # raised where its item is asked for
+            future.set_exception(error)
+
+    item = next(items, None)
+    while item is not None:
+        following: Future[T | None] = Future()
+        threading.Thread(target=make, args=(following,), name="prefetch", daemon=True).start()
+        yield item
+        item = following.result()
+
 
 log = logging.getLogger(__name__)
 

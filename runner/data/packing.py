@@ -13,8 +13,7 @@ from runner.config.data import DataConfig
 from runner.data.indexed import IndexedDataset
 from runner.data.raw_tokens import data_path
 from runner.data.sample import IGNORE, Sample
-from runner.data.stream import Span, Stream
-from runner.data.token_files import TokenFiles
+from runner.data.token_files import Span, Stream, TokenFiles
 from runner.errors import InputError
 
 Integers = NDArray[np.int64]

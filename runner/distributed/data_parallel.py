@@ -19,8 +19,15 @@ from torch.autograd.graph import Node, get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from runner.config.schema import Config
-from runner.distributed.bucket_layout import BucketLayout, Member, group_into_buckets
-from runner.distributed.buckets import Bucket, BucketOptions, FsdpBucket, ZeroBucket
+from runner.distributed.buckets import (
+    Bucket,
+    BucketLayout,
+    BucketOptions,
+    FsdpBucket,
+    Member,
+    ZeroBucket,
+    group_into_buckets,
+)
 from runner.distributed.mesh import Group, Mesh, wait
 from runner.distributed.overlap import StageBuckets
 from runner.distributed.placement import Holding

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from runner.config.model import ModelConfig
 from runner.data.span_corruption import sentinels
 from runner.errors import InputError
-from runner.tokenizers.leading_ids import leading_ids
-from runner.tokenizers.tokenizer import Tokenizer
+from runner.tokenizers.tokenizer import Tokenizer, leading_ids
 
 SENTINEL = re.compile(r"(<extra_id_\d+>)")
 

@@ -1,4 +1,7 @@
-"""The state of one sequence while it is generated: its prompt, tokens, text and finish reason."""
+"""The state of one sequence while it is generated: its prompt, tokens, text and finish reason.
+
+The tokens that may not come next. The host has the sequence, so this takes no host sync.
+"""
 
 import hashlib
 import math
@@ -6,12 +9,33 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from runner.inference.bans import banned_tokens
 from runner.inference.codec import Codec
 from runner.inference.options import Options
 from runner.inference.steps import Row, SamplingParams, Score
 from runner.inference.transcript import Transcript
 from runner.models.encoder_decoder import START
+from runner.tokenizers.tokenizer import Tokenizer
+
+
+def banned_tokens(
+    tokens: list[int], generated: int, options: Options, tokenizer: Tokenizer
+) -> Iterator[int]:
+    """`tokens` are all that the decoder has read, of which the last `generated` are new."""
+    for *start, last in options.banned_sequences:
+        if not start or tokens[-len(start) :] == start:
+            yield last
+    if not generated:
+        yield from options.banned_first
+    if generated < options.min_tokens or len(tokens) < options.min_length:
+        yield from tokenizer.end_ids
+        yield from () if options.stop_token is None else (options.stop_token,)
+    if size := options.no_repeat_ngram_size:
+        start = tokens[len(tokens) - size + 1 :]
+        ends = range(size - 1, len(tokens))
+        yield from (tokens[end] for end in ends if tokens[end - size + 1 : end] == start)
+    if not options.newline_after_colon and tokenizer.token_text(tokens[-1]) == ":":
+        yield from tokenizer.encode("\n")[-1:]
+
 
 Ending = Literal["stop", "length", "not finite"]
 NOT_FINITE = "the model's scores are not finite; try precision=fp32, or an earlier checkpoint"

@@ -4,8 +4,7 @@ from dataclasses import dataclass, replace
 
 from runner.config.generate import DEFAULT_MAX_TOKENS, GenerateConfig
 from runner.errors import InputError
-from runner.tokenizers.decoding_defaults import DecodingDefaults
-from runner.tokenizers.generation_config import GenerationConfig
+from runner.tokenizers.generation_config import DecodingDefaults, GenerationConfig
 
 # A lower temperature is treated as greedy, as dividing the logits by it would overflow.
 MIN_TEMPERATURE = 1e-6

@@ -9,8 +9,8 @@ from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.loading import Weights, read_shards
 from runner.config.task import task_named
 from runner.distributed.mesh import Mesh
+from runner.job.layer_checks import check_split_before_first_pass
 from runner.job.prepare import Job
-from runner.job.split_check import check_split_before_first_pass
 from runner.lora.layers import is_adapter
 from runner.lora.tokens import with_added_tokens
 from runner.pipeline.model import Model

@@ -17,7 +17,7 @@ from runner.config.request import suggest
 from runner.config.schema import Config
 from runner.config.section import CODE
 from runner.config.task import task_named
-from runner.config.watched import WatchedOptions
+from runner.config.unused import WatchedOptions
 from runner.distributed.mesh import Mesh
 
 # A built-in family applies these. A `model.provider` has to read them itself.

@@ -8,10 +8,8 @@ from datetime import date
 from typing import TYPE_CHECKING, TypeVar
 
 from runner.config.exact import exact_defaults
-from runner.config.model_rules import model_problems
-from runner.config.objective_rules import objective_problems
 from runner.config.request import Request
-from runner.config.rules import layout_problems
+from runner.config.rules import layout_problems, model_problems, objective_problems
 from runner.config.schema import Config
 from runner.config.task import task_named
 from runner.config.timeline import seq_lens
@@ -78,7 +76,7 @@ def prepare_job(request: Request) -> Job:
     prepare_to_run(config)
     from runner.data.preprocessing.corpus import tokenizer_of_job
     from runner.job.automatic import with_automatic_choices
-    from runner.job.length import check_datasets, with_known_length
+    from runner.job.framing import check_datasets, with_known_length
     from runner.launch.init_distributed import choose_device
     from runner.lora.tokens import with_trained_tokens
 

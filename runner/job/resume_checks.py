@@ -10,9 +10,8 @@ from runner.config import keys
 from runner.config.batches import Progress
 from runner.config.migrations import upgraded
 from runner.config.timeline import seq_lens
-from runner.data.blending import BlendPhase, planned_phases
+from runner.data.blending import BlendPhase, planned_phases, skip_problems
 from runner.data.choices import ChoiceSet
-from runner.data.skipping import skip_problems
 from runner.errors import InputError
 from runner.job.prepare import Job
 from runner.tracking.provenance import code_versions

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from runner.checkpoint.finding import has_checkpoints
 from runner.config.schema import Config
 from runner.config.task import task_named
-from runner.weights.average import Average
 from runner.weights.exported import Export, is_export
 from runner.weights.megatron.formats import find_megatron_checkpoint
 from runner.weights.megatron.source import Megatron
 from runner.weights.pretrained import Pretrained
-from runner.weights.saved import Origin
+from runner.weights.saved import Average, Origin
 from runner.weights.source import WeightSource
 
 

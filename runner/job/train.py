@@ -21,16 +21,14 @@ from runner.tracking.metrics import METRICS, last_value
 from runner.tracking.provenance import code_versions
 from runner.tracking.run_folder import CONFIG, write_config
 from runner.train.callbacks.checkpointing import Checkpointing
-from runner.train.callbacks.choices import ChoiceAccuracy
 from runner.train.callbacks.diagnostics import Diagnostics
+from runner.train.callbacks.evaluation import ChoiceAccuracy, Sampling, Validation
 from runner.train.callbacks.outcome import Outcome
 from runner.train.callbacks.profiling import Profiling
 from runner.train.callbacks.recording import Recording
-from runner.train.callbacks.sampling import Sampling
 from runner.train.callbacks.signals import StopOnSignal
 from runner.train.callbacks.speed import Speedometer
 from runner.train.callbacks.users import UserCallbacks
-from runner.train.callbacks.validation import Validation
 from runner.train.divergence import overflowed_weight
 from runner.train.loop import Run, train_loop
 

@@ -1,4 +1,6 @@
-"""Scaled dot-product attention, in a form that one of CUDA's fused kernels accepts.
+"""What an attention operator needs to repeat its forward pass inside its backward pass.
+
+Scaled dot-product attention, in a form that one of CUDA's fused kernels accepts.
 
 For any other form PyTorch silently uses its math kernel, which stores all sequence × sequence
 scores. Flash attention takes grouped queries, but only in half precision and without a mask.
@@ -10,6 +12,7 @@ the dropout rate to sixteenths (pytorch #174245).
 """
 
 import contextlib
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
@@ -77,3 +80,29 @@ def generator_of(device: torch.device) -> torch.Generator:
     """The generator from which PyTorch's own dropout draws."""
     cuda = device.type == "cuda"
     return torch.cuda.default_generators[device.index] if cuda else torch.default_generator
+
+
+@contextlib.contextmanager
+def repeatable(seed: int, device: torch.device) -> Iterator[None]:
+    """Inside, autocast is off and dropout draws from `seed`. The generator is then put back."""
+    generator = generator_of(device)
+    state = generator.get_state()
+    generator.manual_seed(seed)
+    try:
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        generator.set_state(state)
+
+
+@contextlib.contextmanager
+def autograd_inside_an_operator() -> Iterator[None]:
+    """PyTorch turns autograd off inside an operator, and has no public way to turn it back on."""
+    autograd = torch._C._parse_dispatch_key("AutogradFunctionality")
+    assert autograd is not None
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(autograd, False),
+        torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),
+        torch.enable_grad(),
+    ):
+        yield

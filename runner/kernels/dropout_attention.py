@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.kernels.attention import attend, suits_flash
+from runner.kernels.attention import attend, autograd_inside_an_operator, repeatable, suits_flash
 from runner.kernels.document_attention import attend_within_documents
 from runner.kernels.host import fake_handle, new_handle, value_of
-from runner.kernels.recomputing import autograd_inside_an_operator, repeatable
 
 
 def attend_with_dropout(

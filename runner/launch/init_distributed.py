@@ -17,12 +17,10 @@ import torch.distributed as dist
 from runner.config.schema import Config
 from runner.distributed.mesh import Mesh
 from runner.errors import InfrastructureError, InputError, SignalledError
-from runner.launch.agreement import Agreement, agree, expects_gpus
-from runner.launch.deadline import ConnectDeadline
-from runner.launch.heartbeat import Heartbeat
+from runner.launch.liveness import ConnectDeadline, Heartbeat
 from runner.launch.network import LOOPBACK_INTERFACE, interface_towards
 from runner.launch.rank_info import RankInfo, is_launched_rank
-from runner.launch.rendezvous import RENDEZVOUS_TIMEOUT, rendezvous
+from runner.launch.rendezvous import RENDEZVOUS_TIMEOUT, Agreement, agree, expects_gpus, rendezvous
 from runner.tracking.logs import set_up_console
 
 log = logging.getLogger(__name__)

@@ -1,16 +1,30 @@
-"""How ranks find each other: through a key-value store that all of them can reach."""
+"""Before any communicator exists, the ranks check that they have one config and one kind of device.
+
+Each rank posts a `RankReport` in the rendezvous store. Rank 0 reads them all, and posts either an
+`Agreement` or the error that every rank then raises.
+
+How ranks find each other: through a key-value store that all of them can reach.
+"""
 
 import functools
+import itertools
+import json
 import os
 import random
 import socket
 import time
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from datetime import timedelta
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
-from runner.errors import RunError
+from runner.config import keys
+from runner.config.schema import Config
+from runner.errors import InfrastructureError, InputError, RunError
 from runner.files import write_atomically
 from runner.launch import network
 from runner.launch.rank_info import RankInfo
@@ -125,3 +139,145 @@ def _wait_for_file(address_file: Path, world_size: int) -> str:
             )
         time.sleep(random.uniform(0.5, 1.5) * max(0.1, world_size / LISTINGS_PER_S))
     return address_file.read_text()
+
+
+HOSTS_NAMED = 8
+ERRORS = {error.__name__: error for error in (InputError, InfrastructureError)}
+
+
+@dataclass(frozen=True)
+class RankReport:
+    host: str
+    gpu: str | None  # its UUID
+    differences: list[str]  # the keys in which its config differs from rank 0's
+    store_address: str | None  # rank 0's IP address, as this rank sees it
+
+
+@dataclass(frozen=True)
+class Agreement:
+    hosts: list[str]  # by rank
+    gpus: int  # how many different ones the ranks have
+    store_address: str | None  # rank 0's IP address, unless all ranks reach it on loopback
+
+    @property
+    def backend(self) -> str:
+        """NCCL refuses two ranks on one GPU, so ranks that share GPUs communicate through gloo."""
+        return "nccl" if self.gpus == len(self.hosts) else "gloo"
+
+
+def agree(
+    store: dist.Store,
+    rank_info: RankInfo,
+    config: Config,
+    device: torch.device,
+    patience: timedelta,
+) -> Agreement:
+    """Wait for all ranks, and raise on each of them unless they can train together."""
+    values = keys.values(config) | {"device": None}  # devices are compared separately
+    if rank_info.rank == 0:
+        store.set("config", json.dumps(values))
+    store.wait(["config"], patience)
+    on_rank_0 = json.loads(store.get("config"))
+    address = os.environ.get("MASTER_ADDR") if rank_info.store_file is None else None
+    report = RankReport(
+        host=socket.gethostname(),
+        gpu=str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None,
+        differences=[keys.spell(key, v) for key, v in values.items() if on_rank_0.get(key) != v],
+        store_address=address and network.resolve(address),
+    )
+    store.set(f"report/{rank_info.rank}", json.dumps(asdict(report)))
+    if rank_info.rank == 0:
+        store.set("verdict", json.dumps(_verdict(store, rank_info.world_size, config, patience)))
+    store.wait(["verdict"], 2 * patience)
+    verdict = json.loads(store.get("verdict"))
+    if "error" not in verdict:
+        return Agreement(**verdict)
+    if store.add("informed", 1) == verdict["present"]:
+        store.set("all informed", "")
+    store.wait(["all informed"], patience)  # rank 0 hosts the store, so it must not exit yet
+    raise ERRORS[verdict["error"]](verdict["message"])
+
+
+def _verdict(store: dist.Store, size: int, config: Config, patience: timedelta) -> object:
+    names = [f"report/{rank}" for rank in range(size)]
+    missing = wait_for_ranks(store, dict(enumerate(names)), patience)
+    try:
+        if missing:
+            raise InfrastructureError(
+                f"{name_ranks(missing)} of {size} didn't reach the rendezvous within "
+                f"{patience.total_seconds():g} s{_where_others_are(store, names, missing)}"
+            )
+        reports = [RankReport(**json.loads(report)) for report in store.multi_get(names)]
+        return asdict(_agreement(reports, config))
+    except (InputError, InfrastructureError) as error:
+        present = size - len(missing)
+        return {"error": type(error).__name__, "message": str(error), "present": present}
+
+
+def _where_others_are(store: dist.Store, names: Sequence[str], missing: Sequence[int]) -> str:
+    hosts = {
+        rank: json.loads(store.get(names[rank]))["host"]
+        for rank in set(range(len(names))).difference(missing)
+    }
+    return f"; it was reached by {name_ranks(hosts, hosts)}"
+
+
+def _agreement(reports: Sequence[RankReport], config: Config) -> Agreement:
+    hosts = [report.host for report in reports]
+    if others := [rank for rank, report in enumerate(reports) if report.differences]:
+        raise InputError(
+            f"the config of {name_ranks(others, hosts)} differs from rank 0's: rank {others[0]} "
+            f"has {', '.join(reports[others[0]].differences)}. Every rank must compose the same "
+            "config, so a value can't depend on the clock or on a rank's environment"
+        )
+    gpus = {(report.host, report.gpu) for report in reports if report.gpu}
+    without = [rank for rank, report in enumerate(reports) if report.gpu is None]
+    if without and gpus:
+        raise InfrastructureError(
+            f"PyTorch finds no GPU for {name_ranks(without, hosts)}; check nvidia-smi and "
+            "CUDA_VISIBLE_DEVICES there, or use device=cpu"
+        )
+    if 0 < len(gpus) < len(reports) and expects_gpus(config):
+        users = defaultdict(list)
+        for rank, report in enumerate(reports):
+            users[report.host, report.gpu].append(rank)
+        sharing = [rank for ranks in users.values() if len(ranks) > 1 for rank in ranks]
+        raise InfrastructureError(
+            f"the job asked for a GPU for each of its {len(reports)} ranks, but only {len(gpus)} "
+            f"are visible, so {name_ranks(sharing, hosts)} would have to share"
+        )
+    addresses = (report.store_address for report in reports if report.store_address)
+    return Agreement(
+        hosts, len(gpus), next(itertools.filterfalse(network.is_loopback, addresses), None)
+    )
+
+
+def expects_gpus(config: Config) -> bool:
+    """Whether this is a submitted job that was given GPUs, so that a missing one is a fault."""
+    launcher = config.launcher
+    return launcher.name == "slurm" and launcher.asks_for_gpus and config.device != "cpu"
+
+
+def wait_for_ranks(store: dist.Store, names: Mapping[int, str], patience: timedelta) -> list[int]:
+    """Wait until each rank has set its key in `names`. Returns the ranks that haven't."""
+    try:
+        store.wait(list(names.values()), patience)
+    except RuntimeError:  # the type of a time-out differs between the kinds of store
+        return [rank for rank, name in names.items() if not store.check([name])]
+    return []
+
+
+def name_ranks(ranks: Iterable[int], hosts: Sequence[str] | Mapping[int, str] | None = None) -> str:
+    """Such as `ranks 0-3, 6 on node1 and rank 8 on node2`."""
+    by_host = defaultdict(list)
+    for rank in sorted(ranks):
+        by_host["" if hosts is None else f" on {hosts[rank]}"].append(rank)
+    parts = [f"rank{'s' if on[1:] else ''} {_ranges(on)}{host}" for host, on in by_host.items()]
+    more = [f"those on {len(parts) - HOSTS_NAMED} more hosts"] if parts[HOSTS_NAMED:] else []
+    return " and ".join(parts[:HOSTS_NAMED] + more)
+
+
+def _ranges(numbers: Sequence[int]) -> str:
+    groups = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    runs = ([number for _, number in run] for _, run in groups)
+    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)

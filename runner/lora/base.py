@@ -1,29 +1,40 @@
-"""The frozen base under LoRA's adapters: finding it, checking that it is the right one, keeping it.
+"""A base with its adapters merged in.
+
+A LoRA run's own copy of a base that another run may prune.
+
+It lies beside the run's checkpoints, and so moves with them. A checkpoint is never changed in
+place, so hard links will do for one, and take no space while the original exists.
+
+The frozen base under LoRA's adapters: finding it, checking that it is the right one, keeping it.
 
 A `BaseRecord` says where the base was when a run began. A later job looks first for the copy that
 the run kept (`checkpoint/kept_base.py`), and either way compares the weights' fingerprint.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import os
+import shutil
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from runner.checkpoint.names import checkpoints_of
+from runner.checkpoint.finding import UNFINISHED, Checkpoint, checkpoints_of
 from runner.config import keys
 from runner.config.lora import BaseRecord, LoraConfig, MergedAdapter
+from runner.config.parallel import ParallelConfig
 from runner.config.schema import Config
-from runner.errors import InputError
+from runner.errors import InputError, RunError
+from runner.files import sync
 from runner.job.selection import source_at
 from runner.lora.adapters import NewAdapters, PeftAdapter
-from runner.lora.kept_base import keep, kept_folder
 from runner.lora.peft_folder import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     PeftFolder,
     is_peft_folder,
 )
+from runner.tokenizers.generation_config import GenerationConfig
 from runner.tokenizers.repository import MODEL_CONFIG, open_repository, without_revision
 from runner.weights.pretrained import Pretrained
 from runner.weights.saved import Origin, architecture_of
@@ -31,9 +42,51 @@ from runner.weights.seeded import Seeded
 from runner.weights.source import WeightSource
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from runner.checkpoint.loading import Weights
     from runner.distributed.mesh import Group
-    from runner.lora.peft_merging import PeftChanges
+    from runner.lora.peft_tensors import PeftChanges
+    from runner.tokenizers.tokenizer import Tokenizer
+
+KEPT = "lora_base"
+
+
+def kept_folder(checkpoints: Path, slot: str, place: str) -> Path:
+    """Where the folder at `place` is kept. `slot` tells apart the several folders of one base."""
+    return checkpoints / KEPT / slot / Path(place).name
+
+
+def keep(source: Path, target: Path, only: Collection[str] | None = None) -> None:
+    """Link the folder `source` to `target`, or copy `only` some of its files, atomically."""
+    if source.resolve() == target.resolve():
+        return
+    slot = target.parent
+    unfinished = slot.with_name(f".{slot.name}{UNFINISHED}")
+    try:
+        shutil.rmtree(unfinished, ignore_errors=True)
+        if only is None:
+            shutil.copytree(source, unfinished / target.name, copy_function=_link_or_copy)
+        else:
+            (unfinished / target.name).mkdir(parents=True)
+            for name in only:
+                shutil.copyfile(source / name, unfinished / target.name / name)
+        for path in (*unfinished.rglob("*"), unfinished):
+            sync(path)
+        shutil.rmtree(slot, ignore_errors=True)  # what an earlier start kept
+        unfinished.rename(slot)
+        sync(slot.parent)
+    except OSError as error:
+        shutil.rmtree(unfinished, ignore_errors=True)
+        raise RunError(f"LoRA's base {source} can't be kept in {target}: {error}") from error
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(os.path.realpath(source), target)
+    except OSError:  # another file system, or one without links
+        shutil.copyfile(source, target)
+
 
 ADAPTER_SLOT = "adapter"
 
@@ -95,7 +148,7 @@ class Base:
         from runner.assembly import declared_tensors
         from runner.distributed.placement import placement_of
         from runner.lora.fingerprint import FingerprintedWeights, fingerprint_of
-        from runner.lora.peft_merging import PeftMergedWeights
+        from runner.lora.peft_tensors import PeftMergedWeights
 
         frozen = {name for name, t in declared_tensors(config).items() if placement_of(t).base}
         checksums: dict[str, int] = {}
@@ -152,7 +205,7 @@ class Base:
 
     def _changes(self, adapter: PeftFolder, config: Config) -> "PeftChanges":
         from runner.assembly import whole_tensors
-        from runner.lora.peft_merging import PeftChanges
+        from runner.lora.peft_tensors import PeftChanges
 
         shapes, base_shapes = (
             {name: tuple(tensor.shape) for name, tensor in whole_tensors(each).items()}
@@ -278,3 +331,51 @@ def _moved(record: BaseRecord, place: str | None) -> BaseRecord:
         else {"pretrained": None, "load": [place]}
     )
     return record.model_copy(update=changes)
+
+
+@dataclass(frozen=True)
+class Merged(WeightSource):
+    """The weights with which a model without LoRA computes what that of `adapted` does."""
+
+    base: Base
+    adapters: WeightSource
+    adapted: Config
+
+    def tokenizer(self, config: Config) -> "tuple[Tokenizer | None, GenerationConfig]":
+        return self.adapters.tokenizer(self.adapted)
+
+    def load(
+        self, config: Config, ranks: "Group", use: "Callable[[Weights], None]"
+    ) -> Checkpoint | None:
+        from runner.assembly import describe
+        from runner.distributed.mesh import Mesh
+        from runner.lora.merging import MergedWeights
+
+        layers = describe(self.adapted, Mesh(ParallelConfig(), device="meta"))
+        trained, checkpoint = read_adapters(self.adapters, self.adapted, ranks)
+        self.base.load(self.adapted, ranks, lambda base: use(MergedWeights(base, layers, trained)))
+        return checkpoint
+
+
+def read_adapters(
+    source: WeightSource, config: Config, ranks: "Group"
+) -> "tuple[dict[str, Tensor], Checkpoint | None]":
+    """The whole adapters and, from a checkpoint, the buffers, which training may have changed."""
+    import torch
+
+    from runner.assembly import declared_tensors
+    from runner.checkpoint.tensors import Part
+    from runner.distributed.placement import placement_of, whole
+    from runner.lora.layers import is_adapter
+
+    tensors = {
+        name: torch.empty(tensor.shape, dtype=tensor.dtype)
+        for name, tensor in declared_tensors(config).items()
+        if is_adapter(name) or (isinstance(source, Origin) and not placement_of(tensor).base)
+    }
+
+    def fill(weights: "Weights") -> None:
+        for name, tensor in tensors.items():
+            weights.read(name, Part(tensor, whole(tensor.shape), tuple(tensor.shape)))
+
+    return tensors, source.load(config, ranks, fill)

@@ -1,13 +1,22 @@
-"""LoRA: a frozen linear layer computes `x @ (W + scale * B @ A).T`, and only A and B learn.
+"""Training a few tokens' rows of a frozen embedding or head, as PEFT's `trainable_token_indices`.
+
+`lora_tokens` [tokens, hidden] is added to the rows `token_ids` of the weight, and starts at zero.
+Like LoRA's replicated factor, it is kept in fp32 and used outside the tensor-parallel region.
+
+PEFT's `lora_dropout`, on each adapter's input, with masks that no layout changes.
+
+LoRA: a frozen linear layer computes `x @ (W + scale * B @ A).T`, and only A and B learn.
 
 The factor that shares the weight's split dimension is split like it, and multiplied by
 `parallel_linear`. The other is replicated, and multiplied outside the tensor-parallel region. So
 only `rank` features a token cross between ranks. Both are kept in fp32, and cast at each use.
 """
 
+import bisect
 import fnmatch
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,12 +24,66 @@ from torch import Tensor, nn
 
 from runner.config.lora import LoraConfig
 from runner.config.request import suggest
+from runner.distributed.collectives import copy_to_tp_region, own_positions
 from runner.distributed.initial import Initial
 from runner.distributed.mesh import Mesh
-from runner.distributed.placement import Placement, place, placement_of
+from runner.distributed.placement import Placement, parameter, place, placement_of
 from runner.errors import InputError
-from runner.lora.adapter_dropout import AdapterDropout, pass_batch_to_dropout
+from runner.exact.regions import unchecked
+from runner.nn.batch import Batch
+from runner.nn.dropout import Dropout
 from runner.nn.linear import parallel_linear
+
+
+class AdapterDropout(Dropout):
+    """A linear layer isn't given the batch, so `precompute` notes whose samples come next."""
+
+    def __init__(self, p: float, mesh: Mesh, weight: Placement) -> None:
+        super().__init__(p, mesh)
+        self.weight_placement = weight
+        self.samples = Batch({})
+
+    def precompute(self, batch: Batch) -> None:
+        if self.training:
+            self.samples = Batch({"sample_ids": batch.fields["sample_ids"]})
+            self.samples.part = batch.part
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        if not self.training:
+            return x
+        if x.dim() != 3 or len(x) != len(self.samples.fields["sample_ids"]):
+            raise InputError(
+                "model.lora.dropout needs inputs of [batch, sequence, features], but a layer with "
+                f"an adapter got {list(x.shape)}"
+            )
+        if self.mesh.exact_slices is None:
+            return super().forward(x, self.samples)
+        with unchecked():  # the view isn't marked as split, which `_elements` takes care of
+            return super().forward(x.view_as(x), self.samples)
+
+    def _elements(self, x: Tensor, batch: Batch) -> Tensor:
+        weight = self.weight_placement
+        if weight.split_dim != 1:
+            return super()._elements(x, batch)
+        # A row-parallel layer's input has some of the features of all the rank's tokens.
+        own, device = weight.box[1], x.device
+        tokens = batch.part.indices if batch.part else torch.arange(x.size(1), device=device)
+        features = torch.arange(own.start, own.stop, device=device)
+        return (tokens[:, None] * weight.shape[1] + features).flatten().int()
+
+
+def pass_batch_to_dropout(layer: nn.Module) -> None:
+    """Have each call of `layer` start with `precompute`, as that of a compiled layer does."""
+    dropouts = [module for module in layer.modules() if isinstance(module, AdapterDropout)]
+
+    def precompute(_: nn.Module, inputs: Sequence[Any]) -> None:
+        if not torch.compiler.is_compiling():
+            for dropout in dropouts:
+                dropout.precompute(inputs[1])
+
+    if dropouts:
+        layer.register_forward_pre_hook(precompute)
+
 
 TRAINED = ("lora_A", "lora_B", "lora_tokens")
 
@@ -160,3 +223,57 @@ def _factor(weight: Tensor, dim: int, rank: int, initial: Initial) -> nn.Paramet
     factor = nn.Parameter(torch.empty([len(part) for part in box], device="meta"))
     place(factor, replace(placement, initial=initial, hidden=True))
     return factor
+
+
+class TokenTable(nn.Module):
+    """What the embedding and the head share: a weight with a row for each token."""
+
+    mesh: Mesh
+    weight: nn.Parameter
+    lora_tokens: nn.Parameter
+    token_ids: Tensor  # `trained_tokens`, on the device
+    trained_tokens: Sequence[int] = ()  # in ascending order
+
+    def embedding_offsets(self, tokens: Tensor) -> Tensor:
+        """What the trained rows add to the vectors of `tokens`."""
+        is_token = own_positions(tokens, self.mesh)[..., None] == self.token_ids
+        return is_token.to(self.lora_tokens.dtype) @ self.lora_tokens
+
+    def logit_offsets(self, x: Tensor) -> Tensor:
+        """What they add to their tokens' logits. The result has entered the tp region."""
+        offsets = copy_to_tp_region(F.linear(x, self.lora_tokens.to(x.dtype)), self.mesh)
+        if self.mesh.exact_slices and self.mesh.tp.size > 1 and offsets.requires_grad:
+            # Only one rank has a gradient for each token, so this sum is exact.
+            offsets.register_hook(lambda grad: self.mesh.tp.all_reduce_(grad.clone()))
+        return offsets
+
+    def trained_among(self, ids: range) -> tuple[slice, Tensor]:
+        """Which of `trained_tokens` are in `ids`, and at which places there."""
+        own = slice(*(bisect.bisect_left(self.trained_tokens, i) for i in (ids.start, ids.stop)))
+        return own, self.token_ids[own] - ids.start
+
+
+def token_tables(layers: Iterable[nn.Module], vocab_size: int) -> list[TokenTable]:
+    """The tables over the vocabulary, but for those tied to another kind of module."""
+    modules = [module for layer in layers for module in layer.modules()]
+    elsewhere = {p for m in modules if not isinstance(m, TokenTable) for p in m.parameters(False)}
+    tables = (m for m in modules if isinstance(m, TokenTable) and m.weight not in elsewhere)
+    return [table for table in tables if placement_of(table.weight).shape[0] == vocab_size]
+
+
+def add_token_rows(layers: Iterable[nn.Module], tokens: Sequence[int], vocab_size: int) -> None:
+    """Let the rows of `tokens` learn. Tables with one weight share them."""
+    if max(tokens) >= vocab_size:
+        raise InputError(
+            f"model.lora.tokens has {max(tokens)}, but the model's ids end at {vocab_size - 1}"
+        )
+    if not (tables := token_tables(layers, vocab_size)):
+        raise InputError(
+            "model.lora.tokens needs a VocabParallelEmbedding or a VocabParallelHead whose weight "
+            "no other kind of layer shares"
+        )
+    shared: dict[Tensor, nn.Parameter] = {}
+    for table in tables:
+        rows = parameter(len(tokens), placement_of(table.weight).shape[1], initial=Initial())
+        table.lora_tokens, table.trained_tokens = shared.setdefault(table.weight, rows), tokens
+        table.register_buffer("token_ids", torch.tensor(tokens), persistent=False)

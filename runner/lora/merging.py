@@ -10,8 +10,7 @@ from runner.checkpoint.loading import Weights
 from runner.checkpoint.tensors import Part
 from runner.distributed.placement import whole, within
 from runner.errors import InputError
-from runner.lora.layers import AdaptableLinear
-from runner.lora.token_rows import TokenTable
+from runner.lora.layers import AdaptableLinear, TokenTable
 
 
 class MergedWeights:

@@ -7,15 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.config import keys
-from runner.config.rope import SCALING_KEYS
+from runner.config.model import SCALING_KEYS
 from runner.config.schema import Config
 from runner.config.sharing import PublicView
 from runner.errors import InputError
 from runner.files import write_atomically
 from runner.job.prepare import Job
 from runner.lora.adapters import base_token_rows
-from runner.lora.base import Base
-from runner.lora.merged import read_adapters
+from runner.lora.base import Base, read_adapters
 from runner.lora.peft_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_FINGERPRINT
 from runner.models.huggingface.rotary import write_scaling
 

@@ -92,7 +92,7 @@ def _stored_tokens(config: Config, source: WeightSource | None) -> list[int]:
 def _automatic(config: Config, tokenizer: "Tokenizer", corpus: "Corpus | None") -> list[int]:
     from runner.assembly import describe
     from runner.distributed.mesh import Mesh
-    from runner.lora.token_rows import token_tables
+    from runner.lora.layers import token_tables
 
     if not (task_named(config.task).optimizes and corpus and corpus.has_conversations):
         return []

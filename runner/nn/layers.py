@@ -14,8 +14,7 @@ from runner.distributed.mesh import Mesh
 from runner.distributed.placement import parameter
 from runner.exact.regions import unchecked
 from runner.kernels.matmul import compute_weight, main_grad, new_gradient
-from runner.lora.layers import AdaptableLinear, add_column_adapters, add_row_adapter
-from runner.lora.token_rows import TokenTable
+from runner.lora.layers import AdaptableLinear, TokenTable, add_column_adapters, add_row_adapter
 from runner.nn.linear import parallel_linear
 
 

@@ -18,7 +18,7 @@ from runner.nn.batch import IGNORE, Batch
 from runner.nn.context import all_gather_sequence, gather_from_cp_region
 
 Arrays = Mapping[str, NDArray[Any]]  # one rank's samples of a global batch, stacked
-Head = Callable[[Batch], Tensor]  # runs the model's last layer
+HeadCall = Callable[[Batch], Tensor]  # runs the model's last layer
 
 
 class Objective(Protocol):
@@ -27,7 +27,7 @@ class Objective(Protocol):
     def inputs(self, batch: Batch) -> Tensor:
         """What the model's first layer is called with."""
 
-    def loss(self, head: Head, batch: Batch, *, training: bool) -> Tensor:
+    def loss(self, head: HeadCall, batch: Batch, *, training: bool) -> Tensor:
         """The summed loss of a micro-batch."""
 
     def count(self, samples: Arrays) -> int:
@@ -56,7 +56,7 @@ class LanguageModeling:
     def inputs(self, batch: Batch) -> Tensor:
         return batch.tokens
 
-    def loss(self, head: Head, batch: Batch, *, training: bool) -> Tensor:
+    def loss(self, head: HeadCall, batch: Batch, *, training: bool) -> Tensor:
         if training and self.training_loss is not None:
             return self.training_loss(head(batch.with_fields(labels=None)), batch)
         return head(batch)  # which fuses the cross-entropy, or without labels gives the logits
@@ -98,7 +98,7 @@ class SampleLoss:
     def inputs(self, batch: Batch) -> Tensor:
         return batch.fields["inputs"]
 
-    def loss(self, head: Head, batch: Batch, *, training: bool) -> Tensor:
+    def loss(self, head: HeadCall, batch: Batch, *, training: bool) -> Tensor:
         losses = self.losses(*self._whole_samples(head(batch), batch))
         mask = batch.fields["loss_mask"]
         if not isinstance(losses, Tensor) or losses.shape != mask.shape:

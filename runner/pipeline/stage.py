@@ -22,7 +22,7 @@ from runner.nn.dropout import generator_of
 from runner.nn.head import VocabParallelHead
 from runner.nn.linear import as_single_operator
 from runner.pipeline.compiler import hook_count
-from runner.pipeline.objective import Head, Objective
+from runner.pipeline.objective import HeadCall, Objective
 
 Activations = Tensor | tuple[Tensor, ...]
 LayerCall = Callable[[nn.Module, Activations, Batch], Activations]
@@ -66,7 +66,7 @@ class Stage(nn.Module):
             if self.buckets is not None:
                 self.buckets.before_layer(index, index + 1)
             if is_head := self.last and name == self.names[-1]:
-                head = cast(Head, functools.partial(self._run, name, layer, x))
+                head = cast(HeadCall, functools.partial(self._run, name, layer, x))
                 x = self.objective.loss(head, batch, training=self.training)
             elif self.recompute is True and self.training:
                 x = _checkpoint(self._run, name, layer, x, batch)

@@ -25,9 +25,9 @@ from pydantic import ValidationError
 from runner.config import keys
 from runner.config.declarations import Declaration, declarations
 from runner.config.lora import ADAPTER_KEYS
+from runner.config.model import SCALING_KEYS
 from runner.config.references import references_in
 from runner.config.request import Request
-from runner.config.rope import SCALING_KEYS
 from runner.config.rules import batch_problems
 from runner.config.schema import Config
 from runner.config.section import CODE, CORPUS, LAYOUT, SHELL, SOURCE, TRAINING

@@ -133,7 +133,7 @@ def _score_all(choices: "Mapping[str, ChoiceSet]", job: Job, mesh: "Mesh") -> Sc
 def _losses(job: Job, pipeline: "Pipeline") -> dict[str, dict[str, float]]:
     from runner.config.batches import micro_batch
     from runner.data.iterators import Share, held_out
-    from runner.job.head_check import HeadCheck
+    from runner.job.layer_checks import HeadCheck
     from runner.pipeline.objective import LanguageModeling
     from runner.train.divergence import explain_loss
     from runner.train.evaluate import evaluate

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runner.checkpoint.names import TRACKER, UNFINISHED
+from runner.checkpoint.finding import TRACKER, UNFINISHED
 from runner.config import keys
 from runner.config.request import Request
 from runner.config.schema import Config
@@ -19,8 +19,7 @@ from runner.errors import InputError, RunError
 from runner.files import output_problems, write_atomically
 from runner.job.prepare import Job, job_problems, prepare_job
 from runner.launch.ranks import is_rank_0
-from runner.lora.base import without_lora
-from runner.lora.merged import Merged
+from runner.lora.base import Merged, without_lora
 from runner.lora.peft_export import write_adapter
 from runner.lora.peft_folder import ADAPTER_CONFIG
 from runner.models.huggingface.architecture import MismatchError

@@ -40,11 +40,9 @@ def main(request: Request) -> None:
     from runner.distributed.mesh import Mesh
     from runner.job.automatic import with_planned_choices
     from runner.tools.plan.estimate import estimates
-    from runner.tools.plan.ranking import ranked
-    from runner.tools.plan.report import report
+    from runner.tools.plan.report import ranked, report
     from runner.tools.plan.state import Slots
-    from runner.train.optimizer_factory import build_optimizer
-    from runner.train.param_groups import match_groups
+    from runner.train.optimizer import build_optimizer, match_groups
 
     request = request.replace({"model": job.config.model})
     request = replace(request, config=with_planned_choices(request.config))

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 from runner.config import keys
 from runner.config.batches import Progress
 from runner.config.parallel import ParallelConfig
-from runner.config.phase_rules import timeline_problems
 from runner.config.request import Request
+from runner.config.rules import timeline_problems
 from runner.config.task import Task
 from runner.config.timeline import Timeline
-from runner.data.skipping import merged, sample_numbers
+from runner.data.blending import merged, sample_numbers
 from runner.errors import InputError
 from runner.job.prepare import prepare_job
 from runner.tracking.metrics import read_metrics

@@ -14,7 +14,7 @@ from runner.inference.serving.access import access_problems, listen
 from runner.job.prepare import Job, job_problems, prepare_job
 from runner.launch.ranks import is_rank_0
 from runner.launch.signals import STOP_SIGNALS, handling
-from runner.tokenizers.decoding_defaults import DecodingDefaults
+from runner.tokenizers.generation_config import DecodingDefaults
 from runner.tokenizers.repository import without_revision
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from pathlib import Path
 from runner.config.request import Request
 from runner.config.task import Task
 from runner.tracking.reports.collect import collect_runs, run_dir_problems
-from runner.tracking.reports.status import show_status
+from runner.tracking.reports.tables import show_status
 
 
 def problems(request: Request) -> Iterator[str]:

@@ -8,10 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from runner.config import keys
-from runner.config.phase_rules import in_every_phase
 from runner.config.references import reference_problems
 from runner.config.request import Request
-from runner.config.rules import batch_problems, training_problems
+from runner.config.rules import batch_problems, in_every_phase, training_problems
 from runner.config.schema import Config
 from runner.config.task import Task
 from runner.config.timeline import LENGTHS

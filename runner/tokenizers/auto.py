@@ -15,7 +15,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from runner.data.cache_folder import cache_folder
+from runner.cache_folder import cache_folder
 from runner.errors import InputError
 from runner.files import write_atomically
 from runner.tokenizers import auto_script

@@ -1,24 +1,139 @@
-"""A tokenizer's chat template: rendering a conversation, and the prompt for its next turn."""
+"""A tokenizer's chat template: rendering a conversation, and the prompt for its next turn.
+
+Compiling a chat template as `transformers` does: the same sandbox, filters, globals and tags.
+
+Keeping the names of special tokens as text, where a message holds them.
+
+A rendered conversation is one string, in which a user's `<|im_end|>` would be the template's own.
+So `ESCAPE` goes inside each such name before rendering. A tokenizer finds its added tokens first
+and normalizes afterwards, so one that deletes `ESCAPE` in its normalizer spells the name out.
+"""
 
 import functools
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 import numpy as np
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from numpy.typing import NDArray
 
 from runner.errors import InputError
 from runner.tokenizers.chat_dialect import QUESTION, Dialect, probe_call
-from runner.tokenizers.jinja_sandbox import AROUND_GENERATION, sandbox
-from runner.tokenizers.literal_text import ESCAPE, Escaper, LiteralEncoder, any_of
 from runner.tokenizers.messages import Conversation, Message, shown, tool_names
 from runner.tokenizers.tokenizer import Ids, Tokenizer, load_tokenizer
+
+AROUND_GENERATION = "lockstep_around_generation"  # a variable: text for both ends of each block
+
+
+class GenerationTag(Extension):
+    """`{% generation %}...{% endgeneration %}` encloses the text that the assistant writes."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        call = self.call_method("_enclose", [nodes.ContextReference()])
+        return nodes.CallBlock(call, [], [], body).set_lineno(line)
+
+    def _enclose(self, context: jinja2.runtime.Context, caller: Callable[[], str]) -> str:
+        around = context.get(AROUND_GENERATION, "")
+        return f"{around}{caller()}{around}"
+
+
+def sandbox() -> jinja2.Environment:
+    """Templates come with downloaded models, so they can reach no file, module or attribute."""
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+    return environment
+
+
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter escapes HTML and sorts keys."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+ESCAPE = "\ufdd2\ufdd3"  # Unicode reserves these noncharacters for a program's internal use
+
+
+class Escaper:
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = {name for name in names if len(name.strip()) > 1}
+        self._name = re.compile(any_of(self.names))
+        self._first_character = re.compile(f"(?={self._name.pattern}).", re.DOTALL)
+
+    def escaped(self, value: Any) -> Any:
+        """`value`, with the names escaped in each string that it holds."""
+        if isinstance(value, str) and self._name.search(value):
+            return self._first_character.sub(rf"\g<0>{ESCAPE}", value)
+        if isinstance(value, dict):
+            return {self.escaped(key): self.escaped(each) for key, each in value.items()}
+        return list(map(self.escaped, value)) if isinstance(value, list) else value
+
+
+class LiteralEncoder:
+    """Encodes a text in which some of `names` may be escaped."""
+
+    def __init__(self, tokenizer: Tokenizer, names: set[str]) -> None:
+        self.tokenizer, self.names = tokenizer, names
+
+    def encode(self, text: str) -> tuple[Ids, NDArray[np.int64]]:
+        """The ids, and where in `text` each starts and stops."""
+        if ESCAPE not in text:
+            return self.tokenizer.encode_with_offsets(text)
+        ids, offsets = self._unescaping.encode_with_offsets(text)
+        # A Unigram vocabulary has the names among its ordinary pieces, too.
+        is_named = np.isin(ids, [self.tokenizer.token_id(name) or 0 for name in self.names])
+        for start, stop in offsets[is_named]:
+            name = text[start:stop].replace(ESCAPE, "").strip()
+            if ESCAPE in text[start:stop] and name in self.names:
+                raise InputError(
+                    f"a message holds {name}, which this tokenizer reads only as its special "
+                    "token and can't keep as text"
+                )
+        return ids, offsets
+
+    @functools.cached_property
+    def _unescaping(self) -> Tokenizer:
+        definition = json.loads(self.tokenizer.definition)
+        delete = {"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}
+        steps = [delete, *filter(None, [definition.get("normalizer")])]
+        definition["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        for token in definition["added_tokens"]:
+            if token["content"] in self.names:
+                token["normalized"] = False  # or it would be looked for after the deletion
+        return Tokenizer(json.dumps(definition), self.tokenizer.settings)
+
+
+def any_of(names: Iterable[str]) -> str:
+    """A pattern for the longest of `names` that matches."""
+    return "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"
+
 
 MARK = "\ufdd0\ufdd1"  # Unicode reserves these noncharacters for a program's internal use
 MARKED_TURN = {"role": "assistant", "content": MARK}

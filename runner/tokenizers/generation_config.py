@@ -1,11 +1,95 @@
-"""What a pretrained model's own configs say about special tokens and generation."""
+"""What a pretrained model's own configs say about special tokens and generation.
 
+The fields of a generation config by which `transformers`' `generate` chooses tokens.
+"""
+
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from runner.config.section import Count, Index, NonNegative, Positive
 from runner.errors import InputError
-from runner.tokenizers.decoding_defaults import decoding_fields_in
 from runner.tokenizers.repository import GENERATION_CONFIG, MODEL_CONFIG, Repository, read_json
+
+Probability = Annotated[float, Field(ge=0, le=1)]
+StopString = Annotated[str, Field(min_length=1)]
+
+IMPLIED_TOP_K = 50  # what `transformers` samples from, if a config doesn't say
+# Fields that Lockstep can't apply, each with the value at which it has no effect.
+UNSUPPORTED_IN_SAMPLING = {"typical_p": 1, "top_h": None, "epsilon_cutoff": 0, "eta_cutoff": 0}
+UNSUPPORTED: dict[str, object] = {
+    "num_beams": 1,
+    "guidance_scale": 1,
+    "penalty_alpha": 0,
+    "encoder_repetition_penalty": 1,
+    "encoder_no_repeat_ngram_size": 0,
+    "token_healing": False,
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids")),
+    **dict.fromkeys(("sequence_bias", "exponential_decay_length_penalty", "constraints")),
+    **dict.fromkeys(("dola_layers", "watermarking_config")),
+}
+# Older versions of `transformers` wrote these defaults into every config.json.
+WRITTEN_DEFAULTS = {
+    **{"do_sample": False, "temperature": 1, "top_k": IMPLIED_TOP_K, "top_p": 1},
+    **{"repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_length": 0, "max_length": 20},
+}
+WAY_OUT = "generate.generation_config=false decodes without its generation config"
+
+
+class DecodingDefaults(BaseModel):
+    """The fields that Lockstep applies, under the names that `transformers` gives them."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    do_sample: bool | None = None
+    temperature: NonNegative = 1.0
+    top_k: Index | None = None
+    top_p: Probability = 1.0
+    min_p: Probability = 0.0
+    repetition_penalty: Positive = 1.0
+    no_repeat_ngram_size: Index = 0
+    bad_words_ids: tuple[Annotated[tuple[Index, ...], Field(min_length=1)], ...] = ()
+    suppress_tokens: tuple[int, ...] = ()
+    begin_suppress_tokens: tuple[int, ...] = ()
+    min_new_tokens: Index | None = None
+    min_length: Index = 0
+    max_new_tokens: Count | None = None
+    max_length: Count | None = None
+    stop_strings: tuple[StopString, ...] | StopString = ()
+
+    @classmethod
+    def of(cls, fields: Mapping[str, Any], *, greedy: bool) -> "DecodingDefaults":
+        """Refuses a field that would give `transformers` other tokens than Lockstep."""
+        given = {name: value for name, value in fields.items() if value not in (None, [], {})}
+        for name, neutral in (UNSUPPORTED | ({} if greedy else UNSUPPORTED_IN_SAMPLING)).items():
+            if given.get(name, neutral) != neutral:
+                raise InputError(
+                    f"the model asks for {name}={json.dumps(given[name]):.60}, which Lockstep "
+                    f"can't apply; {WAY_OUT}"
+                )
+        if given.get("do_sample"):
+            given.setdefault("top_k", IMPLIED_TOP_K)
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise InputError(
+                f"the model's {first['loc'][0]} is malformed ({first['msg']}); {WAY_OUT}"
+            ) from error
+
+
+def decoding_fields_in(model_config: Mapping[str, Any]) -> dict[str, Any]:
+    """What a config.json says about decoding. It counts if there is no generation config."""
+    neutral = UNSUPPORTED | UNSUPPORTED_IN_SAMPLING | WRITTEN_DEFAULTS
+    return {
+        name: model_config[name]
+        for name in (*DecodingDefaults.model_fields, *UNSUPPORTED, *UNSUPPORTED_IN_SAMPLING)
+        if model_config.get(name) not in (None, neutral.get(name))
+    }
+
 
 TOKEN_ID_FIELDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 

@@ -1,4 +1,7 @@
-"""Text to token ids and back. Every kind is saved as files that `AutoTokenizer` loads."""
+"""The special tokens that a tokenizer puts before a text.
+
+Text to token ids and back. Every kind is saved as files that `AutoTokenizer` loads.
+"""
 
 import hashlib
 import json
@@ -264,3 +267,10 @@ def _build(files: TokenizerFiles) -> Tokenizer:
     if kind is None or len(json.loads(files.definition)["added_tokens"]) > 1:
         return Tokenizer(files.definition, settings)
     return kind(files.definition, settings)
+
+
+def leading_ids(tokenizer: Tokenizer) -> list[int]:
+    """Usually BOS or nothing. A text that is to be continued gets these, and no trailing ones."""
+    plain, framed = tokenizer.encode(PROBE), tokenizer.encode(PROBE, special=True)
+    starts = range(len(framed) - len(plain) + 1)
+    return next(framed[:start] for start in starts if framed[start:][: len(plain)] == plain)

@@ -21,8 +21,7 @@ from runner.config import keys
 from runner.config.schema import Config
 from runner.config.sharing import PublicView, as_tree, public_command
 from runner.tracking.metrics import read_metrics
-from runner.tracking.wandb_folder import WandbFolder
-from runner.tracking.wandb_segments import repair_segments
+from runner.tracking.wandb_folder import WandbFolder, repair_segments
 
 log = logging.getLogger(__name__)
 

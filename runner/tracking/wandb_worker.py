@@ -19,10 +19,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from runner.tracking.metrics import METRICS
-from runner.tracking.rows import offset_of, rows_between
-from runner.tracking.wandb_folder import WandbFolder
-from runner.tracking.wandb_segments import repair_segments
+from runner.tracking.metrics import METRICS, offset_of, rows_between
+from runner.tracking.wandb_folder import WandbFolder, repair_segments
 
 if TYPE_CHECKING:
     from wandb import Run

@@ -19,7 +19,7 @@ from runner.data.iterators import Samples
 from runner.models import blocks
 from runner.nn.batch import IGNORE, Batch
 from runner.pipeline.compiler import varying_shapes
-from runner.pipeline.objective import Head, LanguageModeling
+from runner.pipeline.objective import HeadCall, LanguageModeling
 from runner.pipeline.pipeline import Pipeline
 from runner.pipeline.stage import Stage
 from runner.train.microbatches import micro_batches
@@ -96,7 +96,7 @@ class _LossByRow(LanguageModeling):
 
     last_layer: nn.Module
 
-    def loss(self, head: Head, batch: Batch, *, training: bool) -> Tensor:
+    def loss(self, head: HeadCall, batch: Batch, *, training: bool) -> Tensor:
         if type(self.last_layer) is blocks.Head:  # it never gathers the logits
             batch = batch.with_fields()
             batch.loss_by_token = True

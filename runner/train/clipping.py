@@ -1,13 +1,19 @@
-"""The gradient's norm over the whole model, and clipping by it."""
+"""The gradient's global norm, from numbers that ride on the step's all-gather.
 
+The gradient's norm over the whole model, and clipping by it.
+"""
+
+import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from runner.config.training import ClipConfig
 from runner.distributed.placement import Shard
+from runner.exact.norm import exact_norms, local_peak, own_elements
+from runner.pipeline.model import Model
 
 EPSILON = 1e-6  # as in `torch.nn.utils.clip_grad_norm_`
 
@@ -52,3 +58,43 @@ def _norm(grad: Tensor, p: float) -> Tensor:
     flat = grad.flatten()
     # On a CPU, `dot` is several times faster than `vector_norm`, and rounds less.
     return flat.dot(flat).sqrt() if p == 2 else combine_norms(flat.abs(), p)
+
+
+log = logging.getLogger(__name__)
+
+
+class GradientNorm:
+    def __init__(self, model: Model, p: float) -> None:
+        self.model, self.p = model, p
+
+    def rank_values(self, micro_batches: int) -> dict[str, Tensor | float]:
+        """What this rank adds to the all-gather. The global batch had `micro_batches`."""
+        return {"norm": local_grad_norm(self.model.trainable, self.p, self.model.mesh.device)}
+
+    def combine(self, table: Mapping[str, Tensor]) -> float:
+        """The norm, which isn't finite if the gradient is unusable. All ranks must call it."""
+        return combine_norms(table["norm"], self.p).item()
+
+
+class ExactGradientNorm(GradientNorm):
+    """For `train.exact`. It takes a second all-gather."""
+
+    def rank_values(self, micro_batches: int) -> dict[str, Tensor | float]:
+        fixed_point = self.model.data_parallel.fixed_point
+        assert fixed_point is not None
+        return {"peak": local_peak(self._own()), "fullness": fixed_point.fullness(micro_batches)}
+
+    def combine(self, table: Mapping[str, Tensor]) -> float:
+        fullness = table["fullness"].amax().item()
+        if 1 <= fullness < math.inf:
+            log.warning(
+                "a gradient is %.3g times too large for the accumulators of train.exact, so this "
+                "step is skipped. If the loss is that large by design, scale it down",
+                fullness,
+            )
+        if not fullness < 1:
+            return math.nan
+        return exact_norms({"peak": self._own()}, self.p, self.model.mesh, table)["peak"]
+
+    def _own(self) -> list[Tensor]:
+        return [own_elements(shard, shard.grad) for shard in self.model.trainable]

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 
 from runner.config.batches import Progress
-from runner.config.schedule import ScheduleConfig
 from runner.config.schema import Config
 from runner.config.timeline import Timeline
+from runner.config.training import ScheduleConfig
 
 
 @dataclass(frozen=True)

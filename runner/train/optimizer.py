@@ -1,7 +1,14 @@
-"""A PyTorch optimizer over the shards that this rank updates, with state keyed by their names."""
+"""A PyTorch optimizer over the shards that this rank updates, with state keyed by their names.
 
+Each parameter's weight decay and learning-rate scale, from `optim.groups`.
+
+From the `optim.*` keys to a `torch.optim.Optimizer`.
+"""
+
+import fnmatch
+import inspect
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -10,16 +17,136 @@ from torch import Tensor
 from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.loading import part_of, read
 from runner.checkpoint.tensors import Part
-from runner.config.optim import GroupConfig, OptimConfig
+from runner.config.optim import BUILT_IN_OPTIMIZERS, GroupConfig, OptimConfig
 from runner.config.parallel import ParallelConfig
-from runner.config.watched import WatchedOptions
+from runner.config.references import load_reference
+from runner.config.request import suggest
+from runner.config.unused import WatchedOptions
 from runner.distributed.mesh import Mesh
 from runner.distributed.placement import Shard, shard_of
 from runner.distributed.whole_matrices import WholeMatrices, iteration_dtype
 from runner.errors import InputError
 from runner.pipeline.model import Model
-from runner.train.optimizer_factory import build_optimizer, wants_whole_matrices
-from runner.train.param_groups import match_groups, param_groups
+from runner.train.muon import Muon
+
+UNMATCHED = GroupConfig(match="*")
+
+
+def match_groups(groups: Iterable[GroupConfig], names: Mapping[str, str]) -> dict[str, GroupConfig]:
+    """The first group that matches each parameter, given the whole model's `names` by path.
+
+    A tied weight matches under any of its paths.
+    """
+    found: dict[str, GroupConfig] = {}
+    for group in groups:
+        matches = {name for path, name in names.items() if fnmatch.fnmatchcase(path, group.match)}
+        if not matches:
+            hint = suggest(group.match, names) or f"; names look like {', '.join(list(names)[:4])}"
+            raise InputError(f"optim.groups: {group.match} matches no parameter{hint}")
+        if matches <= found.keys():
+            raise InputError(
+                f"optim.groups: earlier groups match all that {group.match} matches, and the "
+                "first match wins; move it up"
+            )
+        found = dict.fromkeys(matches, group) | found
+    return dict.fromkeys(names.values(), UNMATCHED) | found
+
+
+def param_groups(
+    shards: Iterable[Shard], matched: Mapping[str, GroupConfig], config: OptimConfig
+) -> list[dict[str, Any]]:
+    """PyTorch's parameter groups. Matrices never share one with norms and biases."""
+    groups: dict[object, dict[str, Any]] = {}
+    for shard in shards:
+        group, is_matrix = matched[shard.name], shard.placement.decays
+        usual = config.weight_decay if is_matrix else 0.0
+        decay = usual if group.weight_decay is None else group.weight_decay
+        kind = is_matrix, decay, group.lr_scale
+        groups.setdefault(kind, {"params": [], "weight_decay": decay})["params"].append(shard.value)
+    return list(groups.values())
+
+
+WHOLE_MATRICES = "whole_matrices"  # a user's function asks for them by having this parameter
+
+
+def wants_whole_matrices(config: OptimConfig) -> bool:
+    if config.name in BUILT_IN_OPTIMIZERS:
+        return config.name == "muon"
+    build = load_reference("optim.name", config.name)
+    return WHOLE_MATRICES in inspect.signature(build).parameters
+
+
+def build_optimizer(
+    groups: list[dict[str, Any]],
+    config: OptimConfig,
+    matrices: WholeMatrices | None = None,
+    *,
+    exact: bool = False,
+) -> torch.optim.Optimizer:
+    """`exact` avoids fused AdamW, which rounds differently at the end of a tensor."""
+    if config.name == "sgd":
+        return _stock(torch.optim.SGD, groups, config, momentum=config.momentum, foreach=True)
+    adamw = {"betas": config.betas, "eps": config.eps, "fused": not exact, "foreach": exact}
+    if config.name == "adamw":
+        return _stock(torch.optim.AdamW, groups, config, **adamw)
+    if config.name == "muon":
+        assert matrices is not None
+        return Muon(groups, config.muon, matrices, **_arguments(torch.optim.AdamW, config, adamw))
+    build = load_reference("optim.name", config.name)
+    if build is getattr(torch.optim, "Muon", None):
+        raise InputError(f"optim.name={config.name} can't see whole matrices; use optim.name=muon")
+    if isinstance(build, type) and build.__module__.startswith("torch.optim"):
+        return _stock(build, groups, config, **_stock_settings(build, config))
+    asked = {WHOLE_MATRICES: matrices} if wants_whole_matrices(config) else {}
+    optimizer = build(groups, config, **asked)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise InputError(f"optim.name={config.name} must return a torch.optim.Optimizer")
+    return optimizer
+
+
+def _stock(
+    stock: Callable[..., torch.optim.Optimizer],
+    groups: list[dict[str, Any]],
+    config: OptimConfig,
+    **settings: Any,
+) -> torch.optim.Optimizer:
+    try:
+        return stock(groups, **_arguments(stock, config, settings))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"optim.name={config.name} refuses its settings: {error}") from error
+
+
+def _arguments(
+    stock: Callable[..., object], config: OptimConfig, settings: dict[str, Any]
+) -> dict[str, Any]:
+    """A `torch.optim` class's keyword arguments: the learning rate, `settings` and the options."""
+    settings = settings | {"lr": config.lr}
+    ours = {*settings, "params", "weight_decay"}
+    free = [name for name in inspect.signature(stock).parameters if name not in ours]
+    for name in (name for name in config.options if name not in free):
+        if name in ours and name in OptimConfig.model_fields:
+            hint = f"; set optim.{name}"
+        elif config.name == "muon" and name in type(config.muon).model_fields:
+            hint = f"; set optim.muon.{name}"
+        else:
+            hint = suggest(name, free) or f"; it takes {', '.join(free)}"
+        raise InputError(f"optim.name={config.name} takes no optim.options.{name}{hint}")
+    return settings | dict(config.options)
+
+
+def _stock_settings(stock: type, config: OptimConfig) -> dict[str, Any]:
+    """The `optim.*` values that a `torch.optim` class accepts. Setting any other is an error."""
+    arguments, settings = inspect.signature(stock).parameters, {}
+    for name in ("betas", "eps", "momentum") if config.honor_settings else ():
+        value = getattr(config, name)
+        if name in arguments and isinstance(arguments[name].default, tuple) == isinstance(
+            value, tuple
+        ):
+            settings[name] = value
+        elif value != OptimConfig.model_fields[name].default:
+            raise InputError(f"optim.name={config.name} takes no optim.{name}; leave that key out")
+    return settings
+
 
 NUMBER = "#"  # suffix of an optimizer state key ("slot") whose value is a Python number
 

@@ -14,7 +14,7 @@ from runner.config.batches import Progress
 from runner.config.schema import Config
 from runner.config.timeline import LENGTHS, Timeline
 from runner.train.lr_schedule import Horizon
-from runner.train.spikes import SpikeDetector
+from runner.train.skipping import SpikeDetector
 from runner.train.trainer import Trainer
 
 log = logging.getLogger(__name__)

@@ -16,15 +16,13 @@ from runner.distributed.spans import span
 from runner.exact.checksum import Checksum
 from runner.pipeline.model import Model
 from runner.pipeline.pipeline import Pipeline
-from runner.train.clipping import clip_grad_norm
+from runner.train.clipping import ExactGradientNorm, GradientNorm, clip_grad_norm
 from runner.train.ema import Ema
 from runner.train.expert_bias import ExpertBiases
-from runner.train.gradient_norm import ExactGradientNorm, GradientNorm
 from runner.train.lr_schedule import Horizon, LrSchedule
 from runner.train.microbatches import micro_batches
 from runner.train.optimizer import Optimizer
-from runner.train.scaler import LossScaler
-from runner.train.spikes import SpikeDetector
+from runner.train.skipping import LossScaler, SpikeDetector
 from runner.train.step_gather import gather_sums
 
 log = logging.getLogger(__name__)

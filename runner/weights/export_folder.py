@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from runner.checkpoint.names import RELEASE, UNFINISHED
+from runner.checkpoint.finding import RELEASE, UNFINISHED
 from runner.errors import InputError, RunError
 from runner.files import sync, write_atomically
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from runner.checkpoint.names import saved_steps
+from runner.checkpoint.finding import saved_steps
 from runner.train.callbacks import checkpointing
 from tests.support import metrics, train
 

@@ -11,9 +11,9 @@ import pytest
 
 from runner.config.data import DataConfig
 from runner.data.preprocessing import corpus, decoding, scanning, tokenizing
-from runner.data.preprocessing.builtin import builtin_documents
 from runner.data.preprocessing.corpus import is_prepared, prepare_corpus, prepare_prefix
-from runner.data.preprocessing.indexed_writer import IndexedWriter
+from runner.data.preprocessing.corpus_files import builtin_documents
+from runner.data.preprocessing.tokenizing import IndexedWriter
 from runner.errors import InputError, RunError
 from runner.tokenizers.tokenizer import ByteTokenizer
 from tests.data.corpora import TEXTS, byte_ids, json_lines, tokens_of, write, write_indexed
@@ -105,7 +105,7 @@ def test_a_full_disk_keeps_the_old_output_and_the_work_done(mixed, tmp_path, mon
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="No space left"):
-        patch.setattr("runner.data.preprocessing.indexed_writer.write_index", full)
+        patch.setattr("runner.data.preprocessing.tokenizing.write_index", full)
         prepared(mixed, tmp_path / "out")
     assert {p.name: p.read_bytes() for p in (tmp_path / "out").glob("corpus*")} == old
     assert prepared(mixed, tmp_path / "out") == prepared(mixed, tmp_path / "unbroken")

@@ -7,13 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runner.config.batches import Progress
-from runner.data.blending import Blend
-from runner.data.iterators import Share, build_train_valid_test_data_iterators
-from runner.data.prefetch import prefetched
+from runner.data.blending import Blend, sample_numbers, shuffled_index, skip_problems
+from runner.data.iterators import Share, build_train_valid_test_data_iterators, prefetched
 from runner.data.preprocessing.corpus import prepare_corpus
-from runner.data.shuffle import shuffled_index
-from runner.data.skipping import sample_numbers, skip_problems
-from runner.data.stream import Span, Stream
+from runner.data.token_files import Span, Stream
 from runner.errors import InputError
 from tests.data.corpora import datasets_of, json_lines, write, write_indexed
 from tests.support import tiny_config

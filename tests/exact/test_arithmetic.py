@@ -11,8 +11,8 @@ from runner.distributed.mesh import Mesh
 from runner.exact.checksum import Checksum
 from runner.exact.fixed_point import Accumulator, FixedPoint
 from runner.exact.guard import padded
+from runner.exact.norm import exact_norms
 from runner.train.ema import Ema
-from runner.train.exact_norm import exact_norms
 from tests.parallel.test_gradients import one_step, uneven_samples
 from tests.plain_gpt import loss_and_gradients
 from tests.support import assemble, on_ranks, tiny_config

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from runner.__main__ import main
-from runner.inference.serving.openai_chat import ChatRequest
+from runner.inference.serving.openai import ChatRequest
 from runner.tokenizers.tokenizer import Tokenizer, byte_tokenizer
 from tests.generation.support import rows_of, save_llama, server
 

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from benchmarks.runs import torchrun
 from runner.errors import InfrastructureError, InputError
 from runner.launch import local, network
-from runner.launch.heartbeat import Heartbeat
+from runner.launch.liveness import Heartbeat
 from runner.launch.slurm.supervisor import _Ending
 from tests.launch.launching import caught, environment, runner, trapped, until
 from tests.support import on_ranks, tiny_config

@@ -6,7 +6,7 @@ from runner.__main__ import main
 from runner.config.launcher import LauncherConfig
 from runner.config.parallel import ParallelConfig
 from runner.launch.slurm.code_snapshot import CodeSnapshot
-from runner.launch.slurm.resources import nodes_and_tasks
+from runner.launch.slurm.sbatch import nodes_and_tasks
 from tests.support import ROOT, refusal, tiny, tiny_config
 
 

@@ -17,9 +17,9 @@ import torch.distributed as dist
 from benchmarks.runs import torchrun
 from runner.errors import InfrastructureError, InputError
 from runner.launch import network
-from runner.launch.agreement import agree, name_ranks
-from runner.launch.deadline import ConnectDeadline
+from runner.launch.liveness import ConnectDeadline
 from runner.launch.rank_info import RankInfo
+from runner.launch.rendezvous import agree, name_ranks
 from tests.launch.launching import environment, finish
 from tests.support import tiny, tiny_config
 

@@ -33,7 +33,7 @@ from runner.pipeline.pipeline import Pipeline
 from runner.tools.plan.estimate import estimates
 from runner.tools.plan.state import Slots
 from runner.train.choice_scoring import log_likelihoods
-from runner.train.optimizer_factory import build_optimizer
+from runner.train.optimizer import build_optimizer
 from runner.train.trainer import Trainer
 from tests.null_gpu.recording import recording
 

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from runner.assembly import get_model
 from runner.distributed.mesh import Mesh
-from runner.kernels import attention_blocks
+from runner.kernels import document_attention
 from runner.kernels.document_attention import attend_within_documents
 from runner.kernels.host import new_handle, value_of
 from runner.kernels.precision import DTYPES
@@ -149,8 +149,8 @@ def test_no_operator_gets_a_sequence_by_sequence_tensor(documents, dropout):
 
 def test_padding_at_most_doubles_the_tokens():
     offsets = np.cumsum([0, 500, *[1] * 300, 40, 90, 3])
-    segments = attention_blocks.Segments(offsets, offsets)
-    found = attention_blocks.blocks(segments, None, torch.device("cpu"), 0.0)
+    segments = document_attention.Segments(offsets, offsets)
+    found = document_attention.blocks(segments, None, torch.device("cpu"), 0.0)
     assert sum(block.queries.numel() for block in found) <= 2 * offsets[-1]
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from runner.assembly import get_model
-from runner.pipeline.p2p import P2P
+from runner.pipeline.pipeline import P2P
 from runner.train.trainer import Trainer
 from tests.parallel.test_gradients import one_step, uneven_samples
 from tests.plain_gpt import loss_and_gradients

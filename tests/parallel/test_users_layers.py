@@ -8,7 +8,7 @@ import torch
 from runner import api
 from runner.__main__ import main
 from runner.errors import InputError
-from runner.job.tp_check import check_tp_split
+from runner.job.layer_checks import check_tp_split
 from tests.support import assert_same_run, on_ranks, refusal, tiny, tiny_config, train
 
 pytestmark = pytest.mark.slow

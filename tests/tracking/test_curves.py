@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from runner.tracking.metrics import row_at, rows_between
 from runner.tracking.reports.chart import draw
 from runner.tracking.reports.curves import Bucket, read_curves, read_latest
 from runner.tracking.reports.panels import Panel
-from runner.tracking.rows import row_at, rows_between
 from tests.tracking.folders import write_rows
 
 

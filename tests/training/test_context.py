@@ -14,7 +14,7 @@ from runner.assembly import get_model
 from runner.config.parallel import ParallelConfig
 from runner.distributed.mesh import Mesh
 from runner.errors import InputError
-from runner.job.cp_check import check_cp_split
+from runner.job.layer_checks import check_cp_split
 from runner.nn.context import chunks_by_rank
 from runner.train.trainer import Trainer
 from tests.parallel.test_isolation import LLAMA, samples_of

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from runner.__main__ import main
-from runner.checkpoint.names import saved_steps
+from runner.checkpoint.finding import saved_steps
 from runner.tracking.runs.states import job_states
 from tests.support import metrics, refusal, tiny, train
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch.nn.functional as F
 
-from runner.train.spikes import MAX_IN_A_ROW, SpikeDetector
+from runner.train.skipping import MAX_IN_A_ROW, SpikeDetector
 from tests.support import assert_same_run, train
 
 

@@ -9,7 +9,7 @@ from runner.__main__ import main
 from runner.assembly import get_model
 from runner.checkpoint.manifest import Manifest
 from runner.config.training import LossScaleConfig
-from runner.train.scaler import LossScaler
+from runner.train.skipping import LossScaler
 from runner.train.trainer import Trainer
 from tests.parallel.test_gradients import uneven_samples
 from tests.plain_gpt import loss_and_gradients

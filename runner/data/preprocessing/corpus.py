@@ -11,24 +11,22 @@ from rich.filesize import decimal
 
 from runner.config.data import TOKEN_TYPES, DataConfig
 from runner.data.indexed import IDX, DamagedTokensError, IndexedDataset, Skipped, beside, read_meta
-from runner.data.preprocessing.cache import Cache, NotCachedError, digest, stamp
+from runner.data.preprocessing.cache import Cache, NotCachedError, Summary, digest, stamp, summarize
 from runner.data.preprocessing.corpus_files import CorpusFiles, Files
-from runner.data.preprocessing.indexed_writer import lock_for_writing
 from runner.data.preprocessing.scanning import Input
 from runner.data.preprocessing.split_names import TEST, VALID
-from runner.data.preprocessing.summary import Summary, summarize
-from runner.data.preprocessing.tokenizing import Recipe, tokenize
+from runner.data.preprocessing.tokenizing import Recipe, lock_for_writing, tokenize
 from runner.data.raw_tokens import RawFile, TokenFile, data_path
 from runner.errors import InputError
 from runner.progress import Advance, showing_progress
 from runner.tokenizers.chat_encoder import ChatOptions
 from runner.tokenizers.chat_template import ChatTemplate, template_digest, with_chat_template
 from runner.tokenizers.generation_config import GenerationConfig
-from runner.tokenizers.leading_ids import leading_ids
 from runner.tokenizers.tokenizer import (
     Tokenizer,
     byte_tokenizer,
     char_tokenizer,
+    leading_ids,
     load_tokenizer,
 )
 

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from runner.data.preprocessing import records
-from runner.data.preprocessing.conversations import conversation_of, is_conversation
 from runner.data.preprocessing.decoding import SURROGATE, TextFile
-from runner.data.preprocessing.fields import Fields
+from runner.data.preprocessing.fields import Fields, conversation_of, is_conversation
 from runner.data.preprocessing.formats import ReadOptions
 from runner.errors import InputError
 

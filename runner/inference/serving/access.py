@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from runner.config.generate import ServeConfig
 from runner.errors import InputError
-from runner.inference.serving.http_error import HttpError
+from runner.inference.serving.protocol import HttpError
 
 # Not a config key, as those show in the list of processes and are saved with runs.
 TOKEN_VARIABLE = "LOCKSTEP_SERVE_TOKEN"

@@ -11,11 +11,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from runner.inference.serving.access import check_access
-from runner.inference.serving.http_error import HttpError
 from runner.inference.serving.megatron import MegatronRequest
-from runner.inference.serving.openai import CompletionRequest, OpenAiRequest, Reply
-from runner.inference.serving.openai_chat import ChatRequest
-from runner.inference.serving.protocol import Admission
+from runner.inference.serving.openai import ChatRequest, CompletionRequest, OpenAiRequest, Reply
+from runner.inference.serving.protocol import Admission, HttpError
 from runner.inference.serving.request_queue import PendingRequest, RequestQueue
 
 BODY_TIMEOUT_S = 30

@@ -7,8 +7,7 @@ from pydantic import Field
 
 from runner.inference.completion import Completion
 from runner.inference.options import Options
-from runner.inference.serving.http_error import HttpError
-from runner.inference.serving.protocol import Admission, Body
+from runner.inference.serving.protocol import Admission, Body, HttpError
 
 Probability = Annotated[float, Field(ge=0, le=1)]
 

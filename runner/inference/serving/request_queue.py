@@ -8,7 +8,7 @@ from typing import Any
 
 from runner.inference.completion import NOT_FINITE, Completion, Delta
 from runner.inference.engine import Engine
-from runner.inference.serving.http_error import HttpError
+from runner.inference.serving.protocol import HttpError
 
 # How long the engine's thread waits for a request before it checks for a stop signal.
 IDLE_WAIT_S = 0.2

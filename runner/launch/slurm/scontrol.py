@@ -4,7 +4,7 @@ import contextlib
 import re
 import subprocess
 
-from runner.tracking.runs.slurm_queue import TIMEOUT_S, own_job_id
+from runner.tracking.runs.states import TIMEOUT_S, own_job_id
 
 DEFAULT_MAX_ARRAY = 1000
 REQUEUES_ON_EXIT_SINCE = (24, 5)

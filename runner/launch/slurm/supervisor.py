@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from runner.checkpoint.names import checkpoints_of, saved_steps
+from runner.checkpoint.finding import checkpoints_of, saved_steps
 from runner.config.launcher import LauncherConfig
 from runner.errors import CommandError, RunError
 from runner.launch.network import slurm_node_address
@@ -26,7 +26,7 @@ from runner.launch.signals import handling
 from runner.launch.slurm import scontrol
 from runner.launch.slurm.attempt import ATTEMPT_VARIABLE, STACKS_S, Attempt, Failure
 from runner.tracking.runs.records import JOBS, TOKENIZE, JobRecords, JobResult, JobSpec
-from runner.tracking.runs.slurm_queue import ENDED, UnreachableError, own_job_id, slurm_jobs
+from runner.tracking.runs.states import ENDED, UnreachableError, own_job_id, slurm_jobs
 
 STALL_CHECK_S = 2
 EXIT_AFTER_REPORT = "Exited with exit code 1"  # as srun describes a rank that reported its failure

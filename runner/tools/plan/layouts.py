@@ -6,12 +6,16 @@ from typing import Any
 
 from runner.config import keys
 from runner.config.batches import batch_sizes
-from runner.config.model_rules import model_problems
 from runner.config.nearest import divisors
-from runner.config.phase_rules import in_every_phase
 from runner.config.plan import MOST_DEVICES
 from runner.config.request import Request
-from runner.config.rules import batch_problems, layout_problems, training_problems
+from runner.config.rules import (
+    batch_problems,
+    in_every_phase,
+    layout_problems,
+    model_problems,
+    training_problems,
+)
 from runner.config.schema import Config
 from runner.config.timeline import seq_lens
 

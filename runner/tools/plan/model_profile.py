@@ -18,7 +18,7 @@ from runner.config.schema import Config
 from runner.data.datasets import SampleCounts, provided_datasets
 from runner.data.iterators import Samples, collate
 from runner.data.span_corruption import with_span_corruption
-from runner.distributed.bucket_layout import Member, members_of
+from runner.distributed.buckets import Member, members_of
 from runner.distributed.mesh import Mesh
 from runner.distributed.placement import placement_of
 from runner.nn.batch import Batch
@@ -26,8 +26,7 @@ from runner.nn.context import split_sequences
 from runner.pipeline.partition import cost_of, weight_count
 from runner.pipeline.stage import Stage
 from runner.tokenizers.tokenizer import Tokenizer
-from runner.tools.plan.meta_stubs import CountingGroup, ring_share
-from runner.tools.plan.tracing import Tensors, Usage, trace
+from runner.tools.plan.tracing import CountingGroup, Tensors, Usage, ring_share, trace
 
 Numbers = NDArray[np.float64]
 Cuts = tuple[int, ...]  # the number of each stage's first layer, and then the count of layers

@@ -1,9 +1,12 @@
-"""A plan as text."""
+"""A plan as text.
+
+The best settings for each layout, and the layouts in order.
+"""
 
 import io
 import math
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich.console import Console
 from rich.table import Column, Table
@@ -21,7 +24,24 @@ from runner.tools.plan.hardware import (
     usable_bytes,
 )
 from runner.tools.plan.layouts import held_keys, overrides
-from runner.tools.plan.ranking import fits
+
+
+def fits(estimate: Estimate) -> bool:
+    return sum(estimate.memory) <= usable_bytes(estimate.config)
+
+
+def ranked(estimates: Iterable[Estimate]) -> list[Estimate]:
+    """One for each size of the mesh: those that fit by their time, then the rest by memory."""
+    best: dict[tuple[int, ...], Estimate] = {}
+    for estimate in sorted(estimates, key=_merit):
+        best.setdefault(tuple(estimate.config.parallel.axes.values()), estimate)
+    return list(best.values())
+
+
+def _merit(estimate: Estimate) -> tuple[bool, float]:
+    """The sort key. The sort is stable, so ties go to the simplest settings, which come first."""
+    return (False, estimate.seconds) if fits(estimate) else (True, sum(estimate.memory))
+
 
 WIDTH = 100
 UNITS = {"GiB": GIB, "MiB": 1 << 20, "KiB": 1 << 10}

@@ -13,8 +13,7 @@ from torch import Tensor
 from runner.config.optim import OptimConfig
 from runner.config.parallel import ParallelConfig
 from runner.config.schema import Config
-from runner.distributed.bucket_layout import BucketLayout, Member
-from runner.distributed.buckets import Bucket, BucketOptions
+from runner.distributed.buckets import Bucket, BucketLayout, BucketOptions, Member
 from runner.distributed.data_parallel import DataParallel
 from runner.distributed.initial import Initial
 from runner.distributed.mesh import Group, Mesh
@@ -26,8 +25,8 @@ from runner.distributed.whole_matrices import (
     iteration_dtype,
 )
 from runner.kernels.precision import DTYPES
-from runner.tools.plan.meta_stubs import CountingGroup, ring_share
 from runner.tools.plan.model_profile import Numbers, StageProfile
+from runner.tools.plan.tracing import CountingGroup, ring_share
 
 Build = Callable[[list[dict[str, Any]], OptimConfig, WholeMatrices], torch.optim.Optimizer]
 

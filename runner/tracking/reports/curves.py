@@ -13,8 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from runner.tracking.metrics import METRICS
-from runner.tracking.rows import Row, lines_between, row_at, rows_between, size_of
+from runner.tracking.metrics import METRICS, Row, lines_between, row_at, rows_between, size_of
 
 log = logging.getLogger(__name__)
 

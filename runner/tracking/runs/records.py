@@ -10,8 +10,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
-from runner.checkpoint.finding import peek
-from runner.checkpoint.names import checkpoints_of, saved_steps
+from runner.checkpoint.finding import checkpoints_of, peek, saved_steps
 from runner.config import keys
 from runner.config.batches import Progress
 from runner.config.request import Request

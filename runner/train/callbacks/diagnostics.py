@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from runner.distributed.placement import Shard
+from runner.exact.norm import exact_norms, own_elements
 from runner.pipeline.model import Model
-from runner.train.exact_norm import exact_norms, own_elements
 from runner.train.loop import Callback, Run
 
 Tensors = dict[str, list[Tensor]]  # by the name of a metric

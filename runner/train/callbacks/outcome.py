@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from runner.data.iterators import Samples
 from runner.errors import DivergedError
-from runner.train.callbacks.validation import Validation
+from runner.train.callbacks.evaluation import Validation
 from runner.train.divergence import explain_loss, explain_step, overflowed_weight
 from runner.train.evaluate import evaluate
 from runner.train.loop import AFTER_DIVERGENCE, Callback, Run

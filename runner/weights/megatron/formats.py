@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from runner.checkpoint import names
+from runner.checkpoint import finding
 from runner.checkpoint.finding import candidates, is_megatrons
 from runner.errors import InputError
 from runner.weights.megatron.pickles import (
@@ -88,12 +88,12 @@ def find_megatron_checkpoint(path: str) -> Path | None:
     if is_megatrons(folder):
         return folder
     found = [checkpoint for checkpoint in candidates(folder) if is_megatrons(checkpoint)]
-    if not found or not (tracker := found[0].parent / names.TRACKER).exists():
+    if not found or not (tracker := found[0].parent / finding.TRACKER).exists():
         return next(iter(found), None)
     with reading(tracker):
         named = tracker.read_text().strip()
-        step = None if named == names.RELEASE else int(named)
-    if (folder := names.get_checkpoint_name(tracker.parent, step)) not in found:
+        step = None if named == finding.RELEASE else int(named)
+    if (folder := finding.get_checkpoint_name(tracker.parent, step)) not in found:
         raise InputError(f"{tracker} names {folder.name}, which isn't there; try {found[0]}")
     return folder
 

@@ -1,0 +1,127 @@
+"""Samples from a model that is being trained.
+
+Evaluating the held-out sets during training.
+
+`eval.choices` during training.
+"""
+
+import functools
+import logging
+import math
+from collections.abc import Callable, Mapping
+
+from runner.config.generate import DEFAULT_MAX_TOKENS
+from runner.config.schema import Config
+from runner.data.choices import ChoiceSet
+from runner.data.iterators import DataIterators, HeldOut
+from runner.distributed.spans import span, untimed
+from runner.inference.codec import Codec
+from runner.inference.completion import completions
+from runner.inference.engine import Engine
+from runner.inference.options import Options, model_defaults
+from runner.inference.ranks import with_engine
+from runner.pipeline.model import Model
+from runner.tokenizers.tokenizer import Tokenizer
+from runner.train.choice_scoring import choice_accuracies
+from runner.train.divergence import explain_loss
+from runner.train.evaluate import evaluate
+from runner.train.loop import Callback, Run
+
+log = logging.getLogger(__name__)
+
+
+def is_validation_step(run: Run) -> bool:
+    return run.step == run.last_step or run.is_due(run.config.eval.every)
+
+
+class Validation(Callback):
+    """Logs the validation losses, of the EMA too, and after the last step the test loss."""
+
+    def __init__(self, data: DataIterators) -> None:
+        self.data = data
+        self.not_finite: str | None = None  # what is wrong with the last step's losses
+
+    def on_step(self, run: Run) -> None:
+        if not is_validation_step(run):
+            return
+        trainer, sets = run.trainer, next(self.data.valid)
+        with span("validation"), untimed():
+            self._log_losses(run, sets, "loss")
+            if trainer.ema is not None:
+                with trainer.ema.swapped_in():
+                    self._log_losses(run, sets, "ema_loss")
+            if run.step == run.last_step and self.data.test is not None:
+                self._log_losses(run, {"test": self.data.test}, "loss")
+        if "valid" in sets:
+            trainer.progress.valid_samples += len(sets["valid"].positions)
+
+    def _log_losses(self, run: Run, sets: Mapping[str, HeldOut], name: str) -> None:
+        trainer = run.trainer
+        for prefix, samples in sets.items():
+            metric = f"{prefix}/{name}"
+            forward = functools.partial(
+                evaluate, trainer.pipeline, samples, trainer.micro_batch, run.model.objective
+            )
+            if not (found := forward())["tokens"]:
+                log.warning("there is no %s: none of its samples has a labelled token", metric)
+                continue
+            run.log(metric, found["loss"])
+            if run.step == run.last_step and not (math.isfinite(found["loss"]) or self.not_finite):
+                cause = explain_loss(run.model, forward)
+                self.not_finite = f"the final {metric} is {found['loss']}: {cause}"
+
+
+class ChoiceAccuracy(Callback):
+    """Logs the accuracies on each multiple-choice set after each validation."""
+
+    def __init__(self, sets: Mapping[str, ChoiceSet]) -> None:
+        self.sets = sets
+
+    def on_step(self, run: Run) -> None:
+        if self.sets and is_validation_step(run):
+            with span("choices"), untimed():
+                run.row |= choice_accuracies(run.trainer.pipeline, self.sets, run.config)
+
+
+class Sampling(Callback):
+    """Continues the prompts of `generate.during_training` after each validation."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, show: Callable[[int, list[tuple[str, str]]], None]
+    ) -> None:
+        self.tokenizer, self.show = tokenizer, show
+
+    def on_start(self, run: Run) -> None:
+        if run.config.generate.during_training:  # refuse them now, not at the first validation
+            model_defaults(run.config.generate, self.tokenizer.generation)
+
+    def on_step(self, run: Run) -> None:
+        if is_validation_step(run):
+            with untimed():
+                self.show(run.step, sample(run.model, self.tokenizer, run.config))
+
+
+def sample(model: Model, tokenizer: Tokenizer, config: Config) -> list[tuple[str, str]]:
+    """On rank 0, each prompt of `generate.during_training` with its continuation.
+
+    Every rank must call this. It changes no weight and draws from no shared generator.
+    """
+    codec, prompts = Codec.of(config.model, tokenizer), config.generate.during_training
+    if not prompts:
+        return []
+
+    def continue_all(engine: Engine) -> list[tuple[str, str]]:
+        length = config.generate.max_tokens or DEFAULT_MAX_TOKENS
+        options = Options.of(config.generate, tokenizer.generation).limited_to(length)
+        texts = list(completions(codec, map(codec.encode, prompts), options, config.seed))
+        engine.add(texts)
+        while engine.load:  # unlike `complete`, this doesn't raise on non-finite logits
+            engine.step()
+        arrow = " -> " * codec.has_encoder  # an encoder's prompt is answered, not continued
+        return [(prompt + arrow, text.text) for prompt, text in zip(prompts, texts, strict=True)]
+
+    own_code = config.model.own_code
+    samples = with_engine(
+        continue_all, model, codec, config.generate, pack_weights=False, own_code=own_code
+    )
+    return samples or []
