@@ -22,16 +22,16 @@ from runner.nn.dropout import Dropout
 from runner.nn.head import VocabParallelHead
 from runner.nn.layers import VocabParallelEmbedding
 
-Part = Callable[[ModelConfig, Mesh], nn.Module]
+ModuleFactory = Callable[[ModelConfig, Mesh], nn.Module]
 
 
 @dataclass(frozen=True)
 class Parts:
     """The classes that a family's layers are made of."""
 
-    attention: Part = Attention
-    mlp: Part = Mlp
-    norm: Part = LayerNorm
+    attention: ModuleFactory = Attention
+    mlp: ModuleFactory = Mlp
+    norm: ModuleFactory = LayerNorm
     # Where a residual branch has norms: on its input, and on its output.
     pre_norm: bool = True
     post_norm: bool = False
@@ -114,7 +114,9 @@ class Block(nn.Module):
 class Head(nn.Module):
     """The final norm and the output projection, whose weight may be tied to the embedding's."""
 
-    def __init__(self, config: ModelConfig, mesh: Mesh, norm: Part, embedding: Embedding) -> None:
+    def __init__(
+        self, config: ModelConfig, mesh: Mesh, norm: ModuleFactory, embedding: Embedding
+    ) -> None:
         super().__init__()
         self.norm = norm(config, mesh)
         self.output = VocabParallelHead(

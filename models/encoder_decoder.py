@@ -36,7 +36,7 @@ class RelativeBias(nn.Module):
         super().__init__()
         self.mesh, self.relative, self.bidirectional = mesh, config.relative, bidirectional
         shape, initial = (config.relative.buckets, config.heads), Initial(std=config.init_std)
-        self.weight = parameter(*shape, initial=initial, split=(1, mesh.tp), always_gathered=True)
+        self.weight = parameter(*shape, initial=initial, split=(1, mesh.tp))
 
     def forward(self, behind: Tensor, allowed: Tensor | None) -> Tensor:
         """An additive mask, from how far keys are `behind` queries: [batch, queries, keys]."""

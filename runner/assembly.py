@@ -15,7 +15,7 @@ from runner.distributed.buckets import members_of
 from runner.distributed.data_parallel import DataParallel, Purpose
 from runner.distributed.initial import key_of
 from runner.distributed.mesh import Group, Mesh
-from runner.distributed.placement import Holding, Shard, place, placement_of
+from runner.distributed.placement import LocalStorage, Shard, place, placement_of
 from runner.errors import InputError
 from runner.exact.layers import ExactLayers
 from runner.kernels.precision import DTYPES
@@ -97,7 +97,7 @@ def get_model(
         stages.append(wrapped)
         for name, path in paths.items():
             tensor, placement = own[path], placement_of(own[path])
-            holding = holdings.get(tensor) or Holding(
+            holding = holdings.get(tensor) or LocalStorage(
                 tensor.detach(), None, placement.box, mesh.replicas
             )
             tp_replicas = same_shard[placement.copies] if placement.split else mesh.tp

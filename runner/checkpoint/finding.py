@@ -86,10 +86,10 @@ def peek(key: str, path: str) -> Checkpoint:
         manifest.model_copy(update={"files": small}).check_files(folder)
         return manifest
 
-    return newest_whole(key, path, check)[0]
+    return latest_valid_checkpoint(key, path, check)[0]
 
 
-def newest_whole(
+def latest_valid_checkpoint(
     key: str, path: str, check: Callable[[Path], Manifest]
 ) -> tuple[Checkpoint, dict[Path, str]]:
     """The first checkpoint of `path` to pass `check`, and what is wrong with those before it."""

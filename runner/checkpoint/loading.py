@@ -8,10 +8,10 @@ from typing import Protocol, TypeVar
 
 from torch import Tensor
 
-from runner.checkpoint.finding import TRACKER, Checkpoint, newest_whole, set_aside
+from runner.checkpoint.finding import TRACKER, Checkpoint, latest_valid_checkpoint, set_aside
 from runner.checkpoint.manifest import DIVERGED, DamagedError, Manifest
 from runner.checkpoint.saving import point_tracker_at
-from runner.checkpoint.tensors import Part, read_part
+from runner.checkpoint.tensors import TensorSlice, read_part
 from runner.distributed.mesh import Group
 from runner.distributed.placement import Shard
 from runner.errors import DivergedError, InputError
@@ -24,7 +24,7 @@ T = TypeVar("T")
 class Weights(Protocol):
     """A model's tensors, by Lockstep's names, of which any box can be read."""
 
-    def read(self, name: str, part: Part) -> None:
+    def read(self, name: str, part: TensorSlice) -> None:
         """Fill `part` of the tensor `name`."""
 
 
@@ -33,7 +33,7 @@ class CheckpointWeights:
     checkpoint: Checkpoint
     which: str = "model"  # or "ema"
 
-    def read(self, name: str, part: Part) -> None:
+    def read(self, name: str, part: TensorSlice) -> None:
         read(self.checkpoint, weight_key(self.checkpoint, name, self.which), part)
 
 
@@ -72,7 +72,7 @@ def load_checkpoint(
         together(folder, lambda: load(Checkpoint(folder, manifest)))
         return manifest
 
-    checkpoint, damaged = newest_whole(key, path, check)
+    checkpoint, damaged = latest_valid_checkpoint(key, path, check)
     for folder, reason in damaged.items():
         log.warning("%s is damaged: %s. Falling back to %s", folder, reason, checkpoint.folder.name)
     if repair and ranks.rank == 0:
@@ -96,17 +96,19 @@ def _warn_if_tracker_disagrees(checkpoint: Checkpoint) -> None:
         )
 
 
-def part_of(shard: Shard, values: Tensor | None = None) -> Part:
+def part_of(shard: Shard, values: Tensor | None = None) -> TensorSlice:
     """The shard's weights, or other `values` that are laid out like them."""
-    return Part(shard.value if values is None else values, shard.box, shard.placement.shape)
+    return TensorSlice(shard.value if values is None else values, shard.box, shard.placement.shape)
 
 
-def weight_parts(shards: Iterable[Shard]) -> dict[str, Part]:
+def weight_parts(shards: Iterable[Shard]) -> dict[str, TensorSlice]:
     """The weights that this rank saves, by checkpoint key. LoRA's frozen base is left out."""
-    return {f"model/{s.name}": part_of(s) for s in shards if s.counted and not s.placement.base}
+    return {
+        f"model/{s.name}": part_of(s) for s in shards if s.counted and not s.placement.frozen_base
+    }
 
 
-def read(checkpoint: Checkpoint, key: str, part: Part) -> None:
+def read(checkpoint: Checkpoint, key: str, part: TensorSlice) -> None:
     if key not in checkpoint.manifest.tensors:
         raise InputError(f"{checkpoint.folder} has no {key}, so it belongs to another model")
     read_part(checkpoint.folder, key, checkpoint.manifest.tensors[key], part)
@@ -118,7 +120,7 @@ def read_shards(shards: Iterable[Shard], weights: Weights, *, base_too: bool = F
     `Model.broadcast_weights` then fills the other copies, so that each weight is read once.
     """
     for shard in shards:
-        if shard.counted and shard.value.numel() and (base_too or not shard.placement.base):
+        if shard.counted and shard.value.numel() and (base_too or not shard.placement.frozen_base):
             weights.read(shard.name, part_of(shard))
 
 

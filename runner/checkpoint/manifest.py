@@ -95,7 +95,7 @@ class TensorGroup(BaseModel):
         return {}
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     """One tensor: the groups that hold pieces of it, each with the tensor's number in it."""
 
     shape: tuple[int, ...]
@@ -106,11 +106,11 @@ class Stored(NamedTuple):
         return ((piece, index) for group, index in self.groups for piece in group.overlapping(box))
 
 
-def index_by_name(groups: Iterable[TensorGroup]) -> dict[str, Stored]:
-    index: dict[str, Stored] = {}
+def index_by_name(groups: Iterable[TensorGroup]) -> dict[str, StoredTensor]:
+    index: dict[str, StoredTensor] = {}
     for group in groups:
         for number, name in enumerate(group.names):
-            stored = index.setdefault(name, Stored(group.shape, group.dtype, []))
+            stored = index.setdefault(name, StoredTensor(group.shape, group.dtype, []))
             stored.groups.append((group, number))
     return index
 
@@ -130,7 +130,7 @@ class Manifest(BaseModel):
     tensor_groups: list[TensorGroup] = []
 
     @functools.cached_property
-    def tensors(self) -> dict[str, Stored]:
+    def tensors(self) -> dict[str, StoredTensor]:
         return index_by_name(self.tensor_groups)
 
     def write(self, folder: Path) -> None:

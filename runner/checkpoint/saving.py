@@ -31,7 +31,7 @@ from runner.checkpoint.manifest import (
     StoredBox,
     TensorGroup,
 )
-from runner.checkpoint.tensors import Part, merge_groups, write_parts
+from runner.checkpoint.tensors import TensorSlice, merge_groups, write_parts
 from runner.config.checkpoint import CheckpointConfig
 from runner.distributed.mesh import Mesh
 from runner.errors import DivergedError, FolderLostError, RunError
@@ -115,7 +115,7 @@ class Saver:
 
     def save(
         self,
-        parts: Mapping[str, Part],
+        parts: Mapping[str, TensorSlice],
         manifest: Manifest,
         *,
         expendable: Callable[[], Iterable[Path]] = list,
@@ -174,7 +174,10 @@ class Saver:
             raise FolderLostError(self._run_dir.path)
 
     def _write(
-        self, parts: Mapping[str, Part], manifest: Manifest, before_commit: Callable[[], None]
+        self,
+        parts: Mapping[str, TensorSlice],
+        manifest: Manifest,
+        before_commit: Callable[[], None],
     ) -> None:
         step = None if manifest.release else manifest.step
         mine = finding.get_checkpoint_name(self.checkpoints, step, self.mesh.layout, self.mesh.rank)

@@ -20,13 +20,19 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
-from runner.checkpoint.manifest import CHECKSUM_BYTES, DamagedError, Stored, StoredBox, TensorGroup
+from runner.checkpoint.manifest import (
+    CHECKSUM_BYTES,
+    DamagedError,
+    StoredBox,
+    StoredTensor,
+    TensorGroup,
+)
 from runner.distributed.placement import Box, overlap, within
 from runner.errors import InputError
 
 
 @dataclass(frozen=True)
-class Part:
+class TensorSlice:
     """The values of `box` of a tensor whose full shape is `shape`."""
 
     values: Tensor
@@ -40,7 +46,7 @@ class Part:
         return self.shape, dtype, tuple(r.start for r in self.box), tuple(map(len, self.box))
 
 
-def write_parts(parts: Mapping[str, Part], folder: Path, file: str) -> list[TensorGroup]:
+def write_parts(parts: Mapping[str, TensorSlice], folder: Path, file: str) -> list[TensorGroup]:
     """Write this rank's `parts` to `file` in `folder`. With nothing to write it makes no file."""
     ordered = sorted((part.form, name) for name, part in parts.items() if part.values.numel())
     if not ordered:
@@ -72,7 +78,7 @@ def merge_groups(groups: Iterable[TensorGroup]) -> list[TensorGroup]:
     ]
 
 
-def read_part(folder: Path, key: str, stored: Stored, part: Part) -> None:
+def read_part(folder: Path, key: str, stored: StoredTensor, part: TensorSlice) -> None:
     """Fill `part` from the stored pieces that overlap it, holding one piece at a time."""
     if stored.shape != part.shape:
         raise InputError(

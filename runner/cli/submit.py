@@ -32,7 +32,7 @@ from runner.launch.slurm.sbatch import (
 from runner.tracking.run_folder import exclusive
 from runner.tracking.runs.points import RunPoint
 from runner.tracking.runs.records import TOKENIZE, JobRecords, JobResult, JobSpec
-from runner.tracking.runs.states import ACTIVE, JobState, UnreachableError, states_of_records
+from runner.tracking.runs.states import ACTIVE, JobState, SlurmUnreachableError, states_of_records
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ def _changed_states(
 ) -> dict[JobRecords, JobState]:
     try:
         now = states_of_records(waiting)
-    except UnreachableError as error:
+    except SlurmUnreachableError as error:
         log.warning("%s", error)
         return {}
     return {r: s for r, s in now.items() if r not in before or before[r].state != s.state}

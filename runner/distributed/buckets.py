@@ -20,7 +20,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from runner.distributed.mesh import Group, wait
-from runner.distributed.placement import Box, Holding, Placement, place, placement_of
+from runner.distributed.placement import Box, LocalStorage, Placement, place, placement_of
 from runner.errors import InputError
 from runner.exact.fixed_point import Accumulator, FixedPoint
 from runner.kernels.host import new_handle
@@ -28,7 +28,7 @@ from runner.kernels.matmul import MainGrad
 
 
 @dataclass(frozen=True, eq=False)
-class Member:
+class BucketParam:
     """One of a stage's parameters."""
 
     tensor: Tensor
@@ -59,7 +59,7 @@ class Member:
             p.split_dim,
             p.copies,
             p.expert,
-            p.matmul,
+            p.cast_to_compute_dtype,
             tensor.dtype,
             tensor.requires_grad,
         )
@@ -67,7 +67,7 @@ class Member:
 
 @dataclass(frozen=True)
 class BucketLayout:
-    members: tuple[Member, ...]
+    members: tuple[BucketParam, ...]
     shards: int  # how many ranks split it
 
     @cached_property
@@ -99,7 +99,7 @@ class BucketLayout:
         return range(min(span.start for span in spans), max(span.stop for span in spans))
 
     def view(self, flat: Tensor, index: int) -> Tensor:
-        """Member number `index`, in a tensor that holds the whole bucket."""
+        """Parameter number `index`, in a tensor that holds the whole bucket."""
         start, stop = (row * self.row_length for row in self.starts[index : index + 2])
         return _alias(flat[start:stop].view(self.members[index].shape))
 
@@ -128,22 +128,24 @@ class BucketLayout:
         return range(max(start, 0), stop) if max(start, 0) < stop else range(0)
 
 
-def members_of(layers: Iterable[Iterable[Tensor]], tied: Container[Tensor]) -> list[Member]:
+def members_of(layers: Iterable[Iterable[Tensor]], tied: Container[Tensor]) -> list[BucketParam]:
     """From the parameters of each of a stage's layers. Other stages have copies of those `tied`."""
     spans: dict[Tensor, range] = {}
     for index, layer in enumerate(layers):
         for tensor in layer:
             spans[tensor] = range(spans[tensor].start if tensor in spans else index, index + 1)
-    return [Member(t, placement_of(t), span, t in tied) for t, span in spans.items()]
+    return [BucketParam(t, placement_of(t), span, t in tied) for t, span in spans.items()]
 
 
-def group_into_buckets(members: Iterable[Member], elements: float) -> list[tuple[Member, ...]]:
+def group_into_buckets(
+    members: Iterable[BucketParam], elements: float
+) -> list[tuple[BucketParam, ...]]:
     """A bucket takes whole layers' members until it has `elements`, counted before any tp split.
 
     So with 0 each layer has its own. The result is in the order in which layers first need them.
     """
-    buckets: list[list[Member]] = []
-    filling: dict[object, tuple[list[Member], int]] = {}  # by kind, with their elements so far
+    buckets: list[list[BucketParam]] = []
+    filling: dict[object, tuple[list[BucketParam], int]] = {}  # by kind, with their elements so far
     for member in members:
         # Compiled kernels need each vector aligned to 16 bytes, so none may follow an odd one.
         is_odd = len(member.shape) == 1 and member.rows % 4
@@ -197,7 +199,7 @@ class Bucket:
         self._reducing: list[dist.Work] = []
         self._reduced: Tensor | None = None  # where the running collective leaves its result
 
-    def adopt_parameters(self) -> dict[Tensor, Holding]:
+    def adopt_parameters(self) -> dict[Tensor, LocalStorage]:
         """Move the parameters into the bucket. They keep their identity, and so their ties."""
         layout, rank, holdings = self.layout, self.options.shards.rank, {}
         for index, member in enumerate(layout.members):
@@ -214,8 +216,8 @@ class Bucket:
                 None if shard is None else layout.shard_view(shard, index, rank)
                 for shard in (self.decoded, self.gradient_shard)
             )
-            holdings[tensor] = Holding(value, grad, box, self.options.replicas, accumulator)
-            if member.placement.matmul and tensor.requires_grad:
+            holdings[tensor] = LocalStorage(value, grad, box, self.options.replicas, accumulator)
+            if member.placement.cast_to_compute_dtype and tensor.requires_grad:
                 vars(tensor)["handle"] = new_handle(weakref.ref(tensor), self.options.device)
             if self.gradients is not None and self._reduces(last=True):
                 tensor.register_post_accumulate_grad_hook(self._refuse_late_gradient)
@@ -368,7 +370,7 @@ class FsdpBucket(ZeroBucket):
     In between, each parameter's `.data` is this rank's shard.
     """
 
-    def adopt_parameters(self) -> dict[Tensor, Holding]:
+    def adopt_parameters(self) -> dict[Tensor, LocalStorage]:
         holdings = super().adopt_parameters()
         layout, indices = self.layout, range(len(self.parameters))
         self._weight_shard = self.master.to(self.options.compute_dtype)

@@ -23,14 +23,14 @@ from runner.distributed.buckets import (
     Bucket,
     BucketLayout,
     BucketOptions,
+    BucketParam,
     FsdpBucket,
-    Member,
     ZeroBucket,
     group_into_buckets,
 )
 from runner.distributed.mesh import Group, Mesh, wait
 from runner.distributed.overlap import StageBuckets
-from runner.distributed.placement import Holding
+from runner.distributed.placement import LocalStorage
 from runner.errors import InputError
 from runner.exact.fixed_point import FixedPoint
 from runner.kernels.precision import DTYPES
@@ -65,7 +65,7 @@ class DataParallel:
         self._versions = 0
         self._wrappers: dict[nn.Module, _TorchDdp] = {}
 
-    def plan(self, members: Sequence[Member]) -> list[BucketPlan]:
+    def plan(self, members: Sequence[BucketParam]) -> list[BucketPlan]:
         """The buckets of one stage. This allocates nothing, and `task=plan` calls it too."""
         elements = (
             0 if self._regathers else self.config.ddp.bucket_mib * MIB / 4 * self.config.parallel.tp
@@ -73,10 +73,10 @@ class DataParallel:
         return [self._plan_bucket(bucket) for bucket in group_into_buckets(members, elements)]
 
     def wrap(
-        self, stage: Stage, members: Sequence[Member]
-    ) -> tuple[nn.Module, dict[Tensor, Holding]]:
+        self, stage: Stage, members: Sequence[BucketParam]
+    ) -> tuple[nn.Module, dict[Tensor, LocalStorage]]:
         """Give `stage`'s parameters their memory. Returns it, in its DDP wrapper if it has one."""
-        buckets, holdings = [], dict[Tensor, Holding]()
+        buckets, holdings = [], dict[Tensor, LocalStorage]()
         for kind, layout, options in self.plan(members):
             buckets.append(kind(layout, options))
             holdings |= buckets[-1].adopt_parameters()
@@ -141,22 +141,26 @@ class DataParallel:
         cast = (b for b in self.buckets if b.options.compute_dtype != b.options.master_dtype)
         return sum(parameter._version for bucket in cast for parameter in bucket.parameters)
 
-    def _is_left_to_ddp(self, member: Member) -> bool:
+    def _is_left_to_ddp(self, member: BucketParam) -> bool:
         """Experts have fewer replicas than other parameters, which DDP would get wrong."""
         return self._uses_ddp and member.tensor.requires_grad and not member.placement.expert
 
-    def _plan_bucket(self, members: tuple[Member, ...]) -> BucketPlan:
+    def _plan_bucket(self, members: tuple[BucketParam, ...]) -> BucketPlan:
         first, ddp = members[0], self.config.ddp
         shards, replicas = self._groups[first.placement.expert]
         if not first.shape:  # a scalar has no rows to split
             shards, replicas = Group((self.mesh.rank,)), self.mesh.replicas
         own = first.tensor.dtype
-        is_cast = first.placement.matmul and own == torch.float32 and self.purpose != "weights"
+        is_cast = (
+            first.placement.cast_to_compute_dtype
+            and own == torch.float32
+            and self.purpose != "weights"
+        )
         compute = DTYPES[self.config.precision.name] if is_cast else own
         reduces_in_half = ddp.name == "local" and ddp.reduce_dtype != "fp32"
         reduce_dtype = DTYPES[ddp.reduce_dtype] if reduces_in_half else own
         learns = self.purpose == "training" and first.tensor.requires_grad
-        is_constant = self.purpose == "inference" or first.placement.base
+        is_constant = self.purpose == "inference" or first.placement.frozen_base
         options = BucketOptions(
             shards,
             replicas,

@@ -138,10 +138,6 @@ class Group:
                 dist.gather_object(value, values or None, self.ranks[0], self.process_group)
         return values
 
-    # Earlier names, which users' layers may use.
-    sum_, start_sum_, start_sum_scatter = all_reduce_, start_all_reduce_, start_reduce_scatter
-    gather, gather_objects = all_gather, all_gather_object
-
 
 def _starting(collective: str) -> contextlib.AbstractContextManager[None]:
     """Starting a collective takes the host's time, but none of a GPU's."""
@@ -225,10 +221,6 @@ class Mesh:
     def new_host_group(self) -> Group:
         """A new gloo group of all ranks; each thread needs its own. All ranks must call it."""
         return self._new_group("host", (self.world.ranks,), nccl=False)
-
-    # Earlier names, which users' layers may use.
-    expert_dp = property(lambda self: self.expert_replicas)
-    speaks_for_replica, side_channel = is_loss_rank, new_host_group
 
     def split_replicas(self, size: int, *, experts: bool) -> tuple[Group, Group]:
         """Split the replicas into shard groups of `size`, as in HSDP. All ranks must call it.

@@ -44,14 +44,13 @@ class Placement:
     initial: Initial | None = None  # None: the layer gave the tensor its values itself
     split_dim: int | None = None  # the dimension that is sharded over tp, if any
     copies: int = 1  # how many consecutive tp ranks hold each shard, as of a key-value head
-    partial: bool = False  # replicated over tp ranks, with a gradient that needs an all-reduce
+    grad_needs_tp_reduce: bool = False  # tp ranks hold copies, and each has part of the gradient
     expert: bool = False  # only some data-parallel ranks hold it
     stacked: bool = False  # its first dimension counts experts
-    base: bool = False  # frozen under LoRA: it has no master weights, and checkpoints leave it out
+    frozen_base: bool = False  # it has no master weights, and checkpoints leave it out
     hidden: bool = False  # a hidden matrix, or a stack of them: what Muon updates
-    matmul: bool = (
-        False  # layers use it only in the compute dtype, so ranks can exchange it in that
-    )
+    # Layers use it only in the compute dtype, so ranks can exchange it in that.
+    cast_to_compute_dtype: bool = False
 
     @property
     def split(self) -> bool:
@@ -76,8 +75,7 @@ def parameter(
     split: tuple[int, Group] | None = None,
     partial: bool = False,
     ep: Group | None = None,
-    always_gathered: bool = False,  # has no effect
-    matmul: bool = False,
+    cast_to_compute_dtype: bool = False,
     copies: int = 1,
 ) -> nn.Parameter:
     """A parameter of global `shape`, optionally `split` along a dimension over a group.
@@ -99,10 +97,10 @@ def parameter(
         initial,
         split_dim=None if split is None else split[0] % len(shape),
         copies=copies,
-        partial=partial or copies > 1,
+        grad_needs_tp_reduce=partial or copies > 1,
         expert=ep is not None and ep.size > 1,
         stacked=ep is not None,
-        matmul=matmul,
+        cast_to_compute_dtype=cast_to_compute_dtype,
     )
     place(tensor, placement)
     return tensor
@@ -119,7 +117,7 @@ def placement_of(tensor: Tensor) -> Placement:
     return placement
 
 
-class Holding(NamedTuple):
+class LocalStorage(NamedTuple):
     """What a rank owns of a tensor: all that its layer declared, or less under ZeRO and FSDP."""
 
     value: Tensor  # the master weights, plain and outside autograd
@@ -133,7 +131,13 @@ class Shard:
     """A row of the table: this rank's part of one parameter or buffer."""
 
     def __init__(
-        self, name: str, tensor: Tensor, holding: Holding, tp_replicas: Group, *, first_stage: bool
+        self,
+        name: str,
+        tensor: Tensor,
+        holding: LocalStorage,
+        tp_replicas: Group,
+        *,
+        first_stage: bool,
     ) -> None:
         self.name, self.placement = name, placement_of(tensor)
         self.tensor = tensor  # as the module holds it

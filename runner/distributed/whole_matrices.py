@@ -31,7 +31,7 @@ def iteration_dtype(compute_dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if compute_dtype == torch.float32 else torch.bfloat16
 
 
-class _Part(NamedTuple):
+class _MatrixSlice(NamedTuple):
     """A block of one matrix, and who holds it."""
 
     ranks: tuple[int, ...]  # one for each data-parallel replica
@@ -52,7 +52,7 @@ class _Part(NamedTuple):
 @dataclass(eq=False)
 class _Matrix:
     shape: tuple[int, ...]
-    parts: list[_Part] = field(default_factory=list)
+    parts: list[_MatrixSlice] = field(default_factory=list)
     replica: int = 0  # the data-parallel replica whose ranks exchange it
     owner: int = 0
 
@@ -60,7 +60,7 @@ class _Matrix:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def sources(self) -> list[_Part]:
+    def sources(self) -> list[_MatrixSlice]:
         """Parts that cover the matrix once: the owner's own, wherever it has one."""
         own = {part.box: part for part in self.parts if part.ranks[self.replica] == self.owner}
         return [own.get(part.box, part) for part in self.parts if part.first_copy]
@@ -70,10 +70,10 @@ class _Matrix:
 class _Routes:
     """One rank's share in moving parts between their holders and their owners, by peer."""
 
-    held: dict[int, list[_Part]] = field(default_factory=dict)
+    held: dict[int, list[_MatrixSlice]] = field(default_factory=dict)
     owned: dict[int, list[tuple[_Matrix, Box]]] = field(default_factory=dict)
 
-    def add(self, matrix: _Matrix, parts: Iterable[_Part], rank: int) -> None:
+    def add(self, matrix: _Matrix, parts: Iterable[_MatrixSlice], rank: int) -> None:
         for part in parts:
             if (holder := part.ranks[matrix.replica]) == rank:
                 self.held.setdefault(matrix.owner, []).append(part)
@@ -179,7 +179,9 @@ class WholeMatrices:
         torch._foreach_copy_(_split_like(flat, views), views)
         return flat
 
-    def _plan_broadcasts(self, matrices: Iterable[_Matrix]) -> Iterator[tuple[int, list[_Part]]]:
+    def _plan_broadcasts(
+        self, matrices: Iterable[_Matrix]
+    ) -> Iterator[tuple[int, list[_MatrixSlice]]]:
         """Each broadcast's source replica and parts, in an order on which the replicas agree."""
         by_source = defaultdict(list)
         for matrix in matrices:
@@ -203,7 +205,7 @@ def _find_matrices(shards: Mapping[int, Shard], mesh: Mesh) -> list[_Matrix]:
         for name, shape, ranks, index, box, first_copy in theirs:
             stacked = len(shape) == 3
             for local, expert in enumerate(box[0] if stacked else [0]):
-                part = _Part(ranks, index, local if stacked else None, box[-2:], first_copy)
+                part = _MatrixSlice(ranks, index, local if stacked else None, box[-2:], first_copy)
                 matrices.setdefault((name, expert), _Matrix(shape[-2:])).parts.append(part)
     return list(matrices.values())
 

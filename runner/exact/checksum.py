@@ -22,7 +22,7 @@ class Checksum:
 
     def __init__(self, model: Model) -> None:
         self.mesh = model.mesh
-        self.parts = [_Part(shard) for shard in model.shards if shard.first_copy]
+        self.parts = [_OwnRows(shard) for shard in model.shards if shard.first_copy]
 
     def __call__(self) -> int:
         """All ranks must call it."""
@@ -31,7 +31,7 @@ class Checksum:
         return sum(map(int, gather_scalars({"sum": mine}, self.mesh)["sum"].tolist())) % MODULUS
 
 
-class _Part:
+class _OwnRows:
     """The rows of a shard that this rank sums. Its replicas take the others."""
 
     def __init__(self, shard: Shard) -> None:

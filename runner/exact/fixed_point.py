@@ -34,7 +34,7 @@ class FixedPoint:
             extremes = torch.stack(values.aminmax()).float()
             self._extremes.append(extremes * (terms / HEADROOM) if terms > HEADROOM else extremes)
 
-    def fullness(self, micro_batches: int) -> Tensor | float:
+    def overflow_ratio(self, micro_batches: int) -> Tensor | float:
         """Below 1, no sum of the step's `micro_batches` overflowed. It keeps an inf or a NaN."""
         if not self._extremes:
             return 0.0

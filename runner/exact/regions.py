@@ -45,7 +45,9 @@ def mark_split(x: Tensor) -> Tensor:
 def is_split(x: Tensor) -> bool:
     """Whether `x` is marked, or is a parameter that is used on this rank's share of features."""
     placement = vars(x).get("placement")
-    return "is_split" in vars(x) or bool(placement and (placement.split or placement.partial))
+    return "is_split" in vars(x) or bool(
+        placement and (placement.split or placement.grad_needs_tp_reduce)
+    )
 
 
 def by_slices(

@@ -37,7 +37,9 @@ def broadcast_use(parameter: Tensor, shape: torch.Size, tp_size: int) -> Tensor:
 def shared_parameters(layers: Iterable[nn.Module]) -> set[Tensor]:
     """Those that several of `layers` hold, apart from the ones that matmuls add to in place."""
     holders = Counter(parameter for layer in layers for parameter in layer.parameters())
-    return {p for p, count in holders.items() if count > 1 and not placement_of(p).matmul}
+    return {
+        p for p, count in holders.items() if count > 1 and not placement_of(p).cast_to_compute_dtype
+    }
 
 
 def held_parameters(owners: Iterable[nn.Module]) -> list[Held]:

@@ -10,7 +10,7 @@ from runner.inference.steps import Step
 POSITIONS_MULTIPLE = 64  # a slot's length is rounded up to this, so that it is seldom resized
 
 
-class Cache:
+class KvCache:
     """Each running sequence has a slot, which holds its keys and values for every position.
 
     The occupied slots are consecutive, so attention reads a view of them, and nothing is copied.

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from runner.inference.cache import Cache
+from runner.inference.cache import KvCache
 from runner.inference.codec import Codec
 from runner.inference.replica import Replica
 from runner.inference.steps import Row, SamplingParams, Score, Step
@@ -67,7 +67,7 @@ def _only_the_cache_mixes_positions(run: RunStep, codec: Codec) -> bool:
     return all(abs(a - b) <= SAME_SHAPES_TOLERANCE for a, b in pairs)
 
 
-class _ReplayingCache(Cache):
+class _ReplayingCache(KvCache):
     """Gives each layer the keys and values of its first pass, whatever it brings later."""
 
     def __init__(self) -> None:

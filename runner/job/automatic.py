@@ -66,7 +66,7 @@ def _state_bytes(config: Config) -> float:
         placement = placement_of(tensor)
         ep = layout.ep if placement.expert else 1
         own_shards = max(1, shards // ep)
-        used, updated = (itemsize, 0) if placement.base else (for_passes, for_updates)
+        used, updated = (itemsize, 0) if placement.frozen_base else (for_passes, for_updates)
         if is_fsdp and not ddp.keep_gathered:
             used, updated = 0, used + updated
         total += tensor.numel() / ep * (used + updated / own_shards)

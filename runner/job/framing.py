@@ -24,7 +24,7 @@ from runner.data.indexed import read_meta
 from runner.data.iterators import sample_counts
 from runner.data.preprocessing.corpus import Corpus, begin_token_of, check_named_fields
 from runner.errors import InputError
-from runner.weights.saved import Origin
+from runner.weights.saved import LockstepCheckpoint
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +91,7 @@ def _datasets(config: Config, corpus: Corpus) -> Datasets:
 MAX_FITTED = 8192  # tokens in a sample, for a new model whose positions are not given
 
 
-def with_framing(request: Request, corpus: Corpus, origin: Origin | None) -> Request:
+def with_framing(request: Request, corpus: Corpus, origin: LockstepCheckpoint | None) -> Request:
     """Fill in `data.packing`, and see to it that whole records fit into a sample."""
     check_named_fields(request.config.data, request.is_singled_out)
     _refuse_held_out_prompts_in_windows(request, corpus, origin)
@@ -112,7 +112,9 @@ def with_framing(request: Request, corpus: Corpus, origin: Origin | None) -> Req
     return request
 
 
-def split_of_own_data(request: Request, corpus: Corpus, origin: Origin | None) -> dict[str, Any]:
+def split_of_own_data(
+    request: Request, corpus: Corpus, origin: LockstepCheckpoint | None
+) -> dict[str, Any]:
     """For an evaluation of the run's own data in another place: the keys of its held-out part."""
     if origin is None or not request.task.needs_weights or request.is_set("data.split"):
         return {}
@@ -125,7 +127,7 @@ def split_of_own_data(request: Request, corpus: Corpus, origin: Origin | None) -
     return {key: value for key, value in own.items() if not request.is_given(key)}
 
 
-def _packing(request: Request, corpus: Corpus, origin: Origin | None) -> str:
+def _packing(request: Request, corpus: Corpus, origin: LockstepCheckpoint | None) -> str:
     """A run on plain text passes on `stream`, which was never a choice to cut prompts off."""
     if origin is not None and corpus.has_prompts and not request.is_given("data.packing"):
         saved = origin.peek().manifest
@@ -135,7 +137,7 @@ def _packing(request: Request, corpus: Corpus, origin: Origin | None) -> str:
 
 
 def _refuse_held_out_prompts_in_windows(
-    request: Request, corpus: Corpus, origin: Origin | None
+    request: Request, corpus: Corpus, origin: LockstepCheckpoint | None
 ) -> None:
     """A run has one packing, and that of plain text would cut completions from their prompts."""
     if request.is_given("data.packing") or request.config.model.encoder_decoder:
@@ -173,7 +175,7 @@ def _keys_without_effect(request: Request, corpus: Corpus) -> Iterator[str]:
             )
 
 
-def _reads_as_saved(request: Request, corpus: Corpus, origin: Origin) -> bool:
+def _reads_as_saved(request: Request, corpus: Corpus, origin: LockstepCheckpoint) -> bool:
     """Whether this resumes or evaluates a run on the samples that it has accepted already."""
     saved, data = origin.peek().manifest, request.config.data
     is_new_run = request.task.optimizes and not origin.whole_state

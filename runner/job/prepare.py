@@ -19,7 +19,7 @@ from runner.launch.ranks import prepare_to_run, run_on_ranks
 from runner.lora.adapters import source_with_adapters
 from runner.lora.base import Base, base_of
 from runner.tokenizers.generation_config import GenerationConfig
-from runner.weights.saved import Origin
+from runner.weights.saved import LockstepCheckpoint
 from runner.weights.source import WeightSource
 
 if TYPE_CHECKING:
@@ -41,9 +41,9 @@ class Job:
     base: Base | None = None  # under LoRA, where `source` has only the adapters
 
     @property
-    def origin(self) -> Origin | None:
+    def origin(self) -> LockstepCheckpoint | None:
         """The source, if it is a checkpoint of Lockstep's own."""
-        return self.source if isinstance(self.source, Origin) else None
+        return self.source if isinstance(self.source, LockstepCheckpoint) else None
 
     @property
     def data(self) -> "Corpus":
@@ -84,7 +84,7 @@ def prepare_job(request: Request) -> Job:
     (source, base), corpus = _fetched_sources(config), None
     came_with_weights = tokenizer is not None
     if task.reads_data:
-        origin = source if isinstance(source, Origin) else None
+        origin = source if isinstance(source, LockstepCheckpoint) else None
         request, corpus = _with_corpus(request, tokenizer, origin)
         config = request.config
     tokenizer = tokenizer_of_job(config.data, tokenizer, corpus, generation)
@@ -111,7 +111,7 @@ def prepare_job(request: Request) -> Job:
 
 
 def _with_corpus(
-    request: Request, tokenizer: "Tokenizer | None", origin: Origin | None
+    request: Request, tokenizer: "Tokenizer | None", origin: LockstepCheckpoint | None
 ) -> "tuple[Request, Corpus]":
     """The data as tokens, and the request with the keys that depend on what it holds."""
     from runner.data.preprocessing.corpus import prepare_corpus

@@ -9,7 +9,7 @@ from runner.weights.exported import Export, is_export
 from runner.weights.megatron.formats import find_megatron_checkpoint
 from runner.weights.megatron.source import Megatron
 from runner.weights.pretrained import Pretrained
-from runner.weights.saved import Average, Origin
+from runner.weights.saved import Average, LockstepCheckpoint
 from runner.weights.source import WeightSource
 
 
@@ -17,14 +17,16 @@ def source_of(config: Config) -> WeightSource | None:
     """In training, a checkpoint in `run_dir` wins. Other tasks fall back on `run_dir`."""
     task, which = task_named(config.task), config.checkpoint.weights
     own = (
-        Origin("run_dir", config.run_dir, which=which) if has_checkpoints(config.run_dir) else None
+        LockstepCheckpoint("run_dir", config.run_dir, which=which)
+        if has_checkpoints(config.run_dir)
+        else None
     )
     if own and task.owns_run_dir:
         return own
     if paths := config.checkpoint.load_paths:
         return source_at(paths, which)
     if config.checkpoint.branch is not None:
-        return Origin("checkpoint.branch", config.checkpoint.branch, which=which)
+        return LockstepCheckpoint("checkpoint.branch", config.checkpoint.branch, which=which)
     if own and (task.needs_weights or task.replays_batches):
         return own
     if config.model.pretrained is not None:
@@ -32,10 +34,10 @@ def source_of(config: Config) -> WeightSource | None:
     return None
 
 
-def origin_of(config: Config) -> Origin | None:
+def origin_of(config: Config) -> LockstepCheckpoint | None:
     """The source, if it is a checkpoint of Lockstep's own."""
     source = source_of(config)
-    return source if isinstance(source, Origin) else None
+    return source if isinstance(source, LockstepCheckpoint) else None
 
 
 def source_at(paths: Sequence[str], which: str) -> WeightSource:
@@ -46,4 +48,4 @@ def source_at(paths: Sequence[str], which: str) -> WeightSource:
         return Export("checkpoint.load", paths[0])
     if folder := find_megatron_checkpoint(paths[0]):
         return Megatron("checkpoint.load", paths[0], folder)
-    return Origin("checkpoint.load", paths[0], which=which)
+    return LockstepCheckpoint("checkpoint.load", paths[0], which=which)

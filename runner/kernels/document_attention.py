@@ -52,7 +52,7 @@ class Segments(NamedTuple):
         return cls(row * queries + np.maximum(column - (keys - queries), 0), offsets)
 
 
-class Block(NamedTuple):
+class AttentionBlock(NamedTuple):
     """Parts of some documents, as indices of tokens. Each is padded by repeating its last token."""
 
     queries: Tensor  # [documents, positions]: the tokens of the last columns of `keys`
@@ -86,7 +86,7 @@ class Block(NamedTuple):
 
 def blocks(
     segments: Segments, window: int | None, device: torch.device, dropout: float
-) -> Iterator[Block]:
+) -> Iterator[AttentionBlock]:
     """Blocks in which every query comes once, with all the keys that it sees."""
     lengths = np.diff(segments.queries)
     for chosen, earlier in _batches(segments, BATCH_TOKENS[device.type]):
@@ -103,7 +103,7 @@ def blocks(
             own, real = queries[:, first : first + step], is_real[:, first : first + step]
             oldest = max(0, earlier + first - window + 1) if window else 0
             parts = own, keys[:, oldest : earlier + first + step], np.flatnonzero(real), own[real]
-            yield Block._make([*(to_device(part, device) for part in parts), window])
+            yield AttentionBlock._make([*(to_device(part, device) for part in parts), window])
 
 
 def _batches(segments: Segments, tokens: int) -> Iterator[tuple[Offsets, int]]:

@@ -23,7 +23,7 @@ def check_host_memory(config: Config) -> None:
         return
     tensors = declared_tensors(config).values()
     parameters = sum(tensor.numel() for tensor in tensors)
-    base = sum(tensor.numel() for tensor in tensors if placement_of(tensor).base)  # of LoRA
+    base = sum(tensor.numel() for tensor in tensors if placement_of(tensor).frozen_base)  # of LoRA
     copies = 1
     if task_named(config.task).optimizes and not config.train.freeze and not config.model.provider:
         copies = 4 if config.optim.name == "adamw" else 2  # gradients, and Adam's two moments

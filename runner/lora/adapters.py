@@ -17,7 +17,7 @@ from runner.tokenizers.generation_config import GenerationConfig
 from runner.tokenizers.repository import GENERATION_CONFIG
 from runner.weights.hub import open_pretrained
 from runner.weights.pretrained import Pretrained
-from runner.weights.saved import Origin
+from runner.weights.saved import LockstepCheckpoint
 from runner.weights.seeded import InitialWeights, Seeded
 from runner.weights.source import WeightSource
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from runner.checkpoint.loading import Weights
-    from runner.checkpoint.tensors import Part
+    from runner.checkpoint.tensors import TensorSlice
     from runner.distributed.mesh import Group
     from runner.tokenizers.tokenizer import Tokenizer
 
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 def source_with_adapters(config: Config) -> WeightSource | None:
     """`source_of`, which under LoRA becomes the base, unless it is a checkpoint of adapters."""
     source, lora = source_of(config), config.model.lora
-    if not lora.rank or (isinstance(source, Origin) and source.peek().manifest.base):
+    if not lora.rank or (isinstance(source, LockstepCheckpoint) and source.peek().manifest.base):
         return source
     base = source or Seeded()
     if lora.adapter is None:
@@ -85,7 +85,7 @@ class NewAdapters(WeightSource):
 
 
 class _InitialAdapters(InitialWeights):
-    def read(self, name: str, part: "Part") -> None:
+    def read(self, name: str, part: "TensorSlice") -> None:
         from runner.lora.layers import is_adapter
 
         if is_adapter(name):
@@ -159,7 +159,7 @@ class PeftAdapter(NewAdapters):
     def _generation_of_base(self) -> GenerationConfig:
         from runner.tokenizers.tokenizer import load_saved_tokenizer
 
-        if isinstance(self.base, Origin):
+        if isinstance(self.base, LockstepCheckpoint):
             return load_saved_tokenizer(self.base.peek().folder / TOKENIZER).generation
         if isinstance(self.base, Pretrained):
             with open_pretrained(self.base.path) as repository:

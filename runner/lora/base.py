@@ -37,7 +37,7 @@ from runner.lora.peft_folder import (
 from runner.tokenizers.generation_config import GenerationConfig
 from runner.tokenizers.repository import MODEL_CONFIG, open_repository, without_revision
 from runner.weights.pretrained import Pretrained
-from runner.weights.saved import Origin, architecture_of
+from runner.weights.saved import LockstepCheckpoint, architecture_of
 from runner.weights.seeded import Seeded
 from runner.weights.source import WeightSource
 
@@ -123,13 +123,13 @@ class Base:
                 source = source_at(record.load if moved else places, record.weights)
                 if moved:  # to a place that may be a run, and not yet its checkpoint
                     record = record.model_copy(update={"load": list(source.locations())})
-                if isinstance(source, Origin):
+                if isinstance(source, LockstepCheckpoint):
                     source.peek()
             return replace(base, record=record, source=source.fetched())
 
     def architecture(self, config: Config) -> dict[str, Any]:
         """The keys of the base itself, which a run or an adapter may have changed."""
-        if isinstance(self.source, Origin):
+        if isinstance(self.source, LockstepCheckpoint):
             return architecture_of(self.source.peek())
         return self.source.settings(config)
 
@@ -150,7 +150,9 @@ class Base:
         from runner.lora.fingerprint import FingerprintedWeights, fingerprint_of
         from runner.lora.peft_tensors import PeftMergedWeights
 
-        frozen = {name for name, t in declared_tensors(config).items() if placement_of(t).base}
+        frozen = {
+            name for name, t in declared_tensors(config).items() if placement_of(t).frozen_base
+        }
         checksums: dict[str, int] = {}
         changes = self.adapter and self._changes(self.adapter, config)
 
@@ -173,14 +175,14 @@ class Base:
         import torch
 
         from runner.assembly import whole_tensors
-        from runner.checkpoint.tensors import Part
+        from runner.checkpoint.tensors import TensorSlice
         from runner.distributed.mesh import Group
         from runner.distributed.placement import whole
 
         def read_all(weights: "Weights") -> None:
             for name, tensor in whole_tensors(without_lora(config)).items():
                 values = torch.empty_like(tensor, device="cpu")
-                weights.read(name, Part(values, whole(tensor.shape), tuple(tensor.shape)))
+                weights.read(name, TensorSlice(values, whole(tensor.shape), tuple(tensor.shape)))
 
         return str(self.load(config, Group(), read_all).fingerprint)
 
@@ -231,7 +233,7 @@ class Base:
 
 def base_of(config: Config, adapters: WeightSource | None) -> Base | None:
     """The base that a job with the source `adapters` needs, if it uses LoRA."""
-    if isinstance(adapters, Origin):
+    if isinstance(adapters, LockstepCheckpoint):
         return _base_of_checkpoint(config, adapters)
     if not isinstance(adapters, NewAdapters):
         return None
@@ -259,7 +261,7 @@ def absolute(place: str) -> str:
     return str(path.resolve()) if path.exists() else place
 
 
-def _base_of_checkpoint(config: Config, origin: Origin) -> Base | None:
+def _base_of_checkpoint(config: Config, origin: LockstepCheckpoint) -> Base | None:
     checkpoint = origin.peek()
     if (saved := checkpoint.manifest.base) is None:
         return None
@@ -364,18 +366,19 @@ def read_adapters(
     import torch
 
     from runner.assembly import declared_tensors
-    from runner.checkpoint.tensors import Part
+    from runner.checkpoint.tensors import TensorSlice
     from runner.distributed.placement import placement_of, whole
     from runner.lora.layers import is_adapter
 
     tensors = {
         name: torch.empty(tensor.shape, dtype=tensor.dtype)
         for name, tensor in declared_tensors(config).items()
-        if is_adapter(name) or (isinstance(source, Origin) and not placement_of(tensor).base)
+        if is_adapter(name)
+        or (isinstance(source, LockstepCheckpoint) and not placement_of(tensor).frozen_base)
     }
 
     def fill(weights: "Weights") -> None:
         for name, tensor in tensors.items():
-            weights.read(name, Part(tensor, whole(tensor.shape), tuple(tensor.shape)))
+            weights.read(name, TensorSlice(tensor, whole(tensor.shape), tuple(tensor.shape)))
 
     return tensors, source.load(config, ranks, fill)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from runner.checkpoint.loading import Weights
-from runner.checkpoint.tensors import Part
+from runner.checkpoint.tensors import TensorSlice
 from runner.distributed.initial import key_of
 from runner.distributed.mesh import Group
 
@@ -24,7 +24,7 @@ class FingerprintedWeights:
     names: Container[str]
     checksums: dict[str, int]
 
-    def read(self, name: str, part: Part) -> None:
+    def read(self, name: str, part: TensorSlice) -> None:
         if name not in self.names:
             self.weights.read(name, part)
             return
@@ -37,7 +37,7 @@ class FingerprintedWeights:
         values.copy_(unrounded.values)
 
 
-def checksum_of(name: str, part: Part) -> int:
+def checksum_of(name: str, part: TensorSlice) -> int:
     """The term of the sum that `part` of the tensor `name` contributes."""
     total = np.atleast_1d(part.values.float().numpy().view(np.uint32))
     for dim, indices in reversed(list(enumerate(part.box or (range(1),)))):

@@ -170,7 +170,7 @@ def add_adapters(
         for path, module in layer.named_modules(prefix=name)
     }
     for tensor in (tensor for layer in layers.values() for tensor in layer.parameters()):
-        place(tensor.requires_grad_(False), replace(placement_of(tensor), base=True))
+        place(tensor.requires_grad_(False), replace(placement_of(tensor), frozen_base=True))
     shared: dict[str, nn.Parameter] = {}
     for name, layer in _targets(modules, config.targets).items():
         inputs = placement_of(layer.weight).shape[1]
@@ -217,7 +217,9 @@ def _factor(weight: Tensor, dim: int, rank: int, initial: Initial) -> nn.Paramet
     shape = (like.shape[0], rank) if dim == 0 else (rank, like.shape[1])
     box = (like.box[0], range(rank)) if dim == 0 else (range(rank), like.box[1])
     if like.split_dim == dim:
-        placement = replace(like, shape=shape, box=box, matmul=False, base=False)
+        placement = replace(
+            like, shape=shape, box=box, cast_to_compute_dtype=False, frozen_base=False
+        )
     else:
         placement = Placement(shape, box)
     factor = nn.Parameter(torch.empty([len(part) for part in box], device="meta"))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.checkpoint.loading import Weights
-from runner.checkpoint.tensors import Part
+from runner.checkpoint.tensors import TensorSlice
 from runner.distributed.placement import whole, within
 from runner.errors import InputError
 from runner.lora.layers import AdaptableLinear, TokenTable
@@ -40,7 +40,7 @@ class MergedWeights:
                 a, b = (trained[paths[factor][0]] for factor in (module.lora_A, module.lora_B))
                 self.factors[name] = a, b * module.adapter_scale
 
-    def read(self, name: str, part: Part) -> None:
+    def read(self, name: str, part: TensorSlice) -> None:
         index = within(part.box, whole(part.shape))
         if name in self.trained:
             part.values.copy_(self.trained[name][index])

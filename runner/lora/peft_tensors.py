@@ -23,7 +23,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from runner.checkpoint.loading import Weights
-from runner.checkpoint.tensors import Part
+from runner.checkpoint.tensors import TensorSlice
 from runner.config.model import ModelConfig
 from runner.distributed.placement import overlap, whole, within
 from runner.lora.layers import is_adapter
@@ -72,7 +72,7 @@ def token_rows_of(model: ModelConfig, base: Weights) -> dict[str, Tensor]:
             places = list(run)  # of consecutive ids, which take one read
             start, stop = places[0], places[-1] + 1
             box = range(start + shift, stop + shift), range(model.hidden)
-            base.read(weight, Part(rows[start:stop], box, shape))
+            base.read(weight, TensorSlice(rows[start:stop], box, shape))
     return found
 
 
@@ -131,7 +131,7 @@ class PeftWeights:
                 rows = self.stored[saved.tensors["token_rows"]]
                 self.offsets[name][places] = rows.float() - base_rows[name][places]
 
-    def read(self, name: str, part: Part) -> None:
+    def read(self, name: str, part: TensorSlice) -> None:
         if not is_adapter(name):
             return
         index = within(part.box, whole(part.shape))
@@ -267,7 +267,9 @@ class PeftChanges:
 
     def _from_base(self, name: str, base: Weights) -> Tensor:
         shape = self.shapes[name]
-        base.read(self._in_base(name), Part(values := torch.empty(shape), whole(shape), shape))
+        base.read(
+            self._in_base(name), TensorSlice(values := torch.empty(shape), whole(shape), shape)
+        )
         return values
 
     @functools.cached_property
@@ -283,7 +285,7 @@ class PeftMergedWeights:
     base: Weights
     checked: Weights
 
-    def read(self, name: str, part: Part) -> None:
+    def read(self, name: str, part: TensorSlice) -> None:
         if not self.changes.changes(name):
             self.checked.read(name, part)
             return

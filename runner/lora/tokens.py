@@ -17,12 +17,12 @@ from runner.config.task import task_named
 from runner.errors import InputError
 from runner.lora.adapters import PeftAdapter
 from runner.lora.peft_folder import PeftFolder
-from runner.weights.saved import Origin
+from runner.weights.saved import LockstepCheckpoint
 from runner.weights.source import WeightSource
 
 if TYPE_CHECKING:
     from runner.checkpoint.loading import Weights
-    from runner.checkpoint.tensors import Part
+    from runner.checkpoint.tensors import TensorSlice
     from runner.data.preprocessing.corpus import Corpus
     from runner.tokenizers.tokenizer import Tokenizer
 
@@ -39,8 +39,10 @@ def with_trained_tokens(
     if not lora.rank:
         return config
     ids = stored = _stored_tokens(config, source)
-    is_continued = isinstance(source, Origin) and source.whole_state
-    if not isinstance(source, Origin) or (task_named(config.task).optimizes and not is_continued):
+    is_continued = isinstance(source, LockstepCheckpoint) and source.whole_state
+    if not isinstance(source, LockstepCheckpoint) or (
+        task_named(config.task).optimizes and not is_continued
+    ):
         added = _automatic(config, tokenizer, corpus) if lora.tokens == "auto" else lora.tokens
         ids = sorted({*stored, *added})
     if lora.tokens != "auto" and lora.token_ids != ids:
@@ -52,7 +54,9 @@ def with_trained_tokens(
     return keys.replace(config, {KEY: ids})
 
 
-def with_added_tokens(weights: "Weights", config: Config, origin: Origin | None) -> "Weights":
+def with_added_tokens(
+    weights: "Weights", config: Config, origin: LockstepCheckpoint | None
+) -> "Weights":
     """The `weights` of `origin`, and zeros for the rows of the tokens that `config` adds."""
     ids = config.model.lora.token_ids
     if origin is None or (stored := _stored_tokens(config, origin)) == ids:
@@ -65,10 +69,10 @@ class _MoreRows:
     weights: "Weights"
     places: list[int]  # of the stored rows among all
 
-    def read(self, name: str, part: "Part") -> None:
+    def read(self, name: str, part: "TensorSlice") -> None:
         import torch
 
-        from runner.checkpoint.tensors import Part
+        from runner.checkpoint.tensors import TensorSlice
         from runner.distributed.placement import whole, within
 
         if not name.endswith(".lora_tokens"):
@@ -76,7 +80,7 @@ class _MoreRows:
             return
         rows, shape = torch.zeros(part.shape), (len(self.places), part.shape[1])
         if self.places:
-            self.weights.read(name, Part(stored := torch.empty(shape), whole(shape), shape))
+            self.weights.read(name, TensorSlice(stored := torch.empty(shape), whole(shape), shape))
             rows[self.places] = stored
         part.values.copy_(rows[within(part.box, whole(part.shape))])
 
@@ -85,7 +89,9 @@ def _stored_tokens(config: Config, source: WeightSource | None) -> list[int]:
     """A checkpoint of format 3 has none."""
     if isinstance(source, PeftAdapter):
         return PeftFolder(source.path).token_ids(config.model)
-    saved = source.peek().manifest.config.get(KEY) if isinstance(source, Origin) else None
+    saved = (
+        source.peek().manifest.config.get(KEY) if isinstance(source, LockstepCheckpoint) else None
+    )
     return saved if isinstance(saved, list) else []
 
 

@@ -75,7 +75,7 @@ class ExpertLinear(nn.Module):
             initial=Initial(std=std),
             split=(split, mesh.tp),
             ep=mesh.ep,
-            matmul=True,
+            cast_to_compute_dtype=True,
         )
         self.bias_share = 1.0 if split == 1 else 1 / mesh.tp_slices
         outputs_split = (1, mesh.tp) if split == 1 else None

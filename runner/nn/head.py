@@ -178,7 +178,7 @@ class VocabParallelHead(TokenTable):
         self.mesh, self.vocab_size, initial = mesh, vocab_size, Initial(std=std)
         self.ids = mesh.tp.share(vocab_size)
         self.weight = parameter(
-            vocab_size, hidden, initial=initial, split=(0, mesh.tp), matmul=True
+            vocab_size, hidden, initial=initial, split=(0, mesh.tp), cast_to_compute_dtype=True
         )
         self.softmax_loss_ = SoftmaxLoss(logit_cap, z_loss)
         self.statistics = ["train/z_loss"] if z_loss else []

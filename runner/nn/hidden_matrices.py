@@ -20,7 +20,9 @@ def mark_hidden_matrices(layers: Iterable[nn.Module]) -> None:
         own = set(module.parameters(recurse=False))
         if isinstance(module, nn.Embedding | VocabParallelEmbedding):
             excluded |= own
-        elif isinstance(module, nn.Linear) or any(placement_of(p).matmul for p in own):
+        elif isinstance(module, nn.Linear) or any(
+            placement_of(p).cast_to_compute_dtype for p in own
+        ):
             linear |= own
     for weight in linear - excluded:
         placement = placement_of(weight)

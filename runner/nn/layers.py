@@ -39,7 +39,7 @@ class ColumnParallelLinear(AdaptableLinear):
         super().__init__()
         self.mesh = mesh
         sharded = functools.partial(parameter, split=(0, mesh.tp), copies=copies)
-        self.weight = sharded(outputs, inputs, initial=Initial(std=std), matmul=True)
+        self.weight = sharded(outputs, inputs, initial=Initial(std=std), cast_to_compute_dtype=True)
         self.bias = sharded(outputs, initial=Initial()) if bias else None
         # Set by `project`: the input, the weight and the bias that it used, and the output.
         self.precomputed: tuple[Tensor, Tensor, Tensor | None, Tensor] | None = None
@@ -89,7 +89,9 @@ class RowParallelLinear(AdaptableLinear):
     ) -> None:
         super().__init__()
         self.mesh, split = mesh, (1, mesh.tp)
-        self.weight = parameter(outputs, inputs, initial=Initial(std=std), split=split, matmul=True)
+        self.weight = parameter(
+            outputs, inputs, initial=Initial(std=std), split=split, cast_to_compute_dtype=True
+        )
         self.bias = parameter(outputs, initial=Initial()) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
@@ -109,7 +111,7 @@ class VocabParallelEmbedding(TokenTable):
         super().__init__()
         self.mesh, self.ids, initial = mesh, mesh.tp.share(vocab_size), Initial(std=std)
         self.weight = parameter(
-            vocab_size, hidden, initial=initial, split=(0, mesh.tp), matmul=True
+            vocab_size, hidden, initial=initial, split=(0, mesh.tp), cast_to_compute_dtype=True
         )
 
     def forward(self, tokens: Tensor) -> Tensor:

@@ -85,7 +85,9 @@ class Model(list[nn.Module]):
         sequence_parallel = self.mesh.sequence_parallel
         partial: dict[Group, list[Tensor]] = {}
         for shard in self.trainable:
-            if shard.placement.partial or (sequence_parallel and not shard.placement.split):
+            if shard.placement.grad_needs_tp_reduce or (
+                sequence_parallel and not shard.placement.split
+            ):
                 partial.setdefault(shard.tp_replicas, []).append(shard.accumulator)
         for group, grads in partial.items():
             if group.size > 1 and any(grad.numel() for grad in grads):
@@ -155,7 +157,7 @@ def _check(model: Model, tensors: Mapping[Shard, Tensor], problem: str) -> None:
     model.broadcast({shard: [sample] for shard, sample in counted.items()})
     tolerance = CPU_TOLERANCE if model.mesh.device.type == "cpu" else GPU_TOLERANCE
     differing = [
-        (shard.name, shard.tp_replicas.size > 1 and not shard.placement.partial)
+        (shard.name, shard.tp_replicas.size > 1 and not shard.placement.grad_needs_tp_reduce)
         for shard in mine
         if (mine[shard] - counted[shard]).norm() > tolerance * counted[shard].norm()
     ]

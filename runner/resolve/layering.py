@@ -53,7 +53,7 @@ EXACT_SIZES = ("train.exact_max_tp", "train.micro_batch")
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredSettings:
     """What a checkpoint, a published model or an adapter says about config keys."""
 
     name: str  # for messages
@@ -65,7 +65,7 @@ class Stored:
         return bool(self.values.get("model.lora.rank"))
 
 
-def resolve(request: Request, layers: Sequence[Stored]) -> tuple[Request, list[str]]:
+def resolve(request: Request, layers: Sequence[StoredSettings]) -> tuple[Request, list[str]]:
     """The request with all that it inherits, and its conflicts. Earlier `layers` beat later."""
     problems: list[str] = []
     decided = set(request.inherited)
@@ -79,7 +79,7 @@ def resolve(request: Request, layers: Sequence[Stored]) -> tuple[Request, list[s
 class _Layering:
     """One stored config under one request."""
 
-    def __init__(self, request: Request, stored: Stored) -> None:
+    def __init__(self, request: Request, stored: StoredSettings) -> None:
         self.request, self.stored, self.use = request, stored, stored.use
         self.asked, self.saved = keys.values(request.config), stored.values
         task, leaves_exact = request.task, self._is_changed("train.exact")

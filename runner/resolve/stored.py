@@ -23,13 +23,13 @@ from runner.job.selection import origin_of, source_of
 from runner.launch.rank_info import rank_info_from_environment
 from runner.lora.adapters import adapter_settings
 from runner.lora.peft_folder import PeftFolder, is_peft_folder, is_peft_repository
-from runner.resolve.layering import Stored, resolve
+from runner.resolve.layering import StoredSettings, resolve
 from runner.resolve.table import Use
 from runner.tokenizers.repository import open_repository, without_revision
 from runner.tracking.run_folder import CONFIG, HEADER
 from runner.tracking.runs.records import JobRecords, JobSpec
 from runner.weights.megatron.source import Megatron
-from runner.weights.saved import Origin
+from runner.weights.saved import LockstepCheckpoint
 from runner.weights.source import WeightSource
 
 PATH_KEYS = {
@@ -52,7 +52,7 @@ def inherit(request: Request) -> tuple[Request, list[str]]:
     if _takes_the_runs_weights(request):
         request = request.without("model.pretrained")
     source = source_of(request.config)
-    if isinstance(source, Origin):
+    if isinstance(source, LockstepCheckpoint):
         checkpoint = source.peek()
         request = _with_moved_base(request, checkpoint)
         layers = [_of_checkpoint(request, source, checkpoint)]
@@ -79,7 +79,7 @@ def _takes_the_runs_weights(request: Request) -> bool:
     return not request.task.owns_run_dir or request.was_typed("model.lora.adapter")
 
 
-def _use_of(request: Request, origin: Origin) -> Use:
+def _use_of(request: Request, origin: LockstepCheckpoint) -> Use:
     task = request.task
     if task.owns_run_dir and origin.key == "run_dir":
         return Use.RESUME
@@ -88,14 +88,16 @@ def _use_of(request: Request, origin: Origin) -> Use:
     return Use.FINE_TUNE if task.optimizes else Use.EVALUATE
 
 
-def _of_checkpoint(request: Request, origin: Origin, checkpoint: Checkpoint) -> Stored:
+def _of_checkpoint(
+    request: Request, origin: LockstepCheckpoint, checkpoint: Checkpoint
+) -> StoredSettings:
     manifest = checkpoint.manifest
     folder = str(manifest.state.get("working_folder", "."))
     values = _for_this_machine(_seen_from_here(upgraded(manifest.config), folder, request), request)
-    return Stored(str(checkpoint.folder), _use_of(request, origin), values)
+    return StoredSettings(str(checkpoint.folder), _use_of(request, origin), values)
 
 
-def _with_preset_for_its_code(request: Request, stored: Stored) -> Request:
+def _with_preset_for_its_code(request: Request, stored: StoredSettings) -> Request:
     """Using a model of one's own takes a preset to name the code, whose sizes don't count."""
     described = [key for key in declarations(Config) if key.scope in (ARCHITECTURE, FRAMING)]
     code = {key.name for key in described if CODE in key.traits}
@@ -106,14 +108,14 @@ def _with_preset_for_its_code(request: Request, stored: Stored) -> Request:
     return replace(request, in_presets=frozenset(kept))
 
 
-def _imported(request: Request, key: str, path: str, settings: dict[str, Any]) -> Stored:
+def _imported(request: Request, key: str, path: str, settings: dict[str, Any]) -> StoredSettings:
     """Its tokenizer is named by its own path, and so is from the environment if that is."""
     if expression := request.config.from_environment.get(key):
         settings = settings | {"from_environment": {"data.tokenizer": expression}}
-    return Stored(f"{key}={path}", Use.IMPORT, settings)
+    return StoredSettings(f"{key}={path}", Use.IMPORT, settings)
 
 
-def _unsaved_run(request: Request) -> Stored | None:
+def _unsaved_run(request: Request) -> StoredSettings | None:
     """A run that ended before its first save starts again, unless the command describes another."""
     folder, task = Path(request.config.run_dir), request.config.task
     if not request.task.owns_run_dir or not folder.is_dir() or has_checkpoints(str(folder)):
@@ -130,7 +132,7 @@ def _unsaved_run(request: Request) -> Stored | None:
         values = spec.config
     else:
         return None
-    return Stored(str(folder), Use.RESUME, _for_this_machine(upgraded(values), request))
+    return StoredSettings(str(folder), Use.RESUME, _for_this_machine(upgraded(values), request))
 
 
 def _seen_from_here(saved: dict[str, Any], folder: str, request: Request) -> dict[str, Any]:
@@ -177,7 +179,9 @@ def _same_files(one: Any, other: Any) -> bool:
     return bool(one and other) and real(one) == real(other)
 
 
-def _checkpoint_problems(request: Request, origin: Origin, stored: Stored) -> Iterator[str]:
+def _checkpoint_problems(
+    request: Request, origin: LockstepCheckpoint, stored: StoredSettings
+) -> Iterator[str]:
     config, checkpoint, model = request.config, origin.peek(), request.config.model
     if origin.whole_state and request.task.optimizes:
         if checkpoint.manifest.release:
@@ -206,7 +210,9 @@ def _checkpoint_problems(request: Request, origin: Origin, stored: Stored) -> It
         yield NEEDS_ADAPTERS
 
 
-def _import_problems(request: Request, source: WeightSource, stored: Stored) -> Iterator[str]:
+def _import_problems(
+    request: Request, source: WeightSource, stored: StoredSettings
+) -> Iterator[str]:
     config = request.config
     if config.checkpoint.weights == "ema":
         yield _no_ema(Path(source.path))
@@ -276,7 +282,7 @@ def _with_moved_base(request: Request, checkpoint: Checkpoint) -> Request:
     return request if is_same else request.replace({"model.lora.base": model.pretrained})
 
 
-def _of_adapter(request: Request, bases: list[Stored]) -> list[Stored]:
+def _of_adapter(request: Request, bases: list[StoredSettings]) -> list[StoredSettings]:
     """A PEFT adapter, unless a checkpoint has taken its place. It may change its base's keys."""
     path = request.config.model.lora.adapter
     if path is None or any(base.has_adapters or base.use is Use.RESUME for base in bases):

@@ -13,7 +13,7 @@ from runner.errors import InputError
 from runner.tasks import report
 from runner.tracking.reports.collect import collect_runs, run_dir_problems
 from runner.tracking.reports.dashboard import Dashboard, publish
-from runner.tracking.reports.summaries import Sweep
+from runner.tracking.reports.summaries import SweepSummary
 from runner.tracking.reports.tables import printable
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def main(request: Request) -> None:
         report.main(request)
 
 
-def _explain_offline(dashboard: Dashboard, sweep: Sweep | None, why: str) -> None:
+def _explain_offline(dashboard: Dashboard, sweep: SweepSummary | None, why: str) -> None:
     log.info("No workspace was created: that takes wandb's server, and wandb %s.", why)
     log.info("In the project %s, it would chart", printable(dashboard.wandb.chosen_project))
     for name, panels in dashboard.sections.items():

@@ -140,12 +140,12 @@ def _tensors(config: Config, weights: "Weights") -> "Iterator[tuple[str, Tensor]
     import torch
 
     from runner.assembly import whole_tensors
-    from runner.checkpoint.tensors import Part
+    from runner.checkpoint.tensors import TensorSlice
     from runner.distributed.placement import whole
 
     for name, tensor in whole_tensors(config).items():
         values = torch.empty_like(tensor, device="cpu")
-        weights.read(name, Part(values, whole(tensor.shape), tuple(tensor.shape)))
+        weights.read(name, TensorSlice(values, whole(tensor.shape), tuple(tensor.shape)))
         yield name, _rounded(name, values, config.export.dtype)
 
 

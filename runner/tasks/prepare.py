@@ -34,7 +34,7 @@ def problems(request: Request) -> Iterator[str]:
 
 
 def main(request: Request) -> None:
-    from runner.data.preprocessing.cache import Cache
+    from runner.data.preprocessing.cache import TokenCache
     from runner.data.preprocessing.corpus import check_named_fields, prepare_corpus, prepare_prefix
 
     data, prepare, tokenizer = request.config.data, request.config.prepare, fetch(request)
@@ -42,7 +42,7 @@ def main(request: Request) -> None:
     if prepare.out is None:
         corpus = prepare_corpus(data, tokenizer, prepare.workers)
         sources = corpus.every_source
-        ending = f"the tokens are in the cache, {Cache.of(data).folder}"
+        ending = f"the tokens are in the cache, {TokenCache.of(data).folder}"
     else:
         prefix = _prefix(prepare.out)
         sources = [prepare_prefix(data, prefix, tokenizer, prepare.workers)]

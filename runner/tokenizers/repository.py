@@ -110,7 +110,7 @@ class HubRepository(Repository):
         if self._reachable:
             try:
                 return self._fetch(file)
-            except UnreachableError:
+            except HubUnreachableError:
                 self._reachable = False
         return None
 
@@ -173,7 +173,7 @@ class HubRepository(Repository):
             return None
 
 
-class UnreachableError(InputError):
+class HubUnreachableError(InputError):
     """The hub gave no answer, or `HF_HUB_OFFLINE` forbids asking it."""
 
 
@@ -226,7 +226,7 @@ def _raise_unless_absent(error: Exception, file: str) -> None:
         ) from error
     if cause is error and isinstance(error, OSError) and error.errno:  # such as a full disk
         raise InputError(f"its {file} can't be downloaded: {error}") from error
-    raise UnreachableError(
+    raise HubUnreachableError(
         f"it is not a folder, its {file} is not cached, and the Hugging Face hub can't be reached "
         f"({type(cause).__name__}). Check the name, the network and HF_HUB_OFFLINE. To use just "
         "the files that are cached, give the path of their folder"

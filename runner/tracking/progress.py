@@ -9,7 +9,7 @@ from runner import progress
 log = logging.getLogger(__name__)
 
 
-class ProgressDisplay:
+class StepDisplay:
     """Advances the progress bar by one row of metrics, and logs skipped steps and evaluations."""
 
     def __init__(self, step: int, last: int) -> None:

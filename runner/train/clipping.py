@@ -82,17 +82,20 @@ class ExactGradientNorm(GradientNorm):
     def rank_values(self, micro_batches: int) -> dict[str, Tensor | float]:
         fixed_point = self.model.data_parallel.fixed_point
         assert fixed_point is not None
-        return {"peak": local_peak(self._own()), "fullness": fixed_point.fullness(micro_batches)}
+        return {
+            "peak": local_peak(self._own()),
+            "overflow_ratio": fixed_point.overflow_ratio(micro_batches),
+        }
 
     def combine(self, table: Mapping[str, Tensor]) -> float:
-        fullness = table["fullness"].amax().item()
-        if 1 <= fullness < math.inf:
+        overflow_ratio = table["overflow_ratio"].amax().item()
+        if 1 <= overflow_ratio < math.inf:
             log.warning(
                 "a gradient is %.3g times too large for the accumulators of train.exact, so this "
                 "step is skipped. If the loss is that large by design, scale it down",
-                fullness,
+                overflow_ratio,
             )
-        if not fullness < 1:
+        if not overflow_ratio < 1:
             return math.nan
         return exact_norms({"peak": self._own()}, self.p, self.model.mesh, table)["peak"]
 

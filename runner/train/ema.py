@@ -7,7 +7,7 @@ import torch
 
 from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.loading import part_of, read, weight_key
-from runner.checkpoint.tensors import Part
+from runner.checkpoint.tensors import TensorSlice
 from runner.pipeline.model import Model
 
 
@@ -35,7 +35,7 @@ class Ema:
         yield  # after an error the run ends, and the other ranks would not join a swap back
         self._swap()
 
-    def parts(self) -> dict[str, Part]:
+    def parts(self) -> dict[str, TensorSlice]:
         return {
             f"ema/{s.name}": part_of(s, average)
             for s, average in self.averages.items()

@@ -11,7 +11,7 @@ from runner.distributed.spans import span
 from runner.errors import DivergedError, InputError
 from runner.pipeline.model import check_gradient_copies
 from runner.train.divergence import explain_step
-from runner.train.trainer import Gradients, Trainer
+from runner.train.trainer import StepStats, Trainer
 
 AFTER_DIVERGENCE = (
     "Any earlier checkpoints are kept: resume from one with checkpoint.branch and a lower "
@@ -24,7 +24,7 @@ class Run:
 
     # Of the step that has just ended.
     samples: Samples  # this rank's
-    gradients: Gradients
+    gradients: StepStats
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.config, self.model = trainer, trainer.config, trainer.model

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.loading import part_of, read
-from runner.checkpoint.tensors import Part
+from runner.checkpoint.tensors import TensorSlice
 from runner.config.optim import BUILT_IN_OPTIMIZERS, GroupConfig, OptimConfig
 from runner.config.parallel import ParallelConfig
 from runner.config.references import load_reference
@@ -194,7 +194,7 @@ class Optimizer:
                 raise InputError(f"optim.name={self.name} never reads optim.options.{name}")
             self._is_checked = True
 
-    def parts(self) -> dict[str, Part]:
+    def parts(self) -> dict[str, TensorSlice]:
         """The optimizer state that this rank saves, by checkpoint key."""
         parts = {}
         for shard in (shard for shard in self.shards if shard.counted):
@@ -207,7 +207,7 @@ class Optimizer:
                     parts[key] = part_of(shard, value)
                 elif isinstance(value, Tensor) and value.dim() == 0:
                     if not any(indices.start for indices in shard.box):
-                        parts[key] = Part(value, (), ())
+                        parts[key] = TensorSlice(value, (), ())
                 elif value is not None:
                     raise InputError(
                         f"optim.name={self.name} keeps `{slot}`, which is neither a number nor "
@@ -275,7 +275,7 @@ def _read_slot(checkpoint: Checkpoint, slot: str, shard: Shard) -> Tensor | floa
         part = part_of(shard, torch.empty_like(shard.value))
     else:
         dtype = {"int64": torch.int64, "float64": torch.float64}.get(stored.dtype, torch.float32)
-        part = Part(torch.empty((), dtype=dtype), (), ())
+        part = TensorSlice(torch.empty((), dtype=dtype), (), ())
     if shard.counted or not stored.shape:
         read(checkpoint, key, part)
     return part.values.item() if slot.endswith(NUMBER) else part.values

@@ -8,7 +8,7 @@ from typing import Any
 from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.loading import load_weights, weight_parts
 from runner.checkpoint.manifest import Manifest
-from runner.checkpoint.tensors import Part
+from runner.checkpoint.tensors import TensorSlice
 from runner.config import keys
 from runner.config.batches import Progress
 from runner.config.schema import Config
@@ -20,7 +20,7 @@ from runner.train.trainer import Trainer
 log = logging.getLogger(__name__)
 
 
-def tensors_of(trainer: Trainer) -> dict[str, Part]:
+def tensors_of(trainer: Trainer) -> dict[str, TensorSlice]:
     averages = trainer.ema.parts() if trainer.ema else {}
     return weight_parts(trainer.model.shards) | trainer.optimizer.parts() | averages
 

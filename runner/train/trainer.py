@@ -33,7 +33,7 @@ RankValues = Callable[[], Mapping[str, float]]
 
 
 @dataclass(frozen=True)
-class Gradients:
+class StepStats:
     """A global batch's loss, counts and gradient norm after backward, equal on all ranks."""
 
     samples: int
@@ -80,7 +80,7 @@ class Trainer:
     def current_micro_batch(self) -> int:
         return batches.micro_batch(self.timeline.config_at(self.progress))
 
-    def backward(self, samples: Samples, rank_values: RankValues = dict) -> Gradients:
+    def backward(self, samples: Samples, rank_values: RankValues = dict) -> StepStats:
         """Compute the gradients of a global batch. `rank_values` are all-gathered with them."""
         model, mesh, objective = self.model, self.mesh, self.model.objective
         # The loss's divisor is known only after the all-gather below. Until then a power of two
@@ -108,7 +108,7 @@ class Trainer:
 
         valid = max(1.0, table["valid"].sum().item())
         unscale = 1 / loss_scale / valid
-        return Gradients(
+        return StepStats(
             samples=len(samples["sample_ids"]) * mesh.dp.size,
             tokens=objective.tokens(samples) * mesh.dp.size,
             labelled=int(table["valid"].sum()),
@@ -119,7 +119,7 @@ class Trainer:
             by_rank={name: table[name].tolist() for name in shared},
         )
 
-    def update(self, gradients: Gradients) -> dict[str, float]:
+    def update(self, gradients: StepStats) -> dict[str, float]:
         """Apply the gradients if they are finite and no spike, and return the step's metrics."""
         row = self._update(gradients)
         if self.checksum is not None:
@@ -127,7 +127,7 @@ class Trainer:
                 row[CHECKSUM] = self.checksum()
         return row
 
-    def _update(self, gradients: Gradients) -> dict[str, float]:
+    def _update(self, gradients: StepStats) -> dict[str, float]:
         progress = self.progress
         if self.timeline.phase_at(progress) != progress.phase:
             self.spikes = SpikeDetector()  # other data or batch sizes have other losses and norms
@@ -158,7 +158,7 @@ class Trainer:
         self.scaler.update(overflow=not gradients.finite)
         return row
 
-    def _is_spike(self, gradients: Gradients) -> bool:
+    def _is_spike(self, gradients: StepStats) -> bool:
         deviations, loss, norm = self.config.train.skip_spikes, gradients.loss, gradients.norm
         if deviations is None or not self.spikes.is_spike(loss, norm, deviations):
             return False
@@ -170,7 +170,7 @@ class Trainer:
         )
         return True
 
-    def _without_update(self, row: dict[str, float], gradients: Gradients) -> dict[str, float]:
+    def _without_update(self, row: dict[str, float], gradients: StepStats) -> dict[str, float]:
         """A batch without labels has no loss, and weight decay and momentum must not act on it."""
         log.warning(
             "step %d has no labelled token, so it has no loss and makes no update. With prompts "
@@ -181,7 +181,7 @@ class Trainer:
         measured = {"train/loss", "train/grad_norm", *gradients.statistics}
         return {key: value for key, value in row.items() if key not in measured}
 
-    def _apply(self, gradients: Gradients, lr: float) -> None:
+    def _apply(self, gradients: StepStats, lr: float) -> None:
         with span("unscale_and_clip", "clip"):
             clip_grad_norm(
                 self.optimizer.shards, gradients.norm, self.config.clip, gradients.unscale

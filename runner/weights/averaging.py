@@ -7,7 +7,7 @@ import torch
 
 from runner.checkpoint.loading import CheckpointWeights
 from runner.checkpoint.manifest import DamagedError
-from runner.checkpoint.tensors import Part
+from runner.checkpoint.tensors import TensorSlice
 from runner.errors import InputError
 
 
@@ -17,7 +17,7 @@ class AveragedWeights:
 
     members: Sequence[CheckpointWeights]
 
-    def read(self, name: str, part: Part) -> None:
+    def read(self, name: str, part: TensorSlice) -> None:
         if not part.values.is_floating_point():  # such as a counter in a user's layer
             _read(self.members[-1], name, part)
             return
@@ -31,7 +31,7 @@ class AveragedWeights:
         part.values.copy_(values.copy_(total.div_(len(self.members))))
 
 
-def _read(member: CheckpointWeights, name: str, part: Part) -> None:
+def _read(member: CheckpointWeights, name: str, part: TensorSlice) -> None:
     try:
         member.read(name, part)
     except DamagedError as error:

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from runner.checkpoint.tensors import Part
+from runner.checkpoint.tensors import TensorSlice
 from runner.config.model import ModelConfig
 from runner.errors import InputError
 from runner.models.huggingface.architecture import Link
@@ -39,7 +39,7 @@ class ExportedWeights:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: tuple(stored.get_shape()) for name, stored in self.stored.items()}
 
-    def read(self, name: str, part: Part) -> None:
+    def read(self, name: str, part: TensorSlice) -> None:
         if part.values.numel():
             index = tuple(slice(indices.start, indices.stop) for indices in part.box)
             part.values.copy_(self.stored[name][index or ...])

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from runner.checkpoint.tensors import Part
+from runner.checkpoint.tensors import TensorSlice
 from runner.config.model import ModelConfig
 from runner.errors import InputError
 from runner.models.huggingface.architecture import Link
@@ -37,7 +37,7 @@ class PretrainedWeights:
             self.stored.setdefault("lm_head.weight", self.stored[usual])
         self.embedding = self.stored.get(usual)
 
-    def read(self, name: str, part: Part) -> None:
+    def read(self, name: str, part: TensorSlice) -> None:
         """Fill `part` of our tensor `name`."""
         for link in links_of(self.model, name):
             values, box, rows = part.values, part.box, part.shape[0]

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Origin(WeightSource):
+class LockstepCheckpoint(WeightSource):
     """The newest intact checkpoint at `path`. It also has the config of the run that saved it."""
 
     which: str = field(default="model", kw_only=True)  # or "ema"
@@ -106,7 +106,7 @@ def invalid_config(checkpoint: Checkpoint, error: ValidationError) -> InputError
 
 
 @dataclass(frozen=True)
-class Average(Origin):
+class Average(LockstepCheckpoint):
     """`path` is the last of `paths`. All but the weights, such as the config, comes from there."""
 
     paths: tuple[str, ...]

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from runner.checkpoint.loading import Weights
-    from runner.checkpoint.tensors import Part
+    from runner.checkpoint.tensors import TensorSlice
     from runner.distributed.mesh import Group
 
 
@@ -40,7 +40,7 @@ class InitialWeights:
     tensors: "Mapping[str, Tensor]"
     seed: int
 
-    def read(self, name: str, part: "Part") -> None:
+    def read(self, name: str, part: "TensorSlice") -> None:
         from runner.distributed.initial import key_of
         from runner.distributed.placement import placement_of
 

@@ -8,7 +8,7 @@ from runner.config import keys
 from runner.config.declarations import declarations
 from runner.config.request import Request
 from runner.config.schema import Config
-from runner.resolve.layering import Stored, resolve
+from runner.resolve.layering import StoredSettings, resolve
 from runner.resolve.table import Use
 
 DEFAULTS = keys.values(Config()) | {"train.steps": 1000}
@@ -76,7 +76,7 @@ def resolved(use, saved, typed=(), preset=(), task=None):
     typed, preset = dict(typed), dict(preset)
     asked = {"train.steps": 1000, "task": task or TASKS[use]} | preset | typed
     request = Request(keys.replace(Config(), asked), frozenset(typed), frozenset(preset))
-    request, problems = resolve(request, [Stored("RUN", use, DEFAULTS | saved)])
+    request, problems = resolve(request, [StoredSettings("RUN", use, DEFAULTS | saved)])
     return keys.values(request.config), problems
 
 
@@ -215,7 +215,7 @@ def test_the_entries_of_an_open_key_are_kept_one_by_one_with_their_expressions()
         "from_environment": {"vars.token": "${oc.env:A}", "vars.other": "${oc.env:B}"},
     }
     request = Request(keys.replace(Config(), {"vars": {"other": 1}}), frozenset({"vars.other"}))
-    config = resolve(request, [Stored("RUN", Use.RESUME, DEFAULTS | saved)])[0].config
+    config = resolve(request, [StoredSettings("RUN", Use.RESUME, DEFAULTS | saved)])[0].config
     assert config.vars == {"token": "secret", "other": 1}
     assert config.from_environment == {"vars.token": "${oc.env:A}"}
 

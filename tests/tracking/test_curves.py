@@ -7,7 +7,7 @@ import pytest
 
 from runner.tracking.metrics import row_at, rows_between
 from runner.tracking.reports.chart import draw
-from runner.tracking.reports.curves import Bucket, read_curves, read_latest
+from runner.tracking.reports.curves import CurveBin, read_curves, read_latest
 from runner.tracking.reports.panels import Panel
 from tests.tracking.folders import write_rows
 
@@ -79,7 +79,7 @@ def test_a_spike_survives_averaging(tmp_path):
 
 def test_a_run_that_diverges_leaves_the_chart_but_starts_on_it():
     runs = {0: [5, 4, 3], 1: [5, 4, 2], 2: [9, 80, 1e6]}
-    curves = {i: [Bucket(x, v, v, v) for x, v in enumerate(run, 1)] for i, run in runs.items()}
+    curves = {i: [CurveBin(x, v, v, v) for x, v in enumerate(run, 1)] for i, run in runs.items()}
     axis = draw(Panel("key", "", "loss"), curves, 3).y
     assert axis.low < 2 and 9 < axis.high < 20
 
@@ -91,7 +91,7 @@ def test_any_values_get_an_axis_with_distinct_ticks(scale):
         size = 10.0 ** chance.randint(-12, 12)
         pool = [0, size, -size, size * 1.001, size * chance.random(), 1e300, 1e-300, math.nan]
         values = [size, *chance.choices(pool, k=chance.randint(0, 3))]
-        buckets = [Bucket(x, v, v, v) for x, v in enumerate(values, 1)]
+        buckets = [CurveBin(x, v, v, v) for x, v in enumerate(values, 1)]
         chart = draw(Panel("key", "", scale), {0: buckets}, len(buckets))
         labels = [label for _, label in chart.y.ticks]
         assert 2 <= len(set(labels)) == len(labels) <= 10, values

@@ -45,12 +45,12 @@ def stamp_of(states: Iterable[os.stat_result]) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Cache:
+class TokenCache:
     folder: Path
     fills: bool = True
 
     @classmethod
-    def of(cls, data: DataConfig, *, fills: bool = True) -> "Cache":
+    def of(cls, data: DataConfig, *, fills: bool = True) -> "TokenCache":
         return cls(cache_folder(data.cache_dir), fills)
 
     def prefix(self, key: str) -> Path:

@@ -11,7 +11,14 @@ from rich.filesize import decimal
 
 from runner.config.data import TOKEN_TYPES, DataConfig
 from runner.data.indexed import IDX, DamagedTokensError, IndexedDataset, Skipped, beside, read_meta
-from runner.data.preprocessing.cache import Cache, NotCachedError, Summary, digest, stamp, summarize
+from runner.data.preprocessing.cache import (
+    NotCachedError,
+    Summary,
+    TokenCache,
+    digest,
+    stamp,
+    summarize,
+)
 from runner.data.preprocessing.corpus_files import CorpusFiles, Files
 from runner.data.preprocessing.scanning import Input
 from runner.data.preprocessing.split_names import TEST, VALID
@@ -106,7 +113,7 @@ class Corpus:
 
 def choose_tokenizer(data: DataConfig) -> Tokenizer:
     """The tokenizer that `data.tokenizer` names."""
-    return _Preparer(data, Cache.of(data)).choose_tokenizer()
+    return _Preparer(data, TokenCache.of(data)).choose_tokenizer()
 
 
 def tokenizer_of_job(
@@ -120,7 +127,7 @@ def tokenizer_of_job(
     A model that is given a chat template, or learns conversations, stops at the end of a turn.
     """
     if corpus is None:
-        corpus = Corpus(_Preparer(data, Cache.of(data)).with_template(tokenizer), [], {})
+        corpus = Corpus(_Preparer(data, TokenCache.of(data)).with_template(tokenizer), [], {})
     tokenizer = corpus.tokenizer
     if data.chat_template or corpus.has_conversations:
         for token in (tokenizer.eod, *ChatTemplate(tokenizer).end_ids):
@@ -133,14 +140,14 @@ def prepare_corpus(
     data: DataConfig, tokenizer: Tokenizer | None = None, workers: int | None = None
 ) -> Corpus:
     """Tokenize what isn't yet. A `tokenizer` that came with weights replaces `data.tokenizer`."""
-    return _Preparer(data, Cache.of(data), workers).corpus(tokenizer)
+    return _Preparer(data, TokenCache.of(data), workers).corpus(tokenizer)
 
 
 def is_prepared(data: DataConfig, tokenizer: Tokenizer | None = None) -> bool:
     """Whether `prepare_corpus` would be quick. This reads no data, but fetches the tokenizer."""
     only_builtin = not data.paths and not data.valid
     try:
-        _Preparer(data, Cache.of(data, fills=only_builtin)).corpus(tokenizer)
+        _Preparer(data, TokenCache.of(data, fills=only_builtin)).corpus(tokenizer)
     except NotCachedError:
         return False
     return True
@@ -154,7 +161,7 @@ def begin_token_of(data: DataConfig, tokenizer: Tokenizer) -> int | None:
 
 def check_named_fields(data: DataConfig, is_given: Callable[[str], bool]) -> None:
     """Refuse a given `data.*_field` that no record is read from. An inherited one may be unused."""
-    files = CorpusFiles(data, Cache.of(data))
+    files = CorpusFiles(data, TokenCache.of(data))
     named = {key: name for key, name in files.options.fields.changed.items() if is_given(key)}
     if named and data.provider is None:
         files.check_fields_are_read(named)
@@ -164,7 +171,7 @@ def prepare_prefix(
     data: DataConfig, prefix: Path, tokenizer: Tokenizer | None = None, workers: int | None = None
 ) -> Source:
     """Tokenize all of `data.path` into one indexed data set outside the cache."""
-    preparer = _Preparer(data, Cache.of(data), workers)
+    preparer = _Preparer(data, TokenCache.of(data), workers)
     for files in preparer.files.training:
         if files.tokens:
             raise InputError(f"{files.name} is tokenized already; train on it as it is")
@@ -178,7 +185,7 @@ def prepare_prefix(
 
 
 class _Preparer:
-    def __init__(self, data: DataConfig, cache: Cache, workers: int | None = None) -> None:
+    def __init__(self, data: DataConfig, cache: TokenCache, workers: int | None = None) -> None:
         self.data, self.cache, self.workers = data, cache, workers
         self.files = CorpusFiles(data, cache)
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from runner.config.data import DataConfig
 from runner.data.indexed import IndexedDataset, Skipped
-from runner.data.preprocessing.cache import Cache, digest
+from runner.data.preprocessing.cache import TokenCache, digest
 from runner.data.preprocessing.fields import Fields
 from runner.data.preprocessing.formats import ReadOptions
 from runner.data.preprocessing.input_files import Found, find
@@ -46,7 +46,7 @@ def builtin_documents() -> list[str]:
     return sorted(documents, key=lambda document: zlib.crc32(document.encode()))
 
 
-def builtin_file(cache: Cache, fields: Fields) -> Path:
+def builtin_file(cache: TokenCache, fields: Fields) -> Path:
     """The documents as a file in the cache, so that they are tokenized like any others."""
     text = "".join(json.dumps({fields.text: document}) + "\n" for document in builtin_documents())
     path = cache.folder / "builtin" / f"{digest(text)}.jsonl"
@@ -82,7 +82,7 @@ class Files(NamedTuple):
 
 
 class CorpusFiles:
-    def __init__(self, data: DataConfig, cache: Cache) -> None:
+    def __init__(self, data: DataConfig, cache: TokenCache) -> None:
         self.data, self.cache, self.options = data, cache, ReadOptions.of(data)
         self.scanner = Scanner(cache, self.options)
         self.splits_by_name = data.split_by_name and self.options.version > 1

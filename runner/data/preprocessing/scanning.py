@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from runner.data.preprocessing.cache import Cache, stamp
+from runner.data.preprocessing.cache import TokenCache, stamp
 from runner.data.preprocessing.decoding import opened
 from runner.data.preprocessing.documents import TextChunk, bad_record, read_chunks
 from runner.data.preprocessing.formats import ReadOptions, detect_format, named_format
@@ -37,7 +37,7 @@ class Input(NamedTuple):
 
 @dataclass(frozen=True)
 class Scanner:
-    cache: Cache
+    cache: TokenCache
     options: ReadOptions
 
     def inputs(self, name: str, files: list[Path]) -> list[Input]:

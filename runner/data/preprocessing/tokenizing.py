@@ -77,7 +77,7 @@ class Encoded(NamedTuple):
     extra_records: int = 0  # as in `Meta`
 
 
-class State(BaseModel):
+class TokenizingState(BaseModel):
     recipe: str
     place: InputPosition = InputPosition()
     sizes: dict[str, int] = {}
@@ -93,7 +93,7 @@ class IndexedWriter:
         self.folder, self.meta, self.dtype = folder, meta, dtype
         folder.mkdir(exist_ok=True)
         self.files = {name: (folder / name).open("ab") for name in (BIN, ENDS, PROMPTS)}
-        state = self._usable_state() or State(recipe=meta.recipe)
+        state = self._usable_state() or TokenizingState(recipe=meta.recipe)
         self.place, self.chat_template = state.place, state.chat_template
         self.skipped, self.extra_records = state.skipped, state.extra_records
         for name, file in self.files.items():
@@ -117,7 +117,7 @@ class IndexedWriter:
             file.flush()
             os.fsync(file.fileno())
         sizes = {name: file.tell() for name, file in self.files.items()}
-        state = State(
+        state = TokenizingState(
             recipe=self.meta.recipe,
             place=self.place,
             sizes=sizes,
@@ -160,9 +160,9 @@ class IndexedWriter:
             with contextlib.suppress(OSError):  # only unsaved bytes can fail to be flushed
                 file.close()
 
-    def _usable_state(self) -> State | None:
+    def _usable_state(self) -> TokenizingState | None:
         with contextlib.suppress(OSError, ValidationError):
-            state = State.model_validate_json((self.folder / STATE).read_bytes())
+            state = TokenizingState.model_validate_json((self.folder / STATE).read_bytes())
             whole = all(file.tell() >= state.sizes[name] for name, file in self.files.items())
             if whole and state.recipe == self.meta.recipe:
                 return state
@@ -237,7 +237,7 @@ class Recipe:
         return meta is not None and meta.recipe == self.key
 
 
-class Batch(NamedTuple):
+class ChunkGroup(NamedTuple):
     chunks: list[TextChunk]
     place: InputPosition  # after its last chunk
     bytes_read: int
@@ -289,7 +289,7 @@ def _fill(writer: IndexedWriter, recipe: Recipe, workers: int, advance: Advance)
             raise InputError(f"{file.path} changed while it was read; try again once it is whole")
 
 
-def _batches(recipe: Recipe, start: InputPosition) -> Iterator[Batch]:
+def _batches(recipe: Recipe, start: InputPosition) -> Iterator[ChunkGroup]:
     chunks, size = [], 0
     before = sum(file.size for file in recipe.inputs[: start.file])
     has_template = bool(recipe.tokenizer.settings.get("chat_template"))
@@ -302,17 +302,17 @@ def _batches(recipe: Recipe, start: InputPosition) -> Iterator[Batch]:
                 size += len(chunk.text) + 64  # a short chunk costs more than its text
                 if size >= BATCH:
                     read = source.size if file.closed else file.tell()
-                    yield Batch(chunks, InputPosition(number, count), before + read)
+                    yield ChunkGroup(chunks, InputPosition(number, count), before + read)
                     chunks, size = [], 0
         before += source.size
-    yield Batch(chunks, InputPosition(len(recipe.inputs)), before)
+    yield ChunkGroup(chunks, InputPosition(len(recipe.inputs)), before)
 
 
 def _in_parallel(
-    recipe: Recipe, batches: Iterator[Batch], workers: int
-) -> Iterator[tuple[Batch, Encoded]]:
+    recipe: Recipe, batches: Iterator[ChunkGroup], workers: int
+) -> Iterator[tuple[ChunkGroup, Encoded]]:
     """Encode `batches` in order, reading only a little ahead. The tokenizer releases the GIL."""
-    pending: deque[tuple[Batch, Future[Encoded]]] = deque()
+    pending: deque[tuple[ChunkGroup, Future[Encoded]]] = deque()
     with _without_tokenizer_threads(), ThreadPoolExecutor(workers) as pool:
         for batch in batches:
             pending.append((batch, pool.submit(_encode, recipe, batch.chunks)))

@@ -26,7 +26,7 @@ from runner.launch.signals import handling
 from runner.launch.slurm import scontrol
 from runner.launch.slurm.attempt import ATTEMPT_VARIABLE, STACKS_S, Attempt, Failure
 from runner.tracking.runs.records import JOBS, TOKENIZE, JobRecords, JobResult, JobSpec
-from runner.tracking.runs.states import ENDED, UnreachableError, own_job_id, slurm_jobs
+from runner.tracking.runs.states import ENDED, SlurmUnreachableError, own_job_id, slurm_jobs
 
 STALL_CHECK_S = 2
 EXIT_AFTER_REPORT = "Exited with exit code 1"  # as srun describes a rank that reported its failure
@@ -82,12 +82,14 @@ def _saved_progress(records: JobRecords, spec: JobSpec) -> int:
     """The last checkpoint's step or, for tokenizing, the size of the unfinished output."""
     if not records.is_tokenizing:
         return max(saved_steps(checkpoints_of(records.folder)), default=0)
-    from runner.data.preprocessing.cache import Cache
+    from runner.data.preprocessing.cache import TokenCache
 
     config, size = spec.request.config, 0
     out = config.prepare.out if records.task != TOKENIZE else None
     with contextlib.chdir(spec.cwd):
-        prefix = Path(out).expanduser().absolute() if out else Cache.of(config.data).prefix("any")
+        prefix = (
+            Path(out).expanduser().absolute() if out else TokenCache.of(config.data).prefix("any")
+        )
     for path in prefix.parent.glob(".*/*"):  # unfinished outputs are in hidden folders
         with contextlib.suppress(OSError):  # another job may finish its own output meanwhile
             size += path.stat().st_size
@@ -213,7 +215,7 @@ def _is_superseded(spec: JobSpec) -> bool:
 
 def _is_running() -> bool:
     """Whether Slurm has the job as running. Requeueing a cancelled job would revive it."""
-    with contextlib.suppress(UnreachableError, KeyError):
+    with contextlib.suppress(SlurmUnreachableError, KeyError):
         return slurm_jobs([own_job_id()])[own_job_id()].state == "RUNNING"
     return True
 

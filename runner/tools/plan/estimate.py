@@ -23,7 +23,7 @@ from runner.tokenizers.tokenizer import Tokenizer
 from runner.tools.plan.flow import Flow
 from runner.tools.plan.hardware import LATENCY_S, OVERHEAD_TOKENS, bytes_per_second, tflops, waiting
 from runner.tools.plan.model_profile import Cuts, ModelProfile, Numbers
-from runner.tools.plan.state import Slots, State, state_of
+from runner.tools.plan.state import Slots, StateBytes, state_of
 from runner.tools.plan.tracing import Usage
 
 # The gradients that a layer's backward pass holds at once, relative to what the layer saved.
@@ -166,7 +166,7 @@ class _Layout:
         self.tokens = config.data.seq_len / layout.cp  # of one sequence, on one rank
         self.stages = profile.stages(cuts, layout.pp)
         self.speeds = bytes_per_second(config)[:, None]
-        self.states: dict[tuple[str, bool], State] = {}
+        self.states: dict[tuple[str, bool], StateBytes] = {}
         self.passes = functools.cache(self._passes)
 
     def estimate(self, config: Config) -> Estimate:
@@ -207,7 +207,7 @@ class _Layout:
         usages = self.profile.usages(size, self.cuts)
         return passes_of(usages, flops, self.cuts, flow, recompute), flow.bubble
 
-    def _buffers(self, state: State, passes: Passes, size: int) -> Numbers:
+    def _buffers(self, state: StateBytes, passes: Passes, size: int) -> Numbers:
         """Transient memory, in the optimizer's step or at the layer whose backward needs most."""
         by_layer = passes.working + state.gathered
         by_layer[-1] = state.gathered[-1] + self._logits(size)

@@ -18,7 +18,7 @@ from runner.config.schema import Config
 from runner.data.datasets import SampleCounts, provided_datasets
 from runner.data.iterators import Samples, collate
 from runner.data.span_corruption import with_span_corruption
-from runner.distributed.buckets import Member, members_of
+from runner.distributed.buckets import BucketParam, members_of
 from runner.distributed.mesh import Mesh
 from runner.distributed.placement import placement_of
 from runner.nn.batch import Batch
@@ -34,7 +34,7 @@ Cuts = tuple[int, ...]  # the number of each stage's first layer, and then the c
 
 class StageProfile(NamedTuple):
     layers: int
-    members: list[Member]
+    members: list[BucketParam]
     buffer_bytes: int
     tie_passes: dict[Tensor, float]  # how many times its size is sent to all-reduce a tied gradient
 

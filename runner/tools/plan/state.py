@@ -13,7 +13,7 @@ from torch import Tensor
 from runner.config.optim import OptimConfig
 from runner.config.parallel import ParallelConfig
 from runner.config.schema import Config
-from runner.distributed.buckets import Bucket, BucketLayout, BucketOptions, Member
+from runner.distributed.buckets import Bucket, BucketLayout, BucketOptions, BucketParam
 from runner.distributed.data_parallel import DataParallel
 from runner.distributed.initial import Initial
 from runner.distributed.mesh import Group, Mesh
@@ -86,7 +86,7 @@ class Slots(NamedTuple):
 
 
 @dataclass(frozen=True)
-class State:
+class StateBytes:
     """Bytes for each pipeline rank, on its first data-parallel rank."""
 
     weights: Numbers  # the master weights, and their copy in half precision
@@ -112,7 +112,7 @@ class _BucketUsage(NamedTuple):
     sent_each_micro_batch: float
 
 
-def state_of(config: Config, stages: Sequence[StageProfile], slots: Slots) -> State:
+def state_of(config: Config, stages: Sequence[StageProfile], slots: Slots) -> StateBytes:
     layout = config.parallel
     engine = DataParallel(config, _replicas_mesh(layout.replicas, layout.ep), "training")
     totals, gathered = np.zeros((layout.pp, 10)), []
@@ -145,10 +145,10 @@ def state_of(config: Config, stages: Sequence[StageProfile], slots: Slots) -> St
     for rank in range(layout.pp) if slots.whole_matrix_calls else ():
         members = [member for stage in stages[rank :: layout.pp] for member in stage.members]
         totals[rank, -1] += _whole_matrix_bytes(config, members)
-    return State(*totals.T, gathered=np.concatenate(gathered))  # type: ignore[misc]
+    return StateBytes(*totals.T, gathered=np.concatenate(gathered))  # type: ignore[misc]
 
 
-def _whole_matrix_bytes(config: Config, members: Iterable[Member]) -> float:
+def _whole_matrix_bytes(config: Config, members: Iterable[BucketParam]) -> float:
     """The temporary memory of a rank that works on its share of a pipeline rank's `members`."""
     shapes = [member.placement.shape for member in _hidden(members)]
     ranks = config.parallel.world_size // config.parallel.pp
@@ -175,7 +175,7 @@ def _whole_matrix_traffic(
     return for_tp, for_dp
 
 
-def _hidden(members: Iterable[Member]) -> list[Member]:
+def _hidden(members: Iterable[BucketParam]) -> list[BucketParam]:
     return [m for m in members if m.placement.hidden and m.tensor.requires_grad]
 
 
@@ -188,7 +188,9 @@ def _partial_share(bucket: BucketLayout, layout: ParallelConfig) -> float:
         return 0
     if (first := bucket.members[0].placement).split:  # replicated heads go round a smaller ring
         return ring_share(first.copies) / ring_share(layout.tp)
-    partial = (m for m in bucket.members if m.placement.partial or layout.sequence_parallel)
+    partial = (
+        m for m in bucket.members if m.placement.grad_needs_tp_reduce or layout.sequence_parallel
+    )
     return sum(member.rows for member in partial) / bucket.starts[-1]
 
 
@@ -212,7 +214,7 @@ def _run_bucket(
     shards, replicas = (Group(tuple(range(c.size())), 0, c) for c in counters)
     tensor = parameter(shard_size * shards.size, initial=Initial())
     tensor.requires_grad_(options.has_gradients)
-    layout = BucketLayout((Member(tensor, placement_of(tensor), range(1)),), shards.size)
+    layout = BucketLayout((BucketParam(tensor, placement_of(tensor), range(1)),), shards.size)
     bucket = kind(layout, replace(options, shards=shards, replicas=replicas))
     bucket.adopt_parameters()
 

@@ -11,12 +11,12 @@ from pathlib import Path
 import torch
 
 from runner.checkpoint.loading import part_of
-from runner.checkpoint.manifest import Stored, index_by_name
+from runner.checkpoint.manifest import StoredTensor, index_by_name
 from runner.checkpoint.tensors import read_part, write_parts
 from runner.config.schema import Config
 from runner.pipeline.model import Model
 from runner.tools.verify.routing import Choices, Flips
-from runner.train.trainer import Gradients
+from runner.train.trainer import StepStats
 
 log = logging.getLogger(__name__)
 
@@ -33,16 +33,16 @@ class Reference:
     """The single-process run's steps. Its first finite gradients are saved in `folder`."""
 
     folder: Path
-    steps: list[Gradients] = field(default_factory=list)
+    steps: list[StepStats] = field(default_factory=list)
     gradient_step: int | None = None
-    index: dict[str, Stored] = field(default_factory=dict)
+    index: dict[str, StoredTensor] = field(default_factory=dict)
     norms: dict[str, float] = field(default_factory=dict)  # in the model's order
     choices: Choices = field(default_factory=dict)
-    updated: Mapping[str, Stored] = field(default_factory=dict)  # from `save_update`
+    updated: Mapping[str, StoredTensor] = field(default_factory=dict)  # from `save_update`
     checksums: list[float] = field(default_factory=list)  # after each step, under `train.exact`
     divergence: str | None = None  # why the run failed in one process, if it did
 
-    def add(self, model: Model, gradients: Gradients) -> None:
+    def add(self, model: Model, gradients: StepStats) -> None:
         if self.gradient_step is None and gradients.finite:
             self.gradient_step = len(self.steps)
             parts = {s.name: part_of(s, s.grad.mul(gradients.unscale)) for s in model.trainable}
@@ -51,7 +51,7 @@ class Reference:
         self.steps.append(gradients)
 
 
-def gradient_errors(model: Model, gradients: Gradients, reference: Reference) -> dict[str, float]:
+def gradient_errors(model: Model, gradients: StepStats, reference: Reference) -> dict[str, float]:
     """For each parameter, the largest relative difference of any rank's part of its gradient."""
     mine = []
     floor = SMALLEST_SHARE * math.hypot(*reference.norms.values())
@@ -96,7 +96,7 @@ def tolerance_of(config: Config) -> float:
 def judge(
     config: Config,
     reference: Reference,
-    steps: Sequence[Gradients],
+    steps: Sequence[StepStats],
     errors: Mapping[str, float],
     drifted: Sequence[str],
     flips: Flips | None,

@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 
 from runner.checkpoint.loading import part_of
-from runner.checkpoint.manifest import Stored, index_by_name
+from runner.checkpoint.manifest import StoredTensor, index_by_name
 from runner.checkpoint.tensors import read_part, write_parts
 from runner.config import batches, keys
 from runner.config.parallel import ParallelConfig
@@ -35,12 +35,12 @@ from runner.tools.verify import comparison
 from runner.tools.verify.comparison import TOLERANCES, Reference, tolerance_of
 from runner.tools.verify.routing import Follower, record_choices
 from runner.train.divergence import explain_step, has_blown_up, overflowed_weight
-from runner.train.trainer import CHECKSUM, Gradients, Trainer
+from runner.train.trainer import CHECKSUM, StepStats, Trainer
 
 log = logging.getLogger(__name__)
 
 ELEMENTWISE = ("adamw", "sgd")  # their updates can't depend on the layout
-Updated = Mapping[str, Stored]  # where the reference's updated weights are saved
+Updated = Mapping[str, StoredTensor]  # where the reference's updated weights are saved
 
 
 def save_update(trainer: Trainer, folder: Path) -> Updated:
@@ -104,7 +104,7 @@ def verify(job: Job, mesh: Mesh) -> list[str]:
             job.config.train.compile
         ):  # again, or the routers' new hooks would keep their layers eager
             trainer.model.compile_blocks()
-        steps: list[Gradients] = []
+        steps: list[StepStats] = []
         checksums: list[float] = []
         for _, gradients in _steps(job, trainer, checksums):
             if len(steps) == reference.gradient_step:
@@ -159,7 +159,7 @@ def _run_reference(job: Job, mesh: Mesh, folder: Path) -> Reference:
 
 def _steps(
     job: Job, trainer: Trainer, checksums: list[float]
-) -> Iterator[tuple[Samples, Gradients]]:
+) -> Iterator[tuple[Samples, StepStats]]:
     """Each step's gradients before they are applied: `verify.steps` finite ones in each phase."""
     config, share = job.config, Share(trainer.mesh.dp.rank, trainer.mesh.dp.size)
     phases = blend_phases(job, trainer.progress)

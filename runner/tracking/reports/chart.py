@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from runner.tracking.reports import scaling
-from runner.tracking.reports.curves import Bucket
+from runner.tracking.reports.curves import CurveBin
 from runner.tracking.reports.panels import Panel
-from runner.tracking.reports.scaling import Outcome, PowerLaw
-from runner.tracking.reports.summaries import SeedGroup, Sweep
+from runner.tracking.reports.scaling import PowerLaw, SettingResult
+from runner.tracking.reports.summaries import SeedGroup, SweepSummary
 from runner.tracking.reports.tables import spell
 
 SIDE = 10_000  # of the square that curves are drawn in, and that the page stretches
@@ -70,7 +70,7 @@ class Chart:
     lines: list[Line]
 
 
-def draw(panel: Panel, curves: Mapping[int, Sequence[Bucket]], x_end: float) -> Chart | None:
+def draw(panel: Panel, curves: Mapping[int, Sequence[CurveBin]], x_end: float) -> Chart | None:
     """None if no curve has a finite value."""
     banded = len(curves) <= MOST_CURVES_WITH_BANDS
     shows_spikes = panel.scale == "loss" or panel.key == "train/grad_norm"
@@ -109,11 +109,11 @@ def draw(panel: Panel, curves: Mapping[int, Sequence[Bucket]], x_end: float) -> 
     return Chart(panel, x, y, lines)
 
 
-def _shows(bucket: Bucket) -> bool:
+def _shows(bucket: CurveBin) -> bool:
     return abs(bucket.low) < LARGEST and abs(bucket.high) < LARGEST
 
 
-def _spikes(buckets: Sequence[Bucket]) -> list[Bucket]:
+def _spikes(buckets: Sequence[CurveBin]) -> list[CurveBin]:
     """Those with a value that isn't finite, or that is far above the curve for its noise."""
     finite = [bucket for bucket in buckets if math.isfinite(bucket.mean)]
     noise = statistics.median([bucket.high - bucket.low for bucket in finite] or [0])
@@ -176,12 +176,12 @@ class Comparison:
     lines: list[tuple[str, str]]  # each one's label and SVG path
 
 
-def comparisons(sweep: Sweep) -> list[Comparison]:
+def comparisons(sweep: SweepSummary) -> list[Comparison]:
     charts = [*(_against_key(sweep, key) for key in sweep.columns), _against_compute(sweep)]
     return [chart for chart in charts if chart]
 
 
-def _against_key(sweep: Sweep, key: str) -> Comparison | None:
+def _against_key(sweep: SweepSummary, key: str) -> Comparison | None:
     series = scaling.by_swept_number(sweep, key)
     outcomes = [outcome for found in series.values() for outcome in found]
     if not (losses := [o.loss for o in outcomes if abs(o.loss) < LARGEST]):
@@ -206,7 +206,7 @@ def _against_key(sweep: Sweep, key: str) -> Comparison | None:
     )
 
 
-def _against_compute(sweep: Sweep) -> Comparison | None:
+def _against_compute(sweep: SweepSummary) -> Comparison | None:
     outcomes = scaling.by_compute(sweep)
     if not (rungs := scaling.ladder(outcomes)):
         return None
@@ -239,7 +239,7 @@ def _height(y: Axis, loss: float) -> float:
     return min(y.share(loss), 1) if math.isfinite(loss) and loss > -LARGEST else 1
 
 
-def _dot(sweep: Sweep, outcome: Outcome, x: Axis, y: Axis) -> Dot:
+def _dot(sweep: SweepSummary, outcome: SettingResult, x: Axis, y: Axis) -> Dot:
     point, height = outcome.group.points[0], _height(y, outcome.loss)
     setting = " ".join(f"{key}={spell(point.value(key))}" for key in sweep.columns if key != "seed")
     left, bottom = round(100 * x.share(outcome.x), 2), round(100 * height, 2)

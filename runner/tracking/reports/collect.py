@@ -10,7 +10,7 @@ from runner.config.request import Request
 from runner.config.schema import Config
 from runner.config.sharing import EXPRESSIONS
 from runner.config.training import AUTOMATIC
-from runner.tracking.reports.summaries import RunSummary, Sweep, saved_config
+from runner.tracking.reports.summaries import RunSummary, SweepSummary, saved_config
 from runner.tracking.runs.records import JobRecords, JobSpec
 from runner.tracking.runs.states import JobState, job_states, points_of
 
@@ -40,8 +40,10 @@ def run_dir_problems(request: Request) -> Iterator[str]:
         yield f"task={task} needs run_dir, the folder of a run or a sweep, such as run_dir=outputs"
 
 
-def collect_runs(run_dir: Path) -> Sweep:
-    return Sweep(run_dir, [_summary(*item) for item in job_states(points_of(run_dir)).items()])
+def collect_runs(run_dir: Path) -> SweepSummary:
+    return SweepSummary(
+        run_dir, [_summary(*item) for item in job_states(points_of(run_dir)).items()]
+    )
 
 
 def _summary(folder: Path, job: JobState) -> RunSummary:

@@ -27,7 +27,7 @@ NEVER_SAMPLED = re.compile(
 )
 
 
-class Bucket(NamedTuple):
+class CurveBin(NamedTuple):
     """A metric over neighbouring rows. Without a finite value there, it has NaN for all three."""
 
     x: float
@@ -37,7 +37,7 @@ class Bucket(NamedTuple):
     has_gap: bool = False  # some value wasn't finite
 
     @classmethod
-    def of(cls, x: float, values: list[float]) -> "Bucket":
+    def of(cls, x: float, values: list[float]) -> "CurveBin":
         finite = list(filter(math.isfinite, values)) or [math.nan]
         mean = sum(value / len(finite) for value in finite)
         return cls(x, mean, min(finite), max(finite), not all(map(math.isfinite, values)))
@@ -45,7 +45,7 @@ class Bucket(NamedTuple):
 
 @dataclass(frozen=True)
 class Curves:
-    buckets: dict[str, list[Bucket]] = field(default_factory=dict)
+    buckets: dict[str, list[CurveBin]] = field(default_factory=dict)
     share_read: float = 1.0
 
 
@@ -75,7 +75,7 @@ def read_curves(run_dir: Path, x: str, buckets: int, budget: int) -> Curves:
 
     The rest of each range is only searched, for the metrics in `NEVER_SAMPLED`.
     """
-    curves: dict[str, list[Bucket]] = defaultdict(list)
+    curves: dict[str, list[CurveBin]] = defaultdict(list)
     with contextlib.suppress(OSError), (run_dir / METRICS).open("rb") as file:
         size = size_of(file)
         whole = size <= budget
@@ -94,7 +94,7 @@ def read_curves(run_dir: Path, x: str, buckets: int, budget: int) -> Curves:
     return Curves()
 
 
-def _searched_buckets(lines: bytes, x: str) -> Iterable[tuple[str, Bucket]]:
+def _searched_buckets(lines: bytes, x: str) -> Iterable[tuple[str, CurveBin]]:
     """A regular expression finds a few metrics far sooner than JSON's parser reads them all."""
     values: dict[bytes, list[bytes]] = defaultdict(list)
     for key, value in NEVER_SAMPLED.findall(lines):
@@ -106,13 +106,13 @@ def _searched_buckets(lines: bytes, x: str) -> Iterable[tuple[str, Bucket]]:
         if math.isfinite(place := sum(row.get(x, math.nan) for row in ends) / 2):
             numbers = [math.nan if text == b"null" else float(text) for text in texts]
             with contextlib.suppress(ValueError):  # a damaged name
-                yield json.loads(b'"%s"' % key), Bucket.of(place, numbers)
+                yield json.loads(b'"%s"' % key), CurveBin.of(place, numbers)
 
 
-def _buckets(rows: list[Row], x: str) -> Iterable[tuple[str, Bucket]]:
+def _buckets(rows: list[Row], x: str) -> Iterable[tuple[str, CurveBin]]:
     rows = [row for row in rows if math.isfinite(row.get(x, math.nan))]
     for key in dict.fromkeys(key for row in rows for key in row):
         having = [row for row in rows if key in row]
         finite = [row for row in having if math.isfinite(row[key])]
         place = statistics.fmean([row[x] for row in finite or having])
-        yield key, Bucket.of(place, [row[key] for row in having])
+        yield key, CurveBin.of(place, [row[key] for row in having])

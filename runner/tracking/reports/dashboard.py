@@ -10,7 +10,7 @@ from typing import Any
 from runner.config.tracking import WandbConfig
 from runner.errors import InputError, RunError
 from runner.tracking.reports.panels import LAYERS, TIMINGS, USUAL_KEYS, Panel, panels_for
-from runner.tracking.reports.summaries import Sweep, metric_keys
+from runner.tracking.reports.summaries import SweepSummary, metric_keys
 from runner.tracking.wandb_folder import WandbFolder
 from runner.tracking.wandb_worker import SAMPLES_KEY
 
@@ -34,7 +34,7 @@ class Dashboard:
         return cls(wandb, panels_for(USUAL_KEYS))
 
     @classmethod
-    def of_sweep(cls, wandb: WandbConfig, sweep: Sweep) -> "Dashboard":
+    def of_sweep(cls, wandb: WandbConfig, sweep: SweepSummary) -> "Dashboard":
         """The project, entity and group are the runs' own, unless `wandb` names others."""
         public = sweep.for_sharing()  # the project and the entity are an address, and stay
         own = {
@@ -93,7 +93,7 @@ def _workspace(dashboard: Dashboard, entity: str) -> Any:
     sections = {name: list(map(line, panels)) for name, panels in dashboard.sections.items()}
     measure = wr.SummaryMetric(dashboard.measure)
     axes = [*map(wr.Config, dashboard.compared), measure]
-    sections["Sweep comparison"] = [
+    sections["SweepSummary comparison"] = [
         wr.BarPlot(title=f"Last {dashboard.measure}", metrics=[dashboard.measure]),
         wr.ParallelCoordinatesPlot(columns=[wr.ParallelCoordinatesPlotColumn(a) for a in axes]),
         wr.ScatterPlot(title="Loss and speed", x=wr.SummaryMetric("perf/tokens_per_s"), y=measure),

@@ -12,9 +12,9 @@ import jinja2
 
 from runner.tracking.reports import tables
 from runner.tracking.reports.chart import SIDE, Chart, comparisons, draw
-from runner.tracking.reports.curves import Bucket, Curves, read_curves
+from runner.tracking.reports.curves import CurveBin, Curves, read_curves
 from runner.tracking.reports.panels import LAYERS, TIMINGS, Panel, panels_for
-from runner.tracking.reports.summaries import Sweep
+from runner.tracking.reports.summaries import SweepSummary
 
 REPORT = "report.html"
 # Shared out between the points, which keeps a wide sweep quick to read and its charts legible.
@@ -26,7 +26,7 @@ BATCH_KEYS = ("train.global_batch", "train.rampup", "data.seq_len", "data.phases
 MOST_WITH_LAYERS = 8  # points whose layers are charted
 
 
-def render_report(sweep: Sweep) -> str:
+def render_report(sweep: SweepSummary) -> str:
     sweep = sweep.for_sharing()
     points, here = sweep.ranked, Path(__file__).parent
     x = "tokens" if set(BATCH_KEYS) & set(sweep.differing) else "step"
@@ -84,9 +84,9 @@ def _charts(curves: list[Curves], x_end: float) -> dict[str, list[Chart]]:
     return {name: charts for name, charts in sections.items() if charts and name != LAYERS}
 
 
-def _by_layer(curves: Curves) -> dict[str, dict[str, list[Bucket]]]:
+def _by_layer(curves: Curves) -> dict[str, dict[str, list[CurveBin]]]:
     """The curves of `layers/LAYER/KIND`, by kind and then by layer."""
-    kinds: dict[str, dict[str, list[Bucket]]] = {}
+    kinds: dict[str, dict[str, list[CurveBin]]] = {}
     for key in sorted(fnmatch.filter(curves.buckets, "layers/*"), key=_depth):
         layer, _, kind = key.removeprefix("layers/").rpartition("/")
         kinds.setdefault(kind, {})[layer] = curves.buckets[key]
@@ -101,7 +101,7 @@ def _depth(key: str) -> tuple[bool, list[str]]:
 
 
 def _layer_charts(
-    kinds: dict[str, dict[str, list[Bucket]]], x_end: float
+    kinds: dict[str, dict[str, list[CurveBin]]], x_end: float
 ) -> list[tuple[Chart, list[str]]]:
     """A chart for each kind, with the names of its lines."""
     charts = (

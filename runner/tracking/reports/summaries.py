@@ -110,7 +110,7 @@ class RunSummary:
         return self.config.get(key, value) if "${" in str(value) else value
 
 
-class Sweep:
+class SweepSummary:
     def __init__(self, folder: Path, points: Sequence[RunSummary]) -> None:
         self.folder = folder
         self.swept = list(dict.fromkeys(key for point in points for key in point.swept))
@@ -131,8 +131,8 @@ class Sweep:
             name = PublicView(point.actual).folder_name(name) if point.private else name
         return name
 
-    def for_sharing(self) -> "Sweep":
-        return Sweep(self.folder, [point.for_sharing() for point in self.points])
+    def for_sharing(self) -> "SweepSummary":
+        return SweepSummary(self.folder, [point.for_sharing() for point in self.points])
 
     @property
     def columns(self) -> list[str]:

@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.text import Text
 
 from runner.config import keys
-from runner.tracking.reports.summaries import RunSummary, SeedGroup, Sweep, metric_keys
+from runner.tracking.reports.summaries import RunSummary, SeedGroup, SweepSummary, metric_keys
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ class Table(Generic[T]):
     columns: list[Column]
 
 
-def points_table(sweep: Sweep, points: Sequence[RunSummary]) -> Table[RunSummary]:
+def points_table(sweep: SweepSummary, points: Sequence[RunSummary]) -> Table[RunSummary]:
     def metric(key: str, form: str) -> Callable[[RunSummary], str]:
         return lambda point: _number(point.latest.get(key), form)
 
@@ -62,7 +62,7 @@ def points_table(sweep: Sweep, points: Sequence[RunSummary]) -> Table[RunSummary
     return _table(points, texts, numbers)
 
 
-def seeds_table(sweep: Sweep) -> Table[SeedGroup] | None:
+def seeds_table(sweep: SweepSummary) -> Table[SeedGroup] | None:
     """None unless some points differ only in their seed."""
     if len(sweep.seed_groups) == len(sweep.points):
         return None
@@ -85,12 +85,12 @@ def seeds_table(sweep: Sweep) -> Table[SeedGroup] | None:
     return _table(sweep.seed_groups, texts, numbers)
 
 
-def differences_table(sweep: Sweep) -> Table[RunSummary]:
+def differences_table(sweep: SweepSummary) -> Table[RunSummary]:
     texts = {key: _value_of(key) for key in sweep.differing}
     return _table(sweep.ranked, {"folder": lambda point: point.folder_name, **texts}, {})
 
 
-def tally(sweep: Sweep) -> str:
+def tally(sweep: SweepSummary) -> str:
     states = Counter(point.state for point in sweep.points)
     return ", ".join(f"{count} {state}" for state, count in states.most_common())
 
@@ -106,7 +106,7 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
-def _scores(sweep: Sweep) -> list[str]:
+def _scores(sweep: SweepSummary) -> list[str]:
     accuracies = sorted(fnmatch.filter(metric_keys(sweep.points), "eval/*/accuracy"))
     return list(dict.fromkeys([*LOSSES, sweep.measure, *accuracies]))
 
@@ -168,7 +168,7 @@ DISPENSABLE = ("test/loss", "valid/ema_loss", "FLOPs", "parameters", "job", "lef
 PIPE_WIDTH = 10_000
 
 
-def show_status(sweep: Sweep) -> None:
+def show_status(sweep: SweepSummary) -> None:
     # Into a pipe, each point stays on one line however long that is.
     width = None if sys.stdout.isatty() else PIPE_WIDTH
     console = Console(width=width, markup=False, emoji=False, highlight=False)

@@ -33,7 +33,7 @@ class RecordNotWrittenError(RunError, OSError):
     """A job's record can't be written, as on a full disk."""
 
 
-class Record(BaseModel):
+class JsonRecord(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings", defer_build=True)
 
     FILE: ClassVar[str]  # its part of the file's name
@@ -41,7 +41,7 @@ class Record(BaseModel):
     format: int = FORMAT_VERSION
 
 
-class JobSpec(Record):
+class JobSpec(JsonRecord):
     """What a job was asked to run."""
 
     FILE = "order"
@@ -77,7 +77,7 @@ class JobSpec(Record):
         return self.slurm_cluster or self.config.get("launcher.sbatch", {}).get("clusters") or None
 
 
-class JobResult(Record):
+class JobResult(JsonRecord):
     """How a job ended, or that it is running."""
 
     FILE = "outcome"
@@ -115,7 +115,7 @@ def _has_steps_left(config: Config) -> bool:
     return max(steps) < Timeline(config).last_step(Progress())
 
 
-R = TypeVar("R", bound=Record)
+R = TypeVar("R", bound=JsonRecord)
 
 
 @dataclass(frozen=True)
@@ -154,7 +154,7 @@ class JobRecords:
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{path} is damaged; remove it, which loses no training") from error
 
-    def write(self, record: Record) -> None:
+    def write(self, record: JsonRecord) -> None:
         if isinstance(record, JobResult):
             record = record.model_copy(update={"metrics_size": self.metrics_size()})
         path = self._path(type(record))
@@ -173,5 +173,5 @@ class JobRecords:
         path = self.folder / METRICS
         return path.stat().st_size if self.is_training and path.exists() else 0
 
-    def _path(self, kind: type[Record]) -> Path:
+    def _path(self, kind: type[JsonRecord]) -> Path:
         return self.folder / JOBS / f"{self.task}.{kind.FILE}.json"

@@ -33,7 +33,7 @@ ENDED = (
 )
 
 
-class UnreachableError(RunError):
+class SlurmUnreachableError(RunError):
     """Slurm's commands are installed, but its controller doesn't answer."""
 
 
@@ -53,7 +53,7 @@ def slurm_jobs(ids: Collection[str], cluster: str | None = None) -> dict[str, Sl
     answer = _query([*SQUEUE, *where], ids)
     # squeue exits with 1 both for a lone id that it has forgotten and for an outage.
     if answer.returncode and "Invalid job id" not in answer.stderr:
-        raise UnreachableError(f"Slurm doesn't answer: {answer.stderr.strip()}")
+        raise SlurmUnreachableError(f"Slurm doesn't answer: {answer.stderr.strip()}")
     found = _parse(answer.stdout)
     if forgotten := set(ids) - found.keys():
         # A job that has left the queue has ended, even if sacct missed that and shows it running.
@@ -85,7 +85,7 @@ def _query(command: list[str], ids: Collection[str]) -> subprocess.CompletedProc
     except FileNotFoundError:  # the folder was copied from the cluster
         return subprocess.CompletedProcess(command, 0, "", "")
     except subprocess.TimeoutExpired as error:
-        raise UnreachableError(f"Slurm doesn't answer: {error}") from error
+        raise SlurmUnreachableError(f"Slurm doesn't answer: {error}") from error
 
 
 def _parse(table: str) -> dict[str, SlurmJob]:

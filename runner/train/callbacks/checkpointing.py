@@ -15,7 +15,7 @@ from runner.checkpoint import finding
 from runner.checkpoint.finding import checkpoints_of
 from runner.checkpoint.manifest import DIVERGED, FAILED, MANIFEST, DamagedError, Manifest
 from runner.checkpoint.saving import Saver
-from runner.checkpoint.tensors import Part
+from runner.checkpoint.tensors import TensorSlice
 from runner.config.checkpoint import CheckpointConfig
 from runner.distributed.spans import span
 from runner.pipeline.model import check_weight_copies
@@ -98,7 +98,7 @@ class Checkpointing(Callback):
         manifest: Manifest,
         tokenizer: Tokenizer,
         before_commit: Callable[[], None],
-        callback_parts: Callable[[Run], dict[str, Part]],
+        callback_parts: Callable[[Run], dict[str, TensorSlice]],
         outcome: Outcome,
     ) -> None:
         """`manifest` holds the fields that all checkpoints of this launch share."""

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from runner.distributed.spans import span
 from runner.tracking.metrics import MetricsFile
-from runner.tracking.progress import ProgressDisplay
+from runner.tracking.progress import StepDisplay
 from runner.tracking.wandb_mirror import WandbMirror
 from runner.train.loop import Callback, Run
 
@@ -20,7 +20,7 @@ class Tracker(Protocol):
     def close(self) -> None: ...
 
 
-class _Console(ProgressDisplay):
+class _Console(StepDisplay):
     """A terminal that has closed must not end the run before its checkpoint is saved."""
 
     def write(self, row: Mapping[str, float]) -> None:

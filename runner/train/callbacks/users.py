@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.loading import read
-from runner.checkpoint.tensors import Part
+from runner.checkpoint.tensors import TensorSlice
 from runner.config import keys
 from runner.config.references import load_reference
 from runner.config.schema import Config
@@ -57,9 +57,9 @@ def serialized(name: str, state: object) -> bytes:
     return record
 
 
-def state_part(name: str, record: bytes, rank: int) -> dict[str, Part]:
+def state_part(name: str, record: bytes, rank: int) -> dict[str, TensorSlice]:
     values = torch.frombuffer(bytearray(record), dtype=torch.uint8)
-    return {_key(name, rank): Part(values, (range(len(record)),), (len(record),))}
+    return {_key(name, rank): TensorSlice(values, (range(len(record)),), (len(record),))}
 
 
 def read_record(checkpoint: Checkpoint, name: str, config: Config, rank: int) -> bytes | None:
@@ -78,7 +78,7 @@ def read_record(checkpoint: Checkpoint, name: str, config: Config, rank: int) ->
         )
     (length,) = stored[key].shape
     values = torch.empty(length, dtype=torch.uint8)
-    read(checkpoint, key, Part(values, (range(length),), (length,)))
+    read(checkpoint, key, TensorSlice(values, (range(length),), (length,)))
     return values.numpy().tobytes()
 
 
@@ -196,12 +196,12 @@ class UserCallbacks(Callback):
                 self._check_states()
             self._agree(run)
 
-    def parts(self, run: Run) -> dict[str, Part]:
+    def parts(self, run: Run) -> dict[str, TensorSlice]:
         """What this rank adds to a checkpoint. A state that all ranks share is saved once.
 
         If a state can't be saved, the run stops, and its weights are saved without that state.
         """
-        parts: dict[str, Part] = {}
+        parts: dict[str, TensorSlice] = {}
         for name in self.callbacks:
             try:
                 record, digests = self._serialize(name)

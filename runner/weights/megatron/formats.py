@@ -34,7 +34,7 @@ COLUMN_PARALLEL = re.compile(
 ROW_PARALLEL = re.compile(r".*\.(linear_proj|dense|linear_fc2|dense_4h_to_h)\.weight")
 
 
-class Record(NamedTuple):
+class SavedBytes(NamedTuple):
     """The bytes of one `torch.save` in a file of `torch_dist`."""
 
     file: Path
@@ -46,7 +46,7 @@ class Piece(NamedTuple):
     """A box of a tensor. In a stack of layers, `values` may hold `layers`, of which it is one."""
 
     box: tuple[range, ...]
-    values: TensorOnDisk | Record
+    values: TensorOnDisk | SavedBytes
     layers: int = 1
     layer: int = 0
 
@@ -218,13 +218,13 @@ class TorchDist(MegatronCheckpoint):
         return state
 
     @functools.cached_property
-    def _records(self) -> dict[str, dict[tuple[int, ...], Record]]:
+    def _records(self) -> dict[str, dict[tuple[int, ...], SavedBytes]]:
         """For each key, where the chunk with each origin is."""
-        records: dict[str, dict[tuple[int, ...], Record]] = defaultdict(dict)
+        records: dict[str, dict[tuple[int, ...], SavedBytes]] = defaultdict(dict)
         for index, place in self._metadata["storage_data"].items():
             if not NOT_WEIGHTS.fullmatch(key := index.state["fqn"]):
                 file = self.folder / Path(place.state["relative_path"]).name
-                record = Record(file, place.state["offset"], place.state["length"])
+                record = SavedBytes(file, place.state["offset"], place.state["length"])
                 records[key][_size(index.state.get("offset"))] = record
         return records
 

@@ -9,12 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from runner.checkpoint.tensors import Part
+from runner.checkpoint.tensors import TensorSlice
 from runner.config.model import ModelConfig
 from runner.distributed.placement import Box, overlap, within
 from runner.errors import InputError
 from runner.weights.megatron.arguments import has_linear_biases, has_zero_centered_norms
-from runner.weights.megatron.formats import MegatronCheckpoint, Piece, Record, ShardedTensor
+from runner.weights.megatron.formats import MegatronCheckpoint, Piece, SavedBytes, ShardedTensor
 from runner.weights.megatron.pickles import (
     FLOAT_STORAGES,
     mapped,
@@ -73,7 +73,7 @@ class MegatronWeights:
         self.model, self.tensors, self.args = model, checkpoint.tensors, checkpoint.args
         self.version = checkpoint.common.get("checkpoint_version", 0)
 
-    def read(self, name: str, part: Part) -> None:
+    def read(self, name: str, part: TensorSlice) -> None:
         """Fill `part` of our tensor `name`."""
         if (theirs := self._their_name(name)) is None:
             part.values.zero_()
@@ -191,7 +191,7 @@ def _gather(name: str, tensor: ShardedTensor, rows: Rows, columns: Box, out: Ten
 
 def _read(name: str, piece: Piece, index: tuple[Rows | slice, ...]) -> Tensor:
     stored = piece.values
-    if isinstance(stored, Record):
+    if isinstance(stored, SavedBytes):
         if (found := tensor_in(read_torch_save(*stored))) is None:
             raise InputError(f"its {name} is not a plain floating-point tensor; is it quantized?")
         stored = found
