@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from tests.generation.support import server
+from tests.support.generation import server
 
 FACTS = {
     "The capital of France is": "Paris",

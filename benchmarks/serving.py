@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 import transformers
 
-from tests.generation.support import server
+from tests.support.generation import server
 
 OPENINGS = ("The city of", "In 1905, a young clerk from", "My favourite thing about", "Why is")
 PLACES = ("Paris", "the far north of Canada", "Tokyo", "a small village in Peru")

@@ -2,11 +2,16 @@ import gc
 import multiprocessing.forkserver
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 
+from runner.errors import InputError
 from runner.launch import local
-from tests import installing
+from runner.tracking.logs import set_up_console
+from runner.weights.hub import fetch_weights
+from tests.support import ROOT, installing
 
 
 def pytest_configure():
@@ -42,3 +47,52 @@ def wheel(tmp_path_factory):
 def installed_wheel(wheel, tmp_path_factory):
     """The Python of a clean environment with the wheel installed."""
     return installing.clean_environment(tmp_path_factory.mktemp("wheel"), wheel)
+
+
+@pytest.fixture
+def cache(private_cache, tmp_path_factory, monkeypatch):
+    """An empty cache, so that a test can't pass on another's tokens."""
+    monkeypatch.setenv("LOCKSTEP_CACHE", str(folder := tmp_path_factory.mktemp("cache")))
+    return folder
+
+
+@pytest.fixture
+def console(capfd):
+    """A function that returns what was logged since its last call."""
+    set_up_console(prints=True)
+    return lambda: "".join(capfd.readouterr())
+
+
+@pytest.fixture
+def from_hub():
+    """Fetches a model, or skips the test where the hub can't be reached."""
+
+    def fetch(name):
+        try:
+            fetch_weights(name)
+        except InputError as error:
+            (pytest.fail if os.environ.get("LOCKSTEP_REQUIRE_ALL") == "1" else pytest.skip)(
+                str(error)
+            )
+        return name
+
+    return fetch
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    """A random Llama of 64 positions with a template in Gemma's style."""
+    from tests.support import chats, theirs  # these import transformers
+
+    folder = theirs.save_random("llama", tmp_path_factory.mktemp("chat_model"))
+    return chats.save_tokenizer(folder, "gemma")
+
+
+@pytest.fixture(scope="session")
+def written(tmp_path_factory):
+    """For each of the oracle's cases, a folder with `torch`, `torch_dist` and `logits.npy`."""
+    folder = tmp_path_factory.mktemp("megatron")
+    command = [sys.executable, "-W", "ignore", "-m", "tests.support.megatron_oracle", folder]
+    env = os.environ | {"TORCH_COMPILE_DISABLE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run(command, cwd=ROOT, env=env, check=True)
+    return folder

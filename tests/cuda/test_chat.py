@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.chat.styles import random_chats, save_tokenizer, write_chats
 from tests.support import assert_same_run, metrics, tiny, train
+from tests.support.chats import random_chats, save_tokenizer, write_chats
 
 pytestmark = pytest.mark.gpu
 

@@ -8,10 +8,10 @@ from runner.kernels.decode_attention import attend_to_prefixes, suits_decode_ker
 from runner.kernels.grouped_matmul import grouped_linear, has_grouped_kernel
 from tests.cuda.measuring import host_syncs
 from tests.cuda.test_training import syncs_of_a_step
-from tests.generation.test_sampling import check_mixed_rows
-from tests.parallel import test_head as head
-from tests.parallel import test_isolation as isolation
-from tests.parallel.test_norms import check_norm
+from tests.inference.test_sampling import check_mixed_rows
+from tests.kernels import test_document_attention as isolation
+from tests.kernels.test_norms import check_norm
+from tests.nn import test_head as head
 from tests.support import on_ranks, tiny_config
 
 pytestmark = pytest.mark.gpu

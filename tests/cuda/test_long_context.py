@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.cuda.test_training import RUN, TOLERANCE, syncs_of_a_step
-from tests.parallel import test_windows as windows
+from tests.kernels import test_windows as windows
 from tests.support import assert_same_run, on_ranks, tiny_config, train
 
 pytestmark = pytest.mark.gpu

@@ -7,8 +7,8 @@ from runner.config.request import Request
 from runner.data.iterators import Share, build_train_valid_test_data_iterators
 from runner.job.build import start_trainer
 from runner.job.prepare import prepare_job
-from tests.planning.observing import estimate_of
 from tests.support import tiny_config
+from tests.support.observing import estimate_of
 
 pytestmark = pytest.mark.gpu
 

@@ -5,7 +5,7 @@ import torch
 
 from runner import api
 from runner.__main__ import main
-from tests.python.test_float_inputs import KEYS
+from tests.extension.test_float_inputs import KEYS
 from tests.support import assert_same_run, metrics, train
 from tests.tasks.test_choices import questions, write
 

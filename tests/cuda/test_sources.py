@@ -4,13 +4,12 @@ import pytest
 import torch
 
 from runner.__main__ import main
-from tests.megatron_lm.conftest import written  # noqa: F401
 from tests.support import saved_tensors
 
 pytestmark = pytest.mark.gpu
 
 
-def test_megatron_checkpoints_and_their_average(machine, written, tmp_path):  # noqa: F811
+def test_megatron_checkpoints_and_their_average(machine, written, tmp_path):
     def exports_alike(name, *source):
         command = ("task=export", "export.format=release", *source)
         cpu, gpu = tmp_path / name / "cpu", tmp_path / name / "gpu"

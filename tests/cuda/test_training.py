@@ -7,8 +7,8 @@ from runner.__main__ import main
 from runner.assembly import get_model
 from runner.train.trainer import Trainer
 from tests.cuda.measuring import host_syncs
-from tests.planning.observing import some_samples
 from tests.support import assert_same_run, metrics, on_ranks, tiny_config, train
+from tests.support.observing import some_samples
 
 pytestmark = pytest.mark.gpu
 

@@ -10,8 +10,8 @@ from runner.config.data import DataConfig
 from runner.data import indexed, token_files
 from runner.data.preprocessing.corpus import prepare_corpus, prepare_prefix
 from runner.errors import InputError, RunError
-from tests.data.corpora import datasets_of, json_lines, write, write_indexed
 from tests.support import tiny_config
+from tests.support.corpora import datasets_of, json_lines, write, write_indexed
 
 PAIRS = json_lines({"prompt": f"{n}+1=", "completion": f"{n + 1}"} for n in range(40))
 

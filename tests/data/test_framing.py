@@ -14,7 +14,7 @@ from runner.config.data import DataConfig
 from runner.data.indexed import IndexedDataset
 from runner.data.preprocessing import documents
 from runner.data.preprocessing.corpus import prepare_corpus, prepare_prefix
-from tests.data.corpora import json_lines, write
+from tests.support.corpora import json_lines, write
 
 
 @pytest.fixture

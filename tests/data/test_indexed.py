@@ -14,8 +14,8 @@ from runner.data.indexed import IndexedDataset
 from runner.data.preprocessing.cache import summarize
 from runner.errors import InputError
 from runner.tokenizers.tokenizer import char_tokenizer
-from tests.data.corpora import TEXTS, byte_ids, datasets_of, json_lines, write, write_indexed
 from tests.support import refusal, tiny, tiny_config, train
+from tests.support.corpora import TEXTS, byte_ids, datasets_of, json_lines, write, write_indexed
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 DOCUMENTS = st.lists(st.lists(st.lists(st.integers(0, 127), max_size=5), max_size=3), max_size=8)

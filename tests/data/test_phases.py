@@ -14,8 +14,8 @@ from runner.config.timeline import Timeline
 from runner.data.blending import planned_phases
 from runner.data.iterators import Share, build_train_valid_test_data_iterators
 from runner.data.preprocessing.corpus import prepare_corpus
-from tests.data.corpora import write_indexed
 from tests.support import tiny_config
+from tests.support.corpora import write_indexed
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=80, database=None)
 

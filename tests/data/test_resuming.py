@@ -6,8 +6,8 @@ import re
 from runner.__main__ import main
 from runner.checkpoint.manifest import Manifest
 from runner.data import iterators
-from tests.data.corpora import byte_ids, json_lines, tokens_of, write, write_indexed
 from tests.support import last_checkpoint, refusal, tiny, train
+from tests.support.corpora import byte_ids, json_lines, tokens_of, write, write_indexed
 
 NEW_KEYS = ("data.format", "data.bos", "data.reset_positions", "data.preprocessing_version")
 

@@ -12,8 +12,8 @@ from runner.data.iterators import Share, build_train_valid_test_data_iterators, 
 from runner.data.preprocessing.corpus import prepare_corpus
 from runner.data.token_files import Span, Stream
 from runner.errors import InputError
-from tests.data.corpora import datasets_of, json_lines, write, write_indexed
 from tests.support import tiny_config
+from tests.support.corpora import datasets_of, json_lines, write, write_indexed
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 RANGES = st.lists(

@@ -1,14 +1,12 @@
 """Resuming, verifying, replaying and refusing under `train.exact`."""
 
-from pathlib import Path
-
 import pytest
 import torch
 
 from runner.__main__ import main
-from tests.support import metrics, refusal, tiny, train
+from tests.support import USER_CODE, metrics, refusal, tiny, train
 
-OWN = Path(__file__).with_name("own_layers.py")
+OWN = USER_CODE / "exact_layers.py"
 RUN = (
     *("train.exact=true", "model.layers=2", "model.hidden=36", "model.head_size=10"),
     *("data.seq_len=13", "optim.lr=3e-2", "train.steps=4", "train.global_batch=4"),

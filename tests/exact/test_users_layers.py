@@ -1,12 +1,10 @@
 """Users' own layers under `train.exact` give the same bits on every layout, or are refused."""
 
-from pathlib import Path
-
 import pytest
 
-from tests.support import refusal, tiny, train
+from tests.support import USER_CODE, refusal, tiny, train
 
-LAYERS = Path(__file__).with_name("users_layers.py")
+LAYERS = USER_CODE / "guarded_layers.py"
 RUN = (
     *("model.layers=2", "model.hidden=36", "model.head_size=10", "data.seq_len=14"),
     *("optim.lr=3e-2", "model.init_std=0.2", "train.steps=2", "train.global_batch=4"),

@@ -19,8 +19,8 @@ from runner.errors import InfrastructureError, InputError
 from runner.launch import local, network
 from runner.launch.liveness import Heartbeat
 from runner.launch.slurm.supervisor import _Ending
-from tests.launch.launching import caught, environment, runner, trapped, until
 from tests.support import on_ranks, tiny_config
+from tests.support.launching import caught, environment, runner, trapped, until
 
 pytestmark = [
     pytest.mark.slow,

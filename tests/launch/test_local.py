@@ -15,8 +15,8 @@ from runner.__main__ import main
 from runner.launch.rank_info import RankInfo, rank_info_from_environment
 from runner.launch.signals import stop_requests
 from runner.tracking.runs.states import job_states
-from tests.launch.launching import caught, environment, finish, order, runner, trapped, until
 from tests.support import last_checkpoint, metrics, refusal, tiny
+from tests.support.launching import caught, environment, finish, order, runner, trapped, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 

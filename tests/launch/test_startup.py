@@ -20,8 +20,8 @@ from runner.launch import network
 from runner.launch.liveness import ConnectDeadline
 from runner.launch.rank_info import RankInfo
 from runner.launch.rendezvous import agree, name_ranks
-from tests.launch.launching import environment, finish
 from tests.support import tiny, tiny_config
+from tests.support.launching import environment, finish
 
 pytestmark = pytest.mark.slow
 

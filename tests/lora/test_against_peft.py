@@ -16,9 +16,8 @@ from runner.job.build import start_trainer
 from runner.job.prepare import prepare_job
 from runner.lora.peft_tensors import as_peft_has_them, token_rows_for_peft
 from runner.resolve.stored import inherit
-from tests.lora.adapters import RUN, TOKENS, export, logits, save_base
-from tests.models import theirs
-from tests.support import last_checkpoint, metrics, refusal, tiny_config
+from tests.support import last_checkpoint, metrics, refusal, theirs, tiny_config
+from tests.support.adapters import RUN, TOKENS, export, logits, save_base
 
 ADAPTERS = {
     "llama_biased": {

@@ -18,8 +18,16 @@ from runner.distributed.mesh import Mesh
 from runner.errors import InputError
 from runner.launch.host_memory import check_host_memory
 from runner.train.trainer import Trainer
-from tests.models import theirs
-from tests.support import last_checkpoint, metrics, refusal, saved_tensors, tiny, tiny_config, train
+from tests.support import (
+    last_checkpoint,
+    metrics,
+    refusal,
+    saved_tensors,
+    theirs,
+    tiny,
+    tiny_config,
+    train,
+)
 
 LORA = ("model.lora.rank=2", "optim.lr=0.02", "train.steps=4", "ema.decay=0.5")
 SMALL = ("model.layers=2", "model.hidden=32", "model.heads=4")

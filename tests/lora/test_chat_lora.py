@@ -3,9 +3,8 @@
 import pytest
 
 from runner.__main__ import main
-from tests.chat.styles import random_chats, write_chats
-from tests.models.conftest import from_hub as from_hub
 from tests.support import last_checkpoint, metrics
+from tests.support.chats import random_chats, write_chats
 
 pytestmark = [pytest.mark.hub, pytest.mark.slow]
 

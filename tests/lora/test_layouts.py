@@ -8,7 +8,6 @@ import torch
 from runner.__main__ import main
 from runner.assembly import get_model
 from runner.train.trainer import Trainer
-from tests.planning.observing import estimate_of, observe_step, some_samples
 from tests.support import (
     ROOT,
     assemble,
@@ -20,6 +19,7 @@ from tests.support import (
     tiny_config,
     train,
 )
+from tests.support.observing import estimate_of, observe_step, some_samples
 
 pytestmark = pytest.mark.slow
 

@@ -9,7 +9,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from runner.__main__ import main
-from tests.lora.adapters import (
+from tests.support import assert_same_run, last_checkpoint, metrics, refusal, theirs
+from tests.support.adapters import (
     RUN,
     assert_close,
     export,
@@ -18,10 +19,8 @@ from tests.lora.adapters import (
     save_adapter,
     save_base,
 )
-from tests.models import theirs
-from tests.models.test_hub import NAME, OLD
-from tests.models.test_hub import hub as hub
-from tests.support import assert_same_run, last_checkpoint, metrics, refusal
+from tests.weights.test_hub import NAME, OLD
+from tests.weights.test_hub import hub as hub
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

@@ -11,9 +11,8 @@ from runner import api
 from runner.__main__ import main
 from runner.lora.tokens import template_tokens
 from runner.tokenizers.tokenizer import Tokenizer, byte_tokenizer
-from tests.lora.adapters import RUN, TOKENS, assert_close, export, logits, our_logits, save_base
-from tests.models import theirs
-from tests.support import last_checkpoint, refusal, saved_tensors
+from tests.support import last_checkpoint, refusal, saved_tensors, theirs
+from tests.support.adapters import RUN, TOKENS, assert_close, export, logits, our_logits, save_base
 
 TEMPLATE = (
     "{% for m in messages %}<|open|>{{ m.role }}\n{{ m.content }}<|close|>{% endfor %}"

@@ -5,9 +5,8 @@ import pytest
 import torch
 
 from runner.weights.exporting import as_transformers_has_them
-from tests.models import theirs
-from tests.models.on_ranks import gradients, logits, pretrained_job
-from tests.support import assemble, on_ranks
+from tests.support import assemble, on_ranks, theirs
+from tests.support.jobs import gradients, logits, pretrained_job
 
 
 def uneven_samples(encoder_decoder):

@@ -17,8 +17,8 @@ from runner.data.choices import prepare_choices, read_questions
 from runner.pipeline.pipeline import Pipeline
 from runner.tokenizers.tokenizer import byte_tokenizer
 from runner.train.choice_scoring import log_likelihoods
-from tests.models.theirs import save_random
 from tests.support import on_ranks, refusal, tiny, tiny_config
+from tests.support.theirs import save_random
 
 METRICS = ("eval/quiz/accuracy", "eval/quiz/accuracy_norm")
 

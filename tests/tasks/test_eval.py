@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from runner.__main__ import main
-from tests.plain_gpt import loss_and_gradients
 from tests.support import last_checkpoint, metrics, refusal, saved_tensors, train
+from tests.support.plain_gpt import loss_and_gradients
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.wandb_support import serving
+from tests.support.wandb_runs import serving
 
 
 @pytest.fixture

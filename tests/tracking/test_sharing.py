@@ -17,7 +17,7 @@ from runner.tokenizers.tokenizer import byte_tokenizer
 from runner.tracking.reports.collect import collect_runs
 from runner.tracking.runs.records import JobRecords, JobResult, JobSpec
 from tests.support import ROOT, refusal, tiny, train
-from tests.tracking.folders import write_point
+from tests.support.run_folders import write_point
 
 pytestmark = pytest.mark.slow
 

@@ -21,7 +21,7 @@ from runner.tracking.metrics import MetricsFile
 from runner.tracking.runs.points import label
 from runner.tracking.wandb_mirror import WandbMirror
 from tests.support import metrics, refusal, tiny, train
-from tests.wandb_support import described, history, segments
+from tests.support.wandb_runs import described, history, segments
 
 pytestmark = pytest.mark.slow
 

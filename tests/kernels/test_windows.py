@@ -1,0 +1,119 @@
+"""Sliding windows against a dense mask, in training and in generation."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from runner.assembly import get_model
+from runner.distributed.mesh import Mesh
+from runner.inference.codec import Codec
+from runner.inference.completion import completions
+from runner.inference.engine import Engine
+from runner.inference.options import Options
+from runner.inference.replica import Replica
+from runner.kernels.document_attention import attend_within_documents
+from runner.kernels.host import new_handle
+from runner.nn.batch import Batch
+from runner.pipeline.pipeline import Pipeline
+from runner.tokenizers.tokenizer import byte_tokenizer
+from runner.train.trainer import Trainer
+from tests.kernels.test_document_attention import LLAMA, gradients, ids_of, samples_of
+from tests.support import assemble, on_ranks, pieces, tiny_config
+
+LENGTHS = [[1, 170, 3, 3, 90, 1, 32], [300], [150, 150]]
+# The window, how many of the last tokens have queries, and whether documents are isolated.
+CASES = [(1, 300, False), (7, 300, True), (200, 300, False), (None, 140, True), (40, 140, False)]
+
+
+def band(length, window):
+    behind = torch.arange(length)[:, None] - torch.arange(length)
+    return (behind >= 0) & (behind < (window or length))
+
+
+def largest_error(device, dtype, window, queries, isolated):
+    """Of the output and the three gradients, relative to float64."""
+    torch.manual_seed(0)
+    ids = ids_of(LENGTHS) if isolated else None
+    inputs = torch.randn(3, 4, queries, 8), *torch.randn(2, 3, 2, 300, 8)
+    grad, mask = torch.randn(3, 4, queries, 8).to(dtype), band(300, window)
+    if isolated:
+        mask = mask & (ids[:, None, :, None] == ids[:, None, None])
+    exact = [x.to(dtype).double().requires_grad_() for x in inputs]
+    ours = [x.to(dtype).to(device, copy=True).requires_grad_() for x in inputs]
+    expected = F.scaled_dot_product_attention(
+        *exact, mask[..., -queries:, :], scale=0.3, enable_gqa=True
+    )
+    documents = None if ids is None else new_handle(ids.numpy(), device)
+    found = attend_within_documents(*ours, documents, 0.0, None, scale=0.3, window=window)
+    pairs = zip(
+        (found, *torch.autograd.grad(found, ours, grad.to(device))),
+        (expected, *torch.autograd.grad(expected, exact, grad.double())),
+        strict=True,
+    )
+    size = expected.norm()  # a window of 1 gives queries and keys no gradient
+    return max(((a.cpu() - b).norm() / b.norm().maximum(size)).item() for a, b in pairs)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_outputs_and_gradients_match_a_dense_mask(case):
+    assert largest_error("cpu", torch.float32, *case) < 1e-6
+
+
+def gradients_under_a_band(mesh, config):
+    samples = samples_of(16, 4)
+    ids = samples.pop("documents")
+    samples["mask"] = (ids[:, None, :, None] == ids[:, None, None]) & band(16, 3).numpy()
+    model = get_model(config, mesh)
+    found = Trainer(config, model).backward(samples)
+    return pieces(model.trainable, lambda shard: shard.grad * found.unscale)
+
+
+@pytest.mark.parametrize(("recompute", "own_mask"), [("selective", False), ("false", True)])
+def test_a_models_gradients_match_those_under_a_dense_mask(recompute, own_mask):
+    expected = on_ranks(gradients_under_a_band, tiny_config(*LLAMA))
+    config = tiny_config(*LLAMA, "model.window=3", f"train.recompute={recompute}")
+    found = on_ranks(gradients, config, own_mask)
+    torch.testing.assert_close(assemble(found), assemble(expected), rtol=1e-4, atol=1e-6)
+
+
+def test_no_operator_gets_more_than_a_band():
+    keys = "data.seq_len=600", "model.max_positions=600", "model.window=20", "train.global_batch=1"
+    config = tiny_config(*LLAMA, *keys, "model.layers=1")
+    trainer, samples = Trainer(config, get_model(config, Mesh(config.parallel))), samples_of(600, 1)
+    with torch.profiler.profile(record_shapes=True) as profile:  # which sees inside our operator
+        trainer.backward({name: samples[name][:1] for name in ("tokens", "labels", "sample_ids")})
+    shapes = [shape for event in profile.events() for shape in event.input_shapes]
+    assert not [shape for shape in shapes if shape.count(600) > 1]
+    kernels = [event for event in profile.events() if "flash_attention_for_cpu" in event.name]
+    assert max(event.input_shapes[1][2] for event in kernels) == 128 + 19
+
+
+def check_generation(mesh, config, tolerance):
+    """Sequences of many lengths join and leave the batch. The second layer has no window."""
+    model = get_model(config, mesh, wrap_with_ddp=False)
+    model.layers()["blocks.1"].attention._window = None
+    codec, window = Codec.of(config.model, byte_tokenizer()), config.model.window
+    replica = Replica(model, codec.vocab_size, pack_weights=False)
+    engine = Engine(lambda steps: [replica.run(steps[0])], 1, config.generate, cached=True)
+    texts = []
+    for index, length in enumerate([1, 9, 2, 40, 5, 6, 4, 17]):
+        options = Options.of(config.generate.model_copy(update={"max_tokens": 3 + 5 * index % 13}))
+        texts += completions(codec, [list(range(index, index + length))], options, index)
+    for text in engine.complete(texts):
+        drawn = [score.token for score in text.scores]
+        tokens = torch.tensor([[*text.prompt, *drawn]], device=mesh.device)
+        (logits,) = Pipeline(model).run([Batch({"tokens": tokens[:, :-1]})]).results
+        expected = logits.log_softmax(-1).gather(2, tokens[:, 1:, None]).flatten()
+        found = [score.logprob for score in text.scores]
+        assert found == pytest.approx(expected[-len(drawn) :].tolist(), abs=tolerance)
+    assert [store.size(3) for store in replica.cache._stores()] == [window, 64]
+
+
+GENERATING = (*LLAMA, "model.max_positions=64", "generate.batch_size=3", "generate.logprobs=true")
+
+
+@pytest.mark.parametrize("window", [1, 5, 20])
+def test_a_cache_of_one_window_gives_the_scores_of_a_whole_pass(window, monkeypatch):
+    monkeypatch.setattr("runner.inference.engine.PREFILL_TOKENS", 18)
+    config = tiny_config(*GENERATING, f"model.window={window}")
+    check_generation(Mesh(config.parallel), config, 1e-4)
