@@ -3,7 +3,7 @@
 import contextlib
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from runner.config.model import ModelConfig
 from runner.distributed.mesh import Group, Mesh
@@ -19,11 +19,11 @@ from runner.nn.batch import Batch, SequencePart
 from runner.nn.context import gather_from_cp_region
 from runner.nn.context_attention import attend_across_ranks
 from runner.nn.dropout import fork_rng_per_rank, next_seed
+from runner.nn.layer import Layer, weight_count
 from runner.nn.layers import ColumnParallelLinear, project
-from runner.pipeline.partition import weight_count
 
 
-class Attention(nn.Module):
+class Attention(Layer):
     """Self-attention with grouped queries: causal, or else bidirectional."""
 
     def __init__(self, config: ModelConfig, mesh: Mesh, *, causal: bool = True) -> None:
@@ -42,12 +42,6 @@ class Attention(nn.Module):
         self.key_norm = qk_norm(config.key_heads, config, mesh)
         self._rng_ranks = Group() if mesh.exact_slices else mesh.tp  # a slice has its own stream
         self._has_users_prepare = not type(self).prepare.__module__.startswith("runner.")
-        self._has_users_mix = type(self)._mix is not Attention._mix
-        if self._has_users_mix and (self._window or not causal):
-            raise InputError(
-                f"{type(self).__name__} overrides Attention._mix, which knows neither model.window "
-                "nor causal=False; override mix_positions instead"
-            )
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         query, key, value = self._heads(x, self.query, self.key, self.value)
@@ -56,11 +50,6 @@ class Attention(nn.Module):
         if self._has_users_prepare:
             query, key = query.clone(), key.clone()  # which a subclass may change in place
         query, key = self.prepare(query, key, batch)
-        if self._has_users_mix:
-            if batch.cache is not None:
-                key, value = batch.cache.extend(self, key, value)
-            causal = batch.mask is None and query.size(2) == key.size(2)
-            return self._mix(query, key, value, batch.mask, causal)
         if batch.cache is not None:  # it holds all of this rank's heads together
             return self._output(self.mix_positions(query, key, value, batch))
         return self._output(by_slices(self.mix_positions, self.mesh, query, key, value, batch))
@@ -115,12 +104,6 @@ class Attention(nn.Module):
 
     def _output(self, mixed: Tensor) -> Tensor:
         return self.out(mixed.transpose(1, 2).flatten(2))
-
-    def _mix(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool
-    ) -> Tensor:
-        """Plain attention and the output projection, for subclasses to call or to override."""
-        return self._output(self._sdpa(query, key, value, mask, causal=causal))
 
     def _mask(self, batch: Batch) -> Tensor | None:
         """`batch.mask`, with isolated documents also where it is bidirectional or split over cp."""
@@ -190,4 +173,4 @@ class CrossAttention(Attention):
         (query,) = self._heads(x, self.query)
         cache = batch.cache
         key, value = project_encoded() if cache is None else cache.remember(self, project_encoded)
-        return self._mix(query, key, value, batch.mask, causal=False)
+        return self._output(self._sdpa(query, key, value, batch.mask, causal=False))

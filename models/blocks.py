@@ -20,6 +20,7 @@ from runner.models.rope import share_frequencies
 from runner.nn.batch import Batch
 from runner.nn.dropout import Dropout
 from runner.nn.head import VocabParallelHead
+from runner.nn.layer import Layer
 from runner.nn.layers import VocabParallelEmbedding
 
 ModuleFactory = Callable[[ModelConfig, Mesh], nn.Module]
@@ -43,7 +44,7 @@ class Parts:
         return replace(self, **swaps)
 
 
-class Embedding(nn.Module):
+class Embedding(Layer):
     """Token embeddings, without position embeddings."""
 
     def __init__(self, config: ModelConfig, mesh: Mesh, std: float | None = None) -> None:
@@ -79,7 +80,7 @@ class EmbeddingWithPositions(Embedding):
         return self.dropout(self.tokens(tokens) + positions, batch)
 
 
-class Block(nn.Module):
+class Block(Layer):
     """A transformer block: attention and an MLP, each with a residual connection."""
 
     def __init__(self, config: LayerConfig, mesh: Mesh, parts: Parts) -> None:
@@ -111,7 +112,7 @@ class Block(nn.Module):
         return self.mlp_dropout(self.mlp_post_norm(y), batch)
 
 
-class Head(nn.Module):
+class Head(Layer):
     """The final norm and the output projection, whose weight may be tied to the embedding's."""
 
     def __init__(

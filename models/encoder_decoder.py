@@ -22,7 +22,7 @@ from runner.models.blocks import Block, Embedding, Head, Parts
 from runner.models.norms import RMSNorm
 from runner.nn.batch import IGNORE, Batch
 from runner.nn.dropout import Dropout
-from runner.pipeline.partition import cost_of, weight_count
+from runner.nn.layer import weight_count
 
 START = 0  # the token with which the decoder begins
 
@@ -75,7 +75,6 @@ class DecoderEmbedding(Embedding):
     """Ends the encoder with its norm, and begins the decoder."""
 
     begins_decoder = True
-    cost = 0
 
     def __init__(self, config: ModelConfig, mesh: Mesh, parts: Parts, shared: Embedding) -> None:
         super().__init__(config, mesh)
@@ -84,6 +83,9 @@ class DecoderEmbedding(Embedding):
 
     def forward(self, encoded: Tensor, batch: Batch) -> Streams:  # type: ignore[override]
         return super().forward(_decoder_tokens(batch), batch), self.encoder_norm(encoded)
+
+    def cost(self, length: int) -> float:
+        return 0
 
 
 class DecoderBlock(Block):
@@ -105,7 +107,7 @@ class DecoderBlock(Block):
 
     def cost(self, length: int) -> float:
         of_encoded = 2 * weight_count(self.cross_attention.key)
-        everything = sum(cost_of(part, length) for part in self.children())
+        everything = super().cost(length)
         return of_encoded + self.token_share * (everything - of_encoded)
 
     def _for_self_attention(self, batch: Batch) -> Batch:
@@ -120,10 +122,13 @@ class DecoderHead(Head):
     def __init__(self, config: ModelConfig, mesh: Mesh, parts: Parts, shared: Embedding) -> None:
         super().__init__(config, mesh, parts.norm, shared)
         self.scale = _head_scale(config)
-        self.cost = _token_share(config) * weight_count(self)
+        self._cost = _token_share(config) * weight_count(self)
 
     def forward(self, streams: Streams, batch: Batch) -> Tensor:  # type: ignore[override]
         return self.output(self.norm(streams[0]) * self.scale, batch.labels, batch)
+
+    def cost(self, length: int) -> float:
+        return self._cost
 
 
 def encoder_decoder(config: ModelConfig, mesh: Mesh) -> dict[str, nn.Module]:

@@ -1,7 +1,7 @@
 """A mixture of experts in place of an MLP. It is dropless: experts have no capacity limit."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from runner.config.model import LayerConfig
 from runner.distributed.collectives import copy_to_tp_region
@@ -11,13 +11,12 @@ from runner.kernels.grouped_matmul import has_grouped_kernel
 from runner.models.mlp import ACTIVATIONS, Mlp, residual_std
 from runner.nn.batch import IGNORE, Batch
 from runner.nn.context import sum_over_cp
-from runner.nn.experts import TOKEN_COUNTS, ExpertLinear, Router, dispatch
+from runner.nn.experts import ExpertLinear, Router, dispatch
+from runner.nn.layer import Layer
 
 
-class MixtureOfExperts(nn.Module):
+class MixtureOfExperts(Layer):
     """The routed experts are one tensor-parallel region, in which every rank routes alike."""
-
-    index: Tensor
 
     def __init__(self, config: LayerConfig, mesh: Mesh) -> None:
         super().__init__()
@@ -28,9 +27,8 @@ class MixtureOfExperts(nn.Module):
             return ExpertLinear(experts, outputs, inputs, split, mesh, bias=config.bias, std=std)
 
         self.activation = ACTIVATIONS[config.activation]
-        self.router = Router(
-            experts, hidden, moe.top_k, std=config.init_std, bias=moe.balance != "loss"
-        )
+        bias_rate = None if moe.balance == "loss" else moe.bias_rate
+        self.router = Router(experts, hidden, moe.top_k, std=config.init_std, bias_rate=bias_rate)
         self.gate = linear(width, hidden, 1, config.init_std) if config.gated else None
         self.up = linear(width, hidden, 1, config.init_std)
         self.down = linear(hidden, width, 2, residual_std(config))
@@ -38,8 +36,6 @@ class MixtureOfExperts(nn.Module):
         shared = config.model_copy(update={"ffn_hidden": moe.shared_experts * width})
         self.shared = Mlp(shared, mesh) if moe.shared_experts else None
         self.routed_layers = config.layers - len(moe.dense_indices)
-        # A tensor, as the compiler would make a graph for each value of an int.
-        self.register_buffer("index", torch.tensor([config.index]), persistent=False)
         loads = [f"moe/load/{expert}" for expert in range(experts)]
         self.statistics = ["moe/balance_loss", "moe/max_load", *loads]
 
@@ -78,8 +74,7 @@ class MixtureOfExperts(nn.Module):
         valid = valid[..., None]
         picked = torch.zeros_like(probabilities).scatter(-1, chosen, 1.0)
         counts = picked.where(valid, 0).sum(1)  # [batch, experts]
-        if self.router.bias is not None:
-            batch.record(TOKEN_COUNTS, torch.cat([self.index, counts.long().sum(0)]))
+        self.router.count_load(counts, batch)
         # Under cp the load is that of whole sequences, and each rank adds its tokens' preference.
         counts = sum_over_cp(counts, batch, self.mesh)
         load, tokens = counts / moe.top_k, counts.sum(1, keepdim=True) / moe.top_k

@@ -24,9 +24,10 @@ from runner.lora.peft_folder import their_module
 from runner.models.providers import Provider, provider_of
 from runner.nn.dropout import Dropout
 from runner.nn.hidden_matrices import mark_hidden_matrices
+from runner.nn.layer import cost_of, refuse_unsupported, statistics_of, weight_count
 from runner.pipeline.model import Model, Tie
 from runner.pipeline.objective import objective_of
-from runner.pipeline.partition import cost_of, partition, weight_count
+from runner.pipeline.partition import partition
 from runner.pipeline.stage import Stage
 
 Layers = Mapping[str, nn.Module]
@@ -50,6 +51,7 @@ def get_model(
     """
     mesh.exact_slices = exact_slices(config)
     layers, pp = describe(config, mesh, provider), mesh.pp.size
+    refuse_unsupported(layers, mesh.layout)
     cuts = [
         {name: layers[name] for name in names}
         for names in partition(layers, mesh.layout, config.data.seq_len)
@@ -115,8 +117,7 @@ def get_model(
         for name, group in tied.items()
         if (copies := [shard for shard in shards if shard.name == name])
     ]
-    modules = (module for layer in layers.values() for module in layer.modules())
-    statistics = sorted({name for module in modules for name in getattr(module, "statistics", ())})
+    statistics = statistics_of(layers.values())
     return Model(stages, mesh, shards, ties, engine, statistics, objective, aliases)
 
 

@@ -10,9 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from runner.data.sample import IGNORE as IGNORE
+from runner.errors import InputError
 from runner.kernels.host import new_handle
+from runner.nn.layer import Layer, layers_in
 
 T = TypeVar("T")
+Record = tuple[str | Layer, Tensor]  # a statistic by its name, or counts by their layer
 
 
 class AttentionCache(Protocol):
@@ -75,7 +78,7 @@ class Batch:
         self.loss_by_token = False  # asks the head for each token's loss, and not their sum
         self.key = key
         self.losses: list[Tensor] | None = []  # auxiliary losses; None after the stage's forward
-        self.records: list[tuple[str, Tensor]] = []
+        self.records: list[Record] = []
         self._memos: dict[str, tuple[tuple[Tensor | None, ...], Any]] = {}
         documents = self.fields.get("documents")
         readable = documents if host_documents is None else host_documents
@@ -177,11 +180,10 @@ class Batch:
         Each module's `precompute(batch)` fills its memos. `losses` and `records`, on whose lengths
         the compiler would specialize, start empty and afterwards join the earlier ones.
         """
-        for module in layer.modules():
-            if precompute := getattr(module, "precompute", None):
-                precompute(self)
+        for module in layers_in([layer]):
+            module.precompute(self)
         losses, records = self.losses, self.records
-        self.losses, self.records = added, recorded = list[Tensor](), list[tuple[str, Tensor]]()
+        self.losses, self.records = added, recorded = list[Tensor](), list[Record]()
         try:
             yield
         finally:
@@ -193,6 +195,15 @@ class Batch:
     def record(self, name: str, total: Tensor) -> None:
         """Log `total` per valid token as `name`, which the layer lists in its `statistics`."""
         self.records.append((name, total.detach()))
+
+    def count(self, layer: Layer, counts: Tensor) -> None:
+        """Add integer `counts`, equal on all tp ranks, to those that `layer.after_step` gets."""
+        if counts.is_floating_point():
+            raise InputError(
+                f"{type(layer).__name__} passes {counts.dtype} to batch.count, which takes "
+                "integers, as only their sums are the same on any layout"
+            )
+        self.records.append((layer, counts))
 
 
 def _has_whole_documents(ids: Tensor) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from runner.distributed.collectives import own_positions
 from runner.distributed.initial import key_of
@@ -14,13 +14,14 @@ from runner.exact.regions import is_split
 from runner.kernels.attention import generator_of as generator_of
 from runner.kernels.host import fake_handle, new_handle
 from runner.nn.batch import Batch
+from runner.nn.layer import Layer
 
 # Odd constants with well-mixed bits, as signed integers: multiplying by them is meant to overflow.
 GOLDEN_64, MIX_64 = -0x61C8864680B583EB, -0x40A7B892E31B1A47
 MIX_32 = (0x7FEB352D, -0x7B935975)
 
 
-class Dropout(nn.Module):
+class Dropout(Layer):
     """Dropout over [batch, sequence, features] outside a tensor-parallel region.
 
     A sample gets the same mask on any layout and in any micro-batch, and again when its forward

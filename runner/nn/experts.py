@@ -11,29 +11,33 @@ from runner.distributed.mesh import Group, Mesh
 from runner.distributed.placement import parameter
 from runner.kernels.grouped_matmul import grouped_linear
 from runner.nn.batch import Batch
-
-# What a layer with a router's bias records: its index, and then the tokens that chose each expert.
-TOKEN_COUNTS = "moe/token_counts"
+from runner.nn.layer import Layer
 
 RunExperts = Callable[[Tensor, Tensor], Tensor]  # called as `ExpertLinear.forward` is
 
 
-class Router(nn.Module):
+class Router(Layer):
     """Chooses each token's experts, inside a tensor-parallel region.
 
-    A `bias` takes part in the choice, but not in the weights of the chosen. It has no gradient:
-    `training/expert_bias.py` moves it towards an even load.
+    With a `bias_rate` it balances the load without a loss, as in DeepSeek-V3. A `bias` then takes
+    part in the choice, but not in the weights of the chosen, and `after_step` moves it.
     """
 
     bias: Tensor | None
 
     def __init__(
-        self, experts: int, hidden: int, top_k: int, *, std: float = 0.02, bias: bool = False
+        self,
+        experts: int,
+        hidden: int,
+        top_k: int,
+        *,
+        std: float = 0.02,
+        bias_rate: float | None = None,
     ) -> None:
         super().__init__()
-        self.top_k = top_k
+        self.top_k, self.bias_rate = top_k, bias_rate or 0.0
         self.weight = parameter(experts, hidden, initial=Initial(std=std), partial=True)
-        self.register_buffer("bias", torch.zeros(experts) if bias else None)
+        self.register_buffer("bias", None if bias_rate is None else torch.zeros(experts))
 
     def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """The probabilities, [batch, sequence, experts], and the indices of the `top_k` chosen."""
@@ -46,6 +50,16 @@ class Router(nn.Module):
     def scores(self, probabilities: Tensor) -> Tensor:
         """What the experts are ranked by."""
         return probabilities.detach() if self.bias is None else probabilities.detach() + self.bias
+
+    def count_load(self, tokens: Tensor, batch: Batch) -> None:
+        """Note the `tokens` that chose each expert, [batch, experts], unless the bias is frozen."""
+        if self.bias is not None and self.weight.requires_grad:
+            batch.count(self, tokens.long().sum(0))
+
+    def after_step(self, counts: Tensor | None) -> None:
+        """Raise the bias of each expert with fewer tokens than the mean, and lower the others'."""
+        if self.bias is not None and counts is not None:
+            self.bias.add_((counts.sum() - len(counts) * counts).sign() * self.bias_rate)
 
 
 class ExpertLinear(nn.Module):

@@ -1,14 +1,13 @@
 """Cutting a model's layers into pipeline stages of about equal cost."""
 
-import math
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 
 from torch import nn
 
 from runner.config.parallel import ParallelConfig
-from runner.distributed.placement import placement_of
 from runner.errors import InputError
+from runner.nn.layer import Layer, cost_of
 
 
 def partition(
@@ -20,24 +19,11 @@ def partition(
     """
     names, stages, split = list(layers), layout.stages, layout.split_rank
     costs = [cost_of(layer, length) for layer in layers.values()]
-    marks = [getattr(layer, "begins_decoder", False) for layer in layers.values()]
+    marks = [isinstance(layer, Layer) and layer.begins_decoder for layer in layers.values()]
     if split is None or stages == 1 or not any(marks):
         return _cut(names, costs, stages)
     at = marks.index(True)
     return _cut(names[:at], costs[:at], split) + _cut(names[at:], costs[at:], stages - split)
-
-
-def cost_of(layer: nn.Module, length: int) -> float:
-    """Multiply-adds per token: `layer.cost` or `.cost(length)`, or else its parameter count."""
-    if (cost := getattr(layer, "cost", None)) is not None:
-        return float(cost(length) if callable(cost) else cost)
-    own = weight_count(layer, recurse=False)
-    return own + sum(cost_of(child, length) for child in layer.children())
-
-
-def weight_count(layer: nn.Module, recurse: bool = True) -> int:
-    """The elements of `layer`'s parameters, on all ranks together."""
-    return sum(math.prod(placement_of(p).shape) for p in layer.parameters(recurse))
 
 
 def _cut(names: list[str], costs: list[float], stages: int) -> list[list[str]]:

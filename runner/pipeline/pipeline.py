@@ -13,7 +13,7 @@ from torch import Tensor
 
 from runner.distributed.mesh import Mesh, network_errors, wait
 from runner.distributed.spans import span
-from runner.nn.batch import Batch
+from runner.nn.batch import Batch, Record
 from runner.nn.context import split_sequences, sum_over_cp
 from runner.pipeline.compiler import explaining_compiler_failures
 from runner.pipeline.model import Model
@@ -143,7 +143,7 @@ class PipelineOutput:
     """What this rank's stages produced."""
 
     results: list[Tensor] = field(default_factory=list)  # the head's, on the last stage alone
-    records: list[tuple[str, Tensor]] = field(default_factory=list)
+    records: list[Record] = field(default_factory=list)
 
 
 class Pipeline:

@@ -14,11 +14,11 @@ from runner.config.timeline import Timeline
 from runner.data.iterators import Samples
 from runner.distributed.spans import span
 from runner.exact.checksum import Checksum
+from runner.nn.layer import AfterStep
 from runner.pipeline.model import Model
 from runner.pipeline.pipeline import Pipeline
 from runner.train.clipping import ExactGradientNorm, GradientNorm, clip_grad_norm
 from runner.train.ema import Ema
-from runner.train.expert_bias import ExpertBiases
 from runner.train.lr_schedule import Horizon, LrSchedule
 from runner.train.microbatches import micro_batches
 from runner.train.optimizer import Optimizer
@@ -74,7 +74,7 @@ class Trainer:
         self.skipped_in_a_row = 0
         self.has_updated = False  # in any launch of the run
         self.spikes = SpikeDetector()
-        self.expert_biases = ExpertBiases(model, config.model)
+        self.after_step = AfterStep(model, self.mesh.replicas)
 
     @property
     def current_micro_batch(self) -> int:
@@ -94,7 +94,7 @@ class Trainer:
             model.finish_gradients()
 
         terms: dict[str, list[Tensor]] = {name: [] for name in model.statistics}
-        records = self.expert_biases.take_counts(output.records)
+        records = self.after_step.take_counts(output.records)
         for name, total in records if mesh.tp.rank == 0 else ():
             terms[name].append(total)
         terms["loss"] = output.results if mesh.is_loss_rank else []
@@ -188,7 +188,7 @@ class Trainer:
             )
         with span("optimizer", "optimizer"):
             self.optimizer.step(lr)
-            self.expert_biases.update()
+            self.after_step()
         if self.ema is not None:
             with span("ema", "ema"):
                 self.ema.update()

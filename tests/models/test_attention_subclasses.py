@@ -7,7 +7,6 @@ from torch import nn
 from runner import api
 from runner.assembly import get_model
 from runner.distributed.mesh import Mesh
-from runner.errors import InputError
 from runner.pipeline.pipeline import Pipeline
 from tests.support import tiny_config
 
@@ -27,8 +26,8 @@ class WithOurNames(api.RotaryAttention):
 
 
 class OverridingMix(api.RotaryAttention):
-    def _mix(self, query, key, value, mask, causal):
-        return super()._mix(4 * query, key, value, mask, causal)
+    def mix_positions(self, query, key, value, batch):
+        return super().mix_positions(4 * query, key, value, batch)
 
 
 def logits(*keys):
@@ -41,8 +40,3 @@ def logits(*keys):
 def test_a_subclass_that_quadruples_the_scores(name):
     expected = logits(f"model.attention_scale={4 / 8**0.5}")
     torch.testing.assert_close(logits(f"model.attention={__name__}:{name}"), expected)
-
-
-def test_a_window_that_a_subclass_would_ignore_is_refused():
-    with pytest.raises(InputError, match="override mix_positions"):
-        logits(f"model.attention={__name__}:OverridingMix", "model.window=4")

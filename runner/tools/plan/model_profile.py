@@ -23,7 +23,7 @@ from runner.distributed.mesh import Mesh
 from runner.distributed.placement import placement_of
 from runner.nn.batch import Batch
 from runner.nn.context import split_sequences
-from runner.pipeline.partition import cost_of, weight_count
+from runner.nn.layer import cost_of, weight_count
 from runner.pipeline.stage import Stage
 from runner.tokenizers.tokenizer import Tokenizer
 from runner.tools.plan.tracing import CountingGroup, Tensors, Usage, ring_share, trace

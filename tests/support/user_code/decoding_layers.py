@@ -11,7 +11,8 @@ from runner.models.norms import LayerNorm
 
 class Forgetful(Attention):
     def forward(self, x, batch):
-        return self._mix(*self._heads(x, self.query, self.key, self.value), None, causal=True)
+        query, key, value = self._heads(x, self.query, self.key, self.value)
+        return self._output(F.scaled_dot_product_attention(query, key, value, is_causal=True))
 
 
 class ShiftedMlp(Mlp):
