@@ -28,9 +28,8 @@ from runner.cli import calc, help, run_dir
 from runner.cli.arguments import escape_interpolations, rewrite_overrides
 from runner.cli.config_files import BUILT_IN, check_config_dir, finding_package_lines
 from runner.cli.validation import CONFIG_DIR
-from runner.config import keys
 from runner.config.family import family_named, family_names
-from runner.config.request import suggest
+from runner.config.request import not_a_key
 from runner.config.schema import Config
 from runner.errors import InputError
 
@@ -170,7 +169,7 @@ def explain(error: Exception) -> str:
     if isinstance(error, InputError):
         return str(error)
     if isinstance(cause := error.__cause__, ConfigAttributeError) and cause.full_key:
-        return f"{cause.full_key} is not a key{suggest(cause.full_key, keys.values(Config()))}"
+        return not_a_key(cause.full_key)
     parts = (str(part).split("Config search path:")[0] for part in (error, cause) if part)
     lines = (line for part in parts for line in part.splitlines() if line.strip())
     details = ("object_type=", "reference_type=")

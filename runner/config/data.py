@@ -22,7 +22,6 @@ from runner.config.section import (
     LITERAL,
     Count,
     Index,
-    Legacy,
     Needs,
     NonNegative,
     PathText,
@@ -155,7 +154,6 @@ class DataConfig(Section):
     bos: bool = key(
         True,
         "Put the begin token before each document, if the tokenizer puts it before a text",
-        Legacy(False),
     )
     isolate_documents: bool = key(
         False,
@@ -166,7 +164,6 @@ class DataConfig(Section):
         True,
         "Count positions from the start of each isolated document, and not of the sample",
         Needs("data.isolate_documents=true", lambda c: c.data.isolate_documents),
-        Legacy(False),
     )
     split: tuple[NonNegative, NonNegative, NonNegative] = key(
         (969, 30, 1), "Shares for training, validation and test; a zero turns that part off", CORPUS
@@ -176,7 +173,6 @@ class DataConfig(Section):
         "The validation and test files of a folder or glob, such as val.bin, take the place of "
         "those shares. false trains on them",
         Needs("data.path", lambda c: c.data.paths),
-        Legacy(False),
         CORPUS,
     )
     score_tail: bool = key(
@@ -208,7 +204,6 @@ class DataConfig(Section):
         2,
         "The rules by which files become tokens. Runs that were saved before this key resume "
         "with 1, which trains on held-out files and reads tables as plain text",
-        Legacy(1),
         CORPUS,
     )
     provider: str | None = key(

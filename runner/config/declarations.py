@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, get_origin
 
-from runner.config.section import COMMAND, Legacy, Needs, Scope, Section, Trait
+from runner.config.section import COMMAND, Needs, Scope, Section, Trait
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,6 @@ class Declaration:
     scope: Scope
     traits: frozenset[Trait]
     needs: tuple[Needs, ...]  # its own, then those of the sections around it
-    legacy: Legacy | None
     is_open: bool  # a dict with user-chosen keys, which is treated as one value
 
     def covers(self, name: str) -> bool:
@@ -42,10 +41,9 @@ def _walk(
         else:
             traits = frozenset(fact for fact in field.metadata if isinstance(fact, Trait))
             is_open = get_origin(field.annotation) is dict
-            legacy = next((fact for fact in field.metadata if isinstance(fact, Legacy)), None)
             description = field.description or ""
             yield Declaration(
-                prefix + name, field.default, description, scope, traits, needs, legacy, is_open
+                prefix + name, field.default, description, scope, traits, needs, is_open
             )
 
 

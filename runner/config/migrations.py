@@ -1,6 +1,17 @@
-"""Upgrading a config that an earlier release stored, when it is read."""
+"""Upgrading what an earlier release stored, when it is read.
+
+Checkpoints, exports, job records and `config.yaml` hold a config by dotted key. `upgraded` turns
+such values into today's. A change to the schema takes one entry here:
+
+    a new key, whose default changes results   `ADDED`: stored runs keep what they did without it
+    a new default for an old key               `EARLIER_DEFAULTS`
+    a deleted key                              `RETIRED`: stored runs lose it, and it can't be set
+
+For example, a checkpoint of 0.1.0 has no `data.bos`, and so resumes with `data.bos=false`.
+"""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from runner.config import keys
@@ -8,6 +19,24 @@ from runner.config.declarations import declarations
 from runner.config.schema import Config
 from runner.config.section import ARCHITECTURE
 
+
+@dataclass(frozen=True)
+class Retired:
+    """A deleted key. The code that can tell whether a resume is affected asks `had_old_value`."""
+
+    kept: object  # the value whose behaviour every run now has
+    now: str  # that behaviour, which completes "KEY is no longer a key: ..."
+
+
+# The value of each key in a run that was stored before the key existed.
+ADDED: dict[str, Any] = {
+    "data.bos": False,
+    "data.reset_positions": False,
+    "data.split_by_name": False,
+    "data.preprocessing_version": 1,
+    "optim.honor_settings": False,
+    "schedule.unit": "samples",
+}
 # The defaults that releases up to 0.2.0 recorded, where today's differ.
 EARLIER_DEFAULTS = {
     "train.compile": False,
@@ -18,6 +47,25 @@ EARLIER_DEFAULTS = {
     "generate.top_p": 1.0,
     "serve.max_tokens": 1024,
 }
+RETIRED: dict[str, Retired] = {}
+
+
+def upgraded(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The saved values with those that their release implied, and without retired keys."""
+    defaults = keys.values(Config())
+    implied = {k.name: defaults[k.name] for k in declarations(Config) if k.scope is ARCHITECTURE}
+    # Up to 0.2.0 nothing says whether the user chose these, so they are chosen anew.
+    implied["from_machine"] = ["device", *earlier_defaults(saved)]
+    if _is_of_0_1_0(saved):
+        implied |= {"data.packing": "stream", "data.long_records": "truncate", "data.phases": []}
+    return {
+        key: value for key, value in {**implied, **ADDED, **saved}.items() if key not in RETIRED
+    }
+
+
+def had_old_value(key: str, saved: Mapping[str, Any]) -> bool:
+    """Whether a run had the behaviour that went with the retired `key`. `saved` is as stored."""
+    return bool(saved[key] != RETIRED[key].kept) if key in saved else _is_of_0_1_0(saved)
 
 
 def earlier_defaults(saved: Mapping[str, Any]) -> list[str]:
@@ -27,16 +75,5 @@ def earlier_defaults(saved: Mapping[str, Any]) -> list[str]:
     return [key for key, default in EARLIER_DEFAULTS.items() if saved.get(key) == default]
 
 
-def upgraded(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """The saved values by dotted key, with those that their release implied."""
-    defaults, implied = keys.values(Config()), dict[str, Any]()
-    for key in declarations(Config):
-        if key.legacy is not None:
-            implied[key.name] = key.legacy.value
-        elif key.scope is ARCHITECTURE:
-            implied[key.name] = defaults[key.name]
-    # Up to 0.2.0 nothing says whether the user chose these, so they are chosen anew.
-    implied["from_machine"] = ["device", *earlier_defaults(saved)]
-    if "data.packing" not in saved:  # 0.1.0 had none of these
-        implied |= {"data.packing": "stream", "data.long_records": "truncate", "data.phases": []}
-    return implied | dict(saved)
+def _is_of_0_1_0(saved: Mapping[str, Any]) -> bool:
+    return "data.packing" not in saved

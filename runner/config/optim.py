@@ -7,7 +7,6 @@ from runner.config.section import (
     LAYOUT,
     Count,
     Fraction,
-    Legacy,
     Needs,
     NonNegative,
     Positive,
@@ -70,7 +69,6 @@ class OptimConfig(Section):
         True,
         "Keep the learning rates of your own optimizer's groups, relative to optim.lr, and pass "
         "betas, eps and momentum to a stock class. false ignores them",
-        Legacy(False),
     )
     zero: bool = key(
         False,

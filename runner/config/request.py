@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from runner.config import keys
 from runner.config.declarations import declarations
+from runner.config.migrations import RETIRED
 from runner.config.schema import Config
 from runner.config.section import ARCHITECTURE, CORPUS, FRAMING, SOURCE
 from runner.config.task import Task, task_named
@@ -102,14 +103,15 @@ def parse(
         config = Config.model_validate(tree)
     except ValidationError as error:
         tree = copy.deepcopy(dict(tree))
-        known = list(keys.values(Config()))
         for detail in error.errors():
             key, value = _remove(tree, detail["loc"])
             if isinstance(value, list) and (inner := _key_in_entry(detail)):
                 problems[key] = f"{keys.spell(key, value)}: {inner}"
             elif detail["type"] == "extra_forbidden" and key:
                 key = next(iter(keys.flatten({key: value})), key)
-                problems[key] = f"{key} is not a key{_hint(key, known)}"
+                # A stored `config.yaml` serves as a preset, and lists the keys of its release.
+                if key in typed or key not in RETIRED or value != RETIRED[key].kept:
+                    problems[key] = not_a_key(key)
             elif key:
                 problems[key] = f"{keys.spell(key, value)}: {_reason(detail)}"
         config = Config.model_validate(tree)
@@ -124,10 +126,13 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"; did you mean {' or '.join(dict.fromkeys(near))}?" if near else ""
 
 
-def _hint(key: str, known: list[str]) -> str:
+def not_a_key(key: str) -> str:
+    """The message for a key that the schema doesn't have."""
+    if key in RETIRED:
+        return f"{key} is no longer a key: {RETIRED[key].now}; leave it out"
     if key.startswith("exp."):
-        return "; an experiment file must begin with `# @package _global_`"
-    return suggest(key, known)
+        return f"{key} is not a key; an experiment file must begin with `# @package _global_`"
+    return f"{key} is not a key{suggest(key, keys.values(Config()))}"
 
 
 def _remove(tree: dict[str, Any], location: tuple[int | str, ...]) -> tuple[str, Any]:

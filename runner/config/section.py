@@ -30,13 +30,6 @@ class Needs:
     of_machine: bool = False  # one config may meet it on one machine, and not on the next
 
 
-@dataclass(frozen=True)
-class Legacy:
-    """The value that a key takes when resuming a checkpoint saved before the key existed."""
-
-    value: object
-
-
 class Trait(Enum):
     """What other parts of Lockstep must know about a key."""
 
@@ -62,7 +55,7 @@ class Scope(Enum):
     COMMAND = auto()  # one command's business, which is never inherited
 
 
-def key(default: Any, description: str, *facts: Needs | Trait | Legacy | Scope) -> Any:
+def key(default: Any, description: str, *facts: Needs | Trait | Scope) -> Any:
     """Declare a key or a section. `--help` and docs/keys.md show the description."""
     field = Field(default, description=description)
     field.metadata += facts

@@ -18,6 +18,7 @@ from pydantic import ValidationError
 
 from runner.config import keys
 from runner.config.declarations import declarations, keys_with
+from runner.config.migrations import ADDED
 from runner.config.schema import Config
 from runner.config.section import ARCHITECTURE, FRAMING, SHELL
 
@@ -27,7 +28,8 @@ SHELL_KEYS = tuple(keys_with(SHELL, Config))
 EXPORTED_KEYS = tuple(
     key.name
     for key in declarations(Config)
-    if (key.scope in (ARCHITECTURE, FRAMING) or key.legacy) and key.name != "data.chat_template"
+    if key.name != "data.chat_template"
+    if key.scope in (ARCHITECTURE, FRAMING) or key.name in ADDED
 )
 # The built-in text is public. With these, an export of a run on it scores as the run did.
 OF_BUILT_IN_TEXT = ("data.path", "data.split", "train.global_batch")

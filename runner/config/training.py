@@ -21,7 +21,6 @@ from runner.config.section import (
     Count,
     Fraction,
     Index,
-    Legacy,
     Needs,
     NonNegative,
     PathText,
@@ -50,7 +49,6 @@ class ScheduleConfig(Section):
     unit: Literal["tokens", "samples"] = key(
         "tokens",
         "What the schedule counts. With samples, a change of sequence length bends it",
-        Legacy("samples"),
     )
     warmup_steps: Index = key(
         0, "The learning rate rises linearly, and reaches its peak in this step"

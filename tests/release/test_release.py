@@ -18,8 +18,7 @@ import runner
 from runner import api
 from runner.__main__ import main
 from runner.config import keys
-from runner.config.declarations import declarations
-from runner.config.schema import Config
+from runner.config.migrations import ADDED, RETIRED
 from runner.tracking.reports.collect import collect_runs
 from tests.support import ROOT, assert_same_run, last_checkpoint, metrics, saved_tensors
 
@@ -146,8 +145,7 @@ def test_a_stored_sweep_takes_another_seed_of_the_same_setting(stored, capfd):
     assert "keeps its earlier" not in "".join(capfd.readouterr())
     sweep = collect_runs(Path("sweep"))
     # The resumed points keep any legacy values, which the new one doesn't have.
-    legacy = {key.name for key in declarations(Config) if key.legacy}
-    assert len(sweep.points) == 3 and set(sweep.differing) - legacy == {"seed"}
+    assert len(sweep.points) == 3 and set(sweep.differing) - {*ADDED, *RETIRED} == {"seed"}
     assert sweep.shared["precision.name"] == "fp32"
 
 

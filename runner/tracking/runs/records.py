@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict
 from runner.checkpoint.finding import checkpoints_of, peek, saved_steps
 from runner.config import keys
 from runner.config.batches import Progress
+from runner.config.migrations import upgraded
 from runner.config.request import Request
 from runner.config.schema import Config
 from runner.config.task import task_named
@@ -65,7 +66,7 @@ class JobSpec(JsonRecord):
     @property
     def request(self) -> Request:
         return Request(
-            keys.replace(Config(), self.config),
+            keys.replace(Config(), upgraded(self.config)),
             typed=frozenset(self.typed),
             in_presets=frozenset(self.in_presets),
             inherited=frozenset(self.inherited),
