@@ -30,6 +30,7 @@ from runner.config.schema import Config
 from runner.distributed.mesh import Group, Mesh, RankGroups
 from runner.nn.batch import Batch
 from runner.pipeline.model import Model
+from runner.pipeline.objective import Objective
 from runner.pipeline.pipeline import Pipeline
 from runner.tools.plan.tracing import CountingGroup
 
@@ -202,7 +203,9 @@ def count_step(config: Config) -> tuple[Model, Traffic, float]:
         traffic,
     ):
         model.data_parallel.zero_gradients()
-        Pipeline(model).run([batch] * (config.train.global_batch // mesh.dp.size // size), 1.0)
+        Pipeline(model).run(
+            [batch] * (config.train.global_batch // mesh.dp.size // size), Objective(), 1.0
+        )
         model.finish_gradients()
         model.data_parallel.refresh_weights(frozen_too=False)
     return model, traffic, mesh.sent

@@ -22,6 +22,7 @@ from runner.nn.dropout import Dropout
 from runner.nn.head import VocabParallelHead
 from runner.nn.layer import Layer
 from runner.nn.layers import VocabParallelEmbedding
+from runner.pipeline.objective import Readout
 
 ModuleFactory = Callable[[ModelConfig, Mesh], nn.Module]
 
@@ -115,6 +116,8 @@ class Block(Layer):
 class Head(Layer):
     """The final norm and the output projection, whose weight may be tied to the embedding's."""
 
+    takes_readout = True
+
     def __init__(
         self, config: ModelConfig, mesh: Mesh, norm: ModuleFactory, embedding: Embedding
     ) -> None:
@@ -131,8 +134,11 @@ class Head(Layer):
         if config.tied:
             self.output.weight = embedding.tokens.weight
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.output(self.norm(x), batch.labels, batch)
+    def forward(self, x: Tensor, batch: Batch, readout: Readout | None = None) -> Tensor:
+        return self._project(self.norm(x), batch, readout)
+
+    def _project(self, x: Tensor, batch: Batch, readout: Readout | None) -> Tensor:
+        return self.output(x, batch.labels, batch) if readout is None else readout(self.output, x)
 
 
 def decoder(

@@ -23,6 +23,7 @@ from runner.models.norms import RMSNorm
 from runner.nn.batch import IGNORE, Batch
 from runner.nn.dropout import Dropout
 from runner.nn.layer import weight_count
+from runner.pipeline.objective import Readout
 
 START = 0  # the token with which the decoder begins
 
@@ -119,13 +120,15 @@ class DecoderBlock(Block):
 
 
 class DecoderHead(Head):
+    takes_readout = True
+
     def __init__(self, config: ModelConfig, mesh: Mesh, parts: Parts, shared: Embedding) -> None:
         super().__init__(config, mesh, parts.norm, shared)
         self.scale = _head_scale(config)
         self._cost = _token_share(config) * weight_count(self)
 
-    def forward(self, streams: Streams, batch: Batch) -> Tensor:  # type: ignore[override]
-        return self.output(self.norm(streams[0]) * self.scale, batch.labels, batch)
+    def forward(self, streams: Streams, batch: Batch, readout: Readout | None = None) -> Tensor:  # type: ignore[override]
+        return self._project(self.norm(streams[0]) * self.scale, batch, readout)
 
     def cost(self, length: int) -> float:
         return self._cost

@@ -26,7 +26,6 @@ from runner.nn.dropout import Dropout
 from runner.nn.hidden_matrices import mark_hidden_matrices
 from runner.nn.layer import cost_of, refuse_unsupported, statistics_of, weight_count
 from runner.pipeline.model import Model, Tie
-from runner.pipeline.objective import objective_of
 from runner.pipeline.partition import partition
 from runner.pipeline.stage import Stage
 
@@ -56,7 +55,6 @@ def get_model(
         {name: layers[name] for name in names}
         for names in partition(layers, mesh.layout, config.data.seq_len)
     ]
-    objective = objective_of(config, mesh)
     names = _global_names(layers)
     _freeze(layers, names, config.train.freeze)
     mark_hidden_matrices(layers.values())
@@ -87,7 +85,6 @@ def get_model(
             seed=config.seed,
             dtype=DTYPES[config.precision.name],
             recompute=config.train.recompute,
-            objective=objective,
             exact=ExactLayers(cut, mesh) if config.train.exact else None,
         )
         _move_buffers(stage, mesh.device, moved)
@@ -118,7 +115,7 @@ def get_model(
         if (copies := [shard for shard in shards if shard.name == name])
     ]
     statistics = statistics_of(layers.values())
-    return Model(stages, mesh, shards, ties, engine, statistics, objective, aliases)
+    return Model(stages, mesh, shards, ties, engine, statistics, aliases)
 
 
 def describe(config: Config, mesh: Mesh, provider: Provider | None = None) -> Layers:

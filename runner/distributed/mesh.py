@@ -218,6 +218,15 @@ class Mesh:
         """True on the rank that reports a dp rank's loss: the first of the last pipeline rank."""
         return self.tp.rank == self.cp.rank == 0 and self.pp.rank == self.pp.size - 1
 
+    @contextlib.contextmanager
+    def whole_sequences(self) -> Iterator[None]:
+        """Suspend sequence parallelism, for a pass whose sequences can't be split."""
+        before, self.sequence_parallel = self.sequence_parallel, False
+        try:
+            yield
+        finally:
+            self.sequence_parallel = before
+
     def new_host_group(self) -> Group:
         """A new gloo group of all ranks; each thread needs its own. All ranks must call it."""
         return self._new_group("host", (self.world.ranks,), nccl=False)

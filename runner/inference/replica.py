@@ -1,8 +1,6 @@
 """One rank's part of a prefill or decode step."""
 
-import contextlib
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -13,13 +11,11 @@ from runner.inference.sampling import score_rows
 from runner.inference.steps import Score, Step
 from runner.kernels.cpu import pack
 from runner.kernels.host import to_device
-from runner.models.blocks import Head
-from runner.models.encoder_decoder import DecoderHead
 from runner.nn.batch import Batch
 from runner.nn.head import VocabParallelHead
 from runner.nn.layers import ColumnParallelLinear, RowParallelLinear
-from runner.pipeline.compiler import varying_shapes
 from runner.pipeline.model import Model
+from runner.pipeline.objective import LastLayer, Objective
 from runner.pipeline.pipeline import Pipeline
 
 
@@ -32,12 +28,7 @@ class Replica:
         # Inference mode has less overhead, but what a layer caches under it can't be trained on.
         self._no_grad = torch.inference_mode if pack_weights else torch.no_grad
         self._pipeline = Pipeline(model)
-        self._stage = model.stages()[-1]
-        self.dtype = self._stage.dtype
-        # Only the built-in projection is sure to treat each position by itself.
-        head = self._stage.layers[-1]
-        is_built_in = self._stage.last and type(head) in (Head, DecoderHead)
-        self._projection = head.get_submodule("output") if is_built_in else None
+        self.dtype = model.stages()[-1].dtype
         for module in nn.ModuleList(model).modules() if pack_weights else ():
             if isinstance(module, ColumnParallelLinear | RowParallelLinear | VocabParallelHead):
                 pack(module.weight, self.dtype)
@@ -48,8 +39,8 @@ class Replica:
         last_only = max(lengths) > 1 and not any(row.known for row in step.rows)
         with self._no_grad():
             batch = self._batch(step)
-            with self._decoding(lengths if last_only else None):
-                results = self._pipeline.run([batch]).results
+            last = to_device([[n - 1] for n in lengths], self.mesh.device) if last_only else None
+            results = self._pipeline.run([batch], _Logits(last)).results
             if not self.mesh.is_loss_rank:
                 return None
             return score_rows(step.rows, results[0], self.vocab_size)
@@ -78,22 +69,14 @@ class Replica:
         padded = [[*row, *[0] * (width - len(row))] for row in rows]
         return to_device(np.array(padded, np.int64), self.mesh.device)
 
-    @contextlib.contextmanager
-    def _decoding(self, lengths: list[int] | None) -> Iterator[None]:
-        """Turn sequence parallelism off. With `lengths`, only the last tokens get logits."""
-        with contextlib.ExitStack() as stack:
-            stack.callback(setattr, self.mesh, "sequence_parallel", self.mesh.sequence_parallel)
-            self.mesh.sequence_parallel = False
-            stack.enter_context(varying_shapes())
-            if lengths is not None and self._projection is not None:
-                hook = functools.partial(_last_tokens, lengths)
-                stack.enter_context(self._projection.register_forward_pre_hook(hook))
-            yield
 
+class _Logits(Objective):
+    """Of every token or, given each row's last position, [rows, 1], of that alone."""
 
-def _last_tokens(
-    lengths: list[int], projection: nn.Module, inputs: tuple[Tensor, None, Batch]
-) -> tuple[Tensor, None, Batch]:
-    x, labels, batch = inputs
-    places = [[[row, length - 1]] for row, length in enumerate(lengths)]
-    return x[to_device(places, x.device).unbind(-1)], labels, batch
+    whole_sequences = varying_shapes = True
+
+    def __init__(self, last: Tensor | None) -> None:
+        self.last = last
+
+    def compute(self, head: LastLayer, batch: Batch) -> Tensor:
+        return head.logits(batch) if self.last is None else head.logits_at(batch, self.last)

@@ -41,8 +41,9 @@ from runner.models.blocks import Head
 from runner.nn.batch import IGNORE, Batch
 from runner.nn.context import select_tokens
 from runner.pipeline.model import Model
-from runner.pipeline.objective import HeadCall, Objective, objective_of
+from runner.pipeline.objective import LastLayer, Objective
 from runner.pipeline.stage import Activations
+from runner.train.objectives.base import objective_of
 
 TOLERANCE = 1e-3  # relative to the largest value
 
@@ -85,11 +86,12 @@ def with_weights(layer: nn.Module, weights: Mapping[str, Tensor], device: torch.
     return call
 
 
-def with_loss(head: Call, objective: Objective) -> Call:
+def with_loss(layer: nn.Module, head: Call, objective: Objective) -> Call:
     """The last layer, and the loss that it is trained on."""
 
     def call(x: Activations, batch: Batch) -> Tensor:
-        return objective.loss(cast(HeadCall, functools.partial(head, x)), batch, training=True)
+        bound = cast(Callable[..., Tensor], functools.partial(head, x))
+        return objective.compute(LastLayer(layer, bound, training=True), batch)
 
     return call
 
@@ -117,7 +119,7 @@ def check_cp_split(config: Config, example: Batch) -> None:
         call = with_weights(layer, random_weights(layer, mesh.device, generator), mesh.device)
         if index == len(layers) - 1 and "tokens" in batch.fields:
             name += f" with model.loss={config.model.loss}" if config.model.loss else ""
-            call = with_loss(call, objective)
+            call = with_loss(layer, call, objective)
         try:
             _set_up(layer, call, x, batch)
             x, problem = _compare(call, x, batch)

@@ -20,7 +20,6 @@ from runner.distributed.placement import Shard
 from runner.distributed.spans import span
 from runner.errors import RunError
 from runner.pipeline.compiler import prepare_compiler
-from runner.pipeline.objective import Objective
 from runner.pipeline.stage import Stage
 
 
@@ -43,14 +42,12 @@ class Model(list[nn.Module]):
         ties: list[Tie],
         data_parallel: DataParallel,
         statistics: list[str],
-        objective: Objective,
         names: Mapping[str, str],
     ) -> None:
         super().__init__(stages)
         self.mesh, self.shards, self.data_parallel = mesh, shards, data_parallel
         self.ties = ties
         self.statistics = statistics  # the names that any stage's layers may record
-        self.objective = objective
         self.names = names  # the name of each parameter of any stage, by every path to it
         self.base: BaseRecord | None = None  # under LoRA, set when the frozen weights are loaded
         self.trainable = [shard for shard in shards if shard.trainable]

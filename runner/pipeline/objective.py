@@ -1,167 +1,92 @@
-"""What a model is trained on: its loss, the count that divides it, and its validation metrics."""
+"""What a pass through the pipeline computes: the second argument of `Pipeline.run`.
 
-import math
-from collections.abc import Callable, Mapping
+The stages run every layer but the last. The objective then gets that layer, already bound to its
+input, and asks it for what it needs. Its result is returned and, in training, differentiated:
+
+    class RowLikelihoods(Objective):
+        def compute(self, head, batch):
+            return head.log_probs(batch).sum(1)
+
+    pipeline.run(batches, RowLikelihoods()).results  # on the last stage, a [batch] for each batch
+
+A training objective adds a count, metrics and data to this; see `train/objectives/`.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from runner.config.references import load_reference
-from runner.config.schema import Config
-from runner.distributed.mesh import Group, Mesh
-from runner.errors import InputError
 from runner.nn.batch import IGNORE, Batch
-from runner.nn.context import all_gather_sequence, gather_from_cp_region
+from runner.nn.head import VocabParallelHead
 
-Arrays = Mapping[str, NDArray[Any]]  # one rank's samples of a global batch, stacked
-HeadCall = Callable[[Batch], Tensor]  # runs the model's last layer
+# Computes a head's result from its projection and the projection's input.
+Readout = Callable[[VocabParallelHead, Tensor], Tensor]
 
 
-class Objective(Protocol):
-    """A loss is a sum over terms, such as tokens. It is divided once, by all ranks' count."""
+class Objective:
+    """Computes what the last layer itself does: the summed loss or, without labels, the logits."""
 
-    def inputs(self, batch: Batch) -> Tensor:
-        """What the model's first layer is called with."""
+    whole_sequences = False  # if true, neither sequence nor context parallelism splits them
+    varying_shapes = False  # if true, nothing is compiled or tuned for a batch's shape
 
-    def loss(self, head: HeadCall, batch: Batch, *, training: bool) -> Tensor:
-        """The summed loss of a micro-batch."""
+    def compute(self, head: "LastLayer", batch: Batch) -> Tensor:
+        """The result of one micro-batch, which must be the same on all tp ranks.
 
-    def count(self, samples: Arrays) -> int:
-        """How many terms the loss of `samples` has."""
-
-    def capacity(self, samples: Arrays) -> int:
-        """A bound on `count` that depends only on shapes, and so is the same on every rank."""
-
-    def tokens(self, samples: Arrays) -> int:
-        """How much `samples` add to the run's `tokens`."""
-
-    def tallies(self, samples: Arrays) -> dict[str, int]:
-        """Further counts that `metrics` needs, which are summed over all samples."""
-
-    def metrics(self, loss: float, totals: Mapping[str, int]) -> dict[str, float]:
-        """The evaluation's figures, from the mean loss, the summed tallies and their `count`."""
+        If context parallelism has split `batch`, the cp ranks' results are added up.
+        """
+        return head(batch)
 
 
 @dataclass(frozen=True)
-class LanguageModeling:
-    """Predicting each labelled token, with the cross-entropy or a user's `model.loss`."""
+class LastLayer:
+    """A model's last layer, bound to the activations of one micro-batch.
 
-    training_loss: Callable[[Tensor, Batch], Tensor] | None = None  # from the logits
-    byte_lengths: NDArray[np.int64] | None = None  # of each token's text, for bits per byte
+    The built-in heads take a `Readout`, and so compute only what is asked for. Any other layer, a
+    subclass of theirs included, is asked for all its logits.
+    """
 
-    def inputs(self, batch: Batch) -> Tensor:
-        return batch.tokens
+    module: nn.Module
+    call: Callable[..., Tensor]  # `module`, with its first argument given
+    training: bool
 
-    def loss(self, head: HeadCall, batch: Batch, *, training: bool) -> Tensor:
-        if training and self.training_loss is not None:
-            return self.training_loss(head(batch.with_fields(labels=None)), batch)
-        return head(batch)  # which fuses the cross-entropy, or without labels gives the logits
+    def __call__(self, batch: Batch) -> Tensor:
+        """The layer's own result."""
+        return self.call(batch)
 
-    def count(self, samples: Arrays) -> int:
-        return int((samples["labels"] != IGNORE).sum())
+    def logits(self, batch: Batch) -> Tensor:
+        """[batch, sequence, vocabulary], whole on every tp rank."""
+        return self.call(batch.with_fields(labels=None))
 
-    def capacity(self, samples: Arrays) -> int:
-        return samples["labels"].size
+    def logits_at(self, batch: Batch, positions: Tensor) -> Tensor:
+        """[batch, n, vocabulary], at each row's `positions`, [batch, n]. Needs whole sequences."""
 
-    def tokens(self, samples: Arrays) -> int:
-        return samples["tokens"].size
+        def select(x: Tensor) -> Tensor:
+            return x.gather(1, positions[..., None].expand(-1, -1, x.size(2)))
 
-    def tallies(self, samples: Arrays) -> dict[str, int]:
-        if (lengths := self.byte_lengths) is None:
-            return {"bytes": 0}
-        labels = samples["labels"]
-        return {"bytes": int(lengths[labels[(labels != IGNORE) & (labels < len(lengths))]].sum())}
+        def readout(projection: VocabParallelHead, x: Tensor) -> Tensor:
+            return projection(select(x), None, batch)
 
-    def metrics(self, loss: float, totals: Mapping[str, int]) -> dict[str, float]:
-        bits = loss * totals["count"] / math.log(2)
-        return {
-            "loss": loss,
-            "perplexity": math.inf if loss > 700 else math.exp(loss),
-            "bits_per_byte": bits / totals["bytes"] if totals["bytes"] else math.nan,
-            "tokens": totals["count"],
-            "bytes": totals["bytes"],
-        }
+        if self._takes_readout:
+            return self.call(batch, readout=readout)
+        return select(self.logits(batch))
 
+    def log_probs(self, batch: Batch) -> Tensor:
+        """[batch, sequence] in fp32: each label's log-probability, or 0 where it is `IGNORE`."""
+        labels = batch.fields["labels"]
 
-@dataclass(frozen=True)
-class SampleLoss:
-    """A user's `model.objective`: one loss for each sample, which has `inputs` and no tokens."""
+        def readout(projection: VocabParallelHead, x: Tensor) -> Tensor:
+            by_token = batch.with_fields()
+            by_token.loss_by_token = True
+            return -projection(x, labels, by_token)
 
-    losses: Callable[[Tensor, Batch], Tensor]  # from the last layer's output
-    seq_len: int
-    mesh: Mesh
+        if self._takes_readout:
+            return self.call(batch, readout=readout)
+        logits = self.logits(batch).float().flatten(0, 1)
+        losses = F.cross_entropy(logits, labels.flatten(), ignore_index=IGNORE, reduction="none")
+        return -losses.view(labels.shape)
 
-    def inputs(self, batch: Batch) -> Tensor:
-        return batch.fields["inputs"]
-
-    def loss(self, head: HeadCall, batch: Batch, *, training: bool) -> Tensor:
-        losses = self.losses(*self._whole_samples(head(batch), batch))
-        mask = batch.fields["loss_mask"]
-        if not isinstance(losses, Tensor) or losses.shape != mask.shape:
-            found = list(losses.shape) if isinstance(losses, Tensor) else type(losses).__name__
-            raise InputError(
-                f"model.objective must return one loss for each sample, of shape [{len(mask)}], "
-                f"but returned {found}; reduce over all dimensions but the first"
-            )
-        total = losses.float().where(mask, 0).sum()
-        return total if batch.part is None else total / self.mesh.cp.size  # they are summed over cp
-
-    def count(self, samples: Arrays) -> int:
-        return int(samples["loss_mask"].sum())
-
-    def capacity(self, samples: Arrays) -> int:
-        return len(samples["loss_mask"])
-
-    def tokens(self, samples: Arrays) -> int:
-        return len(samples["loss_mask"]) * self.seq_len
-
-    def tallies(self, samples: Arrays) -> dict[str, int]:
-        return {}
-
-    def metrics(self, loss: float, totals: Mapping[str, int]) -> dict[str, float]:
-        return {"loss": loss, "samples": totals["count"], "tokens": totals["count"] * self.seq_len}
-
-    def _whole_samples(self, output: Tensor, batch: Batch) -> tuple[Tensor, Batch]:
-        """All-gather the sequences, so that the user's function sees the same on every layout."""
-        mesh, part = self.mesh, batch.part
-        if part is not None and part.length != self.seq_len:
-            raise InputError(
-                f"parallel.cp splits the samples' inputs along their first dimension, which must "
-                f"be data.seq_len={self.seq_len} long, but is {part.length}"
-            )
-        if mesh.sequence_parallel or part is not None:
-            own = self.seq_len if part is None else len(part.indices)
-            own //= mesh.tp.size if mesh.sequence_parallel else 1
-            if output.shape[1:2] != (own,):
-                raise InputError(
-                    f"this layout splits data.seq_len={self.seq_len} between ranks, so the last "
-                    f"layer must return this rank's positions, [batch, {own}, ...], but returned "
-                    f"{list(output.shape)}; pool or reshape in model.objective instead"
-                )
-        if mesh.sequence_parallel:
-            output = _gather_over_tp(output, mesh.tp)
-        if part is not None:
-            output = gather_from_cp_region(output, part, mesh)
-            split = {name: batch.fields[name] for name in ("inputs", "positions")}
-            whole = {name: all_gather_sequence(x, part.length, mesh) for name, x in split.items()}
-            batch = batch.with_fields(**whole)
-        return output.float(), batch
-
-
-def _gather_over_tp(part: Tensor, group: Group) -> Tensor:
-    """Every rank goes on to compute the same loss, so backward only takes this rank's part."""
-    parts = list(group.all_gather_stacked(part.detach()))
-    parts[group.rank] = part
-    return torch.cat(parts, 1)
-
-
-def objective_of(config: Config, mesh: Mesh) -> Objective:
-    model = config.model
-    if model.objective is not None:
-        losses = load_reference("model.objective", model.objective)
-        return SampleLoss(losses, config.data.seq_len, mesh)
-    return LanguageModeling(load_reference("model.loss", model.loss) if model.loss else None)
+    @property
+    def _takes_readout(self) -> bool:
+        return bool(vars(type(self.module)).get("takes_readout"))  # it is not inherited

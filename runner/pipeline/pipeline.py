@@ -3,6 +3,7 @@
 Moving activations and their gradients between the ranks of a pipeline.
 """
 
+import contextlib
 from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -15,8 +16,9 @@ from runner.distributed.mesh import Mesh, network_errors, wait
 from runner.distributed.spans import span
 from runner.nn.batch import Batch, Record
 from runner.nn.context import split_sequences, sum_over_cp
-from runner.pipeline.compiler import explaining_compiler_failures
+from runner.pipeline.compiler import explaining_compiler_failures, varying_shapes
 from runner.pipeline.model import Model
+from runner.pipeline.objective import Objective
 from runner.pipeline.schedule import Action, pipeline_schedule
 
 DTYPES = (
@@ -154,10 +156,28 @@ class Pipeline:
         self.p2p = P2P(model.mesh)
 
     @explaining_compiler_failures()
-    def run(self, batches: Sequence[Batch], loss_scale: float | None = None) -> PipelineOutput:
-        """Run `batches` forward and, given a `loss_scale`, backward from the scaled losses."""
+    def run(
+        self, batches: Sequence[Batch], objective: Objective, loss_scale: float | None = None
+    ) -> PipelineOutput:
+        """Compute `objective` for each micro-batch. All ranks of the pipeline call it together.
+
+        With a `loss_scale`, the layers are in training mode, and the gradient of the results' sum,
+        times that scale, is accumulated.
+        """
+        mesh = self.model.mesh
+        with contextlib.ExitStack() as stack:
+            if objective.varying_shapes:
+                stack.enter_context(varying_shapes())
+            if objective.whole_sequences:
+                stack.enter_context(mesh.whole_sequences())
+            else:
+                batches = [split_sequences(batch, mesh) for batch in batches]
+            return self._run_schedule(batches, objective, loss_scale)
+
+    def _run_schedule(
+        self, batches: Sequence[Batch], objective: Objective, loss_scale: float | None
+    ) -> PipelineOutput:
         train = loss_scale is not None
-        batches = [split_sequences(batch, self.model.mesh) for batch in batches]
         for stage in self.model:
             if stage.training != train:
                 stage.train(train)
@@ -178,7 +198,8 @@ class Pipeline:
                     last = action.micro == len(batches) - 1
                     result = self._backward(action, *kept.pop(action), incoming, loss_scale, last)
                 else:
-                    result, losses = self._forward(action, incoming, batches[action.micro], output)
+                    batch = batches[action.micro]
+                    result, losses = self._forward(action, incoming, batch, objective, output)
                     if train:
                         kept[action._replace(backward=True)] = incoming, result, losses
             expected = self._exchange(tick, result, batches)
@@ -191,7 +212,12 @@ class Pipeline:
         return output
 
     def _forward(
-        self, action: Action, inputs: Tensors, batch: Batch, output: PipelineOutput
+        self,
+        action: Action,
+        inputs: Tensors,
+        batch: Batch,
+        objective: Objective,
+        output: PipelineOutput,
     ) -> tuple[Tensors, list[Tensor]]:
         """The activations to pass on, and the losses to start the backward pass from."""
         stage = self.own_stages[action.stage // self.pp.size]
@@ -202,7 +228,7 @@ class Pipeline:
             span(f"forward/stage_{action.stage}", "forward"),
             torch.set_grad_enabled(stage.training),
         ):
-            outputs, losses = stage(inputs, batch)
+            outputs, losses = stage(inputs, batch, objective)
         output.records += batch.records
         if action.stage < self.stages - 1:
             return outputs, losses

@@ -22,17 +22,16 @@ from runner.nn.dropout import generator_of
 from runner.nn.head import VocabParallelHead
 from runner.nn.linear import as_single_operator
 from runner.pipeline.compiler import hook_count
-from runner.pipeline.objective import HeadCall, Objective
+from runner.pipeline.objective import LastLayer, Objective
 
 Activations = Tensor | tuple[Tensor, ...]
-LayerCall = Callable[[nn.Module, Activations, Batch], Activations]
 
 # Selective recomputation keeps the outputs of the operators that have one of these in their name.
 EXPENSIVE_OPERATORS = frozenset({"linear", "matmul", "mm", "addmm", "bmm", "attention"})
 
 
 class Stage(nn.Module):
-    """Runs each layer as `layer(x, batch)`. The model's first layer gets the objective's inputs."""
+    """Runs each layer as `layer(x, batch)`. The model's first layer gets `batch.inputs`."""
 
     def __init__(
         self,
@@ -40,7 +39,6 @@ class Stage(nn.Module):
         *,
         last: bool,
         seed: int,
-        objective: Objective,
         dtype: torch.dtype = torch.float32,
         recompute: bool | Literal["selective"] = False,
         exact: ExactLayers | None = None,
@@ -49,25 +47,25 @@ class Stage(nn.Module):
         self.names = list(layers)
         self.layers = nn.ModuleList(layers.values())
         self.last, self.seed, self.dtype, self.recompute = last, seed, dtype, recompute
-        self.objective, self.exact = objective, exact
+        self.exact = exact
         self.buckets: StageBuckets | None = None  # set by the data-parallel engine
         self.on_output: Callable[[str, Tensor], None] | None = None  # sees each layer's output
-        self._compiled_call: LayerCall = _call
+        self._compiled_call: Callable[..., Activations] = _call
         self._hooks_when_compiled: dict[str, int] = {}  # by the name of each compiled layer
 
     def forward(
-        self, inputs: tuple[Tensor, ...], batch: Batch
+        self, inputs: tuple[Tensor, ...], batch: Batch, objective: Objective
     ) -> tuple[tuple[Tensor, ...], list[Tensor]]:
-        """The activations for the next stage, or the head's result, and any auxiliary losses."""
-        x = _from_previous_stage(inputs) if inputs else self.objective.inputs(batch)
+        """The activations for the next stage, or the objective's result, and auxiliary losses."""
+        x = _from_previous_stage(inputs) if inputs else batch.inputs
         batch = batch.with_fields()  # what layers derive and keep in it lasts only for this pass
         batch.losses = losses = list[Tensor]()
         for index, (name, layer) in enumerate(zip(self.names, self.layers, strict=True)):
             if self.buckets is not None:
                 self.buckets.before_layer(index, index + 1)
             if is_head := self.last and name == self.names[-1]:
-                head = cast(HeadCall, functools.partial(self._run, name, layer, x))
-                x = self.objective.loss(head, batch, training=self.training)
+                call: Callable[..., Any] = functools.partial(self._run, name, layer, x)
+                x = objective.compute(LastLayer(layer, call, self.training), batch)
             elif self.recompute is True and self.training:
                 x = _checkpoint(self._run, name, layer, x, batch)
             elif self.recompute and self.training and not self._is_compiled(name, layer):
@@ -109,8 +107,10 @@ class Stage(nn.Module):
         hooks = self._hooks_when_compiled.get(name)
         return hooks is not None and hooks == hook_count(layer)
 
-    def _run(self, name: str, layer: nn.Module, x: Activations, batch: Batch) -> Activations:
-        device, compiled = self.objective.inputs(batch).device, self._is_compiled(name, layer)
+    def _run(
+        self, name: str, layer: nn.Module, x: Activations, batch: Batch, **options: Any
+    ) -> Activations:
+        device, compiled = batch.inputs.device, self._is_compiled(name, layer)
         # Reseed, so that PyTorch's own RNG is reproducible after a resume.
         if self.training or self.exact is not None:
             generator_of(device).manual_seed(key_of(self.seed, batch.key, name))
@@ -123,7 +123,8 @@ class Stage(nn.Module):
                 stack.enter_context(_without_wider_gradients(layer))
             if self.recompute == "selective" and self.training:
                 stack.enter_context(_allow_side_effects() if compiled else as_single_operator())
-            return (self._compiled_call if compiled else _call)(layer, x, batch)
+            call = self._compiled_call if compiled else _call
+            return call(layer, x, batch, **options)
 
     def _round(self, x: Tensor) -> Tensor:
         return x.to(self.dtype) if x.is_floating_point() else x
@@ -160,8 +161,8 @@ def _without_wider_gradients(layer: nn.Module) -> Iterator[None]:
             parameter.grad = grad
 
 
-def _call(layer: nn.Module, x: Activations, batch: Batch) -> Activations:
-    return cast(Activations, layer(x, batch))
+def _call(layer: nn.Module, x: Activations, batch: Batch, **options: Any) -> Activations:
+    return cast(Activations, layer(x, batch, **options))
 
 
 def _call_selectively(layer: nn.Module, x: Activations, batch: Batch) -> Activations:

@@ -134,11 +134,12 @@ def _losses(job: Job, pipeline: "Pipeline") -> dict[str, dict[str, float]]:
     from runner.config.batches import micro_batch
     from runner.data.iterators import Share, held_out
     from runner.job.layer_checks import HeadCheck
-    from runner.pipeline.objective import LanguageModeling
     from runner.train.divergence import explain_loss
     from runner.train.evaluate import evaluate
+    from runner.train.objectives.base import LanguageModeling, objective_of
 
-    config, objective, dp = job.config, pipeline.model.objective, pipeline.model.mesh.dp
+    config, dp = job.config, pipeline.model.mesh.dp
+    objective = objective_of(config, pipeline.model.mesh)
     if config.model.objective is None:
         objective = LanguageModeling(byte_lengths=job.tokenizer.byte_lengths())
     head, scores = HeadCheck(pipeline.model, config.model), {}

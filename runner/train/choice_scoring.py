@@ -1,27 +1,21 @@
 """The log-likelihood of each continuation of a multiple-choice set, on any layout."""
 
-import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from runner.config import batches
 from runner.config.schema import Config
 from runner.data.choices import ChoiceSet, Continuation
 from runner.data.iterators import Samples
-from runner.models import blocks
 from runner.nn.batch import IGNORE, Batch
-from runner.pipeline.compiler import varying_shapes
-from runner.pipeline.objective import HeadCall, LanguageModeling
+from runner.pipeline.objective import LastLayer, Objective
 from runner.pipeline.pipeline import Pipeline
-from runner.pipeline.stage import Stage
 from runner.train.microbatches import micro_batches
 
 LENGTH_MULTIPLE = 8  # fewer different shapes, for the kernels' caches and the pipeline's headers
@@ -46,15 +40,14 @@ def log_likelihoods(
     mesh, shares = pipeline.model.mesh, _shares(continuations, config, pipeline.model.mesh.dp.rank)
     rows: list[int] = []
     losses: list[Tensor] = []
-    with _loss_by_row(pipeline.model.stages()[-1]), varying_shapes():
-        while some := list(itertools.islice(shares, MICRO_BATCHES_AT_A_TIME)):
-            ids = [samples["sample_ids"] for samples in some]
-            split = (micro_batches(s, len(s["sample_ids"]), mesh.device) for s in some)
-            losses += pipeline.run(list(itertools.chain(*split))).results
-            rows += np.concatenate(ids).tolist()
+    while some := list(itertools.islice(shares, MICRO_BATCHES_AT_A_TIME)):
+        ids = [samples["sample_ids"] for samples in some]
+        split = (micro_batches(s, len(s["sample_ids"]), mesh.device) for s in some)
+        losses += pipeline.run(list(itertools.chain(*split)), _RowLikelihoods()).results
+        rows += np.concatenate(ids).tolist()
     scores = torch.zeros(len(continuations) + 1, dtype=torch.float64)  # the last is the padding's
     if mesh.is_loss_rank:
-        scores[rows] = -torch.cat(losses).cpu().double()
+        scores[rows] = torch.cat(losses).cpu().double()
     return mesh.host.all_reduce_(scores)[:-1].numpy()
 
 
@@ -90,28 +83,8 @@ def _padded(continuations: Sequence[Continuation], rows: range, length: int, lim
     return samples
 
 
-@dataclass(frozen=True, kw_only=True)
-class _LossByRow(LanguageModeling):
-    """The cross-entropy of each row of a micro-batch, in place of their sum."""
+class _RowLikelihoods(Objective):
+    varying_shapes = True
 
-    last_layer: nn.Module
-
-    def loss(self, head: HeadCall, batch: Batch, *, training: bool) -> Tensor:
-        if type(self.last_layer) is blocks.Head:  # it never gathers the logits
-            batch = batch.with_fields()
-            batch.loss_by_token = True
-            return head(batch).sum(1)
-        logits = head(batch.with_fields(labels=None)).float()  # a user's loss may be any other
-        labels = batch.fields["labels"]
-        losses = F.cross_entropy(
-            logits.flatten(0, 1), labels.flatten(), ignore_index=IGNORE, reduction="none"
-        )
-        return losses.view(labels.shape).sum(1)
-
-
-@contextlib.contextmanager
-def _loss_by_row(stage: Stage) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        stack.callback(setattr, stage, "objective", stage.objective)
-        stage.objective = _LossByRow(last_layer=stage.layers[-1])
-        yield
+    def compute(self, head: LastLayer, batch: Batch) -> Tensor:
+        return head.log_probs(batch).sum(1)

@@ -21,6 +21,7 @@ from runner.train.clipping import ExactGradientNorm, GradientNorm, clip_grad_nor
 from runner.train.ema import Ema
 from runner.train.lr_schedule import Horizon, LrSchedule
 from runner.train.microbatches import micro_batches
+from runner.train.objectives.base import objective_of
 from runner.train.optimizer import Optimizer
 from runner.train.skipping import LossScaler, SpikeDetector
 from runner.train.step_gather import gather_sums
@@ -57,7 +58,7 @@ class Trainer:
         self.config, self.model, self.mesh = config, model, model.mesh
         if config.train.compile is True:
             model.compile_blocks()
-        self.pipeline = Pipeline(model)
+        self.pipeline, self.objective = Pipeline(model), objective_of(config, model.mesh)
         self.micro_batch = batches.micro_batch(config)  # of the first phase, and of validation
         self.timeline, self.progress = Timeline(config), Progress()
         self.optimizer = Optimizer(model, config.optim, exact=config.train.exact)
@@ -82,14 +83,14 @@ class Trainer:
 
     def backward(self, samples: Samples, rank_values: RankValues = dict) -> StepStats:
         """Compute the gradients of a global batch. `rank_values` are all-gathered with them."""
-        model, mesh, objective = self.model, self.mesh, self.model.objective
+        model, mesh, objective = self.model, self.mesh, self.objective
         # The loss's divisor is known only after the all-gather below. Until then a power of two
         # near it is used, which changes only the exponents of the gradients.
         divisor = 2 ** math.ceil(math.log2(objective.capacity(samples) * mesh.dp.size))
         loss_scale = self.scaler.scale / divisor
         model.data_parallel.zero_gradients(self.scaler.scale)
         inputs = micro_batches(samples, self.current_micro_batch, mesh.device)
-        output = self.pipeline.run(inputs, loss_scale)
+        output = self.pipeline.run(inputs, objective, loss_scale)
         with span("finish_gradients", "communication"):
             model.finish_gradients()
 

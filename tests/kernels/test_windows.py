@@ -14,6 +14,7 @@ from runner.inference.replica import Replica
 from runner.kernels.document_attention import attend_within_documents
 from runner.kernels.host import new_handle
 from runner.nn.batch import Batch
+from runner.pipeline.objective import Objective
 from runner.pipeline.pipeline import Pipeline
 from runner.tokenizers.tokenizer import byte_tokenizer
 from runner.train.trainer import Trainer
@@ -102,7 +103,7 @@ def check_generation(mesh, config, tolerance):
     for text in engine.complete(texts):
         drawn = [score.token for score in text.scores]
         tokens = torch.tensor([[*text.prompt, *drawn]], device=mesh.device)
-        (logits,) = Pipeline(model).run([Batch({"tokens": tokens[:, :-1]})]).results
+        (logits,) = Pipeline(model).run([Batch({"tokens": tokens[:, :-1]})], Objective()).results
         expected = logits.log_softmax(-1).gather(2, tokens[:, 1:, None]).flatten()
         found = [score.logprob for score in text.scores]
         assert found == pytest.approx(expected[-len(drawn) :].tolist(), abs=tolerance)

@@ -7,6 +7,7 @@ from torch import nn
 from runner import api
 from runner.assembly import get_model
 from runner.distributed.mesh import Mesh
+from runner.pipeline.objective import Objective
 from runner.pipeline.pipeline import Pipeline
 from tests.support import tiny_config
 
@@ -33,7 +34,9 @@ class OverridingMix(api.RotaryAttention):
 def logits(*keys):
     config = tiny_config("model=llama", "model.layers=1", "model.init_std=0.2", *keys)
     model = get_model(config, Mesh(config.parallel), wrap_with_ddp=False)
-    return Pipeline(model).run([api.Batch({"tokens": torch.arange(16)[None]})]).results[0]
+    return (
+        Pipeline(model).run([api.Batch({"tokens": torch.arange(16)[None]})], Objective()).results[0]
+    )
 
 
 @pytest.mark.parametrize("name", ["WithOurNames", "OverridingMix"])

@@ -12,6 +12,7 @@ from runner.__main__ import main
 from runner.assembly import describe, flops_per_token, get_model
 from runner.distributed.mesh import Mesh
 from runner.nn.batch import Batch
+from runner.pipeline.objective import Objective
 from runner.train.trainer import Trainer
 from tests.support import assert_same_run, last_checkpoint, saved_tensors, tiny, tiny_config, train
 
@@ -70,7 +71,9 @@ def test_the_bias_moves_once_a_step_by_the_labelled_tokens_of_the_whole_batch():
     samples = {"tokens": tokens, "labels": labels, "sample_ids": np.arange(12)}
     routers, choices = [model.layers()[f"blocks.{i}"].mlp.router for i in (1, 2)], []
     hooks = [r.register_forward_hook(lambda _, __, out: choices.append(out[1])) for r in routers]
-    trainer.pipeline.run([Batch({"tokens": torch.tensor(tokens), "labels": torch.tensor(labels)})])
+    trainer.pipeline.run(
+        [Batch({"tokens": torch.tensor(tokens), "labels": torch.tensor(labels)})], Objective()
+    )
     for hook in hooks:
         hook.remove()
 

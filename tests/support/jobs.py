@@ -10,6 +10,7 @@ from runner.config.schema import Config
 from runner.job.build import start_model
 from runner.job.prepare import prepare_job
 from runner.nn.batch import Batch
+from runner.pipeline.objective import Objective
 from runner.pipeline.pipeline import Pipeline
 from runner.train.trainer import Trainer
 from tests.support import pieces
@@ -32,7 +33,7 @@ def job_of(*overrides):
 
 def logits(mesh, config, job, fields):
     batch = Batch({name: torch.from_numpy(array) for name, array in fields.items()})
-    results = Pipeline(start_model(job, mesh)).run([batch]).results
+    results = Pipeline(start_model(job, mesh)).run([batch], Objective()).results
     return results[0].numpy() if mesh.is_loss_rank else None
 
 

@@ -27,6 +27,7 @@ from runner.nn.layer import cost_of, weight_count
 from runner.pipeline.stage import Stage
 from runner.tokenizers.tokenizer import Tokenizer
 from runner.tools.plan.tracing import CountingGroup, Tensors, Usage, ring_share, trace
+from runner.train.objectives.base import objective_of
 
 Numbers = NDArray[np.float64]
 Cuts = tuple[int, ...]  # the number of each stage's first layer, and then the count of layers
@@ -62,6 +63,7 @@ class ModelProfile:
         (whole,) = get_model(config, mesh, wrap_with_ddp=False)
         assert isinstance(whole, Stage)
         self._whole, self._sample = whole, _blank_sample(config, tokenizer)
+        self._objective = objective_of(config, mesh)
         self._compiled = config.train.compile is True
         self.device_type = "cpu" if config.device == "cpu" else "cuda"
         self.layers: Mapping[str, nn.Module] = dict(zip(whole.names, whole.layers, strict=True))
@@ -155,6 +157,7 @@ class ModelProfile:
                 self._alone(self._whole.names[index]),
                 inputs,
                 split_sequences(Batch(fields), self._mesh),
+                self._objective,
                 self._groups,
                 self._mesh.cp.size,
                 self.device_type,
@@ -165,13 +168,7 @@ class ModelProfile:
     def _alone(self, name: str) -> Stage:
         whole = self._whole
         last = name == whole.names[-1]
-        return Stage(
-            {name: self.layers[name]},
-            last=last,
-            seed=0,
-            dtype=whole.dtype,
-            objective=whole.objective,
-        )
+        return Stage({name: self.layers[name]}, last=last, seed=0, dtype=whole.dtype)
 
 
 def _blank_sample(config: Config, tokenizer: Tokenizer) -> Samples:

@@ -20,6 +20,7 @@ from runner.kernels.matmul import compute_weight
 from runner.kernels.precision import MATMULS, autocast
 from runner.nn.batch import Batch
 from runner.nn.linear import as_single_operator
+from runner.pipeline.objective import Objective
 from runner.pipeline.stage import Stage, is_expensive
 
 
@@ -183,6 +184,7 @@ def trace(
     stage: Stage,
     inputs: Tensors,
     batch: Batch,
+    objective: Objective,
     groups: tuple[CountingGroup, CountingGroup],
     cp: int,
     device_type: str,
@@ -201,7 +203,7 @@ def trace(
     try:
         with as_on_device(device_type, stage.dtype) as kernels:
             with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
-                outputs, losses = stage(inputs, batch)
+                outputs, losses = stage(inputs, batch, objective)
             tp_forward, ep_forward = (group.sent for group in groups)
             roots = [root for root in (*outputs, *losses) if root.requires_grad]
             saved += _kept_on_contexts(roots)
@@ -213,7 +215,7 @@ def trace(
             torch.no_grad(),
         ):
             sent = [(group.sent, group.calls) for group in groups]
-            stage(inputs, batch)
+            stage(inputs, batch, objective)
             for group, before in zip(groups, sent, strict=True):
                 group.sent, group.calls = before
     except (RuntimeError, NotImplementedError) as error:

@@ -60,7 +60,7 @@ class Validation(Callback):
         for prefix, samples in sets.items():
             metric = f"{prefix}/{name}"
             forward = functools.partial(
-                evaluate, trainer.pipeline, samples, trainer.micro_batch, run.model.objective
+                evaluate, trainer.pipeline, samples, trainer.micro_batch, trainer.objective
             )
             if not (found := forward())["tokens"]:
                 log.warning("there is no %s: none of its samples has a labelled token", metric)

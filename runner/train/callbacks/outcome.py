@@ -54,7 +54,7 @@ class Outcome(Callback):
                 trainer.pipeline,
                 [samples],
                 trainer.current_micro_batch,
-                run.model.objective,
+                trainer.objective,
             )
             self.final_loss = forward()["loss"]
             if not math.isfinite(self.final_loss):

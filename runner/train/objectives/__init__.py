@@ -1,0 +1,1 @@
+"""What a model is trained or scored on. Each objective is one file."""
