@@ -1,116 +1,144 @@
-"""The KV cache."""
+"""The decoding cache of one rank: what its layers keep of each running sequence.
 
+Each sequence has a slot, which is its index in the first dimension of every buffer. The occupied
+slots are consecutive, so attention reads a view of them, and nothing is copied. `nn/cache.py` has
+the layers' side.
+
+    extend, remember    [slots, heads, positions, width]
+    extend_window       [slots, heads, window, width], a ring with position p at p % window
+    recur               [slots, ...]
+
+Before each forward pass, `prepare` applies the step's moves, grows the buffers if need be, and
+clears the slots of sequences that begin. During the pass, a layer's first request allocates its
+buffers. For example, when B of [A, B, C] has ended and D joins:
+
+    Step([D's prompt], first_slot=2, moves=[(2, 1)])    C is copied to slot 1; D fills slot 2
+    Step([A's token, C's, D's], first_slot=0)           each row appends at its own position
+"""
+
+import itertools
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
 
 from runner.inference.steps import Step
+from runner.nn.cache import Tensors
 
 POSITIONS_MULTIPLE = 64  # a slot's length is rounded up to this, so that it is seldom resized
 
 
-class KvCache:
-    """Each running sequence has a slot, which holds its keys and values for every position.
-
-    The occupied slots are consecutive, so attention reads a view of them, and nothing is copied.
-    A layer with a sliding window has a ring buffer instead, with position p at index p % window.
-    """
+class SlotCache:
+    """Implements `DecodingCache`."""
 
     def __init__(self) -> None:
-        # For each layer: [key or value, slots, heads, positions, head].
-        self._self_attention: dict[nn.Module, Tensor] = {}
-        self._cross_attention: dict[nn.Module, Tensor] = {}
+        self._by_position: dict[nn.Module, list[Tensor]] = {}
+        self._states: dict[nn.Module, list[Tensor]] = {}
         self._windows: dict[nn.Module, int] = {}
         self._slot_count = self._positions = 0
         self.mask: Tensor | None = None  # the step's, or None in a prefill, which is just causal
 
     @property
     def used(self) -> bool:
-        return bool(self._self_attention)
+        return bool(self._by_position or self._states)
 
     def prepare(self, step: Step, positions: Tensor) -> None:
         """Get ready for `step`, whose tokens are at `positions`, [rows, new]."""
-        self._rows = slice(step.first_slot, step.first_slot + len(step.rows))
+        self.lengths = [len(row.tokens) for row in step.rows]
+        self._starts = [row.start for row in step.rows]
+        self._slots = slice(step.first_slot, step.first_slot + len(step.rows))
         self._new_positions = positions[:, None, :, None]
-        self._length = max(row.start for row in step.rows) + positions.size(1)
-        self._step_rows = step.rows
-        self._source_length = max(row.source_length for row in step.rows)
-        self._prefill = all(row.start == 0 for row in step.rows)
+        self._length = max(self._starts) + positions.size(1)
+        self._source_length = max([row.source_length for row in step.rows])
+        self._prefill = not any(self._starts)
         self.mask = None
         if not self._prefill:
             self.mask = torch.arange(self._length, device=positions.device) <= self._new_positions
-        for store in self._stores():
-            for old, new in step.moves:
-                store[:, new] = store[:, old]
-        if self._rows.stop > self._slot_count or step.positions > self._positions:
-            self._resize(self._rows.stop, step.positions)
+        for old, new in step.moves:
+            for buffer in self._buffers():
+                buffer[new] = buffer[old]
+        if self._slots.stop > self._slot_count or step.positions > self._positions:
+            self._resize(self._slots.stop, step.positions)
         if self._prefill:  # a mask hides what the slot held before, unless that is a NaN
-            for store in self._stores():
-                store[:, self._rows] = 0
+            for buffer in self._buffers():
+                buffer[self._slots] = 0
 
-    def visible_keys(self, mask: Tensor | None, window: int | None) -> list[int] | None:
-        if mask is None or mask is not self.mask or mask.size(2) > 1:
-            return None
-        return [min(row.start + 1, window or self._length) for row in self._step_rows]
-
-    def extend(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        keys, values = (
-            self._slots_in(self._self_attention, layer, key).narrow(3, 0, self._length).unbind()
-        )
-        index = self._new_positions.expand_as(key)
-        return keys.scatter_(2, index, key), values.scatter_(2, index, value.to(key.dtype))
+    def extend(self, layer: nn.Module, *new: Tensor) -> Tensors:
+        return self._append(layer, new, self._new_positions)
 
     def extend_window(
         self, layer: nn.Module, key: Tensor, value: Tensor, mask: Tensor | None, window: int
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         self._windows[layer] = window
-        ring = self._slots_in(self._self_attention, layer, key)
         if key.size(2) == 1 and not self._prefill:  # a decode step reads the ring in any order
-            keys, values = ring[..., : self._length, :].unbind()
-            index = (self._new_positions % window).expand_as(key)
-            keys, values = keys.scatter_(2, index, key), values.scatter_(2, index, value.to(key))
+            keys, values = self._append(layer, (key, value), self._new_positions % window)
             return keys, values, None if mask is None else mask[..., : keys.size(2)]
         # Prompts are prefilled together from their beginning, or alone in several chunks.
-        (start,) = {row.start for row in self._step_rows}
-        earlier = torch.arange(max(0, start - window + 1), start, device=key.device) % window
-        new = torch.stack([key, value.to(key)])
-        keys, values = torch.cat([ring.index_select(3, earlier), new], 3) if start else (key, value)
-        for slot, row in enumerate(self._step_rows):  # without its padding
-            first, stop = max(0, len(row.tokens) - window), len(row.tokens)
-            index = self._new_positions[slot, 0, first:stop, 0] % window
-            ring[:, slot].index_copy_(2, index, new[:, slot, :, first:stop])
-        return keys, values, None if start else mask
+        (start,) = set(self._starts)
+        rings = [buffer[self._slots] for buffer in self._allocated(layer, (key, value))]
+        pairs = list(zip(rings, (key, value.to(key)), strict=True))
+        if start:
+            earlier = torch.arange(max(0, start - window + 1), start, device=key.device) % window
+            key, value = (torch.cat([ring.index_select(2, earlier), x], 2) for ring, x in pairs)
+        for row, stop in enumerate(self.lengths):  # without its padding
+            first = max(0, stop - window)
+            index = self._new_positions[row, 0, first:stop, 0] % window
+            for ring, x in pairs:
+                ring[row].index_copy_(1, index, x[row, :, first:stop])
+        return key, value, None if start else mask
 
-    def remember(
-        self, layer: nn.Module, compute: Callable[[], tuple[Tensor, Tensor]]
-    ) -> tuple[Tensor, Tensor]:
-        if self._prefill:
-            key, value = compute()
-            keys, values = self._slots_in(self._cross_attention, layer, key)[..., : key.size(2), :]
-            return keys.copy_(key), values.copy_(value)
-        keys, values = self._cross_attention[layer][:, self._rows, :, : self._source_length]
-        return keys, values
+    def recur(
+        self, layer: nn.Module, advance: Callable[[Tensors | None], tuple[Tensor, Tensors]]
+    ) -> Tensor:
+        before = None if self._prefill else tuple(x[self._slots] for x in self._states[layer])
+        output, after = advance(before)
+        if layer not in self._states:
+            self._states[layer] = [x.new_zeros(self._slot_count, *x.shape[1:]) for x in after]
+        for buffer, x in zip(self._states[layer], after, strict=True):
+            buffer[self._slots] = x
+        return output
 
-    def _stores(self) -> Iterator[Tensor]:
-        yield from self._self_attention.values()
-        yield from self._cross_attention.values()
+    def remember(self, layer: nn.Module, compute: Callable[[], Tensors]) -> Tensors:
+        new = compute() if self._prefill else ()
+        kept = [x[self._slots, :, : self._source_length] for x in self._allocated(layer, new)]
+        return tuple(map(Tensor.copy_, kept, new) if new else kept)
 
-    def _slots_in(self, stores: dict[nn.Module, Tensor], layer: nn.Module, like: Tensor) -> Tensor:
-        if layer not in stores:
-            stores[layer] = self._empty(layer, like)
-        return stores[layer][:, self._rows]
+    def visible_keys(self, mask: Tensor | None, window: int | None) -> list[int] | None:
+        if mask is None or mask is not self.mask or mask.size(2) > 1:
+            return None
+        return [min(start + 1, window or self._length) for start in self._starts]
 
-    def _empty(self, layer: nn.Module, like: Tensor) -> Tensor:
+    def _append(self, layer: nn.Module, new: Tensors, positions: Tensor) -> Tensors:
+        so_far = []
+        for buffer, x in zip(self._allocated(layer, new), new, strict=True):
+            view = buffer[self._slots, :, : self._length]
+            so_far.append(view.scatter_(2, positions.expand_as(x), x.to(buffer.dtype)))
+        return tuple(so_far)
+
+    def _allocated(self, layer: nn.Module, like: Tensors) -> list[Tensor]:
+        if layer not in self._by_position:
+            self._by_position[layer] = [self._empty(layer, x, like[0].dtype) for x in like]
+        return self._by_position[layer]
+
+    def _empty(self, layer: nn.Module, like: Tensor, dtype: torch.dtype) -> Tensor:
         positions = min(self._positions, self._windows.get(layer, self._positions))
-        return like.new_zeros(2, self._slot_count, like.size(-3), positions, like.size(-1))
+        return like.new_zeros(self._slot_count, like.size(1), positions, like.size(3), dtype=dtype)
+
+    def _buffers(self) -> Iterator[Tensor]:
+        return itertools.chain(*self._by_position.values(), *self._states.values())
 
     def _resize(self, slots: int, positions: int) -> None:
         """Reallocate for the running batch. When one dimension grows, the other may shrink."""
         self._slot_count = 1 << (slots - 1).bit_length()
         self._positions = -(-positions // POSITIONS_MULTIPLE) * POSITIONS_MULTIPLE
-        for stores in (self._self_attention, self._cross_attention):
-            for layer, old in stores.items():
-                kept = old[:, : self._slot_count, :, : self._positions]
-                stores[layer] = self._empty(layer, old)
-                stores[layer][:, : kept.size(1), :, : kept.size(3)] = kept
+        for layer, buffers in self._by_position.items():
+            buffers[:] = [_filled(self._empty(layer, old, old.dtype), old) for old in buffers]
+        for buffers in self._states.values():
+            buffers[:] = [_filled(x.new_zeros(self._slot_count, *x.shape[1:]), x) for x in buffers]
+
+
+def _filled(new: Tensor, old: Tensor) -> Tensor:
+    """`new`, with as much of `old` as it has room for."""
+    both = tuple(map(slice, map(min, new.shape, old.shape)))
+    new[both] = old[both]
+    return new

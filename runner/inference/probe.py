@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from runner.inference.cache import KvCache
+from runner.inference.cache import SlotCache
 from runner.inference.codec import Codec
 from runner.inference.replica import Replica
 from runner.inference.steps import Row, SamplingParams, Score, Step
@@ -67,15 +67,15 @@ def _only_the_cache_mixes_positions(run: RunStep, codec: Codec) -> bool:
     return all(abs(a - b) <= SAME_SHAPES_TOLERANCE for a, b in pairs)
 
 
-class _ReplayingCache(KvCache):
+class _ReplayingCache(SlotCache):
     """Gives each layer the keys and values of its first pass, whatever it brings later."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._first: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+        self._first: dict[nn.Module, tuple[Tensor, ...]] = {}
 
-    def extend(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        return super().extend(layer, *self._first.setdefault(layer, (key, value)))
+    def extend(self, layer: nn.Module, *new: Tensor) -> tuple[Tensor, ...]:
+        return super().extend(layer, *self._first.setdefault(layer, new))
 
     def extend_window(
         self, layer: nn.Module, key: Tensor, value: Tensor, mask: Tensor | None, window: int

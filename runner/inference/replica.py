@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from runner.inference.cache import KvCache
+from runner.inference.cache import SlotCache
 from runner.inference.sampling import score_rows
 from runner.inference.steps import Score, Step
 from runner.kernels.cpu import pack
@@ -24,7 +24,7 @@ class Replica:
 
     def __init__(self, model: Model, vocab_size: int, *, pack_weights: bool) -> None:
         self.mesh, self.vocab_size = model.mesh, vocab_size
-        self.cache = KvCache()
+        self.cache = SlotCache()
         # Inference mode has less overhead, but what a layer caches under it can't be trained on.
         self._no_grad = torch.inference_mode if pack_weights else torch.no_grad
         self._pipeline = Pipeline(model)

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
-from typing import Any, NamedTuple, Protocol, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -12,34 +12,11 @@ from torch import Tensor, nn
 from runner.data.sample import IGNORE as IGNORE
 from runner.errors import InputError
 from runner.kernels.host import new_handle
+from runner.nn.cache import DecodingCache
 from runner.nn.layer import Layer, layers_in
 
 T = TypeVar("T")
 Record = tuple[str | Layer, Tensor]  # a statistic by its name, or counts by their layer
-
-
-class AttentionCache(Protocol):
-    """The KV cache, as an attention layer sees it."""
-
-    def visible_keys(self, mask: Tensor | None, window: int | None) -> list[int] | None:
-        """How many of its first keys each row sees, if `mask` is a decode step's, unchanged."""
-        ...
-
-    def extend(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Add `key` and `value`, [batch, heads, new, head], and return all that `layer` has."""
-        ...
-
-    def extend_window(
-        self, layer: nn.Module, key: Tensor, value: Tensor, mask: Tensor | None, window: int
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """`extend` for a layer that keeps only its last `window` keys, with the mask for those."""
-        ...
-
-    def remember(
-        self, layer: nn.Module, compute: Callable[[], tuple[Tensor, Tensor]]
-    ) -> tuple[Tensor, Tensor]:
-        """The keys and values of an encoder's output, which only the prefill computes."""
-        ...
 
 
 class SequencePart(NamedTuple):
@@ -67,7 +44,7 @@ class Batch:
     def __init__(
         self,
         fields: Mapping[str, Tensor],
-        cache: AttentionCache | None = None,
+        cache: DecodingCache | None = None,
         key: int = 0,
         host_documents: Tensor | None = None,
     ) -> None:

@@ -107,7 +107,7 @@ def check_generation(mesh, config, tolerance):
         expected = logits.log_softmax(-1).gather(2, tokens[:, 1:, None]).flatten()
         found = [score.logprob for score in text.scores]
         assert found == pytest.approx(expected[-len(drawn) :].tolist(), abs=tolerance)
-    assert [store.size(3) for store in replica.cache._stores()] == [window, 64]
+    assert [buffer.size(2) for buffer in replica.cache._buffers()] == [window, window, 64, 64]
 
 
 GENERATING = (*LLAMA, "model.max_positions=64", "generate.batch_size=3", "generate.logprobs=true")
