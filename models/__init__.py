@@ -1,1 +1,4 @@
-"""Architectures. A provider takes the model's config and the mesh, and returns its named layers."""
+"""The models: their parts, the families that combine them, and their names in `transformers`.
+
+A family's provider takes the `ModelConfig` and the mesh, and returns the layers in order, by name.
+"""

@@ -1,4 +1,18 @@
-"""Attention, with its heads split over the tensor-parallel ranks."""
+"""Attention, with its heads split over the tensor-parallel ranks.
+
+    x                   [batch, sequence, hidden]
+    query, key, value   [batch, this rank's heads, sequence, head]
+    prepare             changes queries and keys position by position, as RoPE does
+    mix_positions       the attention itself, and the only step in which positions meet
+    out                 [batch, sequence, hidden], summed over tp
+
+`mix_positions` takes the first of these kernels that applies:
+
+    a decode step                       the cached keys, unmasked or up to each row's length
+    a mask, or bidirectional attention  SDPA with that mask
+    plain causal attention              SDPA with `is_causal`
+    documents, a window or cp           `attend_causally`, which builds no mask
+"""
 
 import contextlib
 
@@ -11,13 +25,11 @@ from runner.errors import InputError
 from runner.exact.regions import by_slices
 from runner.kernels.attention import attend
 from runner.kernels.decode_attention import attend_to_prefixes, suits_decode_kernel
-from runner.kernels.document_attention import attend_within_documents
 from runner.kernels.dropout_attention import attend_with_dropout
 from runner.models.mlp import heads_linear, row_linear
 from runner.models.norms import qk_norm
 from runner.nn.batch import Batch, SequencePart
-from runner.nn.context import gather_from_cp_region
-from runner.nn.context_attention import attend_across_ranks
+from runner.nn.context_attention import attend_causally, attention_mask, whole_keys
 from runner.nn.dropout import fork_rng_per_rank, next_seed
 from runner.nn.layer import Layer, weight_count
 from runner.nn.layers import ColumnParallelLinear, project
@@ -59,14 +71,14 @@ class Attention(Layer):
         return query, key
 
     def mix_positions(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
-        """The one step of a model in which positions meet. Returns the shape of `query`."""
+        """Attend, with the cache if the batch has one. Returns the shape of `query`."""
         if self._window and not self._causal:
             raise InputError(
                 f"model.window={self._window} is for causal attention, but this model's is "
                 "bidirectional; try model.window=null"
             )
         documents = batch.documents_handle if self._causal else None
-        mask = self._mask(batch) if documents is None else None
+        mask = attention_mask(batch, self.mesh, causal=self._causal) if documents is None else None
         if batch.cache is not None and self._causal:
             visible = batch.cache.visible_keys(mask, self._window)
             if self._window:
@@ -85,15 +97,7 @@ class Attention(Layer):
         dropout = self.dropout if self.training else 0.0
         seed = next_seed(query.detach(), self._rng_ranks.rank) if dropout else None
         arguments = query, key, value, documents, dropout, seed
-        if batch.part is None:
-            return attend_within_documents(*arguments, scale=self.scale, window=self._window)
-        return attend_across_ranks(
-            *arguments,
-            scale=self.scale,
-            window=self._window,
-            length=batch.part.length,
-            mesh=self.mesh,
-        )
+        return attend_causally(*arguments, self.scale, self._window, batch.part, self.mesh)
 
     def cost(self, length: int) -> float:
         return weight_count(self) + 2 * self.width * min(length, self._window or length)
@@ -105,18 +109,6 @@ class Attention(Layer):
     def _output(self, mixed: Tensor) -> Tensor:
         return self.out(mixed.transpose(1, 2).flatten(2))
 
-    def _mask(self, batch: Batch) -> Tensor | None:
-        """`batch.mask`, with isolated documents also where it is bidirectional or split over cp."""
-        part, fields = batch.part, batch.fields
-        if "mask" in fields or "documents" not in fields or (self._causal and part is None):
-            return batch.mask
-        own = fields["documents"]
-        whole = own if part is None else gather_from_cp_region(own, part, self.mesh)
-        mask = own[:, None, :, None] == whole[:, None, None]
-        if self._causal and part is not None:
-            return mask & (torch.arange(part.length, device=own.device) <= part.indices[:, None])
-        return mask
-
     def _attend_with_mask(
         self,
         query: Tensor,
@@ -125,13 +117,8 @@ class Attention(Layer):
         mask: Tensor | None,
         part: SequencePart | None,
     ) -> Tensor:
-        """Under the batch's own mask, or none. Keys that are gathered here stay until backward."""
-        if part is not None:
-            _require_whole_keys(mask, part)
-            key, value = (
-                gather_from_cp_region(x.transpose(1, 2), part, self.mesh).transpose(1, 2)
-                for x in (key, value)
-            )
+        """SDPA under `mask`, which is narrowed to the window."""
+        key, value = whole_keys(key, value, mask, part, self.mesh)
         if mask is not None and self._window and (keys := key.size(2)) > self._window:
             positions = torch.arange(keys, device=key.device)
             own = positions[-query.size(2) :] if part is None else part.indices
@@ -151,15 +138,6 @@ class Attention(Layer):
             )
         with fork_rng_per_rank(ranks, query.device) if dropout else contextlib.nullcontext():
             return attend(query, key, value, mask, dropout, causal=causal, scale=self.scale)
-
-
-def _require_whole_keys(mask: Tensor | None, part: SequencePart) -> None:
-    if mask is not None and mask.size(-1) != part.length:
-        raise InputError(
-            f"under parallel.cp, a layer made an attention mask for its {mask.size(-1)} tokens, "
-            f"but attention sees all {part.length}; give the mask in the samples, or try "
-            "parallel.cp=1"
-        )
 
 
 class CrossAttention(Attention):

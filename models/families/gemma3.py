@@ -7,16 +7,19 @@ from runner.config.model import ModelConfig
 from runner.models.families.llama import FIELDS
 from runner.models.families.olmo2 import OLMO2
 from runner.models.huggingface.architecture import (
+    FULL,
+    SLIDING,
     Architecture,
     Fields,
     Keys,
     count_in,
+    layer_types,
     our_activation,
+    read_windows,
     their_activation,
     unsupported,
 )
 from runner.models.huggingface.rotary import read_rope, section, write_scaling
-from runner.models.huggingface.windows import FULL, SLIDING, layer_types, read_windows
 
 if TYPE_CHECKING:
     from torch import nn

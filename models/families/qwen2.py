@@ -3,8 +3,14 @@
 from runner.config.family import Family
 from runner.config.model import ModelConfig
 from runner.models.families.llama import DEFAULTS, FIELDS, LLAMA, LlamaLike, llama
-from runner.models.huggingface.architecture import Fields, Keys, count_in
-from runner.models.huggingface.windows import SLIDING, layer_types, read_windows
+from runner.models.huggingface.architecture import (
+    SLIDING,
+    Fields,
+    Keys,
+    count_in,
+    layer_types,
+    read_windows,
+)
 
 
 class QwenArchitecture(LlamaLike):

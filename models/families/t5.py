@@ -116,6 +116,7 @@ T5 = T5Architecture(
         "head.norm.": "decoder.final_layer_norm.",
         "head.output.": "lm_head.",
     },
+    embedding_copies=("encoder.embed_tokens.weight", "decoder.embed_tokens.weight"),
 )
 
 FAMILY = Family(

@@ -1,9 +1,17 @@
-"""The base of each family's mapping to a `transformers` class: its config fields and weights."""
+"""`Architecture`: how a family maps to a class of `transformers`, in config fields and weights.
+
+    read(fields) -> keys     a config.json, as our `model.*` keys
+    write(model) -> fields   the reverse
+    links(model, name)       where one of our tensors is in their checkpoint
+
+Most of it is tables. For Llama, `renamed` has `"hidden_size": ("hidden", 4096)`, and `weights` has
+`"blocks.#.mlp.up.": "model.layers.#.mlp.up_proj."`.
+"""
 
 import dataclasses
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +22,7 @@ Fields = dict[str, Any]  # the fields of a config.json
 
 ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "relu": "relu", "silu": "silu"}
 OTHER_SPELLINGS = {"gelu_pytorch_tanh": "gelu_tanh", "gelu_fast": "gelu_tanh", "swish": "silu"}
+SLIDING, FULL = "sliding_attention", "full_attention"  # in `layer_types`
 
 MOST = 100_000  # far more layers than any model has
 # Fields that any config.json may have, and the only values that we reproduce.
@@ -26,7 +35,7 @@ COMMON_CONSTANTS = {
 
 
 class MismatchError(Exception):
-    """The model has no exact equivalent in the other library. The message names the cause."""
+    """The model has no equivalent in the other library. The message names the cause."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +66,7 @@ class Architecture:
     # Prefixes of our weight names, and theirs. `#` is a layer's number, and `*` an expert's.
     weights: Mapping[str, str]
     expert_weights: Mapping[str, str] = dataclasses.field(default_factory=dict)  # in routed layers
+    embedding_copies: tuple[str, ...] = ()  # further names under which a file may hold it
 
     def read(self, fields: Fields) -> Keys:
         """The keys of the model that a config.json describes."""
@@ -128,6 +138,29 @@ def our_activation(field: str, name: object) -> str:
 
 def their_activation(model: ModelConfig) -> str:
     return next(theirs for theirs, ours in ACTIVATIONS.items() if ours == model.activation)
+
+
+def read_windows(
+    fields: Fields, layers: int, window: object, slides: Callable[[int], bool]
+) -> Keys:
+    """`window` and `window_pattern`. Without `layer_types`, `slides` says which layers slide."""
+    types = fields.get("layer_types") or [SLIDING if slides(i) else FULL for i in range(layers)]
+    if not isinstance(types, list) or len(types) != layers:
+        raise MismatchError(f"layer_types is {json.dumps(types)}, not a list of {layers} layers")
+    if others := [kind for kind in types if kind not in (SLIDING, FULL)]:
+        raise unsupported("layer_types", others[0], SLIDING, FULL)
+    if SLIDING not in types:
+        return {"window": None}
+    if window is None:
+        raise MismatchError(f"layer_types has {SLIDING}, but sliding_window is null or turned off")
+    letters = "".join("S" if kind == SLIDING else "F" for kind in types)
+    repeats = (letters[:n] for n in range(1, layers + 1))
+    pattern = next(part for part in repeats if (part * layers).startswith(letters))
+    return {"window": window, "window_pattern": pattern}
+
+
+def layer_types(model: ModelConfig) -> list[str]:
+    return [FULL if model.for_layer(i).window is None else SLIDING for i in range(model.layers)]
 
 
 def unsupported(field: str, value: object, *supported: object) -> MismatchError:

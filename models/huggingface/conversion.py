@@ -23,7 +23,7 @@ from runner.models.huggingface.architecture import (
 )
 from runner.models.huggingface.rotary import context_length
 
-# Ignored in a file: causal masks, rotary frequencies, and a bias that T5 never uses.
+# Ignored in a file: causal masks, rotary frequencies, and an unused bias of cross-attention.
 NOT_WEIGHTS = re.compile(
     r".*\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq"
     r"|EncDecAttention\.relative_attention_bias\.weight)"
@@ -60,10 +60,9 @@ def links_of(model: ModelConfig, name: str) -> list[Link]:
 
 def embedding_names(model: ModelConfig) -> list[str]:
     """All names under which a file may hold the embedding, the usual one first."""
-    (usual,) = links_of(model, "embedding.tokens.weight")
-    stacks = ("encoder", "decoder") if model.encoder_decoder else ()
-    others = [f"{stack}.embed_tokens.weight" for stack in stacks]
-    return [usual.name, *others, *(["lm_head.weight"] if model.tied else [])]
+    architecture = _closest_architecture(model.model_dump_json())[0]
+    (usual,) = architecture.links(model, "embedding.tokens.weight")
+    return [usual.name, *architecture.embedding_copies, *(["lm_head.weight"] if model.tied else [])]
 
 
 def plain_name(name: str) -> str:

@@ -1,9 +1,4 @@
-"""The `model.*` keys. The defaults are GPT's; each family's record has its own.
-
-The `model.moe.*` keys.
-
-The `model.rope.*` keys.
-"""
+"""The `model.*` keys, with a section for each part. The defaults are GPT's; a family has its own."""
 
 import functools
 import operator

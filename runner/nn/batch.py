@@ -99,7 +99,7 @@ class Batch:
     def mask(self) -> Tensor | None:
         """[batch, 1, queries, keys], true where attention is allowed. None means causal.
 
-        T5 gives its attention a mask of floats instead, which is added to the scores.
+        A layer may pass on a mask of floats instead, which is added to the scores.
         For isolated documents the mask is built on demand, and built-in layers never ask for it.
         """
         if "mask" in self.fields or "documents" not in self.fields:
@@ -114,6 +114,10 @@ class Batch:
             return None
         documents, handle = self._packing
         return handle if self.fields.get("documents") is documents else None
+
+    def indices_of(self, x: Tensor) -> Tensor:
+        """Where the tokens of `x`, [batch, this cp rank's tokens, ...], are in the sequence."""
+        return torch.arange(x.size(1), device=x.device) if self.part is None else self.part.indices
 
     def memo(self, name: str, compute: Callable[[], T], *sources: Tensor | None) -> T:
         """Cache `compute()`, for later layers that pass the same `sources`.

@@ -2,7 +2,14 @@
 
 A sequence is cut into 2 × cp chunks, and rank r takes chunks r and 2 × cp - 1 - r. An early and a
 late chunk give every rank the same work in causal attention. Chunks may differ in length, so no
-sequence is padded.
+sequence is padded. With cp=2 and 8 tokens:
+
+    token   0 1 2 3 4 5 6 7
+    rank    0 0 1 1 1 1 0 0
+
+`split_sequences` cuts each micro-batch before the first stage, and notes the rank's tokens in
+`batch.part`. Layers that treat each position by itself need not know. Attention gathers the keys
+(`context_attention.py`), and sums over tokens are completed by `sum_over_cp`.
 """
 
 from itertools import pairwise

@@ -1,8 +1,13 @@
-"""Causal attention under context parallelism.
+"""Attention under context parallelism. Each function also takes whole sequences.
 
-Each rank all-gathers the keys and values, and attends with its own two chunks of queries. It saves
-only its own keys and values: backward gathers them again, and reduce-scatters their gradients.
-Nothing is merged across ranks, so windows and isolated documents work as they do on one.
+Each rank all-gathers the keys and values, and attends with its own two chunks of queries. Nothing
+is merged across ranks, so windows and isolated documents work as they do on one.
+
+    forward    own key, value -> all-gather -> one kernel call for each chunk of queries
+    saved      only the rank's own query, key and value, [batch, own tokens, heads, head]
+    backward   all-gather again -> kernel -> reduce-scatter the keys' and values' gradients
+
+Attention with a mask goes through `whole_keys` instead, and saves the gathered keys.
 """
 
 from collections.abc import Iterator
@@ -12,32 +17,72 @@ import torch
 from torch import Tensor
 
 from runner.distributed.mesh import Mesh
+from runner.errors import InputError
 from runner.kernels import document_attention as kernel
 from runner.kernels.host import new_handle, value_of
-from runner.nn.context import all_gather_sequence, chunks_by_rank, reduce_scatter_sequence
+from runner.nn.batch import Batch, SequencePart
+from runner.nn.context import (
+    all_gather_sequence,
+    chunks_by_rank,
+    gather_from_cp_region,
+    reduce_scatter_sequence,
+)
 
-STATE_TENSORS = 3  # what the kernel returns for its backward pass, after its output
+_STATE_TENSORS = 3  # what the kernel returns for its backward pass, after its output
 
 
-def attend_across_ranks(
+def attend_causally(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     documents: Tensor | None,
     dropout: float,
     seed: Tensor | None,
-    *,
     scale: float,
     window: int | None,
-    length: int,
+    part: SequencePart | None,
     mesh: Mesh,
 ) -> Tensor:
-    """`attend_within_documents` on this rank's tokens of sequences that have `length` in all."""
+    """`attend_within_documents` on this rank's `part` of each sequence."""
+    if part is None:
+        return kernel.attend_within_documents(
+            query, key, value, documents, dropout, seed, scale=scale, window=window
+        )
     inputs = [x.to(value.dtype).transpose(1, 2) for x in (query, key, value)]
-    output: Tensor = _forward(*inputs, documents, seed, dropout, scale, window, length, mesh.name)[
-        0
-    ]
+    options = dropout, scale, window, part.length, mesh.name
+    output: Tensor = _forward(*inputs, documents, seed, *options)[0]
     return output.transpose(1, 2)
+
+
+def attention_mask(batch: Batch, mesh: Mesh, *, causal: bool) -> Tensor | None:
+    """`batch.mask`, with isolated documents also where it is bidirectional or split over cp."""
+    part, fields = batch.part, batch.fields
+    if "mask" in fields or "documents" not in fields or (causal and part is None):
+        return batch.mask
+    own = fields["documents"]
+    whole = own if part is None else gather_from_cp_region(own, part, mesh)
+    mask = own[:, None, :, None] == whole[:, None, None]
+    if not causal:
+        return mask
+    return mask & (torch.arange(whole.size(1), device=own.device) <= batch.indices_of(own)[:, None])
+
+
+def whole_keys(
+    key: Tensor, value: Tensor, mask: Tensor | None, part: SequencePart | None, mesh: Mesh
+) -> tuple[Tensor, Tensor]:
+    """The keys and values of whole sequences, [batch, heads, sequence, head], for `mask`."""
+    if part is None:
+        return key, value
+    if mask is not None and mask.size(-1) != part.length:
+        raise InputError(
+            f"under parallel.cp, a layer made an attention mask for its {mask.size(-1)} tokens, "
+            f"but attention sees all {part.length}; give the mask in the samples, or try "
+            "parallel.cp=1"
+        )
+    key, value = (
+        gather_from_cp_region(x.transpose(1, 2), part, mesh).transpose(1, 2) for x in (key, value)
+    )
+    return key, value
 
 
 class _Chunk(NamedTuple):
@@ -110,7 +155,7 @@ def _backward(
     whole = all_gather_sequence(torch.cat([key, value], 2), length, Mesh.named(mesh))
     query_grads, whole_grad = [], torch.zeros_like(whole)
     for index, chunk in enumerate(_chunks(query, whole, documents, window, Mesh.named(mesh))):
-        saved = [output[:, chunk.queries], *states[index * STATE_TENSORS :][:STATE_TENSORS]]
+        saved = [output[:, chunk.queries], *states[index * _STATE_TENSORS :][:_STATE_TENSORS]]
         query_grad, *grads = kernel.backward(
             grad[:, chunk.queries], chunk.inputs, saved, chunk.documents, dropout, scale, window
         )

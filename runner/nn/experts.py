@@ -1,4 +1,15 @@
-"""Expert parallelism: the router, the experts' linear layers, and the dispatch of tokens."""
+"""Expert parallelism: the router, the experts' linear layers, and the dispatch of tokens.
+
+    x         [batch, sequence, hidden]
+    Router    chosen: [batch, sequence, top_k]
+    dispatch  one row for each token and chosen expert, sorted by expert: [rows, hidden]
+              all-to-all to the ep ranks that hold those experts
+              `ExpertLinear`, a grouped matmul in which expert i's rows end at `ends[i]`
+              all-to-all back, and unsort: [batch, sequence, top_k, hidden]
+
+For example, with top_k=1 and `chosen` = [2, 0, 2], the rows are tokens 1, 0 and 2, and three
+experts have `ends` = [1, 1, 3].
+"""
 
 from collections.abc import Callable
 from typing import Any, cast

@@ -58,7 +58,7 @@ class Follower:
         for row, sample in enumerate(batch.fields["sample_ids"].tolist()):
             if (name, sample) in self.choices:
                 own, given = chosen[row], torch.from_numpy(self.choices[name, sample]).to(chosen)
-                given = given if batch.part is None else given[batch.part.indices]
+                given = given[batch.indices_of(chosen)]
                 flipped = (own.sort().values != given.sort().values).any(-1)
                 lead = scores[row].gather(1, own) - scores[row].gather(1, given)
                 widest = (lead.sum(1) * flipped).nan_to_num().max().item()
