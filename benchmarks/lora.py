@@ -20,7 +20,7 @@ from pathlib import Path
 from benchmarks.runs import Figures, in_turns, output_of, ratios, show
 from runner.tokenizers.files import fetch_tokenizer
 from runner.tokenizers.repository import open_repository
-from runner.weights.hub import fetch_weights
+from runner.weights.sources.pretrained import fetch_weights
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORDS = ("the", "small", "old", "cat", "dog", "house", "river", "sees", "finds", "near", "and")

@@ -10,7 +10,7 @@ import pytest
 from runner.errors import InputError
 from runner.launch import local
 from runner.tracking.logs import set_up_console
-from runner.weights.hub import fetch_weights
+from runner.weights.sources.pretrained import fetch_weights
 from tests.support import ROOT, installing
 
 

@@ -1,4 +1,6 @@
-"""Writing and reading boxes (rectangular slices) of named tensors.
+"""Recognizing weights that a diverged run left behind, without running the model.
+
+Writing and reading boxes (rectangular slices) of named tensors.
 
 Each rank writes one file. It holds a `torch.save` record for each box, as the files of
 `torch.distributed.checkpoint` do, and after each record a checksum. Boxes that are alike lie one
@@ -28,7 +30,7 @@ from runner.checkpoint.manifest import (
     TensorGroup,
 )
 from runner.distributed.placement import Box, overlap, within
-from runner.errors import InputError
+from runner.errors import DivergedError, InputError
 
 
 @dataclass(frozen=True)
@@ -125,3 +127,25 @@ def _read(folder: Path, piece: StoredBox, index: int) -> Tensor:
 
 def _checksum(record: bytes | memoryview, salt: int) -> bytes:
     return zlib.crc32(record, salt).to_bytes(CHECKSUM_BYTES, "little")
+
+
+# The square of a larger number is infinite in fp32 and bf16, so no norm layer can take it.
+LARGEST_WEIGHT = torch.finfo(torch.float32).max ** 0.5
+
+
+def has_overflowed(weight: Tensor) -> bool:
+    """Large negative values don't count, as masks hold those by design."""
+    return bool(
+        weight.is_floating_point() and weight.numel() and not weight.max().item() < LARGEST_WEIGHT
+    )
+
+
+def overflow_message(name: str) -> str:
+    return f"{name} has values that are not finite, or too large to square"
+
+
+def refuse_overflowed(name: str, weight: Tensor) -> None:
+    if has_overflowed(weight):
+        raise DivergedError(
+            f"these weights have diverged: {overflow_message(name)}; use an earlier checkpoint"
+        )

@@ -12,7 +12,7 @@ from runner.distributed.mesh import Mesh
 from runner.job.layer_checks import check_split_before_first_pass
 from runner.job.prepare import Job
 from runner.lora.layers import is_adapter
-from runner.lora.tokens import with_added_tokens
+from runner.lora.sources import with_added_tokens
 from runner.pipeline.model import Model
 from runner.train.state import read_tensors, restore
 from runner.train.trainer import Trainer

@@ -24,7 +24,7 @@ from runner.data.indexed import read_meta
 from runner.data.iterators import sample_counts
 from runner.data.preprocessing.corpus import Corpus, begin_token_of, check_named_fields
 from runner.errors import InputError
-from runner.weights.saved import LockstepCheckpoint
+from runner.weights.sources.lockstep import LockstepCheckpoint
 
 log = logging.getLogger(__name__)
 

@@ -16,11 +16,10 @@ from runner.config.timeline import seq_lens
 from runner.errors import InputError
 from runner.job.selection import source_of
 from runner.launch.ranks import prepare_to_run, run_on_ranks
-from runner.lora.adapters import source_with_adapters
-from runner.lora.base import Base, base_of
+from runner.lora.sources import Base, base_of, source_with_adapters
 from runner.tokenizers.generation_config import GenerationConfig
-from runner.weights.saved import LockstepCheckpoint
 from runner.weights.source import WeightSource
+from runner.weights.sources.lockstep import LockstepCheckpoint
 
 if TYPE_CHECKING:
     from runner.data.preprocessing.corpus import Corpus
@@ -78,7 +77,7 @@ def prepare_job(request: Request) -> Job:
     from runner.job.automatic import with_automatic_choices
     from runner.job.framing import check_datasets, with_known_length
     from runner.launch.init_distributed import choose_device
-    from runner.lora.tokens import with_trained_tokens
+    from runner.lora.sources import with_trained_tokens
 
     tokenizer, generation = _tokenizer_of_weights(config)
     (source, base), corpus = _fetched_sources(config), None

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from runner.checkpoint.finding import has_checkpoints
 from runner.config.schema import Config
 from runner.config.task import task_named
-from runner.weights.exported import Export, is_export
 from runner.weights.megatron.formats import find_megatron_checkpoint
-from runner.weights.megatron.source import Megatron
-from runner.weights.pretrained import Pretrained
-from runner.weights.saved import Average, LockstepCheckpoint
 from runner.weights.source import WeightSource
+from runner.weights.sources.exported import Export, is_export
+from runner.weights.sources.lockstep import Average, LockstepCheckpoint
+from runner.weights.sources.megatron import Megatron
+from runner.weights.sources.pretrained import Pretrained
 
 
 def source_of(config: Config) -> WeightSource | None:

@@ -13,9 +13,8 @@ from runner.config.sharing import PublicView
 from runner.errors import InputError
 from runner.files import write_atomically
 from runner.job.prepare import Job
-from runner.lora.adapters import base_token_rows
-from runner.lora.base import Base, read_adapters
 from runner.lora.peft_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_FINGERPRINT
+from runner.lora.sources import Base, base_token_rows, read_adapters
 from runner.models.huggingface.rotary import write_scaling
 
 if TYPE_CHECKING:

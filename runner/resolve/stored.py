@@ -21,16 +21,16 @@ from runner.config.section import ARCHITECTURE, CODE, FRAMING
 from runner.errors import InputError
 from runner.job.selection import origin_of, source_of
 from runner.launch.rank_info import rank_info_from_environment
-from runner.lora.adapters import adapter_settings
 from runner.lora.peft_folder import PeftFolder, is_peft_folder, is_peft_repository
+from runner.lora.sources import adapter_settings
 from runner.resolve.layering import StoredSettings, resolve
 from runner.resolve.table import Use
 from runner.tokenizers.repository import open_repository, without_revision
 from runner.tracking.run_folder import CONFIG, HEADER
 from runner.tracking.runs.records import JobRecords, JobSpec
-from runner.weights.megatron.source import Megatron
-from runner.weights.saved import LockstepCheckpoint
 from runner.weights.source import WeightSource
+from runner.weights.sources.lockstep import LockstepCheckpoint
+from runner.weights.sources.megatron import Megatron
 
 PATH_KEYS = {
     *("data.path", "data.valid", "data.cache_dir", "eval.choices"),

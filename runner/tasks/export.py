@@ -19,14 +19,14 @@ from runner.errors import InputError, RunError
 from runner.files import output_problems, write_atomically
 from runner.job.prepare import Job, job_problems, prepare_job
 from runner.launch.ranks import is_rank_0
-from runner.lora.base import Merged, without_lora
 from runner.lora.peft_export import write_adapter
 from runner.lora.peft_folder import ADAPTER_CONFIG
+from runner.lora.sources import Merged, without_lora
 from runner.models.huggingface.architecture import MismatchError
 from runner.models.huggingface.conversion import fields_of
 from runner.tokenizers.repository import MODEL_CONFIG
 from runner.weights.export_folder import is_free, staging, write_failure
-from runner.weights.exported import DESCRIPTION, write_description
+from runner.weights.sources.exported import DESCRIPTION, write_description
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -150,7 +150,7 @@ def _tensors(config: Config, weights: "Weights") -> "Iterator[tuple[str, Tensor]
 
 
 def _rounded(name: str, tensor: "Tensor", dtype: str) -> "Tensor":
-    from runner.checkpoint.overflow import refuse_overflowed
+    from runner.checkpoint.tensors import refuse_overflowed
     from runner.kernels.precision import DTYPES
 
     refuse_overflowed(name, tensor)

@@ -19,7 +19,7 @@ from runner.job.resume_checks import check_continuation
 from runner.job.selection import origin_of
 from runner.launch.host_memory import check_host_memory
 from runner.launch.ranks import is_rank_0
-from runner.lora.base import base_of
+from runner.lora.sources import base_of
 from runner.tracking.run_folder import exclusive, run_dir_problems
 from runner.tracking.runs.records import JobRecords, JobSpec
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 
 from torch import Tensor, nn
 
-from runner.checkpoint.overflow import has_overflowed, overflow_message
+from runner.checkpoint.tensors import has_overflowed, overflow_message
 from runner.data.iterators import Samples
 from runner.pipeline.model import Model
 from runner.train.trainer import Trainer

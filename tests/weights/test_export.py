@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from runner.__main__ import main
 from runner.tokenizers.tokenizer import byte_tokenizer
 from runner.weights.exporting import write_safetensors
-from runner.weights.hub import fetch_weights
+from runner.weights.sources.pretrained import fetch_weights
 from tests.support import last_checkpoint, refusal, saved_tensors, theirs, train
 
 pytestmark = pytest.mark.slow

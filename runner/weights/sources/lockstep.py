@@ -120,7 +120,7 @@ class Average(LockstepCheckpoint):
 
     def load(self, config: Config, ranks: "Group", use: "Callable[[Weights], None]") -> Checkpoint:
         from runner.checkpoint.loading import CheckpointWeights, load_checkpoint
-        from runner.weights.averaging import AveragedWeights
+        from runner.weights.readers import AveragedWeights
 
         which = self.which
         found = [load_checkpoint(self.key, path, ranks, lambda _: None) for path in self.paths]

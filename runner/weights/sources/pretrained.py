@@ -1,4 +1,6 @@
-"""The architecture and the weight files of `model.pretrained`.
+"""A Hugging Face model.
+
+The architecture and the weight files of `model.pretrained`.
 
 Finding a head of its own in a model whose config says that it is tied.
 
@@ -8,15 +10,20 @@ doesn't tie them. It is part of the architecture, so this reads the files withou
 
 import contextlib
 import json
-from collections.abc import Iterable, Iterator
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 from runner.config.model import ModelConfig
+from runner.config.schema import Config
+from runner.config.task import task_named
 from runner.errors import InputError
 from runner.models.huggingface.architecture import MismatchError
 from runner.models.huggingface.conversion import embedding_names, model_from, plain_name
+from runner.tokenizers.generation_config import GenerationConfig
 from runner.tokenizers.repository import (
     MODEL_CONFIG,
     WEIGHTS,
@@ -26,6 +33,12 @@ from runner.tokenizers.repository import (
     open_repository,
     read_json,
 )
+from runner.weights.source import WeightSource
+
+if TYPE_CHECKING:
+    from runner.checkpoint.loading import Weights
+    from runner.distributed.mesh import Group
+    from runner.tokenizers.tokenizer import Tokenizer
 
 CHUNK_BYTES = 1 << 24
 LENGTH_BYTES = 8  # a safetensors file is the length of its header, the header, and the data
@@ -129,3 +142,69 @@ def _shard(repository: Repository, name: str) -> Path:
     if Path(name).name != name or (file := repository.find(name, expected=True)) is None:
         raise InputError(f"it lacks {name}, which its {WEIGHTS_INDEX} lists")
     return file.absolute()
+
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Pretrained(WeightSource):
+    """`path` is the folder or hub id in `model.pretrained`."""
+
+    files: tuple[Path, ...] = ()  # the safetensors files, once fetched
+
+    def settings(self, config: Config) -> dict[str, Any]:
+        """A hub id is pinned to its commit, so that a queued job uses what was submitted."""
+        from runner.tokenizers.files import fetch_tokenizer
+
+        will_load = task_named(config.task).loads_weights and not config.launcher.dry_run
+        with open_pretrained(self.path) as repository:
+            model = pretrained_model(repository, may_fetch_weights=will_load)
+            settings = model.architecture(own_code=False)
+            if model.moe.experts:
+                settings["model.moe.balance_weight"] = model.moe.balance_weight
+            if fetch_tokenizer(repository) is not None:
+                settings["data.tokenizer"] = repository.name
+        return settings | {"model.pretrained": repository.name}
+
+    def tokenizer(self, config: Config) -> "tuple[Tokenizer | None, GenerationConfig]":
+        """If `data.tokenizer` names another tokenizer than the model's, the ids must match."""
+        from runner.data.preprocessing.corpus import choose_tokenizer
+        from runner.tokenizers.files import UnreadableTokenizerError, fetch_tokenizer
+        from runner.tokenizers.tokenizer import tokenizer_of
+
+        name, path = config.data.tokenizer, self.path
+        with open_pretrained(path) as repository:
+            try:
+                own = tokenizer_of(repository) if fetch_tokenizer(repository) else None
+            except UnreadableTokenizerError:
+                if name == path:
+                    raise
+                own = None  # `data.tokenizer` stands in for it
+            generation = GenerationConfig.read(repository)
+        if (
+            own is not None
+            and name not in (path, own.kind)
+            and choose_tokenizer(config.data).fingerprint != own.fingerprint
+        ):
+            raise InputError(
+                f"data.tokenizer={name} gives other ids than the tokenizer of "
+                f"model.pretrained={path}; leave the key out"
+            )
+        return own, generation
+
+    def fetched(self) -> Self:
+        return replace(self, files=tuple(fetch_weights(self.path)))
+
+    def check(self, config: Config) -> None:
+        from runner.assembly import whole_tensors
+        from runner.weights.readers import PretrainedWeights
+
+        shapes = {name: tensor.shape for name, tensor in whole_tensors(config).items()}
+        PretrainedWeights(self.files, config.model).check(shapes)
+
+    def load(self, config: Config, ranks: "Group", use: "Callable[[Weights], None]") -> None:
+        from runner.weights.readers import PretrainedWeights
+
+        use(PretrainedWeights(self.files, config.model))
+        log.info("loaded the weights of %s", self.path)

@@ -1,4 +1,11 @@
-"""A base with its adapters merged in.
+"""`model.lora.tokens`: the tokens whose rows a LoRA run trains.
+
+A base model may never have seen the tokens of a chat template. Their rows are then much alike, and
+no adapter can make it end a turn.
+
+Adapters that no checkpoint of Lockstep's holds: new ones, or those in a PEFT folder.
+
+A base with its adapters merged in.
 
 A LoRA run's own copy of a base that another run may prune.
 
@@ -12,22 +19,28 @@ the run kept (`checkpoint/kept_base.py`), and either way compares the weights' f
 """
 
 import contextlib
+import json
+import logging
 import os
+import re
 import shutil
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from runner.checkpoint.finding import UNFINISHED, Checkpoint, checkpoints_of
+from runner.checkpoint.manifest import TOKENIZER
 from runner.config import keys
-from runner.config.lora import BaseRecord, LoraConfig, MergedAdapter
+from runner.config.lora import ADAPTER_KEYS, BaseRecord, LoraConfig, MergedAdapter
+from runner.config.model import ModelConfig
 from runner.config.parallel import ParallelConfig
 from runner.config.schema import Config
+from runner.config.task import task_named
 from runner.errors import InputError, RunError
 from runner.files import sync
-from runner.job.selection import source_at
-from runner.lora.adapters import NewAdapters, PeftAdapter
+from runner.job.selection import source_at, source_of
 from runner.lora.peft_folder import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -35,19 +48,174 @@ from runner.lora.peft_folder import (
     is_peft_folder,
 )
 from runner.tokenizers.generation_config import GenerationConfig
-from runner.tokenizers.repository import MODEL_CONFIG, open_repository, without_revision
-from runner.weights.pretrained import Pretrained
-from runner.weights.saved import LockstepCheckpoint, architecture_of
-from runner.weights.seeded import Seeded
+from runner.tokenizers.repository import (
+    GENERATION_CONFIG,
+    MODEL_CONFIG,
+    open_repository,
+    without_revision,
+)
+from runner.weights.seeded import InitialWeights, Seeded
 from runner.weights.source import WeightSource
+from runner.weights.sources.lockstep import LockstepCheckpoint, architecture_of
+from runner.weights.sources.pretrained import Pretrained, open_pretrained
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from runner.checkpoint.loading import Weights
+    from runner.checkpoint.tensors import TensorSlice
+    from runner.data.preprocessing.corpus import Corpus
     from runner.distributed.mesh import Group
     from runner.lora.peft_tensors import PeftChanges
     from runner.tokenizers.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+def source_with_adapters(config: Config) -> WeightSource | None:
+    """`source_of`, which under LoRA becomes the base, unless it is a checkpoint of adapters."""
+    source, lora = source_of(config), config.model.lora
+    if not lora.rank or (isinstance(source, LockstepCheckpoint) and source.peek().manifest.base):
+        return source
+    base = source or Seeded()
+    if lora.adapter is None:
+        return NewAdapters(base.key, base.path, base)
+    return PeftAdapter("model.lora.adapter", lora.adapter, base)
+
+
+def adapter_settings(path: str, model: ModelConfig) -> dict[str, Any]:
+    """What the PEFT folder at `path` says about config keys, on a base that is a `model`."""
+    from runner.tokenizers.files import fetch_tokenizer
+
+    folder = PeftFolder(path)
+    config = folder.config()
+    modules = [module for parts in folder.modules(model).values() for module in parts]
+    targets = _globs(modules, model) or ["*"]
+    settings = dict(zip(ADAPTER_KEYS, (config.r, config.alpha, targets), strict=True))
+    settings |= folder.architecture(model) | {"model.lora.dropout": config.lora_dropout}
+    if fetch_tokenizer(folder.repository):
+        settings["data.tokenizer"] = folder.repository.name
+    return settings
+
+
+def _globs(modules: list[str], model: ModelConfig) -> list[str]:
+    """Name `modules`, with one glob for those that are adapted in every block."""
+    globs = [re.sub(r"\.\d+\.", ".*.", module, count=1) for module in modules]
+    counts, blocks = Counter(globs), {"decoder": model.decoder_blocks}
+    names: Iterable[str] = (
+        glob if counts[glob] == blocks.get(glob.partition(".")[0], model.layers) else module
+        for module, glob in zip(modules, globs, strict=True)
+    )
+    return list(dict.fromkeys(names))
+
+
+@dataclass(frozen=True)
+class NewAdapters(WeightSource):
+    """Its weights fill the adapters, and leave other tensors as `base` has filled them."""
+
+    base: WeightSource
+
+    def tokenizer(self, config: Config) -> "tuple[Tokenizer | None, GenerationConfig]":
+        return self.base.tokenizer(config)
+
+    def load(self, config: Config, ranks: "Group", use: "Callable[[Weights], None]") -> None:
+        from runner.assembly import declared_tensors
+
+        use(_InitialAdapters(declared_tensors(config), config.seed))
+
+
+class _InitialAdapters(InitialWeights):
+    def read(self, name: str, part: "TensorSlice") -> None:
+        from runner.lora.layers import is_adapter
+
+        if is_adapter(name):
+            super().read(name, part)
+
+
+@dataclass(frozen=True)
+class PeftAdapter(NewAdapters):
+    """`path` is the folder in `model.lora.adapter`.
+
+    One that isn't plain LoRA becomes part of the `Base`, and the adapters on that are new.
+    """
+
+    def tokenizer(self, config: Config) -> "tuple[Tokenizer | None, GenerationConfig]":
+        """The adapter's own if it has one, which may have other tokens, ends and a template."""
+        from runner.data.preprocessing.corpus import choose_tokenizer
+        from runner.tokenizers.chat_template import with_chat_template
+        from runner.tokenizers.files import CHAT_TEMPLATE, fetch_tokenizer
+        from runner.tokenizers.tokenizer import tokenizer_of
+
+        folder = PeftFolder(self.path)
+        repository, name = folder.repository, config.data.tokenizer
+        if fetch_tokenizer(repository) is None:
+            tokenizer, generation = self.base.tokenizer(config)
+            if tokenizer and (template := repository.on_disk(CHAT_TEMPLATE)):
+                tokenizer = with_chat_template(tokenizer, str(template))
+            return tokenizer, generation
+        own = tokenizer_of(repository)
+        is_named = name in (self.path, repository.name, own.kind)
+        if not is_named and choose_tokenizer(config.data).fingerprint != own.fingerprint:
+            raise folder.error(f"data.tokenizer={name} isn't its own tokenizer; leave the key out")
+        if repository.find(GENERATION_CONFIG):
+            generation = GenerationConfig.read(repository)
+        else:
+            generation = self._generation_of_base()
+        return own, generation.also_ending_at(own.eod) if generation.end_ids else generation
+
+    def fetched(self) -> Self:
+        return replace(self, base=self.base.fetched())
+
+    def check(self, config: Config) -> None:
+        from runner.assembly import whole_tensors
+        from runner.lora.peft_tensors import as_peft_has_them
+
+        folder, model = PeftFolder(self.path), config.model
+        if not folder.is_plain(model):
+            return  # `Base` checks it
+        factors = as_peft_has_them(model, whole_tensors(config))
+        expected = {name: list(tensor.shape) for name, tensor in factors}
+        for saved in folder.tables(model).values():
+            ids = folder.config().token_indices(saved.module)
+            expected[saved.tensors["token_rows"]] = [len(ids), model.hidden]
+        shapes = folder.shapes()
+        for name, shape in expected.items():
+            if name not in shapes:
+                raise folder.error(f"it lacks {name}")
+            if shapes[name] != shape:
+                raise folder.error(f"{name} has shape {shapes[name]}, but {shape} on this base")
+
+    def load(self, config: Config, ranks: "Group", use: "Callable[[Weights], None]") -> None:
+        from runner.lora.peft_tensors import PeftWeights
+
+        folder = PeftFolder(self.path)
+        if folder.is_plain(config.model):
+            use(PeftWeights(folder, config.model, base_token_rows(self.base, config, ranks)))
+            log.info("loaded the adapter %s", self.path)
+        else:
+            super().load(config, ranks, use)
+            log.info("merged the adapter %s into its base; training adds plain LoRA", self.path)
+
+    def _generation_of_base(self) -> GenerationConfig:
+        from runner.tokenizers.tokenizer import load_saved_tokenizer
+
+        if isinstance(self.base, LockstepCheckpoint):
+            return load_saved_tokenizer(self.base.peek().folder / TOKENIZER).generation
+        if isinstance(self.base, Pretrained):
+            with open_pretrained(self.base.path) as repository:
+                return GenerationConfig.read(repository)
+        return GenerationConfig()
+
+
+def base_token_rows(base: WeightSource, config: Config, ranks: "Group") -> "dict[str, Tensor]":
+    """`token_rows_of` the weights of `base`."""
+    from runner.lora.peft_tensors import token_rows_of
+
+    rows: dict[str, Tensor] = {}
+    if config.model.lora.token_ids:
+        base.load(config, ranks, lambda weights: rows.update(token_rows_of(config.model, weights)))
+    return rows
+
 
 KEPT = "lora_base"
 
@@ -147,8 +315,8 @@ class Base:
         """As `WeightSource.load`. On all `ranks` together, `use` must read each element once."""
         from runner.assembly import declared_tensors
         from runner.distributed.placement import placement_of
-        from runner.lora.fingerprint import FingerprintedWeights, fingerprint_of
         from runner.lora.peft_tensors import PeftMergedWeights
+        from runner.lora.weights import FingerprintedWeights, fingerprint_of
 
         frozen = {
             name for name, t in declared_tensors(config).items() if placement_of(t).frozen_base
@@ -351,7 +519,7 @@ class Merged(WeightSource):
     ) -> Checkpoint | None:
         from runner.assembly import describe
         from runner.distributed.mesh import Mesh
-        from runner.lora.merging import MergedWeights
+        from runner.lora.weights import MergedWeights
 
         layers = describe(self.adapted, Mesh(ParallelConfig(), device="meta"))
         trained, checkpoint = read_adapters(self.adapters, self.adapted, ranks)
@@ -382,3 +550,102 @@ def read_adapters(
             weights.read(name, TensorSlice(tensor, whole(tensor.shape), tuple(tensor.shape)))
 
     return tensors, source.load(config, ranks, fill)
+
+
+KEY = "model.lora.tokens"
+
+
+def with_trained_tokens(
+    config: Config, source: WeightSource | None, tokenizer: "Tokenizer", corpus: "Corpus | None"
+) -> Config:
+    """Replace `auto` by ids. Those of loaded adapters stay, and a new run may add to them."""
+    lora = config.model.lora
+    if not lora.rank:
+        return config
+    ids = stored = _stored_tokens(config, source)
+    is_continued = isinstance(source, LockstepCheckpoint) and source.whole_state
+    if not isinstance(source, LockstepCheckpoint) or (
+        task_named(config.task).optimizes and not is_continued
+    ):
+        added = _automatic(config, tokenizer, corpus) if lora.tokens == "auto" else lora.tokens
+        ids = sorted({*stored, *added})
+    if lora.tokens != "auto" and lora.token_ids != ids:
+        assert source is not None
+        raise InputError(
+            f"{keys.spell(KEY, lora.tokens)}, but the adapters in {source.path} have "
+            f"{keys.spell(KEY, stored)}, to which only a new run can add; leave the key out"
+        )
+    return keys.replace(config, {KEY: ids})
+
+
+def with_added_tokens(
+    weights: "Weights", config: Config, origin: LockstepCheckpoint | None
+) -> "Weights":
+    """The `weights` of `origin`, and zeros for the rows of the tokens that `config` adds."""
+    ids = config.model.lora.token_ids
+    if origin is None or (stored := _stored_tokens(config, origin)) == ids:
+        return weights
+    return _MoreRows(weights, [ids.index(token) for token in stored])
+
+
+@dataclass(frozen=True)
+class _MoreRows:
+    weights: "Weights"
+    places: list[int]  # of the stored rows among all
+
+    def read(self, name: str, part: "TensorSlice") -> None:
+        import torch
+
+        from runner.checkpoint.tensors import TensorSlice
+        from runner.distributed.placement import whole, within
+
+        if not name.endswith(".lora_tokens"):
+            self.weights.read(name, part)
+            return
+        rows, shape = torch.zeros(part.shape), (len(self.places), part.shape[1])
+        if self.places:
+            self.weights.read(name, TensorSlice(stored := torch.empty(shape), whole(shape), shape))
+            rows[self.places] = stored
+        part.values.copy_(rows[within(part.box, whole(part.shape))])
+
+
+def _stored_tokens(config: Config, source: WeightSource | None) -> list[int]:
+    """A checkpoint of format 3 has none."""
+    if isinstance(source, PeftAdapter):
+        return PeftFolder(source.path).token_ids(config.model)
+    saved = (
+        source.peek().manifest.config.get(KEY) if isinstance(source, LockstepCheckpoint) else None
+    )
+    return saved if isinstance(saved, list) else []
+
+
+def _automatic(config: Config, tokenizer: "Tokenizer", corpus: "Corpus | None") -> list[int]:
+    from runner.assembly import describe
+    from runner.distributed.mesh import Mesh
+    from runner.lora.layers import token_tables
+
+    if not (task_named(config.task).optimizes and corpus and corpus.has_conversations):
+        return []
+    size = config.model.vocabulary
+    if not token_tables(describe(config, Mesh(config.parallel, device="meta")).values(), size):
+        return []
+    ids = [token for token in template_tokens(tokenizer) if token < size]
+    log.info("LoRA also trains the rows of %s", " ".join(map(tokenizer.token_text, ids)))
+    return ids
+
+
+def template_tokens(tokenizer: "Tokenizer") -> list[int]:
+    """The added tokens that the chat template spells out, or writes in a short conversation."""
+    from runner.tokenizers.chat_template import ChatTemplate
+    from runner.tokenizers.messages import Conversation
+
+    template = ChatTemplate(tokenizer)
+    source = json.dumps(tokenizer.settings["chat_template"], ensure_ascii=False)
+    names = {name for name in tokenizer.control_tokens if re.search(r"\w", name)}
+    added = {token: name for name in names if (token := tokenizer.token_id(name)) is not None}
+    written = {token for token, name in added.items() if name in source}
+    turns = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
+    for messages in (turns, turns[1:]):
+        with contextlib.suppress(InputError):  # some templates refuse a system turn
+            written |= added.keys() & template.prompt(Conversation(messages))
+    return sorted(written | {template.end_of_turn})
