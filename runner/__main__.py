@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from omegaconf import DictConfig
 
 from runner.cli.compose import run_hydra
-from runner.cli.points import is_submitted, single_point
+from runner.cli.points import single_point
 from runner.cli.run_local import run_single
 from runner.errors import CommandError, InputError, SignalledError, reporting_shortages
 from runner.launch.ranks import is_rank_0
@@ -45,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(composed: DictConfig, overrides: Sequence[str]) -> None:
     """A single run. The points of a sweep go through `hydra_plugins` to `cli/sweep.py`."""
     point = single_point(composed, overrides)
-    if is_submitted(config := point.request.config) or config.launcher.dry_run:
+    if (config := point.request.config).is_submitted or config.launcher.dry_run:
         from runner.cli.sweep import submit_single  # a local run shouldn't wait for these imports
 
         submit_single(point)

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from omegaconf import DictConfig
 
 from runner.cli.arguments import escape_interpolations
 from runner.cli.compose import RunSingle, run_hydra
-from runner.cli.points import is_submitted, single_point
+from runner.cli.points import single_point
 from runner.cli.run_local import run_single, warn_of_unused_keys
 from runner.cli.sweep import Sweep, submit_single
 from runner.config import keys
@@ -24,6 +24,7 @@ from runner.config.schema import Config
 from runner.errors import InputError, reporting_shortages
 from runner.launch.rank_info import rank_info_from_environment
 from runner.launch.ranks import is_rank_0
+from runner.tasks import task_named, with_task
 from runner.tracking.logs import set_up_console
 from runner.tracking.metrics import read_metrics
 from runner.tracking.runs.states import points_of
@@ -55,11 +56,11 @@ def run_overrides(overrides: Sequence[str]) -> Result:
         request, config = point.request, point.request.config
         _refuse_code_in_main(config)
         rows = None
-        if is_submitted(config) or config.launcher.dry_run:
+        if config.is_submitted or config.launcher.dry_run:
             submit_single(point)
-        elif request.task.measure is not None:
+        elif measure := task_named(request.config.task).measure:
             warn_of_unused_keys(request)
-            rows = [request.task.measure(request)]
+            rows = [measure(request)]
         else:
             run_single(point)
         run_dir = Path(config.run_dir)
@@ -92,7 +93,8 @@ def request_to_load(path: AnyPath | Sequence[AnyPath], overrides: Sequence[str])
     if not requests:
         raise InputError(f"{overrides} loads no model")
     # The model is whole, whatever layout a preset has. Generation reads no data.
-    return requests[0].replace({"task": "generate", "parallel": ParallelConfig().model_dump()})
+    request = requests[0].replace({"parallel": ParallelConfig().model_dump()})
+    return replace(request, config=with_task(request.config, "generate"))
 
 
 def _naming_weights(path: AnyPath | Sequence[AnyPath]) -> str:
@@ -140,7 +142,7 @@ def _run_hydra(arguments: list[str], run: RunSingle) -> Sweep | None:
 
 def _refuse_code_in_main(config: Config) -> None:
     """Other processes could get at the calling script's code only by running that script."""
-    if config.parallel.world_size == 1 and not is_submitted(config):
+    if config.parallel.world_size == 1 and not config.is_submitted:
         return
     if rank_info_from_environment() is not None:  # every rank is running the script already
         return

@@ -12,9 +12,10 @@ from runner.cli.compose import HYDRA_ERRORS, as_typed, explain
 from runner.cli.points import composed_values, with_launch_defaults
 from runner.cli.run_dir import named_subdir, resolve_run_dir, set_run_dir
 from runner.cli.validation import unresolved, validate_composed
-from runner.config.task import task_named, task_names
+from runner.config.task import Purpose
 from runner.errors import InputError
 from runner.progress import showing_progress
+from runner.tasks import task_named, task_names
 from runner.tracking.runs.points import Folders, RunPoint, label
 
 SHOWN_POINTS = 3
@@ -104,7 +105,7 @@ def _point(
 ) -> RunPoint:
     written = unresolved(composed)
     asked, root, task = composed_values(written), resolve_run_dir(composed), str(composed.task)
-    if task in task_names() and task_named(task).inspects_runs:  # it reads the whole sweep
+    if task in task_names() and task_named(task).purpose is Purpose.INSPECT:  # the whole sweep
         return RunPoint(validate_composed(composed, written, overrides), asked, {})
     swept = {key: _as_written(asked, key, text) for key, text in typed.items()}
     folder, earlier = folders.choose(root, task, asked, swept)

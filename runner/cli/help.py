@@ -7,19 +7,14 @@ import textwrap
 
 from runner.config import keys
 from runner.config.declarations import Declaration, declarations
-from runner.config.plugins import import_plugin
 from runner.config.schema import Config
-from runner.config.task import PACKAGE, task_names
+from runner.tasks import task_names, task_summary
 
 WIDTH, INDENT = 100, " " * 6
 
 
 def tasks_as_text() -> str:
-    """A task's description is its module's docstring, after the "`task=NAME`: "."""
-    docs = {name: str(import_plugin(PACKAGE, name).__doc__) for name in task_names()}
-    return "\n".join(
-        f"  {name:<10}{doc.partition(': ')[2].splitlines()[0]}" for name, doc in docs.items()
-    )
+    return "\n".join(f"  {name:<10}{task_summary(name)}" for name in task_names())
 
 
 def keys_as_text() -> str:

@@ -18,16 +18,12 @@ from runner.config.references import references_in
 from runner.config.request import Request
 from runner.config.schema import Config
 from runner.config.section import CODE
-from runner.config.task import task_named
+from runner.config.task import Purpose
 from runner.errors import InputError
 from runner.launch.ranks import check_local_size
 from runner.tracking.runs.points import RunPoint, defining_changes, label
 from runner.tracking.runs.records import JobSpec
 from runner.tracking.runs.states import points_of
-
-
-def is_submitted(config: Config) -> bool:
-    return config.launcher.name == "slurm" and task_named(config.task).submittable
 
 
 def single_point(composed: DictConfig, overrides: Sequence[str]) -> RunPoint:
@@ -46,7 +42,9 @@ def single_point(composed: DictConfig, overrides: Sequence[str]) -> RunPoint:
 
 def check_is_no_sweep(request: Request, folder: Path) -> None:
     """A bare `run_dir=SWEEP` has nothing to resume, and must not train the default model there."""
-    is_bare = request.task.owns_run_dir and not (request.inherited or request.describes_a_run)
+    is_bare = request.config.purpose is Purpose.TRAIN and not (
+        request.inherited or request.describes_a_run
+    )
     if is_bare and (points := [point for point in points_of(folder) if point != folder]):
         raise InputError(
             f"run_dir={folder} holds other runs; repeat a sweep's own command to resume it, or "
@@ -68,13 +66,13 @@ def with_launch_defaults(
     if swept:
         changes["wandb.group"] = config.wandb.group or Path(config.run_dir).absolute().parent.name
         changes["wandb.name"] = config.wandb.name or label(swept)
-    if is_submitted(config):
+    if config.is_submitted:
         if problems := list(_slurm_problems(config)):
             raise InputError.listing(problems)
         if config.launcher.needs_gpus and config.device == "auto":
             changes["device"] = "cuda"  # so that the job never falls back on its CPUs
             changes["from_machine"] = [*config.from_machine, "device"]
-    elif request.task.loads_weights and not config.launcher.dry_run:
+    elif request.config.purpose.loads_weights and not config.launcher.dry_run:
         check_local_size(config)
     request = replace(request.replace(changes), unread_vars=_unread_vars(config, asked))
     point = RunPoint(request, asked, swept)
@@ -100,7 +98,7 @@ def _slurm_problems(config: Config) -> Iterator[str]:
     wants_gpus = (
         config.launcher.needs_gpus
         and config.device != "cpu"
-        and not task_named(config.task).cpu_only
+        and config.purpose is not Purpose.TOKENIZE
     )
     if wants_gpus and not config.launcher.asks_for_gpus:
         yield (

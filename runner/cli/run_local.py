@@ -8,6 +8,7 @@ from runner.config.request import Request
 from runner.config.unused import unused_keys
 from runner.errors import FolderLostError, InputError, reporting_exits, reporting_shortages
 from runner.launch.ranks import is_rank_0
+from runner.tasks import task_named
 from runner.tracking.run_folder import CONFIG, is_locked
 from runner.tracking.runs.points import RunPoint
 from runner.tracking.runs.records import JobResult
@@ -24,7 +25,7 @@ def warn_of_unused_keys(request: Request) -> None:
 def run_task(request: Request) -> float | None:
     warn_of_unused_keys(request)
     with reporting_exits():
-        return request.task.main(request)
+        return task_named(request.config.task).main(request)
 
 
 def run_single(point: RunPoint) -> None:

@@ -15,6 +15,7 @@ from runner.errors import CommandError, SignalledError, is_infrastructure_fault
 from runner.launch.rank_info import RankInfo, rank_info_from_environment
 from runner.launch.signals import hold
 from runner.launch.slurm.attempt import ATTEMPT_VARIABLE, STACKS_S, Attempt, Failure
+from runner.tasks import task_named
 from runner.tracking.runs.states import own_job_id
 
 
@@ -40,7 +41,9 @@ def main() -> int:
         request = spec.request
         if records.is_tokenizing:  # it saves its progress as it works, so it can stop at any time
             _raise_on(signal.SIGUSR2, signal.SIGTERM)
-        loss = (staging.tokenize if task == TOKENIZE else request.task.main)(request)
+        loss = (staging.tokenize if task == TOKENIZE else task_named(request.config.task).main)(
+            request
+        )
         if rank_info.rank == 0:
             attempt.report("result", JobResult.of_result(task, request.config, loss).model_dump())
     except SignalledError as error:

@@ -11,7 +11,7 @@ def inputs_key(request: Request) -> str:
     """Equal for requests that need the same downloads and tokens."""
     config, source = request.config, source_of(request.config)
     data = config.data.model_dump(exclude={"seq_len", "split", "skip", "seed", "weights", "phases"})
-    inputs = (data, source and source.path, request.task.reads_data)
+    inputs = (data, source and source.path, request.config.purpose.reads_data)
     return hashlib.sha256(ascii(inputs).encode()).hexdigest()[:12]
 
 
@@ -22,7 +22,7 @@ def fetch_inputs(request: Request) -> bool:
     if request.config.launcher.dry_run and request.config.model.pretrained:
         return False  # not worth downloading its weights to find out
     data, tokenizer = request.config.data, fetch(request)
-    if request.task.reads_data:
+    if request.config.purpose.reads_data:
         return not is_prepared(data, tokenizer)
     if tokenizer is None and data.tokenizer != "char":  # which would read all of the data
         choose_tokenizer(data)

@@ -23,12 +23,13 @@ from omegaconf import DictConfig
 
 from runner.cli import submit
 from runner.cli.grid import SweepPoint, refusal, sweep_points
-from runner.cli.points import check_is_no_sweep, is_submitted
+from runner.cli.points import check_is_no_sweep
 from runner.cli.run_local import run_task
 from runner.cli.submit import follow
 from runner.config import keys
 from runner.config.references import SNAPSHOTS_VARIABLE, file_to_read
 from runner.config.schema import Config
+from runner.config.task import Purpose
 from runner.config.unused import unused_keys
 from runner.errors import (
     CommandError,
@@ -43,6 +44,7 @@ from runner.files import output_problems
 from runner.launch.rank_info import rank_info_from_environment
 from runner.launch.signals import recording_signals
 from runner.launch.slurm.code_snapshot import CodeSnapshot
+from runner.tasks import task_named
 from runner.tracking.logs import print_line
 from runner.tracking.runs.points import RunPoint, label
 from runner.tracking.runs.records import JobRecords, JobResult, JobSpec
@@ -85,7 +87,7 @@ def _run_point(point: RunPoint) -> None:
     records.write(JobResult(state="running"))
     try:
         with reporting_shortages(), reporting_exits():
-            loss = request.task.main(request)
+            loss = task_named(request.config.task).main(request)
             records.write(JobResult.of_result(records.task, request.config, loss))
     except FolderLostError:
         raise
@@ -117,12 +119,6 @@ def _frozen_code(configs: Sequence[Config]) -> Iterator[None]:
 
 
 GRID_SWEEPERS = ("grid", "basic")
-OUTPUT_KEYS = {
-    "eval": "eval.out",
-    "export": "export.out",
-    "generate": "generate.output",
-    "prepare": "prepare.out",
-}
 
 
 class Sweep:
@@ -142,7 +138,7 @@ class Sweep:
             raise refusal(illegal, len(points))
         for problem, names in illegal.items():
             log.warning("dropped %s: %s", "; ".join(names), problem)
-        if points and points[0].request.task.inspects_runs:
+        if points and points[0].request.config.purpose is Purpose.INSPECT:
             run_task(points[0].request)
         elif points:
             if searches and not _gives_results(points[0].request.config):
@@ -185,14 +181,14 @@ class Sweep:
             raise InputError.listing(problems)
         for warning in unused_keys([point.request for point in points]):
             log.warning("%s", warning)
-        on_slurm = [point for point in points if is_submitted(point.request.config)]
+        on_slurm = [point for point in points if point.request.config.is_submitted]
         with contextlib.ExitStack() as stack:
             if on_slurm:
                 stack.enter_context(submit.submission_lock(home, first.launcher))
             states = states_of_records(point.records for point in points)
             due = [point for point in points if _is_due(point, states[point.records], in_sweep)]
-            submit.submit([p for p in due if is_submitted(p.request.config)], states, home)
-        run_points([p for p in due if not is_submitted(p.request.config)], states)
+            submit.submit([p for p in due if p.request.config.is_submitted], states, home)
+        run_points([p for p in due if not p.request.config.is_submitted], states)
         if first.launcher.dry_run:
             return
         if on_slurm and not first.launcher.wait:
@@ -219,19 +215,21 @@ def _unlike_others(points: Sequence[RunPoint], home: Path) -> Iterator[str]:
 
 def _shared_outputs(points: Sequence[RunPoint]) -> Iterator[str]:
     """Points that write one path would replace each other's results."""
-    for task, key in OUTPUT_KEYS.items():
-        given = (attrgetter(key)(p.request.config) for p in points if p.request.config.task == task)
-        paths = Counter(Path(path).expanduser().resolve() for path in given if path)
-        for path, count in paths.items():
-            if count > 1 and not path.is_char_device() and not path.is_fifo():
-                yield (
-                    f"{count} points would write {key}={path}; give each its own, as in "
-                    f"'{key}=${{run_dir}}/{path.name}'"
-                )
+    outputs = Counter(
+        (key, Path(path).expanduser().resolve())
+        for config in (point.request.config for point in points)
+        if (key := config.purpose.output_key) and (path := attrgetter(key)(config))
+    )
+    for (key, path), count in outputs.items():
+        if count > 1 and not path.is_char_device() and not path.is_fifo():
+            yield (
+                f"{count} points would write {key}={path}; give each its own, as in "
+                f"'{key}=${{run_dir}}/{path.name}'"
+            )
 
 
 def _gives_results(config: Config) -> bool:
-    return not config.launcher.dry_run and (config.launcher.wait or not is_submitted(config))
+    return not config.launcher.dry_run and (config.launcher.wait or not config.is_submitted)
 
 
 def _is_due(point: RunPoint, state: JobState, in_sweep: bool) -> bool:

@@ -5,6 +5,7 @@ import copy
 import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,9 @@ from runner.config.request import Request, parse, suggest
 from runner.config.rules import limit_problems
 from runner.config.schema import Config
 from runner.config.section import CODE
-from runner.config.task import task_names
 from runner.errors import InputError
 from runner.resolve.stored import inherit
+from runner.tasks import task_named, task_names, with_task
 
 CONFIG_DIR = "config_dir"  # the key that carries `--config-dir` into the composed config
 
@@ -115,6 +116,7 @@ def _layered(
     if (task := request.config.task) not in (tasks := task_names()):
         hint = suggest(task, tasks) or f"; pick one of {', '.join(tasks)}"
         raise InputError.listing([*problems, f"task={task} is not a task{hint}"])
+    request = replace(request, config=with_task(request.config, task))
     if too_large := list(limit_problems(request.config)):  # the other checks could take hours
         raise InputError.listing([*problems, *too_large])
     try:
@@ -123,7 +125,7 @@ def _layered(
         conflicts = [str(error)]
     if too_large := list(limit_problems(request.config)):  # now among the inherited values
         raise InputError.listing([*problems, *too_large])
-    between_keys = [*conflicts, *(request.task.problems(request) if check else ())]
+    between_keys = [*conflicts, *(task_named(task).problems(request) if check else ())]
     # A key that fell back to its default would make these checks report false problems.
     problems += [text for text in between_keys if not any(f"{key}=" in text for key in bad_keys)]
     return request, problems

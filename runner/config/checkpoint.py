@@ -16,7 +16,6 @@ from runner.config.section import (
     Section,
     key,
 )
-from runner.config.task import task_named
 from runner.config.training import TRAINS
 
 # One path or a list. The discriminator makes pydantic report the error of the form that was given.
@@ -56,7 +55,7 @@ class CheckpointConfig(Section):
     weights: Literal["model", "ema"] = key(
         "model",
         "Which weights to load: model or ema",
-        Needs("checkpoint.load", lambda c: c.checkpoint.load or not task_named(c.task).optimizes),
+        Needs("checkpoint.load", lambda c: c.checkpoint.load or not c.purpose.optimizes),
         SOURCE,
     )
     branch: PathText | None = key(

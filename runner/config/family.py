@@ -1,13 +1,11 @@
 """The record by which a module in `models/families/` declares its model family."""
 
 import functools
+import importlib
+import pkgutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-
-from runner.config.plugins import import_plugin, plugin_names
-
-PACKAGE = "runner.models.families"
 
 
 @dataclass(frozen=True)
@@ -27,11 +25,28 @@ class Family:
 USERS_OWN = Family(learns_positions=True, rotary=True)  # assumed for a `model.provider`
 
 
+_packages: list[str] = []
+
+
+def register_families(package: str) -> None:
+    """Make each module in `package` a family. None is imported before it is asked for."""
+    _packages.append(package)
+
+
 def family_names() -> list[str]:
-    return plugin_names(PACKAGE)
+    return list(_family_modules())
 
 
 @functools.cache
 def family_named(name: str) -> Family:
-    family: Family = import_plugin(PACKAGE, name).FAMILY if name in family_names() else USERS_OWN
+    module = _family_modules().get(name)
+    family: Family = importlib.import_module(module).FAMILY if module else USERS_OWN
     return family
+
+
+def _family_modules() -> dict[str, str]:
+    return {
+        module.name: f"{package}.{module.name}"
+        for package in _packages
+        for module in pkgutil.iter_modules(importlib.import_module(package).__path__)
+    }

@@ -16,7 +16,7 @@ from runner.config.section import (
     Section,
     key,
 )
-from runner.config.task import needs_task, task_named
+from runner.config.task import Purpose, needs_task
 from runner.config.training import TRAINS
 
 Mode = Literal["prompt", "file", "unconditional", "interactive", "chat", "knowledge", "response"]
@@ -28,7 +28,9 @@ SAMPLES = Needs(
     "task=generate or generate.during_training",
     lambda c: c.task == "generate" or (c.task == "train" and c.generate.during_training),
 )
-DECODES = Needs("task=generate or serve", lambda c: task_named(c.task).decodes or SAMPLES.is_met(c))
+DECODES = Needs(
+    "task=generate or serve", lambda c: c.purpose is Purpose.GENERATE or SAMPLES.is_met(c)
+)
 NOT_DIALOGUE = Needs(
     "another generate.mode, as dialogue is greedy",
     lambda c: c.generate.mode not in ("knowledge", "response"),

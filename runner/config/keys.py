@@ -42,7 +42,9 @@ def replace(config: Config, changes: Mapping[str, Any]) -> Config:
         for parent in parents:
             section = section[parent]
         section[name] = value
-    return Config.model_validate(tree)
+    changed = Config.model_validate(tree)
+    changed._purpose = config._purpose
+    return changed
 
 
 def spell(key: str, value: object) -> str:

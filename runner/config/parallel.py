@@ -4,7 +4,7 @@ import math
 from typing import Literal
 
 from runner.config.section import LAUNCH, Count, Needs, Positive, Section, key
-from runner.config.task import task_named
+from runner.config.task import Purpose
 
 
 class ParallelConfig(Section):
@@ -17,7 +17,7 @@ class ParallelConfig(Section):
         "and values in attention",
         Needs(
             "whole sequences, not decoding",
-            lambda c: c.parallel.cp == 1 or not task_named(c.task).decodes,
+            lambda c: c.parallel.cp == 1 or c.purpose is not Purpose.GENERATE,
         ),
     )
     pp: Count = key(
@@ -38,7 +38,7 @@ class ParallelConfig(Section):
     sequence_parallel: bool = key(
         False,
         "Split the sequence over the tp ranks outside attention and the MLP",
-        Needs("whole sequences, not decoding", lambda c: not task_named(c.task).decodes),
+        Needs("whole sequences, not decoding", lambda c: c.purpose is not Purpose.GENERATE),
     )
     split_rank: Count | None = key(
         None,

@@ -15,7 +15,6 @@ from runner.config.declarations import declarations
 from runner.config.migrations import RETIRED
 from runner.config.schema import Config
 from runner.config.section import ARCHITECTURE, CORPUS, FRAMING, SOURCE
-from runner.config.task import Task, task_named
 from runner.config.timeline import LENGTHS
 
 DEFAULT_STEPS = 1000
@@ -31,10 +30,6 @@ class Request:
     in_presets: frozenset[str] = frozenset()  # set by an experiment file, or any other of a user's
     inherited: frozenset[str] = frozenset()  # from a checkpoint or a published model
     unread_vars: frozenset[str] = frozenset()  # the `vars.NAME` that no other key refers to
-
-    @property
-    def task(self) -> Task:
-        return task_named(self.config.task)
 
     def was_typed(self, key: str) -> bool:
         """Whether `key` was typed, or a key inside it."""

@@ -26,7 +26,7 @@ from runner.config.parallel import ParallelConfig
 from runner.config.references import reference_problems
 from runner.config.schema import Config
 from runner.config.section import CODE
-from runner.config.task import task_named
+from runner.config.task import Purpose
 from runner.config.timeline import LENGTHS, Timeline, has_known_length, phase_configs
 
 
@@ -148,17 +148,17 @@ def _expert_problems(model: ModelConfig, ep: int) -> Iterator[str]:
 
 
 def objective_problems(config: Config) -> Iterator[str]:
-    model, data, task = config.model, config.data, task_named(config.task)
+    model, data, purpose = config.model, config.data, config.purpose
     if model.encoder_decoder and config.eval.choices and config.task in ("train", "eval"):
         yield f"eval.choices needs a decoder-only model, but model={model.name} has an encoder"
     if model.objective is None:
         return
     if model.provider is None:
         yield "model.objective needs your own layers in model.provider: built-in ones read tokens"
-    if data.provider is None and (task.reads_data or config.task == "plan"):
+    if data.provider is None and (purpose.reads_data or purpose is Purpose.ESTIMATE):
         yield "model.objective needs your own samples in data.provider: data.path gives tokens"
     for_tokens = {
-        f"task={config.task}": task.decodes,
+        f"task={config.task}": purpose is Purpose.GENERATE,
         "model.loss": model.loss,
         "model.z_loss": model.z_loss,
         "data.valid": data.valid,

@@ -25,7 +25,7 @@ from runner.config.section import (
     Section,
     key,
 )
-from runner.config.task import needs_task
+from runner.config.task import Purpose, needs_task
 from runner.config.tracking import ProfileConfig, TensorboardConfig, WandbConfig
 from runner.config.training import (
     OPTIMIZES,
@@ -110,6 +110,26 @@ class Config(Section):
     from_machine: list[str] = key(
         [], "Recorded by Lockstep: the keys that it chose for this machine. A resume chooses again"
     )
+
+    # Not a key: `tasks.with_task` passes it down, with the name of the task that declared it.
+    _purpose: tuple[str, Purpose] = ("train", Purpose.TRAIN)
+
+    @property
+    def purpose(self) -> Purpose:
+        task, purpose = self._purpose
+        assert task == self.task, "a config gets its task through tasks.with_task"
+        return purpose
+
+    def for_task(self, task: str, purpose: Purpose) -> "Config":
+        config = self.model_copy(update={"task": task})
+        config._purpose = task, purpose
+        return config
+
+    @property
+    def is_submitted(self) -> bool:
+        """Whether it goes to Slurm. A quick task runs here under any launcher."""
+        is_long = self.purpose.loads_weights or self.purpose is Purpose.TOKENIZE
+        return is_long and self.launcher.name == "slurm"
 
     @property
     def data_seed(self) -> int:

@@ -1,51 +1,48 @@
-"""The record by which a module in `runner/tasks/` declares its task."""
+"""What a command is for. Code below `tasks/` acts on `config.purpose`, not on the task's name."""
 
-import functools
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any
+from enum import StrEnum, auto
 
-from runner.config.plugins import import_plugin, plugin_names
 from runner.config.section import Needs
 
-PACKAGE = "runner.tasks"
 
+class Purpose(StrEnum):
+    """Each task declares one. It decides which weights and data are loaded, and what is saved."""
 
-@dataclass(frozen=True)
-class Task:
-    """A task's module assigns this to `TASK`. Its functions take the `Request`."""
+    TRAIN = auto()  # takes optimizer steps, saves them in run_dir, and resumes from there
+    REHEARSE = auto()  # takes optimizer steps, and saves nothing
+    EVALUATE = auto()  # runs stored weights on data
+    GENERATE = auto()  # runs stored weights on prompts
+    CONVERT = auto()  # reads stored weights, and doesn't run them
+    REPLAY = auto()  # reads the batches that a run trains on, without its weights
+    ESTIMATE = auto()  # reads the keys of training, but neither weights nor data
+    TOKENIZE = auto()  # fills the token cache. On Slurm it is one process without GPUs
+    INSPECT = auto()  # reads the folder of a run or a sweep, and inherits no key from it
+    OTHER = auto()  # needs only the config
 
-    main: Callable[[Any], float | None]  # does the work, and may return a validation loss
-    problems: Callable[[Any], Iterable[str]]  # finds what is wrong, without torch or a download
-    # For `api.run`: does the same as `main`, and returns the figures as a row of metrics.
-    measure: Callable[[Any], dict[str, Any]] | None = None
-    needs_weights: bool = False  # from a checkpoint or a pretrained model
-    reads_data: bool = False
-    optimizes: bool = False  # it takes optimizer steps
-    owns_run_dir: bool = False  # it saves checkpoints there, also on a signal, and resumes
-    replays_batches: bool = False  # it reads the batches that the run in run_dir trained on
-    decodes: bool = False
-    inspects_runs: bool = False  # it reads a run's or a sweep's folder, and builds no model
-    submittable: bool = False  # launcher=slurm submits it
-    cpu_only: bool = False  # its Slurm job is one process without GPUs
+    @property
+    def optimizes(self) -> bool:
+        return self in (Purpose.TRAIN, Purpose.REHEARSE)
+
+    @property
+    def needs_weights(self) -> bool:
+        """Whether it can't start from initial weights."""
+        return self in (Purpose.EVALUATE, Purpose.GENERATE, Purpose.CONVERT)
 
     @property
     def loads_weights(self) -> bool:
-        return self.needs_weights or self.optimizes
+        return self.optimizes or self.needs_weights
 
     @property
     def runs_model(self) -> bool:
-        return self.optimizes or self.decodes or (self.needs_weights and self.reads_data)
+        return self.loads_weights and self is not Purpose.CONVERT
 
+    @property
+    def reads_training_batches(self) -> bool:
+        return self.optimizes or self is Purpose.REPLAY
 
-def task_names() -> list[str]:
-    return plugin_names(PACKAGE)
-
-
-@functools.cache
-def task_named(name: str) -> Task:
-    task: Task = import_plugin(PACKAGE, name).TASK
-    return task
+    @property
+    def reads_data(self) -> bool:
+        return self.reads_training_batches or self is Purpose.EVALUATE
 
 
 def needs_task(*names: str) -> Needs:

@@ -28,7 +28,7 @@ from runner.config.section import (
     Section,
     key,
 )
-from runner.config.task import needs_task, task_named
+from runner.config.task import Purpose, needs_task
 
 
 class DiagnosticsConfig(Section):
@@ -71,10 +71,8 @@ class ScheduleConfig(Section):
 
 
 TRAINS = needs_task("train")
-OPTIMIZES = Needs("task=train", lambda c: task_named(c.task).optimizes or c.task == "plan")
-HAS_LENGTH = Needs(
-    "task=train", lambda c: OPTIMIZES.is_met(c) or task_named(c.task).replays_batches
-)
+OPTIMIZES = Needs("task=train", lambda c: c.purpose.optimizes or c.purpose is Purpose.ESTIMATE)
+HAS_LENGTH = Needs("task=train", lambda c: OPTIMIZES.is_met(c) or c.purpose is Purpose.REPLAY)
 ON_GPUS = Needs("a GPU", lambda c: c.device != "cpu", of_machine=True)
 # The keys whose `auto` a job replaces when it starts (`job/automatic.py`).
 AUTOMATIC = ("precision.name", "train.compile")

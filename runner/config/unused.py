@@ -11,6 +11,7 @@ from runner.config.declarations import Declaration, declarations
 from runner.config.request import Request
 from runner.config.schema import Config
 from runner.config.section import DEFINING, Needs
+from runner.config.task import Purpose
 from runner.errors import InputError
 
 
@@ -58,7 +59,7 @@ def _unused(request: Request) -> Iterator[tuple[str, tuple[str, bool]]]:
 
 
 def _changes_the_run(request: Request, key: Declaration, unmet: list[Needs]) -> bool:
-    if not request.task.owns_run_dir or key.scope not in DEFINING:
+    if request.config.purpose is not Purpose.TRAIN or key.scope not in DEFINING:
         return False
     if any(need.of_machine for need in unmet):
         return False

@@ -9,7 +9,6 @@ from runner.config.batches import Progress
 from runner.config.data import DataConfig
 from runner.config.references import load_reference
 from runner.config.schema import Config
-from runner.config.task import task_named
 from runner.data.array_samples import ArraySamples
 from runner.data.blending import BlendPhase, TrainingSet, planned_phases
 from runner.data.packing import PackedRecords
@@ -260,7 +259,7 @@ def provided_datasets(
         if part is not None and len(part):
             yield (checked := (ArraySamples if config.model.objective else Provided)(part, config))
             checked[0]  # most faults show in the first sample, before any worker starts
-        elif number == 0 and not task_named(config.task).needs_weights:
+        elif number == 0 and not config.purpose.needs_weights:
             raise InputError(f"data.provider={config.data.provider} gave no training samples")
         else:
             yield None

@@ -27,7 +27,6 @@ from runner.assembly import declared_tensors, flops_per_token
 from runner.config import batches, keys
 from runner.config.batches import GPU_MICRO_BATCH_TOKENS, Progress
 from runner.config.schema import Config
-from runner.config.task import task_named
 from runner.config.timeline import Timeline
 from runner.config.training import AUTOMATIC
 from runner.distributed.placement import placement_of
@@ -113,7 +112,7 @@ class Choice(NamedTuple):
 
 def with_automatic_choices(config: Config) -> Config:
     """The job's device, model and length must be known."""
-    if not task_named(config.task).runs_model:
+    if not config.purpose.runs_model:
         return _replace_auto(config, precision="fp32", compiles=False)
     gpu = _smallest_gpu(config) if config.device == "cuda" else None
     own = json.dumps(list(_choices(config, gpu)))
@@ -143,7 +142,7 @@ def _replace_auto(config: Config, precision: str, *, compiles: bool) -> Config:
 
 def _choices(config: Config, gpu: Gpu | None) -> Iterator[Choice]:
     """Each depends on those before it."""
-    trains, train = task_named(config.task).optimizes, config.train
+    trains, train = config.purpose.optimizes, config.train
     if config.precision.name == "auto":
         yield (choice := _precision(config, gpu))
         config = keys.replace(config, {choice.key: choice.value})

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from runner.assembly import get_model
 from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.loading import Weights, read_shards
-from runner.config.task import task_named
+from runner.config.task import Purpose
 from runner.distributed.mesh import Mesh
 from runner.job.layer_checks import check_split_before_first_pass
 from runner.job.prepare import Job
@@ -71,5 +71,5 @@ def _load_base(job: Job, model: Model) -> None:
         shards = [shard for shard in model.shards if not is_adapter(shard.name)]
         use = functools.partial(read_shards, shards, base_too=True)
         model.base = job.base.load(job.config, model.mesh.host, use)
-        if task_named(job.config.task).owns_run_dir and model.mesh.rank == 0:
+        if job.config.purpose is Purpose.TRAIN and model.mesh.rank == 0:
             job.base.keep_in(job.config.run_dir)

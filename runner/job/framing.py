@@ -17,7 +17,6 @@ from runner.config.batches import Progress
 from runner.config.request import Request
 from runner.config.rules import empty_phases, layout_problems, profile_problems
 from runner.config.schema import Config
-from runner.config.task import task_named
 from runner.config.timeline import LENGTHS, seq_lens
 from runner.data.datasets import Datasets, build_datasets, whole_records
 from runner.data.indexed import read_meta
@@ -31,8 +30,8 @@ log = logging.getLogger(__name__)
 
 def with_known_length(config: Config, corpus: Corpus) -> Config:
     """`config` with its length in steps, samples or tokens."""
-    train, task = config.train, task_named(config.task)
-    if not (task.optimizes or task.replays_batches):  # it reads no training samples
+    train, purpose = config.train, config.purpose
+    if not purpose.reads_training_batches:
         return _lasting(keys.replace(config, {"data.phases": []}), "train.steps", 1)
     if train.epochs is not None:
         samples = math.ceil(Fraction(str(train.epochs)) * _epoch_size(config, corpus))
@@ -50,7 +49,7 @@ def with_known_length(config: Config, corpus: Corpus) -> Config:
 def check_datasets(config: Config, corpus: Corpus) -> None:
     """Refuse what shows only once the length is known, and log the data's warnings."""
     problems = list(empty_phases(config))
-    if task_named(config.task).optimizes:
+    if config.purpose.optimizes:
         problems += profile_problems(config)
     if problems:
         raise InputError.listing(problems)
@@ -116,7 +115,7 @@ def split_of_own_data(
     request: Request, corpus: Corpus, origin: LockstepCheckpoint | None
 ) -> dict[str, Any]:
     """For an evaluation of the run's own data in another place: the keys of its held-out part."""
-    if origin is None or not request.task.needs_weights or request.is_set("data.split"):
+    if origin is None or not request.config.purpose.needs_weights or request.is_set("data.split"):
         return {}
     saved = origin.peek().manifest
     if saved.data != corpus.fingerprint or "data.split" not in saved.config:
@@ -178,7 +177,7 @@ def _keys_without_effect(request: Request, corpus: Corpus) -> Iterator[str]:
 def _reads_as_saved(request: Request, corpus: Corpus, origin: LockstepCheckpoint) -> bool:
     """Whether this resumes or evaluates a run on the samples that it has accepted already."""
     saved, data = origin.peek().manifest, request.config.data
-    is_new_run = request.task.optimizes and not origin.whole_state
+    is_new_run = request.config.purpose.optimizes and not origin.whole_state
     then = saved.data, saved.config["data.seq_len"], saved.config.get("data.packing")
     return not is_new_run and then == (corpus.fingerprint, data.seq_len, data.packing)
 

@@ -16,7 +16,6 @@ from runner.config.references import references_in, source_text
 from runner.config.request import suggest
 from runner.config.schema import Config
 from runner.config.section import CODE
-from runner.config.task import task_named
 from runner.config.unused import WatchedOptions
 from runner.distributed.mesh import Mesh
 
@@ -27,7 +26,7 @@ PARTS = ("model.attention", "model.mlp", "model.norm", "model.moe.experts")
 def idle_keys(config: Config) -> Iterator[str]:
     """A message for each key that the model's layers ignore."""
     model = config.model
-    if not task_named(config.task).optimizes:  # weights that were trained with them still load
+    if not config.purpose.optimizes:  # weights that were trained with them still load
         return
     if not (model.provider or model.options or config.optim.groups):
         return

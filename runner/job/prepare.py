@@ -11,7 +11,6 @@ from runner.config.exact import exact_defaults
 from runner.config.request import Request
 from runner.config.rules import layout_problems, model_problems, objective_problems
 from runner.config.schema import Config
-from runner.config.task import task_named
 from runner.config.timeline import seq_lens
 from runner.errors import InputError
 from runner.job.selection import source_of
@@ -65,13 +64,13 @@ def job_problems(config: Config) -> Iterator[str]:
                 f"{name} is saved with the tokenizer and so reaches every export, which a value "
                 "from the environment must not; give the value itself"
             )
-    if task_named(config.task).needs_weights and source_of(config) is None:
+    if config.purpose.needs_weights and source_of(config) is None:
         yield f"task={config.task} needs weights; set checkpoint.load to a run or a checkpoint"
 
 
 def prepare_job(request: Request) -> Job:
     """Do the checks that need the data, a download or torch."""
-    config, task = request.config, task_named(request.config.task)
+    config, purpose = request.config, request.config.purpose
     prepare_to_run(config)
     from runner.data.preprocessing.corpus import tokenizer_of_job
     from runner.job.automatic import with_automatic_choices
@@ -82,14 +81,14 @@ def prepare_job(request: Request) -> Job:
     tokenizer, generation = _tokenizer_of_weights(config)
     (source, base), corpus = _fetched_sources(config), None
     came_with_weights = tokenizer is not None
-    if task.reads_data:
+    if purpose.reads_data:
         origin = source if isinstance(source, LockstepCheckpoint) else None
         request, corpus = _with_corpus(request, tokenizer, origin)
         config = request.config
     tokenizer = tokenizer_of_job(config.data, tokenizer, corpus, generation)
     vocab_size = _vocab_size(config, tokenizer, came_with_weights)
     positions = config.model.max_positions or max(seq_lens(config))
-    device = choose_device(config) if task.loads_weights else config.device
+    device = choose_device(config) if purpose.loads_weights else config.device
     if device != config.device:
         request = request.replace({"from_machine": [*config.from_machine, "device"]})
     request = request.replace(
@@ -102,7 +101,7 @@ def prepare_job(request: Request) -> Job:
         check_datasets(config, corpus)
     config = with_automatic_choices(config)
     _build_on_meta(config)
-    if source is not None and task.loads_weights:
+    if source is not None and purpose.loads_weights:
         source.check(config)
     if base is not None:
         base.check(config)
@@ -164,7 +163,7 @@ def _vocab_size(config: Config, tokenizer: "Tokenizer", came_with_weights: bool)
 def _fetched_sources(config: Config) -> tuple[WeightSource | None, Base | None]:
     """The weights' source and LoRA's base. They are downloaded only for a task that loads them."""
     source = source_with_adapters(config)
-    if source is None or not task_named(config.task).loads_weights:
+    if source is None or not config.purpose.loads_weights:
         return source, None
     return source.fetched(), base_of(config, source)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from runner.checkpoint.finding import has_checkpoints
 from runner.config.schema import Config
-from runner.config.task import task_named
+from runner.config.task import Purpose
 from runner.weights.megatron.formats import find_megatron_checkpoint
 from runner.weights.source import WeightSource
 from runner.weights.sources.exported import Export, is_export
@@ -15,19 +15,19 @@ from runner.weights.sources.pretrained import Pretrained
 
 def source_of(config: Config) -> WeightSource | None:
     """In training, a checkpoint in `run_dir` wins. Other tasks fall back on `run_dir`."""
-    task, which = task_named(config.task), config.checkpoint.weights
+    purpose, which = config.purpose, config.checkpoint.weights
     own = (
         LockstepCheckpoint("run_dir", config.run_dir, which=which)
         if has_checkpoints(config.run_dir)
         else None
     )
-    if own and task.owns_run_dir:
+    if own and purpose is Purpose.TRAIN:
         return own
     if paths := config.checkpoint.load_paths:
         return source_at(paths, which)
     if config.checkpoint.branch is not None:
         return LockstepCheckpoint("checkpoint.branch", config.checkpoint.branch, which=which)
-    if own and (task.needs_weights or task.replays_batches):
+    if own and (purpose.needs_weights or purpose is Purpose.REPLAY):
         return own
     if config.model.pretrained is not None:
         return Pretrained("model.pretrained", config.model.pretrained)

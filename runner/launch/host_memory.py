@@ -6,7 +6,6 @@ Linux grants more memory than it has and then kills the process, which could pri
 import psutil
 
 from runner.config.schema import Config
-from runner.config.task import task_named
 from runner.errors import InputError
 from runner.launch.rank_info import rank_info_from_environment
 
@@ -25,7 +24,7 @@ def check_host_memory(config: Config) -> None:
     parameters = sum(tensor.numel() for tensor in tensors)
     base = sum(tensor.numel() for tensor in tensors if placement_of(tensor).frozen_base)  # of LoRA
     copies = 1
-    if task_named(config.task).optimizes and not config.train.freeze and not config.model.provider:
+    if config.purpose.optimizes and not config.train.freeze and not config.model.provider:
         copies = 4 if config.optim.name == "adamw" else 2  # gradients, and Adam's two moments
     needed = 4 * copies * (parameters - base) + DTYPES[config.precision.name].itemsize * base
     if needed > (memory := psutil.virtual_memory().total + psutil.swap_memory().total):

@@ -28,7 +28,7 @@ from multiprocessing.reduction import DupFd
 from typing import Any, TypeVar
 
 from runner.config.schema import Config
-from runner.config.task import task_named
+from runner.config.task import Purpose
 from runner.errors import (
     CommandError,
     InfrastructureError,
@@ -179,7 +179,7 @@ def run_processes(work: Callable[[Any], T], config: Config) -> T:
     warm_up()
     context, size = multiprocessing.get_context("forkserver"), config.parallel.world_size
     ranks: dict[Connection, BaseProcess] = {}
-    saves = task_named(config.task).owns_run_dir
+    saves = config.purpose is Purpose.TRAIN
     pickled = pickle.dumps(work)
     is_in_main = b"\x08__main__" in pickled  # a module's name follows its length
     with tempfile.TemporaryDirectory(prefix="lockstep-") as store_folder:

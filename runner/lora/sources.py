@@ -37,7 +37,6 @@ from runner.config.lora import ADAPTER_KEYS, BaseRecord, LoraConfig, MergedAdapt
 from runner.config.model import ModelConfig
 from runner.config.parallel import ParallelConfig
 from runner.config.schema import Config
-from runner.config.task import task_named
 from runner.errors import InputError, RunError
 from runner.files import sync
 from runner.job.selection import source_at, source_of
@@ -565,7 +564,7 @@ def with_trained_tokens(
     ids = stored = _stored_tokens(config, source)
     is_continued = isinstance(source, LockstepCheckpoint) and source.whole_state
     if not isinstance(source, LockstepCheckpoint) or (
-        task_named(config.task).optimizes and not is_continued
+        config.purpose.optimizes and not is_continued
     ):
         added = _automatic(config, tokenizer, corpus) if lora.tokens == "auto" else lora.tokens
         ids = sorted({*stored, *added})
@@ -624,7 +623,7 @@ def _automatic(config: Config, tokenizer: "Tokenizer", corpus: "Corpus | None") 
     from runner.distributed.mesh import Mesh
     from runner.lora.layers import token_tables
 
-    if not (task_named(config.task).optimizes and corpus and corpus.has_conversations):
+    if not (config.purpose.optimizes and corpus and corpus.has_conversations):
         return []
     size = config.model.vocabulary
     if not token_tables(describe(config, Mesh(config.parallel, device="meta")).values(), size):

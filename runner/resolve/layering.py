@@ -31,6 +31,7 @@ from runner.config.request import Request
 from runner.config.rules import batch_problems
 from runner.config.schema import Config
 from runner.config.section import CODE, CORPUS, LAYOUT, SHELL, SOURCE, TRAINING
+from runner.config.task import Purpose
 from runner.config.timeline import LENGTHS, phase_configs
 from runner.errors import InputError
 from runner.resolve.table import FREE, INHERIT, MATCH, Rule, Use, rule_for
@@ -82,8 +83,10 @@ class _Layering:
     def __init__(self, request: Request, stored: StoredSettings) -> None:
         self.request, self.stored, self.use = request, stored, stored.use
         self.asked, self.saved = keys.values(request.config), stored.values
-        task, leaves_exact = request.task, self._is_changed("train.exact")
-        self.is_exact = bool(self.saved.get("train.exact")) and task.reads_data and not leaves_exact
+        purpose, leaves_exact = request.config.purpose, self._is_changed("train.exact")
+        self.is_exact = (
+            bool(self.saved.get("train.exact")) and purpose.reads_data and not leaves_exact
+        )
         self.dropped = {*self._superseded(), *self.saved.get("from_machine", ())}
 
     def result(self, decided: set[str]) -> tuple[Request, list[str]]:
@@ -258,7 +261,7 @@ def _would_run(key: Declaration, value: Any) -> bool:
 
 
 def _is_used(key: Declaration, request: Request) -> bool:
-    if key.scope is CORPUS and not request.task.reads_data:
+    if key.scope is CORPUS and not request.config.purpose.reads_data:
         return False
     return all(need.is_met(request.config) for need in key.needs)
 
@@ -280,9 +283,9 @@ def _is_pinned_as(asked: Any, saved: Any) -> bool:
 
 def _with_all_of_the_data(request: Request) -> Request:
     """Data that is named for an evaluation has no training share to set aside."""
-    config, task = request.config, request.task
+    config, purpose = request.config, request.config.purpose
     is_named = request.is_given("data.path") and config.data.paths and not config.data.provider
-    if not (task.reads_data and task.needs_weights and is_named) or request.is_set("data.split"):
+    if not (purpose is Purpose.EVALUATE and is_named) or request.is_set("data.split"):
         return request
     defaults = {
         "data.split": [0, 1, 0] if config.eval.split == "valid" else [0, 0, 1],
@@ -300,7 +303,7 @@ def _with_fitting_batches(request: Request) -> Request:
 
     if "train.micro_batch" in request.inherited and not request.config.train.exact and not fits():
         request = request.replace({"train.micro_batch": None})
-    trains = request.task.optimizes or request.task.replays_batches
+    trains = request.config.purpose.reads_training_batches
     if "train.global_batch" in request.inherited and not trains:
         train = request.config.train
         unit = request.config.parallel.dp * (train.micro_batch or 1)

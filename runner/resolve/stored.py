@@ -18,6 +18,7 @@ from runner.config.migrations import upgraded
 from runner.config.request import Request
 from runner.config.schema import Config
 from runner.config.section import ARCHITECTURE, CODE, FRAMING
+from runner.config.task import Purpose
 from runner.errors import InputError
 from runner.job.selection import origin_of, source_of
 from runner.launch.rank_info import rank_info_from_environment
@@ -43,7 +44,7 @@ def inherit(request: Request) -> tuple[Request, list[str]]:
 
     Hub ids are pinned to their commits here, so that a queued job uses what was submitted.
     """
-    if request.task.inspects_runs:
+    if request.config.purpose is Purpose.INSPECT:
         return request, []
     problems: list[str] = []
     if unsaved := _unsaved_run(request):
@@ -76,16 +77,16 @@ def _takes_the_runs_weights(request: Request) -> bool:
     origin = origin_of(request.config)
     if origin is None or origin.key != "run_dir" or request.was_typed("model.pretrained"):
         return False
-    return not request.task.owns_run_dir or request.was_typed("model.lora.adapter")
+    return request.config.purpose is not Purpose.TRAIN or request.was_typed("model.lora.adapter")
 
 
 def _use_of(request: Request, origin: LockstepCheckpoint) -> Use:
-    task = request.task
-    if task.owns_run_dir and origin.key == "run_dir":
+    purpose = request.config.purpose
+    if purpose is Purpose.TRAIN and origin.key == "run_dir":
         return Use.RESUME
-    if task.replays_batches or (task.optimizes and origin.whole_state):
+    if purpose is Purpose.REPLAY or (purpose.optimizes and origin.whole_state):
         return Use.BRANCH
-    return Use.FINE_TUNE if task.optimizes else Use.EVALUATE
+    return Use.FINE_TUNE if purpose.optimizes else Use.EVALUATE
 
 
 def _of_checkpoint(
@@ -118,7 +119,11 @@ def _imported(request: Request, key: str, path: str, settings: dict[str, Any]) -
 def _unsaved_run(request: Request) -> StoredSettings | None:
     """A run that ended before its first save starts again, unless the command describes another."""
     folder, task = Path(request.config.run_dir), request.config.task
-    if not request.task.owns_run_dir or not folder.is_dir() or has_checkpoints(str(folder)):
+    if (
+        request.config.purpose is not Purpose.TRAIN
+        or not folder.is_dir()
+        or has_checkpoints(str(folder))
+    ):
         return None
     if request.describes_a_run:
         return None
@@ -183,7 +188,7 @@ def _checkpoint_problems(
     request: Request, origin: LockstepCheckpoint, stored: StoredSettings
 ) -> Iterator[str]:
     config, checkpoint, model = request.config, origin.peek(), request.config.model
-    if origin.whole_state and request.task.optimizes:
+    if origin.whole_state and request.config.purpose.optimizes:
         if checkpoint.manifest.release:
             yield (
                 f"{checkpoint.folder} holds weights alone; "
@@ -294,8 +299,7 @@ def _of_adapter(request: Request, bases: list[StoredSettings]) -> list[StoredSet
 def _with_pinned_tokenizer(request: Request) -> Request:
     """Only a job that will wait in a queue needs this before it loads its tokenizer."""
     launcher, name = request.config.launcher, request.config.data.tokenizer
-    queued = launcher.name == "slurm" and request.task.submittable and not launcher.dry_run
-    if not queued or origin_of(request.config):
+    if not request.config.is_submitted or launcher.dry_run or origin_of(request.config):
         return request
     if name in ("byte", "char") or Path(name).expanduser().exists():
         return request

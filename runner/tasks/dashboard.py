@@ -8,9 +8,9 @@ from pathlib import Path
 from runner.config import keys
 from runner.config.request import Request
 from runner.config.sharing import PublicView
-from runner.config.task import Task
+from runner.config.task import Purpose
 from runner.errors import InputError
-from runner.tasks import report
+from runner.tasks import Task, report
 from runner.tracking.reports.collect import collect_runs, run_dir_problems
 from runner.tracking.reports.dashboard import Dashboard, publish
 from runner.tracking.reports.summaries import SweepSummary
@@ -57,4 +57,4 @@ def _explain_offline(dashboard: Dashboard, sweep: SweepSummary | None, why: str)
     log.info("and then this command again, with wandb.mode=online.")
 
 
-TASK = Task(main, problems, inspects_runs=True)
+TASK = Task(main, problems, Purpose.INSPECT)

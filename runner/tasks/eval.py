@@ -13,12 +13,13 @@ from runner.config.batches import Progress
 from runner.config.data import DataConfig
 from runner.config.request import Request
 from runner.config.rules import batch_problems
-from runner.config.task import Task
+from runner.config.task import Purpose
 from runner.errors import DivergedError, InputError
 from runner.files import output_problems, write_atomically
 from runner.job.prepare import Job, job_problems, prepare_job
 from runner.launch.host_memory import check_host_memory
 from runner.launch.ranks import is_rank_0
+from runner.tasks import Task
 
 if TYPE_CHECKING:
     from runner.data.choices import ChoiceSet
@@ -179,4 +180,4 @@ def _strict(metrics: Mapping[str, float]) -> dict[str, float | None]:
     return {key: value if math.isfinite(value) else None for key, value in metrics.items()}
 
 
-TASK = Task(main, problems, measure, needs_weights=True, reads_data=True, submittable=True)
+TASK = Task(main, problems, Purpose.EVALUATE, output_key="eval.out", measure=measure)

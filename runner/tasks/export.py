@@ -14,7 +14,7 @@ from runner.config import keys
 from runner.config.request import Request
 from runner.config.schema import Config
 from runner.config.sharing import PublicView
-from runner.config.task import Task
+from runner.config.task import Purpose
 from runner.errors import InputError, RunError
 from runner.files import output_problems, write_atomically
 from runner.job.prepare import Job, job_problems, prepare_job
@@ -24,6 +24,7 @@ from runner.lora.peft_folder import ADAPTER_CONFIG
 from runner.lora.sources import Merged, without_lora
 from runner.models.huggingface.architecture import MismatchError
 from runner.models.huggingface.conversion import fields_of
+from runner.tasks import Task
 from runner.tokenizers.repository import MODEL_CONFIG
 from runner.weights.export_folder import is_free, staging, write_failure
 from runner.weights.sources.exported import DESCRIPTION, write_description
@@ -188,4 +189,4 @@ def _write_release(out: Path, job: Job, mesh: "Mesh") -> None:
         raise write_failure(out.parent, error.__cause__) from error
 
 
-TASK = Task(main, problems, needs_weights=True, submittable=True)
+TASK = Task(main, problems, Purpose.CONVERT, output_key="export.out")

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING
 
 from runner.config.request import Request
 from runner.config.schema import Config
-from runner.config.task import Task
+from runner.config.task import Purpose
 from runner.errors import InputError
 from runner.files import output_problems
 from runner.inference.codec import Codec
 from runner.inference.inputs import Prompt, input_problems, read_prompts
 from runner.inference.output_file import OutputFile
 from runner.job.prepare import Job, job_problems, prepare_job
+from runner.tasks import Task
 from runner.tracking.runs.records import JobRecords, JobSpec
 
 if TYPE_CHECKING:
@@ -70,4 +71,4 @@ def _generate(prompts: list[Prompt], output: OutputFile | None, job: Job, mesh: 
     with_engine(work, model, codec, config, pack_weights=True, own_code=job.config.model.own_code)
 
 
-TASK = Task(main, problems, needs_weights=True, decodes=True, submittable=True)
+TASK = Task(main, problems, Purpose.GENERATE, output_key="generate.output")

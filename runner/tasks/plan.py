@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from runner.config.request import Request
-from runner.config.task import Task
+from runner.config.task import Purpose
 from runner.errors import InputError
 from runner.job.prepare import prepare_job
+from runner.tasks import Task
 from runner.tools.plan.layouts import legal_configs, on_one_device, plan_problems
 
 log = logging.getLogger(__name__)
@@ -57,4 +58,4 @@ def main(request: Request) -> None:
     log.info("%s", report(request, plan))
 
 
-TASK = Task(main, problems)
+TASK = Task(main, problems, Purpose.ESTIMATE)

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from runner.config.request import Request
-from runner.config.task import Task
+from runner.config.task import Purpose
 from runner.files import output_problems
 from runner.job.prepare import fetch
+from runner.tasks import Task
 
 log = logging.getLogger(__name__)
 
@@ -60,4 +61,4 @@ def _prefix(out: str) -> Path:
     return Path(out.removesuffix(".bin").removesuffix(".idx")).expanduser()
 
 
-TASK = Task(main, problems, submittable=True, cpu_only=True)
+TASK = Task(main, problems, Purpose.TOKENIZE, output_key="prepare.out")

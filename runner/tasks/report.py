@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from runner.config.request import Request
-from runner.config.task import Task
+from runner.config.task import Purpose
 from runner.errors import InputError
 from runner.files import write_atomically
+from runner.tasks import Task
 from runner.tracking.reports.collect import collect_runs, run_dir_problems
 from runner.tracking.reports.page import REPORT, render_report
 from runner.tracking.reports.tables import printable
@@ -34,4 +35,4 @@ def main(request: Request) -> None:
     raise InputError("run task=report from a folder that can be written to")
 
 
-TASK = Task(main, problems, inspects_runs=True)
+TASK = Task(main, problems, Purpose.INSPECT)

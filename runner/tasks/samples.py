@@ -12,11 +12,12 @@ from runner.config.batches import Progress
 from runner.config.parallel import ParallelConfig
 from runner.config.request import Request
 from runner.config.rules import timeline_problems
-from runner.config.task import Task
+from runner.config.task import Purpose
 from runner.config.timeline import Timeline
 from runner.data.blending import merged, sample_numbers
 from runner.errors import InputError
 from runner.job.prepare import prepare_job
+from runner.tasks import Task
 from runner.tracking.metrics import read_metrics
 
 if TYPE_CHECKING:
@@ -127,4 +128,4 @@ def _decode(ids: Iterable[int], tokenizer: "Tokenizer") -> str:
     )
 
 
-TASK = Task(main, problems, reads_data=True, replays_batches=True)
+TASK = Task(main, problems, Purpose.REPLAY)

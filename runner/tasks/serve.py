@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.config.request import Request
-from runner.config.task import Task
+from runner.config.task import Purpose
 from runner.inference.codec import Codec
 from runner.inference.options import model_defaults
 from runner.inference.serving.access import access_problems, listen
 from runner.job.prepare import Job, job_problems, prepare_job
 from runner.launch.ranks import is_rank_0
 from runner.launch.signals import STOP_SIGNALS, handling
+from runner.tasks import Task
 from runner.tokenizers.generation_config import DecodingDefaults
 from runner.tokenizers.repository import without_revision
 
@@ -67,4 +68,4 @@ def _model_name(job: Job) -> str:
     return path.resolve().name if path.exists() else name
 
 
-TASK = Task(main, problems, needs_weights=True, decodes=True, submittable=True)
+TASK = Task(main, problems, Purpose.GENERATE)

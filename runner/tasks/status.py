@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from runner.config.request import Request
-from runner.config.task import Task
+from runner.config.task import Purpose
+from runner.tasks import Task
 from runner.tracking.reports.collect import collect_runs, run_dir_problems
 from runner.tracking.reports.tables import show_status
 
@@ -17,4 +18,4 @@ def main(request: Request) -> None:
     show_status(collect_runs(Path(request.config.run_dir)))
 
 
-TASK = Task(main, problems, inspects_runs=True)
+TASK = Task(main, problems, Purpose.INSPECT)

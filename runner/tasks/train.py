@@ -12,7 +12,7 @@ from runner.config.references import reference_problems
 from runner.config.request import Request
 from runner.config.rules import batch_problems, in_every_phase, training_problems
 from runner.config.schema import Config
-from runner.config.task import Task
+from runner.config.task import Purpose
 from runner.config.timeline import LENGTHS
 from runner.job.prepare import job_problems, prepare_job
 from runner.job.resume_checks import check_continuation
@@ -20,6 +20,7 @@ from runner.job.selection import origin_of
 from runner.launch.host_memory import check_host_memory
 from runner.launch.ranks import is_rank_0
 from runner.lora.sources import base_of
+from runner.tasks import Task
 from runner.tracking.run_folder import exclusive, run_dir_problems
 from runner.tracking.runs.records import JobRecords, JobSpec
 
@@ -68,4 +69,4 @@ def _record_extension(config: Config) -> None:
         records.open(JobSpec(config=values, asked=spec.asked, swept=spec.swept, cwd=spec.cwd))
 
 
-TASK = Task(main, problems, reads_data=True, optimizes=True, owns_run_dir=True, submittable=True)
+TASK = Task(main, problems, Purpose.TRAIN)

@@ -8,10 +8,10 @@ import logging
 from collections.abc import Iterator
 
 from runner.config.request import Request
-from runner.config.task import Task
+from runner.config.task import Purpose
 from runner.errors import RunError
 from runner.job.prepare import prepare_job
-from runner.tasks import train
+from runner.tasks import Task, train
 
 log = logging.getLogger(__name__)
 
@@ -47,4 +47,4 @@ def _replay(request: Request) -> None:
     log.info("All %d steps match the recorded checksums, bit for bit.", len(recorded.rows))
 
 
-TASK = Task(main, problems, reads_data=True, optimizes=True, submittable=True)
+TASK = Task(main, problems, Purpose.REHEARSE)

@@ -92,7 +92,7 @@ from runner.models.families.llama import llama
 FAMILY = Family(llama, defaults={"bias": False, "activation": "relu"}, rotary=True)
 """
 TASK = '''"""`task=width`: the model's width."""
-from runner.config.task import Task
+from runner.tasks import Task
 
 TASK = Task(lambda request: print("width", request.config.model.hidden), lambda request: [])
 '''

@@ -10,6 +10,7 @@ from runner.config.request import Request
 from runner.config.schema import Config
 from runner.resolve.layering import StoredSettings, resolve
 from runner.resolve.table import Use
+from runner.tasks import with_task
 
 DEFAULTS = keys.values(Config()) | {"train.steps": 1000}
 TASKS = {Use.RESUME: "train", Use.BRANCH: "train", Use.FINE_TUNE: "train", Use.EVALUATE: "eval"}
@@ -75,7 +76,9 @@ some_keys = st.fixed_dictionaries({}, optional={k: st.sampled_from(v) for k, v i
 def resolved(use, saved, typed=(), preset=(), task=None):
     typed, preset = dict(typed), dict(preset)
     asked = {"train.steps": 1000, "task": task or TASKS[use]} | preset | typed
-    request = Request(keys.replace(Config(), asked), frozenset(typed), frozenset(preset))
+    request = Request(
+        with_task(keys.replace(Config(), asked), asked["task"]), frozenset(typed), frozenset(preset)
+    )
     request, problems = resolve(request, [StoredSettings("RUN", use, DEFAULTS | saved)])
     return keys.values(request.config), problems
 

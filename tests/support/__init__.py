@@ -15,6 +15,7 @@ from runner.config import keys
 from runner.config.family import family_named
 from runner.config.schema import Config
 from runner.launch.ranks import run_on_ranks
+from runner.tasks import with_task
 
 ROOT = Path(__file__).parents[2]
 USER_CODE = Path(__file__).parent / "user_code"
@@ -94,7 +95,8 @@ def tiny_config(*overrides):
         for k, v in pairs
     }
     family = family_named(changes.get("model.name", "gpt")).defaults
-    return keys.replace(Config(), keys.flatten(family, "model.") | changes)
+    config = keys.replace(Config(), keys.flatten(family, "model.") | changes)
+    return with_task(config, config.task)
 
 
 def on_ranks(function, config, *arguments):

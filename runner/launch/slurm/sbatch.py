@@ -20,6 +20,7 @@ from submitit.slurm.slurm import _make_sbatch_string
 from runner.config.launcher import OWN_OPTIONS, LauncherConfig
 from runner.config.parallel import ParallelConfig
 from runner.config.request import Request
+from runner.config.task import Purpose
 from runner.errors import InputError
 
 Options = Mapping[str, str | int | bool | None]  # by long name; False switches an option off
@@ -54,7 +55,7 @@ def nodes_and_tasks(parallel: ParallelConfig, launcher: LauncherConfig) -> tuple
 
 def resources(request: Request) -> Resources:
     """Those of the job that runs the request's own task."""
-    if request.task.cpu_only:
+    if request.config.purpose is Purpose.TOKENIZE:
         return tokenizing_resources(request)
     launcher = request.config.launcher
     nodes, tasks = nodes_and_tasks(request.config.parallel, launcher)
@@ -70,7 +71,7 @@ def tokenizing_resources(request: Request) -> Resources:
     """One task on CPUs, in the account and the partition of the job that waits for it."""
     launcher, options = request.config.launcher, _configured(request.config.launcher)
     dropped = [*SIZE_OPTIONS, *(NODE_OPTIONS if launcher.prepare_partition else ())]
-    if request.task.cpu_only:  # there is no GPU job, so what was typed is meant for this one
+    if request.config.purpose is Purpose.TOKENIZE:  # what was typed is for this job, the only one
         keys = (key.removeprefix("launcher.").removeprefix("sbatch.") for key in request.typed)
         typed = {key.removesuffix("_gb").replace("_", "-") for key in keys}
         dropped = [option for option in dropped if option not in typed or option == "partition"]

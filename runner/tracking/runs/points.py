@@ -47,6 +47,7 @@ class RunPoint:
     def spec(self, before: JobState, **details: Any) -> JobSpec:
         return JobSpec(
             config=keys.values(self.request.config),
+            purpose=self.request.config.purpose,
             typed=sorted(self.request.typed),
             in_presets=sorted(self.request.in_presets),
             inherited=sorted(self.request.inherited),

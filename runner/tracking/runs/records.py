@@ -16,7 +16,7 @@ from runner.config.batches import Progress
 from runner.config.migrations import upgraded
 from runner.config.request import Request
 from runner.config.schema import Config
-from runner.config.task import task_named
+from runner.config.task import Purpose
 from runner.config.timeline import LENGTHS, Timeline, has_known_length
 from runner.errors import CommandError, InputError, RunError, SignalledError
 from runner.files import write_atomically
@@ -48,6 +48,7 @@ class JobSpec(JsonRecord):
     FILE = "order"
 
     config: dict[str, Any]  # by dotted key, as it is to run
+    purpose: Purpose = Purpose.TRAIN
     typed: list[str] = []
     in_presets: list[str] = []
     inherited: list[str] = []
@@ -65,8 +66,9 @@ class JobSpec(JsonRecord):
 
     @property
     def request(self) -> Request:
+        config = keys.replace(Config(), upgraded(self.config))
         return Request(
-            keys.replace(Config(), upgraded(self.config)),
+            config.for_task(config.task, self.purpose),
             typed=frozenset(self.typed),
             in_presets=frozenset(self.in_presets),
             inherited=frozenset(self.inherited),
@@ -139,7 +141,8 @@ class JobRecords:
 
     @property
     def is_tokenizing(self) -> bool:
-        return self.task == TOKENIZE or task_named(self.task).cpu_only
+        spec = self.read(JobSpec)
+        return self.task == TOKENIZE or (spec is not None and spec.purpose is Purpose.TOKENIZE)
 
     def read(self, kind: type[R]) -> R | None:
         path = self._path(kind)

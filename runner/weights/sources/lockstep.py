@@ -16,7 +16,7 @@ from runner.config import keys
 from runner.config.model import ModelConfig
 from runner.config.references import is_reference
 from runner.config.schema import Config
-from runner.config.task import task_named
+from runner.config.task import Purpose
 from runner.errors import InputError
 from runner.models.huggingface.architecture import explicit_keys
 from runner.tokenizers.generation_config import GenerationConfig
@@ -82,7 +82,7 @@ class LockstepCheckpoint(WeightSource):
         """As `load`, but `use` gets the whole checkpoint."""
         from runner.checkpoint.loading import load_checkpoint
 
-        resumes = self.key == "run_dir" and task_named(config.task).owns_run_dir
+        resumes = self.key == "run_dir" and config.purpose is Purpose.TRAIN
         return load_checkpoint(self.key, self.path, ranks, use, repair=resumes)
 
 

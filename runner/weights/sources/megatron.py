@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from runner.config.model import ModelConfig
 from runner.config.schema import Config
-from runner.config.task import task_named
 from runner.errors import InputError
 from runner.tokenizers.generation_config import GenerationConfig
 from runner.weights.megatron.arguments import absent_biases, framing_in, model_in
@@ -87,7 +86,7 @@ class Megatron(WeightSource):
         with self._opened() as checkpoint:
             MegatronWeights(checkpoint, config.model).check(shapes)
             _check_positions(config, checkpoint)
-            if task_named(config.task).optimizes and not config.model.lora.rank:
+            if config.purpose.optimizes and not config.model.lora.rank:
                 _check_frozen(config, checkpoint, list(shapes))
 
     def load(self, config: Config, ranks: "Group", use: "Callable[[Weights], None]") -> None:
@@ -116,7 +115,7 @@ def _check_positions(config: Config, checkpoint: MegatronCheckpoint) -> None:
         checkpoint.args.get("reset_position_ids")
         and not checkpoint.args.get("reset_attention_mask")
         and config.model.learns_positions
-        and task_named(config.task).reads_data
+        and config.purpose.reads_data
         and not config.data.isolates
     ):
         raise InputError(

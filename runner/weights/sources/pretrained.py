@@ -19,7 +19,6 @@ from typing import TYPE_CHECKING, Any, Self
 
 from runner.config.model import ModelConfig
 from runner.config.schema import Config
-from runner.config.task import task_named
 from runner.errors import InputError
 from runner.models.huggingface.architecture import MismatchError
 from runner.models.huggingface.conversion import embedding_names, model_from, plain_name
@@ -157,7 +156,7 @@ class Pretrained(WeightSource):
         """A hub id is pinned to its commit, so that a queued job uses what was submitted."""
         from runner.tokenizers.files import fetch_tokenizer
 
-        will_load = task_named(config.task).loads_weights and not config.launcher.dry_run
+        will_load = config.purpose.loads_weights and not config.launcher.dry_run
         with open_pretrained(self.path) as repository:
             model = pretrained_model(repository, may_fetch_weights=will_load)
             settings = model.architecture(own_code=False)
