@@ -9,10 +9,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from runner.inference.codec import Codec
+from runner.inference.codec import Codec, Transcript
 from runner.inference.options import Options
 from runner.inference.steps import Row, SamplingParams, Score
-from runner.inference.transcript import Transcript
 from runner.models.encoder_decoder import START
 from runner.tokenizers.tokenizer import Tokenizer
 

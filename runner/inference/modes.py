@@ -1,4 +1,4 @@
-"""What rank 0 does with the engine in each `generate.mode`."""
+"""What rank 0 does with the engine in each `generate.mode`, and where the text goes."""
 
 import contextlib
 import io
@@ -8,23 +8,60 @@ import logging
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TextIO
 
 from runner.config.generate import GenerateConfig
-from runner.errors import InputError
+from runner.errors import InputError, RunError
 from runner.inference.chat import Chat, History
 from runner.inference.codec import Codec
 from runner.inference.completion import Completion, completions
-from runner.inference.dialogue import first_line
 from runner.inference.engine import Engine, checked_finite
-from runner.inference.inputs import Encode, Prompt, prompt_encoder
 from runner.inference.options import Options
-from runner.inference.output_file import OutputFile
+from runner.inference.prompts import Encode, Prompt, prompt_encoder
 from runner.progress import ProgressDisplay
 
 log = logging.getLogger(__name__)
 
 DIALOGUE_MODES = ("knowledge", "response")
+SWEEP_POINT_OUTPUT = "generated.out"
+
+
+@dataclass(frozen=True)
+class OutputFile:
+    """Only a path that the user gave is ever replaced."""
+
+    path: Path
+    is_given: bool
+
+    @classmethod
+    def of(cls, config: GenerateConfig, point_folder: Path | None) -> "OutputFile | None":
+        """`point_folder` is the run's folder, if the run is a point of a sweep."""
+        if config.output is not None:
+            return cls(Path(config.output).expanduser(), is_given=True)
+        if point_folder is not None:
+            return cls(point_folder / SWEEP_POINT_OUTPUT, is_given=False)
+        if config.mode in ("file", *DIALOGUE_MODES):
+            return cls(Path(f"{config.input}.out").expanduser(), is_given=False)
+        return None
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[TextIO]:
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self._create() as file:
+                yield file
+        except OSError as error:
+            raise RunError(f"can't write the output: {error.strerror}") from error
+
+    def _create(self) -> TextIO:
+        """If the default name is taken, NAME.out becomes NAME.2.out, NAME.3.out and so on."""
+        path, numbers = self.path, itertools.count(2)
+        while True:
+            with contextlib.suppress(FileExistsError):
+                return path.open("w" if self.is_given else "x", encoding="utf-8", newline="\n")
+            path = self.path.with_suffix(f".{next(numbers)}.out")
 
 
 def run_mode(
@@ -72,7 +109,7 @@ def run_mode(
 
 def _output_line(prompt: Prompt, completion: Completion, config: GenerateConfig) -> str:
     if config.mode in DIALOGUE_MODES:
-        return first_line(completion.text)
+        return next(iter(completion.text.splitlines()), "").strip()
     row: dict[str, object] = {} if prompt.text is None else {"prompt": prompt.text}
     row |= {
         "text": completion.text,

@@ -14,8 +14,8 @@ from runner.config.task import Purpose
 from runner.errors import InputError
 from runner.files import output_problems
 from runner.inference.codec import Codec
-from runner.inference.inputs import Prompt, input_problems, read_prompts
-from runner.inference.output_file import OutputFile
+from runner.inference.modes import OutputFile
+from runner.inference.prompts import Prompt, input_problems, read_prompts
 from runner.job.prepare import Job, job_problems, prepare_job
 from runner.tasks import Task
 from runner.tracking.runs.records import JobRecords, JobSpec

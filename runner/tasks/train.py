@@ -42,7 +42,7 @@ def main(request: Request) -> float | None:
     check_host_memory(job.config)
     from runner.data.choices import prepare_choices
     from runner.inference.codec import Codec
-    from runner.inference.inputs import named_prompts
+    from runner.inference.prompts import named_prompts
     from runner.job.train import train
     from runner.train.callbacks.users import callback_classes
 

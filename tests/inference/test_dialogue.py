@@ -7,8 +7,7 @@ from runner.__main__ import main
 from runner.config.generate import GenerateConfig
 from runner.errors import InputError
 from runner.inference.codec import Codec
-from runner.inference.dialogue import word_spacer
-from runner.inference.inputs import read_prompts
+from runner.inference.prompts import read_prompts, word_spacer
 from runner.tokenizers.tokenizer import byte_tokenizer
 from tests.support.generation import generate
 

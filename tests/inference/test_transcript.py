@@ -4,8 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders, models
 
-from runner.inference.codec import Codec
-from runner.inference.transcript import Transcript
+from runner.inference.codec import Codec, Transcript
 from runner.tokenizers.tokenizer import Tokenizer, byte_tokenizer
 
 BYTES = byte_tokenizer()
