@@ -16,7 +16,7 @@ from runner.tools.plan.estimate import estimates
 from runner.tools.plan.state import Slots
 from runner.train.optimizer import build_optimizer
 from tests.cuda.machine import GpuMachine, real_gpus
-from tests.cuda.test_training import syncs_of_a_step
+from tests.cuda.measuring import syncs_of_a_step
 from tests.support import on_ranks, tiny_config
 
 MICRO_BATCHES = 8

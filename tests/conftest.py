@@ -1,3 +1,5 @@
+"""The fixtures of several folders. Those that need `transformers` import it when used."""
+
 import gc
 import multiprocessing.forkserver
 import os
@@ -11,7 +13,10 @@ from runner.errors import InputError
 from runner.launch import local
 from runner.tracking.logs import set_up_console
 from runner.weights.sources.pretrained import fetch_weights
-from tests.support import ROOT, installing
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import ROOT, installing  # noqa: E402
 
 
 def pytest_configure():
@@ -79,10 +84,26 @@ def from_hub():
     return fetch
 
 
+@pytest.fixture(scope="module")
+def commits(tmp_path_factory):
+    from tests.support.hub import save_commits
+
+    return save_commits(tmp_path_factory)
+
+
+@pytest.fixture
+def hub(commits, tmp_path, monkeypatch):
+    """A stand-in for the hub, which serves two commits of one model."""
+    from tests.support.hub import serving
+
+    with serving(commits, tmp_path, monkeypatch) as server:
+        yield server
+
+
 @pytest.fixture(scope="session")
 def chat_model(tmp_path_factory):
     """A random Llama of 64 positions with a template in Gemma's style."""
-    from tests.support import chats, theirs  # these import transformers
+    from tests.support import chats, theirs
 
     folder = theirs.save_random("llama", tmp_path_factory.mktemp("chat_model"))
     return chats.save_tokenizer(folder, "gemma")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.exact.test_layouts import AWKWARD
+from tests.support.runs import AWKWARD
 
 pytestmark = pytest.mark.gpu
 

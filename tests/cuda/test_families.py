@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.cuda.test_training import RUN, syncs_of_a_step
-from tests.models.test_moe_extensions import MOE
+from tests.cuda.measuring import syncs_of_a_step
 from tests.support import assert_same_run, on_ranks, tiny_config, train
+from tests.support.runs import GPU_RUN, MOE
 
 pytestmark = pytest.mark.gpu
 
@@ -13,7 +13,7 @@ YARN = "model.rope.scaling=yarn model.rope.factor=4 model.rope.fraction=0.5"
 
 
 def test_they_train_as_on_the_cpu_and_the_bias_adds_no_host_sync(machine, tmp_path):
-    run = (*RUN, *MOE, *GEMMA.split(), *YARN.split())
+    run = (*GPU_RUN, *MOE, *GEMMA.split(), *YARN.split())
     found = machine.train(tmp_path / "gpu", *run, "parallel.tp=2")
     assert_same_run(found, train(tmp_path / "cpu", *run))
 

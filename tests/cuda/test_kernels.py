@@ -6,13 +6,9 @@ import torch.nn.functional as F
 
 from runner.kernels.decode_attention import attend_to_prefixes, suits_decode_kernel
 from runner.kernels.grouped_matmul import grouped_linear, has_grouped_kernel
-from tests.cuda.measuring import host_syncs
-from tests.cuda.test_training import syncs_of_a_step
-from tests.inference.test_sampling import check_mixed_rows
-from tests.kernels import test_document_attention as isolation
-from tests.kernels.test_norms import check_norm
-from tests.nn import test_head as head
-from tests.support import on_ranks, tiny_config
+from tests.cuda.measuring import host_syncs, syncs_of_a_step
+from tests.support import attention, on_ranks, tiny_config
+from tests.support.kernels import check_loss, check_mixed_rows, check_norm
 
 pytestmark = pytest.mark.gpu
 
@@ -22,13 +18,13 @@ pytestmark = pytest.mark.gpu
     [(torch.bfloat16, 8, 2**-7), (torch.bfloat16, 6, 2**-7), (torch.float32, 6, 1e-5)],
 )
 def test_isolated_documents_match_a_dense_mask(machine, dtype, head_size, tolerance):
-    errors = machine.call(isolation.errors_against_a_dense_mask, "cuda", dtype, head_size)
+    errors = machine.call(attention.errors_against_a_dense_mask, "cuda", dtype, head_size)
     assert max(errors) < tolerance
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 2**-7), (torch.float32, 1e-5)])
 def test_backward_uses_the_dropout_mask_of_forward(machine, dtype, tolerance):
-    machine.call(isolation.check_dropout, "cuda", dtype, tolerance)
+    machine.call(attention.check_dropout, "cuda", dtype, tolerance)
 
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -66,7 +62,7 @@ def test_each_row_of_a_batch_is_drawn_by_its_own_settings(machine):
 
 @pytest.mark.parametrize("tokens", [5, 600])
 def test_a_padded_vocabulary_matches_float64(machine, tokens):
-    machine.call(head.check_loss, "cuda", tokens)
+    machine.call(check_loss, "cuda", tokens)
 
 
 def check_grouped_linear(counts):
@@ -128,5 +124,5 @@ def test_pytorchs_own_loop_over_groups_counts_as_a_sync(machine):
 
 @pytest.mark.slow
 def test_blocks_compile_to_one_graph_for_any_documents_and_routing(machine):
-    config = tiny_config(*isolation.COMPILED, "device=cuda", "precision=bf16", "model.moe.top_k=4")
-    machine.call(on_ranks, isolation.check_compiled_blocks, config)
+    config = tiny_config(*attention.COMPILED, "device=cuda", "precision=bf16", "model.moe.top_k=4")
+    machine.call(on_ranks, attention.check_compiled_blocks, config)

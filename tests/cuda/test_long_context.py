@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from tests.cuda.test_training import RUN, TOLERANCE, syncs_of_a_step
+from tests.cuda.measuring import syncs_of_a_step
 from tests.kernels import test_windows as windows
 from tests.support import assert_same_run, on_ranks, tiny_config, train
+from tests.support.runs import GPU_RUN, GPU_TOLERANCE
 
 pytestmark = pytest.mark.gpu
 
@@ -22,9 +23,9 @@ def test_windows_and_split_sequences_give_the_cpus_results(machine, tmp_path):
     machine.call(on_ranks, windows.check_generation, config, 1e-3)
 
     trained = "model=llama", "model.kv_heads=2", "model.window=5", "data.isolate_documents=true"
-    run = *RUN, *trained, "precision=bf16"
+    run = *GPU_RUN, *trained, "precision=bf16"
     rows = machine.train(tmp_path / "gpu", *run, "parallel.cp=3", "ddp=fsdp")
-    assert_same_run(rows, train(tmp_path / "cpu", *run), TOLERANCE["bf16"])
+    assert_same_run(rows, train(tmp_path / "cpu", *run), GPU_TOLERANCE["bf16"])
     if len(machine.gpus) > 1:  # ranks that share a GPU wait for it at every collective
         config = tiny_config(*run, "device=cuda", "parallel.cp=2", "model.attention_dropout=0.1")
         assert [len(syncs) for syncs in machine.call(on_ranks, syncs_of_a_step, config)] == [1, 1]

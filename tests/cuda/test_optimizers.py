@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.cuda.test_training import syncs_of_a_step
+from tests.cuda.measuring import syncs_of_a_step
 from tests.support import assert_same_run, on_ranks, tiny_config, train
 
 pytestmark = pytest.mark.gpu

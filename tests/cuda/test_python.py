@@ -5,9 +5,9 @@ import torch
 
 from runner import api
 from runner.__main__ import main
-from tests.extension.test_float_inputs import KEYS
 from tests.support import assert_same_run, metrics, train
-from tests.tasks.test_choices import questions, write
+from tests.support.corpora import questions, write_records
+from tests.support.diffusion import KEYS
 
 pytestmark = pytest.mark.gpu
 
@@ -43,7 +43,7 @@ def loaded_outputs(run_dir, device):
 def test_the_python_features(machine, tmp_path):
     (tmp_path / "counter.py").write_text(CALLBACK)
     keys = ("model.layers=2", "train.steps=3", f"callbacks={tmp_path}/counter.py:Counter")
-    keys += (f"eval.choices.quiz={write(tmp_path / 'quiz.jsonl', questions(9))}",)
+    keys += (f"eval.choices.quiz={write_records(tmp_path / 'quiz.jsonl', questions(9))}",)
     machine.train(tmp_path / "gpu", *keys, "parallel.pp=2", "train.stop_at=2")
     assert_same_run(machine.train(tmp_path / "gpu", *keys), train(tmp_path / "cpu", *keys))
 

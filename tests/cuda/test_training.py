@@ -5,23 +5,13 @@ import torch
 
 from runner.__main__ import main
 from runner.assembly import get_model
-from runner.train.trainer import Trainer
-from tests.cuda.measuring import host_syncs
+from tests.cuda.measuring import syncs_of_a_step
 from tests.support import assert_same_run, metrics, on_ranks, tiny_config, train
-from tests.support.observing import some_samples
+from tests.support.runs import GPU_RUN, GPU_TOLERANCE
 
 pytestmark = pytest.mark.gpu
 
-RUN = (
-    "train.steps=4",
-    "eval.every=2",
-    "train.micro_batch=2",
-    "model.layers=2",
-    "model.dropout=0.1",
-)
 LLAMA = "model=llama model.kv_heads=2"
-# In half precision, two units in the last place: autocast and the CPU round at other points.
-TOLERANCE = {"fp32": 1e-4, "bf16": 2**-6, "fp16": 2**-9}
 # What is trained, how it is laid out, and the most GPUs that the ranks see.
 CASES = [
     ("precision=bf16 ema.decay=0.9", "parallel.dp=2 optim.zero=true", None),
@@ -59,31 +49,31 @@ def test_the_demo_trains_on_gpus_as_on_the_cpu(machine, gpus, demo_on_the_cpu, t
 
 @pytest.mark.parametrize(("trained", "layout", "gpus"), CASES)
 def test_a_resumed_run_on_gpus_matches_the_cpu(machine, trained, layout, gpus, tmp_path):
-    expected = train(tmp_path / "cpu", *RUN, *trained.split())
-    command = (tmp_path / "gpu", *RUN, *trained.split(), *layout.split())
+    expected = train(tmp_path / "cpu", *GPU_RUN, *trained.split())
+    command = (tmp_path / "gpu", *GPU_RUN, *trained.split(), *layout.split())
     machine.train(*command, "train.stop_at=2", gpus=gpus)
-    precision = next((name for name in TOLERANCE if name in trained), "fp32")
-    assert_same_run(machine.train(*command, gpus=gpus), expected, TOLERANCE[precision])
+    precision = next((name for name in GPU_TOLERANCE if name in trained), "fp32")
+    assert_same_run(machine.train(*command, gpus=gpus), expected, GPU_TOLERANCE[precision])
 
 
 def test_with_nothing_set_gpus_train_in_bf16(machine, tmp_path):
-    expected = train(tmp_path / "cpu", *RUN, "precision=bf16")
-    found = machine.train(tmp_path / "gpu", *RUN, "precision=auto", "parallel.pp=2")
-    assert_same_run(found, expected, TOLERANCE["bf16"])
+    expected = train(tmp_path / "cpu", *GPU_RUN, "precision=bf16")
+    found = machine.train(tmp_path / "gpu", *GPU_RUN, "precision=auto", "parallel.pp=2")
+    assert_same_run(found, expected, GPU_TOLERANCE["bf16"])
     assert "name: bf16" in (tmp_path / "gpu/config.yaml").read_text()
 
 
 def test_a_run_that_began_in_fp32_stays_in_it_on_gpus(machine, tmp_path):
-    expected = train(tmp_path / "cpu", *RUN)
-    train(tmp_path / "both", *RUN, "train.stop_at=2")
-    assert_same_run(machine.train(tmp_path / "both", *RUN, "precision=auto"), expected)
+    expected = train(tmp_path / "cpu", *GPU_RUN)
+    train(tmp_path / "both", *GPU_RUN, "train.stop_at=2")
+    assert_same_run(machine.train(tmp_path / "both", *GPU_RUN, "precision=auto"), expected)
 
 
 def test_a_checkpoint_moves_between_the_cpu_and_gpus(machine, tmp_path):
-    expected = train(tmp_path / "cpu", *RUN)
-    train(tmp_path / "both", *RUN, "train.stop_at=1")
-    machine.train(tmp_path / "both", *RUN, "train.stop_at=3", "parallel.tp=2")
-    assert_same_run(train(tmp_path / "both", *RUN), expected)
+    expected = train(tmp_path / "cpu", *GPU_RUN)
+    train(tmp_path / "both", *GPU_RUN, "train.stop_at=1")
+    machine.train(tmp_path / "both", *GPU_RUN, "train.stop_at=3", "parallel.tp=2")
+    assert_same_run(train(tmp_path / "both", *GPU_RUN), expected)
 
 
 def determinism(*_):
@@ -91,20 +81,13 @@ def determinism(*_):
 
 
 def test_a_deterministic_run_resumes_bit_for_bit(machine, tmp_path):
-    run = (*RUN, *LLAMA.split(), "precision=bf16", "parallel.dp=2", "train.deterministic=true")
+    run = (*GPU_RUN, *LLAMA.split(), "precision=bf16", "parallel.dp=2", "train.deterministic=true")
     run += ("model.attention_dropout=0.1", "model.moe.experts=2")
     machine.train(tmp_path / "resumed", *run, "train.stop_at=2")
     assert machine.train(tmp_path / "resumed", *run) == machine.train(tmp_path / "whole", *run)
     for asked in (True, False):
         config = tiny_config("device=cuda", f"train.deterministic={asked}")
         assert machine.call(on_ranks, determinism, config) == [asked]
-
-
-def syncs_of_a_step(mesh, config):
-    trainer = Trainer(config, get_model(config, mesh))
-    samples = some_samples(config, config.train.global_batch // mesh.dp.size)
-    trainer.update(trainer.backward(samples))
-    return host_syncs(lambda: trainer.update(trainer.backward(samples)))
 
 
 @pytest.mark.parametrize(

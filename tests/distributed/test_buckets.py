@@ -11,8 +11,8 @@ from runner.distributed.mesh import Mesh
 from runner.errors import InputError
 from runner.models.providers import provider_of
 from runner.train.trainer import Trainer
-from tests.distributed.test_gradients import uneven_samples
 from tests.support import on_ranks, refusal, tiny, tiny_config
+from tests.support.steps import uneven_samples
 
 
 def held_share(config, rank, wanted):

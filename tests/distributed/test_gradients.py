@@ -1,32 +1,11 @@
 """Raw gradients and their norm against plain PyTorch. Adam and clipping would hide scale errors."""
 
-import numpy as np
 import pytest
 import torch
 
-from runner.assembly import get_model
-from runner.train.clipping import clip_grad_norm
-from runner.train.trainer import Trainer
-from tests.support import assemble, on_ranks, pieces, tiny_config
+from tests.support import assemble, on_ranks, tiny_config
 from tests.support.plain_gpt import loss_and_gradients
-
-
-def uneven_samples(vocabulary):
-    generator = np.random.default_rng(0)
-    tokens, labels = generator.integers(vocabulary, size=(2, 12, 16))
-    labels[generator.random(labels.shape) < np.linspace(0, 0.9, 12)[:, None]] = -100
-    labels[2:4] = -100  # a whole micro-batch
-    return {"tokens": tokens, "labels": labels, "sample_ids": np.arange(12)}
-
-
-def one_step(mesh, config):
-    model = get_model(config, mesh)
-    samples = uneven_samples(config.model.vocab_size)
-    mine = {name: np.split(array, mesh.dp.size)[mesh.dp.rank] for name, array in samples.items()}
-    found = Trainer(config, model).backward(mine)
-    raw = pieces(model.trainable, lambda shard: shard.grad * found.unscale)
-    clip_grad_norm(model.trainable, found.norm, config.clip, found.unscale)
-    return found, pieces(model.shards), raw, pieces(model.trainable, lambda shard: shard.grad)
+from tests.support.steps import one_step, uneven_samples
 
 
 @pytest.mark.parametrize(

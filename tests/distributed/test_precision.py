@@ -4,9 +4,9 @@ import torch
 from runner.assembly import get_model
 from runner.pipeline.pipeline import P2P
 from runner.train.trainer import Trainer
-from tests.distributed.test_gradients import one_step, uneven_samples
 from tests.support import assemble, on_ranks, tiny_config
 from tests.support.plain_gpt import loss_and_gradients
+from tests.support.steps import one_step, uneven_samples
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ import torch
 from runner.assembly import get_model
 from runner.models.families.gpt import gpt
 from runner.train.trainer import Trainer
-from tests.distributed.test_gradients import uneven_samples
 from tests.support import assemble, on_ranks, pieces, tiny_config
+from tests.support.steps import uneven_samples
 
 
 class Sometimes(torch.nn.Module):

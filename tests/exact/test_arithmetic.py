@@ -13,9 +13,9 @@ from runner.exact.fixed_point import Accumulator, FixedPoint
 from runner.exact.guard import padded
 from runner.exact.norm import exact_norms
 from runner.train.ema import Ema
-from tests.distributed.test_gradients import one_step, uneven_samples
 from tests.support import assemble, on_ranks, tiny_config
 from tests.support.plain_gpt import loss_and_gradients
+from tests.support.steps import one_step, uneven_samples
 
 ONE_RANK = Mesh(ParallelConfig())
 

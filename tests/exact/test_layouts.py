@@ -3,13 +3,8 @@
 import pytest
 
 from tests.support import ROOT, train
+from tests.support.runs import AWKWARD
 
-# No width here is a multiple of a vector, and the learning rate amplifies any difference.
-AWKWARD = (
-    *("train.exact=true", "model.layers=2", "model.hidden=36", "model.head_size=10"),
-    *("model.ffn_hidden=50", "data.seq_len=13", "optim.lr=3e-2", "model.dropout=0.1"),
-    *("ema.decay=0.9", "train.steps=3", "train.global_batch=6"),
-)
 PALM = ROOT / "examples" / "palm"
 MODELS = {
     "gpt": ("model.attention_dropout=0.1", "model.z_loss=1e-3", "clip.norm_type=3"),

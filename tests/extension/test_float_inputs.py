@@ -10,13 +10,8 @@ import torch
 from runner import api
 from runner.__main__ import main
 from runner.config.references import load_reference
-from tests.support import ROOT, assert_same_run, metrics
-
-FOLDER = ROOT / "examples/diffusion"
-PRESET = ["--config-dir", str(FOLDER), "+exp=diffusion"]
-SMALL = [*PRESET, "model.layers=2", "model.hidden=32", "device=cpu"]
-# The 250 validation samples don't fill their last batch, on any of these layouts.
-KEYS = [*SMALL, "train.steps=6", "schedule.warmup_steps=2", "eval.every=3", "eval.batches=null"]
+from tests.support import assert_same_run, metrics
+from tests.support.diffusion import FOLDER, KEYS, SMALL
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,3 @@
-import math
-import random
 from collections import Counter
 
 import pytest
@@ -14,6 +12,7 @@ from runner.inference.sampling import draw_tokens
 from runner.inference.steps import SamplingParams
 from runner.kernels import cpu
 from runner.tokenizers.tokenizer import byte_tokenizer
+from tests.support.kernels import check_mixed_rows
 
 PROBS = torch.tensor([0.05, 0.4, 0.1, 0.3, 0.15])
 
@@ -44,42 +43,6 @@ def test_a_wide_nucleus_is_not_cut_short():
     logits = -torch.arange(4000) * 1e-6
     draws = [SamplingParams(1.0, top_p=0.5, seed=seed) for seed in range(100)]
     assert 1800 < draw_tokens(logits.expand(100, -1), draws).max() < 2001
-
-
-def draw_in_plain_python(logits, draw, device):
-    uniform = torch.rand(
-        len(logits), generator=torch.Generator(device).manual_seed(draw.seed), device=device
-    )
-    ranked = sorted(set(range(len(logits))) - set(draw.banned), key=lambda token: -logits[token])
-    if draw.temperature == 0:
-        return ranked[0]
-    weights = {t: math.exp(logits[t] / draw.temperature) for t in ranked[: draw.top_k or None]}
-    missing, nucleus = draw.top_p * sum(weights.values()), []
-    for token, weight in weights.items():
-        if missing > 0 or draw.top_p == 1:
-            nucleus.append(token)
-        missing -= weight
-    noise = (-uniform.log()).tolist()
-    return max(nucleus, key=lambda token: weights[token] / noise[token])
-
-
-def check_mixed_rows(device):
-    choose = random.Random(0)
-    logits = torch.randn(200, 700, generator=torch.Generator().manual_seed(0)) * 2
-    draws = [
-        SamplingParams(
-            temperature=choose.choice([0.0, 0.5, 1.0, 5.0]),
-            top_k=choose.choice([0, 0, 2, 40, 9999]),
-            top_p=choose.choice([1.0, 0.3, 0.95]),
-            seed=choose.getrandbits(64),
-            banned=choose.choice([(), (int(row.argmax()),)]),
-        )
-        for row in logits
-    ]
-    expected = [
-        draw_in_plain_python(*pair, device) for pair in zip(logits.tolist(), draws, strict=True)
-    ]
-    assert draw_tokens(logits.to(device), draws).tolist() == expected
 
 
 def test_ties_at_a_rows_top_k_dont_depend_on_the_other_rows():

@@ -18,8 +18,8 @@ from runner.pipeline.objective import Objective
 from runner.pipeline.pipeline import Pipeline
 from runner.tokenizers.tokenizer import byte_tokenizer
 from runner.train.trainer import Trainer
-from tests.kernels.test_document_attention import LLAMA, gradients, ids_of, samples_of
 from tests.support import assemble, on_ranks, pieces, tiny_config
+from tests.support.attention import LLAMA, gradients, ids_of, samples_of
 
 LENGTHS = [[1, 170, 3, 3, 90, 1, 32], [300], [150, 150]]
 # The window, how many of the last tokens have queries, and whether documents are isolated.

@@ -19,8 +19,7 @@ from tests.support.adapters import (
     save_adapter,
     save_base,
 )
-from tests.weights.test_hub import NAME, OLD
-from tests.weights.test_hub import hub as hub
+from tests.support.hub import NAME, OLD
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

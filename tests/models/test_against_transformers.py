@@ -7,17 +7,7 @@ import torch
 from runner.weights.exporting import as_transformers_has_them
 from tests.support import assemble, on_ranks, theirs
 from tests.support.jobs import gradients, logits, pretrained_job
-
-
-def uneven_samples(encoder_decoder):
-    generator = np.random.default_rng(0)
-    tokens, labels = generator.integers(theirs.VOCABULARY, size=(2, 4, 16))
-    samples = {"tokens": tokens, "sample_ids": np.arange(4)}
-    if encoder_decoder:
-        labels = labels[:, :14].copy()
-        samples["attention_mask"] = np.arange(16) < np.array([[16], [9], [1], [12]])
-    labels[np.arange(labels.shape[1]) >= np.array([[16], [5], [0], [11]])] = -100
-    return samples | {"labels": labels}
+from tests.support.theirs import uneven_samples
 
 
 @pytest.mark.slow

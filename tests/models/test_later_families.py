@@ -16,10 +16,10 @@ from runner.job.build import start_model
 from runner.models.huggingface.architecture import MismatchError
 from runner.models.huggingface.conversion import fields_of
 from runner.weights.exporting import as_transformers_has_them
-from tests.models.test_against_transformers import uneven_samples
 from tests.support import assemble, assert_same_run, on_ranks, theirs, tiny_config, train
+from tests.support.exports import assert_bit_equal, export, tensors_in
 from tests.support.jobs import gradients, job_of, logits, pretrained_job
-from tests.weights.test_export import assert_bit_equal, export, tensors_in
+from tests.support.theirs import uneven_samples
 
 pytestmark = pytest.mark.slow
 

@@ -15,19 +15,8 @@ from runner.nn.batch import Batch
 from runner.pipeline.objective import Objective
 from runner.train.trainer import Trainer
 from tests.support import assert_same_run, last_checkpoint, saved_tensors, tiny, tiny_config, train
+from tests.support.runs import MOE
 
-MOE = (
-    "model=qwen3",
-    "model.layers=3",
-    "model.kv_heads=1",
-    "model.ffn_hidden=24",
-    "model.moe.experts=4",
-    "model.moe.ffn_hidden=10",
-    "model.moe.shared_experts=2",
-    "model.moe.dense_layers=1",
-    "model.moe.balance=bias",
-    "model.moe.bias_rate=0.01",
-)
 BIAS = "blocks.{}.mlp.router.bias"
 
 

@@ -17,7 +17,6 @@ from runner.errors import InputError
 from runner.job.layer_checks import check_cp_split
 from runner.nn.context import chunks_by_rank
 from runner.train.trainer import Trainer
-from tests.kernels.test_document_attention import LLAMA, samples_of
 from tests.support import (
     ROOT,
     assemble,
@@ -29,6 +28,7 @@ from tests.support import (
     tiny_config,
     train,
 )
+from tests.support.attention import LLAMA, samples_of
 
 EVERYTHING = (*LLAMA, "model.window=5", "model.dropout=0.1", "model.moe.experts=4")
 PALM = ROOT / "examples/palm"

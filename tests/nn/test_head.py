@@ -3,12 +3,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from runner.config.parallel import ParallelConfig
-from runner.distributed.mesh import Mesh
 from runner.kernels import cpu
 from runner.nn import head
 from runner.nn.batch import IGNORE, Batch
 from tests.support import on_ranks, tiny_config
+from tests.support.kernels import check_loss
 
 
 @pytest.mark.parametrize("onednn", [False, True])
@@ -18,29 +17,6 @@ def test_a_loss_in_several_chunks_matches_float64(onednn, monkeypatch):
     monkeypatch.setattr(cpu, "_mkl_is_slow", lambda: onednn)
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 0)
     check_loss("cpu", head.MIN_CHUNK_TOKENS - 50)
-
-
-def check_loss(device, tokens):
-    torch.manual_seed(0)
-    layer = head.VocabParallelHead(501, 32, Mesh(ParallelConfig()))
-    layer.weight = torch.nn.Parameter(torch.randn(501, 32).to(device))
-    x = torch.randn(3, tokens, 32).to(device).requires_grad_()
-    labels = torch.randint(501, x.shape[:2]).to(device)
-    labels[:, ::7] = IGNORE
-
-    def with_gradients(loss):
-        return [loss, *torch.autograd.grad(loss / 3, [x, layer.weight])]
-
-    logits = F.linear(x.double(), layer.weight.double()).flatten(0, 1)
-    expected = F.cross_entropy(logits, labels.flatten(), ignore_index=IGNORE, reduction="sum")
-    for ours, exact in zip(with_gradients(layer(x, labels)), with_gradients(expected), strict=True):
-        assert (ours - exact).norm() <= 1e-5 * exact.norm()
-
-    batch = Batch({})
-    batch.loss_by_token = True
-    by_token = F.cross_entropy(logits, labels.flatten(), ignore_index=IGNORE, reduction="none")
-    for ours, exact in ((layer(x, labels, batch).flatten(), by_token), (layer(x, None), logits)):
-        assert (ours.view(exact.shape) - exact).norm() <= 1e-5 * exact.norm()
 
 
 def capped_losses(mesh, config, weight, x, labels):

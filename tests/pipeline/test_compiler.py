@@ -8,9 +8,9 @@ import torch
 from runner.assembly import get_model
 from runner.nn.batch import Batch
 from runner.train.trainer import Trainer
-from tests.distributed.test_gradients import one_step
 from tests.support import assemble, on_ranks, pieces, tiny_config
 from tests.support.observing import some_samples
+from tests.support.steps import one_step
 
 pytestmark = pytest.mark.slow
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import struct
 from pathlib import Path
 
@@ -66,3 +67,21 @@ def hub_tokenizer(name):
         if os.environ.get("LOCKSTEP_REQUIRE_ALL") == "1":
             raise
         pytest.skip(f"can't download {name}: {error}")
+
+
+def questions(count=23):
+    """Some contexts are empty, too long, or end in spaces. Characters aren't bytes."""
+    draw = random.Random(0)
+
+    def text(lengths):
+        return "".join(draw.choices("abcdé  ", k=draw.choice(lengths)))
+
+    return [
+        {"context": text([0, 3, 9, 70]), "choices": choices, "answer": draw.randrange(len(choices))}
+        for choices in ([text([1, 2, 4]) for _ in range(draw.randint(2, 4))] for _ in range(count))
+    ]
+
+
+def write_records(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -136,3 +137,14 @@ def mean_loss(model, samples):
     if model.config.is_encoder_decoder:
         return model(tokens, torch.tensor(samples["attention_mask"]), labels=labels).loss
     return torch.nn.functional.cross_entropy(model(tokens).logits.flatten(0, 1), labels.flatten())
+
+
+def uneven_samples(encoder_decoder):
+    generator = np.random.default_rng(0)
+    tokens, labels = generator.integers(VOCABULARY, size=(2, 4, 16))
+    samples = {"tokens": tokens, "sample_ids": np.arange(4)}
+    if encoder_decoder:
+        labels = labels[:, :14].copy()
+        samples["attention_mask"] = np.arange(16) < np.array([[16], [9], [1], [12]])
+    labels[np.arange(labels.shape[1]) >= np.array([[16], [5], [0], [11]])] = -100
+    return samples | {"labels": labels}

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import random
 
 import numpy as np
 import pyarrow.parquet
@@ -18,32 +17,15 @@ from runner.pipeline.pipeline import Pipeline
 from runner.tokenizers.tokenizer import byte_tokenizer
 from runner.train.choice_scoring import log_likelihoods
 from tests.support import on_ranks, refusal, tiny, tiny_config
+from tests.support.corpora import questions, write_records
 from tests.support.theirs import save_random
 
 METRICS = ("eval/quiz/accuracy", "eval/quiz/accuracy_norm")
 
 
-def questions(count=23):
-    """Some contexts are empty, too long, or end in spaces. Characters aren't bytes."""
-    draw = random.Random(0)
-
-    def text(lengths):
-        return "".join(draw.choices("abcdé  ", k=draw.choice(lengths)))
-
-    return [
-        {"context": text([0, 3, 9, 70]), "choices": choices, "answer": draw.randrange(len(choices))}
-        for choices in ([text([1, 2, 4]) for _ in range(draw.randint(2, 4))] for _ in range(count))
-    ]
-
-
-def write(path, records):
-    path.write_text("".join(json.dumps(record) + "\n" for record in records))
-    return path
-
-
 @pytest.fixture(scope="module")
 def quiz(tmp_path_factory):
-    return write(tmp_path_factory.mktemp("choices") / "quiz.jsonl", questions())
+    return write_records(tmp_path_factory.mktemp("choices") / "quiz.jsonl", questions())
 
 
 @torch.no_grad()
@@ -68,7 +50,7 @@ def test_accuracies_equal_those_of_a_plain_loop(kind, tmp_path):
     command = ["task=eval", f"model.pretrained={tmp_path}", "data.split=[1,0,0]"]
     for name, answers in zip(METRICS, best, strict=True):  # so that every single pick counts
         records = [q | {"answer": int(a)} for q, a in zip(records, answers, strict=True)]
-        file, out = write(tmp_path / "quiz.jsonl", records), tmp_path / "out.json"
+        file, out = write_records(tmp_path / "quiz.jsonl", records), tmp_path / "out.json"
         (row,) = api.run([*command, f"eval.choices.quiz={file}", f"eval.out={out}"]).metrics
         assert row == dict(zip(METRICS, (best == answers).mean(1), strict=True))
         assert json.loads(out.read_text())[name] == 1
@@ -76,12 +58,12 @@ def test_accuracies_equal_those_of_a_plain_loop(kind, tmp_path):
 
 def test_a_resume_refuses_changed_questions(tmp_path, capfd):
     records = [{"context": "a", "choices": ["b", "c"], "answer": 0}]
-    file = write(tmp_path / "quiz.jsonl", records)
+    file = write_records(tmp_path / "quiz.jsonl", records)
     keys = tiny(f"run_dir={tmp_path}/run", f"eval.choices.quiz={file}", "train.steps=2")
     api.run([*keys, "train.stop_at=1"])
-    write(file, [records[0] | {"answer": 1}])
+    write_records(file, [records[0] | {"answer": 1}])
     assert "the content of eval.choices.quiz is different" in refusal(capfd, *keys)
-    write(file, records)
+    write_records(file, records)
     assert METRICS[0] in api.run(keys).metrics[-1]
 
 
@@ -97,7 +79,9 @@ def test_a_text_has_one_begin_token_if_the_tokenizer_adds_it(tmp_path):
     theirs.save_pretrained(tmp_path)
     texts = {"": ("", " c"), "ab": ("ab", " c"), "ab ": ("ab", "  c"), "<s>ab": ("ab", " c")}
     records = [{"context": context, "choices": ["c", "d"], "answer": 0} for context in texts]
-    loaded = api.load(tmp_path, [f"eval.choices.quiz={write(tmp_path / 'quiz.jsonl', records)}"])
+    loaded = api.load(
+        tmp_path, [f"eval.choices.quiz={write_records(tmp_path / 'quiz.jsonl', records)}"]
+    )
     (found,) = prepare_choices(loaded.config, loaded.tokenizer).values()
     for (row, _), (context, choice) in zip(found.rows, texts.values(), strict=True):
         tokens, scored = found.continuations[row]
@@ -167,7 +151,9 @@ def test_training_logs_what_eval_finds_and_is_not_disturbed(quiz, tmp_path):
 
 def test_every_format_gives_the_same_questions(tmp_path):
     records = questions()
-    write(tmp_path / "a.jsonl", [q | {"answer": str(q["answer"]), "id": 7} for q in records])
+    write_records(
+        tmp_path / "a.jsonl", [q | {"answer": str(q["answer"]), "id": 7} for q in records]
+    )
     (tmp_path / "a.json").write_text(json.dumps(records, indent=2), "utf-16")
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / "a.parquet")
     with (tmp_path / "a.csv").open("w", encoding="utf-8-sig", newline="") as file:
@@ -193,7 +179,9 @@ def test_every_format_gives_the_same_questions(tmp_path):
 )
 def test_a_bad_record_is_named_before_training(change, words, tmp_path):
     good = {"context": "c", "choices": ["a", "b"], "answer": 0}
-    file = write(tmp_path / "quiz.jsonl", [good, good | change if change else {"question": "q"}])
+    file = write_records(
+        tmp_path / "quiz.jsonl", [good, good | change if change else {"question": "q"}]
+    )
     with pytest.raises(api.InputError, match=f"quiz.jsonl, line 2: .*{words}"):
         api.run(tiny(f"run_dir={tmp_path}/run", f"eval.choices.quiz={file}"))
     assert not (tmp_path / "run").exists()

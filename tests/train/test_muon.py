@@ -12,7 +12,6 @@ from runner.distributed.mesh import Mesh
 from runner.train.muon import orthogonalize
 from runner.train.optimizer import Optimizer
 from runner.train.trainer import Trainer
-from tests.distributed.test_gradients import uneven_samples
 from tests.support import (
     ROOT,
     assemble,
@@ -28,6 +27,7 @@ from tests.support import (
 )
 from tests.support.observing import Sent, estimate_of, observe_step
 from tests.support.plain_gpt import loss_and_gradients
+from tests.support.steps import uneven_samples
 
 MUON = "optim.name=muon", "model.layers=2"
 AWKWARD = "model.hidden=36", "model.heads=2", "model.ffn_hidden=54"

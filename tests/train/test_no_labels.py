@@ -9,8 +9,8 @@ from runner.__main__ import main
 from runner.assembly import get_model
 from runner.distributed.mesh import Mesh
 from runner.train.trainer import Trainer
-from tests.distributed.test_gradients import uneven_samples
 from tests.support import metrics, tiny, tiny_config
+from tests.support.steps import uneven_samples
 
 
 def test_a_step_without_labels_moves_nothing():

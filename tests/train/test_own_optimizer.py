@@ -3,12 +3,9 @@
 import pytest
 import torch
 
-from runner.assembly import get_model
 from runner.checkpoint.manifest import Manifest
-from runner.distributed.mesh import Mesh
-from runner.train.trainer import Trainer
-from tests.distributed.test_gradients import uneven_samples
-from tests.support import last_checkpoint, refusal, saved_tensors, tiny, tiny_config, train
+from tests.support import last_checkpoint, refusal, saved_tensors, tiny, train
+from tests.support.steps import PLAIN_UPDATES, trainer_of, uneven_samples
 
 OPTIMIZERS = """
 import torch
@@ -21,7 +18,6 @@ def reordered(groups, config):
     parameters = [p for group in groups for p in group["params"]][::-1]
     return torch.optim.Adam([{"params": parameters[1::2]}, {"params": parameters[::2]}], config.lr)
 """
-PLAIN = "schedule.name=constant", "schedule.warmup_steps=0", "clip.max_norm=null"
 
 
 @pytest.fixture
@@ -30,13 +26,8 @@ def code(tmp_path):
     return tmp_path / "optimizers.py"
 
 
-def trainer_of(*overrides):
-    config = tiny_config("model.layers=1", *overrides)
-    return Trainer(config, get_model(config, Mesh(config.parallel)))
-
-
 def test_each_group_keeps_its_learning_rate(code):
-    trainer = trainer_of(f"optim.name={code}:two_rates", "optim.weight_decay=0", *PLAIN)
+    trainer = trainer_of(f"optim.name={code}:two_rates", "optim.weight_decay=0", *PLAIN_UPDATES)
     before = {shard: shard.value.clone() for shard in trainer.model.shards}
     gradients = trainer.backward(uneven_samples(257))
     raw = {shard: shard.grad * gradients.unscale for shard in before}

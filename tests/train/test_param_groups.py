@@ -7,8 +7,7 @@ from runner.__main__ import main
 from runner.assembly import get_model
 from runner.train.trainer import Trainer
 from tests.support import assemble, on_ranks, pieces, refusal, tiny, tiny_config, train
-from tests.train.test_own_optimizer import PLAIN, trainer_of
-from tests.train.test_updates import my_samples
+from tests.support.steps import PLAIN_UPDATES, my_samples, trainer_of
 
 GROUPS = (
     "optim.groups=[{match: head.output.*, lr_scale: 3}, {match: blocks.0.mlp.*, weight_decay: 2},"
@@ -42,7 +41,7 @@ def one_step(mesh, config):
 @pytest.mark.slow
 def test_the_first_match_wins_on_every_stage_and_under_any_name_of_a_tied_weight():
     layout = "model.layers=2", "parallel.pp=2", "parallel.dp=2", "optim.zero=true"
-    config = tiny_config("optim.name=sgd", "optim.lr=0.1", GROUPS, *PLAIN, *layout)
+    config = tiny_config("optim.name=sgd", "optim.lr=0.1", GROUPS, *PLAIN_UPDATES, *layout)
     before, grads, after = map(assemble, zip(*on_ranks(one_step, config), strict=True))
     for name, weight in before.items():
         scale, decay = 1, 0.1 if weight.dim() == 2 else 0
@@ -57,7 +56,7 @@ def test_the_first_match_wins_on_every_stage_and_under_any_name_of_a_tied_weight
 def test_groups_scale_muons_updates():
     changes = []
     for groups in ("[]", "[{match: '*.up.weight', lr_scale: 0.25}]"):
-        trainer = trainer_of("optim.name=muon", f"optim.groups={groups}", *PLAIN)
+        trainer = trainer_of("optim.name=muon", f"optim.groups={groups}", *PLAIN_UPDATES)
         before, _, after = (assemble([part]) for part in one_step(trainer.mesh, trainer.config))
         changes.append({name: after[name] - before[name] for name in before})
     changes[0]["blocks.0.mlp.up.weight"] *= 0.25

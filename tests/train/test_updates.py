@@ -11,7 +11,6 @@ from runner.checkpoint.manifest import Manifest
 from runner.config.training import LossScaleConfig
 from runner.train.skipping import LossScaler
 from runner.train.trainer import Trainer
-from tests.distributed.test_gradients import uneven_samples
 from tests.support import (
     assemble,
     last_checkpoint,
@@ -25,11 +24,7 @@ from tests.support import (
     train,
 )
 from tests.support.plain_gpt import loss_and_gradients
-
-
-def my_samples(mesh):
-    size = 12 // mesh.dp.size
-    return {k: v[mesh.dp.rank * size :][:size] for k, v in uneven_samples(257).items()}
+from tests.support.steps import my_samples, uneven_samples
 
 
 def weights_by_step(mesh, config, steps):

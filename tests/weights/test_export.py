@@ -9,26 +9,12 @@ from safetensors.torch import load_file
 from runner.__main__ import main
 from runner.tokenizers.tokenizer import byte_tokenizer
 from runner.weights.exporting import write_safetensors
-from runner.weights.sources.pretrained import fetch_weights
 from tests.support import last_checkpoint, refusal, saved_tensors, theirs, train
+from tests.support.exports import assert_bit_equal, export, tensors_in
 
 pytestmark = pytest.mark.slow
 
 TEXT = "Any checkpoint continues on any layout, café au lait. " * 3
-
-
-def export(out, *overrides):
-    assert main(["task=export", f"export.out={out}", *overrides]) == 0
-    return out
-
-
-def tensors_in(source):
-    files = fetch_weights(str(source))
-    return {name: tensor for file in files for name, tensor in load_file(file).items()}
-
-
-def assert_bit_equal(found, expected):
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("kind", theirs.MODELS)

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.support import refusal, train
+from tests.support.exports import export
 from tests.support.jobs import job_of
-from tests.weights.test_export import export
 
 pytestmark = pytest.mark.slow
 

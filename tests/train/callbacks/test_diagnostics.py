@@ -11,9 +11,9 @@ from runner.nn.batch import Batch
 from runner.train.callbacks.diagnostics import Diagnostics
 from runner.train.loop import Callback, Run, train_loop
 from runner.train.trainer import Trainer
-from tests.distributed.test_gradients import uneven_samples
 from tests.support import assert_same_run, tiny_config, train
 from tests.support.plain_gpt import loss_and_gradients
+from tests.support.steps import uneven_samples
 
 RUN = "model.layers=2", "train.steps=4", "optim.name=muon", "optim.eps=1e-4", "diagnostics.every=2"
 
