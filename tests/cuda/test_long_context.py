@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from tests.cuda.measuring import syncs_of_a_step
-from tests.kernels import test_windows as windows
-from tests.support import assert_same_run, on_ranks, tiny_config, train
+from tests.support import assert_same_run, on_ranks, tiny_config, train, windows
 from tests.support.runs import GPU_RUN, GPU_TOLERANCE
 
 pytestmark = pytest.mark.gpu
