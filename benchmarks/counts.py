@@ -13,7 +13,7 @@ from runner.config.family import family_named
 from runner.config.schema import Config
 from runner.tokenizers.tokenizer import byte_tokenizer
 from runner.tools.plan.estimate import estimates
-from runner.tools.plan.state import Slots
+from runner.tools.plan.state import OptimizerUsage
 from runner.train.optimizer import build_optimizer
 from tests.cuda.machine import GpuMachine, real_gpus
 from tests.cuda.measuring import syncs_of_a_step
@@ -89,7 +89,7 @@ def fsdp_memory(sizes: Sizes) -> dict[str, float]:
     for recompute in (False, "selective"):
         changes = {"parallel.dp": 8, "ddp.name": "fsdp", "train.recompute": recompute}
         config = llama(sizes, changes | {"train.compile": True})
-        slots = Slots.of(build_optimizer, config.optim)
+        slots = OptimizerUsage.of(build_optimizer, config.optim)
         (estimate,) = estimates([config], byte_tokenizer(), slots)
         name = f"FSDP at dp=8, {keys.spell('train.recompute', recompute)}: GiB by task=plan"
         figures[name] = sum(estimate.memory) / 2**30

@@ -1,4 +1,4 @@
-"""The `model.*` keys, with a section for each part. The defaults are GPT's; a family has its own."""
+"""The `model.*` keys, with a section for each part. The defaults are GPT's."""
 
 import functools
 import operator

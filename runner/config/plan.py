@@ -12,6 +12,8 @@ from runner.config.section import (
 )
 
 MOST_DEVICES = 1 << 17
+# The rest of a device is left for the CUDA context, NCCL and allocator fragmentation.
+USABLE_MEMORY = 0.9
 
 
 class PlanConfig(Section):

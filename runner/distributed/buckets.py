@@ -226,6 +226,14 @@ class Bucket:
         self._attach_gradients()
         return holdings
 
+    def weight_tensors(self) -> list[Tensor | None]:
+        """What it holds for the weights, for counting memory. Some may share their storage."""
+        return [self.master, self.weights]
+
+    def gradient_tensors(self) -> list[Tensor | None]:
+        """Likewise for the gradients, with the buffer of a running reduction."""
+        return [self.gradients, self.gradient_shard, self.decoded, self._reduced]
+
     def refresh(self) -> None:
         """Bring the weights that layers compute with up to date with the master weights."""
         if self.weights is not self.master:
@@ -382,6 +390,9 @@ class FsdpBucket(ZeroBucket):
         self._free_gradients()
         self.release_weights()
         return holdings
+
+    def weight_tensors(self) -> list[Tensor | None]:
+        return [*super().weight_tensors(), self._weight_shard]
 
     def refresh(self) -> None:
         self.release_weights()

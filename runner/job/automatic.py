@@ -2,12 +2,6 @@
 
 The choices replace `auto` in the job's config, so the ranks never see that value, and `config.yaml`
 and the checkpoints record them. On a CPU they are fp32 and eager mode.
-
-How many tokens a micro-batch should have on a GPU: enough to keep it busy, if those fit.
-
-Launching a block's kernels takes the host the same time at any size, so a narrow model needs more
-tokens than a wide one. The bytes here are rough, and so leave half of the spare memory unused.
-`task=plan` traces the real layers instead.
 """
 
 import importlib.util
@@ -26,6 +20,7 @@ import torch
 from runner.assembly import declared_tensors, flops_per_token
 from runner.config import batches, keys
 from runner.config.batches import GPU_MICRO_BATCH_TOKENS, Progress
+from runner.config.plan import USABLE_MEMORY
 from runner.config.schema import Config
 from runner.config.timeline import Timeline
 from runner.config.training import AUTOMATIC
@@ -35,58 +30,7 @@ from runner.kernels.precision import DTYPES
 from runner.launch.rank_info import rank_info_from_environment
 from runner.launch.ranks import agreed
 from runner.launch.rendezvous import expects_gpus
-from runner.tools.plan.hardware import USABLE_MEMORY
 from runner.train.callbacks.speed import peak_tflops_of
-
-# A block's forward and backward pass: 5 ms on an H100, several times what the host needs for it.
-BLOCK_FLOPS = 2.5e12
-MOST_TOKENS = 1 << 16
-
-
-def gpu_micro_batch_tokens(config: Config, memory: int) -> int:
-    """A power of two, for a rank that has `memory` bytes."""
-    block_flops_per_token = flops_per_token(config) / config.model.blocks / config.parallel.tp
-    wanted = min(max(BLOCK_FLOPS / block_flops_per_token, GPU_MICRO_BATCH_TOKENS), MOST_TOKENS)
-    spare = USABLE_MEMORY * memory - _state_bytes(config)
-    fitting = spare / 2 / _activation_bytes_per_token(config)
-    return 1 << (max(1, int(min(wanted, fitting))).bit_length() - 1)
-
-
-def _state_bytes(config: Config) -> float:
-    """A rank's weights, gradients, optimizer state and EMA."""
-    layout, ddp = config.parallel, config.ddp
-    itemsize, is_fsdp = DTYPES[config.precision.name].itemsize, ddp.name == "fsdp"
-    # For each weight: its copy in the compute dtype and its gradient; then the master weight,
-    # Adam's two moments and the EMA, which ZeRO shards. FSDP shards all of them.
-    for_passes, for_updates = itemsize + 4, 12 + 4 * (config.ema.decay is not None)
-    shards = (is_fsdp and ddp.shard_size) or layout.replicas if is_fsdp or config.optim.zero else 1
-    total = 0.0
-    for tensor in declared_tensors(config).values():
-        placement = placement_of(tensor)
-        ep = layout.ep if placement.expert else 1
-        own_shards = max(1, shards // ep)
-        used, updated = (itemsize, 0) if placement.frozen_base else (for_passes, for_updates)
-        if is_fsdp and not ddp.keep_gathered:
-            used, updated = 0, used + updated
-        total += tensor.numel() / ep * (used + updated / own_shards)
-    return total / (layout.tp * layout.pp)
-
-
-def _activation_bytes_per_token(config: Config) -> float:
-    """Of all blocks, since the first of pp stages holds pp micro-batches at once."""
-    model, moe, layout = config.model, config.model.moe, config.parallel
-    experts = moe.top_k + moe.shared_experts if moe.experts else 0
-    # The features that a block saves for backward, outside a tensor-parallel region and inside it.
-    outside = (5 + 2 * experts) * model.hidden
-    inside = 5 * model.heads * model.head_width
-    inside += (4 if model.gated else 2) * max(model.mlp_width, experts * model.expert_width)
-    if model.encoder_decoder:  # the bias of each score
-        inside += 2 * model.heads * config.data.seq_len
-    block = outside / (layout.tp if layout.sequence_parallel else 1) + inside / layout.tp
-    kept = model.hidden if config.train.recompute is True else block
-    working = 2 * block  # in the backward pass of one block
-    return DTYPES[config.precision.name].itemsize * (model.blocks * kept + working)
-
 
 log = logging.getLogger(__name__)
 
@@ -96,6 +40,9 @@ SHORTEST_COMPILED_RUN_S = 60
 # For estimating an eager run's time. A GPU whose peak isn't known is taken as a workstation's.
 EAGER_MFU, UNKNOWN_PEAK_TFLOPS = 0.3, 150
 EAGER_HOST_S = 1e-3  # to launch a block's forward and backward pass
+# A block's forward and backward pass: 5 ms on an H100, several times what the host needs for it.
+BLOCK_FLOPS = 2.5e12
+MAX_MICRO_BATCH_TOKENS = 1 << 16
 
 
 class Gpu(NamedTuple):
@@ -150,7 +97,7 @@ def _choices(config: Config, gpu: Gpu | None) -> Iterator[Choice]:
     is_decided = train.micro_batch or train.micro_batch_tokens or train.exact
     if gpu and trains and not is_decided and not (config.model.own_code or config.model.loss):
         reason = f"that suits the model and {gpu.memory / 2**30:.0f} GiB of memory"
-        tokens = gpu_micro_batch_tokens(config, gpu.memory)
+        tokens = _gpu_micro_batch_tokens(config, gpu.memory)
         yield (choice := Choice("train.micro_batch_tokens", tokens, reason))
         config = keys.replace(config, {choice.key: choice.value})
     if train.compile == "auto":
@@ -218,3 +165,55 @@ def _smallest_gpu(config: Config) -> Gpu:
     sharing = 1 if expects_gpus(config) else -(-ranks // count)
     oldest = min(gpus, key=lambda gpu: gpu.major)
     return Gpu(oldest.name, oldest.major, min(gpu.total_memory for gpu in gpus) // sharing)
+
+
+def _gpu_micro_batch_tokens(config: Config, memory: int) -> int:
+    """A power of two: enough to keep the GPU busy, if those fit in a rank's `memory` bytes.
+
+    Launching a block's kernels takes the host the same time at any size, so a narrow model needs
+    more tokens than a wide one. The bytes here are rough, and so leave half of the spare memory
+    unused. `task=plan` traces the real layers instead.
+    """
+    block_flops_per_token = flops_per_token(config) / config.model.blocks / config.parallel.tp
+    wanted = min(
+        max(BLOCK_FLOPS / block_flops_per_token, GPU_MICRO_BATCH_TOKENS), MAX_MICRO_BATCH_TOKENS
+    )
+    spare = USABLE_MEMORY * memory - _state_bytes(config)
+    fitting = spare / 2 / _activation_bytes_per_token(config)
+    return 1 << (max(1, int(min(wanted, fitting))).bit_length() - 1)
+
+
+def _state_bytes(config: Config) -> float:
+    """A rank's weights, gradients, optimizer state and EMA."""
+    layout, ddp = config.parallel, config.ddp
+    itemsize, is_fsdp = DTYPES[config.precision.name].itemsize, ddp.name == "fsdp"
+    # For each weight: its copy in the compute dtype and its gradient; then the master weight,
+    # Adam's two moments and the EMA, which ZeRO shards. FSDP shards all of them.
+    for_passes, for_updates = itemsize + 4, 12 + 4 * (config.ema.decay is not None)
+    shards = (is_fsdp and ddp.shard_size) or layout.replicas if is_fsdp or config.optim.zero else 1
+    total = 0.0
+    for tensor in declared_tensors(config).values():
+        placement = placement_of(tensor)
+        ep = layout.ep if placement.expert else 1
+        own_shards = max(1, shards // ep)
+        used, updated = (itemsize, 0) if placement.frozen_base else (for_passes, for_updates)
+        if is_fsdp and not ddp.keep_gathered:
+            used, updated = 0, used + updated
+        total += tensor.numel() / ep * (used + updated / own_shards)
+    return total / (layout.tp * layout.pp)
+
+
+def _activation_bytes_per_token(config: Config) -> float:
+    """Of all blocks, since the first of pp stages holds pp micro-batches at once."""
+    model, moe, layout = config.model, config.model.moe, config.parallel
+    experts = moe.top_k + moe.shared_experts if moe.experts else 0
+    # The features that a block saves for backward, outside a tensor-parallel region and inside it.
+    outside = (5 + 2 * experts) * model.hidden
+    inside = 5 * model.heads * model.head_width
+    inside += (4 if model.gated else 2) * max(model.mlp_width, experts * model.expert_width)
+    if model.encoder_decoder:  # the bias of each score
+        inside += 2 * model.heads * config.data.seq_len
+    block = outside / (layout.tp if layout.sequence_parallel else 1) + inside / layout.tp
+    kept = model.hidden if config.train.recompute is True else block
+    working = 2 * block  # in the backward pass of one block
+    return DTYPES[config.precision.name].itemsize * (model.blocks * kept + working)

@@ -1,21 +1,15 @@
-"""Finding out whether a user's own last layer computes the cross-entropy.
+"""Checking a user's own layers against what the layout and the metrics assume of them.
 
-Running a copy of a user's layer on a short batch, in fp32.
+Before the first pass, a copy of each layer runs on a short batch in fp32. It has random weights,
+as a layer's own may start at zero and hide what it does.
 
-The copy has random weights, as a layer's own may start at zero and hide what it does.
+    check_tp_split   unsplit, and split over the real tp ranks. Between a column-parallel and a
+                     row-parallel layer a rank has only its own features, so `up(x).chunk(2, -1)`
+                     pairs other features at each tp size.
+    check_cp_split   on a whole sequence and on parts of it, as a cp rank sees only its own tokens.
+                     Attention is replaced by a function of each position alone.
 
-Finding out whether a user's own layers can run under context parallelism.
-
-Outside attention, a cp rank sees only its own tokens. So a copy of each layer runs on a short
-sequence, whole and in parts, with attention replaced by a function of each position alone.
-
-Finding out whether a user's own layers are the same model under tensor parallelism.
-
-Between a column-parallel and a row-parallel layer a rank has only its own features, so
-`up(x).chunk(2, -1)` pairs other features at each tp size. A copy of each layer therefore runs
-unsplit, and then split over the real tp ranks with the same weights.
-
-Refusing a user's layers that would be another model on this layout than in one process.
+During evaluation, `HeadCheck` finds out whether the last layer's loss is the cross-entropy.
 """
 
 import functools
@@ -46,151 +40,29 @@ from runner.pipeline.stage import Activations
 from runner.train.objectives.base import objective_of
 
 TOLERANCE = 1e-3  # relative to the largest value
+MAX_TP_PROBE_TOKENS = 256  # shorter sequences keep their length, on which a layer may count
+CP_PROBE_TOKENS = 61  # a prime, so that no other dimension is mistaken for the sequence
 
 Call = Callable[[Activations, Batch], Activations]
 
 
-def short_batch(example: Batch, length: int, config: Config, generator: torch.Generator) -> Batch:
-    """`example`, cut or repeated to a whole sequence of `length`, with random ids and labels."""
-    device = example.inputs.device
-    first = torch.arange(length, device=device) % example.inputs.size(1)
-    fields = select_tokens(example, first).with_fields(mask=None, positions=first[None]).fields
-    if "tokens" in fields:
-        shape = (2, *fields["tokens"].shape)
-        tokens, labels = torch.randint(config.model.vocabulary, shape, generator=generator)
-        labels[:, 1::5] = IGNORE
-        fields |= {"tokens": tokens.to(device), "labels": labels.to(device)}
-    return Batch(fields)
+def check_split_before_first_pass(model: Model, config: Config) -> None:
+    """The checks wait for a real micro-batch, since layers may read any of the samples' fields."""
 
+    def check_cp(_: nn.Module, inputs: tuple[object, Batch]) -> None:
+        if inputs[1].part is not None:  # decoding doesn't split sequences
+            cp_hook.remove()
+            check_cp_split(config, inputs[1])
 
-def random_weights(
-    layer: nn.Module, device: torch.device, generator: torch.Generator
-) -> dict[str, Tensor]:
-    """Each matrix is a strided view of one short vector, so even a large layer takes no memory."""
-    weights = {}
-    for name, parameter in layer.named_parameters():
-        shape, values = parameter.shape, torch.rand(sum(parameter.shape) + 1, generator=generator)
-        values = (values - 0.5) * math.sqrt(12 / shape[-1]) if len(shape) > 1 else values + 0.5
-        weights[name] = values.to(device).as_strided(shape, [1] * len(shape))
-    return weights
+    def check_tp(_: nn.Module, inputs: tuple[object, Batch]) -> None:
+        tp_hook.remove()
+        check_tp_split(config, inputs[1], model.mesh)
 
-
-def with_weights(layer: nn.Module, weights: Mapping[str, Tensor], device: torch.device) -> Call:
-    """`layer` as a function that uses `weights`, and leaves its input alone."""
-    state = {name: buffer.to(device) for name, buffer in layer.named_buffers()} | dict(weights)
-
-    def call(x: Activations, batch: Batch) -> Activations:
-        given = x.clone() if isinstance(x, Tensor) else tuple(t.clone() for t in x)
-        return cast(Activations, functional_call(layer, state, (given, batch)))
-
-    return call
-
-
-def with_loss(layer: nn.Module, head: Call, objective: Objective) -> Call:
-    """The last layer, and the loss that it is trained on."""
-
-    def call(x: Activations, batch: Batch) -> Tensor:
-        bound = cast(Callable[..., Tensor], functools.partial(head, x))
-        return objective.compute(LastLayer(layer, bound, training=True), batch)
-
-    return call
-
-
-def is_close(found: Tensor, expected: Tensor) -> bool:
-    if found.shape != expected.shape:
-        return False
-    found, expected = found.float(), expected.float()
-    allowed = TOLERANCE * expected.nan_to_num(0, 0, 0).abs().max().item()
-    return torch.allclose(found, expected, rtol=0, atol=allowed, equal_nan=True)
-
-
-PROBE_TOKENS = 61  # a prime, so that no other dimension is mistaken for the sequence
-
-
-@torch.no_grad()
-def check_cp_split(config: Config, example: Batch) -> None:
-    """Raise if a layer, or `model.loss`, gives other results on parts of a sequence."""
-    mesh = Mesh(ParallelConfig(), device=example.inputs.device)
-    layers, objective = describe(config, mesh), objective_of(config, mesh)
-    generator = torch.Generator().manual_seed(0)
-    batch = short_batch(example, PROBE_TOKENS, config, generator)
-    x: Activations = batch.inputs
-    for index, (name, layer) in enumerate(layers.items()):
-        call = with_weights(layer, random_weights(layer, mesh.device, generator), mesh.device)
-        if index == len(layers) - 1 and "tokens" in batch.fields:
-            name += f" with model.loss={config.model.loss}" if config.model.loss else ""
-            call = with_loss(layer, call, objective)
-        try:
-            _set_up(layer, call, x, batch)
-            x, problem = _compare(call, x, batch)
-        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
-            first_line = str(error).partition("\n")[0]
-            problem = f"fails on a part of a sequence ({first_line})"
-        if problem:
-            raise InputError(
-                f"parallel.cp={config.parallel.cp} gives each rank only some of a sequence's "
-                f"tokens, but the layer {name} {problem}. It mixes positions outside "
-                "api.Attention, or doesn't take them from batch.positions; change that, or try "
-                "parallel.cp=1"
-            )
-
-
-def _set_up(layer: nn.Module, call: Call, x: Activations, batch: Batch) -> None:
-    """Make attention position-wise. A user's modules train, unless that makes them random."""
-    for module in layer.modules():
-        module.training = not type(module).__module__.startswith(("runner.", nn.Dropout.__module__))
-        if isinstance(module, Attention) and type(module).mix_positions is Attention.mix_positions:
-            module.mix_positions = _each_position_alone  # type: ignore[method-assign]
-    once, again = (_results(call, x, batch) for _ in range(2))
-    if not all(map(is_close, once, again)):
-        layer.eval()
-
-
-def _each_position_alone(query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
-    """It depends on each token's index, so a layer that reorders tokens around it is noticed."""
-    if query.size(2) != batch.inputs.size(1):
-        raise ValueError("it attends over another sequence than the batch's")
-    indices = batch.part.indices if batch.part else torch.arange(query.size(2), device=key.device)
-    others = (key + value).repeat_interleave(query.size(1) // key.size(1), 1)
-    return (query + others) * indices.cos()[:, None]
-
-
-def _compare(call: Call, x: Activations, batch: Batch) -> tuple[Activations, str]:
-    """The layer's output, and what is wrong with it."""
-    length = batch.inputs.size(1)
-    indices = torch.arange(length, device=batch.inputs.device)
-    third = length // 3  # the parts differ in length, and one has a gap, as on a cp rank
-    parts = [
-        torch.cat([indices[:third], indices[2 * third :]]),
-        indices[third : 2 * third],
-    ]
-
-    def cut(tensor: Tensor, part: Tensor) -> Tensor:
-        return tensor[:, part] if tensor.shape[1:2] == (length,) else tensor
-
-    output, whole = call(x, batch.with_fields()), _results(call, x, batch)
-    by_part = []
-    for part in parts:
-        given = cut(x, part) if isinstance(x, Tensor) else tuple(cut(t, part) for t in x)
-        by_part.append(_results(call, given, select_tokens(batch, part)))
-    for expected, *found in zip(whole, *by_part, strict=True):
-        if expected.dim() == 0:
-            if not is_close(torch.stack(found).sum(), expected):
-                return output, "has a loss that is not a sum over the tokens"
-        elif not all(is_close(t, cut(expected, p)) for t, p in zip(found, parts, strict=True)):
-            return output, "gives other results on a part of a sequence than on the whole"
-    return output, ""
-
-
-def _results(call: Call, x: Activations, batch: Batch) -> Sequence[Tensor]:
-    """The outputs, then the auxiliary losses."""
-    batch = batch.with_fields()
-    batch.losses = losses = list[Tensor]()
-    output = call(x, batch)
-    return [*([output] if isinstance(output, Tensor) else output), *(v.sum() for v in losses)]
-
-
-MOST_TOKENS = 256  # shorter sequences keep their length, on which a layer may count
+    first_stage = model.stages()[0]
+    if config.parallel.cp > 1 and (config.model.own_code or config.model.loss):
+        cp_hook = first_stage.register_forward_pre_hook(check_cp)
+    if config.parallel.tp > 1 and config.model.own_code:
+        tp_hook = first_stage.register_forward_pre_hook(check_tp)
 
 
 @torch.no_grad()
@@ -203,16 +75,16 @@ def check_tp_split(config: Config, example: Batch, mesh: Mesh) -> None:
     layers = describe(config, Mesh(ParallelConfig(), device=device))
     split_layers = describe(config, tp_mesh)
     generator = torch.Generator().manual_seed(0)
-    length = min(config.data.seq_len, MOST_TOKENS)
-    batch = short_batch(example, length + -length % layout.sequence_unit, config, generator)
+    length = min(config.data.seq_len, MAX_TP_PROBE_TOKENS)
+    batch = _short_batch(example, length + -length % layout.sequence_unit, config, generator)
     split_batch = batch.with_fields()
     x: Activations = batch.inputs
     split_x = x
-    for name in _up_to_last_of_users(layers):
+    for name in _through_last_user_layer(layers):
         layer, split_layer = layers[name].eval(), split_layers[name].eval()
-        weights = random_weights(layer, device, generator)
-        unsplit = with_weights(layer, weights, device)
-        split = with_weights(split_layer, _own_parts(weights, split_layer, name, mesh), device)
+        weights = _random_weights(layer, device, generator)
+        unsplit = _with_weights(layer, weights, device)
+        split = _with_weights(split_layer, _shard_weights(weights, split_layer, name, mesh), device)
         try:
             x, again = unsplit(x, batch), unsplit(x, batch)
         except Exception:
@@ -220,12 +92,77 @@ def check_tp_split(config: Config, example: Batch, mesh: Mesh) -> None:
         if _on_any_rank(not _tensors(x), mesh):
             return
         split_x, differs = _compare_with_whole(split(split_x, split_batch), x, tp_mesh)
-        is_random = not all(map(is_close, _tensors(x), _tensors(again)))
+        is_random = not all(map(_is_close, _tensors(x), _tensors(again)))
         if _on_any_rank(differs and not is_random, mesh):
-            raise InputError(_explanation(name, mesh))
+            raise InputError(_tp_advice(name, mesh))
 
 
-def _up_to_last_of_users(layers: Mapping[str, nn.Module]) -> list[str]:
+@torch.no_grad()
+def check_cp_split(config: Config, example: Batch) -> None:
+    """Raise if a layer, or `model.loss`, gives other results on parts of a sequence."""
+    mesh = Mesh(ParallelConfig(), device=example.inputs.device)
+    layers, objective = describe(config, mesh), objective_of(config, mesh)
+    generator = torch.Generator().manual_seed(0)
+    batch = _short_batch(example, CP_PROBE_TOKENS, config, generator)
+    x: Activations = batch.inputs
+    for index, (name, layer) in enumerate(layers.items()):
+        call = _with_weights(layer, _random_weights(layer, mesh.device, generator), mesh.device)
+        if index == len(layers) - 1 and "tokens" in batch.fields:
+            name += f" with model.loss={config.model.loss}" if config.model.loss else ""
+            call = _with_loss(layer, call, objective)
+        try:
+            _make_position_wise(layer, call, x, batch)
+            x, problem = _compare_with_parts(call, x, batch)
+        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+            first_line = str(error).partition("\n")[0]
+            problem = f"fails on a part of a sequence ({first_line})"
+        if problem:
+            raise InputError(
+                f"parallel.cp={config.parallel.cp} gives each rank only some of a sequence's "
+                f"tokens, but the layer {name} {problem}. It mixes positions outside "
+                "api.Attention, or doesn't take them from batch.positions; change that, or try "
+                "parallel.cp=1"
+            )
+
+
+class HeadCheck:
+    """Compares each loss of the last layer with the cross-entropy of that layer's logits."""
+
+    def __init__(self, model: Model, config: ModelConfig) -> None:
+        self.mesh, self.agrees, stage = model.mesh, True, model.stages()[-1]
+        self.tolerance = 1e-4 if stage.dtype == torch.float32 else 1e-2
+        head = stage.layers[-1]
+        if stage.last and config.provider and not config.objective and type(head) is not Head:
+            head.register_forward_hook(self._compare_with_parts)
+
+    def is_cross_entropy(self) -> bool:
+        """Whether all losses so far have agreed. All ranks must call it."""
+        return all(self.mesh.host.all_gather_object(self.agrees))
+
+    def _compare_with_parts(
+        self, head: nn.Module, inputs: tuple[Activations, Batch], loss: Tensor
+    ) -> None:
+        x, batch = inputs
+        if batch.labels is None or not self.agrees:
+            return
+        try:
+            logits = head(x, batch.with_fields(labels=None)).flatten(0, -2).float()
+            labels = batch.labels.flatten()
+            # On a GPU, a label outside the logits would fail as a device-side assertion.
+            self.agrees = bool(labels.max() < logits.shape[-1]) and torch.allclose(
+                F.cross_entropy(logits, labels, ignore_index=IGNORE, reduction="sum"),
+                loss.float(),
+                rtol=self.tolerance,
+                atol=self.tolerance,
+                equal_nan=True,
+            )
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:
+            self.agrees = False  # it needs labels, or its output isn't logits over their classes
+
+
+def _through_last_user_layer(layers: Mapping[str, nn.Module]) -> list[str]:
     """The built-in head is often the largest layer, and no layer of the user's needs its output."""
     names = list(layers)
     while names and all(
@@ -235,7 +172,7 @@ def _up_to_last_of_users(layers: Mapping[str, nn.Module]) -> list[str]:
     return names
 
 
-def _own_parts(
+def _shard_weights(
     weights: Mapping[str, Tensor], split_layer: nn.Module, layer_name: str, mesh: Mesh
 ) -> dict[str, Tensor]:
     parts = {}
@@ -265,20 +202,16 @@ def _compare_with_whole(
         if ours.shape != expected.shape and expected.dim() > SEQUENCE:
             expected = own_positions(expected, mesh)
         is_comparable = ours.shape == expected.shape
-        differs |= is_comparable and not is_close(ours, expected)
+        differs |= is_comparable and not _is_close(ours, expected)
         inputs.append(expected if is_comparable else ours)
     return inputs[0] if isinstance(found, Tensor) else tuple(inputs), differs
-
-
-def _tensors(x: Activations) -> tuple[Tensor, ...]:
-    return (x,) if isinstance(x, Tensor) else tuple(x)
 
 
 def _on_any_rank(condition: bool, mesh: Mesh) -> bool:
     return bool(mesh.tp.all_reduce_(torch.tensor([float(condition)], device=mesh.device)))
 
 
-def _explanation(name: str, mesh: Mesh) -> str:
+def _tp_advice(name: str, mesh: Mesh) -> str:
     positions = (
         " Elsewhere, parallel.sequence_parallel gives it only a part of the sequence, so it can't "
         "mix positions there."
@@ -292,55 +225,111 @@ def _explanation(name: str, mesh: Mesh) -> str:
     )
 
 
-def check_split_before_first_pass(model: Model, config: Config) -> None:
-    """The checks wait for a real micro-batch, since layers may read any of the samples' fields."""
-
-    def check_cp(_: nn.Module, inputs: tuple[object, Batch]) -> None:
-        if inputs[1].part is not None:  # decoding doesn't split sequences
-            cp_hook.remove()
-            check_cp_split(config, inputs[1])
-
-    def check_tp(_: nn.Module, inputs: tuple[object, Batch]) -> None:
-        tp_hook.remove()
-        check_tp_split(config, inputs[1], model.mesh)
-
-    first_stage = model.stages()[0]
-    if config.parallel.cp > 1 and (config.model.own_code or config.model.loss):
-        cp_hook = first_stage.register_forward_pre_hook(check_cp)
-    if config.parallel.tp > 1 and config.model.own_code:
-        tp_hook = first_stage.register_forward_pre_hook(check_tp)
+def _make_position_wise(layer: nn.Module, call: Call, x: Activations, batch: Batch) -> None:
+    """Make attention position-wise. A user's modules train, unless that makes them random."""
+    for module in layer.modules():
+        module.training = not type(module).__module__.startswith(("runner.", nn.Dropout.__module__))
+        if isinstance(module, Attention) and type(module).mix_positions is Attention.mix_positions:
+            module.mix_positions = _each_position_alone  # type: ignore[method-assign]
+    once, again = (_results(call, x, batch) for _ in range(2))
+    if not all(map(_is_close, once, again)):
+        layer.eval()
 
 
-class HeadCheck:
-    """Compares each loss of the last layer with the cross-entropy of that layer's logits."""
+def _each_position_alone(query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
+    """It depends on each token's index, so a layer that reorders tokens around it is noticed."""
+    if query.size(2) != batch.inputs.size(1):
+        raise ValueError("it attends over another sequence than the batch's")
+    indices = batch.indices_of(batch.inputs)
+    others = (key + value).repeat_interleave(query.size(1) // key.size(1), 1)
+    return (query + others) * indices.cos()[:, None]
 
-    def __init__(self, model: Model, config: ModelConfig) -> None:
-        self.mesh, self.agrees, stage = model.mesh, True, model.stages()[-1]
-        self.tolerance = 1e-4 if stage.dtype == torch.float32 else 1e-2
-        head = stage.layers[-1]
-        if stage.last and config.provider and not config.objective and type(head) is not Head:
-            head.register_forward_hook(self._compare)
 
-    def is_cross_entropy(self) -> bool:
-        """Whether all losses so far have agreed. All ranks must call it."""
-        return all(self.mesh.host.all_gather_object(self.agrees))
+def _compare_with_parts(call: Call, x: Activations, batch: Batch) -> tuple[Activations, str]:
+    """The layer's output, and what is wrong with it."""
+    length = batch.inputs.size(1)
+    indices = torch.arange(length, device=batch.inputs.device)
+    third = length // 3  # the parts differ in length, and one has a gap, as on a cp rank
+    parts = [torch.cat([indices[:third], indices[2 * third :]]), indices[third : 2 * third]]
 
-    def _compare(self, head: nn.Module, inputs: tuple[Activations, Batch], loss: Tensor) -> None:
-        x, batch = inputs
-        if batch.labels is None or not self.agrees:
-            return
-        try:
-            logits = head(x, batch.with_fields(labels=None)).flatten(0, -2).float()
-            labels = batch.labels.flatten()
-            # On a GPU, a label outside the logits would fail as a device-side assertion.
-            self.agrees = bool(labels.max() < logits.shape[-1]) and torch.allclose(
-                F.cross_entropy(logits, labels, ignore_index=IGNORE, reduction="sum"),
-                loss.float(),
-                rtol=self.tolerance,
-                atol=self.tolerance,
-                equal_nan=True,
-            )
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:
-            self.agrees = False  # it needs labels, or its output isn't logits over their classes
+    def cut(tensor: Tensor, part: Tensor) -> Tensor:
+        return tensor[:, part] if tensor.shape[1:2] == (length,) else tensor
+
+    output, whole = call(x, batch.with_fields()), _results(call, x, batch)
+    by_part = []
+    for part in parts:
+        given = cut(x, part) if isinstance(x, Tensor) else tuple(cut(t, part) for t in x)
+        by_part.append(_results(call, given, select_tokens(batch, part)))
+    for expected, *found in zip(whole, *by_part, strict=True):
+        if expected.dim() == 0:
+            if not _is_close(torch.stack(found).sum(), expected):
+                return output, "has a loss that is not a sum over the tokens"
+        elif not all(_is_close(t, cut(expected, p)) for t, p in zip(found, parts, strict=True)):
+            return output, "gives other results on a part of a sequence than on the whole"
+    return output, ""
+
+
+def _results(call: Call, x: Activations, batch: Batch) -> Sequence[Tensor]:
+    """The outputs, then the auxiliary losses."""
+    batch = batch.with_fields()
+    batch.losses = losses = list[Tensor]()
+    output = call(x, batch)
+    return [*_tensors(output), *(v.sum() for v in losses)]
+
+
+def _short_batch(example: Batch, length: int, config: Config, generator: torch.Generator) -> Batch:
+    """`example`, cut or repeated to a whole sequence of `length`, with random ids and labels."""
+    device = example.inputs.device
+    first = torch.arange(length, device=device) % example.inputs.size(1)
+    fields = select_tokens(example, first).with_fields(mask=None, positions=first[None]).fields
+    if "tokens" in fields:
+        shape = (2, *fields["tokens"].shape)
+        tokens, labels = torch.randint(config.model.vocabulary, shape, generator=generator)
+        labels[:, 1::5] = IGNORE
+        fields |= {"tokens": tokens.to(device), "labels": labels.to(device)}
+    return Batch(fields)
+
+
+def _random_weights(
+    layer: nn.Module, device: torch.device, generator: torch.Generator
+) -> dict[str, Tensor]:
+    """Each matrix is a strided view of one short vector, so even a large layer takes no memory."""
+    weights = {}
+    for name, parameter in layer.named_parameters():
+        shape, values = parameter.shape, torch.rand(sum(parameter.shape) + 1, generator=generator)
+        values = (values - 0.5) * math.sqrt(12 / shape[-1]) if len(shape) > 1 else values + 0.5
+        weights[name] = values.to(device).as_strided(shape, [1] * len(shape))
+    return weights
+
+
+def _with_weights(layer: nn.Module, weights: Mapping[str, Tensor], device: torch.device) -> Call:
+    """`layer` as a function that uses `weights`, and leaves its input alone."""
+    state = {name: buffer.to(device) for name, buffer in layer.named_buffers()} | dict(weights)
+
+    def call(x: Activations, batch: Batch) -> Activations:
+        given = x.clone() if isinstance(x, Tensor) else tuple(t.clone() for t in x)
+        return cast(Activations, functional_call(layer, state, (given, batch)))
+
+    return call
+
+
+def _with_loss(layer: nn.Module, head: Call, objective: Objective) -> Call:
+    """The last layer, and the loss that it is trained on."""
+
+    def call(x: Activations, batch: Batch) -> Tensor:
+        bound = cast(Callable[..., Tensor], functools.partial(head, x))
+        return objective.compute(LastLayer(layer, bound, training=True), batch)
+
+    return call
+
+
+def _is_close(found: Tensor, expected: Tensor) -> bool:
+    if found.shape != expected.shape:
+        return False
+    found, expected = found.float(), expected.float()
+    allowed = TOLERANCE * expected.nan_to_num(0, 0, 0).abs().max().item()
+    return torch.allclose(found, expected, rtol=0, atol=allowed, equal_nan=True)
+
+
+def _tensors(x: Activations) -> tuple[Tensor, ...]:
+    return (x,) if isinstance(x, Tensor) else tuple(x)

@@ -35,7 +35,7 @@ from runner.errors import InputError
 if TYPE_CHECKING:
     from runner.nn.batch import Batch, Record
 
-Parallelism = Literal["tp", "sequence_parallel", "cp", "ep", "pp", "dp"]
+Parallelism = Literal["tp", "sequence_parallel", "cp", "ep", "pp"]
 
 
 class Layer(nn.Module):
@@ -57,6 +57,10 @@ class Layer(nn.Module):
 
         `counts` is the sum over the global batch of what this layer passed to `batch.count`.
         """
+
+
+class UnsupportedLayoutError(InputError):
+    """A layer lists one of the layout's kinds of parallelism in `unsupported`."""
 
 
 def cost_of(module: nn.Module, length: int) -> float:
@@ -88,7 +92,7 @@ def refuse_unsupported(layers: Mapping[str, nn.Module], layout: ParallelConfig) 
         for path, module in root.named_modules(prefix=name):
             for key, reason in module.unsupported.items() if isinstance(module, Layer) else ():
                 if (value := getattr(layout, key)) is True or value > 1:
-                    raise InputError(
+                    raise UnsupportedLayoutError(
                         f"{path} doesn't support parallel.{key}={str(value).lower()}: {reason}; "
                         f"try parallel.{key}={'false' if value is True else 1}"
                     )

@@ -42,14 +42,14 @@ def main(request: Request) -> None:
     from runner.job.automatic import with_planned_choices
     from runner.tools.plan.estimate import estimates
     from runner.tools.plan.report import ranked, report
-    from runner.tools.plan.state import Slots
+    from runner.tools.plan.state import OptimizerUsage
     from runner.train.optimizer import build_optimizer, match_groups
 
     request = request.replace({"model": job.config.model})
     request = replace(request, config=with_planned_choices(request.config))
     if groups := job.config.optim.groups:
         match_groups(groups, get_model(job.config, Mesh(job.config.parallel, device="meta")).names)
-    slots = Slots.of(build_optimizer, job.config.optim)
+    slots = OptimizerUsage.of(build_optimizer, job.config.optim)
     if not (plan := ranked(estimates(legal_configs(request), job.tokenizer, slots))):
         raise InputError(
             f"every layout on plan.devices={request.config.plan.devices} has more pipeline stages "

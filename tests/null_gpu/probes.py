@@ -31,7 +31,7 @@ from runner.job.prepare import prepare_job
 from runner.kernels.attention import attend
 from runner.pipeline.pipeline import Pipeline
 from runner.tools.plan.estimate import estimates
-from runner.tools.plan.state import Slots
+from runner.tools.plan.state import OptimizerUsage
 from runner.train.choice_scoring import log_likelihoods
 from runner.train.optimizer import build_optimizer
 from runner.train.trainer import Trainer
@@ -90,7 +90,7 @@ def _two_steps(timed_steps, job, mesh):
     with recording() as second:
         step()
     peak_bytes = torch.cuda.max_memory_allocated()
-    (plan,) = estimates([config], job.tokenizer, Slots.of(build_optimizer, config.optim))
+    (plan,) = estimates([config], job.tokenizer, OptimizerUsage.of(build_optimizer, config.optim))
     size = batches.micro_batch(config)
     report = {
         "precision": config.precision.name,

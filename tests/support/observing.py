@@ -19,7 +19,7 @@ from runner.kernels.matmul import compute_weight
 from runner.nn import head
 from runner.tokenizers.tokenizer import byte_tokenizer
 from runner.tools.plan.estimate import estimates
-from runner.tools.plan.state import Slots
+from runner.tools.plan.state import OptimizerUsage
 from runner.train.optimizer import build_optimizer
 from runner.train.trainer import Trainer
 
@@ -90,7 +90,9 @@ def also_inside_operators(sent):
 
 
 def estimate_of(config):
-    (estimate,) = estimates([config], byte_tokenizer(), Slots.of(build_optimizer, config.optim))
+    (estimate,) = estimates(
+        [config], byte_tokenizer(), OptimizerUsage.of(build_optimizer, config.optim)
+    )
     return estimate
 
 

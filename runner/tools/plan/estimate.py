@@ -1,14 +1,10 @@
-"""What training would take on a layout: memory, traffic and time.
-
-What the forward and backward passes take on each rank of a pipeline.
-"""
+"""What training would take on a layout: memory, traffic and time."""
 
 import contextlib
 import functools
 import itertools
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -18,79 +14,20 @@ from runner.config.schema import Config
 from runner.config.timeline import phase_configs
 from runner.errors import InputError
 from runner.nn.head import chunk_tokens
+from runner.nn.layer import UnsupportedLayoutError, refuse_unsupported
 from runner.pipeline.partition import partition
 from runner.tokenizers.tokenizer import Tokenizer
-from runner.tools.plan.flow import Flow
+from runner.tools.plan.flow import Flow, Passes, passes_of
 from runner.tools.plan.hardware import LATENCY_S, OVERHEAD_TOKENS, bytes_per_second, tflops, waiting
 from runner.tools.plan.model_profile import Cuts, ModelProfile, Numbers
-from runner.tools.plan.state import Slots, StateBytes, state_of
-from runner.tools.plan.tracing import Usage
-
-# The gradients that a layer's backward pass holds at once, relative to what the layer saved.
-GRADIENT_SHARE = 0.5
-# Under cp, attention's backward holds the gathered keys and values, their gradients, and two
-# copies of those in the order of the reduce-scatter.
-GATHERED_COPIES = 4
-
-
-@dataclass(frozen=True)
-class Passes:
-    """For each pipeline rank: bytes at their peak, and what one micro-batch sends and costs."""
-
-    activations: Numbers
-    outputs: Numbers  # of stages, kept until their backward pass
-    working: Numbers  # for each layer: what its backward pass adds, less what later layers freed
-    tp: Numbers
-    pp: Numbers
-    ep: Numbers
-    cp: Numbers
-    exchanges: Numbers
-    flops: Numbers
-
-
-def passes_of(
-    usages: Numbers, flops: Numbers, cuts: Cuts, flow: Flow, recompute: bool | str
-) -> Passes:
-    """From each layer's `usages` and the `flops` of its forward pass."""
-    layers, starts = Usage(*usages.T), np.array(cuts[:-1])
-
-    def by_rank(stages: Numbers) -> Numbers:
-        return stages.reshape(-1, flow.ranks)
-
-    def total(values: Numbers | float) -> Numbers:
-        summed: Numbers = by_rank(np.add.reduceat(values, starts)).sum(0)
-        return summed
-
-    redone = np.arange(len(usages)) < (len(usages) - 1 if recompute else 0)  # never the head
-    again = redone & (recompute is True)  # its matmuls and collectives run a second time
-    forwards = np.where(again, 2, 1)
-    own = np.where(redone, layers.inputs + np.where(again, 0, layers.expensive), layers.saved)
-    shared = np.where(redone, layers.inputs_handed_on, layers.saved_and_handed_on)
-    saved = np.add.reduceat(own, starts) + np.maximum.reduceat(shared, starts)
-
-    boundaries = np.asarray(layers.outputs)[starts[1:] - 1]
-    sent, received = np.append(boundaries, 0), np.append(0, boundaries)
-    freed = np.concatenate([own[a:b][::-1].cumsum()[::-1] - own[a:b] for a, b in pairwise(cuts)])
-    working = GRADIENT_SHARE * layers.saved + np.where(redone, np.maximum(layers.saved - own, 0), 0)
-    return Passes(
-        activations=flow.peak(saved),
-        outputs=flow.peak(sent),
-        working=working + GATHERED_COPIES * layers.cp_gathered - freed,
-        tp=total(layers.tp_forward * forwards + layers.tp_backward),
-        pp=by_rank(sent + received).sum(0),  # what it received goes back as a gradient
-        ep=total(layers.ep_forward * forwards + layers.ep_backward),
-        cp=total(layers.cp_sent * (forwards + 2)),  # backward gathers again, and reduce-scatters
-        exchanges=total(layers.exchanges) + by_rank(np.sign(sent) + np.sign(received)).sum(0),
-        flops=total(flops * (forwards + 2)),
-    )
-
+from runner.tools.plan.state import OptimizerUsage, StateBytes, state_of
 
 # For each logit of a chunk of the loss: itself and, unless the loss is compiled, its fp32 copy.
 LOGIT_BYTES, COMPILED_LOGIT_BYTES = 6, 2
 
 
 class Memory(NamedTuple):
-    """Bytes on one rank. The first four are exact."""
+    """Bytes on one rank. The last two are estimates."""
 
     weights: int
     gradients: int
@@ -122,11 +59,13 @@ class Estimate:
     seconds: float  # of a step
 
 
-def estimates(configs: Iterable[Config], tokenizer: Tokenizer, slots: Slots) -> Iterator[Estimate]:
+def estimates(
+    configs: Iterable[Config], tokenizer: Tokenizer, optimizer: OptimizerUsage
+) -> Iterator[Estimate]:
     """Estimate each of `configs`, which may differ only in `layouts.CHOSEN_KEYS`.
 
-    A layout with more stages than a user's model has layers is left out. With `data.phases`,
-    memory is that of the phase that needs the most, and the rest is the first phase's.
+    A layout that a layer doesn't support is left out, as is one with more stages than layers. With
+    `data.phases`, memory is that of the phase that needs the most, and the rest is the first's.
     """
     cuts: dict[tuple[int, int | None], Cuts] = {}
     profiles: dict[Hashable, ModelProfile] = {}
@@ -138,19 +77,28 @@ def estimates(configs: Iterable[Config], tokenizer: Tokenizer, slots: Slots) -> 
             profiles[share] = ModelProfile(config, tokenizer)
         return profiles[share]
 
+    refusal, any_estimated = None, False
     for layout, (first, *others) in itertools.groupby(configs, lambda config: config.parallel):
-        if (stages := (layout.stages, layout.split_rank)) not in cuts:
-            cuts[stages] = _cuts(profile(first), first)
-        if not cuts[stages]:
+        try:
+            if (stages := (layout.stages, layout.split_rank)) not in cuts:
+                cuts[stages] = _cuts(profile(first), first)
+            if not cuts[stages]:
+                continue
+            shared = [_Layout(p, profile(p), cuts[stages], optimizer) for p in phase_configs(first)]
+        except UnsupportedLayoutError as error:
+            refusal = error
             continue
-        shared = [_Layout(p, profile(p), cuts[stages], slots) for p in phase_configs(first)]
+        any_estimated = True
         for config in (first, *others):
             by_phase = list(map(_Layout.estimate, shared, phase_configs(config)))
             worst = max(by_phase, key=lambda estimate: sum(estimate.memory))
             yield replace(by_phase[0], config=config, rank=worst.rank, memory=worst.memory)
+    if refusal and not any_estimated:
+        raise refusal
 
 
 def _cuts(profile: ModelProfile, config: Config) -> Cuts:
+    refuse_unsupported(profile.layers, config.parallel)
     with contextlib.suppress(InputError):
         stages = partition(profile.layers, config.parallel, config.data.seq_len)
         return tuple(itertools.accumulate(map(len, stages), initial=0))
@@ -160,8 +108,10 @@ def _cuts(profile: ModelProfile, config: Config) -> Cuts:
 class _Layout:
     """What the configs with the same `parallel.*` keys have in common. Arrays are by pp rank."""
 
-    def __init__(self, config: Config, profile: ModelProfile, cuts: Cuts, slots: Slots) -> None:
-        self.config, self.profile, self.cuts, self.slots = config, profile, cuts, slots
+    def __init__(
+        self, config: Config, profile: ModelProfile, cuts: Cuts, optimizer: OptimizerUsage
+    ) -> None:
+        self.config, self.profile, self.cuts, self.optimizer = config, profile, cuts, optimizer
         self.layout = layout = config.parallel
         self.tokens = config.data.seq_len / layout.cp  # of one sequence, on one rank
         self.stages = profile.stages(cuts, layout.pp)
@@ -174,13 +124,13 @@ class _Layout:
         micros = config.train.global_batch // (layout.dp * size)
         passes, bubble = self.passes(size, micros, config.train.recompute)
         if (engine := (config.ddp.name, config.optim.zero)) not in self.states:
-            self.states[engine] = state_of(config, self.stages, self.slots)
+            self.states[engine] = state_of(config, self.stages, self.optimizer)
         state = self.states[engine]
         none = np.zeros(layout.pp)
         once = np.array([state.sent_for_tp, state.sent_for_ties, state.sent_each_step, none, none])
 
-        exact = state.weights, state.gradients, state.optimizer, state.ema
-        memory = np.array([*exact, passes.activations, self._buffers(state, passes, size)])
+        resident = state.weights, state.gradients, state.optimizer, state.ema
+        memory = np.array([*resident, passes.activations, self._buffers(state, passes, size)])
         pp_rank = int(memory.sum(0).argmax())
 
         each_micro = np.array(

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from runner.config.plan import USABLE_MEMORY
 from runner.config.schema import Config
 from runner.tools.plan.model_profile import Numbers
 
@@ -12,8 +13,6 @@ OVERHEAD_TOKENS = 512
 LATENCY_S = 20e-6  # of each blocking collective or p2p transfer
 # The largest fraction of the data-parallel communication that overlaps with compute.
 OVERLAP = 0.75
-# The rest is left for the CUDA context, NCCL and allocator fragmentation.
-USABLE_MEMORY = 0.9
 GIB = 1 << 30
 AXES = ("tp", "pp", "dp", "ep", "cp")  # the order of the rows in arrays of traffic
 

@@ -1,7 +1,4 @@
-"""A plan as text.
-
-The best settings for each layout, and the layouts in order.
-"""
+"""A plan as text: the layouts in order, each with its best settings."""
 
 import io
 import math
@@ -12,6 +9,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from runner.config import keys
+from runner.config.plan import USABLE_MEMORY
 from runner.config.request import Request
 from runner.tools.plan.estimate import Estimate
 from runner.tools.plan.hardware import (
@@ -19,29 +17,10 @@ from runner.tools.plan.hardware import (
     LATENCY_S,
     OVERHEAD_TOKENS,
     OVERLAP,
-    USABLE_MEMORY,
     tflops,
     usable_bytes,
 )
 from runner.tools.plan.layouts import held_keys, overrides
-
-
-def fits(estimate: Estimate) -> bool:
-    return sum(estimate.memory) <= usable_bytes(estimate.config)
-
-
-def ranked(estimates: Iterable[Estimate]) -> list[Estimate]:
-    """One for each size of the mesh: those that fit by their time, then the rest by memory."""
-    best: dict[tuple[int, ...], Estimate] = {}
-    for estimate in sorted(estimates, key=_merit):
-        best.setdefault(tuple(estimate.config.parallel.axes.values()), estimate)
-    return list(best.values())
-
-
-def _merit(estimate: Estimate) -> tuple[bool, float]:
-    """The sort key. The sort is stable, so ties go to the simplest settings, which come first."""
-    return (False, estimate.seconds) if fits(estimate) else (True, sum(estimate.memory))
-
 
 WIDTH = 100
 UNITS = {"GiB": GIB, "MiB": 1 << 20, "KiB": 1 << 10}
@@ -53,12 +32,29 @@ def report(request: Request, plan: Sequence[Estimate]) -> str:
         "\n".join(_summary(request, plan)),
         _table(shown),
         "\n".join(_overrides(request, shown)),
-        _exact_bytes(plan[0]),
+        _state_in_bytes(plan[0]),
         _method(request),
     ]
-    if not fits(plan[0]):
+    if not _fits(plan[0]):
         paragraphs.append("\n".join(_advice(request, plan[0])))
     return "\n\n".join(paragraphs)
+
+
+def ranked(estimates: Iterable[Estimate]) -> list[Estimate]:
+    """One for each size of the mesh: those that fit by their time, then the rest by memory."""
+    best: dict[tuple[int, ...], Estimate] = {}
+    for estimate in sorted(estimates, key=_merit):
+        best.setdefault(tuple(estimate.config.parallel.axes.values()), estimate)
+    return list(best.values())
+
+
+def _fits(estimate: Estimate) -> bool:
+    return sum(estimate.memory) <= usable_bytes(estimate.config)
+
+
+def _merit(estimate: Estimate) -> tuple[bool, float]:
+    """The sort key. The sort is stable, so ties go to the simplest settings, which come first."""
+    return (False, estimate.seconds) if _fits(estimate) else (True, sum(estimate.memory))
 
 
 def _summary(request: Request, plan: Sequence[Estimate]) -> Iterator[str]:
@@ -72,7 +68,7 @@ def _summary(request: Request, plan: Sequence[Estimate]) -> Iterator[str]:
     more = f" plan.top={len(plan)} shows them all." if len(plan) > config.plan.top else ""
     yield (
         f"Legal layouts on {config.plan.devices:,} × {config.plan.memory_gib:g} GiB: {len(plan)}, "
-        f"of which {sum(map(fits, plan))} fit.{more}"
+        f"of which {sum(map(_fits, plan))} fit.{more}"
     )
     if held := held_keys(request):
         yield f"Held as typed: {' '.join(keys.spell(key, value) for key, value in held.items())}"
@@ -94,7 +90,7 @@ def _table(shown: Sequence[Estimate]) -> str:
             f"{estimate.bubble:.1%}",
             *(f"{getattr(estimate.traffic, axis) / sent_unit:.1f}" for axis in axes),
             f"{estimate.seconds:.3g}",
-            "" if fits(estimate) else "too big",
+            "" if _fits(estimate) else "too big",
         )
     Console(file=(text := io.StringIO()), width=4 * WIDTH, color_system=None).print(table)
     heading = f"Memory is in {memory_name} on the fullest rank, and traffic in {sent_name} a step."
@@ -108,7 +104,7 @@ def _overrides(request: Request, shown: Sequence[Estimate]) -> Iterator[str]:
         yield f"{number:{width}}. {' '.join(overrides(estimate.config, request.config))}"
 
 
-def _exact_bytes(first: Estimate) -> str:
+def _state_in_bytes(first: Estimate) -> str:
     memory = first.memory
     return _filled(
         f"In layout 1, rank {first.rank} is the fullest. It holds exactly {memory.weights:,} bytes "

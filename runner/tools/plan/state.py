@@ -34,44 +34,35 @@ Build = Callable[[list[dict[str, Any]], OptimConfig, WholeMatrices], torch.optim
 WORKING_COPIES = 4
 
 
-class _Kept(NamedTuple):
+class _ParamState(NamedTuple):
     """What an optimizer keeps for one parameter."""
 
     copies: float  # of the parameter's size
     extra_bytes: int
 
     @classmethod
-    def of(cls, optimizer: torch.optim.Optimizer, weight: Tensor) -> "_Kept":
+    def of(cls, optimizer: torch.optim.Optimizer, weight: Tensor) -> "_ParamState":
         slots = [slot for slot in optimizer.state[weight].values() if torch.is_tensor(slot)]
         shaped = sum(slot.nbytes for slot in slots if slot.shape == weight.shape)
         return cls(shaped / weight.nbytes, sum(slot.nbytes for slot in slots) - shaped)
 
 
-class _CountingMatrices(WholeMatrices):
-    def __init__(self, weight: Tensor) -> None:
-        super().__init__([], Mesh(ParallelConfig()), torch.float32)
-        self.parameters, self.calls = [weight], 0
-
-    def map_(self, function: MatrixFunction, tensors: Sequence[Tensor]) -> None:
-        self.calls += 1
-
-
-class Slots(NamedTuple):
+class OptimizerUsage(NamedTuple):
     """What an optimizer needs, measured in a step on two small parameters."""
 
-    hidden: _Kept  # for a hidden matrix
-    other: _Kept
+    hidden: _ParamState  # for a hidden matrix
+    other: _ParamState
     whole_matrix_calls: int
 
     @classmethod
-    def of(cls, build: Build, config: OptimConfig) -> "Slots":
+    def of(cls, build: Build, config: OptimConfig) -> "OptimizerUsage":
         weights = [torch.ones(8, 8), torch.ones(8, 8)]
         for weight in weights:
             weight.grad = torch.ones(8, 8)
         groups = [{"params": weights, "weight_decay": config.weight_decay}]
         optimizer = build(groups, config, matrices := _CountingMatrices(weights[0]))
         optimizer.step()
-        hidden, other = (_Kept.of(optimizer, weight) for weight in weights)
+        hidden, other = (_ParamState.of(optimizer, weight) for weight in weights)
         return cls(hidden, other, matrices.calls)
 
     def bytes_for(self, bucket: BucketLayout, dtype: torch.dtype) -> float:
@@ -102,17 +93,9 @@ class StateBytes:
     gathered: Numbers  # for each layer: what FSDP holds whole while the backward pass is there
 
 
-class _BucketUsage(NamedTuple):
-    weights: int
-    gradients: int
-    gathered_weights: int
-    gathered_gradients: int
-    narrowed: int
-    sent_each_step: float
-    sent_each_micro_batch: float
-
-
-def state_of(config: Config, stages: Sequence[StageProfile], slots: Slots) -> StateBytes:
+def state_of(
+    config: Config, stages: Sequence[StageProfile], optimizer: OptimizerUsage
+) -> StateBytes:
     layout = config.parallel
     engine = DataParallel(config, _replicas_mesh(layout.replicas, layout.ep), "training")
     totals, gathered = np.zeros((layout.pp, 10)), []
@@ -128,11 +111,11 @@ def state_of(config: Config, stages: Sequence[StageProfile], slots: Slots) -> St
             by_layer[max(span.start - 1, 0) : span.stop] += usage.gathered_gradients
             owned = min(bucket.shard_rows, bucket.starts[-1]) * bucket.row_length
             updated = owned * options.master_dtype.itemsize if learns else 0
-            for_tp, for_dp = _whole_matrix_traffic(config, bucket, options, slots)
+            for_tp, for_dp = _whole_matrix_traffic(config, bucket, options, optimizer)
             row += (
                 usage.weights,
                 usage.gradients,
-                slots.bytes_for(bucket, options.master_dtype) if learns else 0,
+                optimizer.bytes_for(bucket, options.master_dtype) if learns else 0,
                 0 if config.ema.decay is None else updated,
                 usage.narrowed,
                 usage.sent_each_step + for_dp,
@@ -142,10 +125,29 @@ def state_of(config: Config, stages: Sequence[StageProfile], slots: Slots) -> St
                 updated / options.replicas.size if config.diagnostics.every else 0,  # old weights
             )
         gathered.append(by_layer[:-1])
-    for rank in range(layout.pp) if slots.whole_matrix_calls else ():
+    for rank in range(layout.pp) if optimizer.whole_matrix_calls else ():
         members = [member for stage in stages[rank :: layout.pp] for member in stage.members]
         totals[rank, -1] += _whole_matrix_bytes(config, members)
     return StateBytes(*totals.T, gathered=np.concatenate(gathered))  # type: ignore[misc]
+
+
+class _CountingMatrices(WholeMatrices):
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__([], Mesh(ParallelConfig()), torch.float32)
+        self.parameters, self.calls = [weight], 0
+
+    def map_(self, function: MatrixFunction, tensors: Sequence[Tensor]) -> None:
+        self.calls += 1
+
+
+class _BucketUsage(NamedTuple):
+    weights: int
+    gradients: int
+    gathered_weights: int
+    gathered_gradients: int
+    narrowed: int
+    sent_each_step: float
+    sent_each_micro_batch: float
 
 
 def _whole_matrix_bytes(config: Config, members: Iterable[BucketParam]) -> float:
@@ -158,14 +160,14 @@ def _whole_matrix_bytes(config: Config, members: Iterable[BucketParam]) -> float
 
 
 def _whole_matrix_traffic(
-    config: Config, bucket: BucketLayout, options: BucketOptions, slots: Slots
+    config: Config, bucket: BucketLayout, options: BucketOptions, optimizer: OptimizerUsage
 ) -> tuple[float, float]:
     """The bytes that a rank sends on average in a step for one bucket, over tp and over dp."""
     for_tp = for_dp = 0.0
     replicas = options.replicas.size
-    for member in _hidden(bucket.members) if slots.whole_matrix_calls else ():
+    for member in _hidden(bucket.members) if optimizer.whole_matrix_calls else ():
         held = math.prod(member.shape) / bucket.shards
-        held *= _itemsize(config) * slots.whole_matrix_calls
+        held *= _itemsize(config) * optimizer.whole_matrix_calls
         tp = config.parallel.tp if member.placement.split else 1
         shards = max(1, member.shape[-2] / bucket.shard_rows)  # that a matrix is spread over
         moved = 2 * held / replicas * (1 - 1 / (tp * shards))  # to its owner, and back
@@ -219,9 +221,9 @@ def _run_bucket(
     bucket.adopt_parameters()
 
     def held() -> int:
-        return _bytes(*(value for value in vars(bucket).values() if isinstance(value, Tensor)))
+        return _bytes(*bucket.weight_tensors(), *bucket.gradient_tensors())
 
-    resident, gradients = held(), _bytes(bucket.gradients, bucket.gradient_shard, bucket.decoded)
+    resident, gradients = held(), _bytes(*bucket.gradient_tensors())
     marks, sent = list[int](), list[float]()
     for last in (False, True):
         bucket.start_gather()

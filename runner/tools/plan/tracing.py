@@ -1,6 +1,8 @@
-"""Measuring what a layer saves and sends, by running it on the meta device.
+"""Measuring what a layer saves for backward and sends, by running it on the meta device.
 
-What a layer needs to run on the meta device as it would on a real rank.
+`trace` runs a `Stage` of one layer twice: forward and backward, for what autograd saves, and then
+forward alone, for what selective recomputation would keep. Meta tensors have shapes but no values
+and no kernels, so `CountingGroup` stands in for the other ranks, and `_Kernels` for the device.
 """
 
 import contextlib
@@ -23,10 +25,28 @@ from runner.nn.linear import as_single_operator
 from runner.pipeline.objective import Objective
 from runner.pipeline.stage import Stage, is_expensive
 
+Tensors = tuple[Tensor, ...]
 
-def ring_share(ranks: int) -> float:
-    """The part of a whole tensor that each rank sends in one pass around a ring."""
-    return (ranks - 1) / ranks
+
+class Usage(NamedTuple):
+    """A layer's bytes for one micro-batch.
+
+    "Handed on" means also among its outputs, like an encoder's output, which many layers share.
+    """
+
+    saved: float  # for backward, excluding what is handed on
+    saved_and_handed_on: float
+    inputs: float  # all that it saves if it is recomputed, again in two parts
+    inputs_handed_on: float
+    outputs: float
+    expensive: float  # what selective recomputation keeps besides the inputs
+    tp_forward: float  # sent to the other ranks
+    tp_backward: float
+    ep_forward: float
+    ep_backward: float
+    cp_gathered: float  # the keys and values of whole sequences
+    cp_sent: float  # to gather them once
+    exchanges: float  # not bytes: the calls that send them
 
 
 class CountingGroup(dist.ProcessGroup):
@@ -64,13 +84,84 @@ class CountingGroup(dist.ProcessGroup):
         return _Done()
 
 
+def trace(
+    stage: Stage,
+    inputs: Tensors,
+    batch: Batch,
+    objective: Objective,
+    groups: tuple[CountingGroup, CountingGroup],
+    cp: int,
+    device_type: str,
+    *,
+    compiled: bool,
+) -> tuple[Usage, Tensors]:
+    """Run a stage of one layer forward and backward. `groups` are its tp and its ep ranks."""
+    saved: list[Tensor] = []
+
+    def save(tensor: Tensor) -> Tensor:
+        saved.append(tensor.detach())
+        return saved[-1]
+
+    for group in groups:
+        group.sent = group.calls = 0
+    try:
+        with _as_on_device(device_type, stage.dtype) as kernels:
+            with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
+                outputs, losses = stage(inputs, batch, objective)
+            tp_forward, ep_forward = (group.sent for group in groups)
+            roots = [root for root in (*outputs, *losses) if root.requires_grad]
+            saved += _kept_on_contexts(roots)
+            torch.autograd.backward(roots, [torch.empty_like(root) for root in roots])
+        with (
+            _as_on_device(device_type, stage.dtype) as again,
+            as_single_operator(),
+            _ExpensiveOutputs() as expensive,
+            torch.no_grad(),
+        ):
+            sent = [(group.sent, group.calls) for group in groups]
+            stage(inputs, batch, objective)
+            for group, before in zip(groups, sent, strict=True):
+                group.sent, group.calls = before
+    except (RuntimeError, NotImplementedError) as error:
+        raise InputError(
+            f"task=plan runs each layer on tensors that have shapes but no values, and "
+            f"{stage.names[0]} failed on them: {str(error).splitlines()[0]}\n"
+            "Where it needs values, give it a branch for `x.is_meta` that does the same work"
+        ) from error
+
+    if compiled:
+        saved = [kernels.recomputable.get(tensor.untyped_storage(), tensor) for tensor in saved]
+    kept = _memory(saved) - _memory(
+        [
+            *stage.parameters(),
+            *map(compute_weight, stage.parameters()),
+            *stage.buffers(),
+            *batch.fields.values(),
+        ]
+    )
+    selected = _memory([*expensive.outputs, *again.attention_outputs])
+    received, handed_on = _memory(inputs), _memory(outputs)
+    parts = (kept - handed_on, kept & handed_on, received - handed_on, received & handed_on)
+    sizes = [sum(storage.nbytes() for storage in part) for part in (*parts, handed_on, selected)]
+    tp, ep = groups
+    traffic = tp_forward, tp.sent - tp_forward, ep_forward, ep.sent - ep_forward
+    gathered = cp * sum(expensive.own_keys_and_values)
+    calls = tp.calls + ep.calls + 3 * len(expensive.own_keys_and_values)
+    return Usage._make([*sizes, *traffic, gathered, ring_share(cp) * gathered, calls]), outputs
+
+
+def ring_share(ranks: int) -> float:
+    """The part of a whole tensor that each rank sends in one pass around a ring."""
+    return (ranks - 1) / ranks
+
+
 class _Done:
     def wait(self) -> None:
         pass
 
 
 @contextlib.contextmanager
-def as_on_device(device_type: str, dtype: torch.dtype) -> Iterator["_Kernels"]:
+def _as_on_device(device_type: str, dtype: torch.dtype) -> Iterator["_Kernels"]:
     """Make operations on meta tensors save for backward what they would on `device_type`."""
     on_gpu = device_type != "cpu"
     kernels = _Kernels(dtype, on_gpu)
@@ -154,96 +245,6 @@ class _FusedAttention(torch.autograd.Function):
 def _even_counts(indices: Tensor, minlength: int = 1) -> Tensor:
     """A stand-in for `bincount` that gives each expert an equal share of the tokens."""
     return (torch.arange(minlength + 1) * indices.numel() // minlength).diff()
-
-
-Tensors = tuple[Tensor, ...]
-
-
-class Usage(NamedTuple):
-    """A layer's bytes for one micro-batch.
-
-    "Handed on" means also among its outputs, like an encoder's output, which many layers share.
-    """
-
-    saved: float  # for backward, excluding what is handed on
-    saved_and_handed_on: float
-    inputs: float  # all that it saves if it is recomputed, again in two parts
-    inputs_handed_on: float
-    outputs: float
-    expensive: float  # what selective recomputation keeps besides the inputs
-    tp_forward: float  # sent to the other ranks
-    tp_backward: float
-    ep_forward: float
-    ep_backward: float
-    cp_gathered: float  # the keys and values of whole sequences
-    cp_sent: float  # to gather them once
-    exchanges: float  # not bytes: the calls that send them
-
-
-def trace(
-    stage: Stage,
-    inputs: Tensors,
-    batch: Batch,
-    objective: Objective,
-    groups: tuple[CountingGroup, CountingGroup],
-    cp: int,
-    device_type: str,
-    *,
-    compiled: bool,
-) -> tuple[Usage, Tensors]:
-    """Run a stage of one layer forward and backward. `groups` are its tp and its ep ranks."""
-    saved: list[Tensor] = []
-
-    def save(tensor: Tensor) -> Tensor:
-        saved.append(tensor.detach())
-        return saved[-1]
-
-    for group in groups:
-        group.sent = group.calls = 0
-    try:
-        with as_on_device(device_type, stage.dtype) as kernels:
-            with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
-                outputs, losses = stage(inputs, batch, objective)
-            tp_forward, ep_forward = (group.sent for group in groups)
-            roots = [root for root in (*outputs, *losses) if root.requires_grad]
-            saved += _kept_on_contexts(roots)
-            torch.autograd.backward(roots, [torch.empty_like(root) for root in roots])
-        with (
-            as_on_device(device_type, stage.dtype) as again,
-            as_single_operator(),
-            _ExpensiveOutputs() as expensive,
-            torch.no_grad(),
-        ):
-            sent = [(group.sent, group.calls) for group in groups]
-            stage(inputs, batch, objective)
-            for group, before in zip(groups, sent, strict=True):
-                group.sent, group.calls = before
-    except (RuntimeError, NotImplementedError) as error:
-        raise InputError(
-            f"task=plan runs each layer on tensors that have shapes but no values, and "
-            f"{stage.names[0]} failed on them: {str(error).splitlines()[0]}\n"
-            "Where it needs values, give it a branch for `x.is_meta` that does the same work"
-        ) from error
-
-    if compiled:
-        saved = [kernels.recomputable.get(tensor.untyped_storage(), tensor) for tensor in saved]
-    kept = _memory(saved) - _memory(
-        [
-            *stage.parameters(),
-            *map(compute_weight, stage.parameters()),
-            *stage.buffers(),
-            *batch.fields.values(),
-        ]
-    )
-    selected = _memory([*expensive.outputs, *again.attention_outputs])
-    received, handed_on = _memory(inputs), _memory(outputs)
-    parts = (kept - handed_on, kept & handed_on, received - handed_on, received & handed_on)
-    sizes = [sum(storage.nbytes() for storage in part) for part in (*parts, handed_on, selected)]
-    tp, ep = groups
-    traffic = tp_forward, tp.sent - tp_forward, ep_forward, ep.sent - ep_forward
-    gathered = cp * sum(expensive.own_keys_and_values)
-    calls = tp.calls + ep.calls + 3 * len(expensive.own_keys_and_values)
-    return Usage._make([*sizes, *traffic, gathered, ring_share(cp) * gathered, calls]), outputs
 
 
 class _ExpensiveOutputs(TorchDispatchMode):

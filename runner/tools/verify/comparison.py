@@ -1,22 +1,31 @@
-"""Comparing a layout's steps with those of a single-process reference."""
+"""Comparing a layout with a single-process reference: steps, gradients, copies and the update.
+
+The reference saves its first finite gradients, and each rank of the layout reads its own part.
+
+A few steps of warm-up barely move the loss, so a wrong update wouldn't show in it. Instead both
+take one more step from the same random weights and gradients, which leaves the model useless.
+"""
 
 import logging
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from runner.checkpoint.loading import part_of
 from runner.checkpoint.manifest import StoredTensor, index_by_name
 from runner.checkpoint.tensors import read_part, write_parts
 from runner.config.schema import Config
+from runner.distributed.initial import Initial, key_of
+from runner.distributed.placement import Shard
 from runner.pipeline.model import Model
 from runner.tools.verify.routing import Choices, Flips
-from runner.train.trainer import StepStats
+from runner.train.trainer import StepStats, Trainer
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +35,9 @@ TOLERANCES = {"fp32": 1e-4, "bf16": 4e-2, "fp16": 5e-3}
 # Some gradients, such as that of the keys' bias, are zero but for rounding. So a parameter's
 # difference is taken relative to its own gradient, or to this share of the whole if that is more.
 SMALLEST_SHARE = 1e-2
+ELEMENTWISE = ("adamw", "sgd")  # their updates can't depend on the layout
+
+Stored = Mapping[str, StoredTensor]  # by name
 
 
 @dataclass
@@ -35,20 +47,40 @@ class Reference:
     folder: Path
     steps: list[StepStats] = field(default_factory=list)
     gradient_step: int | None = None
-    index: dict[str, StoredTensor] = field(default_factory=dict)
+    gradients: Stored = field(default_factory=dict)
     norms: dict[str, float] = field(default_factory=dict)  # in the model's order
     choices: Choices = field(default_factory=dict)
-    updated: Mapping[str, StoredTensor] = field(default_factory=dict)  # from `save_update`
-    checksums: list[float] = field(default_factory=list)  # after each step, under `train.exact`
+    updated: Stored = field(default_factory=dict)  # the weights after `add_update`
+    checksums: list[float] = field(default_factory=list)  # after each step, if the run logs them
     divergence: str | None = None  # why the run failed in one process, if it did
 
     def add(self, model: Model, gradients: StepStats) -> None:
         if self.gradient_step is None and gradients.finite:
             self.gradient_step = len(self.steps)
             parts = {s.name: part_of(s, s.grad.mul(gradients.unscale)) for s in model.trainable}
-            self.index = index_by_name(write_parts(parts, self.folder, "gradients"))
+            self.gradients = index_by_name(write_parts(parts, self.folder, "gradients"))
             self.norms = {name: part.values.double().norm().item() for name, part in parts.items()}
         self.steps.append(gradients)
+
+    def add_update(self, trainer: Trainer) -> None:
+        """Take the step from random values, and save its result."""
+        if trainer.config.optim.name not in ELEMENTWISE:
+            _step_from_random_values(trainer)
+            parts = {shard.name: part_of(shard) for shard in trainer.model.trainable}
+            self.updated = index_by_name(write_parts(parts, self.folder, "updated"))
+
+    def read(self, stored: Stored, shard: Shard) -> Tensor:
+        """`shard`'s part of its tensor in `stored`."""
+        part = part_of(shard, torch.empty_like(shard.value))
+        read_part(self.folder, shard.name, stored[shard.name], part)
+        return part.values
+
+
+def tolerance_of(config: Config) -> float:
+    if config.train.exact:
+        return 0.0
+    reduces_in = config.ddp.reduce_dtype if config.ddp.name == "local" else "fp32"
+    return max(TOLERANCES[config.precision.name], TOLERANCES[reduces_in])
 
 
 def gradient_errors(model: Model, gradients: StepStats, reference: Reference) -> dict[str, float]:
@@ -56,9 +88,8 @@ def gradient_errors(model: Model, gradients: StepStats, reference: Reference) ->
     mine = []
     floor = SMALLEST_SHARE * math.hypot(*reference.norms.values())
     for shard in model.trainable:
-        expected = part_of(shard, torch.empty_like(shard.value))
-        read_part(reference.folder, shard.name, reference.index[shard.name], expected)
-        distance = (shard.grad * gradients.unscale - expected.values).double().norm().item()
+        expected = reference.read(reference.gradients, shard)
+        distance = (shard.grad * gradients.unscale - expected).double().norm().item()
         mine.append((shard.name, _relative(distance, max(reference.norms[shard.name], floor))))
     errors = dict.fromkeys(reference.norms, 0.0)
     for name, error in (
@@ -84,13 +115,6 @@ def drifted_copies(model: Model) -> list[str]:
     ):
         checksums[name, box].add(checksum)
     return list(dict.fromkeys(name for (name, _), found in checksums.items() if len(found) > 1))
-
-
-def tolerance_of(config: Config) -> float:
-    if config.train.exact:
-        return 0.0
-    reduces_in = config.ddp.reduce_dtype if config.ddp.name == "local" else "fp32"
-    return max(TOLERANCES[config.precision.name], TOLERANCES[reduces_in])
 
 
 def judge(
@@ -141,7 +165,40 @@ def judge(
     return found
 
 
+def update_problems(trainer: Trainer, reference: Reference) -> Iterator[str]:
+    """Take the step from random values on the layout. All ranks must call it."""
+    if not reference.updated:
+        return
+    _step_from_random_values(trainer)
+    mine = []
+    for shard in trainer.optimizer.shards:
+        expected = reference.read(reference.updated, shard)
+        error = (shard.value - expected).norm() / expected.norm().clamp(min=1e-30)
+        mine.append((error.nan_to_num(torch.inf).item(), shard.name))
+    error, name = max(pair for own in trainer.mesh.host.all_gather_object(mine) for pair in own)
+    tolerance, matrices = tolerance_of(trainer.config), trainer.optimizer.matrices
+    if matrices is not None and matrices.dtype == torch.bfloat16:
+        tolerance = max(tolerance, TOLERANCES["bf16"])
+    log.info("  %-14s %.1e", "update", error)
+    if error > tolerance:
+        yield (
+            f"optim.name={trainer.config.optim.name} updates {name} differently ({error:.1e}); an "
+            "optimizer must work element by element, or ask for whole_matrices"
+        )
+
+
 def _relative(difference: float, size: float) -> float:
     if difference == 0:
         return 0.0
     return difference / size if size > 0 and math.isfinite(difference) else math.inf
+
+
+def _step_from_random_values(trainer: Trainer) -> None:
+    """The learning rate is 1, so the new weights are mostly the update."""
+    with trainer.model.changing_weights():
+        for shard in trainer.optimizer.shards:
+            for tensor, std in ((shard.value, 0.02), (shard.grad, 1.0)):
+                key = key_of(shard.name, str(std))
+                Initial(std=std).fill(tensor, shard.box, shard.placement.shape, key)
+    trainer.optimizer.step(1.0)
+    trainer.model.data_parallel.wait_for_weights()

@@ -18,7 +18,6 @@ from torch import Tensor
 from runner.nn.batch import Batch
 from runner.nn.experts import Router
 from runner.pipeline.model import Model
-from runner.pipeline.stage import Stage
 
 Place = tuple[str, int]  # a router's name, and a sample's id
 Choices = dict[Place, NDArray[np.int32]]  # [sequence, top_k]
@@ -84,8 +83,7 @@ def _after_each_router(
     def hook(name: str, router: Router, inputs: tuple[Tensor, Batch], routed: Routed) -> Routed:
         return change(name, router, inputs[1], routed)
 
-    for stage in (m for wrapper in model for m in wrapper.modules() if isinstance(m, Stage)):
-        for prefix, layer in zip(stage.names, stage.layers, strict=True):
-            for name, module in layer.named_modules(prefix=prefix):
-                if isinstance(module, Router):
-                    module.register_forward_hook(functools.partial(hook, name))
+    for prefix, layer in model.layers().items():
+        for name, module in layer.named_modules(prefix=prefix):
+            if isinstance(module, Router):
+                module.register_forward_hook(functools.partial(hook, name))

@@ -1,90 +1,39 @@
 """What each rank does in `task=verify`.
 
-Comparing the optimizer's update on a layout with that of a single process.
-
-A few steps of warm-up barely move the loss, so a wrong update wouldn't show in it. Instead both
-take one more step from the same random weights and gradients, which leaves the model useless.
+1. Rank 0 trains a few steps as one plain process, and saves a `Reference` to a shared folder.
+2. All ranks train the same steps on the layout, with their routers following the reference's.
+3. All ranks compare the two (`comparison.py`), and return the same list of differences.
 """
 
 import contextlib
-import logging
 import math
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
-from runner.checkpoint.loading import part_of
-from runner.checkpoint.manifest import StoredTensor, index_by_name
-from runner.checkpoint.tensors import read_part, write_parts
 from runner.config import batches, keys
 from runner.config.parallel import ParallelConfig
 from runner.config.schema import Config
 from runner.config.timeline import phase_configs
 from runner.data.iterators import Samples, Share, build_train_valid_test_data_iterators
-from runner.distributed.initial import Initial, key_of
 from runner.distributed.mesh import Mesh
 from runner.errors import DivergedError
 from runner.job.build import start_trainer
 from runner.job.prepare import Job
 from runner.job.resume_checks import blend_phases
-from runner.tools.verify import comparison
-from runner.tools.verify.comparison import TOLERANCES, Reference, tolerance_of
+from runner.tools.verify.comparison import (
+    Reference,
+    drifted_copies,
+    gradient_errors,
+    judge,
+    tolerance_of,
+    update_problems,
+)
 from runner.tools.verify.routing import Follower, record_choices
 from runner.train.divergence import explain_step, has_blown_up, overflowed_weight
 from runner.train.trainer import CHECKSUM, StepStats, Trainer
-
-log = logging.getLogger(__name__)
-
-ELEMENTWISE = ("adamw", "sgd")  # their updates can't depend on the layout
-Updated = Mapping[str, StoredTensor]  # where the reference's updated weights are saved
-
-
-def save_update(trainer: Trainer, folder: Path) -> Updated:
-    """Take the step in the single process, and save its result."""
-    if trainer.config.optim.name in ELEMENTWISE:
-        return {}
-    _step_from_random_values(trainer)
-    parts = {shard.name: part_of(shard) for shard in trainer.model.trainable}
-    return index_by_name(write_parts(parts, folder, "updated"))
-
-
-def update_problems(trainer: Trainer, folder: Path, saved: Updated) -> Iterator[str]:
-    """Take the step on the layout. All ranks must call it."""
-    if not saved:
-        return
-    _step_from_random_values(trainer)
-    mine = []
-    for shard in trainer.optimizer.shards:
-        expected = part_of(shard, torch.empty_like(shard.value))
-        read_part(folder, shard.name, saved[shard.name], expected)
-        error = (shard.value - expected.values).norm() / expected.values.norm().clamp(min=1e-30)
-        mine.append((error.nan_to_num(torch.inf).item(), shard.name))
-    error, name = max(pair for own in trainer.mesh.host.all_gather_object(mine) for pair in own)
-    tolerance, matrices = tolerance_of(trainer.config), trainer.optimizer.matrices
-    if matrices is not None and matrices.dtype == torch.bfloat16:
-        tolerance = max(tolerance, TOLERANCES["bf16"])
-    log.info("  %-14s %.1e", "update", error)
-    if error > tolerance:
-        yield (
-            f"optim.name={trainer.config.optim.name} updates {name} differently ({error:.1e}); an "
-            "optimizer must work element by element, or ask for whole_matrices"
-        )
-
-
-def _step_from_random_values(trainer: Trainer) -> None:
-    """The learning rate is 1, so the new weights are mostly the update."""
-    with trainer.model.changing_weights():
-        for shard in trainer.optimizer.shards:
-            for tensor, std in ((shard.value, 0.02), (shard.grad, 1.0)):
-                key = key_of(shard.name, str(std))
-                Initial(std=std).fill(tensor, shard.box, shard.placement.shape, key)
-    trainer.optimizer.step(1.0)
-    trainer.model.data_parallel.wait_for_weights()
-
 
 # Enough for a dynamic loss scale to fall from 2^32 to where gradients are finite.
 MOST_SKIPPED_STEPS = 40
@@ -100,34 +49,25 @@ def verify(job: Job, mesh: Mesh) -> list[str]:
             raise _diverged(reference.divergence)
         trainer, errors = start_trainer(job, mesh), {}
         routers = Follower(trainer.model, reference.choices)
-        if (
-            job.config.train.compile
-        ):  # again, or the routers' new hooks would keep their layers eager
-            trainer.model.compile_blocks()
+        if job.config.train.compile:
+            trainer.model.compile_blocks()  # again, or the routers' hooks would keep layers eager
         steps: list[StepStats] = []
         checksums: list[float] = []
         for _, gradients in _steps(job, trainer, checksums):
             if len(steps) == reference.gradient_step:
-                errors = comparison.gradient_errors(trainer.model, gradients, reference)
+                errors = gradient_errors(trainer.model, gradients, reference)
             steps.append(gradients)
-        drifted = comparison.drifted_copies(trainer.model)
-        tolerance = comparison.tolerance_of(job.config)
+        drifted = drifted_copies(trainer.model)
+        tolerance = tolerance_of(job.config)
         flips = routers.flips()
-        found = comparison.judge(job.config, reference, steps, errors, drifted, flips, checksums)
-        found += update_problems(trainer, folder, reference.updated)
+        found = judge(job.config, reference, steps, errors, drifted, flips, checksums)
+        found += update_problems(trainer, reference)
         # A run that blows up amplifies rounding, but can't explain other first gradients.
         if found and not drifted and max(errors.values(), default=math.inf) <= tolerance:
             losses = [step.loss for step in reference.steps if step.labelled]
             if losses and has_blown_up(max(losses), losses[0]):
                 raise _diverged(f"its loss rises from {losses[0]:.4g} to {max(losses):.4g}")
         return found
-
-
-def _diverged(cause: str) -> DivergedError:
-    return DivergedError(
-        f"this run diverges even in one process, so its layout can't be judged: {cause}. "
-        "Try a lower optim.lr"
-    )
 
 
 def _run_reference(job: Job, mesh: Mesh, folder: Path) -> Reference:
@@ -153,7 +93,7 @@ def _run_reference(job: Job, mesh: Mesh, folder: Path) -> Reference:
         reference.divergence = "fp16 overflowed in every step"
     else:
         reference.divergence = overflowed_weight(trainer.model)
-    reference.updated = save_update(trainer, folder)
+    reference.add_update(trainer)
     return reference
 
 
@@ -189,3 +129,10 @@ def _shared_folder(config: Config, mesh: Mesh) -> Iterator[Path]:
             name = stack.enter_context(tempfile.TemporaryDirectory(prefix=".verify-", dir=place))
         yield Path(mesh.host.all_gather_object(name)[0])
         mesh.host.all_gather_object(None)
+
+
+def _diverged(cause: str) -> DivergedError:
+    return DivergedError(
+        f"this run diverges even in one process, so its layout can't be judged: {cause}. "
+        "Try a lower optim.lr"
+    )
