@@ -1,35 +1,29 @@
 """`get_model`: from a model's description to this rank's stages and their placement table."""
 
-import fnmatch
-import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
 from runner.config.exact import exact_slices
 from runner.config.parallel import ParallelConfig
-from runner.config.request import suggest
 from runner.config.schema import Config
 from runner.distributed.buckets import members_of
 from runner.distributed.data_parallel import DataParallel, Purpose
 from runner.distributed.initial import key_of
 from runner.distributed.mesh import Group, Mesh
 from runner.distributed.placement import LocalStorage, Shard, place, placement_of
-from runner.errors import InputError
 from runner.exact.layers import ExactLayers
 from runner.kernels.precision import DTYPES
-from runner.lora.layers import add_adapters, add_token_rows
-from runner.lora.peft_folder import their_module
-from runner.models.providers import Provider, provider_of
+from runner.lora.layers import LORA
+from runner.models import describe as described
+from runner.models.describe import Layers, Provider, global_names, named_tensors
 from runner.nn.dropout import Dropout
-from runner.nn.hidden_matrices import mark_hidden_matrices
 from runner.nn.layer import cost_of, refuse_unsupported, statistics_of, weight_count
 from runner.pipeline.model import Model, Tie
 from runner.pipeline.partition import partition
 from runner.pipeline.stage import Stage
-
-Layers = Mapping[str, nn.Module]
+from runner.transforms import all_transforms
 
 
 def get_model(
@@ -49,19 +43,17 @@ def get_model(
     `inference` it has no fp32 master weights either.
     """
     mesh.exact_slices = exact_slices(config)
-    layers, pp = describe(config, mesh, provider), mesh.pp.size
+    layers, pp = described.describe(config, mesh, all_transforms(), provider), mesh.pp.size
     refuse_unsupported(layers, mesh.layout)
     cuts = [
         {name: layers[name] for name in names}
         for names in partition(layers, mesh.layout, config.data.seq_len)
     ]
-    names = _global_names(layers)
-    _freeze(layers, names, config.train.freeze)
-    mark_hidden_matrices(layers.values())
-    aliases = {path: names[t] for path, t in _tensors(layers) if isinstance(t, nn.Parameter)}
+    names = global_names(layers)
+    aliases = {path: names[t] for path, t in named_tensors(layers) if isinstance(t, nn.Parameter)}
     users: dict[str, list[int]] = {}  # the stages that use each tensor
     for index, cut in enumerate(cuts):
-        for name in dict.fromkeys(names[tensor] for _, tensor in _tensors(cut)):
+        for name in dict.fromkeys(names[tensor] for _, tensor in named_tensors(cut)):
             users.setdefault(name, []).append(index)
     tied = {
         name: mesh.across_stages({index % mesh.pp.size for index in stages})
@@ -77,8 +69,8 @@ def get_model(
     for index in range(mesh.pp.rank, len(cuts), pp):
         cut = cuts[index]
         _key_dropout(cut, config.seed)
-        paths = {names[tensor]: path for path, tensor in _tensors(cut)}
-        _take_own_copies(cut, {tensor for _, tensor in _tensors(cut) if names[tensor] in tied})
+        paths = {names[tensor]: path for path, tensor in named_tensors(cut)}
+        _take_own_copies(cut, {tensor for _, tensor in named_tensors(cut) if names[tensor] in tied})
         stage = Stage(
             cut,
             last=index == len(cuts) - 1,
@@ -88,7 +80,7 @@ def get_model(
             exact=ExactLayers(cut, mesh) if config.train.exact else None,
         )
         _move_buffers(stage, mesh.device, moved)
-        own = dict(_tensors(cut))
+        own = dict(named_tensors(cut))
         shared = {own[path] for name, path in paths.items() if name in tied}
         wrapped, holdings = engine.wrap(
             stage, members_of((layer.parameters() for layer in stage.layers), shared)
@@ -118,35 +110,16 @@ def get_model(
     return Model(stages, mesh, shards, ties, engine, statistics, aliases)
 
 
-def describe(config: Config, mesh: Mesh, provider: Provider | None = None) -> Layers:
-    """All of the model's layers, with this rank's part of each parameter not yet allocated."""
-    with torch.random.fork_rng(devices=[]):  # for plain PyTorch modules, which fill themselves
-        torch.default_generator.manual_seed(config.seed)
-        layers = (provider or provider_of(config.model))(config.model, mesh)
-    named = isinstance(layers, Mapping) and all(isinstance(m, nn.Module) for m in layers.values())
-    if not named or len(layers) < 2:
-        raise InputError(
-            f"model.provider={config.model.provider} must return a dict from names to modules, "
-            "with the embedding first and the head last"
-        )
-    _refuse_shared_modules(layers)
-    if config.model.lora.rank:
-        add_adapters(layers, config.model.lora, functools.partial(their_module, config.model))
-        if tokens := config.model.lora.token_ids:
-            add_token_rows(layers.values(), tokens, config.model.vocabulary)
-    return layers
+def describe(config: Config, mesh: Mesh) -> Layers:
+    return described.describe(config, mesh, [LORA])
 
 
 def declared_tensors(config: Config) -> dict[str, Tensor]:
-    """Each of the model's parameters and persistent buffers once, unsplit, as it is declared."""
-    layers = describe(config, Mesh(ParallelConfig(), device="meta"))
-    names = _global_names(layers)
-    return {names[tensor]: tensor for _, tensor in _tensors(layers)}
+    return described.declared_tensors(config, [LORA])
 
 
 def whole_tensors(config: Config) -> dict[str, Tensor]:
-    """`declared_tensors`, all on the meta device."""
-    return {name: tensor.detach().to("meta") for name, tensor in declared_tensors(config).items()}
+    return described.whole_tensors(config, [LORA])
 
 
 def parameter_count(config: Config) -> int:
@@ -159,43 +132,6 @@ def flops_per_token(config: Config) -> float:
     """Of the forward and backward pass through the whole model, counted as in PaLM's MFU."""
     _, *layers = describe(config, Mesh(ParallelConfig(), device="meta")).values()
     return 6 * sum(cost_of(layer, config.data.seq_len) for layer in layers)
-
-
-def _refuse_shared_modules(layers: Layers) -> None:
-    """A module has one stage, one dropout key and one place in a cache. A parameter can be tied."""
-    seen: dict[nn.Module, str] = {}
-    for name, layer in layers.items():
-        for path, module in layer.named_modules(prefix=name):
-            if seen.setdefault(module, path) != path and [*module.parameters(), *module.buffers()]:
-                raise InputError(
-                    f"{seen[module]} and {path} are one module; give each layer its own, and "
-                    "share their parameters instead, as in `second.weight = first.weight`"
-                )
-
-
-def _tensors(layers: Layers) -> Iterator[tuple[str, Tensor]]:
-    """The parameters and persistent buffers of `layers`, under each path that leads to them."""
-    for name, layer in layers.items():
-        yield from layer.state_dict(prefix=f"{name}.", keep_vars=True).items()
-
-
-def _global_names(layers: Layers) -> dict[Tensor, str]:
-    """A tensor that several layers share is named after its first use."""
-    return {tensor: path for path, tensor in reversed(list(_tensors(layers)))}
-
-
-def _freeze(layers: Layers, names: Mapping[Tensor, str], globs: Iterable[str]) -> None:
-    tensors = dict(_tensors(layers))
-    for glob in globs:
-        matches = [path for path in tensors if fnmatch.fnmatchcase(path, glob)]
-        if not matches:
-            examples = ", ".join(list(tensors)[:4])
-            hint = suggest(glob, tensors) or f"; names look like {examples}"
-            raise InputError(f"train.freeze: {glob} matches no parameter{hint}")
-        for path in matches:
-            tensors[path].requires_grad_(False)
-    if globs and not any(tensor.requires_grad for tensor in names):
-        raise InputError("train.freeze matches every parameter, which leaves nothing to train")
 
 
 def _key_dropout(layers: Layers, seed: int) -> None:

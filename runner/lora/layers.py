@@ -14,6 +14,7 @@ only `rank` features a token cross between ranks. Both are kept in fp32, and cas
 
 import bisect
 import fnmatch
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -24,12 +25,15 @@ from torch import Tensor, nn
 
 from runner.config.lora import LoraConfig
 from runner.config.request import suggest
+from runner.config.schema import Config
 from runner.distributed.collectives import copy_to_tp_region, own_positions
 from runner.distributed.initial import Initial
 from runner.distributed.mesh import Mesh
 from runner.distributed.placement import Placement, parameter, place, placement_of
 from runner.errors import InputError
 from runner.exact.regions import unchecked
+from runner.lora.peft_folder import their_module
+from runner.models.describe import Layers, ModelTransform
 from runner.nn.batch import Batch
 from runner.nn.dropout import Dropout
 from runner.nn.linear import parallel_linear
@@ -279,3 +283,13 @@ def add_token_rows(layers: Iterable[nn.Module], tokens: Sequence[int], vocab_siz
         rows = parameter(len(tokens), placement_of(table.weight).shape[1], initial=Initial())
         table.lora_tokens, table.trained_tokens = shared.setdefault(table.weight, rows), tokens
         table.register_buffer("token_ids", torch.tensor(tokens), persistent=False)
+
+
+def add_lora(layers: Layers, config: Config) -> None:
+    if config.model.lora.rank:
+        add_adapters(layers, config.model.lora, functools.partial(their_module, config.model))
+        if tokens := config.model.lora.token_ids:
+            add_token_rows(layers.values(), tokens, config.model.vocabulary)
+
+
+LORA = ModelTransform(add_lora)

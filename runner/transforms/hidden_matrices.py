@@ -1,30 +1,33 @@
-"""Which parameters are hidden matrices: those that Muon, or a user's optimizer, sees whole."""
+"""Marking the hidden matrices: those that Muon, or a user's optimizer, sees whole."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 
 from torch import nn
 
+from runner.config.schema import Config
 from runner.distributed.placement import place, placement_of
+from runner.models.describe import Layers, ModelTransform
 from runner.nn.layers import VocabParallelEmbedding
 
 
-def mark_hidden_matrices(layers: Iterable[nn.Module]) -> None:
-    """Mark the matrices of linear layers between the model's first layer and its last.
+def mark_hidden_matrices(layers: Layers, config: Config) -> None:
+    """They are the matrices of the linear layers between the model's first layer and its last.
 
-    Those include LoRA's factors, but not routers, lookup tables or a weight tied to a table.
+    Routers, lookup tables and a weight that is tied to a table are none.
     """
-    first, *middle, last = layers
+    first, *middle, last = layers.values()
     excluded, linear = {*first.parameters(), *last.parameters()}, set[nn.Parameter]()
     for module in (module for layer in middle for module in layer.modules()):
         own = set(module.parameters(recurse=False))
+        is_parallel = any(placement_of(weight).cast_to_compute_dtype for weight in own)
         if isinstance(module, nn.Embedding | VocabParallelEmbedding):
             excluded |= own
-        elif isinstance(module, nn.Linear) or any(
-            placement_of(p).cast_to_compute_dtype for p in own
-        ):
+        elif is_parallel or isinstance(module, nn.Linear):
             linear |= own
     for weight in linear - excluded:
         placement = placement_of(weight)
         if len(placement.shape) - placement.stacked == 2:
             place(weight, replace(placement, hidden=True))
+
+
+TRANSFORM = ModelTransform(mark_hidden_matrices, order=10)
