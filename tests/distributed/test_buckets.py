@@ -9,7 +9,6 @@ from torch import nn
 from runner.assembly import get_model
 from runner.distributed.mesh import Mesh
 from runner.errors import InputError
-from runner.models.providers import provider_of
 from runner.train.trainer import Trainer
 from tests.support import on_ranks, refusal, tiny, tiny_config
 from tests.support.steps import uneven_samples
@@ -67,7 +66,7 @@ class Borrowing(nn.Module):
 
 def step_with_a_borrowed_parameter(mesh, config):
     def provider(model, mesh):
-        layers = dict(provider_of(model)(model, mesh))
+        layers = dict(model.family.provider(model, mesh))
         layers["embedding"] = Borrowing(layers["embedding"], layers["head"].norm.weight)
         return layers
 
@@ -87,7 +86,7 @@ def norm_of_a_step(change, *overrides):
     """`change` gets the model's layers before they are allocated."""
 
     def provider(model, mesh):
-        change(layers := dict(provider_of(model)(model, mesh)))
+        change(layers := dict(model.family.provider(model, mesh)))
         return layers
 
     config = tiny_config("model.layers=2", *overrides)

@@ -216,9 +216,8 @@ def test_it_resumes_exactly_and_on_another_layout(tmp_path):
 
 
 def tied_blocks(config, mesh):
-    from runner.models.providers import provider_of
 
-    layers = provider_of(config.model_copy(update={"provider": None}))(config, mesh)
+    layers = config.family.provider(config, mesh)
     layers["blocks.1"].mlp.up.weight = layers["blocks.0"].mlp.up.weight
     return layers
 
