@@ -1,4 +1,11 @@
-"""The layers that transformer families share."""
+"""The layers that transformer families share: an embedding, blocks and a head.
+
+A family picks its `Parts` and an embedding, and `decoder` builds the layers. This is all of Llama:
+
+    decoder(config, mesh, Embedding(config, mesh), Parts(RotaryAttention, norm=RMSNorm))
+
+Between layers, activations are [batch, sequence, hidden].
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -29,7 +36,10 @@ ModuleFactory = Callable[[ModelConfig, Mesh], nn.Module]
 
 @dataclass(frozen=True)
 class Parts:
-    """The classes that a family's layers are made of."""
+    """What a family's blocks are made of. Each is a class, or a function that builds a module.
+
+    It gets that block's `LayerConfig`, so a hybrid model picks its mixer by `config.index`.
+    """
 
     attention: ModuleFactory = Attention
     mlp: ModuleFactory = Mlp

@@ -48,12 +48,13 @@ class RelativeBias(nn.Module):
         return bias if allowed is None else torch.where(allowed, bias, -math.inf)
 
     def _bucket(self, behind: Tensor) -> Tensor:
+        """The `near` distances have a bucket each, and the others share theirs."""
         buckets = self.relative.buckets // 2 if self.bidirectional else self.relative.buckets
-        exact, distance = buckets // 2, behind.abs()
-        growth = (distance.clamp(min=exact) / exact).log()
-        share = growth / math.log(self.relative.max_distance / exact)
-        far = exact + (share * (buckets - exact)).long()
-        bucket = torch.where(distance < exact, distance, far.clamp(max=buckets - 1))
+        near, distance = buckets // 2, behind.abs()
+        growth = (distance.clamp(min=near) / near).log()
+        share = growth / math.log(self.relative.max_distance / near)
+        far = near + (share * (buckets - near)).long()
+        bucket = torch.where(distance < near, distance, far.clamp(max=buckets - 1))
         return bucket.where(behind >= 0, bucket + buckets) if self.bidirectional else bucket
 
 

@@ -1,4 +1,8 @@
-"""A mixture of experts in place of an MLP. It is dropless: experts have no capacity limit."""
+"""A mixture of experts in place of an MLP. It is dropless: experts have no capacity limit.
+
+Each token's output is the weighted sum of its `top_k` experts' outputs, plus that of the shared
+experts. `nn/experts.py` routes the tokens and moves them between ranks.
+"""
 
 import torch
 from torch import Tensor

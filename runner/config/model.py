@@ -315,7 +315,7 @@ class ModelConfig(Section):
 
     @property
     def score_scale(self) -> float:
-        """`attention_scale`, or else the usual one. T5 has none."""
+        """`attention_scale`, or else the usual one. An encoder-decoder model has none."""
         return self.attention_scale or (1.0 if self.encoder_decoder else self.head_width**-0.5)
 
     @property

@@ -163,6 +163,16 @@ class TrainConfig(Section):
         OPTIMIZES,
     )
 
+    @property
+    def must_repeat(self) -> bool:
+        """Whether the same command has to give the same bits, on GPUs too."""
+        return self.deterministic or self.exact
+
+    @property
+    def fixes_micro_batch(self) -> bool:
+        """Whether the micro-batch is given or defines the run, so that no machine may choose it."""
+        return bool(self.micro_batch or self.micro_batch_tokens or self.exact)
+
 
 class LossScaleConfig(Section):
     initial: Positive = key(65536.0, "The loss scale at the start")

@@ -79,7 +79,7 @@ def with_planned_choices(config: Config) -> Config:
     """For `task=plan`: those of a long run on recent GPUs or, with `device=cpu`, on CPUs."""
     on_gpus = config.device != "cpu"
     precision = "bf16" if on_gpus and not config.precision.tf32 else "fp32"
-    return _replace_auto(config, precision, compiles=on_gpus and not _must_repeat(config))
+    return _replace_auto(config, precision, compiles=on_gpus and not config.train.must_repeat)
 
 
 def _replace_auto(config: Config, precision: str, *, compiles: bool) -> Config:
@@ -93,9 +93,8 @@ def _choices(config: Config, gpu: Gpu | None) -> Iterator[Choice]:
     if config.precision.name == "auto":
         yield (choice := _precision(config, gpu))
         config = keys.replace(config, {choice.key: choice.value})
-    # Under `train.exact` it defines the run. Of a user's own code we don't know the memory.
-    is_decided = train.micro_batch or train.micro_batch_tokens or train.exact
-    if gpu and trains and not is_decided and not (config.model.own_code or config.model.loss):
+    is_users = config.model.own_code or config.model.loss  # whose memory we don't know
+    if gpu and trains and not train.fixes_micro_batch and not is_users:
         reason = f"that suits the model and {gpu.memory / 2**30:.0f} GiB of memory"
         tokens = _gpu_micro_batch_tokens(config, gpu.memory)
         yield (choice := Choice("train.micro_batch_tokens", tokens, reason))
@@ -118,7 +117,7 @@ def _precision(config: Config, gpu: Gpu | None) -> Choice:
 def _compiles(config: Config, gpu: Gpu | None) -> tuple[bool, str]:
     if gpu is None:
         return False, ""
-    if _must_repeat(config):
+    if config.train.must_repeat:
         return False, "the compiler picks kernels by timing them, so a run might not repeat"
     if gpu.capability < AMPERE:
         return False, f"Triton doesn't support {gpu.name}"
@@ -127,10 +126,6 @@ def _compiles(config: Config, gpu: Gpu | None) -> tuple[bool, str]:
     if missing := _missing_for_triton():
         return False, f"this machine lacks {missing}; with that, steps would be faster"
     return True, "the run is long enough to repay it"
-
-
-def _must_repeat(config: Config) -> bool:
-    return config.train.exact or config.train.deterministic
 
 
 def _eager_seconds(config: Config, gpu: Gpu) -> float:

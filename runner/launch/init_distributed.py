@@ -83,7 +83,7 @@ def _select_device(config: Config, rank_info: RankInfo) -> torch.device:
 
 def _choose_kernels(config: Config) -> None:
     torch.set_float32_matmul_precision("high" if config.precision.tf32 else "highest")
-    deterministic = config.train.deterministic or config.train.exact
+    deterministic = config.train.must_repeat
     if deterministic:
         # cuBLAS and NCCL read these when they are first used. A ring always adds in one order.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

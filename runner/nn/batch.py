@@ -1,4 +1,13 @@
-"""The micro-batch that every layer gets beside its activations."""
+"""The micro-batch that every layer gets beside its activations.
+
+Each rank builds its own from the same samples, so only activations travel between stages.
+
+    read      `fields`, [batch, sequence, ...], and `positions` and `mask`, which have defaults
+    derive    `with_fields` gives sublayers other fields, and `memo` shares work between layers
+    report    `add_loss` is trained on, `record` is logged, and `count` reaches `Layer.after_step`
+
+For example, `batch.add_loss(0.01 * penalty[batch.labels != IGNORE].sum())`.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -27,10 +36,9 @@ class SequencePart(NamedTuple):
 
 
 class Batch:
-    """A micro-batch. Every stage gets its own, so only activations travel between stages.
+    """`fields` are the samples' arrays, stacked: `tokens`, `labels`, `sample_ids` and any others.
 
-    `fields` are the samples' arrays, stacked: `tokens`, `labels`, `sample_ids` and whatever else
-    the data set gives. The head gives the loss if there are labels, and logits if not.
+    The head gives the loss if there are labels, and logits if not.
     If `fields` are on a GPU, `host_documents` is the host's copy of their `documents`.
     Under context parallelism, the fields hold only the tokens of `part`.
     """

@@ -5,14 +5,12 @@ import contextlib
 import gc
 import logging
 from collections.abc import Iterator
-from dataclasses import replace
 
 from runner.config.request import Request
 from runner.config.task import Purpose
-from runner.errors import InputError
 from runner.job.prepare import prepare_job
 from runner.tasks import Task
-from runner.tools.plan.layouts import legal_configs, on_one_device, plan_problems
+from runner.tools.plan.layouts import on_one_device, plan_problems
 
 log = logging.getLogger(__name__)
 
@@ -37,25 +35,9 @@ def _collector_paused() -> Iterator[None]:
 @_collector_paused()
 def main(request: Request) -> None:
     job = prepare_job(Request(on_one_device(request.config), request.typed))
-    from runner.assembly import get_model
-    from runner.distributed.mesh import Mesh
-    from runner.job.automatic import with_planned_choices
-    from runner.tools.plan.estimate import estimates
-    from runner.tools.plan.report import ranked, report
-    from runner.tools.plan.state import OptimizerUsage
-    from runner.train.optimizer import build_optimizer, match_groups
+    from runner.tools.plan.report import plan_report
 
-    request = request.replace({"model": job.config.model})
-    request = replace(request, config=with_planned_choices(request.config))
-    if groups := job.config.optim.groups:
-        match_groups(groups, get_model(job.config, Mesh(job.config.parallel, device="meta")).names)
-    slots = OptimizerUsage.of(build_optimizer, job.config.optim)
-    if not (plan := ranked(estimates(legal_configs(request), job.tokenizer, slots))):
-        raise InputError(
-            f"every layout on plan.devices={request.config.plan.devices} has more pipeline stages "
-            "than the model has layers; try fewer devices, or a larger train.global_batch"
-        )
-    log.info("%s", report(request, plan))
+    log.info("%s", plan_report(request, job))
 
 
 TASK = Task(main, problems, Purpose.ESTIMATE)

@@ -4,14 +4,20 @@ import io
 import math
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from rich.console import Console
 from rich.table import Column, Table
 
+from runner.assembly import get_model
 from runner.config import keys
 from runner.config.plan import USABLE_MEMORY
 from runner.config.request import Request
-from runner.tools.plan.estimate import Estimate
+from runner.distributed.mesh import Mesh
+from runner.errors import InputError
+from runner.job.automatic import with_planned_choices
+from runner.job.prepare import Job
+from runner.tools.plan.estimate import Estimate, estimates
 from runner.tools.plan.hardware import (
     GIB,
     LATENCY_S,
@@ -20,13 +26,30 @@ from runner.tools.plan.hardware import (
     tflops,
     usable_bytes,
 )
-from runner.tools.plan.layouts import held_keys, overrides
+from runner.tools.plan.layouts import held_keys, legal_configs, overrides
+from runner.tools.plan.state import OptimizerUsage
+from runner.train.optimizer import build_optimizer, match_groups
 
 WIDTH = 100
 UNITS = {"GiB": GIB, "MiB": 1 << 20, "KiB": 1 << 10}
 
 
-def report(request: Request, plan: Sequence[Estimate]) -> str:
+def plan_report(request: Request, job: Job) -> str:
+    """The plan for `request`. `job` is that request, prepared for one device."""
+    request = request.replace({"model": job.config.model})
+    request = replace(request, config=with_planned_choices(request.config))
+    if groups := job.config.optim.groups:
+        match_groups(groups, get_model(job.config, Mesh(job.config.parallel, device="meta")).names)
+    optimizer = OptimizerUsage.of(build_optimizer, job.config.optim)
+    if not (plan := _ranked(estimates(legal_configs(request), job.tokenizer, optimizer))):
+        raise InputError(
+            f"every layout on plan.devices={request.config.plan.devices} has more pipeline stages "
+            "than the model has layers; try fewer devices, or a larger train.global_batch"
+        )
+    return _text(request, plan)
+
+
+def _text(request: Request, plan: Sequence[Estimate]) -> str:
     shown = plan[: request.config.plan.top]
     paragraphs = [
         "\n".join(_summary(request, plan)),
@@ -40,7 +63,7 @@ def report(request: Request, plan: Sequence[Estimate]) -> str:
     return "\n\n".join(paragraphs)
 
 
-def ranked(estimates: Iterable[Estimate]) -> list[Estimate]:
+def _ranked(estimates: Iterable[Estimate]) -> list[Estimate]:
     """One for each size of the mesh: those that fit by their time, then the rest by memory."""
     best: dict[tuple[int, ...], Estimate] = {}
     for estimate in sorted(estimates, key=_merit):
