@@ -37,7 +37,7 @@ from runner.distributed.shared_memory import SharedMemoryAllReduce
 from runner.launch.network import open_files_needed
 from runner.launch.ranks import run_on_ranks
 from runner.tokenizers.tokenizer import byte_tokenizer
-from runner.train.state import read_tensors, tensors_of
+from runner.train.state import Snapshot
 from runner.train.trainer import Trainer
 
 RANKS = 1024
@@ -128,18 +128,23 @@ def save_and_resume(config: Config, folder: Path) -> None:
             path.touch()
             os.truncate(path, file.size)
     manifest = Manifest(step=1, config=keys.values(config), tokenizer="", data="")
-    saving = cpu_seconds(lambda: saver.save(tensors_of(trainer), manifest))
+    tensors = Snapshot.of(trainer.states, trainer.progress).tensors
+    saving = cpu_seconds(lambda: saver.save(tensors, manifest))
+
+    def read_tensors(checkpoint) -> None:
+        for state in trainer.states:
+            state.read(checkpoint)
 
     def resume() -> None:
         for _ in range(3):  # as the checks before the ranks start do
             peek("run_dir", str(folder))
-        load_checkpoint("run_dir", str(folder), everyone, functools.partial(read_tensors, trainer))
+        load_checkpoint("run_dir", str(folder), everyone, read_tensors)
 
     before = psutil.Process().io_counters().read_chars
     resuming = cpu_seconds(resume)
     read = psutil.Process().io_counters().read_chars - before
 
-    own = sum(part.values.nbytes for part in tensors_of(trainer).values())
+    own = sum(part.values.nbytes for part in tensors.values())
     stored = peek("run_dir", str(folder)).manifest
     pieces = sum(len(group.names) * len(group.pieces) for group in stored.tensor_groups)
     size = (folder / "iter_0000001/manifest.json").stat().st_size

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import AfterValidator, BaseModel, ValidationError
 
 from runner.config.lora import BaseRecord
+from runner.config.migrations import upgraded_state
 from runner.errors import InputError
 from runner.files import write_atomically
 
@@ -157,9 +158,11 @@ class Manifest(BaseModel):
         if checksum != _checksum(content):
             raise DamagedError(f"its {MANIFEST} doesn't match its checksum")
         try:
-            return cls.model_validate(_from_format_1(content) if version == 1 else content)
+            manifest = cls.model_validate(_from_format_1(content) if version == 1 else content)
         except ValidationError as error:
             raise DamagedError(f"its {MANIFEST} is invalid: {error.errors()[0]['msg']}") from error
+        manifest.state = upgraded_state(manifest.state, manifest.config)
+        return manifest
 
     def check_files(self, folder: Path, part: int = 0, parts: int = 1) -> None:
         """Check the sizes and whole-file checksums of every `parts`-th file, from number `part`."""

@@ -45,16 +45,13 @@ def micro_batch_tokens(config: Config, tp: int) -> int:
     return config.train.micro_batch_tokens or default
 
 
-@dataclass
+@dataclass(frozen=True)
 class Progress:
-    """A run's counters, which determine the batch size, learning rate and data position."""
+    """A point in a run. It determines the batch size, the learning rate and the data's position."""
 
     step: int = 0
     samples: int = 0
-    tokens: int = 0
-    valid_samples: int = 0
-    # Each sample counts as its phase's `seq_len`. It equals `tokens`, unless the samples come from
-    # a provider, and unlike `tokens` it is known in advance.
+    # Each sample counts as its phase's `seq_len`. A provider's samples may have other lengths, so
+    # unlike the `tokens` metric this is known in advance.
     nominal_tokens: int = 0
     phase: int = 0  # of the last step: 0, or n for the n-th of `data.phases`
-    flops: float = 0.0

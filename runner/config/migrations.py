@@ -63,6 +63,24 @@ def upgraded(saved: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def upgraded_state(state: dict[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
+    """The `state` of a checkpoint's manifest, with the values that its release didn't save."""
+    if "progress" not in state:  # weights alone
+        return state
+    paths, progress = config["data.path"], state["progress"]
+    is_blend = isinstance(paths, list) and len(paths) > 1
+    implied = {
+        # Such a run sampled as if its weights had never changed.
+        "blend": [{"start": 0, "weights": config["data.weights"] if is_blend else [1.0]}],
+        "has_updated": True,
+        "spikes": {"losses": [], "norms": [], "in_a_row": 0},
+        "valid_data": {},
+    }
+    tokens = progress["samples"] * config["data.seq_len"]
+    progress = {"nominal_tokens": tokens, "phase": 0, "flops": 0.0} | progress
+    return implied | state | {"progress": progress, "horizon": {"seq_len": None} | state["horizon"]}
+
+
 def had_old_value(key: str, saved: Mapping[str, Any]) -> bool:
     """Whether a run had the behaviour that went with the retired `key`. `saved` is as stored."""
     return bool(saved[key] != RETIRED[key].kept) if key in saved else _is_of_0_1_0(saved)

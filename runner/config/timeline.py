@@ -1,15 +1,24 @@
-"""The course of a run: its phases, its batches and its end, as functions of its counters."""
+"""The course of a run: its phases, its batch sizes and its end.
 
-import itertools
+A `Progress` is a point in a run, and `Timeline` computes later points from it without training.
+Each entry of `data.phases` begins a phase, which trains like an ordinary config without phases
+(`phase_configs`), so most code handles a phase as a config and knows nothing of the list.
+
+With train.steps=8, train.global_batch=4 and data.phases=[{at: 0.5, global_batch: 16}]:
+
+    timeline.after(Progress(), 5)       Progress(step=5, samples=32, ..., phase=1)
+    timeline.phase_starts(Progress())   {0: Progress(step=0, ...), 1: Progress(step=4, ...)}
+    timeline.batch_ranges(Progress())   range(0, 4), ..., range(12, 16), range(16, 32), ...
+"""
+
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from runner.config.batches import Progress, batch_size, batch_sizes
 from runner.config.schema import Config
 
-# The keys that give a run's length. `job/length.py` converts the last two to samples or tokens.
+# The keys that give a run's length. `prepare_job` converts the last two to samples or tokens.
 LENGTHS = (
     "train.steps",
     "train.samples",
@@ -44,29 +53,8 @@ def has_known_length(config: Config) -> bool:
     return bool(config.train.steps or config.train.samples or config.train.tokens)
 
 
-@dataclass(frozen=True)
-class Stretch:
-    """Consecutive steps with one phase and one batch size."""
-
-    start: Progress
-    phase: int
-    batch_size: int
-    seq_len: int
-    steps: int | None = None  # the last stretch has no end
-
-    def after(self, steps: int) -> Progress:
-        samples = steps * self.batch_size
-        return replace(
-            self.start,
-            step=self.start.step + steps,
-            samples=self.start.samples + samples,
-            nominal_tokens=self.start.nominal_tokens + samples * self.seq_len,
-            phase=self.phase if steps else self.start.phase,
-        )
-
-
 class Timeline:
-    """Answers are seen from a `Progress`, as earlier launches may have had other batch sizes."""
+    """Each answer starts from a `Progress`, as earlier launches may have had other batch sizes."""
 
     def __init__(self, config: Config) -> None:
         train = config.train
@@ -85,73 +73,69 @@ class Timeline:
         """The next step's entry of `phase_configs`."""
         return self.phases[self.phase_at(progress)]
 
-    def count_step(self, progress: Progress, samples: int, tokens: int) -> None:
-        """Add a step to `progress`."""
-        progress.phase = self.phase_at(progress)
-        progress.step += 1
-        progress.samples += samples
-        progress.tokens += tokens
-        progress.nominal_tokens += samples * self.phases[progress.phase].data.seq_len
+    def after_step(self, progress: Progress, samples: int) -> Progress:
+        """The point after one step on `samples` samples."""
+        return self._advance(progress, 1, samples)
 
     def after(self, progress: Progress, steps: int) -> Progress:
-        """The counters after `steps` more steps."""
-        goal = progress.step + max(steps, 0)
-        for stretch in self._stretches(progress):
-            left = goal - stretch.start.step
-            if stretch.steps is None or left <= stretch.steps:
-                break
-        return stretch.after(left)
+        """The point after `steps` more steps."""
+        goal = progress.step + steps
+        while progress.step < goal:
+            progress = self._jump(progress, goal - progress.step)
+        return progress
 
     def end(self, progress: Progress) -> Progress:
-        """The counters after the first step that reaches the run's length."""
-        for stretch in self._stretches(progress):
-            left = self._steps_until(self._length, stretch)
-            if stretch.steps is None or left <= stretch.steps:
-                break
-        return stretch.after(left)
+        """The point after the first step that reaches the run's length."""
+        while steps := self._steps_until(self._length, progress):
+            progress = self._jump(progress, steps)
+        return progress
 
     def last_step(self, progress: Progress) -> int:
         return self._length if self._counter == "step" else self.end(progress).step
 
     def phase_starts(self, progress: Progress) -> dict[int, Progress]:
-        """The counters before the first step of each phase that has steps left, by its number."""
-        last, starts = self.last_step(progress), dict[int, Progress]()
-        for stretch in self._stretches(progress):
-            if stretch.start.step < last or not starts:
-                starts.setdefault(stretch.phase, stretch.start)
+        """The point before the first step of each phase that has steps left, by its number."""
+        last, starts = self.last_step(progress), {self.phase_at(progress): progress}
+        while progress.step < last:
+            starts.setdefault(self.phase_at(progress), progress)
+            progress = self._jump(progress, last - progress.step)
         return starts
 
     def batch_ranges(self, progress: Progress) -> Iterator[range]:
         """The positions of each global batch's samples from `progress` on, without end."""
-        return (batch for stretch in list(self._stretches(progress)) for batch in _batches(stretch))
-
-    def _stretches(self, progress: Progress) -> Iterator[Stretch]:
-        progress = replace(progress)  # a copy, as the trainer changes its own
         while True:
-            phase = self.phase_at(progress)
-            train, seq_len = self.phases[phase].train, self.phases[phase].data.seq_len
-            stretch = Stretch(progress, phase, batch_size(train, progress.samples), seq_len)
-            limits = [self._steps_until(start, stretch) for start in self._starts[phase:]]
-            if train.rampup and stretch.batch_size < train.global_batch:
-                sizes = batch_sizes(train)
-                share = Fraction(sizes.index(stretch.batch_size) + 1, len(sizes) - 1)
-                samples = share * train.rampup[2] - progress.samples
-                limits.append(math.ceil(samples / stretch.batch_size))
-            yield replace(stretch, steps=min(limits, default=None))
-            if not limits:
-                return
-            progress = stretch.after(min(limits))
+            start, progress = progress, self.after_step(progress, self._batch_size(progress))
+            yield range(start.samples, progress.samples)
+
+    def _jump(self, progress: Progress, steps: int) -> Progress:
+        """Take up to `steps` steps at once, but stop where the phase or the batch size changes."""
+        phase, size = self.phase_at(progress), self._batch_size(progress)
+        limits = [self._steps_until(start, progress) for start in self._starts[phase:]]
+        train = self.phases[phase].train
+        if train.rampup and size < train.global_batch:
+            sizes = batch_sizes(train)
+            grows_at = Fraction(sizes.index(size) + 1, len(sizes) - 1) * train.rampup[2]
+            limits.append(math.ceil((grows_at - progress.samples) / size))
+        return self._advance(progress, min([steps, *limits]), size)
+
+    def _advance(self, progress: Progress, steps: int, size: int) -> Progress:
+        phase = self.phase_at(progress)
+        return Progress(
+            step=progress.step + steps,
+            samples=progress.samples + steps * size,
+            nominal_tokens=progress.nominal_tokens + steps * size * self.phases[phase].data.seq_len,
+            phase=phase,
+        )
+
+    def _batch_size(self, progress: Progress) -> int:
+        return batch_size(self.config_at(progress).train, progress.samples)
 
     def _done(self, progress: Progress) -> int:
         """How far the run has come, in the unit of its length."""
         return int(getattr(progress, self._counter))
 
-    def _steps_until(self, goal: int, stretch: Stretch) -> int:
-        done = self._done(stretch.start)
-        return max(0, -(-(goal - done) // (self._done(stretch.after(1)) - done)))
-
-
-def _batches(stretch: Stretch) -> Iterator[range]:
-    start, size = stretch.start.samples, stretch.batch_size
-    for step in itertools.islice(itertools.count(), stretch.steps):
-        yield range(start + step * size, start + (step + 1) * size)
+    def _steps_until(self, goal: int, progress: Progress) -> int:
+        """How many steps like the next one it takes for `_done` to reach `goal`."""
+        done = self._done(progress)
+        per_step = self._done(self.after_step(progress, self._batch_size(progress))) - done
+        return max(0, -(-(goal - done) // per_step))

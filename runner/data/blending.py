@@ -94,7 +94,7 @@ def skip_problems(saved: Ranges, now: Ranges, consumed: int) -> Iterator[str]:
 log = logging.getLogger(__name__)
 
 
-class BlendPhase(NamedTuple):
+class Mixture(NamedTuple):
     """How samples are drawn from sample number `start` on. Checkpoints store these."""
 
     start: int
@@ -142,7 +142,7 @@ class TrainingSet:
     def __init__(
         self,
         parts_of: Callable[[int], Sequence[Dataset]],
-        phases: Sequence[BlendPhase],
+        phases: Sequence[Mixture],
         config: Config,
     ) -> None:
         self.phases, self.starts = phases, [phase.start for phase in phases]
@@ -211,13 +211,13 @@ def _same_place(position: int, size: int, length: int, new_size: int, new_length
     return epoch * new_size + min(-(-index * length // new_length), new_size)
 
 
-def planned_phases(
-    config: Config, corpus: Corpus, consumed: Progress, earlier: Sequence[BlendPhase] = ()
-) -> list[BlendPhase]:
+def plan_mixtures(
+    config: Config, corpus: Corpus, consumed: Progress, earlier: Sequence[Mixture] = ()
+) -> list[Mixture]:
     """The `earlier` phases up to the `consumed` samples, and those of `config` from there on."""
     data, timeline = config.data, Timeline(config)
     if consumed.samples and not earlier:
-        earlier = planned_phases(config, corpus, Progress())
+        earlier = plan_mixtures(config, corpus, Progress())
     # Joined sources can't be told apart later, so a run whose phases have weights never joins them.
     weighs = any(phase.weights for phase in data.phases)
     sizes = [float(source.summary.tokens) for source in corpus.sources] if weighs else None
@@ -236,7 +236,7 @@ def planned_phases(
                 "without data.weights, several paths are shuffled as one, so after this change "
                 "the run may repeat samples that it has seen"
             )
-        phases.append(BlendPhase(_next_number(progress, data), weights, seq_len))
+        phases.append(Mixture(_next_number(progress, data), weights, seq_len))
     return phases
 
 

@@ -10,7 +10,7 @@ from runner.config.data import DataConfig
 from runner.config.references import load_reference
 from runner.config.schema import Config
 from runner.data.array_samples import ArraySamples
-from runner.data.blending import BlendPhase, TrainingSet, planned_phases
+from runner.data.blending import Mixture, TrainingSet, plan_mixtures
 from runner.data.packing import PackedRecords
 from runner.data.preprocessing.corpus import Corpus, Source
 from runner.data.preprocessing.split_names import SPLITS
@@ -127,7 +127,7 @@ class Provided:
 
 
 def build_datasets(
-    config: Config, corpus: Corpus, counts: SampleCounts, phases: Sequence[BlendPhase] = ()
+    config: Config, corpus: Corpus, counts: SampleCounts, phases: Sequence[Mixture] = ()
 ) -> Datasets:
     """Reads no tokens. `phases` are the blend weights of a resumed run, from `blend_phases`."""
     data, files = config.data, TokenFiles(corpus.every_source)
@@ -191,7 +191,7 @@ def build_datasets(
         return Datasets(None, valid, test, named, warnings=warnings)
     names = [source.name for source in corpus.sources]
     names.append(", ".join(names))
-    phases = phases or planned_phases(config, corpus, Progress())
+    phases = phases or plan_mixtures(config, corpus, Progress())
     used = [-1] if phases[-1].weights is None else range(len(trains))
 
     def parts_of(seq_len: int) -> list[Packed]:

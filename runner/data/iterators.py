@@ -18,7 +18,7 @@ from runner.config import batches, keys
 from runner.config.batches import Progress
 from runner.config.schema import Config
 from runner.config.timeline import Timeline
-from runner.data.blending import BlendPhase, Shuffled, planned_phases, sample_numbers
+from runner.data.blending import Mixture, Shuffled, plan_mixtures, sample_numbers
 from runner.data.datasets import Datasets, SampleCounts, build_datasets
 from runner.data.preprocessing.corpus import Corpus
 from runner.data.sample import IGNORE, Dataset
@@ -97,17 +97,18 @@ def build_train_valid_test_data_iterators(
     corpus: Corpus,
     consumed: Progress,
     share: Share,
-    phases: Sequence[BlendPhase] = (),
+    phases: Sequence[Mixture] = (),
+    valid_samples: int = 0,
 ) -> DataIterators:
     """Iterators that continue from the `consumed` samples, whatever layout consumed them."""
-    phases = phases or planned_phases(config, corpus, consumed)
+    phases = phases or plan_mixtures(config, corpus, consumed)
     datasets = build_datasets(config, corpus, sample_counts(config, consumed), phases)
     train = prefetched(
         collate(datasets.train, sample_numbers(share.of(positions), config.data.skip))
         for positions in Timeline(config).batch_ranges(consumed)
         if datasets.train is not None
     )
-    valid = _validations(config, datasets, consumed.valid_samples, share)
+    valid = _validations(config, datasets, valid_samples, share)
     return DataIterators(
         train, valid, held_out(config, datasets.test, share) if datasets.test else None
     )
@@ -141,7 +142,7 @@ def collate(dataset: Dataset, indices: Sequence[int]) -> Samples:
 
 
 def describe_data(
-    config: Config, corpus: Corpus, consumed: Progress, phases: Sequence[BlendPhase] = ()
+    config: Config, corpus: Corpus, consumed: Progress, phases: Sequence[Mixture] = ()
 ) -> None:
     """Log how many epochs the run takes, and warn of a split that is too short to evaluate."""
     data, datasets = (

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Sequence
 
 from runner.assembly import get_model
 from runner.checkpoint.finding import Checkpoint
@@ -14,7 +14,7 @@ from runner.job.prepare import Job
 from runner.lora.layers import is_adapter
 from runner.lora.sources import with_added_tokens
 from runner.pipeline.model import Model
-from runner.train.state import read_tensors, restore
+from runner.train.state import Stateful
 from runner.train.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -46,24 +46,36 @@ def load_model(
     return model, checkpoint
 
 
-def start_trainer(
-    job: Job, mesh: Mesh, also_read: Callable[[Checkpoint], None] = lambda checkpoint: None
-) -> Trainer:
-    """On a resume, `also_read` gets the checkpoint too. It must not communicate."""
+def start_trainer(job: Job, mesh: Mesh, also: Sequence[Stateful] = ()) -> Trainer:
+    """The trainer, ready for the job's first step. A resume restores `also` too."""
+    trainer = build_trainer(job, mesh)
+    resume(job, mesh, [*trainer.states, *also])
+    return trainer
+
+
+def build_trainer(job: Job, mesh: Mesh) -> Trainer:
+    """The trainer of a new run, or one for `resume` to fill."""
     if job.origin is None or not job.origin.whole_state:
         return Trainer(job.config, start_model(job, mesh, wrap_with_ddp=True))
     trainer = Trainer(job.config, get_model(job.config, mesh, initialize=False))
     check_split_before_first_pass(trainer.model, job.config)
     _load_base(job, trainer.model)
+    return trainer
+
+
+def resume(job: Job, mesh: Mesh, states: Sequence[Stateful]) -> None:
+    """Restore `states` from the newest intact checkpoint, if the job continues a run."""
+    if job.origin is None or not job.origin.whole_state:
+        return
 
     def read(checkpoint: Checkpoint) -> None:
-        read_tensors(trainer, checkpoint)
-        also_read(checkpoint)
+        for state in states:
+            state.read(checkpoint)
 
     checkpoint = job.origin.open(job.config, mesh.host, read)
     log.info("resuming from step %d of %s", checkpoint.manifest.step, checkpoint.folder)
-    restore(trainer, checkpoint)
-    return trainer
+    for state in states:
+        state.restore(checkpoint)
 
 
 def _load_base(job: Job, model: Model) -> None:

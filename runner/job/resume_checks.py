@@ -7,10 +7,9 @@ from pathlib import PurePath
 
 from runner.checkpoint.manifest import Manifest
 from runner.config import keys
-from runner.config.batches import Progress
 from runner.config.migrations import upgraded
 from runner.config.timeline import seq_lens
-from runner.data.blending import BlendPhase, planned_phases, skip_problems
+from runner.data.blending import skip_problems
 from runner.data.choices import ChoiceSet
 from runner.errors import InputError
 from runner.job.prepare import Job
@@ -47,20 +46,6 @@ def check_continuation(job: Job, choices: Mapping[str, ChoiceSet]) -> None:
             )
 
 
-def blend_phases(job: Job, consumed: Progress) -> list[BlendPhase]:
-    """How the checkpoint's run drew its `consumed` samples, and how the config draws the rest."""
-    earlier = []
-    if job.origin is not None and consumed.samples:
-        saved = job.origin.peek().manifest
-        if "blend" in saved.state:
-            earlier = [BlendPhase(**phase) for phase in saved.state["blend"]]
-        else:  # an older checkpoint, whose run sampled as if its weights had never changed
-            paths = saved.config["data.path"]
-            is_blend = isinstance(paths, list) and len(paths) > 1
-            earlier = [BlendPhase(0, saved.config["data.weights"] if is_blend else [1.0])]
-    return planned_phases(job.config, job.data, consumed, earlier)
-
-
 def _resume_problems(job: Job, choices: Mapping[str, ChoiceSet], saved: Manifest) -> Iterator[str]:
     config, now = job.config, keys.values(job.config)
     optimizers = [
@@ -90,7 +75,7 @@ def _resume_problems(job: Job, choices: Mapping[str, ChoiceSet], saved: Manifest
                 "set checkpoint.allow_data_change=true to train with the new value from here on"
             )
     for name, fingerprint in held_out_fingerprints(job, choices).items():
-        if saved.state.get("valid_data", {}).get(name, fingerprint) != fingerprint:
+        if saved.state["valid_data"].get(name, fingerprint) != fingerprint:
             yield (
                 f"the content of {name} is different, so its curve would continue on "
                 "other data. Undo that, or set checkpoint.allow_data_change=true"

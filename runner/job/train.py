@@ -9,12 +9,12 @@ from runner.checkpoint.manifest import FAILED, Manifest
 from runner.config import keys
 from runner.config.schema import Config
 from runner.data.choices import ChoiceSet
-from runner.data.iterators import Share, build_train_valid_test_data_iterators, describe_data
+from runner.data.iterators import describe_data
 from runner.distributed.mesh import Mesh
 from runner.errors import DivergedError, InputError, SignalledError
-from runner.job.build import start_trainer
+from runner.job.build import build_trainer, resume
 from runner.job.prepare import Job
-from runner.job.resume_checks import blend_phases, held_out_fingerprints
+from runner.job.resume_checks import held_out_fingerprints
 from runner.tracking.layout import show_layout
 from runner.tracking.logs import rank_log
 from runner.tracking.metrics import METRICS, last_value
@@ -29,8 +29,10 @@ from runner.train.callbacks.recording import Recording
 from runner.train.callbacks.signals import StopOnSignal
 from runner.train.callbacks.speed import Speedometer
 from runner.train.callbacks.users import UserCallbacks
+from runner.train.data import TrainingData
 from runner.train.divergence import overflowed_weight
 from runner.train.loop import Run, train_loop
+from runner.train.state import Stateful
 
 log = logging.getLogger(__name__)
 
@@ -39,73 +41,82 @@ def train(job: Job, mesh: Mesh, choices: Mapping[str, ChoiceSet]) -> float | Non
     """Returns, on rank 0, the last validation loss."""
     run_dir = Path(job.config.run_dir)
     with rank_log(run_dir, mesh.rank):
-        users = UserCallbacks(job.config, mesh)
-        run = Run(start_trainer(job, mesh, also_read=users.read))
-        if run.step >= run.last_step:
-            if job.origin is not None and job.origin.key != "run_dir":
-                raise InputError(
-                    f"{job.origin.key}={job.origin.path} is at step {run.step}, and this run would "
-                    f"end at step {run.last_step}; give a greater length, or an earlier checkpoint"
-                )
-            saved = job.origin.peek().manifest.state if job.origin else {}
-            if cause := saved.get(FAILED) or overflowed_weight(run.model):
-                raise DivergedError(f"{run_dir} has ended already, and failed: {cause}")
-            log.info(
-                "%s is already finished, at step %d; a greater length extends it", run_dir, run.step
-            )
-        elif run.is_ending:
-            log.info("%s is at step %d, so train.stop_at leaves nothing to do", run_dir, run.step)
-        else:
-            _train_with_callbacks(job, run, choices, users)
+        _train(job, mesh, choices)
     return last_value(run_dir, "valid/loss") if mesh.rank == 0 else None
 
 
-def _train_with_callbacks(
-    job: Job, run: Run, choices: Mapping[str, ChoiceSet], users: UserCallbacks
-) -> None:
-    config, mesh, progress = job.config, run.model.mesh, run.trainer.progress
-    if mesh.rank == 0:
-        write_config(config)
-    show_layout(config, run.model)
-    phases = blend_phases(job, progress)
-    describe_data(config, job.data, progress, phases)
-    share = Share(mesh.dp.rank, mesh.dp.size)
-    data = build_train_valid_test_data_iterators(config, job.data, progress, share, phases)
-    manifest = Manifest(
-        step=run.step,
-        config=keys.values(config),
-        code=code_versions(config),
-        tokenizer=job.tokenizer.fingerprint,
-        data=job.data.fingerprint,
-        base=run.model.base,
-        state={
-            "blend": [phase._asdict() for phase in phases],
-            "valid_data": held_out_fingerprints(job, choices),
-            "has_prompts": job.data.has_prompts,
-            "working_folder": str(Path.cwd()),  # from which the config's paths start
-        },
-    )
+def _train(job: Job, mesh: Mesh, choices: Mapping[str, ChoiceSet]) -> None:
+    config, users = job.config, UserCallbacks(job.config, mesh)
+    trainer, data = build_trainer(job, mesh), TrainingData(config, job.data)
     signals, recording, validation = StopOnSignal(), Recording(), Validation(data)
     outcome = Outcome(validation)
-    # A callback that logs must come before `recording`, and one that stops before `outcome`.
-    callbacks = [
+    callbacks = [  # each declares its `order`
         signals,
         Speedometer(config, mesh),
-        *([Diagnostics(run.model, every)] if (every := config.diagnostics.every) else []),
+        *([Diagnostics(trainer.model, every)] if (every := config.diagnostics.every) else []),
         validation,
         ChoiceAccuracy(choices),
         users,
         recording,
         outcome,
-        Checkpointing(manifest, job.tokenizer, recording.sync, users.parts, outcome),
         Sampling(job.tokenizer, recording.write_samples),
         Profiling(),
     ]
+    everything = *trainer.states, data, *callbacks, *users.callbacks.values()
+    states = [each for each in everything if isinstance(each, Stateful)]
+    resume(job, mesh, states)
+
+    run = Run(trainer)
+    if run.is_ending:
+        _explain_idle_run(job, run)
+        return
+    if mesh.rank == 0:
+        write_config(config)
+    show_layout(config, run.model)
+    describe_data(config, job.data, trainer.progress, data.mixtures)
+    data.start(trainer.progress, mesh)
+    manifest = _manifest(job, run, choices)
+    callbacks.append(Checkpointing(states, manifest, job.tokenizer, outcome, recording.sync))
     train_loop(run, data.train, callbacks)
+
     users.raise_failure()
     _log_ending(config, run.step, run.last_step)
     if signals.signal and run.step < run.last_step:
         raise SignalledError(signals.signal)
+
+
+def _manifest(job: Job, run: Run, choices: Mapping[str, ChoiceSet]) -> Manifest:
+    """What stays the same throughout a launch."""
+    return Manifest(
+        step=run.step,
+        config=keys.values(job.config),
+        code=code_versions(job.config),
+        tokenizer=job.tokenizer.fingerprint,
+        data=job.data.fingerprint,
+        base=run.model.base,
+        state={
+            "valid_data": held_out_fingerprints(job, choices),
+            "has_prompts": job.data.has_prompts,
+            "working_folder": str(Path.cwd()),  # from which the config's paths start
+        },
+    )
+
+
+def _explain_idle_run(job: Job, run: Run) -> None:
+    """Say why there is no step to take, as an error unless the run has simply got that far."""
+    run_dir = Path(job.config.run_dir)
+    if run.step < run.last_step:
+        log.info("%s is at step %d, so train.stop_at leaves nothing to do", run_dir, run.step)
+        return
+    if job.origin is not None and job.origin.key != "run_dir":
+        raise InputError(
+            f"{job.origin.key}={job.origin.path} is at step {run.step}, and this run would "
+            f"end at step {run.last_step}; give a greater length, or an earlier checkpoint"
+        )
+    saved = job.origin.peek().manifest.state if job.origin else {}
+    if cause := saved.get(FAILED) or overflowed_weight(run.model):
+        raise DivergedError(f"{run_dir} has ended already, and failed: {cause}")
+    log.info("%s is already finished, at step %d; a greater length extends it", run_dir, run.step)
 
 
 def _log_ending(config: Config, step: int, last: int) -> None:

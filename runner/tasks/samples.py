@@ -39,24 +39,25 @@ def problems(request: Request) -> Iterator[str]:
 def main(request: Request) -> None:
     from runner.data.datasets import build_datasets
     from runner.data.iterators import sample_counts
-    from runner.job.resume_checks import blend_phases
+    from runner.train.data import TrainingData
     from runner.train.state import saved_progress
 
     job = prepare_job(request.replace({"parallel": ParallelConfig().model_dump()}))
     config, step, run_dir = job.config, job.config.samples.step, Path(job.config.run_dir)
-    consumed = Progress()
+    consumed, data = Progress(), TrainingData(config, job.data)
     if job.origin is not None:
         checkpoint = job.origin.peek()
         run_dir = checkpoint.folder.resolve().parent.parent
         if checkpoint.manifest.data != job.data.fingerprint:
             _check_other_data(request, checkpoint.folder)
         elif "progress" in checkpoint.manifest.state:
-            consumed = saved_progress(checkpoint.manifest, config)
+            consumed = saved_progress(checkpoint, config)
+            data.restore(checkpoint)
     positions = _positions(Timeline(config), consumed, run_dir, step)
     numbers = sample_numbers(positions, config.data.skip)
     counts = sample_counts(config, Progress())
     counts = counts._replace(train=max(counts.train, numbers[-1] + 1))
-    dataset = build_datasets(config, job.data, counts, blend_phases(job, consumed)).train
+    dataset = build_datasets(config, job.data, counts, data.mixtures).train
     assert dataset is not None
     as_text = _records_as_text if config.data.packing == "records" else _as_text
     for number in numbers:

@@ -7,11 +7,11 @@ import torch
 
 from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.loading import part_of, read, weight_key
-from runner.checkpoint.tensors import TensorSlice
 from runner.pipeline.model import Model
+from runner.train.state import Snapshot, Stateful
 
 
-class Ema:
+class Ema(Stateful):
     """The averages are initialized from the model's current weights."""
 
     def __init__(self, model: Model, decay: float, warmup: bool) -> None:
@@ -35,22 +35,20 @@ class Ema:
         yield  # after an error the run ends, and the other ranks would not join a swap back
         self._swap()
 
-    def parts(self) -> dict[str, TensorSlice]:
-        return {
-            f"ema/{s.name}": part_of(s, average)
-            for s, average in self.averages.items()
-            if s.counted
-        }
+    def save(self, snapshot: Snapshot) -> None:
+        snapshot.values["ema_updates"] = self.updates
+        for shard, average in self.averages.items():
+            if shard.counted:
+                snapshot.tensors[f"ema/{shard.name}"] = part_of(shard, average)
 
-    def load(self, checkpoint: Checkpoint) -> None:
-        """Load the averages. A parameter without a saved average starts from its saved weights."""
-        self.updates = checkpoint.manifest.state["ema_updates"]
+    def read(self, checkpoint: Checkpoint) -> None:
+        """A parameter without a saved average starts from its saved weights."""
         for shard, average in self.averages.items():
             if shard.counted:
                 read(checkpoint, weight_key(checkpoint, shard.name, "ema"), part_of(shard, average))
 
-    def broadcast_state(self) -> None:
-        """After `load`, broadcast the averages to the replicas that didn't read them."""
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self.updates = checkpoint.manifest.state["ema_updates"]
         self.model.broadcast({shard: [average] for shard, average in self.averages.items()})
 
     def _swap(self) -> None:

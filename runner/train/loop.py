@@ -1,6 +1,7 @@
 """The training loop. Whatever happens around a step is a callback."""
 
 import contextlib
+import enum
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
@@ -71,8 +72,22 @@ class Run:
         self._stop_at = self.step
 
 
+class Order(enum.IntEnum):
+    """When a callback is called, relative to the others. Ties keep the order of their list."""
+
+    TIME = enum.auto()  # first, so that a step's time doesn't include the other callbacks
+    MEASURE = enum.auto()  # those that log metrics or stop the run
+    USER = enum.auto()  # the `callbacks` key, whose code reads those metrics
+    RECORD = enum.auto()  # the step's row is complete
+    JUDGE = enum.auto()  # it is settled whether the run ends with this step
+    SAVE = enum.auto()  # it is settled whether the run has failed
+    LAST = enum.auto()  # slow work that a checkpoint shouldn't wait for
+
+
 class Callback:
     """Each method is called on every rank, for one callback after another."""
+
+    order = Order.MEASURE
 
     def running(self, run: Run) -> contextlib.AbstractContextManager[object]:
         """A context that lasts as long as the loop."""
@@ -104,6 +119,7 @@ class Callback:
 
 def train_loop(run: Run, data: Iterator[Samples], callbacks: Sequence[Callback]) -> None:
     """Train until the run's end, `train.stop_at`, or a callback's `run.stop()`."""
+    callbacks = sorted(callbacks, key=lambda callback: callback.order)
 
     def rank_values() -> dict[str, float]:
         return {k: v for callback in callbacks for k, v in callback.rank_values().items()}

@@ -28,6 +28,7 @@ from runner.distributed.whole_matrices import WholeMatrices, iteration_dtype
 from runner.errors import InputError
 from runner.pipeline.model import Model
 from runner.train.muon import Muon
+from runner.train.state import Snapshot, Stateful
 
 UNMATCHED = GroupConfig(match="*")
 
@@ -153,7 +154,7 @@ NUMBER = "#"  # suffix of an optimizer state key ("slot") whose value is a Pytho
 LR_SCALE = "schedule_scale"  # a group's own learning rate, relative to optim.lr
 
 
-class Optimizer:
+class Optimizer(Stateful):
     """It updates plain local tensors, so it is the same under TP, ZeRO and FSDP.
 
     `shard_of` gives each such tensor's name and placement. With `exact`, an update has the same
@@ -189,12 +190,15 @@ class Optimizer:
                 for shard in self.shards:
                     shard.value.grad = None
         if not self._is_checked and self.inner is not None:
-            self.parts()  # fail now, not at the first save, if state can't be saved
+            self._saved_tensors()  # fail now, not at the first save, if state can't be saved
             for name in sorted(self._options.unread):
                 raise InputError(f"optim.name={self.name} never reads optim.options.{name}")
             self._is_checked = True
 
-    def parts(self) -> dict[str, TensorSlice]:
+    def save(self, snapshot: Snapshot) -> None:
+        snapshot.tensors |= self._saved_tensors()
+
+    def _saved_tensors(self) -> dict[str, TensorSlice]:
         """The optimizer state that this rank saves, by checkpoint key."""
         parts = {}
         for shard in (shard for shard in self.shards if shard.counted):
@@ -215,7 +219,7 @@ class Optimizer:
                     )
         return parts
 
-    def load(self, checkpoint: Checkpoint) -> None:
+    def read(self, checkpoint: Checkpoint) -> None:
         """A parameter that was frozen until now has no saved state, and starts afresh."""
         if self.inner is not None:
             self.inner.state.clear()  # so that the old and the new state never both take memory
@@ -239,8 +243,8 @@ class Optimizer:
         self.inner.load_state_dict({**self.inner.state_dict(), "state": state})
         self._allocate_adamw_state()
 
-    def broadcast_state(self) -> None:
-        """After `load`, broadcast the state to the replicas that didn't read it."""
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Broadcast the state to the replicas that didn't read it."""
         self.model.broadcast(
             {
                 shard: [

@@ -1,59 +1,67 @@
-"""Recognizing a step whose loss or gradient norm is far above those of recent steps.
+"""The two things that skip a step: fp16's loss scaler, and the detector of spikes.
 
-The loss scale, which keeps fp16 gradients from underflowing.
+Every rank gives them the same global numbers, so all ranks decide alike without communicating.
 """
 
 import statistics
-from dataclasses import dataclass, field
 
-from runner.config.training import LossScaleConfig, PrecisionConfig
+from runner.checkpoint.finding import Checkpoint
+from runner.config.schema import Config
+from runner.config.training import LossScaleConfig
+from runner.train.state import Snapshot, Stateful, has_changed
 
 NO_SCALING = LossScaleConfig(initial=1, dynamic=False)
+# A resume that changes one of these starts again from the initial scale.
+SCALE_KEYS = "precision.name", "precision.loss_scale.initial", "precision.loss_scale.dynamic"
 
-
-@dataclass
-class LossScaler:
-    """Follows Megatron-LM's rule. Every rank updates it from the same global overflow flag."""
-
-    config: LossScaleConfig
-    scale: float
-    clean_steps: int = 0
-    overflows: int = 0
-
-    @classmethod
-    def of(cls, precision: PrecisionConfig) -> "LossScaler":
-        config = precision.loss_scale if precision.name == "fp16" else NO_SCALING
-        return cls(config, config.initial)
-
-    @property
-    def can_fall(self) -> bool:
-        return self.config.dynamic and self.scale > self.config.min
-
-    def update(self, overflow: bool) -> None:
-        if not self.config.dynamic:
-            return
-        if overflow:
-            self.clean_steps, self.overflows = 0, self.overflows + 1
-            if self.overflows >= self.config.hysteresis:
-                self.scale = max(self.scale / 2, self.config.min)
-        else:
-            self.clean_steps += 1
-            if self.clean_steps >= self.config.window:
-                self.scale, self.clean_steps, self.overflows = self.scale * 2, 0, 0
-
-
-WINDOW = 128  # recent steps to compare with
+WINDOW = 128  # recent steps to compare a spike with
 MIN_STEPS = 10  # fewer don't give a usable standard deviation
 MAX_IN_A_ROW = 5  # a rise that lasts longer is a new level, as after a change of data
 
 
-@dataclass
-class SpikeDetector:
-    """All ranks give it the same global numbers, so they decide alike. Its fields are saved."""
+class LossScaler(Stateful):
+    """Keeps fp16 gradients from underflowing, by Megatron-LM's rule. Otherwise the scale is 1."""
 
-    losses: list[float] = field(default_factory=list)
-    norms: list[float] = field(default_factory=list)
-    in_a_row: int = 0
+    def __init__(self, config: Config) -> None:
+        self.config, precision = config, config.precision
+        self.rule = precision.loss_scale if precision.name == "fp16" else NO_SCALING
+        self.scale, self.clean_steps, self.overflows = self.rule.initial, 0, 0
+
+    @property
+    def can_fall(self) -> bool:
+        return self.rule.dynamic and self.scale > self.rule.min
+
+    def update(self, overflow: bool) -> None:
+        if not self.rule.dynamic:
+            return
+        if overflow:
+            self.clean_steps, self.overflows = 0, self.overflows + 1
+            if self.overflows >= self.rule.hysteresis:
+                self.scale = max(self.scale / 2, self.rule.min)
+        else:
+            self.clean_steps += 1
+            if self.clean_steps >= self.rule.window:
+                self.scale, self.clean_steps, self.overflows = self.scale * 2, 0, 0
+
+    def save(self, snapshot: Snapshot) -> None:
+        counts = {"clean_steps": self.clean_steps, "overflows": self.overflows}
+        snapshot.values["scaler"] = {"scale": self.scale, **counts}
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        if not has_changed(checkpoint, self.config, *SCALE_KEYS):
+            saved = checkpoint.manifest.state["scaler"]
+            self.scale = saved["scale"]
+            self.clean_steps, self.overflows = saved["clean_steps"], saved["overflows"]
+
+
+class SpikeDetector(Stateful):
+    """Recognizes a step whose loss or gradient norm is far above those of recent steps."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.losses, self.norms, self.in_a_row = list[float](), list[float](), 0
 
     def is_spike(self, loss: float, norm: float, deviations: float) -> bool:
         """Judge the next step. Only a step that isn't a spike joins the recent ones."""
@@ -61,10 +69,18 @@ class SpikeDetector:
             if self.in_a_row < MAX_IN_A_ROW:
                 self.in_a_row += 1
                 return True
-            self.losses, self.norms = [], []
+            self.reset()
         self.losses, self.norms = [*self.losses, loss][-WINDOW:], [*self.norms, norm][-WINDOW:]
         self.in_a_row = 0
         return False
+
+    def save(self, snapshot: Snapshot) -> None:
+        recent = {"losses": self.losses, "norms": self.norms}
+        snapshot.values["spikes"] = {**recent, "in_a_row": self.in_a_row}
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        saved = checkpoint.manifest.state["spikes"]
+        self.losses, self.norms, self.in_a_row = saved["losses"], saved["norms"], saved["in_a_row"]
 
 
 def _is_outlier(value: float, recent: list[float], deviations: float) -> bool:

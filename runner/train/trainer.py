@@ -3,10 +3,11 @@
 import logging
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from torch import Tensor
 
+from runner.checkpoint.finding import Checkpoint
 from runner.config import batches
 from runner.config.batches import Progress
 from runner.config.schema import Config
@@ -19,11 +20,12 @@ from runner.pipeline.model import Model
 from runner.pipeline.pipeline import Pipeline
 from runner.train.clipping import ExactGradientNorm, GradientNorm, clip_grad_norm
 from runner.train.ema import Ema
-from runner.train.lr_schedule import Horizon, LrSchedule
+from runner.train.lr_schedule import LrSchedule
 from runner.train.microbatches import micro_batches
 from runner.train.objectives.base import objective_of
 from runner.train.optimizer import Optimizer
 from runner.train.skipping import LossScaler, SpikeDetector
+from runner.train.state import ModelWeights, Snapshot, Stateful, saved_progress
 from runner.train.step_gather import gather_sums
 
 log = logging.getLogger(__name__)
@@ -51,7 +53,7 @@ class StepStats:
         return math.isfinite(self.norm)
 
 
-class Trainer:
+class Trainer(Stateful):
     """Runs training steps. Create it after loading the weights, as the EMA starts from them."""
 
     def __init__(self, config: Config, model: Model) -> None:
@@ -65,17 +67,34 @@ class Trainer:
         norm = ExactGradientNorm if config.train.exact else GradientNorm
         self.norm = norm(model, config.clip.norm_type)
         self.checksum = Checksum(model) if config.train.exact else None
-        self.lr_schedule = LrSchedule(
-            config.optim.lr, config.schedule, Horizon.of(config, self.progress)
-        )
-        self.scaler = LossScaler.of(config.precision)
+        self.lr_schedule = LrSchedule(config)
+        self.scaler = LossScaler(config)
         self.ema = (
             None if config.ema.decay is None else Ema(model, config.ema.decay, config.ema.warmup)
         )
+        self.tokens = 0
         self.skipped_in_a_row = 0
         self.has_updated = False  # in any launch of the run
         self.spikes = SpikeDetector()
         self.after_step = AfterStep(model, self.mesh.replicas)
+
+    @property
+    def states(self) -> list[Stateful]:
+        """What a checkpoint saves of the trainer."""
+        weights, ema = ModelWeights(self.model), [self.ema] if self.ema else []
+        return [self, weights, self.optimizer, *ema, self.lr_schedule, self.scaler, self.spikes]
+
+    def save(self, snapshot: Snapshot) -> None:
+        snapshot.counters.update(asdict(self.progress), tokens=self.tokens)
+        snapshot.values["skipped_in_a_row"] = self.skipped_in_a_row
+        snapshot.values["has_updated"] = self.has_updated
+        snapshot.values.setdefault("ema_updates", 0)  # for a resume that turns the EMA on
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        saved = checkpoint.manifest.state
+        self.progress = saved_progress(checkpoint, self.config)
+        self.tokens = saved["progress"]["tokens"]
+        self.skipped_in_a_row, self.has_updated = saved["skipped_in_a_row"], saved["has_updated"]
 
     @property
     def current_micro_batch(self) -> int:
@@ -129,15 +148,15 @@ class Trainer:
         return row
 
     def _update(self, gradients: StepStats) -> dict[str, float]:
-        progress = self.progress
-        if self.timeline.phase_at(progress) != progress.phase:
-            self.spikes = SpikeDetector()  # other data or batch sizes have other losses and norms
-        self.timeline.count_step(progress, gradients.samples, gradients.tokens)
+        progress = self.timeline.after_step(self.progress, gradients.samples)
+        if progress.phase != self.progress.phase:
+            self.spikes.reset()  # other data or batch sizes have other losses and norms
+        self.progress, self.tokens = progress, self.tokens + gradients.tokens
         lr = self.lr_schedule.at(progress)
         row = {
             "step": progress.step,
             "samples": progress.samples,
-            "tokens": progress.tokens,
+            "tokens": self.tokens,
             "train/loss": gradients.loss,
             "train/grad_norm": gradients.norm,
             "train/lr": lr,

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from runner.config import keys
 from runner.config.batches import Progress
 from runner.config.timeline import Timeline
-from runner.data.blending import planned_phases
+from runner.data.blending import plan_mixtures
 from runner.data.iterators import Share, build_train_valid_test_data_iterators
 from runner.data.preprocessing.corpus import prepare_corpus
 from tests.support import tiny_config
@@ -32,7 +32,7 @@ def config_of(*overrides):
 def read(config, steps, progress=None, earlier=()):
     """The batches of `steps` steps, and what a checkpoint after them would hold."""
     corpus, progress = prepare_corpus(config.data), progress or Progress()
-    phases = planned_phases(config, corpus, progress, earlier)
+    phases = plan_mixtures(config, corpus, progress, earlier)
     data = build_train_valid_test_data_iterators(config, corpus, progress, Share(), phases)
     batches = [batch["tokens"] for batch in itertools.islice(data.train, steps)]
     return batches, Timeline(config).after(progress, steps), phases
@@ -65,7 +65,7 @@ def test_the_timeline_agrees_with_counting_step_by_step(unit, length, ramp, chan
         expected.append(range(done["samples"], done["samples"] + batch))
         for name, more in zip(done, (1, batch, batch * seq_len), strict=True):
             done[name] += more
-        timeline.count_step(counted, batch, 0)
+        counted = timeline.after_step(counted, batch)
         assert timeline.after(Progress(), done["steps"]) == counted
         assert (counted.step, counted.samples, counted.nominal_tokens) == tuple(done.values())
     assert timeline.end(Progress()) == counted == timeline.end(timeline.after(Progress(), 1))

@@ -8,8 +8,8 @@ import torch
 from runner.__main__ import main
 from runner.assembly import get_model
 from runner.checkpoint.manifest import Manifest
-from runner.config.training import LossScaleConfig
 from runner.train.skipping import LossScaler
+from runner.train.state import Snapshot
 from runner.train.trainer import Trainer
 from tests.support import (
     assemble,
@@ -116,7 +116,7 @@ def overflow_on_each_rank_in_turn(mesh, config):
     trainer.update(trainer.backward(my_samples(mesh)))
 
     def state():
-        parts = trainer.optimizer.parts() | trainer.ema.parts()
+        parts = Snapshot.of([trainer.optimizer, trainer.ema], trainer.progress).tensors
         return [
             t.clone()
             for t in (*(s.value for s in trainer.model.shards), *(p.values for p in parts.values()))
@@ -145,7 +145,10 @@ def test_an_overflow_on_any_rank_makes_all_skip():
 
 
 def test_the_loss_scale_grows_falls_and_has_a_floor():
-    scaler = LossScaler(LossScaleConfig(window=2, hysteresis=2, min=4), scale=8)
+    rule = "initial=8", "window=2", "hysteresis=2", "min=4"
+    scaler = LossScaler(
+        tiny_config("precision=fp16", *(f"precision.loss_scale.{key}" for key in rule))
+    )
     scales = []
     for overflow in (0, 0, 1, 0, 1, 1, 1, 0, 0, 1):
         scaler.update(bool(overflow))

@@ -8,16 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from runner.checkpoint.finding import Checkpoint
-from runner.data.blending import BlendPhase
-from runner.data.iterators import Share, build_train_valid_test_data_iterators
+from runner.data.blending import Mixture
 from runner.distributed.mesh import Mesh
 from runner.errors import InputError
 from runner.job.build import start_trainer
 from runner.job.prepare import Job
-from runner.job.resume_checks import blend_phases, check_continuation
+from runner.job.resume_checks import check_continuation
 from runner.tools.verify.comparison import drifted_copies
 from runner.tracking.metrics import METRICS, read_metrics
-from runner.train.lr_schedule import Horizon
+from runner.train.data import TrainingData
 from runner.train.trainer import CHECKSUM
 
 log = logging.getLogger(__name__)
@@ -64,15 +63,12 @@ def plan_replay(job: Job, limit: int | None) -> tuple[Job, Recorded]:
 
 def replay(recorded: Recorded, job: Job, mesh: Mesh) -> str | None:
     """Returns a message about the first step that differs, if one does."""
-    trainer, share = start_trainer(job, mesh), Share(mesh.dp.rank, mesh.dp.size)
-    phases = blend_phases(job, trainer.progress)
+    data = TrainingData(job.config, job.data)
+    trainer = start_trainer(job, mesh, [data])
     if job.origin is None:  # an extended run kept these, though its config has another length
-        phases = [BlendPhase(**phase) for phase in recorded.state["blend"]]
-        horizon = Horizon(**recorded.state["horizon"])
-        trainer.lr_schedule = replace(trainer.lr_schedule, horizon=horizon)
-    data = build_train_valid_test_data_iterators(
-        job.config, job.data, trainer.progress, share, phases
-    )
+        data.mixtures = [Mixture(**mixture) for mixture in recorded.state["blend"]]
+        trainer.lr_schedule.set_horizon(**recorded.state["horizon"])
+    data.start(trainer.progress, mesh)
     log.info("Replaying steps %d to %d.", min(recorded.rows), max(recorded.rows))
     for step, expected in recorded.rows.items():
         found = trainer.update(trainer.backward(next(data.train)))

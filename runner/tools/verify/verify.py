@@ -17,12 +17,11 @@ from runner.config import batches, keys
 from runner.config.parallel import ParallelConfig
 from runner.config.schema import Config
 from runner.config.timeline import phase_configs
-from runner.data.iterators import Samples, Share, build_train_valid_test_data_iterators
+from runner.data.iterators import Samples
 from runner.distributed.mesh import Mesh
 from runner.errors import DivergedError
 from runner.job.build import start_trainer
 from runner.job.prepare import Job
-from runner.job.resume_checks import blend_phases
 from runner.tools.verify.comparison import (
     Reference,
     drifted_copies,
@@ -32,6 +31,7 @@ from runner.tools.verify.comparison import (
     update_problems,
 )
 from runner.tools.verify.routing import Follower, record_choices
+from runner.train.data import TrainingData
 from runner.train.divergence import explain_step, has_blown_up, overflowed_weight
 from runner.train.trainer import CHECKSUM, StepStats, Trainer
 
@@ -47,13 +47,14 @@ def verify(job: Job, mesh: Mesh) -> list[str]:
         assert reference is not None
         if reference.divergence is not None:
             raise _diverged(reference.divergence)
-        trainer, errors = start_trainer(job, mesh), {}
+        data = TrainingData(job.config, job.data)
+        trainer, errors = start_trainer(job, mesh, [data]), {}
         routers = Follower(trainer.model, reference.choices)
         if job.config.train.compile:
             trainer.model.compile_blocks()  # again, or the routers' hooks would keep layers eager
         steps: list[StepStats] = []
         checksums: list[float] = []
-        for _, gradients in _steps(job, trainer, checksums):
+        for _, gradients in _steps(trainer, data, checksums):
             if len(steps) == reference.gradient_step:
                 errors = gradient_errors(trainer.model, gradients, reference)
             steps.append(gradients)
@@ -79,10 +80,11 @@ def _run_reference(job: Job, mesh: Mesh, folder: Path) -> Reference:
         "train.compile": False,
     }
     job = replace(job, config=keys.replace(job.config, plain))
-    trainer = start_trainer(job, Mesh(job.config.parallel, device=mesh.device))
+    data = TrainingData(job.config, job.data)
+    trainer = start_trainer(job, Mesh(job.config.parallel, device=mesh.device), [data])
     reference = Reference(folder)
     record_choices(trainer.model, reference.choices)
-    for samples, gradients in _steps(job, trainer, reference.checksums):
+    for samples, gradients in _steps(trainer, data, reference.checksums):
         reference.add(trainer.model, gradients)
         loss_is_finite = math.isfinite(gradients.loss)
         if not (loss_is_finite and (gradients.finite or trainer.scaler.can_fall)):
@@ -98,17 +100,14 @@ def _run_reference(job: Job, mesh: Mesh, folder: Path) -> Reference:
 
 
 def _steps(
-    job: Job, trainer: Trainer, checksums: list[float]
+    trainer: Trainer, data: TrainingData, checksums: list[float]
 ) -> Iterator[tuple[Samples, StepStats]]:
     """Each step's gradients before they are applied: `verify.steps` finite ones in each phase."""
-    config, share = job.config, Share(trainer.mesh.dp.rank, trainer.mesh.dp.size)
-    phases = blend_phases(job, trainer.progress)
+    config = trainer.config
     for start in trainer.timeline.phase_starts(trainer.progress).values():
         if start.step > trainer.progress.step:
             trainer.progress = start
-        data = build_train_valid_test_data_iterators(
-            config, job.data, trainer.progress, share, phases
-        )
+        data.start(trainer.progress, trainer.mesh)
         applied = skipped = 0
         while applied < config.verify.steps and skipped < MOST_SKIPPED_STEPS:
             samples = next(data.train)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from runner.config.generate import DEFAULT_MAX_TOKENS
 from runner.config.schema import Config
 from runner.data.choices import ChoiceSet
-from runner.data.iterators import DataIterators, HeldOut
+from runner.data.iterators import HeldOut
 from runner.distributed.spans import span, untimed
 from runner.inference.codec import Codec
 from runner.inference.completion import completions
@@ -23,9 +23,10 @@ from runner.inference.ranks import with_engine
 from runner.pipeline.model import Model
 from runner.tokenizers.tokenizer import Tokenizer
 from runner.train.choice_scoring import choice_accuracies
+from runner.train.data import TrainingData
 from runner.train.divergence import explain_loss
 from runner.train.evaluate import evaluate
-from runner.train.loop import Callback, Run
+from runner.train.loop import Callback, Order, Run
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ def is_validation_step(run: Run) -> bool:
 class Validation(Callback):
     """Logs the validation losses, of the EMA too, and after the last step the test loss."""
 
-    def __init__(self, data: DataIterators) -> None:
+    def __init__(self, data: TrainingData) -> None:
         self.data = data
         self.not_finite: str | None = None  # what is wrong with the last step's losses
 
@@ -52,8 +53,6 @@ class Validation(Callback):
                     self._log_losses(run, sets, "ema_loss")
             if run.step == run.last_step and self.data.test is not None:
                 self._log_losses(run, {"test": self.data.test}, "loss")
-        if "valid" in sets:
-            trainer.progress.valid_samples += len(sets["valid"].positions)
 
     def _log_losses(self, run: Run, sets: Mapping[str, HeldOut], name: str) -> None:
         trainer = run.trainer
@@ -85,6 +84,8 @@ class ChoiceAccuracy(Callback):
 
 class Sampling(Callback):
     """Continues the prompts of `generate.during_training` after each validation."""
+
+    order = Order.LAST
 
     def __init__(
         self, tokenizer: Tokenizer, show: Callable[[int, list[tuple[str, str]]], None]

@@ -9,16 +9,20 @@ import functools
 import math
 from collections.abc import Iterator
 
+from runner.checkpoint.manifest import DIVERGED, FAILED
 from runner.data.iterators import Samples
 from runner.errors import DivergedError
 from runner.train.callbacks.evaluation import Validation
 from runner.train.divergence import explain_loss, explain_step, overflowed_weight
 from runner.train.evaluate import evaluate
-from runner.train.loop import AFTER_DIVERGENCE, Callback, Run
+from runner.train.loop import AFTER_DIVERGENCE, Callback, Order, Run
+from runner.train.state import Snapshot, Stateful
 
 
-class Outcome(Callback):
-    """It comes after the callbacks that may stop the run, and before the one that saves it."""
+class Outcome(Callback, Stateful):
+    """Judges a run at its end. A failure is saved with its last checkpoint, and then raised."""
+
+    order = Order.JUDGE
 
     def __init__(self, validation: Validation) -> None:
         self.validation = validation
@@ -42,6 +46,10 @@ class Outcome(Callback):
             cause = self._weights_problem(run)
             self.weights_diverged = cause is not None
             self.failure = cause or self._training_problem(run)
+
+    def save(self, snapshot: Snapshot) -> None:
+        if self.failure is not None:
+            snapshot.values[DIVERGED if self.weights_diverged else FAILED] = self.failure
 
     def _weights_problem(self, run: Run) -> str | None:
         trainer, cause = run.trainer, overflowed_weight(run.model)

@@ -12,7 +12,7 @@ import torch
 from runner.config.tracking import ProfileConfig
 from runner.distributed.mesh import Mesh
 from runner.pipeline.model import Model
-from runner.train.loop import Callback, Run
+from runner.train.loop import Callback, Order, Run
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +21,8 @@ ALL_RANKS_UP_TO = 8
 
 
 class Profiling(Callback):
+    order = Order.LAST
+
     @contextlib.contextmanager
     def running(self, run: Run) -> Iterator[None]:
         with _profiler(run.config.profile, run.model, Path(run.config.run_dir)) as self._next_step:

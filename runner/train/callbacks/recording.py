@@ -10,7 +10,7 @@ from runner.distributed.spans import span
 from runner.tracking.metrics import MetricsFile
 from runner.tracking.progress import StepDisplay
 from runner.tracking.wandb_mirror import WandbMirror
-from runner.train.loop import Callback, Run
+from runner.train.loop import Callback, Order, Run
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +34,8 @@ class _Console(StepDisplay):
 
 class Recording(Callback):
     """Rank 0 records. On the other ranks it does nothing."""
+
+    order = Order.RECORD
 
     def __init__(self) -> None:
         self.metrics: MetricsFile | None = None

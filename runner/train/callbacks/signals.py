@@ -4,10 +4,11 @@ import contextlib
 from collections.abc import Iterator
 
 from runner.launch.signals import stop_requests
-from runner.train.loop import Callback, Run
+from runner.train.loop import Callback, Order, Run
 
 
 class StopOnSignal(Callback):
+    order = Order.TIME  # its handlers are installed first, and removed after the last save
     signal = 0  # the one that ended the loop
 
     @contextlib.contextmanager

@@ -6,12 +6,14 @@ import time
 import torch
 
 from runner.assembly import flops_per_token, parameter_count
+from runner.checkpoint.finding import Checkpoint
 from runner.config.schema import Config
 from runner.config.timeline import phase_configs
 from runner.distributed.mesh import Mesh
 from runner.distributed.spans import Stopwatch
 from runner.tracking.memory import peak_memory_mib
-from runner.train.loop import Callback, Run
+from runner.train.loop import Callback, Order, Run
+from runner.train.state import Snapshot, Stateful
 
 # Vendors' peak dense TFLOP/s in half precision, by words in the device name. First match wins.
 PEAK_TFLOPS = (
@@ -22,8 +24,10 @@ PEAK_TFLOPS = (
 )  # fmt: skip
 
 
-class Speedometer(Callback):
+class Speedometer(Callback, Stateful):
     """Times one step after another. It adds no collective, and never waits for a GPU."""
+
+    order = Order.TIME
 
     def __init__(self, config: Config, mesh: Mesh) -> None:
         self.device, self.ranks = mesh.device, mesh.world.size
@@ -37,11 +41,16 @@ class Speedometer(Callback):
         ):
             self.peak_tflops = peak_tflops_of(torch.cuda.get_device_name(mesh.device))
         self.stopwatch = Stopwatch(mesh.device)
+        self.flops = 0.0
+
+    def save(self, snapshot: Snapshot) -> None:
+        snapshot.counters["flops"] = self.flops
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        saved = checkpoint.manifest.state["progress"]
+        self.flops = saved["flops"] or self.flops_per_token[0] * saved["tokens"]  # if not counted
 
     def running(self, run: Run) -> contextlib.AbstractContextManager[object]:
-        progress = run.trainer.progress
-        if not progress.flops:  # an older checkpoint has no count
-            progress.flops = self.flops_per_token[0] * progress.tokens
         return self.stopwatch.running()
 
     def before_step(self, run: Run) -> None:
@@ -55,10 +64,9 @@ class Speedometer(Callback):
     def on_step(self, run: Run) -> None:
         tokens, by_rank = run.gradients.tokens, run.gradients.by_rank
         seconds = time.perf_counter() - self._started
-        progress = run.trainer.progress
-        flops = self.flops_per_token[progress.phase] * tokens
-        progress.flops += flops
-        run.log("flops", progress.flops)
+        flops = self.flops_per_token[run.trainer.progress.phase] * tokens
+        self.flops += flops
+        run.log("flops", self.flops)
         run.log("parameters", self.parameters)
         flops_per_s = flops / seconds
         row = {
