@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import torch
 
-from runner.assembly import declared_tensors, flops_per_token
+from runner.assembly import flops_per_token
 from runner.config import batches, keys
 from runner.config.batches import GPU_MICRO_BATCH_TOKENS, Progress
 from runner.config.plan import USABLE_MEMORY
@@ -30,7 +30,9 @@ from runner.kernels.precision import DTYPES
 from runner.launch.rank_info import rank_info_from_environment
 from runner.launch.ranks import agreed
 from runner.launch.rendezvous import expects_gpus
+from runner.models.describe import declared_tensors
 from runner.train.callbacks.speed import peak_tflops_of
+from runner.transforms import all_transforms
 
 log = logging.getLogger(__name__)
 
@@ -187,7 +189,7 @@ def _state_bytes(config: Config) -> float:
     for_passes, for_updates = itemsize + 4, 12 + 4 * (config.ema.decay is not None)
     shards = (is_fsdp and ddp.shard_size) or layout.replicas if is_fsdp or config.optim.zero else 1
     total = 0.0
-    for tensor in declared_tensors(config).values():
+    for tensor in declared_tensors(config, all_transforms()).values():
         placement = placement_of(tensor)
         ep = layout.ep if placement.expert else 1
         own_shards = max(1, shards // ep)

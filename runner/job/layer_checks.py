@@ -22,7 +22,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from runner.assembly import describe
 from runner.config.model import ModelConfig
 from runner.config.parallel import ParallelConfig
 from runner.config.schema import Config
@@ -32,12 +31,14 @@ from runner.distributed.placement import placement_of, whole, within
 from runner.errors import InputError
 from runner.models.attention import Attention
 from runner.models.blocks import Head
+from runner.models.describe import describe
 from runner.nn.batch import IGNORE, Batch
 from runner.nn.context import select_tokens
 from runner.pipeline.model import Model
 from runner.pipeline.objective import LastLayer, Objective
 from runner.pipeline.stage import Activations
 from runner.train.objectives.base import objective_of
+from runner.transforms import all_transforms
 
 TOLERANCE = 1e-3  # relative to the largest value
 MAX_TP_PROBE_TOKENS = 256  # shorter sequences keep their length, on which a layer may count
@@ -72,8 +73,8 @@ def check_tp_split(config: Config, example: Batch, mesh: Mesh) -> None:
     layout = ParallelConfig(tp=tp.size, sequence_parallel=mesh.sequence_parallel)
     tp_mesh = Mesh(layout, tp.rank, device)
     tp_mesh.tp = tp  # its only group of several ranks
-    layers = describe(config, Mesh(ParallelConfig(), device=device))
-    split_layers = describe(config, tp_mesh)
+    layers = describe(config, Mesh(ParallelConfig(), device=device), all_transforms())
+    split_layers = describe(config, tp_mesh, all_transforms())
     generator = torch.Generator().manual_seed(0)
     length = min(config.data.seq_len, MAX_TP_PROBE_TOKENS)
     batch = _short_batch(example, length + -length % layout.sequence_unit, config, generator)
@@ -101,7 +102,7 @@ def check_tp_split(config: Config, example: Batch, mesh: Mesh) -> None:
 def check_cp_split(config: Config, example: Batch) -> None:
     """Raise if a layer, or `model.loss`, gives other results on parts of a sequence."""
     mesh = Mesh(ParallelConfig(), device=example.inputs.device)
-    layers, objective = describe(config, mesh), objective_of(config, mesh)
+    layers, objective = describe(config, mesh, all_transforms()), objective_of(config, mesh)
     generator = torch.Generator().manual_seed(0)
     batch = _short_batch(example, CP_PROBE_TOKENS, config, generator)
     x: Activations = batch.inputs

@@ -7,20 +7,19 @@ from typing import Any
 
 from torch import nn
 
-from runner.assembly import describe
 from runner.config import keys
 from runner.config.declarations import keys_with
 from runner.config.model import ModelConfig
-from runner.config.parallel import ParallelConfig
 from runner.config.references import references_in, source_text
 from runner.config.request import suggest
 from runner.config.schema import Config
 from runner.config.section import CODE
 from runner.config.unused import WatchedOptions
-from runner.distributed.mesh import Mesh
+from runner.models.describe import Layers, describe, named_tensors
+from runner.transforms import all_transforms
 
 # A built-in family applies these. A `model.provider` has to read them itself.
-PARTS = ("model.attention", "model.mlp", "model.norm", "model.moe.experts")
+PART_KEYS = ("model.attention", "model.mlp", "model.norm", "model.moe.experts")
 
 
 def idle_keys(config: Config) -> Iterator[str]:
@@ -40,11 +39,9 @@ def idle_keys(config: Config) -> Iterator[str]:
     options = WatchedOptions(model.options)
     watched = WatchedConfig.model_construct(None, **dict(model) | {"options": options})
     read.clear()
-    layers = describe(
-        config.model_copy(update={"model": watched}), Mesh(ParallelConfig(), device="meta")
-    )
+    layers = describe(config.model_copy(update={"model": watched}), transforms=all_transforms())
     values = keys.values(config)
-    for key in PARTS if model.provider else ():
+    for key in PART_KEYS if model.provider else ():
         if values[key] and key.split(".")[1] not in read:
             yield (
                 f"{keys.spell(key, values[key])} has no effect, as "
@@ -65,19 +62,11 @@ def _unread_options(values: Mapping[str, Any], unread: set[str]) -> Iterator[str
             yield f"model.options.{name} has no effect, as none of your code reads it{hint}"
 
 
-def _frozen_groups(config: Config, layers: Mapping[str, nn.Module]) -> Iterator[str]:
-    def matching(glob: str) -> set[nn.Parameter]:
-        return {
-            parameter
-            for name, layer in layers.items()
-            for path, parameter in layer.named_parameters(name, remove_duplicate=False)
-            if fnmatch.fnmatchcase(path, glob)
-        }
-
-    frozen = {parameter for glob in config.train.freeze for parameter in matching(glob)}
+def _frozen_groups(config: Config, layers: Layers) -> Iterator[str]:
+    parameters = {path: t for path, t in named_tensors(layers) if isinstance(t, nn.Parameter)}
     for group in config.optim.groups:
-        found = matching(group.match)
-        if found and not any(parameter.requires_grad for parameter in found - frozen):
+        found = [p for path, p in parameters.items() if fnmatch.fnmatchcase(path, group.match)]
+        if found and not any(parameter.requires_grad for parameter in found):
             yield (
                 f"optim.groups: {group.match} matches only frozen parameters, so it has no "
                 "effect; leave it out"

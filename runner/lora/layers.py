@@ -71,7 +71,7 @@ class AdapterDropout(Dropout):
             return super()._elements(x, batch)
         # A row-parallel layer's input has some of the features of all the rank's tokens.
         own, device = weight.box[1], x.device
-        tokens = batch.part.indices if batch.part else torch.arange(x.size(1), device=device)
+        tokens = batch.indices_of(x)
         features = torch.arange(own.start, own.stop, device=device)
         return (tokens[:, None] * weight.shape[1] + features).flatten().int()
 
