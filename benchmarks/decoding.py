@@ -47,7 +47,7 @@ def main() -> None:
 def on_rank(job: Job, arguments: argparse.Namespace, mesh: Mesh) -> None:
     codec = Codec.of(job.config.model, job.tokenizer)
     work = functools.partial(compare, codec=codec, arguments=arguments)
-    with_engine(work, start_model(job, mesh), codec, job.config.generate, pack_weights=True)
+    with_engine(work, start_model(job, mesh), codec, job.config, pack_weights=True)
 
 
 def compare(engine: Engine, codec: Codec, arguments: argparse.Namespace) -> None:

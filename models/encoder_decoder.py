@@ -13,9 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from runner.config.model import LayerConfig, ModelConfig
+from runner.data.sample import DECODER_START
 from runner.distributed.initial import Initial
 from runner.distributed.mesh import Mesh
 from runner.distributed.placement import parameter
+from runner.errors import InputError
 from runner.exact.regions import by_slices
 from runner.models.attention import CrossAttention
 from runner.models.blocks import Block, Embedding, Head, Parts
@@ -24,8 +26,6 @@ from runner.nn.batch import IGNORE, Batch
 from runner.nn.dropout import Dropout
 from runner.nn.layer import weight_count
 from runner.pipeline.objective import Readout
-
-START = 0  # the token with which the decoder begins
 
 Streams = tuple[Tensor, Tensor]  # the decoder's activations, and the encoder's output
 
@@ -155,8 +155,10 @@ def encoder_decoder(config: ModelConfig, mesh: Mesh) -> dict[str, nn.Module]:
 def _decoder_tokens(batch: Batch) -> Tensor:
     if "decoder_tokens" in batch.fields:
         return batch.fields["decoder_tokens"]
-    shifted = F.pad(batch.fields["labels"][:, :-1], (1, 0), value=START)
-    return shifted.masked_fill(shifted == IGNORE, START)
+    if batch.labels is None:
+        raise InputError("an encoder-decoder model needs decoder_tokens=[batch, sequence]")
+    shifted = F.pad(batch.labels[:, :-1], (1, 0), value=DECODER_START)
+    return shifted.masked_fill(shifted == IGNORE, DECODER_START)
 
 
 def _unpadded(batch: Batch) -> Tensor | None:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from numpy.typing import NDArray
 
 IGNORE = -100  # the label of a position that takes no part in the loss
+DECODER_START = 0  # the token with which an encoder-decoder model's decoder begins
 
 Sample = Mapping[str, NDArray[Any]]  # `tokens` and `labels`, and whatever else a model reads
 

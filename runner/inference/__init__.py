@@ -1,1 +1,7 @@
-"""Decoding on any layout. Rank 0 schedules (`engine`), and all ranks run the model (`ranks`)."""
+"""Decoding on any layout. Rank 0 schedules, and all ranks run the model.
+
+what to generate    prompts, modes, chat, serving/
+one sequence        options, completion, codec, encoder_decoder
+the scheduler       engine, which sends `steps` to
+every rank          ranks, replica, cache, sampling, probe; only these import torch
+"""

@@ -3,23 +3,20 @@
 import contextlib
 import logging
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from runner.errors import InputError
 from runner.inference.codec import Codec
+from runner.inference.completion import Completion
 from runner.inference.options import Options
 from runner.tokenizers.chat_template import ChatTemplate
 from runner.tokenizers.messages import Conversation, Message
-
-if TYPE_CHECKING:
-    from runner.inference.completion import Completion
 
 log = logging.getLogger(__name__)
 
 
 class Chat:
     def __init__(self, codec: Codec) -> None:
-        if codec.has_encoder:
+        if not codec.format.continues_prompt:
             raise InputError("chat needs a decoder-only model")
         self.codec, self.template = codec, ChatTemplate(codec.tokenizer)
         self._end_of_turn = None
@@ -57,7 +54,7 @@ class History:
         self._turns = turns
         return ids
 
-    def answered(self, reply: "Completion") -> "Completion":
+    def answered(self, reply: Completion) -> Completion:
         """Add the assistant's turn."""
         self._turns.append({"role": "assistant", "content": reply.text})
         if reply.ending == "length" and not reply.is_cut_by_context:

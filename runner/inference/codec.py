@@ -1,20 +1,18 @@
-"""Incremental detokenization: turning tokens into text as they are generated.
-
-Encoding prompts and decoding completions, with the special tokens that the model expects.
-"""
+"""Between text and tokens: encoding a prompt as the model expects it, and decoding a completion."""
 
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from typing import Protocol
 
 from runner.config.model import ModelConfig
-from runner.data.span_corruption import sentinels
+from runner.data.sample import Sample
 from runner.errors import InputError
+from runner.inference.encoder_decoder import EncoderDecoder
+from runner.inference.steps import Row, padded
 from runner.tokenizers.tokenizer import Tokenizer, leading_ids
 
-SENTINEL = re.compile(r"(<extra_id_\d+>)")
 INCOMPLETE = "\ufffd"  # what the first bytes of a character decode to, until the rest is there
 
 
@@ -22,26 +20,75 @@ class PromptTooLongError(InputError):
     """The prompt has more tokens than the model has positions."""
 
 
-@dataclass(frozen=True)
+class PromptFormat(Protocol):
+    """How a kind of model is prompted. Nothing else in decoding tells the kinds apart."""
+
+    # If so, a prompt can be scored and shown before its completion, and the model can chat.
+    continues_prompt: bool
+    added: dict[int, str]  # the model's tokens after the tokenizer's last, with their names
+
+    def with_special_tokens(self, ids: list[int], begin: bool) -> list[int]:
+        """A text's ids as a prompt. `begin` asks for a begin token even if the model has none."""
+
+    def first_tokens(self, prompt: list[int]) -> list[int]:
+        """What the generated tokens follow."""
+
+    def row(self, prompt: list[int], row: Row) -> Row:
+        """`row`, with whatever else the model needs of its `prompt`."""
+
+    def fields(self, rows: Sequence[Row]) -> Sample:
+        """The arrays of a step's `Batch`, besides its positions and mask."""
+
+
+class DecoderOnly:
+    """Implements `PromptFormat`: the model reads the prompt, and writes on."""
+
+    continues_prompt = True
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self.added = tokenizer, dict[int, str]()
+
+    def with_special_tokens(self, ids: list[int], begin: bool) -> list[int]:
+        tokenizer, first = self._tokenizer, self._leading_ids
+        if not first and (begin or not ids):
+            first = [tokenizer.eod if tokenizer.bos is None else tokenizer.bos]
+        return ids if ids[: len(first)] == first else first + ids
+
+    def first_tokens(self, prompt: list[int]) -> list[int]:
+        return prompt
+
+    def row(self, prompt: list[int], row: Row) -> Row:
+        return row
+
+    def fields(self, rows: Sequence[Row]) -> Sample:
+        return {"tokens": padded([row.tokens for row in rows])}
+
+    @functools.cached_property
+    def _leading_ids(self) -> list[int]:
+        return leading_ids(self._tokenizer)
+
+
 class Codec:
-    tokenizer: Tokenizer
-    context: int  # the most tokens that the model reads
-    has_encoder: bool = False  # then the encoder reads the prompt, and the decoder starts empty
-    added: Mapping[int, str] = field(default_factory=dict)  # T5 sentinels that the tokenizer lacks
-    embedding_rows: int | None = None  # a model's own tokenizer may have more ids than this
+    """A tokenizer, with one model's limits and `PromptFormat`."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        context: int,
+        format: PromptFormat | None = None,
+        embedding_rows: int | None = None,
+    ) -> None:
+        self.tokenizer, self.format = tokenizer, format or DecoderOnly(tokenizer)
+        self.context = context  # the most tokens that the model reads
+        self._added = self.format.added
+        known = tokenizer.vocab_size + len(self._added)
+        # The ids that both the model and the tokenizer have. Only these are read or sampled.
+        self.vocab_size = min(known, embedding_rows or known)
 
     @classmethod
     def of(cls, model: ModelConfig, tokenizer: Tokenizer) -> "Codec":
-        sentinel_ids = enumerate(sentinels(tokenizer) if model.encoder_decoder else [])
-        beyond = range(tokenizer.vocab_size, model.vocabulary)
-        added = {token: f"<extra_id_{index}>" for index, token in sentinel_ids if token in beyond}
-        return cls(tokenizer, model.positions, model.encoder_decoder, added, model.vocabulary)
-
-    @property
-    def vocab_size(self) -> int:
-        """How many ids both the model and the tokenizer have. Only these are read or sampled."""
-        known = self.tokenizer.vocab_size + len(self.added)
-        return min(known, self.embedding_rows or known)
+        format = EncoderDecoder(model, tokenizer) if model.encoder_decoder else None
+        return cls(tokenizer, model.positions, format, model.vocabulary)
 
     def encode(self, text: str, *, begin: bool = False) -> list[int]:
         """A prompt's ids, after BOS if the tokenizer adds it, `begin` is set or it is empty."""
@@ -49,13 +96,7 @@ class Codec:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"character {error.start + 1} of the prompt isn't UTF-8") from error
-        tokenizer, ids = self.tokenizer, self._ids(text)
-        if self.has_encoder:
-            return self.checked([*ids, tokenizer.eod])
-        first = self._leading_ids
-        if not first and (begin or not ids):
-            first = [tokenizer.eod if tokenizer.bos is None else tokenizer.bos]
-        return self.checked(ids if ids[: len(first)] == first else first + ids)
+        return self.checked(self.format.with_special_tokens(self._ids(text), begin))
 
     def checked(self, ids: list[int]) -> list[int]:
         if len(ids) > self.context:
@@ -74,32 +115,31 @@ class Codec:
 
     def room_after(self, prompt: list[int]) -> int:
         """How many tokens can follow. The last of them is never read, so it takes no position."""
-        return self.context if self.has_encoder else self.context - len(prompt) + 1
+        return self.context - len(self.format.first_tokens(prompt)) + 1
 
     def decode(self, ids: Iterable[int]) -> str:
         """Special tokens are spelled out."""
         return "".join(
             "".join(map(self.token_text, run)) if added else self.tokenizer.decode(run, True)
-            for added, run in itertools.groupby(ids, self.added.__contains__)
+            for added, run in itertools.groupby(ids, self._added.__contains__)
         )
 
     def token_text(self, token: int) -> str:
-        return self.added.get(token) or self.tokenizer.token_text(token)
-
-    @functools.cached_property
-    def _leading_ids(self) -> list[int]:
-        return leading_ids(self.tokenizer)
+        return self._added.get(token) or self.tokenizer.token_text(token)
 
     def _ids(self, text: str) -> list[int]:
-        sentinel_ids = {name: [token] for token, name in self.added.items()}
-        parts = SENTINEL.split(text) if sentinel_ids else [text]
+        added = {name: [token] for token, name in self._added.items()}
+        parts = re.split(f"({'|'.join(map(re.escape, added))})", text) if added else [text]
         # Unlike `encode`, this releases the GIL while it works on a long text.
         encoded = zip(parts, self.tokenizer.encode_batch(parts), strict=True)
-        return [token for part, ids in encoded for token in sentinel_ids.get(part) or ids.tolist()]
+        return [token for part, ids in encoded for token in added.get(part) or ids.tolist()]
 
 
 class Transcript:
-    """Holds back partial characters, and text that may turn out to be part of a stop string."""
+    """Incremental detokenization of one completion.
+
+    It holds back partial characters, and text that may turn out to be part of a stop string.
+    """
 
     def __init__(self, codec: Codec, before: Sequence[int], stop: Sequence[str]) -> None:
         self.text = ""

@@ -1,6 +1,7 @@
-"""The state of one sequence while it is generated: its prompt, tokens, text and finish reason.
+"""One sequence while it is generated: its prompt, tokens, text and finish reason.
 
-The tokens that may not come next. The host has the sequence, so this takes no host sync.
+It lives on rank 0's host, so deciding what to ban and when to stop takes no host sync. For each
+forward pass the engine takes its `next_row`, and gives the result to `advance`.
 """
 
 import hashlib
@@ -12,29 +13,7 @@ from typing import Literal, NamedTuple
 from runner.inference.codec import Codec, Transcript
 from runner.inference.options import Options
 from runner.inference.steps import Row, SamplingParams, Score
-from runner.models.encoder_decoder import START
 from runner.tokenizers.tokenizer import Tokenizer
-
-
-def banned_tokens(
-    tokens: list[int], generated: int, options: Options, tokenizer: Tokenizer
-) -> Iterator[int]:
-    """`tokens` are all that the decoder has read, of which the last `generated` are new."""
-    for *start, last in options.banned_sequences:
-        if not start or tokens[-len(start) :] == start:
-            yield last
-    if not generated:
-        yield from options.banned_first
-    if generated < options.min_tokens or len(tokens) < options.min_length:
-        yield from tokenizer.end_ids
-        yield from () if options.stop_token is None else (options.stop_token,)
-    if size := options.no_repeat_ngram_size:
-        start = tokens[len(tokens) - size + 1 :]
-        ends = range(size - 1, len(tokens))
-        yield from (tokens[end] for end in ends if tokens[end - size + 1 : end] == start)
-    if not options.newline_after_colon and tokenizer.token_text(tokens[-1]) == ":":
-        yield from tokenizer.encode("\n")[-1:]
-
 
 Ending = Literal["stop", "length", "not finite"]
 NOT_FINITE = "the model's scores are not finite; try precision=fp32, or an earlier checkpoint"
@@ -56,8 +35,8 @@ class Completion:
         self.prompt_scores: list[Score] = []  # from its second token on, if they were asked for
         self.scores: list[Score] = []  # one for each token generated
         self.ending: Ending | None = None
-        self.abandoned = False  # any thread may set this, to free the KV cache slot
-        self._tokens = [START] if codec.has_encoder else list(prompt)
+        self.abandoned = False  # any thread may set this, to free the cache slot
+        self._tokens = list(codec.format.first_tokens(prompt))
         self._read = 0  # how many of `_tokens` have been through the model
         self._taken = 0  # how many of `scores` `take` has returned
         self._prefilled = False
@@ -66,7 +45,7 @@ class Completion:
         self.max_tokens = room if limit is None else min(limit, room)
         self.is_cut_by_context = limit is None or room < limit  # if it ends by its length
         self._final_length = len(self._tokens) + self.max_tokens - 1
-        before = prompt if options.continues_prompt and not codec.has_encoder else []
+        before = prompt if options.continues_prompt and codec.format.continues_prompt else []
         self.transcript = Transcript(codec, before, options.stop)
 
     @property
@@ -87,7 +66,7 @@ class Completion:
 
     @property
     def positions(self) -> int:
-        """How many positions of the KV cache it reserves for now."""
+        """How many positions of the cache it reserves for now."""
         doubled = max(FIRST_RESERVATION, 1 << (len(self._tokens) - 1).bit_length())
         return max(len(self.prompt), min(doubled, self._final_length))
 
@@ -108,16 +87,14 @@ class Completion:
         start = self._read if cached else 0
         end = self._read = min(len(self._tokens), start + most) if cached else len(self._tokens)
         scoring = self.options.score_prompt and not self.scores
-        source = self.prompt if self.codec.has_encoder else ()
-        return Row(
+        row = Row(
             self._tokens[start:end],
             start,
-            source if start == 0 else (),
-            len(source),
-            tuple(self._tokens[start + 1 : end + 1]) if scoring else (),
-            self._sampling_params() if end == len(self._tokens) and self.max_tokens else None,
-            self.options.alternatives,
+            known=tuple(self._tokens[start + 1 : end + 1]) if scoring else (),
+            draw=self._sampling_params() if end == len(self._tokens) and self.max_tokens else None,
+            alternatives=self.options.alternatives,
         )
+        return self.codec.format.row(self.prompt, row)
 
     def advance(self, row: Row, scores: list[Score]) -> None:
         """Record the scores and the sampled token that the forward pass over `row` returned."""
@@ -150,7 +127,7 @@ class Completion:
 
     def _sampling_params(self) -> SamplingParams:
         options, count = self.options, len(self.scores)
-        banned = set(banned_tokens(self._tokens, count, options, self.codec.tokenizer))
+        banned = set(_banned_tokens(self._tokens, count, options, self.codec.tokenizer))
         return SamplingParams(
             temperature=0.0 if options.greedy else options.temperature,
             top_k=options.top_k,
@@ -175,6 +152,26 @@ def completions(
         key = _hash(seed, prompt)
         yield Completion(codec, prompt, options, _hash(key, repeats[key]))
         repeats[key] += 1
+
+
+def _banned_tokens(
+    tokens: list[int], generated: int, options: Options, tokenizer: Tokenizer
+) -> Iterator[int]:
+    """`tokens` are all that the decoder has read, of which the last `generated` are new."""
+    for *start, last in options.banned_sequences:
+        if not start or tokens[-len(start) :] == start:
+            yield last
+    if not generated:
+        yield from options.banned_first
+    if generated < options.min_tokens or len(tokens) < options.min_length:
+        yield from tokenizer.end_ids
+        yield from () if options.stop_token is None else (options.stop_token,)
+    if size := options.no_repeat_ngram_size:
+        start = tokens[len(tokens) - size + 1 :]
+        ends = range(size - 1, len(tokens))
+        yield from (tokens[end] for end in ends if tokens[end - size + 1 : end] == start)
+    if not options.newline_after_colon and tokenizer.token_text(tokens[-1]) == ":":
+        yield from tokenizer.encode("\n")[-1:]
 
 
 def _hash(*parts: object) -> int:

@@ -1,4 +1,17 @@
-"""Continuous batching: sequences join and leave the running batch at any step."""
+"""The scheduler, by continuous batching: sequences join and leave the running batch at any step.
+
+    add -> waiting -> admitted to a replica's next slot -> prefilled -> decoded -> evicted
+              ^------------------- preempted, if the cache is outgrown ----'
+
+The engine holds no tensor. A forward pass is one call of `run`, with a `Step` for each
+data-parallel replica, and returns scores by [replica][row][token]. One `step()` with A and B
+running, while C and D wait with prompts of 5 and 3 tokens:
+
+    prefill    Step([C, D], first_slot=2)          tokens [2, 5], padded; samples their first tokens
+    decode     Step([A, B, C, D], first_slot=0)    tokens [4, 1]
+
+If B has now ended, D takes its slot, and the next `Step` tells the cache so with `moves=[(3, 1)]`.
+"""
 
 import itertools
 from collections import deque
@@ -7,6 +20,7 @@ from dataclasses import dataclass, field
 
 from runner.config.generate import GenerateConfig
 from runner.errors import RunError
+from runner.inference.codec import Codec
 from runner.inference.completion import NOT_FINITE, Completion
 from runner.inference.steps import Row, Score, Step
 
@@ -17,8 +31,8 @@ RunSteps = Callable[[list[Step]], list[list[list[Score]]]]  # by replica, by row
 
 
 @dataclass
-class _Batch:
-    """One data-parallel replica's running sequences, in the order of their KV cache slots."""
+class _Slots:
+    """One data-parallel replica's running sequences, in the order of their cache slots."""
 
     running: list[Completion] = field(default_factory=list)
     moves: list[tuple[int, int]] = field(default_factory=list)
@@ -34,9 +48,11 @@ class _Batch:
 
 
 class Engine:
+    """Unless `cached`, each step runs the whole sequences again."""
+
     def __init__(self, run: RunSteps, replicas: int, config: GenerateConfig, cached: bool) -> None:
         self._run, self._config, self._cached = run, config, cached
-        self._batches = [_Batch() for _ in range(replicas)]
+        self._batches = [_Slots() for _ in range(replicas)]
         self._waiting: deque[Completion] = deque()
 
     @property
@@ -85,7 +101,7 @@ class Engine:
         return running
 
     def _recompute_each(self) -> None:
-        """A step without the KV cache. Each sequence runs alone, as a layer might read padding."""
+        """A step without the cache. Each sequence runs alone, as a layer might read padding."""
         for peers in itertools.zip_longest(*(batch.running for batch in self._batches)):
             self._forward([[peer] if peer else [] for peer in peers], prefill=True)
         self._evict_finished()
@@ -128,13 +144,13 @@ class Engine:
 
     def _forward(self, groups: list[list[Completion]], prefill: bool) -> None:
         """One forward pass over `groups`, which occupy each replica's last slots."""
-        has_encoder = next(filter(None, groups))[0].codec.has_encoder
+        codec = next(filter(None, groups))[0].codec
         steps = []
         for batch, group in zip(self._batches, groups, strict=True):
             rows = [completion.next_row(PREFILL_TOKENS, self._cached) for completion in group]
             slot = len(batch.running) - len(group) if self._cached else 0
             positions = max((completion.positions for completion in batch.running), default=2)
-            rows = rows or blank_step(slot, has_encoder, prefill).rows
+            rows = rows or [dummy_row(codec, prefill)]
             steps.append(Step(rows, slot, batch.moves if self._cached else [], positions))
             batch.moves = []
         for group, step, results in zip(groups, steps, self._run(steps), strict=True):
@@ -142,10 +158,9 @@ class Engine:
                 completion.advance(row, scores)
 
 
-def blank_step(slot: int, has_encoder: bool, prefill: bool) -> Step:
-    """A dummy step for an idle replica, as the collectives of experts and FSDP need every rank."""
-    source = [0] if has_encoder and prefill else []
-    return Step([Row([0], int(not prefill), source, int(has_encoder))], slot, [], 2)
+def dummy_row(codec: Codec, prefill: bool) -> Row:
+    """For an idle replica, as the collectives of experts and FSDP need every rank."""
+    return codec.format.row([0], Row([0], start=0 if prefill else 1))
 
 
 def checked_finite(completion: Completion) -> Completion:

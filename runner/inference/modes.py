@@ -65,12 +65,12 @@ class OutputFile:
 
 
 def run_mode(
-    engine: Engine,
     prompts: list[Prompt],
+    output: OutputFile | None,
     codec: Codec,
     config: GenerateConfig,
     seed: int,
-    output: OutputFile | None,
+    engine: Engine,
 ) -> None:
     options = Options.of(config, codec.tokenizer.generation)
     if config.mode in DIALOGUE_MODES:
@@ -84,8 +84,7 @@ def run_mode(
     typed = _typed_prompts(history.ask if history else prompt_encoder(config, codec), skipped)
     asked, answered = itertools.tee(prompts or typed)
     pending = completions(codec, (prompt.ids for prompt in asked), options, seed)
-    # An encoder's prompt is answered, not continued.
-    lead_in = config.prompt if config.mode == "prompt" and not codec.has_encoder else None
+    lead_in = config.prompt if config.mode == "prompt" and codec.format.continues_prompt else None
     done: Iterator[Completion]
     if history is not None:
         done = (history.answered(_streamed(engine, completion, "")) for completion in pending)

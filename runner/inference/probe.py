@@ -1,4 +1,4 @@
-"""Checking that a user's own model gives the same scores with the KV cache as without it."""
+"""Checking that a user's own model gives the same scores with the cache as without it."""
 
 from collections.abc import Callable
 
@@ -9,6 +9,7 @@ from runner.inference.cache import SlotCache
 from runner.inference.codec import Codec
 from runner.inference.replica import Replica
 from runner.inference.steps import Row, SamplingParams, Score, Step
+from runner.nn.cache import Tensors
 
 RunStep = Callable[[Step], list[list[Score]]]
 
@@ -21,7 +22,7 @@ FP32_TOLERANCE, HALF_TOLERANCE = 1e-3, 0.1
 SAME_SHAPES_TOLERANCE = 1e-5
 
 
-def kv_cache_is_correct(run: RunStep, replica: Replica, codec: Codec) -> bool:
+def cache_is_correct(run: RunStep, replica: Replica, codec: Codec) -> bool:
     """Every rank must call this. `run` takes a step through `replica`."""
     tolerance = FP32_TOLERANCE if replica.dtype == torch.float32 else HALF_TOLERANCE
     if not _decode_equals_prefill(run, codec, tolerance):
@@ -39,9 +40,8 @@ def _decode_equals_prefill(run: RunStep, codec: Codec, tolerance: float) -> bool
     tokens = [index * codec.vocab_size // (length + 1) for index in range(length + 1)]
 
     def logprobs(start: int, end: int) -> list[float]:
-        source = tokens[:1] if codec.has_encoder else []
         known = tuple(tokens[start + 1 : end + 1])
-        row = Row(tokens[start:end], start, source if start == 0 else [], len(source), known)
+        row = codec.format.row(tokens[:1], Row(tokens[start:end], start, known=known))
         return [score.logprob for score in run(Step([row], 0, [], length))[0]]
 
     prefilled = logprobs(0, length)
@@ -50,17 +50,17 @@ def _decode_equals_prefill(run: RunStep, codec: Codec, tolerance: float) -> bool
 
 
 def _only_the_cache_mixes_positions(run: RunStep, codec: Codec) -> bool:
-    """With the cached keys and values held fixed, earlier tokens must not reach the last one.
+    """With all that the cache gives held fixed, earlier tokens must not reach the last one.
 
     Both passes have the same shapes and so round alike. Even a faint convolution or recurrence
     therefore shows, in any precision.
     """
-    length, source = min(MIXED_TOKENS, codec.context), [0] * codec.has_encoder
+    length = min(MIXED_TOKENS, codec.context)
 
     def last_logprobs(offset: int) -> list[float]:
         tokens = [(index + offset) % codec.vocab_size for index in range(length - 1)] + [0]
-        row = Row(tokens, 0, source, len(source), (), SamplingParams(0.0), COMPARED_SCORES)
-        [[score]] = run(Step([row], 0, [], length))
+        row = Row(tokens, draw=SamplingParams(0.0), alternatives=COMPARED_SCORES)
+        [[score]] = run(Step([codec.format.row([0], row)], 0, [], length))
         return [logprob for _, logprob in score.alternatives]
 
     pairs = zip(last_logprobs(0), last_logprobs(codec.vocab_size // 2), strict=True)
@@ -68,13 +68,13 @@ def _only_the_cache_mixes_positions(run: RunStep, codec: Codec) -> bool:
 
 
 class _ReplayingCache(SlotCache):
-    """Gives each layer the keys and values of its first pass, whatever it brings later."""
+    """Gives each layer what it got in its first pass, whatever it brings later."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._first: dict[nn.Module, tuple[Tensor, ...]] = {}
+        self._first: dict[nn.Module, Tensors] = {}
 
-    def extend(self, layer: nn.Module, *new: Tensor) -> tuple[Tensor, ...]:
+    def extend(self, layer: nn.Module, *new: Tensor) -> Tensors:
         return super().extend(layer, *self._first.setdefault(layer, new))
 
     def extend_window(
@@ -82,3 +82,9 @@ class _ReplayingCache(SlotCache):
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         key, value = self._first.setdefault(layer, (key, value))
         return super().extend_window(layer, key, value, mask, window)
+
+    def recur(
+        self, layer: nn.Module, advance: Callable[[Tensors | None], tuple[Tensor, Tensors]]
+    ) -> Tensor:
+        (output,) = self._first.setdefault(layer, (super().recur(layer, advance).clone(),))
+        return output.clone()  # which the layer may change in place

@@ -94,7 +94,7 @@ def prompt_encoder(config: GenerateConfig, codec: Codec) -> Encode:
 
     def encode(text: str) -> list[int]:
         ids = codec.encode(text)
-        options.max_tokens_after(1 if codec.has_encoder else len(ids))
+        options.max_tokens_after(len(codec.format.first_tokens(ids)))
         return ids
 
     return encode

@@ -1,9 +1,9 @@
-"""Generating on several ranks: rank 0 schedules each forward pass and broadcasts it to the rest."""
+"""The way in: an engine on rank 0, which broadcasts each forward pass for all ranks to run."""
 
 import logging
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import TypeVar
 
@@ -11,10 +11,13 @@ import torch
 import torch.distributed as dist
 
 from runner.config.generate import GenerateConfig
+from runner.config.schema import Config
 from runner.distributed.mesh import Group, Mesh
 from runner.inference.codec import Codec
-from runner.inference.engine import Engine, RunSteps, blank_step
-from runner.inference.probe import kv_cache_is_correct
+from runner.inference.completion import Completion, completions
+from runner.inference.engine import Engine, RunSteps, dummy_row
+from runner.inference.options import Options
+from runner.inference.probe import cache_is_correct
 from runner.inference.replica import Replica
 from runner.inference.steps import Score, Step
 from runner.pipeline.model import Model
@@ -26,6 +29,59 @@ T = TypeVar("T")
 # The other ranks wait for the next step however long a user takes. If rank 0 dies, its connections
 # close, and that wakes them.
 NO_TIMEOUT = timedelta(days=3650)
+
+
+def complete_prompts(
+    prompts: Iterable[list[int]], options: Options, model: Model, codec: Codec, config: Config
+) -> list[Completion]:
+    """On rank 0, each prompt's tokens, scores and text under the model's present weights.
+
+    Every rank must call this. It changes no weight and draws from no shared generator, so training
+    can go on. Scores that aren't finite only end their completion.
+    """
+
+    def work(engine: Engine) -> list[Completion]:
+        engine.add(done := list(completions(codec, prompts, options, config.seed)))
+        while engine.load:
+            engine.step()
+        return done
+
+    return with_engine(work, model, codec, config, pack_weights=False) or []
+
+
+def with_engine(
+    work: Callable[["DistributedEngine"], T],
+    model: Model,
+    codec: Codec,
+    config: Config,
+    *,
+    pack_weights: bool,
+) -> T | None:
+    """Call `work` on rank 0, with an engine that runs on all. Every rank must call this."""
+    mesh = model.mesh
+    replica = Replica(model, codec, pack_weights=pack_weights)
+
+    def run(steps: list[Step]) -> list[list[list[Score]]]:
+        answers = mesh.host.all_gather_object(replica.run(steps[mesh.dp.rank]) if steps else None)
+        return [answer for answer in answers if answer is not None]
+
+    # A first pass warms up, and shows whether a user's own layers use the cache.
+    replica.run(Step([dummy_row(codec, prefill=True)], 0, [], positions=2))
+    cached = any(mesh.host.all_gather_object(replica.cache.used))
+    if cached and config.model.own_code:
+        cached = cache_is_correct(lambda step: run([step] * mesh.dp.size)[0], replica, codec)
+        if not cached and mesh.rank == 0:
+            log.warning(
+                "a layer of this model needs the whole sequence, so it decodes without the cache, "
+                "which is slower; see Your own layers in docs/generation.md"
+            )
+    if mesh.rank > 0:
+        while (steps := _broadcast(None, mesh.host)) is not None:
+            run(steps)
+        return None
+    result = work(DistributedEngine(run, mesh, config.generate, cached))
+    _broadcast(None, mesh.host)
+    return result
 
 
 class DistributedEngine(Engine):
@@ -51,42 +107,6 @@ class DistributedEngine(Engine):
         scores = self._run_here(steps)
         self._waiting_since = None
         return scores
-
-
-def with_engine(
-    work: Callable[[DistributedEngine], T],
-    model: Model,
-    codec: Codec,
-    config: GenerateConfig,
-    *,
-    pack_weights: bool,
-    own_code: bool = False,
-) -> T | None:
-    """Call `work` on rank 0, with an engine that runs on all. Every rank must call this."""
-    mesh = model.mesh
-    replica = Replica(model, codec.vocab_size, pack_weights=pack_weights)
-
-    def run(steps: list[Step]) -> list[list[list[Score]]]:
-        answers = mesh.host.all_gather_object(replica.run(steps[mesh.dp.rank]) if steps else None)
-        return [answer for answer in answers if answer is not None]
-
-    # A first pass warms up, and shows whether a user's own attention uses the KV cache.
-    replica.run(blank_step(0, codec.has_encoder, prefill=True))
-    cached = any(mesh.host.all_gather_object(replica.cache.used))
-    if cached and own_code:
-        cached = kv_cache_is_correct(lambda step: run([step] * mesh.dp.size)[0], replica, codec)
-        if not cached and mesh.rank == 0:
-            log.warning(
-                "a layer of this model needs the whole sequence, so it decodes without the cache, "
-                "which is slower; see Your own layers in docs/generation.md"
-            )
-    if mesh.rank > 0:
-        while (steps := _broadcast(None, mesh.host)) is not None:
-            run(steps)
-        return None
-    result = work(DistributedEngine(run, mesh, config, cached))
-    _broadcast(None, mesh.host)
-    return result
 
 
 def _broadcast(steps: list[Step] | None, group: Group) -> list[Step] | None:

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 
 class SamplingParams(NamedTuple):
     """How to sample one token."""
@@ -21,16 +24,16 @@ class Row(NamedTuple):
     """One sequence's part in a forward pass."""
 
     tokens: list[int]
-    start: int = 0  # the position of the first of them; earlier ones are in the KV cache
-    source: Sequence[int] = ()  # the encoder's tokens, in the prefill only
-    source_length: int = 0
+    start: int = 0  # the position of the first of them; earlier ones are in the cache
+    source: Sequence[int] = ()  # what the model reads whole beside them, in the prefill only
+    source_length: int = 0  # in every step
     known: tuple[int, ...] = ()  # prompt tokens whose log-probabilities are wanted
     draw: SamplingParams | None = None  # how to sample the next token, if one is wanted
     alternatives: int = 0  # how many of the likeliest tokens to list at each position
 
 
 class Step(NamedTuple):
-    """One prefill or decode pass. Its rows have the last occupied slots of the KV cache."""
+    """One prefill or decode pass. Its rows have the last occupied slots of the cache."""
 
     rows: list[Row]
     first_slot: int
@@ -44,3 +47,9 @@ class Score(NamedTuple):
     token: int
     logprob: float
     alternatives: tuple[tuple[int, float], ...] = ()
+
+
+def padded(rows: Sequence[Sequence[int]]) -> NDArray[np.int64]:
+    """[rows, the longest], with zeros on the right."""
+    width = max(map(len, rows))
+    return np.array([[*row, *[0] * (width - len(row))] for row in rows], np.int64)

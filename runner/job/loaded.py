@@ -14,14 +14,15 @@ from runner.config.schema import Config
 from runner.distributed.mesh import Mesh
 from runner.errors import InputError
 from runner.inference.codec import Codec
-from runner.inference.completion import completions
-from runner.inference.engine import Engine
+from runner.inference.engine import checked_finite
 from runner.inference.options import Options
-from runner.inference.ranks import with_engine
+from runner.inference.ranks import complete_prompts
 from runner.job.build import start_model
 from runner.job.prepare import prepare_job
-from runner.kernels.precision import DTYPES, autocast
 from runner.nn.batch import Batch
+from runner.pipeline.model import Model
+from runner.pipeline.objective import Objective
+from runner.pipeline.pipeline import Pipeline
 
 GENERATE_KEYS = (
     "max_tokens",
@@ -40,7 +41,7 @@ class Loaded:
         self.config, self.tokenizer = job.config, job.tokenizer
         mesh = Mesh(job.config.parallel, device=job.config.device)
         self._stages = start_model(job, mesh)
-        self.model = WholeModel(self._stages.layers(), job.config, mesh.device).eval()
+        self.model = WholeModel(self._stages, job.config.model)
 
     @overload
     def generate(self, prompt: str, **keys: Any) -> str: ...
@@ -57,33 +58,18 @@ class Loaded:
         codec = Codec.of(config.model, self.tokenizer)
         options = Options.of(config.generate, self.tokenizer.generation)
         encoded = [codec.encode(text) for text in prompts]
-
-        def continue_all(engine: Engine) -> list[str]:
-            done = engine.complete(completions(codec, encoded, options, config.seed))
-            return [completion.text for completion in done]
-
-        texts = with_engine(
-            continue_all,
-            self._stages,
-            codec,
-            config.generate,
-            pack_weights=False,  # the user may change them between calls
-            own_code=config.model.own_code,
-        )
-        assert texts is not None
+        done = complete_prompts(encoded, options, self._stages, codec, config)
+        texts = [checked_finite(completion).text for completion in done]
         return texts[0] if isinstance(prompt, str) else texts
 
 
 class WholeModel(nn.Module):
     """All layers as one module, whose parameters have the names that checkpoints give them."""
 
-    def __init__(
-        self, layers: Mapping[str, nn.Module], config: Config, device: torch.device
-    ) -> None:
+    def __init__(self, model: Model, config: ModelConfig) -> None:
         super().__init__()
-        self._in_order, self._config, self._device = list(layers.values()), config.model, device
-        self._dtype = DTYPES[config.precision.name]
-        for path, layer in layers.items():
+        self._pipeline, self._config, self._device = Pipeline(model), config, model.mesh.device
+        for path, layer in model.layers().items():
             *parents, name = path.split(".")
             owner: nn.Module = self
             for parent in parents:
@@ -91,35 +77,23 @@ class WholeModel(nn.Module):
                     owner.add_module(parent, nn.ModuleDict())
                 owner = owner.get_submodule(parent)
             owner.add_module(name, layer)
+        for module in (self, *model):
+            module.eval()
 
     @torch.no_grad()
     def forward(self, inputs: Any, **fields: Any) -> Tensor:
         """The last layer's output: for token ids [batch, sequence], their logits in fp32.
 
-        `fields` are a sample's further arrays, such as T5's `decoder_tokens`.
+        `fields` are a sample's further arrays, by name.
         """
         x = torch.as_tensor(inputs, device=self._device)
         tensors = {name: torch.as_tensor(v, device=self._device) for name, v in fields.items()}
         if self._config.objective is None:
             _check_tokens(x, self._config)
-            x = tensors["tokens"] = x.long()
-            if self._config.encoder_decoder and "decoder_tokens" not in fields:
-                raise InputError("an encoder-decoder model needs decoder_tokens=[batch, sequence]")
+            tensors["tokens"] = x.long()
         else:
             tensors["inputs"] = x
-        batch = Batch(tensors)
-        *body, head = self._in_order
-        with autocast(self._dtype, self._device):
-            for layer in body:
-                x = self._rounded(layer(x, batch))
-            output: Tensor = head(x, batch)
-        return output.float()
-
-    def _rounded(self, x: Any) -> Any:
-        """Activations pass between layers in the model's precision, as they do in a `Stage`."""
-        if not isinstance(x, Tensor):
-            return tuple(map(self._rounded, x))
-        return x.to(self._dtype) if x.is_floating_point() else x
+        return self._pipeline.run([Batch(tensors)], Objective()).results[0].float()
 
 
 def _check_tokens(ids: Tensor, config: ModelConfig) -> None:

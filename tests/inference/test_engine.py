@@ -95,10 +95,10 @@ def test_sequences_that_outgrow_the_cache_wait_and_end_the_same(family, monkeypa
             sizes.append(len(engine.step()))
         return sizes, [[score.token for score in text.scores] for text in texts]
 
-    _, expected = with_engine(work, model, codec, config.generate, pack_weights=False)
+    _, expected = with_engine(work, model, codec, config, pack_weights=False)
     monkeypatch.setattr("runner.inference.completion.FIRST_RESERVATION", 4)
     monkeypatch.setattr("runner.inference.engine.PREFILL_TOKENS", 27)
-    sizes, found = with_engine(work, model, codec, config.generate, pack_weights=False)
+    sizes, found = with_engine(work, model, codec, config, pack_weights=False)
     assert found == expected
     assert sizes[0] == 3 and len(sizes) > 70, "all began together, and one had to wait"
 
@@ -168,7 +168,7 @@ def test_a_layer_that_mixes_positions_itself_decodes_without_the_cache(caplog):
         assert [score.logprob for score in drawn.scores] == pytest.approx(expected, abs=1e-5)
 
     model = get_model(config, Mesh(config.parallel))
-    with_engine(work, model, codec, config.generate, pack_weights=False, own_code=True)
+    with_engine(work, model, codec, config, pack_weights=False)
     assert "without the cache" in caplog.text
 
 
@@ -195,4 +195,4 @@ def test_scores_that_overflow_are_an_error_and_spoil_no_other_text():
             texts([7] * 12, [7] * 12)
         assert texts([97] * 9, [98]) == before
 
-    with_engine(work, model, codec, config.generate, pack_weights=False)
+    with_engine(work, model, codec, config, pack_weights=False)

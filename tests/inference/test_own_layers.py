@@ -1,7 +1,6 @@
 """A user's model generates what a loop over its forward pass does."""
 
 import pytest
-import torch
 
 from runner.assembly import get_model
 from runner.distributed.mesh import Mesh
@@ -26,7 +25,7 @@ def greedy(*overrides):
         done = engine.complete(completions(codec, PROMPTS, Options(6, top_k=1), seed=0))
         return [completion.scores for completion in done]
 
-    scores = with_engine(work, model, codec, config.generate, pack_weights=False, own_code=True)
+    scores = with_engine(work, model, codec, config, pack_weights=False)
     return config, model, scores
 
 
@@ -41,7 +40,7 @@ def greedy(*overrides):
 )
 def test_greedy_tokens_are_those_of_an_argmax_loop(own):
     config, model, found = greedy(f"model.{own.format(OWN)}", "model.init_std=0.3")
-    whole = WholeModel(model.layers(), config, torch.device("cpu")).eval()
+    whole = WholeModel(model, config.model)
     for prompt, scores in zip(PROMPTS, found, strict=True):
         tokens = list(prompt)
         for score in scores:

@@ -49,9 +49,7 @@ def greedy(mesh, job):
         done = engine.complete(completions(codec, PROMPTS, Options(NEW_TOKENS, top_k=1), 0))
         return [[score.token for score in completion.scores] for completion in done]
 
-    return with_engine(
-        complete, start_model(job, mesh), codec, job.config.generate, pack_weights=True
-    )
+    return with_engine(complete, start_model(job, mesh), codec, job.config, pack_weights=True)
 
 
 def everything(mesh, config, jobs, samples):

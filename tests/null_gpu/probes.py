@@ -141,7 +141,7 @@ def decoding(overrides, *requests):
     def work(job, mesh):
         codec, model = Codec.of(job.config.model, job.tokenizer), start_model(job, mesh)
         steps = (functools.partial(third_token, codec, rows) for rows in requests)
-        return [with_engine(s, model, codec, job.config.generate, pack_weights=True) for s in steps]
+        return [with_engine(s, model, codec, job.config, pack_weights=True) for s in steps]
 
     return job_of(overrides).run(work)
 

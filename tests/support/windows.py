@@ -58,7 +58,7 @@ def check_generation(mesh, config, tolerance):
     model = get_model(config, mesh, wrap_with_ddp=False)
     model.layers()["blocks.1"].attention._window = None
     codec, window = Codec.of(config.model, byte_tokenizer()), config.model.window
-    replica = Replica(model, codec.vocab_size, pack_weights=False)
+    replica = Replica(model, codec, pack_weights=False)
     engine = Engine(lambda steps: [replica.run(steps[0])], 1, config.generate, cached=True)
     texts = []
     for index, length in enumerate([1, 9, 2, 40, 5, 6, 4, 17]):

@@ -1,1 +1,1 @@
-"""The engine behind HTTP. Only `app` and `server` need the `serve` extra."""
+"""The engine behind HTTP. Only `server` needs the `serve` extra."""

@@ -30,7 +30,7 @@ class MegatronRequest(Body):
     no_log: bool = False  # always honoured: prompts are never logged
 
     def completions(self, admission: Admission) -> list[Completion]:
-        scores_prompt = self.logprobs and not admission.codec.has_encoder
+        scores_prompt = self.logprobs and admission.codec.format.continues_prompt
         if self.top_k and self.top_p:
             raise HttpError(400, "set top_k or top_p, not both", "top_p")
         if not self.top_p and (self.top_p_decay or self.top_p_bound):

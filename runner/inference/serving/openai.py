@@ -1,7 +1,4 @@
-"""OpenAI's `POST /v1/chat/completions`.
-
-OpenAI's `POST /v1/completions`, and what its chat route shares with it.
-"""
+"""OpenAI's `POST /v1/completions` and `/v1/chat/completions`: each a request and its reply."""
 
 import itertools
 import secrets
@@ -23,6 +20,16 @@ Ids = Annotated[list[int], Field(fail_fast=True)]
 Prompts = Annotated[list[str], Field(fail_fast=True)] | Annotated[list[Ids], Field(fail_fast=True)]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Zero = Annotated[float, Field(ge=0, le=0)]
+Length = Annotated[int, Field(ge=1)]
+
+
+def _no_tools(tools: list[Any]) -> list[Any]:
+    if tools:
+        raise ValueError("calling tools is not supported, so the list must be empty")
+    return tools
+
+
+Nothing = Annotated[list[Any], AfterValidator(_no_tools)]
 
 
 class OpenAiRequest(Body, ABC):
@@ -116,7 +123,7 @@ class CompletionRequest(OpenAiRequest):
 
     def completions(self, admission: Admission) -> list[Completion]:
         scores_prompt = self.echo and self.logprobs is not None
-        if scores_prompt and admission.codec.has_encoder:
+        if scores_prompt and not admission.codec.format.continues_prompt:
             message = "an encoder doesn't score its prompt; leave out echo or logprobs"
             raise HttpError(400, message, "echo")
         options = replace(
@@ -181,18 +188,6 @@ class TextReply(Reply):
             "top_logprobs": gap + tops,
             "text_offset": offsets,
         }
-
-
-Length = Annotated[int, Field(ge=1)]
-
-
-def _no_tools(tools: list[Any]) -> list[Any]:
-    if tools:
-        raise ValueError("calling tools is not supported, so the list must be empty")
-    return tools
-
-
-Nothing = Annotated[list[Any], AfterValidator(_no_tools)]
 
 
 class ChatRequest(OpenAiRequest):

@@ -1,7 +1,4 @@
-"""What the protocols share: parsing a request, and checking it against the server's limits.
-
-An HTTP error status with its message.
-"""
+"""What the protocols share: errors, parsing a request, and holding it to the server's limits."""
 
 import codecs
 import functools
@@ -23,6 +20,7 @@ from runner.tokenizers.generation_config import DecodingDefaults
 
 LONGEST_MESSAGE = 800  # enough to list a request's fields
 CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
+TOO_LONG = "context_length_exceeded"  # the code by which OpenAI's clients know to shorten a prompt
 
 
 class HttpError(Exception):
@@ -41,9 +39,6 @@ class HttpError(Exception):
         message, param = str(self)[:LONGEST_MESSAGE], self.param and self.param[:LONGEST_MESSAGE]
         error = {"message": message, "type": kind, "param": param, "code": self.code}
         return {"message": message, "error": error}
-
-
-TOO_LONG = "context_length_exceeded"  # the code by which OpenAI's clients know to shorten a prompt
 
 
 class Body(BaseModel):
