@@ -20,11 +20,7 @@ class Replica:
     def __init__(self, model: Model, codec: Codec, *, pack_weights: bool) -> None:
         self.mesh, self.dtype = model.mesh, model.stages()[-1].dtype
         self.cache = SlotCache()
-        self._pipeline, self._format, self._vocab_size = (
-            Pipeline(model),
-            codec.format,
-            codec.vocab_size,
-        )
+        self._pipeline, self._codec = Pipeline(model), codec
         # Inference mode has less overhead, but what a layer caches under it can't be trained on.
         self._no_grad = torch.inference_mode if pack_weights else torch.no_grad
         if pack_weights:
@@ -36,11 +32,11 @@ class Replica:
             output = self._pipeline.run([self._batch(step)], Decoding(step))
             if not self.mesh.is_loss_rank:
                 return None
-            return score_rows(step.rows, output.results[0], self._vocab_size)
+            return score_rows(step.rows, output.results[0], self._codec.vocab_size)
 
     def _batch(self, step: Step) -> Batch:
         rows, device = step.rows, self.mesh.device
-        fields = {name: to_device(x, device) for name, x in self._format.fields(rows).items()}
+        fields = {name: to_device(x, device) for name, x in self._codec.format.fields(rows).items()}
         starts = to_device([[row.start] for row in rows], device)
         positions = starts + torch.arange(max([len(row.tokens) for row in rows]), device=device)
         self.cache.prepare(step, positions)

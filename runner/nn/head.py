@@ -28,7 +28,7 @@ from runner.kernels.matmul import (
 )
 from runner.lora.layers import TokenTable
 from runner.nn.batch import IGNORE, Batch
-from runner.nn.linear import parallel_linear
+from runner.nn.linear import Prepackable, parallel_linear
 
 
 @dataclass(frozen=True)
@@ -159,7 +159,7 @@ MIN_CHUNK_TOKENS = 256
 GPU_ALIGNMENT, GPU_PADDING = 8, 64
 
 
-class VocabParallelHead(TokenTable):
+class VocabParallelHead(TokenTable, Prepackable):
     """Logits over a vocabulary that is split like that of `VocabParallelEmbedding`."""
 
     __call__: Callable[..., Tensor]

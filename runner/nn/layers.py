@@ -15,10 +15,10 @@ from runner.distributed.placement import parameter
 from runner.exact.regions import unchecked
 from runner.kernels.matmul import compute_weight, main_grad, new_gradient
 from runner.lora.layers import AdaptableLinear, TokenTable, add_column_adapters, add_row_adapter
-from runner.nn.linear import parallel_linear
+from runner.nn.linear import Prepackable, parallel_linear
 
 
-class ColumnParallelLinear(AdaptableLinear):
+class ColumnParallelLinear(AdaptableLinear, Prepackable):
     """A linear layer whose output features are split. It enters a tensor-parallel region.
 
     With `copies`, that many consecutive ranks compute the same features.
@@ -79,7 +79,7 @@ def _is_packed(layer: ColumnParallelLinear) -> bool:
     return hasattr(layer.weight, "packed")  # prepacked for CPU decoding, so it can't be fused
 
 
-class RowParallelLinear(AdaptableLinear):
+class RowParallelLinear(AdaptableLinear, Prepackable):
     """A linear layer whose input features are split. It leaves a tensor-parallel region."""
 
     __call__: Callable[..., Tensor]

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from runner.distributed.collectives import shape_across, start_gather, start_reduce
 from runner.distributed.mesh import Mesh
@@ -31,6 +31,15 @@ from runner.kernels.matmul import (
 )
 
 _as_operator = ContextVar("as_operator", default=False)
+
+
+class Prepackable(nn.Module):
+    """A layer that multiplies by its `weight`, and on a CPU is faster with a packed copy of it."""
+
+    weight: Tensor
+
+    def prepack(self, dtype: torch.dtype) -> None:
+        cpu.pack(self.weight, dtype)
 
 
 @contextlib.contextmanager

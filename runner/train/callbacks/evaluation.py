@@ -16,10 +16,8 @@ from runner.data.choices import ChoiceSet
 from runner.data.iterators import HeldOut
 from runner.distributed.spans import span, untimed
 from runner.inference.codec import Codec
-from runner.inference.completion import completions
-from runner.inference.engine import Engine
 from runner.inference.options import Options, model_defaults
-from runner.inference.ranks import with_engine
+from runner.inference.ranks import complete_prompts
 from runner.pipeline.model import Model
 from runner.tokenizers.tokenizer import Tokenizer
 from runner.train.choice_scoring import choice_accuracies
@@ -110,19 +108,8 @@ def sample(model: Model, tokenizer: Tokenizer, config: Config) -> list[tuple[str
     codec, prompts = Codec.of(config.model, tokenizer), config.generate.during_training
     if not prompts:
         return []
-
-    def continue_all(engine: Engine) -> list[tuple[str, str]]:
-        length = config.generate.max_tokens or DEFAULT_MAX_TOKENS
-        options = Options.of(config.generate, tokenizer.generation).limited_to(length)
-        texts = list(completions(codec, map(codec.encode, prompts), options, config.seed))
-        engine.add(texts)
-        while engine.load:  # unlike `complete`, this doesn't raise on non-finite logits
-            engine.step()
-        arrow = " -> " * codec.has_encoder  # an encoder's prompt is answered, not continued
-        return [(prompt + arrow, text.text) for prompt, text in zip(prompts, texts, strict=True)]
-
-    own_code = config.model.own_code
-    samples = with_engine(
-        continue_all, model, codec, config.generate, pack_weights=False, own_code=own_code
-    )
-    return samples or []
+    length = config.generate.max_tokens or DEFAULT_MAX_TOKENS
+    options = Options.of(config.generate, tokenizer.generation).limited_to(length)
+    done = complete_prompts(map(codec.encode, prompts), options, model, codec, config)
+    arrow = "" if codec.format.continues_prompt else " -> "
+    return [(prompt + arrow, each.text) for prompt, each in zip(prompts, done, strict=False)]
