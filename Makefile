@@ -13,7 +13,7 @@ test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 test-fast: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not (slow or gpu or null_gpu or slurm or hub)" $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m fast $(ARGS)
 
 docs: $(VENV)/.installed
 	$(BIN)/python -m runner.cli.help > docs/keys.md

@@ -1,5 +1,6 @@
 """The fixtures of several folders. Those that need `transformers` import it when used."""
 
+import contextlib
 import gc
 import multiprocessing.forkserver
 import os
@@ -16,10 +17,10 @@ from runner.weights.sources.pretrained import fetch_weights
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import ROOT, installing  # noqa: E402
+from tests.support import ROOT, fast_tier, installing  # noqa: E402
 
 
-def pytest_configure():
+def pytest_configure(config):
     # Only the tests in tests/cuda use GPUs, in a process of their own.
     os.environ.setdefault("LOCKSTEP_REAL_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -31,11 +32,18 @@ def pytest_configure():
     # Every multi-rank test forks its ranks from this one warm process.
     preload = ["pytest", "tests.support", "runner.job.train", "torch.distributed.fsdp"]
     multiprocessing.set_forkserver_preload([*local.PRELOAD, *preload])
-    multiprocessing.forkserver.ensure_running()
+    if config.option.markexpr != "fast":
+        multiprocessing.forkserver.ensure_running()
 
 
 def pytest_collection_finish():
     gc.freeze()  # walking PyTorch's and transformers' objects would cost each command 0.3 s
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    with fast_tier.enforced() if item.get_closest_marker("fast") else contextlib.nullcontext():
+        return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -18,8 +18,6 @@ from runner.job.prepare import prepare_job
 from runner.launch.ranks import run_on_ranks
 from tests.support import metrics, tiny_config, train
 
-pytestmark = pytest.mark.slow
-
 RUN = (
     "parallel.pp=2",
     "model.layers=2",

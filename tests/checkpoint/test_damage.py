@@ -13,8 +13,6 @@ from runner.checkpoint.manifest import FORMAT_VERSION, File, Manifest
 from runner.tracking.run_folder import exclusive
 from tests.support import metrics, refusal, tiny, train
 
-pytestmark = pytest.mark.slow
-
 RUN = ("checkpoint.every=2", "model.layers=2", "parallel.dp=2", "optim.zero=true")
 
 

@@ -10,8 +10,6 @@ from runner.job.build import start_trainer
 from runner.job.prepare import prepare_job
 from tests.support import last_checkpoint, tiny_config, train
 
-pytestmark = pytest.mark.slow
-
 
 def records_read(job, mesh):
     read, records = tensors._read, []

@@ -16,8 +16,6 @@ from tests.support import (
     train,
 )
 
-pytestmark = pytest.mark.slow
-
 RUN = (
     "train.steps=10",
     "schedule.warmup_steps=4",

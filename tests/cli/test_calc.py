@@ -14,6 +14,7 @@ from tests.support import refusal, tiny, train
 VALUES = {"vars.width": 96, "model.hidden": -2.5, "model.name": "gpt"}
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     ("expression", "expected"),
     [
@@ -30,6 +31,7 @@ def test_arithmetic_is_pythons(expression, expected):
     assert (value, type(value)) == (expected, type(expected))
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     ("expression", "cause"),
     [

@@ -149,5 +149,6 @@ def test_help_describes_every_key_and_task(capfd):
     assert "verify a few steps" in text
 
 
+@pytest.mark.fast
 def test_the_page_of_keys_is_up_to_date():
     assert (ROOT / "docs/keys.md").read_text() == keys_as_markdown() + "\n", "run `make docs`"

@@ -15,8 +15,6 @@ from runner.tracking.runs.states import job_states, points_of
 from tests.support import metrics, refusal, tiny, train
 from tests.support.launching import order, trapped
 
-pytestmark = pytest.mark.slow
-
 
 def sweep(run_dir, *overrides):
     return ["-m", *tiny(f"run_dir={run_dir}", "train.steps=2", "model.layers=1", *overrides)]
@@ -151,6 +149,7 @@ def test_a_search_goes_on_past_illegal_points(tmp_path):
 VALUES = st.text(max_size=300) | st.floats() | st.lists(st.integers(), max_size=3) | st.none()
 
 
+@pytest.mark.fast
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(VALUES)
 def test_a_folders_name_can_be_pasted_back(value):

@@ -27,7 +27,7 @@ def test_backward_uses_the_dropout_mask_of_forward(machine, dtype, tolerance):
     machine.call(attention.check_dropout, "cuda", dtype, tolerance)
 
 
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("name", ["layer", "rms"])
 def test_a_norm_matches_float64_and_saves_only_its_input(machine, name, compiled):
     machine.call(check_norm, name, torch.bfloat16, "cuda", compiled)
@@ -122,7 +122,6 @@ def test_pytorchs_own_loop_over_groups_counts_as_a_sync(machine):
     assert machine.call(syncs_of_grouped_mm, torch.float16) == 1
 
 
-@pytest.mark.slow
 def test_blocks_compile_to_one_graph_for_any_documents_and_routing(machine):
     config = tiny_config(*attention.COMPILED, "device=cuda", "precision=bf16", "model.moe.top_k=4")
     machine.call(on_ranks, attention.check_compiled_blocks, config)

@@ -100,6 +100,7 @@ def test_a_process_that_hangs_or_crashes_fails_alone(tmp_path):
     assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
 
 
+@pytest.mark.fast
 def test_a_result_replaces_only_its_namesake(tmp_path):
     path = tmp_path / "new" / "results.json"
     for part, name, ok in (("checks", "a", False), ("checks", "b", True), ("speed", "c", True)):
@@ -115,6 +116,7 @@ def test_a_result_replaces_only_its_namesake(tmp_path):
     }
 
 
+@pytest.mark.fast
 def test_a_file_of_another_setup_or_format_is_set_aside(tmp_path, capsys):
     path = tmp_path / "results.json"
     others = [
@@ -133,6 +135,7 @@ def test_a_file_of_another_setup_or_format_is_set_aside(tmp_path, capsys):
         assert (tmp_path / f"results.{number}.json").read_text() == text
 
 
+@pytest.mark.fast
 def test_the_wheels_follow_pyproject_and_leave_out_pytorch():
     listed = " ".join(wheels.requirements())
     assert "hydra-core" in listed and "fastapi" in listed and "torch" not in listed

@@ -13,6 +13,8 @@ from runner.errors import InputError, RunError
 from tests.support import tiny_config
 from tests.support.corpora import datasets_of, json_lines, write, write_indexed
 
+pytestmark = pytest.mark.fast
+
 PAIRS = json_lines({"prompt": f"{n}+1=", "completion": f"{n + 1}"} for n in range(40))
 
 

@@ -46,6 +46,7 @@ def pair(prompt, completion):
     return {"prompt": prompt, "completion": completion}
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     ("record", "expected"),
     [
@@ -63,12 +64,14 @@ def test_a_record_is_tokenized_as_its_joined_text_with_one_begin_and_end(folder,
     assert framed(folder, record) == expected
 
 
+@pytest.mark.fast
 def test_a_long_record_has_one_begin_token_and_its_boundary_in_any_chunk(folder, monkeypatch):
     monkeypatch.setattr(documents, "CHUNK_CHARACTERS", 128)
     expected = "[<s>] " + "[▁the] " * 101 + "▁small " + "▁cat " * 100 + "</s>"
     assert framed(folder, pair("the " * 101 + "sm", "all" + " cat" * 100)) == expected
 
 
+@pytest.mark.fast
 def test_the_old_values_frame_a_record_as_the_release_did(folder):
     old = {"bos": False, "preprocessing_version": 1}
     assert framed(folder, pair("Answer: ", "yes</s>"), **old) == "[▁Answer:] [▁] ▁yes </s> </s>"

@@ -72,6 +72,7 @@ def test_a_document_too_long_for_one_sequence_gets_several(megatron, tmp_path, m
     assert np.concatenate(read[:]).tolist() == byte_ids(texts)
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("dtype", [np.uint16, np.int32])
 def test_we_read_what_megatron_writes(megatron, tmp_path, dtype):
     builder = megatron.IndexedDatasetBuilder(f"{tmp_path}/theirs.bin", dtype)
@@ -85,6 +86,7 @@ def test_we_read_what_megatron_writes(megatron, tmp_path, dtype):
     assert sample["documents"].tolist() == [0] * 5 + [1] * 11
 
 
+@pytest.mark.fast
 @SEEDED
 @given(DOCUMENTS, TYPES, st.data())
 def test_any_stretch_of_any_index_reads_back(documents, dtype, data):
@@ -100,6 +102,7 @@ def test_any_stretch_of_any_index_reads_back(documents, dtype, data):
         assert dataset.begins_document(start, stop).tolist() == begins[start:stop]
 
 
+@pytest.mark.fast
 @SEEDED
 @given(DOCUMENTS, TYPES, st.sampled_from([".bin", ".idx"]), st.data())
 def test_any_truncation_is_refused(documents, dtype, suffix, data):
@@ -111,6 +114,7 @@ def test_any_truncation_is_refused(documents, dtype, suffix, data):
             IndexedDataset(prefix)
 
 
+@pytest.mark.fast
 def test_damage_to_any_byte_of_the_header_lengths_or_offsets_is_refused(tmp_path):
     prefix = write_indexed(tmp_path / "a", [[[1, 2], [3]], [[4, 5, 6]]])
     content = prefix.with_suffix(".idx").read_bytes()

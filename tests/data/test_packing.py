@@ -36,6 +36,7 @@ def records_of(dataset, count=None):
     return records
 
 
+@pytest.mark.fast
 @given(st.lists(st.integers(1, 30)))
 def test_each_record_is_in_one_sample_that_has_room_for_it(lengths):
     lengths = np.array(lengths, np.int64)
@@ -44,12 +45,14 @@ def test_each_record_is_in_one_sample_that_has_room_for_it(lengths):
     assert all(0 < lengths[order[a:b]].sum() <= 30 for a, b in itertools.pairwise(edges))
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("count", [500, 20_000])
 def test_samples_are_nearly_full(count):
     lengths = np.random.default_rng(0).integers(20, 401, count)
     assert lengths.sum() / (2048 * (len(pack(lengths, 2048)[1]) - 1)) > 0.97
 
 
+@pytest.mark.fast
 def test_the_splits_hold_each_record_once_and_the_seed_orders_training_alone(tmp_path):
     texts = [f"{number}" + "." * (number % 11) for number in range(90)]
     write(tmp_path / "in/a.jsonl", json_lines(texts[:50]))
@@ -66,6 +69,7 @@ def test_the_splits_hold_each_record_once_and_the_seed_orders_training_alone(tmp
     assert records_of(one.valid) == records_of(other.valid)
 
 
+@pytest.mark.fast
 def test_a_blend_of_megatrons_documents_and_of_prompts_with_completions(tmp_path):
     prefix = write_indexed(tmp_path / "old", [[[1, 2], [3]], [], [[9]], [[4, 5]]])
     pairs = write(tmp_path / "a.jsonl", json_lines([{"prompt": "ab", "completion": "c"}]))
@@ -77,6 +81,7 @@ def test_a_blend_of_megatrons_documents_and_of_prompts_with_completions(tmp_path
     ]
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     ("choice", "kept", "said"),
     [
@@ -101,6 +106,7 @@ def test_a_share_without_a_record_is_warned_of(tmp_path, capfd):
     assert "its share of the data (data.split) has no record" in capfd.readouterr().err
 
 
+@pytest.mark.fast
 def test_what_cant_be_packed_is_refused(tmp_path):
     raw = write(tmp_path / "train.bin", np.arange(99, dtype="<u2").tobytes())
     long = f"data.path={write(tmp_path / 'a.txt', 'a' * 99)}", "data.long_records=drop"
@@ -142,7 +148,6 @@ def test_padding_adds_nothing_to_the_loss_the_gradient_or_the_experts_balance(tm
     assert_same_run(*([row | {"tokens": 0, "flops": 0} for row in rows] for rows in (padded, full)))
 
 
-@pytest.mark.slow
 def test_a_run_on_conversations_resumes_on_another_layout(chat_model, tmp_path, capfd):
     path = write_chats(tmp_path / "a.jsonl", random_chats(80))
     keys = f"model.pretrained={chat_model}", f"data.path={path}", "data.split=[9,1,0]"

@@ -17,6 +17,8 @@ from runner.data.preprocessing.corpus import prepare_corpus
 from tests.support import tiny_config
 from tests.support.corpora import write_indexed
 
+pytestmark = pytest.mark.fast
+
 SEEDED = settings(derandomize=True, deadline=None, max_examples=80, database=None)
 
 

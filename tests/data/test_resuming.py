@@ -3,6 +3,8 @@
 import gzip
 import re
 
+import pytest
+
 from runner.__main__ import main
 from runner.checkpoint.manifest import Manifest
 from runner.data import iterators
@@ -55,6 +57,7 @@ def test_each_source_continues_when_the_weights_change(tmp_path, capfd, monkeypa
         assert list(map(int, shown)) == samples[12 * step - 12 : 12 * step]
 
 
+@pytest.mark.fast
 def test_version_1_reads_what_the_release_read(tmp_path):
     lines, table = json_lines(["one", "two"]), "prompt,completion\nQ,A\n"
     for name, content in {"CHANGELOG.md": "v1\n", "a.csv": table, "b.jsonl": lines}.items():

@@ -15,6 +15,8 @@ from runner.errors import InputError
 from tests.support import tiny_config
 from tests.support.corpora import datasets_of, json_lines, write, write_indexed
 
+pytestmark = pytest.mark.fast
+
 SEEDED = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 RANGES = st.lists(
     st.builds(lambda start, size: (start, start + size), st.integers(0, 12), st.integers(1, 5)),

@@ -20,6 +20,7 @@ def held_share(config, rank, wanted):
     return sum(s.value.numel() for s in shards) / sum(math.prod(s.placement.shape) for s in shards)
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     ("layout", "dense", "experts"),
     [
@@ -42,6 +43,7 @@ def test_a_shard_size_must_divide_dp(capfd):
     assert "ddp.shard_size=3 must divide parallel.dp=4" in message
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("model", ["model=llama", "model.moe.experts=4"])
 def test_inference_holds_matrices_in_half_precision_alone(model):
     config = tiny_config("precision=bf16", model)
@@ -76,7 +78,6 @@ def step_with_a_borrowed_parameter(mesh, config):
     return True
 
 
-@pytest.mark.slow
 def test_a_gradient_that_comes_after_its_reduction_is_refused():
     layout = "parallel.dp=2", "ddp=local", "ddp.bucket_mib=0.00001", "train.global_batch=4"
     assert all(on_ranks(step_with_a_borrowed_parameter, tiny_config(*layout)))
@@ -94,6 +95,7 @@ def norm_of_a_step(change, *overrides):
     return Trainer(config, model).backward(uneven_samples(257)).norm
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("recompute", ["false", "selective"])
 def test_a_hook_that_zeroes_a_gradient_acts_as_freezing_does(recompute):
     def hook(layers):
@@ -104,6 +106,7 @@ def test_a_hook_that_zeroes_a_gradient_acts_as_freezing_does(recompute):
     assert norm_of_a_step(hook, f"train.recompute={recompute}") == pytest.approx(frozen, rel=1e-5)
 
 
+@pytest.mark.fast
 def test_a_hook_may_change_a_fused_projection_in_place():
     def hooked(scale):
         def change(layers):
@@ -115,6 +118,7 @@ def test_a_hook_may_change_a_fused_projection_in_place():
     assert norm_of_a_step(hooked(torch.Tensor.mul_)) == norm_of_a_step(hooked(torch.mul))
 
 
+@pytest.mark.fast
 def test_a_weight_that_is_changed_behind_its_half_precision_copy_is_refused():
     def clamp(layers):
         @torch.no_grad()

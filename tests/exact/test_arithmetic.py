@@ -17,6 +17,8 @@ from tests.support import assemble, on_ranks, tiny_config
 from tests.support.plain_gpt import loss_and_gradients
 from tests.support.steps import one_step, uneven_samples
 
+pytestmark = pytest.mark.fast
+
 ONE_RANK = Mesh(ParallelConfig())
 
 

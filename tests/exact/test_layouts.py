@@ -41,7 +41,6 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_layouts_give_equal_rows(name, tmp_path):
     expected = train(tmp_path / "one", *AWKWARD, *MODELS[name])

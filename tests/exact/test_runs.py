@@ -13,7 +13,6 @@ RUN = (
 )
 
 
-@pytest.mark.slow
 def test_a_resume_on_other_layouts_keeps_the_definition_and_the_bits(tmp_path, capfd):
     run = (*RUN[1:], f"model.attention={OWN}:OwnAttention", "ema.decay=0.9")
     definition = ("train.exact=true", "train.exact_max_tp=2", "train.micro_batch=2")
@@ -24,7 +23,6 @@ def test_a_resume_on_other_layouts_keeps_the_definition_and_the_bits(tmp_path, c
     assert train(tmp_path / "two", *run, "parallel.dp=2", "ddp=fsdp") == expected
 
 
-@pytest.mark.slow
 def test_a_replay_passes_a_sound_run_and_finds_one_flipped_bit(tmp_path, capfd):
     train(tmp_path / "sound", *RUN)
     assert main(["task=verify", f"checkpoint.branch={tmp_path / 'sound'}", "parallel.pp=2"]) == 0
@@ -48,7 +46,6 @@ def test_an_extended_run_replays_and_other_settings_are_not_blamed_on_hardware(t
     assert "the data has changed" in refusal(capfd, *replay, "data.seed=7")
 
 
-@pytest.mark.slow
 def test_verify_demands_equal_bits(capfd):
     command = ("task=verify", "parallel.tp=2", "model.attention_dropout=0.1", "verify.steps=2")
     assert main(tiny(*RUN, *command)) == 0

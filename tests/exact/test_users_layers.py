@@ -12,7 +12,6 @@ RUN = (
 EXACT = (*RUN, "train.exact=true", "train.exact_max_tp=2")
 
 
-@pytest.mark.slow
 def test_attention_written_with_matmuls_is_right_and_exact(tmp_path):
     plain = (*EXACT, f"model.attention={LAYERS}:PlainAttention")
     rows = train(tmp_path / "one", *plain)
@@ -22,7 +21,6 @@ def test_attention_written_with_matmuls_is_right_and_exact(tmp_path):
         assert rows[0][name] == pytest.approx(ordinary[0][name], rel=1e-5)
 
 
-@pytest.mark.slow
 def test_a_pipeline_changes_neither_strides_nor_random_numbers(tmp_path):
     run = (*EXACT, f"model.provider={LAYERS}:noisy")
     layout = ("parallel.pp=2", "parallel.dp=2")

@@ -98,7 +98,6 @@ TASK = Task(lambda request: print("width", request.config.model.hidden), lambda 
 '''
 
 
-@pytest.mark.slow
 def test_a_family_and_a_task_each_take_one_new_file(tmp_path):
     for package in ("runner", "hydra_plugins"):
         shutil.copytree(ROOT / package, tmp_path / package)
@@ -141,6 +140,7 @@ def test_a_callback_logs_and_stops_all_ranks_together():
     assert on_ranks(logged_until_stopped, config) == [[2, 4, 6]] * 2
 
 
+@pytest.mark.fast
 def test_an_optimizer_can_see_each_tensors_name_and_placement():
     config = tiny_config("parallel.tp=2")
     trainer = Trainer(config, get_model(config, Mesh(config.parallel, rank=1)))
@@ -149,7 +149,6 @@ def test_an_optimizer_can_see_each_tensors_name_and_placement():
     assert boxes["blocks.0.mlp.up.weight"] == (range(64, 128), range(32))
 
 
-@pytest.mark.slow
 def test_a_single_local_run_imports_no_sweep_or_submission_code(tmp_path):
     program = (
         "import sys; from runner.__main__ import main; main(sys.argv[1:]); print(*sys.modules)"

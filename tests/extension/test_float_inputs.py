@@ -40,7 +40,6 @@ def test_the_first_patch_sees_the_last(alone):
     assert not torch.allclose(model(x, time=time)[:, 0], model(changed, time=time)[:, 0])
 
 
-@pytest.mark.slow
 def test_it_resumes_on_other_layouts_and_equals_one_process(alone, tmp_path):
     layouts = [
         "parallel.tp=2 parallel.sequence_parallel=true parallel.cp=2",
@@ -51,7 +50,6 @@ def test_it_resumes_on_other_layouts_and_equals_one_process(alone, tmp_path):
     assert_same_run(metrics(tmp_path), metrics(alone))
 
 
-@pytest.mark.slow
 def test_exact_mode_gives_the_same_bits(tmp_path):
     keys = [*KEYS, "train.exact=true", "train.steps=2", "eval.batches=1"]
     api.run([*keys, f"run_dir={tmp_path}/one"])
@@ -59,7 +57,6 @@ def test_exact_mode_gives_the_same_bits(tmp_path):
     assert metrics(tmp_path / "four") == metrics(tmp_path / "one")
 
 
-@pytest.mark.slow
 def test_verify_plan_samples_and_drawing(alone, capfd, monkeypatch):
     layout = ["parallel.tp=2", "parallel.sequence_parallel=true", "precision=bf16"]
     assert main([*KEYS, "task=verify", *layout]) == 0

@@ -50,7 +50,6 @@ def test_counts_must_be_integers():
         api.Batch({}).count(Layer(), torch.ones(1))
 
 
-@pytest.mark.slow
 def test_a_plan_leaves_out_what_it_does_not_support(capfd):
     plan = tiny("task=plan", *HYBRID, "plan.devices=2", "parallel.tp=2", "train.micro_batch=12")
     assert main(plan) == 0
@@ -59,7 +58,6 @@ def test_a_plan_leaves_out_what_it_does_not_support(capfd):
     assert "each token needs the sum" in capfd.readouterr().err
 
 
-@pytest.mark.slow
 def test_it_trains_in_a_pipeline_and_generates_with_its_cache(tmp_path):
     run = (*HYBRID, "train.steps=3", "train.micro_batch=3", "model.init_std=0.2")
     rows = train(tmp_path / "split", *run, "parallel.pp=2", "parallel.dp=2")

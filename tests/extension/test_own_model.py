@@ -13,8 +13,6 @@ from runner.config.schema import Config
 from runner.config.section import Trait
 from tests.support import ROOT, assert_same_run, last_checkpoint, metrics, refusal, tiny, train
 
-pytestmark = pytest.mark.slow
-
 EXAMPLE = ROOT / "examples/palm"
 EXTRAS = (
     "model.loss=extras.py:z_loss",
@@ -38,6 +36,7 @@ def rewrite(project, old, new):
     (project / "palm.py").write_text(source.replace(old, new))
 
 
+@pytest.mark.fast
 def test_the_docs_show_the_example_as_it_is():
     page = (ROOT / "docs/own-model.md").read_text()
     assert (EXAMPLE / "palm.py").read_text() in page

@@ -49,7 +49,6 @@ def client(chat_model):
         yield openai.OpenAI(base_url=url, api_key="none", max_retries=0, http_client=web)
 
 
-@pytest.mark.slow
 def test_the_openai_client_gets_the_greedy_reply(client, chat_model):
     text, prompt_tokens = their_reply(chat_model, ASKED["messages"], 8)
     reply = client.chat.completions.create(**ASKED, temperature=0, max_completion_tokens=8)
@@ -60,7 +59,6 @@ def test_the_openai_client_gets_the_greedy_reply(client, chat_model):
     assert client.chat.completions.create(**ASKED, temperature=0).usage.total_tokens == 65
 
 
-@pytest.mark.slow
 def test_a_stream_adds_up_to_the_whole_reply(client):
     asked = ASKED | {"n": 2, "seed": 3, "max_tokens": 12, "logprobs": True, "top_logprobs": 2}
     whole = client.chat.completions.create(**asked)
@@ -78,7 +76,6 @@ def test_a_stream_adds_up_to_the_whole_reply(client):
         ]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fields", "said"),
     [
@@ -121,7 +118,6 @@ def test_a_model_without_a_template_cant_chat(tmp_path, capfd):
     assert "set data.chat_template" in refusal(capfd, *command)
 
 
-@pytest.mark.slow
 def test_a_trained_model_replies_and_stops_at_the_end_of_its_turn(tmp_path, monkeypatch):
     tokenizer = save_tokenizer(tmp_path / "tokenizer", "mistral")
     path = write_chats(tmp_path / "a.jsonl", [turns("is it red", "no", "the cat", "sleeps")])

@@ -1,9 +1,12 @@
+import pytest
 import tokenizers
 from tokenizers import models, processors
 
 from runner.config.model import ModelConfig
 from runner.inference.codec import Codec
 from runner.tokenizers.tokenizer import Tokenizer, byte_tokenizer
+
+pytestmark = pytest.mark.fast
 
 
 def test_a_t5_of_bytes_reads_and_writes_its_sentinels():

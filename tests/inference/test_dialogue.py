@@ -31,6 +31,7 @@ def prompts(keys, **more):
     return [prompt.text for prompt in read_prompts(config, Codec(byte_tokenizer(), 999))]
 
 
+@pytest.mark.fast
 def test_knowledge_takes_the_first_line_with_its_key(tmp_path):
     keyed = [{"Tea Green?": [" one ", "two"]}, {"Tea Green?": ["never"]}, {"Jazz Hi": []}]
     lines = ["Tea\tHello [SEP] Green?\tignored", "Jazz\tHi "]
@@ -40,6 +41,7 @@ def test_knowledge_takes_the_first_line_with_its_key(tmp_path):
     ]
 
 
+@pytest.mark.fast
 def test_response_takes_the_first_examples_and_splits_words(tmp_path):
     keys = files(tmp_path, "response", ["Tea\tHi [SEP] It's hot.\tTea, a drink."], [" a", "b", "c"])
     assert prompts(keys, num_examples=2) == [
@@ -47,10 +49,12 @@ def test_response_takes_the_first_examples_and_splits_words(tmp_path):
     ]
 
 
+@pytest.mark.fast
 def test_words_are_split_as_nltk_splits_them():
     assert list(map(word_spacer(), SPLIT)) == list(SPLIT.values())
 
 
+@pytest.mark.fast
 def test_an_installed_sentence_model_is_used_as_word_tokenize_uses_it(tmp_path, monkeypatch):
     """The model is a small one in NLTK's format, with an abbreviation that the fallback lacks."""
     text = "It is approx. five. Dr. Lee can't come."
@@ -64,6 +68,7 @@ def test_an_installed_sentence_model_is_used_as_word_tokenize_uses_it(tmp_path, 
     assert word_spacer()(text) == "It is approx. five . Dr. Lee ca n't come ."
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     ("mode", "lines", "examples", "expected"),
     [

@@ -15,8 +15,6 @@ from tests.support import USER_CODE, last_checkpoint, saved_tensors, tiny_config
 from tests.support.generation import LIVELY, PROMPTS, generate, tokens_of
 from tests.support.plain_gpt import loss_and_gradients
 
-pytestmark = pytest.mark.slow
-
 OWN = USER_CODE / "decoding_layers.py"
 SAMPLED = ("generate.temperature=1.5", "generate.top_p=0.95")
 
@@ -77,6 +75,7 @@ def test_a_long_prompt_is_read_in_parts(run, tmp_path, alone, monkeypatch):
     assert tokens_of(generate(tmp_path, run, PROMPTS, *SAMPLED)) == tokens_of(alone)
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("family", ["gpt", "t5", "llama model.window=12"])
 def test_sequences_that_outgrow_the_cache_wait_and_end_the_same(family, monkeypatch):
     keys = f"model={family} model.layers=1 model.init_std=0.3 model.vocab_size=400".split()
@@ -157,6 +156,7 @@ def test_attention_that_ignores_the_cache_is_given_whole_sequences(tmp_path):
     assert tokens_of(rows) == tokens_of(expected)
 
 
+@pytest.mark.fast
 def test_a_layer_that_mixes_positions_itself_decodes_without_the_cache(caplog):
     config, codec = tiny_config(f"model.mlp={OWN}:ShiftedMlp"), Codec(byte_tokenizer(), 16)
 
@@ -180,6 +180,7 @@ def test_own_layers_lose_the_cache_only_if_they_must(tmp_path, capfd, mlp, warns
     assert ("without the cache" in capfd.readouterr().err) == warns
 
 
+@pytest.mark.fast
 def test_scores_that_overflow_are_an_error_and_spoil_no_other_text():
     config, codec = tiny_config("model.tied=false"), Codec(byte_tokenizer(), 16)
     model = get_model(config, Mesh(config.parallel))

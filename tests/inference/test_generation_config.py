@@ -124,6 +124,7 @@ def test_a_model_loaded_in_python_has_its_generation_config(llama, tmp_path):
     assert texts == list(map(byte_tokenizer().decode, greedy(folder)))
 
 
+@pytest.mark.fast
 def test_a_key_beats_the_model():
     model = GenerationConfig({"do_sample": False, "temperature": 0.5, "stop_strings": "."})
     assert Options.of(GenerateConfig(), model) == Options(temperature=0, stop=(".",))

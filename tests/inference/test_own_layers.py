@@ -12,6 +12,8 @@ from runner.job.loaded import WholeModel
 from runner.tokenizers.tokenizer import byte_tokenizer
 from tests.support import USER_CODE, tiny_config
 
+pytestmark = pytest.mark.fast
+
 OWN = USER_CODE / "decoding_layers.py"
 PROMPTS = [list(text) for text in (b"a", b"Hello, world", b"The tide is in, and")]
 

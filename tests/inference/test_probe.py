@@ -4,8 +4,6 @@ import torch
 from tests.support import last_checkpoint, saved_tensors, train
 from tests.support.generation import LIVELY, generate
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.mark.parametrize(
     "layout",

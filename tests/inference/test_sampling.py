@@ -14,6 +14,8 @@ from runner.kernels import cpu
 from runner.tokenizers.tokenizer import byte_tokenizer
 from tests.support.kernels import check_mixed_rows
 
+pytestmark = pytest.mark.fast
+
 PROBS = torch.tensor([0.05, 0.4, 0.1, 0.3, 0.15])
 
 

@@ -24,6 +24,7 @@ def framing(template, bos="<open>"):
     return Tokenizer(backend.to_str(), {"eos_token": END_OF_DOCUMENT, "bos_token": bos})
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     ("template", "bos", "expected"),
     [

@@ -7,6 +7,8 @@ from tokenizers import decoders, models
 from runner.inference.codec import Codec, Transcript
 from runner.tokenizers.tokenizer import Tokenizer, byte_tokenizer
 
+pytestmark = pytest.mark.fast
+
 BYTES = byte_tokenizer()
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 

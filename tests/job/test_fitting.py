@@ -31,6 +31,7 @@ def scores(tmp_path, *keys):
     return json.loads((tmp_path / "out.json").read_text())
 
 
+@pytest.mark.fast
 def test_each_completion_is_in_a_sample_with_its_prompt(tmp_path):
     keys = pairs(tmp_path / "a.jsonl", range(6, 17)), "data.split=[0,1,0]"
     samples, found = datasets_of(tiny_config(*keys)).valid, []

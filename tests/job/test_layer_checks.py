@@ -9,8 +9,6 @@ from runner.errors import InputError
 from runner.job.layer_checks import check_tp_split
 from tests.support import USER_CODE, assert_same_run, on_ranks, refusal, tiny, tiny_config, train
 
-pytestmark = pytest.mark.slow
-
 LAYERS = USER_CODE / "faulty_layers.py"
 SHORT = "model.layers=2", "train.steps=3", "optim.lr=0.01"
 

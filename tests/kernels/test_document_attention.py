@@ -24,11 +24,13 @@ from tests.support.attention import (
 )
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 2**-8)])
 def test_outputs_and_gradients_match_a_dense_mask(dtype, tolerance):
     assert max(errors_against_a_dense_mask("cpu", dtype, 6)) < tolerance
 
 
+@pytest.mark.fast
 def test_backward_uses_the_dropout_mask_of_forward():
     check_dropout("cpu", torch.float32, 1e-6)
 
@@ -42,6 +44,7 @@ def test_a_models_gradients_match_those_under_a_dense_mask(layout):
     torch.testing.assert_close(assemble(found), assemble(expected), rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.fast
 def test_recomputation_repeats_the_attention_dropout():
     keys = (*LLAMA, "model.attention_dropout=0.5")
     plain, recomputed, without = (
@@ -63,6 +66,7 @@ class Shapes(TorchDispatchMode):
         return result
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("dropout", [0, 0.1])
 @pytest.mark.parametrize("documents", [1, 9])
 def test_no_operator_gets_a_sequence_by_sequence_tensor(documents, dropout):
@@ -76,6 +80,7 @@ def test_no_operator_gets_a_sequence_by_sequence_tensor(documents, dropout):
     assert not [shape for shape in shapes if shape.count(200) > 1]
 
 
+@pytest.mark.fast
 def test_padding_at_most_doubles_the_tokens():
     offsets = np.cumsum([0, 500, *[1] * 300, 40, 90, 3])
     segments = document_attention.Segments(offsets, offsets)
@@ -83,6 +88,7 @@ def test_padding_at_most_doubles_the_tokens():
     assert sum(block.queries.numel() for block in found) <= 2 * offsets[-1]
 
 
+@pytest.mark.fast
 def test_users_layers_still_get_the_mask():
     ids = torch.tensor([[0, 0, 1]])
     batch = Batch({"documents": ids})
@@ -95,11 +101,13 @@ def test_users_layers_still_get_the_mask():
     assert batch.with_fields(documents=None).mask is None
 
 
+@pytest.mark.fast
 def test_a_document_in_two_pieces_gets_the_mask():
     batch = Batch({"documents": torch.tensor([[0, 1, 0]])})
     assert batch.documents_handle is None and batch.mask[0, 0, 2].tolist() == [True, False, True]
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("given", [False, True])
 def test_the_layers_share_ropes_cos_and_sin(given):
     config = tiny_config(*LLAMA, "train.micro_batch=12", "train.recompute=true")
@@ -112,6 +120,5 @@ def test_the_layers_share_ropes_cos_and_sin(given):
     ]
 
 
-@pytest.mark.slow
 def test_blocks_compile_to_one_graph_for_any_documents():
     on_ranks(check_compiled_blocks, tiny_config(*COMPILED))

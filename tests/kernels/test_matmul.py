@@ -7,6 +7,8 @@ from runner.distributed.mesh import Mesh
 from runner.kernels import cpu, matmul
 from runner.nn.linear import parallel_linear
 
+pytestmark = pytest.mark.fast
+
 
 def linear(x, weight, bias):
     return parallel_linear(x, [weight], bias, Mesh(ParallelConfig()), row=False)

@@ -5,8 +5,10 @@ import torch
 
 from tests.support.kernels import NORMS, check_norm
 
+pytestmark = pytest.mark.fast
 
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+
+@pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", NORMS)
 def test_a_norm_matches_float64_and_saves_only_its_input(name, dtype, compiled):

@@ -22,10 +22,7 @@ from runner.launch.slurm.supervisor import _Ending
 from tests.support import on_ranks, tiny_config
 from tests.support.launching import caught, environment, runner, trapped, until
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(sys.platform != "linux", reason="Linux's signals"),
-]
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Linux's signals")
 
 HOST = socket.gethostname()
 
@@ -77,6 +74,7 @@ def test_a_busy_rank_is_not_silent_and_one_that_returns_is_cleared(capfd):
     assert "no sign of life from rank 1 on b" in warning and "again from rank 1 on b" in cleared
 
 
+@pytest.mark.fast
 def test_a_store_that_does_not_answer_stands_for_rank_0(capfd):
     stuck = threading.Event()
     store = SimpleNamespace(set=lambda *_: None, multi_get=lambda _: stuck.wait())
@@ -181,6 +179,7 @@ def test_the_store_listens_at_one_address(tmp_path, variables, address):
     assert on_ranks(address_of_store, tiny_config("parallel.dp=2"), variables) == [[address]] * 2
 
 
+@pytest.mark.fast
 def test_a_node_whose_name_stands_for_loopback_uses_its_outer_address(monkeypatch):
     def having(*addresses):
         entries = [SimpleNamespace(family=socket.AF_INET, address=at) for at in addresses]

@@ -18,7 +18,7 @@ from runner.tracking.runs.states import job_states
 from tests.support import last_checkpoint, metrics, refusal, tiny
 from tests.support.launching import caught, environment, finish, order, runner, trapped, until
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 @pytest.fixture(scope="module")
@@ -178,6 +178,7 @@ def test_a_closed_terminal_saves_the_run(tmp_path, ranks):
     assert 3 <= saved == len(metrics(tmp_path / "run")) < 1000
 
 
+@pytest.mark.fast
 def test_under_nohup_a_hang_up_is_still_ignored():
     before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
@@ -223,6 +224,7 @@ def test_the_wrong_number_of_started_processes_is_refused(tmp_path, monkeypatch,
     assert "without torchrun or srun" in refusal(capfd, "-m", *arguments, "seed=1,2")
 
 
+@pytest.mark.fast
 def test_sruns_tasks_are_ranks_but_a_batch_script_is_not(monkeypatch):
     for name, value in {"PROCID": 5, "NTASKS": 7, "LOCALID": 1, "NODEID": 2}.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))

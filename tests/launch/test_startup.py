@@ -23,8 +23,6 @@ from runner.launch.rendezvous import agree, name_ranks
 from tests.support import tiny, tiny_config
 from tests.support.launching import environment, finish
 
-pytestmark = pytest.mark.slow
-
 CPU, HOST = torch.device("cpu"), socket.gethostname()
 SUBMITTED = ("launcher.name=slurm", "launcher.gpus_per_node=2", "device=auto")
 
@@ -52,12 +50,14 @@ def gpu(monkeypatch):
     return lambda index: torch.device("cuda", index)
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(("indices", "backend"), [([0, 1, 2], "nccl"), ([0, 1, 0], "gloo")])
 def test_nccl_needs_a_gpu_for_each_rank(gpu, indices, backend):
     config = tiny_config("device=auto")
     assert {found.backend for found in rendezvous([(config, gpu(i)) for i in indices])} == {backend}
 
 
+@pytest.mark.fast
 def test_a_rank_without_a_gpu_is_named(gpu):
     config = tiny_config("device=auto")
     for error in rendezvous([(config, gpu(0)), (config, CPU), (config, gpu(1))]):
@@ -65,11 +65,13 @@ def test_a_rank_without_a_gpu_is_named(gpu):
         assert f"no GPU for rank 1 on {HOST}" in str(error)
 
 
+@pytest.mark.fast
 def test_a_submitted_job_that_lost_a_gpu_does_not_share_the_rest(gpu):
     for error in rendezvous([(tiny_config(*SUBMITTED), gpu(0))] * 2):
         assert isinstance(error, InfrastructureError) and f"ranks 0-1 on {HOST}" in str(error)
 
 
+@pytest.mark.fast
 def test_a_rank_that_never_comes_is_named():
     [error] = rendezvous([(tiny_config(), CPU)], size=3, patience=0.2)
     assert "ranks 1-2 of 3 didn't reach" in str(error) and f"by rank 0 on {HOST}" in str(error)
@@ -84,6 +86,7 @@ def test_ranks_with_different_configs_are_refused(tmp_path):
     assert not list(tmp_path.glob("*/checkpoints"))
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     ("arrived", "diagnosis"), [([], "waiting for rank 3 on b"), ([3], "NCCL_SOCKET_IFNAME")]
 )
@@ -112,12 +115,14 @@ def test_the_deadline_holds_while_gloo_waits_in_the_store(tmp_path):
     assert f"the default communicator of ranks 0-1 on {HOST} didn't connect" in done.stderr
 
 
+@pytest.mark.fast
 def test_many_ranks_are_named_briefly():
     assert name_ranks([0, 1, 2, 5, 8], "aaaaaabbb") == "ranks 0-2, 5 on a and rank 8 on b"
     hosts = [f"node{rank // 8}" for rank in range(1024)]
     assert name_ranks(range(1024), hosts).endswith("on node7 and those on 120 more hosts")
 
 
+@pytest.mark.fast
 def test_the_interface_is_the_one_that_reaches_rank_0():
     assert network.interface_towards(network.resolve("127.0.0.2")) == network.LOOPBACK_INTERFACE
 

@@ -46,6 +46,7 @@ def save_adapter(kind, folder):
     return model
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("kind", ADAPTERS)
 def test_gradients_equal_pefts(kind, tmp_path):
     model = save_adapter(kind, tmp_path)

@@ -143,6 +143,7 @@ def test_keys_that_cannot_take_effect_are_refused(tmp_path, capfd):
     assert "have none" in refusal(capfd, *export, f"checkpoint.load={tmp_path}/full")
 
 
+@pytest.mark.fast
 def test_the_base_is_held_once_in_half_precision():
     config = tiny_config("model=llama", "precision=bf16", *LORA)
     trainer = Trainer(config, model := get_model(config, Mesh(config.parallel)))
@@ -170,6 +171,7 @@ def test_fp16_follows_fp32_and_resumes_exactly_after_overflows(tmp_path):
     assert tensors["model/blocks.0.mlp.up.lora_B"].any()
 
 
+@pytest.mark.fast
 def test_a_base_needs_no_memory_for_training_state(monkeypatch):
     three_bytes_each = SimpleNamespace(total=3 * parameter_count(tiny_config("model.hidden=256")))
     monkeypatch.setattr(psutil, "virtual_memory", lambda: three_bytes_each)

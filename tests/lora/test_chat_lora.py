@@ -6,7 +6,7 @@ from runner.__main__ import main
 from tests.support import last_checkpoint, metrics
 from tests.support.chats import random_chats, write_chats
 
-pytestmark = [pytest.mark.hub, pytest.mark.slow]
+pytestmark = pytest.mark.hub
 
 
 def test_it_learns_and_its_checkpoint_is_under_40_mb(from_hub, tmp_path, capfd):

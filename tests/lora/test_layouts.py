@@ -21,8 +21,6 @@ from tests.support import (
 )
 from tests.support.observing import estimate_of, observe_step, some_samples
 
-pytestmark = pytest.mark.slow
-
 LORA = ("model.lora.rank=3", "model.layers=2", "optim.lr=0.02", "train.steps=4", "eval.every=2")
 LORA += ("model.lora.tokens=[32,101,256]",)
 PALM = f"model.provider={ROOT}/examples/palm/palm.py:palm"

@@ -77,7 +77,6 @@ def test_it_loads_and_exports_as_the_model_in_peft(name, tmp_path):
     assert_close(logits(theirs.load(merged)), expected)
 
 
-@pytest.mark.slow
 def test_training_on_a_merged_adapter_outlives_its_folder_and_changes_layout(base, tmp_path, capfd):
     options = TABLES | {"vocabulary": 800, "use_dora": True}  # one tp rank has only new rows
     save_adapter(base, adapter := tmp_path / "adapter", **options)

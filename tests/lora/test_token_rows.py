@@ -67,6 +67,7 @@ def test_a_new_run_on_conversations_adds_their_tokens_to_its_adapters(before, tm
     assert_close(loaded.model(TOKENS), our_logits(tmp_path / "text"))
 
 
+@pytest.mark.fast
 def test_tokens_that_a_template_composes_or_rarely_writes_are_found():
     template = (
         "{% for m in messages %}{{ '<|' + m.role + '|>' }}{% if m.thought %}<think>{% endif %}"

@@ -10,7 +10,6 @@ from tests.support.jobs import gradients, logits, pretrained_job
 from tests.support.theirs import uneven_samples
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "layout"),
     [

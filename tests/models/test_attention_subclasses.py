@@ -11,6 +11,8 @@ from runner.pipeline.objective import Objective
 from runner.pipeline.pipeline import Pipeline
 from tests.support import tiny_config
 
+pytestmark = pytest.mark.fast
+
 
 class Doubling(nn.Module):
     def forward(self, x):

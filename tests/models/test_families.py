@@ -43,6 +43,7 @@ def test_a_family_brings_its_defaults_and_keeps_an_experiments_sizes(choice, cap
     assert (model["activation"], model["gated"], model["bias"]) == ("silu", True, False)
 
 
+@pytest.mark.fast
 def test_flops_count_attention_and_only_the_chosen_experts():
     config = tiny_config(
         "model=llama", "model.kv_heads=2", "model.moe.experts=8", "model.ffn_hidden=10"

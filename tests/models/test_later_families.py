@@ -21,8 +21,6 @@ from tests.support.exports import assert_bit_equal, export, tensors_in
 from tests.support.jobs import gradients, job_of, logits, pretrained_job
 from tests.support.theirs import uneven_samples
 
-pytestmark = pytest.mark.slow
-
 LAYOUTS = ["", "parallel.tp=2 parallel.pp=2"]
 # The models to run on each layout. The last has two ranks for each of two key-value heads.
 KINDS = {
@@ -117,6 +115,7 @@ def test_logits_gradients_and_greedy_text_of_small_random_models(kind, layout, r
     assert found["greedy"] == expected["greedy"]
 
 
+@pytest.mark.fast
 def test_a_users_class_gets_its_layers_index_and_window(tmp_path):
     (code := tmp_path / "mine.py").write_text(OWN_ATTENTION)
     config = tiny_config("model=gemma3", "model.window_pattern=SSF", f"model.attention={code}:Mine")
@@ -125,6 +124,7 @@ def test_a_users_class_gets_its_layers_index_and_window(tmp_path):
     assert found == [(0, 1024, 1e4), (1, 1024, 1e4), (2, None, 1e6), (3, 1024, 1e4)]
 
 
+@pytest.mark.fast
 def test_yarn_stretches_a_pretrained_model_as_an_edited_config_does(tmp_path):
     source = theirs.save_random("llama", tmp_path / "model")
     stretch = "model.rope.scaling=yarn", "model.rope.factor=4", "model.max_positions=256"
@@ -166,6 +166,7 @@ def test_a_model_trained_from_scratch_exports_as_the_class_that_computes_it(
     )
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     ("keys", "lost"),
     [

@@ -8,8 +8,6 @@ import torch
 from runner.__main__ import main
 from tests.support import assert_same_run, last_checkpoint, saved_tensors, tiny, train
 
-pytestmark = pytest.mark.slow
-
 RUN = "train.steps=20 model.dropout=0.1 train.micro_batch=3 eval.every=10 ema.decay=0.9"
 FAMILIES = {
     "llama": "model=llama model.layers=2 model.kv_heads=2 model.rope.factor=8",

@@ -20,6 +20,7 @@ MOE = (
 )
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("top_k", [1, 2])
 def test_output_balance_loss_and_load_match_a_formula(top_k):
     config = tiny_config(*MOE, f"model.moe.top_k={top_k}")
@@ -87,6 +88,7 @@ def test_gradients_from_equal_weights_match_one_process(layout, starve):
     torch.testing.assert_close(assemble(parts), assemble([expected]), rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.fast
 def test_the_experts_biases_do_not_decay():
     config = tiny_config(*MOE)
     trainer = Trainer(config, get_model(config, Mesh(config.parallel)))

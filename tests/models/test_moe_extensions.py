@@ -20,6 +20,7 @@ from tests.support.runs import MOE
 BIAS = "blocks.{}.mlp.router.bias"
 
 
+@pytest.mark.fast
 def test_the_bias_chooses_but_does_not_weigh_and_shared_experts_add():
     config = tiny_config(*MOE)
     moe = describe(config, Mesh(config.parallel))["blocks.1"].mlp.to_empty(device="cpu")
@@ -46,12 +47,14 @@ def test_the_bias_chooses_but_does_not_weigh_and_shared_experts_add():
     assert batch.losses == []
 
 
+@pytest.mark.fast
 def test_flops_count_the_dense_layer_and_the_shared_experts():
     mlps = 3 * 32 * 24 + 2 * (4 * 32 + (2 + 2) * 3 * 32 * 10)
     attention = 2 * 32 * 32 + 2 * 32 * 8 + 2 * 8 + 2 * 16 * 32
     assert flops_per_token(tiny_config(*MOE)) == 6 * (mlps + 3 * (attention + 64) + 257 * 32 + 32)
 
 
+@pytest.mark.fast
 def test_the_bias_moves_once_a_step_by_the_labelled_tokens_of_the_whole_batch():
     config = tiny_config(*MOE, "train.micro_batch=4", "train.recompute=true")
     trainer = Trainer(config, model := get_model(config, Mesh(config.parallel)))
@@ -77,7 +80,6 @@ def test_the_bias_moves_once_a_step_by_the_labelled_tokens_of_the_whole_batch():
     assert not torch.equal(routers[0].bias, routers[1].bias)
 
 
-@pytest.mark.slow
 def test_two_layouts_and_a_resume_give_the_run_and_the_biases_of_one_process(tmp_path):
     run = (*MOE, "model.moe.balance=both", "train.steps=12", "train.micro_batch=3", "ema.decay=0.9")
     expected = train(tmp_path / "one", *run)
@@ -93,14 +95,12 @@ def test_two_layouts_and_a_resume_give_the_run_and_the_biases_of_one_process(tmp
         assert torch.equal(split[key], one[key])
 
 
-@pytest.mark.slow
 def test_verify_and_plan_cover_them(tmp_path, capfd):
     assert main(tiny("task=verify", f"run_dir={tmp_path}/run", *MOE, "parallel.tp=2")) == 0
     plan = tiny("task=plan", *MOE, "model=olmo2", "parallel.tp=4", "plan.devices=4")
     assert main(plan) == 0
 
 
-@pytest.mark.slow
 def test_compiled_layers_share_a_graph_and_count_no_recomputation():
     def biases(*overrides):
         config = tiny_config(*MOE, "model.moe.dense_layers=0", "train.micro_batch=6", *overrides)

@@ -15,6 +15,7 @@ def corrupted(length, tokenizer, index=0, **spans):
     return text, SpanCorruption([{"tokens": text}] * 2, SpansConfig(**spans), tokenizer, 4)[index]
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("spans", [{}, {"share": 0.0}, {"share": 0.9, "mean_length": 0.5}])
 @pytest.mark.parametrize("length", [4, 5, 16, 64, 513, 4096])
 def test_the_labels_fill_the_inputs_gaps_to_give_back_the_text(length, spans):
@@ -32,6 +33,7 @@ def test_the_labels_fill_the_inputs_gaps_to_give_back_the_text(length, spans):
         assert (sum(map(len, hidden.values())), len(hidden)) == (77, 26)  # 15%, in threes
 
 
+@pytest.mark.fast
 def test_the_spans_are_a_function_of_the_index():
     first, again, other = (corrupted(64, byte_tokenizer(), index)[1] for index in (0, 0, 1))
     assert (first["labels"] == again["labels"]).all()
@@ -44,6 +46,7 @@ def test_t5s_own_tokenizer_gives_its_own_sentinels(from_hub):
     assert [*labels[labels > 256]] == [32099, 32098, 32097]
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("split", [1, 2, 3])
 def test_split_rank_is_the_first_decoder_stage(split):
     config = tiny_config("model=t5", "parallel.pp=4", f"parallel.split_rank={split}")

@@ -34,6 +34,7 @@ EVERYTHING = (*LLAMA, "model.window=5", "model.dropout=0.1", "model.moe.experts=
 PALM = ROOT / "examples/palm"
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("cp", [2, 3, 8])
 def test_every_rank_has_the_same_causal_work(cp):
     chunks = chunks_by_rank(480, ParallelConfig(cp=cp))
@@ -79,7 +80,6 @@ def assert_same_gradients(layout, kinds):
         torch.testing.assert_close(whole, assemble([grads]), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
     [
@@ -91,14 +91,12 @@ def test_gradients_with_experts_windows_and_any_mask(layout):
     assert_same_gradients(layout, ["documents", "scattered documents", "own mask", "bidirectional"])
 
 
-@pytest.mark.slow
 def test_a_block_compiles_to_one_graph():
     assert_same_gradients(
         "parallel.cp=2 train.compile=true train.recompute=selective", ["documents"]
     )
 
 
-@pytest.mark.slow
 def test_a_users_model_trains_validates_and_samples_as_in_one_process(tmp_path, capfd):
     run = (
         *(f"model.provider={PALM}/palm.py:palm", f"model.loss={PALM}/extras.py:z_loss"),
@@ -113,7 +111,6 @@ def test_a_users_model_trains_validates_and_samples_as_in_one_process(tmp_path, 
     assert samples() == continued != []
 
 
-@pytest.mark.slow
 def test_verify_follows_the_routers_of_each_ranks_tokens(tmp_path):
     command = "task=verify", f"run_dir={tmp_path}", "verify.steps=1", "parallel.cp=3"
     assert main(tiny(*command, *EVERYTHING, "precision=bf16")) == 0
@@ -174,6 +171,7 @@ def checked(*keys):
     check_cp_split(tiny_config("parallel.cp=2", *keys), api.Batch(fields))
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     ("key", "name", "reason"),
     [
@@ -191,6 +189,7 @@ def test_code_that_needs_whole_sequences_is_found(key, name, reason):
         checked(f"model.{key}={__name__}:{name}")
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     "keys",
     [
@@ -213,7 +212,6 @@ def test_code_that_treats_each_token_alone_passes(keys):
         pytest.param(
             f"model.mlp={__file__}:Convolving",
             "mixes positions outside api.Attention",
-            marks=pytest.mark.slow,
             id="own layer",
         ),
     ],

@@ -10,6 +10,7 @@ from tests.support import on_ranks, tiny_config
 from tests.support.kernels import check_loss
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("onednn", [False, True])
 def test_a_loss_in_several_chunks_matches_float64(onednn, monkeypatch):
     if onednn and not torch.backends.mkldnn.is_available():
@@ -30,7 +31,6 @@ def capped_losses(mesh, config, weight, x, labels):
     return [result.detach().numpy() for result in (*results, layer(x, None))]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("setting", ["parallel.tp=2", "train.compile=true"])
 def test_the_cap_and_the_z_loss_match_float64(setting):
     torch.manual_seed(0)

@@ -22,6 +22,7 @@ def masks(site, p):
     return dropout(torch.ones(64, 128, 128), Batch({"sample_ids": torch.arange(64)}))
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("p", [0.1, 0.5])
 def test_dropout_is_unbiased_and_uncorrelated(p):
     x = masks("a", p)
@@ -32,6 +33,7 @@ def test_dropout_is_unbiased_and_uncorrelated(p):
         assert torch.corrcoef(torch.stack([x.flatten(), other.flatten()]))[0, 1].abs() < five_sigma
 
 
+@pytest.mark.fast
 def test_a_box_of_weights_is_a_slice_of_the_whole():
     shape, initial = (3000, 1000), Initial(1.0, 0.5)
     whole, part = torch.empty(shape), torch.empty(1500, 300)

@@ -56,6 +56,7 @@ def log(rank, *lines):
 A, B = "all_reduce 1 8 -1", "all_reduce 2 8 -1"
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     ("first", "second", "problem"),
     [

@@ -12,8 +12,6 @@ from tests.support import assemble, on_ranks, pieces, tiny_config
 from tests.support.observing import some_samples
 from tests.support.steps import one_step
 
-pytestmark = pytest.mark.slow
-
 
 def compiled_step(mesh, config):
     torch.compiler.reset()  # a single rank runs in this process, after other tests' compilations

@@ -1,6 +1,10 @@
 import itertools
 
+import pytest
+
 from runner.pipeline.schedule import Action, pipeline_schedule
+
+pytestmark = pytest.mark.fast
 
 
 def test_every_timetable_does_each_pass_once_after_its_input():

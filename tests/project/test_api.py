@@ -76,7 +76,6 @@ assert len(api.run([*sys.argv[1:], "run_dir=two", "parallel.dp=2"]).metrics) == 
 """
 
 
-@pytest.mark.slow
 def test_a_script_needs_no_main_guard(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     command = [sys.executable, "script.py", *tiny("model.layers=1", "train.steps=2")]

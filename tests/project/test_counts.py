@@ -4,8 +4,6 @@ import pytest
 
 from benchmarks import counts
 
-pytestmark = pytest.mark.slow
-
 SMALL = {
     "model.layers": 8,
     "model.hidden": 256,

@@ -12,8 +12,6 @@ from runner.config import keys
 from runner.distributed.mesh import Mesh
 from tests.support import ROOT, metrics, refusal
 
-pytestmark = pytest.mark.slow
-
 # The published parameter counts; GPT-3's follow from its paper's sizes.
 LARGE = {"gpt2_124m": 124.4e6, "gpt3_1_3b": 1.316e9, "gpt3_175b": 174.6e9, "llama_8b": 8.03e9}
 ELSEWHERE = {"finetune", "chat_lora", *LARGE}  # the first two need a download

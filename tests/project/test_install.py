@@ -4,11 +4,7 @@ import os
 import subprocess
 import zipfile
 
-import pytest
-
 from tests.support import metrics, tiny
-
-pytestmark = pytest.mark.slow
 
 
 def test_the_wheel_has_no_top_level_models_or_conf(wheel):

@@ -16,7 +16,6 @@ def inputs(tmp_path_factory):
     return folder
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_a_mix_resumes_on_another_layout_and_matches_one_process(seed, inputs, tmp_path):
     mix = draw_mix(seed)
@@ -24,6 +23,7 @@ def test_a_mix_resumes_on_another_layout_and_matches_one_process(seed, inputs, t
     assert size <= tolerance_of(mix), f"{where}; see python -m benchmarks.mixes --seed {seed}"
 
 
+@pytest.mark.fast
 def test_two_hundred_mixes_have_every_variant_of_every_feature_and_layout_option():
     mixes = [draw_mix(seed) for seed in range(200)]
     assert {len(mix.features) for mix in mixes} == {4, 5, 6}
@@ -33,7 +33,6 @@ def test_two_hundred_mixes_have_every_variant_of_every_feature_and_layout_option
             assert any(settings_of(variant).items() <= settings for settings in drawn), variant
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "place"),
     [

@@ -1,7 +1,11 @@
 import sys
 
+import pytest
+
 from runner import progress
 from runner.tracking.logs import set_up_console
+
+pytestmark = pytest.mark.fast
 
 
 def test_quick_work_is_silent_and_slow_work_shows_counts_or_bytes(capfd, monkeypatch):

@@ -10,8 +10,6 @@ import pytest
 from runner.__main__ import main
 from tests.support import ROOT, metrics
 
-pytestmark = pytest.mark.slow
-
 PAGE = (ROOT / "docs/recipes.md").read_text()
 COMMANDS = dict(re.findall(r"^## (.+)\n\n```sh\npython -m runner ([^`]+)```", PAGE, re.M))
 
@@ -31,6 +29,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.fast
 def test_every_command_on_the_page_is_run_here():
     assert len(COMMANDS) == PAGE.count("```sh") == 3
 

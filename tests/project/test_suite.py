@@ -2,8 +2,16 @@
 
 import ast
 import re
+import subprocess
+import sys
 
-from tests.support import ROOT
+import pytest
+
+from runner import api
+from runner.__main__ import main
+from tests.support import ROOT, on_ranks, tiny_config
+
+pytestmark = pytest.mark.fast
 
 
 def imported_names(path):
@@ -23,3 +31,17 @@ def test_nothing_imports_a_test_module_or_a_conftest():
         if re.search(r"(^|\.)(test_\w+|conftest)(\.|$)", name)
     ]
     assert not found, "Move what tests share to tests/support/, and fixtures to a conftest.py."
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        pytest.param(lambda: main(["--help"]), id="main"),
+        pytest.param(lambda: api.run(["task=plan"]), id="api.run"),
+        pytest.param(lambda: on_ranks(print, tiny_config("parallel.dp=2")), id="ranks"),
+        pytest.param(lambda: subprocess.run([sys.executable, "-V"]), id="another Python"),
+    ],
+)
+def test_a_fast_test_fails_if_it_runs_a_command_or_starts_ranks(work):
+    with pytest.raises(pytest.fail.Exception, match="marked `fast`"):
+        work()

@@ -82,11 +82,13 @@ def assert_continues(run_dir, expected):
     assert_same_run(rows, expected, TOLERANCE.get(run_dir, 1e-5))
 
 
+@pytest.mark.fast
 @every_release
 def test_the_fixtures_are_small(release):
     assert ARCHIVES[release].stat().st_size < 10**6
 
 
+@pytest.mark.fast
 def test_the_changelog_starts_with_this_version_and_each_earlier_one_has_an_archive():
     headings = re.findall(
         r"^## (\S+)(?: \(commit (\w+)\))?", (ROOT / "CHANGELOG.md").read_text(), re.M

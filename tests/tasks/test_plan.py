@@ -121,6 +121,7 @@ def test_a_users_own_model_and_optimizer(capfd, tmp_path):
     assert "middle failed" in message and "x.is_meta" in message
 
 
+@pytest.mark.fast
 def test_one_rank_of_gpt3_builds_on_a_fake_process_group_as_planned():
     layout = "parallel.tp=8 parallel.pp=16 parallel.dp=8 train.micro_batch=1 ddp=local"
     config = tiny_config(*GPT3.split(), *layout.split(), "optim.zero=true")

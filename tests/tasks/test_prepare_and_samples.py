@@ -54,7 +54,6 @@ def test_a_run_resumes_from_the_prefix_prepared_of_its_text(tmp_path, book, capf
     assert train(tmp_path / "run", f"data.path={tmp_path}/out/book") == expected
 
 
-@pytest.mark.slow
 def test_fine_tuning_data_with_isolated_documents_is_the_same_on_any_layout(tmp_path, book):
     records = [{"q": f"{i}*2=", "a": str(2 * i)} for i in range(300)]
     keys = [f"data.path={write(tmp_path / 'sums.jsonl', json_lines(records))}", "train.steps=3"]

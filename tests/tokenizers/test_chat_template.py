@@ -37,6 +37,7 @@ WITH_CALL = [
 ]
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("style", TEMPLATES)
 def test_ids_are_those_of_transformers_and_the_assistants_turns_are_learned(style, tmp_path):
     folder = save_tokenizer(tmp_path / "tokenizer", style)
@@ -63,6 +64,7 @@ def test_smollm2(from_hub, tmp_path):
     ]
 
 
+@pytest.mark.fast
 def test_tool_calls_and_reasoning_are_learned_as_the_template_renders_them(tmp_path):
     folder = save_tokenizer(tmp_path / "tokenizer", "qwen")
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
@@ -77,6 +79,7 @@ def test_tool_calls_and_reasoning_are_learned_as_the_template_renders_them(tmp_p
     ]
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("style", ["gemma", "tagged"])
 def test_a_turn_of_weight_zero_is_read_but_not_learned(style, tmp_path):
     chat = turns("a", " wrong", "b", " right\n")
@@ -85,6 +88,7 @@ def test_a_turn_of_weight_zero_is_read_but_not_learned(style, tmp_path):
     assert prepared(write_chats(tmp_path / "a.jsonl", [chat]), folder)[0][1] == ["right<|eot|>"]
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     ("record", "said"),
     [
@@ -100,6 +104,7 @@ def test_what_the_template_cant_render_is_named_by_its_line(record, said, chat_m
         prepared(path, chat_model)
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     ("template", "said"),
     [
@@ -136,6 +141,7 @@ def test_a_named_template_and_its_end_token_travel_to_the_export(tmp_path):
     assert ends == ["</s>", "<|eot|>"]
 
 
+@pytest.mark.fast
 def test_the_byte_tokenizer_takes_a_template_that_ends_turns_with_its_end_token(tmp_path):
     text = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
     text += "{{ 'assistant: ' if add_generation_prompt }}"

@@ -80,6 +80,7 @@ CASES = [
 ]
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(("style", "variant"), CASES)
 def test_a_tokenizer_is_read_and_saved_as_transformers_reads_it(style, variant, tmp_path):
     backend = getattr(folders, style)()
@@ -108,6 +109,7 @@ def test_so_is_a_tokenizer_of_the_hub(name, tmp_path):
     assert meaning(tmp_path, texts) == meaning(name, texts)
 
 
+@pytest.mark.fast
 def test_a_vocabulary_in_the_older_format_is_converted(tmp_path):
     folders.byte_level().model.save(str(tmp_path))
     write_files(tmp_path, {SETTINGS: NAMED | {"tokenizer_class": "GPT2Tokenizer"}})
@@ -115,6 +117,7 @@ def test_a_vocabulary_in_the_older_format_is_converted(tmp_path):
     assert [ours.encode(text, special=True) for text in TEXTS] == meaning(tmp_path, TEXTS)["ids"]
 
 
+@pytest.mark.fast
 def test_a_folders_own_code_is_never_run(tmp_path):
     own = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
     files = {"tokenizer.json": folders.byte_level().to_str(), SETTINGS: NAMED | own}
@@ -143,6 +146,7 @@ def test_a_given_tokenizer_stands_in_for_one_that_needs_its_own_code(tmp_path, c
     assert continued(own, f"data.tokenizer={own}/tokenizer.json") == expected
 
 
+@pytest.mark.fast
 def test_an_edited_folder_is_read_again_and_a_cache_is_optional(tmp_path, monkeypatch):
     write_files(tmp_path, {"tokenizer.json": folders.byte_level().to_str(), SETTINGS: NAMED})
     assert load_tokenizer(tmp_path).eod == 2
@@ -152,7 +156,6 @@ def test_an_edited_folder_is_read_again_and_a_cache_is_optional(tmp_path, monkey
     assert load_tokenizer(tmp_path).eod == 3
 
 
-@pytest.mark.slow
 def test_only_one_child_process_ever_imports_transformers(tmp_path, monkeypatch):
     source = save_chat_model(tmp_path / "model")
     monkeypatch.setenv("LOCKSTEP_CACHE", str(tmp_path / "cache"))
@@ -196,6 +199,7 @@ def test_an_exported_qwen2_keeps_the_ids_of_any_tokenizer(style, tmp_path, monke
     assert trusting(texts).input_ids == expected
 
 
+@pytest.mark.fast
 def test_a_processors_chat_template_is_kept(tmp_path):
     files = {SETTINGS: NAMED, "chat_template.json": {"chat_template": TEMPLATE}}
     write_files(tmp_path / "in", files | {"tokenizer.json": folders.byte_level().to_str()})
@@ -203,6 +207,7 @@ def test_a_processors_chat_template_is_kept(tmp_path):
     assert meaning(tmp_path / "out", TEXTS)["chat_template"] == TEMPLATE
 
 
+@pytest.mark.fast
 def test_a_tokenizer_saved_by_the_release_keeps_its_ids(tmp_path):
     """The release didn't make an added token of a special token that the vocabulary had."""
     backend = folders.sentencepiece_style()
@@ -213,6 +218,7 @@ def test_a_tokenizer_saved_by_the_release_keeps_its_ids(tmp_path):
         assert saved.encode("the cat", special=True) == backend.encode("the cat").ids
 
 
+@pytest.mark.fast
 def test_tokens_that_transformers_adds_to_a_byte_tokenizer_are_used(tmp_path):
     byte_tokenizer().save(tmp_path)
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
@@ -221,6 +227,7 @@ def test_tokens_that_transformers_adds_to_a_byte_tokenizer_are_used(tmp_path):
     assert load_tokenizer(tmp_path).encode_batch(["a<new>"])[0].tolist() == [97, 257]
 
 
+@pytest.mark.fast
 def test_an_end_token_is_never_chosen_among_several_or_in_silence(tmp_path, caplog):
     backend = folders.byte_level()
     write_files(tmp_path, {"tokenizer.json": backend.to_str()})
@@ -233,6 +240,7 @@ def test_an_end_token_is_never_chosen_among_several_or_in_silence(tmp_path, capl
     assert load_tokenizer(tmp_path).eod == 3
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     "settings",
     [{"added_tokens_decoder": []}, {"pad_token": 3}, {"pad_token": {}}, {"lockstep": 1}],

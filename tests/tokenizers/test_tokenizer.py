@@ -62,6 +62,7 @@ def tokenizer(request, local_folder):
     return own.get(request.param) or hub_tokenizer(request.param)
 
 
+@pytest.mark.fast
 def test_transformers_gets_the_same_ids_from_the_saved_files(tokenizer, tmp_path):
     from transformers import AutoTokenizer
 
@@ -73,6 +74,7 @@ def test_transformers_gets_the_same_ids_from_the_saved_files(tokenizer, tmp_path
     assert (theirs.eos_token_id, theirs.bos_token_id) == (tokenizer.eod, tokenizer.bos)
 
 
+@pytest.mark.fast
 def test_saving_and_pickling_change_nothing(tokenizer, tmp_path):
     tokenizer.save(tmp_path)
     copy = pickle.loads(pickle.dumps(load_saved_tokenizer(tmp_path)))
@@ -81,6 +83,7 @@ def test_saving_and_pickling_change_nothing(tokenizer, tmp_path):
         assert getattr(copy, name) == getattr(tokenizer, name)
 
 
+@pytest.mark.fast
 def test_a_text_read_in_chunks_gets_the_ids_of_the_whole(tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(documents, "CHUNK_CHARACTERS", 256)
     text = "\n".join(builtin_documents()[:12]).strip() + "\n" + "世界，你好。" * 100 + "\n"  # noqa: RUF001
@@ -90,12 +93,14 @@ def test_a_text_read_in_chunks_gets_the_ids_of_the_whole(tokenizer, tmp_path, mo
     assert tokens_of(write(tmp_path / "a.jsonl", json_lines([text])), tokenizer) == expected
 
 
+@pytest.mark.fast
 def test_a_completion_continues_its_prompt_without_an_added_space(local_folder, tmp_path):
     tokenizer = load_tokenizer(local_folder)
     path = write(tmp_path / "a.jsonl", json_lines([{"prompt": "one:\n", "completion": "the end"}]))
     assert tokenizer.decode(tokens_of(path, tokenizer)) == "one:\nthe end"
 
 
+@pytest.mark.fast
 def test_bytes_are_their_own_ids():
     tokenizer = byte_tokenizer()
     assert tokenizer.encode(TEXT) == list(TEXT.encode())
@@ -103,6 +108,7 @@ def test_bytes_are_their_own_ids():
     assert tokenizer.byte_lengths().tolist() == [1] * 256 + [0]
 
 
+@pytest.mark.fast
 def test_an_unknown_character_becomes_the_replacement_character():
     tokenizer = char_tokenizer("banana")
     assert tokenizer.encode("nab?") == [2, 0, 1, 3]
@@ -110,6 +116,7 @@ def test_an_unknown_character_becomes_the_replacement_character():
     assert tokenizer.fingerprint != char_tokenizer("bandana").fingerprint
 
 
+@pytest.mark.fast
 def test_a_folders_truncation_is_ignored_and_its_first_token_is_added_on_request(local_folder):
     tokenizer = load_tokenizer(local_folder)
     ids = tokenizer.encode(TEXT)
@@ -130,6 +137,7 @@ def test_gpt2s_tokens_spell_their_text():
     assert tokenizer.byte_lengths()[tokenizer.encode("é 世界\n")].sum() == 10
 
 
+@pytest.mark.fast
 def test_bad_folders_are_refused(tmp_path):
     with pytest.raises(InputError, match=r"data\.tokenizer=.*no such folder"):
         load_tokenizer(tmp_path / "missing")

@@ -73,7 +73,7 @@ def files_limited_to(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_a_run_leaves_alone_the_run_that_has_replaced_its_folder(ranks, capfd):
     train("other", "model.layers=1", "checkpoint.every=2")
     replace = "Path('run').rename('gone'); shutil.rmtree('gone'); shutil.copytree('other', 'run')"
@@ -110,7 +110,7 @@ def test_results_and_records_that_cant_be_written_are_an_error(capsys):
     [
         ("torch.empty(2**50)", 1),
         ("bytearray(2**50)", 1),
-        pytest.param("raise torch.OutOfMemoryError('CUDA is full')", 2, marks=pytest.mark.slow),
+        ("raise torch.OutOfMemoryError('CUDA is full')", 2),
     ],
 )
 def test_running_out_of_memory_gives_one_message(action, ranks, capfd):
@@ -178,6 +178,7 @@ def test_without_flock_another_host_holds_the_folder_while_it_is_alive(without_f
         assert "another-host" not in Path(".lease").read_text()
 
 
+@pytest.mark.fast
 def test_a_long_run_is_reopened_without_parsing_its_rows(monkeypatch):
     rows = [{"step": step, "train/loss": 1 / step} for step in range(1, 60_001)]
     rows[9]["valid/loss"], rows[19]["valid/loss"] = 3.0, 2.0
@@ -194,7 +195,7 @@ def test_a_long_run_is_reopened_without_parsing_its_rows(monkeypatch):
 
 @pytest.mark.parametrize(
     ("reference", "ranks"),
-    [("edited.py:sgd", 1), pytest.param("edited:sgd", 2, marks=pytest.mark.slow)],
+    [("edited.py:sgd", 1), ("edited:sgd", 2)],
 )
 def test_a_sweep_runs_the_code_that_it_was_started_with(reference, ranks, monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(tmp_path)

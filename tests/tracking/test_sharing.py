@@ -19,8 +19,6 @@ from runner.tracking.runs.records import JobRecords, JobResult, JobSpec
 from tests.support import ROOT, refusal, tiny, train
 from tests.support.run_folders import write_point
 
-pytestmark = pytest.mark.slow
-
 CANARY = "canary7Qx2Zk"
 SHELL = [
     f"launcher.setup=['export TOKEN={CANARY}']",
@@ -128,6 +126,7 @@ def test_the_report_of_an_older_runs_failure(tmp_path):
     assert "no such file: ../.../a.txt; the hub refused T=..." in page
 
 
+@pytest.mark.fast
 def test_points_with_one_expression_are_still_told_apart(tmp_path):
     for name, lr, seed in [("a", 0.1, 1), ("b", 0.1, 2), ("c", 0.2, 3)]:
         write_point(tmp_path / name, {}, [3, 2, 1])
@@ -138,6 +137,7 @@ def test_points_with_one_expression_are_still_told_apart(tmp_path):
     assert {point.value("optim.lr") for point in sweep.points} == {"${oc.env:LR}"}
 
 
+@pytest.mark.fast
 def test_short_values_hide_nothing_else():
     expressions = {"vars.mode": "${oc.env:MODE}", "run_dir": "${oc.env:SCRATCH}/sweeps/lr"}
     values = {"vars": {"mode": "auto", "n": 1}, "device": "auto", "wandb.group": "lr"}
@@ -153,6 +153,7 @@ def test_short_values_hide_nothing_else():
     assert public.folder_name("seed-1") == "seed-1"
 
 
+@pytest.mark.fast
 def test_a_scripts_own_arguments_stay_at_home():
     ours = ["-m", "+exp=big", "launcher=slurm", "optim.lr=1,2"]
     others = ["--token", CANARY, f"--key={CANARY}", f"launcher={{setup:[{CANARY}]}}"]

@@ -23,8 +23,6 @@ from runner.tracking.wandb_mirror import WandbMirror
 from tests.support import metrics, refusal, tiny, train
 from tests.support.wandb_runs import described, history, segments
 
-pytestmark = pytest.mark.slow
-
 KEY = "0" * 40
 needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -301,6 +299,7 @@ def test_a_broken_wandb_is_a_warning(tmp_path, server, capfd, monkeypatch, sourc
     assert cause in warning
 
 
+@pytest.mark.fast
 def test_a_folder_that_cannot_be_written_is_a_warning(tmp_path, capfd):
     (tmp_path / "wandb").touch()
     with launch(tmp_path, mode="offline") as (mirror, record):
@@ -309,6 +308,7 @@ def test_a_folder_that_cannot_be_written_is_a_warning(tmp_path, capfd):
     assert capfd.readouterr().err.count("wandb is off") == 1
 
 
+@pytest.mark.fast
 def test_disabled_writes_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "disabled")
     with launch(tmp_path) as (mirror, record):
@@ -317,6 +317,7 @@ def test_disabled_writes_nothing(tmp_path, monkeypatch):
     assert os.listdir(tmp_path) == ["metrics.jsonl"]  # noqa: PTH208
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     ("key", "variable", "chosen"),
     [
@@ -346,6 +347,7 @@ def test_credentials_in_netrc_upload_nothing(tmp_path, server, capfd):
     assert steps(server.history) == [1, 2]
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     ("first", "later", "mode"),
     [
@@ -369,6 +371,7 @@ def test_a_resumed_run_keeps_its_mode(tmp_path, server, monkeypatch, first, late
     assert chosen == mode
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(("last", "mode"), [("offline-run", "offline"), ("run", "auto")])
 def test_an_older_run_keeps_the_mode_of_its_last_launch(tmp_path, server, monkeypatch, last, mode):
     monkeypatch.setenv("WANDB_API_KEY", KEY)

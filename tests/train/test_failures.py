@@ -132,10 +132,7 @@ def test_a_sweep_fails_with_its_diverged_point(capfd):
 LAYOUTS = [
     "",
     "train.exact=true train.recompute=true",
-    pytest.param(
-        "parallel.pp=2 parallel.virtual_stages=2 parallel.dp=2 ddp=fsdp train.micro_batch=3",
-        marks=pytest.mark.slow,
-    ),
+    ("parallel.pp=2 parallel.virtual_stages=2 parallel.dp=2 ddp=fsdp train.micro_batch=3",),
 ]
 
 
@@ -188,7 +185,7 @@ def test_a_refused_command_leaves_the_state_as_it_was():
     assert json.loads(Path("run/jobs/train.outcome.json").read_text())["state"] == "finished"
 
 
-@pytest.mark.parametrize("layout", ["", pytest.param("parallel.tp=2", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("layout", ["", "parallel.tp=2"])
 def test_verify_blames_a_divergence_on_the_run_and_not_on_the_layout(layout, capfd):
     said = failure(capfd, *tiny("task=verify", *SMALL, "optim.lr=1e30", *layout.split()))
     assert "diverges even in one process" in said and "in step 2, blocks.0 is the first" in said

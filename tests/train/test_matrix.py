@@ -9,8 +9,6 @@ import torch
 
 from tests.support import assert_same_run, last_checkpoint, saved_tensors, train
 
-pytestmark = pytest.mark.slow
-
 CHOICES = {
     "layout": [
         "parallel.dp=3",
@@ -74,6 +72,7 @@ def overrides(case, names):
     return " ".join(case[k] if k == "layout" else f"{k}={case[k]}" for k in names).split()
 
 
+@pytest.mark.fast
 def test_the_cases_cover_every_pair():
     every = (dict(zip(CHOICES, row, strict=True)) for row in itertools.product(*CHOICES.values()))
     assert set().union(*map(pairs_in, CASES)) == set().union(*map(pairs_in, every))

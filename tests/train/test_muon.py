@@ -46,6 +46,7 @@ def distance(found, expected):
     return ((found - expected).norm() / expected.norm()).item()
 
 
+@pytest.mark.fast
 def test_steps_match_the_formula_in_float64():
     plain = "schedule.name=constant", "schedule.warmup_steps=0", "clip.max_norm=null"
     config = tiny_config(*MUON, *plain, "optim.lr=0.01", "optim.eps=0.001", "model.tied=false")
@@ -79,6 +80,7 @@ def test_steps_match_the_formula_in_float64():
             assert distance(shard.value - start, expected - start) < 1e-4, shard.name
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-5), (torch.bfloat16, 4e-2)])
 def test_each_matrix_of_a_batch_is_orthogonalized_apart(dtype, error):
     for shape in ((24, 56), (56, 24)):
@@ -90,6 +92,7 @@ def test_each_matrix_of_a_batch_is_orthogonalized_apart(dtype, error):
         assert not zero.any()
 
 
+@pytest.mark.fast
 def test_hidden_matrices_are_the_weights_of_linear_layers_between_the_first_and_last():
     def hidden(*overrides):
         config = tiny_config("model.layers=1", "model.tied=false", *overrides)
@@ -135,7 +138,6 @@ def steps_on(*overrides, exact=False):
     return assemble(initial), assemble(final), iterated
 
 
-@pytest.mark.slow
 def test_each_expert_is_orthogonalized_whole_and_once_and_all_ranks_share_the_work():
     layout = "parallel.dp=4 parallel.tp=2 parallel.ep=2 ddp=fsdp ddp.shard_size=2"
     settings = "model.moe.experts=4", "optim.muon.momentum=0", "optim.weight_decay=0"
@@ -148,7 +150,6 @@ def test_each_expert_is_orthogonalized_whole_and_once_and_all_ranks_share_the_wo
     assert [sum(batches) for batches in iterated] == [2 * 2 * (4 + 2 * 4) // 8] * 8
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trained", "layout"),
     [
@@ -163,7 +164,6 @@ def test_exact_updates_have_the_same_bits_on_any_layout(trained, layout):
     assert {size for batches in iterated for size in batches} == {1}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "gathered"), [("model=llama model.moe.shared_experts=1", False), ("model=gpt", True)]
 )
@@ -175,13 +175,13 @@ def test_replicas_of_a_shard_may_differ_in_which_other_shards_they_hold(model, g
     torch.testing.assert_close(found, steps_on(*run)[1])
 
 
+@pytest.mark.fast
 def test_exact_refuses_an_optimizer_whose_bits_depend_on_the_sharding():
     config = tiny_config("optim.name=torch.optim:Adam", "optim.options={fused: true}")
     with pytest.raises(Exception, match="depend on how a tensor is sharded"):
         Optimizer(get_model(config, Mesh(config.parallel)), config.optim, exact=True)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "layouts"),
     [
@@ -200,7 +200,6 @@ def test_twenty_steps_match_one_process(model, layouts, tmp_path):
         assert_same_run(train(tmp_path / str(number), *run, *layout.split()), expected)
 
 
-@pytest.mark.slow
 def test_it_resumes_exactly_and_on_another_layout(tmp_path):
     run = *MUON, "train.steps=4", "precision=bf16", "parallel.dp=2"
     train(tmp_path / "whole", *run)
@@ -222,7 +221,6 @@ def tied_blocks(config, mesh):
     return layers
 
 
-@pytest.mark.slow
 def test_a_users_optimizer_sees_whole_matrices_even_if_stages_share_them():
     run = f"optim.name={ROOT}/examples/palm/extras.py:Spectral", "optim.weight_decay=0"
     run += (f"model.provider={__file__}:tied_blocks", "parallel.pp=2", "parallel.tp=2")
@@ -250,7 +248,6 @@ def normalized_shards(groups, config):
     return optimizer
 
 
-@pytest.mark.slow
 def test_verify_compares_the_update(tmp_path, capfd):
     run = *MUON, "task=verify", f"run_dir={tmp_path}/run", "parallel.tp=2", "verify.steps=1"
     assert main(tiny(*run, "parallel.dp=2", "ddp=fsdp", "model.moe.experts=2")) == 0
@@ -259,7 +256,6 @@ def test_verify_compares_the_update(tmp_path, capfd):
     assert "must work element by element" in capfd.readouterr().err
 
 
-@pytest.mark.slow
 def test_a_plan_counts_the_state_and_the_traffic_of_real_ranks():
     layout = "parallel.tp=2", "parallel.dp=2", "optim.zero=true", "train.micro_batch=2"
     plans, sent = [], []
@@ -279,6 +275,7 @@ def state_and_traffic(mesh, config):
     return state, sum(sent.by_group.values())
 
 
+@pytest.mark.fast
 def test_a_plan_counts_the_temporary_memory():
     def peak(*overrides):
         memory = estimate_of(tiny_config(*MUON, "model.hidden=512", *overrides)).memory

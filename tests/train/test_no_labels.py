@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 import torch
 
 from runner.__main__ import main
@@ -13,6 +14,7 @@ from tests.support import metrics, tiny, tiny_config
 from tests.support.steps import uneven_samples
 
 
+@pytest.mark.fast
 def test_a_step_without_labels_moves_nothing():
     config = tiny_config("model.layers=1", "ema.decay=0.5")
     trainer, samples = (

@@ -26,6 +26,7 @@ def code(tmp_path):
     return tmp_path / "optimizers.py"
 
 
+@pytest.mark.fast
 def test_each_group_keeps_its_learning_rate(code):
     trainer = trainer_of(f"optim.name={code}:two_rates", "optim.weight_decay=0", *PLAIN_UPDATES)
     before = {shard: shard.value.clone() for shard in trainer.model.shards}
@@ -37,6 +38,7 @@ def test_each_group_keeps_its_learning_rate(code):
         torch.testing.assert_close(shard.value, value - lr * raw[shard], rtol=1e-6, atol=1e-9)
 
 
+@pytest.mark.fast
 def test_the_schedule_scales_all_groups_alike(code):
     trainer = trainer_of(
         f"optim.name={code}:two_rates", "optim.lr=0.002", "schedule.warmup_steps=2"

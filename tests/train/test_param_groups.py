@@ -38,7 +38,6 @@ def one_step(mesh, config):
     return before, grads, pieces(shards)
 
 
-@pytest.mark.slow
 def test_the_first_match_wins_on_every_stage_and_under_any_name_of_a_tied_weight():
     layout = "model.layers=2", "parallel.pp=2", "parallel.dp=2", "optim.zero=true"
     config = tiny_config("optim.name=sgd", "optim.lr=0.1", GROUPS, *PLAIN_UPDATES, *layout)
@@ -53,6 +52,7 @@ def test_the_first_match_wins_on_every_stage_and_under_any_name_of_a_tied_weight
         torch.testing.assert_close(after[name], expected, rtol=1e-5, atol=1e-8)
 
 
+@pytest.mark.fast
 def test_groups_scale_muons_updates():
     changes = []
     for groups in ("[]", "[{match: '*.up.weight', lr_scale: 0.25}]"):
@@ -63,6 +63,7 @@ def test_groups_scale_muons_updates():
     torch.testing.assert_close(*changes, rtol=1e-4, atol=2e-8)
 
 
+@pytest.mark.fast
 def test_options_reach_the_optimizer(code):
     def first_group(*overrides):
         return trainer_of(*overrides).optimizer.inner.param_groups[0]
@@ -74,7 +75,6 @@ def test_options_reach_the_optimizer(code):
     assert first_group(*own)["momentum"] == 0.25
 
 
-@pytest.mark.slow
 def test_groups_and_options_are_typed_on_the_command_line_and_may_change_at_a_resume(tmp_path):
     run = "optim.name=muon", "model.layers=1", "optim.groups=[{match:*.bias,lr_scale:0}]"
     train(tmp_path, *run, "train.stop_at=2")

@@ -4,8 +4,6 @@ import pytest
 
 from tests.support import assert_same_run, train
 
-pytestmark = pytest.mark.slow
-
 RUN = ("train.steps=20", "model.dropout=0.1", "train.micro_batch=2", "eval.every=10")
 
 

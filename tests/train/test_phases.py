@@ -39,7 +39,6 @@ def blend(tmp_path):
     return f"data.path=[{a},{b}]", "data.split=[5,1,0]", "model.vocab_size=2700"
 
 
-@pytest.mark.slow
 def test_a_run_ends_with_the_first_step_that_reaches_its_length(tmp_path, blend, capfd):
     def run(name, *keys):
         return train(tmp_path / name, "model.layers=1", "train.steps=null", *keys)
@@ -110,7 +109,6 @@ def test_at_one_sequence_length_both_units_give_the_same_bits(tmp_path):
     assert train(tmp_path / "tokens", *keys) == in_samples
 
 
-@pytest.mark.slow
 def test_phases_resume_on_any_layout_and_are_verified_and_shown(tmp_path, blend, capfd):
     phases = "data.phases=[{at:0.25,seq_len:32,global_batch:4},{at:0.75,weights:[0,1]}]"
     keys = *blend, phases, "train.steps=8", "model.layers=2", "model.dropout=0.1", "eval.every=2"

@@ -36,7 +36,6 @@ RUN = (
 )
 
 
-@pytest.mark.slow
 def test_all_ranks_skip_a_spike_also_after_a_resume(tmp_path, capfd):
     rows = train(tmp_path / "one", *RUN)
     assert [row["step"] for row in rows if row["train/skipped"]] == [15]
@@ -57,6 +56,7 @@ def test_the_start_of_a_phase_is_no_spike(tmp_path):
     assert not any(row["train/skipped"] for row in rows)
 
 
+@pytest.mark.fast
 def test_the_threshold_is_in_standard_deviations_and_a_lasting_rise_is_accepted():
     detector, norms = SpikeDetector(), np.random.default_rng(0).normal(1, 0.1, 50).tolist()
     assert not any(detector.is_spike(2.0, norm, 6) for norm in norms)

@@ -144,6 +144,7 @@ def test_an_overflow_on_any_rank_makes_all_skip():
     assert on_ranks(overflow_on_each_rank_in_turn, config) == [(steps, True)] * 4
 
 
+@pytest.mark.fast
 def test_the_loss_scale_grows_falls_and_has_a_floor():
     rule = "initial=8", "window=2", "hysteresis=2", "min=4"
     scaler = LossScaler(

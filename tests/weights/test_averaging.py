@@ -55,7 +55,6 @@ def test_an_export_is_the_mean(run, which, tmp_path):
     assert_same_bits(tensors, mean(checkpoints(run), which))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout", [["parallel.tp=2", "parallel.pp=2"], ["parallel.dp=3", "ddp=fsdp"]], ids=" ".join
 )
@@ -68,7 +67,6 @@ def test_every_layout_loads_the_same_bits(run, layout, tmp_path):
     )
 
 
-@pytest.mark.slow
 def test_a_run_from_an_average_resumes_without_its_sources(run, tmp_path):
     copy = shutil.copytree(run, tmp_path / "copy")
     command = (*SMALL, load(checkpoints(copy)))
@@ -80,7 +78,6 @@ def test_a_run_from_an_average_resumes_without_its_sources(run, tmp_path):
     assert train(tmp_path / "parts", *command) == expected
 
 
-@pytest.mark.slow
 def test_paths_with_odd_characters(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     first, second, third = checkpoints(run)
@@ -102,7 +99,6 @@ def test_paths_with_odd_characters(run, tmp_path, monkeypatch):
         )
 
 
-@pytest.mark.slow
 def test_a_sweep_over_lists(run, tmp_path):
     paths = [shutil.copytree(path, tmp_path / f"step={path.name}") for path in checkpoints(run)]
     lists = f"{load(paths[:2])},{load(paths).partition('=')[2]}"

@@ -12,8 +12,6 @@ from runner.weights.exporting import write_safetensors
 from tests.support import last_checkpoint, refusal, saved_tensors, theirs, train
 from tests.support.exports import assert_bit_equal, export, tensors_in
 
-pytestmark = pytest.mark.slow
-
 TEXT = "Any checkpoint continues on any layout, café au lait. " * 3
 
 
@@ -130,6 +128,7 @@ def test_an_overflow_in_fp16_is_refused_and_leaves_nothing(tmp_path, capfd):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.fast
 def test_transformers_reads_an_export_of_several_files(tmp_path):
     source = theirs.save_random("llama", tmp_path / "model")
     expected = theirs.load(source).state_dict()

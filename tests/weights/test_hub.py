@@ -46,6 +46,7 @@ def test_a_downloaded_sharded_model_needs_no_hub(hub, offline, tmp_path, monkeyp
     assert_exports(NAME, hub.commits[NEW], tmp_path / "out")
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("status", [503, 429, 403, HANG_UP])
 @pytest.mark.parametrize("file", ["tokenizer_config.json", "chat_template.jinja"])
 def test_a_failed_download_is_never_taken_for_an_absent_file(hub, file, status, monkeypatch):
@@ -61,6 +62,7 @@ def go_down(hub, offline, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("offline", [True, False], ids=["offline", "no network"])
 @pytest.mark.parametrize(
     ("cached", "missing"),
@@ -86,6 +88,7 @@ def test_the_clients_list_of_files_tells_what_a_cache_lacks(hub, left_out, monke
     assert f"its {left_out} is not cached" in message
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("explains", [True, False], ids=["the hub", "a mirror's plain 404"])
 def test_a_tokenizer_that_was_used_once_needs_no_hub(hub, explains, monkeypatch):
     hub.explains = explains
@@ -115,6 +118,7 @@ def test_a_wrong_name_or_revision_is_named(hub, source, said, capfd):
     assert said in refusal(capfd, f"model.pretrained={source}")
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("key", ["model.pretrained", "data.tokenizer"])
 def test_a_queued_job_uses_the_commit_that_was_submitted(hub, key, tmp_path, monkeypatch):
     tree = Config(run_dir=str(tmp_path / "run")).model_dump()

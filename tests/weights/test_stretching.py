@@ -6,8 +6,6 @@ from tests.support import refusal, train
 from tests.support.exports import export
 from tests.support.jobs import job_of
 
-pytestmark = pytest.mark.slow
-
 YARN = "model.rope.scaling=yarn", "model.rope.factor=4", "model.max_positions=64"
 
 

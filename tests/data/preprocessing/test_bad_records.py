@@ -40,6 +40,7 @@ CASES = {
 }
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("name", CASES)
 def test_a_bad_record_is_refused_or_else_skipped_and_named(tmp_path, console, monkeypatch, name):
     monkeypatch.setattr(records, "MAX_RECORD", 1000)
@@ -52,6 +53,7 @@ def test_a_bad_record_is_refused_or_else_skipped_and_named(tmp_path, console, mo
         tokens_of(path)
 
 
+@pytest.mark.fast
 def test_a_bad_text_file_is_skipped_whole(tmp_path, console):
     late = b"fine so far\n" * 5000 + b"caf\xe9"
     for name, content in {"a.txt": b"one\n", "b.txt": late, "c.txt": bytes(99)}.items():
@@ -62,6 +64,7 @@ def test_a_bad_text_file_is_skipped_whole(tmp_path, console):
     assert "skipped 2 bad record(s)" in console()
 
 
+@pytest.mark.fast
 def test_all_are_counted_and_the_first_few_named(tmp_path, console, monkeypatch):
     monkeypatch.setattr(tokenizing, "BATCH", 200)
     path = write(tmp_path / "a.jsonl", (ONE + b"?\n") * 30)
@@ -70,6 +73,7 @@ def test_all_are_counted_and_the_first_few_named(tmp_path, console, monkeypatch)
     assert "skipped 30 bad" in said and said.count("bad JSON") == 5 and "line 10:" in said
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [

@@ -62,6 +62,7 @@ def prepared(data, folder, workers=2):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+@pytest.mark.fast
 def test_the_bytes_depend_neither_on_workers_nor_on_batches(mixed, tmp_path, monkeypatch):
     expected = prepared(mixed, tmp_path / "one", workers=1)
     assert sorted(expected) == ["corpus.bin", "corpus.idx", "corpus.meta", "corpus.prompts"]
@@ -98,6 +99,7 @@ def test_killed_work_resumes_to_the_same_bytes(mixed, tmp_path, encoded):
     assert 0 < len(encoded) < all_texts - 10
 
 
+@pytest.mark.fast
 def test_a_full_disk_keeps_the_old_output_and_the_work_done(mixed, tmp_path, monkeypatch):
     old = prepared(DataConfig(path=f"{mixed.path}/a.jsonl"), tmp_path / "out")
 
@@ -111,6 +113,7 @@ def test_a_full_disk_keeps_the_old_output_and_the_work_done(mixed, tmp_path, mon
     assert prepared(mixed, tmp_path / "out") == prepared(mixed, tmp_path / "unbroken")
 
 
+@pytest.mark.fast
 def test_many_at_once_tokenize_once(tmp_path, encoded):
     texts = builtin_documents()[:40]
     path = write(tmp_path / "a.jsonl", json_lines(texts))
@@ -119,6 +122,7 @@ def test_many_at_once_tokenize_once(tmp_path, encoded):
     assert encoded == texts
 
 
+@pytest.mark.fast
 def test_a_file_system_without_locks_still_works(tmp_path, monkeypatch):
     def unsupported(*_):
         raise OSError(errno.ENOSYS, "no locks")
@@ -127,6 +131,7 @@ def test_a_file_system_without_locks_still_works(tmp_path, monkeypatch):
     assert tokens_of(write(tmp_path / "a.jsonl", json_lines(TEXTS))) == byte_ids(TEXTS)
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("tokenizer", ["byte", "char"])
 def test_unchanged_files_are_not_read_again(mixed, reads, tokenizer):
     data = mixed.model_copy(update={"tokenizer": tokenizer})
@@ -137,6 +142,7 @@ def test_unchanged_files_are_not_read_again(mixed, reads, tokenizer):
     assert not reads
 
 
+@pytest.mark.fast
 def test_a_foreign_prefix_is_scanned_once(tmp_path, reads):
     data = DataConfig(path=str(write_indexed(tmp_path / "a", [[[1, 2, 3]]])))
     first = prepare_corpus(data)
@@ -146,6 +152,7 @@ def test_a_foreign_prefix_is_scanned_once(tmp_path, reads):
     assert prepare_corpus(data).fingerprint != first.fingerprint
 
 
+@pytest.mark.fast
 def test_only_new_content_is_tokenized(tmp_path, encoded):
     for name in "ab":
         write(tmp_path / f"{name}.txt", f"{name}\n")
@@ -158,6 +165,7 @@ def test_only_new_content_is_tokenized(tmp_path, encoded):
     assert encoded == ["B\n"]
 
 
+@pytest.mark.fast
 def test_many_small_files_share_few_entries(tmp_path, cache, monkeypatch, encoded):
     monkeypatch.setattr(corpus, "GROUP_BYTES", 200)
     texts = [f"file {i:03}\n" for i in range(150)]
@@ -171,6 +179,7 @@ def test_many_small_files_share_few_entries(tmp_path, cache, monkeypatch, encode
     assert len(encoded) < 75
 
 
+@pytest.mark.fast
 def test_a_damaged_entry_is_made_again(tmp_path, cache):
     tokens_of(path := write(tmp_path / "a.jsonl", json_lines(TEXTS)))
     for file in (*cache.glob("tokens/*.bin"), *cache.glob("notes/*")):
@@ -178,6 +187,7 @@ def test_a_damaged_entry_is_made_again(tmp_path, cache):
     assert tokens_of(path) == byte_ids(TEXTS)
 
 
+@pytest.mark.fast
 def test_a_file_that_changes_while_it_is_read_is_not_cached(tmp_path, cache, monkeypatch):
     path, append = write(tmp_path / "a.txt", "old\n"), IndexedWriter.append
     monkeypatch.setattr(
@@ -188,6 +198,7 @@ def test_a_file_that_changes_while_it_is_read_is_not_cached(tmp_path, cache, mon
     assert not list(cache.glob("tokens/*"))
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("tokenizer", ["byte", "char"])
 def test_the_fingerprint_is_of_the_tokens_wherever_they_are(mixed, tmp_path, tokenizer):
     def fingerprint(path):
@@ -199,6 +210,7 @@ def test_the_fingerprint_is_of_the_tokens_wherever_they_are(mixed, tmp_path, tok
     assert fingerprint(mixed.path) != raw
 
 
+@pytest.mark.fast
 def test_an_older_run_finds_its_tokens_where_release_3644924_cached_them(tmp_path, cache):
     tokens_of(write(tmp_path / "a.txt", "hello\n"), preprocessing_version=1, bos=False)
     assert (cache / "tokens" / "45ab41f21f3b5c68d90a9dea8545d379.bin").exists()

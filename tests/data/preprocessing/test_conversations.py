@@ -13,6 +13,8 @@ from runner.errors import InputError
 from tests.support.chats import prepared, turns, write_chats
 from tests.support.corpora import byte_ids, json_lines, tokens_of, write
 
+pytestmark = pytest.mark.fast
+
 CHAT = turns('a "b"', "c", "d\n\né", "f", system="be brief")
 SPEAKERS = {"system": "system", "user": "human", "assistant": "gpt"}
 SHAREGPT = [{"from": SPEAKERS[m["role"]], "value": m["content"]} for m in CHAT]

@@ -8,6 +8,8 @@ import pytest
 from runner.errors import InputError
 from tests.support.corpora import byte_ids, json_lines, tokens_of, write
 
+pytestmark = pytest.mark.fast
+
 
 @pytest.mark.parametrize("module", [lzma, bz2])
 def test_every_stream_of_a_compressed_file_is_read_or_the_file_is_refused(module, tmp_path):

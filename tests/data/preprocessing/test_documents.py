@@ -52,12 +52,14 @@ def feather(**columns):
     return file.getvalue()
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("way", SAVED)
 def test_files_as_people_save_them_give_the_same_tokens(tmp_path, way):
     assert tokens_of(write(tmp_path / "mon été [1].TXT", SAVED[way](PROSE))) == byte_ids([PROSE])
     assert tokens_of(write(tmp_path / "my data.JSONL", SAVED[way](LINES))) == byte_ids(TEXTS)
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     ("name", "content"),
     [
@@ -87,6 +89,7 @@ def test_every_format_of_records(tmp_path, name, content):
     assert tokens_of(write(tmp_path / name, content)) == byte_ids(TEXTS)
 
 
+@pytest.mark.fast
 def test_the_text_field_can_be_chosen_and_is_part_of_the_caches_key(tmp_path):
     records = json_lines([{"text": "a", "body": "b"}]), parquet(text=["a"], body=["b"])
     for path in map(write, (tmp_path / "a.jsonl", tmp_path / "a.parquet"), records):
@@ -94,6 +97,7 @@ def test_the_text_field_can_be_chosen_and_is_part_of_the_caches_key(tmp_path):
         assert tokens_of(path, text_field="body") == byte_ids("b")
 
 
+@pytest.mark.fast
 def test_line_separators_inside_a_record_stay_and_half_an_emoji_is_replaced(tmp_path):
     path = write(tmp_path / "a.jsonl", '{"text": "a\u2028b\\r\\n\\ud83d"}')
     assert tokens_of(path) == byte_ids(["a\u2028b\r\n\ufffd"])
@@ -101,6 +105,7 @@ def test_line_separators_inside_a_record_stay_and_half_an_emoji_is_replaced(tmp_
     assert tokens_of(path) == byte_ids(["\ufffdx\ufffd"])
 
 
+@pytest.mark.fast
 def test_folders_and_globs_are_read_in_order_of_name(tmp_path, capfd):
     from runner.tracking.logs import set_up_console
 
@@ -162,6 +167,7 @@ def test_broken_files_are_refused_and_nothing_is_written(tmp_path, capfd, name, 
     assert not list(out.glob("*"))
 
 
+@pytest.mark.fast
 def test_a_record_has_a_limit_and_a_text_file_has_none(tmp_path, monkeypatch):
     monkeypatch.setattr(records, "MAX_RECORD", 1000)
     lines = json_lines(["short", "x" * 1001])
@@ -171,6 +177,7 @@ def test_a_record_has_a_limit_and_a_text_file_has_none(tmp_path, monkeypatch):
     assert tokens_of(write(tmp_path / "a.txt", lines)) == byte_ids([lines])
 
 
+@pytest.mark.fast
 def test_a_text_file_streams_even_as_one_line(tmp_path):
     path = write(tmp_path / "a.txt.gz", gzip.compress(b"word " * 4_000_000, compresslevel=1))
     tracemalloc.start()

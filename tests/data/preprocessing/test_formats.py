@@ -13,6 +13,8 @@ from runner.errors import InputError
 from tests.support import tiny_config
 from tests.support.corpora import EOD, TEXTS, byte_ids, datasets_of, json_lines, tokens_of, write
 
+pytestmark = pytest.mark.fast
+
 CELLS = [*TEXTS, " a, b; c\td"]
 IDS = [*range(10, 50), EOD, *range(50, 70)]
 

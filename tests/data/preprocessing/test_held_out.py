@@ -11,6 +11,8 @@ from runner.data.preprocessing.corpus import prepare_corpus, prepare_prefix
 from runner.errors import InputError
 from tests.support.corpora import byte_ids, json_lines, tokens_of, write, write_indexed
 
+pytestmark = pytest.mark.fast
+
 HELD_OUT = ["same start", "held out"]
 TRAINING = ["same start", "trained on"]
 

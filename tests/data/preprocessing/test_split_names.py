@@ -32,6 +32,7 @@ def read(*keys):
     ]
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     "names",
     [
@@ -74,33 +75,39 @@ def test_an_ambiguous_name_is_refused_until_a_key_settles_it(tmp_path, capfd):
     assert tokens_of(tmp_path, split_by_name=False) == byte_ids(["b", "a"])
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("glob", ["", "/*.jsonl"])
 def test_each_file_is_its_split_whole(splits, glob):
     assert read(f"data.path={splits}{glob}") == [texts[0] for texts in TEXTS.values()]
 
 
+@pytest.mark.fast
 def test_a_share_that_has_no_file_is_cut_from_the_training_files(splits):
     (splits / "test.jsonl").unlink()
     assert read(f"data.path={splits}", "data.split=[8,1,1]") == ["a" * 288, "b" * 48, "a" * 16]
 
 
+@pytest.mark.fast
 def test_a_split_that_is_turned_off_is_neither_read_nor_trained_on(splits):
     write(splits / "test.jsonl", '{"text": null}')
     assert read(f"data.path={splits}", "data.split=[1,0,0]") == ["a" * 320, "", ""]
     assert read(f"data.path={splits}", "data.split=[0,1,0]") == ["", "b" * 48, ""]
 
 
+@pytest.mark.fast
 def test_nanogpts_folder_validates_on_val_bin(tmp_path):
     for name, ids in {"train.bin": b"x" * 65, "val.bin": b"y" * 33}.items():
         write(tmp_path / name, np.array(list(ids), "<u2").tobytes())
     assert read(f"data.path={tmp_path}", "data.split=[9,1,0]") == ["x" * 64, "y" * 32, ""]
 
 
+@pytest.mark.fast
 def test_they_are_trained_on_if_asked_for(splits):
     assert tokens_of(splits / "test.jsonl") == byte_ids(TEXTS["test"])
     assert set(tokens_of(splits, split_by_name=False)) == {*b"abc", 256}
 
 
+@pytest.mark.fast
 def test_a_prepared_prefix_and_a_named_set_take_their_own_split(splits, tmp_path):
     prepare_prefix(DataConfig(path=str(splits)), tmp_path / "out")
     assert tokens_of(tmp_path / "out") == byte_ids(TEXTS["train"])

@@ -17,7 +17,7 @@ from runner.inference.serving.openai import ChatRequest
 from runner.tokenizers.tokenizer import Tokenizer, byte_tokenizer
 from tests.support.generation import rows_of, save_llama, server
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
 TEMPLATE = (
     "{% if reasoning_effort %}effort: {{ reasoning_effort }}\n{% endif %}{{ greeting }}"

@@ -16,7 +16,7 @@ from tests.support import refusal
 from tests.support.generation import PROMPTS, generate, server
 
 # OpenAI's client calls its completions route deprecated.
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
 GREEDY = {"model": "any", "temperature": 0, "max_tokens": 12}
 SLOW = {"prompt": "a", "temperature": 0, "max_tokens": 90, "n": 40}
@@ -200,6 +200,7 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_frees_it(url, web, stream
     assert all(length > 8 for length in lengths[:-1]), "the queue was worked off, not dropped"
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "192.0.2.1", "localhost.example"])
 def test_any_address_but_loopback_needs_a_token(monkeypatch, host):
     monkeypatch.setenv(TOKEN_VARIABLE, " ")

@@ -27,6 +27,7 @@ def scripts(capfd, *overrides):
     ]
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     ("tp", "dp", "launcher", "expected"),
     [
@@ -141,6 +142,7 @@ def test_a_machine_without_slurm_says_so(capfd, monkeypatch):
     assert "needs sbatch" in refusal(capfd, *tiny("launcher=slurm"))
 
 
+@pytest.mark.fast
 def test_a_users_package_is_frozen_with_what_it_imports(tmp_path, monkeypatch):
     files = {
         "my_nets/__init__.py": "",

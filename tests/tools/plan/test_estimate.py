@@ -9,8 +9,6 @@ from runner.pipeline import stage
 from tests.support import on_ranks, tiny_config
 from tests.support.observing import estimate_of, observe_step
 
-pytestmark = pytest.mark.slow
-
 LLAMA = "model=llama model.gated=true model.bias=false model.activation=silu model.kv_heads=2"
 T5 = "model=t5 model.layers=2 model.bias=false model.vocab_size=357"
 
@@ -50,6 +48,7 @@ def test_memory_and_traffic_are_those_of_real_ranks(layout):
         assert sent == pytest.approx(max(rank["sent"][kind] for rank in ranks), rel=0.1), kind
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize("model", ["model=gpt", LLAMA])
 def test_activations_on_a_gpu_are_those_under_pytorchs_autocast(model, monkeypatch):
     config = tiny_config("precision=bf16", "train.micro_batch=12", *model.split())

@@ -8,6 +8,8 @@ import pytest
 from runner.pipeline.schedule import pipeline_schedule
 from runner.tools.plan.flow import Flow
 
+pytestmark = pytest.mark.fast
+
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
 def test_a_shortened_timetable_stands_for_the_whole_one(ranks):

@@ -20,6 +20,7 @@ def grid(config):
     return layout.tp, layout.pp, layout.dp, layout.ep, layout.virtual_stages
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     "model", ["model.moe.experts=6 model.kv_heads=2", "model=t5 train.rampup=[4,4,40]"]
 )
@@ -40,6 +41,7 @@ def test_the_layouts_are_exactly_those_that_training_accepts(model):
     assert not any(any(train.problems(Request(config))) for config in found)
 
 
+@pytest.mark.fast
 def test_typed_keys_are_held_and_a_presets_are_not():
     config = tiny_config("parallel.tp=2", "parallel.pp=2", "ddp=fsdp", "train.recompute=true")
     found = legal_configs(Request(config, frozenset({"parallel.tp", "ddp"})))

@@ -11,6 +11,8 @@ from runner.tracking.reports.curves import CurveBin, read_curves, read_latest
 from runner.tracking.reports.panels import Panel
 from tests.support.run_folders import write_rows
 
+pytestmark = pytest.mark.fast
+
 
 @pytest.fixture(scope="module")
 def long_run(tmp_path_factory):

@@ -2,16 +2,12 @@ import json
 import subprocess
 import sys
 
-import pytest
-
 from runner.__main__ import main
 from runner.config import keys
 from runner.tracking.reports.panels import USUAL_KEYS
 from tests.support import ROOT, refusal, tiny
 from tests.support.run_folders import write_point
 from tests.support.wandb_runs import described, history
-
-pytestmark = pytest.mark.slow
 
 GROUP = 'lr="it\'s" + 1'
 

@@ -11,8 +11,6 @@ from runner.__main__ import main
 from tests.support import ROOT, metrics, refusal, tiny, train
 from tests.support.run_folders import write_point, write_rows
 
-pytestmark = pytest.mark.slow
-
 
 def status(capfd, run_dir):
     """Each table as its rows by column, and then the whole text."""

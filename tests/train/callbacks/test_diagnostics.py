@@ -23,6 +23,7 @@ class Rows(Callback, list):
         self.append(dict(run.row))
 
 
+@pytest.mark.fast
 def test_the_norms_are_those_of_plain_pytorch():
     settings = "train.steps=1", "train.micro_batch=4", "train.freeze=[blocks.1.*]"
     config = tiny_config(*RUN, *settings, "clip.max_norm=0.01")
@@ -47,7 +48,6 @@ def test_the_norms_are_those_of_plain_pytorch():
     assert found == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.slow
 def test_they_are_the_same_on_any_layout_and_change_nothing(tmp_path):
     expected = train(tmp_path / "one", *RUN)
     assert ["layers/head/grad_norm" in row for row in expected] == [False, True, False, True]
@@ -61,7 +61,6 @@ def test_they_are_the_same_on_any_layout_and_change_nothing(tmp_path):
         assert_same_run(train(tmp_path / str(number), *RUN, *layout.split()), expected)
 
 
-@pytest.mark.slow
 def test_they_have_the_same_bits_on_any_layout_under_train_exact(tmp_path):
     run = *RUN, "train.exact=true", "train.micro_batch=3"
     layout = "parallel.tp=2", "parallel.dp=2", "optim.zero=true"

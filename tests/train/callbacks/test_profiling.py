@@ -8,8 +8,6 @@ from runner.train.callbacks.speed import peak_tflops_of
 from tests.support import last_checkpoint, saved_tensors, train
 from tests.support.plain_gpt import loss_and_gradients
 
-pytestmark = pytest.mark.slow
-
 
 def test_a_profile_names_every_part_of_a_step_and_changes_nothing(tmp_path):
     run = (
@@ -96,6 +94,7 @@ def test_the_slowest_rank_is_the_one_that_was_slowed(rank, tmp_path):
     assert row["perf/slowest_rank"] == rank
 
 
+@pytest.mark.fast
 def test_gpus_are_told_apart_by_name():
     names = (
         "NVIDIA H100 80GB HBM3",

@@ -60,7 +60,6 @@ def test_tensorboard_is_refused_without_its_package(tmp_path, monkeypatch):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.slow
 def test_one_rank_can_log_and_stop_and_keeps_its_own_state(tmp_path, capfd):
     keys = (*SMALL, using("OnTheLastRank", "Averaging"), "parallel.pp=2")
     assert [row["last/calls"] for row in train(tmp_path, *keys)] == [1, 2]
@@ -111,6 +110,7 @@ def test_a_state_that_becomes_unsavable_loses_no_training(tmp_path):
     assert last_checkpoint(tmp_path).name.endswith("03") and len(metrics(tmp_path)) == 3
 
 
+@pytest.mark.fast
 def test_a_submitted_job_runs_a_copy_of_its_callbacks(tmp_path):
     config = tiny_config().model_copy(update={"callbacks": [f"{FILE}:Norm", "runner.api:Callback"]})
     snapshot = CodeSnapshot(tmp_path, [config])

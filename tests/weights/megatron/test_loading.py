@@ -16,8 +16,6 @@ from tests.support import ROOT, metrics
 from tests.support.megatron import assert_gives_logits_of, edited, logits, renamed
 from tests.support.megatron_oracle import CASES, TOKENS, VOCABULARY
 
-pytestmark = pytest.mark.slow
-
 FORMATS = ("torch", "torch_dist")
 
 

@@ -8,8 +8,6 @@ import torch
 from tests.support import refusal
 from tests.support.megatron import edited
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture
 def refused(capfd, tmp_path):

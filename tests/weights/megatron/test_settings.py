@@ -9,8 +9,6 @@ from runner.job.selection import source_at
 from tests.support import metrics, refusal
 from tests.support.megatron import edited, renamed
 
-pytestmark = pytest.mark.slow
-
 QUICK = ("data.tokenizer=byte", "device=cpu", "train.steps=2", "train.global_batch=2")
 LEGACY_MLP = {"linear_fc1": "dense_h_to_4h", "linear_fc2": "dense_4h_to_h"}
 
