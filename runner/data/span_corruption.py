@@ -1,29 +1,46 @@
-"""What a model is asked to predict of each sample."""
+"""T5's samples: the input has a sentinel for each hidden span, and the labels spell them out.
+
+    text    the quick brown fox jumps
+    tokens  the <0> fox <1> <end>          padded to its old length, with an `attention_mask`
+    labels  <0> quick brown <1> jumps <end>
+"""
 
 import zlib
 
 import numpy as np
 from numpy.typing import NDArray
 
-from runner.config.model import ModelConfig, SpansConfig
-from runner.config.schema import Config
+from runner.config.model import SpansConfig
+from runner.data.preprocessing.corpus import Corpus
 from runner.data.sample import IGNORE, Dataset, Sample
+from runner.data.sample_format import SampleFormat
+from runner.errors import InputError
 from runner.tokenizers.tokenizer import Tokenizer
 
 SENTINELS = 100  # as many as T5's vocabulary has
 
 
-def with_span_corruption(dataset: Dataset, config: Config, tokenizer: Tokenizer) -> Dataset:
-    """`dataset` as the configured model learns from it. A decoder predicts each next token."""
-    if not config.model.encoder_decoder:
-        return dataset
-    return SpanCorruption(dataset, config.model.spans, tokenizer, config.parallel.tp)
+class SpanFormat(SampleFormat):
+    full_windows = True  # it hides a fixed number of tokens
 
+    def special_ids(self, tokenizer: Tokenizer) -> list[int]:
+        return sentinels(tokenizer)
 
-def ids_needed(model: ModelConfig, tokenizer: Tokenizer) -> int:
-    """The size of the smallest vocabulary that serves."""
-    marks = sentinels(tokenizer) if model.encoder_decoder else [0]
-    return max(tokenizer.vocab_size, max(marks) + 1)
+    def check_corpus(self, corpus: Corpus) -> None:
+        for source in corpus.every_source:
+            if source.summary.prompt_tokens:
+                raise InputError(
+                    f"{source.name} has prompts and completions, or conversations, but an "
+                    "encoder-decoder model learns by filling in spans of plain text; use a "
+                    "decoder, or set data.text_field"
+                )
+        if corpus.packing(self.config.data) == "records":
+            raise InputError(
+                "data.packing=records needs a decoder-only model; use data.packing=stream"
+            )
+
+    def from_text(self, dataset: Dataset, tokenizer: Tokenizer) -> Dataset:
+        return SpanCorruption(dataset, self.config.model.spans, tokenizer, self.config.parallel.tp)
 
 
 def sentinels(tokenizer: Tokenizer) -> list[int]:
@@ -34,10 +51,7 @@ def sentinels(tokenizer: Tokenizer) -> list[int]:
 
 
 class SpanCorruption:
-    """T5's objective: the input has a sentinel for each hidden span, and the labels spell them out.
-
-    The input is padded to its old length, and the labels to a `multiple`, for sequence parallelism.
-    """
+    """A data set of corrupted windows. Labels are padded to a `multiple`, for sequence splits."""
 
     def __init__(
         self, dataset: Dataset, spans: SpansConfig, tokenizer: Tokenizer, multiple: int = 1

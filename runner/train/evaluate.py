@@ -4,9 +4,10 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
-from runner.data.iterators import Samples
+from torch import Tensor
+
+from runner.data.sample import Samples
 from runner.pipeline.pipeline import Pipeline
-from runner.train.microbatches import micro_batches
 from runner.train.objectives.base import TrainingObjective
 from runner.train.step_gather import gather_sums
 
@@ -14,14 +15,24 @@ from runner.train.step_gather import gather_sums
 def evaluate(
     pipeline: Pipeline, batches: Iterable[Samples], micro_batch: int, objective: TrainingObjective
 ) -> dict[str, float]:
-    """All ranks call it. `loss` is the global sum over the global count, not a mean of means."""
-    mesh, losses, tallies = pipeline.model.mesh, [], Counter[str]()
+    """`objective.metrics`, and the mean of each of its `statistics`, without their "train/".
+
+    All ranks call it. A mean is the global sum over the global count, not a mean of means.
+    """
+    mesh, tallies = pipeline.model.mesh, Counter[str]()
+    terms: dict[str, list[Tensor]] = {name: [] for name in ("loss", *objective.statistics)}
     for samples in batches:
-        losses += pipeline.run(micro_batches(samples, micro_batch, mesh.device), objective).results
+        output = pipeline.run(objective.micro_batches(samples, micro_batch), objective)
+        terms["loss"] += [loss.double() for loss in output.results if mesh.is_loss_rank]
+        for name, total in output.records:
+            if name in objective.statistics and mesh.tp.rank == 0:
+                terms[str(name)].append(total.double())
         tallies.update({"count": objective.count(samples), **objective.tallies(samples)})
-    terms = [loss.double() for loss in losses] if mesh.is_loss_rank else []
     counts = tallies if mesh.is_loss_rank else dict.fromkeys(tallies, 0)
-    sums, gathered = gather_sums({"loss": terms}, counts, mesh)
+    sums, gathered = gather_sums(terms, counts, mesh)
     totals = {name: int(gathered[name].sum()) for name in tallies}
-    loss = sums["loss"] / totals["count"] if totals["count"] else math.nan
-    return objective.metrics(loss, totals)
+    means = {
+        name.removeprefix("train/"): sums[name] / totals["count"] if totals["count"] else math.nan
+        for name in terms
+    }
+    return objective.metrics(means["loss"], totals) | means
