@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 from runner.config.family import Family
 from runner.config.keys import spell
 from runner.config.model import ModelConfig
+from runner.config.parallel import ParallelConfig
 from runner.config.schema import Config
+from runner.config.task import Purpose
 from runner.models.huggingface.architecture import (
     Architecture,
     Fields,
@@ -18,6 +20,7 @@ from runner.models.huggingface.architecture import (
 if TYPE_CHECKING:
     from torch import nn
 
+    from runner.data.sample_format import SampleFormat
     from runner.distributed.mesh import Mesh
 
 
@@ -25,6 +28,12 @@ def t5(config: ModelConfig, mesh: "Mesh") -> "dict[str, nn.Module]":
     from runner.models.encoder_decoder import encoder_decoder
 
     return encoder_decoder(config, mesh)
+
+
+def span_format(config: Config) -> "SampleFormat":
+    from runner.data.span_corruption import SpanFormat
+
+    return SpanFormat(config)
 
 
 def problems(config: Config) -> Iterator[str]:
@@ -42,6 +51,26 @@ def problems(config: Config) -> Iterator[str]:
     for key in ("window", "qk_norm", "parallel_residual"):
         if value := getattr(model, key):
             yield f"{spell(f'model.{key}', value)} needs a decoder-only family, not model=t5"
+    if config.eval.choices and config.purpose in (Purpose.TRAIN, Purpose.EVALUATE):
+        yield f"eval.choices needs a decoder-only model, but model={model.name} has an encoder"
+    yield from _layout_problems(model, config.parallel)
+
+
+def _layout_problems(model: ModelConfig, parallel: ParallelConfig) -> Iterator[str]:
+    if parallel.cp > 1:
+        yield (
+            f"parallel.cp={parallel.cp} needs a decoder-only model: model={model.name} has "
+            "a bias for each pair of positions, and attends to a second sequence; try parallel.cp=1"
+        )
+    virtual, stages, split = parallel.virtual_stages, parallel.stages, parallel.split_rank
+    least, most = max(1, stages - model.decoder_blocks), min(stages - 1, model.layers)
+    if split is not None and 1 < stages <= model.blocks and not least <= split <= most:
+        interleaved = f" × parallel.virtual_stages={virtual}" if virtual > 1 else ""
+        yield (
+            f"parallel.split_rank={split} doesn't share parallel.pp={parallel.pp}{interleaved} "
+            f"between {model.layers} encoder and {model.decoder_blocks} decoder layers; "
+            f"try parallel.split_rank={min(max(split, least), most)}"
+        )
 
 
 class T5Architecture(Architecture):
@@ -124,5 +153,7 @@ FAMILY = Family(
     defaults={"activation": "relu", "bias": False, "norm_eps": 1e-6},
     problems=problems,
     huggingface=[T5],
+    sample_format=span_format,
+    biased_scores=True,
     encoder_decoder=True,
 )

@@ -17,6 +17,9 @@ class Family:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for `model.*` keys
     problems: Callable[[Any], Iterable[str]] = lambda config: ()  # validates a whole `Config`
     huggingface: Sequence[Any] = ()  # its `Architecture`s; an export takes the first that fits
+    # Gives the `SampleFormat` of a `Config`, if it learns otherwise than by next-token prediction.
+    sample_format: Callable[[Any], Any] | None = None
+    biased_scores: bool = False  # attention adds a bias to each score, and saves it for backward
     learns_positions: bool = False  # so `model.max_positions` is the size of a weight
     rotary: bool = False
     encoder_decoder: bool = False

@@ -104,7 +104,7 @@ def _position_problems(model: ModelConfig, seq_len: int) -> Iterator[str]:
 
 
 def _stage_problems(model: ModelConfig, parallel: ParallelConfig) -> Iterator[str]:
-    virtual, stages, split = parallel.virtual_stages, parallel.stages, parallel.split_rank
+    virtual, stages = parallel.virtual_stages, parallel.stages
     interleaved = f" × parallel.virtual_stages={virtual}" if virtual > 1 else ""
     if model.blocks < stages:
         yield (
@@ -112,14 +112,6 @@ def _stage_problems(model: ModelConfig, parallel: ParallelConfig) -> Iterator[st
             f"each stage needs a layer; try parallel.pp={max(1, model.blocks // virtual)}, or "
             f"model.layers={stages}"
         )
-    elif model.encoder_decoder and split is not None and stages > 1:
-        least, most = max(1, stages - model.decoder_blocks), min(stages - 1, model.layers)
-        if not least <= split <= most:
-            yield (
-                f"parallel.split_rank={split} doesn't share parallel.pp={parallel.pp}{interleaved} "
-                f"between {model.layers} encoder and {model.decoder_blocks} decoder layers; "
-                f"try parallel.split_rank={min(max(split, least), most)}"
-            )
 
 
 def _expert_problems(model: ModelConfig, ep: int) -> Iterator[str]:
@@ -149,8 +141,6 @@ def _expert_problems(model: ModelConfig, ep: int) -> Iterator[str]:
 
 def objective_problems(config: Config) -> Iterator[str]:
     model, data, purpose = config.model, config.data, config.purpose
-    if model.encoder_decoder and config.eval.choices and config.task in ("train", "eval"):
-        yield f"eval.choices needs a decoder-only model, but model={model.name} has an encoder"
     if model.objective is None:
         return
     if model.provider is None:
@@ -273,12 +263,7 @@ def layout_problems(config: Config) -> Iterator[str]:
             f"{parallel.tp} equal parts; "
             f"try {nearest_multiples('data.seq_len', seq_len, parallel.tp)}"
         )
-    if parallel.cp > 1 and config.model.encoder_decoder:
-        yield (
-            f"parallel.cp={parallel.cp} needs a decoder-only model: model={config.model.name} has "
-            "a bias for each pair of positions, and attends to a second sequence; try parallel.cp=1"
-        )
-    elif parallel.cp > 1 and seq_len < (least := 2 * parallel.cp * parallel.sequence_unit):
+    if parallel.cp > 1 and seq_len < (least := 2 * parallel.cp * parallel.sequence_unit):
         yield (
             f"parallel.cp={parallel.cp} cuts a sequence into {2 * parallel.cp} chunks, which needs "
             f"{least} tokens, but data.seq_len={seq_len}; try data.seq_len={least}, or "

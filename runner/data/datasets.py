@@ -1,6 +1,13 @@
-"""Data sets: sample i is a function of i and nothing else."""
+"""The training, validation and test sets of a run. Sample i depends on i alone.
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+    sources -> `data.split` -> windows or packed records -> blended, shuffled -> the sample format
+
+Held-out sets skip the blend. With `data.provider`, the user's data sets replace all but the last
+step.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -9,14 +16,13 @@ from runner.config.batches import Progress
 from runner.config.data import DataConfig
 from runner.config.references import load_reference
 from runner.config.schema import Config
-from runner.data.array_samples import ArraySamples
 from runner.data.blending import Mixture, TrainingSet, plan_mixtures
 from runner.data.packing import PackedRecords
 from runner.data.preprocessing.corpus import Corpus, Source
 from runner.data.preprocessing.split_names import SPLITS
 from runner.data.raw_tokens import data_path
 from runner.data.sample import IGNORE, Dataset, Sample
-from runner.data.span_corruption import with_span_corruption
+from runner.data.sample_format import SampleFormat, check_ids, text_format
 from runner.data.token_files import Span, Stream, TokenFiles
 from runner.errors import InputError
 from runner.tokenizers.tokenizer import Tokenizer
@@ -31,6 +37,7 @@ class SampleCounts(NamedTuple):
 
 
 class Datasets(NamedTuple):
+    format: SampleFormat
     train: Dataset | None  # read in order, and from its start again if it is too short
     valid: Dataset | None
     test: Dataset | None
@@ -38,9 +45,6 @@ class Datasets(NamedTuple):
     epochs: Sequence[str] = ()  # how often the run reads each of its sources, in words
     warnings: Sequence[str] = ()
     epoch_size: int = 0  # the samples of one pass over the training data
-
-
-DatasetProvider = Callable[[Config, Tokenizer, SampleCounts], tuple[Dataset | None, ...]]
 
 
 class Windows:
@@ -97,53 +101,25 @@ class Windows:
 Packed = Windows | PackedRecords  # by `data.packing`
 
 
-class Provided:
-    """A user's data set, whose ids can only be checked as they come."""
-
-    def __init__(self, dataset: Dataset, config: Config) -> None:
-        self.dataset, self.config = dataset, config
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def __getitem__(self, index: int) -> Sample:
-        sample, name = self.dataset[index], f"data.provider={self.config.data.provider}"
-        if not isinstance(sample, Mapping) or not {"tokens", "labels"} <= sample.keys():
-            raise InputError(f"{name}: sample {index} must be a dict with tokens and labels")
-        arrays = {key: np.asarray(sample[key]) for key in ("tokens", "labels")}
-        for key, values in arrays.items():
-            if values.dtype.kind == "f":  # inputs or targets of the user's own model, not ids
-                # Python's floats become float64 in NumPy, and float32 in PyTorch.
-                is_array = hasattr(sample[key], "dtype")
-                arrays[key] = values if is_array else values.astype(np.float32)
-            elif values.dtype.kind in "iub":
-                arrays[key] = ids = values.astype(np.int64)
-                ids = ids[ids != IGNORE] if key == "labels" else ids
-                lowest, highest = int(ids.min(initial=0)), int(ids.max(initial=0))
-                _check_ids(f"{name}: sample {index}", lowest, highest, self.config)
-            else:
-                raise InputError(f"{name}: the {key} of sample {index} are not integers or floats")
-        return {**sample, **arrays}
-
-
 def build_datasets(
-    config: Config, corpus: Corpus, counts: SampleCounts, phases: Sequence[Mixture] = ()
+    config: Config,
+    corpus: Corpus,
+    counts: SampleCounts,
+    mixtures: Sequence[Mixture] = (),
+    format: SampleFormat | None = None,
 ) -> Datasets:
-    """Reads no tokens. `phases` are the blend weights of a resumed run, from `blend_phases`."""
+    """Reads no tokens. `mixtures` are the blend weights of a resumed run.
+
+    `format` is that of the run's objective. By default it is the model's `text_format`.
+    """
+    format = format or text_format(config)
     data, files = config.data, TokenFiles(corpus.every_source)
     for source in corpus.every_source:
         for file, summary in source.parts:
             place = f"{source.name} ({data_path(file).name})"
-            _check_ids(place, summary.lowest, summary.highest, config)
-        if source.summary.prompt_tokens and config.model.encoder_decoder:
-            raise InputError(
-                f"{source.name} has prompts and completions, or conversations, but an "
-                "encoder-decoder model learns by filling in spans of plain text; use a decoder, "
-                "or set data.text_field"
-            )
+            check_ids(place, summary.lowest, summary.highest, config)
+    format.check_corpus(corpus)
     packs_records = corpus.packing(data) == "records"
-    if packs_records and config.model.encoder_decoder:
-        raise InputError("data.packing=records needs a decoder-only model; use data.packing=stream")
     if packs_records and any(phase.seq_len for phase in data.phases):
         raise InputError(
             "data.phases can't change seq_len under data.packing=records, which would pack the "
@@ -159,9 +135,7 @@ def build_datasets(
         return Windows(stream, data.model_copy(update={"seq_len": seq_len}), files, keeps_tail)
 
     def held_out(streams: Sequence[Stream]) -> Packed:
-        # Span corruption hides a fixed number of tokens, and so needs whole windows.
-        keeps_tail = data.score_tail and not config.model.encoder_decoder
-        return packed(streams, 0, data.seq_len, keeps_tail)
+        return packed(streams, 0, data.seq_len, data.score_tail and not format.full_windows)
 
     def named_set(source: Source) -> Packed:
         if not (packs_records and _is_prose_beside_prompts(source, corpus)):
@@ -170,7 +144,7 @@ def build_datasets(
         return Windows(_stream(source), isolated, files, data.score_tail)
 
     def finished(dataset: Dataset) -> Dataset:
-        return with_span_corruption(dataset, config, corpus.tokenizer)
+        return format.from_text(dataset, corpus.tokenizer)
 
     warnings = [
         f"{name}: {losses}"
@@ -182,17 +156,17 @@ def build_datasets(
         for name, source in corpus.named.items()
     }
     if data.provider is not None:
-        train, valid, test = provided_datasets(config, corpus.tokenizer, counts)
+        train, valid, test = provided_datasets(config, corpus.tokenizer, counts, format)
         epochs = [f"{counts.train / len(train):.3g} epochs of data.provider"] if train else []
-        return Datasets(train, valid, test, named, epochs, epoch_size=len(train or ()))
+        return Datasets(format, train, valid, test, named, epochs, epoch_size=len(train or ()))
     trains, *others = zip(*(_split(s, data.split) for s in corpus.sources), strict=True)
     valid, test = (finished(part) if len(part) else None for part in map(held_out, others))
     if not data.split[0]:
-        return Datasets(None, valid, test, named, warnings=warnings)
+        return Datasets(format, None, valid, test, named, warnings=warnings)
     names = [source.name for source in corpus.sources]
     names.append(", ".join(names))
-    phases = phases or plan_mixtures(config, corpus, Progress())
-    used = [-1] if phases[-1].weights is None else range(len(trains))
+    mixtures = mixtures or plan_mixtures(config, corpus, Progress())
+    used = [-1] if mixtures[-1].weights is None else range(len(trains))
 
     def parts_of(seq_len: int) -> list[Packed]:
         """Each source's training samples, and last those of all joined."""
@@ -203,10 +177,52 @@ def build_datasets(
         return parts
 
     parts = parts_of(data.seq_len)
-    train = TrainingSet(lambda n: parts if n == data.seq_len else parts_of(n), phases, config)
+    train = TrainingSet(lambda n: parts if n == data.seq_len else parts_of(n), mixtures, config)
     epochs = [_epochs(names[n], parts[n], train.epochs(n, counts.train)) for n in used]
     epoch_size = sum(len(parts[number]) for number in used)
-    return Datasets(finished(train), valid, test, named, epochs, warnings, epoch_size)
+    return Datasets(format, finished(train), valid, test, named, epochs, warnings, epoch_size)
+
+
+def whole_records(data: DataConfig, corpus: Corpus) -> Iterator[tuple[str, PackedRecords]]:
+    """All records of each source, by its name."""
+    files = TokenFiles(corpus.every_source)
+    for source in corpus.every_source:
+        if not _is_prose_beside_prompts(source, corpus):
+            yield source.name, PackedRecords(_stream(source), data, files, corpus.tokenizer.eod, 0)
+
+
+def provided_datasets(
+    config: Config, tokenizer: Tokenizer, counts: SampleCounts, format: SampleFormat
+) -> Iterator[Dataset | None]:
+    """The three data sets of `data.provider`, with None for an empty one."""
+    assert config.data.provider is not None
+    provider = load_reference("data.provider", config.data.provider)
+    parts = provider(config, tokenizer, counts)
+    if not isinstance(parts, tuple | list) or len(parts) != 3:
+        raise InputError(
+            f"data.provider={config.data.provider} must return three data sets: for training, "
+            "validation and test. The last two may be None"
+        )
+    for part in parts:
+        if part is not None and len(part):
+            yield (checked := _Provided(part, format))
+            checked[0]  # most faults show in the first sample, before any worker starts
+        else:
+            yield None
+
+
+@dataclass(frozen=True)
+class _Provided:
+    """A user's data set, whose samples can only be checked as they come."""
+
+    dataset: Dataset
+    format: SampleFormat
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Sample:
+        return self.format.from_provider(self.dataset[index], index)
 
 
 def _epochs(name: str, part: Packed, passes: float) -> str:
@@ -230,52 +246,13 @@ def _split(source: Source, shares: Sequence[float]) -> list[Stream]:
     return [_stream(split) if split else part for split, part in zip(own, cut, strict=True)]
 
 
-def whole_records(data: DataConfig, corpus: Corpus) -> Iterator[tuple[str, PackedRecords]]:
-    """All records of each source, by its name."""
-    files = TokenFiles(corpus.every_source)
-    for source in corpus.every_source:
-        if not _is_prose_beside_prompts(source, corpus):
-            yield source.name, PackedRecords(_stream(source), data, files, corpus.tokenizer.eod, 0)
-
-
 def _is_prose_beside_prompts(source: Source, corpus: Corpus) -> bool:
     """A fine-tuning run's `data.valid` of plain text, such as a book, is scored in windows."""
     is_named = any(source is named for named in corpus.named.values())
     return is_named and corpus.has_prompts and not source.summary.prompt_tokens
 
 
-def provided_datasets(
-    config: Config, tokenizer: Tokenizer, counts: SampleCounts
-) -> Iterator[Dataset | None]:
-    assert config.data.provider is not None
-    provider: DatasetProvider = load_reference("data.provider", config.data.provider)
-    parts = provider(config, tokenizer, counts)
-    if not isinstance(parts, tuple | list) or len(parts) != 3:
-        raise InputError(
-            f"data.provider={config.data.provider} must return three data sets: for training, "
-            "validation and test. The last two may be None"
-        )
-    for number, part in enumerate(parts):
-        if part is not None and len(part):
-            yield (checked := (ArraySamples if config.model.objective else Provided)(part, config))
-            checked[0]  # most faults show in the first sample, before any worker starts
-        elif number == 0 and not config.purpose.needs_weights:
-            raise InputError(f"data.provider={config.data.provider} gave no training samples")
-        else:
-            yield None
-
-
 def _long_enough(part: Packed, name: str) -> Packed:
     if not len(part):
         raise InputError(f"{name} {part.why_empty()}")
     return part
-
-
-def _check_ids(place: str, lowest: int, highest: int, config: Config) -> None:
-    if lowest < 0:
-        raise InputError(f"{place} holds the token id {lowest}, but ids start at 0")
-    if (size := config.model.vocab_size) is not None and highest >= size:
-        raise InputError(
-            f"{place} holds the token id {highest}, beyond model.vocab_size={size}; set "
-            f"data.tokenizer to the one that made it, or model.vocab_size to {highest + 1} or more"
-        )

@@ -1,6 +1,7 @@
-"""Iterators over one data-parallel rank's share of each batch, from consumed-sample counts.
+"""Iterators over one data-parallel rank's share of each batch.
 
-Making the next batch while the current one is in use.
+They start from counts of consumed samples, and a sample depends only on its number, so a run
+resumes on any layout without saving them. A thread prepares the next batch during each step.
 """
 
 import itertools
@@ -9,10 +10,9 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from runner.config import batches, keys
 from runner.config.batches import Progress
@@ -21,31 +21,12 @@ from runner.config.timeline import Timeline
 from runner.data.blending import Mixture, Shuffled, plan_mixtures, sample_numbers
 from runner.data.datasets import Datasets, SampleCounts, build_datasets
 from runner.data.preprocessing.corpus import Corpus
-from runner.data.sample import IGNORE, Dataset
+from runner.data.sample import Dataset, Samples
+from runner.data.sample_format import SampleFormat
 
 T = TypeVar("T")
 
-
-def prefetched(items: Iterator[T]) -> Iterator[T]:
-    """`items`, made one ahead. Each has a thread of its own, so none is left waiting at the end."""
-
-    def make(future: Future[T | None]) -> None:
-        try:
-            future.set_result(next(items, None))
-        except BaseException as error:  # raised where its item is asked for
-            future.set_exception(error)
-
-    item = next(items, None)
-    while item is not None:
-        following: Future[T | None] = Future()
-        threading.Thread(target=make, args=(following,), name="prefetch", daemon=True).start()
-        yield item
-        item = following.result()
-
-
 log = logging.getLogger(__name__)
-
-Samples = dict[str, NDArray[Any]]  # stacked, with their `sample_ids`
 
 FIXED_ORDER_SEED = 0
 
@@ -66,9 +47,10 @@ class HeldOut:
     """The samples of one evaluation. It can be read again, to evaluate the EMA weights too."""
 
     dataset: Dataset
+    format: SampleFormat
     positions: range
     batch_size: int
-    unit: int  # micro-batch × dp, to which the last batch is filled up with unlabelled samples
+    unit: int  # micro-batch × dp, to which the last batch is padded
     share: Share
 
     def __iter__(self) -> Iterator[Samples]:
@@ -78,11 +60,7 @@ class HeldOut:
         for start in self.positions[:: self.batch_size]:
             size = min(self.batch_size, -(-(self.positions.stop - start) // self.unit) * self.unit)
             samples = collate(self.dataset, self.share.of(range(start, start + size)))
-            is_padding = samples["sample_ids"] >= self.positions.stop
-            if "tokens" in samples:
-                samples["labels"][is_padding] = IGNORE
-            else:
-                samples["loss_mask"][is_padding] = False
+            self.format.mask_padding(samples, samples["sample_ids"] >= self.positions.stop)
             yield samples
 
 
@@ -97,21 +75,21 @@ def build_train_valid_test_data_iterators(
     corpus: Corpus,
     consumed: Progress,
     share: Share,
-    phases: Sequence[Mixture] = (),
+    mixtures: Sequence[Mixture] = (),
     valid_samples: int = 0,
+    format: SampleFormat | None = None,
 ) -> DataIterators:
     """Iterators that continue from the `consumed` samples, whatever layout consumed them."""
-    phases = phases or plan_mixtures(config, corpus, consumed)
-    datasets = build_datasets(config, corpus, sample_counts(config, consumed), phases)
+    mixtures = mixtures or plan_mixtures(config, corpus, consumed)
+    datasets = build_datasets(config, corpus, sample_counts(config, consumed), mixtures, format)
     train = prefetched(
         collate(datasets.train, sample_numbers(share.of(positions), config.data.skip))
         for positions in Timeline(config).batch_ranges(consumed)
         if datasets.train is not None
     )
     valid = _validations(config, datasets, valid_samples, share)
-    return DataIterators(
-        train, valid, held_out(config, datasets.test, share) if datasets.test else None
-    )
+    test = held_out(config, datasets.test, datasets.format, share) if datasets.test else None
+    return DataIterators(train, valid, test)
 
 
 def sample_counts(config: Config, consumed: Progress) -> SampleCounts:
@@ -123,16 +101,18 @@ def sample_counts(config: Config, consumed: Progress) -> SampleCounts:
 
 
 def held_out(
-    config: Config, dataset: Dataset, share: Share, consumed: int | None = None
+    config: Config,
+    dataset: Dataset,
+    format: SampleFormat,
+    share: Share,
+    consumed: int | None = None,
 ) -> HeldOut:
     """`eval.batches` of `dataset`: always the same samples, or those after `consumed`."""
     size = config.train.global_batch
     count = min(len(dataset), (config.eval.batches or len(dataset)) * size)
     seed, start = (FIXED_ORDER_SEED, 0) if consumed is None else (config.data_seed, consumed)
-    order = Shuffled(dataset, seed, start + count)
-    return HeldOut(
-        order, range(start, start + count), size, batches.micro_batch(config) * share.size, share
-    )
+    order, unit = Shuffled(dataset, seed, start + count), batches.micro_batch(config) * share.size
+    return HeldOut(order, format, range(start, start + count), size, unit, share)
 
 
 def collate(dataset: Dataset, indices: Sequence[int]) -> Samples:
@@ -142,13 +122,15 @@ def collate(dataset: Dataset, indices: Sequence[int]) -> Samples:
 
 
 def describe_data(
-    config: Config, corpus: Corpus, consumed: Progress, phases: Sequence[Mixture] = ()
+    config: Config,
+    corpus: Corpus,
+    consumed: Progress,
+    mixtures: Sequence[Mixture],
+    format: SampleFormat,
 ) -> None:
     """Log how many epochs the run takes, and warn of a split that is too short to evaluate."""
-    data, datasets = (
-        config.data,
-        build_datasets(config, corpus, sample_counts(config, consumed), phases),
-    )
+    data, counts = config.data, sample_counts(config, consumed)
+    datasets = build_datasets(config, corpus, counts, mixtures, format)
     for line in datasets.epochs:
         log.info("the run takes %s", line)
     timeline = Timeline(config)
@@ -174,12 +156,31 @@ def _validations(
     config: Config, datasets: Datasets, consumed: int, share: Share
 ) -> Iterator[dict[str, HeldOut]]:
     named = {
-        f"valid/{name}": held_out(config, part, share) for name, part in datasets.named.items()
+        f"valid/{name}": held_out(config, part, datasets.format, share)
+        for name, part in datasets.named.items()
     }
     if datasets.valid is None:
         yield from itertools.repeat(named)
         return
     while True:
-        valid = held_out(config, datasets.valid, share, None if config.eval.fixed else consumed)
+        after = None if config.eval.fixed else consumed
+        valid = held_out(config, datasets.valid, datasets.format, share, after)
         yield {"valid": valid, **named}
         consumed += len(valid.positions)
+
+
+def prefetched(items: Iterator[T]) -> Iterator[T]:
+    """`items`, made one ahead. Each has a thread of its own, so none is left waiting at the end."""
+
+    def make(future: Future[T | None]) -> None:
+        try:
+            future.set_result(next(items, None))
+        except BaseException as error:  # raised where its item is asked for
+            future.set_exception(error)
+
+    item = next(items, None)
+    while item is not None:
+        following: Future[T | None] = Future()
+        threading.Thread(target=make, args=(following,), name="prefetch", daemon=True).start()
+        yield item
+        item = following.result()

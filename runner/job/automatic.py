@@ -208,7 +208,7 @@ def _activation_bytes_per_token(config: Config) -> float:
     outside = (5 + 2 * experts) * model.hidden
     inside = 5 * model.heads * model.head_width
     inside += (4 if model.gated else 2) * max(model.mlp_width, experts * model.expert_width)
-    if model.encoder_decoder:  # the bias of each score
+    if model.family.biased_scores:
         inside += 2 * model.heads * config.data.seq_len
     block = outside / (layout.tp if layout.sequence_parallel else 1) + inside / layout.tp
     kept = model.hidden if config.train.recompute is True else block

@@ -1,6 +1,9 @@
-"""The keys that depend on what the data holds: how it is packed, and the length of a sample.
+"""The keys that depend on what the data holds. `prepare_job` settles them in this order:
 
-Converting a length in epochs or tokens per parameter to one in samples or tokens.
+split_of_own_data   `data.split`, when a run is evaluated on a copy of its own data
+with_framing        `data.packing`, and a `data.seq_len` that whole records fit into
+with_known_length   a length in epochs or tokens per parameter, as samples or tokens
+check_datasets      what shows only once the length is known
 """
 
 import logging
@@ -23,9 +26,49 @@ from runner.data.indexed import read_meta
 from runner.data.iterators import sample_counts
 from runner.data.preprocessing.corpus import Corpus, begin_token_of, check_named_fields
 from runner.errors import InputError
+from runner.train.objectives import sample_format_of
 from runner.weights.sources.lockstep import LockstepCheckpoint
 
 log = logging.getLogger(__name__)
+
+MAX_FITTED = 8192  # tokens in a sample, for a new model whose positions are not given
+
+
+def split_of_own_data(
+    request: Request, corpus: Corpus, origin: LockstepCheckpoint | None
+) -> dict[str, Any]:
+    """For an evaluation of the run's own data in another place: the keys of its held-out part."""
+    if origin is None or not request.config.purpose.needs_weights or request.is_set("data.split"):
+        return {}
+    saved = origin.peek().manifest
+    if saved.data != corpus.fingerprint or "data.split" not in saved.config:
+        return {}
+    defaults = keys.values(Config())
+    own = {key: saved.config[key] for key in ("data.split", "data.weights")}
+    own |= {key: defaults[key] for key in ("data.score_tail", "eval.batches")}
+    return {key: value for key, value in own.items() if not request.is_given(key)}
+
+
+def with_framing(request: Request, corpus: Corpus, origin: LockstepCheckpoint | None) -> Request:
+    """Fill in `data.packing`, and see to it that whole records fit into a sample."""
+    check_named_fields(request.config.data, request.is_singled_out)
+    sample_format_of(request.config).check_corpus(corpus)
+    _refuse_held_out_prompts_in_windows(request, corpus, origin)
+    request = request.replace({"data.packing": _packing(request, corpus, origin)})
+    config = request.config
+    if problems := list(_keys_without_effect(request, corpus)):
+        raise InputError.listing(problems)
+    if config.data.packing != "records":
+        return request
+    if len(seq_lens(config)) > 1:
+        return request  # `build_datasets` refuses this
+    if origin is not None and _reads_as_saved(request, corpus, origin):
+        return request
+    if not request.is_given("data.seq_len") and not (origin and origin.whole_state):
+        request = _with_fitted_length(request, corpus)
+    if not request.is_given("data.long_records") and config.data.long_records == "truncate":
+        _refuse_large_losses(request, corpus)
+    return request
 
 
 def with_known_length(config: Config, corpus: Corpus) -> Config:
@@ -66,66 +109,6 @@ def check_datasets(config: Config, corpus: Corpus) -> None:
             )
 
 
-def _epoch_size(config: Config, corpus: Corpus) -> int:
-    def in_a_run_of(steps: int) -> int:
-        return _datasets(_lasting(config, "train.steps", steps), corpus).epoch_size
-
-    size = in_a_run_of(1)
-    if config.data.provider is not None and in_a_run_of(2) != size:
-        raise InputError(
-            f"data.provider={config.data.provider} makes as many samples as the run asks for, so "
-            "it has no epochs; use train.steps or train.samples"
-        )
-    return size
-
-
-def _lasting(config: Config, key: str, length: int) -> Config:
-    return keys.replace(config, dict.fromkeys(LENGTHS) | {key: length})
-
-
-def _datasets(config: Config, corpus: Corpus) -> Datasets:
-    return build_datasets(config, corpus, sample_counts(config, Progress()))
-
-
-MAX_FITTED = 8192  # tokens in a sample, for a new model whose positions are not given
-
-
-def with_framing(request: Request, corpus: Corpus, origin: LockstepCheckpoint | None) -> Request:
-    """Fill in `data.packing`, and see to it that whole records fit into a sample."""
-    check_named_fields(request.config.data, request.is_singled_out)
-    _refuse_held_out_prompts_in_windows(request, corpus, origin)
-    request = request.replace({"data.packing": _packing(request, corpus, origin)})
-    config = request.config
-    if problems := list(_keys_without_effect(request, corpus)):
-        raise InputError.listing(problems)
-    if config.data.packing != "records":
-        return request
-    if config.model.encoder_decoder or len(seq_lens(config)) > 1:
-        return request  # `build_datasets` refuses these
-    if origin is not None and _reads_as_saved(request, corpus, origin):
-        return request
-    if not request.is_given("data.seq_len") and not (origin and origin.whole_state):
-        request = _with_fitted_length(request, corpus)
-    if not request.is_given("data.long_records") and config.data.long_records == "truncate":
-        _refuse_large_losses(request, corpus)
-    return request
-
-
-def split_of_own_data(
-    request: Request, corpus: Corpus, origin: LockstepCheckpoint | None
-) -> dict[str, Any]:
-    """For an evaluation of the run's own data in another place: the keys of its held-out part."""
-    if origin is None or not request.config.purpose.needs_weights or request.is_set("data.split"):
-        return {}
-    saved = origin.peek().manifest
-    if saved.data != corpus.fingerprint or "data.split" not in saved.config:
-        return {}
-    defaults = keys.values(Config())
-    own = {key: saved.config[key] for key in ("data.split", "data.weights")}
-    own |= {key: defaults[key] for key in ("data.score_tail", "eval.batches")}
-    return {key: value for key, value in own.items() if not request.is_given(key)}
-
-
 def _packing(request: Request, corpus: Corpus, origin: LockstepCheckpoint | None) -> str:
     """A run on plain text passes on `stream`, which was never a choice to cut prompts off."""
     if origin is not None and corpus.has_prompts and not request.is_given("data.packing"):
@@ -139,7 +122,7 @@ def _refuse_held_out_prompts_in_windows(
     request: Request, corpus: Corpus, origin: LockstepCheckpoint | None
 ) -> None:
     """A run has one packing, and that of plain text would cut completions from their prompts."""
-    if request.is_given("data.packing") or request.config.model.encoder_decoder:
+    if request.is_given("data.packing"):
         return
     if corpus.has_prompts or request.config.data.packing == "records":
         return
@@ -221,3 +204,28 @@ def _refuse_large_losses(request: Request, corpus: Corpus) -> None:
                 f"{name}: {records.losses()}. {fix}; or accept the loss with "
                 "data.long_records=truncate or drop; or cut across records with data.packing=stream"
             )
+
+
+def _epoch_size(config: Config, corpus: Corpus) -> int:
+    def in_a_run_of(steps: int) -> int:
+        return _datasets(_lasting(config, "train.steps", steps), corpus).epoch_size
+
+    size = in_a_run_of(1)
+    if config.data.provider is not None and in_a_run_of(2) != size:
+        raise InputError(
+            f"data.provider={config.data.provider} makes as many samples as the run asks for, so "
+            "it has no epochs; use train.steps or train.samples"
+        )
+    return size
+
+
+def _lasting(config: Config, key: str, length: int) -> Config:
+    return keys.replace(config, dict.fromkeys(LENGTHS) | {key: length})
+
+
+def _datasets(config: Config, corpus: Corpus) -> Datasets:
+    counts = sample_counts(config, Progress())
+    datasets = build_datasets(config, corpus, counts, format=sample_format_of(config))
+    if config.data.provider and datasets.train is None and not config.purpose.needs_weights:
+        raise InputError(f"data.provider={config.data.provider} gave no training samples")
+    return datasets

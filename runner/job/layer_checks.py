@@ -37,7 +37,7 @@ from runner.nn.context import select_tokens
 from runner.pipeline.model import Model
 from runner.pipeline.objective import LastLayer, Objective
 from runner.pipeline.stage import Activations
-from runner.train.objectives.base import objective_of
+from runner.train.objectives import objective_of
 from runner.transforms import all_transforms
 
 TOLERANCE = 1e-3  # relative to the largest value

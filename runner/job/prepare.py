@@ -139,14 +139,14 @@ def _vocab_size(config: Config, tokenizer: "Tokenizer", came_with_weights: bool)
     A model's own tokenizer may have ids beyond the embedding, such as a pad token that was added
     later. Those are refused only where they occur, in data or in a prompt.
     """
-    from runner.data.span_corruption import ids_needed, sentinels
+    from runner.train.objectives import sample_format_of
 
-    size, needed = config.model.vocab_size, ids_needed(config.model, tokenizer)
+    special = sample_format_of(config).special_ids(tokenizer)
+    size, needed = config.model.vocab_size, max([tokenizer.vocab_size - 1, *special]) + 1
     if size is None or size >= needed:
         return size or needed
     if came_with_weights:
-        always_used = [tokenizer.eod, *tokenizer.encode("", special=True)]
-        always_used += sentinels(tokenizer) if config.model.encoder_decoder else []
+        always_used = [tokenizer.eod, *tokenizer.encode("", special=True), *special]
         if max(always_used) < size:
             return size
         fix = f"the model has no embedding for its special token {max(always_used)}"
@@ -174,11 +174,14 @@ def _tokenizer_of_weights(config: Config) -> "tuple[Tokenizer | None, Generation
 
 
 def _build_on_meta(config: Config) -> None:
-    """Build the model on the meta device, to catch errors in it before the ranks start."""
+    """Build the model and objective on the meta device, to catch errors before the ranks start."""
     from runner.assembly import get_model
     from runner.distributed.mesh import Mesh
     from runner.job.own_keys import idle_keys
+    from runner.train.objectives import objective_of
 
-    get_model(config, Mesh(config.parallel, device="meta"), wrap_with_ddp=False)
+    mesh = Mesh(config.parallel, device="meta")
+    get_model(config, mesh, wrap_with_ddp=False)
+    objective_of(config, mesh)
     if problems := list(idle_keys(config)):
         raise InputError.listing(problems)

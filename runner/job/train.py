@@ -73,7 +73,7 @@ def _train(job: Job, mesh: Mesh, choices: Mapping[str, ChoiceSet]) -> None:
     if mesh.rank == 0:
         write_config(config)
     show_layout(config, run.model)
-    describe_data(config, job.data, trainer.progress, data.mixtures)
+    describe_data(config, job.data, trainer.progress, data.mixtures, data.format)
     data.start(trainer.progress, mesh)
     manifest = _manifest(job, run, choices)
     callbacks.append(Checkpointing(states, manifest, job.tokenizer, outcome, recording.sync))

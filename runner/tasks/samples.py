@@ -57,7 +57,7 @@ def main(request: Request) -> None:
     numbers = sample_numbers(positions, config.data.skip)
     counts = sample_counts(config, Progress())
     counts = counts._replace(train=max(counts.train, numbers[-1] + 1))
-    dataset = build_datasets(config, job.data, counts, data.mixtures).train
+    dataset = build_datasets(config, job.data, counts, data.mixtures, data.format).train
     assert dataset is not None
     as_text = _records_as_text if config.data.packing == "records" else _as_text
     for number in numbers:

@@ -9,6 +9,7 @@ from runner.data.blending import Mixture, plan_mixtures
 from runner.data.iterators import HeldOut, Share, build_train_valid_test_data_iterators
 from runner.data.preprocessing.corpus import Corpus
 from runner.distributed.mesh import Mesh
+from runner.train.objectives import sample_format_of
 from runner.train.state import Snapshot, Stateful, saved_progress
 
 
@@ -17,7 +18,7 @@ class TrainingData(Stateful):
     applied so far, and the number of validation samples read."""
 
     def __init__(self, config: Config, corpus: Corpus) -> None:
-        self.config, self.corpus = config, corpus
+        self.config, self.corpus, self.format = config, corpus, sample_format_of(config)
         self.mixtures = plan_mixtures(config, corpus, Progress())
         self._valid_samples = 0
 
@@ -25,7 +26,13 @@ class TrainingData(Stateful):
         """Create `train`, `valid` and `test`, with this rank's share of what follows `progress`."""
         share = Share(mesh.dp.rank, mesh.dp.size)
         self.train, valid, self.test = build_train_valid_test_data_iterators(
-            self.config, self.corpus, progress, share, self.mixtures, self._valid_samples
+            self.config,
+            self.corpus,
+            progress,
+            share,
+            self.mixtures,
+            self._valid_samples,
+            self.format,
         )
         self.valid = self._counted(valid)
 

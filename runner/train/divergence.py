@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from torch import Tensor, nn
 
 from runner.checkpoint.tensors import has_overflowed, overflow_message
-from runner.data.iterators import Samples
+from runner.data.sample import Samples
 from runner.pipeline.model import Model
 from runner.train.trainer import Trainer
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, SupportsFloat
 
-from runner.data.iterators import Samples
+from runner.data.sample import Samples
 from runner.distributed.spans import span
 from runner.errors import DivergedError, InputError
 from runner.pipeline.model import check_gradient_copies

@@ -12,7 +12,7 @@ from runner.config import batches
 from runner.config.batches import Progress
 from runner.config.schema import Config
 from runner.config.timeline import Timeline
-from runner.data.iterators import Samples
+from runner.data.sample import Samples
 from runner.distributed.spans import span
 from runner.exact.checksum import Checksum
 from runner.nn.layer import AfterStep
@@ -21,8 +21,8 @@ from runner.pipeline.pipeline import Pipeline
 from runner.train.clipping import ExactGradientNorm, GradientNorm, clip_grad_norm
 from runner.train.ema import Ema
 from runner.train.lr_schedule import LrSchedule
-from runner.train.microbatches import micro_batches
-from runner.train.objectives.base import objective_of
+from runner.train.objectives import objective_of
+from runner.train.objectives.base import TrainingObjective
 from runner.train.optimizer import Optimizer
 from runner.train.skipping import LossScaler, SpikeDetector
 from runner.train.state import ModelWeights, Snapshot, Stateful, saved_progress
@@ -56,11 +56,14 @@ class StepStats:
 class Trainer(Stateful):
     """Runs training steps. Create it after loading the weights, as the EMA starts from them."""
 
-    def __init__(self, config: Config, model: Model) -> None:
+    def __init__(
+        self, config: Config, model: Model, objective: TrainingObjective | None = None
+    ) -> None:
         self.config, self.model, self.mesh = config, model, model.mesh
         if config.train.compile is True:
             model.compile_blocks()
-        self.pipeline, self.objective = Pipeline(model), objective_of(config, model.mesh)
+        self.pipeline = Pipeline(model)
+        self.objective = objective or objective_of(config, model.mesh)
         self.micro_batch = batches.micro_batch(config)  # of the first phase, and of validation
         self.timeline, self.progress = Timeline(config), Progress()
         self.optimizer = Optimizer(model, config.optim, exact=config.train.exact)
@@ -108,12 +111,13 @@ class Trainer(Stateful):
         divisor = 2 ** math.ceil(math.log2(objective.capacity(samples) * mesh.dp.size))
         loss_scale = self.scaler.scale / divisor
         model.data_parallel.zero_gradients(self.scaler.scale)
-        inputs = micro_batches(samples, self.current_micro_batch, mesh.device)
+        inputs = objective.micro_batches(samples, self.current_micro_batch)
         output = self.pipeline.run(inputs, objective, loss_scale)
         with span("finish_gradients", "communication"):
             model.finish_gradients()
 
-        terms: dict[str, list[Tensor]] = {name: [] for name in model.statistics}
+        statistics = [*model.statistics, *objective.statistics]
+        terms: dict[str, list[Tensor]] = {name: [] for name in statistics}
         records = self.after_step.take_counts(output.records)
         for name, total in records if mesh.tp.rank == 0 else ():
             terms[name].append(total)
@@ -135,7 +139,7 @@ class Trainer(Stateful):
             loss=sums["loss"] / valid,
             norm=norm * unscale,
             unscale=unscale,
-            statistics={name: sums[name] / valid for name in model.statistics},
+            statistics={name: sums[name] / valid for name in statistics},
             by_rank={name: table[name].tolist() for name in shared},
         )
 

@@ -32,7 +32,7 @@ from runner.kernels.attention import attend
 from runner.pipeline.pipeline import Pipeline
 from runner.tools.plan.estimate import estimates
 from runner.tools.plan.state import OptimizerUsage
-from runner.train.choice_scoring import log_likelihoods
+from runner.train.objectives.multiple_choice import log_likelihoods
 from runner.train.optimizer import build_optimizer
 from runner.train.trainer import Trainer
 from tests.null_gpu.recording import recording

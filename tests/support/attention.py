@@ -11,7 +11,7 @@ from runner.kernels.document_attention import attend_within_documents
 from runner.kernels.host import new_handle
 from runner.kernels.precision import DTYPES
 from runner.nn.dropout import generator_of
-from runner.train.microbatches import micro_batches
+from runner.train.objectives.base import micro_batches
 from runner.train.trainer import Trainer
 from tests.support import pieces
 

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from runner.assembly import get_model
 from runner.data.iterators import collate
-from runner.data.span_corruption import with_span_corruption
+from runner.data.sample_format import text_format
 from runner.distributed import mesh as mesh_module
 from runner.kernels.matmul import compute_weight
 from runner.nn import head
@@ -101,7 +101,7 @@ def some_samples(config, count):
     more = {"documents": np.arange(length) // 5} if config.data.isolate_documents else {}
     texts = np.random.default_rng(0).integers(256, size=(count, length + 1))
     windows = [{"tokens": text[:-1], "labels": text[1:], **more} for text in texts]
-    return collate(with_span_corruption(windows, config, byte_tokenizer()), range(count))
+    return collate(text_format(config).from_text(windows, byte_tokenizer()), range(count))
 
 
 def observe_step(mesh, config):

@@ -15,7 +15,7 @@ from runner.assembly import get_model
 from runner.data.choices import prepare_choices, read_questions
 from runner.pipeline.pipeline import Pipeline
 from runner.tokenizers.tokenizer import byte_tokenizer
-from runner.train.choice_scoring import log_likelihoods
+from runner.train.objectives.multiple_choice import log_likelihoods
 from tests.support import on_ranks, refusal, tiny, tiny_config
 from tests.support.corpora import questions, write_records
 from tests.support.theirs import save_random

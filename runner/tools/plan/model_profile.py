@@ -16,18 +16,19 @@ from runner.assembly import get_model
 from runner.config.parallel import ParallelConfig
 from runner.config.schema import Config
 from runner.data.datasets import SampleCounts, provided_datasets
-from runner.data.iterators import Samples, collate
-from runner.data.span_corruption import with_span_corruption
+from runner.data.iterators import collate
+from runner.data.sample import Samples
 from runner.distributed.buckets import BucketParam, members_of
 from runner.distributed.mesh import Mesh
 from runner.distributed.placement import placement_of
+from runner.errors import InputError
 from runner.nn.batch import Batch
 from runner.nn.context import split_sequences
 from runner.nn.layer import cost_of, weight_count
 from runner.pipeline.stage import Stage
 from runner.tokenizers.tokenizer import Tokenizer
 from runner.tools.plan.tracing import CountingGroup, Tensors, Usage, ring_share, trace
-from runner.train.objectives.base import objective_of
+from runner.train.objectives import objective_of, sample_format_of
 
 Numbers = NDArray[np.float64]
 Cuts = tuple[int, ...]  # the number of each stage's first layer, and then the count of layers
@@ -173,10 +174,9 @@ class ModelProfile:
 
 def _blank_sample(config: Config, tokenizer: Tokenizer) -> Samples:
     """A batch of one, with the fields and shapes of the real ones."""
-    if config.model.objective is not None:  # only the user's data set knows them
-        train = next(provided_datasets(config, tokenizer, SampleCounts(1, 1, 1)))
-        assert train is not None
-        return collate(train, [0])
-    names = ["tokens", "labels", *(["documents"] if config.data.isolates else [])]
-    window = {name: np.zeros(config.data.seq_len, np.int64) for name in names}
-    return collate(with_span_corruption([window], config, tokenizer), [0])
+    format = sample_format_of(config)
+    if (sample := format.example(tokenizer)) is not None:
+        return collate([sample], [0])
+    if (train := next(provided_datasets(config, tokenizer, SampleCounts(1, 1, 1), format))) is None:
+        raise InputError(f"data.provider={config.data.provider} gave no training samples")
+    return collate(train, [0])

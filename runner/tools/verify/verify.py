@@ -17,7 +17,7 @@ from runner.config import batches, keys
 from runner.config.parallel import ParallelConfig
 from runner.config.schema import Config
 from runner.config.timeline import phase_configs
-from runner.data.iterators import Samples
+from runner.data.sample import Samples
 from runner.distributed.mesh import Mesh
 from runner.errors import DivergedError
 from runner.job.build import start_trainer

@@ -1,9 +1,4 @@
-"""Samples from a model that is being trained.
-
-Evaluating the held-out sets during training.
-
-`eval.choices` during training.
-"""
+"""What runs every `eval.every` steps: validation, multiple choice and sampling."""
 
 import functools
 import logging
@@ -20,11 +15,11 @@ from runner.inference.options import Options, model_defaults
 from runner.inference.ranks import complete_prompts
 from runner.pipeline.model import Model
 from runner.tokenizers.tokenizer import Tokenizer
-from runner.train.choice_scoring import choice_accuracies
 from runner.train.data import TrainingData
 from runner.train.divergence import explain_loss
 from runner.train.evaluate import evaluate
 from runner.train.loop import Callback, Order, Run
+from runner.train.objectives.multiple_choice import choice_accuracies
 
 log = logging.getLogger(__name__)
 
@@ -45,24 +40,26 @@ class Validation(Callback):
             return
         trainer, sets = run.trainer, next(self.data.valid)
         with span("validation"), untimed():
-            self._log_losses(run, sets, "loss")
+            self._log_losses(run, sets)
             if trainer.ema is not None:
                 with trainer.ema.swapped_in():
-                    self._log_losses(run, sets, "ema_loss")
+                    self._log_losses(run, sets, "ema_")
             if run.step == run.last_step and self.data.test is not None:
-                self._log_losses(run, {"test": self.data.test}, "loss")
+                self._log_losses(run, {"test": self.data.test})
 
-    def _log_losses(self, run: Run, sets: Mapping[str, HeldOut], name: str) -> None:
+    def _log_losses(self, run: Run, sets: Mapping[str, HeldOut], weights: str = "") -> None:
         trainer = run.trainer
         for prefix, samples in sets.items():
-            metric = f"{prefix}/{name}"
+            metric = f"{prefix}/{weights}loss"
             forward = functools.partial(
                 evaluate, trainer.pipeline, samples, trainer.micro_batch, trainer.objective
             )
             if not (found := forward())["tokens"]:
                 log.warning("there is no %s: none of its samples has a labelled token", metric)
                 continue
-            run.log(metric, found["loss"])
+            for name in ("loss", *trainer.objective.statistics):
+                name = name.removeprefix("train/")
+                run.log(f"{prefix}/{weights}{name}", found[name])
             if run.step == run.last_step and not (math.isfinite(found["loss"]) or self.not_finite):
                 cause = explain_loss(run.model, forward)
                 self.not_finite = f"the final {metric} is {found['loss']}: {cause}"

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 
 from runner.checkpoint.manifest import DIVERGED, FAILED
-from runner.data.iterators import Samples
+from runner.data.sample import Samples
 from runner.errors import DivergedError
 from runner.train.callbacks.evaluation import Validation
 from runner.train.divergence import explain_loss, explain_step, overflowed_weight

@@ -1,4 +1,7 @@
-"""The log-likelihood of each continuation of a multiple-choice set, on any layout."""
+"""`eval.choices`: the log-likelihood of each continuation of a multiple-choice set, on any layout.
+
+Continuations of similar length share a micro-batch, which is padded only to the longest of them.
+"""
 
 import itertools
 import math
@@ -12,14 +15,23 @@ from torch import Tensor
 from runner.config import batches
 from runner.config.schema import Config
 from runner.data.choices import ChoiceSet, Continuation
-from runner.data.iterators import Samples
+from runner.data.sample import Samples
 from runner.nn.batch import IGNORE, Batch
 from runner.pipeline.objective import LastLayer, Objective
 from runner.pipeline.pipeline import Pipeline
-from runner.train.microbatches import micro_batches
+from runner.train.objectives.base import micro_batches
 
 LENGTH_MULTIPLE = 8  # fewer different shapes, for the kernels' caches and the pipeline's headers
 MICRO_BATCHES_AT_A_TIME = 64
+
+
+class RowLikelihoods(Objective):
+    """The log-likelihood of each row's labelled tokens, [batch]."""
+
+    varying_shapes = True
+
+    def compute(self, head: LastLayer, batch: Batch) -> Tensor:
+        return head.log_probs(batch).sum(1)
 
 
 def choice_accuracies(
@@ -39,23 +51,23 @@ def log_likelihoods(
     """All ranks call it, and get the same. `continuations` are sorted, the longest first."""
     mesh, shares = pipeline.model.mesh, _shares(continuations, config, pipeline.model.mesh.dp.rank)
     rows: list[int] = []
-    losses: list[Tensor] = []
+    likelihoods: list[Tensor] = []
     while some := list(itertools.islice(shares, MICRO_BATCHES_AT_A_TIME)):
         ids = [samples["sample_ids"] for samples in some]
         split = (micro_batches(s, len(s["sample_ids"]), mesh.device) for s in some)
-        losses += pipeline.run(list(itertools.chain(*split)), _RowLikelihoods()).results
+        likelihoods += pipeline.run(list(itertools.chain(*split)), RowLikelihoods()).results
         rows += np.concatenate(ids).tolist()
     scores = torch.zeros(len(continuations) + 1, dtype=torch.float64)  # the last is the padding's
     if mesh.is_loss_rank:
-        scores[rows] = torch.cat(losses).cpu().double()
+        scores[rows] = torch.cat(likelihoods).cpu().double()
     return mesh.host.all_reduce_(scores)[:-1].numpy()
 
 
 def _shares(continuations: Sequence[Continuation], config: Config, rank: int) -> Iterator[Samples]:
     """A dp rank's micro-batches, each with about as many tokens as one of training.
 
-    They are formed before they are dealt out, so under `train.exact` they are the same on any
-    layout. All ranks get equally many, as the collectives of FSDP and experts need.
+    They are formed before they are dealt out, so they don't depend on dp. All ranks get equally
+    many, as the collectives of FSDP and experts need.
     """
     parallel, start, count = config.parallel, 0, len(continuations)
     budget = batches.micro_batch(config) * config.data.seq_len
@@ -81,10 +93,3 @@ def _padded(continuations: Sequence[Continuation], rows: range, length: int, lim
     if length > limit:  # the padding lies beyond the model's last position
         samples["positions"] = np.tile(np.minimum(np.arange(length), limit - 1), (len(rows), 1))
     return samples
-
-
-class _RowLikelihoods(Objective):
-    varying_shapes = True
-
-    def compute(self, head: LastLayer, batch: Batch) -> Tensor:
-        return head.log_probs(batch).sum(1)

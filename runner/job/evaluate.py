@@ -1,0 +1,93 @@
+"""What each rank does in `task=eval`."""
+
+import functools
+import logging
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from runner.config.batches import Progress, micro_batch
+from runner.data.choices import ChoiceSet, prepare_choices
+from runner.data.datasets import build_datasets
+from runner.data.iterators import HeldOut, Share, held_out, sample_counts
+from runner.distributed.mesh import Mesh
+from runner.errors import DivergedError, InputError
+from runner.job.build import start_model
+from runner.job.layer_checks import HeadCheck
+from runner.job.prepare import Job
+from runner.pipeline.pipeline import Pipeline
+from runner.train.divergence import explain_loss, overflowed_weight
+from runner.train.evaluate import evaluate
+from runner.train.objectives import objective_of, sample_format_of
+from runner.train.objectives.multiple_choice import choice_accuracies
+
+log = logging.getLogger(__name__)
+
+OF_CROSS_ENTROPY = ("perplexity", "bits_per_byte")
+
+
+class Scores(NamedTuple):
+    sets: dict[str, dict[str, float]]  # by the prefix of their metrics, `eval.split` first
+    accuracies: dict[str, float]  # by their names in metrics.jsonl
+
+
+def score(job: Job) -> Scores:
+    """Read the data, whose faults should show before the ranks start, and then run them."""
+    _held_out_sets(job, Share())
+    return job.run(functools.partial(_score_on_rank, prepare_choices(job.config, job.tokenizer)))
+
+
+def _score_on_rank(choices: Mapping[str, ChoiceSet], job: Job, mesh: Mesh) -> Scores:
+    pipeline = Pipeline(start_model(job, mesh))
+    losses = _losses(job, pipeline)
+    if cause := overflowed_weight(pipeline.model):  # a norm layer may hide it from the loss
+        raise DivergedError(f"these weights have diverged: {cause}; use an earlier checkpoint")
+    return Scores(losses, choice_accuracies(pipeline, choices, job.config))
+
+
+def _losses(job: Job, pipeline: Pipeline) -> dict[str, dict[str, float]]:
+    config, mesh = job.config, pipeline.model.mesh
+    objective = objective_of(config, mesh, job.tokenizer)
+    head, scores = HeadCheck(pipeline.model, config.model), {}
+    for name, batches in _held_out_sets(job, Share(mesh.dp.rank, mesh.dp.size)).items():
+        forward = functools.partial(evaluate, pipeline, batches, micro_batch(config), objective)
+        scores[name] = forward()
+        if not scores[name]["tokens"]:
+            raise InputError(
+                f"no scored token of the {name} set has a label, so it has no loss. Prompts have "
+                f"no labels, and may fill every sample of data.seq_len={config.data.seq_len}; "
+                "raise that, set eval.batches=null, or check the data's completions"
+            )
+        if not math.isfinite(loss := scores[name]["loss"]):
+            raise DivergedError(
+                f"the {name} loss is {loss}: {explain_loss(pipeline.model, forward)}; use an "
+                "earlier checkpoint" + (", or precision=bf16" * (config.precision.name == "fp16"))
+            )
+    if head.is_cross_entropy():
+        return scores
+    log.info("the model's loss is not a cross-entropy, so it has no perplexity or bits per byte")
+    return {
+        name: {key: value for key, value in score.items() if key not in OF_CROSS_ENTROPY}
+        for name, score in scores.items()
+    }
+
+
+def _held_out_sets(job: Job, share: Share) -> dict[str, HeldOut]:
+    config, counts = job.config, sample_counts(job.config, Progress())
+    datasets = build_datasets(config, job.data, counts, format=sample_format_of(config))
+    chosen = {
+        str(config.eval.split): datasets.valid if config.eval.split == "valid" else datasets.test
+    }
+    chosen |= {f"valid/{name}": dataset for name, dataset in datasets.named.items()}
+    found = {
+        name: held_out(config, dataset, datasets.format, share)
+        for name, dataset in chosen.items()
+        if dataset
+    }
+    if found or config.eval.choices:
+        return found
+    raise InputError(
+        f"data.split={list(config.data.split)} leaves no {config.eval.split} sample of "
+        f"data.seq_len={config.data.seq_len}; "
+        "data.split=[0,1,0] with eval.batches=null scores all of the data"
+    )
