@@ -6,6 +6,10 @@ import signal
 import sys
 import traceback
 from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 # A full disk, a quota, a limit on the size of a file, and a disk that has turned read-only.
 CANT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
@@ -62,6 +66,12 @@ class SignalledError(CommandError):
 
     def __str__(self) -> str:
         return f"stopped by {self.signal.name}"
+
+
+def first_invalid(error: "ValidationError", depth: int | None = None) -> tuple[str, Any, str]:
+    """The first bad field's dotted name (up to `depth` parts), its value, and the reason."""
+    detail = error.errors()[0]
+    return ".".join(map(str, detail["loc"][:depth])), detail["input"], detail["msg"]
 
 
 @contextlib.contextmanager

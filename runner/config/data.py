@@ -13,6 +13,10 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from runner.config.inheritance import (
+    INHERIT,
+    Inherits,
+)
 from runner.config.references import reference_problems
 from runner.config.section import (
     CODE,
@@ -130,7 +134,10 @@ class DataConfig(Section):
         "Parts to remove from every conversation. Otherwise, a part that the chat template has no "
         "place for is refused",
     )
-    tokenizer: PathText = key("byte", "byte, char, or a Hugging Face id or folder", LITERAL)
+    # Two names may stand for one tokenizer, so the weights' source compares the ids instead.
+    tokenizer: PathText = key(
+        "byte", "byte, char, or a Hugging Face id or folder", LITERAL, Inherits(INHERIT)
+    )
     seq_len: Count = key(
         128, "Tokens in a sample. If it is not given, it grows until whole records fit"
     )

@@ -5,6 +5,16 @@ from typing import Any, Literal
 
 from pydantic import SerializerFunctionWrapHandler, model_serializer
 
+from runner.config.inheritance import (
+    FREE,
+    INHERIT,
+    MATCH,
+    UNLESS_FINE_TUNING,
+    Comparison,
+    Implies,
+    Inherits,
+    Values,
+)
 from runner.config.section import (
     COMMAND,
     LITERAL,
@@ -26,25 +36,65 @@ ADAPTS = Needs("model.lora.rank above 0", lambda c: c.model.lora.rank)
 ADAPTER_KEYS = ("model.lora.rank", "model.lora.alpha", "model.lora.targets")
 
 
+def _has_adapters(comparison: Comparison) -> bool:
+    return bool(comparison.saved.get("model.lora.rank"))
+
+
+def _expression_of_base(comparison: Comparison, values: Values) -> Values:
+    """If the base's path came from the environment, its expression follows the adapters."""
+    saved = comparison.saved.get("from_environment", {})
+    base = saved.get("model.lora.base") or saved.get("model.pretrained")
+    if not (base and _has_adapters(comparison)):
+        return {}
+    return {"from_environment": values["from_environment"] | {"model.lora.base": base}}
+
+
+FIXED_BY_ADAPTERS = Inherits(
+    MATCH,
+    _has_adapters,
+    "{asked}, but the adapters in {stored} have {saved}; {fix}. To start from them with other "
+    "adapters or none, merge them with task=export",
+)
+# The stored optimizer state is of other weights than new adapters.
+NOT_ADDED_MIDWAY = Inherits(
+    (MATCH, MATCH, FREE, FREE, INHERIT),
+    conflict="{asked}, but {stored} was trained without adapters; to add some, start a new "
+    "run_dir with checkpoint.load",
+)
+# For `model.pretrained`. The moved base is recognized by its fingerprint.
+UNLESS_BASE_MOVED = Inherits(FREE, lambda c: _has_adapters(c) and c.asked["model.lora.base"])
+
+
 class LoraConfig(Section):
-    rank: Index = key(0, "The rank of the adapters; 0 is off", TRAINING)
-    alpha: Positive = key(16.0, "An adapter's output is scaled by alpha / rank", TRAINING, ADAPTS)
+    rank: Index = key(
+        0, "The rank of the adapters; 0 is off", TRAINING, FIXED_BY_ADAPTERS, NOT_ADDED_MIDWAY
+    )
+    alpha: Positive = key(
+        16.0, "An adapter's output is scaled by alpha / rank", TRAINING, ADAPTS, FIXED_BY_ADAPTERS
+    )
     targets: list[str] = key(
         ["*"],
         "Globs over module names, such as *.query. The parallel linear layers that match get "
         "adapters",
         TRAINING,
         ADAPTS,
+        FIXED_BY_ADAPTERS,
     )
+    # Fine-tuning adds the new data's tokens to the stored ones itself.
     tokens: Literal["auto"] | list[Index] = key(
         "auto",
         "The ids whose rows in the embedding and the head are trained too. On conversations, auto "
         "is the chat template's special tokens",
         TRAINING,
         ADAPTS,
+        Inherits(UNLESS_FINE_TUNING, _has_adapters),
     )
     dropout: Fraction = key(
-        0.0, "Dropout on each adapter's input, with the same masks on any layout", TRAINING, ADAPTS
+        0.0,
+        "Dropout on each adapter's input, with the same masks on any layout",
+        TRAINING,
+        ADAPTS,
+        Inherits(INHERIT, _has_adapters),
     )
     adapter: PathText | None = key(
         None,
@@ -60,6 +110,7 @@ class LoraConfig(Section):
         LITERAL,
         COMMAND,
         ADAPTS,
+        Implies(_expression_of_base),
     )
 
     @property

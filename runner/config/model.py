@@ -9,7 +9,16 @@ from pydantic import Field
 
 from runner.config.declarations import declarations
 from runner.config.family import Family, family_named
-from runner.config.lora import LoraConfig
+from runner.config.inheritance import (
+    DERIVED,
+    INHERIT,
+    UNLESS_FINE_TUNING,
+    Comparison,
+    Implies,
+    Inherits,
+    Values,
+)
+from runner.config.lora import UNLESS_BASE_MOVED, LoraConfig
 from runner.config.section import (
     ARCHITECTURE,
     CODE,
@@ -46,7 +55,7 @@ class MoeConfig(Section):
     )
     shared_experts: Index = key(0, "Further experts that every token passes through", ROUTED)
     ffn_hidden: Count | None = key(
-        None, "The width of one expert. By default model.ffn_hidden", ROUTED
+        None, "The width of one expert. By default model.ffn_hidden", ROUTED, DERIVED
     )
     dense_layers: Index | list[Index] = key(
         0, "How many of the first layers keep a plain MLP, or a list of their indices", ROUTED
@@ -57,8 +66,9 @@ class MoeConfig(Section):
         "DeepSeek-V3, or both",
         ROUTED,
     )
+    # An export writes it into the model's own config, from which it is imported again.
     balance_weight: NonNegative = key(
-        0.01, "The weight of the load-balancing loss", TRAINING, BY_LOSS, ROUTED
+        0.01, "The weight of the load-balancing loss", TRAINING, BY_LOSS, ROUTED, Inherits(INHERIT)
     )
     bias_rate: NonNegative = key(
         0.001, "By how much each step moves an expert's bias", TRAINING, BY_BIAS, ROUTED, UNFROZEN
@@ -80,6 +90,17 @@ LLAMA_3 = Needs("model.rope.scaling=llama3", lambda c: c.model.rope.scaling == "
 YARN = Needs("model.rope.scaling=yarn", lambda c: c.model.rope.scaling == "yarn")
 NOT_LINEAR = Needs("model.rope.scaling=llama3 or yarn", lambda c: c.model.rope.scaling != "linear")
 WINDOWED = Needs("model.window", lambda c: c.model.window)
+# Trained weights can be given a longer context, by a command that names the method.
+STRETCHES = Inherits(INHERIT, lambda c: c.is_given("model.rope.scaling"))
+
+
+def _stretched_from(comparison: Comparison, values: Values) -> Values:
+    """A context that is stretched for the first time starts from the stored model's length."""
+    name, saved = "model.rope.original_positions", comparison.saved
+    is_first = saved.get("model.rope.factor") == 1 and values["model.rope.factor"] != 1
+    return (
+        {name: saved["model.max_positions"]} if is_first and not comparison.is_given(name) else {}
+    )
 
 
 class RopeConfig(Section):
@@ -91,39 +112,49 @@ class RopeConfig(Section):
         1.0, "The fraction of each head's features that is rotated"
     )
     factor: Positive = key(
-        1.0, "By how much the context is stretched; 1 is no scaling. Llama 3.1 has 8"
+        1.0, "By how much the context is stretched; 1 is no scaling. Llama 3.1 has 8", STRETCHES
     )
     scaling: Literal["llama3", "linear", "yarn"] = key(
-        "llama3", "How the context is stretched: llama3, linear or yarn", SCALED
+        "llama3", "How the context is stretched: llama3, linear or yarn", SCALED, STRETCHES
     )
-    original_positions: Count = key(8192, "The context length before scaling", NOT_LINEAR, SCALED)
+    original_positions: Count = key(
+        8192,
+        "The context length before scaling",
+        NOT_LINEAR,
+        SCALED,
+        STRETCHES,
+        Implies(_stretched_from),
+    )
     low_freq_factor: Positive = key(
         1.0,
         "Frequencies that rotate fewer times than this in the original context are fully scaled",
         LLAMA_3,
         SCALED,
+        STRETCHES,
     )
     high_freq_factor: Positive = key(
         4.0,
         "Frequencies that rotate more times than this in the original context are not scaled",
         LLAMA_3,
         SCALED,
+        STRETCHES,
     )
-    beta_slow: Positive = key(1.0, "YaRN's counterpart of low_freq_factor", YARN, SCALED)
-    beta_fast: Positive = key(32.0, "YaRN's counterpart of high_freq_factor", YARN, SCALED)
+    beta_slow: Positive = key(1.0, "YaRN's counterpart of low_freq_factor", YARN, SCALED, STRETCHES)
+    beta_fast: Positive = key(
+        32.0, "YaRN's counterpart of high_freq_factor", YARN, SCALED, STRETCHES
+    )
     attention_factor: Positive | None = key(
         None,
         "YaRN multiplies the rotated features by this. By default 1 + ln(factor) / 10",
         YARN,
         SCALED,
+        DERIVED,
+        STRETCHES,
     )
 
 
-# These say how the context is stretched, and so may be changed on trained weights.
 SCALING_KEYS = tuple(
-    f"model.rope.{name}"
-    for name in RopeConfig.model_fields
-    if name not in ("theta", "local_theta", "fraction")
+    key.name for key in declarations(RopeConfig, "model.rope.") if STRETCHES in key.facts
 )
 
 
@@ -145,6 +176,11 @@ class SpansConfig(Section):
     mean_length: Positive = key(3.0, "The mean length of a hidden span", FRAMING)
 
 
+def _has_no_learned_positions(comparison: Comparison) -> bool:
+    name = comparison.saved.get("model.name", comparison.asked["model.name"])
+    return not family_named(name).learns_positions
+
+
 class ModelConfig(Section):
     name: str = key(
         "gpt", "The family, set by model=NAME. With model.provider, a name of your choice"
@@ -154,10 +190,11 @@ class ModelConfig(Section):
         "A Hugging Face folder, id or ID@REVISION to start from. An id is recorded with its commit",
         LITERAL,
         SOURCE,
+        UNLESS_BASE_MOVED,
     )
     layers: Count = key(4, "Transformer blocks; for T5, the encoder's")
     decoder_layers: Count | None = key(
-        None, "T5's decoder blocks. By default model.layers", TWO_STACKS
+        None, "T5's decoder blocks. By default model.layers", TWO_STACKS, DERIVED
     )
     hidden: Count = key(128, "The width of the residual stream")
     heads: Count = key(4, "Attention heads")
@@ -165,15 +202,16 @@ class ModelConfig(Section):
         None,
         "Key-value heads. Fewer than model.heads gives grouped-query attention. If parallel.tp is "
         "a multiple of it, they are replicated",
+        DERIVED,
     )
-    head_size: Count | None = key(None, "Features in a head. By default hidden / heads")
+    head_size: Count | None = key(None, "Features in a head. By default hidden / heads", DERIVED)
     qk_norm: bool | Literal["projection"] = key(
         False,
         "An RMSNorm of queries and keys before RoPE: over each head or, with projection, over all "
         "heads together",
     )
     attention_scale: Positive | None = key(
-        None, "What the attention scores are multiplied by. By default 1 / sqrt(head_size)"
+        None, "What the attention scores are multiplied by. By default 1 / sqrt(head_size)", DERIVED
     )
     window: Count | None = key(
         None, "Sliding-window attention: a token sees itself and the window - 1 tokens before it"
@@ -188,14 +226,19 @@ class ModelConfig(Section):
         None,
         "The width of the MLP, or of one expert. By default 4 × hidden or, gated, 8/3 × hidden "
         "rounded up to a multiple of 64",
+        DERIVED,
     )
     vocab_size: Count | None = key(
-        None, "By default the tokenizer's. It may be larger, and needn't divide by parallel.tp"
+        None,
+        "By default the tokenizer's. It may be larger, and needn't divide by parallel.tp",
+        DERIVED,
     )
     max_positions: Count | None = key(
         None,
         "The longest sequence, in generation too. By default data.seq_len. Without learned "
         "positions it may be raised on trained weights",
+        DERIVED,
+        Inherits(INHERIT, _has_no_learned_positions),
     )
     activation: Literal["gelu", "gelu_tanh", "relu", "silu"] = key(
         "gelu", "gelu, gelu_tanh (GPT-2's own), relu or silu"
@@ -223,17 +266,20 @@ class ModelConfig(Section):
         "divide it by sqrt(2 × layers)",
         TRAINING,
     )
+    # An export writes both dropouts into the model's own config.
     dropout: Fraction = key(
         0.0,
         "Dropout after the embedding and on each residual branch. Its masks are the same on any "
         "layout",
         TRAINING,
+        Inherits(UNLESS_FINE_TUNING),
     )
     attention_dropout: Fraction = key(
         0.0,
         "Dropout of attention weights. The kernel draws its masks, so they depend on the layout "
         "and the micro-batch",
         TRAINING,
+        Inherits(UNLESS_FINE_TUNING),
     )
     rope: RopeConfig = key(RopeConfig(), "Rotary positions", ROTARY)
     relative: RelativeConfig = key(RelativeConfig(), "T5's relative position bias", TWO_STACKS)

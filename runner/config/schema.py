@@ -7,6 +7,10 @@ from pydantic import JsonValue
 from runner.config.checkpoint import CheckpointConfig, ExportConfig
 from runner.config.data import DataConfig, PrepareConfig, SamplesConfig
 from runner.config.generate import GenerateConfig, ServeConfig
+from runner.config.inheritance import (
+    UNLESS_FINE_TUNING,
+    Inherits,
+)
 from runner.config.launcher import LauncherConfig
 from runner.config.model import ModelConfig
 from runner.config.optim import OptimConfig
@@ -58,10 +62,12 @@ class Config(Section):
         "ranks share them",
         LAUNCH,
     )
+    # An evaluation inherits them too, as a `data.provider` may read them.
     vars: dict[str, JsonValue] = key(
         {},
         "Your own variables, which other keys read as ${vars.NAME} or in ${calc:EXPRESSION}",
         TRAINING,
+        Inherits(UNLESS_FINE_TUNING),
     )
     model: ModelConfig = key(ModelConfig(), "The architecture", ARCHITECTURE)
     data: DataConfig = key(DataConfig(), "The corpus, its tokenizer and its samples", FRAMING)

@@ -8,6 +8,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from runner.config.inheritance import Automatic, Implies, Inherits
+
 
 class Section(BaseModel):
     """A frozen group of keys that refuses keys it doesn't know."""
@@ -40,7 +42,7 @@ class Trait(Enum):
 
 
 class Scope(Enum):
-    """What a key describes, and so when a saved value applies (`resolve/table.py`).
+    """What a key describes, and so when a saved value applies (`resolve/layering.py`).
 
     A key has its section's scope, unless it declares another.
     """
@@ -55,7 +57,10 @@ class Scope(Enum):
     COMMAND = auto()  # one command's business, which is never inherited
 
 
-def key(default: Any, description: str, *facts: Needs | Trait | Scope) -> Any:
+Fact = Needs | Trait | Scope | Inherits | Automatic | Implies
+
+
+def key(default: Any, description: str, *facts: Fact) -> Any:
     """Declare a key or a section. `--help` and docs/keys.md show the description."""
     field = Field(default, description=description)
     field.metadata += facts

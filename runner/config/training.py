@@ -13,6 +13,15 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from runner.config.data import matches
+from runner.config.inheritance import (
+    FREE,
+    INHERIT,
+    MATCH,
+    UNLESS_FINE_TUNING,
+    Automatic,
+    Comparison,
+    Inherits,
+)
 from runner.config.section import (
     COMMAND,
     LAUNCH,
@@ -79,6 +88,30 @@ AUTOMATIC = ("precision.name", "train.compile")
 DYNAMIC = Needs("precision.loss_scale.dynamic=true", lambda c: c.precision.loss_scale.dynamic)
 
 
+def _was_exact(comparison: Comparison) -> bool:
+    return bool(comparison.saved.get("train.exact"))
+
+
+def _stays_exact(comparison: Comparison) -> bool:
+    reads_data = comparison.config.purpose.reads_data
+    return _was_exact(comparison) and reads_data and not comparison.is_changed("train.exact")
+
+
+# An exact run is also evaluated exactly, in its own precision.
+KEPT_IF_EXACT = Inherits(UNLESS_FINE_TUNING, _stays_exact)
+# The sizes that decide an exact run's bits are fixed on a resume, and dropped with the mode.
+DECIDES_BITS = (
+    Automatic(None, _was_exact),
+    Inherits(
+        (MATCH, INHERIT, FREE, INHERIT, INHERIT),
+        _stays_exact,
+        "{asked}, but {stored} has {saved}, and under train.exact that decides the bits; {fix}, "
+        "or change it in a checkpoint.branch",
+    ),
+    Inherits(FREE, _was_exact),
+)
+
+
 class TrainConfig(Section):
     steps: Count | None = key(
         None,
@@ -97,12 +130,18 @@ class TrainConfig(Section):
         "The length in tokens for each of the model's parameters, embeddings and frozen ones too",
         HAS_LENGTH,
     )
-    global_batch: Count = key(24, "Samples in a step, over all ranks. It may change at a resume")
+    # An evaluation inherits it too: `eval.batches` counts global batches.
+    global_batch: Count = key(
+        24,
+        "Samples in a step, over all ranks. It may change at a resume",
+        Inherits(UNLESS_FINE_TUNING),
+    )
     micro_batch: Count | None = key(
         None,
         "Samples in a forward pass. By default the most that train.micro_batch_tokens allows, that "
         "divide the batch, and that are few enough to fill a pipeline",
         LAUNCH,
+        *DECIDES_BITS,
     )
     micro_batch_tokens: Count | None = key(
         None,
@@ -146,12 +185,14 @@ class TrainConfig(Section):
         "Give the same bits on every layout, in all weights and all metrics outside perf/. "
         "train.micro_batch and train.exact_max_tp then define the run, and checkpoints keep them",
         Needs("task=train", lambda c: OPTIMIZES.is_met(c) or c.task == "eval"),
+        KEPT_IF_EXACT,
     )
     exact_max_tp: Count | None = key(
         None,
         "The largest parallel.tp that the run may ever use, and a multiple of any other. By "
         "default the largest power of two up to 8 that the model can be split by. Less is faster",
         Needs("train.exact=true", lambda c: c.train.exact),
+        *DECIDES_BITS,
     )
     max_skipped: Count = key(
         10, "End the run after this many steps in a row whose gradient isn't finite", OPTIMIZES
@@ -173,6 +214,10 @@ class TrainConfig(Section):
         """Whether the micro-batch is given or defines the run, so that no machine may choose it."""
         return bool(self.micro_batch or self.micro_batch_tokens or self.exact)
 
+    @property
+    def micro_batch_decides_result(self) -> bool:
+        return self.exact
+
 
 class LossScaleConfig(Section):
     initial: Positive = key(65536.0, "The loss scale at the start")
@@ -193,6 +238,8 @@ class PrecisionConfig(Section):
         "auto",
         "The dtype of activations and matmuls, set by precision=NAME. auto is bf16 on a GPU that "
         "has it and otherwise fp32, and a resume keeps the choice. Master weights stay in fp32",
+        Automatic("auto"),
+        KEPT_IF_EXACT,
     )
     tf32: bool = key(
         False, "Allow TF32 for fp32 matmuls on a GPU. With it, precision=auto is fp32", ON_GPUS

@@ -10,13 +10,15 @@ preset, and from the command line. Hydra has already merged all but the second. 
 The learning rate is inherited and the decay is given. The layout is one choice, so giving a part
 of it drops the rest. The layers must match, so `model.layers=4` would have been refused.
 
+`TABLE` has the rule for each scope. A key may declare exceptions (`config/inheritance.py`).
+
 A stored value that names code or becomes shell text is never inherited, so that a stranger's
 checkpoint runs nothing. If the command would use it, the user has to set that key again.
 """
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,19 +26,40 @@ from pydantic import ValidationError
 
 from runner.config import keys
 from runner.config.declarations import Declaration, declarations
-from runner.config.lora import ADAPTER_KEYS
-from runner.config.model import SCALING_KEYS
+from runner.config.inheritance import (
+    FREE,
+    INHERIT,
+    MATCH,
+    Automatic,
+    Implies,
+    Inherits,
+    Row,
+    Rule,
+    Use,
+    Values,
+)
 from runner.config.references import references_in
 from runner.config.request import Request
 from runner.config.rules import batch_problems
 from runner.config.schema import Config
-from runner.config.section import CODE, CORPUS, LAYOUT, SHELL, SOURCE, TRAINING
+from runner.config.section import CODE, CORPUS, LAYOUT, SHELL, SOURCE, Scope
 from runner.config.task import Purpose
 from runner.config.timeline import LENGTHS, phase_configs
-from runner.errors import InputError
-from runner.resolve.table import FREE, INHERIT, MATCH, Rule, Use, rule_for
+from runner.errors import InputError, first_invalid
 
-Values = Mapping[str, Any]  # by dotted key, as JSON holds them
+# fmt: off
+TABLE: dict[Scope, Row] = {
+    #                    RESUME   BRANCH   FINE_TUNE EVALUATE IMPORT
+    Scope.ARCHITECTURE: (MATCH,   MATCH,   MATCH,    MATCH,   MATCH),
+    Scope.SOURCE:       (MATCH,   FREE,    FREE,     FREE,    FREE),
+    Scope.FRAMING:      (INHERIT, INHERIT, FREE,     INHERIT, INHERIT),
+    Scope.CORPUS:       (INHERIT, INHERIT, FREE,     INHERIT, INHERIT),
+    Scope.TRAINING:     (INHERIT, INHERIT, FREE,     FREE,    INHERIT),
+    Scope.LAYOUT:       (INHERIT, FREE,    FREE,     FREE,    FREE),
+    Scope.LAUNCH:       (INHERIT, FREE,    FREE,     FREE,    FREE),
+    Scope.COMMAND:      (FREE,    FREE,    FREE,     FREE,    FREE),
+}
+# fmt: on
 
 # Each is one choice that several keys spell. Giving one of its keys drops the stored others.
 CHOICES = (
@@ -44,26 +67,16 @@ CHOICES = (
     ("train.micro_batch", "train.micro_batch_tokens"),
     tuple(key.name for key in declarations(Config) if key.scope is LAYOUT),
 )
-# For these keys null means a size that follows from others. Elsewhere it switches something off.
-DERIVED = (
-    *("model.decoder_layers", "model.kv_heads", "model.head_size", "model.attention_scale"),
-    *("model.ffn_hidden", "model.moe.ffn_hidden", "model.vocab_size", "model.max_positions"),
-    "model.rope.attention_factor",
-)
-EXACT_SIZES = ("train.exact_max_tp", "train.micro_batch")
+KEYS = {key.name: key for key in declarations(Config)}
 
 
 @dataclass(frozen=True)
 class StoredSettings:
-    """What a checkpoint, a published model or an adapter says about config keys."""
+    """What a source of weights says about config keys."""
 
     name: str  # for messages
     use: Use
     values: Values
-
-    @property
-    def has_adapters(self) -> bool:
-        return bool(self.values.get("model.lora.rank"))
 
 
 def resolve(request: Request, layers: Sequence[StoredSettings]) -> tuple[Request, list[str]]:
@@ -78,29 +91,30 @@ def resolve(request: Request, layers: Sequence[StoredSettings]) -> tuple[Request
 
 
 class _Layering:
-    """One stored config under one request."""
+    """One stored config under one request. The keys' declarations see it as a `Comparison`."""
 
     def __init__(self, request: Request, stored: StoredSettings) -> None:
-        self.request, self.stored, self.use = request, stored, stored.use
-        self.asked, self.saved = keys.values(request.config), stored.values
-        purpose, leaves_exact = request.config.purpose, self._is_changed("train.exact")
-        self.is_exact = (
-            bool(self.saved.get("train.exact")) and purpose.reads_data and not leaves_exact
+        self.request, self.config, self.stored, self.use = (
+            request,
+            request.config,
+            stored,
+            stored.use,
         )
+        self.asked: Values = keys.values(request.config)
+        self.saved = stored.values
         self.dropped = {*self._superseded(), *self.saved.get("from_machine", ())}
 
     def result(self, decided: set[str]) -> tuple[Request, list[str]]:
         taken: dict[str, Any] = {}
         withheld: list[Declaration] = []
         problems = []
-        for key in declarations(Config):
-            name = key.name
+        for name, key in KEYS.items():
             if name not in self.saved or name in decided:
                 continue
             if (rule := self._rule(key)) is FREE:
                 continue
             saved, asked = self.saved[name], self.asked[name]
-            if not self._is_given(name):
+            if not self.is_given(name):
                 if _would_run(key, saved):
                     withheld.append(key)
                 else:
@@ -116,100 +130,65 @@ class _Layering:
         needed = [key for key in withheld if _is_used(key, request)]
         return request, [*problems, *map(self._needs_trust, needed)]
 
-    def _rule(self, key: Declaration) -> Rule:
-        name = key.name
-        if name in self.dropped:
-            return FREE
-        if name == "model.lora.tokens" and self.use is Use.FINE_TUNE:
-            return FREE  # `with_trained_tokens` adds the new data's tokens to the saved ones
-        if name.startswith("model.lora.") and key.scope is TRAINING:
-            if self.stored.has_adapters:  # which are a part of the weights
-                return MATCH if name in ADAPTER_KEYS else INHERIT
-            if name == "model.lora.rank" and self.use in (Use.RESUME, Use.BRANCH):
-                return MATCH  # the optimizer's state is of other weights than the adapters
-        rule = rule_for(name, key.scope, self.use, exact=self.is_exact)
-        return INHERIT if rule is MATCH and self._may_change(name) else rule
+    def is_given(self, name: str) -> bool:
+        automatic = (fact.value for fact in KEYS[name].facts_of(Automatic) if fact.when(self))
+        return self.request.is_given(name) and self.asked[name] not in automatic
 
-    def _may_change(self, name: str) -> bool:
-        """The architecture's exceptions: trained weights can be given a longer context."""
-        if name == "model.max_positions":
-            model = self.request.config.model
-            family = self.saved.get("model.name", model.name)
-            return not model.model_copy(update={"name": family}).learns_positions
-        return name in SCALING_KEYS and self._is_given("model.rope.scaling")
+    def is_changed(self, name: str) -> bool:
+        return self.is_given(name) and self.asked[name] != self.saved.get(name)
+
+    def _inherits(self, key: Declaration) -> Inherits:
+        own = (fact for fact in key.facts_of(Inherits) if fact.when(self))
+        return next(own, None) or Inherits(TABLE[key.scope])
+
+    def _rule(self, key: Declaration) -> Rule:
+        row = FREE if key.name in self.dropped else self._inherits(key).row
+        return row if isinstance(row, Rule) else row[list(Use).index(self.use)]
 
     def _superseded(self) -> Iterator[str]:
         """The stored keys that lose their meaning through what the user gave."""
         for choice in CHOICES:
-            if any(map(self._is_given, choice)):
-                yield from (name for name in choice if not self._is_given(name))
-        if self.saved.get("train.exact") and not self.is_exact:
-            yield from EXACT_SIZES
-        if self._is_changed("launcher.name"):
+            if any(map(self.is_given, choice)):
+                yield from (name for name in choice if not self.is_given(name))
+        if self.is_changed("launcher.name"):
             yield from (name for name in self.saved if name.startswith("launcher."))
-        if not self._is_changed("data.path"):
+        if not self.is_changed("data.path"):
             return
         if self.use is Use.EVALUATE:
-            yield from (key.name for key in declarations(Config) if key.scope is CORPUS)
-        elif len(self.saved.get("data.weights") or ()) != len(self.request.config.data.paths):
+            yield from (key.name for key in KEYS.values() if key.scope is CORPUS)
+        elif len(self.saved.get("data.weights") or ()) != len(self.config.data.paths):
             yield "data.weights"
         if self.use is not Use.RESUME and self.saved.get("data.packing") == "stream":
             yield "data.packing"  # which other plain text gets anyway, and conversations must not
 
-    def _is_given(self, name: str) -> bool:
-        """Whether the user asked for a value, and not merely that Lockstep works one out."""
-        if name == "precision.name":
-            return self.asked[name] != "auto" and self.request.is_given(name)
-        is_derived = name in DERIVED or (name in EXACT_SIZES and self.saved.get("train.exact"))
-        if is_derived and self.asked[name] is None:
-            return False
-        return self.request.is_given(name)
-
-    def _is_changed(self, name: str) -> bool:
-        return self._is_given(name) and self.asked[name] != self.saved.get(name)
-
     def _with(self, taken: Values) -> Request:
         """The request with the `taken` values, and with the defaults that follow from them."""
         request, changes = self.request, dict(taken)
-        inherited = {name for name in taken if not self._is_given(name)}
+        inherited = {name for name in taken if not self.is_given(name)}
         if inherited & set(LENGTHS):  # the request has the default length
             changes = dict.fromkeys(LENGTHS) | changes
         changes["from_environment"] = request.config.from_environment | self._expressions(taken)
-        changes |= self._defaults(self.asked | changes, inherited)
+        values = {**self.asked, **changes}
+        if "data.seq_len" not in inherited and not request.is_set("data.seq_len"):
+            limit = values["model.max_positions"] or math.inf
+            changes["data.seq_len"] = min(values["data.seq_len"], limit)
+        for fact in (fact for key in KEYS.values() for fact in key.facts_of(Implies)):
+            changes |= fact.changes(self, values)
         try:
             request = request.replace(changes)
         except ValidationError as error:
-            detail = error.errors()[0]
-            name = ".".join(map(str, detail["loc"]))
-            raise InputError(
-                f"{self.stored.name} has an invalid {name}: {detail['msg']}"
-            ) from error
+            name, _, reason = first_invalid(error)
+            raise InputError(f"{self.stored.name} has an invalid {name}: {reason}") from error
         return replace(request, inherited=request.inherited | inherited)
 
     def _expressions(self, taken: Values) -> dict[str, str]:
         """Those of the taken values that came from the environment."""
         saved: dict[str, str] = self.saved.get("from_environment", {})
-        kept = {
+        return {
             entry: expression
             for entry, expression in saved.items()
             if keys.declared_name(entry) in taken and not self.request.is_given(entry)
         }
-        base = saved.get("model.lora.base") or saved.get("model.pretrained")
-        if base and self.stored.has_adapters:  # whose base comes with them
-            kept["model.lora.base"] = base
-        return kept
-
-    def _defaults(self, values: Values, inherited: set[str]) -> dict[str, Any]:
-        """Those that depend on the length of the stored model's context."""
-        defaults = {}
-        if "data.seq_len" not in inherited and not self.request.is_set("data.seq_len"):
-            limit = values["model.max_positions"] or math.inf
-            defaults["data.seq_len"] = min(values["data.seq_len"], limit)
-        was_unstretched = self.saved.get("model.rope.factor") == 1
-        is_stretched_now = was_unstretched and values["model.rope.factor"] != 1
-        if is_stretched_now and not self._is_given("model.rope.original_positions"):
-            defaults["model.rope.original_positions"] = self.saved["model.max_positions"]
-        return defaults
 
     def _conflict(self, key: Declaration) -> str:
         name, is_resume = key.name, self.use is Use.RESUME
@@ -219,25 +198,12 @@ class _Layering:
             fix = f"add {saved} to the command, or leave the preset out"
         else:
             fix = "leave the key out"
-        if name in ADAPTER_KEYS and not self.stored.has_adapters:
-            return (
-                f"{asked}, but {self.stored.name} was trained without adapters; to add some, "
-                "start a new run_dir with checkpoint.load"
-            )
-        if name in ADAPTER_KEYS:
-            return (
-                f"{asked}, but the adapters in {self.stored.name} have {saved}; {fix}. To start "
-                "from them with other adapters or none, merge them with task=export"
-            )
+        if message := self._inherits(key).conflict:
+            return message.format(asked=asked, stored=self.stored.name, saved=saved, fix=fix)
         if key.scope is SOURCE:
             return (
                 f"{asked}, but run_dir has checkpoints of a run that started with {saved}; to "
                 f"start from other weights choose a new run_dir, and to resume {fix}"
-            )
-        if name.startswith("train."):
-            return (
-                f"{asked}, but {self.stored.name} has {saved}, and under train.exact that decides "
-                f"the bits; {fix}, or change it in a checkpoint.branch"
             )
         return f"{asked}, but {self.stored.name} has {saved}; {fix}" + (
             ", or choose a new run_dir" if is_resume else ""
@@ -301,7 +267,8 @@ def _with_fitting_batches(request: Request) -> Request:
     def fits() -> bool:
         return not any(any(batch_problems(phase)) for phase in phase_configs(request.config))
 
-    if "train.micro_batch" in request.inherited and not request.config.train.exact and not fits():
+    is_fixed = request.config.train.micro_batch_decides_result
+    if "train.micro_batch" in request.inherited and not is_fixed and not fits():
         request = request.replace({"train.micro_batch": None})
     trains = request.config.purpose.reads_training_batches
     if "train.global_batch" in request.inherited and not trains:

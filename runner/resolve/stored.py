@@ -13,6 +13,7 @@ from runner.checkpoint.finding import Checkpoint, has_checkpoints
 from runner.config import keys
 from runner.config.data import matches
 from runner.config.declarations import declarations
+from runner.config.inheritance import Use
 from runner.config.lora import ADAPTER_KEYS
 from runner.config.migrations import upgraded
 from runner.config.request import Request
@@ -25,7 +26,6 @@ from runner.launch.rank_info import rank_info_from_environment
 from runner.lora.peft_folder import PeftFolder, is_peft_folder, is_peft_repository
 from runner.lora.sources import adapter_settings
 from runner.resolve.layering import StoredSettings, resolve
-from runner.resolve.table import Use
 from runner.tokenizers.repository import open_repository, without_revision
 from runner.tracking.run_folder import CONFIG, HEADER
 from runner.tracking.runs.records import JobRecords, JobSpec
@@ -168,8 +168,6 @@ def _rebased(value: Any, folder: str) -> Any:
 def _for_this_machine(saved: dict[str, Any], request: Request) -> dict[str, Any]:
     """The saved values, but for those that belong to the place where they were saved."""
     values = dict(saved)
-    if saved.get("model.lora.rank") and request.config.model.lora.base:  # its weights are checked
-        values.pop("model.pretrained", None)
     can_submit = shutil.which("sbatch") and rank_info_from_environment() is None
     if saved.get("launcher.name") == "slurm" and not (can_submit or request.is_given("launcher")):
         return {key: value for key, value in values.items() if not key.startswith("launcher.")}
@@ -201,17 +199,19 @@ def _checkpoint_problems(
     if stored.use is Use.RESUME:  # whose sources must match
         return
     saved = str(stored.values.get("model.pretrained"))
-    if model.pretrained not in (None, saved, without_revision(saved)) and not stored.has_adapters:
+    if model.pretrained not in (None, saved, without_revision(saved)) and not stored.values.get(
+        "model.lora.rank"
+    ):
         yield _two_sources(origin.key)
     if model.lora.adapter not in (None, stored.values.get("model.lora.adapter")):
-        if stored.has_adapters:
+        if stored.values.get("model.lora.rank"):
             yield f"model.lora.adapter and {origin.key} both have adapters; set only one"
         elif stored.use is Use.BRANCH:
             yield (
                 f"{origin.key}={origin.path} was trained without adapters; to add some, start a "
                 "new run_dir with checkpoint.load"
             )
-    if model.lora.base and not (stored.has_adapters or model.lora.adapter):
+    if model.lora.base and not (stored.values.get("model.lora.rank") or model.lora.adapter):
         yield NEEDS_ADAPTERS
 
 
@@ -290,7 +290,9 @@ def _with_moved_base(request: Request, checkpoint: Checkpoint) -> Request:
 def _of_adapter(request: Request, bases: list[StoredSettings]) -> list[StoredSettings]:
     """A PEFT adapter, unless a checkpoint has taken its place. It may change its base's keys."""
     path = request.config.model.lora.adapter
-    if path is None or any(base.has_adapters or base.use is Use.RESUME for base in bases):
+    if path is None or any(
+        base.values.get("model.lora.rank") or base.use is Use.RESUME for base in bases
+    ):
         return []
     model = resolve(request, bases)[0].config.model
     return [_imported(request, "model.lora.adapter", path, adapter_settings(path, model))]

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from runner.config import keys
 from runner.config.declarations import declarations
+from runner.config.inheritance import Use
 from runner.config.request import Request
 from runner.config.schema import Config
 from runner.resolve.layering import StoredSettings, resolve
-from runner.resolve.table import Use
 from runner.tasks import with_task
 
 DEFAULTS = keys.values(Config()) | {"train.steps": 1000}
