@@ -10,14 +10,18 @@ such values into today's. A change to the schema takes one entry here:
 For example, a checkpoint of 0.1.0 has no `data.bos`, and so resumes with `data.bos=false`.
 """
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from runner.config import keys
 from runner.config.declarations import declarations
+from runner.config.optim import BUILT_IN_OPTIMIZERS
 from runner.config.schema import Config
 from runner.config.section import ARCHITECTURE
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,6 @@ ADDED: dict[str, Any] = {
     "data.reset_positions": False,
     "data.split_by_name": False,
     "data.preprocessing_version": 1,
-    "optim.honor_settings": False,
     "schedule.unit": "samples",
 }
 # The defaults that releases up to 0.2.0 recorded, where today's differ.
@@ -47,7 +50,13 @@ EARLIER_DEFAULTS = {
     "generate.top_p": 1.0,
     "serve.max_tokens": 1024,
 }
-RETIRED: dict[str, Retired] = {}
+RETIRED: dict[str, Retired] = {
+    "optim.honor_settings": Retired(
+        kept=True,
+        now="a stock optimizer always gets optim.betas, optim.eps and optim.momentum, and your "
+        "own always keeps its groups' learning rates",
+    ),
+}
 
 
 def upgraded(saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,6 +88,30 @@ def upgraded_state(state: dict[str, Any], config: Mapping[str, Any]) -> dict[str
     tokens = progress["samples"] * config["data.seq_len"]
     progress = {"nominal_tokens": tokens, "phase": 0, "flops": 0.0} | progress
     return implied | state | {"progress": progress, "horizon": {"seq_len": None} | state["horizon"]}
+
+
+def ignored_optimizer_settings(saved: Mapping[str, Any], config: Config) -> Iterator[str]:
+    """Warn if a run's optimizer gets settings that it has ignored so far, or yield why it can't."""
+    name = config.optim.name
+    if name in BUILT_IN_OPTIMIZERS or not had_old_value("optim.honor_settings", saved):
+        return
+    if not name.startswith("torch.optim"):
+        log.warning(
+            "if optim.name=%s gives its groups learning rates of their own, this run has ignored "
+            "them so far, and uses them from here on; remove them to go on as before",
+            name,
+        )
+    elif config.optim.momentum:
+        yield (
+            f"optim.name={name} has trained without optim.momentum, which it ignored, so it has "
+            "no state for it; set optim.momentum=0"
+        )
+    else:
+        log.warning(
+            "optim.name=%s has trained with its own defaults so far, and from here on gets "
+            "optim.betas and optim.eps if it has them; set them to those to go on as before",
+            name,
+        )
 
 
 def had_old_value(key: str, saved: Mapping[str, Any]) -> bool:

@@ -65,11 +65,6 @@ class OptimConfig(Section):
     options: dict[str, Any] = key(
         {}, "Further arguments of a stock optimizer, or keys that your own reads"
     )
-    honor_settings: bool = key(
-        True,
-        "Keep the learning rates of your own optimizer's groups, relative to optim.lr, and pass "
-        "betas, eps and momentum to a stock class. false ignores them",
-    )
     zero: bool = key(
         False,
         "Shard the optimizer state and the EMA over the data-parallel ranks (ZeRO-1)",

@@ -7,7 +7,7 @@ from pathlib import PurePath
 
 from runner.checkpoint.manifest import Manifest
 from runner.config import keys
-from runner.config.migrations import upgraded
+from runner.config.migrations import ignored_optimizer_settings, upgraded
 from runner.config.timeline import seq_lens
 from runner.data.blending import skip_problems
 from runner.data.choices import ChoiceSet
@@ -56,6 +56,7 @@ def _resume_problems(job: Job, choices: Mapping[str, ChoiceSet], saved: Manifest
             f"its optimizer state is {optimizers[0]}'s, but optim.name={config.optim.name}; use "
             "that, or start a new run from its weights with checkpoint.load"
         )
+    yield from ignored_optimizer_settings(saved.config, config)
     before = upgraded(saved.config)
     phases = before["data.phases"]
     if config.checkpoint.allow_data_change:

@@ -17,6 +17,7 @@ from torch import Tensor
 from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.loading import part_of, read
 from runner.checkpoint.tensors import TensorSlice
+from runner.config import keys
 from runner.config.optim import BUILT_IN_OPTIMIZERS, GroupConfig, OptimConfig
 from runner.config.parallel import ParallelConfig
 from runner.config.references import load_reference
@@ -138,14 +139,16 @@ def _arguments(
 def _stock_settings(stock: type, config: OptimConfig) -> dict[str, Any]:
     """The `optim.*` values that a `torch.optim` class accepts. Setting any other is an error."""
     arguments, settings = inspect.signature(stock).parameters, {}
-    for name in ("betas", "eps", "momentum") if config.honor_settings else ():
-        value = getattr(config, name)
-        if name in arguments and isinstance(arguments[name].default, tuple) == isinstance(
-            value, tuple
-        ):
+    for name in ("betas", "eps", "momentum"):
+        value, default = getattr(config, name), OptimConfig.model_fields[name].default
+        is_pair = isinstance(value, tuple)  # Adafactor's `eps` is a pair, and so not ours
+        if name in arguments and isinstance(arguments[name].default, tuple) == is_pair:
             settings[name] = value
-        elif value != OptimConfig.model_fields[name].default:
-            raise InputError(f"optim.name={config.name} takes no optim.{name}; leave that key out")
+        elif value != default:
+            raise InputError(
+                f"optim.name={config.name} takes no optim.{name}; leave that key out, or on a "
+                f"resume set {keys.spell(f'optim.{name}', default)}"
+            )
     return settings
 
 
@@ -311,7 +314,7 @@ def _lr_scale(
             f"optim.name={config.name} merges groups to which optim.groups gives different "
             "learning rates; keep the groups that it is given apart"
         )
-    has_own = config.honor_settings and config.lr > 0 and "lr" in group
+    has_own = config.lr > 0 and "lr" in group
     return max(scales, default=1.0) * (float(group["lr"]) / config.lr if has_own else 1.0)
 
 

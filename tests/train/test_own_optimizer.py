@@ -71,14 +71,32 @@ def test_state_that_cant_be_saved_is_refused_in_the_first_step(tmp_path, capfd):
     assert '"step"' not in "".join(f.read_text() for f in tmp_path.glob("run/metrics.jsonl"))
 
 
-def test_a_run_stored_before_groups_had_rates_resumes_without_them(code, tmp_path):
-    run = f"optim.name={code}:two_rates", "model.layers=1", "train.steps=3"
-    train(tmp_path / "whole", *run, "optim.honor_settings=false")
-    train(tmp_path / "old", *run, "optim.honor_settings=false", "train.stop_at=1")
-    manifest = Manifest.read(folder := last_checkpoint(tmp_path / "old"))
-    del manifest.config["optim.honor_settings"]
+def stored_without_honoring_settings(run_dir, *keys, **recorded):
+    """One step of `keys`, in a checkpoint that says optim.honor_settings=false and `recorded`."""
+    train(run_dir, *keys, "train.stop_at=1")
+    manifest = Manifest.read(folder := last_checkpoint(run_dir))
+    manifest.config |= {"optim.honor_settings": False}
+    manifest.config |= {f"optim.{name}": value for name, value in recorded.items()}
     manifest.write(folder)
+
+
+@pytest.mark.parametrize("name", ["adamw", "CODE:reordered", "CODE:two_rates"])
+def test_a_run_that_ignored_groups_rates_resumes_with_them(code, tmp_path, capfd, name):
+    run = f"optim.name={name.replace('CODE', str(code))}", "model.layers=1", "train.steps=3"
+    train(tmp_path / "whole", *run)
+    stored_without_honoring_settings(tmp_path / "old", *run)
     train(tmp_path / "old", *run)
-    assert Manifest.read(last_checkpoint(tmp_path / "old")).config["optim.honor_settings"] is False
+    assert ("has ignored them so far" in capfd.readouterr().err) == (name != "adamw")
     whole, old = (saved_tensors(last_checkpoint(tmp_path / name)) for name in ("whole", "old"))
     torch.testing.assert_close(old, whole, rtol=0, atol=0)
+
+
+def test_a_run_whose_stock_optimizer_ignored_settings_is_told_how_to_go_on(tmp_path, capfd):
+    run = "optim.name=torch.optim:RMSprop", "model.layers=1", "train.steps=3"
+    whole = train(tmp_path / "whole", *run)
+    stored_without_honoring_settings(tmp_path / "old", *run, momentum=0.9, betas=[0.5, 0.5])
+    resume = f"run_dir={tmp_path}/old", "optim.momentum=0", "optim.betas=[0.9,0.95]"
+    assert f"set {resume[1]}" in refusal(capfd, *resume[:1])
+    assert f"set {resume[2]}" in refusal(capfd, *resume[:2])
+    assert train(tmp_path / "old", *run, *resume[1:]) == whole
+    assert "has trained with its own defaults" in capfd.readouterr().err
