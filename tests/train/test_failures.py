@@ -132,7 +132,7 @@ def test_a_sweep_fails_with_its_diverged_point(capfd):
 LAYOUTS = [
     "",
     "train.exact=true train.recompute=true",
-    ("parallel.pp=2 parallel.virtual_stages=2 parallel.dp=2 ddp=fsdp train.micro_batch=3",),
+    "parallel.pp=2 parallel.virtual_stages=2 parallel.dp=2 ddp=fsdp train.micro_batch=3",
 ]
 
 
