@@ -1,19 +1,27 @@
-"""Comparing a resumed run's config and data with those in its checkpoint."""
+"""Which code a run was made with.
 
+Comparing a resumed run's config and data with those in its checkpoint.
+"""
+
+import hashlib
 import logging
 import math
-from collections.abc import Iterator, Mapping
-from pathlib import PurePath
+import platform
+from collections.abc import Iterable, Iterator, Mapping
+from importlib.metadata import version
+from pathlib import Path, PurePath
 
+import runner
 from runner.checkpoint.manifest import Manifest
 from runner.config import keys
 from runner.config.migrations import ignored_optimizer_settings, upgraded
+from runner.config.references import file_to_read, references_in
+from runner.config.schema import Config
 from runner.config.timeline import seq_lens
 from runner.data.blending import skip_problems
 from runner.data.choices import ChoiceSet
 from runner.errors import InputError
 from runner.job.prepare import Job
-from runner.tracking.provenance import code_versions
 
 log = logging.getLogger(__name__)
 
@@ -102,3 +110,25 @@ def _resume_problems(job: Job, choices: Mapping[str, ChoiceSet], saved: Manifest
             f"the data has changed ({'; '.join(changed)}), so samples would be repeated or missed. "
             "Undo that, or set checkpoint.allow_data_change=true"
         )
+
+
+def code_versions(config: Config) -> dict[str, str]:
+    """Versions, and digests of our source and the user's, so that a resume can say what changed."""
+    package = Path(runner.__file__).parent
+    source = sorted({*package.rglob("*.py"), *(package / "models").rglob("*.py")})
+    versions = {
+        "lockstep": runner.__version__,
+        "lockstep source": _digest(source),
+        "torch": version("torch"),
+        "python": platform.python_version(),
+    }
+    for key, value in keys.values(config).items():
+        sources = (reference.rpartition(":")[0] for reference in references_in(value))
+        files = (file_to_read(source) for source in sources if source.endswith(".py"))
+        if found := [file for file in files if file.is_file()]:
+            versions[f"{key} source"] = _digest(found)
+    return versions
+
+
+def _digest(files: Iterable[Path]) -> str:
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]

@@ -1,12 +1,16 @@
-"""What each rank does in `task=train`."""
+"""Showing which rank holds what.
+
+What each rank does in `task=train`.
+"""
 
 import logging
+import math
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
 from runner.checkpoint.manifest import FAILED, Manifest
-from runner.config import keys
+from runner.config import batches, keys
 from runner.config.schema import Config
 from runner.data.choices import ChoiceSet
 from runner.data.iterators import describe_data
@@ -14,19 +18,17 @@ from runner.distributed.mesh import Mesh
 from runner.errors import DivergedError, InputError, SignalledError
 from runner.job.build import build_trainer, resume
 from runner.job.prepare import Job
-from runner.job.resume_checks import held_out_fingerprints
-from runner.tracking.layout import show_layout
+from runner.job.resume_checks import code_versions, held_out_fingerprints
+from runner.pipeline.model import Model
 from runner.tracking.logs import rank_log
 from runner.tracking.metrics import METRICS, last_value
-from runner.tracking.provenance import code_versions
 from runner.tracking.run_folder import CONFIG, write_config
 from runner.train.callbacks.checkpointing import Checkpointing
 from runner.train.callbacks.diagnostics import Diagnostics
 from runner.train.callbacks.evaluation import ChoiceAccuracy, Sampling, Validation
-from runner.train.callbacks.outcome import Outcome
+from runner.train.callbacks.outcome import Outcome, StopOnSignal
 from runner.train.callbacks.profiling import Profiling
 from runner.train.callbacks.recording import Recording
-from runner.train.callbacks.signals import StopOnSignal
 from runner.train.callbacks.speed import Speedometer
 from runner.train.callbacks.users import UserCallbacks
 from runner.train.data import TrainingData
@@ -131,3 +133,30 @@ def _log_ending(config: Config, step: int, last: int) -> None:
             f"task=generate checkpoint.load={run_dir} generate.prompt={shlex.quote(prompts[0])}"
         )
         log.info("For more text:\n  python -m runner %s", command)
+
+
+RANKS_SHOWN = 16
+
+
+def show_layout(config: Config, model: Model) -> None:
+    """All ranks call it. The console shows the first ranks, and the logs hold all."""
+    mesh, layout = model.mesh, config.parallel
+    layers = " + ".join(
+        " … ".join(dict.fromkeys([s.names[0], s.names[-1]])) for s in model.stages()
+    )
+    held = sum(math.prod(map(len, shard.placement.box)) for shard in model.shards)
+    place = ", ".join(f"{axis} {layout.coordinate(mesh.rank, axis)}" for axis in layout.grid)
+    line = f"{place}  {held:>13,} parameters  {layers}"
+    sizes = {shard.name: math.prod(shard.placement.shape) for shard in model.shards}
+    is_first_copy = mesh.tp.rank == mesh.replicas.rank == 0
+    ranks = mesh.host.all_gather_object((line, sizes if is_first_copy else {}))
+    total = sum({name: size for _, sizes in ranks for name, size in sizes.items()}.values())
+    grid = " × ".join(f"{axis}={size}" for axis, size in layout.grid.items())
+    log.info(
+        "%s with %s parameters on %s (%s, %s), %s, in micro-batches of %d",
+        *(config.model.name, f"{total:,}", grid),
+        *(mesh.device.type, config.precision.name),
+        *("compiled" if config.train.compile else "not compiled", batches.micro_batch(config)),
+    )
+    for rank, (line, _) in enumerate(ranks):
+        log.log(logging.INFO if rank < RANKS_SHOWN else logging.DEBUG, "  rank %d: %s", rank, line)

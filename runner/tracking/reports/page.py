@@ -11,7 +11,8 @@ from pathlib import Path
 import jinja2
 
 from runner.tracking.reports import tables
-from runner.tracking.reports.chart import SIDE, Chart, comparisons, draw
+from runner.tracking.reports.chart import SIDE, Chart, draw
+from runner.tracking.reports.comparisons import comparisons
 from runner.tracking.reports.curves import CurveBin, Curves, read_curves
 from runner.tracking.reports.panels import LAYERS, TIMINGS, Panel, panels_for
 from runner.tracking.reports.summaries import SweepSummary

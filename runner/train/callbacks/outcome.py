@@ -1,4 +1,6 @@
-"""Deciding whether a run has failed, and why.
+"""Stopping all ranks at the same step when any of them gets a signal.
+
+Deciding whether a run has failed, and why.
 
 A step's loss comes from the weights before its update, so no step vouches for the last weights.
 They get one forward pass of their own, on the last batch that they were updated on.
@@ -12,6 +14,7 @@ from collections.abc import Iterator
 from runner.checkpoint.manifest import DIVERGED, FAILED
 from runner.data.sample import Samples
 from runner.errors import DivergedError
+from runner.launch.signals import stop_requests
 from runner.train.callbacks.evaluation import Validation
 from runner.train.divergence import explain_loss, explain_step, overflowed_weight
 from runner.train.evaluate import evaluate
@@ -92,3 +95,21 @@ class Outcome(Callback, Stateful):
 def _losses(run: Run) -> list[float]:
     """The step's losses that all ranks have alike, which a user's metrics need not be."""
     return [run.row[name] for name in ("train/loss", "valid/loss") if name in run.row]
+
+
+class StopOnSignal(Callback):
+    order = Order.TIME  # its handlers are installed first, and removed after the last save
+    signal = 0  # the one that ended the loop
+
+    @contextlib.contextmanager
+    def running(self, run: Run) -> Iterator[None]:
+        with stop_requests() as self._received:
+            yield
+
+    def rank_values(self) -> dict[str, float]:
+        return {"signal": self._received()}
+
+    def on_step(self, run: Run) -> None:
+        self.signal = int(max(run.gradients.by_rank["signal"]))
+        if self.signal:
+            run.stop()

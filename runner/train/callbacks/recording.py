@@ -1,18 +1,41 @@
-"""Writing each step's metrics to `metrics.jsonl`, wandb, TensorBoard and the console."""
+"""Writing each step's metrics to `metrics.jsonl`, wandb, TensorBoard and the console.
+
+What the console shows of each training step.
+"""
 
 import contextlib
 import logging
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Protocol
 
+from runner import progress
 from runner.distributed.spans import span
 from runner.tracking.metrics import MetricsFile
-from runner.tracking.progress import StepDisplay
 from runner.tracking.wandb_mirror import WandbMirror
 from runner.train.loop import Callback, Order, Run
 
 log = logging.getLogger(__name__)
+
+
+class StepDisplay:
+    """Advances the progress bar by one row of metrics, and logs skipped steps and evaluations."""
+
+    def __init__(self, step: int, last: int) -> None:
+        self.display = progress.ProgressDisplay("step", last, done=step, always=True)
+
+    def write(self, row: Mapping[str, float]) -> None:
+        step = int(row["step"])
+        loss = f"loss {row['train/loss']:.4f}" if "train/loss" in row else "no loss"
+        self.display.advance(1, f"{loss}  {row['perf/tokens_per_s']:,.0f} tokens/s")
+        if not math.isfinite(row.get("train/grad_norm", 0)):  # the trainer reports spikes itself
+            log.info("step %d skipped: its gradient is not finite", step)
+        if scores := [key for key in row if key.startswith(("valid/", "test/", "eval/"))]:
+            log.info("step %d  %s", step, "  ".join(f"{key} {row[key]:.4f}" for key in scores))
+
+    def close(self) -> None:
+        self.display.close()
 
 
 class Tracker(Protocol):

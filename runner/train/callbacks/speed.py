@@ -1,7 +1,13 @@
-"""The `flops`, `parameters` and `perf/*` metrics."""
+"""The most memory that this rank has used.
+
+The `flops`, `parameters` and `perf/*` metrics.
+"""
 
 import contextlib
+import resource
+import sys
 import time
+from pathlib import Path
 
 import torch
 
@@ -11,7 +17,6 @@ from runner.config.schema import Config
 from runner.config.timeline import phase_configs
 from runner.distributed.mesh import Mesh
 from runner.distributed.spans import Stopwatch
-from runner.tracking.memory import peak_memory_mib
 from runner.train.loop import Callback, Order, Run
 from runner.train.state import Snapshot, Stateful
 
@@ -87,3 +92,14 @@ class Speedometer(Callback, Stateful):
 def peak_tflops_of(device_name: str) -> float | None:
     words = f" {device_name.replace('-', ' ')} "
     return next((peak for name, peak in PEAK_TFLOPS if f" {name} " in words), None)
+
+
+def peak_memory_mib(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**20
+    if sys.platform == "linux":  # where getrusage also counts the program that started this one
+        status = Path("/proc/self/status").read_bytes()
+        if b"VmHWM:" in status:
+            return int(status.partition(b"VmHWM:")[2].split(maxsplit=1)[0]) / 2**10
+    unit = 2**20 if sys.platform == "darwin" else 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
