@@ -1,4 +1,11 @@
-"""The pipeline schedule (1F1B and interleaved 1F1B), as plain data."""
+"""The pipeline schedule (1F1B and interleaved 1F1B), as plain data.
+
+For 2 ranks with a stage each and 3 micro-batches, where F0 is micro-batch 0's forward pass:
+
+    tick     0   1   2   3   4   5   6   7
+    rank 0   F0  F1      B0  F2  B1      B2
+    rank 1       F0  B0  F1  B1  F2  B2
+"""
 
 import functools
 from collections import deque
