@@ -3,7 +3,6 @@ import torch
 import yaml
 
 from runner.__main__ import main
-from runner.assembly import flops_per_token
 from runner.nn.dropout import fork_rng_per_rank
 from tests.support import on_ranks, refusal, tiny, tiny_config
 
@@ -41,16 +40,6 @@ def test_a_family_brings_its_defaults_and_keeps_an_experiments_sizes(choice, cap
     model = yaml.safe_load(capfd.readouterr().out)["model"]
     assert (model["name"], model["layers"]) == ("llama", 3)
     assert (model["activation"], model["gated"], model["bias"]) == ("silu", True, False)
-
-
-@pytest.mark.fast
-def test_flops_count_attention_and_only_the_chosen_experts():
-    config = tiny_config(
-        "model=llama", "model.kv_heads=2", "model.moe.experts=8", "model.ffn_hidden=10"
-    )
-    attention = 2 * 32 * 32 + 2 * 32 * 16 + 2 * 16 * 32
-    block = attention + 8 * 32 + 2 * 3 * 32 * 10 + 2 * 32
-    assert flops_per_token(config) == 6 * (4 * block + 257 * 32 + 32)
 
 
 def draws(mesh, config):

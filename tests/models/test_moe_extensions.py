@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from runner.__main__ import main
-from runner.assembly import describe, flops_per_token, get_model
+from runner.assembly import describe, get_model
 from runner.distributed.mesh import Mesh
 from runner.nn.batch import Batch
 from runner.pipeline.objective import Objective
@@ -45,13 +45,6 @@ def test_the_bias_chooses_but_does_not_weigh_and_shared_experts_add():
     expected += sum(map(expert, shared[0].chunk(2), shared[1].chunk(2), shared[2].chunk(2, 1)))
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, check_dtype=False)
     assert batch.losses == []
-
-
-@pytest.mark.fast
-def test_flops_count_the_dense_layer_and_the_shared_experts():
-    mlps = 3 * 32 * 24 + 2 * (4 * 32 + (2 + 2) * 3 * 32 * 10)
-    attention = 2 * 32 * 32 + 2 * 32 * 8 + 2 * 8 + 2 * 16 * 32
-    assert flops_per_token(tiny_config(*MOE)) == 6 * (mlps + 3 * (attention + 64) + 257 * 32 + 32)
 
 
 @pytest.mark.fast

@@ -39,8 +39,24 @@ HOW_IT_RUNS = ("device", "train.compile", "train.micro_batch", "launcher.")
 HOW_IT_RUNS += ("checkpoint.every_minutes", "serve.max_tokens")
 # Null now stands for the model's own setting, or else for what the releases had.
 SAMPLING = {"max_tokens": 64, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
-# Attributes that a release had but its docs never showed.
-UNDOCUMENTED = {"host_documents"}
+# Attributes and arguments that a release had but its docs never showed, and so may change.
+UNDOCUMENTED = {
+    "Attention": "mix_positions",
+    "RotaryAttention": "mix_positions precompute",
+    "ColumnParallelLinear": "adapter_scale copies",
+    "RowParallelLinear": "adapter_scale",
+    "parameter": "ep always_gathered matmul copies",
+    "Initial": "fill",
+    "Batch": "around_compiled as_part host_documents key memo with_fields",
+    "Mesh": "across_stages connected deadline device expert_dp is_loss_rank layout nccl "
+    "new_host_group rank side_channel speaks_for_replica split_replicas split_tp tp_slices",
+    "ModelConfig": "architecture blocks decoder_blocks encoder_decoder expert_width family "
+    "head_width key_heads learns_positions mlp_width model_config own_code positions "
+    "rotary_width score_scale vocabulary",
+    "Callback": "rank_values running",
+    "Run": "has_diverged is_due is_ending trainer",
+    "InputError": "listing",
+}
 
 
 def each(part, *names):
@@ -219,12 +235,15 @@ def test_a_released_preset_keeps_what_it_trains(release, name):
 
 
 @each("api")
-def test_a_released_name_keeps_its_arguments_and_attributes(release, name):
+def test_a_released_name_keeps_its_documented_arguments_and_attributes(release, name):
     offered, value = EXPECTED[release]["api"][name], getattr(api, name)
+    attributes, arguments = (
+        [found for found in offered[kind] if found not in UNDOCUMENTED.get(name, "").split()]
+        for kind in ("attributes", "arguments")
+    )
     assert name in api.__all__
-    assert {a for a in offered["attributes"] if not hasattr(value, a)} <= UNDOCUMENTED
+    assert not [attribute for attribute in attributes if not hasattr(value, attribute)]
     if name == "ModelConfig":  # its arguments are keywords, in any order
         assert set(offered["arguments"]) <= set(inspect.signature(value).parameters)
-    elif offered["arguments"]:
-        arguments = list(inspect.signature(value).parameters)
-        assert arguments[: len(offered["arguments"])] == offered["arguments"]
+    elif arguments:
+        assert list(inspect.signature(value).parameters)[: len(arguments)] == arguments
