@@ -12,6 +12,8 @@ from runner.config.schema import Config
 from runner.resolve.layering import StoredSettings, resolve
 from runner.tasks import with_task
 
+pytestmark = pytest.mark.fast
+
 DEFAULTS = keys.values(Config()) | {"train.steps": 1000}
 TASKS = {Use.RESUME: "train", Use.BRANCH: "train", Use.FINE_TUNE: "train", Use.EVALUATE: "eval"}
 

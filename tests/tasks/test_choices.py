@@ -67,6 +67,7 @@ def test_a_resume_refuses_changed_questions(tmp_path, capfd):
     assert METRICS[0] in api.run(keys).metrics[-1]
 
 
+@pytest.mark.fast
 def test_a_text_has_one_begin_token_if_the_tokenizer_adds_it(tmp_path):
     save_random("llama", tmp_path)
     byte_tokenizer().save(tmp_path)
@@ -94,7 +95,6 @@ def scores_on_rank(mesh, config):
     return log_likelihoods(Pipeline(get_model(config, mesh)), choices.continuations, config)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "layout"),
     [
@@ -131,6 +131,7 @@ def smoothed(config, mesh):
 """
 
 
+@pytest.mark.fast
 def test_a_head_with_another_loss_is_scored_by_its_logits(quiz, tmp_path):
     (tmp_path / "own.py").write_text(SMOOTHED)
     keys = ("model.layers=1", "model.init_std=0.3", f"eval.choices={{quiz: {quiz}}}")
@@ -149,6 +150,7 @@ def test_training_logs_what_eval_finds_and_is_not_disturbed(quiz, tmp_path):
     assert [found[name] for name in METRICS] == [rows[-1][name] for name in METRICS]
 
 
+@pytest.mark.fast
 def test_every_format_gives_the_same_questions(tmp_path):
     records = questions()
     write_records(
