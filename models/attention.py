@@ -22,7 +22,6 @@ from torch import Tensor
 from runner.config.model import ModelConfig
 from runner.distributed.mesh import Group, Mesh
 from runner.errors import InputError
-from runner.exact.regions import by_slices
 from runner.kernels.attention import attend
 from runner.kernels.decode_attention import attend_to_prefixes, suits_decode_kernel
 from runner.kernels.dropout_attention import attend_with_dropout
@@ -52,7 +51,8 @@ class Attention(Layer):
         self.out = row_linear(self.width, config, mesh)
         self.query_norm = qk_norm(config.heads, config, mesh)
         self.key_norm = qk_norm(config.key_heads, config, mesh)
-        self._rng_ranks = Group() if mesh.exact_slices else mesh.tp  # a slice has its own stream
+        # Each rank needs its own RNG stream, unless the numerics gives one to each slice.
+        self._rng_ranks = Group() if mesh.numerics.layout_invariant else mesh.tp
         self._has_users_prepare = not type(self).prepare.__module__.startswith("runner.")
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
@@ -64,7 +64,8 @@ class Attention(Layer):
         query, key = self.prepare(query, key, batch)
         if batch.cache is not None:  # it holds all of this rank's heads together
             return self._output(self.mix_positions(query, key, value, batch))
-        return self._output(by_slices(self.mix_positions, self.mesh, query, key, value, batch))
+        mixed = self.mesh.numerics.map_slices(self.mix_positions, query, key, value, batch)
+        return self._output(mixed)
 
     def prepare(self, query: Tensor, key: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """For subclasses: change the new queries and keys, [batch, heads, sequence, head]."""

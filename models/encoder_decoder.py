@@ -18,7 +18,6 @@ from runner.distributed.initial import Initial
 from runner.distributed.mesh import Mesh
 from runner.distributed.placement import parameter
 from runner.errors import InputError
-from runner.exact.regions import by_slices
 from runner.models.attention import CrossAttention
 from runner.models.blocks import Block, Embedding, Head, Parts
 from runner.models.norms import RMSNorm
@@ -41,7 +40,9 @@ class RelativeBias(nn.Module):
 
     def forward(self, behind: Tensor, allowed: Tensor | None) -> Tensor:
         """An additive mask, from how far keys are `behind` queries: [batch, queries, keys]."""
-        return by_slices(self._mask, self.mesh, self._bucket(behind), allowed, owners=[self])
+        return self.mesh.numerics.map_slices(
+            self._mask, self._bucket(behind), allowed, owners=[self]
+        )
 
     def _mask(self, buckets: Tensor, allowed: Tensor | None) -> Tensor:
         bias = F.embedding(buckets, self.weight).movedim(-1, 1)

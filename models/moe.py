@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 
 from runner.config.model import LayerConfig
-from runner.distributed.collectives import copy_to_tp_region
 from runner.distributed.mesh import Mesh
-from runner.exact.regions import reduce_slices
 from runner.kernels.grouped_matmul import has_grouped_kernel
 from runner.models.mlp import ACTIVATIONS, Mlp, residual_std
 from runner.nn.batch import IGNORE, Batch
@@ -45,8 +43,8 @@ class MixtureOfExperts(Layer):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         owners = [m for m in (self.router, self.gate, self.up, self.down) if m is not None]
-        inputs = copy_to_tp_region(x, self.mesh)
-        routed = reduce_slices(self._route, self.mesh, inputs, batch, owners=owners)
+        inputs = self.mesh.numerics.enter_region(x)
+        routed = self.mesh.numerics.reduce_slices(self._route, inputs, batch, owners=owners)
         return routed if self.shared is None else routed + self.shared(x, batch)
 
     def cost(self, length: int) -> float:
@@ -85,7 +83,7 @@ class MixtureOfExperts(Layer):
         preference = probabilities.where(valid, 0).sum(1) / tokens.clamp(min=1)
         loss = moe.experts * (load * preference).sum() / layers
         if moe.balance != "bias":  # divided by tp, as the ranks' gradients add up
-            batch.add_loss(loss * moe.balance_weight / self.mesh.tp_slices)
+            batch.add_loss(loss * moe.balance_weight / self.mesh.numerics.slices)
         totals = torch.cat([load.amax(1).sum()[None], load.sum(0)]) / (layers * self.mesh.cp.size)
         for name, total in zip(self.statistics, [loss, *totals], strict=True):
             batch.record(name, total)

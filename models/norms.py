@@ -4,11 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from runner.config.model import ModelConfig
-from runner.distributed.collectives import copy_to_tp_region
 from runner.distributed.initial import Initial
 from runner.distributed.mesh import Mesh
 from runner.distributed.placement import parameter
-from runner.exact.regions import by_slices, reduce_slices
 from runner.kernels.norms import layer_norm, rms_norm
 from runner.models.mlp import copies_of_each
 
@@ -62,7 +60,7 @@ class HeadNorm(Norm):
         self.weight = parameter(config.head_width, initial=self._initial, partial=True)
 
     def forward(self, x: Tensor) -> Tensor:
-        return by_slices(self._normalize, self.mesh, x, owners=[self])
+        return self.mesh.numerics.map_slices(self._normalize, x, owners=[self])
 
     def _normalize(self, x: Tensor) -> Tensor:
         # The result keeps the projection's order in memory, with the sequence before the heads.
@@ -78,16 +76,17 @@ class ProjectionNorm(Norm):
         self.weight = parameter(width, initial=self._initial, split=(0, mesh.tp), copies=copies)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.mesh.tp_slices == 1:
+        numerics = self.mesh.numerics
+        if numerics.slices == 1:
             return _as_heads(rms_norm(_as_features(x), self._gain(), self.eps), x)
-        mean = copy_to_tp_region(reduce_slices(self._share_of_mean, self.mesh, x), self.mesh)
-        return by_slices(self._scale, self.mesh, x, mean, owners=[self])
+        mean = numerics.enter_region(numerics.reduce_slices(self._share_of_mean, x))
+        return numerics.map_slices(self._scale, x, mean, owners=[self])
 
     def _share_of_mean(self, x: Tensor) -> Tensor:
         """All ranks have equally many features, so the mean square is the mean of theirs."""
         features = _as_features(x)
         norms = torch.linalg.vector_norm(features, dim=-1, keepdim=True, dtype=torch.float32)
-        result: Tensor = norms.square() / (self.mesh.tp_slices * features.size(-1))
+        result: Tensor = norms.square() / (self.mesh.numerics.slices * features.size(-1))
         return result
 
     def _scale(self, x: Tensor, mean: Tensor) -> Tensor:

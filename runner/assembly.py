@@ -1,6 +1,13 @@
-"""`get_model`: from a model's description to this rank's stages and their placement table."""
+"""`get_model`: from a model's description to this rank's stages and their placement table.
 
-from collections.abc import Iterable
+describe     the provider builds all layers on the meta device, and the transforms rewrite them
+partition    the layers are cut into pipeline stages, of which this rank takes its own
+allocate     the data-parallel engine moves each stage's parameters into flat buckets
+initialize   each rank draws its part of each weight, from the seed and the weight's name
+"""
+
+import functools
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +17,12 @@ from runner.config.parallel import ParallelConfig
 from runner.config.schema import Config
 from runner.distributed.buckets import members_of
 from runner.distributed.data_parallel import DataParallel, Purpose
+from runner.distributed.groups import ProcessGroups
 from runner.distributed.initial import key_of
 from runner.distributed.mesh import Group, Mesh
+from runner.distributed.numerics import Numerics
 from runner.distributed.placement import LocalStorage, Shard, place, placement_of
-from runner.exact.layers import ExactLayers
+from runner.exact.numerics import ExactNumerics
 from runner.kernels.precision import DTYPES
 from runner.lora.layers import LORA
 from runner.models import describe as described
@@ -34,6 +43,7 @@ def get_model(
     wrap_with_ddp: bool = True,
     initialize: bool = True,
     inference: bool = False,
+    numerics: Callable[[ProcessGroups], Numerics] | None = None,
 ) -> Model:
     """Build this rank's stages. On the meta device it takes no memory and no communication.
 
@@ -42,7 +52,7 @@ def get_model(
     `Model.broadcast_weights`. Without `wrap_with_ddp` the model has no gradients, and for
     `inference` it has no fp32 master weights either.
     """
-    mesh.exact_slices = exact_slices(config)
+    mesh = mesh.with_numerics(numerics or numerics_of(config))
     layers, pp = described.describe(config, mesh, all_transforms(), provider), mesh.pp.size
     refuse_unsupported(layers, mesh.layout)
     cuts = [
@@ -75,25 +85,24 @@ def get_model(
             cut,
             last=index == len(cuts) - 1,
             seed=config.seed,
+            numerics=mesh.numerics,
             dtype=DTYPES[config.precision.name],
             recompute=config.train.recompute,
-            exact=ExactLayers(cut, mesh) if config.train.exact else None,
         )
         _move_buffers(stage, mesh.device, moved)
         own = dict(named_tensors(cut))
         shared = {own[path] for name, path in paths.items() if name in tied}
-        wrapped, holdings = engine.wrap(
-            stage, members_of((layer.parameters() for layer in stage.layers), shared)
-        )
+        members = members_of((layer.parameters() for layer in stage.layers), shared)
+        wrapped, stage.buckets, storage = engine.wrap(stage, members, len(cut))
         stages.append(wrapped)
         for name, path in paths.items():
             tensor, placement = own[path], placement_of(own[path])
-            holding = holdings.get(tensor) or LocalStorage(
+            local = storage.get(tensor) or LocalStorage(
                 tensor.detach(), None, placement.box, mesh.replicas
             )
             tp_replicas = same_shard[placement.copies] if placement.split else mesh.tp
             first_stage = users[name][0] == index
-            shards.append(Shard(name, tensor, holding, tp_replicas, first_stage=first_stage))
+            shards.append(Shard(name, tensor, local, tp_replicas, first_stage=first_stage))
 
     if initialize and mesh.device.type != "meta":
         _initialize(shards, config.seed, mesh.tp)
@@ -108,6 +117,11 @@ def get_model(
     ]
     statistics = statistics_of(layers.values())
     return Model(stages, mesh, shards, ties, engine, statistics, aliases)
+
+
+def numerics_of(config: Config) -> Callable[[ProcessGroups], Numerics]:
+    slices = exact_slices(config)
+    return Numerics if slices is None else functools.partial(ExactNumerics, slices=slices)
 
 
 def describe(config: Config, mesh: Mesh) -> Layers:

@@ -1,10 +1,25 @@
-"""The memory of a bucket's weights and gradients, and the collectives on it.
-
-Which parameters share a flat bucket, and which part of each one a rank owns.
+"""Flat buckets: the memory of parameters' weights and gradients, and the collectives on it.
 
 A bucket holds parameters whose rows are equally long, one after another, so it is itself a matrix.
 ZeRO and FSDP give each rank an equal range of rows. One collective then moves the whole bucket
 without copies, and a rank's part of any parameter is still a `Box`, which checkpoints need.
+With query [4, h], key [2, h] and value [2, h] on two ranks:
+
+    bucket rows    0 1 2 3   | 4 5 | 6 7
+    parameter      query     | key | value
+    shard          rank 0    | rank 1
+
+A bucket has `master` weights (its shard, in fp32), `weights` (whole, in the compute dtype) and
+`gradients` (whole). `overlap.py` calls its methods, layer by layer, in this order:
+
+    zero_gradients
+    for each micro-batch
+        forward    start_gather, wait_for_weights, release_weights
+        backward   the same, around open_gradients and close_gradients, which starts reducing
+    finish_reduce, and the optimizer's step on `master`
+    refresh        casts `master`, and under ZeRO starts the all-gather
+
+`Bucket`, `ZeroBucket` and `FsdpBucket` differ in which of those tensors last, and when they reduce.
 """
 
 import functools
@@ -12,19 +27,19 @@ import itertools
 import math
 import weakref
 from collections.abc import Container, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from runner.distributed.mesh import Group, wait
+from runner.distributed.groups import Group, wait
+from runner.distributed.numerics import Numerics
 from runner.distributed.placement import Box, LocalStorage, Placement, place, placement_of
 from runner.errors import InputError
-from runner.exact.fixed_point import Accumulator, FixedPoint
 from runner.kernels.host import new_handle
-from runner.kernels.matmul import MainGrad
+from runner.kernels.matmul import Accumulator, MainGrad
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,11 +189,11 @@ class BucketOptions:
     reduce_dtype: torch.dtype
     has_gradients: bool
     device: torch.device
-    fixed_point: FixedPoint | None = None  # under `train.exact`, the gradients' number format
+    numerics: Numerics = field(compare=False)  # `task=plan` caches by the other fields
 
     @property
     def gradient_dtype(self) -> torch.dtype:
-        return self.master_dtype if self.fixed_point is None else torch.int64
+        return self.numerics.accumulator_dtype or self.master_dtype
 
 
 class Bucket:
@@ -192,7 +207,7 @@ class Bucket:
         self.gradients = self._allocate_gradients() if options.has_gradients else None  # unsharded
         self.gradient_shard = self._own_part(self.gradients)
         self.decoded = self.gradient_shard  # in floating point, for the optimizer
-        if self.gradients is not None and options.fixed_point is not None:
+        if self.gradients is not None and options.gradient_dtype != options.master_dtype:
             self.decoded = torch.zeros_like(self.master)
         self._main_grads = self._views_of_gradients()
         self._gathering: list[dist.Work] = []
@@ -201,7 +216,7 @@ class Bucket:
 
     def adopt_parameters(self) -> dict[Tensor, LocalStorage]:
         """Move the parameters into the bucket. They keep their identity, and so their ties."""
-        layout, rank, holdings = self.layout, self.options.shards.rank, {}
+        layout, rank, storage = self.layout, self.options.shards.rank, {}
         for index, member in enumerate(layout.members):
             tensor, box = member.tensor, layout.box(index, rank)
             value = layout.shard_view(self.master, index, rank)
@@ -216,15 +231,15 @@ class Bucket:
                 None if shard is None else layout.shard_view(shard, index, rank)
                 for shard in (self.decoded, self.gradient_shard)
             )
-            holdings[tensor] = LocalStorage(value, grad, box, self.options.replicas, accumulator)
+            storage[tensor] = LocalStorage(value, grad, box, self.options.replicas, accumulator)
             if member.placement.cast_to_compute_dtype and tensor.requires_grad:
                 vars(tensor)["handle"] = new_handle(weakref.ref(tensor), self.options.device)
             if self.gradients is not None and self._reduces(last=True):
                 tensor.register_post_accumulate_grad_hook(self._refuse_late_gradient)
-            if isinstance(into := self._main_grads[index], Accumulator):
+            if not isinstance(into := self._main_grads[index], Tensor | None):
                 tensor.register_post_accumulate_grad_hook(functools.partial(_move_gradient, into))
         self._attach_gradients()
-        return holdings
+        return storage
 
     def weight_tensors(self) -> list[Tensor | None]:
         """What it holds for the weights, for counting memory. Some may share their storage."""
@@ -257,7 +272,9 @@ class Bucket:
     def open_gradients(self) -> None:
         """Let the backward pass add to the gradients in place."""
         for parameter, into in zip(self.parameters, self._main_grads, strict=True):
-            vars(parameter)["main_grad"] = into if isinstance(into, Accumulator) else parameter.grad
+            vars(parameter)["main_grad"] = (
+                parameter.grad if isinstance(into, Tensor | None) else into
+            )
 
     def close_gradients(self, *, last: bool) -> None:
         """The bucket's gradients are complete. After the `last` micro-batch, start reducing."""
@@ -280,10 +297,10 @@ class Bucket:
         return self.options.replicas.start_all_reduce_(self.gradient_shard)
 
     def decode_gradients(self) -> None:
-        """Under `train.exact`, convert the summed integers to floating point."""
-        number_format = self.options.fixed_point
-        if number_format and self.decoded is not None and self.gradient_shard is not None:
-            self.decoded.copy_(self.gradient_shard).mul_(1 / number_format.factor)
+        """If the accumulators have a dtype of their own, convert their sums for the optimizer."""
+        totals, out = self.gradient_shard, self.decoded
+        if totals is not None and out is not None and out is not totals:
+            self.options.numerics.read_gradients(totals, out)
 
     def _refuse_late_gradient(self, parameter: Tensor) -> None:
         if self._reduced is not None:
@@ -317,8 +334,7 @@ class Bucket:
         if self.gradients is None:
             return [None] * len(self.parameters)
         views = [self.layout.view(self.gradients, i) for i in range(len(self.parameters))]
-        number_format = self.options.fixed_point
-        return [Accumulator(view, number_format) if number_format else view for view in views]
+        return [self.options.numerics.accumulator(view) for view in views]
 
     def _attach_gradients(self) -> None:
         """Let autograd add to the bucket. It can't add to an `Accumulator`; a hook does that."""
@@ -379,7 +395,7 @@ class FsdpBucket(ZeroBucket):
     """
 
     def adopt_parameters(self) -> dict[Tensor, LocalStorage]:
-        holdings = super().adopt_parameters()
+        storage = super().adopt_parameters()
         layout, indices = self.layout, range(len(self.parameters))
         self._weight_shard = self.master.to(self.options.compute_dtype)
         self._whole = [layout.view(self.weights, index) for index in indices]
@@ -389,7 +405,7 @@ class FsdpBucket(ZeroBucket):
         self._is_gathered = True
         self._free_gradients()
         self.release_weights()
-        return holdings
+        return storage
 
     def weight_tensors(self) -> list[Tensor | None]:
         return [*super().weight_tensors(), self._weight_shard]

@@ -13,33 +13,32 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from runner.distributed.mesh import Mesh, wait
+from runner.distributed.groups import ProcessGroups, wait
 
 SEQUENCE = 1  # activations are [batch, sequence, features]
 
 Pending = Callable[[], Tensor]  # waits for a collective, and returns its result
 
 
-def copy_to_tp_region(x: Tensor, mesh: Mesh) -> Tensor:
+def copy_to_tp_region(x: Tensor, mesh: ProcessGroups) -> Tensor:
     """Identity in forward and all-reduce in backward.
 
-    Under sequence parallelism, all-gather in forward and reduce-scatter in backward. Under
-    `train.exact` it does nothing, as the gradient is summed where the slices are cut.
+    Under sequence parallelism, all-gather in forward and reduce-scatter in backward.
     """
-    return x if mesh.tp.size == 1 or mesh.exact_slices else _cross(x, mesh, entering=True)
+    return x if mesh.tp.size == 1 else _cross(x, mesh, entering=True)
 
 
-def reduce_from_tp_region(partial: Tensor, mesh: Mesh) -> Tensor:
+def reduce_from_tp_region(partial: Tensor, mesh: ProcessGroups) -> Tensor:
     """All-reduce `partial`, possibly in place. Under sequence parallelism, reduce-scatter it."""
     return partial if mesh.tp.size == 1 else _cross(partial, mesh, entering=False)
 
 
-def own_positions(x: Tensor, mesh: Mesh) -> Tensor:
+def own_positions(x: Tensor, mesh: ProcessGroups) -> Tensor:
     """The part of the sequence that this rank holds outside a region."""
     return x.chunk(mesh.tp.size, SEQUENCE)[mesh.tp.rank] if mesh.sequence_parallel else x
 
 
-def start_gather(x: Tensor, mesh: Mesh) -> Pending:
+def start_gather(x: Tensor, mesh: ProcessGroups) -> Pending:
     """Under sequence parallelism, all-gather the sequence into one tensor."""
     if not mesh.sequence_parallel:
         return lambda: x
@@ -53,7 +52,7 @@ def start_gather(x: Tensor, mesh: Mesh) -> Pending:
     return gathered
 
 
-def start_reduce(partial: Tensor, mesh: Mesh) -> Pending:
+def start_reduce(partial: Tensor, mesh: ProcessGroups) -> Pending:
     """All-reduce `partial` in place or, under sequence parallelism, reduce-scatter it."""
     if mesh.sequence_parallel:
         parts = partial.unflatten(SEQUENCE, (mesh.tp.size, -1)).transpose(0, 1).contiguous()
@@ -69,7 +68,7 @@ def start_reduce(partial: Tensor, mesh: Mesh) -> Pending:
     return reduced
 
 
-def shape_across(x: Tensor, mesh: Mesh, *, entering: bool) -> list[int]:
+def shape_across(x: Tensor, mesh: ProcessGroups, *, entering: bool) -> list[int]:
     """The shape that `x` has after entering or leaving a tensor-parallel region."""
     shape = list(x.shape)
     if mesh.sequence_parallel:
@@ -85,7 +84,7 @@ def communicate(function: type[torch.autograd.Function], *arguments: object) -> 
     return function.apply(*arguments)
 
 
-def _cross(x: Tensor, mesh: Mesh, *, entering: bool) -> Tensor:
+def _cross(x: Tensor, mesh: ProcessGroups, *, entering: bool) -> Tensor:
     if torch.compiler.is_compiling():
         return cast(Tensor, _cross_operator(x, mesh.name, entering))
     return cast(Tensor, _Cross.apply(x, mesh, entering))
@@ -93,7 +92,7 @@ def _cross(x: Tensor, mesh: Mesh, *, entering: bool) -> Tensor:
 
 class _Cross(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, mesh: Mesh, entering: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, mesh: ProcessGroups, entering: bool) -> Tensor:
         ctx.mesh, ctx.entering = mesh, entering
         return (start_gather if entering else start_reduce)(x.detach(), mesh)()
 
@@ -108,12 +107,14 @@ class _Cross(torch.autograd.Function):
 def _cross_operator(x: Tensor, mesh: str, entering: bool) -> Tensor:
     """`_Cross` as one operator, which a compiled graph can hold. It must not return its input."""
     copy = x.clone(memory_format=torch.contiguous_format)
-    return (start_gather if entering else start_reduce)(copy, Mesh.named(mesh))().contiguous()
+    return (start_gather if entering else start_reduce)(
+        copy, ProcessGroups.named(mesh)
+    )().contiguous()
 
 
 @_cross_operator.register_fake
 def _(x: Tensor, mesh: str, entering: bool) -> Tensor:
-    return x.new_empty(shape_across(x, Mesh.named(mesh), entering=entering))
+    return x.new_empty(shape_across(x, ProcessGroups.named(mesh), entering=entering))
 
 
 def _save_direction(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -3,7 +3,8 @@
 `ddp=local` all-reduces a `Bucket` once a step: 8 bytes a parameter. So does `ddp=torch`, where
 PyTorch's DDP holds the gradients. ZeRO, and FSDP that stays gathered, use a `ZeroBucket`: 6 bytes a
 step in bf16. Otherwise FSDP uses an `FsdpBucket`: 8 bytes a micro-batch.
-Under `train.exact` the gradients are 64-bit integers, and `ddp=torch` works as `ddp=local`.
+PyTorch's DDP can only hold floating-point gradients, so with a `Numerics` that has accumulators of
+another dtype, `ddp=torch` works as `ddp=local`.
 """
 
 import contextlib
@@ -32,9 +33,7 @@ from runner.distributed.mesh import Group, Mesh, wait
 from runner.distributed.overlap import StageBuckets
 from runner.distributed.placement import LocalStorage
 from runner.errors import InputError
-from runner.exact.fixed_point import FixedPoint
 from runner.kernels.precision import DTYPES
-from runner.pipeline.stage import Stage
 
 MIB = 1 << 20
 
@@ -58,11 +57,11 @@ class DataParallel:
             mesh.split_replicas(max(1, size // math.gcd(size, mesh.ep.size)), experts=True),
         ]
         self._regathers = is_sharded and ddp.name == "fsdp" and not ddp.keep_gathered
-        self.fixed_point = FixedPoint() if config.train.exact else None
-        wants_ddp = trains and ddp.name == "torch" and not config.train.exact
+        wants_ddp = trains and ddp.name == "torch" and not mesh.numerics.accumulator_dtype
         self._uses_ddp = wants_ddp and size == 1 and mesh.replicas.size > 1
         self.buckets: list[Bucket] = []
         self._versions = 0
+        self._stages: dict[nn.Module, StageBuckets] = {}
         self._wrappers: dict[nn.Module, _TorchDdp] = {}
 
     def plan(self, members: Sequence[BucketParam]) -> list[BucketPlan]:
@@ -73,38 +72,39 @@ class DataParallel:
         return [self._plan_bucket(bucket) for bucket in group_into_buckets(members, elements)]
 
     def wrap(
-        self, stage: Stage, members: Sequence[BucketParam]
-    ) -> tuple[nn.Module, dict[Tensor, LocalStorage]]:
-        """Give `stage`'s parameters their memory. Returns it, in its DDP wrapper if it has one."""
-        buckets, holdings = [], dict[Tensor, LocalStorage]()
+        self, stage: nn.Module, members: Sequence[BucketParam], layers: int
+    ) -> tuple[nn.Module, StageBuckets, dict[Tensor, LocalStorage]]:
+        """Give `stage`'s parameters their memory.
+
+        Returns the stage, in its DDP wrapper if it has one, its buckets, and what this rank owns.
+        """
+        buckets, storage = [], dict[Tensor, LocalStorage]()
         for kind, layout, options in self.plan(members):
             buckets.append(kind(layout, options))
-            holdings |= buckets[-1].adopt_parameters()
+            storage |= buckets[-1].adopt_parameters()
         self.buckets += buckets
         self._versions = self._cast_versions()
-        stage.buckets = StageBuckets(buckets, len(stage.layers))
+        self._stages[stage] = StageBuckets(buckets, layers)
         if not (for_ddp := [m.tensor for m in members if self._is_left_to_ddp(m)]):
-            return stage, holdings
+            return stage, self._stages[stage], storage
         wrapper = _TorchDdp(stage, for_ddp, self.mesh.replicas, self.config.ddp.bucket_mib)
         self._wrappers[stage] = wrapper
-        return wrapper.module, holdings
+        return wrapper.module, self._stages[stage], storage
 
     def zero_gradients(self, loss_scale: float = 1.0) -> None:
         """Begin a step, whose gradients will be about `loss_scale` times the mean loss's."""
-        if self.fixed_point is not None:
-            self.fixed_point.reset(loss_scale)
+        self.mesh.numerics.start_step(loss_scale)
         for bucket in self.buckets:
             bucket.zero_gradients()
         for wrapper in self._wrappers.values():
             wrapper.zero_gradients()
 
     @contextlib.contextmanager
-    def backward(self, stage: Stage, *, last: bool) -> Iterator[None]:
+    def backward(self, stage: nn.Module, *, last: bool) -> Iterator[None]:
         """Around one micro-batch's backward pass through `stage`, perhaps the step's `last`."""
-        assert stage.buckets is not None
         wrapper = self._wrappers.get(stage) if last else None
         with (
-            stage.buckets.backward(last=last),
+            self._stages[stage].backward(last=last),
             wrapper.reducing() if wrapper else contextlib.nullcontext(),
         ):
             yield
@@ -166,10 +166,10 @@ class DataParallel:
             replicas,
             master_dtype=compute if is_constant else own,
             compute_dtype=compute,
-            reduce_dtype=torch.int64 if self.fixed_point else reduce_dtype,
+            reduce_dtype=self.mesh.numerics.accumulator_dtype or reduce_dtype,
             has_gradients=learns and not self._is_left_to_ddp(first),
             device=self.mesh.device,
-            fixed_point=self.fixed_point,
+            numerics=self.mesh.numerics,
         )
         kind = Bucket if shards.size == 1 else FsdpBucket if self._regathers else ZeroBucket
         return kind, BucketLayout(members, shards.size), options
@@ -182,7 +182,9 @@ class _TorchDdp:
     next backward pass, which in a pipeline is an earlier micro-batch's.
     """
 
-    def __init__(self, stage: Stage, parameters: list[Tensor], group: Group, mib: float) -> None:
+    def __init__(
+        self, stage: nn.Module, parameters: list[Tensor], group: Group, mib: float
+    ) -> None:
         # DDP turns a gradient that exists now into a view of its bucket. Otherwise the first step
         # would hold all gradients twice. These zeros take no memory.
         for parameter in parameters:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runner.distributed.mesh import Group
+from runner.distributed.groups import Group
 
 # Values are drawn in blocks of whole rows, so that a rank draws little more than it keeps.
 # Changing this changes every run's initial weights.

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from runner.distributed.groups import Group
 from runner.distributed.initial import Initial
-from runner.distributed.mesh import Group
 
 Box = tuple[range, ...]  # a rectangular slice of a tensor: one range for each dimension
 
@@ -124,7 +124,7 @@ class LocalStorage(NamedTuple):
     grad: Tensor | None  # None if it is the tensor's own `.grad`
     box: Box
     replicas: Group  # the data-parallel ranks that own the same box
-    accumulator: Tensor | None = None  # under `train.exact`, the integers that `grad` is read from
+    accumulator: Tensor | None = None  # what backward adds to, if `grad` is converted from that
 
 
 class Shard:
@@ -134,14 +134,14 @@ class Shard:
         self,
         name: str,
         tensor: Tensor,
-        holding: LocalStorage,
+        storage: LocalStorage,
         tp_replicas: Group,
         *,
         first_stage: bool,
     ) -> None:
         self.name, self.placement = name, placement_of(tensor)
         self.tensor = tensor  # as the module holds it
-        self.value, self._grad, self.box, self.replicas, self._accumulator = holding
+        self.value, self._grad, self.box, self.replicas, self._accumulator = storage
         self.tp_replicas = tp_replicas  # the tensor-parallel ranks that hold the same box
         # Among the copies on tensor-parallel ranks and other stages.
         self.first_copy = first_stage and tp_replicas.rank == 0
@@ -160,7 +160,7 @@ class Shard:
 
     @property
     def accumulator(self) -> Tensor:
-        """What the copies of a parameter must sum: `grad`, or its integers under `train.exact`."""
+        """What the copies of a parameter must sum: `grad`, or what it is converted from."""
         return self.grad if self._accumulator is None else self._accumulator
 
     @property

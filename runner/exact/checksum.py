@@ -1,15 +1,18 @@
 """`train/checksum`: a number that depends on every bit of the weights, and not on the layout."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
+from runner.distributed.groups import ProcessGroups
 from runner.distributed.initial import key_of
 from runner.distributed.placement import Shard
-from runner.exact.fixed_point import row_chunks
+from runner.distributed.spans import span
+from runner.kernels.reproducible import row_chunks
 from runner.nn.dropout import GOLDEN_64, MIX_64
-from runner.pipeline.model import Model
-from runner.train.step_gather import gather_scalars
 
+CHECKSUM = "train/checksum"
 MODULUS = 1 << 48  # so that a float64, in JSON or in a tracker, holds the result
 INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size in bytes
 
@@ -20,15 +23,17 @@ class Checksum:
     An odd factor is invertible, so a change to any one weight changes the sum.
     """
 
-    def __init__(self, model: Model) -> None:
-        self.mesh = model.mesh
-        self.parts = [_OwnRows(shard) for shard in model.shards if shard.first_copy]
+    def __init__(self, shards: Sequence[Shard], mesh: ProcessGroups) -> None:
+        self.mesh = mesh
+        self.parts = [_OwnRows(shard) for shard in shards if shard.first_copy]
 
-    def __call__(self) -> int:
+    def __call__(self) -> dict[str, int]:
         """All ranks must call it."""
-        sums = [total for part in self.parts for total in part.sums()]
-        mine = torch.stack(sums).sum() & (MODULUS - 1) if sums else 0.0
-        return sum(map(int, gather_scalars({"sum": mine}, self.mesh)["sum"].tolist())) % MODULUS
+        with span("checksum", "optimizer"):
+            sums = [total for part in self.parts for total in part.sums()]
+            mine = torch.stack(sums).sum() & (MODULUS - 1) if sums else 0.0
+            by_rank = self.mesh.gather_scalars({"sum": mine})["sum"].tolist()
+        return {CHECKSUM: sum(map(int, by_rank)) % MODULUS}
 
 
 class _OwnRows:

@@ -1,18 +1,30 @@
-"""Gradients accumulated as 64-bit integers, whose sum has the same bits in any order."""
+"""Gradients accumulated as 64-bit integers, whose sum has the same bits in any order.
 
+    each micro-batch   total += long(gradient × 2^44 / loss scale)
+    after backward     all-reduce or reduce-scatter `total`, and divide it by that factor
+
+Autograd would first sum a parameter's uses in floating point, and which uses a rank sees depends on
+the layout. So `separate_use` adds each one to the accumulator by itself.
+"""
+
+import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-FRACTION_BITS = (
-    44  # so the gradient of the mean loss has a resolution of 6e-14, and a range of 2^19
-)
+from runner.distributed.placement import place, placement_of
+from runner.kernels.reproducible import row_chunks
+
+# The gradient of the mean loss then has a resolution of 6e-14, and a range of 2^19.
+FRACTION_BITS = 44
 # A micro-batch may add to a weight this many times, as when layers share it, without an overflow.
 HEADROOM = 64
-# Elements converted at a time. On a CPU they then stay in the cache.
-CHUNK_ELEMENTS = {"cpu": 1 << 16, "cuda": 1 << 26, "meta": 1 << 26}
+
+Held = tuple[nn.Module, str, Tensor]  # a module, and the name and value of one of its parameters
 
 
 class FixedPoint:
@@ -42,7 +54,7 @@ class FixedPoint:
         return peak * (self.factor * micro_batches * HEADROOM / 2.0**63)
 
 
-class Accumulator:
+class IntegerAccumulator:
     """Stands in for a weight's fp32 `main_grad`, with the tensor methods that layers use on it."""
 
     dtype = torch.float32  # of what is added
@@ -50,19 +62,21 @@ class Accumulator:
     def __init__(self, total: Tensor, number_format: FixedPoint) -> None:
         self.total, self.format = total, number_format
 
-    def split(self, sizes: Sequence[int], dim: int = 0) -> list["Accumulator"]:
-        return [Accumulator(part, self.format) for part in self.total.split(list(sizes), dim)]
+    def split(self, sizes: Sequence[int], dim: int = 0) -> list["IntegerAccumulator"]:
+        return [
+            IntegerAccumulator(part, self.format) for part in self.total.split(list(sizes), dim)
+        ]
 
-    def add_(self, grad: Tensor) -> "Accumulator":
+    def add_(self, grad: Tensor) -> "IntegerAccumulator":
         self.format.observe(grad)
         for total, part in zip(row_chunks(self.total), row_chunks(grad), strict=True):
             total.add_(self.format.encode(part))
         return self
 
-    def addcmul_(self, grad: Tensor, scale: Tensor) -> "Accumulator":
+    def addcmul_(self, grad: Tensor, scale: Tensor) -> "IntegerAccumulator":
         return self.add_(grad * scale)
 
-    def index_add_(self, dim: int, index: Tensor, rows: Tensor) -> "Accumulator":
+    def index_add_(self, dim: int, index: Tensor, rows: Tensor) -> "IntegerAccumulator":
         self.format.observe(rows, terms=len(index))
         self.total.index_add_(dim, index, self.format.encode(rows))
         return self
@@ -73,9 +87,71 @@ class Accumulator:
         self.total.add_(self.format.encode(grad).sum_to_size(self.total.shape))
 
 
-def row_chunks(tensor: Tensor) -> Iterator[Tensor]:
-    """Views of whole rows of `tensor`, small enough that a temporary copy of one costs little."""
-    tensor = torch.atleast_1d(tensor)
-    if tensor.numel():
-        rows = CHUNK_ELEMENTS[tensor.device.type] * len(tensor) // tensor.numel()
-        yield from tensor.split(max(1, rows))
+def separate_use(parameter: Tensor) -> Tensor:
+    """`parameter`, with a gradient of its own."""
+    if not (parameter.requires_grad and torch.is_grad_enabled()):
+        return parameter
+    original = vars(parameter).get("original", parameter)
+    use = cast(Tensor, _SeparateUse.apply(original, original.shape, 1))
+    vars(use)["original"] = original
+    place(use, placement_of(original))
+    return use
+
+
+def broadcast_use(parameter: Tensor, shape: torch.Size, tp_size: int) -> Tensor:
+    """`parameter` broadcast to `shape`, with its gradient summed in fixed point."""
+    ranks = 1 if placement_of(parameter).split else tp_size
+    return cast(Tensor, _SeparateUse.apply(parameter, shape, ranks))
+
+
+def shared_parameters(layers: Iterable[nn.Module]) -> set[Tensor]:
+    """Those that several of `layers` hold, apart from the ones that matmuls add to in place."""
+    holders = Counter(parameter for layer in layers for parameter in layer.parameters())
+    return {
+        p for p, count in holders.items() if count > 1 and not placement_of(p).cast_to_compute_dtype
+    }
+
+
+def held_parameters(owners: Iterable[nn.Module]) -> list[Held]:
+    """The parameters of `owners` and their submodules, or what is `substituted` for them."""
+    return [
+        (module, name, getattr(module, name))
+        for owner in owners
+        for module in owner.modules()
+        for name, _ in module.named_parameters(recurse=False, remove_duplicate=False)
+    ]
+
+
+@contextlib.contextmanager
+def substituted(substitutes: Sequence[Held]) -> Iterator[None]:
+    """Inside, each module's attribute is its substitute rather than its parameter."""
+    earlier = [vars(module).get(name) for module, name, _ in substitutes]
+    for module, name, tensor in substitutes:
+        vars(module)[name] = tensor  # an instance attribute hides the registered parameter
+    try:
+        yield
+    finally:
+        for (module, name, _), outer in zip(substitutes, earlier, strict=True):
+            del vars(module)[name]
+            if outer is not None:
+                vars(module)[name] = outer
+
+
+class _SeparateUse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parameter: Tensor, shape: torch.Size, ranks: int) -> Tensor:
+        ctx.parameter, ctx.ranks = parameter, ranks
+        return parameter.detach().expand(shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
+        accumulator, shape = getattr(ctx.parameter, "main_grad", None), ctx.parameter.shape
+        if not isinstance(
+            accumulator, IntegerAccumulator
+        ):  # `task=plan` traces layers without buckets
+            return grad.sum_to_size(shape), None, None
+        if grad.shape == shape:
+            accumulator.add_(grad)
+        else:
+            accumulator.add_broadcast_(grad, ctx.ranks)
+        return None, None, None

@@ -1,11 +1,17 @@
-"""Keeping exact what a model computes between a column-parallel and a row-parallel layer.
+"""Keeping exact what a layer's own code computes between a column- and a row-parallel layer.
 
-There a tensor's shape depends on the tp size. `RegionGuard` sees each operation on such a tensor,
-and lets it pass, makes it exact, or refuses it.
+There a tensor's shape depends on the tp size. A column-parallel layer marks its output as split.
+`RegionGuard` sees each operation on a marked tensor, and marks its result in turn:
+
+    self.up(x).relu()      passes: IEEE 754 fixes its bits
+    self.up(x).sigmoid()   is padded, so that no element falls in the scalar remainder loop
+    self.up(x).sum(-1)     is refused: it would add other features at each tp size
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,14 +19,24 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from runner.distributed.mesh import Mesh
+from runner.distributed.numerics import LayerScope, Numerics
 from runner.errors import InputError
-from runner.exact.regions import HEADS, by_slices, is_checked, is_split, mark_split
-from runner.exact.slices import with_standalone_gradient
-from runner.exact.uses import broadcast_use
+from runner.exact.fixed_point import (
+    broadcast_use,
+    held_parameters,
+    separate_use,
+    shared_parameters,
+    substituted,
+)
+from runner.kernels.reproducible import (
+    map_tensors,
+    padded,
+    standalone,
+    tensors_among,
+    with_standalone_gradient,
+)
 
-# A CPU kernel rounds differently in its scalar remainder loop. No vector is longer than this.
-VECTOR_ELEMENTS = 128
+HEADS = 1  # the split dimension of [batch, heads, sequence, head]
 
 # Operations by their names, without underscores around them. These only move or cast elements.
 MOVES = frozenset({
@@ -40,27 +56,71 @@ ROUNDED_ONCE = frozenset({
 # These treat each row alike, however many there are.
 ROW_WISE = frozenset({"rms_norm", "layer_norm", "softmax", "log_softmax"})
 
+_is_checked = ContextVar("is_checked", default=True)
 
-def padded(function: Callable[..., Tensor], *arguments: Any, **options: Any) -> Tensor:
-    """An element-wise `function`, with every element in the vector loop, forward and backward."""
-    shape = torch.broadcast_shapes(*(x.shape for x in _tensors([*arguments, *options.values()])))
-    padding = -shape.numel() % VECTOR_ELEMENTS
 
-    def flat(x: Tensor) -> Tensor:
-        x = x.expand(shape).contiguous().view(-1)
-        return F.pad(x, (0, padding), value=1) if padding else x
+@contextlib.contextmanager
+def unchecked() -> Iterator[None]:
+    """Around code that works slice by slice itself, and which `RegionGuard` should leave alone."""
+    token = _is_checked.set(False)
+    try:
+        yield
+    finally:
+        _is_checked.reset(token)
 
-    arguments, options = _map_tensors(flat, arguments, options)
-    y = function(*arguments, **options)
-    return with_standalone_gradient((y[:-padding] if padding else y).view(shape))
+
+def mark_split(x: Tensor) -> Tensor:
+    """Note that `x` holds this rank's share of some features."""
+    vars(x)["is_split"] = True
+    return x
+
+
+def is_split(x: Tensor) -> bool:
+    """Whether `x` is marked, or is a parameter that is used on this rank's share of features."""
+    placement = vars(x).get("placement")
+    return "is_split" in vars(x) or bool(
+        placement and (placement.split or placement.grad_needs_tp_reduce)
+    )
+
+
+class GuardedLayers(LayerScope):
+    """For the `layers` of one stage."""
+
+    def __init__(self, layers: Mapping[str, nn.Module], numerics: Numerics) -> None:
+        self.shared, self.numerics = shared_parameters(layers.values()), numerics
+        self._buffers = {name: _persistent_buffers(layer) for name, layer in layers.items()}
+
+    @contextlib.contextmanager
+    def around(self, name: str, layer: nn.Module, *, decoding: bool) -> Iterator[None]:
+        # Skip the guard while generating: generated text need not be bit-exact.
+        is_guarded = self.numerics.slices > 1 and not decoding
+        held = held_parameters([layer]) if self.shared else []
+        paths = self._buffers[name] if layer.training else []
+        before = {path: ((buffer := layer.get_buffer(path)), buffer._version) for path in paths}
+        with (
+            substituted([(m, key, separate_use(p)) for m, key, p in held if p in self.shared]),
+            RegionGuard(name, self.numerics) if is_guarded else contextlib.nullcontext(),
+        ):
+            yield
+        for path, (buffer, version) in before.items():
+            if layer.get_buffer(path) is not buffer or buffer._version != version:
+                raise InputError(
+                    f"train.exact: layer {name} changes its buffer {path} in the forward "
+                    "pass, as a BatchNorm does, so its value would depend on parallel.dp. Use a "
+                    "layer without running statistics, such as a LayerNorm or a GroupNorm"
+                )
+
+    def output(self, x: Tensor) -> Tensor:
+        """Laid out in memory as between pipeline stages, and its gradient too."""
+        return with_standalone_gradient(standalone(x)) if x.requires_grad else standalone(x)
 
 
 class RegionGuard(TorchFunctionMode):
     """Active while the layer called `name` runs."""
 
-    def __init__(self, name: str, mesh: Mesh) -> None:
+    def __init__(self, name: str, numerics: Numerics) -> None:
         super().__init__()
-        self.name, self.mesh = name, mesh
+        self.name, self.numerics = name, numerics
 
     def __torch_function__(
         self,
@@ -70,12 +130,12 @@ class RegionGuard(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         options = kwargs or {}
-        inputs = _tensors([*args, *options.values()]) if is_checked() else []
+        inputs = tensors_among([*args, *options.values()]) if _is_checked.get() else []
         name = getattr(func, "__name__", "").strip("_")
         if not any(map(is_split, inputs[: FOR_DTYPE_AFTER.get(name)])):
             return func(*args, **options)
         result = self._call(func, name, args, options, inputs)
-        for output in _tensors([args[0] if name == "setitem" else result]):
+        for output in tensors_among([args[0] if name == "setitem" else result]):
             mark_split(output)
             if not torch.is_grad_enabled() and any(x.grad_fn is not None for x in inputs):
                 raise self._refusal("passes split features to an autograd function of its own")
@@ -94,12 +154,12 @@ class RegionGuard(TorchFunctionMode):
         if name in ROUNDED_ONCE or _is_element_wise(name):
             return self._element_wise(func, name, args, options, inputs)
         result = func(*args, **options)
-        if any(output.is_floating_point() for output in _tensors([result])):
+        if any(output.is_floating_point() for output in tensors_among([result])):
             raise self._refusal(f"calls {name} on a tensor that is split over the tp ranks")
         return result
 
     def _by_heads(self, func: Any, name: str, args: Any, options: Any, inputs: list[Tensor]) -> Any:
-        slices = self.mesh.tp_slices // self.mesh.tp.size
+        slices = self.numerics.slices // self.numerics.mesh.tp.size
         for x in filter(is_split, inputs):
             if x.dim() != 4 or x.size(HEADS) % slices:
                 raise self._refusal(
@@ -110,7 +170,7 @@ class RegionGuard(TorchFunctionMode):
         def on_slice(*own: Any) -> Any:
             return func(*own[: len(args)], **dict(zip(options, own[len(args) :], strict=True)))
 
-        return by_slices(on_slice, self.mesh, *args, *options.values())
+        return self.numerics.map_slices(on_slice, *args, *options.values())
 
     def _element_wise(
         self, func: Any, name: str, args: Any, options: Any, inputs: list[Tensor]
@@ -122,9 +182,9 @@ class RegionGuard(TorchFunctionMode):
                 return x
             if not isinstance(x, nn.Parameter):  # its gradient would be a sum in floating point
                 raise self._refusal(f"broadcasts a computed tensor in {name}, among split features")
-            return broadcast_use(x, shape, self.mesh.tp.size)
+            return broadcast_use(x, shape, self.numerics.mesh.tp.size)
 
-        args, options = _map_tensors(expanded, args, options)
+        args, options = map_tensors(expanded, args, options)
         if name in ROUNDED_ONCE and not options:
             return func(*args)
         in_place = options.get("inplace") or func.__name__ in (f"{name}_", "__ipow__")
@@ -152,21 +212,6 @@ def _repeat_interleave(x: Tensor, repeats: int, dim: int) -> Tensor:
     return torch.stack([x] * repeats, dim + 1).flatten(dim, dim + 1)
 
 
-def _tensors(values: Iterable[object]) -> list[Tensor]:
-    """Those among `values`, and in lists among them."""
-    lists = (value if isinstance(value, list | tuple) else (value,) for value in values)
-    return [x for items in lists for x in items if isinstance(x, Tensor)]
-
-
-def _map_tensors(
-    change: Callable[[Tensor], Tensor], args: Iterable[Any], options: Mapping[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    def changed(value: Any) -> Any:
-        return change(value) if isinstance(value, Tensor) else value
-
-    return tuple(map(changed, args)), {name: changed(value) for name, value in options.items()}
-
-
 @functools.cache
 def _is_element_wise(name: str) -> bool:
     if name in ("max", "min", "rrelu"):  # tagged as such, but they may reduce, or draw numbers
@@ -176,3 +221,8 @@ def _is_element_wise(name: str) -> bool:
     )
     overloads = [getattr(operator, overload) for overload in getattr(operator, "overloads", list)()]
     return any(torch.Tag.pointwise in overload.tags for overload in overloads)
+
+
+def _persistent_buffers(layer: nn.Module) -> list[str]:
+    saved = layer.state_dict(keep_vars=True)
+    return [path for path, _ in layer.named_buffers() if path in saved]

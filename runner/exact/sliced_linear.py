@@ -1,6 +1,7 @@
 """The matmuls of a tensor-parallel linear layer, one slice at a time.
 
-`widths` has the size of each of this rank's slices, for one of the stacked matrices after another.
+`split.widths` has this rank's slices of one stacked matrix after another. For Q, K and V in two
+slices that is [q0, q1, k0, k1, v0, v1], and slice 0 is one matmul with the rows of q0, k0 and v0.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,29 +10,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runner.distributed.mesh import Mesh
-from runner.distributed.placement import placement_of
-from runner.exact.slices import own_slices, standalone, sum_slices
+from runner.distributed.numerics import LinearSplit, Numerics
+from runner.exact.slices import sum_slices
 from runner.kernels.matmul import MainGrad, matmul, weight_gradient
-
-
-def slice_widths(weights: Sequence[Tensor], mesh: Mesh, *, row: bool) -> list[int]:
-    sizes = (placement_of(weight).shape[1 if row else 0] for weight in weights)
-    return [len(features) for size in sizes for features in own_slices(size, mesh)]
+from runner.kernels.reproducible import standalone
 
 
 def forward(
     x: Tensor,
     bias: Tensor | None,
     matrices: Sequence[Tensor],
-    widths: Sequence[int],
-    mesh: Mesh,
-    row: bool,
+    split: LinearSplit,
+    numerics: Numerics,
 ) -> Tensor:
+    row, widths = split
     if row:
-        pairs = zip(x.split(list(widths), -1), matrices[0].split(list(widths), 1), strict=True)
+        pairs = zip(x.split(widths, -1), matrices[0].split(widths, 1), strict=True)
         partials = (matmul(standalone(part), standalone(w).T, _moved(bias)) for part, w in pairs)
-        return sum_slices(partials, mesh).to(x.dtype)
+        return sum_slices(partials, numerics).to(x.dtype)
     x, cut = standalone(x), _Columns(widths, len(matrices))
     biases = [None] * cut.slices if bias is None else cut.joined(bias, 0)
     pairs = zip(cut.matrices(matrices), biases, strict=True)
@@ -44,17 +40,17 @@ def backward(
     x: Tensor | None,
     matrices: Sequence[Tensor],
     main_grads: Sequence[MainGrad | None],
-    widths: Sequence[int],
-    mesh: Mesh,
-    row: bool,
+    split: LinearSplit,
+    numerics: Numerics,
 ) -> Tensor:
     """Return the input's gradient, and add the weights' to `main_grads`."""
+    row, widths = split
     if row:
-        grad, sizes = standalone(grad), list(widths)
+        grad = standalone(grad)
         if x is not None and main_grads[0] is not None:
-            for into, part in zip(main_grads[0].split(sizes, 1), x.split(sizes, -1), strict=True):
+            for into, part in zip(main_grads[0].split(widths, 1), x.split(widths, -1), strict=True):
                 into.add_(weight_gradient(grad, standalone(part)))
-        parts = [matmul(grad, standalone(w)) for w in matrices[0].split(sizes, 1)]
+        parts = [matmul(grad, standalone(w)) for w in matrices[0].split(widths, 1)]
         return standalone(*parts, dim=-1)
     cut, inputs = _Columns(widths, len(matrices)), None if x is None else standalone(x)
     targets = cut.by_slice(main_grads)
@@ -70,12 +66,7 @@ def backward(
                         into.add_(piece)
             yield matmul(part, w)
 
-    return sum_slices(partials(), mesh).to(grad.dtype)
-
-
-def column_bias_gradient(grad: Tensor, widths: Sequence[int]) -> Tensor:
-    pieces = grad.reshape(-1, grad.size(-1)).split(list(widths), 1)
-    return torch.cat([standalone(piece).sum(0) for piece in pieces])
+    return sum_slices(partials(), numerics).to(grad.dtype)
 
 
 def _moved(bias: Tensor | None) -> Tensor | None:

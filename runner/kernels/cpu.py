@@ -64,6 +64,10 @@ def pack(weight: Tensor, dtype: torch.dtype) -> None:
         vars(weight)["packed"] = torch.ops.mkldnn._reorder_linear_weight(rounded, PACK_FOR_ROWS)
 
 
+def is_packed(weight: Tensor) -> bool:
+    return hasattr(weight, "packed")
+
+
 def packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     """`F.linear` in the dtype of `x`, if `weight` was packed."""
     if (packed := vars(weight).get("packed")) is None or not x.numel():

@@ -5,14 +5,26 @@ in the compute dtype, cast once a step. `main_grad` is its fp32 gradient, during
 """
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from runner.exact.fixed_point import Accumulator
 from runner.kernels import cpu
 
-MainGrad = Tensor | Accumulator  # the latter under `train.exact`
+
+class Accumulator(Protocol):
+    """What a `Numerics` may put in place of a `main_grad`: the tensor methods that layers use."""
+
+    dtype: torch.dtype  # of what is added
+
+    def split(self, sizes: Sequence[int], dim: int = 0) -> Sequence["Accumulator"]: ...
+    def add_(self, grad: Tensor) -> object: ...
+    def addcmul_(self, grad: Tensor, scale: Tensor) -> object: ...
+    def index_add_(self, dim: int, index: Tensor, rows: Tensor) -> object: ...
+
+
+MainGrad = Tensor | Accumulator
 
 
 def compute_weight(weight: Tensor) -> Tensor:
@@ -39,7 +51,7 @@ def matmul(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
 def add_weight_gradient_(total: MainGrad, grad: Tensor, x: Tensor) -> None:
     """Add to `total` the gradient of the weight that took `x` to an output with gradient `grad`."""
     grad, x = grad.reshape(-1, grad.size(-1)), x.reshape(-1, x.size(-1))
-    if isinstance(total, Accumulator):
+    if not isinstance(total, Tensor):
         total.add_(weight_gradient(grad, x))
     elif total.is_cpu:
         cpu.add_weight_gradient_(total, grad, x)

@@ -1,29 +1,25 @@
-"""Training a few tokens' rows of a frozen embedding or head, as PEFT's `trainable_token_indices`.
+"""LoRA as a model transform: a frozen linear layer computes `x @ (W + scale * B @ A).T`.
 
-`lora_tokens` [tokens, hidden] is added to the rows `token_ids` of the weight, and starts at zero.
-Like LoRA's replicated factor, it is kept in fp32 and used outside the tensor-parallel region.
+                      lora_A [rank, inputs]    lora_B [outputs, rank]
+    column-parallel   replicated               split like W
+    row-parallel      split like W             replicated
 
-PEFT's `lora_dropout`, on each adapter's input, with masks that no layout changes.
-
-LoRA: a frozen linear layer computes `x @ (W + scale * B @ A).T`, and only A and B learn.
-
-The factor that shares the weight's split dimension is split like it, and multiplied by
-`parallel_linear`. The other is replicated, and multiplied outside the tensor-parallel region. So
-only `rank` features a token cross between ranks. Both are kept in fp32, and cast at each use.
+The split factor goes through `parallel_linear`, and the replicated one is multiplied outside the
+tensor-parallel region. So only `rank` features a token cross between ranks. `lora_tokens`
+[tokens, hidden] is added to a few rows of the embedding and the head, as PEFT's
+`trainable_token_indices`. All three are kept in fp32, and cast at each use.
 """
 
 import bisect
 import fnmatch
-import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from runner.config.lora import LoraConfig
 from runner.config.request import suggest
 from runner.config.schema import Config
 from runner.distributed.collectives import copy_to_tp_region, own_positions
@@ -31,16 +27,92 @@ from runner.distributed.initial import Initial
 from runner.distributed.mesh import Mesh
 from runner.distributed.placement import Placement, parameter, place, placement_of
 from runner.errors import InputError
-from runner.exact.regions import unchecked
 from runner.lora.peft_folder import their_module
-from runner.models.describe import Layers, ModelTransform
+from runner.models.describe import Layers, ModelTransform, named_modules
 from runner.nn.batch import Batch
 from runner.nn.dropout import Dropout
+from runner.nn.layers import LinearOperator, ParallelLinear, TokenTable
 from runner.nn.linear import parallel_linear
+
+TRAINED = ("lora_A", "lora_B", "lora_tokens")
+
+
+def add_lora(layers: Layers, config: Config) -> None:
+    """Freeze every parameter, and add the adapters and the token rows that `model.lora` names."""
+    if not config.model.lora.rank:
+        return
+    for tensor in (tensor for layer in layers.values() for tensor in layer.parameters()):
+        place(tensor.requires_grad_(False), replace(placement_of(tensor), frozen_base=True))
+    _add_adapters(layers, config)
+    if tokens := config.model.lora.token_ids:
+        _add_token_rows(layers.values(), tokens, config.model.vocabulary)
+
+
+LORA = ModelTransform(add_lora)
+
+
+class AdaptedLinear(ParallelLinear):
+    """For type checkers alone: the attributes that `add_lora` gives each of its targets."""
+
+    operator: "LoraOperator"
+    lora_A: nn.Parameter
+    lora_B: nn.Parameter
+    lora_dropout: "AdapterDropout | None"
+
+
+def is_adapted(module: nn.Module) -> TypeGuard[AdaptedLinear]:
+    return "lora_A" in module._parameters and isinstance(module, ParallelLinear)
+
+
+def is_adapter(name: str) -> bool:
+    return name.rpartition(".")[2] in TRAINED
+
+
+@dataclass(frozen=True)
+class LoraOperator(LinearOperator):
+    """Adds the adapters' outputs to those of the `base` operator."""
+
+    base: LinearOperator
+    scale: float
+
+    def column(self, layers: Sequence[ParallelLinear], x: Tensor, bias: Tensor | None) -> Tensor:
+        """The As are stacked and the Bs form a block-diagonal matrix. So however many layers there
+        are, this takes two matmuls and the collectives of one. With dropout, each A has its own
+        input."""
+        y = self.base.column(layers, x, bias)
+        factors: list[Tensor] = []
+        inputs = []
+        for layer in layers:
+            if is_adapted(layer) and not any(layer.lora_A is a for a in factors):
+                factors.append(layer.lora_A)
+                inputs.append(_adapter_input(x, layer))
+        if not factors:
+            return y
+        if inputs[0] is x:
+            stacked = factors[0] if len(factors) == 1 else torch.cat(factors)
+            low_rank = F.linear(x, stacked.to(x.dtype))
+        else:
+            pairs = zip(inputs, factors, strict=True)
+            low_rank = torch.cat([F.linear(own, a.to(x.dtype)) for own, a in pairs], -1)
+        low_rank, mesh = low_rank * self.scale, layers[0].mesh
+        blocks = [_block_row(layer, factors) for layer in layers]
+        weights = [layer.weight for layer in layers]
+        return y + parallel_linear(low_rank, blocks, None, mesh, row=False, placed_like=weights)
+
+    def row(self, layer: ParallelLinear, x: Tensor) -> Tensor:
+        y = self.base.row(layer, x)
+        if not is_adapted(layer):
+            return y
+        x = _adapter_input(x, layer)
+        low_rank = parallel_linear(x, [layer.lora_A], None, layer.mesh, row=True) * self.scale
+        return y + F.linear(low_rank, layer.lora_B.to(x.dtype))
 
 
 class AdapterDropout(Dropout):
-    """A linear layer isn't given the batch, so `precompute` notes whose samples come next."""
+    """PEFT's `lora_dropout`, with masks that no layout changes.
+
+    A linear layer isn't given the batch, so `precompute` notes whose samples come next.
+    """
 
     def __init__(self, p: float, mesh: Mesh, weight: Placement) -> None:
         super().__init__(p, mesh)
@@ -60,10 +132,7 @@ class AdapterDropout(Dropout):
                 "model.lora.dropout needs inputs of [batch, sequence, features], but a layer with "
                 f"an adapter got {list(x.shape)}"
             )
-        if self.mesh.exact_slices is None:
-            return super().forward(x, self.samples)
-        with unchecked():  # the view isn't marked as split, which `_elements` takes care of
-            return super().forward(x.view_as(x), self.samples)
+        return self.mesh.numerics.self_sliced(self._drop, x, self.samples)
 
     def _elements(self, x: Tensor, batch: Batch) -> Tensor:
         weight = self.weight_placement
@@ -76,7 +145,76 @@ class AdapterDropout(Dropout):
         return (tokens[:, None] * weight.shape[1] + features).flatten().int()
 
 
-def pass_batch_to_dropout(layer: nn.Module) -> None:
+class TokenRows(nn.Module):
+    """The `RowOffsets` of a table that has `lora_tokens`, a row for each of `tokens`."""
+
+    ids: Tensor  # `tokens`, on the device
+
+    def __init__(self, tokens: Sequence[int]) -> None:
+        super().__init__()
+        self.tokens = tokens  # in ascending order
+        self.register_buffer("ids", torch.tensor(tokens), persistent=False)
+
+    def of_tokens(self, table: Any, tokens: Tensor) -> Tensor:
+        rows: Tensor = table.lora_tokens
+        return (own_positions(tokens, table.mesh)[..., None] == self.ids).to(rows.dtype) @ rows
+
+    def of_logits(self, table: Any, x: Tensor) -> Tensor:
+        # Only one rank has a gradient for each token, so their sum is the same in any order.
+        return copy_to_tp_region(F.linear(x, table.lora_tokens.to(x.dtype)), table.mesh)
+
+    def among(self, ids: range) -> tuple[slice, Tensor]:
+        own = slice(*(bisect.bisect_left(self.tokens, i) for i in (ids.start, ids.stop)))
+        return own, self.ids[own] - ids.start
+
+
+def token_tables(layers: Iterable[nn.Module], vocab_size: int) -> list[TokenTable]:
+    """The tables over the vocabulary, but for those tied to another kind of module."""
+    modules = [module for layer in layers for module in layer.modules()]
+    elsewhere = {p for m in modules if not isinstance(m, TokenTable) for p in m.parameters(False)}
+    tables = (m for m in modules if isinstance(m, TokenTable) and m.weight not in elsewhere)
+    return [table for table in tables if placement_of(table.weight).shape[0] == vocab_size]
+
+
+def _add_adapters(layers: Layers, config: Config) -> None:
+    lora, modules = config.model.lora, dict(named_modules(layers))
+    shared: dict[str, nn.Parameter] = {}  # by the name of the layer that they are one of in PEFT
+    for name, layer in _targets(modules, lora.targets).items():
+        weight = placement_of(layer.weight)
+        initial = Initial(std=(3 * weight.shape[1]) ** -0.5)  # as of PEFT's Kaiming uniform
+        first = _factor(layer.weight, 1, lora.rank, initial)
+        target: Any = layer
+        target.lora_A = shared.setdefault(their_module(config.model, name) or name, first)
+        target.lora_B = _factor(layer.weight, 0, lora.rank, Initial())
+        target.lora_dropout = (
+            AdapterDropout(lora.dropout, layer.mesh, weight) if lora.dropout else None
+        )
+    for module in modules.values():  # one without an adapter may be joined with one that has it
+        if isinstance(module, ParallelLinear):
+            module.operator = LoraOperator(module.operator, lora.alpha / lora.rank)
+    for root in layers.values():
+        _pass_batch_to_dropout(root)
+
+
+def _add_token_rows(layers: Iterable[nn.Module], tokens: Sequence[int], vocab_size: int) -> None:
+    """Let the rows of `tokens` learn. Tables with one weight share them."""
+    if max(tokens) >= vocab_size:
+        raise InputError(
+            f"model.lora.tokens has {max(tokens)}, but the model's ids end at {vocab_size - 1}"
+        )
+    if not (tables := token_tables(layers, vocab_size)):
+        raise InputError(
+            "model.lora.tokens needs a VocabParallelEmbedding or a VocabParallelHead whose weight "
+            "no other kind of layer shares"
+        )
+    shared: dict[Tensor, nn.Parameter] = {}
+    for table in tables:
+        rows = parameter(len(tokens), placement_of(table.weight).shape[1], initial=Initial())
+        table.register_parameter("lora_tokens", shared.setdefault(table.weight, rows))
+        table.row_offsets = TokenRows(tokens)
+
+
+def _pass_batch_to_dropout(layer: nn.Module) -> None:
     """Have each call of `layer` start with `precompute`, as that of a compiled layer does."""
     dropouts = [module for module in layer.modules() if isinstance(module, AdapterDropout)]
 
@@ -89,62 +227,14 @@ def pass_batch_to_dropout(layer: nn.Module) -> None:
         layer.register_forward_pre_hook(precompute)
 
 
-TRAINED = ("lora_A", "lora_B", "lora_tokens")
-
-
-class AdaptableLinear(nn.Module):
-    """What the column- and row-parallel layers share. `add_adapters` gives one its factors."""
-
-    mesh: Mesh
-    weight: nn.Parameter
-    lora_A: nn.Parameter  # [rank, inputs]
-    lora_B: nn.Parameter  # [outputs, rank]
-    lora_dropout: AdapterDropout | None
-    adapter_scale: float | None = None  # None: it has no adapter
-
-
-def is_adapter(name: str) -> bool:
-    return name.rpartition(".")[2] in TRAINED
-
-
-def add_column_adapters(y: Tensor, x: Tensor, layers: Sequence[AdaptableLinear]) -> Tensor:
-    """Add the adapters' outputs to `y`, the joined output of column-parallel `layers`.
-
-    Their As are stacked and their Bs form a block-diagonal matrix, so however many layers there
-    are, this takes two matmuls and the collectives of one layer. With dropout, each A has its own
-    input.
-    """
-    scales = [layer.adapter_scale for layer in layers if layer.adapter_scale is not None]
-    if not scales:
-        return y
-    factors: list[Tensor] = []
-    inputs = []
-    for layer in layers:
-        if layer.adapter_scale is not None and not any(layer.lora_A is a for a in factors):
-            factors.append(layer.lora_A)
-            inputs.append(_adapter_input(x, layer))
-    if inputs[0] is x:
-        stacked = factors[0] if len(factors) == 1 else torch.cat(factors)
-        low_rank = F.linear(x, stacked.to(x.dtype)) * scales[0]
-    else:
-        pairs = zip(inputs, factors, strict=True)
-        low_rank = torch.cat([F.linear(own, a.to(x.dtype)) for own, a in pairs], -1) * scales[0]
-    blocks = [_block_row(layer, factors) for layer in layers]
-    if layers[0].mesh.exact_slices:  # train.exact slices a matrix by its global height
-        for block, layer in zip(blocks, layers, strict=True):
-            if not isinstance(block, nn.Parameter):
-                place(block, placement_of(layer.weight))
-    return y + parallel_linear(low_rank, blocks, None, layers[0].mesh, row=False)
-
-
-def _adapter_input(x: Tensor, layer: AdaptableLinear) -> Tensor:
+def _adapter_input(x: Tensor, layer: AdaptedLinear) -> Tensor:
     return x if layer.lora_dropout is None else layer.lora_dropout(x)
 
 
-def _block_row(layer: AdaptableLinear, factors: Sequence[Tensor]) -> Tensor:
+def _block_row(layer: ParallelLinear, factors: Sequence[Tensor]) -> Tensor:
     """`layer`'s B, padded with zeros for the other layers' As among `factors`."""
     rank = factors[0].size(0)
-    if layer.adapter_scale is None:
+    if not is_adapted(layer):
         return factors[0].new_zeros(layer.weight.size(0), rank * len(factors))
     if len(factors) == 1:
         return layer.lora_B
@@ -152,46 +242,8 @@ def _block_row(layer: AdaptableLinear, factors: Sequence[Tensor]) -> Tensor:
     return F.pad(layer.lora_B, (rank * before, rank * (len(factors) - 1 - before)))
 
 
-def add_row_adapter(y: Tensor, x: Tensor, layer: AdaptableLinear) -> Tensor:
-    """Add the adapter's output, if there is one, to a row-parallel `layer`'s output `y`."""
-    if layer.adapter_scale is None:
-        return y
-    x = _adapter_input(x, layer)
-    low_rank = parallel_linear(x, [layer.lora_A], None, layer.mesh, row=True) * layer.adapter_scale
-    return y + F.linear(low_rank, layer.lora_B.to(x.dtype))
-
-
-def add_adapters(
-    layers: Mapping[str, nn.Module], config: LoraConfig, fused_name: Callable[[str], str | None]
-) -> None:
-    """Freeze every parameter of `layers`, and give the layers in `config.targets` adapters.
-
-    Modules with the same `fused_name` are one layer in other libraries, so they share their A.
-    """
-    modules = {
-        path: module
-        for name, layer in layers.items()
-        for path, module in layer.named_modules(prefix=name)
-    }
-    for tensor in (tensor for layer in layers.values() for tensor in layer.parameters()):
-        place(tensor.requires_grad_(False), replace(placement_of(tensor), frozen_base=True))
-    shared: dict[str, nn.Parameter] = {}
-    for name, layer in _targets(modules, config.targets).items():
-        inputs = placement_of(layer.weight).shape[1]
-        initial = Initial(std=(3 * inputs) ** -0.5)  # the variance of PEFT's Kaiming uniform
-        first = _factor(layer.weight, 1, config.rank, initial)
-        layer.lora_A = shared.setdefault(fused_name(name) or name, first)
-        layer.lora_B = _factor(layer.weight, 0, config.rank, Initial())
-        layer.adapter_scale, layer.lora_dropout = config.alpha / config.rank, None
-        if config.dropout:
-            weight = placement_of(layer.weight)
-            layer.lora_dropout = AdapterDropout(config.dropout, layer.mesh, weight)
-    for module in layers.values():
-        pass_batch_to_dropout(module)
-
-
-def _targets(modules: Mapping[str, nn.Module], globs: Sequence[str]) -> dict[str, AdaptableLinear]:
-    linears = {name: m for name, m in modules.items() if isinstance(m, AdaptableLinear)}
+def _targets(modules: Mapping[str, nn.Module], globs: Sequence[str]) -> dict[str, ParallelLinear]:
+    linears = {name: m for name, m in modules.items() if isinstance(m, ParallelLinear)}
     if not globs:
         raise InputError("model.lora.targets is empty, which leaves nothing to train")
     for glob in globs:
@@ -229,67 +281,3 @@ def _factor(weight: Tensor, dim: int, rank: int, initial: Initial) -> nn.Paramet
     factor = nn.Parameter(torch.empty([len(part) for part in box], device="meta"))
     place(factor, replace(placement, initial=initial, hidden=True))
     return factor
-
-
-class TokenTable(nn.Module):
-    """What the embedding and the head share: a weight with a row for each token."""
-
-    mesh: Mesh
-    weight: nn.Parameter
-    lora_tokens: nn.Parameter
-    token_ids: Tensor  # `trained_tokens`, on the device
-    trained_tokens: Sequence[int] = ()  # in ascending order
-
-    def embedding_offsets(self, tokens: Tensor) -> Tensor:
-        """What the trained rows add to the vectors of `tokens`."""
-        is_token = own_positions(tokens, self.mesh)[..., None] == self.token_ids
-        return is_token.to(self.lora_tokens.dtype) @ self.lora_tokens
-
-    def logit_offsets(self, x: Tensor) -> Tensor:
-        """What they add to their tokens' logits. The result has entered the tp region."""
-        offsets = copy_to_tp_region(F.linear(x, self.lora_tokens.to(x.dtype)), self.mesh)
-        if self.mesh.exact_slices and self.mesh.tp.size > 1 and offsets.requires_grad:
-            # Only one rank has a gradient for each token, so this sum is exact.
-            offsets.register_hook(lambda grad: self.mesh.tp.all_reduce_(grad.clone()))
-        return offsets
-
-    def trained_among(self, ids: range) -> tuple[slice, Tensor]:
-        """Which of `trained_tokens` are in `ids`, and at which places there."""
-        own = slice(*(bisect.bisect_left(self.trained_tokens, i) for i in (ids.start, ids.stop)))
-        return own, self.token_ids[own] - ids.start
-
-
-def token_tables(layers: Iterable[nn.Module], vocab_size: int) -> list[TokenTable]:
-    """The tables over the vocabulary, but for those tied to another kind of module."""
-    modules = [module for layer in layers for module in layer.modules()]
-    elsewhere = {p for m in modules if not isinstance(m, TokenTable) for p in m.parameters(False)}
-    tables = (m for m in modules if isinstance(m, TokenTable) and m.weight not in elsewhere)
-    return [table for table in tables if placement_of(table.weight).shape[0] == vocab_size]
-
-
-def add_token_rows(layers: Iterable[nn.Module], tokens: Sequence[int], vocab_size: int) -> None:
-    """Let the rows of `tokens` learn. Tables with one weight share them."""
-    if max(tokens) >= vocab_size:
-        raise InputError(
-            f"model.lora.tokens has {max(tokens)}, but the model's ids end at {vocab_size - 1}"
-        )
-    if not (tables := token_tables(layers, vocab_size)):
-        raise InputError(
-            "model.lora.tokens needs a VocabParallelEmbedding or a VocabParallelHead whose weight "
-            "no other kind of layer shares"
-        )
-    shared: dict[Tensor, nn.Parameter] = {}
-    for table in tables:
-        rows = parameter(len(tokens), placement_of(table.weight).shape[1], initial=Initial())
-        table.lora_tokens, table.trained_tokens = shared.setdefault(table.weight, rows), tokens
-        table.register_buffer("token_ids", torch.tensor(tokens), persistent=False)
-
-
-def add_lora(layers: Layers, config: Config) -> None:
-    if config.model.lora.rank:
-        add_adapters(layers, config.model.lora, functools.partial(their_module, config.model))
-        if tokens := config.model.lora.token_ids:
-            add_token_rows(layers.values(), tokens, config.model.vocabulary)
-
-
-LORA = ModelTransform(add_lora)

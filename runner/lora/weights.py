@@ -20,7 +20,8 @@ from runner.distributed.initial import key_of
 from runner.distributed.mesh import Group
 from runner.distributed.placement import whole, within
 from runner.errors import InputError
-from runner.lora.layers import AdaptableLinear, TokenTable
+from runner.lora.layers import TokenRows, is_adapted
+from runner.nn.layers import TokenTable
 
 
 @dataclass(frozen=True)
@@ -72,10 +73,13 @@ class MergedWeights:
         self.factors: dict[str, tuple[Tensor, Tensor]] = {}
         self.rows: dict[str, tuple[Tensor, Tensor]] = {}  # token ids, and what their rows gain
         for module in nn.ModuleList(layers.values()).modules():
-            if isinstance(module, TokenTable) and module.trained_tokens:
-                offsets = trained[paths[module.lora_tokens][0]]
-                self.rows[paths[module.weight][0]] = torch.tensor(module.trained_tokens), offsets
-            if isinstance(module, AdaptableLinear) and module.adapter_scale is not None:
+            if isinstance(module, TokenTable) and isinstance(module.row_offsets, TokenRows):
+                offsets = trained[paths[module.get_parameter("lora_tokens")][0]]
+                self.rows[paths[module.weight][0]] = (
+                    torch.tensor(module.row_offsets.tokens),
+                    offsets,
+                )
+            if is_adapted(module):
                 name, *others = paths[module.weight]
                 if others:
                     raise InputError(
@@ -83,7 +87,7 @@ class MergedWeights:
                         "can't be merged"
                     )
                 a, b = (trained[paths[factor][0]] for factor in (module.lora_A, module.lora_B))
-                self.factors[name] = a, b * module.adapter_scale
+                self.factors[name] = a, b * module.operator.scale
 
     def read(self, name: str, part: TensorSlice) -> None:
         index = within(part.box, whole(part.shape))

@@ -9,8 +9,6 @@ from torch import Tensor
 from runner.distributed.collectives import own_positions
 from runner.distributed.initial import key_of
 from runner.distributed.mesh import Group, Mesh
-from runner.errors import InputError
-from runner.exact.regions import is_split
 from runner.kernels.attention import generator_of as generator_of
 from runner.kernels.host import fake_handle, new_handle
 from runner.nn.batch import Batch
@@ -40,12 +38,10 @@ class Dropout(Layer):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if not self.training or self.p == 0:
             return x
-        if self.mesh.exact_slices not in (None, 1) and is_split(x):
-            raise InputError(
-                "train.exact: api.Dropout is called between a column-parallel and a row-parallel "
-                "layer, where its masks would depend on parallel.tp. Move it after the "
-                "row-parallel layer, or set train.exact_max_tp=1"
-            )
+        self.mesh.numerics.require_replicated(x, "api.Dropout")
+        return self._drop(x, batch)
+
+    def _drop(self, x: Tensor, batch: Batch) -> Tensor:
         bits = _hash(self._elements(x, batch), batch.fields["sample_ids"] * GOLDEN_64 + self.key)
         keep = bits.view(x.shape) >= round((self.p - 0.5) * 2**32)
         return (x * keep).mul_(1 / (1 - self.p))

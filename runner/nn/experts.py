@@ -102,7 +102,7 @@ class ExpertLinear(nn.Module):
             ep=mesh.ep,
             cast_to_compute_dtype=True,
         )
-        self.bias_share = 1.0 if split == 1 else 1 / mesh.tp_slices
+        self.bias_share = 1.0 if split == 1 else 1 / mesh.numerics.slices
         outputs_split = (1, mesh.tp) if split == 1 else None
         biases = parameter(
             experts, outputs, initial=Initial(), split=outputs_split, partial=split != 1, ep=mesh.ep

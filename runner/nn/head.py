@@ -3,7 +3,7 @@
 The cross-entropy of logits that are split by vocabulary, with its gradient in their place.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -11,12 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runner.distributed.collectives import copy_to_tp_region
-from runner.distributed.initial import Initial
 from runner.distributed.mesh import Group, Mesh
-from runner.distributed.placement import parameter
-from runner.exact.regions import unchecked
-from runner.exact.slices import own_slices, standalone, sum_slices
 from runner.kernels import cpu
 from runner.kernels.matmul import (
     add_weight_gradient_,
@@ -26,9 +21,10 @@ from runner.kernels.matmul import (
     new_gradient,
     weight_gradient,
 )
-from runner.lora.layers import TokenTable
+from runner.kernels.reproducible import standalone
 from runner.nn.batch import IGNORE, Batch
-from runner.nn.linear import Prepackable, parallel_linear
+from runner.nn.layers import TokenTable
+from runner.nn.linear import parallel_linear
 
 
 @dataclass(frozen=True)
@@ -159,10 +155,8 @@ MIN_CHUNK_TOKENS = 256
 GPU_ALIGNMENT, GPU_PADDING = 8, 64
 
 
-class VocabParallelHead(TokenTable, Prepackable):
+class VocabParallelHead(TokenTable):
     """Logits over a vocabulary that is split like that of `VocabParallelEmbedding`."""
-
-    __call__: Callable[..., Tensor]
 
     def __init__(
         self,
@@ -174,12 +168,7 @@ class VocabParallelHead(TokenTable, Prepackable):
         logit_cap: float | None = None,
         z_loss: float = 0.0,
     ) -> None:
-        super().__init__()
-        self.mesh, self.vocab_size, initial = mesh, vocab_size, Initial(std=std)
-        self.ids = mesh.tp.share(vocab_size)
-        self.weight = parameter(
-            vocab_size, hidden, initial=initial, split=(0, mesh.tp), cast_to_compute_dtype=True
-        )
+        super().__init__(vocab_size, hidden, mesh, std=std)
         self.softmax_loss_ = SoftmaxLoss(logit_cap, z_loss)
         self.statistics = ["train/z_loss"] if z_loss else []
 
@@ -189,10 +178,10 @@ class VocabParallelHead(TokenTable, Prepackable):
         The z-loss is part of the result's gradient but not of its value. `batch` records it.
         If `batch.loss_by_token`, the result has the shape of `labels`, and no gradient.
         """
-        if self.mesh.exact_slices is None:
-            return self._forward(x, labels, batch)
-        with unchecked():
-            return self._forward(x, labels, batch)
+        return self.mesh.numerics.self_sliced(self._forward, x, labels, batch)
+
+    def prepack(self, dtype: torch.dtype) -> None:
+        cpu.pack(self.weight, dtype)
 
     def compile_loss(self) -> None:
         self.softmax_loss_ = CompiledSoftmaxLoss(
@@ -202,8 +191,8 @@ class VocabParallelHead(TokenTable, Prepackable):
     def _forward(self, x: Tensor, labels: Tensor | None, batch: Batch | None) -> Tensor:
         if (dtype := compute_weight(self.weight).dtype).itemsize == 2:
             x = x.to(dtype)  # under autocast, PyTorch's own norms return fp32
-        offsets = self.logit_offsets(x) if self.trained_tokens else None
-        x = copy_to_tp_region(x, self.mesh)
+        offsets = None if self.row_offsets is None else self.row_offsets.of_logits(self, x)
+        x = self.mesh.numerics.enter_region(x)
         if labels is None:
             return capped(self._logits(x, offsets), self.softmax_loss_.cap)
         x, offsets = x.flatten(0, -2), None if offsets is None else offsets.flatten(0, -2)
@@ -218,22 +207,21 @@ class VocabParallelHead(TokenTable, Prepackable):
     def slices(self, x: Tensor) -> tuple[list[range], list[Tensor]]:
         """The ids and the matrix of each slice of this rank's part of the vocabulary.
 
-        There is one slice, or several under `train.exact`. A matrix may end in rows of padding.
+        A matrix may end in rows of padding.
         """
-        ids = own_slices(self.vocab_size, self.mesh)
-        matrices = compute_weight(self.weight).split([len(own) for own in ids])
-        if self.mesh.exact_slices is not None:
-            matrices = tuple(map(standalone, matrices))
+        ids = self.mesh.numerics.own_slices(self.vocab_size)
+        matrices = self.mesh.numerics.split_rows(compute_weight(self.weight), ids)
         return ids, [_padded(matrix.to(x.dtype)) for matrix in matrices]
 
     def add_offsets_(self, parts: list[Tensor], ids: list[range], offsets: Tensor) -> None:
-        """Add LoRA's `logit_offsets` to the logits of each of this rank's slices."""
+        """Add what `row_offsets` gave to the logits of each of this rank's slices."""
+        assert self.row_offsets is not None
         for logits, own in zip(parts, ids, strict=True):
-            trained, columns = self.trained_among(own)
+            trained, columns = self.row_offsets.among(own)
             logits.index_add_(-1, columns, offsets[..., trained].to(logits.dtype))
 
     def chunk_size(self, device: torch.device) -> int:
-        tp = self.mesh.tp.size if self.mesh.exact_slices is None else 1
+        tp = 1 if self.mesh.numerics.layout_invariant else self.mesh.tp.size
         return chunk_tokens(self.vocab_size, tp, device.type)
 
     @torch.no_grad()
@@ -250,7 +238,7 @@ class VocabParallelHead(TokenTable, Prepackable):
     def _logits(self, x: Tensor, offsets: Tensor | None) -> Tensor:
         learns = torch.is_grad_enabled() and self.weight.requires_grad
         weight = self.weight if learns else compute_weight(self.weight)
-        if self.mesh.exact_slices is not None:
+        if self.mesh.numerics.layout_invariant:
             mine = parallel_linear(x, [self.weight], None, self.mesh, row=False)
         elif (packed := cpu.packed_linear(x, weight, None)) is not None:
             mine = packed
@@ -260,7 +248,7 @@ class VocabParallelHead(TokenTable, Prepackable):
             mine = F.linear(x, weight.to(x.dtype))
         if offsets is not None:
             self.add_offsets_([mine], [self.ids], offsets)
-        if self.mesh.tp_slices == 1:
+        if self.mesh.numerics.slices == 1:
             return mine.float()
         padded = F.pad(mine.float(), (self.ids.start, self.vocab_size - self.ids.stop))
         return self.mesh.tp.all_reduce_(padded)
@@ -284,7 +272,7 @@ class _CrossEntropy(torch.autograd.Function):
         head: VocabParallelHead,
         learning: bool,
     ) -> tuple[Tensor, ...]:
-        mesh, exact = head.mesh, head.mesh.exact_slices is not None
+        mesh = head.mesh
         for_x, for_weight = (learning and needed for needed in ctx.needs_input_grad[:2])
         # In fp16, scaling `x` in place of the result could overflow.
         keeps_logits = (
@@ -306,13 +294,11 @@ class _CrossEntropy(torch.autograd.Function):
                 *(t.split(size) for t in (labels[rows], *logits)), strict=True
             ):
                 losses += head.softmax_loss_(chunk, ids, targets, mesh.tp)
-            if grad_offsets is not None:
-                for index, (trained, columns) in enumerate(map(head.trained_among, ids)):
+            if grad_offsets is not None and head.row_offsets is not None:
+                for index, (trained, columns) in enumerate(map(head.row_offsets.among, ids)):
                     grad_offsets[rows, trained] = logits[index][:, columns]
             if grad_x is not None:
-                partials = map(matmul, logits, matrices)
-                grad_x[rows] = sum_slices(partials, mesh) if exact else next(partials)
-                del partials
+                grad_x[rows] = mesh.numerics.input_gradient(map(matmul, logits, matrices))
             if keeps_logits:
                 kept = logits
             else:

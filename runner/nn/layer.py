@@ -7,6 +7,7 @@ Any module at any depth of a model may be a `Layer`. In the order of a run:
     statistics      the names that `forward` may pass to `batch.record`
     precompute      runs before each compiled forward pass
     after_step      runs after each optimizer step, with what `forward` passed to `batch.count`
+    prepack         runs once before decoding with weights that no longer change
 
 A layer gets its decoding cache by asking `batch.cache` for it (see `nn/cache.py`). For example:
 
@@ -57,6 +58,9 @@ class Layer(nn.Module):
 
         `counts` is the sum over the global batch of what this layer passed to `batch.count`.
         """
+
+    def prepack(self, dtype: torch.dtype) -> None:
+        """Rearrange weights for decoding in `dtype`. They will never change again."""
 
 
 class UnsupportedLayoutError(InputError):

@@ -1,8 +1,11 @@
-"""A tensor-parallel linear layer's matmuls and collectives, forward and backward.
+"""Autograd for a tensor-parallel linear layer, whose arithmetic is that of `mesh.numerics`.
 
-In backward, the collectives overlap with the matmuls, and the weights' gradients are added straight
-to their `main_grad`. Eager mode runs this as an autograd function. Under `torch.compile` and
-selective recomputation it is one custom operator each way, which keeps it whole in the graph.
+    column-parallel   x [batch, sequence, inputs]       ->  [batch, sequence, outputs / tp]
+    row-parallel      x [batch, sequence, inputs / tp]  ->  [batch, sequence, outputs]
+
+Backward adds the weights' gradients straight to their `main_grad`. Eager mode runs this as an
+autograd function. Under `torch.compile` and selective recomputation it is one custom operator each
+way, which keeps it whole in the graph.
 """
 
 import contextlib
@@ -11,35 +14,20 @@ from contextvars import ContextVar
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from runner.distributed.collectives import shape_across, start_gather, start_reduce
+from runner.distributed.collectives import shape_across
 from runner.distributed.mesh import Mesh
+from runner.distributed.numerics import LinearSplit, Numerics
 from runner.errors import InputError
-from runner.exact import sliced_linear
-from runner.exact.regions import mark_split, unchecked
-from runner.kernels import cpu
 from runner.kernels.host import value_of
 from runner.kernels.matmul import (
-    MainGrad,
-    add_weight_gradient_,
     compute_weight,
     main_grad,
-    matmul,
     new_gradient,
-    stacked_view,
 )
 
 _as_operator = ContextVar("as_operator", default=False)
-
-
-class Prepackable(nn.Module):
-    """A layer that multiplies by its `weight`, and on a CPU is faster with a packed copy of it."""
-
-    weight: Tensor
-
-    def prepack(self, dtype: torch.dtype) -> None:
-        cpu.pack(self.weight, dtype)
 
 
 @contextlib.contextmanager
@@ -53,26 +41,33 @@ def as_single_operator() -> Iterator[None]:
 
 
 def parallel_linear(
-    x: Tensor, weights: Sequence[Tensor], bias: Tensor | None, mesh: Mesh, *, row: bool
+    x: Tensor,
+    weights: Sequence[Tensor],
+    bias: Tensor | None,
+    mesh: Mesh,
+    *,
+    row: bool,
+    placed_like: Sequence[Tensor] | None = None,
 ) -> Tensor:
-    """`F.linear` with `weights` stacked. A column-parallel layer enters a tensor-parallel region
-    and a `row`-parallel one leaves it, so the latter's `bias` is added once on each rank."""
-    if mesh.exact_slices is None:
-        return _linear(x, weights, bias, [], mesh, row)
-    with unchecked():
-        y = _linear(x, weights, bias, sliced_linear.slice_widths(weights, mesh, row=row), mesh, row)
-    return y if row else mark_split(y)
+    """`F.linear` with `weights` stacked.
+
+    A column-parallel layer enters a tensor-parallel region. A `row`-parallel one leaves it, so its
+    `bias` is added once on each rank. Computed weights have no placement, and are `placed_like`
+    parameters.
+    """
+    arguments = x, weights, bias, mesh, row, placed_like or weights
+    return mesh.numerics.self_sliced(_linear, *arguments, returns_split=not row)
 
 
 def _linear(
     x: Tensor,
     weights: Sequence[Tensor],
     bias: Tensor | None,
-    slices: list[int],
     mesh: Mesh,
     row: bool,
+    placed_like: Sequence[Tensor],
 ) -> Tensor:
-    """`slices` has the widths that `sliced_linear` takes under `train.exact`, and is else empty."""
+    split = mesh.numerics.linear_split(placed_like, row=row)
     matrices = [compute_weight(weight) for weight in weights]
     inputs = x.to(matrices[0].dtype) if matrices[0].dtype.itemsize == 2 else x
     if torch.compiler.is_compiling() or _as_operator.get():
@@ -82,74 +77,13 @@ def _linear(
         )
         handles = [cast(Any, weight).handle for weight in weights] if in_place else []
         y = _forward_operator(
-            inputs, bias, list(weights), matrices, handles, slices, mesh.name, row
+            inputs, bias, list(weights), matrices, handles, split.widths, mesh.name, row
         )
     elif torch.is_grad_enabled():
-        y = _Linear.apply(inputs, bias, slices, mesh, row, *weights)
+        y = _Linear.apply(inputs, bias, mesh.numerics, split, *weights)
     else:
-        y = _forward(inputs, bias, matrices, slices, mesh, row)
+        y = mesh.numerics.linear_forward(inputs, bias, matrices, split)
     return cast(Tensor, y.to(x.dtype))
-
-
-def _forward(
-    x: Tensor,
-    bias: Tensor | None,
-    matrices: Sequence[Tensor],
-    slices: list[int],
-    mesh: Mesh,
-    row: bool,
-) -> Tensor:
-    if slices:
-        return sliced_linear.forward(x, bias, matrices, slices, mesh, row)
-    if not row:
-        x = start_gather(x, mesh)()
-    if len(matrices) > 1 or (y := cpu.packed_linear(x, matrices[0], bias)) is None:
-        y = matmul(x, _stacked(matrices).T, bias)
-    return start_reduce(y, mesh)() if row and mesh.tp.size > 1 else y
-
-
-def _backward(
-    grad: Tensor,
-    x: Tensor | None,
-    matrices: Sequence[Tensor],
-    main_grads: Sequence[MainGrad | None],
-    slices: list[int],
-    mesh: Mesh,
-    row: bool,
-) -> Tensor:
-    """Return the input's gradient, and add the weights' to `main_grads`."""
-    if slices:
-        return sliced_linear.backward(grad, x, matrices, main_grads, slices, mesh, row)
-    if row:
-        grad = start_gather(grad, mesh)()
-    gathering = None if row or x is None else start_gather(x, mesh)
-    partial = matmul(grad, _stacked(matrices))
-    x = gathering() if gathering else x
-    reducing = None if row else start_reduce(partial, mesh)
-    wanted = [into for into in main_grads if isinstance(into, Tensor)]
-    if (
-        x is not None
-        and len(wanted) == len(main_grads)
-        and (whole := stacked_view(wanted)) is not None
-    ):
-        add_weight_gradient_(whole, grad, x)
-    elif x is not None:
-        for into, columns in zip(main_grads, grad.split([*map(len, matrices)], -1), strict=True):
-            if into is not None:
-                add_weight_gradient_(into, columns, x)
-    return reducing() if reducing else partial
-
-
-def _stacked(matrices: Sequence[Tensor]) -> Tensor:
-    """Buckets keep a layer's weights side by side, so this copies only if some are frozen."""
-    view = stacked_view(matrices)
-    return torch.cat(list(matrices)) if view is None else view
-
-
-def _bias_gradient(grad: Tensor, slices: list[int], row: bool) -> Tensor:
-    if slices and not row:
-        return sliced_linear.column_bias_gradient(grad, slices)
-    return grad.reshape(-1, grad.size(-1)).sum(0)
 
 
 class _Linear(torch.autograd.Function):
@@ -158,14 +92,13 @@ class _Linear(torch.autograd.Function):
         ctx: Any,
         x: Tensor,
         bias: Tensor | None,
-        slices: list[int],
-        mesh: Mesh,
-        row: bool,
+        numerics: Numerics,
+        split: LinearSplit,
         *weights: Tensor,
     ) -> Tensor:
-        ctx.slices, ctx.mesh, ctx.row, ctx.weights = slices, mesh, row, weights
-        ctx.save_for_backward(x if any(ctx.needs_input_grad[5:]) else None)
-        y = _forward(x, bias, [*map(compute_weight, weights)], slices, mesh, row)
+        ctx.numerics, ctx.split, ctx.weights = numerics, split, weights
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[4:]) else None)
+        y = numerics.linear_forward(x, bias, [*map(compute_weight, weights)], split)
         return y.detach()  # not a view, so it may be changed in place
 
     @staticmethod
@@ -173,15 +106,15 @@ class _Linear(torch.autograd.Function):
         (x,), weights = ctx.saved_tensors, ctx.weights
         returned = [
             new_gradient(weight) if needed and main_grad(weight) is None else None
-            for weight, needed in zip(weights, ctx.needs_input_grad[5:], strict=True)
+            for weight, needed in zip(weights, ctx.needs_input_grad[4:], strict=True)
         ]
         main_grads = [
             main_grad(w) if new is None else new for w, new in zip(weights, returned, strict=True)
         ]
         matrices = [*map(compute_weight, weights)]
-        grad_x = _backward(grad, x, matrices, main_grads, ctx.slices, ctx.mesh, ctx.row)
-        grad_bias = _bias_gradient(grad, ctx.slices, ctx.row) if ctx.needs_input_grad[1] else None
-        return grad_x, grad_bias, None, None, None, *returned
+        grad_x = ctx.numerics.linear_backward(grad, x, matrices, main_grads, ctx.split)
+        grad_bias = ctx.numerics.bias_gradient(grad, ctx.split) if ctx.needs_input_grad[1] else None
+        return grad_x, grad_bias, None, None, *returned
 
 
 @torch.library.custom_op("lockstep::linear", mutates_args=())
@@ -191,11 +124,11 @@ def _forward_operator(
     weights: list[Tensor],  # only so that autograd knows of them
     matrices: list[Tensor],
     handles: list[Tensor],  # of weak references to the weights, to accumulate gradients in place
-    slices: list[int],
+    widths: list[int],
     mesh: str,
     row: bool,
 ) -> Tensor:
-    return _forward(x, bias, matrices, slices, Mesh.named(mesh), row)
+    return Mesh.named(mesh).numerics.linear_forward(x, bias, matrices, LinearSplit(row, widths))
 
 
 @_forward_operator.register_fake
@@ -205,7 +138,7 @@ def _(
     weights: list[Tensor],
     matrices: object,
     handles: object,
-    slices: object,
+    widths: object,
     mesh: str,
     row: bool,
 ) -> Tensor:
@@ -219,7 +152,7 @@ def _backward_operator(
     x: Tensor | None,
     matrices: list[Tensor],
     handles: list[Tensor],
-    slices: list[int],
+    widths: list[int],
     mesh: str,
     row: bool,
 ) -> list[Tensor]:
@@ -238,7 +171,8 @@ def _backward_operator(
             "a layer has a gradient though the next layer passes none back to it, as after a "
             "detach(); that needs train.compile=false, and no train.recompute=selective"
         )
-    return [_backward(grad, x, matrices, main_grads, slices, Mesh.named(mesh), row), *returned]
+    numerics, split = Mesh.named(mesh).numerics, LinearSplit(row, widths)
+    return [numerics.linear_backward(grad, x, matrices, main_grads, split), *returned]
 
 
 @_backward_operator.register_fake
@@ -247,7 +181,7 @@ def _(
     x: Tensor | None,
     matrices: list[Tensor],
     handles: list[Tensor],
-    slices: object,
+    widths: object,
     mesh: str,
     row: bool,
 ) -> list[Tensor]:
@@ -257,7 +191,7 @@ def _(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, bias, weights, matrices, handles, ctx.slices, ctx.mesh, ctx.row = inputs
+    x, bias, weights, matrices, handles, ctx.widths, ctx.mesh, ctx.row = inputs
     ctx.count, ctx.has_bias = len(weights), bias is not None
     learns = any(weight.requires_grad for weight in weights)
     ctx.save_for_backward(x if learns else None, *matrices, *handles)
@@ -267,12 +201,13 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[object, ...]:
     x, *saved = ctx.saved_tensors
     matrices, handles = saved[: ctx.count], saved[ctx.count :]
     grad_x, *returned = _backward_operator(
-        grad, x, matrices, handles, ctx.slices, ctx.mesh, ctx.row
+        grad, x, matrices, handles, ctx.widths, ctx.mesh, ctx.row
     )
     nothing = [None] * ctx.count
-    grad_bias = _bias_gradient(grad, ctx.slices, ctx.row) if ctx.has_bias else None
+    numerics, split = Mesh.named(ctx.mesh).numerics, LinearSplit(ctx.row, ctx.widths)
+    grad_bias = numerics.bias_gradient(grad, split) if ctx.has_bias else None
     # An empty list counts as a list of tensors, whose gradient must be a list too.
-    for_lists: tuple[object, ...] = nothing, [None] * len(handles), None if ctx.slices else []
+    for_lists: tuple[object, ...] = nothing, [None] * len(handles), None if ctx.widths else []
     return grad_x, grad_bias, returned or nothing, *for_lists, None, None
 
 

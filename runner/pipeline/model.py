@@ -19,7 +19,7 @@ from runner.distributed.mesh import Group, Mesh
 from runner.distributed.placement import Shard
 from runner.distributed.spans import span
 from runner.errors import RunError
-from runner.nn.linear import Prepackable
+from runner.nn.layer import layers_in
 from runner.pipeline.compiler import prepare_compiler
 from runner.pipeline.stage import Stage
 
@@ -71,17 +71,16 @@ class Model(list[nn.Module]):
     def parameters(self) -> Iterator[Tensor]:
         return (value for _, value in self.named_parameters())
 
-    def prepack_weights(self) -> None:
-        """Speed up decoding on a CPU. The weights must never change afterwards."""
-        for stage in self.stages():
-            for module in stage.modules():
-                if isinstance(module, Prepackable):
-                    module.prepack(stage.dtype)
-
     def compile_blocks(self) -> None:
         prepare_compiler()
         for index, stage in enumerate(self.stages()):
             stage.compile_layers(first=index == self.mesh.pp.rank == 0)
+
+    def prepack_weights(self) -> None:
+        """Make decoding faster. The weights must not change afterwards."""
+        for stage in self.stages():
+            for layer in layers_in([stage]):
+                layer.prepack(stage.dtype)
 
     @torch.no_grad()
     def finish_gradients(self) -> None:

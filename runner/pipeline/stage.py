@@ -14,8 +14,8 @@ from torch.utils.checkpoint import (
 )
 
 from runner.distributed.initial import key_of
+from runner.distributed.numerics import Numerics
 from runner.distributed.overlap import StageBuckets
-from runner.exact.layers import ExactLayers
 from runner.kernels.precision import autocast
 from runner.nn.batch import Batch
 from runner.nn.dropout import generator_of
@@ -39,15 +39,15 @@ class Stage(nn.Module):
         *,
         last: bool,
         seed: int,
+        numerics: Numerics,
         dtype: torch.dtype = torch.float32,
         recompute: bool | Literal["selective"] = False,
-        exact: ExactLayers | None = None,
     ) -> None:
         super().__init__()
         self.names = list(layers)
         self.layers = nn.ModuleList(layers.values())
         self.last, self.seed, self.dtype, self.recompute = last, seed, dtype, recompute
-        self.exact = exact
+        self.numerics, self._scope = numerics, numerics.for_stage(layers)
         self.buckets: StageBuckets | None = None  # set by the data-parallel engine
         self.on_output: Callable[[str, Tensor], None] | None = None  # sees each layer's output
         self._compiled_call: Callable[..., Activations] = _call
@@ -74,9 +74,7 @@ class Stage(nn.Module):
                 x = self._run(name, layer, x, batch)
             outputs = (x,) if isinstance(x, Tensor) else tuple(x)
             if not is_head:  # after every layer, so that the cuts between stages don't matter
-                outputs = tuple(map(self._round, outputs))
-                if self.exact is not None:
-                    outputs = tuple(map(self.exact.as_if_sent, outputs))
+                outputs = tuple(self._scope.output(self._round(output)) for output in outputs)
                 if self.on_output is not None:
                     self.on_output(name, outputs[0])
             if self.buckets is not None:
@@ -112,12 +110,11 @@ class Stage(nn.Module):
     ) -> Activations:
         device, compiled = batch.inputs.device, self._is_compiled(name, layer)
         # Reseed, so that PyTorch's own RNG is reproducible after a resume.
-        if self.training or self.exact is not None:
+        if self.training or self.numerics.layout_invariant:
             generator_of(device).manual_seed(key_of(self.seed, batch.key, name))
         with contextlib.ExitStack() as stack:
             stack.enter_context(autocast(self.dtype, device))
-            if self.exact is not None:
-                stack.enter_context(self.exact.around(name, layer, batch))
+            stack.enter_context(self._scope.around(name, layer, decoding=batch.cache is not None))
             if compiled:
                 stack.enter_context(batch.around_compiled(layer))
                 stack.enter_context(_without_wider_gradients(layer))

@@ -41,9 +41,7 @@ def explain_step(trainer: Trainer, samples: Samples, *, loss_is_finite: bool) ->
     for previous, layer in reversed(list(zip([None, *layers], layers, strict=False))):
         if previous in output_gradients or any(p.startswith(f"{layer}.") for p in parameters):
             return f"{layer} is the first layer of the backward pass whose gradient is not finite"
-    if trainer.config.train.exact:
-        return "a weight's gradient is not finite, or too large for the accumulators of train.exact"
-    return "each layer's gradient is finite, but the norm of them all is not"
+    return trainer.mesh.numerics.norm_failure
 
 
 def has_blown_up(loss: float, earlier: float) -> bool:

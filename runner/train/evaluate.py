@@ -9,7 +9,6 @@ from torch import Tensor
 from runner.data.sample import Samples
 from runner.pipeline.pipeline import Pipeline
 from runner.train.objectives.base import TrainingObjective
-from runner.train.step_gather import gather_sums
 
 
 def evaluate(
@@ -29,7 +28,7 @@ def evaluate(
                 terms[str(name)].append(total.double())
         tallies.update({"count": objective.count(samples), **objective.tallies(samples)})
     counts = tallies if mesh.is_loss_rank else dict.fromkeys(tallies, 0)
-    sums, gathered = gather_sums(terms, counts, mesh)
+    sums, gathered = mesh.numerics.gather_sums(terms, counts)
     totals = {name: int(gathered[name].sum()) for name in tallies}
     means = {
         name.removeprefix("train/"): sums[name] / totals["count"] if totals["count"] else math.nan

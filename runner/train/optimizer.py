@@ -6,6 +6,7 @@ From the `optim.*` keys to a `torch.optim.Optimizer`.
 """
 
 import fnmatch
+import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -83,12 +84,12 @@ def build_optimizer(
     config: OptimConfig,
     matrices: WholeMatrices | None = None,
     *,
-    exact: bool = False,
+    fused: bool = True,
 ) -> torch.optim.Optimizer:
-    """`exact` avoids fused AdamW, which rounds differently at the end of a tensor."""
+    """`fused` AdamW is the fastest, but rounds differently at the end of a tensor."""
     if config.name == "sgd":
         return _stock(torch.optim.SGD, groups, config, momentum=config.momentum, foreach=True)
-    adamw = {"betas": config.betas, "eps": config.eps, "fused": not exact, "foreach": exact}
+    adamw = {"betas": config.betas, "eps": config.eps, "fused": fused, "foreach": not fused}
     if config.name == "adamw":
         return _stock(torch.optim.AdamW, groups, config, **adamw)
     if config.name == "muon":
@@ -160,23 +161,23 @@ LR_SCALE = "schedule_scale"  # a group's own learning rate, relative to optim.lr
 class Optimizer(Stateful):
     """It updates plain local tensors, so it is the same under TP, ZeRO and FSDP.
 
-    `shard_of` gives each such tensor's name and placement. With `exact`, an update has the same
-    bits however the tensors are sharded. All ranks must create it together.
+    `shard_of` gives each such tensor's name and placement. All ranks must create it together.
     """
 
-    def __init__(self, model: Model, config: OptimConfig, *, exact: bool = False) -> None:
+    def __init__(self, model: Model, config: OptimConfig) -> None:
         self.model, self.name = model, config.name
-        if exact:
-            _refuse_rounding_by_shard(config, model.mesh.device)
+        numerics = model.mesh.numerics
+        numerics.check_optimizer(config.name, functools.partial(_trial_optimizer, config))
         mine = [shard for shard in model.trainable if shard.value.numel()]
         self.shards = sorted(mine, key=lambda shard: not shard.placement.decays)  # matrices first
-        self.matrices = _whole_matrices(model, config, exact=exact)
+        self.matrices = _whole_matrices(model, config)
         matched = match_groups(config.groups, model.names)
         self._options = WatchedOptions(config.options)
         if config.options:
             config = config.model_copy(update={"options": self._options})
         groups = param_groups(self.shards, matched, config)
-        self.inner = build_optimizer(groups, config, self.matrices, exact=exact) if groups else None
+        fused = not numerics.layout_invariant
+        self.inner = build_optimizer(groups, config, self.matrices, fused=fused) if groups else None
         for group in self.inner.param_groups if self.inner else ():
             group[LR_SCALE] = _lr_scale(group, matched, config)
         self._allocate_adamw_state()
@@ -288,11 +289,12 @@ def _read_slot(checkpoint: Checkpoint, slot: str, shard: Shard) -> Tensor | floa
     return part.values.item() if slot.endswith(NUMBER) else part.values
 
 
-def _whole_matrices(model: Model, config: OptimConfig, *, exact: bool) -> WholeMatrices | None:
+def _whole_matrices(model: Model, config: OptimConfig) -> WholeMatrices | None:
     if not wants_whole_matrices(config):
         return None
     dtype = iteration_dtype(model.stages()[0].dtype)
-    matrices = WholeMatrices(model.trainable, model.mesh, dtype, batched=not exact)
+    batched = not model.mesh.numerics.layout_invariant
+    matrices = WholeMatrices(model.trainable, model.mesh, dtype, batched=batched)
     if not matrices.count:
         raise InputError(
             f"optim.name={config.name} is for the weights of linear layers between the model's "
@@ -318,23 +320,8 @@ def _lr_scale(
     return max(scales, default=1.0) * (float(group["lr"]) / config.lr if has_own else 1.0)
 
 
-def _refuse_rounding_by_shard(config: OptimConfig, device: torch.device) -> None:
-    """Update a vector whole and in pieces: a kernel may round differently at a tensor's end."""
-    results = []
-    for length in (1024, 7):
-        weights, *gradients = torch.randn(4, 1024, generator=torch.Generator()).to(device)
-        pieces = list(weights.split(length))
-        groups = [{"params": pieces, "weight_decay": config.weight_decay}]
-        no_matrices = WholeMatrices([], Mesh(ParallelConfig()), torch.float32)
-        settings = config.model_copy(update={"lr": 0.3})  # or the update's last bits wouldn't count
-        optimizer = build_optimizer(groups, settings, no_matrices, exact=True)
-        for gradient in gradients:
-            for piece, grad in zip(pieces, gradient.split(length), strict=True):
-                piece.grad = grad
-            optimizer.step()
-        results.append(weights)
-    if not torch.equal(*results):
-        raise InputError(
-            f"train.exact: the bits of optim.name={config.name}'s updates depend on how a tensor "
-            "is sharded. It must work element by element, without fused kernels"
-        )
+def _trial_optimizer(config: OptimConfig, tensors: list[Tensor]) -> torch.optim.Optimizer:
+    """For `Numerics.check_optimizer`. The rate is large, so that an update's last bits count."""
+    groups = [{"params": tensors, "weight_decay": config.weight_decay}]
+    no_matrices = WholeMatrices([], Mesh(ParallelConfig()), torch.float32)
+    return build_optimizer(groups, config.model_copy(update={"lr": 0.3}), no_matrices, fused=False)

@@ -13,12 +13,11 @@ from runner.config.batches import Progress
 from runner.config.schema import Config
 from runner.config.timeline import Timeline
 from runner.data.sample import Samples
+from runner.distributed.norms import clip_grad_norm
 from runner.distributed.spans import span
-from runner.exact.checksum import Checksum
 from runner.nn.layer import AfterStep
 from runner.pipeline.model import Model
 from runner.pipeline.pipeline import Pipeline
-from runner.train.clipping import ExactGradientNorm, GradientNorm, clip_grad_norm
 from runner.train.ema import Ema
 from runner.train.lr_schedule import LrSchedule
 from runner.train.objectives import objective_of
@@ -26,11 +25,9 @@ from runner.train.objectives.base import TrainingObjective
 from runner.train.optimizer import Optimizer
 from runner.train.skipping import LossScaler, SpikeDetector
 from runner.train.state import ModelWeights, Snapshot, Stateful, saved_progress
-from runner.train.step_gather import gather_sums
 
 log = logging.getLogger(__name__)
 
-CHECKSUM = "train/checksum"
 
 RankValues = Callable[[], Mapping[str, float]]
 
@@ -66,10 +63,8 @@ class Trainer(Stateful):
         self.objective = objective or objective_of(config, model.mesh)
         self.micro_batch = batches.micro_batch(config)  # of the first phase, and of validation
         self.timeline, self.progress = Timeline(config), Progress()
-        self.optimizer = Optimizer(model, config.optim, exact=config.train.exact)
-        norm = ExactGradientNorm if config.train.exact else GradientNorm
-        self.norm = norm(model, config.clip.norm_type)
-        self.checksum = Checksum(model) if config.train.exact else None
+        self.optimizer = Optimizer(model, config.optim)
+        self._weight_metrics = model.mesh.numerics.weight_metrics(model.shards)
         self.lr_schedule = LrSchedule(config)
         self.scaler = LossScaler(config)
         self.ema = (
@@ -123,12 +118,13 @@ class Trainer(Stateful):
             terms[name].append(total)
         terms["loss"] = output.results if mesh.is_loss_rank else []
         count = objective.count(samples) if mesh.is_loss_rank else 0
+        numerics, p = mesh.numerics, self.config.clip.norm_type
         with span("grad_norm", "clip"):
-            for_norm = self.norm.rank_values(len(inputs) * mesh.dp.size)
+            for_norm = numerics.norm_values(model.trainable, p, len(inputs) * mesh.dp.size)
         shared = rank_values()
-        sums, table = gather_sums(terms, {"valid": count, **for_norm, **shared}, mesh)
+        sums, table = numerics.gather_sums(terms, {"valid": count, **for_norm, **shared})
         with span("grad_norm", "clip"):
-            norm = self.norm.combine(table)
+            norm = numerics.norm(model.trainable, p, table)
 
         valid = max(1.0, table["valid"].sum().item())
         unscale = 1 / loss_scale / valid
@@ -145,11 +141,7 @@ class Trainer(Stateful):
 
     def update(self, gradients: StepStats) -> dict[str, float]:
         """Apply the gradients if they are finite and no spike, and return the step's metrics."""
-        row = self._update(gradients)
-        if self.checksum is not None:
-            with span("checksum", "optimizer"):
-                row[CHECKSUM] = self.checksum()
-        return row
+        return {**self._update(gradients), **self._weight_metrics()}
 
     def _update(self, gradients: StepStats) -> dict[str, float]:
         progress = self.timeline.after_step(self.progress, gradients.samples)

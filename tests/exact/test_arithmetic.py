@@ -8,10 +8,10 @@ import torch
 from runner.assembly import get_model
 from runner.config.parallel import ParallelConfig
 from runner.distributed.mesh import Mesh
-from runner.exact.checksum import Checksum
-from runner.exact.fixed_point import Accumulator, FixedPoint
-from runner.exact.guard import padded
-from runner.exact.norm import exact_norms
+from runner.distributed.norms import reproducible_norms
+from runner.exact.checksum import CHECKSUM, Checksum
+from runner.exact.fixed_point import FixedPoint, IntegerAccumulator
+from runner.kernels.reproducible import padded
 from runner.train.ema import Ema
 from tests.support import assemble, on_ranks, tiny_config
 from tests.support.plain_gpt import loss_and_gradients
@@ -43,7 +43,7 @@ def test_an_accumulator_gives_the_same_bits_in_any_order():
     terms = torch.randn(50, 1000, generator=generator) * torch.logspace(-12, 0, 50)[:, None]
     totals = []
     for order in (torch.arange(50), torch.randperm(50, generator=generator)):
-        accumulator = Accumulator(torch.zeros(1000, dtype=torch.int64), FixedPoint())
+        accumulator = IntegerAccumulator(torch.zeros(1000, dtype=torch.int64), FixedPoint())
         for term in terms[order]:
             accumulator.add_(term)
         totals.append(accumulator.total.double() / accumulator.format.factor)
@@ -55,7 +55,7 @@ def test_an_accumulator_gives_the_same_bits_in_any_order():
 def test_a_norm_ignores_how_the_elements_are_divided(p):
     values = torch.randn(300_001, generator=torch.Generator().manual_seed(0)) * 1e-3
     tensors = {"whole": [values], "pieces": values.flip(0).tensor_split([7, 7, 1000, 70_003])}
-    norms = exact_norms(tensors, p, ONE_RANK)
+    norms = reproducible_norms(tensors, p, ONE_RANK)
     assert norms["whole"] == norms["pieces"]
     expected = torch.linalg.vector_norm(values.double() * 1e3, p).item() / 1e3
     assert norms["whole"] == pytest.approx(expected, rel=1e-6)
@@ -86,15 +86,15 @@ def test_the_ema_rounds_alike_in_vector_and_scalar_loops(decay):
 
 def test_the_checksum_depends_on_every_bit_and_on_the_order():
     model = get_model(tiny_config("train.exact=true", "model.layers=1"), ONE_RANK)
-    checksum, weights = Checksum(model), dict(model.named_parameters())
-    seen = [checksum()]
+    checksum, weights = Checksum(model.shards, model.mesh), dict(model.named_parameters())
+    seen = [checksum()[CHECKSUM]]
     for name in ("blocks.0.mlp.up.weight", "head.norm.bias"):
         bits = weights[name].view(torch.int32).view(-1)
         for bit in range(32):
             bits[bit] ^= torch.tensor(1, dtype=torch.int32) << bit
-            seen.append(checksum())
+            seen.append(checksum()[CHECKSUM])
     matrix = weights["blocks.0.attention.out.weight"]
     for rearranged in (matrix.flip(0), matrix.flip(1), matrix.T.clone(), -matrix):
         matrix.copy_(rearranged)
-        seen.append(checksum())
+        seen.append(checksum()[CHECKSUM])
     assert len(set(seen)) == len(seen)

@@ -4,7 +4,7 @@ import numpy as np
 
 from runner.assembly import get_model
 from runner.distributed.mesh import Mesh
-from runner.train.clipping import clip_grad_norm
+from runner.distributed.norms import clip_grad_norm
 from runner.train.trainer import Trainer
 from tests.support import (
     pieces,

@@ -169,7 +169,9 @@ class ModelProfile:
     def _alone(self, name: str) -> Stage:
         whole = self._whole
         last = name == whole.names[-1]
-        return Stage({name: self.layers[name]}, last=last, seed=0, dtype=whole.dtype)
+        return Stage(
+            {name: self.layers[name]}, last=last, seed=0, numerics=whole.numerics, dtype=whole.dtype
+        )
 
 
 def _blank_sample(config: Config, tokenizer: Tokenizer) -> Samples:

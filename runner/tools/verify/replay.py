@@ -11,13 +11,13 @@ from runner.checkpoint.finding import Checkpoint
 from runner.data.blending import Mixture
 from runner.distributed.mesh import Mesh
 from runner.errors import InputError
+from runner.exact.checksum import CHECKSUM
 from runner.job.build import start_trainer
 from runner.job.prepare import Job
 from runner.job.resume_checks import check_continuation
 from runner.tools.verify.comparison import drifted_copies
 from runner.tracking.metrics import METRICS, read_metrics
 from runner.train.data import TrainingData
-from runner.train.trainer import CHECKSUM
 
 log = logging.getLogger(__name__)
 

@@ -20,6 +20,7 @@ from runner.config.timeline import phase_configs
 from runner.data.sample import Samples
 from runner.distributed.mesh import Mesh
 from runner.errors import DivergedError
+from runner.exact.checksum import CHECKSUM
 from runner.job.build import start_trainer
 from runner.job.prepare import Job
 from runner.tools.verify.comparison import (
@@ -33,7 +34,7 @@ from runner.tools.verify.comparison import (
 from runner.tools.verify.routing import Follower, record_choices
 from runner.train.data import TrainingData
 from runner.train.divergence import explain_step, has_blown_up, overflowed_weight
-from runner.train.trainer import CHECKSUM, StepStats, Trainer
+from runner.train.trainer import StepStats, Trainer
 
 # Enough for a dynamic loss scale to fall from 2^32 to where gradients are finite.
 MOST_SKIPPED_STEPS = 40

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
+from runner.distributed.norms import own_elements, reproducible_norms
 from runner.distributed.placement import Shard
-from runner.exact.norm import exact_norms, own_elements
 from runner.pipeline.model import Model
 from runner.train.loop import Callback, Run
 
@@ -54,7 +54,7 @@ class Diagnostics(Callback):
         for stage in self.model.stages():
             stage.on_output = None
         grads = self._collect("grad_norm", ((s, own_elements(s, s.grad)) for s in self._trainable))
-        self._grad_norms = exact_norms(grads, 2, self.model.mesh)
+        self._grad_norms = reproducible_norms(grads, 2, self.model.mesh)
         self._before = {s: own_elements(s, s.value).clone() for s in self._trainable}
         return self._elements
 
@@ -73,10 +73,11 @@ class Diagnostics(Callback):
             if elements[name]:  # the last layer gives a loss, and no activations
                 tensors[name] = [torch.cat(own)] if own else []
         # An integer accumulator can't hold an inf or a NaN, so after one its contents mean nothing.
-        overflowed = run.config.train.exact and not run.gradients.finite
+        has_integers = self.model.mesh.numerics.accumulator_dtype is not None
+        overflowed = has_integers and not run.gradients.finite
         for name, norm in self._grad_norms.items():
             run.log(name, math.nan if overflowed else norm * run.gradients.unscale)
-        for name, norm in exact_norms(tensors, 2, self.model.mesh).items():
+        for name, norm in reproducible_norms(tensors, 2, self.model.mesh).items():
             run.log(name, norm / elements.get(name, 1) ** 0.5)
 
     def _collect(self, kind: str, tensors: Iterable[tuple[Shard, Tensor]]) -> Tensors:

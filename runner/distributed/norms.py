@@ -1,4 +1,8 @@
-"""Norms whose bits don't depend on how the elements are divided between ranks or tensors."""
+"""Norms of tensors that are spread over the ranks, and clipping by the gradient's norm.
+
+Each element counts once, however many ranks hold a copy. `local_grad_norm` and `combine_norms` are
+the fast way. `reproducible_norms` sums integers, so its bits don't depend on the layout.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,16 +10,52 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from runner.distributed.mesh import Mesh
+from runner.config.training import ClipConfig
+from runner.distributed.groups import ProcessGroups
 from runner.distributed.placement import Shard
-from runner.exact.fixed_point import row_chunks
-from runner.exact.guard import padded
-from runner.train.step_gather import gather_scalars
+from runner.kernels.reproducible import padded, row_chunks
 
+EPSILON = 1e-6  # as in `torch.nn.utils.clip_grad_norm_`
 # Each element's power, relative to the largest one's, becomes an integer of this many bits.
 POWER_BITS = 44
 SUMMED_AT_ONCE = 1 << 18  # so many of those fit in an int64
 LOW_BITS = 31  # such a sum is then split in two, so that all of them can be added too
+
+
+def local_grad_norm(shards: Sequence[Shard], p: float, device: torch.device) -> Tensor:
+    """The p-norm over this rank's `counted` shards. It is non-finite if any local gradient is."""
+    shards = [shard for shard in shards if shard.value.numel()]
+    if not shards:
+        return torch.zeros((), device=device)
+    grads = [shard.grad for shard in shards]
+    norms = (
+        torch._foreach_norm(grads, p)
+        if device.type == "cuda" and p == 2
+        else [_norm(g, p) for g in grads]
+    )
+    # Zero times infinity is NaN, so a replica that isn't counted still reports an overflow.
+    counted = [
+        norm if shard.counted else norm * 0 for shard, norm in zip(shards, norms, strict=True)
+    ]
+    return combine_norms(torch.stack(counted), p)
+
+
+def combine_norms(magnitudes: Tensor, p: float) -> Tensor:
+    """The p-norm of `magnitudes`. Powers are taken relative to the largest, so none overflows."""
+    peak = magnitudes.amax()
+    if math.isinf(p):
+        return peak
+    relative = magnitudes / peak.clamp(min=torch.finfo(peak.dtype).tiny)
+    return peak * relative.pow_(p).sum() ** (1 / p)
+
+
+def clip_grad_norm(
+    shards: Sequence[Shard], norm: float, config: ClipConfig, unscale: float = 1.0
+) -> None:
+    """Unscale and clip the gradients in one pass. `norm` is their norm after unscaling."""
+    clip = 1.0 if config.max_norm is None else min(1.0, config.max_norm / (norm + EPSILON))
+    if shards and unscale * clip != 1:
+        torch._foreach_mul_([shard.grad for shard in shards], unscale * clip)
 
 
 def own_elements(shard: Shard, tensor: Tensor) -> Tensor:
@@ -30,17 +70,17 @@ def local_peak(tensors: Sequence[Tensor]) -> Tensor | float:
     return torch.stack(extremes).abs().amax() if extremes else 0.0
 
 
-def exact_norms(
+def reproducible_norms(
     tensors: Mapping[str, Sequence[Tensor]],
     p: float,
-    mesh: Mesh,
+    mesh: ProcessGroups,
     peaks: Mapping[str, Tensor] | None = None,
 ) -> dict[str, float]:
     """For each name, the p-norm over all ranks' `tensors`. All ranks call it with the same names.
 
     `peaks` has every rank's `local_peak`, if an earlier all-gather has carried them.
     """
-    peaks = peaks or gather_scalars({name: local_peak(own) for name, own in tensors.items()}, mesh)
+    peaks = peaks or mesh.gather_scalars({name: local_peak(own) for name, own in tensors.items()})
     norms = {name: peaks[name].amax().item() for name in tensors}
     summed = [name for name, peak in norms.items() if 0 < peak < math.inf and p < math.inf]
     if not summed:
@@ -52,11 +92,17 @@ def exact_norms(
         stacked = torch.cat(sums) if sums else torch.zeros(1, dtype=torch.int64, device=mesh.device)
         halves[f"{name} high"] = (stacked >> LOW_BITS).sum()
         halves[f"{name} low"] = (stacked & (2**LOW_BITS - 1)).sum()
-    table = gather_scalars(halves, mesh)
+    table = mesh.gather_scalars(halves)
     for name in summed:
         high, low = (sum(map(int, table[f"{name} {half}"].tolist())) for half in ("high", "low"))
         norms[name] *= (((high << LOW_BITS) + low) / 2**POWER_BITS) ** (1 / p)
     return norms
+
+
+def _norm(grad: Tensor, p: float) -> Tensor:
+    flat = grad.flatten()
+    # On a CPU, `dot` is several times faster than `vector_norm`, and rounds less.
+    return flat.dot(flat).sqrt() if p == 2 else combine_norms(flat.abs(), p)
 
 
 def _sums_of_powers(values: Tensor, peak: float, p: float) -> tuple[Tensor, Tensor]:
