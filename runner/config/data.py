@@ -22,6 +22,7 @@ from runner.config.section import (
     CODE,
     COMMAND,
     CORPUS,
+    FILLED_IN,
     LAUNCH,
     LITERAL,
     Count,
@@ -126,6 +127,7 @@ class DataConfig(Section):
         "The date that a chat template prints in the data, as 2026-01-31. By default the day on "
         "which the run starts",
         LITERAL,
+        FILLED_IN,
     )
     chat_drop: list[
         Literal["reasoning", "system", "tools", "call_text", "chat_template_kwargs"]
@@ -152,6 +154,7 @@ class DataConfig(Section):
         "stream cuts samples from one stream of tokens. records packs whole records into each, "
         "isolated and padded. By default records for conversations and completions, and "
         "otherwise stream",
+        FILLED_IN,
     )
     long_records: Literal["truncate", "drop"] = key(
         "truncate",

@@ -17,6 +17,7 @@ from runner.config.inheritance import (
 )
 from runner.config.section import (
     COMMAND,
+    FILLED_IN,
     LITERAL,
     SOURCE,
     TRAINING,
@@ -88,6 +89,7 @@ class LoraConfig(Section):
         TRAINING,
         ADAPTS,
         Inherits(UNLESS_FINE_TUNING, _has_adapters),
+        FILLED_IN,
     )
     dropout: Fraction = key(
         0.0,

@@ -10,9 +10,11 @@ such values into today's. A change to the schema takes one entry here:
 For example, a checkpoint of 0.1.0 has no `data.bos`, and so resumes with `data.bos=false`.
 """
 
+import json
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from runner.config import keys
@@ -112,6 +114,27 @@ def ignored_optimizer_settings(saved: Mapping[str, Any], config: Config) -> Iter
             "optim.betas and optim.eps if it has them; set them to those to go on as before",
             name,
         )
+
+
+def unrecorded_expressions(asked: Mapping[str, Any]) -> dict[str, str]:
+    """`from_environment` for a job record that lacks it, from the values as they were written.
+
+    If one of them reads the environment, any other interpolation may refer to it.
+    """
+    if "oc.env" not in str(asked):
+        return {}
+    return {
+        key: value if isinstance(value, str) else json.dumps(value)
+        for key, value in asked.items()
+        if "${" in str(value) and value != Config().run_dir
+    }
+
+
+def unrecorded_wandb_mode(folder: Path) -> str | None:
+    """The mode of a run whose `wandb/` folder has no record of it, from wandb's own folders."""
+    names = (path.name for path in folder.glob("*run-[0-9]*"))  # [offline-]run-DATE_TIME-ID
+    last = max(names, key=lambda name: name.split("run-", 1)[1], default="")
+    return ("offline" if last.startswith("offline") else "auto") if last else None
 
 
 def had_old_value(key: str, saved: Mapping[str, Any]) -> bool:

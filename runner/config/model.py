@@ -22,6 +22,7 @@ from runner.config.lora import UNLESS_BASE_MOVED, LoraConfig
 from runner.config.section import (
     ARCHITECTURE,
     CODE,
+    FILLED_IN,
     FRAMING,
     LITERAL,
     SOURCE,
@@ -232,6 +233,7 @@ class ModelConfig(Section):
         None,
         "By default the tokenizer's. It may be larger, and needn't divide by parallel.tp",
         DERIVED,
+        FILLED_IN,
     )
     max_positions: Count | None = key(
         None,
@@ -239,6 +241,7 @@ class ModelConfig(Section):
         "positions it may be raised on trained weights",
         DERIVED,
         Inherits(INHERIT, _has_no_learned_positions),
+        FILLED_IN,
     )
     activation: Literal["gelu", "gelu_tanh", "relu", "silu"] = key(
         "gelu", "gelu, gelu_tanh (GPT-2's own), relu or silu"

@@ -39,6 +39,7 @@ class Trait(Enum):
     PROMPT = auto()  # the same, even where it reads as a list or a sweep
     CODE = auto()  # it may name a user's code, as file.py:name or module:name
     SHELL = auto()  # its value becomes part of a command or a batch script
+    FILLED_IN = auto()  # a job replaces its null or auto when it starts, and saves the value
 
 
 class Scope(Enum):
@@ -84,6 +85,6 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
-LITERAL, PROMPT, CODE, SHELL = Trait
+LITERAL, PROMPT, CODE, SHELL, FILLED_IN = Trait
 ARCHITECTURE, SOURCE, CORPUS, FRAMING, TRAINING, LAYOUT, LAUNCH, COMMAND = Scope
 DEFINING = (ARCHITECTURE, CORPUS, FRAMING, TRAINING)  # the scopes that say what a run is

@@ -1,10 +1,7 @@
-"""The `eval.*` keys.
+"""The keys that say how a model is trained and evaluated.
 
-The `diagnostics.*` keys.
-
-The `schedule.*` keys.
-
-The keys that say how a model is trained.
+These are `train.*`, `schedule.*`, `precision.*`, `clip.*`, `ema.*`, `eval.*`, `diagnostics.*` and
+`verify.*`.
 """
 
 from collections.abc import Iterator
@@ -24,6 +21,7 @@ from runner.config.inheritance import (
 )
 from runner.config.section import (
     COMMAND,
+    FILLED_IN,
     LAUNCH,
     LAYOUT,
     LITERAL,
@@ -173,6 +171,7 @@ class TrainConfig(Section):
         "Compile each block and the loss with torch.compile. auto does so for a run on GPUs that "
         "is long enough to repay it",
         OPTIMIZES,
+        FILLED_IN,
     )
     deterministic: bool = key(
         False,
@@ -193,6 +192,7 @@ class TrainConfig(Section):
         "default the largest power of two up to 8 that the model can be split by. Less is faster",
         Needs("train.exact=true", lambda c: c.train.exact),
         *DECIDES_BITS,
+        FILLED_IN,
     )
     max_skipped: Count = key(
         10, "End the run after this many steps in a row whose gradient isn't finite", OPTIMIZES
@@ -240,6 +240,7 @@ class PrecisionConfig(Section):
         "has it and otherwise fp32, and a resume keeps the choice. Master weights stay in fp32",
         Automatic("auto"),
         KEPT_IF_EXACT,
+        FILLED_IN,
     )
     tf32: bool = key(
         False, "Allow TF32 for fp32 matmuls on a GPU. With it, precision=auto is fp32", ON_GPUS

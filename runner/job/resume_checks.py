@@ -1,7 +1,4 @@
-"""Which code a run was made with.
-
-Comparing a resumed run's config and data with those in its checkpoint.
-"""
+"""Comparing a resumed run's config, data and code with what its checkpoint recorded."""
 
 import hashlib
 import logging
@@ -30,12 +27,6 @@ SAMPLE_KEYS = ("data.seq_len", "data.split", "data.packing", "data.long_records"
 UNREMARKABLE = ("run_dir", "device", "train.stop_at", "from_machine", "from_environment")
 
 
-def held_out_fingerprints(job: Job, choices: Mapping[str, ChoiceSet]) -> dict[str, str]:
-    """A digest of each set that the run is scored on, by what messages call it."""
-    of_choices = {f"eval.choices.{name}": each.fingerprint for name, each in choices.items()}
-    return job.data.valid_fingerprints | of_choices
-
-
 def check_continuation(job: Job, choices: Mapping[str, ChoiceSet]) -> None:
     """Log what differs from the saved run, and refuse what would corrupt it."""
     if job.origin is None or not job.origin.whole_state:
@@ -52,6 +43,30 @@ def check_continuation(job: Job, choices: Mapping[str, ChoiceSet]) -> None:
                 keys.spell(key, value),
                 keys.spell("", before[key])[1:],
             )
+
+
+def held_out_fingerprints(job: Job, choices: Mapping[str, ChoiceSet]) -> dict[str, str]:
+    """A digest of each set that the run is scored on, by what messages call it."""
+    of_choices = {f"eval.choices.{name}": each.fingerprint for name, each in choices.items()}
+    return job.data.valid_fingerprints | of_choices
+
+
+def code_versions(config: Config) -> dict[str, str]:
+    """Versions, and digests of our source and the user's, so that a resume can say what changed."""
+    package = Path(runner.__file__).parent
+    source = sorted({*package.rglob("*.py"), *(package / "models").rglob("*.py")})
+    versions = {
+        "lockstep": runner.__version__,
+        "lockstep source": _digest(source),
+        "torch": version("torch"),
+        "python": platform.python_version(),
+    }
+    for key, value in keys.values(config).items():
+        sources = (reference.rpartition(":")[0] for reference in references_in(value))
+        files = (file_to_read(source) for source in sources if source.endswith(".py"))
+        if found := [file for file in files if file.is_file()]:
+            versions[f"{key} source"] = _digest(found)
+    return versions
 
 
 def _resume_problems(job: Job, choices: Mapping[str, ChoiceSet], saved: Manifest) -> Iterator[str]:
@@ -110,24 +125,6 @@ def _resume_problems(job: Job, choices: Mapping[str, ChoiceSet], saved: Manifest
             f"the data has changed ({'; '.join(changed)}), so samples would be repeated or missed. "
             "Undo that, or set checkpoint.allow_data_change=true"
         )
-
-
-def code_versions(config: Config) -> dict[str, str]:
-    """Versions, and digests of our source and the user's, so that a resume can say what changed."""
-    package = Path(runner.__file__).parent
-    source = sorted({*package.rglob("*.py"), *(package / "models").rglob("*.py")})
-    versions = {
-        "lockstep": runner.__version__,
-        "lockstep source": _digest(source),
-        "torch": version("torch"),
-        "python": platform.python_version(),
-    }
-    for key, value in keys.values(config).items():
-        sources = (reference.rpartition(":")[0] for reference in references_in(value))
-        files = (file_to_read(source) for source in sources if source.endswith(".py"))
-        if found := [file for file in files if file.is_file()]:
-            versions[f"{key} source"] = _digest(found)
-    return versions
 
 
 def _digest(files: Iterable[Path]) -> str:

@@ -1,7 +1,4 @@
-"""Showing which rank holds what.
-
-What each rank does in `task=train`.
-"""
+"""What each rank does in `task=train`: build the trainer, data and callbacks, and loop."""
 
 import logging
 import math
@@ -37,6 +34,8 @@ from runner.train.loop import Run, train_loop
 from runner.train.state import Stateful
 
 log = logging.getLogger(__name__)
+
+RANKS_SHOWN = 16
 
 
 def train(job: Job, mesh: Mesh, choices: Mapping[str, ChoiceSet]) -> float | None:
@@ -74,7 +73,7 @@ def _train(job: Job, mesh: Mesh, choices: Mapping[str, ChoiceSet]) -> None:
         return
     if mesh.rank == 0:
         write_config(config)
-    show_layout(config, run.model)
+    _show_layout(config, run.model)
     describe_data(config, job.data, trainer.progress, data.mixtures, data.format)
     data.start(trainer.progress, mesh)
     manifest = _manifest(job, run, choices)
@@ -135,10 +134,7 @@ def _log_ending(config: Config, step: int, last: int) -> None:
         log.info("For more text:\n  python -m runner %s", command)
 
 
-RANKS_SHOWN = 16
-
-
-def show_layout(config: Config, model: Model) -> None:
+def _show_layout(config: Config, model: Model) -> None:
     """All ranks call it. The console shows the first ranks, and the logs hold all."""
     mesh, layout = model.mesh, config.parallel
     layers = " + ".join(

@@ -1,1 +1,1 @@
-"""What a run records and shows: metrics, logs, the progress bar and wandb."""
+"""What a run records: metrics, logs, wandb and TensorBoard, job records, and reports of them."""

@@ -1,13 +1,12 @@
-"""Repairing the offline segments (one `offline-run-*` folder a launch) that a kill has truncated.
+"""A run's `wandb/` folder: the files that rank 0 and the wandb worker share, and offline segments.
 
+Each offline launch writes one segment, an `offline-run-*` folder, which a kill may truncate.
 `wandb sync` stops at a segment that is empty or ends in half a record, and uploads none of the
-later ones. A segment's `.wandb` file is a LevelDB log: blocks of chunks, and a record is one chunk
-or a series of them.
+later ones, so `repair_segments` cuts such ends off. A segment's `.wandb` file is a LevelDB log:
+blocks of chunks, where a record is one chunk or a series of them.
 
 wandb offers no call that repairs one. Deleting the segment and logging its rows again would need no
 knowledge of the format, but a preempted job has only seconds, too few for a whole launch's rows.
-
-Lockstep's own files in a run's `wandb/` folder, shared by rank 0 and the wandb worker.
 """
 
 import contextlib
@@ -19,7 +18,13 @@ import struct
 from pathlib import Path
 from typing import BinaryIO
 
+from runner.config.migrations import unrecorded_wandb_mode
 from runner.files import write_atomically
+
+MAGIC = b":W&B\xe1\xbe\x00"
+BLOCK_BYTES = 2**15
+CHUNK_HEADER = struct.Struct("<IHB")  # checksum, length, kind
+KINDS_THAT_END_A_RECORD = (1, 4)
 
 
 class WandbFolder:
@@ -47,14 +52,10 @@ class WandbFolder:
         return self.saved_id()
 
     def last_mode(self) -> str | None:
-        """The mode of the last launch that used wandb. Older runs have only wandb's own folders."""
+        """The mode of the last launch that used wandb."""
         if self._mode.is_file():
             return self._mode.read_text().strip()
-        launches = self.path.glob("*run-[0-9]*")  # [offline-]run-DATE_TIME-ID
-        last = max(
-            (path.name for path in launches), key=lambda n: n.split("run-", 1)[1], default=""
-        )
-        return ("offline" if last.startswith("offline") else "auto") if last else None
+        return unrecorded_wandb_mode(self.path)
 
     def save_mode(self, mode: str) -> None:
         write_atomically(self._mode, mode)
@@ -89,12 +90,6 @@ class WandbFolder:
             f"view with `wandb leet {folder}`, upload with `wandb sync {folder}/offline-run-*`, "
             "or go online with wandb.mode=online"
         )
-
-
-MAGIC = b":W&B\xe1\xbe\x00"
-BLOCK_BYTES = 2**15
-CHUNK_HEADER = struct.Struct("<IHB")  # checksum, length, kind
-KINDS_THAT_END_A_RECORD = (1, 4)
 
 
 def repair_segments(folder: Path) -> None:

@@ -1,7 +1,19 @@
 """Mirroring `metrics.jsonl` to one wandb run, at no risk to training.
 
-The rank never imports wandb, and never waits for it before the end. A worker process follows the
-file and talks to wandb. If it fails, it is restarted, offline if need be.
+Rank 0 never imports wandb, and never waits for it before the end. A worker process
+(`wandb_worker.py`) follows the file and talks to wandb:
+
+    rank 0 ──appends──> metrics.jsonl ──follows──> worker ──> wandb's server, or an offline segment
+           ──stdin: the run's exit status────────>
+           <──stdout: online, offline, warning, failed──
+
+    1. The first `write` of a launch starts the worker, which joins the run's id (`WandbFolder`).
+    2. The worker sends the rows after the last delivered step, and then each new one.
+    3. Later `write`s only check that it lives. If not, it is restarted, offline if need be.
+    4. `close` sends the exit status, and waits up to `wandb.wait_s` for the delivery.
+
+For example, if a launch is killed at step 90 with 70 steps delivered and a checkpoint at step 80,
+the next launch's worker sends 71 to 80 from the file, and then follows the steps from 81.
 """
 
 import contextlib
@@ -206,9 +218,8 @@ class _Worker:
         """End it and wandb's service process. Returns why it hadn't finished."""
         self.process.kill()
         self.process.wait()
-        self._read_messages(
-            2
-        )  # the service holds the pipe too, until it sees that its parent is gone
+        # The service holds the pipe too, until it sees that its parent is gone.
+        self._read_messages(wait_s=2)
         self.input.close()
         self.output.close()
         repair_segments(self.folder.path)

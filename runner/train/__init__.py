@@ -1,1 +1,1 @@
-"""The step and the loop around it."""
+"""Training: the loop, the step, the objectives, the callbacks, and the state that they save."""

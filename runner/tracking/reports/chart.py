@@ -1,7 +1,4 @@
-"""The geometry of the charts that have a dot for each setting of a sweep.
-
-The geometry of a line chart: axes with round ticks, and curves as SVG paths.
-"""
+"""The geometry of a line chart: axes with round ticks, and curves as SVG paths."""
 
 import itertools
 import math
@@ -72,9 +69,9 @@ def draw(panel: Panel, curves: Mapping[int, Sequence[CurveBin]], x_end: float) -
     shows_spikes = panel.scale == "loss" or panel.key == "train/grad_norm"
     spikes = {number: _spikes(curve if shows_spikes else []) for number, curve in curves.items()}
     values = [
-        [v for k in buckets if _shows(k) for v in ((k.mean, k.low, k.high) if banded else [k.mean])]
+        [v for k in bins if _shows(k) for v in ((k.mean, k.low, k.high) if banded else [k.mean])]
         + [k.high for k in spikes[number] if _shows(k)]
-        for number, buckets in curves.items()
+        for number, bins in curves.items()
     ]
     if not any(values):
         return None
@@ -85,9 +82,9 @@ def draw(panel: Panel, curves: Mapping[int, Sequence[CurveBin]], x_end: float) -
         return f"{round(SIDE * x.share(at))},{round(SIDE * (1 - height))}"
 
     lines = []
-    for number, buckets in curves.items():
-        stretches = [list(run) for shows, run in itertools.groupby(buckets, _shows) if shows]
-        # `h0` makes a stretch of one bucket show as a dot.
+    for number, bins in curves.items():
+        stretches = [list(run) for shows, run in itertools.groupby(bins, _shows) if shows]
+        # `h0` makes a stretch of one bin show as a dot.
         path = "".join(f"M{' '.join(place(k.x, k.mean) for k in run)}h0" for run in stretches)
         band = "".join(
             f"M{' '.join(place(k.x, k.high) for k in run)} "
@@ -105,18 +102,18 @@ def draw(panel: Panel, curves: Mapping[int, Sequence[CurveBin]], x_end: float) -
     return Chart(panel, x, y, lines)
 
 
-def _shows(bucket: CurveBin) -> bool:
-    return abs(bucket.low) < LARGEST and abs(bucket.high) < LARGEST
+def _shows(each: CurveBin) -> bool:
+    return abs(each.low) < LARGEST and abs(each.high) < LARGEST
 
 
-def _spikes(buckets: Sequence[CurveBin]) -> list[CurveBin]:
+def _spikes(bins: Sequence[CurveBin]) -> list[CurveBin]:
     """Those with a value that isn't finite, or that is far above the curve for its noise."""
-    finite = [bucket for bucket in buckets if math.isfinite(bucket.mean)]
-    noise = statistics.median([bucket.high - bucket.low for bucket in finite] or [0])
+    finite = [each for each in bins if math.isfinite(each.mean)]
+    noise = statistics.median([each.high - each.low for each in finite] or [0])
     return [
-        bucket
-        for before, bucket in zip([*finite[:1], *finite], finite, strict=False)
-        if bucket.has_gap or bucket.high > max(before.mean, bucket.mean) + 1.5 * noise
+        each
+        for before, each in zip([*finite[:1], *finite], finite, strict=False)
+        if each.has_gap or each.high > max(before.mean, each.mean) + 1.5 * noise
     ]
 
 

@@ -1,29 +1,19 @@
 """Collecting the runs in a folder, each with its files and the state of its job."""
 
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from runner.config.declarations import keys_with
+from runner.config.migrations import unrecorded_expressions
 from runner.config.request import Request
 from runner.config.schema import Config
+from runner.config.section import FILLED_IN
 from runner.config.sharing import EXPRESSIONS
-from runner.config.training import AUTOMATIC
 from runner.tracking.reports.summaries import RunSummary, SweepSummary, saved_config
 from runner.tracking.runs.records import JobRecords, JobSpec
 from runner.tracking.runs.states import JobState, job_states, points_of
-
-# A job's record may leave these open, as `auto` or null, and a resumed job's then has their values.
-FILLED_IN = (
-    *AUTOMATIC,
-    "model.vocab_size",
-    "model.max_positions",
-    "data.packing",
-    "data.chat_date",
-    "model.lora.tokens",
-    "train.exact_max_tp",
-)
 
 
 def run_dir_problems(request: Request) -> Iterator[str]:
@@ -49,7 +39,8 @@ def collect_runs(run_dir: Path) -> SweepSummary:
 def _summary(folder: Path, job: JobState) -> RunSummary:
     config = _with_choices(job.config, folder) if job.config else saved_config(folder)
     if job.config and EXPRESSIONS not in job.config:
-        config[EXPRESSIONS] = _expressions_of_older_run(folder)
+        spec = JobRecords.primary(folder).read(JobSpec)
+        config[EXPRESSIONS] = unrecorded_expressions(spec.asked if spec else {})
     point = RunSummary(
         folder, job.state, config, job.swept, job.cause, job.restarts, job.slurm_id, job.log
     )
@@ -63,21 +54,9 @@ def _summary(folder: Path, job: JobState) -> RunSummary:
     return point
 
 
-def _expressions_of_older_run(folder: Path) -> dict[str, str]:
-    """Its record has the values as written. If one reads the environment, any other may read it."""
-    spec = JobRecords.primary(folder).read(JobSpec)
-    if spec is None or "oc.env" not in str(spec.asked):
-        return {}
-    return {
-        key: value if isinstance(value, str) else json.dumps(value)
-        for key, value in spec.asked.items()
-        if "${" in str(value) and value != Config().run_dir
-    }
-
-
 def _with_choices(asked: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """A job's config with what the run filled in. Until it has started, it lacks those keys."""
-    left_open = [key for key in FILLED_IN if asked.get(key) in (None, "auto")]
+    left_open = [key for key in keys_with(FILLED_IN, Config) if asked.get(key) in (None, "auto")]
     saved = saved_config(folder) if left_open else {}
     chosen = {key: saved[key] for key in left_open if key in saved}
     return {key: value for key, value in asked.items() if key not in left_open} | chosen

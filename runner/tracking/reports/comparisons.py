@@ -1,4 +1,4 @@
-"""A sweep's final losses: against each swept number, and against compute."""
+"""Charts of each setting's final loss in a sweep: by each swept number, and by compute."""
 
 import math
 import statistics
@@ -10,85 +10,8 @@ from runner.tracking.reports.chart import LARGEST, LOG_FROM_RATIO, SIDE, Axis, s
 from runner.tracking.reports.summaries import SeedGroup, SweepSummary
 from runner.tracking.reports.tables import spell
 
-FEWEST_RUNGS = 3
-SAME_COMPUTE = 1.05  # runs within this factor are one rung, as those of an IsoFLOP sweep are
-
-
-@dataclass(frozen=True)
-class SettingResult:
-    """Where a setting ended, as the mean over its seeds. The loss is NaN if it diverged."""
-
-    group: SeedGroup
-    x: float
-    loss: float
-
-
-@dataclass(frozen=True)
-class PowerLaw:
-    """loss = coefficient × compute ^ exponent"""
-
-    coefficient: float
-    exponent: float
-
-    @classmethod
-    def fit(cls, rungs: Sequence[SettingResult]) -> "PowerLaw":
-        """By least squares on the logarithms."""
-        xs, ys = [math.log(rung.x) for rung in rungs], [math.log(rung.loss) for rung in rungs]
-        slope, intercept = statistics.linear_regression(xs, ys)
-        return cls(math.exp(intercept), slope)
-
-    def __call__(self, compute: float) -> float:
-        return self.coefficient * math.pow(compute, self.exponent)
-
-
-def by_swept_number(
-    sweep: SweepSummary, key: str
-) -> dict[tuple[tuple[str, Any], ...], list[SettingResult]]:
-    """The outcomes in order of `key`, for each setting of the other swept keys.
-
-    It is empty unless `key` is a number with several values.
-    """
-    others = [other for other in sweep.columns if other not in (key, "seed")]
-    series: dict[tuple[tuple[str, Any], ...], list[SettingResult]] = {}
-    for group in sweep.finished_groups:
-        point = group.points[0]
-        if _is_number(value := point.value(key)):
-            setting = tuple((other, _hashable(point.value(other))) for other in others)
-            series.setdefault(setting, []).append(
-                SettingResult(group, value, group.mean(sweep.measure))
-            )
-    if key == "seed" or len({o.x for outcomes in series.values() for o in outcomes}) < 2:
-        return {}
-    return {setting: sorted(found, key=lambda o: o.x) for setting, found in series.items()}
-
-
-def by_compute(sweep: SweepSummary) -> list[SettingResult]:
-    """The outcomes that logarithmic axes can show, in order of their training FLOPs."""
-    outcomes = (
-        SettingResult(g, g.mean("flops"), g.mean(sweep.measure)) for g in sweep.finished_groups
-    )
-    shown = (o for o in outcomes if 1 <= o.x < 1e40 and 1e-9 < o.loss < 1e9)
-    return sorted(shown, key=lambda outcome: outcome.x)
-
-
-def ladder(outcomes: Sequence[SettingResult]) -> list[SettingResult]:
-    """The best of `by_compute` at each level of compute, if they are enough to fit a law to."""
-    levels: list[list[SettingResult]] = []
-    for outcome in outcomes:
-        if not levels or outcome.x > SAME_COMPUTE * levels[-1][0].x:
-            levels.append([])
-        levels[-1].append(outcome)
-    rungs = [min(level, key=lambda outcome: outcome.loss) for level in levels]
-    return rungs if len(rungs) >= FEWEST_RUNGS and rungs[-1].x >= 2 * rungs[0].x else []
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e100
-
-
-def _hashable(value: object) -> object:
-    return str(value) if isinstance(value, list | dict) else value
-
+FEWEST_BUDGETS = 3
+SAME_COMPUTE = 1.05  # runs within this factor have one budget, as those of an IsoFLOP sweep are
 
 MOST_TICKS = 7
 FAR_WORSE = 3  # a loss this many times the best is drawn at the top, so the rest stay legible
@@ -114,23 +37,50 @@ class Comparison:
     lines: list[tuple[str, str]]  # each one's label and SVG path
 
 
+@dataclass(frozen=True)
+class SettingResult:
+    """Where a setting ended, as the mean over its seeds. The loss is NaN if it diverged."""
+
+    group: SeedGroup
+    x: float
+    loss: float
+
+
+@dataclass(frozen=True)
+class PowerLaw:
+    """loss = coefficient × compute ^ exponent"""
+
+    coefficient: float
+    exponent: float
+
+    @classmethod
+    def fit(cls, best: Sequence[SettingResult]) -> "PowerLaw":
+        """By least squares on the logarithms."""
+        xs, ys = [math.log(each.x) for each in best], [math.log(each.loss) for each in best]
+        slope, intercept = statistics.linear_regression(xs, ys)
+        return cls(math.exp(intercept), slope)
+
+    def __call__(self, compute: float) -> float:
+        return self.coefficient * math.pow(compute, self.exponent)
+
+
 def comparisons(sweep: SweepSummary) -> list[Comparison]:
     charts = [*(_against_key(sweep, key) for key in sweep.columns), _against_compute(sweep)]
     return [chart for chart in charts if chart]
 
 
 def _against_key(sweep: SweepSummary, key: str) -> Comparison | None:
-    series = by_swept_number(sweep, key)
-    outcomes = [outcome for found in series.values() for outcome in found]
-    if not (losses := [o.loss for o in outcomes if abs(o.loss) < LARGEST]):
+    series = _by_swept_number(sweep, key)
+    results = [result for found in series.values() for result in found]
+    if not (losses := [r.loss for r in results if abs(r.loss) < LARGEST]):
         return None
-    values = sorted({outcome.x for outcome in outcomes})
+    values = sorted({result.x for result in results})
     x = _around(values, log=values[0] > 1 / LARGEST and values[-1] / values[0] >= LOG_FROM_RATIO)
     best = min(losses)
     y = _around([loss for loss in losses if best <= 0 or loss <= FAR_WORSE * best], log=False)
     ticks = [(round(100 * x.share(value), 2), short(float(f"{value:.3g}"))) for value in values]
     lines = [
-        (", ".join(f"{k}={spell(v)}" for k, v in setting), _path(x, y, ((o.x, o.loss) for o in on)))
+        (", ".join(f"{k}={spell(v)}" for k, v in setting), _path(x, y, ((r.x, r.loss) for r in on)))
         for setting, on in series.items()
     ]
     return Comparison(
@@ -139,19 +89,19 @@ def _against_key(sweep: SweepSummary, key: str) -> Comparison | None:
         f"{key}, log scale" if x.log else key,
         ticks if len(ticks) <= MOST_TICKS else x.ticks,
         y.ticks,
-        [_dot(sweep, outcome, x, y) for outcome in outcomes],
+        [_dot(sweep, result, x, y) for result in results],
         lines,
     )
 
 
 def _against_compute(sweep: SweepSummary) -> Comparison | None:
-    outcomes = by_compute(sweep)
-    if not (rungs := ladder(outcomes)):
+    results = _by_compute(sweep)
+    if not (best := _best_by_budget(results)):
         return None
-    law, x = PowerLaw.fit(rungs), _around([outcome.x for outcome in outcomes], log=True)
-    ends = [(rung.x, law(rung.x)) for rung in (rungs[0], rungs[-1])]
-    y = _around([*(rung.loss for rung in rungs), *(loss for _, loss in ends)], log=True)
-    error = max(abs(law(rung.x) / rung.loss - 1) for rung in rungs)
+    law, x = PowerLaw.fit(best), _around([result.x for result in results], log=True)
+    ends = [(each.x, law(each.x)) for each in (best[0], best[-1])]
+    y = _around([*(each.loss for each in best), *(loss for _, loss in ends)], log=True)
+    error = max(abs(law(each.x) / each.loss - 1) for each in best)
     fit = f"loss = {law.coefficient:.4g} × C^{law.exponent:.4f}"
     return Comparison(
         f"Final {sweep.measure} by compute",
@@ -159,9 +109,58 @@ def _against_compute(sweep: SweepSummary) -> Comparison | None:
         "C, training FLOPs",
         x.labelled_ticks(scientific),
         y.ticks,
-        [_dot(sweep, outcome, x, y) for outcome in outcomes],
-        [(f"{fit}, within {error:.1%} of the best at {len(rungs)} budgets", _path(x, y, ends))],
+        [_dot(sweep, result, x, y) for result in results],
+        [(f"{fit}, within {error:.1%} of the best at {len(best)} budgets", _path(x, y, ends))],
     )
+
+
+def _by_swept_number(
+    sweep: SweepSummary, key: str
+) -> dict[tuple[tuple[str, Any], ...], list[SettingResult]]:
+    """The results in order of `key`, for each setting of the other swept keys.
+
+    It is empty unless `key` is a number with several values.
+    """
+    others = [other for other in sweep.columns if other not in (key, "seed")]
+    series: dict[tuple[tuple[str, Any], ...], list[SettingResult]] = {}
+    for group in sweep.finished_groups:
+        point = group.points[0]
+        if _is_number(value := point.value(key)):
+            setting = tuple((other, _hashable(point.value(other))) for other in others)
+            series.setdefault(setting, []).append(
+                SettingResult(group, value, group.mean(sweep.measure))
+            )
+    if key == "seed" or len({r.x for results in series.values() for r in results}) < 2:
+        return {}
+    return {setting: sorted(found, key=lambda r: r.x) for setting, found in series.items()}
+
+
+def _by_compute(sweep: SweepSummary) -> list[SettingResult]:
+    """The results that logarithmic axes can show, in order of their training FLOPs."""
+    results = (
+        SettingResult(g, g.mean("flops"), g.mean(sweep.measure)) for g in sweep.finished_groups
+    )
+    shown = (r for r in results if 1 <= r.x < 1e40 and 1e-9 < r.loss < 1e9)
+    return sorted(shown, key=lambda result: result.x)
+
+
+def _best_by_budget(results: Sequence[SettingResult]) -> list[SettingResult]:
+    """The best of `_by_compute` at each level of compute, if they are enough to fit a law to."""
+    levels: list[list[SettingResult]] = []
+    for result in results:
+        if not levels or result.x > SAME_COMPUTE * levels[-1][0].x:
+            levels.append([])
+        levels[-1].append(result)
+    best = [min(level, key=lambda result: result.loss) for level in levels]
+    return best if len(best) >= FEWEST_BUDGETS and best[-1].x >= 2 * best[0].x else []
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e100
+
+
+def _hashable(value: object) -> object:
+    return str(value) if isinstance(value, list | dict) else value
 
 
 def _around(values: Sequence[float], *, log: bool) -> Axis:
@@ -177,11 +176,11 @@ def _height(y: Axis, loss: float) -> float:
     return min(y.share(loss), 1) if math.isfinite(loss) and loss > -LARGEST else 1
 
 
-def _dot(sweep: SweepSummary, outcome: SettingResult, x: Axis, y: Axis) -> Dot:
-    point, height = outcome.group.points[0], _height(y, outcome.loss)
+def _dot(sweep: SweepSummary, result: SettingResult, x: Axis, y: Axis) -> Dot:
+    point, height = result.group.points[0], _height(y, result.loss)
     setting = " ".join(f"{key}={spell(point.value(key))}" for key in sweep.columns if key != "seed")
-    left, bottom = round(100 * x.share(outcome.x), 2), round(100 * height, 2)
-    return Dot(outcome.group, left, bottom, f"{setting}: {outcome.loss:.4f}", height == 1)
+    left, bottom = round(100 * x.share(result.x), 2), round(100 * height, 2)
+    return Dot(result.group, left, bottom, f"{setting}: {result.loss:.4f}", height == 1)
 
 
 def _path(x: Axis, y: Axis, places: Iterable[tuple[float, float]]) -> str:

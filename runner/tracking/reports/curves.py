@@ -1,4 +1,8 @@
-"""A run's latest values and its curves, of which a long run's are sampled, all but its losses."""
+"""A run's latest values and its curves, read from `metrics.jsonl`.
+
+A curve is a list of bins, each over a range of the file's bytes. A long file is only sampled, but
+the metrics of `NEVER_SAMPLED` are found in every row, so that no spike is missed.
+"""
 
 import contextlib
 import io
@@ -45,7 +49,7 @@ class CurveBin(NamedTuple):
 
 @dataclass(frozen=True)
 class Curves:
-    buckets: dict[str, list[CurveBin]] = field(default_factory=dict)
+    bins: dict[str, list[CurveBin]] = field(default_factory=dict)
     share_read: float = 1.0
 
 
@@ -70,8 +74,8 @@ def read_latest(run_dir: Path, validates_every: int) -> Row:
     return values
 
 
-def read_curves(run_dir: Path, x: str, buckets: int, budget: int) -> Curves:
-    """Split the file into `buckets` ranges, and parse `budget` bytes in all from their starts.
+def read_curves(run_dir: Path, x: str, bins: int, budget: int) -> Curves:
+    """Split the file into `bins` ranges, and parse `budget` bytes in all from their starts.
 
     The rest of each range is only searched, for the metrics in `NEVER_SAMPLED`.
     """
@@ -79,22 +83,22 @@ def read_curves(run_dir: Path, x: str, buckets: int, budget: int) -> Curves:
     with contextlib.suppress(OSError), (run_dir / METRICS).open("rb") as file:
         size = size_of(file)
         whole = size <= budget
-        for index in range(buckets):
-            start, stop = size * index // buckets, size * (index + 1) // buckets
-            rows = list(rows_between(file, start, stop if whole else start + budget // buckets))
-            if index == buckets - 1 and not whole:
+        for index in range(bins):
+            start, stop = size * index // bins, size * (index + 1) // bins
+            rows = list(rows_between(file, start, stop if whole else start + budget // bins))
+            if index == bins - 1 and not whole:
                 rows += list(rows_between(file, max(start, size - TAIL_BYTES), size))[-1:]
-            found = dict(_buckets(rows, x))
+            found = dict(_bins(rows, x))
             if not whole:
-                found.update(_searched_buckets(lines_between(file, start, stop), x))
-            for key, bucket in found.items():
-                if not curves[key] or bucket.x > curves[key][-1].x:
-                    curves[key].append(bucket)
+                found.update(_searched_bins(lines_between(file, start, stop), x))
+            for key, each in found.items():
+                if not curves[key] or each.x > curves[key][-1].x:
+                    curves[key].append(each)
         return Curves(dict(curves), 1.0 if whole else budget / size)
     return Curves()
 
 
-def _searched_buckets(lines: bytes, x: str) -> Iterable[tuple[str, CurveBin]]:
+def _searched_bins(lines: bytes, x: str) -> Iterable[tuple[str, CurveBin]]:
     """A regular expression finds a few metrics far sooner than JSON's parser reads them all."""
     values: dict[bytes, list[bytes]] = defaultdict(list)
     for key, value in NEVER_SAMPLED.findall(lines):
@@ -109,7 +113,7 @@ def _searched_buckets(lines: bytes, x: str) -> Iterable[tuple[str, CurveBin]]:
                 yield json.loads(b'"%s"' % key), CurveBin.of(place, numbers)
 
 
-def _buckets(rows: list[Row], x: str) -> Iterable[tuple[str, CurveBin]]:
+def _bins(rows: list[Row], x: str) -> Iterable[tuple[str, CurveBin]]:
     rows = [row for row in rows if math.isfinite(row.get(x, math.nan))]
     for key in dict.fromkeys(key for row in rows for key in row):
         having = [row for row in rows if key in row]

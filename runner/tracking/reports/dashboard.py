@@ -93,7 +93,7 @@ def _workspace(dashboard: Dashboard, entity: str) -> Any:
     sections = {name: list(map(line, panels)) for name, panels in dashboard.sections.items()}
     measure = wr.SummaryMetric(dashboard.measure)
     axes = [*map(wr.Config, dashboard.compared), measure]
-    sections["SweepSummary comparison"] = [
+    sections["Sweep comparison"] = [
         wr.BarPlot(title=f"Last {dashboard.measure}", metrics=[dashboard.measure]),
         wr.ParallelCoordinatesPlot(columns=[wr.ParallelCoordinatesPlotColumn(a) for a in axes]),
         wr.ScatterPlot(title="Loss and speed", x=wr.SummaryMetric("perf/tokens_per_s"), y=measure),

@@ -20,8 +20,8 @@ from runner.tracking.reports.summaries import SweepSummary
 REPORT = "report.html"
 # Shared out between the points, which keeps a wide sweep quick to read and its charts legible.
 BYTES_READ = 2**24
-BUCKETS = 800
-FEWEST_BUCKETS, MOST_BUCKETS = 60, 200
+BINS = 800
+FEWEST_BINS, MOST_BINS = 60, 200
 COLOURS = 10  # in page.css; the settings after these are grey
 BATCH_KEYS = ("train.global_batch", "train.rampup", "data.seq_len", "data.phases")
 MOST_WITH_LAYERS = 8  # points whose layers are charted
@@ -31,8 +31,8 @@ def render_report(sweep: SweepSummary) -> str:
     sweep = sweep.for_sharing()
     points, here = sweep.ranked, Path(__file__).parent
     x = "tokens" if set(BATCH_KEYS) & set(sweep.differing) else "step"
-    buckets = max(FEWEST_BUCKETS, min(MOST_BUCKETS, BUCKETS // len(points)))
-    curves = [read_curves(point.folder, x, buckets, BYTES_READ // len(points)) for point in points]
+    bins = max(FEWEST_BINS, min(MOST_BINS, BINS // len(points)))
+    curves = [read_curves(point.folder, x, bins, BYTES_READ // len(points)) for point in points]
     x_end = max([1, *filter(math.isfinite, (point.latest.get(x, 0) for point in points))])
     by_layer = {p: found for p, c in zip(points, curves, strict=True) if (found := _by_layer(c))}
     # Seeds of one setting share a colour, unless there is only one setting.
@@ -70,15 +70,13 @@ def _charts(curves: list[Curves], x_end: float) -> dict[str, list[Chart]]:
     nonzero = {  # a chart of nothing but zeros, such as no skipped step, says nothing
         key
         for curve in curves
-        for key, buckets in curve.buckets.items()
-        if any(bucket.low or bucket.high for bucket in buckets)
+        for key, bins in curve.bins.items()
+        if any(each.low or each.high for each in bins)
     }
     sections = {}
     for name, panels in panels_for(nonzero).items():
         charts = (
-            draw(
-                p, {i: c.buckets[p.key] for i, c in enumerate(curves) if p.key in c.buckets}, x_end
-            )
+            draw(p, {i: c.bins[p.key] for i, c in enumerate(curves) if p.key in c.bins}, x_end)
             for p in panels
         )
         sections[name] = [chart for chart in charts if chart]
@@ -88,9 +86,9 @@ def _charts(curves: list[Curves], x_end: float) -> dict[str, list[Chart]]:
 def _by_layer(curves: Curves) -> dict[str, dict[str, list[CurveBin]]]:
     """The curves of `layers/LAYER/KIND`, by kind and then by layer."""
     kinds: dict[str, dict[str, list[CurveBin]]] = {}
-    for key in sorted(fnmatch.filter(curves.buckets, "layers/*"), key=_depth):
+    for key in sorted(fnmatch.filter(curves.bins, "layers/*"), key=_depth):
         layer, _, kind = key.removeprefix("layers/").rpartition("/")
-        kinds.setdefault(kind, {})[layer] = curves.buckets[key]
+        kinds.setdefault(kind, {})[layer] = curves.bins[key]
     return kinds
 
 

@@ -1,7 +1,4 @@
-"""A sweep's tables on the console.
-
-The tables that `task=status` and the report both show, as plain text in cells.
-"""
+"""The tables that `task=status` and the report both show, and drawing them on the console."""
 
 import fnmatch
 import math
@@ -24,6 +21,11 @@ T = TypeVar("T")
 LOSSES = ("train/loss", "valid/loss", "valid/ema_loss", "test/loss")
 LONGEST_VALUE = 200
 
+COLOURS = {"finished": "green", "running": "cyan", "failed": "bold red", "stopped": "yellow"}
+# In a narrow terminal, in this order.
+DISPENSABLE = ("test/loss", "valid/ema_loss", "FLOPs", "parameters", "job", "left")
+PIPE_WIDTH = 10_000
+
 
 @dataclass(frozen=True)
 class Column:
@@ -36,6 +38,25 @@ class Column:
 class Table(Generic[T]):
     subjects: Sequence[T]  # one for each row
     columns: list[Column]
+
+
+def show_status(sweep: SweepSummary) -> None:
+    # Into a pipe, each point stays on one line however long that is.
+    width = None if sys.stdout.isatty() else PIPE_WIDTH
+    console = Console(width=width, markup=False, emoji=False, highlight=False)
+    console.print(f"{printable(sweep.folder)}: {tally(sweep)}\n", style="bold", soft_wrap=True)
+    console.print(_fitted(points_table(sweep, sweep.points), console))
+    if seeds := seeds_table(sweep):
+        console.print("\nMean ± standard deviation over seeds, best first\n", style="bold")
+        console.print(_fitted(seeds, console))
+    if troubled := [point for point in sweep.points if point.cause]:
+        console.print()
+    for point in troubled:
+        line = Text.assemble((point.state, COLOURS.get(point.state, "")), "  ")
+        line.append(printable(f"{point.name}: {point.cause}"))
+        if point.log and point.state == "failed":
+            line.append(printable(f" (see {point.log})"), "dim")
+        console.print(line, soft_wrap=True)
 
 
 def points_table(sweep: SweepSummary, points: Sequence[RunSummary]) -> Table[RunSummary]:
@@ -160,31 +181,6 @@ def _seeds(group: SeedGroup) -> str:
 def _steps(group: SeedGroup) -> str:
     steps = sorted({point.step for point in group.counted})
     return "–".join(f"{step:,}" for step in steps[:1] + steps[1:][-1:])
-
-
-COLOURS = {"finished": "green", "running": "cyan", "failed": "bold red", "stopped": "yellow"}
-# In a narrow terminal, in this order.
-DISPENSABLE = ("test/loss", "valid/ema_loss", "FLOPs", "parameters", "job", "left")
-PIPE_WIDTH = 10_000
-
-
-def show_status(sweep: SweepSummary) -> None:
-    # Into a pipe, each point stays on one line however long that is.
-    width = None if sys.stdout.isatty() else PIPE_WIDTH
-    console = Console(width=width, markup=False, emoji=False, highlight=False)
-    console.print(f"{printable(sweep.folder)}: {tally(sweep)}\n", style="bold", soft_wrap=True)
-    console.print(_fitted(points_table(sweep, sweep.points), console))
-    if seeds := seeds_table(sweep):
-        console.print("\nMean ± standard deviation over seeds, best first\n", style="bold")
-        console.print(_fitted(seeds, console))
-    if troubled := [point for point in sweep.points if point.cause]:
-        console.print()
-    for point in troubled:
-        line = Text.assemble((point.state, COLOURS.get(point.state, "")), "  ")
-        line.append(printable(f"{point.name}: {point.cause}"))
-        if point.log and point.state == "failed":
-            line.append(printable(f" (see {point.log})"), "dim")
-        console.print(line, soft_wrap=True)
 
 
 def _fitted(table: Table[Any], console: Console) -> rich.table.Table:

@@ -117,11 +117,6 @@ def label(swept: Mapping[str, Any]) -> str:
     return " ".join(keys.spell(key, value) for key, value in public_swept(swept).items())
 
 
-@functools.cache
-def _defaults() -> dict[str, Any]:
-    return keys.values(Config())
-
-
 def defining_changes(asked: Mapping[str, Any], before: Mapping[str, Any]) -> dict[str, Any]:
     """The values of `before` that make another run than `asked` does."""
     defining = {key.name for key in declarations(Config) if key.scope in DEFINING}
@@ -133,11 +128,15 @@ def _differ(
 ) -> list[str]:
     """The keys that differ. One that only one side has is from another version of Lockstep.
 
-    Where `one` leaves a key to the machine, it is content with any value that `other` has. So
-    it is where it has a default that has changed since `other` was recorded.
+    Two values of `one` match anything: `auto`, and a default that has changed since `other` was
+    recorded.
     """
-    content = dict.fromkeys(AUTOMATIC, "auto") | {
-        k: _defaults()[k] for k in earlier_defaults(other)
-    }
-    asked = {k: v for k, v in one.items() if k not in content or v != content[k]}
+    wildcards = dict.fromkeys(AUTOMATIC, "auto")
+    wildcards |= {key: _defaults()[key] for key in earlier_defaults(other)}
+    asked = {k: v for k, v in one.items() if k not in wildcards or v != wildcards[k]}
     return [k for k in asked if k in other and asked[k] != other[k] and not k.startswith(ignored)]
+
+
+@functools.cache
+def _defaults() -> dict[str, Any]:
+    return keys.values(Config())

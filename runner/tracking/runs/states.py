@@ -1,6 +1,8 @@
-"""How each run is doing, from its folder's records and what the scheduler says.
+"""The state of each job: queued, running, finished, failed, cancelled or stopped.
 
-Asking Slurm about jobs.
+A job may die without a word, so its records alone can't tell. They are combined with what Slurm
+says or, for a local launch, with whether its process is alive. The lock on the run's folder has the
+last word, as the run may since have been resumed by a launch that left no record.
 """
 
 import os
@@ -31,68 +33,6 @@ ENDED = (
     "NODE_FAIL",
     "BOOT_FAIL",
 )
-
-
-class SlurmUnreachableError(RunError):
-    """Slurm's commands are installed, but its controller doesn't answer."""
-
-
-@dataclass(frozen=True)
-class SlurmJob:
-    state: str  # Slurm's name for it, such as PENDING
-    reason: str = ""
-    work_dir: str = ""
-
-
-def slurm_jobs(ids: Collection[str], cluster: str | None = None) -> dict[str, SlurmJob]:
-    """Those of the jobs that Slurm still knows, by an id such as `12` or `12_3`.
-
-    squeue forgets a job some minutes after its end. sacct remembers, where a site runs it.
-    """
-    where = [f"--clusters={cluster}"] if cluster else []
-    answer = _query([*SQUEUE, *where], ids)
-    # squeue exits with 1 both for a lone id that it has forgotten and for an outage.
-    if answer.returncode and "Invalid job id" not in answer.stderr:
-        raise SlurmUnreachableError(f"Slurm doesn't answer: {answer.stderr.strip()}")
-    found = _parse(answer.stdout)
-    if forgotten := set(ids) - found.keys():
-        # A job that has left the queue has ended, even if sacct missed that and shows it running.
-        accounted = _parse(_query([*SACCT, *where], forgotten).stdout)
-        found = {id: job for id, job in accounted.items() if job.state in ENDED} | found
-    return found
-
-
-def own_job_id() -> str:
-    """The current job's id. In an array, the last job's SLURM_JOB_ID would mean all of them."""
-    env = os.environ
-    if "SLURM_ARRAY_TASK_ID" in env:
-        return f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
-    return env["SLURM_JOB_ID"]
-
-
-def _query(command: list[str], ids: Collection[str]) -> subprocess.CompletedProcess[str]:
-    jobs = ",".join(sorted({job.partition("_")[0] for job in ids}))
-    # A user's own filters and formats for these commands would hide jobs.
-    env = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SACCT_"))}
-    try:
-        return subprocess.run(
-            [*command, "--noheader", f"--jobs={jobs}"],
-            capture_output=True,
-            text=True,
-            timeout=TIMEOUT_S,
-            env=env,
-        )
-    except FileNotFoundError:  # the folder was copied from the cluster
-        return subprocess.CompletedProcess(command, 0, "", "")
-    except subprocess.TimeoutExpired as error:
-        raise SlurmUnreachableError(f"Slurm doesn't answer: {error}") from error
-
-
-def _parse(table: str) -> dict[str, SlurmJob]:
-    rows = (line.split("|", 3) for line in table.splitlines() if line.count("|") >= 3)
-    # sacct says "CANCELLED by 1000".
-    return {job: SlurmJob(state.partition(" ")[0], *rest) for job, state, *rest in rows}
-
 
 ACTIVE = ("queued", "running")
 # By Slurm's final state. For COMPLETED and FAILED, the job's own record says more.
@@ -129,6 +69,17 @@ class JobState:
         return ", ".join(filter(None, [self.state, self.cause, loss]))
 
 
+@dataclass(frozen=True)
+class SlurmJob:
+    state: str  # Slurm's name for it, such as PENDING
+    reason: str = ""
+    work_dir: str = ""
+
+
+class SlurmUnreachableError(RunError):
+    """Slurm's commands are installed, but its controller doesn't answer."""
+
+
 def points_of(run_dir: Path) -> list[Path]:
     """A run's own folder, and those of a sweep's points. One `run_dir` may have served both."""
 
@@ -139,7 +90,7 @@ def points_of(run_dir: Path) -> list[Path]:
 
 
 def job_states(folders: Iterable[Path]) -> dict[Path, JobState]:
-    """The state of each run, with one query to Slurm."""
+    """The state of each run, with one query to each Slurm cluster."""
     states = states_of_records(JobRecords.primary(folder) for folder in folders)
     return {records.folder: state for records, state in states.items()}
 
@@ -169,6 +120,32 @@ def states_of_records(all_records: Iterable[JobRecords]) -> dict[JobRecords, Job
                     states[records], state=first.state, cause=cause, log=first.log
                 )
     return {records: states[records] for records in specs}
+
+
+def slurm_jobs(ids: Collection[str], cluster: str | None = None) -> dict[str, SlurmJob]:
+    """Those of the jobs that Slurm still knows, by an id such as `12` or `12_3`.
+
+    squeue forgets a job some minutes after its end. sacct remembers, where a site runs it.
+    """
+    where = [f"--clusters={cluster}"] if cluster else []
+    answer = _query([*SQUEUE, *where], ids)
+    # squeue exits with 1 both for a lone id that it has forgotten and for an outage.
+    if answer.returncode and "Invalid job id" not in answer.stderr:
+        raise SlurmUnreachableError(f"Slurm doesn't answer: {answer.stderr.strip()}")
+    found = _parse(answer.stdout)
+    if forgotten := set(ids) - found.keys():
+        # A job that has left the queue has ended, even if sacct missed that and shows it running.
+        accounted = _parse(_query([*SACCT, *where], forgotten).stdout)
+        found = {id: job for id, job in accounted.items() if job.state in ENDED} | found
+    return found
+
+
+def own_job_id() -> str:
+    """The current job's id. In an array, the last job's SLURM_JOB_ID would mean all of them."""
+    env = os.environ
+    if "SLURM_ARRAY_TASK_ID" in env:
+        return f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
+    return env["SLURM_JOB_ID"]
 
 
 def _spec(records: JobRecords) -> JobSpec:
@@ -250,3 +227,27 @@ def _last_line(path: Path) -> str:
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - 1000))
         return file.read().decode(errors="replace").strip().rpartition("\n")[2] or "nothing"
+
+
+def _query(command: list[str], ids: Collection[str]) -> subprocess.CompletedProcess[str]:
+    jobs = ",".join(sorted({job.partition("_")[0] for job in ids}))
+    # A user's own filters and formats for these commands would hide jobs.
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SACCT_"))}
+    try:
+        return subprocess.run(
+            [*command, "--noheader", f"--jobs={jobs}"],
+            capture_output=True,
+            text=True,
+            timeout=TIMEOUT_S,
+            env=env,
+        )
+    except FileNotFoundError:  # the folder was copied from the cluster
+        return subprocess.CompletedProcess(command, 0, "", "")
+    except subprocess.TimeoutExpired as error:
+        raise SlurmUnreachableError(f"Slurm doesn't answer: {error}") from error
+
+
+def _parse(table: str) -> dict[str, SlurmJob]:
+    rows = (line.split("|", 3) for line in table.splitlines() if line.count("|") >= 3)
+    # sacct says "CANCELLED by 1000".
+    return {job: SlurmJob(state.partition(" ")[0], *rest) for job, state, *rest in rows}

@@ -1,9 +1,7 @@
-"""Stopping all ranks at the same step when any of them gets a signal.
+"""How a run ends: stopping at a signal, and judging whether it has failed.
 
-Deciding whether a run has failed, and why.
-
-A step's loss comes from the weights before its update, so no step vouches for the last weights.
-They get one forward pass of their own, on the last batch that they were updated on.
+A step's loss comes from the weights before its update, so no step tests the last weights. They get
+one forward pass of their own, on the last batch that they were updated on.
 """
 
 import contextlib
@@ -20,6 +18,26 @@ from runner.train.divergence import explain_loss, explain_step, overflowed_weigh
 from runner.train.evaluate import evaluate
 from runner.train.loop import AFTER_DIVERGENCE, Callback, Order, Run
 from runner.train.state import Snapshot, Stateful
+
+
+class StopOnSignal(Callback):
+    """Stops all ranks after the same step when any of them gets a signal."""
+
+    order = Order.TIME  # its handlers are installed first, and removed after the last save
+    signal = 0  # the one that ended the loop
+
+    @contextlib.contextmanager
+    def running(self, run: Run) -> Iterator[None]:
+        with stop_requests() as self._received:
+            yield
+
+    def rank_values(self) -> dict[str, float]:
+        return {"signal": self._received()}
+
+    def on_step(self, run: Run) -> None:
+        self.signal = int(max(run.gradients.by_rank["signal"]))
+        if self.signal:
+            run.stop()
 
 
 class Outcome(Callback, Stateful):
@@ -95,21 +113,3 @@ class Outcome(Callback, Stateful):
 def _losses(run: Run) -> list[float]:
     """The step's losses that all ranks have alike, which a user's metrics need not be."""
     return [run.row[name] for name in ("train/loss", "valid/loss") if name in run.row]
-
-
-class StopOnSignal(Callback):
-    order = Order.TIME  # its handlers are installed first, and removed after the last save
-    signal = 0  # the one that ended the loop
-
-    @contextlib.contextmanager
-    def running(self, run: Run) -> Iterator[None]:
-        with stop_requests() as self._received:
-            yield
-
-    def rank_values(self) -> dict[str, float]:
-        return {"signal": self._received()}
-
-    def on_step(self, run: Run) -> None:
-        self.signal = int(max(run.gradients.by_rank["signal"]))
-        if self.signal:
-            run.stop()

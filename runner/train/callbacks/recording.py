@@ -1,7 +1,4 @@
-"""Writing each step's metrics to `metrics.jsonl`, wandb, TensorBoard and the console.
-
-What the console shows of each training step.
-"""
+"""Writing each step's metrics to `metrics.jsonl`, wandb, TensorBoard and the console."""
 
 import contextlib
 import logging
@@ -19,40 +16,9 @@ from runner.train.loop import Callback, Order, Run
 log = logging.getLogger(__name__)
 
 
-class StepDisplay:
-    """Advances the progress bar by one row of metrics, and logs skipped steps and evaluations."""
-
-    def __init__(self, step: int, last: int) -> None:
-        self.display = progress.ProgressDisplay("step", last, done=step, always=True)
-
-    def write(self, row: Mapping[str, float]) -> None:
-        step = int(row["step"])
-        loss = f"loss {row['train/loss']:.4f}" if "train/loss" in row else "no loss"
-        self.display.advance(1, f"{loss}  {row['perf/tokens_per_s']:,.0f} tokens/s")
-        if not math.isfinite(row.get("train/grad_norm", 0)):  # the trainer reports spikes itself
-            log.info("step %d skipped: its gradient is not finite", step)
-        if scores := [key for key in row if key.startswith(("valid/", "test/", "eval/"))]:
-            log.info("step %d  %s", step, "  ".join(f"{key} {row[key]:.4f}" for key in scores))
-
-    def close(self) -> None:
-        self.display.close()
-
-
 class Tracker(Protocol):
     def write(self, row: Mapping[str, float]) -> None: ...
     def close(self) -> None: ...
-
-
-class _Console(StepDisplay):
-    """A terminal that has closed must not end the run before its checkpoint is saved."""
-
-    def write(self, row: Mapping[str, float]) -> None:
-        with contextlib.suppress(OSError):
-            super().write(row)
-
-    def close(self) -> None:
-        with contextlib.suppress(OSError):
-            super().close()
 
 
 class Recording(Callback):
@@ -96,3 +62,27 @@ class Recording(Callback):
     def sync(self) -> None:
         if self.metrics is not None:
             self.metrics.sync()
+
+
+class _Console:
+    """The progress bar, and a line for each skipped step and each evaluation.
+
+    A terminal that has closed must not end the run before its checkpoint is saved.
+    """
+
+    def __init__(self, step: int, last: int) -> None:
+        self.bar = progress.ProgressDisplay("step", last, done=step, always=True)
+
+    def write(self, row: Mapping[str, float]) -> None:
+        step = int(row["step"])
+        loss = f"loss {row['train/loss']:.4f}" if "train/loss" in row else "no loss"
+        with contextlib.suppress(OSError):
+            self.bar.advance(1, f"{loss}  {row['perf/tokens_per_s']:,.0f} tokens/s")
+            if not math.isfinite(row.get("train/grad_norm", 0)):  # the trainer reports spikes
+                log.info("step %d skipped: its gradient is not finite", step)
+            if scores := [key for key in row if key.startswith(("valid/", "test/", "eval/"))]:
+                log.info("step %d  %s", step, "  ".join(f"{key} {row[key]:.4f}" for key in scores))
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self.bar.close()

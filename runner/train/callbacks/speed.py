@@ -1,7 +1,4 @@
-"""The most memory that this rank has used.
-
-The `flops`, `parameters` and `perf/*` metrics.
-"""
+"""The `flops`, `parameters` and `perf/*` metrics."""
 
 import contextlib
 import resource
@@ -64,7 +61,7 @@ class Speedometer(Callback, Stateful):
     def rank_values(self) -> dict[str, float]:
         seconds = self.stopwatch.read()
         busy = seconds["data"] + seconds["forward"] + seconds["backward"]
-        return {"busy": busy, "memory": peak_memory_mib(self.device)}
+        return {"busy": busy, "memory": _peak_memory_mib(self.device)}
 
     def on_step(self, run: Run) -> None:
         tokens, by_rank = run.gradients.tokens, run.gradients.by_rank
@@ -80,7 +77,7 @@ class Speedometer(Callback, Stateful):
             "peak_memory_mib": max(by_rank["memory"]),
             "flops_per_s": flops_per_s,
             "slowest_rank": by_rank["busy"].index(max(by_rank["busy"])),
-            **{f"{phase}_s": round(spent, 6) for phase, spent in self.stopwatch.read().items()},
+            **{f"{name}_s": round(spent, 6) for name, spent in self.stopwatch.read().items()},
         }
         if self.peak_tflops is not None:
             row["mfu"] = flops_per_s / (self.ranks * self.peak_tflops * 1e12)
@@ -94,7 +91,7 @@ def peak_tflops_of(device_name: str) -> float | None:
     return next((peak for name, peak in PEAK_TFLOPS if f" {name} " in words), None)
 
 
-def peak_memory_mib(device: torch.device) -> float:
+def _peak_memory_mib(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**20
     if sys.platform == "linux":  # where getrusage also counts the program that started this one

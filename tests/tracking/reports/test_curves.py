@@ -63,20 +63,20 @@ def test_the_latest_values_of_a_long_run_cost_little(long_run, bytes_read):
 
 
 def test_sampled_curves_keep_every_rare_validation(long_run, bytes_read):
-    curves = read_curves(long_run, "step", buckets=50, budget=50_000)
+    curves = read_curves(long_run, "step", bins=50, budget=50_000)
     assert 0 < sum(bytes_read) < 300_000 and curves.share_read < 0.02
-    assert [(k.x, k.mean) for k in curves.buckets["valid/loss"]] == [
+    assert [(k.x, k.mean) for k in curves.bins["valid/loss"]] == [
         (step, 1 / step) for step in range(7000, 60_000, 7000)
     ]
-    losses = curves.buckets["train/loss"]
+    losses = curves.bins["train/loss"]
     assert len(losses) == 50 and losses[-1].high == 30_000
     assert [bucket.mean for bucket in losses] == pytest.approx([bucket.x / 2 for bucket in losses])
 
 
 def test_a_spike_survives_averaging(tmp_path):
     write_rows(tmp_path, ({"step": s, "loss": 9 if s == 617 else 1} for s in range(1, 1001)))
-    buckets = read_curves(tmp_path, "step", buckets=10, budget=2**20).buckets["loss"]
-    assert sorted(bucket.high for bucket in buckets) == [1] * 9 + [9]
+    bins = read_curves(tmp_path, "step", bins=10, budget=2**20).bins["loss"]
+    assert sorted(each.high for each in bins) == [1] * 9 + [9]
 
 
 def test_a_run_that_diverges_leaves_the_chart_but_starts_on_it():
@@ -93,8 +93,8 @@ def test_any_values_get_an_axis_with_distinct_ticks(scale):
         size = 10.0 ** chance.randint(-12, 12)
         pool = [0, size, -size, size * 1.001, size * chance.random(), 1e300, 1e-300, math.nan]
         values = [size, *chance.choices(pool, k=chance.randint(0, 3))]
-        buckets = [CurveBin(x, v, v, v) for x, v in enumerate(values, 1)]
-        chart = draw(Panel("key", "", scale), {0: buckets}, len(buckets))
+        bins = [CurveBin(x, v, v, v) for x, v in enumerate(values, 1)]
+        chart = draw(Panel("key", "", scale), {0: bins}, len(bins))
         labels = [label for _, label in chart.y.ticks]
         assert 2 <= len(set(labels)) == len(labels) <= 10, values
         assert chart.y.low <= size <= chart.y.high
