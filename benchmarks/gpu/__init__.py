@@ -1,1 +1,1 @@
-"""Qualifying a GPU machine. docs/qualifying.md describes the command and its results."""
+"""Qualifying a GPU machine. docs/gpus.md describes the command and its results."""
