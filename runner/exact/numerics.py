@@ -21,7 +21,7 @@ from runner.distributed.norms import local_peak, own_elements, reproducible_norm
 from runner.distributed.numerics import LayerScope, LinearSplit, Numerics, Scalars, Table
 from runner.distributed.placement import Shard, placement_of
 from runner.errors import InputError
-from runner.exact import sliced_linear
+from runner.exact import slices as sliced_linear
 from runner.exact.checksum import Checksum
 from runner.exact.fixed_point import FixedPoint, IntegerAccumulator
 from runner.exact.guard import HEADS, GuardedLayers, is_split, mark_split, unchecked
