@@ -1,4 +1,11 @@
-"""Overlapping a stage's data-parallel collectives with compute, layer by layer."""
+"""Overlapping a stage's data-parallel collectives with compute, layer by layer.
+
+    forward, in layer i    the weights of layer i + 1 are being all-gathered
+    backward, in layer i   those of layer i - 1 are, and the gradients of i + 1 are being reduced
+
+The stage calls `before_layer` and `after_layer`. The latter puts a mark on the layer's outputs, by
+which the backward pass reports that it has reached the layer.
+"""
 
 import contextlib
 import functools

@@ -1,7 +1,10 @@
 """The placement table: each tensor's global name, and the part of it that this rank holds.
 
-Initialisation, gradient reduction, the norm, the optimizer, the EMA and checkpoints all read this
-table, and none of them knows a model's class.
+    Placement   as a layer declares it     up.weight is [256, 64]; tp rank 1 has rows 128 to 256
+    Shard       as `get_model` stores it   under ZeRO, dp rank 0 owns rows 128 to 192 of those
+
+Initialization, gradient reduction, the norm, the optimizer, the EMA and checkpoints all read the
+shards, and none of them knows a model's class.
 """
 
 import weakref
@@ -165,7 +168,7 @@ class Shard:
 
     @property
     def counted(self) -> bool:
-        """True for exactly one copy of each element of the model: the one to count and to save."""
+        """True for just one copy of each element of the model: the one to count and to save."""
         return self.first_copy and self.replicas.rank == 0
 
 

@@ -1,1 +1,1 @@
-"""`train.exact`: arithmetic whose bits don't depend on the layout. See `docs/exact.md`."""
+"""`train.exact`: a `Numerics` whose bits don't depend on the layout. Start at `numerics.py`."""

@@ -21,11 +21,10 @@ from runner.distributed.norms import local_peak, own_elements, reproducible_norm
 from runner.distributed.numerics import LayerScope, LinearSplit, Numerics, Scalars, Table
 from runner.distributed.placement import Shard, placement_of
 from runner.errors import InputError
-from runner.exact import slices as sliced_linear
 from runner.exact.checksum import Checksum
 from runner.exact.fixed_point import FixedPoint, IntegerAccumulator
 from runner.exact.guard import HEADS, GuardedLayers, is_split, mark_split, unchecked
-from runner.exact.slices import run_slices, sum_results, sum_slices
+from runner.exact.slices import linear_backward, linear_forward, run_slices, sum_results, sum_slices
 from runner.kernels.matmul import MainGrad
 from runner.kernels.reproducible import standalone
 
@@ -99,7 +98,7 @@ class ExactNumerics(Numerics):
     def linear_forward(
         self, x: Tensor, bias: Tensor | None, matrices: Sequence[Tensor], split: LinearSplit
     ) -> Tensor:
-        return sliced_linear.forward(x, bias, matrices, split, self)
+        return linear_forward(x, bias, matrices, split, self)
 
     def linear_backward(
         self,
@@ -109,7 +108,7 @@ class ExactNumerics(Numerics):
         main_grads: Sequence[MainGrad | None],
         split: LinearSplit,
     ) -> Tensor:
-        return sliced_linear.backward(grad, x, matrices, main_grads, split, self)
+        return linear_backward(grad, x, matrices, main_grads, split, self)
 
     def bias_gradient(self, grad: Tensor, split: LinearSplit) -> Tensor:
         if split.row:

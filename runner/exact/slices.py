@@ -1,12 +1,10 @@
-"""The matmuls of a tensor-parallel linear layer, one slice at a time.
-
-`split.widths` has this rank's slices of one stacked matrix after another. For Q, K and V in two
-slices that is [q0, q1, k0, k1, v0, v1], and slice 0 is one matmul with the rows of q0, k0 and v0.
-
-Running a tensor-parallel region one slice at a time, and summing over the slices.
+"""Computing a tensor-parallel region one slice at a time, and summing over the slices.
 
 With 4 slices and 8 heads, a kernel always sees [batch, 2, sequence, head]: four times on a single
 rank, or twice on each of two. Partial results are summed as ((s0 + s1) + (s2 + s3)) either way.
+
+A linear layer's `split.widths` has this rank's slices of one stacked matrix after another. For Q, K
+and V that is [q0, q1, k0, k1, v0, v1], and slice 0 is one matmul with the rows of q0, k0 and v0.
 """
 
 import itertools
@@ -49,6 +47,59 @@ def run_slices(
         results.append(with_standalone_gradient(result))
     generator.manual_seed(key_of(seed))
     return results
+
+
+def linear_forward(
+    x: Tensor,
+    bias: Tensor | None,
+    matrices: Sequence[Tensor],
+    split: LinearSplit,
+    numerics: Numerics,
+) -> Tensor:
+    row, widths = split
+    if row:
+        pairs = zip(x.split(widths, -1), matrices[0].split(widths, 1), strict=True)
+        partials = (matmul(standalone(part), standalone(w).T, _moved(bias)) for part, w in pairs)
+        return sum_slices(partials, numerics).to(x.dtype)
+    x, cut = standalone(x), _Columns(widths, len(matrices))
+    biases = [None] * cut.slices if bias is None else cut.joined(bias, 0)
+    pairs = zip(cut.matrices(matrices), biases, strict=True)
+    outputs = [cut.pieces(matmul(x, w.T, b), i, -1) for i, (w, b) in enumerate(pairs)]
+    return standalone(*(piece for layer in zip(*outputs, strict=True) for piece in layer), dim=-1)
+
+
+def linear_backward(
+    grad: Tensor,
+    x: Tensor | None,
+    matrices: Sequence[Tensor],
+    main_grads: Sequence[MainGrad | None],
+    split: LinearSplit,
+    numerics: Numerics,
+) -> Tensor:
+    """Return the input's gradient, and add the weights' to `main_grads`."""
+    row, widths = split
+    if row:
+        grad = standalone(grad)
+        if x is not None and main_grads[0] is not None:
+            for into, part in zip(main_grads[0].split(widths, 1), x.split(widths, -1), strict=True):
+                into.add_(weight_gradient(grad, standalone(part)))
+        parts = [matmul(grad, standalone(w)) for w in matrices[0].split(widths, 1)]
+        return standalone(*parts, dim=-1)
+    cut, inputs = _Columns(widths, len(matrices)), None if x is None else standalone(x)
+    targets = cut.by_slice(main_grads)
+
+    def partials() -> Iterator[Tensor]:
+        for i, (part, w) in enumerate(
+            zip(cut.joined(grad, -1), cut.matrices(matrices), strict=True)
+        ):
+            if inputs is not None:
+                pieces = cut.pieces(weight_gradient(part, inputs), i, 0)
+                for into, piece in zip(targets[i], pieces, strict=True):
+                    if into is not None:
+                        into.add_(piece)
+            yield matmul(part, w)
+
+    return sum_slices(partials(), numerics).to(grad.dtype)
 
 
 def sum_results(results: Sequence[Tensor], numerics: Numerics) -> Tensor:
@@ -147,59 +198,6 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return None, *[grad] * ctx.count
-
-
-def forward(
-    x: Tensor,
-    bias: Tensor | None,
-    matrices: Sequence[Tensor],
-    split: LinearSplit,
-    numerics: Numerics,
-) -> Tensor:
-    row, widths = split
-    if row:
-        pairs = zip(x.split(widths, -1), matrices[0].split(widths, 1), strict=True)
-        partials = (matmul(standalone(part), standalone(w).T, _moved(bias)) for part, w in pairs)
-        return sum_slices(partials, numerics).to(x.dtype)
-    x, cut = standalone(x), _Columns(widths, len(matrices))
-    biases = [None] * cut.slices if bias is None else cut.joined(bias, 0)
-    pairs = zip(cut.matrices(matrices), biases, strict=True)
-    outputs = [cut.pieces(matmul(x, w.T, b), i, -1) for i, (w, b) in enumerate(pairs)]
-    return standalone(*(piece for layer in zip(*outputs, strict=True) for piece in layer), dim=-1)
-
-
-def backward(
-    grad: Tensor,
-    x: Tensor | None,
-    matrices: Sequence[Tensor],
-    main_grads: Sequence[MainGrad | None],
-    split: LinearSplit,
-    numerics: Numerics,
-) -> Tensor:
-    """Return the input's gradient, and add the weights' to `main_grads`."""
-    row, widths = split
-    if row:
-        grad = standalone(grad)
-        if x is not None and main_grads[0] is not None:
-            for into, part in zip(main_grads[0].split(widths, 1), x.split(widths, -1), strict=True):
-                into.add_(weight_gradient(grad, standalone(part)))
-        parts = [matmul(grad, standalone(w)) for w in matrices[0].split(widths, 1)]
-        return standalone(*parts, dim=-1)
-    cut, inputs = _Columns(widths, len(matrices)), None if x is None else standalone(x)
-    targets = cut.by_slice(main_grads)
-
-    def partials() -> Iterator[Tensor]:
-        for i, (part, w) in enumerate(
-            zip(cut.joined(grad, -1), cut.matrices(matrices), strict=True)
-        ):
-            if inputs is not None:
-                pieces = cut.pieces(weight_gradient(part, inputs), i, 0)
-                for into, piece in zip(targets[i], pieces, strict=True):
-                    if into is not None:
-                        into.add_(piece)
-            yield matmul(part, w)
-
-    return sum_slices(partials(), numerics).to(grad.dtype)
 
 
 def _moved(bias: Tensor | None) -> Tensor | None:

@@ -1,6 +1,4 @@
-"""What an attention operator needs to repeat its forward pass inside its backward pass.
-
-Scaled dot-product attention, in a form that one of CUDA's fused kernels accepts.
+"""Scaled dot-product attention, in a form that one of CUDA's fused kernels accepts.
 
 For any other form PyTorch silently uses its math kernel, which stores all sequence × sequence
 scores. Flash attention takes grouped queries, but only in half precision and without a mask.
