@@ -64,7 +64,8 @@ class Trainer(Stateful):
         self.micro_batch = batches.micro_batch(config)  # of the first phase, and of validation
         self.timeline, self.progress = Timeline(config), Progress()
         self.optimizer = Optimizer(model, config.optim)
-        self._weight_metrics = model.mesh.numerics.weight_metrics(model.shards)
+        self._measure_weights = model.mesh.numerics.weight_metrics(model.shards)
+        self.weight_metrics: Mapping[str, float] = {}  # after the last update, such as a checksum
         self.lr_schedule = LrSchedule(config)
         self.scaler = LossScaler(config)
         self.ema = (
@@ -141,7 +142,9 @@ class Trainer(Stateful):
 
     def update(self, gradients: StepStats) -> dict[str, float]:
         """Apply the gradients if they are finite and no spike, and return the step's metrics."""
-        return {**self._update(gradients), **self._weight_metrics()}
+        row = self._update(gradients)
+        self.weight_metrics = self._measure_weights()
+        return {**row, **self.weight_metrics}
 
     def _update(self, gradients: StepStats) -> dict[str, float]:
         progress = self.timeline.after_step(self.progress, gradients.samples)

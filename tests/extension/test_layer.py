@@ -22,12 +22,14 @@ from tests.support import (
 HYBRID = ("model=llama", f"model.attention={USER_CODE}/declared_mixer.py:hybrid")
 
 
+@pytest.mark.fast
 def test_its_cost_replaces_that_of_attention():
     attention, mixer = 4 * 32 * 32 + 2 * 32 * 16, 32 * 32 + 1000
     plain = flops_per_token(tiny_config("model=llama"))
     assert flops_per_token(tiny_config(*HYBRID)) == plain + 6 * 2 * (mixer - attention)
 
 
+@pytest.mark.fast
 @pytest.mark.parametrize(
     ("layout", "advice"),
     [
@@ -45,6 +47,7 @@ def test_what_it_does_not_support_is_refused_with_the_reason(layout, advice):
     )
 
 
+@pytest.mark.fast
 def test_counts_must_be_integers():
     with pytest.raises(InputError, match="takes integers"):
         api.Batch({}).count(Layer(), torch.ones(1))

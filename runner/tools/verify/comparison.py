@@ -20,7 +20,6 @@ from torch import Tensor
 from runner.checkpoint.loading import part_of
 from runner.checkpoint.manifest import StoredTensor, index_by_name
 from runner.checkpoint.tensors import read_part, write_parts
-from runner.config.schema import Config
 from runner.distributed.initial import Initial, key_of
 from runner.distributed.placement import Shard
 from runner.pipeline.model import Model
@@ -38,6 +37,7 @@ SMALLEST_SHARE = 1e-2
 ELEMENTWISE = ("adamw", "sgd")  # their updates can't depend on the layout
 
 Stored = Mapping[str, StoredTensor]  # by name
+Checksums = list[Mapping[str, float]]  # `Trainer.weight_metrics` after each step
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Reference:
     norms: dict[str, float] = field(default_factory=dict)  # in the model's order
     choices: Choices = field(default_factory=dict)
     updated: Stored = field(default_factory=dict)  # the weights after `add_update`
-    checksums: list[float] = field(default_factory=list)  # after each step, if the run logs them
+    checksums: Checksums = field(default_factory=list)
     divergence: str | None = None  # why the run failed in one process, if it did
 
     def add(self, model: Model, gradients: StepStats) -> None:
@@ -76,9 +76,10 @@ class Reference:
         return part.values
 
 
-def tolerance_of(config: Config) -> float:
-    if config.train.exact:
+def tolerance_of(trainer: Trainer) -> float:
+    if trainer.model.mesh.numerics.layout_invariant:
         return 0.0
+    config = trainer.config
     reduces_in = config.ddp.reduce_dtype if config.ddp.name == "local" else "fp32"
     return max(TOLERANCES[config.precision.name], TOLERANCES[reduces_in])
 
@@ -118,16 +119,15 @@ def drifted_copies(model: Model) -> list[str]:
 
 
 def judge(
-    config: Config,
+    tolerance: float,
     reference: Reference,
     steps: Sequence[StepStats],
     errors: Mapping[str, float],
     drifted: Sequence[str],
     flips: Flips | None,
-    checksums: Sequence[float],
+    checksums: Checksums,
 ) -> list[str]:
     """Show the largest differences, and return those that rounding doesn't explain."""
-    tolerance = tolerance_of(config)
     pairs = list(zip(steps, reference.steps, strict=False))
     largest = {
         "loss": max(_relative(abs(a.loss - b.loss), abs(b.loss)) for a, b in pairs),
@@ -176,7 +176,7 @@ def update_problems(trainer: Trainer, reference: Reference) -> Iterator[str]:
         error = (shard.value - expected).norm() / expected.norm().clamp(min=1e-30)
         mine.append((error.nan_to_num(torch.inf).item(), shard.name))
     error, name = max(pair for own in trainer.mesh.host.all_gather_object(mine) for pair in own)
-    tolerance, matrices = tolerance_of(trainer.config), trainer.optimizer.matrices
+    tolerance, matrices = tolerance_of(trainer), trainer.optimizer.matrices
     if matrices is not None and matrices.dtype == torch.bfloat16:
         tolerance = max(tolerance, TOLERANCES["bf16"])
     log.info("  %-14s %.1e", "update", error)

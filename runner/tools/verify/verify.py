@@ -20,10 +20,10 @@ from runner.config.timeline import phase_configs
 from runner.data.sample import Samples
 from runner.distributed.mesh import Mesh
 from runner.errors import DivergedError
-from runner.exact.checksum import CHECKSUM
 from runner.job.build import start_trainer
 from runner.job.prepare import Job
 from runner.tools.verify.comparison import (
+    Checksums,
     Reference,
     drifted_copies,
     gradient_errors,
@@ -54,15 +54,15 @@ def verify(job: Job, mesh: Mesh) -> list[str]:
         if job.config.train.compile:
             trainer.model.compile_blocks()  # again, or the routers' hooks would keep layers eager
         steps: list[StepStats] = []
-        checksums: list[float] = []
+        checksums: Checksums = []
         for _, gradients in _steps(trainer, data, checksums):
             if len(steps) == reference.gradient_step:
                 errors = gradient_errors(trainer.model, gradients, reference)
             steps.append(gradients)
         drifted = drifted_copies(trainer.model)
-        tolerance = tolerance_of(job.config)
+        tolerance = tolerance_of(trainer)
         flips = routers.flips()
-        found = judge(job.config, reference, steps, errors, drifted, flips, checksums)
+        found = judge(tolerance, reference, steps, errors, drifted, flips, checksums)
         found += update_problems(trainer, reference)
         # A run that blows up amplifies rounding, but can't explain other first gradients.
         if found and not drifted and max(errors.values(), default=math.inf) <= tolerance:
@@ -101,7 +101,7 @@ def _run_reference(job: Job, mesh: Mesh, folder: Path) -> Reference:
 
 
 def _steps(
-    trainer: Trainer, data: TrainingData, checksums: list[float]
+    trainer: Trainer, data: TrainingData, checksums: Checksums
 ) -> Iterator[tuple[Samples, StepStats]]:
     """Each step's gradients before they are applied: `verify.steps` finite ones in each phase."""
     config = trainer.config
@@ -113,8 +113,8 @@ def _steps(
         while applied < config.verify.steps and skipped < MOST_SKIPPED_STEPS:
             samples = next(data.train)
             yield samples, (gradients := trainer.backward(samples))
-            if CHECKSUM in (row := trainer.update(gradients)):
-                checksums.append(row[CHECKSUM])
+            trainer.update(gradients)
+            checksums.append(trainer.weight_metrics)
             applied, skipped = applied + gradients.finite, skipped + (not gradients.finite)
 
 
