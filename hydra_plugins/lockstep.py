@@ -22,8 +22,8 @@ class PointLauncher(Launcher):
     """Hands all points of a batch at once to the `Sweep` that it gives its task function."""
 
     def setup(self, *, hydra_context: HydraContext, task_function: Any, config: DictConfig) -> None:
-        from runner.cli.point_configs import PointConfigs
         from runner.cli.sweep import Sweep
+        from runner.cli.sweep_points import PointConfigs
 
         self.sweep, self.config = Sweep(), config
         task_function.start_sweep(self.sweep, config)

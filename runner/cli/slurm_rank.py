@@ -24,7 +24,7 @@ def main() -> int:
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # until it can write this rank's stack
     # Training handles these after a step. Tasks that can't save ignore the time limit's warning.
     hold(signal.SIGUSR2, *([signal.SIGTERM] if task == "train" else []))
-    from runner.cli import staging
+    from runner.cli import submit as staging
     from runner.tracking.logs import rank_log_path, set_up_console
     from runner.tracking.runs.records import TOKENIZE, JobRecords, JobResult, JobSpec
 

@@ -1,9 +1,12 @@
-"""Submitting points to Slurm.
+"""What a job needs before it starts: its downloads, and its data as tokens.
+
+Submitting points to Slurm.
 
 `launcher.wait=true`: following submitted jobs until they end.
 """
 
 import contextlib
+import hashlib
 import logging
 import os
 import re
@@ -16,11 +19,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from runner.cli import staging
 from runner.config.launcher import LauncherConfig
+from runner.config.request import Request
 from runner.errors import CommandError, InputError, RunError
+from runner.job.prepare import fetch
+from runner.job.selection import source_of
+from runner.launch.code_snapshot import CodeSnapshot
 from runner.launch.slurm import scontrol
-from runner.launch.slurm.code_snapshot import CodeSnapshot
 from runner.launch.slurm.sbatch import (
     BatchJob,
     Resources,
@@ -139,13 +144,13 @@ class _Submission:
         self.name = re.sub(r"[^\w.-]+", "-", home.absolute().name)
         self.dry_run = points[0].request.config.launcher.dry_run
         self.submitted: dict[JobRecords, Submitted] = {}
-        self.inputs = {point.records: staging.inputs_key(point.request) for point in points}
+        self.inputs = {point.records: inputs_key(point.request) for point in points}
         self.tokenizing = {
             key: replace(
                 point, swept={}, auxiliary=JobRecords(self.folder / f"data-{key}", TOKENIZE)
             )
             for key, point in {self.inputs[point.records]: point for point in points}.items()
-            if staging.fetch_inputs(point.request)
+            if fetch_inputs(point.request)
         }
         self.before |= states_of_records(point.records for point in self.tokenizing.values())
         self.code = CodeSnapshot(self.folder, (point.request.config for point in points))
@@ -224,3 +229,33 @@ class _Submission:
             code=os.path.relpath(self.code.folder, point.records.folder),
             after=after and os.path.relpath(after.folder, point.records.folder),
         )
+
+
+def inputs_key(request: Request) -> str:
+    """Equal for requests that need the same downloads and tokens."""
+    config, source = request.config, source_of(request.config)
+    data = config.data.model_dump(exclude={"seq_len", "split", "skip", "seed", "weights", "phases"})
+    inputs = (data, source and source.path, request.config.purpose.reads_data)
+    return hashlib.sha256(ascii(inputs).encode()).hexdigest()[:12]
+
+
+def fetch_inputs(request: Request) -> bool:
+    """Download what the job will need. Returns whether its data has yet to be tokenized."""
+    from runner.data.preprocessing.corpus import choose_tokenizer, is_prepared
+
+    if request.config.launcher.dry_run and request.config.model.pretrained:
+        return False  # not worth downloading its weights to find out
+    data, tokenizer = request.config.data, fetch(request)
+    if request.config.purpose.reads_data:
+        return not is_prepared(data, tokenizer)
+    if tokenizer is None and data.tokenizer != "char":  # which would read all of the data
+        choose_tokenizer(data)
+    return False
+
+
+def tokenize(request: Request) -> None:
+    from runner.data.preprocessing.corpus import prepare_corpus
+
+    config = request.config
+    workers = config.prepare.workers or config.launcher.prepare_cpus
+    prepare_corpus(config.data, fetch(request), workers)

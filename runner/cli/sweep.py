@@ -22,10 +22,10 @@ from hydra.core.utils import env_override
 from omegaconf import DictConfig
 
 from runner.cli import submit
-from runner.cli.grid import SweepPoint, refusal, sweep_points
 from runner.cli.points import check_is_no_sweep
 from runner.cli.run_local import run_task
 from runner.cli.submit import follow
+from runner.cli.sweep_points import SweepPoint, refusal, sweep_points
 from runner.config import keys
 from runner.config.references import SNAPSHOTS_VARIABLE, file_to_read
 from runner.config.schema import Config
@@ -41,9 +41,9 @@ from runner.errors import (
     reporting_shortages,
 )
 from runner.files import output_problems
+from runner.launch.code_snapshot import CodeSnapshot
 from runner.launch.rank_info import rank_info_from_environment
 from runner.launch.signals import recording_signals
-from runner.launch.slurm.code_snapshot import CodeSnapshot
 from runner.tasks import task_named
 from runner.tracking.logs import print_line
 from runner.tracking.runs.points import RunPoint, label

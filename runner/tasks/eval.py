@@ -14,8 +14,8 @@ from runner.config.rules import batch_problems
 from runner.config.task import Purpose
 from runner.errors import InputError
 from runner.files import output_problems, write_atomically
+from runner.job.host_memory import check_host_memory
 from runner.job.prepare import Job, job_problems, prepare_job
-from runner.launch.host_memory import check_host_memory
 from runner.launch.ranks import is_rank_0
 from runner.tasks import Task
 

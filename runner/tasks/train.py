@@ -14,10 +14,10 @@ from runner.config.rules import batch_problems, in_every_phase, training_problem
 from runner.config.schema import Config
 from runner.config.task import Purpose
 from runner.config.timeline import LENGTHS
+from runner.job.host_memory import check_host_memory
 from runner.job.prepare import job_problems, prepare_job
 from runner.job.resume_checks import check_continuation
 from runner.job.selection import origin_of
-from runner.launch.host_memory import check_host_memory
 from runner.launch.ranks import is_rank_0
 from runner.lora.sources import base_of
 from runner.tasks import Task

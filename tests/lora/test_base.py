@@ -16,7 +16,7 @@ from runner.__main__ import main
 from runner.assembly import get_model, parameter_count
 from runner.distributed.mesh import Mesh
 from runner.errors import InputError
-from runner.launch.host_memory import check_host_memory
+from runner.job.host_memory import check_host_memory
 from runner.train.trainer import Trainer
 from tests.support import (
     last_checkpoint,

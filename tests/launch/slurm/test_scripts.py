@@ -5,7 +5,7 @@ import pytest
 from runner.__main__ import main
 from runner.config.launcher import LauncherConfig
 from runner.config.parallel import ParallelConfig
-from runner.launch.slurm.code_snapshot import CodeSnapshot
+from runner.launch.code_snapshot import CodeSnapshot
 from runner.launch.slurm.sbatch import nodes_and_tasks
 from tests.support import ROOT, refusal, tiny, tiny_config
 

@@ -8,7 +8,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from runner import api
-from runner.launch.slurm.code_snapshot import CodeSnapshot
+from runner.launch.code_snapshot import CodeSnapshot
 from tests.support import (
     ROOT,
     USER_CODE,
