@@ -68,6 +68,12 @@ class SignalledError(CommandError):
         return f"stopped by {self.signal.name}"
 
 
+def details_of(error: BaseException) -> str:
+    """What to print: a foreseen error's message, or any other's traceback."""
+    is_foreseen = isinstance(error, CommandError)
+    return str(error) if is_foreseen else "".join(traceback.format_exception(error))
+
+
 def first_invalid(error: "ValidationError", depth: int | None = None) -> tuple[str, Any, str]:
     """The first bad field's dotted name (up to `depth` parts), its value, and the reason."""
     detail = error.errors()[0]

@@ -1,6 +1,8 @@
 """Running Hydra on a command line.
 
-Tab completion for `python -m runner`. Hydra's own expects a script or an executable.
+`run_hydra` quotes the overrides (`arguments.py`), registers the schema, and calls `hydra.main`. For
+a single run Hydra calls back with the composed config, which `points.py` turns into a request.
+Under `-m` it calls our launcher in `hydra_plugins/` instead, which leads to `sweep.py`.
 """
 
 import argparse
@@ -8,7 +10,6 @@ import contextlib
 import itertools
 import logging
 import os
-import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -33,49 +34,43 @@ from runner.config.request import not_a_key
 from runner.config.schema import Config
 from runner.errors import InputError
 
-# It follows Hydra's script, whose function still completes other Hydra programs.
-BASH = """
-lockstep_completion()
-{
-    if [[ $COMP_LINE == *" -m runner "* ]]; then
-        local python=${COMP_LINE%% *}
-        COMPREPLY=($(COMP_LINE=$COMP_LINE $python -m runner -sc query=bash 2> /dev/null))
-    else
-        hydra_bash_completion
-    fi
-}
-complete -o nospace -o default -F lockstep_completion python python3"""
-
-FISH = """
-function lockstep_completion
-    set -lx COMP_LINE (commandline -cp)
-    python -m runner -sc query=fish 2> /dev/null
-end
-complete -c python -n 'string match -q -- "* -m runner *" (commandline -cp)' \\
-    -x -a '(lockstep_completion)'"""
-
-SCRIPTS = {"install=bash": BASH, "install=zsh": BASH, "install=fish": FISH}
-
-
-def pose_as_script() -> None:
-    """Make the command, and the line that is being completed, look like `python runner.py`."""
-    sys.argv[0] = "runner.py"
-    if line := os.environ.get("COMP_LINE"):
-        os.environ["COMP_LINE"] = re.sub(r"^\s*\S+\s+-m\s+runner\b", "python runner.py", line)
-
-
-def print_script(overrides: Sequence[str]) -> None:
-    for override in filter(SCRIPTS.__contains__, overrides):
-        print(SCRIPTS[override])
-
-
 log = logging.getLogger(__name__)
 
 HYDRA_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError)
 # Hydra raises these too, for flags that don't go together and for files that it can't read.
 COMPOSITION_ERRORS = (*HYDRA_ERRORS, ValueError, OSError)
-
 RunSingle = Callable[[DictConfig, list[str]], None]  # takes a config and its overrides
+
+
+def run_hydra(arguments: Sequence[str], run: RunSingle) -> Any:
+    """Call `run` for a single run, or run a sweep, or do what a flag such as `--cfg` asks for.
+
+    Returns the `cli.sweep.Sweep`, if there was one.
+    """
+    with _hydra_environment(), finding_package_lines():
+        parsed, flags = _parse_arguments(arguments)
+        task, overrides = TaskFunction(run, parsed.overrides), parsed.overrides
+        if not parsed.shell_completion:
+            overrides = rewrite_overrides(overrides, flags, sweep=False, strict=bool(parsed.cfg))
+        if parsed.config_dir is not None:
+            check_config_dir(Path(parsed.config_dir), overrides)
+        _register_schema(parsed.config_dir)
+        sys.argv = ["python -m runner", *overrides, *flags]
+        if parsed.shell_completion:
+            help.pose_as_script()
+        try:
+            hydra.main(str(BUILT_IN), "config", version_base="1.3")(task)()
+        except COMPOSITION_ERRORS as error:
+            if task.has_started and not isinstance(error, HYDRA_ERRORS):
+                raise
+            raise InputError(explain(error)) from error
+    if parsed.shell_completion:
+        help.print_completion_script(overrides)
+    if task.error is not None:
+        raise task.error
+    if task.sweep is not None:
+        task.sweep.raise_failures()
+    return task.sweep
 
 
 class TaskFunction:
@@ -114,50 +109,6 @@ class TaskFunction:
         return settings
 
 
-def run_hydra(arguments: Sequence[str], run: RunSingle) -> Any:
-    """Call `run` for a single run, or run a sweep, or do what a flag such as `--cfg` asks for.
-
-    Returns the `cli.sweep.Sweep`, if there was one.
-    """
-    with _hydra_environment(), finding_package_lines():
-        parsed, flags = _parse_arguments(arguments)
-        task, overrides = TaskFunction(run, parsed.overrides), parsed.overrides
-        if not parsed.shell_completion:
-            overrides = rewrite_overrides(overrides, flags, sweep=False, strict=bool(parsed.cfg))
-        if parsed.config_dir is not None:
-            check_config_dir(Path(parsed.config_dir), overrides)
-        register_schema(parsed.config_dir)
-        sys.argv = ["python -m runner", *overrides, *flags]
-        if parsed.shell_completion:
-            pose_as_script()
-        try:
-            hydra.main(str(BUILT_IN), "config", version_base="1.3")(task)()
-        except COMPOSITION_ERRORS as error:
-            if task.has_started and not isinstance(error, HYDRA_ERRORS):
-                raise
-            raise InputError(explain(error)) from error
-    if parsed.shell_completion:
-        print_script(overrides)
-    if task.error is not None:
-        raise task.error
-    if task.sweep is not None:
-        task.sweep.raise_failures()
-    return task.sweep
-
-
-def register_schema(config_dir: str | None = None) -> None:
-    """Give Hydra the defaults, the `model` group and the resolvers that conf/ refers to."""
-    store, defaults = ConfigStore.instance(), Config().model_dump(mode="json")
-    if config_dir is not None:
-        defaults[CONFIG_DIR] = escape_interpolations(str(Path(config_dir).absolute()))
-    store.store("schema", defaults)
-    for name in family_names():
-        store.store(name, {"name": name, **family_named(name).defaults}, group="model")
-    for_help = {"help.tasks": help.tasks_as_text, "help.keys": help.keys_as_text}
-    for name, resolver in (run_dir.resolvers() | for_help | {"calc": calc.resolver()}).items():
-        OmegaConf.register_new_resolver(name, resolver, replace=True)
-
-
 def as_typed(overrides: Sequence[str]) -> list[str]:
     """Hydra's list of overrides. Iterating over it would resolve their interpolations."""
     texts: Any = OmegaConf.to_container(OmegaConf.create(overrides))  # type: ignore[call-overload]
@@ -177,6 +128,19 @@ def explain(error: Exception) -> str:
     if "token recognition error at: '('" in text:
         text += "\nparentheses in an interpolation need quotes, as in ${calc:'2 * (3 + 4)'}"
     return text
+
+
+def _register_schema(config_dir: str | None = None) -> None:
+    """Give Hydra the defaults, the `model` group and the resolvers that conf/ refers to."""
+    store, defaults = ConfigStore.instance(), Config().model_dump(mode="json")
+    if config_dir is not None:
+        defaults[CONFIG_DIR] = escape_interpolations(str(Path(config_dir).absolute()))
+    store.store("schema", defaults)
+    for name in family_names():
+        store.store(name, {"name": name, **family_named(name).defaults}, group="model")
+    for_help = {"help.tasks": help.tasks_as_text, "help.keys": help.keys_as_text}
+    for name, resolver in (run_dir.resolvers() | for_help | {"calc": calc.resolver()}).items():
+        OmegaConf.register_new_resolver(name, resolver, replace=True)
 
 
 def _parse_arguments(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:

@@ -18,7 +18,6 @@ from runner.cli.run_local import run_single, warn_of_unused_keys
 from runner.cli.sweep import Sweep, submit_single
 from runner.config import keys
 from runner.config.parallel import ParallelConfig
-from runner.config.references import references_in
 from runner.config.request import Request
 from runner.config.schema import Config
 from runner.errors import InputError, reporting_shortages
@@ -146,8 +145,8 @@ def _refuse_code_in_main(config: Config) -> None:
         return
     if rank_info_from_environment() is not None:  # every rank is running the script already
         return
-    for key, value in keys.values(config).items():
-        for reference in (r for r in references_in(value) if r.startswith("__main__:")):
+    for key, references in keys.naming_code(keys.values(config)).items():
+        for reference in (r for r in references if r.startswith("__main__:")):
             raise InputError(
                 f"{key}={reference} is defined in this script or notebook, which the processes of "
                 "the ranks can't import; move it to a file of its own, and name it as file.py:name"

@@ -1,9 +1,13 @@
-"""The reference of tasks and keys, for `--help` and for docs/keys.md.
+"""Help on the command line: the tasks and keys for `--help`, and tab completion.
 
-`python -m runner.cli.help > docs/keys.md` writes that page.
+`python -m runner.cli.help > docs/keys.md` writes the same keys as a page.
 """
 
+import os
+import re
+import sys
 import textwrap
+from collections.abc import Sequence
 
 from runner.config import keys
 from runner.config.declarations import Declaration, declarations
@@ -11,6 +15,26 @@ from runner.config.schema import Config
 from runner.tasks import task_names, task_summary
 
 WIDTH, INDENT = 100, " " * 6
+# It follows Hydra's script, whose function still completes other Hydra programs.
+BASH = """
+lockstep_completion()
+{
+    if [[ $COMP_LINE == *" -m runner "* ]]; then
+        local python=${COMP_LINE%% *}
+        COMPREPLY=($(COMP_LINE=$COMP_LINE $python -m runner -sc query=bash 2> /dev/null))
+    else
+        hydra_bash_completion
+    fi
+}
+complete -o nospace -o default -F lockstep_completion python python3"""
+FISH = """
+function lockstep_completion
+    set -lx COMP_LINE (commandline -cp)
+    python -m runner -sc query=fish 2> /dev/null
+end
+complete -c python -n 'string match -q -- "* -m runner *" (commandline -cp)' \\
+    -x -a '(lockstep_completion)'"""
+COMPLETION_SCRIPTS = {"install=bash": BASH, "install=zsh": BASH, "install=fish": FISH}
 
 
 def tasks_as_text() -> str:
@@ -51,6 +75,18 @@ def keys_as_markdown() -> str:
             for k in members
         ]
     return "\n".join(lines)
+
+
+def pose_as_script() -> None:
+    """Hydra completes only a script's arguments, so pretend to be `python runner.py`."""
+    sys.argv[0] = "runner.py"
+    if line := os.environ.get("COMP_LINE"):
+        os.environ["COMP_LINE"] = re.sub(r"^\s*\S+\s+-m\s+runner\b", "python runner.py", line)
+
+
+def print_completion_script(overrides: Sequence[str]) -> None:
+    for override in filter(COMPLETION_SCRIPTS.__contains__, overrides):
+        print(COMPLETION_SCRIPTS[override])
 
 
 def _default(key: Declaration) -> object:

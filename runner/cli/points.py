@@ -12,12 +12,9 @@ from omegaconf import DictConfig
 from runner.cli.run_dir import resolve_run_dir, set_run_dir, warn_if_outranked
 from runner.cli.validation import naming_the_key, unresolved, validate_composed
 from runner.config import keys
-from runner.config.declarations import keys_with
 from runner.config.launcher import directive_problems
-from runner.config.references import references_in
 from runner.config.request import Request
 from runner.config.schema import Config
-from runner.config.section import CODE
 from runner.config.task import Purpose
 from runner.errors import InputError
 from runner.launch.ranks import check_local_size
@@ -85,7 +82,7 @@ def with_launch_defaults(
 
 def _unread_vars(config: Config, asked: Mapping[str, Any]) -> frozenset[str]:
     """Most are typos, as `vars` takes any name. But a user's own code may read any of them."""
-    if any(references_in(asked.get(key)) for key in keys_with(CODE, Config)):
+    if keys.naming_code(asked):
         return frozenset()
     written = " ".join(text for text in map(str, asked.values()) if "${" in text)
     names = (f"vars.{name}" for name in config.vars)

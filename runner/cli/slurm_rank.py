@@ -1,4 +1,8 @@
-"""A rank of a submitted job, which srun starts with the task and the run's folder."""
+"""A rank of a submitted job. srun starts it as `python SNAPSHOT TASK RUN_DIR`.
+
+It reads its request from the job's record, runs the task, and reports how that ended to the
+supervisor (`launch/slurm/supervisor.py`), which writes the record and may requeue the job.
+"""
 
 import contextlib
 import faulthandler
@@ -7,15 +11,18 @@ import signal
 import subprocess
 import sys
 import time
-import traceback
 from pathlib import Path
 
 import runner
-from runner.errors import CommandError, SignalledError, is_infrastructure_fault
+from runner.cli.run_local import run_task
+from runner.config.request import Request
+from runner.errors import SignalledError, details_of, is_infrastructure_fault
+from runner.job.prepare import fetch
 from runner.launch.rank_info import RankInfo, rank_info_from_environment
 from runner.launch.signals import hold
 from runner.launch.slurm.attempt import ATTEMPT_VARIABLE, STACKS_S, Attempt, Failure
-from runner.tasks import task_named
+from runner.tracking.logs import rank_log_path, set_up_console
+from runner.tracking.runs.records import TOKENIZE, JobRecords, JobResult, JobSpec
 from runner.tracking.runs.states import own_job_id
 
 
@@ -24,28 +31,29 @@ def main() -> int:
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # until it can write this rank's stack
     # Training handles these after a step. Tasks that can't save ignore the time limit's warning.
     hold(signal.SIGUSR2, *([signal.SIGTERM] if task == "train" else []))
-    from runner.cli import submit as staging
-    from runner.tracking.logs import rank_log_path, set_up_console
-    from runner.tracking.runs.records import TOKENIZE, JobRecords, JobResult, JobSpec
 
     rank_info = rank_info_from_environment() or RankInfo()
     attempt, records = Attempt(Path(os.environ[ATTEMPT_VARIABLE])), JobRecords(folder, task)
     set_up_console(prints=rank_info.rank == 0)
     faulthandler.enable()
+
+    def report(result: JobResult, error: BaseException | None) -> None:
+        if error is None:  # the handlers below report the errors, of any rank
+            attempt.report("result", result.model_dump())
+
     try:
         (log := rank_log_path(folder, rank_info.rank)).parent.mkdir(exist_ok=True)
         faulthandler.register(signal.SIGUSR1, log.open("a"))
         spec = records.read(JobSpec)
         assert spec is not None
         _work_in(spec.cwd)
-        request = spec.request
         if records.is_tokenizing:  # it saves its progress as it works, so it can stop at any time
             _raise_on(signal.SIGUSR2, signal.SIGTERM)
-        loss = (staging.tokenize if task == TOKENIZE else task_named(request.config.task).main)(
-            request
-        )
-        if rank_info.rank == 0:
-            attempt.report("result", JobResult.of_result(task, request.config, loss).model_dump())
+        if task == TOKENIZE:
+            _tokenize(spec.request)
+            report(JobResult(state="finished", is_success=True), None)
+        else:
+            run_task(spec.request, report if rank_info.rank == 0 else None)
     except SignalledError as error:
         # A status above 0 would have srun kill the ranks that are still closing their files.
         attempt.report("signal", error.signal.name)
@@ -54,13 +62,20 @@ def main() -> int:
         cause = JobResult.of_error(error, where).cause
         failure = Failure(cause, rank_info.rank, is_infrastructure_fault(error))
         if attempt.report("failure", failure):
-            details = error if isinstance(error, CommandError) else traceback.format_exc()
-            print(f"error: {where}{details}", file=sys.stderr, flush=True)
+            print(f"error: {where}{details_of(error)}", file=sys.stderr, flush=True)
             if rank_info.world_size > 1:
                 _ask_for_stacks()
         time.sleep(STACKS_S if rank_info.world_size > 1 else 0)
         os._exit(1)  # without waiting for threads that are stuck on a dead rank
     return 0
+
+
+def _tokenize(request: Request) -> None:
+    from runner.data.preprocessing.corpus import prepare_corpus
+
+    config = request.config
+    workers = config.prepare.workers or config.launcher.prepare_cpus
+    prepare_corpus(config.data, fetch(request), workers)
 
 
 def _raise_on(*numbers: signal.Signals) -> None:

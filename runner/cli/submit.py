@@ -1,8 +1,9 @@
-"""What a job needs before it starts: its downloads, and its data as tokens.
+"""Submitting points to Slurm, and following them under `launcher.wait=true`.
 
-Submitting points to Slurm.
-
-`launcher.wait=true`: following submitted jobs until they end.
+1. All that the points need is downloaded here, as a compute node may be offline.
+2. The code is copied to a snapshot, from which the jobs run.
+3. Data that isn't in the cache gets a tokenizing job on CPUs.
+4. Points with equal resources become one job array, which waits for its tokenizing job.
 """
 
 import contextlib
@@ -44,60 +45,8 @@ log = logging.getLogger(__name__)
 FILES_POLL_S = 0.5
 # Slurm's controller serves the whole cluster, so the pause between queries doubles to a limit.
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 1, 30
-
-
-def follow(all_records: Sequence[JobRecords]) -> None:
-    """Log each change of state until all jobs have ended. A single job's output is shown too."""
-    states: dict[JobRecords, JobState] = {}
-    waiting, shown_bytes, all_recorded = list(all_records), 0, False
-    queried_at, pause = time.monotonic(), FIRST_PAUSE_S
-    try:
-        while waiting:
-            time.sleep(FILES_POLL_S)
-            if not all_recorded and all(map(_has_recorded_its_end, waiting)):
-                all_recorded, queried_at, pause = True, time.monotonic(), FIRST_PAUSE_S
-            changed = {}
-            if time.monotonic() >= queried_at + pause:
-                changed = _changed_states(waiting, states)
-                queried_at, pause = time.monotonic(), min(2 * pause, LONGEST_PAUSE_S)
-                states |= changed
-            if len(all_records) == 1 and (state := states.get(all_records[0])) and state.log:
-                shown_bytes += _show_new_lines(state.log, shown_bytes)
-            for records, state in changed.items():
-                log.info("%s: %s", records.folder, state.summary)
-            waiting = [r for r in waiting if r not in changed or changed[r].state in ACTIVE]
-    except KeyboardInterrupt:
-        log.warning("the jobs keep running; the same command follows them again, scancel ends them")
-        raise
-
-
-def _has_recorded_its_end(records: JobRecords) -> bool:
-    return (result := records.read(JobResult)) is not None and result.state not in ACTIVE
-
-
-def _changed_states(
-    waiting: Sequence[JobRecords], before: dict[JobRecords, JobState]
-) -> dict[JobRecords, JobState]:
-    try:
-        now = states_of_records(waiting)
-    except SlurmUnreachableError as error:
-        log.warning("%s", error)
-        return {}
-    return {r: s for r, s in now.items() if r not in before or before[r].state != s.state}
-
-
-def _show_new_lines(output: Path, start: int) -> int:
-    """Print the whole lines after the offset `start`, and return their size."""
-    if not output.exists():
-        return 0
-    with output.open("rb") as file:
-        file.seek(start)
-        lines = b"".join(line for line in file if line.endswith(b"\n"))
-    print(lines.decode(errors="replace"), end="", flush=True)
-    return len(lines)
-
-
 SLURM = "slurm"  # the folder for scripts, logs and code snapshots
+RANK_MODULE = "runner.cli.slurm_rank"
 
 
 def submission_lock(
@@ -136,6 +85,31 @@ def status_command(home: Path) -> str:
     return f"python -m runner task=status {shlex.quote(f'run_dir={home}')}"
 
 
+def follow(all_records: Sequence[JobRecords]) -> None:
+    """Log each change of state until all jobs have ended. A single job's output is shown too."""
+    states: dict[JobRecords, JobState] = {}
+    waiting, shown_bytes, all_recorded = list(all_records), 0, False
+    queried_at, pause = time.monotonic(), FIRST_PAUSE_S
+    try:
+        while waiting:
+            time.sleep(FILES_POLL_S)
+            if not all_recorded and all(map(_has_recorded_its_end, waiting)):
+                all_recorded, queried_at, pause = True, time.monotonic(), FIRST_PAUSE_S
+            changed = {}
+            if time.monotonic() >= queried_at + pause:
+                changed = _changed_states(waiting, states)
+                queried_at, pause = time.monotonic(), min(2 * pause, LONGEST_PAUSE_S)
+                states |= changed
+            if len(all_records) == 1 and (state := states.get(all_records[0])) and state.log:
+                shown_bytes += _show_new_lines(state.log, shown_bytes)
+            for records, state in changed.items():
+                log.info("%s: %s", records.folder, state.summary)
+            waiting = [r for r in waiting if r not in changed or changed[r].state in ACTIVE]
+    except KeyboardInterrupt:
+        log.warning("the jobs keep running; the same command follows them again, scancel ends them")
+        raise
+
+
 class _Submission:
     def __init__(
         self, points: Sequence[RunPoint], before: Mapping[JobRecords, JobState], home: Path
@@ -144,16 +118,17 @@ class _Submission:
         self.name = re.sub(r"[^\w.-]+", "-", home.absolute().name)
         self.dry_run = points[0].request.config.launcher.dry_run
         self.submitted: dict[JobRecords, Submitted] = {}
-        self.inputs = {point.records: inputs_key(point.request) for point in points}
+        self.inputs = {point.records: _inputs_key(point.request) for point in points}
         self.tokenizing = {
             key: replace(
                 point, swept={}, auxiliary=JobRecords(self.folder / f"data-{key}", TOKENIZE)
             )
             for key, point in {self.inputs[point.records]: point for point in points}.items()
-            if fetch_inputs(point.request)
+            if _fetch_inputs(point.request)
         }
         self.before |= states_of_records(point.records for point in self.tokenizing.values())
-        self.code = CodeSnapshot(self.folder, (point.request.config for point in points))
+        configs = (point.request.config for point in points)
+        self.code = CodeSnapshot(self.folder, configs, rank_module=RANK_MODULE)
 
     def submit_all(self) -> None:
         """The tokenizing jobs come first, since the others depend on their ids."""
@@ -231,7 +206,7 @@ class _Submission:
         )
 
 
-def inputs_key(request: Request) -> str:
+def _inputs_key(request: Request) -> str:
     """Equal for requests that need the same downloads and tokens."""
     config, source = request.config, source_of(request.config)
     data = config.data.model_dump(exclude={"seq_len", "split", "skip", "seed", "weights", "phases"})
@@ -239,7 +214,7 @@ def inputs_key(request: Request) -> str:
     return hashlib.sha256(ascii(inputs).encode()).hexdigest()[:12]
 
 
-def fetch_inputs(request: Request) -> bool:
+def _fetch_inputs(request: Request) -> bool:
     """Download what the job will need. Returns whether its data has yet to be tokenized."""
     from runner.data.preprocessing.corpus import choose_tokenizer, is_prepared
 
@@ -253,9 +228,27 @@ def fetch_inputs(request: Request) -> bool:
     return False
 
 
-def tokenize(request: Request) -> None:
-    from runner.data.preprocessing.corpus import prepare_corpus
+def _has_recorded_its_end(records: JobRecords) -> bool:
+    return (result := records.read(JobResult)) is not None and result.state not in ACTIVE
 
-    config = request.config
-    workers = config.prepare.workers or config.launcher.prepare_cpus
-    prepare_corpus(config.data, fetch(request), workers)
+
+def _changed_states(
+    waiting: Sequence[JobRecords], before: dict[JobRecords, JobState]
+) -> dict[JobRecords, JobState]:
+    try:
+        now = states_of_records(waiting)
+    except SlurmUnreachableError as error:
+        log.warning("%s", error)
+        return {}
+    return {r: s for r, s in now.items() if r not in before or before[r].state != s.state}
+
+
+def _show_new_lines(output: Path, start: int) -> int:
+    """Print the whole lines after the offset `start`, and return their size."""
+    if not output.exists():
+        return 0
+    with output.open("rb") as file:
+        file.seek(start)
+        lines = b"".join(line for line in file if line.endswith(b"\n"))
+    print(lines.decode(errors="replace"), end="", flush=True)
+    return len(lines)

@@ -1,6 +1,10 @@
 """Launching a sweep's points, here or on Slurm. A single submitted run is a sweep of one point.
 
-Running a sweep's points on this machine, one after another.
+For `-m seed=1,2 run_dir=S`, Hydra's sweeper hands both points to `Sweep.run_batch`, which
+
+1. validates them all, and gives them the folders `S/seed-1` and `S/seed-2` (`sweep_points.py`);
+2. skips those that are queued, running or done, so that repeating a command resumes its sweep;
+3. submits the rest (`submit.py`), or runs them here one after another.
 """
 
 import contextlib
@@ -8,11 +12,9 @@ import json
 import logging
 import math
 import os
-import shutil
 import socket
 import sys
 import tempfile
-import traceback
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
@@ -23,100 +25,29 @@ from omegaconf import DictConfig
 
 from runner.cli import submit
 from runner.cli.points import check_is_no_sweep
-from runner.cli.run_local import run_task
-from runner.cli.submit import follow
+from runner.cli.run_local import run_task, warn_of_unused_keys
 from runner.cli.sweep_points import SweepPoint, refusal, sweep_points
 from runner.config import keys
 from runner.config.references import SNAPSHOTS_VARIABLE, file_to_read
 from runner.config.schema import Config
 from runner.config.task import Purpose
-from runner.config.unused import unused_keys
 from runner.errors import (
-    CommandError,
     FolderLostError,
     InputError,
     RunError,
     SignalledError,
-    reporting_exits,
-    reporting_shortages,
+    details_of,
 )
 from runner.files import output_problems
 from runner.launch.code_snapshot import CodeSnapshot
 from runner.launch.rank_info import rank_info_from_environment
 from runner.launch.signals import recording_signals
-from runner.tasks import task_named
 from runner.tracking.logs import print_line
 from runner.tracking.runs.points import RunPoint, label
 from runner.tracking.runs.records import JobRecords, JobResult, JobSpec
 from runner.tracking.runs.states import ACTIVE, JobState, states_of_records
 
 log = logging.getLogger(__name__)
-
-
-def run_points(points: Sequence[RunPoint], before: Mapping[JobRecords, JobState]) -> None:
-    """A point that fails doesn't stop the others. A signal does."""
-    for point in points:
-        if point.request.config.launcher.dry_run:
-            log.info("would run %s", point.records.folder)
-    waiting = [point for point in points if not point.request.config.launcher.dry_run]
-    if not waiting:
-        return
-    count, process = len(waiting), (socket.gethostname(), os.getpid())
-    try:
-        with _frozen_code([point.request.config for point in waiting]):
-            for point in waiting:
-                point.records.open(point.spec(before[point.records], process=process))
-            while waiting:
-                point = waiting.pop(0)
-                log.info("\n== point %d of %d: %s", count - len(waiting), count, label(point.swept))
-                with recording_signals() as signals:
-                    _run_point(point)
-                if signals:  # it came in the point's last step, so the point still finished
-                    raise SignalledError(signals[0])
-    except FolderLostError:
-        waiting = []  # their folders may be another sweep's by now
-        raise
-    finally:
-        with contextlib.suppress(OSError):  # a full disk must not hide the first error
-            for point in waiting:  # they are no longer queued
-                point.records.open(point.spec(before[point.records]))
-
-
-def _run_point(point: RunPoint) -> None:
-    request, records = point.request, point.records
-    records.write(JobResult(state="running"))
-    try:
-        with reporting_shortages(), reporting_exits():
-            loss = task_named(request.config.task).main(request)
-            records.write(JobResult.of_result(records.task, request.config, loss))
-    except FolderLostError:
-        raise
-    except BaseException as error:
-        records.write(JobResult.of_error(error))
-        if isinstance(error, KeyboardInterrupt | SignalledError):
-            raise
-        details = error if isinstance(error, CommandError) else traceback.format_exc()
-        print_line(f"error: {details}", sys.stderr)
-
-
-@contextlib.contextmanager
-def _frozen_code(configs: Sequence[Config]) -> Iterator[None]:
-    """Read the user's code from a snapshot, so that later edits reach none of the points."""
-    with tempfile.TemporaryDirectory(prefix="lockstep-") as parent:
-        snapshot = CodeSnapshot(Path(parent), configs)
-        snapshot.write()
-        shutil.rmtree(snapshot.folder / "runner")  # this process has imported the original
-        copies = {
-            str(file_to_read(source)): str(snapshot.folder / copy)
-            for source, copy in snapshot.moved.items()
-        }
-        sys.path.insert(0, str(snapshot.folder))  # the ranks inherit it, and the environment
-        try:
-            with env_override({SNAPSHOTS_VARIABLE: json.dumps(copies)}):
-                yield
-        finally:
-            sys.path.remove(str(snapshot.folder))
-
 
 GRID_SWEEPERS = ("grid", "basic")
 
@@ -139,6 +70,7 @@ class Sweep:
         for problem, names in illegal.items():
             log.warning("dropped %s: %s", "; ".join(names), problem)
         if points and points[0].request.config.purpose is Purpose.INSPECT:
+            warn_of_unused_keys(points[0].request)
             run_task(points[0].request)
         elif points:
             if searches and not _gives_results(points[0].request.config):
@@ -179,8 +111,7 @@ class Sweep:
             *(_unlike_others(points, home) if in_sweep else ()),
         ]:
             raise InputError.listing(problems)
-        for warning in unused_keys([point.request for point in points]):
-            log.warning("%s", warning)
+        warn_of_unused_keys(*(point.request for point in points))
         on_slurm = [point for point in points if point.request.config.is_submitted]
         with contextlib.ExitStack() as stack:
             if on_slurm:
@@ -188,16 +119,23 @@ class Sweep:
             states = states_of_records(point.records for point in points)
             due = [point for point in points if _is_due(point, states[point.records], in_sweep)]
             submit.submit([p for p in due if p.request.config.is_submitted], states, home)
-        run_points([p for p in due if not p.request.config.is_submitted], states)
+        _run_points([p for p in due if not p.request.config.is_submitted], states)
         if first.launcher.dry_run:
             return
         if on_slurm and not first.launcher.wait:
             log.info("To see the progress: %s", submit.status_command(home))
         elif on_slurm:
-            follow([point.records for point in on_slurm])
+            submit.follow([point.records for point in on_slurm])
         self.ended |= states_of_records(
             p.records for p in points if _gives_results(p.request.config)
         )
+
+
+def submit_single(point: RunPoint) -> None:
+    """Submit one run, or show it in a dry run."""
+    sweep = Sweep()
+    sweep.launch([point], in_sweep=False)
+    sweep.raise_failures(in_sweep=False)
 
 
 def _unlike_others(points: Sequence[RunPoint], home: Path) -> Iterator[str]:
@@ -256,8 +194,60 @@ def _is_done(point: RunPoint, state: JobState, in_sweep: bool) -> bool:
     return may_be_skipped and state.is_success and not point.changes()
 
 
-def submit_single(point: RunPoint) -> None:
-    """Submit one run, or show it in a dry run."""
-    sweep = Sweep()
-    sweep.launch([point], in_sweep=False)
-    sweep.raise_failures(in_sweep=False)
+def _run_points(points: Sequence[RunPoint], before: Mapping[JobRecords, JobState]) -> None:
+    """A point that fails doesn't stop the others. A signal does."""
+    for point in points:
+        if point.request.config.launcher.dry_run:
+            log.info("would run %s", point.records.folder)
+    waiting = [point for point in points if not point.request.config.launcher.dry_run]
+    if not waiting:
+        return
+    count, process = len(waiting), (socket.gethostname(), os.getpid())
+    try:
+        with _frozen_code([point.request.config for point in waiting]):
+            for point in waiting:
+                point.records.open(point.spec(before[point.records], process=process))
+            while waiting:
+                point = waiting.pop(0)
+                log.info("\n== point %d of %d: %s", count - len(waiting), count, label(point.swept))
+                with recording_signals() as signals:
+                    _run_point(point)
+                if signals:  # it came in the point's last step, so the point still finished
+                    raise SignalledError(signals[0])
+    except FolderLostError:
+        waiting = []  # their folders may be another sweep's by now
+        raise
+    finally:
+        with contextlib.suppress(OSError):  # a full disk must not hide the first error
+            for point in waiting:  # they are no longer queued
+                point.records.open(point.spec(before[point.records]))
+
+
+def _run_point(point: RunPoint) -> None:
+    records = point.records
+    records.write(running := JobResult(state="running"))
+    try:
+        run_task(point.request, lambda result, _: records.write(result))
+    except Exception as error:
+        is_unrecorded = (records.read(JobResult) or running).state == running.state
+        if isinstance(error, FolderLostError | SignalledError) or is_unrecorded:
+            raise
+        print_line(f"error: {details_of(error)}", sys.stderr)
+
+
+@contextlib.contextmanager
+def _frozen_code(configs: Sequence[Config]) -> Iterator[None]:
+    """Read the user's code from a snapshot, so that later edits reach none of the points."""
+    with tempfile.TemporaryDirectory(prefix="lockstep-") as parent:
+        snapshot = CodeSnapshot(Path(parent), configs)
+        snapshot.write()
+        copies = {
+            str(file_to_read(source)): str(snapshot.folder / copy)
+            for source, copy in snapshot.moved.items()
+        }
+        sys.path.insert(0, str(snapshot.folder))  # the ranks inherit it, and the environment
+        try:
+            with env_override({SNAPSHOTS_VARIABLE: json.dumps(copies)}):
+                yield
+        finally:
+            sys.path.remove(str(snapshot.folder))

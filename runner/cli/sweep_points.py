@@ -1,7 +1,4 @@
-"""Validating all points of a sweep, and giving each its folder.
-
-Composing the config of each point of a sweep.
-"""
+"""Composing and validating all points of a sweep, and giving each its folder."""
 
 import contextlib
 import functools
@@ -35,6 +32,9 @@ log = logging.getLogger(__name__)
 
 # `set_run_dir` overwrites these for each point.
 FOLDER_KEYS = ("run_dir", "hydra.sweep.dir", "hydra.sweep.subdir")
+SHOWN_POINTS = 3
+# A point's overrides, and a function that composes its config.
+SweepPoint = tuple[Sequence[str], Callable[[], DictConfig]]
 
 
 class PointConfigs:
@@ -97,12 +97,6 @@ class PointConfigs:
             raise InputError(explain(error)) from error
 
 
-SHOWN_POINTS = 3
-
-# A point's overrides, and a function that composes its config.
-SweepPoint = tuple[Sequence[str], Callable[[], DictConfig]]
-
-
 def sweep_points(
     command_line: Sequence[str], sweep: Sequence[SweepPoint]
 ) -> tuple[list[RunPoint | None], dict[str, list[str]]]:
@@ -135,6 +129,20 @@ def refusal(illegal: dict[str, list[str]], legal: int) -> InputError:
     if legal:
         lines.append("launcher.skip_invalid=true drops them, and runs the rest")
     return InputError("\n".join(lines))
+
+
+def _point(
+    composed: DictConfig, overrides: Sequence[str], typed: dict[str, str], folders: _PointFolders
+) -> RunPoint:
+    written = unresolved(composed)
+    asked, root, task = composed_values(written), resolve_run_dir(composed), str(composed.task)
+    if task in task_names() and task_named(task).purpose is Purpose.INSPECT:  # the whole sweep
+        return RunPoint(validate_composed(composed, written, overrides), asked, {})
+    swept = {key: _as_written(asked, key, text) for key, text in typed.items()}
+    folder, earlier = folders.choose(root, task, asked, swept)
+    set_run_dir(composed, folder, root)
+    request = validate_composed(composed, written, overrides)
+    return with_launch_defaults(request, asked, earlier | swept)
 
 
 def _swept(overrides: Sequence[str], fixed: Collection[str]) -> Iterator[tuple[str, str]]:
@@ -177,17 +185,3 @@ class _PointFolders:
                     "name every swept key in hydra.sweep.subdir, or leave it out"
                 )
         return folder, spec.swept if (spec := existing.known.get(folder)) else {}
-
-
-def _point(
-    composed: DictConfig, overrides: Sequence[str], typed: dict[str, str], folders: _PointFolders
-) -> RunPoint:
-    written = unresolved(composed)
-    asked, root, task = composed_values(written), resolve_run_dir(composed), str(composed.task)
-    if task in task_names() and task_named(task).purpose is Purpose.INSPECT:  # the whole sweep
-        return RunPoint(validate_composed(composed, written, overrides), asked, {})
-    swept = {key: _as_written(asked, key, text) for key, text in typed.items()}
-    folder, earlier = folders.choose(root, task, asked, swept)
-    set_run_dir(composed, folder, root)
-    request = validate_composed(composed, written, overrides)
-    return with_launch_defaults(request, asked, earlier | swept)

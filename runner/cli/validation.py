@@ -16,12 +16,9 @@ from runner.cli.arguments import escape_interpolations
 from runner.cli.origins import environment_expressions, preset_keys, typed_keys
 from runner.cli.run_dir import run_dir_as_written
 from runner.config import keys
-from runner.config.declarations import keys_with
-from runner.config.references import map_references, references_in
+from runner.config.references import map_references
 from runner.config.request import Request, parse, suggest
 from runner.config.rules import limit_problems
-from runner.config.schema import Config
-from runner.config.section import CODE
 from runner.errors import InputError
 from runner.resolve.stored import inherit
 from runner.tasks import task_named, task_names, with_task
@@ -144,7 +141,6 @@ def _find_code_beside_presets(request: Request, folder: Path) -> Request:
     return request.replace(
         {
             key: map_references(values[key], functools.partial(located, key))
-            for key in keys_with(CODE, Config)
-            if references_in(values[key])
+            for key in keys.naming_code(values)
         }
     )

@@ -4,8 +4,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from runner.config.declarations import declarations
+from runner.config.declarations import declarations, keys_with
+from runner.config.references import references_in
 from runner.config.schema import Config
+from runner.config.section import CODE
 
 NAMES = frozenset(key.name for key in declarations(Config))
 OPEN_KEYS = tuple(key.name for key in declarations(Config) if key.is_open)
@@ -31,6 +33,13 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def values(config: Config) -> dict[str, Any]:
     """Every key of `config` with its value as JSON would hold it."""
     return flatten(json.loads(config.model_dump_json()))
+
+
+def naming_code(values: Mapping[str, Any]) -> dict[str, list[str]]:
+    """The keys among `values` that name code, each with its `file.py:name` or `module:name`."""
+    return {
+        key: found for key in keys_with(CODE, Config) if (found := references_in(values.get(key)))
+    }
 
 
 def replace(config: Config, changes: Mapping[str, Any]) -> Config:

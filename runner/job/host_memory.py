@@ -22,11 +22,11 @@ def check_host_memory(config: Config) -> None:
         return
     tensors = declared_tensors(config).values()
     parameters = sum(tensor.numel() for tensor in tensors)
-    base = sum(tensor.numel() for tensor in tensors if placement_of(tensor).frozen_base)  # of LoRA
+    frozen = sum(tensor.numel() for tensor in tensors if placement_of(tensor).frozen_base)
     copies = 1
     if config.purpose.optimizes and not config.train.freeze and not config.model.provider:
         copies = 4 if config.optim.name == "adamw" else 2  # gradients, and Adam's two moments
-    needed = 4 * copies * (parameters - base) + DTYPES[config.precision.name].itemsize * base
+    needed = 4 * copies * (parameters - frozen) + DTYPES[config.precision.name].itemsize * frozen
     if needed > (memory := psutil.virtual_memory().total + psutil.swap_memory().total):
         raise InputError(
             f"the model's {parameters:,} parameters need at least {needed / GIB:,.1f} GiB of "

@@ -1,4 +1,4 @@
-"""A copy of the code as it is at submission, which later edits can't reach."""
+"""A copy of the code as it is when a job or a sweep is launched, which later edits can't reach."""
 
 import ast
 import contextlib
@@ -16,35 +16,34 @@ from typing import Any
 
 import runner
 from runner.config import keys
-from runner.config.references import map_references, references_in
+from runner.config.references import map_references
 from runner.config.schema import Config
 
 FORMAT_VERSION = 1
 VERSIONS = "versions.json"
-# srun starts each rank as `python SNAPSHOT TASK RUN_DIR`. That puts the snapshot first on the path,
-# whatever working folder and PYTHONPATH a container sets.
-RANK_ENTRY_POINT = b"""from runner.cli.slurm_rank import main
-
-raise SystemExit(main())
-"""
 MAX_DATA_BYTES = 2**20  # a larger file in a package is data, and not a part of its code
-# Text in these may look like `module:name`.
-NOT_CODE = ("run_dir", "launcher.", "wandb.", "generate.", "serve.", "data.path")
 
 
 class CodeSnapshot:
-    """Lockstep, the code that `configs` name, and what that imports from the working folder."""
+    """The code that `configs` name, and what that imports from the working folder.
 
-    def __init__(self, parent: Path, configs: Iterable[Config]) -> None:
-        self.files = dict(_package_files("runner", Path(runner.__file__).parent))
-        self.files[Path("__main__.py")] = RANK_ENTRY_POINT
+    With `rank_module` it has Lockstep too, and `python SNAPSHOT` calls that module's `main`. Running
+    a folder puts it first on the path, whatever working folder and PYTHONPATH a container sets.
+    """
+
+    def __init__(self, parent: Path, configs: Iterable[Config], rank_module: str = "") -> None:
+        self.files: dict[Path, bytes] = {}
+        if rank_module:
+            self.files |= _package_files("runner", Path(runner.__file__).parent)
+            entry_point = f"from {rank_module} import main\n\nraise SystemExit(main())\n"
+            self.files[Path("__main__.py")] = entry_point.encode()
         self.seen = {"runner"}
         self.moved: dict[str, Path] = {}  # each `file.py` of a reference, and the path of its copy
         named = {
             reference.rpartition(":")[0]
             for config in configs
-            for value in _naming_code(config).values()
-            for reference in references_in(value)
+            for references in keys.naming_code(keys.values(config)).values()
+            for reference in references
         }
         for source in sorted(named):
             if source.endswith(".py"):
@@ -78,8 +77,8 @@ class CodeSnapshot:
                 f"{self.folder / self.moved[source]}:{name}" if source in self.moved else reference
             )
 
-        values = _naming_code(config)
-        changed = {key: map_references(value, redirected) for key, value in values.items()}
+        values = keys.values(config)
+        changed = {key: map_references(values[key], redirected) for key in keys.naming_code(values)}
         return {key: value for key, value in changed.items() if value != values[key]}
 
     def _add(self, files: dict[Path, bytes]) -> None:
@@ -95,14 +94,6 @@ class CodeSnapshot:
             if not installed and (anywhere or _is_in_working_folder(path)):
                 self.seen.add(name)
                 self._add(dict(_package_files(name, path)))
-
-
-def _naming_code(config: Config) -> dict[str, Any]:
-    return {
-        key: value
-        for key, value in keys.values(config).items()
-        if references_in(value) and not key.startswith(NOT_CODE)
-    }
 
 
 def _locations(name: str) -> list[Path]:

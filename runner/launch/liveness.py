@@ -1,13 +1,11 @@
-"""Naming a rank that has gone silent, as a stopped process or a lost node does.
+"""Naming the ranks that don't answer, which the time-out of a collective doesn't do.
 
-A collective's time-out is raised by the healthy ranks, and doesn't say whom they waited for. So a
-thread of each rank counts beats in the rendezvous store. It beats on while the rank compiles, saves
-or waits, so a slow rank is never taken for a silent one. The first and the last rank read all
-counts, and post the ranks whose counts stand still.
+`ConnectDeadline` limits the set-up of each communicator, which NCCL's watchdog doesn't cover.
 
-Time is measured in beats, as a clock would also count the time that a whole job is suspended.
-
-A deadline for setting up communicators, which NCCL's watchdog doesn't cover.
+`Heartbeat` finds a stopped process or a lost node during the run. A thread of each rank counts
+beats in the rendezvous store, also while the rank compiles, saves or waits, so a slow rank is never
+taken for a silent one. The first and the last rank read all counts, and post the ranks whose counts
+stand still. Time is measured in beats, as a clock would run on while a whole job is suspended.
 """
 
 import contextlib
@@ -29,7 +27,11 @@ from runner.launch.rank_info import ANSWERS_AGAIN, SILENT_WARNING, SilentRankErr
 from runner.launch.rendezvous import name_ranks
 from runner.tracking.logs import print_line
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
+SILENCE_S = 30
+MISSED_BEATS = 6  # in that time
 
 
 @dataclass
@@ -80,12 +82,6 @@ class ConnectDeadline:
             "NCCL_SOCKET_IFNAME, NCCL_IB_HCA and GLOO_SOCKET_IFNAME choose it, and "
             "NCCL_DEBUG=INFO shows what NCCL tried"
         )
-
-
-log = logging.getLogger(__name__)
-
-SILENCE_S = 30
-MISSED_BEATS = 6  # in that time
 
 
 class Heartbeat:

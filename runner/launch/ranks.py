@@ -4,7 +4,7 @@ import ctypes
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from runner.config.schema import Config
@@ -15,8 +15,8 @@ from runner.launch.rank_info import RankInfo, rank_info_from_environment
 if TYPE_CHECKING:
     from runner.distributed.mesh import Mesh
 
-T = TypeVar("T")
 
+T = TypeVar("T")
 MAX_LOCAL_RANKS = 128
 PR_SET_PDEATHSIG = 1  # from linux/prctl.h
 
@@ -35,19 +35,8 @@ def run_on_ranks(work: Callable[["Mesh"], T], config: Config) -> T:
         return work(mesh)
 
 
-def check_local_size(config: Config) -> None:
-    """Refuse a layout whose processes would swamp this machine, if it has to start them all."""
-    size, (*keys, last) = config.parallel.world_size, config.parallel.grid
-    if size > MAX_LOCAL_RANKS and rank_info_from_environment() is None:
-        raise InputError(
-            f"parallel.{', parallel.'.join(keys)} and parallel.{last} give {size:,} ranks, but the "
-            f"limit on one machine is {MAX_LOCAL_RANKS}; lower them, or use launcher=slurm or "
-            "torchrun"
-        )
-
-
-def prepare_to_run(config: Config) -> None:
-    """Check the number of processes, and start the fork server while the caller does its checks."""
+def prepare_to_run(config: Config, preload: Sequence[str]) -> None:
+    """Check the number of processes. Local ranks start importing `preload` in the background."""
     rank_info, parallel = rank_info_from_environment(), config.parallel
     if rank_info is not None and "TORCHELASTIC_RUN_ID" in os.environ:
         _die_with_parent()
@@ -57,13 +46,18 @@ def prepare_to_run(config: Config) -> None:
             f"{parallel.world_size}; make them equal"
         )
     if rank_info is None and parallel.world_size > 1:
-        local.warm_up()
+        local.warm_up(preload)
 
 
-def _die_with_parent() -> None:
-    """torchrun puts each rank in a session of its own, where it would outlive a killed torchrun."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+def check_local_size(config: Config) -> None:
+    """Refuse a layout whose processes would swamp this machine, if it has to start them all."""
+    size, (*keys, last) = config.parallel.world_size, config.parallel.grid
+    if size > MAX_LOCAL_RANKS and rank_info_from_environment() is None:
+        raise InputError(
+            f"parallel.{', parallel.'.join(keys)} and parallel.{last} give {size:,} ranks, but the "
+            f"limit on one machine is {MAX_LOCAL_RANKS}; lower them, or use launcher=slurm or "
+            "torchrun"
+        )
 
 
 def agreed(name: str, choice: str) -> str:
@@ -79,3 +73,9 @@ def is_rank_0() -> bool:
     """Whether this is the one process that prints messages and locks the run's folder."""
     rank_info = rank_info_from_environment()
     return rank_info is None or rank_info.rank == 0
+
+
+def _die_with_parent() -> None:
+    """torchrun puts each rank in a session of its own, where it would outlive a killed torchrun."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -1,9 +1,9 @@
-"""Before any communicator exists, the ranks check that they have one config and one kind of device.
+"""How ranks find each other and check that they belong together, before any communicator exists.
 
-Each rank posts a `RankReport` in the rendezvous store. Rank 0 reads them all, and posts either an
-`Agreement` or the error that every rank then raises.
-
-How ranks find each other: through a key-value store that all of them can reach.
+1. `rendezvous` connects to a key-value store: a file under the local launcher, the agent's store
+   under torchrun, or else a TCP store on rank 0, whose port srun's ranks read from a shared folder.
+2. In `agree`, each rank posts its host, its GPU, and how its config differs from rank 0's.
+3. Rank 0 reads them all, and posts an `Agreement`, or the error that every rank then raises.
 """
 
 import functools
@@ -30,9 +30,11 @@ from runner.launch import network
 from runner.launch.rank_info import RankInfo
 from runner.launch.slurm.attempt import ATTEMPT_VARIABLE
 
-# The rendezvous timeout. Ranks can take very different times to load their code and data.
+# Ranks can take very different times to load their code and data.
 RENDEZVOUS_TIMEOUT = timedelta(minutes=30)
 LISTINGS_PER_S = 100
+HOSTS_NAMED = 8
+ERRORS = {error.__name__: error for error in (InputError, InfrastructureError)}
 
 
 def rendezvous(rank_info: RankInfo) -> dist.Store:
@@ -46,6 +48,75 @@ def broadcast_from_rank_0(rank_info: RankInfo, name: str, choice: str) -> str:
     if rank_info.rank == 0:
         store.set(key, choice)
     return store.get(key).decode()
+
+
+@dataclass(frozen=True)
+class _RankReport:
+    host: str
+    gpu: str | None  # its UUID
+    differences: list[str]  # the keys in which its config differs from rank 0's
+    store_address: str | None  # rank 0's IP address, as this rank sees it
+
+
+@dataclass(frozen=True)
+class Agreement:
+    hosts: list[str]  # by rank
+    gpus: int  # how many different ones the ranks have
+    store_address: str | None  # rank 0's IP address, unless all ranks reach it on loopback
+
+    @property
+    def backend(self) -> str:
+        """NCCL refuses two ranks on one GPU, so ranks that share GPUs communicate through gloo."""
+        return "nccl" if self.gpus == len(self.hosts) else "gloo"
+
+
+def agree(
+    store: dist.Store,
+    rank_info: RankInfo,
+    config: Config,
+    device: torch.device,
+    patience: timedelta,
+) -> Agreement:
+    """Wait for all ranks, and raise on each of them unless they can train together."""
+    values = keys.values(config) | {"device": None}  # devices are compared separately
+    if rank_info.rank == 0:
+        store.set("config", json.dumps(values))
+    store.wait(["config"], patience)
+    on_rank_0 = json.loads(store.get("config"))
+    address = os.environ.get("MASTER_ADDR") if rank_info.store_file is None else None
+    report = _RankReport(
+        host=socket.gethostname(),
+        gpu=str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None,
+        differences=[keys.spell(key, v) for key, v in values.items() if on_rank_0.get(key) != v],
+        store_address=address and network.resolve(address),
+    )
+    store.set(f"report/{rank_info.rank}", json.dumps(asdict(report)))
+    if rank_info.rank == 0:
+        store.set("verdict", json.dumps(_verdict(store, rank_info.world_size, config, patience)))
+    store.wait(["verdict"], 2 * patience)
+    verdict = json.loads(store.get("verdict"))
+    if "error" not in verdict:
+        return Agreement(**verdict)
+    if store.add("informed", 1) == verdict["present"]:
+        store.set("all informed", "")
+    store.wait(["all informed"], patience)  # rank 0 hosts the store, so it must not exit yet
+    raise ERRORS[verdict["error"]](verdict["message"])
+
+
+def expects_gpus(config: Config) -> bool:
+    """Whether this is a submitted job that was given GPUs, so that a missing one is a fault."""
+    launcher = config.launcher
+    return launcher.name == "slurm" and launcher.asks_for_gpus and config.device != "cpu"
+
+
+def name_ranks(ranks: Iterable[int], hosts: Sequence[str] | Mapping[int, str] | None = None) -> str:
+    """Such as `ranks 0-3, 6 on node1 and rank 8 on node2`."""
+    by_host = defaultdict(list)
+    for rank in sorted(ranks):
+        by_host["" if hosts is None else f" on {hosts[rank]}"].append(rank)
+    parts = [f"rank{'s' if on[1:] else ''} {_ranges(on)}{host}" for host, on in by_host.items()]
+    more = [f"those on {len(parts) - HOSTS_NAMED} more hosts"] if parts[HOSTS_NAMED:] else []
+    return " and ".join(parts[:HOSTS_NAMED] + more)
 
 
 def _unused_key(rank_info: RankInfo, name: str) -> str:
@@ -129,9 +200,7 @@ def _serve(address: str, port: int, rank_info: RankInfo) -> dist.TCPStore:
 def _wait_for_file(address_file: Path, world_size: int) -> str:
     """The content of `address_file`. All ranks together poll about 100 times a second."""
     deadline = time.monotonic() + RENDEZVOUS_TIMEOUT.total_seconds()
-    while (
-        address_file not in address_file.parent.iterdir()
-    ):  # list the folder, as NFS caches failed lookups
+    while address_file not in address_file.parent.iterdir():  # NFS would cache a failed `exists`
         if time.monotonic() > deadline:
             raise RunError(
                 f"rank 0 never wrote {address_file.absolute()}; run in a folder that all nodes "
@@ -141,73 +210,16 @@ def _wait_for_file(address_file: Path, world_size: int) -> str:
     return address_file.read_text()
 
 
-HOSTS_NAMED = 8
-ERRORS = {error.__name__: error for error in (InputError, InfrastructureError)}
-
-
-@dataclass(frozen=True)
-class RankReport:
-    host: str
-    gpu: str | None  # its UUID
-    differences: list[str]  # the keys in which its config differs from rank 0's
-    store_address: str | None  # rank 0's IP address, as this rank sees it
-
-
-@dataclass(frozen=True)
-class Agreement:
-    hosts: list[str]  # by rank
-    gpus: int  # how many different ones the ranks have
-    store_address: str | None  # rank 0's IP address, unless all ranks reach it on loopback
-
-    @property
-    def backend(self) -> str:
-        """NCCL refuses two ranks on one GPU, so ranks that share GPUs communicate through gloo."""
-        return "nccl" if self.gpus == len(self.hosts) else "gloo"
-
-
-def agree(
-    store: dist.Store,
-    rank_info: RankInfo,
-    config: Config,
-    device: torch.device,
-    patience: timedelta,
-) -> Agreement:
-    """Wait for all ranks, and raise on each of them unless they can train together."""
-    values = keys.values(config) | {"device": None}  # devices are compared separately
-    if rank_info.rank == 0:
-        store.set("config", json.dumps(values))
-    store.wait(["config"], patience)
-    on_rank_0 = json.loads(store.get("config"))
-    address = os.environ.get("MASTER_ADDR") if rank_info.store_file is None else None
-    report = RankReport(
-        host=socket.gethostname(),
-        gpu=str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None,
-        differences=[keys.spell(key, v) for key, v in values.items() if on_rank_0.get(key) != v],
-        store_address=address and network.resolve(address),
-    )
-    store.set(f"report/{rank_info.rank}", json.dumps(asdict(report)))
-    if rank_info.rank == 0:
-        store.set("verdict", json.dumps(_verdict(store, rank_info.world_size, config, patience)))
-    store.wait(["verdict"], 2 * patience)
-    verdict = json.loads(store.get("verdict"))
-    if "error" not in verdict:
-        return Agreement(**verdict)
-    if store.add("informed", 1) == verdict["present"]:
-        store.set("all informed", "")
-    store.wait(["all informed"], patience)  # rank 0 hosts the store, so it must not exit yet
-    raise ERRORS[verdict["error"]](verdict["message"])
-
-
 def _verdict(store: dist.Store, size: int, config: Config, patience: timedelta) -> object:
     names = [f"report/{rank}" for rank in range(size)]
-    missing = wait_for_ranks(store, dict(enumerate(names)), patience)
+    missing = _wait_for_ranks(store, dict(enumerate(names)), patience)
     try:
         if missing:
             raise InfrastructureError(
                 f"{name_ranks(missing)} of {size} didn't reach the rendezvous within "
                 f"{patience.total_seconds():g} s{_where_others_are(store, names, missing)}"
             )
-        reports = [RankReport(**json.loads(report)) for report in store.multi_get(names)]
+        reports = [_RankReport(**json.loads(report)) for report in store.multi_get(names)]
         return asdict(_agreement(reports, config))
     except (InputError, InfrastructureError) as error:
         present = size - len(missing)
@@ -222,7 +234,7 @@ def _where_others_are(store: dist.Store, names: Sequence[str], missing: Sequence
     return f"; it was reached by {name_ranks(hosts, hosts)}"
 
 
-def _agreement(reports: Sequence[RankReport], config: Config) -> Agreement:
+def _agreement(reports: Sequence[_RankReport], config: Config) -> Agreement:
     hosts = [report.host for report in reports]
     if others := [rank for rank, report in enumerate(reports) if report.differences]:
         raise InputError(
@@ -252,29 +264,13 @@ def _agreement(reports: Sequence[RankReport], config: Config) -> Agreement:
     )
 
 
-def expects_gpus(config: Config) -> bool:
-    """Whether this is a submitted job that was given GPUs, so that a missing one is a fault."""
-    launcher = config.launcher
-    return launcher.name == "slurm" and launcher.asks_for_gpus and config.device != "cpu"
-
-
-def wait_for_ranks(store: dist.Store, names: Mapping[int, str], patience: timedelta) -> list[int]:
+def _wait_for_ranks(store: dist.Store, names: Mapping[int, str], patience: timedelta) -> list[int]:
     """Wait until each rank has set its key in `names`. Returns the ranks that haven't."""
     try:
         store.wait(list(names.values()), patience)
     except RuntimeError:  # the type of a time-out differs between the kinds of store
         return [rank for rank, name in names.items() if not store.check([name])]
     return []
-
-
-def name_ranks(ranks: Iterable[int], hosts: Sequence[str] | Mapping[int, str] | None = None) -> str:
-    """Such as `ranks 0-3, 6 on node1 and rank 8 on node2`."""
-    by_host = defaultdict(list)
-    for rank in sorted(ranks):
-        by_host["" if hosts is None else f" on {hosts[rank]}"].append(rank)
-    parts = [f"rank{'s' if on[1:] else ''} {_ranges(on)}{host}" for host, on in by_host.items()]
-    more = [f"those on {len(parts) - HOSTS_NAMED} more hosts"] if parts[HOSTS_NAMED:] else []
-    return " and ".join(parts[:HOSTS_NAMED] + more)
 
 
 def _ranges(numbers: Sequence[int]) -> str:

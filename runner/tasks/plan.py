@@ -15,10 +15,6 @@ from runner.tools.plan.layouts import on_one_device, plan_problems
 log = logging.getLogger(__name__)
 
 
-def problems(request: Request) -> Iterator[str]:
-    yield from plan_problems(request)
-
-
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
     """A plan makes many objects and little garbage, and would spend seconds looking for it."""
@@ -40,4 +36,4 @@ def main(request: Request) -> None:
     log.info("%s", plan_report(request, job))
 
 
-TASK = Task(main, problems, Purpose.ESTIMATE)
+TASK = Task(main, plan_problems, Purpose.ESTIMATE)

@@ -1,7 +1,6 @@
 """`task=report`: `report.html` for the run or sweep in `run_dir`."""
 
 import logging
-from collections.abc import Iterator
 from pathlib import Path
 
 from runner.config.request import Request
@@ -14,10 +13,6 @@ from runner.tracking.reports.page import REPORT, render_report
 from runner.tracking.reports.tables import printable
 
 log = logging.getLogger(__name__)
-
-
-def problems(request: Request) -> Iterator[str]:
-    yield from run_dir_problems(request)
 
 
 def main(request: Request) -> None:
@@ -35,4 +30,4 @@ def main(request: Request) -> None:
     raise InputError("run task=report from a folder that can be written to")
 
 
-TASK = Task(main, problems, Purpose.INSPECT)
+TASK = Task(main, run_dir_problems, Purpose.INSPECT)

@@ -1,6 +1,5 @@
 """`task=status`: a table of the run or sweep in `run_dir`."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 from runner.config.request import Request
@@ -10,12 +9,8 @@ from runner.tracking.reports.collect import collect_runs, run_dir_problems
 from runner.tracking.reports.tables import show_status
 
 
-def problems(request: Request) -> Iterator[str]:
-    yield from run_dir_problems(request)
-
-
 def main(request: Request) -> None:
     show_status(collect_runs(Path(request.config.run_dir)))
 
 
-TASK = Task(main, problems, Purpose.INSPECT)
+TASK = Task(main, run_dir_problems, Purpose.INSPECT)

@@ -5,7 +5,6 @@ Under `train.exact` with `checkpoint.branch`, it replays that run's recorded ste
 
 import functools
 import logging
-from collections.abc import Iterator
 
 from runner.config.request import Request
 from runner.config.task import Purpose
@@ -14,10 +13,6 @@ from runner.job.prepare import prepare_job
 from runner.tasks import Task, train
 
 log = logging.getLogger(__name__)
-
-
-def problems(request: Request) -> Iterator[str]:
-    yield from train.problems(request)
 
 
 def main(request: Request) -> None:
@@ -47,4 +42,4 @@ def _replay(request: Request) -> None:
     log.info("All %d steps match the recorded checksums, bit for bit.", len(recorded.rows))
 
 
-TASK = Task(main, problems, Purpose.REHEARSE)
+TASK = Task(main, train.problems, Purpose.REHEARSE)

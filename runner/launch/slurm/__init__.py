@@ -1,1 +1,1 @@
-"""Batch scripts, the code snapshot that a job runs, and the process that supervises its ranks."""
+"""Writing and submitting batch scripts, and the process that supervises a job's ranks."""

@@ -1,6 +1,9 @@
-"""Writing a batch script, and submitting it with sbatch.
+"""From a request to an sbatch call: `resources` works out the options, and `BatchJob` submits.
 
-The sbatch and srun options that follow from a point's config.
+For two ranks on one node, the script comes down to:
+
+    #SBATCH --nodes=1 --ntasks-per-node=2 --signal=USR2@300 --requeue
+    exec python -m runner.launch.slurm.supervisor train RUN srun python SNAPSHOT train RUN
 """
 
 import logging
@@ -23,13 +26,21 @@ from runner.config.request import Request
 from runner.config.task import Purpose
 from runner.errors import InputError
 
-Options = Mapping[str, str | int | bool | None]  # by long name; False switches an option off
+log = logging.getLogger(__name__)
 
+Options = Mapping[str, str | int | bool | None]  # by long name; False switches an option off
 # Options that size a GPU job, or choose its nodes. The tokenizing job doesn't inherit them.
 GPU_OPTIONS = re.compile(r"gpu|gres|tres")
 SIZE_OPTIONS = ("mem", "mem-per-cpu", "cpus-per-task", "mincpus", "qos", "exclusive")
 NODE_OPTIONS = ("partition", "constraint", "nodelist", "reservation")
 TOKENIZING_WARNING_S = 60  # it saves as it works, so it needs little notice
+SRUN = (
+    "srun --kill-on-bad-exit=1 --wait=0 --export=ALL --input=none"
+    " ${SLURM_CPUS_PER_TASK:+--cpus-per-task=$SLURM_CPUS_PER_TASK}"  # srun doesn't inherit this
+)
+KEPT_VARIABLES = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT")
+# sbatch reads most options from SBATCH_<OPTION> too. These have other names there.
+VARIABLE_NAMES = {"time": "TIMELIMIT", "array": "ARRAY_INX", "mem": "MEM_PER_NODE"}
 
 
 @dataclass(frozen=True)
@@ -42,15 +53,6 @@ class Resources:
     warning_s: int
     max_parallel: int | None
     max_array: int | None
-
-
-def nodes_and_tasks(parallel: ParallelConfig, launcher: LauncherConfig) -> tuple[int, int]:
-    """The fewest equal nodes and the tasks on each, with no tp group split if they can hold one."""
-    size = parallel.world_size
-    room = launcher.tasks_per_node or launcher.gpus_per_node or size
-    even = [tasks for tasks in range(1, min(room, size) + 1) if size % tasks == 0]
-    tasks = max(even, key=lambda tasks: (tasks % parallel.tp == 0, tasks))
-    return size // tasks, tasks
 
 
 def resources(request: Request) -> Resources:
@@ -87,55 +89,13 @@ def tokenizing_resources(request: Request) -> Resources:
     return _resources(launcher, sbatch, srun, min(launcher.warning, TOKENIZING_WARNING_S))
 
 
-def long_options(options: Options) -> list[str]:
-    """`options` as command-line arguments."""
-    given = {k: v for k, v in options.items() if v is not None and v is not False}
-    return [f"--{k}" if v is True else f"--{k}={v}" for k, v in given.items()]
-
-
-def _configured(launcher: LauncherConfig) -> Options:
-    return {
-        "partition": launcher.partition,
-        "account": launcher.account,
-        "qos": launcher.qos,
-        "constraint": launcher.constraint,
-        "cpus-per-task": launcher.cpus_per_task,
-        "mem": f"{round(launcher.mem_gb * 1024)}M" if launcher.mem_gb else None,
-        "time": launcher.time_min,
-        **_dashed(launcher.sbatch),
-    }
-
-
-def _resources(
-    launcher: LauncherConfig, sbatch: Options, srun: Options, warning_s: int
-) -> Resources:
-    return Resources(
-        sbatch={"requeue": not sbatch.get("no-requeue"), **sbatch},
-        rank_command=[*long_options(srun), *(launcher.python_command or [sys.executable])],
-        setup=launcher.setup,
-        warning_s=warning_s,
-        max_parallel=launcher.max_parallel,
-        max_array=launcher.max_array,
-    )
-
-
-def _dashed(options: Options) -> Options:
-    return {option.replace("_", "-"): value for option, value in options.items()}
-
-
-def _without_gpus(options: Options) -> Options:
-    return {option: value for option, value in options.items() if not GPU_OPTIONS.search(option)}
-
-
-log = logging.getLogger(__name__)
-
-SRUN = (
-    "srun --kill-on-bad-exit=1 --wait=0 --export=ALL --input=none"
-    " ${SLURM_CPUS_PER_TASK:+--cpus-per-task=$SLURM_CPUS_PER_TASK}"  # srun doesn't inherit this
-)
-KEPT_VARIABLES = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT")
-# sbatch reads most options from SBATCH_<OPTION> too. These have other names there.
-VARIABLE_NAMES = {"time": "TIMELIMIT", "array": "ARRAY_INX", "mem": "MEM_PER_NODE"}
+def nodes_and_tasks(parallel: ParallelConfig, launcher: LauncherConfig) -> tuple[int, int]:
+    """The fewest equal nodes and the tasks on each, with no tp group split if they can hold one."""
+    size = parallel.world_size
+    room = launcher.tasks_per_node or launcher.gpus_per_node or size
+    even = [tasks for tasks in range(1, min(room, size) + 1) if size % tasks == 0]
+    tasks = max(even, key=lambda tasks: (tasks % parallel.tp == 0, tasks))
+    return size // tasks, tasks
 
 
 class Submitted(NamedTuple):
@@ -181,7 +141,7 @@ class BatchJob:
             (script := Path(scratch, "job.sh")).write_text(self.script(), encoding="utf-8")
             # SBATCH_ variables override a script's options, but not those of the command line.
             answer = subprocess.run(
-                ["sbatch", "--parsable", *long_options(self._options()), script],
+                ["sbatch", "--parsable", *_long_options(self._options()), script],
                 env=_sbatch_environment(self._options()),
                 capture_output=True,
                 errors="replace",
@@ -230,6 +190,46 @@ def warn_of_ignored_variables() -> None:
     for option, instead in OWN_OPTIONS.items():
         if (name := _variable(option)) in os.environ:
             log.warning("%s is ignored; change %s instead", name, instead)
+
+
+def _long_options(options: Options) -> list[str]:
+    """`options` as command-line arguments."""
+    given = {k: v for k, v in options.items() if v is not None and v is not False}
+    return [f"--{k}" if v is True else f"--{k}={v}" for k, v in given.items()]
+
+
+def _configured(launcher: LauncherConfig) -> Options:
+    return {
+        "partition": launcher.partition,
+        "account": launcher.account,
+        "qos": launcher.qos,
+        "constraint": launcher.constraint,
+        "cpus-per-task": launcher.cpus_per_task,
+        "mem": f"{round(launcher.mem_gb * 1024)}M" if launcher.mem_gb else None,
+        "time": launcher.time_min,
+        **_dashed(launcher.sbatch),
+    }
+
+
+def _resources(
+    launcher: LauncherConfig, sbatch: Options, srun: Options, warning_s: int
+) -> Resources:
+    return Resources(
+        sbatch={"requeue": not sbatch.get("no-requeue"), **sbatch},
+        rank_command=[*_long_options(srun), *(launcher.python_command or [sys.executable])],
+        setup=launcher.setup,
+        warning_s=warning_s,
+        max_parallel=launcher.max_parallel,
+        max_array=launcher.max_array,
+    )
+
+
+def _dashed(options: Options) -> Options:
+    return {option.replace("_", "-"): value for option, value in options.items()}
+
+
+def _without_gpus(options: Options) -> Options:
+    return {option: value for option, value in options.items() if not GPU_OPTIONS.search(option)}
 
 
 def _sbatch_environment(options: Options) -> dict[str, str]:

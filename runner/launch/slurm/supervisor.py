@@ -1,6 +1,14 @@
-"""A Slurm job's batch process. It starts the ranks, records how they ended, and requeues.
+"""A Slurm job's batch process: `python -m runner.launch.slurm.supervisor TASK RUN_DIR srun ...`.
 
-Run as `python -m runner.launch.slurm.supervisor TASK RUN_DIR srun ...`.
+Each start of a job records `running`, and runs srun, whose ranks report to an `Attempt`. From those
+reports and srun's messages it then records one of:
+
+    finished    rank 0 reported a result (at `train.stop_at`, the state is `stopped`)
+    queued      the ranks saved at the time limit's warning, or a GPU or a node failed, or training
+                hung. The job requeues itself, and its next start resumes from the last checkpoint
+    stopped     Slurm ended it, as for a preemption, and may requeue it
+    cancelled   by scancel
+    failed      any other error, or `launcher.max_idle_requeues` starts in a row that saved nothing
 """
 
 import contextlib
@@ -78,22 +86,21 @@ def main(task: str, folder: Path, srun: Sequence[str]) -> int:
     return 1
 
 
-def _saved_progress(records: JobRecords, spec: JobSpec) -> int:
-    """The last checkpoint's step or, for tokenizing, the size of the unfinished output."""
-    if not records.is_tokenizing:
-        return max(saved_steps(checkpoints_of(records.folder)), default=0)
-    from runner.data.preprocessing.cache import TokenCache
-
-    config, size = spec.request.config, 0
-    out = config.prepare.out if records.task != TOKENIZE else None
-    with contextlib.chdir(spec.cwd):
-        prefix = (
-            Path(out).expanduser().absolute() if out else TokenCache.of(config.data).prefix("any")
-        )
-    for path in prefix.parent.glob(".*/*"):  # unfinished outputs are in hidden folders
-        with contextlib.suppress(OSError):  # another job may finish its own output meanwhile
-            size += path.stat().st_size
-    return size
+def _run_ranks(records: JobRecords, launcher: LauncherConfig, command: Sequence[str]) -> _Ending:
+    ending = _Ending()
+    # Rank 0 runs on this node. In a container it couldn't ask Slurm for the node's address.
+    address = {"MASTER_ADDR": slurm_node_address(os.environ["SLURMD_NODENAME"])}
+    with tempfile.TemporaryDirectory(prefix=".", dir=records.folder / JOBS) as folder:
+        attempt, env = Attempt(Path(folder)), address | os.environ | {ATTEMPT_VARIABLE: folder}
+        with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, errors="replace") as srun:
+            if records.is_training:
+                watched = (srun, records, attempt, launcher)
+                threading.Thread(target=_end_if_stalled, args=watched, daemon=True).start()
+            for line in srun.stderr or ():
+                print(line, end="", file=sys.stderr, flush=True)
+                ending.read_line(line)
+        ending.reports = attempt.reports()
+    return ending
 
 
 @dataclass
@@ -168,23 +175,6 @@ def _killed_by(number: int, how: str) -> bool:
     return how.startswith(str(signal.strsignal(number))) or how.endswith(f"code {128 + number}")
 
 
-def _run_ranks(records: JobRecords, launcher: LauncherConfig, command: Sequence[str]) -> _Ending:
-    ending = _Ending()
-    # Rank 0 runs on this node. In a container it couldn't ask Slurm for the node's address.
-    address = {"MASTER_ADDR": slurm_node_address(os.environ["SLURMD_NODENAME"])}
-    with tempfile.TemporaryDirectory(prefix=".", dir=records.folder / JOBS) as folder:
-        attempt, env = Attempt(Path(folder)), address | os.environ | {ATTEMPT_VARIABLE: folder}
-        with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, errors="replace") as srun:
-            if records.is_training:
-                watched = (srun, records, attempt, launcher)
-                threading.Thread(target=_end_if_stalled, args=watched, daemon=True).start()
-            for line in srun.stderr or ():
-                print(line, end="", file=sys.stderr, flush=True)
-                ending.read_line(line)
-        ending.reports = attempt.reports()
-    return ending
-
-
 def _end_if_stalled(
     srun: "subprocess.Popen[str]", records: JobRecords, attempt: Attempt, launcher: LauncherConfig
 ) -> None:
@@ -203,6 +193,24 @@ def _end_if_stalled(
     srun.send_signal(signal.SIGUSR1)  # which srun passes on
     time.sleep(STACKS_S)
     srun.terminate()  # on which it kills the ranks
+
+
+def _saved_progress(records: JobRecords, spec: JobSpec) -> int:
+    """The last checkpoint's step or, for tokenizing, the size of the unfinished output."""
+    if not records.is_tokenizing:
+        return max(saved_steps(checkpoints_of(records.folder)), default=0)
+    from runner.data.preprocessing.cache import TokenCache
+
+    config, size = spec.request.config, 0
+    out = config.prepare.out if records.task != TOKENIZE else None
+    with contextlib.chdir(spec.cwd):
+        prefix = (
+            Path(out).expanduser().absolute() if out else TokenCache.of(config.data).prefix("any")
+        )
+    for path in prefix.parent.glob(".*/*"):  # unfinished outputs are in hidden folders
+        with contextlib.suppress(OSError):  # another job may finish its own output meanwhile
+            size += path.stat().st_size
+    return size
 
 
 def _is_superseded(spec: JobSpec) -> bool:
