@@ -12,6 +12,7 @@ from runner.config.keys import replace
 from runner.config.model import ModelConfig
 from runner.config.schema import Config
 from runner.config.section import CODE
+from runner.errors import first_invalid
 from runner.models.huggingface.architecture import (
     Architecture,
     Fields,
@@ -127,9 +128,9 @@ def _read(architecture: Architecture, fields: Fields) -> ModelConfig:
     try:
         return _model_with(architecture.read(fields))
     except ValidationError as error:
-        detail = error.errors()[0]
-        field = architecture.field_of(".".join(map(str, detail["loc"][1:])))
-        raise MismatchError(f"{field} is {json.dumps(detail['input'])}: {detail['msg']}") from error
+        key, value, reason = first_invalid(error)
+        field = architecture.field_of(key.partition(".")[2])
+        raise MismatchError(f"{field} is {json.dumps(value)}: {reason}") from error
 
 
 def _model_with(keys: Keys) -> ModelConfig:

@@ -42,6 +42,7 @@ from runner.files import output_problems
 from runner.launch.code_snapshot import CodeSnapshot
 from runner.launch.rank_info import rank_info_from_environment
 from runner.launch.signals import recording_signals
+from runner.tasks import task_named
 from runner.tracking.logs import print_line
 from runner.tracking.runs.points import RunPoint, label
 from runner.tracking.runs.records import JobRecords, JobResult, JobSpec
@@ -156,7 +157,7 @@ def _shared_outputs(points: Sequence[RunPoint]) -> Iterator[str]:
     outputs = Counter(
         (key, Path(path).expanduser().resolve())
         for config in (point.request.config for point in points)
-        if (key := config.purpose.output_key) and (path := attrgetter(key)(config))
+        if (key := task_named(config.task).output_key) and (path := attrgetter(key)(config))
     )
     for (key, path), count in outputs.items():
         if count > 1 and not path.is_char_device() and not path.is_fifo():

@@ -131,6 +131,32 @@ def refusal(illegal: dict[str, list[str]], legal: int) -> InputError:
     return InputError("\n".join(lines))
 
 
+class _PointFolders:
+    """Chooses folders for the points of one command, which may have several `run_dir`s."""
+
+    def __init__(self) -> None:
+        self.existing: dict[tuple[Path, str], Folders] = {}
+        self.named: dict[Path, dict[str, Any]] = {}  # by `hydra.sweep.subdir`
+
+    def choose(
+        self, root: Path, task: str, asked: dict[str, Any], swept: dict[str, Any]
+    ) -> tuple[Path, dict[str, Any]]:
+        """The point's folder, and the keys that earlier sweeps over that folder swept."""
+        if (root, task) not in self.existing:
+            self.existing[root, task] = Folders(root, task)
+        existing = self.existing[root, task]
+        folder = existing.find(asked, swept)
+        if folder not in existing.known and (subdir := named_subdir()):
+            folder = root / subdir
+            other = spec.swept if (spec := existing.known.get(folder)) else swept
+            if (other := self.named.setdefault(folder, other)) != swept:
+                raise InputError(
+                    f"hydra.sweep.subdir gives it {folder}, which is the folder of {label(other)}; "
+                    "name every swept key in hydra.sweep.subdir, or leave it out"
+                )
+        return folder, spec.swept if (spec := existing.known.get(folder)) else {}
+
+
 def _point(
     composed: DictConfig, overrides: Sequence[str], typed: dict[str, str], folders: _PointFolders
 ) -> RunPoint:
@@ -159,29 +185,3 @@ def _as_written(asked: dict[str, Any], key: str, text: str) -> Any:
     if isinstance(entries, dict) and "${" in str(entries.get(name)):
         return entries[name]
     return asked.get(key, text)
-
-
-class _PointFolders:
-    """Chooses folders for the points of one command, which may have several `run_dir`s."""
-
-    def __init__(self) -> None:
-        self.existing: dict[tuple[Path, str], Folders] = {}
-        self.named: dict[Path, dict[str, Any]] = {}  # by `hydra.sweep.subdir`
-
-    def choose(
-        self, root: Path, task: str, asked: dict[str, Any], swept: dict[str, Any]
-    ) -> tuple[Path, dict[str, Any]]:
-        """The point's folder, and the keys that earlier sweeps over that folder swept."""
-        if (root, task) not in self.existing:
-            self.existing[root, task] = Folders(root, task)
-        existing = self.existing[root, task]
-        folder = existing.find(asked, swept)
-        if folder not in existing.known and (subdir := named_subdir()):
-            folder = root / subdir
-            other = spec.swept if (spec := existing.known.get(folder)) else swept
-            if (other := self.named.setdefault(folder, other)) != swept:
-                raise InputError(
-                    f"hydra.sweep.subdir gives it {folder}, which is the folder of {label(other)}; "
-                    "name every swept key in hydra.sweep.subdir, or leave it out"
-                )
-        return folder, spec.swept if (spec := existing.known.get(folder)) else {}

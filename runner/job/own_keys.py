@@ -8,12 +8,10 @@ from typing import Any
 from torch import nn
 
 from runner.config import keys
-from runner.config.declarations import keys_with
 from runner.config.model import ModelConfig
-from runner.config.references import references_in, source_text
+from runner.config.references import source_text
 from runner.config.request import suggest
 from runner.config.schema import Config
-from runner.config.section import CODE
 from runner.config.unused import WatchedOptions
 from runner.models.describe import Layers, describe, named_tensors
 from runner.transforms import all_transforms
@@ -54,7 +52,7 @@ def idle_keys(config: Config) -> Iterator[str]:
 
 def _unread_options(values: Mapping[str, Any], unread: set[str]) -> Iterator[str]:
     """A `forward`, a loss or a callback reads an option later, but names it in its source."""
-    references = (found for key in keys_with(CODE, Config) for found in references_in(values[key]))
+    references = (found for named in keys.naming_code(values).values() for found in named)
     code = "\n".join(map(source_text, references)) if unread else ""
     for name in sorted(unread):
         if not re.search(rf"\b{re.escape(name)}\b", code):

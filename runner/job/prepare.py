@@ -71,7 +71,7 @@ def job_problems(config: Config) -> Iterator[str]:
 def prepare_job(request: Request) -> Job:
     """Do the checks that need the data, a download or torch."""
     config, purpose = request.config, request.config.purpose
-    prepare_to_run(config)
+    prepare_to_run(config, preload=["runner.train.loop", "runner.assembly"])
     from runner.data.preprocessing.corpus import tokenizer_of_job
     from runner.job.automatic import with_automatic_choices
     from runner.job.framing import check_datasets, with_known_length

@@ -27,8 +27,8 @@ MAX_DATA_BYTES = 2**20  # a larger file in a package is data, and not a part of 
 class CodeSnapshot:
     """The code that `configs` name, and what that imports from the working folder.
 
-    With `rank_module` it has Lockstep too, and `python SNAPSHOT` calls that module's `main`. Running
-    a folder puts it first on the path, whatever working folder and PYTHONPATH a container sets.
+    With `rank_module` it has Lockstep too, and `python SNAPSHOT` calls that module's `main`.
+    That puts it first on the path, whatever working folder and PYTHONPATH a container sets.
     """
 
     def __init__(self, parent: Path, configs: Iterable[Config], rank_module: str = "") -> None:

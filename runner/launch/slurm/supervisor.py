@@ -86,23 +86,6 @@ def main(task: str, folder: Path, srun: Sequence[str]) -> int:
     return 1
 
 
-def _run_ranks(records: JobRecords, launcher: LauncherConfig, command: Sequence[str]) -> _Ending:
-    ending = _Ending()
-    # Rank 0 runs on this node. In a container it couldn't ask Slurm for the node's address.
-    address = {"MASTER_ADDR": slurm_node_address(os.environ["SLURMD_NODENAME"])}
-    with tempfile.TemporaryDirectory(prefix=".", dir=records.folder / JOBS) as folder:
-        attempt, env = Attempt(Path(folder)), address | os.environ | {ATTEMPT_VARIABLE: folder}
-        with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, errors="replace") as srun:
-            if records.is_training:
-                watched = (srun, records, attempt, launcher)
-                threading.Thread(target=_end_if_stalled, args=watched, daemon=True).start()
-            for line in srun.stderr or ():
-                print(line, end="", file=sys.stderr, flush=True)
-                ending.read_line(line)
-        ending.reports = attempt.reports()
-    return ending
-
-
 @dataclass
 class _Ending:
     """What is known once srun has ended."""
@@ -173,6 +156,23 @@ class _Ending:
 def _killed_by(number: int, how: str) -> bool:
     """Whether srun's description `how` names the signal, or the status that a wrapper gives it."""
     return how.startswith(str(signal.strsignal(number))) or how.endswith(f"code {128 + number}")
+
+
+def _run_ranks(records: JobRecords, launcher: LauncherConfig, command: Sequence[str]) -> _Ending:
+    ending = _Ending()
+    # Rank 0 runs on this node. In a container it couldn't ask Slurm for the node's address.
+    address = {"MASTER_ADDR": slurm_node_address(os.environ["SLURMD_NODENAME"])}
+    with tempfile.TemporaryDirectory(prefix=".", dir=records.folder / JOBS) as folder:
+        attempt, env = Attempt(Path(folder)), address | os.environ | {ATTEMPT_VARIABLE: folder}
+        with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, errors="replace") as srun:
+            if records.is_training:
+                watched = (srun, records, attempt, launcher)
+                threading.Thread(target=_end_if_stalled, args=watched, daemon=True).start()
+            for line in srun.stderr or ():
+                print(line, end="", file=sys.stderr, flush=True)
+                ending.read_line(line)
+        ending.reports = attempt.reports()
+    return ending
 
 
 def _end_if_stalled(

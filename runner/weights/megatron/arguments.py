@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from runner.config import keys
 from runner.config.model import ModelConfig
 from runner.config.schema import Config
-from runner.errors import InputError
+from runner.errors import InputError, first_invalid
 from runner.weights.megatron.formats import MegatronCheckpoint
 
 Args = Mapping[str, Any]
@@ -62,9 +62,8 @@ def model_in(checkpoint: MegatronCheckpoint) -> ModelConfig:
     try:
         return keys.replace(Config(), {f"model.{key}": value for key, value in found.items()}).model
     except ValidationError as error:
-        detail = error.errors()[0]
-        key = ".".join(map(str, detail["loc"][:2]))
-        raise InputError(f"its args give {key}={detail['input']!r}: {detail['msg']}") from error
+        key, value, reason = first_invalid(error, depth=2)
+        raise InputError(f"its args give {key}={value!r}: {reason}") from error
 
 
 def framing_in(args: Args) -> dict[str, Any]:
