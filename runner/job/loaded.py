@@ -84,7 +84,7 @@ class WholeModel(nn.Module):
     def forward(self, inputs: Any, **fields: Any) -> Tensor:
         """The last layer's output: for token ids [batch, sequence], their logits in fp32.
 
-        `fields` are a sample's further arrays, by name.
+        `fields` are a sample's further arrays.
         """
         x = torch.as_tensor(inputs, device=self._device)
         tensors = {name: torch.as_tensor(v, device=self._device) for name, v in fields.items()}

@@ -258,7 +258,7 @@ class PeftFolder:
     @functools.cached_property
     def repository(self) -> Repository:
         try:
-            return open_repository(self.path)
+            return open_repository(self.path, ADAPTER_CONFIG)
         except InputError as error:
             raise self.error(str(error)) from error
 
@@ -293,7 +293,8 @@ def is_peft_folder(path: str) -> bool:
 def is_peft_repository(source: str) -> bool:
     """`is_peft_folder`, for what may be a hub id too."""
     try:
-        return open_repository(source).find_if_reachable(ADAPTER_CONFIG) is not None
+        repository = open_repository(source, ADAPTER_CONFIG)
+        return repository.find_if_reachable(ADAPTER_CONFIG) is not None
     except InputError:
         return False  # opening it as a model reports that
 

@@ -1,25 +1,26 @@
 """From a conversation to training records, in which each turn follows its generation prompt.
 
-Turns share a record while each prompt continues the text before it. Where a template rewrites the
-past, as by removing earlier reasoning, a new record begins, which learns only the later turns.
+A record is ids [tokens], and whether each is learned [tokens]. `ChatEncoder.encode` has four steps.
 
-One assistant's turn as the model would generate it: its generation prompt, and what follows.
+1. Leave out the parts in `data.chat_drop`, and adapt the messages to the template.
+2. Find each assistant's `Turn` as the model would generate it. That is done by rendering, and never
+   by searching for its text, which a template may trim and a user may quote. Usually the rendering
+   is the generation prompt and then the turn. Where it isn't, the prompt is right, as it is what
+   the model will be given:
 
-Usually the conversation up to the turn renders as that prompt and then the turn. Where it doesn't,
-the prompt is right, as it is what the model will be given:
+       prompt     <user>Be brief. Hi<assistant><think>
+       rendering  <user>Hi<assistant>Hello<end>       (without the system text and the reasoning)
+       turn       <user>Be brief. Hi<assistant><think>A greeting.</think>Hello<end>
+       learned                                        ^^^^^^^^^^^^^^^^^^^^^^^^^^^^^
 
-    prompt     <user>Be brief. Hi<assistant><think>
-    rendering  <user>Hi<assistant>Hello<end>          (without the system text and the reasoning)
-    turn       <user>Be brief. Hi<assistant><think>A greeting.</think>Hello<end>
+3. Join turns into a record while each prompt continues the text before it. Where a template
+   rewrites the past, as by removing earlier reasoning, a new record begins, which learns only the
+   later turns.
+4. Tokenize each record once, and turn its learned spans of characters into the mask.
 
-A turn is found by rendering, and never by searching for its text, which a template may trim and a
-user may quote.
-
-The turns of a long conversation, in linear time.
-
-Rendering each turn after all that precedes it takes quadratic time. So a few turns at a time are
-rendered in a short conversation, a window, to find what each adds to the text before it. One
-rendering of the true conversation then checks the sum.
+Rendering each turn after all that precedes it takes quadratic time. So in a long conversation, a
+few turns at a time are rendered in a short one, a `Window`, to find what each adds to the text
+before it. One rendering of the true conversation then checks the sum.
 """
 
 import itertools
@@ -52,6 +53,8 @@ from runner.tokenizers.chat_template import (
 from runner.tokenizers.messages import Conversation, Message, is_learned
 from runner.tokenizers.tokenizer import Ids, Tokenizer
 
+RENDERING_VERSION = 2  # part of the cache's key; raise it when a conversation's tokens change
+WINDOW = 8  # turns
 GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 THINK_TAG = re.compile(f"{THINK}|{END_THINK}")
 EMPTY_REASONING = re.compile(rf"\A\s*({THINK})?\s*{END_THINK}")
@@ -63,6 +66,8 @@ Span = tuple[int, int]  # a start and a stop in the rendered text
 
 
 class Turn(NamedTuple):
+    """An assistant's turn, or several that continue each other."""
+
     text: str  # the generation prompt, and the turn through its end token
     start: int  # where the prompt stops
     learned: list[Span]
@@ -73,7 +78,192 @@ class Turn(NamedTuple):
         return len(earlier.text) <= self.start and self.text.startswith(earlier.text)
 
 
-def generated_turn(template: ChatTemplate, conversation: Conversation, index: int) -> Turn:
+class Window(NamedTuple):
+    """A short conversation around a few turns of a long one."""
+
+    conversation: Conversation
+    places: list[int]  # of the turns' messages in it
+
+
+class Addition(NamedTuple):
+    """What a turn adds to the text of the turn before it."""
+
+    text: str
+    learned: list[Span]  # within `text`
+
+
+class ChatOptions(NamedTuple):
+    """`data.chat_date` and `data.chat_drop`."""
+
+    date: str | None = None
+    drop: tuple[str, ...] = ()
+
+    def cache_key(self, tokenizer: Tokenizer) -> list[object]:
+        """What decides a conversation's tokens, besides the tokenizer."""
+        if not tokenizer.settings.get("chat_template"):
+            return []
+        return [RENDERING_VERSION, sorted(self.drop), self.date if prints_date(tokenizer) else None]
+
+
+class ChatEncoder:
+    def __init__(self, tokenizer: Tokenizer, options: ChatOptions) -> None:
+        self.template, self.drop = ChatTemplate(tokenizer, options.date), options.drop
+
+    def encode(self, conversation: Conversation) -> list[tuple[Ids, NDArray[np.bool_]]]:
+        """For each record: its ids, and whether each is part of a learned turn or ends one."""
+        conversation = self.template.adapted(self._without_dropped_parts(conversation))
+        conversation = self._with_greeting_as_context(conversation)
+        indices = [i for i, message in enumerate(conversation.messages) if is_learned(message)]
+        joined = _joined(_generated_turns(self.template, conversation, indices))
+        if not (records := [record for record in joined if record.learned]):
+            raise InputError("there is no assistant's turn to learn")
+        self._check_context(conversation, indices, records)
+        texts = [record.text + record.trailer for record in records]
+        if indices[-1] + 1 < len(conversation.messages):  # they are read, but teach nothing
+            whole = self.template.render(conversation)
+            texts[-1] = whole if whole.startswith(records[-1].text) else texts[-1]
+        return list(map(self._encoded, texts, records))
+
+    def _encoded(self, text: str, record: Turn) -> tuple[Ids, NDArray[np.bool_]]:
+        """A token that spans a turn's edge is learned."""
+        ids, offsets = self.template.encode(text)
+        starts, stops = np.array([*record.learned, (len(text), len(text) + 1)]).T
+        next_span = np.searchsorted(stops, offsets[:, 0], side="right")
+        return ids, starts[next_span] < offsets[:, 1]
+
+    def _with_greeting_as_context(self, conversation: Conversation) -> Conversation:
+        """Some templates write no turn until a user has spoken, so none is ever generated there."""
+        messages = conversation.messages.copy()
+        asked = next((i for i, message in enumerate(messages) if message["role"] == "user"), 0)
+        if not any(map(is_learned, messages[asked:])):
+            return conversation
+        for index in (index for index in range(asked) if is_learned(messages[index])):
+            try:
+                self.template.render(conversation.before(index + 1))
+            except InputError:
+                messages[index] = messages[index] | {"weight": 0}
+        return conversation._replace(messages=messages)
+
+    def _check_context(
+        self, conversation: Conversation, indices: list[int], records: list[Turn]
+    ) -> None:
+        """Each message that isn't learned must be in the prompt of a later turn."""
+        template, messages, text = self.template, conversation.messages, records[-1].text
+        template.check_tools(conversation, text, "; data.chat_drop=[tools] trains without them")
+        for name, value in (conversation.variables or {}).items():
+            if value not in ("", [], {}) and not template.reads(name):
+                raise InputError(
+                    f"the chat template has no variable {name}; "
+                    "data.chat_drop=[chat_template_kwargs] trains without the records' variables"
+                )
+        given = [index for index in range(indices[-1]) if not is_learned(messages[index])]
+        for index in given:
+            template.check_calls(messages[index], index, text)
+        for index in template.dropped(conversation.before(indices[-1]), given) if given else ():
+            next_turn = next(later for later in indices if later > index)
+            if template.dropped(conversation.before(next_turn), [index]):
+                raise InputError(drops_message(conversation, index) + _advice(messages[index]))
+
+    def _without_dropped_parts(self, conversation: Conversation) -> Conversation:
+        messages, tools, variables = conversation
+        if "system" in self.drop:
+            messages = [message for message in messages if message["role"] != "system"]
+        if "reasoning" in self.drop:
+            messages = [without_reasoning(m) if m["role"] == "assistant" else m for m in messages]
+        if "call_text" in self.drop:
+            messages = [_without_text(m) if "tool_calls" in m else m for m in messages]
+        return Conversation(
+            messages,
+            None if "tools" in self.drop else tools,
+            None if "chat_template_kwargs" in self.drop else variables,
+        )
+
+
+def _joined(turns: Iterator[Turn]) -> Iterator[Turn]:
+    """Each longest run of turns that continue each other, as its last turn with all their spans."""
+    if (record := next(turns, None)) is None:
+        return
+    for turn in turns:
+        if turn.continues(record):
+            record = turn._replace(learned=record.learned + turn.learned)
+        else:
+            yield record
+            record = turn
+    yield record
+
+
+def _without_text(message: Message) -> Message:
+    return message | {"content": Content.of(message).block}
+
+
+def _advice(message: Message) -> str:
+    """How to train without the text of a message that the template drops."""
+    if message["role"] == "system":
+        return "; data.chat_drop=[system] trains without it"
+    return f"; {DROP_CALL_TEXT}" if "tool_calls" in message else ""
+
+
+def _generated_turns(
+    template: ChatTemplate, conversation: Conversation, indices: list[int]
+) -> Iterator[Turn]:
+    """The turns of these messages. A long run of them comes joined already."""
+    while indices:
+        first = _generated_turn(template, conversation, indices[0])
+        yield first
+        windows = _windows(conversation, indices) if len(indices) > WINDOW else iter(())
+        additions = list(_additions(template, windows))
+        following, indices = indices[1 : 1 + len(additions)], indices[1 + len(additions) :]
+        if not following:
+            continue
+        last = _generated_turn(template, conversation, following[-1])
+        if first.text + "".join(each.text for each in additions) == last.text:
+            yield last._replace(learned=_learned(additions, start=len(first.text)))
+        else:  # as with a template that numbers its turns
+            yield from (_generated_turn(template, conversation, index) for index in following)
+
+
+def _windows(conversation: Conversation, indices: list[int]) -> Iterator[Window]:
+    """Each has the system's text and the user's latest message. Neighbours share one turn."""
+    messages = conversation.messages
+    system = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
+    asked = (i if message["role"] == "user" else 0 for i, message in enumerate(messages))
+    latest_question = list(itertools.accumulate(asked, max))
+    for at in range(0, len(indices) - 1, WINDOW):
+        group = indices[at : at + WINDOW + 1]
+        first, last = group[0], group[-1]
+        context = [*system, messages[latest_question[first]]]
+        window = conversation._replace(messages=context + messages[first : last + 1])
+        yield Window(window, [len(context) + index - first for index in group])
+
+
+def _additions(template: ChatTemplate, windows: Iterator[Window]) -> Iterator[Addition]:
+    """Of each turn after the first, until one rewrites the past."""
+    for conversation, places in windows:
+        turns = (_generated_turn(template, conversation, place) for place in places)
+        try:
+            for earlier, turn in itertools.pairwise(turns):
+                if not turn.continues(earlier):
+                    return
+                known = len(earlier.text)
+                yield Addition(turn.text[known:], _shifted(turn.learned, -known))
+        except InputError:  # the whole conversation decides, and has the right numbers
+            return
+
+
+def _learned(additions: list[Addition], start: int) -> list[Span]:
+    """Their spans, in a text that has them one after another from `start`."""
+    spans = []
+    for addition in additions:
+        spans += _shifted(addition.learned, start)
+        start += len(addition.text)
+    return spans
+
+
+def _shifted(spans: list[Span], by: int) -> list[Span]:
+    return [(start + by, stop + by) for start, stop in spans]
+
+
+def _generated_turn(template: ChatTemplate, conversation: Conversation, index: int) -> Turn:
     """The turn of message `index` of an adapted conversation."""
     message = conversation.messages[index]
     rendering = template.render(conversation.before(index, message))
@@ -218,192 +408,3 @@ def _tagged(
         if after in ("", template.last_token(after)):
             spans[-1] = start, max(stop, turn[1])
     return spans
-
-
-WINDOW = 8  # turns
-
-
-class Window(NamedTuple):
-    conversation: Conversation
-    places: list[int]  # of the turns' messages in it
-
-
-class Addition(NamedTuple):
-    """What a turn adds to the text of the turn before it."""
-
-    text: str
-    learned: list[Span]  # within `text`
-
-
-def generated_turns(
-    template: ChatTemplate, conversation: Conversation, indices: list[int]
-) -> Iterator[Turn]:
-    """The turns of these messages. A long run of them comes joined already."""
-    while indices:
-        first = generated_turn(template, conversation, indices[0])
-        yield first
-        windows = _windows(conversation, indices) if len(indices) > WINDOW else iter(())
-        additions = list(_additions(template, windows))
-        following, indices = indices[1 : 1 + len(additions)], indices[1 + len(additions) :]
-        if not following:
-            continue
-        last = generated_turn(template, conversation, following[-1])
-        if first.text + "".join(each.text for each in additions) == last.text:
-            yield last._replace(learned=_learned(additions, start=len(first.text)))
-        else:  # as with a template that numbers its turns
-            yield from (generated_turn(template, conversation, index) for index in following)
-
-
-def _windows(conversation: Conversation, indices: list[int]) -> Iterator[Window]:
-    """Each has the system's text, the user's latest message, and turns from the last one's last."""
-    messages = conversation.messages
-    system = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
-    asked = (i if message["role"] == "user" else 0 for i, message in enumerate(messages))
-    latest_question = list(itertools.accumulate(asked, max))
-    for at in range(0, len(indices) - 1, WINDOW):
-        group = indices[at : at + WINDOW + 1]
-        first, last = group[0], group[-1]
-        context = [*system, messages[latest_question[first]]]
-        window = conversation._replace(messages=context + messages[first : last + 1])
-        yield Window(window, [len(context) + index - first for index in group])
-
-
-def _additions(template: ChatTemplate, windows: Iterator[Window]) -> Iterator[Addition]:
-    """Of each turn after the first, until one rewrites the past."""
-    for conversation, places in windows:
-        turns = (generated_turn(template, conversation, place) for place in places)
-        try:
-            for earlier, turn in itertools.pairwise(turns):
-                if not turn.continues(earlier):
-                    return
-                known = len(earlier.text)
-                yield Addition(turn.text[known:], _shifted(turn.learned, -known))
-        except InputError:  # the whole conversation decides, and has the right numbers
-            return
-
-
-def _learned(additions: list[Addition], start: int) -> list[Span]:
-    """Their spans, in a text that has them one after another from `start`."""
-    spans = []
-    for addition in additions:
-        spans += _shifted(addition.learned, start)
-        start += len(addition.text)
-    return spans
-
-
-def _shifted(spans: list[Span], by: int) -> list[Span]:
-    return [(start + by, stop + by) for start, stop in spans]
-
-
-RENDERING_VERSION = 2  # part of the cache's key; raise it when a conversation's tokens change
-
-
-class ChatOptions(NamedTuple):
-    """`data.chat_date` and `data.chat_drop`."""
-
-    date: str | None = None
-    drop: tuple[str, ...] = ()
-
-    def cache_key(self, tokenizer: Tokenizer) -> list[object]:
-        """What decides a conversation's tokens, besides the tokenizer."""
-        if not tokenizer.settings.get("chat_template"):
-            return []
-        return [RENDERING_VERSION, sorted(self.drop), self.date if prints_date(tokenizer) else None]
-
-
-class ChatEncoder:
-    def __init__(self, tokenizer: Tokenizer, options: ChatOptions) -> None:
-        self.template, self.drop = ChatTemplate(tokenizer, options.date), options.drop
-
-    def encode(self, conversation: Conversation) -> list[tuple[Ids, NDArray[np.bool_]]]:
-        """For each record: its ids, and whether each is part of a learned turn or ends one."""
-        conversation = self.template.adapted(self._without_dropped_parts(conversation))
-        conversation = self._with_greeting_as_context(conversation)
-        indices = [i for i, message in enumerate(conversation.messages) if is_learned(message)]
-        joined = _joined(generated_turns(self.template, conversation, indices))
-        if not (records := [record for record in joined if record.learned]):
-            raise InputError("there is no assistant's turn to learn")
-        self._check_context(conversation, indices, records)
-        texts = [record.text + record.trailer for record in records]
-        if indices[-1] + 1 < len(conversation.messages):  # they are read, but teach nothing
-            whole = self.template.render(conversation)
-            texts[-1] = whole if whole.startswith(records[-1].text) else texts[-1]
-        return list(map(self._encoded, texts, records))
-
-    def _encoded(self, text: str, record: Turn) -> tuple[Ids, NDArray[np.bool_]]:
-        """A token that spans a turn's edge is learned."""
-        ids, offsets = self.template.encode(text)
-        starts, stops = np.array([*record.learned, (len(text), len(text) + 1)]).T
-        next_span = np.searchsorted(stops, offsets[:, 0], side="right")
-        return ids, starts[next_span] < offsets[:, 1]
-
-    def _with_greeting_as_context(self, conversation: Conversation) -> Conversation:
-        """Some templates write no turn until a user has spoken, so none is ever generated there."""
-        messages = conversation.messages.copy()
-        asked = next((i for i, message in enumerate(messages) if message["role"] == "user"), 0)
-        if not any(map(is_learned, messages[asked:])):
-            return conversation
-        for index in (index for index in range(asked) if is_learned(messages[index])):
-            try:
-                self.template.render(conversation.before(index + 1))
-            except InputError:
-                messages[index] = messages[index] | {"weight": 0}
-        return conversation._replace(messages=messages)
-
-    def _check_context(
-        self, conversation: Conversation, indices: list[int], records: list[Turn]
-    ) -> None:
-        """Each message that isn't learned must be in the prompt of a later turn."""
-        template, messages, text = self.template, conversation.messages, records[-1].text
-        template.check_tools(conversation, text, "; data.chat_drop=[tools] trains without them")
-        for name, value in (conversation.variables or {}).items():
-            if value not in ("", [], {}) and not template.reads(name):
-                raise InputError(
-                    f"the chat template has no variable {name}; "
-                    "data.chat_drop=[chat_template_kwargs] trains without the records' variables"
-                )
-        given = [index for index in range(indices[-1]) if not is_learned(messages[index])]
-        for index in given:
-            template.check_calls(messages[index], index, text)
-        for index in template.dropped(conversation.before(indices[-1]), given) if given else ():
-            next_turn = next(later for later in indices if later > index)
-            if template.dropped(conversation.before(next_turn), [index]):
-                raise InputError(drops_message(conversation, index) + _advice(messages[index]))
-
-    def _without_dropped_parts(self, conversation: Conversation) -> Conversation:
-        messages, tools, variables = conversation
-        if "system" in self.drop:
-            messages = [message for message in messages if message["role"] != "system"]
-        if "reasoning" in self.drop:
-            messages = [without_reasoning(m) if m["role"] == "assistant" else m for m in messages]
-        if "call_text" in self.drop:
-            messages = [_without_text(m) if "tool_calls" in m else m for m in messages]
-        return Conversation(
-            messages,
-            None if "tools" in self.drop else tools,
-            None if "chat_template_kwargs" in self.drop else variables,
-        )
-
-
-def _joined(turns: Iterator[Turn]) -> Iterator[Turn]:
-    """Each longest run of turns that continue each other, as its last turn with all their spans."""
-    if (record := next(turns, None)) is None:
-        return
-    for turn in turns:
-        if turn.continues(record):
-            record = turn._replace(learned=record.learned + turn.learned)
-        else:
-            yield record
-            record = turn
-    yield record
-
-
-def _without_text(message: Message) -> Message:
-    return message | {"content": Content.of(message).block}
-
-
-def _advice(message: Message) -> str:
-    """How to train without the text of a message that the template drops."""
-    if message["role"] == "system":
-        return "; data.chat_drop=[system] trains without it"
-    return f"; {DROP_CALL_TEXT}" if "tool_calls" in message else ""

@@ -1,12 +1,14 @@
 """A tokenizer's chat template: rendering a conversation, and the prompt for its next turn.
 
-Compiling a chat template as `transformers` does: the same sandbox, filters, globals and tags.
+    checked messages -> `adapted` -> `render` -> text -> `encode` -> ids and offsets
 
-Keeping the names of special tokens as text, where a message holds them.
+Templates are arbitrary Jinja, so what one does is found by rendering small conversations with
+`MARK` as a message's text. For example, an assistant's `MARK` may give
+`<|im_start|>assistant MARK<|im_end|>`, which shows that a turn ends with `<|im_end|>`.
 
 A rendered conversation is one string, in which a user's `<|im_end|>` would be the template's own.
-So `ESCAPE` goes inside each such name before rendering. A tokenizer finds its added tokens first
-and normalizes afterwards, so one that deletes `ESCAPE` in its normalizer spells the name out.
+So `adapted` puts `ESCAPE` inside each such name. A tokenizer finds its added tokens first and
+normalizes afterwards, so one that deletes `ESCAPE` in its normalizer spells the name out.
 """
 
 import functools
@@ -31,116 +33,14 @@ from runner.tokenizers.chat_dialect import QUESTION, Dialect, probe_call
 from runner.tokenizers.messages import Conversation, Message, shown, tool_names
 from runner.tokenizers.tokenizer import Ids, Tokenizer, load_tokenizer
 
-AROUND_GENERATION = "lockstep_around_generation"  # a variable: text for both ends of each block
-
-
-class GenerationTag(Extension):
-    """`{% generation %}...{% endgeneration %}` encloses the text that the assistant writes."""
-
-    tags = {"generation"}
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        line = next(parser.stream).lineno
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        call = self.call_method("_enclose", [nodes.ContextReference()])
-        return nodes.CallBlock(call, [], [], body).set_lineno(line)
-
-    def _enclose(self, context: jinja2.runtime.Context, caller: Callable[[], str]) -> str:
-        around = context.get(AROUND_GENERATION, "")
-        return f"{around}{caller()}{around}"
-
-
-def sandbox() -> jinja2.Environment:
-    """Templates come with downloaded models, so they can reach no file, module or attribute."""
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
-    return environment
-
-
-def _to_json(
-    value: object,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    """Jinja's own filter escapes HTML and sorts keys."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-ESCAPE = "\ufdd2\ufdd3"  # Unicode reserves these noncharacters for a program's internal use
-
-
-class Escaper:
-    def __init__(self, names: Iterable[str]) -> None:
-        self.names = {name for name in names if len(name.strip()) > 1}
-        self._name = re.compile(any_of(self.names))
-        self._first_character = re.compile(f"(?={self._name.pattern}).", re.DOTALL)
-
-    def escaped(self, value: Any) -> Any:
-        """`value`, with the names escaped in each string that it holds."""
-        if isinstance(value, str) and self._name.search(value):
-            return self._first_character.sub(rf"\g<0>{ESCAPE}", value)
-        if isinstance(value, dict):
-            return {self.escaped(key): self.escaped(each) for key, each in value.items()}
-        return list(map(self.escaped, value)) if isinstance(value, list) else value
-
-
-class LiteralEncoder:
-    """Encodes a text in which some of `names` may be escaped."""
-
-    def __init__(self, tokenizer: Tokenizer, names: set[str]) -> None:
-        self.tokenizer, self.names = tokenizer, names
-
-    def encode(self, text: str) -> tuple[Ids, NDArray[np.int64]]:
-        """The ids, and where in `text` each starts and stops."""
-        if ESCAPE not in text:
-            return self.tokenizer.encode_with_offsets(text)
-        ids, offsets = self._unescaping.encode_with_offsets(text)
-        # A Unigram vocabulary has the names among its ordinary pieces, too.
-        is_named = np.isin(ids, [self.tokenizer.token_id(name) or 0 for name in self.names])
-        for start, stop in offsets[is_named]:
-            name = text[start:stop].replace(ESCAPE, "").strip()
-            if ESCAPE in text[start:stop] and name in self.names:
-                raise InputError(
-                    f"a message holds {name}, which this tokenizer reads only as its special "
-                    "token and can't keep as text"
-                )
-        return ids, offsets
-
-    @functools.cached_property
-    def _unescaping(self) -> Tokenizer:
-        definition = json.loads(self.tokenizer.definition)
-        delete = {"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}
-        steps = [delete, *filter(None, [definition.get("normalizer")])]
-        definition["normalizer"] = {"type": "Sequence", "normalizers": steps}
-        for token in definition["added_tokens"]:
-            if token["content"] in self.names:
-                token["normalized"] = False  # or it would be looked for after the deletion
-        return Tokenizer(json.dumps(definition), self.tokenizer.settings)
-
-
-def any_of(names: Iterable[str]) -> str:
-    """A pattern for the longest of `names` that matches."""
-    return "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"
-
-
-MARK = "\ufdd0\ufdd1"  # Unicode reserves these noncharacters for a program's internal use
+# Unicode reserves these noncharacters for a program's internal use.
+MARK, ESCAPE = "\ufdd0\ufdd1", "\ufdd2\ufdd3"
 MARKED_TURN = {"role": "assistant", "content": MARK}
 LONGEST_TOKEN = 256  # characters
 SURROGATE = re.compile("[\ud800-\udfff]")
 FULL_STOP = re.compile(r"(?<!\.)\.\s*\Z")
 VARIABLES = "chat_template_kwargs"  # the tokenizer's setting that holds `data.chat_template_kwargs`
+AROUND_GENERATION = "lockstep_around_generation"  # a variable: text for both ends of each block
 RESERVED = {"messages", "tools", "add_generation_prompt", "strftime_now", AROUND_GENERATION}
 
 
@@ -180,7 +80,7 @@ class ChatTemplate:
                 "data.chat_template to a Jinja file, or to a model that has one"
             )
         self.tokenizer, self.sources = tokenizer, _by_name(given)
-        self._compile = functools.cache(sandbox().from_string)
+        self._compile = functools.cache(_sandbox().from_string)
         self._dialect = functools.cache(self._find_dialect)
         self._ending = functools.cache(self._find_ending)
         self.special_tokens = {
@@ -410,10 +310,10 @@ class ChatTemplate:
 
     @functools.cached_property
     def _added_token(self) -> re.Pattern[str]:
-        return re.compile(any_of(filter(str.strip, self.tokenizer.control_tokens)))
+        return re.compile(_any_of(filter(str.strip, self.tokenizer.control_tokens)))
 
     @functools.cached_property
-    def _escapers(self) -> tuple[Escaper, Escaper]:
+    def _escapers(self) -> tuple["_Escaper", "_Escaper"]:
         """For the text that the model is given, and for its own.
 
         Neither can open or close a turn. The model's own may hold other special tokens.
@@ -425,11 +325,11 @@ class ChatTemplate:
         tokenizer = self.tokenizer
         ids = {name: tokenizer.token_id(name) or 0 for name in tokenizer.control_tokens}
         special = {name for name, token in ids.items() if not tokenizer.decode([token])}
-        return Escaper(delimiters | special), Escaper(delimiters)
+        return _Escaper(delimiters | special), _Escaper(delimiters)
 
     @functools.cached_property
-    def _encoder(self) -> LiteralEncoder:
-        return LiteralEncoder(self.tokenizer, self._escapers[0].names)
+    def _encoder(self) -> "_LiteralEncoder":
+        return _LiteralEncoder(self.tokenizer, self._escapers[0].names)
 
 
 def drops_message(conversation: Conversation, index: int) -> str:
@@ -503,3 +403,106 @@ def _by_name(templates: Any) -> dict[str, str]:
     if isinstance(templates, list):
         return {each["name"]: each["template"] for each in templates}
     return templates if isinstance(templates, dict) else {"default": templates}
+
+
+class _Escaper:
+    """Puts `ESCAPE` after the first character of each of `names`."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = {name for name in names if len(name.strip()) > 1}
+        self._name = re.compile(_any_of(self.names))
+        self._first_character = re.compile(f"(?={self._name.pattern}).", re.DOTALL)
+
+    def escaped(self, value: Any) -> Any:
+        """`value`, with the names escaped in each string that it holds."""
+        if isinstance(value, str) and self._name.search(value):
+            return self._first_character.sub(rf"\g<0>{ESCAPE}", value)
+        if isinstance(value, dict):
+            return {self.escaped(key): self.escaped(each) for key, each in value.items()}
+        return list(map(self.escaped, value)) if isinstance(value, list) else value
+
+
+class _LiteralEncoder:
+    """Encodes a text in which some of `names` may be escaped."""
+
+    def __init__(self, tokenizer: Tokenizer, names: set[str]) -> None:
+        self.tokenizer, self.names = tokenizer, names
+
+    def encode(self, text: str) -> tuple[Ids, NDArray[np.int64]]:
+        """The ids, and where in `text` each starts and stops."""
+        if ESCAPE not in text:
+            return self.tokenizer.encode_with_offsets(text)
+        ids, offsets = self._unescaping.encode_with_offsets(text)
+        # A Unigram vocabulary has the names among its ordinary pieces, too.
+        is_named = np.isin(ids, [self.tokenizer.token_id(name) or 0 for name in self.names])
+        for start, stop in offsets[is_named]:
+            name = text[start:stop].replace(ESCAPE, "").strip()
+            if ESCAPE in text[start:stop] and name in self.names:
+                raise InputError(
+                    f"a message holds {name}, which this tokenizer reads only as its special "
+                    "token and can't keep as text"
+                )
+        return ids, offsets
+
+    @functools.cached_property
+    def _unescaping(self) -> Tokenizer:
+        definition = json.loads(self.tokenizer.definition)
+        delete = {"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}
+        steps = [delete, *filter(None, [definition.get("normalizer")])]
+        definition["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        for token in definition["added_tokens"]:
+            if token["content"] in self.names:
+                token["normalized"] = False  # or it would be looked for after the deletion
+        return Tokenizer(json.dumps(definition), self.tokenizer.settings)
+
+
+def _any_of(names: Iterable[str]) -> str:
+    """A pattern for the longest of `names` that matches."""
+    return "|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "(?!)"
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}...{% endgeneration %}` encloses the text that the assistant writes."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        call = self.call_method("_enclose", [nodes.ContextReference()])
+        return nodes.CallBlock(call, [], [], body).set_lineno(line)
+
+    def _enclose(self, context: jinja2.runtime.Context, caller: Callable[[], str]) -> str:
+        around = context.get(AROUND_GENERATION, "")
+        return f"{around}{caller()}{around}"
+
+
+def _sandbox() -> jinja2.Environment:
+    """The filters, globals and tags of `transformers`, which is too slow to import for them.
+
+    Templates come with downloaded models, so they can reach no file, module or attribute.
+    """
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+    return environment
+
+
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter escapes HTML and sorts keys."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

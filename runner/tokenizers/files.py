@@ -1,13 +1,11 @@
-"""What `transformers.AutoTokenizer` makes of a tokenizer's files.
-
-Importing `transformers` is slow, so a child process does it, and the result is cached by the files'
-content. Under torchrun or srun, the first process to get here fills the cache for the others.
-
-Reading a tokenizer's folder into two files.
+"""Reading a tokenizer's folder into two files.
 
 They are a `tokenizer.json` that alone decides the ids, and the settings of a
 `tokenizer_config.json`, in which each special token is a plain string. `Tokenizer.save` writes that
 form, so our own folders are read as they are. Any other goes through `AutoTokenizer`.
+
+Importing `transformers` is slow, so a child process does it (`auto_script.py`), and the result is
+cached by the files' content. Under torchrun or srun, the first process fills that for the others.
 """
 
 import codecs
@@ -67,8 +65,10 @@ DROPPED_SETTINGS = {
     "tokenizer_class",
     OUR_SECTION,
 }
+LOCK_SECONDS = 60  # after which a process stops waiting for another, and reads the files itself
 
 Settings = dict[str, Any]
+Resaved = tuple[str, Settings]  # the text of tokenizer.json, and tokenizer_config.json
 
 
 class TokenizerFiles(NamedTuple):
@@ -79,6 +79,10 @@ class TokenizerFiles(NamedTuple):
 
 class UnreadableTokenizerError(InputError):
     """It needs its own code, or can't be converted here. `data.tokenizer` may stand in for it."""
+
+
+class _OwnCodeError(InputError):
+    """`AutoTokenizer` would read the files only with `trust_remote_code`."""
 
 
 def fetch_tokenizer(repository: Repository) -> Path | None:
@@ -111,7 +115,7 @@ def read_tokenizer_files(repository: Repository, file: Path | None = None) -> To
             return _files(definition, settings)
         try:
             return read_foreign_files(repository, file)
-        except OwnCodeError as error:
+        except _OwnCodeError as error:
             if is_named:
                 return read_foreign_files(repository, file, as_plain_class=True)
             raise UnreadableTokenizerError(
@@ -140,7 +144,7 @@ def read_foreign_files(
     if as_plain_class:
         plain = json.loads(contents[TOKENIZER_CONFIG]) | {"tokenizer_class": PLAIN_CLASS}
         contents[TOKENIZER_CONFIG] = json.dumps(plain).encode()
-    definition, settings = read_with_transformers(contents, repository.hub_id)
+    definition, settings = _read_with_transformers(contents, repository.hub_id)
     if isinstance(settings.get("extra_special_tokens"), list):  # version 4 knows the other name
         settings[EXTRA_TOKENS] = settings.pop("extra_special_tokens")
     if not settings.get("eos_token"):
@@ -250,20 +254,11 @@ def _end_token_from_elsewhere(repository: Repository, backend: Any, settings: Se
     return {"eos_token": usual[0]}
 
 
-LOCK_SECONDS = 60  # after which a process stops waiting for another, and reads the files itself
-
-Resaved = tuple[str, dict[str, Any]]  # the text of tokenizer.json, and tokenizer_config.json
-
-
-class OwnCodeError(InputError):
-    """`AutoTokenizer` would read the files only with `trust_remote_code`."""
-
-
-def read_with_transformers(files: Mapping[str, bytes], hub_id: str) -> Resaved:
+def _read_with_transformers(files: Mapping[str, bytes], hub_id: str) -> Resaved:
     """`files` are a folder's, by name. `AutoTokenizer` sees no others, and so none of its code."""
     from filelock import FileLock
 
-    entry = cache_folder() / "tokenizers" / f"{_key(files, hub_id)}.json"
+    entry = cache_folder() / "tokenizers" / f"{_cache_key(files, hub_id)}.json"
     if cached := _cached(entry):
         return cached
     with contextlib.ExitStack() as stack:
@@ -278,7 +273,7 @@ def read_with_transformers(files: Mapping[str, bytes], hub_id: str) -> Resaved:
         return resaved
 
 
-def _key(files: Mapping[str, bytes], hub_id: str) -> str:
+def _cache_key(files: Mapping[str, bytes], hub_id: str) -> str:
     contents = {**files, "": Path(auto_script.__file__).read_bytes()}
     hashes = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
     facts = hashes, hub_id, version("transformers"), version("tokenizers")
@@ -301,7 +296,7 @@ def _resave(files: Mapping[str, bytes], hub_id: str) -> Resaved:
             (source / name).write_bytes(content)
         if failure := _run_script(source, out, hub_id):
             if "trust_remote_code" in failure:  # the library's advice is not ours
-                raise OwnCodeError("its tokenizer needs the folder's own code, which is never run")
+                raise _OwnCodeError("its tokenizer needs the folder's own code, which is never run")
             raise InputError(
                 f"transformers can't read its tokenizer ({failure.replace(f'{source}/', '')}); is "
                 f"something malformed in its {TOKENIZER_CONFIG} or a file beside it?"

@@ -1,6 +1,7 @@
 """What a pretrained model's own configs say about special tokens and generation.
 
-The fields of a generation config by which `transformers`' `generate` chooses tokens.
+`GenerationConfig` keeps those fields as they came. `DecodingDefaults` is the checked part of them
+by which `transformers`' `generate` chooses tokens.
 """
 
 import json
@@ -17,6 +18,7 @@ from runner.tokenizers.repository import GENERATION_CONFIG, MODEL_CONFIG, Reposi
 Probability = Annotated[float, Field(ge=0, le=1)]
 StopString = Annotated[str, Field(min_length=1)]
 
+TOKEN_ID_FIELDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 IMPLIED_TOP_K = 50  # what `transformers` samples from, if a config doesn't say
 # Fields that Lockstep can't apply, each with the value at which it has no effect.
 UNSUPPORTED_IN_SAMPLING = {"typical_p": 1, "top_h": None, "epsilon_cutoff": 0, "eta_cutoff": 0}
@@ -37,6 +39,40 @@ WRITTEN_DEFAULTS = {
     **{"repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_length": 0, "max_length": 20},
 }
 WAY_OUT = "generate.generation_config=false decodes without its generation config"
+
+
+@dataclass(frozen=True)
+class GenerationConfig:
+    """It travels with the model's tokenizer, through checkpoints to an export."""
+
+    fields: dict[str, Any] = field(default_factory=dict)  # all of generation_config.json
+    token_ids: dict[str, Any] = field(default_factory=dict)  # config.json's `TOKEN_ID_FIELDS`
+
+    @classmethod
+    def read(cls, repository: Repository) -> "GenerationConfig":
+        model_config = read_json(repository.find(MODEL_CONFIG))
+        token_ids = {name: model_config[name] for name in TOKEN_ID_FIELDS if name in model_config}
+        fields = read_json(repository.find(GENERATION_CONFIG))
+        if not fields and (decoding := _decoding_fields_in(model_config)):
+            fields = token_ids | decoding
+        for file, content in ((MODEL_CONFIG, token_ids), (GENERATION_CONFIG, fields)):
+            if not all(isinstance(token, int) for token in _end_ids(content)):
+                raise InputError(f"in its {file}, eos_token_id must be an id or a list of ids")
+        return cls(fields, token_ids)
+
+    @property
+    def end_ids(self) -> list[int]:
+        """The ids that end a generated text."""
+        return _end_ids(self.fields) or _end_ids(self.token_ids)
+
+    def also_ending_at(self, token: int) -> "GenerationConfig":
+        """A copy with which `transformers` stops at `token` too."""
+        if token in self.end_ids:
+            return self
+        ends = {"eos_token_id": [*self.end_ids, token] if self.end_ids else token}
+        if self.fields:
+            return GenerationConfig(self.fields | ends, self.token_ids)
+        return GenerationConfig({}, self.token_ids | ends)
 
 
 class DecodingDefaults(BaseModel):
@@ -81,7 +117,7 @@ class DecodingDefaults(BaseModel):
             ) from error
 
 
-def decoding_fields_in(model_config: Mapping[str, Any]) -> dict[str, Any]:
+def _decoding_fields_in(model_config: Mapping[str, Any]) -> dict[str, Any]:
     """What a config.json says about decoding. It counts if there is no generation config."""
     neutral = UNSUPPORTED | UNSUPPORTED_IN_SAMPLING | WRITTEN_DEFAULTS
     return {
@@ -89,43 +125,6 @@ def decoding_fields_in(model_config: Mapping[str, Any]) -> dict[str, Any]:
         for name in (*DecodingDefaults.model_fields, *UNSUPPORTED, *UNSUPPORTED_IN_SAMPLING)
         if model_config.get(name) not in (None, neutral.get(name))
     }
-
-
-TOKEN_ID_FIELDS = ("bos_token_id", "eos_token_id", "pad_token_id")
-
-
-@dataclass(frozen=True)
-class GenerationConfig:
-    """It travels with the model's tokenizer, through checkpoints to an export."""
-
-    fields: dict[str, Any] = field(default_factory=dict)  # all of generation_config.json
-    token_ids: dict[str, Any] = field(default_factory=dict)  # config.json's `TOKEN_ID_FIELDS`
-
-    @classmethod
-    def read(cls, repository: Repository) -> "GenerationConfig":
-        model_config = read_json(repository.find(MODEL_CONFIG))
-        token_ids = {name: model_config[name] for name in TOKEN_ID_FIELDS if name in model_config}
-        fields = read_json(repository.find(GENERATION_CONFIG))
-        if not fields and (decoding := decoding_fields_in(model_config)):
-            fields = token_ids | decoding
-        for file, content in ((MODEL_CONFIG, token_ids), (GENERATION_CONFIG, fields)):
-            if not all(isinstance(token, int) for token in _end_ids(content)):
-                raise InputError(f"in its {file}, eos_token_id must be an id or a list of ids")
-        return cls(fields, token_ids)
-
-    @property
-    def end_ids(self) -> list[int]:
-        """The ids that end a generated text."""
-        return _end_ids(self.fields) or _end_ids(self.token_ids)
-
-    def also_ending_at(self, token: int) -> "GenerationConfig":
-        """A copy with which `transformers` stops at `token` too."""
-        if token in self.end_ids:
-            return self
-        ends = {"eos_token_id": [*self.end_ids, token] if self.end_ids else token}
-        if self.fields:
-            return GenerationConfig(self.fields | ends, self.token_ids)
-        return GenerationConfig({}, self.token_ids | ends)
 
 
 def _end_ids(fields: dict[str, Any]) -> list[int]:

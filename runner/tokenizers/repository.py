@@ -5,6 +5,7 @@
 
 import contextlib
 import json
+from collections.abc import Sequence
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,8 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 
+# Every model and tokenizer has one of these. Its place in the cache tells the commit.
 MAIN_FILES = (MODEL_CONFIG, TOKENIZER_CONFIG, TOKENIZER_JSON)
-# Every model, tokenizer and adapter has one of these. Its place in the cache tells the commit.
-IDENTIFYING_FILES = (*MAIN_FILES, "adapter_config.json")
 
 
 class Repository:
@@ -60,20 +60,19 @@ class Repository:
 class HubRepository(Repository):
     """One commit of a hub repository. Cached files are used without asking the network."""
 
-    def __init__(self, repo_id: str, revision: str) -> None:
+    def __init__(self, repo_id: str, revision: str, main_files: Sequence[str]) -> None:
         from huggingface_hub import errors, get_cached_repo_tree, try_to_load_from_cache
 
         self.hub_id, self._reachable = repo_id, True
         self._absent: set[str] = set()  # for a cache that can't be written
         try:
             cached = [
-                try_to_load_from_cache(repo_id, file, revision=revision)
-                for file in IDENTIFYING_FILES
+                try_to_load_from_cache(repo_id, file, revision=revision) for file in main_files
             ]
         except ValueError as error:
             raise InputError(f"it is not a folder, nor a valid hub id: {error}") from error
         found = next((Path(path) for path in cached if isinstance(path, str)), None)
-        for file in IDENTIFYING_FILES:
+        for file in main_files:
             found = found or self._download(file, revision)
         if found is None:
             raise InputError(
@@ -177,8 +176,11 @@ class HubUnreachableError(InputError):
     """The hub gave no answer, or `HF_HUB_OFFLINE` forbids asking it."""
 
 
-def open_repository(source: str) -> Repository:
-    """`source` is a folder, a hub id, or ID@REVISION with a branch, a tag or a commit."""
+def open_repository(source: str, *other_main_files: str) -> Repository:
+    """`source` is a folder, a hub id, or ID@REVISION with a branch, a tag or a commit.
+
+    A repository on the hub must have one of `MAIN_FILES`, or of `other_main_files`.
+    """
     path = Path(source).expanduser()
     if path.is_dir():
         return Repository(source, path)
@@ -187,7 +189,7 @@ def open_repository(source: str) -> Repository:
         raise InputError("there is no such folder")
     if at and not revision:
         raise InputError("name a branch, a tag or a commit after the @")
-    return HubRepository(repo_id, revision or "main")
+    return HubRepository(repo_id, revision or "main", (*MAIN_FILES, *other_main_files))
 
 
 def without_revision(source: str) -> str:

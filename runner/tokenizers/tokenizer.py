@@ -1,7 +1,4 @@
-"""The special tokens that a tokenizer puts before a text.
-
-Text to token ids and back. Every kind is saved as files that `AutoTokenizer` loads.
-"""
+"""Text to token ids and back. Every kind is saved as files that `AutoTokenizer` loads."""
 
 import hashlib
 import json
@@ -224,12 +221,6 @@ def char_tokenizer(characters: Iterable[str]) -> Tokenizer:
     return _with_end_token(CharTokenizer, backend)
 
 
-def _with_end_token(kind: type[Tokenizer], backend: Any) -> Tokenizer:
-    """Add the end token. Its name in a text is encoded as plain text, not as that token."""
-    backend.add_special_tokens([END_OF_DOCUMENT])
-    return kind(backend.to_str(), {"eos_token": END_OF_DOCUMENT, "split_special_tokens": True})
-
-
 def load_tokenizer(source: str | Path, key: str = "data.tokenizer") -> Tokenizer:
     """From a folder, a tokenizer.json under any name, or the hub. Errors name the config `key`."""
     try:
@@ -255,6 +246,19 @@ def load_saved_tokenizer(folder: Path) -> Tokenizer:
     return tokenizer
 
 
+def leading_ids(tokenizer: Tokenizer) -> list[int]:
+    """Usually BOS or nothing. A text that is to be continued gets these, and no trailing ones."""
+    plain, framed = tokenizer.encode(PROBE), tokenizer.encode(PROBE, special=True)
+    starts = range(len(framed) - len(plain) + 1)
+    return next(framed[:start] for start in starts if framed[start:][: len(plain)] == plain)
+
+
+def _with_end_token(kind: type[Tokenizer], backend: Any) -> Tokenizer:
+    """Add the end token. Its name in a text is encoded as plain text, not as that token."""
+    backend.add_special_tokens([END_OF_DOCUMENT])
+    return kind(backend.to_str(), {"eos_token": END_OF_DOCUMENT, "split_special_tokens": True})
+
+
 def _build(files: TokenizerFiles) -> Tokenizer:
     if files.ours.get("format", FORMAT_VERSION) != FORMAT_VERSION:
         raise InputError(f"it has format {files.ours['format']}; upgrade Lockstep to read it")
@@ -267,10 +271,3 @@ def _build(files: TokenizerFiles) -> Tokenizer:
     if kind is None or len(json.loads(files.definition)["added_tokens"]) > 1:
         return Tokenizer(files.definition, settings)
     return kind(files.definition, settings)
-
-
-def leading_ids(tokenizer: Tokenizer) -> list[int]:
-    """Usually BOS or nothing. A text that is to be continued gets these, and no trailing ones."""
-    plain, framed = tokenizer.encode(PROBE), tokenizer.encode(PROBE, special=True)
-    starts = range(len(framed) - len(plain) + 1)
-    return next(framed[:start] for start in starts if framed[start:][: len(plain)] == plain)
