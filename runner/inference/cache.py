@@ -48,6 +48,7 @@ class SlotCache:
         self._starts = [row.start for row in step.rows]
         self._slots = slice(step.first_slot, step.first_slot + len(step.rows))
         self._new_positions = positions[:, None, :, None]
+        self._indices: dict[tuple[torch.Size, int | None], Tensor] = {}  # which layers share
         self._length = max(self._starts) + positions.size(1)
         self._source_length = max([row.source_length for row in step.rows])
         self._prefill = not any(self._starts)
@@ -64,14 +65,14 @@ class SlotCache:
                 buffer[self._slots] = 0
 
     def extend(self, layer: nn.Module, *new: Tensor) -> Tensors:
-        return self._append(layer, new, self._new_positions)
+        return self._append(layer, new, None)
 
     def extend_window(
         self, layer: nn.Module, key: Tensor, value: Tensor, mask: Tensor | None, window: int
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         self._windows[layer] = window
         if key.size(2) == 1 and not self._prefill:  # a decode step reads the ring in any order
-            keys, values = self._append(layer, (key, value), self._new_positions % window)
+            keys, values = self._append(layer, (key, value), window)
             return keys, values, None if mask is None else mask[..., : keys.size(2)]
         # Prompts are prefilled together from their beginning, or alone in several chunks.
         (start,) = set(self._starts)
@@ -108,12 +109,16 @@ class SlotCache:
             return None
         return [min(start + 1, window or self._length) for start in self._starts]
 
-    def _append(self, layer: nn.Module, new: Tensors, positions: Tensor) -> Tensors:
-        so_far = []
+    def _append(self, layer: nn.Module, new: Tensors, window: int | None) -> Tensors:
+        so_far: Tensors = ()
         for buffer, x in zip(self._allocated(layer, new), new, strict=True):
+            if (kind := (x.shape, window)) not in self._indices:
+                positions = self._new_positions % window if window else self._new_positions
+                self._indices[kind] = positions.expand_as(x)
+            rounded = x if x.dtype == buffer.dtype else x.to(buffer.dtype)
             view = buffer[self._slots, :, : self._length]
-            so_far.append(view.scatter_(2, positions.expand_as(x), x.to(buffer.dtype)))
-        return tuple(so_far)
+            so_far += (view.scatter_(2, self._indices[kind], rounded),)
+        return so_far
 
     def _allocated(self, layer: nn.Module, like: Tensors) -> list[Tensor]:
         if layer not in self._by_position:
