@@ -45,7 +45,7 @@ class Batch:
 
     # For copying a batch in compiled code, where `vars` and `copy.copy` would break the graph.
     _ATTRIBUTES = (
-        *("fields", "shapes", "cache", "part", "loss_by_token", "losses", "records"),
+        *("fields", "shapes", "cache", "part", "losses", "records"),
         *("_identity", "_memos", "_packing"),
     )
 
@@ -60,7 +60,6 @@ class Batch:
         self.shapes = tuple(tensor.shape for tensor in fields.values())
         self.cache = cache
         self.part: SequencePart | None = None
-        self.loss_by_token = False  # asks the head for each token's loss, and not their sum
         self.key = key
         self.losses: list[Tensor] | None = []  # auxiliary losses; None after the stage's forward
         self.records: list[Record] = []

@@ -28,8 +28,10 @@ Readout = Callable[[VocabParallelHead, Tensor], Tensor]
 class Objective:
     """Computes what the last layer itself does: the summed loss or, without labels, the logits."""
 
-    whole_sequences = False  # if true, neither sequence nor context parallelism splits them
-    varying_shapes = False  # if true, nothing is compiled or tuned for a batch's shape
+    # If true, neither sequence nor context parallelism splits them. Such a pass can't train.
+    whole_sequences = False
+    # If true, nothing is compiled or tuned for a batch's shape.
+    varying_shapes = False
 
     def compute(self, head: "LastLayer", batch: Batch) -> Tensor:
         """The result of one micro-batch, which must be the same on all tp ranks.
@@ -73,13 +75,14 @@ class LastLayer:
         return select(self.logits(batch))
 
     def log_probs(self, batch: Batch) -> Tensor:
-        """[batch, sequence] in fp32: each label's log-probability, or 0 where it is `IGNORE`."""
+        """[batch, sequence] in fp32: each label's log-probability, or 0 where it is `IGNORE`.
+
+        It is differentiable. Under context parallelism it covers this rank's tokens.
+        """
         labels = batch.fields["labels"]
 
         def readout(projection: VocabParallelHead, x: Tensor) -> Tensor:
-            by_token = batch.with_fields()
-            by_token.loss_by_token = True
-            return -projection(x, labels, by_token)
+            return projection(x, labels, batch, log_probs=True)
 
         if self._takes_readout:
             return self.call(batch, readout=readout)

@@ -79,6 +79,8 @@ class Pipeline:
             if objective.varying_shapes:
                 stack.enter_context(varying_shapes())
             if objective.whole_sequences:
+                if loss_scale is not None:  # reducing the gradients would count each token again
+                    raise ValueError("an objective that needs whole sequences can't be trained on")
                 stack.enter_context(mesh.whole_sequences())
             else:
                 batches = [split_sequences(batch, mesh) for batch in batches]

@@ -1,7 +1,21 @@
-"""A stage: the consecutive layers of a model that one rank runs."""
+"""A stage: consecutive layers of a model. Whatever runs a model's layers in order does it here.
+
+For each layer, `Stage.forward`
+
+    1. waits for its weights, which ZeRO and FSDP all-gather (`buckets`);
+    2. calls `layer(x, batch)` under autocast, perhaps compiled or checkpointed;
+    3. casts its output to the compute dtype, so that it doesn't matter where the stages are cut.
+
+`x` is `batch.inputs` for the model's first layer. After that it is [batch, sequence, hidden], or
+any tuple of tensors. The model's last layer is handed to the objective instead of being called:
+
+    hidden, _ = first_stage((), batch, objective)
+    (loss,), auxiliary_losses = last_stage(hidden, batch, objective)
+"""
 
 import contextlib
 import functools
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, cast
 
@@ -12,6 +26,7 @@ from torch.utils.checkpoint import (
     checkpoint,
     create_selective_checkpoint_contexts,
 )
+from torch.utils.hooks import RemovableHandle
 
 from runner.distributed.initial import key_of
 from runner.distributed.numerics import Numerics
@@ -25,6 +40,7 @@ from runner.pipeline.compiler import hook_count
 from runner.pipeline.objective import LastLayer, Objective
 
 Activations = Tensor | tuple[Tensor, ...]
+OutputHook = Callable[[str, Tensor], None]  # gets a layer's name and its first output
 
 # Selective recomputation keeps the outputs of the operators that have one of these in their name.
 EXPENSIVE_OPERATORS = frozenset({"linear", "matmul", "mm", "addmm", "bmm", "attention"})
@@ -49,7 +65,7 @@ class Stage(nn.Module):
         self.last, self.seed, self.dtype, self.recompute = last, seed, dtype, recompute
         self.numerics, self._scope = numerics, numerics.for_stage(layers)
         self.buckets: StageBuckets | None = None  # set by the data-parallel engine
-        self.on_output: Callable[[str, Tensor], None] | None = None  # sees each layer's output
+        self._output_hooks: OrderedDict[int, OutputHook] = OrderedDict()
         self._compiled_call: Callable[..., Activations] = _call
         self._hooks_when_compiled: dict[str, int] = {}  # by the name of each compiled layer
 
@@ -73,15 +89,24 @@ class Stage(nn.Module):
             else:
                 x = self._run(name, layer, x, batch)
             outputs = (x,) if isinstance(x, Tensor) else tuple(x)
-            if not is_head:  # after every layer, so that the cuts between stages don't matter
+            if not is_head:
                 outputs = tuple(self._scope.output(self._round(output)) for output in outputs)
-                if self.on_output is not None:
-                    self.on_output(name, outputs[0])
+                for hook in self._output_hooks.values():
+                    hook(name, outputs[0])
             if self.buckets is not None:
                 outputs = self.buckets.after_layer(index, outputs)
             x = outputs[0] if isinstance(x, Tensor) else outputs
         batch.losses = None
         return _for_next_stage(x), losses
+
+    def register_output_hook(self, hook: OutputHook) -> RemovableHandle:
+        """Show `hook` what each layer but the model's last passes on.
+
+        Unlike a module's hook, it leaves the layer compiled, and no recomputation calls it.
+        """
+        handle = RemovableHandle(self._output_hooks)
+        self._output_hooks[handle.id] = hook
+        return handle
 
     def compile_layers(self, *, first: bool) -> None:
         """Compile the loss, and each layer between the embedding and the head as one graph.

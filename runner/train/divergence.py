@@ -4,6 +4,7 @@ Nothing here runs in a healthy step. The pass that went wrong is repeated with h
 and the ranks then compare what they saw. All ranks must call each function, and get one answer.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable
 
@@ -62,11 +63,10 @@ def _watch(model: Model, run_pass: Callable[[], object]) -> tuple[set[str], set[
         if output.requires_grad:
             output.register_hook(functools.partial(note, gradients, layer))
 
-    for stage in model.stages():
-        stage.on_output = on_output
-    run_pass()
-    for stage in model.stages():
-        stage.on_output = None
+    with contextlib.ExitStack() as hooks:
+        for stage in model.stages():
+            hooks.enter_context(stage.register_output_hook(on_output))
+        run_pass()
     return _union(model, outputs), _union(model, gradients)
 
 

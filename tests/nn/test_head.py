@@ -3,6 +3,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from runner.config.parallel import ParallelConfig
+from runner.distributed.mesh import Mesh
 from runner.kernels import cpu
 from runner.nn import head
 from runner.nn.batch import IGNORE, Batch
@@ -47,3 +49,28 @@ def test_the_cap_and_the_z_loss_match_float64(setting):
     expected = [entropy, z_loss, *torch.autograd.grad(entropy + z_loss, leaves), logits]
     for ours, exact in zip(found, expected, strict=True):
         assert (torch.tensor(ours) - exact).norm() <= 1e-5 * exact.norm()
+
+
+@pytest.mark.fast
+@pytest.mark.parametrize("padded", [False, True])
+def test_log_probs_in_several_chunks_match_float64_and_save_no_logits(padded, monkeypatch):
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 0)
+    if padded:  # as on a GPU
+        monkeypatch.setattr(head, "_padded", lambda weight: F.pad(weight, (0, 0, 0, 13)))
+    torch.manual_seed(0)
+    layer = head.VocabParallelHead(51, 8, Mesh(ParallelConfig()), logit_cap=3.0, z_loss=0.1)
+    layer.weight = torch.nn.Parameter(torch.randn(51, 8))
+    x, labels = torch.randn(3, 200, 8).requires_grad_(), torch.randint(51, (3, 200))
+    labels[:, ::7] = IGNORE
+    upstream, saved = torch.randn(3, 200), []
+
+    def with_gradients(log_probs):
+        return [log_probs, *torch.autograd.grad((log_probs * upstream).sum(), [x, layer.weight])]
+
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        found = layer(x, labels, log_probs=True)
+    assert max(tensor.numel() for tensor in saved) == x.numel()
+    logits = 3 * torch.tanh(F.linear(x.double(), layer.weight.double()) / 3)
+    expected = -F.cross_entropy(logits.mT, labels, ignore_index=IGNORE, reduction="none")
+    for ours, exact in zip(with_gradients(found), with_gradients(expected), strict=True):
+        assert (ours - exact).norm() <= 1e-5 * exact.norm()

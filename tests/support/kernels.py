@@ -12,7 +12,7 @@ from runner.inference.sampling import draw_tokens
 from runner.inference.steps import SamplingParams
 from runner.kernels.norms import layer_norm, rms_norm
 from runner.nn import head
-from runner.nn.batch import IGNORE, Batch
+from runner.nn.batch import IGNORE
 
 NORMS = {
     "layer": lambda x, weight, bias: layer_norm(x, weight, bias, 1e-5),
@@ -71,10 +71,8 @@ def check_loss(device, tokens):
     for ours, exact in zip(with_gradients(layer(x, labels)), with_gradients(expected), strict=True):
         assert (ours - exact).norm() <= 1e-5 * exact.norm()
 
-    batch = Batch({})
-    batch.loss_by_token = True
     by_token = F.cross_entropy(logits, labels.flatten(), ignore_index=IGNORE, reduction="none")
-    for ours, exact in ((layer(x, labels, batch).flatten(), by_token), (layer(x, None), logits)):
+    for ours, exact in ((layer(x, labels, log_probs=True), -by_token), (layer(x, None), logits)):
         assert (ours.view(exact.shape) - exact).norm() <= 1e-5 * exact.norm()
 
 

@@ -8,7 +8,12 @@ import torch.nn.functional as F
 
 def loss_and_gradients(weights, tokens, labels, heads):
     w = {name: tensor.double().requires_grad_() for name, tensor in weights.items()}
+    loss = F.cross_entropy(gpt_logits(w, tokens, heads).flatten(0, 1), labels.flatten())
+    loss.backward()
+    return loss.item(), {name: tensor.grad for name, tensor in w.items()}
 
+
+def gpt_logits(w, tokens, heads):
     def linear(x, name):
         return x @ w[f"{name}.weight"].T + w[f"{name}.bias"]
 
@@ -32,7 +37,4 @@ def loss_and_gradients(weights, tokens, labels, heads):
         x = x + linear(mixed.reshape(x.shape), f"{block}.attention.out")
         y = linear(norm(x, f"{block}.mlp_norm"), f"{block}.mlp.up")
         x = x + linear(y * (1 + torch.erf(y / math.sqrt(2))) / 2, f"{block}.mlp.down")
-    logits = norm(x, "head.norm") @ w.get("head.output.weight", w["embedding.tokens.weight"]).T
-    loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten())
-    loss.backward()
-    return loss.item(), {name: tensor.grad for name, tensor in w.items()}
+    return norm(x, "head.norm") @ w.get("head.output.weight", w["embedding.tokens.weight"]).T

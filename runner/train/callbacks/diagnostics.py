@@ -1,5 +1,6 @@
 """`diagnostics.every`: each layer's gradient, weight, update and activation norms."""
 
+import contextlib
 import math
 from collections.abc import Iterable, Mapping
 
@@ -35,7 +36,7 @@ class Diagnostics(Callback):
         mine["update_norm"] = mine["grad_norm"]
         ranks = model.mesh.host.all_gather_object({kind: set(mine[kind]) for kind in mine})
         self._layers = {kind: sorted(set().union(*(r[kind] for r in ranks))) for kind in mine}
-        self._is_due = False
+        self._is_due, self._hooks = False, contextlib.ExitStack()
 
     def before_step(self, run: Run) -> None:
         self._is_due = (run.step + 1) % self.every == 0
@@ -45,14 +46,13 @@ class Diagnostics(Callback):
             mesh = self.model.mesh
             if mesh.sequence_parallel or mesh.tp.rank == 0:  # other tp ranks have copies
                 for stage in self.model.stages():
-                    stage.on_output = self._on_output
+                    self._hooks.enter_context(stage.register_output_hook(self._on_output))
 
     def rank_values(self) -> Mapping[str, float]:
         """At this point the gradients are complete, and neither clipped nor applied."""
         if not self._is_due:
             return {}
-        for stage in self.model.stages():
-            stage.on_output = None
+        self._hooks.close()
         grads = self._collect("grad_norm", ((s, own_elements(s, s.grad)) for s in self._trainable))
         self._grad_norms = reproducible_norms(grads, 2, self.model.mesh)
         self._before = {s: own_elements(s, s.value).clone() for s in self._trainable}

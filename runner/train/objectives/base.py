@@ -9,14 +9,10 @@ A step, and likewise an evaluation, goes:
 
 The loss is divided once, by the global count, so no layout changes a term's weight. For example:
 
-    class LastTokenLoss(TrainingObjective):
-        whole_sequences = True
-
+    class FocalLoss(TrainingObjective):
         def compute(self, head, batch):
-            return -head.log_probs(batch)[:, -1].sum()
-
-        def count(self, samples):
-            return int((samples["labels"][:, -1] != IGNORE).sum())
+            log_probs = head.log_probs(batch)
+            return -((1 - log_probs.exp()).square() * log_probs).sum()
 """
 
 from collections.abc import Callable, Mapping, Sequence
