@@ -26,7 +26,6 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from runner.assembly import get_model
 from runner.checkpoint import finding
 from runner.checkpoint.finding import peek
-from runner.checkpoint.loading import load_checkpoint
 from runner.checkpoint.manifest import File, Manifest, StoredBox, TensorGroup
 from runner.checkpoint.saving import TENSORS, Saver
 from runner.config import keys
@@ -39,6 +38,8 @@ from runner.launch.ranks import run_on_ranks
 from runner.tokenizers.tokenizer import byte_tokenizer
 from runner.train.state import Snapshot
 from runner.train.trainer import Trainer
+from runner.weights.readers import read_shards
+from runner.weights.sources.lockstep import LockstepCheckpoint
 
 RANKS = 1024
 SLOTS = ("model", "optimizer/exp_avg", "optimizer/exp_avg_sq")
@@ -131,14 +132,15 @@ def save_and_resume(config: Config, folder: Path) -> None:
     tensors = Snapshot.of(trainer.states, trainer.progress).tensors
     saving = cpu_seconds(lambda: saver.save(tensors, manifest))
 
-    def read_tensors(checkpoint) -> None:
-        for state in trainer.states:
-            state.read(checkpoint)
-
     def resume() -> None:
         for _ in range(3):  # as the checks before the ranks start do
             peek("run_dir", str(folder))
-        load_checkpoint("run_dir", str(folder), everyone, read_tensors)
+        source = LockstepCheckpoint("checkpoint.branch", str(folder))
+        for attempt in source.attempts(config, everyone):
+            with attempt as weights:
+                read_shards(trainer.model.shards, weights)
+                for state in trainer.states:
+                    state.read(weights.checkpoint)
 
     before = psutil.Process().io_counters().read_chars
     resuming = cpu_seconds(resume)

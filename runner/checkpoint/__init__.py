@@ -1,1 +1,1 @@
-"""State to and from disk. Only `tensors`, `saving` and `loading` import torch."""
+"""Lockstep's checkpoint format. Only `tensors`, `saving` and `loading` import torch."""

@@ -1,22 +1,42 @@
-"""Finding the newest intact checkpoint.
+"""Where checkpoints live, and finding the newest intact one. The names are Megatron-LM's.
 
-Where checkpoints live. The names are Megatron-LM's.
+    RUN/checkpoints/latest_checkpointed_iteration.txt
+    RUN/checkpoints/iter_0000100/{manifest.json, tokenizer/, mp_rank_00/, mp_rank_01/}
+
+Before the ranks start, `peek` finds the checkpoint whose config and tokenizer apply. The ranks then
+`open_checkpoint` together, which also checks the sizes of all files. The checksums of tensors are
+checked only as those are read, and after damage there the ranks open the next older checkpoint.
 """
 
+import contextlib
+import functools
 import itertools
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from runner.checkpoint.manifest import MANIFEST, TOKENIZER, DamagedError, Manifest
+from runner.checkpoint.manifest import DIVERGED, MANIFEST, TOKENIZER, DamagedError, Manifest
 from runner.config.parallel import ParallelConfig
-from runner.errors import InputError
+from runner.errors import DivergedError, InputError
+from runner.files import write_atomically
+
+if TYPE_CHECKING:
+    from runner.distributed.mesh import Group
+
+log = logging.getLogger(__name__)
 
 TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"
 UNFINISHED = ".unfinished"  # the suffix of a checkpoint that is being written or removed
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    manifest: Manifest
 
 
 def checkpoints_of(run_dir: str | Path) -> Path:
@@ -41,15 +61,6 @@ def saved_steps(checkpoints: Path) -> list[int]:
     """The steps that have a checkpoint, newest first."""
     names = (re.fullmatch(r"iter_(\d{7,})", path.name) for path in checkpoints.glob("iter_*"))
     return sorted((int(name[1]) for name in names if name), reverse=True)
-
-
-log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    folder: Path
-    manifest: Manifest
 
 
 def has_checkpoints(run_dir: str) -> bool:
@@ -81,15 +92,79 @@ def peek(key: str, path: str) -> Checkpoint:
     """The newest checkpoint whose manifest and tokenizer are intact. Tensors aren't checked."""
 
     def check(folder: Path) -> Manifest:
-        manifest = Manifest.read(folder)
+        manifest = _manifest_of(folder)
         small = {name: file for name, file in manifest.files.items() if name.startswith(TOKENIZER)}
         manifest.model_copy(update={"files": small}).check_files(folder)
         return manifest
 
-    return latest_valid_checkpoint(key, path, check)[0]
+    return _latest_valid_checkpoint(key, path, check)[0]
 
 
-def latest_valid_checkpoint(
+def open_checkpoint(
+    key: str, path: str, ranks: "Group", known: Sequence[DamagedError] = ()
+) -> tuple[Checkpoint, dict[Path, str]]:
+    """The newest checkpoint without `known` damage in which none of `ranks` finds any more.
+
+    Also returns what is wrong with each newer one.
+    """
+
+    def check(folder: Path) -> Manifest:
+        if len(set(ranks.all_gather_object(folder.name))) > 1:
+            raise InputError(f"{key}={path} changed while it was being opened; try again")
+        for damage in known:
+            if damage.folder.resolve() == folder.resolve():
+                raise damage
+        with agreeing_on_damage(ranks):
+            manifest = _manifest_of(folder)
+        if cause := manifest.state.get(DIVERGED):
+            raise DivergedError(
+                f"{folder} can't be used, as {cause}. Name an earlier checkpoint in "
+                "checkpoint.load or checkpoint.branch; to train, also name a new run_dir"
+            )
+        with agreeing_on_damage(ranks):
+            manifest.check_files(folder, ranks.rank, ranks.size)
+        return manifest
+
+    return _latest_valid_checkpoint(key, path, check)
+
+
+@contextlib.contextmanager
+def agreeing_on_damage(ranks: "Group") -> Iterator[None]:
+    """If any rank finds damage in the block, all raise the same `DamagedError` at its end."""
+    damage = None
+    try:
+        yield
+    except DamagedError as error:
+        damage = error
+    for found in filter(None, ranks.all_gather_object(damage)):
+        raise found
+
+
+def repair(resumed: Checkpoint, damaged: Sequence[Path]) -> None:
+    """Make `resumed` the newest of its run. The `damaged` are renamed, to be looked at later."""
+    checkpoints = resumed.folder.parent
+    for folder in damaged:
+        spare = (folder.with_name(f"damaged_{n}_{folder.name}") for n in itertools.count(1))
+        target = folder.rename(next(path for path in spare if not path.exists()))
+        log.warning("%s is set aside as %s", folder.name, target)
+    tracker = checkpoints / TRACKER
+    named = tracker.read_text(errors="replace").strip() if tracker.exists() else "nothing"
+    if named != str(resumed.manifest.step):
+        log.warning(
+            "%s names %s, but the newest intact checkpoint is %s, and the run resumes from that; "
+            "checkpoint.branch starts from any other",
+            tracker,
+            named,
+            resumed.folder.name,
+        )
+    point_tracker_at(checkpoints, resumed.manifest.step)
+
+
+def point_tracker_at(checkpoints: Path, step: int | None) -> None:
+    write_atomically(checkpoints / TRACKER, RELEASE if step is None else str(step))
+
+
+def _latest_valid_checkpoint(
     key: str, path: str, check: Callable[[Path], Manifest]
 ) -> tuple[Checkpoint, dict[Path, str]]:
     """The first checkpoint of `path` to pass `check`, and what is wrong with those before it."""
@@ -114,9 +189,15 @@ def latest_valid_checkpoint(
     raise InputError(f"{key}={path} holds no usable checkpoint; {fix}{reasons}")
 
 
-def set_aside(folder: Path) -> None:
-    """Rename a damaged checkpoint, so that it is out of the way but can still be looked at."""
-    spare = (folder.with_name(f"damaged_{n}_{folder.name}") for n in itertools.count(1))
-    target = next(path for path in spare if not path.exists())
-    folder.rename(target)
-    log.warning("%s is set aside as %s", folder.name, target)
+def _manifest_of(folder: Path) -> Manifest:
+    """A process reads it once, unless the file changes. Callers share it, and mustn't change it."""
+    try:
+        file = (folder / MANIFEST).stat()
+    except OSError:
+        return Manifest.read(folder)  # which says what is wrong
+    return _cached_manifest(folder, (file.st_dev, file.st_ino, file.st_size, file.st_ctime_ns))
+
+
+@functools.lru_cache(maxsize=8)
+def _cached_manifest(folder: Path, version: tuple[int, ...]) -> Manifest:
+    return Manifest.read(folder)

@@ -10,12 +10,11 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, ValidationError
 
-from runner.config.lora import BaseRecord
 from runner.config.migrations import upgraded_state
 from runner.errors import InputError
 from runner.files import write_atomically
 
-FORMAT_VERSION = 4  # 3 and 4 are LoRA's (`BaseRecord.format_version`). Others are written as 2
+FORMAT_VERSION = 4  # 3 and 4 have a `base`. A checkpoint without one is written as 2
 CHECKSUM_BYTES = 4
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer"
@@ -25,7 +24,14 @@ FAILED = "failed"  # they are usable
 
 
 class DamagedError(Exception):
-    """A checkpoint is incomplete or corrupt. The message says how."""
+    """The checkpoint in `folder` is incomplete or corrupt. The message says how."""
+
+    def __init__(self, folder: Path, reason: str) -> None:
+        super().__init__(folder, reason)
+        self.folder, self.reason = folder, reason
+
+    def __str__(self) -> str:
+        return self.reason
 
 
 def _inside(path: str) -> str:
@@ -125,7 +131,7 @@ class Manifest(BaseModel):
     code: dict[str, str] = {}
     tokenizer: str  # fingerprints
     data: str
-    base: BaseRecord | None = None  # with LoRA: the frozen weights, which it doesn't hold
+    base: dict[str, Any] | None = None  # where the frozen weights are that it leaves out
     state: dict[str, Any] = {}
     files: dict[InsidePath, File] = {}
     tensor_groups: list[TensorGroup] = []
@@ -135,8 +141,7 @@ class Manifest(BaseModel):
         return index_by_name(self.tensor_groups)
 
     def write(self, folder: Path) -> None:
-        version = 2 if self.base is None else self.base.format_version(self.config)
-        content = self.model_dump(mode="json") | {"format_version": version}
+        content = self.model_dump(mode="json")
         write_atomically(folder / MANIFEST, json.dumps({**content, "crc32": _checksum(content)}))
 
     @classmethod
@@ -145,22 +150,23 @@ class Manifest(BaseModel):
             content = json.loads((folder / MANIFEST).read_bytes())
             checksum, version = content.pop("crc32"), content["format_version"]
         except FileNotFoundError as error:
-            raise DamagedError(f"it has no {MANIFEST}") from error
+            raise DamagedError(folder, f"it has no {MANIFEST}") from error
         except PermissionError as error:
             raise InputError(f"{error.filename} may not be read: {error.strerror}") from error
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise DamagedError(f"its {MANIFEST} can't be read") from error
+            raise DamagedError(folder, f"its {MANIFEST} can't be read") from error
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise InputError(
                 f"{folder} has checkpoint format {version}, and this Lockstep reads up to "
                 f"{FORMAT_VERSION}; upgrade lockstep-runner"
             )
         if checksum != _checksum(content):
-            raise DamagedError(f"its {MANIFEST} doesn't match its checksum")
+            raise DamagedError(folder, f"its {MANIFEST} doesn't match its checksum")
         try:
             manifest = cls.model_validate(_from_format_1(content) if version == 1 else content)
         except ValidationError as error:
-            raise DamagedError(f"its {MANIFEST} is invalid: {error.errors()[0]['msg']}") from error
+            problem = error.errors()[0]["msg"]
+            raise DamagedError(folder, f"its {MANIFEST} is invalid: {problem}") from error
         manifest.state = upgraded_state(manifest.state, manifest.config)
         return manifest
 
@@ -170,13 +176,15 @@ class Manifest(BaseModel):
             try:
                 found = File.measure(folder / name, checksum=self.files[name].crc32 is not None)
             except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
-                raise DamagedError(f"{name} is missing") from error
+                raise DamagedError(folder, f"{name} is missing") from error
             except OSError as error:  # says nothing about the file, so it is not set aside
                 raise InputError(f"{folder / name} can't be read: {error.strerror}") from error
             if found.size != self.files[name].size:
-                raise DamagedError(f"{name} has {found.size} bytes, not {self.files[name].size}")
+                raise DamagedError(
+                    folder, f"{name} has {found.size} bytes, not {self.files[name].size}"
+                )
             if found.crc32 != self.files[name].crc32:
-                raise DamagedError(f"{name} doesn't match its checksum")
+                raise DamagedError(folder, f"{name} doesn't match its checksum")
 
 
 def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:

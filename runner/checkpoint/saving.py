@@ -1,8 +1,11 @@
 """Saving checkpoints atomically: after a crash at any moment, each is either complete or hidden.
 
-`.metadata`, through which the tools of `torch.distributed.checkpoint` (DCP) read a checkpoint.
+    1. Every rank writes its boxes to .iter_0000100.unfinished/mp_rank_NN/, and syncs them.
+    2. Rank 0 gathers what they wrote, and adds the tokenizer, DCP's index and the manifest.
+    3. Rank 0 renames the folder to iter_0000100, updates the tracker file, and prunes older ones.
 
-Lockstep only writes it: it is a pickle, and unpickling can run code.
+With `checkpoint.background` a thread does this, on a copy in host memory and in its own process
+group. Leaving the `with Saver(...)` block waits for it.
 """
 
 import logging
@@ -35,60 +38,14 @@ from runner.checkpoint.tensors import TensorSlice, merge_groups, write_parts
 from runner.config.checkpoint import CheckpointConfig
 from runner.distributed.mesh import Mesh
 from runner.errors import DivergedError, FolderLostError, RunError
-from runner.files import PathGuard, sync, write_atomically
+from runner.files import PathGuard, sync
 from runner.tokenizers.tokenizer import Tokenizer
-
-METADATA = ".metadata"
-
-
-class _Call:
-    """Unpickles as `function(*arguments)`.
-
-    DCP's index has objects for each piece of each tensor: millions at 1,024 ranks, and minutes of
-    Python for rank 0. Written as calls of `map` and `zip`, they are made by whoever reads the file.
-    """
-
-    def __init__(self, function: Callable[..., Any], *arguments: object) -> None:
-        self.function, self.arguments = function, arguments
-
-    def __reduce__(self) -> tuple[Callable[..., Any], tuple[object, ...]]:
-        return self.function, self.arguments
-
-
-def write_dcp_metadata(groups: Sequence[TensorGroup], folder: Path) -> None:
-    chunks: dict[str, list[object]] = defaultdict(list)
-    for group in groups:
-        boxes = [ChunkStorageMetadata(*map(torch.Size, (p.origin, p.size))) for p in group.pieces]
-        for name in group.names:
-            chunks[name].append(boxes)
-    tensors = {
-        name: _Call(
-            TensorStorageMetadata,
-            TensorProperties(getattr(torch, group.dtype)),
-            torch.Size(group.shape),
-            _Call(list, _Call(chain, *chunks[name])),
-        )
-        for group in groups
-        for name in group.names
-    }
-    locations = (_locations(group.names, piece) for group in groups for piece in group.pieces)
-    metadata = _Call(Metadata, tensors, None, _Call(dict, _Call(chain, *locations)))
-    (folder / METADATA).write_bytes(pickle.dumps(metadata))
-
-
-def _locations(names: list[str], piece: StoredBox) -> _Call:
-    """Pairs of a tensor's box, and where its record is."""
-    starts = range(piece.start, piece.start_of(len(names)), piece.start_of(1) - piece.start)
-    return _Call(
-        zip,
-        _Call(map, MetadataIndex, names, _Call(repeat, piece.origin)),
-        _Call(map, _StorageInfo, _Call(repeat, piece.file), starts, _Call(repeat, piece.length)),
-    )
-
 
 log = logging.getLogger(__name__)
 
 TENSORS = "state_0.distcp"
+METADATA = ".metadata"
+
 
 Written = tuple[list[TensorGroup], dict[str, File]]  # one rank's tensors and files
 Failure = OSError | FolderLostError
@@ -197,7 +154,7 @@ class Saver:
                 self._write_manifest(temporary, reports, manifest, before_commit)
                 self._check_run_dir()
                 temporary.rename(final)
-                point_tracker_at(self.checkpoints, step)
+                finding.point_tracker_at(self.checkpoints, step)
                 log.info("saved %s", final)
         except FolderLostError as error:
             failure = error
@@ -224,7 +181,7 @@ class Saver:
         groups = merge_groups(groups)
         self.tokenizer.save(temporary / TOKENIZER)
         files |= _sync_and_measure(temporary, temporary / TOKENIZER, checksum=True)
-        write_dcp_metadata(groups, temporary)
+        _write_dcp_metadata(groups, temporary)
         sync(temporary / METADATA)
         before_commit()
         manifest = manifest.model_copy(update={"files": files, "tensor_groups": groups})
@@ -238,10 +195,6 @@ class Saver:
         for folder in folders:
             self._check_run_dir()
             shutil.rmtree(folder.rename(_unfinished(folder)), ignore_errors=True)
-
-
-def point_tracker_at(checkpoints: Path, step: int | None) -> None:
-    write_atomically(checkpoints / finding.TRACKER, finding.RELEASE if step is None else str(step))
 
 
 def _unfinished(folder: Path) -> Path:
@@ -258,3 +211,52 @@ def _sync_and_measure(checkpoint: Path, folder: Path, *, checksum: bool) -> dict
         path.relative_to(checkpoint).as_posix(): File.measure(path, checksum=checksum)
         for path in files
     }
+
+
+def _write_dcp_metadata(groups: Sequence[TensorGroup], folder: Path) -> None:
+    """The index through which the tools of `torch.distributed.checkpoint` (DCP) read a checkpoint.
+
+    Lockstep only writes it: it is a pickle, and unpickling can run code.
+    """
+    chunks: dict[str, list[object]] = defaultdict(list)
+    for group in groups:
+        boxes = [ChunkStorageMetadata(*map(torch.Size, (p.origin, p.size))) for p in group.pieces]
+        for name in group.names:
+            chunks[name].append(boxes)
+    tensors = {
+        name: _Call(
+            TensorStorageMetadata,
+            TensorProperties(getattr(torch, group.dtype)),
+            torch.Size(group.shape),
+            _Call(list, _Call(chain, *chunks[name])),
+        )
+        for group in groups
+        for name in group.names
+    }
+    locations = (_locations(group.names, piece) for group in groups for piece in group.pieces)
+    metadata = _Call(Metadata, tensors, None, _Call(dict, _Call(chain, *locations)))
+    (folder / METADATA).write_bytes(pickle.dumps(metadata))
+
+
+class _Call:
+    """Unpickles as `function(*arguments)`.
+
+    DCP's index has objects for each piece of each tensor: millions at 1,024 ranks, and minutes of
+    Python for rank 0. Written as calls of `map` and `zip`, they are made by whoever reads the file.
+    """
+
+    def __init__(self, function: Callable[..., Any], *arguments: object) -> None:
+        self.function, self.arguments = function, arguments
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[object, ...]]:
+        return self.function, self.arguments
+
+
+def _locations(names: list[str], piece: StoredBox) -> _Call:
+    """Pairs of a tensor's box, and where its record is."""
+    starts = range(piece.start, piece.start_of(len(names)), piece.start_of(1) - piece.start)
+    return _Call(
+        zip,
+        _Call(map, MetadataIndex, names, _Call(repeat, piece.origin)),
+        _Call(map, _StorageInfo, _Call(repeat, piece.file), starts, _Call(repeat, piece.length)),
+    )

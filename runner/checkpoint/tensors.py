@@ -1,10 +1,13 @@
-"""Recognizing weights that a diverged run left behind, without running the model.
-
-Writing and reading boxes (rectangular slices) of named tensors.
+"""Writing and reading boxes (rectangular slices) of named tensors.
 
 Each rank writes one file. It holds a `torch.save` record for each box, as the files of
 `torch.distributed.checkpoint` do, and after each record a checksum. Boxes that are alike lie one
 after another, so the index lists them once and doesn't grow with layers × ranks.
+
+A reader asks for a `TensorSlice` of any box, and gets it from the stored boxes that overlap it:
+
+    shape (8, 4), saved at tp=2    rows 0-3 in mp_rank_00, rows 4-7 in mp_rank_01
+    read at tp=4, on rank 1        rows 2-3, from the first of these
 """
 
 import io
@@ -29,8 +32,11 @@ from runner.checkpoint.manifest import (
     StoredTensor,
     TensorGroup,
 )
-from runner.distributed.placement import Box, overlap, within
-from runner.errors import DivergedError, InputError
+from runner.distributed.placement import Box, overlap, whole, within
+from runner.errors import InputError
+
+# The square of a larger number is infinite in fp32 and bf16, so no norm layer can take it.
+LARGEST_WEIGHT = torch.finfo(torch.float32).max ** 0.5
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,17 @@ class TensorSlice:
         """The tensor's shape and dtype, and the box's origin and size."""
         dtype = str(self.values.dtype).removeprefix("torch.")
         return self.shape, dtype, tuple(r.start for r in self.box), tuple(map(len, self.box))
+
+    @classmethod
+    def whole(cls, values: Tensor) -> "TensorSlice":
+        return cls(values, whole(values.shape), tuple(values.shape))
+
+    def fill_from(self, values: Tensor, box: Box | None = None) -> int:
+        """Copy the overlap with `values`, which hold `box` or else all. Returns its size."""
+        box = whole(self.shape) if box is None else box
+        if all(common := overlap(box, self.box)):
+            self.values[within(common, self.box)] = values[within(common, box)]
+        return math.prod(map(len, common))
 
 
 def write_parts(parts: Mapping[str, TensorSlice], folder: Path, file: str) -> list[TensorGroup]:
@@ -87,13 +104,21 @@ def read_part(folder: Path, key: str, stored: StoredTensor, part: TensorSlice) -
             f"{key} has shape {list(stored.shape)} in {folder}, "
             f"but {list(part.shape)} in this model"
         )
-    filled = 0
-    for piece, index in stored.overlapping(part.box):
-        common, values = overlap(piece.box, part.box), _read(folder, piece, index)
-        part.values[within(common, part.box)] = values[within(common, piece.box)]
-        filled += math.prod(map(len, common))
+    pieces = stored.overlapping(part.box)
+    filled = sum(part.fill_from(_read(folder, piece, index), piece.box) for piece, index in pieces)
     if filled != part.values.numel():
         raise InputError(f"{folder} holds only a part of {key}")
+
+
+def has_overflowed(weight: Tensor) -> bool:
+    """Whether a diverged run left it. Large negative values don't count: masks have those."""
+    return bool(
+        weight.is_floating_point() and weight.numel() and not weight.max().item() < LARGEST_WEIGHT
+    )
+
+
+def overflow_message(name: str) -> str:
+    return f"{name} has values that are not finite, or too large to square"
 
 
 def _write(stream: BinaryIO, values: Tensor, salt: int) -> int:
@@ -115,7 +140,7 @@ def _read(folder: Path, piece: StoredBox, index: int) -> Tensor:
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}. Did a live run prune it?") from error
     if piece.salt is not None and checksum != _checksum(record, piece.salt):
-        raise DamagedError(f"{piece.file} doesn't match its checksum")
+        raise DamagedError(folder, f"{piece.file} doesn't match its checksum")
     try:
         tensor = torch.load(io.BytesIO(record), map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError):
@@ -127,25 +152,3 @@ def _read(folder: Path, piece: StoredBox, index: int) -> Tensor:
 
 def _checksum(record: bytes | memoryview, salt: int) -> bytes:
     return zlib.crc32(record, salt).to_bytes(CHECKSUM_BYTES, "little")
-
-
-# The square of a larger number is infinite in fp32 and bf16, so no norm layer can take it.
-LARGEST_WEIGHT = torch.finfo(torch.float32).max ** 0.5
-
-
-def has_overflowed(weight: Tensor) -> bool:
-    """Large negative values don't count, as masks hold those by design."""
-    return bool(
-        weight.is_floating_point() and weight.numel() and not weight.max().item() < LARGEST_WEIGHT
-    )
-
-
-def overflow_message(name: str) -> str:
-    return f"{name} has values that are not finite, or too large to square"
-
-
-def refuse_overflowed(name: str, weight: Tensor) -> None:
-    if has_overflowed(weight):
-        raise DivergedError(
-            f"these weights have diverged: {overflow_message(name)}; use an earlier checkpoint"
-        )

@@ -1,9 +1,6 @@
-"""The `model.lora.*` keys, and what a checkpoint of adapters records about their base."""
+"""The `model.lora.*` keys."""
 
-from collections.abc import Mapping
-from typing import Any, Literal
-
-from pydantic import SerializerFunctionWrapHandler, model_serializer
+from typing import Literal
 
 from runner.config.inheritance import (
     FREE,
@@ -119,38 +116,3 @@ class LoraConfig(Section):
     def token_ids(self) -> list[int]:
         """`tokens` in ascending order. `prepare_job` replaces auto, which until then is none."""
         return [] if self.tokens == "auto" else sorted(set(self.tokens))
-
-
-class MergedAdapter(Section):
-    """A PEFT adapter that is merged into a base as that is read."""
-
-    path: str
-    digest: str  # of its files
-
-
-class BaseRecord(Section):
-    """The frozen weights under some adapters: the keys that load them, and their fingerprint.
-
-    Without `pretrained` or `load`, they are the initial weights of `seed` and `init_std`.
-    """
-
-    fingerprint: str | None = None  # None until they have been read
-    pretrained: str | None = None
-    load: list[str] = []  # several are averaged
-    weights: Literal["model", "ema"] = "model"
-    seed: Index
-    init_std: Positive
-    adapter: MergedAdapter | None = None
-
-    def format_version(self, config: Mapping[str, Any]) -> int:
-        """The oldest checkpoint format that can describe this base, and adapters of `config`."""
-        has_tokens = config.get("model.lora.tokens") not in (None, "auto", [])
-        return 4 if self.adapter or has_tokens else 3
-
-    @model_serializer(mode="wrap")
-    def _as_format_3_if_possible(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {name: v for name, v in serialize(self).items() if name != "adapter" or self.adapter}
-
-    def __str__(self) -> str:
-        place = self.pretrained or " and ".join(self.load)
-        return place or f"the initial weights of seed={self.seed}"

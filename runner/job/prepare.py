@@ -15,8 +15,8 @@ from runner.config.timeline import seq_lens
 from runner.errors import InputError
 from runner.job.selection import source_of
 from runner.launch.ranks import prepare_to_run, run_on_ranks
-from runner.lora.sources import Base, base_of, source_with_adapters
 from runner.tokenizers.generation_config import GenerationConfig
+from runner.weights.selection import named_source
 from runner.weights.source import WeightSource
 from runner.weights.sources.lockstep import LockstepCheckpoint
 
@@ -36,12 +36,16 @@ class Job:
     source: WeightSource | None  # without one, the weights are initialized
     tokenizer: "Tokenizer"
     corpus: "Corpus | None"
-    base: Base | None = None  # under LoRA, where `source` has only the adapters
 
     @property
     def origin(self) -> LockstepCheckpoint | None:
-        """The source, if it is a checkpoint of Lockstep's own."""
-        return self.source if isinstance(self.source, LockstepCheckpoint) else None
+        """The checkpoint of Lockstep's own whose run the job inherits from, if there is one."""
+        return self.source.origin if self.source else None
+
+    @property
+    def resumes(self) -> bool:
+        """Whether it trains on from the whole state of `origin`, and not just its weights."""
+        return self.origin is not None and self.origin.is_continued(self.config)
 
     @property
     def data(self) -> "Corpus":
@@ -64,7 +68,7 @@ def job_problems(config: Config) -> Iterator[str]:
                 f"{name} is saved with the tokenizer and so reaches every export, which a value "
                 "from the environment must not; give the value itself"
             )
-    if config.purpose.needs_weights and source_of(config) is None:
+    if config.purpose.needs_weights and named_source(config) is None:
         yield f"task={config.task} needs weights; set checkpoint.load to a run or a checkpoint"
 
 
@@ -76,14 +80,12 @@ def prepare_job(request: Request) -> Job:
     from runner.job.automatic import with_automatic_choices
     from runner.job.framing import check_datasets, with_known_length
     from runner.launch.init_distributed import choose_device
-    from runner.lora.sources import with_trained_tokens
+    from runner.transforms import all_transforms
 
-    tokenizer, generation = _tokenizer_of_weights(config)
-    (source, base), corpus = _fetched_sources(config), None
+    (source, tokenizer, generation), corpus = _fetched_source(config), None
     came_with_weights = tokenizer is not None
     if purpose.reads_data:
-        origin = source if isinstance(source, LockstepCheckpoint) else None
-        request, corpus = _with_corpus(request, tokenizer, origin)
+        request, corpus = _with_corpus(request, tokenizer, source.origin if source else None)
         config = request.config
     tokenizer = tokenizer_of_job(config.data, tokenizer, corpus, generation)
     vocab_size = _vocab_size(config, tokenizer, came_with_weights)
@@ -95,17 +97,16 @@ def prepare_job(request: Request) -> Job:
         {"model.vocab_size": vocab_size, "model.max_positions": positions, "device": device}
     )
     config = request.replace(exact_defaults(request.config)).config
-    config = with_trained_tokens(config, source, tokenizer, corpus)
+    if source is not None:
+        config = source.completed(config, tokenizer, corpus)
     if corpus is not None:
         config = with_known_length(config, corpus)
         check_datasets(config, corpus)
     config = with_automatic_choices(config)
     _build_on_meta(config)
     if source is not None and purpose.loads_weights:
-        source.check(config)
-    if base is not None:
-        base.check(config)
-    return Job(config, source, tokenizer, corpus, base)
+        source.check(config, all_transforms())
+    return Job(config, source, tokenizer, corpus)
 
 
 def _with_corpus(
@@ -128,9 +129,7 @@ def _with_corpus(
 
 def fetch(request: Request) -> "Tokenizer | None":
     """Download what the weights need, without torch. Returns their tokenizer, if they have one."""
-    tokenizer, _ = _tokenizer_of_weights(request.config)
-    _fetched_sources(request.config)
-    return tokenizer
+    return _fetched_source(request.config)[1]
 
 
 def _vocab_size(config: Config, tokenizer: "Tokenizer", came_with_weights: bool) -> int:
@@ -160,17 +159,14 @@ def _vocab_size(config: Config, tokenizer: "Tokenizer", came_with_weights: bool)
     )
 
 
-def _fetched_sources(config: Config) -> tuple[WeightSource | None, Base | None]:
-    """The weights' source and LoRA's base. They are downloaded only for a task that loads them."""
-    source = source_with_adapters(config)
-    if source is None or not config.purpose.loads_weights:
-        return source, None
-    return source.fetched(), base_of(config, source)
-
-
-def _tokenizer_of_weights(config: Config) -> "tuple[Tokenizer | None, GenerationConfig]":
-    source = source_with_adapters(config)
-    return source.tokenizer(config) if source else (None, GenerationConfig())
+def _fetched_source(
+    config: Config,
+) -> "tuple[WeightSource | None, Tokenizer | None, GenerationConfig]":
+    """The source and its tokenizer. The weights are downloaded only for a task that loads them."""
+    if (source := source_of(config)) is None:
+        return None, None, GenerationConfig()
+    tokenizer, generation = source.tokenizer(config)
+    return source.fetched(config) if config.purpose.loads_weights else source, tokenizer, generation
 
 
 def _build_on_meta(config: Config) -> None:

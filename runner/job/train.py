@@ -32,6 +32,7 @@ from runner.train.data import TrainingData
 from runner.train.divergence import overflowed_weight
 from runner.train.loop import Run, train_loop
 from runner.train.state import Stateful
+from runner.weights.source import Weights
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,8 @@ def train(job: Job, mesh: Mesh, choices: Mapping[str, ChoiceSet]) -> float | Non
 
 def _train(job: Job, mesh: Mesh, choices: Mapping[str, ChoiceSet]) -> None:
     config, users = job.config, UserCallbacks(job.config, mesh)
-    trainer, data = build_trainer(job, mesh), TrainingData(config, job.data)
+    trainer, weights = build_trainer(job, mesh)
+    data = TrainingData(config, job.data)
     signals, recording, validation = StopOnSignal(), Recording(), Validation(data)
     outcome = Outcome(validation)
     callbacks = [  # each declares its `order`
@@ -65,7 +67,8 @@ def _train(job: Job, mesh: Mesh, choices: Mapping[str, ChoiceSet]) -> None:
     ]
     everything = *trainer.states, data, *callbacks, *users.callbacks.values()
     states = [each for each in everything if isinstance(each, Stateful)]
-    resume(job, mesh, states)
+    if job.resumes:
+        weights = resume(job, trainer.model, states)
 
     run = Run(trainer)
     if run.is_ending:
@@ -76,7 +79,7 @@ def _train(job: Job, mesh: Mesh, choices: Mapping[str, ChoiceSet]) -> None:
     _show_layout(config, run.model)
     describe_data(config, job.data, trainer.progress, data.mixtures, data.format)
     data.start(trainer.progress, mesh)
-    manifest = _manifest(job, run, choices)
+    manifest = _manifest(job, run, choices, weights)
     callbacks.append(Checkpointing(states, manifest, job.tokenizer, outcome, recording.sync))
     train_loop(run, data.train, callbacks)
 
@@ -86,7 +89,9 @@ def _train(job: Job, mesh: Mesh, choices: Mapping[str, ChoiceSet]) -> None:
         raise SignalledError(signals.signal)
 
 
-def _manifest(job: Job, run: Run, choices: Mapping[str, ChoiceSet]) -> Manifest:
+def _manifest(
+    job: Job, run: Run, choices: Mapping[str, ChoiceSet], weights: Weights | None
+) -> Manifest:
     """What stays the same throughout a launch."""
     return Manifest(
         step=run.step,
@@ -94,7 +99,7 @@ def _manifest(job: Job, run: Run, choices: Mapping[str, ChoiceSet]) -> Manifest:
         code=code_versions(job.config),
         tokenizer=job.tokenizer.fingerprint,
         data=job.data.fingerprint,
-        base=run.model.base,
+        **(weights.manifest_fields() if weights else {}),
         state={
             "valid_data": held_out_fingerprints(job, choices),
             "has_prompts": job.data.has_prompts,

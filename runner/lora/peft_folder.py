@@ -1,6 +1,12 @@
-"""What a PEFT adapter's folder says about it, read without torch.
+"""What a PEFT adapter's folder says about it, and PEFT's names for our layers. No torch.
 
-Our linear layers' names in PEFT, which are those in `transformers`. This imports no torch.
+The folder has adapter_config.json, and tensors under the names of `transformers`' modules:
+
+    base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight    [rank, inputs]
+    base_model.model.model.layers.0.self_attn.q_proj.lora_B.weight    [outputs, rank]
+
+Those are our blocks.0.attention.query.lora_A and lora_B. An adapter is plain if `model.lora.*` can
+describe it. One with DoRA, ranks by module or saved copies of modules is merged into its base.
 """
 
 import functools
@@ -9,6 +15,7 @@ import itertools
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,44 +42,6 @@ from runner.tokenizers.repository import (
 PREFIX = "base_model.model."  # of every tensor in an adapter's file
 EMBEDDING, HEAD = "embedding.tokens.weight", "head.output.weight"
 THEIR_HEAD = "lm_head"
-
-
-def link_of(model: ModelConfig, module: str) -> Link | None:
-    """Where `transformers` has the weight of our linear layer `module`, if it has it."""
-    try:
-        links = links_of(model, f"{module}.weight")
-    except MismatchError:
-        return None
-    return links[0] if len(links) == 1 and links[0].expert is None else None
-
-
-def their_module(model: ModelConfig, module: str) -> str | None:
-    """Several of our modules may be one of theirs, as with GPT-2's query, key and value."""
-    link = link_of(model, module)
-    return None if link is None else link.name.removesuffix(".weight")
-
-
-def their_tables(model: ModelConfig) -> dict[str, str]:
-    """PEFT's modules for our embedding and head, by the names of our weights."""
-    embedding = their_module(model, EMBEDDING.removesuffix(".weight"))
-    return {} if embedding is None else {EMBEDDING: embedding, HEAD: THEIR_HEAD}
-
-
-def our_modules(model: ModelConfig, theirs: Collection[str]) -> dict[str, list[str]]:
-    """Our modules in the blocks that make up each of `theirs`, for those that we have."""
-    patterns = {
-        prefix.removesuffix(".")
-        for family in family_names()
-        for architecture in family_named(family).huggingface
-        for prefix in (*architecture.prefixes(model), *architecture.expert_weights)
-        if "#" in prefix
-    }
-    found: dict[str, list[str]] = {}
-    for block, pattern in itertools.product(range(model.blocks), sorted(patterns)):
-        module = pattern.replace("#", str(block))
-        if (name := their_module(model, module)) is not None and name in theirs:
-            found.setdefault(name, []).append(module)
-    return found
 
 
 T = TypeVar("T")
@@ -213,7 +182,18 @@ class PeftFolder:
     def modules(self, model: ModelConfig) -> dict[str, list[str]]:
         """Each linear layer in the blocks that it adapts, with those of `model` that make it up."""
         adapted = (s for s in self.saved().values() if s.tensors.keys() & FACTORS)
-        return our_modules(model, {saved.module for saved in adapted})
+        return _our_modules(model, {saved.module for saved in adapted})
+
+    def targets(self, model: ModelConfig) -> list[str]:
+        """`model.lora.targets`, with one glob for modules that are adapted in every block."""
+        modules = [module for parts in self.modules(model).values() for module in parts]
+        globs = [re.sub(r"\.\d+\.", ".*.", module, count=1) for module in modules]
+        counts, blocks = Counter(globs), {"decoder": model.decoder_blocks}
+        names = (
+            glob if counts[glob] == blocks.get(glob.partition(".")[0], model.layers) else module
+            for module, glob in zip(modules, globs, strict=True)
+        )
+        return list(dict.fromkeys(names)) or ["*"]
 
     def tables(self, model: ModelConfig) -> dict[str, Saved]:
         """What it has for the embedding and the head, by the names of our weights."""
@@ -297,6 +277,44 @@ def is_peft_repository(source: str) -> bool:
         return repository.find_if_reachable(ADAPTER_CONFIG) is not None
     except InputError:
         return False  # opening it as a model reports that
+
+
+def link_of(model: ModelConfig, module: str) -> Link | None:
+    """Where `transformers` has the weight of our linear layer `module`, if it has it."""
+    try:
+        links = links_of(model, f"{module}.weight")
+    except MismatchError:
+        return None
+    return links[0] if len(links) == 1 and links[0].expert is None else None
+
+
+def their_module(model: ModelConfig, module: str) -> str | None:
+    """Several of our modules may be one of theirs, as with GPT-2's query, key and value."""
+    link = link_of(model, module)
+    return None if link is None else link.name.removesuffix(".weight")
+
+
+def their_tables(model: ModelConfig) -> dict[str, str]:
+    """PEFT's modules for our embedding and head, by the names of our weights."""
+    embedding = their_module(model, EMBEDDING.removesuffix(".weight"))
+    return {} if embedding is None else {EMBEDDING: embedding, HEAD: THEIR_HEAD}
+
+
+def _our_modules(model: ModelConfig, theirs: Collection[str]) -> dict[str, list[str]]:
+    """Our modules in the blocks that make up each of `theirs`, for those that we have."""
+    patterns = {
+        prefix.removesuffix(".")
+        for family in family_names()
+        for architecture in family_named(family).huggingface
+        for prefix in (*architecture.prefixes(model), *architecture.expert_weights)
+        if "#" in prefix
+    }
+    found: dict[str, list[str]] = {}
+    for block, pattern in itertools.product(range(model.blocks), sorted(patterns)):
+        module = pattern.replace("#", str(block))
+        if (name := their_module(model, module)) is not None and name in theirs:
+            found.setdefault(name, []).append(module)
+    return found
 
 
 def _plain_module(module: str) -> str:

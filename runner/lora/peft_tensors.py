@@ -1,34 +1,41 @@
-"""Merging a PEFT adapter that is more than plain LoRA into its base, as each weight is read.
-
-A tensor that the adapter changes is made whole, in PEFT's order: the saved copy or else the base's,
-then any trained token rows, then the low-rank product, then DoRA's magnitudes.
-
-Converting adapters to and from PEFT's tensors.
+"""PEFT's tensors: writing adapters as those, reading plain ones, and merging the others.
 
 Where `transformers` fuses Q, K and V, PEFT has one A, which our three layers share, and one B,
-whose rows are ordered as the fused weight's. Of a trained token, PEFT saves the row itself, and we
-what is added to the base's.
+whose rows are ordered as the fused weight's:
+
+    c_attn.lora_A  [rank, hidden]        query.lora_A, which key and value share
+    c_attn.lora_B  [3 * hidden, rank]    query.lora_B, key.lora_B and value.lora_B
+
+Of a trained token, PEFT saves the row itself, and we what is added to the base's.
 """
 
 import functools
 import itertools
+import json
+import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from runner.checkpoint.loading import Weights
 from runner.checkpoint.tensors import TensorSlice
-from runner.config.model import ModelConfig
-from runner.distributed.placement import overlap, whole, within
-from runner.lora.layers import is_adapter
+from runner.config import keys
+from runner.config.model import SCALING_KEYS, ModelConfig
+from runner.config.schema import Config
+from runner.config.sharing import PublicView
+from runner.distributed.mesh import Group
+from runner.errors import InputError
+from runner.files import write_atomically
+from runner.lora.layers import LORA, is_adapter
 from runner.lora.peft_folder import (
+    ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
+    BASE_FINGERPRINT,
     EMBEDDING,
     FACTORS,
     HEAD,
@@ -40,89 +47,77 @@ from runner.lora.peft_folder import (
     their_module,
     their_tables,
 )
+from runner.models.describe import whole_tensors
 from runner.models.huggingface.architecture import Link
 from runner.models.huggingface.conversion import links_of, plain_name
+from runner.models.huggingface.rotary import write_scaling
 from runner.tokenizers.repository import without_revision
-from runner.weights.exporting import fuse
+from runner.tokenizers.tokenizer import Tokenizer
+from runner.weights.exporting import fuse, rounded, write_file
+from runner.weights.readers import read_whole
+from runner.weights.source import Weights, WeightSource
+
+if TYPE_CHECKING:
+    from runner.lora.sources import FrozenBase, Overlay
+
+log = logging.getLogger(__name__)
 
 TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
 
 
-def as_peft_has_them(
-    model: ModelConfig, factors: Mapping[str, Tensor]
-) -> Iterator[tuple[str, Tensor]]:
-    """A part of a fused layer that has no adapter gets a B of zeros."""
-    for theirs, parts in _by_their_module(model, adapted_modules(factors)).items():
-        first, link = parts[0]
-        matrices = [torch.zeros_like(factors[f"{first}.lora_B"])] * link.parts
-        for module, other in parts:
-            matrices[other.part] = factors[f"{module}.lora_B"]
-        yield f"{PREFIX}{theirs}.lora_A.weight", factors[f"{first}.lora_A"]
-        yield f"{PREFIX}{theirs}.lora_B.weight", fuse(matrices, link)
-
-
-def token_rows_of(model: ModelConfig, base: Weights) -> dict[str, Tensor]:
-    """The base's rows of `model.lora.tokens`, by the name of the tensor that is added to them."""
-    if not (ids := model.lora.token_ids):
-        return {}
-    shape, found = (model.vocabulary, model.hidden), {}
-    for weight in _tables(model):
-        found[_offsets_name(weight)] = rows = torch.empty(len(ids), model.hidden)
-        for shift, run in itertools.groupby(range(len(ids)), lambda place: ids[place] - place):
-            places = list(run)  # of consecutive ids, which take one read
-            start, stop = places[0], places[-1] + 1
-            box = range(start + shift, stop + shift), range(model.hidden)
-            base.read(weight, TensorSlice(rows[start:stop], box, shape))
-    return found
-
-
-def token_rows_for_peft(
-    model: ModelConfig, trained: Mapping[str, Tensor], base_rows: Mapping[str, Tensor]
-) -> Iterator[tuple[str, Tensor]]:
-    for weight, theirs in _tables(model).items() if base_rows else ():
-        name = _offsets_name(weight)
-        yield f"{PREFIX}{theirs}.{TOKEN_ROWS}", base_rows[name] + trained[name]
-
-
-def adapter_config(
-    model: ModelConfig, adapted: Iterable[str], linears: Iterable[str], base: str | None
-) -> dict[str, Any]:
-    """The fields of adapter_config.json, where `adapted` are those of `linears` with adapters."""
-    chosen = _by_their_module(model, adapted)
-    endings = {name.rpartition(".")[2] for name in chosen}
-    # PEFT takes a name's ending for all modules that have it, experts included.
-    meant = {n for n in _by_their_module(model, linears) if n.rpartition(".")[2] in endings}
-    targets = endings if meant == chosen.keys() and not model.moe.experts else chosen
-    name = base and without_revision(base)
-    alpha, ids = model.lora.alpha, model.lora.token_ids
-    indices = ids if model.tied else dict.fromkeys(their_tables(model).values(), ids)
-    return ({"trainable_token_indices": indices} if ids else {}) | {
-        "peft_type": "LORA",
-        "task_type": "SEQ_2_SEQ_LM" if model.encoder_decoder else "CAUSAL_LM",
-        "base_model_name_or_path": name,
-        "revision": None if base is None or base == name else base.rpartition("@")[2],
-        "r": model.lora.rank,
-        "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
-        "lora_dropout": model.lora.dropout,
-        "bias": "none",
-        "target_modules": sorted(targets),
-        "fan_in_fan_out": any(link.transposed for parts in chosen.values() for _, link in parts),
-        "inference_mode": True,
+def write_adapter(source: "Overlay", config: Config, tokenizer: Tokenizer, folder: Path) -> None:
+    """`export.format=peft`: an adapter with which `peft` computes what the trained model does."""
+    model, base, dtype = config.model, source.base, config.export.dtype
+    if problem := _beyond_an_adapter(config, base):
+        raise InputError(f"export.format=peft can't record that {problem}; use export.format=hf")
+    metadata = {BASE_FINGERPRINT: base.fingerprint(config)}
+    shapes = {
+        name: t.shape for name, t in whole_tensors(config, [LORA]).items() if is_adapter(name)
     }
+    for attempt in source.adapters.attempts(config, Group()):
+        with attempt as weights:
+            trained = {name: read_whole(weights, name, shape) for name, shape in shapes.items()}
+    rows = token_rows_for_peft(model, trained, token_rows_of(base.source, config, Group()))
+    tensors = {n: rounded(n, t, dtype) for n, t in (*as_peft_has_them(model, trained), *rows)}
+    write_file(tensors, folder / ADAPTER_WEIGHTS, metadata)
+    tokenizer.save(folder)
+    linears = whole_tensors(keys.replace(config, {"model.lora.targets": ["*"]}), [LORA])
+    fields = _adapter_config(
+        model, _adapted_modules(trained), _adapted_modules(linears), _public_base(source, config)
+    )
+    write_atomically(folder / ADAPTER_CONFIG, json.dumps(fields, indent=2) + "\n")
+    if base.record.pretrained is None:
+        log.info(
+            "the adapter names no base, as transformers can't load %s; export that with "
+            "export.format=hf, and give the result to PeftModel.from_pretrained",
+            base.record,
+        )
 
 
-def adapted_modules(tensors: Iterable[str]) -> list[str]:
-    return [name.removesuffix(".lora_B") for name in tensors if name.endswith(".lora_B")]
+def check_plain_adapter(folder: PeftFolder, config: Config) -> None:
+    """Refuse one with a tensor that is missing, or doesn't fit the model."""
+    model, shapes = config.model, folder.shapes()
+    factors = as_peft_has_them(model, whole_tensors(config, [LORA]))
+    expected = {name: list(tensor.shape) for name, tensor in factors}
+    for saved in folder.tables(model).values():
+        ids = folder.config().token_indices(saved.module)
+        expected[saved.tensors["token_rows"]] = [len(ids), model.hidden]
+    for name, shape in expected.items():
+        if name not in shapes:
+            raise folder.error(f"it lacks {name}")
+        if shapes[name] != shape:
+            raise folder.error(f"{name} has shape {shapes[name]}, but {shape} on this base")
 
 
-class PeftWeights:
-    """An adapter's tensors by our names. Reading any other tensor leaves it as it is."""
+class PeftWeights(Weights):
+    """A plain adapter's tensors by our names."""
 
     def __init__(
         self, folder: PeftFolder, model: ModelConfig, base_rows: Mapping[str, Tensor]
     ) -> None:
         """`base_rows` are `token_rows_of` the base."""
         self.model, self.stored = model, load_file(folder.file(ADAPTER_WEIGHTS))
+        self.path = folder.path
         self.offsets = {name: torch.zeros_like(rows) for name, rows in base_rows.items()}
         for weight, saved in folder.tables(model).items():
             if (name := _offsets_name(weight)) in base_rows:
@@ -132,64 +127,37 @@ class PeftWeights:
                 self.offsets[name][places] = rows.float() - base_rows[name][places]
 
     def read(self, name: str, part: TensorSlice) -> None:
-        if not is_adapter(name):
-            return
-        index = within(part.box, whole(part.shape))
         if name in self.offsets:
-            part.values.copy_(self.offsets[name][index])
+            part.fill_from(self.offsets[name])
             return
         module, _, factor = name.rpartition(".")
         link = link_of(self.model, module)
         assert link is not None
         values = self.stored[f"{PREFIX}{their_module(self.model, module)}.{factor}.weight"]
-        part.values.copy_((own_rows(values, link) if factor == "lora_B" else values)[index])
+        part.fill_from(_own_rows(values, link) if factor == "lora_B" else values)
 
-
-def own_rows(fused: Tensor, link: Link) -> Tensor:
-    """A copy of the rows of their tensor that are `link`'s part of it."""
-    parts = fused.reshape(link.groups, link.parts, -1, *fused.shape[1:])
-    return parts[:, link.part].flatten(0, 1).clone()
-
-
-def _tables(model: ModelConfig) -> dict[str, str]:
-    """`their_tables`, without a head that is tied."""
-    tables = their_tables(model)
-    return {weight: tables[weight] for weight in ([EMBEDDING] if model.tied else [EMBEDDING, HEAD])}
-
-
-def _offsets_name(weight: str) -> str:
-    return f"{weight.removesuffix('.weight')}.lora_tokens"
-
-
-def _by_their_module(
-    model: ModelConfig, modules: Iterable[str]
-) -> dict[str, list[tuple[str, Link]]]:
-    grouped = defaultdict(list)
-    for module in modules:
-        link = link_of(model, module)
-        assert link is not None, f"transformers has nothing like {module}"
-        grouped[link.name.removesuffix(".weight")].append((module, link))
-    return grouped
-
-
-Shapes = Mapping[str, tuple[int, ...]]
+    def finish(self) -> None:
+        log.info("loaded the adapter %s", self.path)
 
 
 class PeftChanges:
-    """What the adapter does to `model`, whose tensors have `shapes`, or `base_shapes` without it.
+    """An adapter that is more than plain LoRA, merged into the model of `base` as that is read.
 
-    The two differ where the adapter unties the head or resizes the vocabulary.
+    The result is the model of `config`, which may have an untied head or another vocabulary. A
+    changed tensor is made whole, in PEFT's order: the saved copy or else the base's, then any
+    trained token rows, then the low-rank product, then DoRA's magnitudes.
     """
 
-    def __init__(
-        self, folder: PeftFolder, model: ModelConfig, shapes: Shapes, base_shapes: Shapes
-    ) -> None:
-        self.folder, self.model, self.config = folder, model, folder.config()
-        self.shapes, self.base_shapes = shapes, base_shapes
+    def __init__(self, folder: PeftFolder, config: Config, base: Config) -> None:
+        self.folder, self.model, self.config = folder, config.model, folder.config()
+        self.shapes, self.base_shapes = (
+            {name: tuple(tensor.shape) for name, tensor in whole_tensors(each).items()}
+            for each in (config, base)
+        )
         self.by_tensor: dict[str, tuple[Link, Saved]] = {}
         saved = folder.saved()
-        for name in shapes:
-            links = links_of(model, name)
+        for name in self.shapes:
+            links = links_of(self.model, name)
             if len(links) == 1 and links[0].expert is None:
                 module, _, kind = plain_name(links[0].name).rpartition(".")
                 if (found := saved.get(module)) and (own := found.of(kind)).tensors:
@@ -230,14 +198,14 @@ class PeftChanges:
         if (copy := tensors.get("whole")) is None:
             weight = self._from_base(name, base)
         else:
-            weight = own_rows(copy.T if link.transposed else copy, link)
+            weight = _own_rows(copy.T if link.transposed else copy, link)
         if "token_rows" in tensors:
             weight[self.config.token_indices(saved.module)] = tensors["token_rows"]
         scale, magnitude = self.config.scale(saved.module), tensors.get("magnitude")
         if "lora_A" in tensors:
-            weight.addmm_(own_rows(tensors["lora_B"], link), tensors["lora_A"], alpha=scale)
+            weight.addmm_(_own_rows(tensors["lora_B"], link), tensors["lora_A"], alpha=scale)
             if magnitude is not None:
-                weight *= (own_rows(magnitude, link) / weight.norm(dim=1))[:, None]
+                weight *= (_own_rows(magnitude, link) / weight.norm(dim=1))[:, None]
         elif "lora_embedding_A" in tensors:
             weight.addmm_(tensors["lora_embedding_A"].T, tensors["lora_embedding_B"].T, alpha=scale)
             if magnitude is not None:
@@ -266,33 +234,132 @@ class PeftChanges:
         return EMBEDDING if name == HEAD and name not in self.base_shapes else name
 
     def _from_base(self, name: str, base: Weights) -> Tensor:
-        shape = self.shapes[name]
-        base.read(
-            self._in_base(name), TensorSlice(values := torch.empty(shape), whole(shape), shape)
-        )
-        return values
+        return read_whole(base, self._in_base(name), self.shapes[name])
 
     @functools.cached_property
     def _file(self) -> Any:
         return safe_open(self.folder.file(ADAPTER_WEIGHTS), "pt")
 
 
-@dataclass(frozen=True)
-class PeftMergedWeights:
-    """`checked` is `base` behind a fingerprint, and so is read by exactly the parts asked for."""
+def as_peft_has_them(
+    model: ModelConfig, factors: Mapping[str, Tensor]
+) -> Iterator[tuple[str, Tensor]]:
+    """A part of a fused layer that has no adapter gets a B of zeros."""
+    for theirs, parts in _by_their_module(model, _adapted_modules(factors)).items():
+        first, link = parts[0]
+        matrices = [torch.zeros_like(factors[f"{first}.lora_B"])] * link.parts
+        for module, other in parts:
+            matrices[other.part] = factors[f"{module}.lora_B"]
+        yield f"{PREFIX}{theirs}.lora_A.weight", factors[f"{first}.lora_A"]
+        yield f"{PREFIX}{theirs}.lora_B.weight", fuse(matrices, link)
 
-    changes: PeftChanges
-    base: Weights
-    checked: Weights
 
-    def read(self, name: str, part: TensorSlice) -> None:
-        if not self.changes.changes(name):
-            self.checked.read(name, part)
-            return
-        if shape := self.changes.base_shapes.get(name):
-            box = overlap(part.box, whole(shape))
-            if all(box):  # a grown vocabulary has rows that the base lacks
-                values = part.values[within(box, part.box)]
-                self.checked.read(name, replace(part, values=values, box=box, shape=shape))
-        merged = self.changes.merged(name, self.base)
-        part.values.copy_(merged[within(part.box, whole(part.shape))])
+def token_rows_of(base: WeightSource, config: Config, ranks: Group) -> dict[str, Tensor]:
+    """The base's rows of `model.lora.tokens`, by the name of the tensor that is added to them."""
+    model, ids = config.model, config.model.lora.token_ids
+    if not ids:
+        return {}
+    for attempt in base.attempts(config, ranks):
+        with attempt as weights:
+            found = {_offsets_name(name): _rows(weights, name, model) for name in _tables(model)}
+    return found
+
+
+def token_rows_for_peft(
+    model: ModelConfig, trained: Mapping[str, Tensor], base_rows: Mapping[str, Tensor]
+) -> Iterator[tuple[str, Tensor]]:
+    for weight, theirs in _tables(model).items() if base_rows else ():
+        name = _offsets_name(weight)
+        yield f"{PREFIX}{theirs}.{TOKEN_ROWS}", base_rows[name] + trained[name]
+
+
+def _adapter_config(
+    model: ModelConfig, adapted: Iterable[str], linears: Iterable[str], base: str | None
+) -> dict[str, Any]:
+    """The fields of adapter_config.json, where `adapted` are those of `linears` with adapters."""
+    chosen = _by_their_module(model, adapted)
+    endings = {name.rpartition(".")[2] for name in chosen}
+    # PEFT takes a name's ending for all modules that have it, experts included.
+    meant = {n for n in _by_their_module(model, linears) if n.rpartition(".")[2] in endings}
+    targets = endings if meant == chosen.keys() and not model.moe.experts else chosen
+    name = base and without_revision(base)
+    alpha, ids = model.lora.alpha, model.lora.token_ids
+    indices = ids if model.tied else dict.fromkeys(their_tables(model).values(), ids)
+    return ({"trainable_token_indices": indices} if ids else {}) | {
+        "peft_type": "LORA",
+        "task_type": "SEQ_2_SEQ_LM" if model.encoder_decoder else "CAUSAL_LM",
+        "base_model_name_or_path": name,
+        "revision": None if base is None or base == name else base.rpartition("@")[2],
+        "r": model.lora.rank,
+        "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
+        "lora_dropout": model.lora.dropout,
+        "bias": "none",
+        "target_modules": sorted(targets),
+        "fan_in_fan_out": any(link.transposed for parts in chosen.values() for _, link in parts),
+        "inference_mode": True,
+    }
+
+
+def _public_base(source: "Overlay", config: Config) -> str | None:
+    """The adapter names no base whose place came from the environment."""
+    saved = source.origin.peek().manifest.config if source.origin else {}
+    views = PublicView(keys.values(config)), PublicView(saved)
+    naming = ("model.pretrained", "model.lora.base")
+    is_private = any(view.is_from_environment(key) for view in views for key in naming)
+    return None if is_private else source.base.record.pretrained
+
+
+def _beyond_an_adapter(config: Config, base: "FrozenBase") -> str | None:
+    """How the model differs from its base in a way that PEFT's files have no place for."""
+    model = config.model
+    if base.record.adapter:
+        return f"{base.record.adapter.path} is merged into the base"
+    if model.lora.token_ids and model.encoder_decoder:
+        return "T5's rows of model.lora.tokens were trained"
+    own = {key: value for key, value in base.settings(config).items() if key in SCALING_KEYS}
+    scaling, in_base = (write_scaling(c.model.rope) for c in (config, keys.replace(config, own)))
+    if scaling != in_base:
+        return f"the model has the RoPE scaling {json.dumps(scaling)}, unlike {base.record}"
+    return None
+
+
+def _adapted_modules(tensors: Iterable[str]) -> list[str]:
+    return [name.removesuffix(".lora_B") for name in tensors if name.endswith(".lora_B")]
+
+
+def _own_rows(fused: Tensor, link: Link) -> Tensor:
+    """A copy of the rows of their tensor that are `link`'s part of it."""
+    parts = fused.reshape(link.groups, link.parts, -1, *fused.shape[1:])
+    return parts[:, link.part].flatten(0, 1).clone()
+
+
+def _rows(weights: Weights, name: str, model: ModelConfig) -> Tensor:
+    ids, shape = model.lora.token_ids, (model.vocabulary, model.hidden)
+    rows = torch.empty(len(ids), model.hidden)
+    for shift, run in itertools.groupby(range(len(ids)), lambda place: ids[place] - place):
+        places = list(run)  # of consecutive ids, which take one read
+        start, stop = places[0], places[-1] + 1
+        box = range(start + shift, stop + shift), range(model.hidden)
+        weights.read(name, TensorSlice(rows[start:stop], box, shape))
+    return rows
+
+
+def _tables(model: ModelConfig) -> dict[str, str]:
+    """`their_tables`, without a head that is tied."""
+    tables = their_tables(model)
+    return {weight: tables[weight] for weight in ([EMBEDDING] if model.tied else [EMBEDDING, HEAD])}
+
+
+def _offsets_name(weight: str) -> str:
+    return f"{weight.removesuffix('.weight')}.lora_tokens"
+
+
+def _by_their_module(
+    model: ModelConfig, modules: Iterable[str]
+) -> dict[str, list[tuple[str, Link]]]:
+    grouped = defaultdict(list)
+    for module in modules:
+        link = link_of(model, module)
+        assert link is not None, f"transformers has nothing like {module}"
+        grouped[link.name.removesuffix(".weight")].append((module, link))
+    return grouped

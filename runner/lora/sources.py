@@ -1,21 +1,18 @@
-"""`model.lora.tokens`: the tokens whose rows a LoRA run trains.
+"""LoRA's weights, as an `Overlay` of two sources: the adapters, and a frozen base under them.
 
-A base model may never have seen the tokens of a chat template. Their rows are then much alike, and
-no adapter can make it end a turn.
+    the keys name                       adapters             base
+    any source, and model.lora.rank     Seeded               that source, or else Seeded
+    model.lora.adapter, a PEFT folder   PeftAdapter          the named source, or the folder's own
+    a checkpoint of adapters            that checkpoint      what its manifest's `BaseRecord` says
 
-Adapters that no checkpoint of Lockstep's holds: new ones, or those in a PEFT folder.
+`with_adapters` chooses among these while the config is resolved, and `Overlay.fetched` finds the
+base before the ranks start. Opening the overlay opens both, and each tensor is read from one.
 
-A base with its adapters merged in.
+Checkpoints leave the base out, and record its place and a fingerprint of its weights, which is
+compared at every load. A base that another run may prune is kept in RUN/checkpoints/lora_base/.
+A PEFT adapter that is more than plain LoRA becomes part of the base, under new adapters.
 
-A LoRA run's own copy of a base that another run may prune.
-
-It lies beside the run's checkpoints, and so moves with them. A checkpoint is never changed in
-place, so hard links will do for one, and take no space while the original exists.
-
-The frozen base under LoRA's adapters: finding it, checking that it is the right one, keeping it.
-
-A `BaseRecord` says where the base was when a run began. A later job looks first for the copy that
-the run kept (`checkpoint/kept_base.py`), and either way compares the weights' fingerprint.
+This module doesn't import torch. `weights.py` has what these sources open.
 """
 
 import contextlib
@@ -24,27 +21,29 @@ import logging
 import os
 import re
 import shutil
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from runner.checkpoint.finding import UNFINISHED, Checkpoint, checkpoints_of
-from runner.checkpoint.manifest import TOKENIZER
+from pydantic import ValidationError
+
+from runner.checkpoint.finding import UNFINISHED, checkpoints_of
+from runner.checkpoint.manifest import TOKENIZER, DamagedError
 from runner.config import keys
-from runner.config.lora import ADAPTER_KEYS, BaseRecord, LoraConfig, MergedAdapter
-from runner.config.model import ModelConfig
-from runner.config.parallel import ParallelConfig
+from runner.config.lora import ADAPTER_KEYS, LoraConfig
+from runner.config.request import Request
 from runner.config.schema import Config
+from runner.config.section import Index, Positive, Section
+from runner.config.task import Purpose
 from runner.errors import InputError, RunError
 from runner.files import sync
-from runner.job.selection import source_at, source_of
 from runner.lora.peft_folder import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     PeftFolder,
     is_peft_folder,
+    is_peft_repository,
 )
 from runner.tokenizers.generation_config import GenerationConfig
 from runner.tokenizers.repository import (
@@ -53,99 +52,240 @@ from runner.tokenizers.repository import (
     open_repository,
     without_revision,
 )
-from runner.weights.seeded import InitialWeights, Seeded
-from runner.weights.source import WeightSource
+from runner.weights.selection import named_checkpoint, named_source, source_at
+from runner.weights.source import Weights, WeightSource, gives_other_ids
 from runner.weights.sources.lockstep import LockstepCheckpoint, architecture_of
 from runner.weights.sources.pretrained import Pretrained, open_pretrained
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
-    from runner.checkpoint.loading import Weights
-    from runner.checkpoint.tensors import TensorSlice
     from runner.data.preprocessing.corpus import Corpus
     from runner.distributed.mesh import Group
     from runner.lora.peft_tensors import PeftChanges
+    from runner.lora.weights import BaseWeights
+    from runner.models.describe import ModelTransform
     from runner.tokenizers.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
+TOKENS = "model.lora.tokens"
+KEPT, ADAPTER_SLOT = "lora_base", "adapter"
 
-def source_with_adapters(config: Config) -> WeightSource | None:
-    """`source_of`, which under LoRA becomes the base, unless it is a checkpoint of adapters."""
-    source, lora = source_of(config), config.model.lora
-    if not lora.rank or (isinstance(source, LockstepCheckpoint) and source.peek().manifest.base):
-        return source
-    base = source or Seeded()
+
+def with_adapters(named: WeightSource | None, config: Config) -> WeightSource | None:
+    """The source that the keys name, as an `Overlay` if it or the config has adapters."""
+    lora, origin = config.model.lora, named.origin if named else None
+    if origin and origin.peek().manifest.base:
+        return Overlay(origin.key, origin.path, origin, origin)
+    if not (lora.rank or lora.adapter or lora.base) or (origin and origin.is_resumed(config)):
+        return named
+    under = named or Seeded()
     if lora.adapter is None:
-        return NewAdapters(base.key, base.path, base)
-    return PeftAdapter("model.lora.adapter", lora.adapter, base)
+        return Overlay(under.key, under.path, under, Seeded())
+    adapter = PeftAdapter("model.lora.adapter", lora.adapter, under)
+    return Overlay(adapter.key, adapter.path, under, adapter)
 
 
-def adapter_settings(path: str, model: ModelConfig) -> dict[str, Any]:
-    """What the PEFT folder at `path` says about config keys, on a base that is a `model`."""
-    from runner.tokenizers.files import fetch_tokenizer
+def with_adapter_keys(request: Request) -> Request:
+    """A PEFT folder, under whichever key, is `model.lora.adapter`, and names a default base."""
+    values = keys.values(request.config)
+    for key, is_adapter in (
+        ("checkpoint.load", is_peft_folder),
+        ("model.pretrained", is_peft_repository),
+    ):
+        path = values[key]
+        if not request.config.model.lora.adapter and isinstance(path, str) and is_adapter(path):
+            request = request.moved(key, "model.lora.adapter")
+    if request.was_typed("model.lora.adapter"):  # it stands for these keys, and so beats a preset's
+        request = replace(request, in_presets=request.in_presets - set(ADAPTER_KEYS))
+    config, lora = request.config, request.config.model.lora
+    if lora.adapter is None or named_checkpoint(config):
+        return request
+    folder, has_source = PeftFolder(lora.adapter), named_source(config) is not None
+    named = lora.base or folder.config().base
+    if not has_source and named is None:
+        raise folder.error("it names no base; set model.pretrained or checkpoint.load to that")
+    names_base = request.was_typed("model.pretrained") or config.checkpoint.load
+    beats_preset = named and request.was_typed("model.lora.adapter") and not names_base
+    if not has_source or beats_preset:
+        return request.replace({"model.pretrained": named})
+    return request
 
-    folder = PeftFolder(path)
-    config = folder.config()
-    modules = [module for parts in folder.modules(model).values() for module in parts]
-    targets = _globs(modules, model) or ["*"]
-    settings = dict(zip(ADAPTER_KEYS, (config.r, config.alpha, targets), strict=True))
-    settings |= folder.architecture(model) | {"model.lora.dropout": config.lora_dropout}
-    if fetch_tokenizer(folder.repository):
-        settings["data.tokenizer"] = folder.repository.name
-    return settings
 
-
-def _globs(modules: list[str], model: ModelConfig) -> list[str]:
-    """Name `modules`, with one glob for those that are adapted in every block."""
-    globs = [re.sub(r"\.\d+\.", ".*.", module, count=1) for module in modules]
-    counts, blocks = Counter(globs), {"decoder": model.decoder_blocks}
-    names: Iterable[str] = (
-        glob if counts[glob] == blocks.get(glob.partition(".")[0], model.layers) else module
-        for module, glob in zip(modules, globs, strict=True)
+def with_moved_base(request: Request) -> Request:
+    """Beside a checkpoint of adapters, `model.pretrained` says where their base is now."""
+    model, origin = request.config.model, named_checkpoint(request.config)
+    if origin is None or model.lora.base or model.pretrained is None:
+        return request
+    if (base := origin.peek().manifest.base) is None:
+        return request
+    saved = base.get("pretrained") or ""
+    is_same = model.pretrained == without_revision(saved) or (
+        saved
+        and len({Path(path).expanduser().resolve() for path in (model.pretrained, saved)}) == 1
     )
-    return list(dict.fromkeys(names))
+    return request if is_same else request.replace({"model.lora.base": model.pretrained})
 
 
 @dataclass(frozen=True)
-class NewAdapters(WeightSource):
-    """Its weights fill the adapters, and leave other tensors as `base` has filled them."""
+class Overlay(WeightSource):
+    named: WeightSource  # by the keys: the base, or else a checkpoint of adapters
+    adapters: WeightSource
+    found_base: "FrozenBase | None" = None  # once fetched
+
+    @property
+    def base(self) -> "FrozenBase":
+        assert self.found_base is not None, "this task doesn't load weights"
+        return self.found_base
+
+    @property
+    def origin(self) -> LockstepCheckpoint | None:
+        return self.adapters.origin
+
+    def stack(self) -> list[WeightSource]:
+        both = [self.named] if self.origin else [self.named, self.adapters]
+        return [source for source in both if not isinstance(source, Seeded)]
+
+    def problems(self, request: Request, settings: Mapping[str, Any]) -> Iterator[str]:
+        config, lora, run = request.config, request.config.model.lora, self.named.origin
+        yield from self.named.problems(request, settings)
+        if run and run.is_resumed(config):  # whose sources must match anyway
+            return
+        if run and lora.adapter not in (None, settings.get("model.lora.adapter")):
+            if self.origin:
+                yield f"model.lora.adapter and {run.key} both have adapters; set only one"
+            elif run.is_continued(config) or config.purpose is Purpose.REPLAY:
+                yield (
+                    f"{run.key}={run.path} was trained without adapters; to add some, start a "
+                    "new run_dir with checkpoint.load"
+                )
+        if lora.base and not (self.origin or lora.adapter):
+            yield (
+                "model.lora.base is for adapters whose base has moved; name the base of new "
+                "adapters with model.pretrained or checkpoint.load"
+            )
+
+    def tokenizer(self, config: Config) -> "tuple[Tokenizer | None, GenerationConfig]":
+        return (self.named if isinstance(self.adapters, Seeded) else self.adapters).tokenizer(
+            config
+        )
+
+    def fetched(self, config: Config) -> Self:
+        adapters = self.adapters.fetched(config)
+        if self.origin:
+            base = _base_of_checkpoint(config, self.origin)
+        elif isinstance(adapters, PeftAdapter):
+            base = _base_of_peft(config, adapters.folder, self.named)
+        else:
+            base = FrozenBase.at(BaseRecord.of(self.named, config), config)
+        return replace(self, adapters=adapters, found_base=base)
+
+    def completed(self, config: Config, tokenizer: "Tokenizer", corpus: "Corpus | None") -> Config:
+        """`model.lora.tokens` as ids. Those of loaded adapters stay, and a new run may add more."""
+        lora, origin = config.model.lora, self.origin
+        ids = stored = self._stored_tokens(config)
+        if origin is None or (config.purpose.optimizes and not origin.whole_state):
+            is_auto = lora.tokens == "auto"
+            added = _automatic_tokens(config, tokenizer, corpus) if is_auto else lora.token_ids
+            ids = sorted({*stored, *added})
+        if lora.tokens != "auto" and lora.token_ids != ids:
+            raise InputError(
+                f"{keys.spell(TOKENS, lora.tokens)}, but the adapters in {self.path} have "
+                f"{keys.spell(TOKENS, stored)}, to which only a new run can add; leave the key out"
+            )
+        return keys.replace(config, {TOKENS: ids})
+
+    def check(self, config: Config, transforms: "Sequence[ModelTransform]") -> None:
+        self.adapters.check(config, transforms)
+        self.base.check(config, transforms)
+
+    def open(self, config: Config, ranks: "Group") -> Weights:
+        from runner.lora.weights import OverlaidWeights
+
+        base, adapters = self.base.open(config, ranks), self.adapters.open(config, ranks)
+        tokens = self._stored_tokens(config) if self.origin else config.model.lora.token_ids
+        return OverlaidWeights(base, adapters, config, tokens)
+
+    def without(self, damage: DamagedError) -> Self:
+        adapters, base = self.adapters.without(damage), self.base.without(damage)
+        return replace(self, adapters=adapters, found_base=base)
+
+    def merged(self, config: Config) -> tuple[WeightSource, Config]:
+        return _Merged(self.key, self.path, self, config), _without_lora(config)
+
+    def _stored_tokens(self, config: Config) -> list[int]:
+        """A checkpoint of format 3 has none."""
+        if isinstance(self.adapters, PeftAdapter):
+            return self.adapters.folder.token_ids(config.model)
+        saved = self.origin.peek().manifest.config.get(TOKENS) if self.origin else None
+        return saved if isinstance(saved, list) else []
+
+
+@dataclass(frozen=True)
+class _Merged(WeightSource):
+    """The weights with which a model without LoRA computes what that of `adapted` does."""
+
+    overlay: Overlay
+    adapted: Config
+
+    def open(self, config: Config, ranks: "Group") -> Weights:
+        from runner.lora.weights import MergedWeights
+
+        return MergedWeights(self.overlay.open(self.adapted, ranks), self.adapted)
+
+    def without(self, damage: DamagedError) -> Self:
+        return replace(self, overlay=self.overlay.without(damage))
+
+
+@dataclass(frozen=True)
+class Seeded(WeightSource):
+    """The weights that `get_model` would initialize: new adapters, or an untrained base."""
+
+    key: str = "seed"
+    path: str = ""
+
+    def problems(self, request: Request, settings: Mapping[str, Any]) -> Iterator[str]:
+        return iter(())
+
+    def locations(self) -> tuple[str, ...]:
+        return ()
+
+    def open(self, config: Config, ranks: "Group") -> Weights:
+        from runner.lora.weights import InitialWeights
+
+        return InitialWeights(config)
+
+
+@dataclass(frozen=True)
+class PeftAdapter(WeightSource):
+    """`path` is the folder in `model.lora.adapter`, and `base` the source under it."""
 
     base: WeightSource
 
-    def tokenizer(self, config: Config) -> "tuple[Tokenizer | None, GenerationConfig]":
-        return self.base.tokenizer(config)
+    @property
+    def folder(self) -> PeftFolder:
+        return PeftFolder(self.path)
 
-    def load(self, config: Config, ranks: "Group", use: "Callable[[Weights], None]") -> None:
-        from runner.assembly import declared_tensors
+    def settings(self, config: Config) -> dict[str, Any]:
+        """`config` has the base's keys, which the adapter may change."""
+        from runner.tokenizers.files import fetch_tokenizer
 
-        use(_InitialAdapters(declared_tensors(config), config.seed))
-
-
-class _InitialAdapters(InitialWeights):
-    def read(self, name: str, part: "TensorSlice") -> None:
-        from runner.lora.layers import is_adapter
-
-        if is_adapter(name):
-            super().read(name, part)
-
-
-@dataclass(frozen=True)
-class PeftAdapter(NewAdapters):
-    """`path` is the folder in `model.lora.adapter`.
-
-    One that isn't plain LoRA becomes part of the `Base`, and the adapters on that are new.
-    """
+        folder, model = self.folder, config.model
+        saved = folder.config()
+        settings = dict(
+            zip(ADAPTER_KEYS, (saved.r, saved.alpha, folder.targets(model)), strict=True)
+        )
+        settings |= folder.architecture(model) | {"model.lora.dropout": saved.lora_dropout}
+        if fetch_tokenizer(folder.repository):
+            settings["data.tokenizer"] = folder.repository.name
+        return settings
 
     def tokenizer(self, config: Config) -> "tuple[Tokenizer | None, GenerationConfig]":
         """The adapter's own if it has one, which may have other tokens, ends and a template."""
-        from runner.data.preprocessing.corpus import choose_tokenizer
         from runner.tokenizers.chat_template import with_chat_template
         from runner.tokenizers.files import CHAT_TEMPLATE, fetch_tokenizer
         from runner.tokenizers.tokenizer import tokenizer_of
 
-        folder = PeftFolder(self.path)
+        folder = self.folder
         repository, name = folder.repository, config.data.tokenizer
         if fetch_tokenizer(repository) is None:
             tokenizer, generation = self.base.tokenizer(config)
@@ -153,8 +293,7 @@ class PeftAdapter(NewAdapters):
                 tokenizer = with_chat_template(tokenizer, str(template))
             return tokenizer, generation
         own = tokenizer_of(repository)
-        is_named = name in (self.path, repository.name, own.kind)
-        if not is_named and choose_tokenizer(config.data).fingerprint != own.fingerprint:
+        if gives_other_ids(config, own.fingerprint, self.path, repository.name, own.kind):
             raise folder.error(f"data.tokenizer={name} isn't its own tokenizer; leave the key out")
         if repository.find(GENERATION_CONFIG):
             generation = GenerationConfig.read(repository)
@@ -162,38 +301,22 @@ class PeftAdapter(NewAdapters):
             generation = self._generation_of_base()
         return own, generation.also_ending_at(own.eod) if generation.end_ids else generation
 
-    def fetched(self) -> Self:
-        return replace(self, base=self.base.fetched())
+    def fetched(self, config: Config) -> Self:
+        return replace(self, base=self.base.fetched(config))
 
-    def check(self, config: Config) -> None:
-        from runner.assembly import whole_tensors
-        from runner.lora.peft_tensors import as_peft_has_them
+    def check(self, config: Config, transforms: "Sequence[ModelTransform]") -> None:
+        from runner.lora.peft_tensors import check_plain_adapter
 
-        folder, model = PeftFolder(self.path), config.model
-        if not folder.is_plain(model):
-            return  # `Base` checks it
-        factors = as_peft_has_them(model, whole_tensors(config))
-        expected = {name: list(tensor.shape) for name, tensor in factors}
-        for saved in folder.tables(model).values():
-            ids = folder.config().token_indices(saved.module)
-            expected[saved.tensors["token_rows"]] = [len(ids), model.hidden]
-        shapes = folder.shapes()
-        for name, shape in expected.items():
-            if name not in shapes:
-                raise folder.error(f"it lacks {name}")
-            if shapes[name] != shape:
-                raise folder.error(f"{name} has shape {shapes[name]}, but {shape} on this base")
+        if (folder := self.folder).is_plain(config.model):  # `FrozenBase` checks any other
+            check_plain_adapter(folder, config)
 
-    def load(self, config: Config, ranks: "Group", use: "Callable[[Weights], None]") -> None:
-        from runner.lora.peft_tensors import PeftWeights
+    def open(self, config: Config, ranks: "Group") -> Weights:
+        from runner.lora.peft_tensors import PeftWeights, token_rows_of
 
-        folder = PeftFolder(self.path)
-        if folder.is_plain(config.model):
-            use(PeftWeights(folder, config.model, base_token_rows(self.base, config, ranks)))
-            log.info("loaded the adapter %s", self.path)
-        else:
-            super().load(config, ranks, use)
+        if not (folder := self.folder).is_plain(config.model):
             log.info("merged the adapter %s into its base; training adds plain LoRA", self.path)
+            return Seeded().open(config, ranks)
+        return PeftWeights(folder, config.model, token_rows_of(self.base, config, ranks))
 
     def _generation_of_base(self) -> GenerationConfig:
         from runner.tokenizers.tokenizer import load_saved_tokenizer
@@ -206,26 +329,242 @@ class PeftAdapter(NewAdapters):
         return GenerationConfig()
 
 
-def base_token_rows(base: WeightSource, config: Config, ranks: "Group") -> "dict[str, Tensor]":
-    """`token_rows_of` the weights of `base`."""
-    from runner.lora.peft_tensors import token_rows_of
+class MergedAdapter(Section):
+    """A PEFT adapter that is merged into a base as that is read."""
 
-    rows: dict[str, Tensor] = {}
-    if config.model.lora.token_ids:
-        base.load(config, ranks, lambda weights: rows.update(token_rows_of(config.model, weights)))
-    return rows
+    path: str
+    digest: str  # of its files
 
 
-KEPT = "lora_base"
+class BaseRecord(Section):
+    """A manifest's `base`: the keys that load the frozen weights, and their fingerprint.
+
+    Without `pretrained` or `load`, they are the initial weights of `seed` and `init_std`.
+    """
+
+    fingerprint: str | None = None  # None until they have been read
+    pretrained: str | None = None
+    load: list[str] = []  # several are averaged
+    weights: Literal["model", "ema"] = "model"
+    seed: Index
+    init_std: Positive
+    adapter: MergedAdapter | None = None
+
+    @classmethod
+    def of(cls, source: WeightSource, config: Config) -> Self:
+        places = [*map(_absolute, source.locations())]
+        return cls(
+            pretrained=places[0] if isinstance(source, Pretrained) else None,
+            load=[] if isinstance(source, Pretrained) else places,
+            weights=config.checkpoint.weights,
+            seed=config.seed,
+            init_std=config.model.init_std,
+        )
+
+    def moved_to(self, place: str) -> Self:
+        """`place` may be of another kind, such as the export of what was a checkpoint."""
+        path, place = Path(place).expanduser(), _absolute(place)
+        is_pretrained = (path / MODEL_CONFIG).exists() if path.exists() else self.pretrained
+        pretrained, load = (place, []) if is_pretrained else (None, [place])
+        return self.model_copy(update={"pretrained": pretrained, "load": load})
+
+    def __str__(self) -> str:
+        place = self.pretrained or " and ".join(self.load)
+        return place or f"the initial weights of seed={self.seed}"
 
 
-def kept_folder(checkpoints: Path, slot: str, place: str) -> Path:
+@dataclass(frozen=True)
+class FrozenBase(WeightSource):
+    """The weights of `source`, which must be those that `record` has the fingerprint of, if any."""
+
+    record: BaseRecord
+    source: WeightSource
+    adapter: PeftFolder | None = None  # that of `record.adapter`
+    advice: str = ""  # is added to errors
+    same_as: str | None = None  # a folder whose weights it must have
+
+    @classmethod
+    def at(
+        cls,
+        record: BaseRecord,
+        config: Config,
+        kept_in: Sequence[Path] = (),
+        advice: str = "",
+        moved: bool = False,
+    ) -> Self:
+        """The base that `record` locates, or its copy in a folder of checkpoints in `kept_in`.
+
+        If the user says that it has `moved`, the copy isn't used, and may be what is damaged.
+        """
+
+        def found(slot: str, place: str) -> str:
+            copies = (_kept_folder(folder, slot, place) for folder in kept_in)
+            return next((str(copy) for copy in copies if copy.is_dir()), place)
+
+        adapter = PeftFolder(found(ADAPTER_SLOT, record.adapter.path)) if record.adapter else None
+        source: WeightSource = Seeded()
+        base = cls("model.lora.base", str(record), record, source, adapter, advice)
+        with base.explaining():
+            if record.pretrained is not None:
+                source = Pretrained("model.pretrained", record.pretrained)
+            elif record.load:
+                places = [found(str(index), place) for index, place in enumerate(record.load)]
+                source = source_at(record.load if moved else places, record.weights)
+                locations = list(source.locations())  # fails if there is no checkpoint
+                if moved:  # to a place that may be a run, and not yet its checkpoint
+                    record = record.model_copy(update={"load": locations})
+            return replace(base, record=record, source=source.fetched(config))
+
+    def settings(self, config: Config) -> dict[str, Any]:
+        """The architecture of the base itself, which a run or an adapter may have changed."""
+        origin = self.source.origin
+        return architecture_of(origin.peek()) if origin else self.source.settings(config)
+
+    def check(self, config: Config, transforms: "Sequence[ModelTransform]") -> None:
+        with self.explaining():
+            self.source.check(self._own_config(config), transforms)
+            if self.adapter and self.record.adapter:
+                if self.adapter.digest() != self.record.adapter.digest:
+                    raise self.adapter.error("it has changed since it was merged into the base")
+                self._changes(self.adapter, config).check()
+            if self.same_as is not None:
+                other = FrozenBase.at(self.record.moved_to(self.same_as), config)
+                other.check(config, transforms)
+                if other.fingerprint(config) != replace(self, advice="").fingerprint(config):
+                    raise InputError(f"{self.record} is another base: its weights differ")
+
+    def open(self, config: Config, ranks: "Group") -> "BaseWeights":
+        from runner.lora.weights import BaseWeights
+
+        changes = self._changes(self.adapter, config) if self.adapter else None
+        with self.explaining():
+            stored = self.source.open(self._own_config(config), ranks)
+        return BaseWeights(self, stored, changes, config, ranks)
+
+    def without(self, damage: DamagedError) -> Self:
+        return replace(self, source=self.source.without(damage))
+
+    def fingerprint(self, config: Config) -> str:
+        """Read and check all the weights in this process, one at a time."""
+        from runner.distributed.mesh import Group
+        from runner.models.describe import whole_tensors
+        from runner.weights.readers import read_whole
+
+        for attempt in self.attempts(config, Group()):
+            with attempt as weights:
+                for name, tensor in whole_tensors(config).items():
+                    read_whole(weights, name, tensor.shape, tensor.dtype)
+        return str(weights.manifest_fields()["base"]["fingerprint"])
+
+    def keep_in(self, run_dir: str) -> None:
+        """Keep with the run what another run may prune: checkpoints, and a merged adapter."""
+        checkpoints, record = checkpoints_of(run_dir), self.record
+        for index, place in enumerate(self.source.locations() if record.load else ()):
+            _keep(Path(place), _kept_folder(checkpoints, str(index), record.load[index]))
+        if self.adapter and record.adapter:
+            target = _kept_folder(checkpoints, ADAPTER_SLOT, record.adapter.path)
+            _keep(self.adapter.repository.folder, target, only=(ADAPTER_CONFIG, ADAPTER_WEIGHTS))
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            if not self.advice:
+                raise
+            raise InputError(f"{error}. {self.advice}") from error
+
+    def _own_config(self, config: Config) -> Config:
+        """The config of the base alone."""
+        record = self.record
+        changes: dict[str, Any] = {"seed": record.seed, "model.init_std": record.init_std}
+        changes["model.pretrained"] = record.pretrained
+        if self.adapter:
+            own = self.settings(config)
+            changes |= {key: own[key] for key in ("model.tied", "model.vocab_size")}
+        return keys.replace(_without_lora(config), changes)
+
+    def _changes(self, adapter: PeftFolder, config: Config) -> "PeftChanges":
+        from runner.lora.peft_tensors import PeftChanges
+
+        return PeftChanges(adapter, config, self._own_config(config))
+
+
+def _base_of_checkpoint(config: Config, origin: LockstepCheckpoint) -> FrozenBase:
+    checkpoint, place = origin.peek(), config.model.lora.base
+    try:
+        saved = BaseRecord.model_validate(checkpoint.manifest.base)
+    except ValidationError as error:
+        problem = error.errors()[0]["msg"]
+        raise InputError(f"{checkpoint.folder} has an invalid base: {problem}") from error
+    advice = (
+        "The checkpoint holds only adapters, and needs the base that they were trained on, which "
+        f"was {saved}; if that has moved, set model.lora.base to its new place"
+    )
+    # The checkpoint may have been copied out of its run.
+    in_run = checkpoints_of(str(checkpoint.manifest.config.get("run_dir")))
+    record, kept_in = saved.moved_to(place) if place else saved, [checkpoint.folder.parent, in_run]
+    return FrozenBase.at(record, config, kept_in, advice, moved=bool(place))
+
+
+def _base_of_peft(config: Config, folder: PeftFolder, source: WeightSource) -> FrozenBase:
+    """Unless `model.lora.base` vouches for it, it must be the base that the adapter was made for.
+
+    Lockstep's exports have its fingerprint. Other adapters have a name: a model of that name is
+    compared with it if it is at hand, and otherwise only the names' last parts can be.
+    """
+    record, place = BaseRecord.of(source, config), source.path
+    if is_peft_folder(place) and PeftFolder(place).saved().keys() - folder.saved().keys():
+        raise folder.error(  # in PEFT, it would replace that one only in the modules that both have
+            f"its base {place} holds an adapter of other modules; merge that with task=export"
+        )
+    if not folder.is_plain(config.model):
+        merged = MergedAdapter(path=_absolute(folder.path), digest=folder.digest())
+        record = record.model_copy(update={"adapter": merged})
+    named, expected = folder.config().base, folder.base_fingerprint()
+    if (vouched := config.model.lora.base) is not None:
+        if len({without_revision(_absolute(each)) for each in (vouched, place)}) > 1:
+            raise InputError(f"model.lora.base={vouched}, but the base is given as {place}")
+        return FrozenBase.at(record, config)
+    advice = (
+        f"{folder.path} was made for {named or 'another base'}; to apply it to this one all the "
+        f"same, add model.lora.base={place}"
+    )
+    if expected is not None:
+        record = record.model_copy(update={"fingerprint": expected})
+        return FrozenBase.at(record, config, advice=advice)
+    if named is None or _absolute(named) == record.pretrained:
+        return FrozenBase.at(record, config)
+    if Path(named).expanduser().is_dir():
+        return replace(FrozenBase.at(record, config), same_as=named, advice=advice)
+    if not _has_same_name(str(record), named):
+        raise InputError(f"{record} can't be told to be the adapter's base. {advice}")
+    return FrozenBase.at(record, config)
+
+
+def _has_same_name(place: str, named: str) -> bool:
+    """Whether both end alike, as a hub id does with its download. A revision must match too."""
+    name, given = without_revision(named), without_revision(place)
+    if name == given and named != name:
+        return open_repository(named).name == open_repository(place).name
+
+    def model_name(path: str) -> str:
+        """In the hub's cache, a model is in models--OWNER--NAME/snapshots/COMMIT."""
+        return Path(path.partition("/snapshots/")[0]).name.rpartition("--")[2].lower()
+
+    return model_name(name) == model_name(given)
+
+
+def _kept_folder(checkpoints: Path, slot: str, place: str) -> Path:
     """Where the folder at `place` is kept. `slot` tells apart the several folders of one base."""
     return checkpoints / KEPT / slot / Path(place).name
 
 
-def keep(source: Path, target: Path, only: Collection[str] | None = None) -> None:
-    """Link the folder `source` to `target`, or copy `only` some of its files, atomically."""
+def _keep(source: Path, target: Path, only: Collection[str] | None = None) -> None:
+    """Link the folder `source` to `target`, or copy `only` some of its files, atomically.
+
+    A checkpoint is never changed in place, so hard links will do, and they take no space.
+    """
     if source.resolve() == target.resolve():
         return
     slot = target.parent
@@ -255,378 +594,29 @@ def _link_or_copy(source: str, target: str) -> None:
         shutil.copyfile(source, target)
 
 
-ADAPTER_SLOT = "adapter"
-
-
-@dataclass(frozen=True)
-class Base:
-    record: BaseRecord  # with the fingerprint that it must have, if any
-    source: WeightSource
-    adapter: PeftFolder | None = None  # that of `record.adapter`
-    advice: str = ""  # is added to errors
-    same_as: str | None = None  # a folder whose weights it must have
-
-    @classmethod
-    def at(
-        cls, record: BaseRecord, kept_in: Sequence[Path] = (), advice: str = "", moved: bool = False
-    ) -> Self:
-        """The base that `record` locates, or its copy in a folder of checkpoints in `kept_in`.
-
-        If the user says that it has `moved`, the copy isn't used, and may be what is damaged.
-        """
-
-        def found(slot: str, place: str) -> str:
-            copies = (kept_folder(folder, slot, place) for folder in kept_in)
-            return next((str(copy) for copy in copies if copy.is_dir()), place)
-
-        adapter = PeftFolder(found(ADAPTER_SLOT, record.adapter.path)) if record.adapter else None
-        base = cls(record, Seeded(), adapter, advice)
-        with base._explaining():
-            source: WeightSource = base.source
-            if record.pretrained is not None:
-                source = Pretrained("model.pretrained", record.pretrained)
-            elif record.load:
-                places = [found(str(index), place) for index, place in enumerate(record.load)]
-                source = source_at(record.load if moved else places, record.weights)
-                if moved:  # to a place that may be a run, and not yet its checkpoint
-                    record = record.model_copy(update={"load": list(source.locations())})
-                if isinstance(source, LockstepCheckpoint):
-                    source.peek()
-            return replace(base, record=record, source=source.fetched())
-
-    def architecture(self, config: Config) -> dict[str, Any]:
-        """The keys of the base itself, which a run or an adapter may have changed."""
-        if isinstance(self.source, LockstepCheckpoint):
-            return architecture_of(self.source.peek())
-        return self.source.settings(config)
-
-    def check(self, config: Config) -> None:
-        with self._explaining():
-            self.source.check(self._config(config))
-            if self.adapter and self.record.adapter:
-                if self.adapter.digest() != self.record.adapter.digest:
-                    raise self.adapter.error("it has changed since it was merged into the base")
-                self._changes(self.adapter, config).check()
-            if self.same_as is not None:
-                self._compare_with(self.same_as, config)
-
-    def load(self, config: Config, ranks: "Group", use: "Callable[[Weights], None]") -> BaseRecord:
-        """As `WeightSource.load`. On all `ranks` together, `use` must read each element once."""
-        from runner.assembly import declared_tensors
-        from runner.distributed.placement import placement_of
-        from runner.lora.peft_tensors import PeftMergedWeights
-        from runner.lora.weights import FingerprintedWeights, fingerprint_of
-
-        frozen = {
-            name for name, t in declared_tensors(config).items() if placement_of(t).frozen_base
-        }
-        checksums: dict[str, int] = {}
-        changes = self.adapter and self._changes(self.adapter, config)
-
-        def use_checked(weights: "Weights") -> None:
-            checked = FingerprintedWeights(weights, frozen, checksums)
-            use(PeftMergedWeights(changes, weights, checked) if changes else checked)
-
-        with self._explaining():
-            self.source.load(self._config(config), ranks, use_checked)
-            found = fingerprint_of(checksums.values(), ranks)
-            if (expected := self.record.fingerprint) not in (None, found):
-                raise InputError(
-                    f"{self.record} is another base: the fingerprint of its weights is {found}, "
-                    f"not {expected}"
-                )
-        return self.record.model_copy(update={"fingerprint": found})
-
-    def fingerprint(self, config: Config) -> str:
-        """Read and check all the weights in this process, one at a time."""
-        import torch
-
-        from runner.assembly import whole_tensors
-        from runner.checkpoint.tensors import TensorSlice
-        from runner.distributed.mesh import Group
-        from runner.distributed.placement import whole
-
-        def read_all(weights: "Weights") -> None:
-            for name, tensor in whole_tensors(without_lora(config)).items():
-                values = torch.empty_like(tensor, device="cpu")
-                weights.read(name, TensorSlice(values, whole(tensor.shape), tuple(tensor.shape)))
-
-        return str(self.load(config, Group(), read_all).fingerprint)
-
-    def keep_in(self, run_dir: str) -> None:
-        """Keep with the run what another run may prune: checkpoints, and a merged adapter."""
-        checkpoints, record = checkpoints_of(run_dir), self.record
-        for index, place in enumerate(self.source.locations() if record.load else ()):
-            keep(Path(place), kept_folder(checkpoints, str(index), record.load[index]))
-        if self.adapter and record.adapter:
-            target = kept_folder(checkpoints, ADAPTER_SLOT, record.adapter.path)
-            keep(self.adapter.repository.folder, target, only=(ADAPTER_CONFIG, ADAPTER_WEIGHTS))
-
-    def _config(self, config: Config) -> Config:
-        """The config of the base alone."""
-        record = self.record
-        changes: dict[str, Any] = {"seed": record.seed, "model.init_std": record.init_std}
-        changes["model.pretrained"] = record.pretrained
-        if self.adapter:
-            own = self.architecture(config)
-            changes |= {key: own[key] for key in ("model.tied", "model.vocab_size")}
-        return keys.replace(without_lora(config), changes)
-
-    def _changes(self, adapter: PeftFolder, config: Config) -> "PeftChanges":
-        from runner.assembly import whole_tensors
-        from runner.lora.peft_tensors import PeftChanges
-
-        shapes, base_shapes = (
-            {name: tuple(tensor.shape) for name, tensor in whole_tensors(each).items()}
-            for each in (without_lora(config), self._config(config))
-        )
-        return PeftChanges(adapter, config.model, shapes, base_shapes)
-
-    def _compare_with(self, place: str, config: Config) -> None:
-        other = Base.at(_moved(self.record, place))
-        other.check(config)
-        if other.fingerprint(config) != replace(self, advice="").fingerprint(config):
-            raise InputError(f"{self.record} is another base: its weights differ")
-
-    @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            if not self.advice:
-                raise
-            raise InputError(f"{error}. {self.advice}") from error
-
-
-def base_of(config: Config, adapters: WeightSource | None) -> Base | None:
-    """The base that a job with the source `adapters` needs, if it uses LoRA."""
-    if isinstance(adapters, LockstepCheckpoint):
-        return _base_of_checkpoint(config, adapters)
-    if not isinstance(adapters, NewAdapters):
-        return None
-    base = adapters.base
-    places = [*map(absolute, base.locations())]
-    record = BaseRecord(
-        pretrained=places[0] if isinstance(base, Pretrained) else None,
-        load=[] if isinstance(base, Pretrained) else places,
-        weights=config.checkpoint.weights,
-        seed=config.seed,
-        init_std=config.model.init_std,
-    )
-    if isinstance(adapters, PeftAdapter):
-        return _base_of_peft(config, PeftFolder(adapters.path), record, base.path)
-    return Base.at(record)
-
-
-def without_lora(config: Config) -> Config:
+def _without_lora(config: Config) -> Config:
     return keys.replace(config, {"model.lora": LoraConfig().model_dump()})
 
 
-def absolute(place: str) -> str:
+def _absolute(place: str) -> str:
     """A path that is valid from any folder. A hub id stays as it is."""
     path = Path(place).expanduser()
     return str(path.resolve()) if path.exists() else place
 
 
-def _base_of_checkpoint(config: Config, origin: LockstepCheckpoint) -> Base | None:
-    checkpoint = origin.peek()
-    if (saved := checkpoint.manifest.base) is None:
-        return None
-    record = _moved(saved, config.model.lora.base)
-    advice = (
-        "The checkpoint holds only adapters, and needs the base that they were trained on, which "
-        f"was {saved}; if that has moved, set model.lora.base to its new place"
-    )
-    # The checkpoint may have been copied out of its run.
-    in_run = checkpoints_of(str(checkpoint.manifest.config.get("run_dir")))
-    return Base.at(record, [checkpoint.folder.parent, in_run], advice, moved=record is not saved)
+def _automatic_tokens(config: Config, tokenizer: "Tokenizer", corpus: "Corpus | None") -> list[int]:
+    """The chat template's tokens, if the run trains on conversations.
 
-
-def _base_of_peft(config: Config, folder: PeftFolder, record: BaseRecord, place: str) -> Base:
-    """Unless `model.lora.base` vouches for it, it must be the base that the adapter was made for.
-
-    Lockstep's exports have its fingerprint. Other adapters have a name: a model of that name is
-    compared with it if it is at hand, and otherwise only the names' last parts can be.
+    A base may never have seen them. Their rows are then much alike, and no adapter can make it end
+    a turn.
     """
-    if is_peft_folder(place) and PeftFolder(place).saved().keys() - folder.saved().keys():
-        raise folder.error(  # in PEFT, it would replace that one only in the modules that both have
-            f"its base {place} holds an adapter of other modules; merge that with task=export"
-        )
-    if not folder.is_plain(config.model):
-        merged = MergedAdapter(path=absolute(folder.path), digest=folder.digest())
-        record = record.model_copy(update={"adapter": merged})
-    named, expected = folder.config().base, folder.base_fingerprint()
-    if (vouched := config.model.lora.base) is not None:
-        if len({without_revision(absolute(each)) for each in (vouched, place)}) > 1:
-            raise InputError(f"model.lora.base={vouched}, but the base is given as {place}")
-        return Base.at(record)
-    advice = (
-        f"{folder.path} was made for {named or 'another base'}; to apply it to this one all the "
-        f"same, add model.lora.base={place}"
-    )
-    if expected is not None:
-        return Base.at(record.model_copy(update={"fingerprint": expected}), advice=advice)
-    if named is None or absolute(named) == record.pretrained:
-        return Base.at(record)
-    if Path(named).expanduser().is_dir():
-        return replace(Base.at(record), same_as=named, advice=advice)
-    if not _has_same_name(str(record), named):
-        raise InputError(f"{record} can't be told to be the adapter's base. {advice}")
-    return Base.at(record)
-
-
-def _has_same_name(place: str, named: str) -> bool:
-    """Whether both end alike, as a hub id does with its download. A revision must match too."""
-    name, given = without_revision(named), without_revision(place)
-    if name == given and named != name:
-        return open_repository(named).name == open_repository(place).name
-
-    def model_name(path: str) -> str:
-        """In the hub's cache, a model is in models--OWNER--NAME/snapshots/COMMIT."""
-        return Path(path.partition("/snapshots/")[0]).name.rpartition("--")[2].lower()
-
-    return model_name(name) == model_name(given)
-
-
-def _moved(record: BaseRecord, place: str | None) -> BaseRecord:
-    """`place` may be of another kind, such as the export of what was a checkpoint."""
-    if place is None:
-        return record
-    path, place = Path(place).expanduser(), absolute(place)
-    is_pretrained = (path / MODEL_CONFIG).exists() if path.exists() else record.pretrained
-    changes = (
-        {"pretrained": place, "load": []}
-        if is_pretrained
-        else {"pretrained": None, "load": [place]}
-    )
-    return record.model_copy(update=changes)
-
-
-@dataclass(frozen=True)
-class Merged(WeightSource):
-    """The weights with which a model without LoRA computes what that of `adapted` does."""
-
-    base: Base
-    adapters: WeightSource
-    adapted: Config
-
-    def tokenizer(self, config: Config) -> "tuple[Tokenizer | None, GenerationConfig]":
-        return self.adapters.tokenizer(self.adapted)
-
-    def load(
-        self, config: Config, ranks: "Group", use: "Callable[[Weights], None]"
-    ) -> Checkpoint | None:
-        from runner.assembly import describe
-        from runner.distributed.mesh import Mesh
-        from runner.lora.weights import MergedWeights
-
-        layers = describe(self.adapted, Mesh(ParallelConfig(), device="meta"))
-        trained, checkpoint = read_adapters(self.adapters, self.adapted, ranks)
-        self.base.load(self.adapted, ranks, lambda base: use(MergedWeights(base, layers, trained)))
-        return checkpoint
-
-
-def read_adapters(
-    source: WeightSource, config: Config, ranks: "Group"
-) -> "tuple[dict[str, Tensor], Checkpoint | None]":
-    """The whole adapters and, from a checkpoint, the buffers, which training may have changed."""
-    import torch
-
-    from runner.assembly import declared_tensors
-    from runner.checkpoint.tensors import TensorSlice
-    from runner.distributed.placement import placement_of, whole
-    from runner.lora.layers import is_adapter
-
-    tensors = {
-        name: torch.empty(tensor.shape, dtype=tensor.dtype)
-        for name, tensor in declared_tensors(config).items()
-        if is_adapter(name)
-        or (isinstance(source, LockstepCheckpoint) and not placement_of(tensor).frozen_base)
-    }
-
-    def fill(weights: "Weights") -> None:
-        for name, tensor in tensors.items():
-            weights.read(name, TensorSlice(tensor, whole(tensor.shape), tuple(tensor.shape)))
-
-    return tensors, source.load(config, ranks, fill)
-
-
-KEY = "model.lora.tokens"
-
-
-def with_trained_tokens(
-    config: Config, source: WeightSource | None, tokenizer: "Tokenizer", corpus: "Corpus | None"
-) -> Config:
-    """Replace `auto` by ids. Those of loaded adapters stay, and a new run may add to them."""
-    lora = config.model.lora
-    if not lora.rank:
-        return config
-    ids = stored = _stored_tokens(config, source)
-    is_continued = isinstance(source, LockstepCheckpoint) and source.whole_state
-    if not isinstance(source, LockstepCheckpoint) or (
-        config.purpose.optimizes and not is_continued
-    ):
-        added = _automatic(config, tokenizer, corpus) if lora.tokens == "auto" else lora.tokens
-        ids = sorted({*stored, *added})
-    if lora.tokens != "auto" and lora.token_ids != ids:
-        assert source is not None
-        raise InputError(
-            f"{keys.spell(KEY, lora.tokens)}, but the adapters in {source.path} have "
-            f"{keys.spell(KEY, stored)}, to which only a new run can add; leave the key out"
-        )
-    return keys.replace(config, {KEY: ids})
-
-
-def with_added_tokens(
-    weights: "Weights", config: Config, origin: LockstepCheckpoint | None
-) -> "Weights":
-    """The `weights` of `origin`, and zeros for the rows of the tokens that `config` adds."""
-    ids = config.model.lora.token_ids
-    if origin is None or (stored := _stored_tokens(config, origin)) == ids:
-        return weights
-    return _MoreRows(weights, [ids.index(token) for token in stored])
-
-
-@dataclass(frozen=True)
-class _MoreRows:
-    weights: "Weights"
-    places: list[int]  # of the stored rows among all
-
-    def read(self, name: str, part: "TensorSlice") -> None:
-        import torch
-
-        from runner.checkpoint.tensors import TensorSlice
-        from runner.distributed.placement import whole, within
-
-        if not name.endswith(".lora_tokens"):
-            self.weights.read(name, part)
-            return
-        rows, shape = torch.zeros(part.shape), (len(self.places), part.shape[1])
-        if self.places:
-            self.weights.read(name, TensorSlice(stored := torch.empty(shape), whole(shape), shape))
-            rows[self.places] = stored
-        part.values.copy_(rows[within(part.box, whole(part.shape))])
-
-
-def _stored_tokens(config: Config, source: WeightSource | None) -> list[int]:
-    """A checkpoint of format 3 has none."""
-    if isinstance(source, PeftAdapter):
-        return PeftFolder(source.path).token_ids(config.model)
-    saved = (
-        source.peek().manifest.config.get(KEY) if isinstance(source, LockstepCheckpoint) else None
-    )
-    return saved if isinstance(saved, list) else []
-
-
-def _automatic(config: Config, tokenizer: "Tokenizer", corpus: "Corpus | None") -> list[int]:
-    from runner.assembly import describe
-    from runner.distributed.mesh import Mesh
     from runner.lora.layers import token_tables
+    from runner.models.describe import describe
 
     if not (config.purpose.optimizes and corpus and corpus.has_conversations):
         return []
     size = config.model.vocabulary
-    if not token_tables(describe(config, Mesh(config.parallel, device="meta")).values(), size):
+    if not token_tables(describe(config).values(), size):
         return []
     ids = [token for token in template_tokens(tokenizer) if token < size]
     log.info("LoRA also trains the rows of %s", " ".join(map(tokenizer.token_text, ids)))

@@ -1,104 +1,187 @@
-"""Adding each adapter's product to its weight, as the weight is read.
+"""The `Weights` that LoRA's sources open. Each wraps others, and adds one thing as it is read.
 
-A fingerprint of weights that ranks compute in parts, whatever their layout.
-
-It is the sum, modulo 2^64, of each element's fp32 bits times an odd number that depends on the
-tensor's name and the element's index. So a change to any one element changes it.
+MergedWeights           for an export: W + scale * B @ A
+  OverlaidWeights       chooses between these two by the tensor's name
+    BaseWeights         any source's weights, fingerprinted
+    the adapters        a checkpoint's, `PeftWeights` or `InitialWeights`
 """
 
-from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
 
-from runner.checkpoint.loading import Weights
 from runner.checkpoint.tensors import TensorSlice
+from runner.config.schema import Config
+from runner.config.task import Purpose
 from runner.distributed.initial import key_of
 from runner.distributed.mesh import Group
-from runner.distributed.placement import whole, within
+from runner.distributed.placement import overlap, placement_of, whole, within
 from runner.errors import InputError
-from runner.lora.layers import TokenRows, is_adapted
-from runner.nn.layers import TokenTable
+from runner.lora.layers import LORA, is_adapter
+from runner.lora.peft_tensors import PeftChanges
+from runner.models.describe import declared_tensors, describe, global_names, named_tensors
+from runner.weights.readers import read_whole
+from runner.weights.source import Weights
+
+if TYPE_CHECKING:
+    from runner.lora.sources import FrozenBase
 
 
-@dataclass(frozen=True)
-class FingerprintedWeights:
-    """Reads the tensors in `names` through fp32 host memory, and notes each part's checksum."""
+class OverlaidWeights(Weights):
+    """`adapters` has rows for `tokens`. Those of any further `model.lora.tokens` start at zero."""
 
-    weights: Weights
-    names: Container[str]
-    checksums: dict[str, int]
+    def __init__(
+        self, base: "BaseWeights", adapters: Weights, config: Config, tokens: Sequence[int]
+    ) -> None:
+        self.base, self.adapters, self.config = base, adapters, config
+        self.checkpoint = adapters.checkpoint
+        self.stored_rows = [config.model.lora.token_ids.index(token) for token in tokens]
 
     def read(self, name: str, part: TensorSlice) -> None:
-        if name not in self.names:
-            self.weights.read(name, part)
+        # A checkpoint also has the buffers, which training may have changed.
+        if name in self.base.frozen or not (is_adapter(name) or self.checkpoint):
+            self.base.read(name, part)
+        elif name.endswith(".lora_tokens") and len(self.stored_rows) < part.shape[0]:
+            rows = torch.zeros(part.shape)
+            if stored := self.stored_rows:
+                rows[stored] = read_whole(self.adapters, name, (len(stored), part.shape[1]))
+            part.fill_from(rows)
+        else:
+            self.adapters.read(name, part)
+
+    def finish(self) -> None:
+        self.base.finish()
+        if self.config.purpose is Purpose.TRAIN and self.base.ranks.rank == 0:
+            self.base.source.keep_in(self.config.run_dir)
+        self.adapters.finish()
+
+    def manifest_fields(self) -> dict[str, Any]:
+        """They have the oldest format that can describe them, which earlier releases read too."""
+        is_plain = not (self.base.record.adapter or self.config.model.lora.token_ids)
+        return self.base.manifest_fields() | {"format_version": 3 if is_plain else 4}
+
+
+class BaseWeights(Weights):
+    """The `stored` weights with any `changes`. The `ranks` together read each element once."""
+
+    def __init__(
+        self,
+        source: "FrozenBase",
+        stored: Weights,
+        changes: PeftChanges | None,
+        config: Config,
+        ranks: Group,
+    ) -> None:
+        self.source, self.stored, self.changes, self.ranks = source, stored, changes, ranks
+        tensors = declared_tensors(config, [LORA])
+        self.frozen = {name for name, t in tensors.items() if placement_of(t).frozen_base}
+        self.record, self.checksums = source.record, dict[str, int]()
+
+    def read(self, name: str, part: TensorSlice) -> None:
+        with self.source.explaining():
+            if self.changes is None or not self.changes.changes(name):
+                self._read_stored(name, part)
+                return
+            if shape := self.changes.base_shapes.get(name):  # read only for the fingerprint
+                box = overlap(part.box, whole(shape))
+                if all(box):  # a grown vocabulary has rows that the base lacks
+                    self._read_stored(
+                        name, TensorSlice(part.values[within(box, part.box)], box, shape)
+                    )
+            part.fill_from(self.changes.merged(name, self.stored))
+
+    def finish(self) -> None:
+        self.stored.finish()
+        found = f"{sum(self.ranks.all_gather_object(sum(self.checksums.values()))) % 2**64:016x}"
+        with self.source.explaining():
+            if (expected := self.record.fingerprint) not in (None, found):
+                raise InputError(
+                    f"{self.record} is another base: the fingerprint of its weights is {found}, "
+                    f"not {expected}"
+                )
+        self.record = self.record.model_copy(update={"fingerprint": found})
+
+    def manifest_fields(self) -> dict[str, Any]:
+        unused = None if self.record.adapter else {"adapter"}  # which format 3 doesn't have
+        return {"base": self.record.model_dump(mode="json", exclude=unused)}
+
+    def _read_stored(self, name: str, part: TensorSlice) -> None:
+        """A frozen tensor passes through fp32 host memory, where its checksum is taken."""
+        if name not in self.frozen:
+            self.stored.read(name, part)
             return
         values, unrounded = part.values, part
         if values.itemsize == 2 or not values.is_cpu:
             dtype = torch.float32 if values.itemsize == 2 else values.dtype
             unrounded = replace(part, values=torch.empty(values.shape, dtype=dtype))
-        self.weights.read(name, unrounded)
-        self.checksums[name] = checksum_of(name, unrounded)
+        self.stored.read(name, unrounded)
+        self.checksums[name] = _checksum(name, unrounded)
         values.copy_(unrounded.values)
 
 
-def checksum_of(name: str, part: TensorSlice) -> int:
-    """The term of the sum that `part` of the tensor `name` contributes."""
+class MergedWeights(Weights):
+    """The base's tensors in `overlaid`, each with what its adapter adds."""
+
+    def __init__(self, overlaid: Weights, config: Config) -> None:
+        self.overlaid, self.lora, self.checkpoint = overlaid, config.model.lora, overlaid.checkpoint
+        layers = describe(config, transforms=[LORA])
+        self.tensors, self.names = dict(named_tensors(layers)), global_names(layers)
+        self.modules: dict[str, str] = {}  # the module with each weight's adapter or token rows
+        for path in filter(is_adapter, self.tensors):
+            module, _, kind = path.rpartition(".")
+            weight = self.tensors[f"{module}.weight"]
+            name, *others = (other for other, tensor in self.tensors.items() if tensor is weight)
+            if others and kind != "lora_tokens":
+                raise InputError(
+                    f"{name} and {others[0]} are one weight, so an adapter on one of them "
+                    "can't be merged"
+                )
+            self.modules[name] = module
+
+    def read(self, name: str, part: TensorSlice) -> None:
+        self.overlaid.read(name, part)
+        if (module := self.modules.get(name)) is None:
+            return
+        (rows, columns), device = within(part.box, whole(part.shape)), part.values.device
+        if f"{module}.lora_tokens" in self.tensors:
+            ids, offsets = torch.tensor(self.lora.token_ids), self._whole(f"{module}.lora_tokens")
+            own = (ids >= rows.start) & (ids < rows.stop)
+            part.values[ids[own] - rows.start] += offsets[own, columns].to(device)
+        else:
+            a = self._whole(f"{module}.lora_A")
+            b = self._whole(f"{module}.lora_B") * (self.lora.alpha / self.lora.rank)
+            part.values.add_((b[rows] @ a[:, columns]).to(device))
+
+    def finish(self) -> None:
+        self.overlaid.finish()
+
+    def _whole(self, path: str) -> torch.Tensor:
+        tensor = self.tensors[path]
+        return read_whole(self.overlaid, self.names[tensor], tensor.shape, tensor.dtype)
+
+
+class InitialWeights(Weights):
+    def __init__(self, config: Config) -> None:
+        self.tensors, self.seed = declared_tensors(config, [LORA]), config.seed
+
+    def read(self, name: str, part: TensorSlice) -> None:
+        if initial := placement_of(self.tensors[name]).initial:
+            initial.fill(part.values, part.box, part.shape, key_of(self.seed, name))
+        else:  # the layer gave it its values
+            part.fill_from(self.tensors[name].detach())
+
+
+def _checksum(name: str, part: TensorSlice) -> int:
+    """`part`'s term of the fingerprint, a sum that any layout can compute in parts.
+
+    It is the sum, modulo 2^64, of each element's fp32 bits times an odd number that depends on the
+    tensor's name and the element's index. So a change to any one element changes it.
+    """
     total = np.atleast_1d(part.values.float().numpy().view(np.uint32))
     for dim, indices in reversed(list(enumerate(part.box or (range(1),)))):
         odd = np.random.PCG64(key_of(name, dim)).random_raw(indices.stop)[indices.start :] | 1
         total = np.einsum("...i,i", total, odd)  # which, unlike matmul, makes no 64-bit copy
     return int(total)
-
-
-def fingerprint_of(checksums: Iterable[int], ranks: Group) -> str:
-    """From each rank's `checksums`, which together cover each element once."""
-    return f"{sum(ranks.all_gather_object(sum(checksums))) % 2**64:016x}"
-
-
-class MergedWeights:
-    """`trained` has the whole adapters of `layers`, and any buffers that replace the base's."""
-
-    def __init__(
-        self, base: Weights, layers: Mapping[str, nn.Module], trained: Mapping[str, Tensor]
-    ) -> None:
-        self.base, self.trained = base, trained
-        paths: dict[Tensor, list[str]] = defaultdict(list)  # the first is the tensor's name
-        for name, layer in layers.items():
-            for path, tensor in layer.named_parameters(name, remove_duplicate=False):
-                paths[tensor].append(path)
-        self.factors: dict[str, tuple[Tensor, Tensor]] = {}
-        self.rows: dict[str, tuple[Tensor, Tensor]] = {}  # token ids, and what their rows gain
-        for module in nn.ModuleList(layers.values()).modules():
-            if isinstance(module, TokenTable) and isinstance(module.row_offsets, TokenRows):
-                offsets = trained[paths[module.get_parameter("lora_tokens")][0]]
-                self.rows[paths[module.weight][0]] = (
-                    torch.tensor(module.row_offsets.tokens),
-                    offsets,
-                )
-            if is_adapted(module):
-                name, *others = paths[module.weight]
-                if others:
-                    raise InputError(
-                        f"{name} and {others[0]} are one weight, so an adapter on one of them "
-                        "can't be merged"
-                    )
-                a, b = (trained[paths[factor][0]] for factor in (module.lora_A, module.lora_B))
-                self.factors[name] = a, b * module.operator.scale
-
-    def read(self, name: str, part: TensorSlice) -> None:
-        index = within(part.box, whole(part.shape))
-        if name in self.trained:
-            part.values.copy_(self.trained[name][index])
-            return
-        self.base.read(name, part)
-        if name in self.factors:
-            (a, b), (rows, columns) = self.factors[name], index
-            part.values.add_((b[rows] @ a[:, columns]).to(part.values.device))
-        if name in self.rows:
-            (ids, offsets), (rows, columns) = self.rows[name], index
-            own = (ids >= rows.start) & (ids < rows.stop)
-            part.values[ids[own] - rows.start] += offsets[own, columns].to(part.values.device)

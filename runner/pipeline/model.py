@@ -12,7 +12,6 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from runner.config.lora import BaseRecord
 from runner.distributed.data_parallel import DataParallel
 from runner.distributed.mesh import Group, Mesh
 from runner.distributed.placement import Shard
@@ -48,7 +47,6 @@ class Model(list[nn.Module]):
         self.ties = ties
         self.statistics = statistics  # the names that any stage's layers may record
         self.names = names  # the name of each parameter of any stage, by every path to it
-        self.base: BaseRecord | None = None  # under LoRA, set when the frozen weights are loaded
         self.trainable = [shard for shard in shards if shard.trainable]
 
     def stages(self) -> list[Stage]:

@@ -17,9 +17,8 @@ from runner.config.timeline import LENGTHS
 from runner.job.host_memory import check_host_memory
 from runner.job.prepare import job_problems, prepare_job
 from runner.job.resume_checks import check_continuation
-from runner.job.selection import origin_of
+from runner.job.selection import source_of
 from runner.launch.ranks import is_rank_0
-from runner.lora.sources import base_of
 from runner.tasks import Task
 from runner.tracking.run_folder import exclusive, run_dir_problems
 from runner.tracking.runs.records import JobRecords, JobSpec
@@ -53,8 +52,8 @@ def main(request: Request) -> float | None:
 
     with exclusive(Path(job.config.run_dir)) if is_rank_0() else contextlib.nullcontext():
         # Another launch may have saved a checkpoint meanwhile.
-        if (origin := origin_of(job.config)) and origin.key == "run_dir":
-            job = replace(job, source=origin, base=base_of(job.config, origin))
+        if (source := source_of(job.config)) and source.key == "run_dir":
+            job = replace(job, source=source.fetched(job.config))
         check_continuation(job, choices)
         if is_rank_0():
             _record_extension(request.config)

@@ -25,7 +25,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from runner.checkpoint.finding import Checkpoint
-from runner.checkpoint.loading import load_weights, weight_parts
+from runner.checkpoint.loading import weight_parts
 from runner.checkpoint.tensors import TensorSlice
 from runner.config import keys
 from runner.config.batches import Progress
@@ -69,14 +69,13 @@ class Stateful:
 
 
 class ModelWeights(Stateful):
+    """They are read from the job's `WeightSource`, which also has those that aren't saved."""
+
     def __init__(self, model: Model) -> None:
         self.model = model
 
     def save(self, snapshot: Snapshot) -> None:
         snapshot.tensors |= weight_parts(self.model.shards)
-
-    def read(self, checkpoint: Checkpoint) -> None:
-        load_weights(checkpoint, self.model.shards)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.model.broadcast_weights()

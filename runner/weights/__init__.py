@@ -1,1 +1,4 @@
-"""The places that a job's weights can come from, one `WeightSource` each."""
+"""Where a job's weights come from, and how they are exported. `source.py` has the interface.
+
+`readers.py`, `exporting.py` and `megatron/weights.py` import torch, and the rest doesn't.
+"""

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from runner.checkpoint.finding import RELEASE, UNFINISHED
+from runner.checkpoint.finding import UNFINISHED
 from runner.errors import InputError, RunError
 from runner.files import sync, write_atomically
 
@@ -70,8 +70,7 @@ def _move_up(hidden: Path, last: Collection[str]) -> None:
 def _leftovers(out: Path) -> set[str]:
     moving = out / UNFINISHED / MOVING
     moved = moving.read_text("utf-8").splitlines() if moving.is_file() else []
-    # Earlier versions wrote export.format=release to the second of these.
-    return {UNFINISHED, f".{RELEASE}{UNFINISHED}", *moved}
+    return {UNFINISHED, *moved}
 
 
 def _remove_leftovers(out: Path) -> None:

@@ -1,48 +1,48 @@
-"""Whole tensors in safetensors files. Writing holds at most one file's tensors in memory."""
+"""Writing whole tensors to safetensors files, with at most one file's tensors in memory."""
 
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from runner.checkpoint.tensors import TensorSlice
+from runner.checkpoint.tensors import has_overflowed, overflow_message
 from runner.config.model import ModelConfig
-from runner.errors import InputError
+from runner.errors import DivergedError, InputError
+from runner.kernels.precision import DTYPES
 from runner.models.huggingface.architecture import Link
 from runner.models.huggingface.conversion import links_of
 from runner.tokenizers.repository import WEIGHTS, WEIGHTS_INDEX
+from runner.weights.readers import read_whole
+from runner.weights.source import Weights
 
 FILE_BYTES = 5 * 10**9
 
 Named = Iterable[tuple[str, Tensor]]
 
 
-class ExportedWeights:
-    """Tensors that were written under our own names. They are read by the slice."""
+def exported_tensors(
+    weights: Weights, declared: Mapping[str, Tensor], dtype: str
+) -> Iterator[tuple[str, Tensor]]:
+    """Each of the `declared` tensors, unsharded and in `export.dtype`, read one at a time."""
+    for name, tensor in declared.items():
+        yield name, rounded(name, read_whole(weights, name, tensor.shape, tensor.dtype), dtype)
 
-    def __init__(self, files: Iterable[Path]) -> None:
-        self.stored: dict[str, Any] = {}
-        for file in files:
-            try:
-                opened: Any = safe_open(file, "pt")
-            except (SafetensorError, OSError) as error:
-                raise InputError(f"{file} can't be read ({error})") from error
-            self.stored |= {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
 
-    @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: tuple(stored.get_shape()) for name, stored in self.stored.items()}
-
-    def read(self, name: str, part: TensorSlice) -> None:
-        if part.values.numel():
-            index = tuple(slice(indices.start, indices.stop) for indices in part.box)
-            part.values.copy_(self.stored[name][index or ...])
+def rounded(name: str, tensor: Tensor, dtype: str) -> Tensor:
+    """`tensor` in `export.dtype`. Values that have diverged, or that don't fit, are refused."""
+    if has_overflowed(tensor):
+        raise DivergedError(
+            f"these weights have diverged: {overflow_message(name)}; use an earlier checkpoint"
+        )
+    result = tensor.to(DTYPES[dtype]) if tensor.is_floating_point() else tensor
+    if dtype == "fp16" and (result.isinf() & tensor.isfinite()).any():
+        raise InputError(f"{name} has values too large for export.dtype=fp16; use bf16 or fp32")
+    return result
 
 
 def as_transformers_has_them(model: ModelConfig, tensors: Named) -> Iterator[tuple[str, Tensor]]:

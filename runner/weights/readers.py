@@ -1,69 +1,146 @@
-"""Reading a pretrained model's safetensors files, slice by slice.
+"""The `Weights` that the built-in sources open, and reading any `Weights` into a model."""
 
-The mean of several checkpoints' weights.
-"""
-
+import logging
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
-from runner.checkpoint.loading import CheckpointWeights
+from runner.checkpoint.finding import Checkpoint, repair
+from runner.checkpoint.loading import part_of, read, weight_key
 from runner.checkpoint.manifest import DamagedError
 from runner.checkpoint.tensors import TensorSlice
 from runner.config.model import ModelConfig
+from runner.distributed.placement import Shard
 from runner.errors import InputError
 from runner.models.huggingface.architecture import Link
 from runner.models.huggingface.conversion import NOT_WEIGHTS, embedding_names, links_of, plain_name
+from runner.weights.source import Weights
 
-
-@dataclass(frozen=True)
-class AveragedWeights:
-    """Each element is summed in float64, in the members' order, so the layout changes no bit."""
-
-    members: Sequence[CheckpointWeights]
-
-    def read(self, name: str, part: TensorSlice) -> None:
-        if not part.values.is_floating_point():  # such as a counter in a user's layer
-            _read(self.members[-1], name, part)
-            return
-        dtype = torch.promote_types(part.values.dtype, torch.float32)
-        values = torch.empty(part.values.shape, dtype=dtype, device="cpu")
-        total = torch.zeros_like(values, dtype=torch.float64)
-        for member in self.members:
-            _read(member, name, replace(part, values=values))
-            total += values
-        # Through fp32, so that a half-precision model equals one loaded from the exported average.
-        part.values.copy_(values.copy_(total.div_(len(self.members))))
-
-
-def _read(member: CheckpointWeights, name: str, part: TensorSlice) -> None:
-    try:
-        member.read(name, part)
-    except DamagedError as error:
-        raise InputError(
-            f"{member.checkpoint.folder} is damaged: {error}; leave it out of checkpoint.load"
-        ) from error
-
+log = logging.getLogger(__name__)
 
 FLOATS = ("F16", "BF16", "F32", "F64")
 
 
-class PretrainedWeights:
-    """The tensors of `files` by our names. They are memory-mapped, and read by the slice."""
+def read_shards(shards: Iterable[Shard], weights: Weights) -> None:
+    """Read each element on one rank. `Model.broadcast_weights` then fills the other copies."""
+    for shard in shards:
+        if shard.counted and shard.value.numel():
+            weights.read(shard.name, part_of(shard))
 
-    def __init__(self, files: Iterable[Path], model: ModelConfig) -> None:
-        self.model = model
-        self.stored: dict[str, Any] = {}
+
+def read_whole(
+    weights: Weights, name: str, shape: Sequence[int], dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """The unsharded tensor `name`, in host memory."""
+    values = torch.empty(shape, dtype=dtype, device="cpu")
+    weights.read(name, TensorSlice.whole(values))
+    return values
+
+
+class CheckpointWeights(Weights):
+    """The weights, or their EMA, in a checkpoint that was chosen over newer, `damaged` ones."""
+
+    checkpoint: Checkpoint
+
+    def __init__(self, checkpoint: Checkpoint, damaged: Mapping[Path, str], which: str) -> None:
+        self.checkpoint, self.damaged, self.which = checkpoint, damaged, which
+
+    def read(self, name: str, part: TensorSlice) -> None:
+        read(self.checkpoint, weight_key(self.checkpoint, name, self.which), part)
+
+    def finish(self) -> None:
+        self.warn_of_damage()
+        log.info("loaded the %s weights of %s", self.which, self.checkpoint.folder)
+
+    def warn_of_damage(self) -> None:
+        used = self.checkpoint.folder.name
+        for folder, reason in self.damaged.items():
+            log.warning("%s is damaged: %s. Falling back to %s", folder, reason, used)
+
+
+class ContinuedWeights(CheckpointWeights):
+    """Those of a run that goes on training. One rank `repairs` a folder that it will save to."""
+
+    def __init__(self, checkpoint: Checkpoint, damaged: Mapping[Path, str], repairs: bool) -> None:
+        super().__init__(checkpoint, damaged, "model")
+        self.repairs = repairs
+
+    def finish(self) -> None:
+        self.warn_of_damage()
+        if self.repairs:
+            repair(self.checkpoint, list(self.damaged))
+
+
+class AveragedWeights(Weights):
+    """Each element is summed in float64, in the members' order, so the layout changes no bit."""
+
+    def __init__(self, members: Sequence[CheckpointWeights]) -> None:
+        self.members, self.checkpoint = members, members[-1].checkpoint
+
+    def read(self, name: str, part: TensorSlice) -> None:
+        try:
+            if part.values.is_floating_point():
+                part.values.copy_(self._mean(name, part))
+            else:  # such as a counter in a user's layer
+                self.members[-1].read(name, part)
+        except DamagedError as error:
+            raise InputError(
+                f"{error.folder} is damaged: {error}; leave it out of checkpoint.load"
+            ) from error
+
+    def finish(self) -> None:
+        for member in self.members:
+            member.warn_of_damage()
+        folders = "".join(f"\n  {member.checkpoint.folder}" for member in self.members)
+        log.info("loaded the average of the %s weights of:%s", self.members[0].which, folders)
+
+    def _mean(self, name: str, part: TensorSlice) -> Tensor:
+        """In fp32, so that a half-precision model equals one loaded from the exported average."""
+        dtype = torch.promote_types(part.values.dtype, torch.float32)
+        values = torch.empty(part.values.shape, dtype=dtype, device="cpu")
+        total = torch.zeros_like(values, dtype=torch.float64)
+        for member in self.members:
+            member.read(name, replace(part, values=values))
+            total += values
+        return values.copy_(total.div_(len(self.members)))
+
+
+class SafetensorsWeights(Weights):
+    """Tensors under our own names, in the `files` of `path`. They are read by the slice."""
+
+    def __init__(self, files: Iterable[Path], path: str) -> None:
+        self.path, self.stored = path, dict[str, Any]()
         for file in files:
             try:
                 opened: Any = safe_open(file, "pt")
             except (SafetensorError, OSError) as error:
-                raise self._error(f"{file} can't be read ({error}); fetch it again") from error
-            self.stored |= {plain_name(name): opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
+                raise InputError(f"{file} can't be read ({error})") from error
+            self.stored |= {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
+
+    def read(self, name: str, part: TensorSlice) -> None:
+        if part.values.numel():
+            index = tuple(slice(indices.start, indices.stop) for indices in part.box)
+            part.values.copy_(self.stored[name][index or ...])
+
+    def finish(self) -> None:
+        log.info("loaded the weights of %s", self.path)
+
+
+class PretrainedWeights(SafetensorsWeights):
+    """Tensors as `transformers` has them: renamed, and some of them fused, split or transposed."""
+
+    def __init__(self, files: Iterable[Path], model: ModelConfig) -> None:
+        self.model = model
+        try:
+            super().__init__(files, str(model.pretrained))
+        except InputError as error:
+            raise self._error(f"{error}; fetch it again") from error
+        self.stored = {plain_name(name): stored for name, stored in self.stored.items()}
         # A file holds a tied tensor under any of its names, and an untied head may equal it.
         usual, *self.tied_names = map(plain_name, embedding_names(model))
         for name in (usual, *self.tied_names):
@@ -74,7 +151,6 @@ class PretrainedWeights:
         self.embedding = self.stored.get(usual)
 
     def read(self, name: str, part: TensorSlice) -> None:
-        """Fill `part` of our tensor `name`."""
         for link in links_of(self.model, name):
             values, box, rows = part.values, part.box, part.shape[0]
             if link.expert is not None:
@@ -94,7 +170,7 @@ class PretrainedWeights:
                 values[top - box[0].start : bottom - box[0].start] = block
 
     def check(self, shapes: Mapping[str, Sequence[int]]) -> None:
-        """Refuse files that don't hold exactly the model whose tensors have these `shapes`."""
+        """Refuse files that hold more or less than the model whose tensors have these `shapes`."""
         unused = {name for name in self.stored if not NOT_WEIGHTS.fullmatch(name)}
         for name, shape in shapes.items():
             if not (links := links_of(self.model, name)):

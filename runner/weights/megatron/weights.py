@@ -1,5 +1,6 @@
 """The tensors of a Megatron-LM checkpoint by our names, read box by box from mapped files."""
 
+import logging
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -22,6 +23,9 @@ from runner.weights.megatron.pickles import (
     reading,
     tensor_in,
 )
+from runner.weights.source import Weights
+
+log = logging.getLogger(__name__)
 
 Rows = NDArray[np.int64]
 
@@ -68,13 +72,13 @@ TIED_COPIES = ("output_layer.weight", "word_embeddings_for_head.weight")  # on t
 COMPARED_ROWS = 64
 
 
-class MegatronWeights:
+class MegatronWeights(Weights):
     def __init__(self, checkpoint: MegatronCheckpoint, model: ModelConfig) -> None:
         self.model, self.tensors, self.args = model, checkpoint.tensors, checkpoint.args
         self.version = checkpoint.common.get("checkpoint_version", 0)
+        self.folder = checkpoint.folder
 
     def read(self, name: str, part: TensorSlice) -> None:
-        """Fill `part` of our tensor `name`."""
         if (theirs := self._their_name(name)) is None:
             part.values.zero_()
             return
@@ -83,8 +87,11 @@ class MegatronWeights:
         if name.endswith("norm.weight") and has_zero_centered_norms(self.args):
             part.values.add_(1)
 
+    def finish(self) -> None:
+        log.info("loaded the weights of Megatron-LM's checkpoint %s", self.folder)
+
     def check(self, shapes: Mapping[str, Sequence[int]]) -> None:
-        """Refuse a checkpoint that doesn't hold exactly the model whose tensors have `shapes`."""
+        """Refuse one that holds more or less than the model whose tensors have `shapes`."""
         unused = set(self.tensors)
         for name, (rows, *rest) in shapes.items():
             if (theirs := self._their_name(name)) is None:

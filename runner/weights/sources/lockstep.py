@@ -1,33 +1,28 @@
-"""The average of several of Lockstep's checkpoints.
+"""Lockstep's own checkpoints: the newest intact one at a path, or the average of several."""
 
-One of Lockstep's own checkpoints.
-"""
-
-import logging
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import ValidationError
 
-from runner.checkpoint.finding import Checkpoint, peek
-from runner.checkpoint.manifest import TOKENIZER
+from runner.checkpoint.finding import Checkpoint, open_checkpoint, peek
+from runner.checkpoint.manifest import TOKENIZER, DamagedError
 from runner.config import keys
-from runner.config.model import ModelConfig
+from runner.config.model import SCALING_KEYS, ModelConfig
 from runner.config.references import is_reference
+from runner.config.request import Request
 from runner.config.schema import Config
 from runner.config.task import Purpose
 from runner.errors import InputError
 from runner.models.huggingface.architecture import explicit_keys
 from runner.tokenizers.generation_config import GenerationConfig
-from runner.weights.source import WeightSource
+from runner.tokenizers.repository import without_revision
+from runner.weights.source import Weights, WeightSource, gives_other_ids, no_ema, two_sources
 
 if TYPE_CHECKING:
-    from runner.checkpoint.loading import Weights
     from runner.distributed.mesh import Group
     from runner.tokenizers.tokenizer import Tokenizer
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -35,11 +30,24 @@ class LockstepCheckpoint(WeightSource):
     """The newest intact checkpoint at `path`. It also has the config of the run that saved it."""
 
     which: str = field(default="model", kw_only=True)  # or "ema"
+    damage: tuple[DamagedError, ...] = field(default=(), kw_only=True)  # found in reading tensors
+
+    @property
+    def origin(self) -> Self:
+        return self
 
     @property
     def whole_state(self) -> bool:
         """Whether training resumes with the optimizer state and data position, not just weights."""
         return self.key != "checkpoint.load"
+
+    def is_continued(self, config: Config) -> bool:
+        """Whether the job trains on from the checkpoint's whole state."""
+        return self.whole_state and config.purpose.optimizes
+
+    def is_resumed(self, config: Config) -> bool:
+        """Whether it does so in the checkpoint's own run."""
+        return self.key == "run_dir" and config.purpose is Purpose.TRAIN
 
     def checkpoints(self) -> list[Checkpoint]:
         """The checkpoints that the weights come from. Their tensors aren't checked yet."""
@@ -52,17 +60,31 @@ class LockstepCheckpoint(WeightSource):
     def locations(self) -> tuple[str, ...]:
         return tuple(str(checkpoint.folder.resolve()) for checkpoint in self.checkpoints())
 
+    def problems(self, request: Request, settings: Mapping[str, Any]) -> Iterator[str]:
+        config, checkpoint = request.config, self.peek()
+        if self.is_continued(config):
+            if checkpoint.manifest.release:
+                yield (
+                    f"{checkpoint.folder} holds weights alone; "
+                    "start from it with checkpoint.load and a new run_dir"
+                )
+        elif config.checkpoint.weights == "ema":
+            for found in self.checkpoints():
+                if not any(key.startswith("ema/") for key in found.manifest.tensors):
+                    yield no_ema(found.folder)
+        # A resumed run's sources must match anyway, and a base that was left out may have moved.
+        if not self.is_resumed(config) and checkpoint.manifest.base is None:
+            saved = str(settings.get("model.pretrained"))
+            if config.model.pretrained not in (None, saved, without_revision(saved)):
+                yield two_sources(self.key)
+
     def tokenizer(self, config: Config) -> "tuple[Tokenizer | None, GenerationConfig]":
         """If `data.tokenizer` names another tokenizer than the saved one, the ids must match."""
-        from runner.data.preprocessing.corpus import choose_tokenizer
         from runner.tokenizers.tokenizer import load_saved_tokenizer
 
         checkpoint = self.peek()
         saved, name = checkpoint.manifest, checkpoint.manifest.config["data.tokenizer"]
-        if (
-            config.data.tokenizer != name
-            and choose_tokenizer(config.data).fingerprint != saved.tokenizer
-        ):
+        if gives_other_ids(config, saved.tokenizer, name):
             raise InputError(
                 f"data.tokenizer={config.data.tokenizer} gives other ids than the "
                 f"data.tokenizer={name} that {checkpoint.folder} was trained with; use that one"
@@ -70,39 +92,16 @@ class LockstepCheckpoint(WeightSource):
         tokenizer = load_saved_tokenizer(checkpoint.folder / TOKENIZER)
         return tokenizer, tokenizer.generation
 
-    def load(self, config: Config, ranks: "Group", use: "Callable[[Weights], None]") -> Checkpoint:
-        from runner.checkpoint.loading import CheckpointWeights
+    def open(self, config: Config, ranks: "Group") -> Weights:
+        from runner.weights.readers import CheckpointWeights, ContinuedWeights
 
-        which = self.which
-        checkpoint = self.open(config, ranks, lambda found: use(CheckpointWeights(found, which)))
-        log.info("loaded the %s weights of %s", which, checkpoint.folder)
-        return checkpoint
+        checkpoint, damaged = open_checkpoint(self.key, self.path, ranks, self.damage)
+        if not self.is_continued(config):
+            return CheckpointWeights(checkpoint, damaged, self.which)
+        return ContinuedWeights(checkpoint, damaged, self.is_resumed(config) and ranks.rank == 0)
 
-    def open(self, config: Config, ranks: "Group", use: Callable[[Checkpoint], None]) -> Checkpoint:
-        """As `load`, but `use` gets the whole checkpoint."""
-        from runner.checkpoint.loading import load_checkpoint
-
-        resumes = self.key == "run_dir" and config.purpose is Purpose.TRAIN
-        return load_checkpoint(self.key, self.path, ranks, use, repair=resumes)
-
-
-def architecture_of(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The saved model's keys. One that is newer than the checkpoint has its default."""
-    saved = checkpoint.manifest.config
-    return {key: saved.get(key, default) for key, default in ModelConfig().architecture().items()}
-
-
-def model_of(checkpoint: Checkpoint) -> ModelConfig:
-    try:
-        return keys.replace(Config(), architecture_of(checkpoint)).model
-    except ValidationError as error:
-        raise invalid_config(checkpoint, error) from error
-
-
-def invalid_config(checkpoint: Checkpoint, error: ValidationError) -> InputError:
-    detail = error.errors()[0]
-    key = ".".join(map(str, detail["loc"]))
-    return InputError(f"{checkpoint.folder} has an invalid {key}: {detail['msg']}")
+    def without(self, damage: DamagedError) -> Self:
+        return replace(self, damage=(*self.damage, damage))
 
 
 @dataclass(frozen=True)
@@ -114,28 +113,29 @@ class Average(LockstepCheckpoint):
     def checkpoints(self) -> list[Checkpoint]:
         checkpoints = [peek(self.key, path) for path in self.paths]
         for other in checkpoints[:-1]:
-            if problems := list(_problems(other, checkpoints[-1])):
+            if problems := list(_mismatches(other, checkpoints[-1])):
                 raise InputError.listing([f"{self.key} can't average {text}" for text in problems])
         return checkpoints
 
-    def load(self, config: Config, ranks: "Group", use: "Callable[[Weights], None]") -> Checkpoint:
-        from runner.checkpoint.loading import CheckpointWeights, load_checkpoint
-        from runner.weights.readers import AveragedWeights
+    def open(self, config: Config, ranks: "Group") -> Weights:
+        from runner.weights.readers import AveragedWeights, CheckpointWeights
 
-        which = self.which
-        found = [load_checkpoint(self.key, path, ranks, lambda _: None) for path in self.paths]
-        use(AveragedWeights([CheckpointWeights(checkpoint, which) for checkpoint in found]))
-        folders = "".join(f"\n  {checkpoint.folder}" for checkpoint in found)
-        log.info("loaded the average of the %s weights of:%s", which, folders)
-        return found[-1]
+        found = (open_checkpoint(self.key, path, ranks) for path in self.paths)
+        return AveragedWeights([CheckpointWeights(*each, self.which) for each in found])
 
 
-def _problems(one: Checkpoint, other: Checkpoint) -> Iterator[str]:
+def architecture_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The saved model's keys. One that is newer than the checkpoint has its default."""
+    saved = checkpoint.manifest.config
+    return {key: saved.get(key, default) for key, default in ModelConfig().architecture().items()}
+
+
+def _mismatches(one: Checkpoint, other: Checkpoint) -> Iterator[str]:
     both = f"{one.folder} and {other.folder}"
-    if any(checkpoint.manifest.config.get("model.lora.rank") for checkpoint in (one, other)):
+    if any(checkpoint.manifest.base for checkpoint in (one, other)):
         yield (
-            f"{both}: the mean of LoRA's factors is not the mean of their products; merge each "
-            "with task=export export.format=release, and average those"
+            f"{both}: the mean of adapters' factors is not the mean of their products; merge "
+            "each with task=export export.format=release, and average those"
         )
         return
     ours, theirs = _comparable(one), _comparable(other)
@@ -153,10 +153,18 @@ def _problems(one: Checkpoint, other: Checkpoint) -> Iterator[str]:
 
 
 def _comparable(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The architecture, with default sizes filled in, and a user's code named without its file."""
-    model = model_of(checkpoint)
+    """The keys of the architecture that have an effect. A user's code is named without its file."""
+    try:
+        model = keys.replace(Config(), architecture_of(checkpoint)).model
+    except ValidationError as error:
+        detail = error.errors()[0]
+        key = ".".join(map(str, detail["loc"]))
+        raise InputError(f"{checkpoint.folder} has an invalid {key}: {detail['msg']}") from error
+    idle = set() if model.learns_positions else {"model.max_positions"}
+    if model.rope.factor == 1:
+        idle |= set(SCALING_KEYS) - {"model.rope.factor"}
     return {
         key: value.rpartition(":")[2] if is_reference(value) else value
         for key, value in explicit_keys(model).items()
-        if key != "max_positions" or model.learns_positions
+        if f"model.{key}" not in idle
     }

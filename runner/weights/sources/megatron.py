@@ -1,28 +1,30 @@
-"""A checkpoint that Megatron-LM wrote."""
+"""A checkpoint that Megatron-LM wrote. `weights/megatron/` reads its files."""
 
 import contextlib
-import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from runner.config.model import ModelConfig
 from runner.config.schema import Config
 from runner.errors import InputError
 from runner.tokenizers.generation_config import GenerationConfig
 from runner.weights.megatron.arguments import absent_biases, framing_in, model_in
-from runner.weights.megatron.formats import MegatronCheckpoint, open_megatron_checkpoint
+from runner.weights.megatron.formats import (
+    MegatronCheckpoint,
+    find_megatron_checkpoint,
+    open_megatron_checkpoint,
+)
 from runner.weights.megatron.pickles import reading
-from runner.weights.source import WeightSource
+from runner.weights.source import Weights, WeightSource
 
 if TYPE_CHECKING:
-    from runner.checkpoint.loading import Weights
     from runner.distributed.mesh import Group
+    from runner.models.describe import ModelTransform
     from runner.tokenizers.tokenizer import Tokenizer
 
-log = logging.getLogger(__name__)
 
 TOKENIZER_ARGS = ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file")
 
@@ -30,6 +32,11 @@ TOKENIZER_ARGS = ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file
 @dataclass(frozen=True)
 class Megatron(WeightSource):
     folder: Path  # one iteration's, at `path` or in it
+
+    @classmethod
+    def found_at(cls, key: str, path: str) -> Self | None:
+        folder = find_megatron_checkpoint(path)
+        return cls(key, path, folder) if folder else None
 
     def model(self) -> ModelConfig:
         with self._opened() as checkpoint:
@@ -46,7 +53,6 @@ class Megatron(WeightSource):
         return settings | framing_in(args)
 
     def missing_tokenizer(self) -> str:
-        """The message for a command that doesn't set `data.tokenizer`."""
         with self._opened() as checkpoint:
             args = checkpoint.args
         said = ", ".join(f"{name}={args[name]}" for name in TOKENIZER_ARGS if args.get(name))
@@ -78,26 +84,24 @@ class Megatron(WeightSource):
                 )
         return tokenizer, GenerationConfig()
 
-    def check(self, config: Config) -> None:
-        from runner.assembly import whole_tensors
+    def check(self, config: Config, transforms: "Sequence[ModelTransform]") -> None:
+        from runner.models.describe import whole_tensors
         from runner.weights.megatron.weights import MegatronWeights
 
-        shapes = {name: tensor.shape for name, tensor in whole_tensors(config).items()}
+        shapes = {name: tensor.shape for name, tensor in whole_tensors(config, transforms).items()}
         with self._opened() as checkpoint:
             MegatronWeights(checkpoint, config.model).check(shapes)
             _check_positions(config, checkpoint)
-            if config.purpose.optimizes and not config.model.lora.rank:
+            if config.purpose.optimizes:
                 _check_frozen(config, checkpoint, list(shapes))
 
-    def load(self, config: Config, ranks: "Group", use: "Callable[[Weights], None]") -> None:
+    def open(self, config: Config, ranks: "Group") -> Weights:
         from runner.weights.megatron.weights import MegatronWeights
 
         if len(set(ranks.all_gather_object(self.folder.name))) > 1:
             raise InputError(f"{self.key}={self.path} changed while it was being opened; try again")
         with self._opened() as checkpoint:
-            weights = MegatronWeights(checkpoint, config.model)
-        use(weights)
-        log.info("loaded the weights of Megatron-LM's checkpoint %s", self.folder)
+            return MegatronWeights(checkpoint, config.model)
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[MegatronCheckpoint]:
@@ -107,6 +111,9 @@ class Megatron(WeightSource):
                 yield open_megatron_checkpoint(self.folder)
         except InputError as error:
             raise InputError(f"{self.key}={self.path}: {error}") from error
+
+
+SOURCE = Megatron
 
 
 def _check_positions(config: Config, checkpoint: MegatronCheckpoint) -> None:

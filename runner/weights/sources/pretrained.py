@@ -1,17 +1,8 @@
-"""A Hugging Face model.
-
-The architecture and the weight files of `model.pretrained`.
-
-Finding a head of its own in a model whose config says that it is tied.
-
-Older versions of `peft` save such models when they merge an adapter, and `transformers` then
-doesn't tie them. It is part of the architecture, so this reads the files without torch.
-"""
+"""A Hugging Face model, in a folder or on the hub: its architecture, tokenizer and weight files."""
 
 import contextlib
 import json
-import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
@@ -32,46 +23,81 @@ from runner.tokenizers.repository import (
     open_repository,
     read_json,
 )
-from runner.weights.source import WeightSource
+from runner.weights.source import Weights, WeightSource, gives_other_ids
 
 if TYPE_CHECKING:
-    from runner.checkpoint.loading import Weights
     from runner.distributed.mesh import Group
+    from runner.models.describe import ModelTransform
     from runner.tokenizers.tokenizer import Tokenizer
 
 CHUNK_BYTES = 1 << 24
 LENGTH_BYTES = 8  # a safetensors file is the length of its header, the header, and the data
 
 
-def stores_both(names: Iterable[str], model: ModelConfig) -> bool:
-    """Whether tensors with these `names` include both the embedding and the tied head."""
-    return set(map(plain_name, embedding_names(model))) <= set(map(plain_name, names))
+@dataclass(frozen=True)
+class Pretrained(WeightSource):
+    """`path` is the folder or hub id in `model.pretrained`."""
+
+    files: tuple[Path, ...] = ()  # the safetensors files, once fetched
+
+    def settings(self, config: Config) -> dict[str, Any]:
+        """A hub id is pinned to its commit, so that a queued job uses what was submitted."""
+        from runner.tokenizers.files import fetch_tokenizer
+
+        will_load = config.purpose.loads_weights and not config.launcher.dry_run
+        with open_pretrained(self.path) as repository:
+            model = _pretrained_model(repository, may_fetch_weights=will_load)
+            settings = model.architecture(own_code=False)
+            if model.moe.experts:
+                settings["model.moe.balance_weight"] = model.moe.balance_weight
+            if fetch_tokenizer(repository) is not None:
+                settings["data.tokenizer"] = repository.name
+        return settings | {"model.pretrained": repository.name}
+
+    def tokenizer(self, config: Config) -> "tuple[Tokenizer | None, GenerationConfig]":
+        """If `data.tokenizer` names another tokenizer than the model's, the ids must match."""
+        from runner.tokenizers.files import UnreadableTokenizerError, fetch_tokenizer
+        from runner.tokenizers.tokenizer import tokenizer_of
+
+        name, path = config.data.tokenizer, self.path
+        with open_pretrained(path) as repository:
+            try:
+                own = tokenizer_of(repository) if fetch_tokenizer(repository) else None
+            except UnreadableTokenizerError:
+                if name == path:
+                    raise
+                own = None  # `data.tokenizer` stands in for it
+            generation = GenerationConfig.read(repository)
+        if own is not None and gives_other_ids(config, own.fingerprint, path, own.kind):
+            raise InputError(
+                f"data.tokenizer={name} gives other ids than the tokenizer of "
+                f"model.pretrained={path}; leave the key out"
+            )
+        return own, generation
+
+    def fetched(self, config: Config) -> Self:
+        return replace(self, files=tuple(fetch_weights(self.path)))
+
+    def check(self, config: Config, transforms: "Sequence[ModelTransform]") -> None:
+        from runner.models.describe import whole_tensors
+        from runner.weights.readers import PretrainedWeights
+
+        shapes = {name: tensor.shape for name, tensor in whole_tensors(config, transforms).items()}
+        PretrainedWeights(self.files, config.model).check(shapes)
+
+    def open(self, config: Config, ranks: "Group") -> Weights:
+        from runner.weights.readers import PretrainedWeights
+
+        return PretrainedWeights(self.files, config.model)
+
+    def locations(self) -> tuple[str, ...]:
+        return (self.path,)
 
 
-def has_own_head(files: Iterable[Path], model: ModelConfig) -> bool:
-    """Whether they differ. A damaged file is left for the check of the weights to report."""
-    try:
-        places = {plain_name(n): (f, entry) for f in files for n, entry in _header(f).items()}
-        if not stores_both(places, model):
-            return False
-        embedding, head = (_chunks(*places[plain_name(name)]) for name in embedding_names(model))
-        return any(ours != theirs for ours, theirs in zip_longest(embedding, head))
-    except (KeyError, OSError, TypeError, ValueError):
-        return False
-
-
-def _header(file: Path) -> dict[str, Any]:
-    with file.open("rb") as opened:
-        length = int.from_bytes(opened.read(LENGTH_BYTES), "little")
-        return dict(json.loads(opened.read(length))) if length < CHUNK_BYTES else {}
-
-
-def _chunks(file: Path, entry: dict[str, Any]) -> Iterator[bytes]:
-    start, stop = entry["data_offsets"]
-    with file.open("rb") as opened:
-        opened.seek(LENGTH_BYTES + int.from_bytes(opened.read(LENGTH_BYTES), "little") + start)
-        for offset in range(start, stop, CHUNK_BYTES):
-            yield opened.read(min(CHUNK_BYTES, stop - offset))
+def fetch_weights(source: str) -> list[Path]:
+    """The safetensors files of `source`, downloaded if they aren't on this machine yet."""
+    with open_pretrained(source) as repository:
+        return _weight_files(repository)
 
 
 @contextlib.contextmanager
@@ -83,7 +109,7 @@ def open_pretrained(source: str) -> Iterator[Repository]:
         raise InputError(f"model.pretrained={source}: {error}") from error
 
 
-def pretrained_model(repository: Repository, *, may_fetch_weights: bool = False) -> ModelConfig:
+def _pretrained_model(repository: Repository, *, may_fetch_weights: bool = False) -> ModelConfig:
     """The model's architecture, and what its config says about its training.
 
     Its weights may show that its head isn't tied after all. They are consulted if they are on this
@@ -103,16 +129,10 @@ def pretrained_model(repository: Repository, *, may_fetch_weights: bool = False)
         files = _weights_at_hand(repository)
         if not files and may_fetch_weights and isinstance(repository, HubRepository):
             files = (
-                _weight_files(repository) if stores_both(repository.tensor_names(), model) else []
+                _weight_files(repository) if _stores_both(repository.tensor_names(), model) else []
             )
-        return model.model_copy(update={"tied": not has_own_head(files, model)})
+        return model.model_copy(update={"tied": not _has_own_head(files, model)})
     return model
-
-
-def fetch_weights(source: str) -> list[Path]:
-    """The safetensors files of `source`, downloaded if they aren't on this machine yet."""
-    with open_pretrained(source) as repository:
-        return _weight_files(repository)
 
 
 def _weights_at_hand(repository: Repository) -> list[Path]:
@@ -143,67 +163,36 @@ def _shard(repository: Repository, name: str) -> Path:
     return file.absolute()
 
 
-log = logging.getLogger(__name__)
+def _stores_both(names: Iterable[str], model: ModelConfig) -> bool:
+    """Whether tensors with these `names` include both the embedding and the tied head."""
+    return set(map(plain_name, embedding_names(model))) <= set(map(plain_name, names))
 
 
-@dataclass(frozen=True)
-class Pretrained(WeightSource):
-    """`path` is the folder or hub id in `model.pretrained`."""
+def _has_own_head(files: Iterable[Path], model: ModelConfig) -> bool:
+    """Whether the head differs from the embedding, though the config says that they are tied.
 
-    files: tuple[Path, ...] = ()  # the safetensors files, once fetched
+    Some tools save such models, and `transformers` then doesn't tie them. It is part of the
+    architecture, so this reads the files without torch. A damaged file is left for `check`.
+    """
+    try:
+        places = {plain_name(n): (f, entry) for f in files for n, entry in _header(f).items()}
+        if not _stores_both(places, model):
+            return False
+        embedding, head = (_chunks(*places[plain_name(name)]) for name in embedding_names(model))
+        return any(ours != theirs for ours, theirs in zip_longest(embedding, head))
+    except (KeyError, OSError, TypeError, ValueError):
+        return False
 
-    def settings(self, config: Config) -> dict[str, Any]:
-        """A hub id is pinned to its commit, so that a queued job uses what was submitted."""
-        from runner.tokenizers.files import fetch_tokenizer
 
-        will_load = config.purpose.loads_weights and not config.launcher.dry_run
-        with open_pretrained(self.path) as repository:
-            model = pretrained_model(repository, may_fetch_weights=will_load)
-            settings = model.architecture(own_code=False)
-            if model.moe.experts:
-                settings["model.moe.balance_weight"] = model.moe.balance_weight
-            if fetch_tokenizer(repository) is not None:
-                settings["data.tokenizer"] = repository.name
-        return settings | {"model.pretrained": repository.name}
+def _header(file: Path) -> dict[str, Any]:
+    with file.open("rb") as opened:
+        length = int.from_bytes(opened.read(LENGTH_BYTES), "little")
+        return dict(json.loads(opened.read(length))) if length < CHUNK_BYTES else {}
 
-    def tokenizer(self, config: Config) -> "tuple[Tokenizer | None, GenerationConfig]":
-        """If `data.tokenizer` names another tokenizer than the model's, the ids must match."""
-        from runner.data.preprocessing.corpus import choose_tokenizer
-        from runner.tokenizers.files import UnreadableTokenizerError, fetch_tokenizer
-        from runner.tokenizers.tokenizer import tokenizer_of
 
-        name, path = config.data.tokenizer, self.path
-        with open_pretrained(path) as repository:
-            try:
-                own = tokenizer_of(repository) if fetch_tokenizer(repository) else None
-            except UnreadableTokenizerError:
-                if name == path:
-                    raise
-                own = None  # `data.tokenizer` stands in for it
-            generation = GenerationConfig.read(repository)
-        if (
-            own is not None
-            and name not in (path, own.kind)
-            and choose_tokenizer(config.data).fingerprint != own.fingerprint
-        ):
-            raise InputError(
-                f"data.tokenizer={name} gives other ids than the tokenizer of "
-                f"model.pretrained={path}; leave the key out"
-            )
-        return own, generation
-
-    def fetched(self) -> Self:
-        return replace(self, files=tuple(fetch_weights(self.path)))
-
-    def check(self, config: Config) -> None:
-        from runner.assembly import whole_tensors
-        from runner.weights.readers import PretrainedWeights
-
-        shapes = {name: tensor.shape for name, tensor in whole_tensors(config).items()}
-        PretrainedWeights(self.files, config.model).check(shapes)
-
-    def load(self, config: Config, ranks: "Group", use: "Callable[[Weights], None]") -> None:
-        from runner.weights.readers import PretrainedWeights
-
-        use(PretrainedWeights(self.files, config.model))
-        log.info("loaded the weights of %s", self.path)
+def _chunks(file: Path, entry: dict[str, Any]) -> Iterator[bytes]:
+    start, stop = entry["data_offsets"]
+    with file.open("rb") as opened:
+        opened.seek(LENGTH_BYTES + int.from_bytes(opened.read(LENGTH_BYTES), "little") + start)
+        for offset in range(start, stop, CHUNK_BYTES):
+            yield opened.read(min(CHUNK_BYTES, stop - offset))

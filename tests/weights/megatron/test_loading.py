@@ -167,7 +167,7 @@ def test_a_pickle_runs_no_code(written, tmp_path):
 
 def test_the_architecture_is_read_without_torch_or_megatron(written):
     script = (
-        "import sys; from runner.job.selection import source_at\n"
+        "import sys; from runner.weights.selection import source_at\n"
         "print(*(source_at([path], 'model').model().name for path in sys.argv[1:]))\n"
         "assert not {'torch', 'megatron'} & set(sys.modules)"
     )

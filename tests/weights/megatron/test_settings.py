@@ -5,7 +5,7 @@ import yaml
 from safetensors.torch import load_file
 
 from runner.__main__ import main
-from runner.job.selection import source_at
+from runner.weights.selection import source_at
 from tests.support import metrics, refusal
 from tests.support.megatron import edited, renamed
 
