@@ -1,4 +1,4 @@
-"""Where a step's time goes: named ranges for the profiler, and phases for the metrics."""
+"""Where a step's time goes: named ranges for the profiler, and activities for the metrics."""
 
 import contextlib
 import time
@@ -8,7 +8,7 @@ from contextvars import ContextVar
 
 import torch
 
-PHASES = (
+ACTIVITIES = (
     "data",
     "forward",
     "backward",
@@ -24,17 +24,17 @@ _stopwatch: "ContextVar[Stopwatch | None]" = ContextVar("stopwatch", default=Non
 
 
 @contextlib.contextmanager
-def span(name: str, phase: str | None = None, *, timed_on_gpu: bool = True) -> Iterator[None]:
-    """A range in the profile, if one is being taken, whose time counts towards `phase`.
+def span(name: str, activity: str | None = None, *, timed_on_gpu: bool = True) -> Iterator[None]:
+    """A range in the profile, if one is being taken, whose time counts towards `activity`.
 
-    On a GPU that costs two events. Without `timed_on_gpu`, it counts towards the phase around it.
+    On a GPU that costs two events. Without `timed_on_gpu`, it counts towards the outer activity.
     """
     # Private, but `record_function` itself costs microseconds even when nothing is recording.
     profiling = torch.autograd.profiler._is_profiler_enabled
-    stopwatch = _stopwatch.get() if phase else None
+    stopwatch = _stopwatch.get() if activity else None
     if stopwatch and stopwatch.on_gpu and not timed_on_gpu:
         stopwatch = None
-    outer = stopwatch.switch(phase) if stopwatch else None
+    outer = stopwatch.switch(activity) if stopwatch else None
     with torch.profiler.record_function(name) if profiling else contextlib.nullcontext():
         yield
     if stopwatch:
@@ -43,7 +43,7 @@ def span(name: str, phase: str | None = None, *, timed_on_gpu: bool = True) -> I
 
 @contextlib.contextmanager
 def untimed() -> Iterator[None]:
-    """Spans inside count towards no phase."""
+    """Spans inside count towards no activity."""
     token = _stopwatch.set(None)
     try:
         yield
@@ -52,7 +52,7 @@ def untimed() -> Iterator[None]:
 
 
 class Stopwatch:
-    """Adds up the time of each phase. A phase inside another counts for the inner one alone.
+    """Adds up the time of each activity. An activity inside another counts for the inner one alone.
 
     On a GPU it records CUDA events, so it never causes a host sync; what the GPU hasn't
     reached yet counts towards the next reading.
@@ -61,7 +61,7 @@ class Stopwatch:
     def __init__(self, device: torch.device) -> None:
         self.on_gpu = device.type == "cuda"
         self._marks: deque[tuple[float | torch.cuda.Event, str | None]] = deque()
-        self._phase: str | None = None
+        self._activity: str | None = None
         self._seconds: dict[str | None, float] = defaultdict(float)
 
     @contextlib.contextmanager
@@ -72,29 +72,29 @@ class Stopwatch:
         finally:
             _stopwatch.reset(token)
 
-    def switch(self, phase: str | None) -> str | None:
-        """Start counting for `phase`, and return the phase that ends."""
+    def switch(self, activity: str | None) -> str | None:
+        """Start counting for `activity`, and return the activity that ends."""
         now = torch.cuda.Event(enable_timing=True) if self.on_gpu else time.perf_counter()
         if not isinstance(now, float):
             now.record()
-        self._marks.append((now, phase))
-        ended, self._phase = self._phase, phase
+        self._marks.append((now, activity))
+        ended, self._activity = self._activity, activity
         return ended
 
     def read(self) -> dict[str, float]:
-        """The seconds of each phase since the last reset."""
+        """The seconds of each activity since the last reset."""
         while len(self._marks) > 1:
-            (start, phase), (stop, _) = self._marks[0], self._marks[1]
+            (start, activity), (stop, _) = self._marks[0], self._marks[1]
             if isinstance(stop, float):
                 assert isinstance(start, float)
-                self._seconds[phase] += stop - start
+                self._seconds[activity] += stop - start
             elif stop.query():
                 assert not isinstance(start, float)
-                self._seconds[phase] += start.elapsed_time(stop) / 1000
+                self._seconds[activity] += start.elapsed_time(stop) / 1000
             else:
                 break
             self._marks.popleft()
-        return {phase: self._seconds[phase] for phase in PHASES}
+        return {activity: self._seconds[activity] for activity in ACTIVITIES}
 
     def reset(self) -> None:
         self.read()
