@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from runner.assembly import get_model
 from runner.data.iterators import collate
 from runner.data.sample_format import text_format
-from runner.distributed import mesh as mesh_module
+from runner.distributed import groups
 from runner.kernels.matmul import compute_weight
 from runner.nn import head
 from runner.tokenizers.tokenizer import byte_tokenizer
@@ -85,7 +85,7 @@ def also_inside_operators(sent):
 
     with pytest.MonkeyPatch.context() as patch:
         for name in ("all_gather_single", "reduce_scatter_single"):
-            patch.setattr(mesh_module, name, observed(getattr(mesh_module, name)))
+            patch.setattr(groups, name, observed(getattr(groups, name)))
         yield
 
 
