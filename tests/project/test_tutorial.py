@@ -8,7 +8,7 @@ from runner.__main__ import main
 from tests.support import ROOT, metrics
 
 PAGE = (ROOT / "docs/tutorial.md").read_text()
-SHORTER = ("train.steps=2", "data.seq_len=8", "schedule.warmup_steps=1", "eval.batches=1")
+SHORTER = ("train.steps=2", "data.seq_len=16", "schedule.warmup_steps=1", "eval.batches=1")
 
 
 def test_the_tutorial(tmp_path, monkeypatch, capfd):
