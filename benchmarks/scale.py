@@ -140,7 +140,7 @@ def save_and_resume(config: Config, folder: Path) -> None:
             with attempt as weights:
                 read_shards(trainer.model.shards, weights)
                 for state in trainer.states:
-                    state.read(weights.checkpoint)
+                    state.read(weights.checkpoint, trainer.model)
 
     before = psutil.Process().io_counters().read_chars
     resuming = cpu_seconds(resume)

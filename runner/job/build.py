@@ -66,7 +66,7 @@ def resume(job: Job, model: Model, states: Sequence[Stateful]) -> Weights:
             assert checkpoint is not None
             read_shards(model.shards, weights)
             for state in states:
-                state.read(checkpoint)
+                state.read(checkpoint, model)
     assert checkpoint is not None
     log.info("resuming from step %d of %s", checkpoint.manifest.step, checkpoint.folder)
     for state in states:

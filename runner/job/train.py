@@ -1,25 +1,34 @@
-"""What each rank does in `task=train`: build the trainer, data and callbacks, and loop."""
+"""`task=train`: on each rank, build the trainer, the data and the callbacks, resume, and loop."""
 
+import contextlib
+import functools
 import logging
 import math
 import shlex
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from runner.checkpoint.manifest import FAILED, Manifest
 from runner.config import batches, keys
 from runner.config.schema import Config
-from runner.data.choices import ChoiceSet
+from runner.config.timeline import LENGTHS
+from runner.data.choices import ChoiceSet, prepare_choices
 from runner.data.iterators import describe_data
 from runner.distributed.mesh import Mesh
 from runner.errors import DivergedError, InputError, SignalledError
+from runner.inference.codec import Codec
+from runner.inference.prompts import named_prompts
 from runner.job.build import build_trainer, resume
 from runner.job.prepare import Job
-from runner.job.resume_checks import code_versions, held_out_fingerprints
+from runner.job.resume_checks import check_continuation, code_versions, held_out_fingerprints
+from runner.job.selection import source_of
+from runner.launch.ranks import is_rank_0
 from runner.pipeline.model import Model
 from runner.tracking.logs import rank_log
 from runner.tracking.metrics import METRICS, last_value
-from runner.tracking.run_folder import CONFIG, write_config
+from runner.tracking.run_folder import CONFIG, exclusive, write_config
+from runner.tracking.runs.records import JobRecords, JobSpec
 from runner.train.callbacks.checkpointing import Checkpointing
 from runner.train.callbacks.diagnostics import Diagnostics
 from runner.train.callbacks.evaluation import ChoiceAccuracy, Sampling, Validation
@@ -27,7 +36,7 @@ from runner.train.callbacks.outcome import Outcome, StopOnSignal
 from runner.train.callbacks.profiling import Profiling
 from runner.train.callbacks.recording import Recording
 from runner.train.callbacks.speed import Speedometer
-from runner.train.callbacks.users import UserCallbacks
+from runner.train.callbacks.users import UserCallbacks, callback_classes
 from runner.train.data import TrainingData
 from runner.train.divergence import overflowed_weight
 from runner.train.loop import Run, train_loop
@@ -39,8 +48,25 @@ log = logging.getLogger(__name__)
 RANKS_SHOWN = 16
 
 
+def launch(job: Job, asked: Config) -> float | None:
+    """Check what needs torch, lock the run's folder, and start the ranks on `train`."""
+    codec = Codec.of(job.config.model, job.tokenizer)
+    named_prompts("generate.during_training", job.config.generate.during_training, codec.encode)
+    callback_classes(job.config)
+    choices = prepare_choices(job.config, job.tokenizer)
+
+    with exclusive(Path(job.config.run_dir)) if is_rank_0() else contextlib.nullcontext():
+        # Another launch may have saved a checkpoint meanwhile.
+        if (source := source_of(job.config)) and source.key == "run_dir":
+            job = replace(job, source=source.fetched(job.config))
+        check_continuation(job, choices)
+        if is_rank_0():
+            _record_extension(asked)
+        return job.run(functools.partial(train, choices=choices))
+
+
 def train(job: Job, mesh: Mesh, choices: Mapping[str, ChoiceSet]) -> float | None:
-    """Returns, on rank 0, the last validation loss."""
+    """What each rank does. Returns, on rank 0, the last validation loss."""
     run_dir = Path(job.config.run_dir)
     with rank_log(run_dir, mesh.rank):
         _train(job, mesh, choices)
@@ -87,6 +113,14 @@ def _train(job: Job, mesh: Mesh, choices: Mapping[str, ChoiceSet]) -> None:
     _log_ending(config, run.step, run.last_step)
     if signals.signal and run.step < run.last_step:
         raise SignalledError(signals.signal)
+
+
+def _record_extension(config: Config) -> None:
+    """Give the job record a longer run's length now, as the run may end without recording it."""
+    records, values = JobRecords(Path(config.run_dir), config.task), keys.values(config)
+    spec = records.read(JobSpec)
+    if spec and any((values[key] or 0) > (spec.config.get(key) or math.inf) for key in LENGTHS):
+        records.open(JobSpec(config=values, asked=spec.asked, swept=spec.swept, cwd=spec.cwd))
 
 
 def _manifest(

@@ -41,7 +41,7 @@ class Ema(Stateful):
             if shard.counted:
                 snapshot.tensors[f"ema/{shard.name}"] = part_of(shard, average)
 
-    def read(self, checkpoint: Checkpoint) -> None:
+    def read(self, checkpoint: Checkpoint, model: Model) -> None:
         """A parameter without a saved average starts from its saved weights."""
         for shard, average in self.averages.items():
             if shard.counted:

@@ -1,4 +1,17 @@
-"""The training loop. Whatever happens around a step is a callback."""
+"""The training loop. Whatever happens around a step is a callback.
+
+    once in a launch   running, on_start
+    in each step       before_step, `Trainer.backward` with rank_values, `Trainer.update`, on_step
+
+Each method is called for all callbacks, by their `Order`, before the next. For example, this one
+logs a metric, and works as it is with `callbacks=file.py:Steps`:
+
+    class Steps(Callback):
+        def on_step(self, run):
+            run.log("steps_left", run.last_step - run.step)
+
+A built-in callback is listed in `job/train.py`, and saves state by being `Stateful` (`state.py`).
+"""
 
 import contextlib
 import enum
@@ -25,7 +38,7 @@ class Run:
 
     # Of the step that has just ended.
     samples: Samples  # this rank's
-    gradients: StepStats
+    stats: StepStats
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.config, self.model = trainer, trainer.config, trainer.model
@@ -100,7 +113,7 @@ class Callback:
         pass
 
     def rank_values(self) -> Mapping[str, float]:
-        """Scalars to add to the step's all-gather. They arrive in `run.gradients.by_rank`.
+        """Scalars to add to the step's all-gather. They arrive in `run.stats.by_rank`.
 
         A decision that is based on those, rather than on a rank's own, is the same on all ranks.
         """
@@ -135,17 +148,17 @@ def train_loop(run: Run, data: Iterator[Samples], callbacks: Sequence[Callback])
                 callback.before_step(run)
             with span("data", "data"):
                 run.samples = next(data)
-            run.gradients = run.trainer.backward(run.samples, rank_values)
-            if not has_checked_copies and run.gradients.finite:  # once in each launch
+            run.stats = run.trainer.backward(run.samples, rank_values)
+            if not has_checked_copies and run.stats.finite:  # once in each launch
                 check_gradient_copies(run.model)
                 has_checked_copies = True
-            row = run.trainer.update(run.gradients)
+            row = run.trainer.update(run.stats)
             run.row = row | {name: value for name, value in run.row.items() if name not in row}
             for callback in callbacks:
                 callback.on_step(run)
             run.row = {}
             if run.has_diverged:
-                is_finite = math.isfinite(run.gradients.loss)
+                is_finite = math.isfinite(run.stats.loss)
                 cause = explain_step(run.trainer, run.samples, loss_is_finite=is_finite)
                 raise DivergedError(
                     f"the gradient was not finite in {run.trainer.skipped_in_a_row} steps in a "

@@ -89,7 +89,7 @@ class Optimizer(Stateful):
     def save(self, snapshot: Snapshot) -> None:
         snapshot.tensors |= self._saved_tensors()
 
-    def read(self, checkpoint: Checkpoint) -> None:
+    def read(self, checkpoint: Checkpoint, model: Model) -> None:
         """A parameter that was frozen until now has no saved state, and starts afresh."""
         if self.inner is not None:
             self.inner.state.clear()  # so that the old and the new state never both take memory

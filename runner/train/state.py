@@ -1,11 +1,12 @@
 """`Stateful`: the protocol of everything that a checkpoint saves.
 
 A run is a list of stateful things: the weights, the optimizer, the schedule, the data, callbacks.
-Saving and resuming know nothing of them but these methods, which every rank calls:
+Saving (`callbacks/checkpointing.py`) and resuming (`job/build.py`) know nothing of them but these
+methods, which every rank calls:
 
-    saving      save(snapshot)        each adds its tensors and values to one `Snapshot`
-    resuming    read(checkpoint)      each reads its tensors; again if an older one must stand in
-                restore(checkpoint)   each takes its values, and broadcasts what it has read
+    saving     save(snapshot)            add tensors and values to one `Snapshot`
+    resuming   read(checkpoint, model)   read tensors; again, if a damaged checkpoint is passed over
+               restore(checkpoint)       take values, and broadcast what was read
 
 A tensor is saved as boxes of its global shape, and read as whichever box a rank now holds, so it
 resumes on any layout. Values are JSON, and must be equal on all ranks. For example:
@@ -61,8 +62,11 @@ class Stateful:
     def save(self, snapshot: Snapshot) -> None:
         """Add to `snapshot`. Where ranks hold copies of a box, one of them adds it."""
 
-    def read(self, checkpoint: Checkpoint) -> None:
-        """Read this rank's tensors. It must not communicate, as damage may stop one rank early."""
+    def read(self, checkpoint: Checkpoint, model: Model) -> None:
+        """Read the boxes that go with this rank's part of `model`.
+
+        It must not communicate, as damage may stop one rank early.
+        """
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Finish resuming, once every rank has read all of `checkpoint`."""

@@ -1,4 +1,14 @@
-"""One step of training, and the state that steps change."""
+"""One step of training, and the state that steps change.
+
+    stats = trainer.backward(samples)   forward and backward over the micro-batches, the gradients'
+                                        reductions, and one all-gather of the step's scalars
+    row = trainer.update(stats)         count the step; then unscale, clip and apply, or skip it
+
+`samples` is this dp rank's share of the global batch, as arrays of [samples, ...]. After `backward`
+each shard's `.grad` is complete, but still scaled (`StepStats.unscale`). Every rank has the same
+`StepStats`, so all decide alike whether to skip: a batch without labels, a gradient that isn't
+finite, or a spike. A skipped step still counts, and its samples are consumed.
+"""
 
 import logging
 import math
@@ -78,24 +88,6 @@ class Trainer(Stateful):
         self.after_step = AfterStep(model, self.mesh.replicas)
 
     @property
-    def states(self) -> list[Stateful]:
-        """What a checkpoint saves of the trainer."""
-        weights, ema = ModelWeights(self.model), [self.ema] if self.ema else []
-        return [self, weights, self.optimizer, *ema, self.lr_schedule, self.scaler, self.spikes]
-
-    def save(self, snapshot: Snapshot) -> None:
-        snapshot.counters.update(asdict(self.progress), tokens=self.tokens)
-        snapshot.values["skipped_in_a_row"] = self.skipped_in_a_row
-        snapshot.values["has_updated"] = self.has_updated
-        snapshot.values.setdefault("ema_updates", 0)  # for a resume that turns the EMA on
-
-    def restore(self, checkpoint: Checkpoint) -> None:
-        saved = checkpoint.manifest.state
-        self.progress = saved_progress(checkpoint, self.config)
-        self.tokens = saved["progress"]["tokens"]
-        self.skipped_in_a_row, self.has_updated = saved["skipped_in_a_row"], saved["has_updated"]
-
-    @property
     def current_micro_batch(self) -> int:
         return batches.micro_batch(self.timeline.config_at(self.progress))
 
@@ -140,45 +132,64 @@ class Trainer(Stateful):
             by_rank={name: table[name].tolist() for name in shared},
         )
 
-    def update(self, gradients: StepStats) -> dict[str, float]:
+    def update(self, stats: StepStats) -> dict[str, float]:
         """Apply the gradients if they are finite and no spike, and return the step's metrics."""
-        row = self._update(gradients)
+        row = self._update(stats)
         self.weight_metrics = self._measure_weights()
         return {**row, **self.weight_metrics}
 
-    def _update(self, gradients: StepStats) -> dict[str, float]:
-        progress = self.timeline.after_step(self.progress, gradients.samples)
+    @property
+    def states(self) -> list[Stateful]:
+        """What a checkpoint saves of the trainer."""
+        parts = self, ModelWeights(self.model), self.optimizer, self.ema, self.objective
+        controls = self.lr_schedule, self.scaler, self.spikes
+        return [each for each in (*parts, *controls) if isinstance(each, Stateful)]
+
+    def save(self, snapshot: Snapshot) -> None:
+        snapshot.counters.update(asdict(self.progress), tokens=self.tokens)
+        snapshot.values["skipped_in_a_row"] = self.skipped_in_a_row
+        snapshot.values["has_updated"] = self.has_updated
+        snapshot.values.setdefault("ema_updates", 0)  # for a resume that turns the EMA on
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        saved = checkpoint.manifest.state
+        self.progress = saved_progress(checkpoint, self.config)
+        self.tokens = saved["progress"]["tokens"]
+        self.skipped_in_a_row, self.has_updated = saved["skipped_in_a_row"], saved["has_updated"]
+
+    def _update(self, stats: StepStats) -> dict[str, float]:
+        progress = self.timeline.after_step(self.progress, stats.samples)
         if progress.phase != self.progress.phase:
             self.spikes.reset()  # other data or batch sizes have other losses and norms
-        self.progress, self.tokens = progress, self.tokens + gradients.tokens
+        self.progress, self.tokens = progress, self.tokens + stats.tokens
         lr = self.lr_schedule.at(progress)
         row = {
             "step": progress.step,
             "samples": progress.samples,
             "tokens": self.tokens,
-            "train/loss": gradients.loss,
-            "train/grad_norm": gradients.norm,
+            "train/loss": stats.loss,
+            "train/grad_norm": stats.norm,
             "train/lr": lr,
-            "train/skipped": not gradients.finite,
-            **gradients.statistics,
+            "train/skipped": not stats.finite,
+            **stats.statistics,
         }
         if self.config.precision.name == "fp16":
             row["train/loss_scale"] = self.scaler.scale
-        if not gradients.labelled:
-            return self._without_update(row, gradients)
-        if gradients.finite:
+        if not stats.labelled:
+            return self._without_update(row, stats)
+        if stats.finite:
             self.skipped_in_a_row = 0
-            if self._is_spike(gradients):
+            if self._is_spike(stats):
                 row["train/skipped"] = True
             else:
-                self._apply(gradients, lr)
-        elif not (self.scaler.can_fall and math.isfinite(gradients.loss)):
+                self._apply(stats, lr)
+        elif not (self.scaler.can_fall and math.isfinite(stats.loss)):
             self.skipped_in_a_row += 1  # not counted while the loss scale can still back off
-        self.scaler.update(overflow=not gradients.finite)
+        self.scaler.update(overflow=not stats.finite)
         return row
 
-    def _is_spike(self, gradients: StepStats) -> bool:
-        deviations, loss, norm = self.config.train.skip_spikes, gradients.loss, gradients.norm
+    def _is_spike(self, stats: StepStats) -> bool:
+        deviations, loss, norm = self.config.train.skip_spikes, stats.loss, stats.norm
         if deviations is None or not self.spikes.is_spike(loss, norm, deviations):
             return False
         log.warning(
@@ -189,7 +200,7 @@ class Trainer(Stateful):
         )
         return True
 
-    def _without_update(self, row: dict[str, float], gradients: StepStats) -> dict[str, float]:
+    def _without_update(self, row: dict[str, float], stats: StepStats) -> dict[str, float]:
         """A batch without labels has no loss, and weight decay and momentum must not act on it."""
         log.warning(
             "step %d has no labelled token, so it has no loss and makes no update. With prompts "
@@ -197,14 +208,12 @@ class Trainer(Stateful):
             self.progress.step,
             self.config.data.seq_len,
         )
-        measured = {"train/loss", "train/grad_norm", *gradients.statistics}
+        measured = {"train/loss", "train/grad_norm", *stats.statistics}
         return {key: value for key, value in row.items() if key not in measured}
 
-    def _apply(self, gradients: StepStats, lr: float) -> None:
+    def _apply(self, stats: StepStats, lr: float) -> None:
         with span("unscale_and_clip", "clip"):
-            clip_grad_norm(
-                self.optimizer.shards, gradients.norm, self.config.clip, gradients.unscale
-            )
+            clip_grad_norm(self.optimizer.shards, stats.norm, self.config.clip, stats.unscale)
         with span("optimizer", "optimizer"):
             self.optimizer.step(lr)
             self.after_step()

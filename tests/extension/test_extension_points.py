@@ -125,7 +125,7 @@ class StopsWhenRank1Says(Callback):
     def on_step(self, run):
         run.log("twice", 2 * run.step)
         self.rows.append(run.row)
-        if any(run.gradients.by_rank["enough"]):
+        if any(run.stats.by_rank["enough"]):
             run.stop()
 
 

@@ -1,1 +1,1 @@
-"""What happens around each training step. `job/train.py` lists these in the order they run."""
+"""What happens around each training step. Each callback declares its `Order` (`train/loop.py`)."""

@@ -65,7 +65,7 @@ class Checkpointing(Callback):
         self._saver.raise_failure()
         config = run.config.checkpoint
         pinned = _is_milestone(config, run.step) or _is_last_before_decay(run)
-        minutes = max(run.gradients.by_rank["minutes since saving"])
+        minutes = max(run.stats.by_rank["minutes since saving"])
         due = run.is_due(config.every) or minutes >= (config.every_minutes or math.inf)
         if (pinned or due or run.is_ending) and not run.has_diverged:
             with span("save", "save"):
@@ -87,14 +87,14 @@ class Checkpointing(Callback):
 
     def _retention(self, run: Run) -> Callable[[], list[Path]]:
         """What to prune after this save: nothing, unless the step was healthy."""
-        if self.outcome.failure is not None or not run.gradients.finite:
+        if self.outcome.failure is not None or not run.stats.finite:
             return lambda: []
         final_loss = self.outcome.final_loss if run.step == run.last_step else None
         return functools.partial(
             expendable_checkpoints,
             Path(run.config.run_dir),
             run.config.checkpoint,
-            loss=run.gradients.loss if final_loss is None else final_loss,
+            loss=run.stats.loss if final_loss is None else final_loss,
             is_final=final_loss is not None,
         )
 

@@ -68,15 +68,15 @@ class Diagnostics(Callback):
         tensors = self._collect("weight_norm", weights.items()) | self._collect(
             "update_norm", updates
         )
-        elements = {name: sum(run.gradients.by_rank[name]) for name in self._elements}
+        elements = {name: sum(run.stats.by_rank[name]) for name in self._elements}
         for name, own in self._token_norms.items():
             if elements[name]:  # the last layer gives a loss, and no activations
                 tensors[name] = [torch.cat(own)] if own else []
         # An integer accumulator can't hold an inf or a NaN, so after one its contents mean nothing.
         has_integers = self.model.mesh.numerics.accumulator_dtype is not None
-        overflowed = has_integers and not run.gradients.finite
+        overflowed = has_integers and not run.stats.finite
         for name, norm in self._grad_norms.items():
-            run.log(name, math.nan if overflowed else norm * run.gradients.unscale)
+            run.log(name, math.nan if overflowed else norm * run.stats.unscale)
         for name, norm in reproducible_norms(tensors, 2, self.model.mesh).items():
             run.log(name, norm / elements.get(name, 1) ** 0.5)
 

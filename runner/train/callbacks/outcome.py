@@ -35,7 +35,7 @@ class StopOnSignal(Callback):
         return {"signal": self._received()}
 
     def on_step(self, run: Run) -> None:
-        self.signal = int(max(run.gradients.by_rank["signal"]))
+        self.signal = int(max(run.stats.by_rank["signal"]))
         if self.signal:
             run.stop()
 
@@ -61,7 +61,7 @@ class Outcome(Callback, Stateful):
             raise DivergedError(f"{self.failure}. {advice}")
 
     def on_step(self, run: Run) -> None:
-        if run.gradients.labelled and not run.row["train/skipped"]:
+        if run.stats.labelled and not run.row["train/skipped"]:
             self._last_applied = run.samples
         if run.is_ending and not run.has_diverged:
             cause = self._weights_problem(run)
@@ -75,7 +75,7 @@ class Outcome(Callback, Stateful):
     def _weights_problem(self, run: Run) -> str | None:
         trainer, cause = run.trainer, overflowed_weight(run.model)
         is_suspect = cause or trainer.skipped_in_a_row or not all(map(math.isfinite, _losses(run)))
-        samples = self._last_applied or (run.samples if cause and run.gradients.labelled else None)
+        samples = self._last_applied or (run.samples if cause and run.stats.labelled else None)
         # A healthy run that only pauses, perhaps with seconds left to save, is spared the pass.
         if samples is not None and (run.step == run.last_step or is_suspect):
             forward = functools.partial(
@@ -94,7 +94,7 @@ class Outcome(Callback, Stateful):
         trainer, is_last = run.trainer, run.step == run.last_step
         if trainer.skipped_in_a_row and (is_last or not trainer.has_updated):
             what = "the last step" if trainer.has_updated else "every step"
-            is_finite = math.isfinite(run.gradients.loss)
+            is_finite = math.isfinite(run.stats.loss)
             cause = explain_step(trainer, run.samples, loss_is_finite=is_finite)
             return f"{what} was skipped: in step {run.step}, {cause}"
         if not is_last:
@@ -103,7 +103,7 @@ class Outcome(Callback, Stateful):
             cause = (
                 f"fp16 overflowed until the end, when the loss scale was {trainer.scaler.scale:g}; "
                 "lower precision.loss_scale.initial"
-                if run.gradients.labelled
+                if run.stats.labelled
                 else "the batches have no labelled token"
             )
             return f"every step was skipped, so nothing was learned: {cause}"

@@ -64,7 +64,7 @@ class Speedometer(Callback, Stateful):
         return {"busy": busy, "memory": _peak_memory_mib(self.device)}
 
     def on_step(self, run: Run) -> None:
-        tokens, by_rank = run.gradients.tokens, run.gradients.by_rank
+        tokens, by_rank = run.stats.tokens, run.stats.by_rank
         seconds = time.perf_counter() - self._started
         flops = self.flops_per_token[run.trainer.progress.phase] * tokens
         self.flops += flops

@@ -29,6 +29,7 @@ from runner.config.schema import Config
 from runner.distributed.mesh import Mesh
 from runner.distributed.spans import span
 from runner.errors import InputError
+from runner.pipeline.model import Model
 from runner.train.loop import Callback, Order, Run
 from runner.train.state import Snapshot, Stateful
 
@@ -126,7 +127,7 @@ class UserCallbacks(Callback, Stateful):
             if self.mesh.rank == 0 or digests[self.mesh.rank] != digests[0]:
                 snapshot.tensors |= _state_part(name, record, self.mesh.rank)
 
-    def read(self, checkpoint: Checkpoint) -> None:
+    def read(self, checkpoint: Checkpoint, model: Model) -> None:
         self._records = {
             name: _read_record(checkpoint, name, self.config, self.mesh.rank)
             for name in self.callbacks
