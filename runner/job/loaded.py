@@ -12,7 +12,7 @@ from runner.config.model import ModelConfig
 from runner.config.request import Request, suggest
 from runner.config.schema import Config
 from runner.distributed.mesh import Mesh
-from runner.errors import InputError
+from runner.errors import InputError, first_invalid
 from runner.inference.codec import Codec
 from runner.inference.engine import checked_finite
 from runner.inference.options import Options
@@ -122,6 +122,5 @@ def _with_generate_keys(config: Config, given: Mapping[str, Any]) -> Config:
     try:
         return keys.replace(config, changes)
     except ValidationError as error:
-        detail = error.errors()[0]
-        name = ".".join(map(str, detail["loc"]))
-        raise InputError(f"{name}={detail['input']!r}: {detail['msg']}") from error
+        name, value, reason = first_invalid(error)
+        raise InputError(f"{name}={value!r}: {reason}") from error

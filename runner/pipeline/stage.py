@@ -137,16 +137,18 @@ class Stage(nn.Module):
         # Reseed, so that PyTorch's own RNG is reproducible after a resume.
         if self.training or self.numerics.layout_invariant:
             generator_of(device).manual_seed(key_of(self.seed, batch.key, name))
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(autocast(self.dtype, device))
-            stack.enter_context(self._scope.around(name, layer, decoding=batch.cache is not None))
-            if compiled:
-                stack.enter_context(batch.around_compiled(layer))
-                stack.enter_context(_without_wider_gradients(layer))
-            if self.recompute == "selective" and self.training:
-                stack.enter_context(_allow_side_effects() if compiled else as_single_operator())
-            call = self._compiled_call if compiled else _call
-            return call(layer, x, batch, **options)
+        selective = self.recompute == "selective" and self.training
+        scope = self._scope.around(name, layer, decoding=batch.cache is not None)
+        with autocast(self.dtype, device), scope:
+            if not compiled and not selective:  # an `ExitStack` would slow decoding
+                return _call(layer, x, batch, **options)
+            with contextlib.ExitStack() as stack:
+                if compiled:
+                    stack.enter_context(batch.around_compiled(layer))
+                    stack.enter_context(_without_wider_gradients(layer))
+                if selective:
+                    stack.enter_context(_allow_side_effects() if compiled else as_single_operator())
+                return (self._compiled_call if compiled else _call)(layer, x, batch, **options)
 
     def _round(self, x: Tensor) -> Tensor:
         return x.to(self.dtype) if x.is_floating_point() else x

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from runner.config.section import Count, Index, NonNegative, Positive
-from runner.errors import InputError
+from runner.errors import InputError, first_invalid
 from runner.tokenizers.repository import GENERATION_CONFIG, MODEL_CONFIG, Repository, read_json
 
 Probability = Annotated[float, Field(ge=0, le=1)]
@@ -111,10 +111,8 @@ class DecodingDefaults(BaseModel):
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            first = error.errors()[0]
-            raise InputError(
-                f"the model's {first['loc'][0]} is malformed ({first['msg']}); {WAY_OUT}"
-            ) from error
+            name, _, reason = first_invalid(error, depth=1)
+            raise InputError(f"the model's {name} is malformed ({reason}); {WAY_OUT}") from error
 
 
 def _decoding_fields_in(model_config: Mapping[str, Any]) -> dict[str, Any]:

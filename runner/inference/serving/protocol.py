@@ -11,7 +11,7 @@ import pydantic_core
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from runner.config.generate import ServeConfig
-from runner.errors import InputError
+from runner.errors import InputError, first_invalid
 from runner.inference.chat import Chat
 from runner.inference.codec import Codec, PromptTooLongError
 from runner.inference.completion import Completion, completions
@@ -61,9 +61,9 @@ class Body(BaseModel):
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            first = error.errors()[0]
-            name, code = str(first["loc"][0]), _error_code(first["type"])
-            raise HttpError(400, f"{name}: {first['msg']}", name, code) from error
+            name, _, reason = first_invalid(error, depth=1)
+            code = _error_code(error.errors()[0]["type"])
+            raise HttpError(400, f"{name}: {reason}", name, code) from error
 
     def given(self, name: str) -> Any:
         """A field's value, or None if the request left it out."""
