@@ -13,8 +13,8 @@ import numpy as np
 
 from benchmarks.fresh import in_fresh_process
 from runner.config import keys
-from runner.config.batches import Progress
 from runner.config.schema import Config
+from runner.config.timeline import Progress
 from runner.data.indexed import OFFSET, FileArray, OpenFile, token_type, write_index
 from runner.data.iterators import Share, build_train_valid_test_data_iterators
 from runner.data.preprocessing.corpus import prepare_corpus

@@ -1,7 +1,6 @@
-"""A run's counters, and the batch sizes of one phase."""
+"""The sizes of global batches and micro-batches, within one phase of a run."""
 
 import math
-from dataclasses import dataclass
 
 from runner.config.schema import Config
 from runner.config.training import TrainConfig
@@ -43,15 +42,3 @@ def micro_batch_tokens(config: Config, tp: int) -> int:
     on_cpu = CPU_MICRO_BATCH_TOKENS * tp  # each rank has only a part of the work
     default = GPU_MICRO_BATCH_TOKENS if config.device == "cuda" else on_cpu
     return config.train.micro_batch_tokens or default
-
-
-@dataclass(frozen=True)
-class Progress:
-    """A point in a run. It determines the batch size, the learning rate and the data's position."""
-
-    step: int = 0
-    samples: int = 0
-    # Each sample counts as its phase's `seq_len`. A provider's samples may have other lengths, so
-    # unlike the `tokens` metric this is known in advance.
-    nominal_tokens: int = 0
-    phase: int = 0  # of the last step: 0, or n for the n-th of `data.phases`

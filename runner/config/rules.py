@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from operator import attrgetter
 
-from runner.config.batches import Progress, batch_sizes
+from runner.config.batches import batch_sizes
 from runner.config.declarations import keys_with
 from runner.config.exact import exact_problems
 from runner.config.family import family_names
@@ -27,7 +27,7 @@ from runner.config.references import reference_problems
 from runner.config.schema import Config
 from runner.config.section import CODE
 from runner.config.task import Purpose
-from runner.config.timeline import LENGTHS, Timeline, has_known_length, phase_configs
+from runner.config.timeline import LENGTHS, Progress, Timeline, has_known_length, phase_configs
 
 
 def model_problems(config: Config) -> Iterator[str]:

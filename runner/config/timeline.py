@@ -13,9 +13,10 @@ With train.steps=8, train.global_batch=4 and data.phases=[{at: 0.5, global_batch
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from fractions import Fraction
 
-from runner.config.batches import Progress, batch_size, batch_sizes
+from runner.config.batches import batch_size, batch_sizes
 from runner.config.schema import Config
 
 # The keys that give a run's length. `prepare_job` converts the last two to samples or tokens.
@@ -28,29 +29,16 @@ LENGTHS = (
 )
 
 
-def phase_configs(config: Config) -> list[Config]:
-    """For the run's start and each of `data.phases`, a config without phases that trains alike."""
-    if not config.data.phases:
-        return [config]
-    data, train = config.data.model_copy(update={"phases": []}), config.train
-    configs = [config.model_copy(update={"data": data})]
-    for phase in config.data.phases:
-        changes = phase.model_dump(include={"weights", "seq_len"}, exclude_none=True)
-        data = data.model_copy(update=changes)
-        if phase.global_batch is not None:
-            train = train.model_copy(update={"global_batch": phase.global_batch, "rampup": None})
-        configs.append(config.model_copy(update={"data": data, "train": train}))
-    return configs
+@dataclass(frozen=True)
+class Progress:
+    """A point in a run. It determines the batch size, the learning rate and the data's position."""
 
-
-def seq_lens(config: Config) -> set[int]:
-    """Every sequence length that the run trains on."""
-    return {phase.data.seq_len for phase in phase_configs(config)}
-
-
-def has_known_length(config: Config) -> bool:
-    """False for a length in epochs or tokens per parameter, until the job is prepared."""
-    return bool(config.train.steps or config.train.samples or config.train.tokens)
+    step: int = 0
+    samples: int = 0
+    # Each sample counts as its phase's `seq_len`. A provider's samples may have other lengths, so
+    # unlike the `tokens` metric this is known in advance.
+    nominal_tokens: int = 0
+    phase: int = 0  # of the last step: 0, or n for the n-th of `data.phases`
 
 
 class Timeline:
@@ -139,3 +127,28 @@ class Timeline:
         done = self._done(progress)
         per_step = self._done(self.after_step(progress, self._batch_size(progress))) - done
         return max(0, -(-(goal - done) // per_step))
+
+
+def phase_configs(config: Config) -> list[Config]:
+    """For the run's start and each of `data.phases`, a config without phases that trains alike."""
+    if not config.data.phases:
+        return [config]
+    data, train = config.data.model_copy(update={"phases": []}), config.train
+    configs = [config.model_copy(update={"data": data})]
+    for phase in config.data.phases:
+        changes = phase.model_dump(include={"weights", "seq_len"}, exclude_none=True)
+        data = data.model_copy(update=changes)
+        if phase.global_batch is not None:
+            train = train.model_copy(update={"global_batch": phase.global_batch, "rampup": None})
+        configs.append(config.model_copy(update={"data": data, "train": train}))
+    return configs
+
+
+def seq_lens(config: Config) -> set[int]:
+    """Every sequence length that the run trains on."""
+    return {phase.data.seq_len for phase in phase_configs(config)}
+
+
+def has_known_length(config: Config) -> bool:
+    """False for a length in epochs or tokens per parameter, until the job is prepared."""
+    return bool(config.train.steps or config.train.samples or config.train.tokens)

@@ -23,10 +23,9 @@ from fractions import Fraction
 from itertools import pairwise
 from typing import NamedTuple
 
-from runner.config.batches import Progress
 from runner.config.data import DataConfig
 from runner.config.schema import Config
-from runner.config.timeline import Timeline, seq_lens
+from runner.config.timeline import Progress, Timeline, seq_lens
 from runner.data.preprocessing.corpus import Corpus
 from runner.data.sample import Dataset, Sample
 from runner.errors import InputError

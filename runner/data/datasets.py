@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runner.config.batches import Progress
 from runner.config.data import DataConfig
 from runner.config.references import load_reference
 from runner.config.schema import Config
+from runner.config.timeline import Progress
 from runner.data.blending import Mixture, TrainingSet, plan_mixtures
 from runner.data.packing import PackedRecords
 from runner.data.preprocessing.corpus import Corpus, Source

@@ -15,9 +15,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from runner.config import batches, keys
-from runner.config.batches import Progress
 from runner.config.schema import Config
-from runner.config.timeline import Timeline
+from runner.config.timeline import Progress, Timeline
 from runner.data.blending import Mixture, Shuffled, plan_mixtures, sample_numbers
 from runner.data.datasets import Datasets, SampleCounts, build_datasets
 from runner.data.preprocessing.corpus import Corpus

@@ -19,10 +19,10 @@ import torch
 
 from runner.assembly import flops_per_token
 from runner.config import batches, keys
-from runner.config.batches import GPU_MICRO_BATCH_TOKENS, Progress
+from runner.config.batches import GPU_MICRO_BATCH_TOKENS
 from runner.config.plan import USABLE_MEMORY
 from runner.config.schema import Config
-from runner.config.timeline import Timeline
+from runner.config.timeline import Progress, Timeline
 from runner.config.training import AUTOMATIC
 from runner.distributed.placement import placement_of
 from runner.errors import InfrastructureError

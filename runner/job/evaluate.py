@@ -6,7 +6,8 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from runner.config.batches import Progress, micro_batch
+from runner.config.batches import micro_batch
+from runner.config.timeline import Progress
 from runner.data.choices import ChoiceSet, prepare_choices
 from runner.data.datasets import build_datasets
 from runner.data.iterators import HeldOut, Share, held_out, sample_counts

@@ -16,11 +16,10 @@ from typing import Any
 
 from runner.assembly import parameter_count
 from runner.config import keys
-from runner.config.batches import Progress
 from runner.config.request import Request
 from runner.config.rules import empty_phases, layout_problems, profile_problems
 from runner.config.schema import Config
-from runner.config.timeline import LENGTHS, seq_lens
+from runner.config.timeline import LENGTHS, Progress, seq_lens
 from runner.data.datasets import Datasets, build_datasets, whole_records
 from runner.data.indexed import read_meta
 from runner.data.iterators import sample_counts

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from runner.config import keys
-from runner.config.batches import Progress
 from runner.config.parallel import ParallelConfig
 from runner.config.request import Request
 from runner.config.rules import timeline_problems
 from runner.config.task import Purpose
-from runner.config.timeline import Timeline
+from runner.config.timeline import Progress, Timeline
 from runner.data.blending import merged, sample_numbers
 from runner.errors import InputError
 from runner.job.prepare import prepare_job

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from runner.checkpoint.finding import Checkpoint
-from runner.config.batches import Progress
 from runner.config.schema import Config
+from runner.config.timeline import Progress
 from runner.data.blending import Mixture, plan_mixtures
 from runner.data.iterators import HeldOut, Share, build_train_valid_test_data_iterators
 from runner.data.preprocessing.corpus import Corpus

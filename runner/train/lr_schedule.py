@@ -13,9 +13,8 @@ import logging
 import math
 
 from runner.checkpoint.finding import Checkpoint
-from runner.config.batches import Progress
 from runner.config.schema import Config
-from runner.config.timeline import LENGTHS, Timeline
+from runner.config.timeline import LENGTHS, Progress, Timeline
 from runner.train.state import Snapshot, Stateful, has_changed, saved_progress
 
 log = logging.getLogger(__name__)

@@ -29,8 +29,8 @@ from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.loading import weight_parts
 from runner.checkpoint.tensors import TensorSlice
 from runner.config import keys
-from runner.config.batches import Progress
 from runner.config.schema import Config
+from runner.config.timeline import Progress
 from runner.pipeline.model import Model
 
 

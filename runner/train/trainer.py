@@ -19,9 +19,8 @@ from torch import Tensor
 
 from runner.checkpoint.finding import Checkpoint
 from runner.config import batches
-from runner.config.batches import Progress
 from runner.config.schema import Config
-from runner.config.timeline import Timeline
+from runner.config.timeline import Progress, Timeline
 from runner.data.sample import Samples
 from runner.distributed.norms import clip_grad_norm
 from runner.distributed.spans import span

@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runner.config import keys
-from runner.config.batches import Progress
-from runner.config.timeline import Timeline
+from runner.config.timeline import Progress, Timeline
 from runner.data.blending import plan_mixtures
 from runner.data.iterators import Share, build_train_valid_test_data_iterators
 from runner.data.preprocessing.corpus import prepare_corpus

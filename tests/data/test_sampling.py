@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runner.config.batches import Progress
+from runner.config.timeline import Progress
 from runner.data.blending import Blend, sample_numbers, shuffled_index, skip_problems
 from runner.data.iterators import Share, build_train_valid_test_data_iterators, prefetched
 from runner.data.preprocessing.corpus import prepare_corpus

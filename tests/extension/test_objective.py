@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from runner.assembly import get_model
-from runner.config.batches import Progress
+from runner.config.timeline import Progress
 from runner.data.iterators import Share, build_train_valid_test_data_iterators
 from runner.data.preprocessing.corpus import prepare_corpus
 from runner.train.evaluate import evaluate

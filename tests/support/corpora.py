@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from runner.config.batches import Progress
 from runner.config.data import DataConfig
+from runner.config.timeline import Progress
 from runner.data.datasets import build_datasets
 from runner.data.iterators import sample_counts
 from runner.data.preprocessing.corpus import prepare_corpus

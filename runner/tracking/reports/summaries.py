@@ -14,10 +14,9 @@ import yaml
 from pydantic import ValidationError
 
 from runner.config import keys
-from runner.config.batches import Progress
 from runner.config.schema import Config
 from runner.config.sharing import EXPRESSIONS, PublicView, public_swept
-from runner.config.timeline import LENGTHS, Timeline, has_known_length
+from runner.config.timeline import LENGTHS, Progress, Timeline, has_known_length
 from runner.tracking.metrics import Row
 from runner.tracking.reports.curves import read_latest
 from runner.tracking.run_folder import CONFIG

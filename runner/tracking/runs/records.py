@@ -12,12 +12,11 @@ from pydantic import BaseModel, ConfigDict
 
 from runner.checkpoint.finding import checkpoints_of, peek, saved_steps
 from runner.config import keys
-from runner.config.batches import Progress
 from runner.config.migrations import upgraded
 from runner.config.request import Request
 from runner.config.schema import Config
 from runner.config.task import Purpose
-from runner.config.timeline import LENGTHS, Timeline, has_known_length
+from runner.config.timeline import LENGTHS, Progress, Timeline, has_known_length
 from runner.errors import CommandError, InputError, RunError, SignalledError
 from runner.files import write_atomically
 from runner.tracking.metrics import METRICS
