@@ -1,9 +1,7 @@
 """The data side of an objective: what its samples hold, and how they are made, checked and padded.
 
-    corpus        -> windows or packed records -> from_text     -> collate -> mask_padding
-    data.provider ->                           -> from_provider -> collate -> mask_padding
-
-Tasks that only read data use it too, so it needs no torch.
+data.path     -> windows or packed records -> from_text     -> collate -> mask_padding
+data.provider -> the user's data sets      -> from_provider -> collate -> mask_padding
 """
 
 from collections.abc import Mapping
@@ -25,8 +23,7 @@ class SampleFormat:
     """`tokens` and `labels`, [sequence], for next-token prediction. Other formats subclass it."""
 
     config: Config
-    # If true, it takes only full windows of the token stream: no packed records, no padded tail.
-    full_windows = False
+    full_windows = False  # if true, held-out text leaves out its last, padded window
 
     def special_ids(self, tokenizer: Tokenizer) -> list[int]:
         """The ids that it adds to the text, for which the model needs embeddings."""

@@ -258,7 +258,7 @@ class _LogProbs(torch.autograd.Function):
             log_totals[rows], targets[rows] = _over_vocabulary(statistics, head.mesh.tp)
         ctx.head, ctx.weight = head, weight
         ctx.save_for_backward(x, offsets, labels, log_totals)
-        return (targets - log_totals)[:, 0] * (labels != IGNORE)
+        return cast(Tensor, (targets - log_totals)[:, 0] * (labels != IGNORE))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -5,13 +5,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from runner import api
 from runner.assembly import get_model
 from runner.config.timeline import Progress
 from runner.data.iterators import Share, build_train_valid_test_data_iterators
 from runner.data.preprocessing.corpus import prepare_corpus
+from runner.train import objectives
 from runner.train.evaluate import evaluate
 from runner.train.trainer import Trainer
-from tests.support import assemble, on_ranks, pieces, tiny_config
+from tests.support import assemble, on_ranks, pieces, tiny_config, train
 from tests.support.plain_gpt import gpt_logits
 from tests.support.user_code.pair_loss import BETA, PairLoss
 
@@ -84,3 +86,34 @@ def test_a_pair_loss_with_a_frozen_reference_matches_plain_pytorch(layout, tmp_p
     train["loss"].backward()
     for name, weight in weights.items():
         torch.testing.assert_close(gradients[name], weight.grad, rtol=1e-4, atol=1e-5, msg=name)
+
+
+class CountingPairLoss(PairLoss):
+    """It has state, and logs it."""
+
+    statistics = (*PairLoss.statistics, "train/passes")
+    passes = 0
+
+    def compute(self, head, batch):
+        self.passes += head.training
+        batch.record("train/passes", batch.fields["is_pair"][::2].sum() * self.passes)
+        return super().compute(head, batch)
+
+    def save(self, snapshot):
+        snapshot.values["passes"] = self.passes
+
+    def restore(self, checkpoint):
+        self.passes = checkpoint.manifest.state["passes"]
+
+
+def test_once_it_is_chosen_it_trains_resumes_and_evaluates(tmp_path, monkeypatch):
+    monkeypatch.setattr(objectives, "_objective_class", lambda config: CountingPairLoss)
+    (path := tmp_path / "text.txt").write_text(TEXT)
+    keys = "model.layers=1", "train.micro_batch=12", f"data.path={path}", "data.split=[3,1,0]"
+    train(tmp_path / "run", *keys, "train.stop_at=3")
+    rows = train(tmp_path / "run", *keys)
+    assert [row["train/passes"] for row in rows] == [1, 2, 3, 4, 5, 6]
+    assert rows[5]["valid/margin"] > rows[2]["valid/margin"]
+    (scores,) = api.run(["task=eval", f"checkpoint.load={tmp_path}/run"]).metrics
+    for name in ("valid/loss", "valid/margin"):
+        assert scores[name] == pytest.approx(rows[5][name])

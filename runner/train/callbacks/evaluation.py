@@ -24,10 +24,6 @@ from runner.train.objectives.multiple_choice import choice_accuracies
 log = logging.getLogger(__name__)
 
 
-def is_validation_step(run: Run) -> bool:
-    return run.step == run.last_step or run.is_due(run.config.eval.every)
-
-
 class Validation(Callback):
     """Logs the validation losses, of the EMA too, and after the last step the test loss."""
 
@@ -36,7 +32,7 @@ class Validation(Callback):
         self.not_finite: str | None = None  # what is wrong with the last step's losses
 
     def on_step(self, run: Run) -> None:
-        if not is_validation_step(run):
+        if not _is_validation_step(run):
             return
         trainer, sets = run.trainer, next(self.data.valid)
         with span("validation"), untimed():
@@ -48,6 +44,7 @@ class Validation(Callback):
                 self._log_losses(run, {"test": self.data.test})
 
     def _log_losses(self, run: Run, sets: Mapping[str, HeldOut], weights: str = "") -> None:
+        """Log each set's loss and the objective's statistics, as in "valid/{weights}loss"."""
         trainer = run.trainer
         for prefix, samples in sets.items():
             metric = f"{prefix}/{weights}loss"
@@ -72,7 +69,7 @@ class ChoiceAccuracy(Callback):
         self.sets = sets
 
     def on_step(self, run: Run) -> None:
-        if self.sets and is_validation_step(run):
+        if self.sets and _is_validation_step(run):
             with span("choices"), untimed():
                 run.row |= choice_accuracies(run.trainer.pipeline, self.sets, run.config)
 
@@ -92,7 +89,7 @@ class Sampling(Callback):
             model_defaults(run.config.generate, self.tokenizer.generation)
 
     def on_step(self, run: Run) -> None:
-        if is_validation_step(run):
+        if _is_validation_step(run):
             with untimed():
                 self.show(run.step, sample(run.model, self.tokenizer, run.config))
 
@@ -110,3 +107,7 @@ def sample(model: Model, tokenizer: Tokenizer, config: Config) -> list[tuple[str
     done = complete_prompts(map(codec.encode, prompts), options, model, codec, config)
     arrow = "" if codec.format.continues_prompt else " -> "
     return [(prompt + arrow, each.text) for prompt, each in zip(prompts, done, strict=False)]
+
+
+def _is_validation_step(run: Run) -> bool:
+    return run.step == run.last_step or run.is_due(run.config.eval.every)

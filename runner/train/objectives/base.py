@@ -27,10 +27,14 @@ from runner.kernels.host import to_device
 from runner.nn.batch import Batch
 from runner.pipeline.objective import Objective
 from runner.tokenizers.tokenizer import Tokenizer
+from runner.train.state import Stateful
 
 
-class TrainingObjective(Objective):
-    """A loss that is a sum over terms. By default the terms are the labelled tokens."""
+class TrainingObjective(Objective, Stateful):
+    """A loss that is a sum over terms. By default the terms are the labelled tokens.
+
+    Checkpoints keep whatever its `save` adds.
+    """
 
     sample_format: Callable[[Config], SampleFormat] = staticmethod(text_format)
     # The names, as in "train/margin", under which `compute` calls `batch.record` with a sum over
