@@ -1,4 +1,6 @@
-"""Writing and reading boxes (rectangular slices) of named tensors.
+"""A model's shards as the parts of a checkpoint: their keys, and reading them.
+
+Writing and reading boxes (rectangular slices) of named tensors.
 
 Each rank writes one file. It holds a `torch.save` record for each box, as the files of
 `torch.distributed.checkpoint` do, and after each record a checksum. Boxes that are alike lie one
@@ -25,6 +27,7 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
+from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.manifest import (
     CHECKSUM_BYTES,
     DamagedError,
@@ -32,7 +35,7 @@ from runner.checkpoint.manifest import (
     StoredTensor,
     TensorGroup,
 )
-from runner.distributed.placement import Box, overlap, whole, within
+from runner.distributed.placement import Box, Shard, overlap, whole, within
 from runner.errors import InputError
 
 # The square of a larger number is infinite in fp32 and bf16, so no norm layer can take it.
@@ -152,3 +155,27 @@ def _read(folder: Path, piece: StoredBox, index: int) -> Tensor:
 
 def _checksum(record: bytes | memoryview, salt: int) -> bytes:
     return zlib.crc32(record, salt).to_bytes(CHECKSUM_BYTES, "little")
+
+
+def part_of(shard: Shard, values: Tensor | None = None) -> TensorSlice:
+    """The shard's weights, or other `values` that are laid out like them."""
+    return TensorSlice(shard.value if values is None else values, shard.box, shard.placement.shape)
+
+
+def weight_parts(shards: Iterable[Shard]) -> dict[str, TensorSlice]:
+    """The weights that this rank saves, by checkpoint key. A frozen base is left out."""
+    return {
+        f"model/{s.name}": part_of(s) for s in shards if s.counted and not s.placement.frozen_base
+    }
+
+
+def read(checkpoint: Checkpoint, key: str, part: TensorSlice) -> None:
+    if key not in checkpoint.manifest.tensors:
+        raise InputError(f"{checkpoint.folder} has no {key}, so it belongs to another model")
+    read_part(checkpoint.folder, key, checkpoint.manifest.tensors[key], part)
+
+
+def weight_key(checkpoint: Checkpoint, name: str, weights: str) -> str:
+    """The checkpoint key of weight `name`. One without an EMA falls back to `model/`."""
+    key = f"{weights}/{name}"
+    return key if key in checkpoint.manifest.tensors else f"model/{name}"

@@ -118,8 +118,8 @@ def _write_weights(job: Job, folder: Path, *, their_names: bool) -> None:
 
 
 def _save_release(out: Path, job: Job, mesh: "Mesh") -> None:
-    from runner.checkpoint.loading import weight_parts
     from runner.checkpoint.saving import Saver
+    from runner.checkpoint.tensors import weight_parts
     from runner.job.build import load_model
     from runner.weights.exporting import rounded
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from runner.checkpoint.finding import Checkpoint
-from runner.checkpoint.loading import part_of, read, weight_key
+from runner.checkpoint.tensors import part_of, read, weight_key
 from runner.pipeline.model import Model
 from runner.train.state import Snapshot, Stateful
 

@@ -23,8 +23,7 @@ import torch
 from torch import Tensor
 
 from runner.checkpoint.finding import Checkpoint
-from runner.checkpoint.loading import part_of, read
-from runner.checkpoint.tensors import TensorSlice
+from runner.checkpoint.tensors import TensorSlice, part_of, read
 from runner.config import keys
 from runner.config.optim import BUILT_IN_OPTIMIZERS, GroupConfig, OptimConfig
 from runner.config.parallel import ParallelConfig

@@ -26,8 +26,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from runner.checkpoint.finding import Checkpoint
-from runner.checkpoint.loading import weight_parts
-from runner.checkpoint.tensors import TensorSlice
+from runner.checkpoint.tensors import TensorSlice, weight_parts
 from runner.config import keys
 from runner.config.schema import Config
 from runner.config.timeline import Progress

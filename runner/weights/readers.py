@@ -11,9 +11,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from runner.checkpoint.finding import Checkpoint, repair
-from runner.checkpoint.loading import part_of, read, weight_key
 from runner.checkpoint.manifest import DamagedError
-from runner.checkpoint.tensors import TensorSlice
+from runner.checkpoint.tensors import TensorSlice, part_of, read, weight_key
 from runner.config.model import ModelConfig
 from runner.distributed.placement import Shard
 from runner.errors import InputError

@@ -16,7 +16,7 @@ WEIGHT_SUMS = """
 import torch
 
 from runner import api
-from runner.checkpoint.loading import part_of, read
+from runner.checkpoint.tensors import part_of, read
 from runner.train.state import Stateful
 
 

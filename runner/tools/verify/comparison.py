@@ -17,9 +17,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from runner.checkpoint.loading import part_of
 from runner.checkpoint.manifest import StoredTensor, index_by_name
-from runner.checkpoint.tensors import read_part, write_parts
+from runner.checkpoint.tensors import part_of, read_part, write_parts
 from runner.distributed.initial import Initial, key_of
 from runner.distributed.placement import Shard
 from runner.pipeline.model import Model

@@ -21,8 +21,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from runner.checkpoint.finding import Checkpoint
-from runner.checkpoint.loading import read
-from runner.checkpoint.tensors import TensorSlice
+from runner.checkpoint.tensors import TensorSlice, read
 from runner.config import keys
 from runner.config.references import load_reference
 from runner.config.schema import Config
