@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import AfterValidator, BaseModel, ValidationError
 
 from runner.config.migrations import upgraded_state
-from runner.errors import InputError
+from runner.errors import InputError, first_invalid
 from runner.files import write_atomically
 
 FORMAT_VERSION = 4  # 3 and 4 have a `base`. A checkpoint without one is written as 2
@@ -165,7 +165,7 @@ class Manifest(BaseModel):
         try:
             manifest = cls.model_validate(_from_format_1(content) if version == 1 else content)
         except ValidationError as error:
-            problem = error.errors()[0]["msg"]
+            _, _, problem = first_invalid(error)
             raise DamagedError(folder, f"its {MANIFEST} is invalid: {problem}") from error
         manifest.state = upgraded_state(manifest.state, manifest.config)
         return manifest

@@ -17,7 +17,7 @@ LONGEST_EXPRESSION = 500
 
 
 def _power(base: Number, exponent: Number) -> Any:
-    math.pow(base, exponent)  # fails at once where the exact power is huge or complex
+    math.pow(base, exponent)  # fails at once where the power is huge or complex
     return base**exponent
 
 

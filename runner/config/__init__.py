@@ -1,1 +1,10 @@
-"""The typed schema and its validation. Nothing here imports torch."""
+"""The typed schema and its validation. Nothing here imports torch.
+
+schema.py       `Config`, whose sections are declared in the files named after them
+section.py      `key(...)`, and what a key can declare, with inheritance.py
+keys.py         reading and changing a config by dotted keys; declarations.py lists them
+request.py      a `Config`, and who set each of its keys
+rules.py        checks between keys; unused.py finds keys without effect
+migrations.py   upgrading what earlier releases stored
+sharing.py      what of a config may leave the run's folder
+"""

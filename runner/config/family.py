@@ -27,8 +27,7 @@ class Family:
 
 USERS_OWN = Family(learns_positions=True, rotary=True)  # assumed for a `model.provider`
 
-
-_packages: list[str] = []
+_packages: list[str] = []  # `runner/__init__.py` passes down that of the built-in families
 
 
 def register_families(package: str) -> None:

@@ -19,23 +19,6 @@ from runner.errors import InputError
 SNAPSHOTS_VARIABLE = "LOCKSTEP_CODE_SNAPSHOTS"
 
 
-def file_to_read(source: str | Path) -> Path:
-    """Where the code of the file `source` is read from: its snapshot, if there is one."""
-    path = Path(os.path.expanduser(source)).resolve()  # noqa: PTH111
-    return Path(json.loads(os.environ.get(SNAPSHOTS_VARIABLE, "{}")).get(str(path), path))
-
-
-def reference_problems(key: str, reference: str | None, others: str = "") -> Iterator[str]:
-    """The problems of `reference` that can be found without importing it."""
-    if reference is None:
-        return
-    source = reference.rpartition(":")[0]
-    if not is_reference(reference):
-        yield f"{key}={reference}: it should be {others}file.py:name or module:name"
-    elif source.endswith(".py") and not file_to_read(source).is_file():
-        yield f"{key}={reference}: there is no file {source}"
-
-
 def load_reference(key: str, reference: str) -> Any:
     """The object that `reference` names."""
     for problem in reference_problems(key, reference):
@@ -55,6 +38,17 @@ def load_reference(key: str, reference: str) -> Any:
     return found
 
 
+def reference_problems(key: str, reference: str | None, others: str = "") -> Iterator[str]:
+    """The problems of `reference` that can be found without importing it."""
+    if reference is None:
+        return
+    source = reference.rpartition(":")[0]
+    if not is_reference(reference):
+        yield f"{key}={reference}: it should be {others}file.py:name or module:name"
+    elif source.endswith(".py") and not file_to_read(source).is_file():
+        yield f"{key}={reference}: there is no file {source}"
+
+
 def source_text(reference: str) -> str:
     """The text of the file or module that `reference` is in, or nothing if it has none."""
     source = reference.rpartition(":")[0]
@@ -66,20 +60,10 @@ def source_text(reference: str) -> str:
         return ""
 
 
-def _import_file(path: Path) -> ModuleType:
-    # A name of our own, so that a user's `model.py` or `data.py` can't displace another module.
-    code = file_to_read(path).read_bytes()
-    name = f"lockstep_user_{hashlib.sha256(bytes(path) + code).hexdigest()[:12]}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            exec(compile(code, path, "exec"), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
+def file_to_read(source: str | Path) -> Path:
+    """Where the code of the file `source` is read from: its snapshot, if there is one."""
+    path = Path(os.path.expanduser(source)).resolve()  # noqa: PTH111
+    return Path(json.loads(os.environ.get(SNAPSHOTS_VARIABLE, "{}")).get(str(path), path))
 
 
 def is_reference(value: object) -> bool:
@@ -97,3 +81,19 @@ def map_references(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, list):
         return [change(item) if is_reference(item) else item for item in value]
     return change(value) if is_reference(value) else value
+
+
+def _import_file(path: Path) -> ModuleType:
+    # A name of our own, so that a user's `model.py` or `data.py` can't displace another module.
+    code = file_to_read(path).read_bytes()
+    name = f"lockstep_user_{hashlib.sha256(bytes(path) + code).hexdigest()[:12]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            exec(compile(code, path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

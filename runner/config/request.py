@@ -81,10 +81,6 @@ class Request:
         )
 
 
-def _has(names: frozenset[str], key: str) -> bool:
-    return key in names or any(name.startswith(f"{key}.") for name in names)
-
-
 def parse(
     tree: Mapping[str, Any], typed: frozenset[str], in_presets: frozenset[str]
 ) -> tuple[Request, dict[str, str]]:
@@ -113,6 +109,15 @@ def parse(
     return _with_one_of_each(Request(config, typed, in_presets)), problems
 
 
+def not_a_key(key: str) -> str:
+    """The message for a key that the schema doesn't have."""
+    if key in RETIRED:
+        return f"{key} is no longer a key: {RETIRED[key].now}; leave it out"
+    if key.startswith("exp."):
+        return f"{key} is not a key; an experiment file must begin with `# @package _global_`"
+    return f"{key} is not a key{suggest(key, keys.values(Config()))}"
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The end of a sentence that offers the choices nearest to `word`, if any is near."""
     choices = list(choices)
@@ -121,13 +126,8 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"; did you mean {' or '.join(dict.fromkeys(near))}?" if near else ""
 
 
-def not_a_key(key: str) -> str:
-    """The message for a key that the schema doesn't have."""
-    if key in RETIRED:
-        return f"{key} is no longer a key: {RETIRED[key].now}; leave it out"
-    if key.startswith("exp."):
-        return f"{key} is not a key; an experiment file must begin with `# @package _global_`"
-    return f"{key} is not a key{suggest(key, keys.values(Config()))}"
+def _has(names: frozenset[str], key: str) -> bool:
+    return key in names or any(name.startswith(f"{key}.") for name in names)
 
 
 def _remove(tree: dict[str, Any], location: tuple[int | str, ...]) -> tuple[str, Any]:

@@ -1,15 +1,9 @@
 """Checks between keys. Each yields sentences that name the keys and the nearest legal values.
 
-Whether a model's sizes fit each other and the layout.
-
-What can't be done with a model that isn't a decoder of tokens.
-
-Checks of a run's length and of `data.phases`.
-
-Upper limits on sizes. They are far above any real run's, and catch typos.
+They go from limits on any command, through the model, its layout and its batches, to training. A
+task's `problems` picks those that apply to it, and a model family adds its own.
 """
 
-import operator
 from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from operator import attrgetter
@@ -28,6 +22,51 @@ from runner.config.schema import Config
 from runner.config.section import CODE
 from runner.config.task import Purpose
 from runner.config.timeline import LENGTHS, Progress, Timeline, has_known_length, phase_configs
+
+Check = Callable[[Config], Iterable[str]]
+# These are far above any real run's sizes, and catch typos.
+LIMITS = {
+    "model.layers": 2048,
+    "model.decoder_layers": 2048,
+    "model.hidden": 2**20,
+    "model.ffn_hidden": 2**22,
+    "model.heads": 2**14,
+    "model.kv_heads": 2**14,
+    "model.head_size": 2**16,
+    "model.vocab_size": 2**24,
+    "model.max_positions": 2**26,
+    "model.moe.experts": 2**14,
+    "data.seq_len": 2**26,
+    "train.global_batch": 2**22,
+    "parallel.tp": 2**14,
+    "parallel.cp": 2**14,
+    "parallel.pp": 2**12,
+    "parallel.dp": 2**20,
+    "parallel.ep": 2**14,
+    "launcher.threads": 1024,
+    "prepare.workers": 1024,
+}
+
+
+def in_every_phase(config: Config, *checks: Check) -> Iterator[str]:
+    """What `checks` find in any phase. A problem is reported once, with its first phase."""
+    seen = set()
+    for number, phase in enumerate(phase_configs(config)):
+        place = f"in the phase at {config.data.phases[number - 1].at:g}, " if number else ""
+        for problem in (problem for check in checks for problem in check(phase)):
+            if problem not in seen:
+                seen.add(problem)
+                yield f"data.phases: {place}{problem}" if place else problem
+
+
+def limit_problems(config: Config) -> Iterator[str]:
+    return in_every_phase(config, _above_limits)
+
+
+def _above_limits(config: Config) -> Iterator[str]:
+    for key, limit in LIMITS.items():
+        if ((value := attrgetter(key)(config)) or 0) > limit:
+            yield f"{key}={value} is above the limit of {limit:,}"
 
 
 def model_problems(config: Config) -> Iterator[str]:
@@ -159,89 +198,6 @@ def objective_problems(config: Config) -> Iterator[str]:
         yield f"{name} is for models that predict tokens, and so not for one with model.objective"
 
 
-Rule = Callable[[Config], Iterable[str]]
-
-
-def in_every_phase(config: Config, *rules: Rule) -> Iterator[str]:
-    """What `rules` find in any phase. A problem is reported once, with its first phase."""
-    seen = set()
-    for number, phase in enumerate(phase_configs(config)):
-        place = f"in the phase at {config.data.phases[number - 1].at:g}, " if number else ""
-        for problem in (problem for rule in rules for problem in rule(phase)):
-            if problem not in seen:
-                seen.add(problem)
-                yield f"data.phases: {place}{problem}" if place else problem
-
-
-def timeline_problems(config: Config) -> Iterator[str]:
-    data = config.data
-    if len(given := [key for key in LENGTHS if attrgetter(key)(config)]) > 1:
-        yield f"{given[0]} and {given[1]} both give the length of the run; set only one"
-    for earlier, later in pairwise(data.phases):
-        if later.at <= earlier.at:
-            yield f"data.phases: at={later.at:g} follows at={earlier.at:g}; list them in order"
-    for phase in data.phases:
-        place = f"data.phases: the phase at {phase.at:g}"
-        if data.provider is not None and (phase.weights is not None or phase.seq_len):
-            yield f"{place} can change only global_batch, as data.provider makes the samples"
-        elif phase.weights is None:
-            continue
-        elif len(data.paths) < 2:
-            yield f"{place} has weights, which need several paths in data.path"
-        elif len(phase.weights) != len(data.paths):
-            yield (
-                f"{place} has {len(phase.weights)} weights and data.path has {len(data.paths)} "
-                "paths; give one weight for each path"
-            )
-        elif not any(phase.weights):
-            yield f"{place} needs a weight above zero"
-
-
-def empty_phases(config: Config) -> Iterator[str]:
-    """The phases in which no step would begin. The run's length must be known."""
-    timeline = Timeline(config)
-    starts = timeline.phase_starts(Progress())
-    for number, phase in enumerate(config.data.phases, 1):
-        if number not in starts:
-            yield (
-                f"data.phases: the phase at {phase.at:g} has no step in a run of "
-                f"{timeline.last_step(Progress())} steps; begin it earlier, or lengthen the run"
-            )
-
-
-LIMITS = {
-    "model.layers": 2048,
-    "model.decoder_layers": 2048,
-    "model.hidden": 2**20,
-    "model.ffn_hidden": 2**22,
-    "model.heads": 2**14,
-    "model.kv_heads": 2**14,
-    "model.head_size": 2**16,
-    "model.vocab_size": 2**24,
-    "model.max_positions": 2**26,
-    "model.moe.experts": 2**14,
-    "data.seq_len": 2**26,
-    "train.global_batch": 2**22,
-    "parallel.tp": 2**14,
-    "parallel.cp": 2**14,
-    "parallel.pp": 2**12,
-    "parallel.dp": 2**20,
-    "parallel.ep": 2**14,
-    "launcher.threads": 1024,
-    "prepare.workers": 1024,
-}
-
-
-def limit_problems(config: Config) -> Iterator[str]:
-    return in_every_phase(config, _above_limits)
-
-
-def _above_limits(config: Config) -> Iterator[str]:
-    for key, limit in LIMITS.items():
-        if ((value := operator.attrgetter(key)(config)) or 0) > limit:
-            yield f"{key}={value} is above the limit of {limit:,}"
-
-
 def layout_problems(config: Config) -> Iterator[str]:
     parallel, seq_len = config.parallel, config.data.seq_len
     if parallel.dp % parallel.ep:
@@ -324,6 +280,42 @@ def training_problems(config: Config) -> Iterator[str]:
     yield from profile_problems(config)
     if checkpoint.load and checkpoint.branch:
         yield "checkpoint.load and checkpoint.branch both say where to start; set only one"
+
+
+def timeline_problems(config: Config) -> Iterator[str]:
+    data = config.data
+    if len(given := [key for key in LENGTHS if attrgetter(key)(config)]) > 1:
+        yield f"{given[0]} and {given[1]} both give the length of the run; set only one"
+    for earlier, later in pairwise(data.phases):
+        if later.at <= earlier.at:
+            yield f"data.phases: at={later.at:g} follows at={earlier.at:g}; list them in order"
+    for phase in data.phases:
+        place = f"data.phases: the phase at {phase.at:g}"
+        if data.provider is not None and (phase.weights is not None or phase.seq_len):
+            yield f"{place} can change only global_batch, as data.provider makes the samples"
+        elif phase.weights is None:
+            continue
+        elif len(data.paths) < 2:
+            yield f"{place} has weights, which need several paths in data.path"
+        elif len(phase.weights) != len(data.paths):
+            yield (
+                f"{place} has {len(phase.weights)} weights and data.path has {len(data.paths)} "
+                "paths; give one weight for each path"
+            )
+        elif not any(phase.weights):
+            yield f"{place} needs a weight above zero"
+
+
+def empty_phases(config: Config) -> Iterator[str]:
+    """The phases in which no step would begin. The run's length must be known."""
+    timeline = Timeline(config)
+    starts = timeline.phase_starts(Progress())
+    for number, phase in enumerate(config.data.phases, 1):
+        if number not in starts:
+            yield (
+                f"data.phases: the phase at {phase.at:g} has no step in a run of "
+                f"{timeline.last_step(Progress())} steps; begin it earlier, or lengthen the run"
+            )
 
 
 def profile_problems(config: Config) -> Iterator[str]:

@@ -1,6 +1,7 @@
-"""Noticing the entries of `model.options` or `optim.options` that a user's code never reads.
+"""Settings that would have no effect.
 
-Keys that the user set, but whose conditions aren't met.
+`unused_keys` finds the given keys whose `Needs` aren't met. `WatchedOptions` finds the entries of
+`model.options` or `optim.options` that a user's code never reads.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -42,35 +43,6 @@ def unused_keys(requests: Sequence[Request]) -> list[str]:
     return [message for message, (_, was_typed) in messages.items() if was_typed]
 
 
-def _unused(request: Request) -> Iterator[tuple[str, tuple[str, bool]]]:
-    """Each given key with its most basic unmet condition, and whether that changes the run."""
-    for name in request.unread_vars & request.typed:
-        yield name, (f"another key that reads it, as in ${{{name}}}", False)
-    given = request.typed | request.in_presets
-    for key in declarations(Config):
-        names = (
-            [name for name in given if key.covers(name) and request.is_singled_out(name)]
-            if key.needs
-            else []
-        )
-        if unmet := [need for need in key.needs if names and not need.is_met(request.config)]:
-            is_fatal = _changes_the_run(request, key, unmet)
-            yield from ((name, (unmet[-1].text, is_fatal)) for name in names)
-
-
-def _changes_the_run(request: Request, key: Declaration, unmet: list[Needs]) -> bool:
-    if request.config.purpose is not Purpose.TRAIN or key.scope not in DEFINING:
-        return False
-    if any(need.of_machine for need in unmet):
-        return False
-    if attrgetter(key.name)(request.config) == key.default:
-        return False
-    if request.was_typed(key.name):
-        return True
-    # `model.moe.experts=0` on the command line is meant to switch a preset's `top_k` off.
-    return not request.was_typed(key.name.partition(".")[0])
-
-
 class WatchedOptions(dict[str, Any]):
     """A real dict, so that a config that holds it can still be serialized."""
 
@@ -100,3 +72,32 @@ class WatchedOptions(dict[str, Any]):
     def values(self) -> Any:
         self.unread.clear()
         return super().values()
+
+
+def _unused(request: Request) -> Iterator[tuple[str, tuple[str, bool]]]:
+    """Each given key with its most basic unmet condition, and whether that changes the run."""
+    for name in request.unread_vars & request.typed:
+        yield name, (f"another key that reads it, as in ${{{name}}}", False)
+    given = request.typed | request.in_presets
+    for key in declarations(Config):
+        names = (
+            [name for name in given if key.covers(name) and request.is_singled_out(name)]
+            if key.needs
+            else []
+        )
+        if unmet := [need for need in key.needs if names and not need.is_met(request.config)]:
+            is_fatal = _changes_the_run(request, key, unmet)
+            yield from ((name, (unmet[-1].text, is_fatal)) for name in names)
+
+
+def _changes_the_run(request: Request, key: Declaration, unmet: list[Needs]) -> bool:
+    if request.config.purpose is not Purpose.TRAIN or key.scope not in DEFINING:
+        return False
+    if any(need.of_machine for need in unmet):
+        return False
+    if attrgetter(key.name)(request.config) == key.default:
+        return False
+    if request.was_typed(key.name):
+        return True
+    # `model.moe.experts=0` on the command line is meant to switch a preset's `top_k` off.
+    return not request.was_typed(key.name.partition(".")[0])

@@ -12,7 +12,7 @@ import runner
 from runner.checkpoint.manifest import Manifest
 from runner.config import keys
 from runner.config.migrations import ignored_optimizer_settings, upgraded
-from runner.config.references import file_to_read, references_in
+from runner.config.references import file_to_read
 from runner.config.schema import Config
 from runner.config.timeline import seq_lens
 from runner.data.blending import skip_problems
@@ -61,8 +61,8 @@ def code_versions(config: Config) -> dict[str, str]:
         "torch": version("torch"),
         "python": platform.python_version(),
     }
-    for key, value in keys.values(config).items():
-        sources = (reference.rpartition(":")[0] for reference in references_in(value))
+    for key, references in keys.naming_code(keys.values(config)).items():
+        sources = (reference.rpartition(":")[0] for reference in references)
         files = (file_to_read(source) for source in sources if source.endswith(".py"))
         if found := [file for file in files if file.is_file()]:
             versions[f"{key} source"] = _digest(found)

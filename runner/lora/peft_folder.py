@@ -27,7 +27,7 @@ from safetensors import SafetensorError, safe_open
 from runner.config.family import family_named, family_names
 from runner.config.model import ModelConfig
 from runner.config.section import Count, Fraction, Index, Positive
-from runner.errors import InputError
+from runner.errors import InputError, first_invalid
 from runner.models.huggingface.architecture import Link, MismatchError
 from runner.models.huggingface.conversion import links_of, plain_name
 from runner.tokenizers.repository import (
@@ -149,8 +149,8 @@ class PeftFolder:
         try:
             return AdapterConfig.model_validate(fields)
         except ValidationError as error:
-            detail = error.errors()[0]
-            raise self.error(f"its {detail['loc'][0]} is invalid: {detail['msg']}") from error
+            name, _, reason = first_invalid(error, depth=1)
+            raise self.error(f"its {name} is invalid: {reason}") from error
 
     def shapes(self) -> dict[str, list[int]]:
         file = self._open()

@@ -36,7 +36,7 @@ from runner.config.request import Request
 from runner.config.schema import Config
 from runner.config.section import Index, Positive, Section
 from runner.config.task import Purpose
-from runner.errors import InputError, RunError
+from runner.errors import InputError, RunError, first_invalid
 from runner.files import sync
 from runner.lora.peft_folder import (
     ADAPTER_CONFIG,
@@ -495,7 +495,7 @@ def _base_of_checkpoint(config: Config, origin: LockstepCheckpoint) -> FrozenBas
     try:
         saved = BaseRecord.model_validate(checkpoint.manifest.base)
     except ValidationError as error:
-        problem = error.errors()[0]["msg"]
+        _, _, problem = first_invalid(error)
         raise InputError(f"{checkpoint.folder} has an invalid base: {problem}") from error
     advice = (
         "The checkpoint holds only adapters, and needs the base that they were trained on, which "

@@ -14,7 +14,7 @@ from runner.config.references import is_reference
 from runner.config.request import Request
 from runner.config.schema import Config
 from runner.config.task import Purpose
-from runner.errors import InputError
+from runner.errors import InputError, first_invalid
 from runner.models.huggingface.architecture import explicit_keys
 from runner.tokenizers.generation_config import GenerationConfig
 from runner.tokenizers.repository import without_revision
@@ -157,9 +157,8 @@ def _comparable(checkpoint: Checkpoint) -> dict[str, Any]:
     try:
         model = keys.replace(Config(), architecture_of(checkpoint)).model
     except ValidationError as error:
-        detail = error.errors()[0]
-        key = ".".join(map(str, detail["loc"]))
-        raise InputError(f"{checkpoint.folder} has an invalid {key}: {detail['msg']}") from error
+        key, _, reason = first_invalid(error)
+        raise InputError(f"{checkpoint.folder} has an invalid {key}: {reason}") from error
     idle = set() if model.learns_positions else {"model.max_positions"}
     if model.rope.factor == 1:
         idle |= set(SCALING_KEYS) - {"model.rope.factor"}
