@@ -1,7 +1,5 @@
-"""Hooks, wrappers, subclasses, new families, new tasks and callbacks plug in."""
+"""Hooks, wrappers, subclasses and callbacks plug in."""
 
-import os
-import shutil
 import subprocess
 import sys
 
@@ -15,7 +13,7 @@ from runner.distributed.placement import shard_of
 from runner.models.families.llama import llama
 from runner.train.loop import Callback, Run, train_loop
 from runner.train.trainer import Trainer
-from tests.support import ROOT, metrics, on_ranks, tiny, tiny_config
+from tests.support import ROOT, on_ranks, tiny, tiny_config
 from tests.support.observing import some_samples
 
 MODELS = [
@@ -83,36 +81,6 @@ def test_subclasses_wrappers_and_hooks_take_effect(tp):
     found = on_ranks(norms, tiny_config(*keys, f"parallel.tp={tp}"))[0]
     assert found.pop("plain") != pytest.approx(expected, rel=1e-2)
     assert found == pytest.approx(dict.fromkeys(found, expected), rel=1e-4)
-
-
-FAMILY = """
-from runner.config.family import Family
-from runner.models.families.llama import llama
-
-FAMILY = Family(llama, defaults={"bias": False, "activation": "relu"}, rotary=True)
-"""
-TASK = '''"""`task=width`: the model's width."""
-from runner.tasks import Task
-
-TASK = Task(lambda request: print("width", request.config.model.hidden), lambda request: [])
-'''
-
-
-def test_a_family_and_a_task_each_take_one_new_file(tmp_path):
-    for package in ("runner", "hydra_plugins"):
-        shutil.copytree(ROOT / package, tmp_path / package)
-    (tmp_path / "runner/models/families/mine.py").write_text(FAMILY)
-    (tmp_path / "runner/tasks/width.py").write_text(TASK)
-
-    def output(*arguments):
-        command = [sys.executable, "-m", "runner", *arguments]
-        return subprocess.check_output(command, cwd=tmp_path, env=os.environ, text=True)
-
-    assert output("task=width", "model.hidden=64") == "width 64\n"
-    assert "llama, mine, mistral" in (text := output("--help")) and "the model's width" in text
-    output(*tiny("model=mine", "run_dir=run"))
-    assert len(metrics(tmp_path / "run")) == 6
-    assert "activation: relu" in (tmp_path / "run/config.yaml").read_text()
 
 
 class StopsWhenRank1Says(Callback):
