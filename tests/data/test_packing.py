@@ -60,7 +60,7 @@ def test_the_splits_hold_each_record_once_and_the_seed_orders_training_alone(tmp
     keys = *PACKED, f"data.path={tmp_path}/in", "data.split=[6,3,1]"
     one, again, other = (datasets_of(tiny_config(*keys, f"seed={seed}")) for seed in (1, 1, 2))
     trained, repeated, reordered = (records_of(d.train, d.epoch_size) for d in (one, again, other))
-    parts = trained, *map(records_of, one[1:3])
+    parts = trained, *map(records_of, (one.valid, one.test))
     assert sorted(record for part in parts for record in part) == sorted(
         ([*text.encode(), EOD], [*text.encode()[1:], EOD, -100]) for text in texts
     )

@@ -28,7 +28,7 @@ def read(*keys):
     sizes = datasets.epoch_size, len(datasets.valid or ()), len(datasets.test or ())
     return [
         "".join(chr(token) for index in range(size) for token in part[index]["tokens"])
-        for part, size in zip(datasets, sizes, strict=False)
+        for part, size in zip((datasets.train, datasets.valid, datasets.test), sizes, strict=True)
     ]
 
 
