@@ -178,6 +178,4 @@ def _initialize(shards: Iterable[Shard], seed: int, tp: Group) -> None:
     for shard in shards:
         placement = shard.placement
         if placement.initial is not None and shard.value.numel():
-            same_rows = tp if placement.split_dim else Group()
-            key = key_of(seed, shard.name)
-            placement.initial.fill(shard.value, shard.box, placement.shape, key, same_rows)
+            placement.initialize(shard.value, shard.box, seed, shard.name, tp)

@@ -1,1 +1,1 @@
-"""Lockstep's checkpoint format. Only `tensors`, `saving` and `loading` import torch."""
+"""Lockstep's checkpoint format. Only `tensors` and `saving` import torch."""

@@ -1,4 +1,11 @@
-"""The manifest: all that a checkpoint holds besides its tensors' bytes, as plain JSON."""
+"""The manifest: all that a checkpoint holds besides its tensors' bytes, as plain JSON.
+
+Rank 0 writes it last, with a checksum of its own. Its index says where each tensor's boxes are:
+
+    TensorGroup   names [model/blocks.0.mlp.up.weight, model/blocks.1...], shape (128, 32)
+      StoredBox   origin (0, 0), size (64, 32), in mp_rank_00/state_0.distcp from byte `start`
+      StoredBox   origin (64, 0), size (64, 32), in mp_rank_01/state_0.distcp
+"""
 
 import functools
 import json
@@ -10,7 +17,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, ValidationError
 
-from runner.config.migrations import upgraded_state
+from runner.config.migrations import upgraded_manifest, upgraded_state
 from runner.errors import InputError, first_invalid
 from runner.files import write_atomically
 
@@ -163,9 +170,9 @@ class Manifest(BaseModel):
         if checksum != _checksum(content):
             raise DamagedError(folder, f"its {MANIFEST} doesn't match its checksum")
         try:
-            manifest = cls.model_validate(_from_format_1(content) if version == 1 else content)
+            manifest = cls.model_validate(upgraded_manifest(content))
         except ValidationError as error:
-            _, _, problem = first_invalid(error)
+            *_, problem = first_invalid(error)
             raise DamagedError(folder, f"its {MANIFEST} is invalid: {problem}") from error
         manifest.state = upgraded_state(manifest.state, manifest.config)
         return manifest
@@ -185,12 +192,6 @@ class Manifest(BaseModel):
                 )
             if found.crc32 != self.files[name].crc32:
                 raise DamagedError(folder, f"{name} doesn't match its checksum")
-
-
-def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 lists each tensor on its own, and has a checksum for each whole file."""
-    groups = [{"names": [name], **stored} for name, stored in content.get("tensors", {}).items()]
-    return content | {"format_version": 2, "tensor_groups": groups}
 
 
 def _checksum(content: object) -> int:

@@ -1,6 +1,4 @@
-"""A model's shards as the parts of a checkpoint: their keys, and reading them.
-
-Writing and reading boxes (rectangular slices) of named tensors.
+"""Writing and reading boxes (rectangular slices) of named tensors.
 
 Each rank writes one file. It holds a `torch.save` record for each box, as the files of
 `torch.distributed.checkpoint` do, and after each record a checksum. Boxes that are alike lie one
@@ -66,6 +64,30 @@ class TensorSlice:
         if all(common := overlap(box, self.box)):
             self.values[within(common, self.box)] = values[within(common, box)]
         return math.prod(map(len, common))
+
+
+def part_of(shard: Shard, values: Tensor | None = None) -> TensorSlice:
+    """The shard's weights, or other `values` that are laid out like them."""
+    return TensorSlice(shard.value if values is None else values, shard.box, shard.placement.shape)
+
+
+def weight_parts(shards: Iterable[Shard]) -> dict[str, TensorSlice]:
+    """The weights that this rank saves, by checkpoint key. A frozen base is left out."""
+    return {
+        f"model/{s.name}": part_of(s) for s in shards if s.counted and not s.placement.frozen_base
+    }
+
+
+def read(checkpoint: Checkpoint, key: str, part: TensorSlice) -> None:
+    if key not in checkpoint.manifest.tensors:
+        raise InputError(f"{checkpoint.folder} has no {key}, so it belongs to another model")
+    read_part(checkpoint.folder, key, checkpoint.manifest.tensors[key], part)
+
+
+def weight_key(checkpoint: Checkpoint, name: str, weights: str) -> str:
+    """The checkpoint key of weight `name`. One without an EMA falls back to `model/`."""
+    key = f"{weights}/{name}"
+    return key if key in checkpoint.manifest.tensors else f"model/{name}"
 
 
 def write_parts(parts: Mapping[str, TensorSlice], folder: Path, file: str) -> list[TensorGroup]:
@@ -155,27 +177,3 @@ def _read(folder: Path, piece: StoredBox, index: int) -> Tensor:
 
 def _checksum(record: bytes | memoryview, salt: int) -> bytes:
     return zlib.crc32(record, salt).to_bytes(CHECKSUM_BYTES, "little")
-
-
-def part_of(shard: Shard, values: Tensor | None = None) -> TensorSlice:
-    """The shard's weights, or other `values` that are laid out like them."""
-    return TensorSlice(shard.value if values is None else values, shard.box, shard.placement.shape)
-
-
-def weight_parts(shards: Iterable[Shard]) -> dict[str, TensorSlice]:
-    """The weights that this rank saves, by checkpoint key. A frozen base is left out."""
-    return {
-        f"model/{s.name}": part_of(s) for s in shards if s.counted and not s.placement.frozen_base
-    }
-
-
-def read(checkpoint: Checkpoint, key: str, part: TensorSlice) -> None:
-    if key not in checkpoint.manifest.tensors:
-        raise InputError(f"{checkpoint.folder} has no {key}, so it belongs to another model")
-    read_part(checkpoint.folder, key, checkpoint.manifest.tensors[key], part)
-
-
-def weight_key(checkpoint: Checkpoint, name: str, weights: str) -> str:
-    """The checkpoint key of weight `name`. One without an EMA falls back to `model/`."""
-    key = f"{weights}/{name}"
-    return key if key in checkpoint.manifest.tensors else f"model/{name}"

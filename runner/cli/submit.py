@@ -24,7 +24,6 @@ from runner.config.launcher import LauncherConfig
 from runner.config.request import Request
 from runner.errors import CommandError, InputError, RunError
 from runner.job.prepare import fetch
-from runner.job.selection import source_of
 from runner.launch.code_snapshot import CodeSnapshot
 from runner.launch.slurm import scontrol
 from runner.launch.slurm.sbatch import (
@@ -39,6 +38,7 @@ from runner.tracking.run_folder import exclusive
 from runner.tracking.runs.points import RunPoint
 from runner.tracking.runs.records import TOKENIZE, JobRecords, JobResult, JobSpec
 from runner.tracking.runs.states import ACTIVE, JobState, SlurmUnreachableError, states_of_records
+from runner.weights.selection import named_source
 
 log = logging.getLogger(__name__)
 
@@ -208,7 +208,7 @@ class _Submission:
 
 def _inputs_key(request: Request) -> str:
     """Equal for requests that need the same downloads and tokens."""
-    config, source = request.config, source_of(request.config)
+    config, source = request.config, named_source(request.config)
     data = config.data.model_dump(exclude={"seq_len", "split", "skip", "seed", "weights", "phases"})
     inputs = (data, source and source.path, request.config.purpose.reads_data)
     return hashlib.sha256(ascii(inputs).encode()).hexdigest()[:12]

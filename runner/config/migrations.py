@@ -63,8 +63,7 @@ RETIRED: dict[str, Retired] = {
 
 def upgraded(saved: Mapping[str, Any]) -> dict[str, Any]:
     """The saved values with those that their release implied, and without retired keys."""
-    defaults = keys.values(Config())
-    implied = {k.name: defaults[k.name] for k in declarations(Config) if k.scope is ARCHITECTURE}
+    implied = architecture_in(saved)
     # Up to 0.2.0 nothing says whether the user chose these, so they are chosen anew.
     implied["from_machine"] = ["device", *earlier_defaults(saved)]
     if _is_of_0_1_0(saved):
@@ -72,6 +71,21 @@ def upgraded(saved: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: value for key, value in {**implied, **ADDED, **saved}.items() if key not in RETIRED
     }
+
+
+def architecture_in(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The saved keys of the architecture. One that is newer than they are has its default."""
+    defaults = keys.values(Config())
+    names = (key.name for key in declarations(Config) if key.scope is ARCHITECTURE)
+    return {name: saved.get(name, defaults[name]) for name in names}
+
+
+def upgraded_manifest(content: dict[str, Any]) -> dict[str, Any]:
+    """A manifest's JSON. Format 1 lists each tensor on its own, and checksums each whole file."""
+    if content["format_version"] != 1:
+        return content
+    groups = [{"names": [name], **stored} for name, stored in content.get("tensors", {}).items()]
+    return content | {"format_version": 2, "tensor_groups": groups}
 
 
 def upgraded_state(state: dict[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:

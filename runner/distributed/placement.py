@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.distributed.groups import Group
-from runner.distributed.initial import Initial
+from runner.distributed.initial import Initial, key_of
 
 Box = tuple[range, ...]  # a rectangular slice of a tensor: one range for each dimension
 
@@ -65,6 +65,12 @@ class Placement:
             slice(x.start - y.start, x.stop - y.start) if x else slice(0)
             for x, y in zip(part, self.box, strict=True)
         )
+
+    def initialize(self, out: Tensor, box: Box, seed: int, name: str, tp: Group) -> None:
+        """Fill `out` with `box` of the initial weights of `name`, together with all of `tp`."""
+        assert self.initial is not None
+        same_rows = tp if self.split_dim else Group()
+        self.initial.fill(out, box, self.shape, key_of(seed, name), same_rows)
 
     @property
     def decays(self) -> bool:

@@ -32,6 +32,7 @@ from runner.checkpoint.finding import UNFINISHED, checkpoints_of
 from runner.checkpoint.manifest import TOKENIZER, DamagedError
 from runner.config import keys
 from runner.config.lora import ADAPTER_KEYS, LoraConfig
+from runner.config.migrations import architecture_in
 from runner.config.request import Request
 from runner.config.schema import Config
 from runner.config.section import Index, Positive, Section
@@ -54,7 +55,7 @@ from runner.tokenizers.repository import (
 )
 from runner.weights.selection import named_checkpoint, named_source, source_at
 from runner.weights.source import Weights, WeightSource, gives_other_ids
-from runner.weights.sources.lockstep import LockstepCheckpoint, architecture_of
+from runner.weights.sources.lockstep import LockstepCheckpoint
 from runner.weights.sources.pretrained import Pretrained, open_pretrained
 
 if TYPE_CHECKING:
@@ -418,7 +419,11 @@ class FrozenBase(WeightSource):
     def settings(self, config: Config) -> dict[str, Any]:
         """The architecture of the base itself, which a run or an adapter may have changed."""
         origin = self.source.origin
-        return architecture_of(origin.peek()) if origin else self.source.settings(config)
+        return (
+            architecture_in(origin.peek().manifest.config)
+            if origin
+            else self.source.settings(config)
+        )
 
     def check(self, config: Config, transforms: "Sequence[ModelTransform]") -> None:
         with self.explaining():
@@ -495,7 +500,7 @@ def _base_of_checkpoint(config: Config, origin: LockstepCheckpoint) -> FrozenBas
     try:
         saved = BaseRecord.model_validate(checkpoint.manifest.base)
     except ValidationError as error:
-        _, _, problem = first_invalid(error)
+        *_, problem = first_invalid(error)
         raise InputError(f"{checkpoint.folder} has an invalid base: {problem}") from error
     advice = (
         "The checkpoint holds only adapters, and needs the base that they were trained on, which "

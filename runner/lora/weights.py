@@ -168,8 +168,8 @@ class InitialWeights(Weights):
         self.tensors, self.seed = declared_tensors(config, [LORA]), config.seed
 
     def read(self, name: str, part: TensorSlice) -> None:
-        if initial := placement_of(self.tensors[name]).initial:
-            initial.fill(part.values, part.box, part.shape, key_of(self.seed, name))
+        if (placement := placement_of(self.tensors[name])).initial is not None:
+            placement.initialize(part.values, part.box, self.seed, name, Group())
         else:  # the layer gave it its values
             part.fill_from(self.tensors[name].detach())
 

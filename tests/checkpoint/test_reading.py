@@ -1,6 +1,7 @@
 """What a resume reads from disk, and how the index grows."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -48,3 +49,13 @@ def test_the_index_lists_the_boxes_of_like_layers_once(tmp_path):
         return sum(len(group["pieces"]) for group in manifest["tensor_groups"])
 
     assert boxes(1) == boxes(4)
+
+
+@pytest.mark.parametrize("adapters", [[], ["model.lora.rank=2"]], ids=["plain", "with adapters"])
+def test_a_resume_reads_the_manifest_once(adapters, tmp_path, monkeypatch):
+    run = ("model.layers=1", "train.steps=2", *adapters)
+    train(tmp_path, *run, "train.stop_at=1")
+    read, names = Path.read_bytes, []
+    monkeypatch.setattr(Path, "read_bytes", lambda path: names.append(path.name) or read(path))
+    assert len(train(tmp_path, *run)) == 2
+    assert names.count("manifest.json") == 1

@@ -180,3 +180,14 @@ def test_a_base_needs_no_memory_for_training_state(monkeypatch):
     for larger in (LORA, ["precision=bf16"]):
         with pytest.raises(InputError, match="need at least"):
             check_host_memory(tiny_config("model.hidden=256", *larger))
+
+
+def test_damaged_adapters_fall_back_to_older_ones_on_the_same_base(tmp_path):
+    keys = ("model.layers=1", "model.lora.rank=2", "checkpoint.every=1", "train.steps=3")
+    expected = train(tmp_path / "whole", *keys)
+    train(tmp_path / "run", *keys, "train.stop_at=2")
+    (file,) = last_checkpoint(tmp_path / "run").glob("*/*.distcp")
+    file.write_bytes(bytes(file.stat().st_size))
+    assert train(tmp_path / "run", *keys) == expected
+    assert (tmp_path / "run/checkpoints/damaged_1_iter_0000002").is_dir()
+    assert manifest(tmp_path / "run")["base"] == manifest(tmp_path / "whole")["base"]

@@ -127,6 +127,16 @@ def test_what_cannot_be_averaged_is_named(run, other, asked, said, tmp_path, cap
     assert said in refusal(capfd, "task=eval", load([run, tmp_path / "other"]), *asked)
 
 
+def test_a_run_is_averaged_with_a_fine_tuning_of_its_export(tmp_path):
+    """The export's config.json sets `model.rope.original_positions`, which only scaling reads."""
+    first, second, hf = (tmp_path / name for name in ("first", "second", "hf"))
+    train(first, *SMALL, "model=llama", "train.steps=1")
+    assert main(["task=export", f"checkpoint.load={first}", f"export.out={hf}"]) == 0
+    train(second, *SMALL, "model=llama", "train.steps=1", f"model.pretrained={hf}")
+    expected = mean([last_checkpoint(first), last_checkpoint(second)])
+    assert_same_bits(exported(tmp_path / "out", load([first, second])), expected)
+
+
 def test_a_bad_list_is_refused(run, tmp_path, capfd):
     assert "at least 1 item" in refusal(capfd, "task=eval", "checkpoint.load=[]")
     assert "no such folder" in refusal(capfd, "task=eval", load([tmp_path / "absent", run]))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from runner.config import keys
-from runner.config.model import ModelConfig
+from runner.config.migrations import architecture_in
 from runner.config.schema import Config
 from runner.config.sharing import EXPORTED_KEYS, OF_BUILT_IN_TEXT, as_tree
 from runner.errors import InputError
@@ -38,7 +38,6 @@ class Export(WeightSource):
         return Path(self.path).expanduser()
 
     def settings(self, config: Config) -> dict[str, Any]:
-        """A key of the architecture that is newer than the export has its default."""
         description = read_json(self.folder / DESCRIPTION)
         version = description.get("format_version")
         if not isinstance(version, int) or not isinstance(description.get("model"), dict):
@@ -47,7 +46,7 @@ class Export(WeightSource):
             raise self._error(f"it has format {version}; upgrade lockstep-runner")
         known = EXPORTED_KEYS + OF_BUILT_IN_TEXT
         saved = {key: value for key, value in keys.flatten(description).items() if key in known}
-        return ModelConfig().architecture() | saved | {"data.tokenizer": self.path}
+        return architecture_in(saved) | saved | {"data.tokenizer": self.path}
 
     def tokenizer(self, config: Config) -> "tuple[Tokenizer | None, GenerationConfig]":
         """If `data.tokenizer` names another tokenizer than the export's, the ids must match."""

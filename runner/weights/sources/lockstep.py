@@ -9,7 +9,8 @@ from pydantic import ValidationError
 from runner.checkpoint.finding import Checkpoint, open_checkpoint, peek
 from runner.checkpoint.manifest import TOKENIZER, DamagedError
 from runner.config import keys
-from runner.config.model import SCALING_KEYS, ModelConfig
+from runner.config.migrations import architecture_in
+from runner.config.model import SCALING_KEYS
 from runner.config.references import is_reference
 from runner.config.request import Request
 from runner.config.schema import Config
@@ -124,12 +125,6 @@ class Average(LockstepCheckpoint):
         return AveragedWeights([CheckpointWeights(*each, self.which) for each in found])
 
 
-def architecture_of(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The saved model's keys. One that is newer than the checkpoint has its default."""
-    saved = checkpoint.manifest.config
-    return {key: saved.get(key, default) for key, default in ModelConfig().architecture().items()}
-
-
 def _mismatches(one: Checkpoint, other: Checkpoint) -> Iterator[str]:
     both = f"{one.folder} and {other.folder}"
     if any(checkpoint.manifest.base for checkpoint in (one, other)):
@@ -155,7 +150,7 @@ def _mismatches(one: Checkpoint, other: Checkpoint) -> Iterator[str]:
 def _comparable(checkpoint: Checkpoint) -> dict[str, Any]:
     """The keys of the architecture that have an effect. A user's code is named without its file."""
     try:
-        model = keys.replace(Config(), architecture_of(checkpoint)).model
+        model = keys.replace(Config(), architecture_in(checkpoint.manifest.config)).model
     except ValidationError as error:
         key, _, reason = first_invalid(error)
         raise InputError(f"{checkpoint.folder} has an invalid {key}: {reason}") from error
