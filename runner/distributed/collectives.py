@@ -77,13 +77,6 @@ def shape_across(x: Tensor, mesh: ProcessGroups, *, entering: bool) -> list[int]
     return shape
 
 
-def communicate(function: type[torch.autograd.Function], *arguments: object) -> Any:
-    """Apply `function` outside any compiled graph, for a collective whose sizes depend on data."""
-    if torch.compiler.is_compiling():  # `disable` as a decorator would import the compiler
-        return torch.compiler.disable(function.apply)(*arguments)
-    return function.apply(*arguments)
-
-
 def _cross(x: Tensor, mesh: ProcessGroups, *, entering: bool) -> Tensor:
     if torch.compiler.is_compiling():
         return cast(Tensor, _cross_operator(x, mesh.name, entering))
