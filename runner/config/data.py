@@ -210,12 +210,6 @@ class DataConfig(Section):
         LITERAL,
         LAUNCH,
     )
-    preprocessing_version: Literal[1, 2] = key(
-        2,
-        "The rules by which files become tokens. Runs that were saved before this key resume "
-        "with 1, which trains on held-out files and reads tables as plain text",
-        CORPUS,
-    )
     provider: str | None = key(
         None, "Your own data sets, as file.py:name or module:name", CODE, CORPUS
     )

@@ -39,7 +39,6 @@ ADDED: dict[str, Any] = {
     "data.bos": False,
     "data.reset_positions": False,
     "data.split_by_name": False,
-    "data.preprocessing_version": 1,
     "schedule.unit": "samples",
 }
 # The defaults that releases up to 0.2.0 recorded, where today's differ.
@@ -53,6 +52,9 @@ EARLIER_DEFAULTS = {
     "serve.max_tokens": 1024,
 }
 RETIRED: dict[str, Retired] = {
+    "data.preprocessing_version": Retired(
+        kept=2, now="all runs read files by the same rules, and data.format=text reads any as text"
+    ),
     "optim.honor_settings": Retired(
         kept=True,
         now="a stock optimizer always gets optim.betas, optim.eps and optim.momentum, and your "
@@ -128,6 +130,18 @@ def ignored_optimizer_settings(saved: Mapping[str, Any], config: Config) -> Iter
             "optim.betas and optim.eps if it has them; set them to those to go on as before",
             name,
         )
+
+
+def earlier_tokens_advice(saved: Mapping[str, Any]) -> str:
+    """What to add to an error about the data of a run that tokenized it by the rules of 0.1.0."""
+    if not had_old_value("data.preprocessing_version", saved):
+        return ""
+    return (
+        ". This run read its files by the rules of Lockstep 0.1.0, which may give other tokens "
+        "than today's. To continue on the same tokens, write each path to a prefix with the "
+        "release that saved the run (task=prepare prepare.out=PREFIX checkpoint.load=RUN, and the "
+        "run's data.* keys), and resume with data.path=PREFIX"
+    )
 
 
 def unrecorded_expressions(asked: Mapping[str, Any]) -> dict[str, str]:

@@ -8,6 +8,7 @@ from datetime import date
 from typing import TYPE_CHECKING, TypeVar
 
 from runner.config.exact import exact_defaults
+from runner.config.migrations import earlier_tokens_advice
 from runner.config.request import Request
 from runner.config.rules import layout_problems, model_problems, objective_problems
 from runner.config.schema import Config
@@ -118,7 +119,14 @@ def _with_corpus(
     from runner.tokenizers.chat_template import prints_date
 
     today = {"data.chat_date": request.config.data.chat_date or str(date.today())}
-    corpus = prepare_corpus(request.replace(today).config.data, tokenizer)
+    try:
+        corpus = prepare_corpus(request.replace(today).config.data, tokenizer)
+    except InputError as error:
+        if origin is None or not origin.whole_state:
+            raise
+        raise InputError(
+            f"{error}{earlier_tokens_advice(origin.peek().manifest.config)}"
+        ) from error
     if split := split_of_own_data(request, corpus, origin):
         request = request.replace(split)
         corpus = prepare_corpus(request.replace(today).config.data, tokenizer)

@@ -11,7 +11,12 @@ from pathlib import Path, PurePath
 import runner
 from runner.checkpoint.manifest import Manifest
 from runner.config import keys
-from runner.config.migrations import ignored_optimizer_settings, upgraded
+from runner.config.migrations import (
+    earlier_tokens_advice,
+    had_old_value,
+    ignored_optimizer_settings,
+    upgraded,
+)
 from runner.config.references import file_to_read
 from runner.config.schema import Config
 from runner.config.timeline import seq_lens
@@ -35,6 +40,8 @@ def check_continuation(job: Job, choices: Mapping[str, ChoiceSet]) -> None:
     saved, now = checkpoint.manifest, keys.values(job.config)
     if problems := list(_resume_problems(job, choices, saved)):
         raise InputError.listing([f"{checkpoint.folder}: {problem}" for problem in problems])
+    if job.config.data.valid and had_old_value("data.preprocessing_version", saved.config):
+        log.warning("data.valid was read by the rules of Lockstep 0.1.0, so its loss may jump here")
     before = saved.config | saved.code
     for key, value in (now | code_versions(job.config)).items():
         if before.get(key, value) != value and key not in UNREMARKABLE:
@@ -115,15 +122,16 @@ def _resume_problems(job: Job, choices: Mapping[str, ChoiceSet], saved: Manifest
     seeds = saved.config["data.seed"], saved.config["seed"]
     if (seed := next(seed for seed in seeds if seed is not None)) != config.data_seed:
         changed.append(f"the data's seed (data.seed, or else seed) was {seed}")
+    advice = ""
     if saved.data != job.data.fingerprint:
-        cause = "the content of data.path is different"
+        cause, advice = "the content of data.path is different", earlier_tokens_advice(saved.config)
         if job.data.has_conversations and "data.chat_drop" not in saved.config:  # up to 0.2.0
             cause += ", or its conversations are now rendered as the model would generate them"
         changed.append(cause)
     if changed:
         yield (
             f"the data has changed ({'; '.join(changed)}), so samples would be repeated or missed. "
-            "Undo that, or set checkpoint.allow_data_change=true"
+            f"Undo that, or set checkpoint.allow_data_change=true{advice}"
         )
 
 

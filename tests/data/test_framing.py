@@ -71,12 +71,6 @@ def test_a_long_record_has_one_begin_token_and_its_boundary_in_any_chunk(folder,
     assert framed(folder, pair("the " * 101 + "sm", "all" + " cat" * 100)) == expected
 
 
-@pytest.mark.fast
-def test_the_old_values_frame_a_record_as_the_release_did(folder):
-    old = {"bos": False, "preprocessing_version": 1}
-    assert framed(folder, pair("Answer: ", "yes</s>"), **old) == "[▁Answer:] [▁] ▁yes </s> </s>"
-
-
 def test_a_prefix_that_was_prepared_without_begin_tokens_says_so(folder, tmp_path, console):
     data = DataConfig(path=str(write(tmp_path / "a.txt", "the")), tokenizer=str(folder), bos=False)
     prepare_prefix(data, tmp_path / "old")

@@ -1,17 +1,14 @@
 """The data of a resumed run: changed blend weights, and checkpoints that are older than a key."""
 
-import gzip
 import re
-
-import pytest
 
 from runner.__main__ import main
 from runner.checkpoint.manifest import Manifest
 from runner.data import iterators
 from tests.support import last_checkpoint, refusal, tiny, train
-from tests.support.corpora import byte_ids, json_lines, tokens_of, write, write_indexed
+from tests.support.corpora import json_lines, write, write_indexed
 
-NEW_KEYS = ("data.format", "data.bos", "data.reset_positions", "data.preprocessing_version")
+NEW_KEYS = ("data.format", "data.bos", "data.reset_positions")
 
 
 def make_older(run_dir, new_keys=NEW_KEYS):
@@ -55,32 +52,6 @@ def test_each_source_continues_when_the_weights_change(tmp_path, capfd, monkeypa
         assert main(["task=samples", f"run_dir={tmp_path}/run", f"samples.step={step}"]) == 0
         shown = re.findall(r"===\n<(\d+)>", capfd.readouterr().out)
         assert list(map(int, shown)) == samples[12 * step - 12 : 12 * step]
-
-
-@pytest.mark.fast
-def test_version_1_reads_what_the_release_read(tmp_path):
-    lines, table = json_lines(["one", "two"]), "prompt,completion\nQ,A\n"
-    for name, content in {"CHANGELOG.md": "v1\n", "a.csv": table, "b.jsonl": lines}.items():
-        write(tmp_path / "in" / name, content)
-    old = {"preprocessing_version": 1, "valid": {"dev": str(tmp_path / "in" / "b.jsonl")}}
-    assert tokens_of(tmp_path / "in", **old) == byte_ids(["v1\n", "one", "two"])
-    assert tokens_of(tmp_path / "in" / "a.csv", **old) == byte_ids([table])
-    part = write(tmp_path / "part-0.gz", gzip.compress(lines.encode()))
-    assert tokens_of(part, **old) == byte_ids([lines])
-
-
-def test_an_older_run_resumes_on_the_data_that_it_had(tmp_path, capfd):
-    for name in ("train.jsonl", "dev.jsonl"):
-        write(tmp_path / "in" / name, json_lines(f"{name} {n}" for n in range(30)))
-    keys = f"data.path={tmp_path}/in", f"data.valid.dev={tmp_path}/in/dev.jsonl"
-    keys += "data.isolate_documents=true", "model.layers=1", "train.steps=3"
-    old = "data.preprocessing_version=1", "data.reset_positions=false"
-    expected = train(tmp_path / "unbroken", *keys, *old)
-    train(tmp_path / "run", *keys, *old, "train.stop_at=1")
-    make_older(tmp_path / "run")
-    capfd.readouterr()
-    assert train(tmp_path / "run", *keys) == expected
-    assert "dev.jsonl" in capfd.readouterr().err
 
 
 def test_an_older_run_keeps_training_on_its_folders_held_out_files(tmp_path):

@@ -20,7 +20,8 @@ from runner.__main__ import main
 from runner.config import keys
 from runner.config.migrations import ADDED, RETIRED
 from runner.tracking.reports.collect import collect_runs
-from tests.support import ROOT, assert_same_run, last_checkpoint, metrics, saved_tensors
+from tests.support import ROOT, assert_same_run, last_checkpoint, metrics, refusal, saved_tensors
+from tests.support.corpora import write
 
 # Made by `record.py`, and named after their commits.
 ARCHIVES = {p.name.partition(".")[0]: p for p in sorted(Path(__file__).parent.glob("*.tar.xz"))}
@@ -143,6 +144,39 @@ def test_a_stored_exact_run_resumes_with_the_same_bits_on_two_layouts(stored, na
     assert len({row[CHECKSUM] for row in metrics("alone")}) == len(expected)
 
 
+def documents_in_two_files():
+    """0.1.0 trained on both files, and so on all of the documents, though one is held out."""
+    lines = Path("documents.jsonl").read_text().splitlines(keepends=True)
+    write(Path("two/a.jsonl"), "".join(lines[:90]))
+    write(Path("two/b.jsonl"), "".join(lines[90:]))
+    return "data.path=two", "data.valid.b=two/b.jsonl"
+
+
+def with_data(command, path, *more):
+    return [*(item for item in command if not item.startswith("data.path=")), path, *more]
+
+
+@pytest.mark.parametrize("release", ["3644924"])
+def test_a_run_whose_files_now_give_other_tokens_continues_on_those_of_its_release(stored, capfd):
+    command, expected = stored["runs"]["prepared"]
+    path, valid = documents_in_two_files()
+    write(Path("table.csv"), "a,b\n1,2\n")  # which 0.1.0 read as text
+    for other in (path, "data.path=table.csv"):
+        assert "prepare.out=PREFIX" in refusal(capfd, *with_data(command, other, valid))
+    assert len(metrics("prepared")) == 3
+    assert main(with_data(command, "data.path=prepared/corpus", valid)) == 0
+    assert "its loss may jump" in capfd.readouterr().err
+    assert_continues("prepared", expected)
+
+
+@pytest.mark.parametrize("release", ["3644924"])
+def test_a_run_whose_files_now_give_other_tokens_continues_on_those_if_told(stored):
+    command = with_data(stored["runs"]["prepared"][0], *documents_in_two_files())
+    assert main([*command, "checkpoint.allow_data_change=true", "train.stop_at=4"]) == 0
+    assert main(command) == 0
+    assert [row["step"] for row in metrics("prepared")] == [1, 2, 3, 4, 5, 6]
+
+
 @every_release
 def test_a_stored_sweep_is_listed_and_resumes_in_its_folders(stored, capfd):
     command, points = stored["sweep"]
@@ -221,7 +255,7 @@ def test_pytorchs_converter_finds_the_same_tensors_in_a_new_checkpoint(stored, n
 
 @every_release
 def test_every_released_key_still_exists(release):
-    assert keys.flatten(EXPECTED[release]["defaults"]).keys() <= composed().keys()
+    assert keys.flatten(EXPECTED[release]["defaults"]).keys() <= {*composed(), *RETIRED}
 
 
 @each("presets")

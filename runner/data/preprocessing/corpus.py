@@ -245,11 +245,9 @@ class _Preparer:
         source = (
             self.summarized(name, given) if given else self.tokenized(name, entries, files.skipped)
         )
-        parts = source.parts
-        if files.tokens or self.files.options.version > 1:  # else `training` has warned already
-            is_held_out = {data_path(f): (s.tokens, s.checksum) in held_out for f, s in parts}
-            kept = self.files.hold_out(name, is_held_out)
-            parts = [(file, summary) for file, summary in parts if data_path(file) in kept]
+        is_held_out = {data_path(f): (s.tokens, s.checksum) in held_out for f, s in source.parts}
+        kept = self.files.hold_out(name, is_held_out)
+        parts = [(file, summary) for file, summary in source.parts if data_path(file) in kept]
         if parts and not any(summary.tokens for _, summary in parts):
             raise InputError(f"{name} holds no text")
         splits = {split: self.source(part, tokenizer) for split, part in files.splits.items()}

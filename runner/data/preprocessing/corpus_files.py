@@ -85,7 +85,6 @@ class CorpusFiles:
     def __init__(self, data: DataConfig, cache: TokenCache) -> None:
         self.data, self.cache, self.options = data, cache, ReadOptions.of(data)
         self.scanner = Scanner(cache, self.options)
-        self.splits_by_name = data.split_by_name and self.options.version > 1
 
     @functools.cached_property
     def held_out(self) -> dict[str, Files]:
@@ -165,9 +164,9 @@ class CorpusFiles:
 
     def _find(self, key: str, path: str) -> tuple[dict[str, Found], list[Path]]:
         """The path's files by their splits, and those for training whose names are ambiguous."""
-        found = find(key, path, self.options, held_out_too=self.splits_by_name)
+        found = find(key, path, self.options, held_out_too=self.data.split_by_name)
         paths = found.documents or [data_path(file) for file in found.tokens]
-        named, ambiguous = splits_by_name(paths if self.splits_by_name else [])
+        named, ambiguous = splits_by_name(paths if self.data.split_by_name else [])
         splits = {split: Found([], []) for split in (TRAIN, *named.values())}
         for document in found.documents:
             splits[named.get(document, TRAIN)].documents.append(document)
@@ -188,9 +187,6 @@ class CorpusFiles:
         if not held_out or not self.data.split[0]:
             return set(is_held_out)
         what = f"{len(held_out)} file(s) that data.valid holds out, such as {held_out[0]}"
-        if self.options.version == 1:
-            log.warning("%s: data.preprocessing_version=1 trains on %s", name, what)
-            return set(is_held_out)
         log.info("%s: training leaves out %s", name, what)
         return set(is_held_out).difference(held_out)
 

@@ -98,9 +98,9 @@ class TextFile:
             data = open_concatenated(file) or xopen(
                 file, "rb", threads=0, format="zst" if is_zstd else None
             )
-            self.head_bytes: bytes = data.peek(HEAD_BYTES)[:HEAD_BYTES]  # type: ignore[attr-defined]
-        self.encoding = json.detect_encoding(self.head_bytes)
-        self.head = self.head_bytes.decode(self.encoding, "replace")  # the start of the text
+            head: bytes = data.peek(HEAD_BYTES)[:HEAD_BYTES]  # type: ignore[attr-defined]
+        self.encoding = json.detect_encoding(head)
+        self.head = head.decode(self.encoding, "replace")  # the start of the text
         self._text = io.TextIOWrapper(data, self.encoding)
 
     def escape_bad_bytes(self) -> None:

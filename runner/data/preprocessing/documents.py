@@ -44,7 +44,7 @@ def read_chunks(
     """A text file is one document, and so is each record. Empty ones are left out."""
     if format == "text":
         try:
-            yield from _cut(_trimmed(_blocks(TextFile(file, path), options)))
+            yield from _cut(_trimmed(_blocks(TextFile(file, path))))
         except InputError as error:  # `Scanner` finds this, so no part of the file is tokenized
             yield bad_record(str(error), options)
         return
@@ -54,8 +54,8 @@ def read_chunks(
         if isinstance(record, records.Unreadable):
             yield bad_record(f"{place}: {record.reason}", options)
             continue
-        names = fields.chosen(record, options.version, has_template)
-        if number == 0 and names != fields.chosen(record, options.version):
+        names = fields.chosen(record, has_template)
+        if number == 0 and names != fields.chosen(record):
             log.warning(
                 '%s: "%s" is read in place of the conversation, as the tokenizer has no chat '
                 "template; data.chat_template names one",
@@ -87,11 +87,7 @@ def _record_chunks(
         _check_no_half_pair(record, place, fields)
     *prompts, text = (_text(record, name, place, fields) for name in names)
     prompt = "".join(prompts)
-    if prompt and options.version == 1:  # it tokenized a prompt and its completion separately
-        for chunk in _cut([prompt]):
-            yield chunk._replace(prompt_length=len(chunk.text), is_last=False)
-        yield from _cut([text], prompt[-CONTEXT:])
-    elif prompt or text:
+    if prompt or text:
         left = len(prompt)
         for chunk in _cut([prompt + text]):
             yield chunk._replace(prompt_length=min(left, len(chunk.text))) if left else chunk
@@ -117,10 +113,10 @@ def _conversation(record: dict[str, Any], names: list[str], place: str) -> TextC
     return TextChunk(_encodable(text, place), conversation_at=place)
 
 
-def _blocks(text: TextFile, options: ReadOptions) -> Iterator[str]:
+def _blocks(text: TextFile) -> Iterator[str]:
     parts, line = text.lines(256), 1
     while block := "".join(itertools.islice(parts, 64)):
-        if "\0" in block and options.version > 1:
+        if "\0" in block:
             line += block.count("\n", 0, block.index("\0"))
             raise InputError(
                 f"{text.path}, line {line}: there are NUL characters, so the file is binary or "
@@ -130,9 +126,9 @@ def _blocks(text: TextFile, options: ReadOptions) -> Iterator[str]:
         yield block
 
 
-def _cut(blocks: Iterable[str], context: str = "") -> Iterator[TextChunk]:
+def _cut(blocks: Iterable[str]) -> Iterator[TextChunk]:
     """One document's text in chunks, which don't depend on where `blocks` are divided."""
-    rest = None
+    rest, context = None, ""
     for block in blocks:
         text, start = (rest or "") + block, 0
         while len(text) - start > CHUNK_CHARACTERS:

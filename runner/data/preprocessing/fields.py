@@ -58,23 +58,21 @@ class Fields(NamedTuple):
         optional = BESIDE_A_CONVERSATION if found != self._plain(set(names)) else ()
         return found + [name for name in optional if name in names and name not in found]
 
-    def chosen(
-        self, record: Mapping[str, Any], version: int, has_template: bool = True
-    ) -> list[str]:
+    def chosen(self, record: Mapping[str, Any], has_template: bool = True) -> list[str]:
         """The fields to read: a conversation's, a prompt and a completion, or else the text.
 
-        Beside a conversation, the text is read if the user has named its field, if there is no
-        chat template, or in version 1.
+        Beside a conversation, the text is read if the user has named its field, or if there is no
+        chat template.
         """
-        plain, blanks = self._plain(set(record)), (None,) if version == 1 else BLANKS
+        plain = self._plain(set(record))
         if len(plain) == 3:
-            plain = plain[:1] if record[self.completion] in blanks and record[self.text] else plain
+            plain = plain[:1] if record[self.completion] in BLANKS and record[self.text] else plain
         plain = plain[-2:]
         forms = [form for form in self._conversation_forms if record.keys() >= set(form)]
         filled = [form for form in forms if record[form[0]] not in BLANKS]
         is_usable = filled and (filled[0] == ALPACA or _is_list(record[filled[0][0]]))
-        prefers_plain = version == 1 or self._names_plain_text or not (is_usable and has_template)
-        if prefers_plain and plain and record[plain[-1]] not in blanks:
+        prefers_plain = self._names_plain_text or not (is_usable and has_template)
+        if prefers_plain and plain and record[plain[-1]] not in BLANKS:
             return plain
         return next(filter(None, (*filled, plain, *forms)), [self.text])
 

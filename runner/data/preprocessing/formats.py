@@ -32,7 +32,6 @@ class ReadOptions(NamedTuple):
 
     fields: Fields = Fields()
     format: str = "auto"
-    version: int = 2
     skips_bad_records: bool = False
 
     @classmethod
@@ -40,7 +39,7 @@ class ReadOptions(NamedTuple):
         fields = Fields(
             data.text_field, data.prompt_field, data.completion_field, data.messages_field
         )
-        return cls(fields, data.format, data.preprocessing_version, data.bad_records == "skip")
+        return cls(fields, data.format, data.bad_records == "skip")
 
     @property
     def document_format(self) -> str | None:
@@ -71,22 +70,17 @@ def detect_format(path: Path, options: ReadOptions) -> Detected:
     if chosen is None and is_parquet:
         return Detected("parquet")
     format = chosen or named_format(path) or _format_of_content(text, options)
-    if options.version == 1 and chosen is None and _was_read_as_text(text):
-        format = "text"
     if format not in ("parquet", "arrow"):
-        check_is_text(text, options.version)
+        check_is_text(text)
     if format == "text" and chosen is None:
         return Detected(format, structure_of(text.head, options.fields))
     return Detected(format)
 
 
-def check_is_text(text: TextFile, version: int = 2) -> None:
-    """Refuse a file whose start is binary. Version 1 looked only for a NUL in the first KiB."""
+def check_is_text(text: TextFile) -> None:
+    """Refuse a file whose start is binary."""
     has_controls = len(CONTROL.findall(text.head)) > max(2, len(text.head) // 20)
-    is_binary = "\0" in text.head or has_controls or text.head.startswith("%PDF-")
-    if is_binary and (
-        version > 1 or "\0" in text.head_bytes[:1024].decode(text.encoding, "ignore")
-    ):
+    if "\0" in text.head or has_controls or text.head.startswith("%PDF-"):
         raise InputError(
             f"{text.path} is a binary file, or text with NUL or other control characters. For "
             "token ids set data.format to their type, such as uint16; unpack an archive, and "
@@ -111,7 +105,7 @@ def _format_of_content(text: TextFile, options: ReadOptions) -> str:
         return "json"
     if _has_header(text.head, options.fields):
         return "csv"
-    if text.encoding.endswith(("-le", "-be")) and options.version > 1:
+    if text.encoding.endswith(("-le", "-be")):
         raise InputError(
             f"{text.path} is binary, or {text.encoding.upper()} without a byte-order mark. Set "
             "data.format: to the type of its token ids, such as uint16, or to text"
@@ -122,11 +116,3 @@ def _format_of_content(text: TextFile, options: ReadOptions) -> str:
 def _has_header(head: str, fields: Fields) -> bool:
     header = find_header(iter(head.splitlines()[:1]), fields)
     return header is not None and len(header.names) > 1
-
-
-def _was_read_as_text(text: TextFile) -> bool:
-    """Version 1 knew no tables, and knew JSON by its name, or uncompressed by its first bytes."""
-    if (named := named_format(text.path)) is not None:
-        return named in ("text", "csv", "tsv")
-    with opened(text.path) as file:
-        return not file.peek().startswith(b'{"')

@@ -111,8 +111,6 @@ def _saved_dataset_files(state: Path) -> list[str]:
 
 def _data_among(files: list[Path], options: ReadOptions) -> list[Path]:
     """Which of a folder's files to read."""
-    if options.version == 1 and options.format == "auto":
-        return [file for file in files if _was_data_in_version_1(file)]
     files = [file for file in files if not _is_about_the_data(file)]
     if options.format == "auto":
         return [file for file in files if named_format(file) or _has_token_suffix(file)]
@@ -130,13 +128,6 @@ def _is_about_the_data(file: Path) -> bool:
     stem = uncompressed_name(file).stem
     is_note = named_format(file) in ("text", None) and NOTES.fullmatch(stem) is not None
     return is_note or file.name.lower() in TABLES or stem.lower() in METADATA
-
-
-def _was_data_in_version_1(file: Path) -> bool:
-    known = named_format(file) in ("text", "json", "jsonl", "parquet") or _has_token_suffix(file)
-    return (
-        known and file.suffix.lower() not in (".xz", ".bz2") and file.stem.lower() not in METADATA
-    )
 
 
 def _has_token_suffix(file: Path) -> bool:

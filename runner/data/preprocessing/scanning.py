@@ -93,7 +93,7 @@ class Scanner:
 
     def fields_read(self, inputs: Sequence[Input], limit: int | None) -> set[str]:
         """Which of the fields that the user named are read, in `limit` records of each file."""
-        fields, version = self.options.fields, self.options.version
+        fields = self.options.fields
         files = {file.path: file for file in inputs if file.format != "text"}
         named = set(fields.changed.values())
 
@@ -103,7 +103,7 @@ class Scanner:
                 records = read_records(file, path, files[path].format, fields)
                 for _, record in itertools.islice(records, limit):
                     if isinstance(record, dict):
-                        found |= named & record.keys() & {*fields.chosen(record, version)}
+                        found |= named & record.keys() & {*fields.chosen(record)}
                     if found == named:
                         break
             advance(files[path].size)

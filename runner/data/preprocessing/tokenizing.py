@@ -43,7 +43,6 @@ from runner.data.indexed import (
 from runner.data.preprocessing.cache import digest, stamp
 from runner.data.preprocessing.decoding import opened
 from runner.data.preprocessing.documents import TextChunk, bad_record, read_chunks
-from runner.data.preprocessing.fields import Fields
 from runner.data.preprocessing.formats import ReadOptions
 from runner.data.preprocessing.scanning import Input
 from runner.errors import InputError, RunError
@@ -194,6 +193,7 @@ def lock_for_writing(prefix: Path) -> Iterator[Path]:
         lock.release()
 
 
+RULES_VERSION = 2  # in the cache's keys; raise it when a file would give other tokens than before
 BATCH = 1 << 18  # characters that a worker takes at a time
 SECONDS_BETWEEN_SAVES = 5
 
@@ -212,10 +212,7 @@ class Recipe:
     @functools.cached_property
     def key(self) -> str:
         inputs = [(file.digest, file.format) for file in self.inputs]
-        fields = self.options.fields
-        rules: object = fields, self.options.version, self.begin_token
-        if rules == (Fields(*fields[:3]), 1, None):  # as older runs have it cached
-            rules = fields[:3]
+        rules: object = self.options.fields, RULES_VERSION, self.begin_token
         if self.options.skips_bad_records:
             rules = rules, "skip"
         chat = self.chat.cache_key(self.tokenizer)
@@ -366,7 +363,7 @@ def _encode(recipe: Recipe, chunks: list[TextChunk]) -> Encoded:
         count += len(ids)
         if chunk.is_last:
             is_prompt = chunk.prompt_length == len(chunk.text)
-            if is_prompt or ids[-1:].tolist() != [tokenizer.eod] or recipe.options.version == 1:
+            if is_prompt or ids[-1:].tolist() != [tokenizer.eod]:
                 parts.append(end)
                 count += 1
             ends.append(count)

@@ -211,6 +211,6 @@ def test_the_fingerprint_is_of_the_tokens_wherever_they_are(mixed, tmp_path, tok
 
 
 @pytest.mark.fast
-def test_an_older_run_finds_its_tokens_where_release_3644924_cached_them(tmp_path, cache):
-    tokens_of(write(tmp_path / "a.txt", "hello\n"), preprocessing_version=1, bos=False)
-    assert (cache / "tokens" / "45ab41f21f3b5c68d90a9dea8545d379.bin").exists()
+def test_tokens_are_cached_where_release_919c1f3_cached_them(tmp_path, cache):
+    tokens_of(write(tmp_path / "a.txt", "hello\n"))
+    assert (cache / "tokens" / "586759a79112328b211f2039a08a9f85.bin").exists()

@@ -64,14 +64,12 @@ def test_another_field_and_a_prompt_and_completion_of_messages(chat_model, tmp_p
 @pytest.mark.parametrize(
     ("record", "keys"),
     [
-        (FORMS["messages"], {"preprocessing_version": 1}),
-        (FORMS["alpaca"], {"preprocessing_version": 1}),
         (FORMS["alpaca"], {"messages_field": None}),
         (FORMS["alpaca"], {"text_field": "output"}),
         ({"text": "a forum", "messages": 12}, {}),
     ],
 )
-def test_text_beside_a_conversation_is_read_by_older_runs_and_on_request(record, keys, tmp_path):
+def test_text_beside_a_conversation_is_read_on_request(record, keys, tmp_path):
     path = write(tmp_path / "a.jsonl", json_lines([record]))
     assert tokens_of(path, **keys) == byte_ids([record[keys.get("text_field", "text")]])
 
