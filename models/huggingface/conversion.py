@@ -6,12 +6,11 @@ import re
 
 from pydantic import ValidationError
 
-from runner.config.declarations import declarations
 from runner.config.family import family_named, family_names
 from runner.config.keys import replace
 from runner.config.model import ModelConfig
 from runner.config.schema import Config
-from runner.config.section import CODE
+from runner.config.section import CODE, declarations
 from runner.errors import first_invalid
 from runner.models.huggingface.architecture import (
     Architecture,

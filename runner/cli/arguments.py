@@ -14,10 +14,9 @@ from hydra.errors import HydraException
 
 from runner.cli.calc import quote_expressions
 from runner.config import keys
-from runner.config.declarations import declarations
 from runner.config.family import family_names
 from runner.config.schema import Config
-from runner.config.section import CODE, LITERAL, PROMPT
+from runner.config.section import CODE, LITERAL, PROMPT, declarations
 from runner.errors import InputError
 
 LIST_ITEM = re.compile(r"""\s*('[^']*'|"[^"]*"|[^,]+?)\s*(?:,|$)""")

@@ -10,8 +10,8 @@ import textwrap
 from collections.abc import Sequence
 
 from runner.config import keys
-from runner.config.declarations import Declaration, declarations
 from runner.config.schema import Config
+from runner.config.section import Declaration, declarations
 from runner.tasks import task_names, task_summary
 
 WIDTH, INDENT = 100, " " * 6

@@ -4,10 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from runner.config.declarations import declarations, keys_with
 from runner.config.references import references_in
 from runner.config.schema import Config
-from runner.config.section import CODE
+from runner.config.section import CODE, declarations, keys_with
 
 NAMES = frozenset(key.name for key in declarations(Config))
 OPEN_KEYS = tuple(key.name for key in declarations(Config) if key.is_open)

@@ -18,10 +18,9 @@ from pathlib import Path
 from typing import Any
 
 from runner.config import keys
-from runner.config.declarations import declarations
 from runner.config.optim import BUILT_IN_OPTIMIZERS
 from runner.config.schema import Config
-from runner.config.section import ARCHITECTURE
+from runner.config.section import ARCHITECTURE, declarations
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from runner.config.declarations import declarations
 from runner.config.family import Family, family_named
 from runner.config.inheritance import (
     DERIVED,
@@ -35,6 +34,7 @@ from runner.config.section import (
     PathText,
     Positive,
     Section,
+    declarations,
     key,
 )
 from runner.config.training import OPTIMIZES

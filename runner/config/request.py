@@ -11,10 +11,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from runner.config import keys
-from runner.config.declarations import declarations
 from runner.config.migrations import RETIRED
 from runner.config.schema import Config
-from runner.config.section import ARCHITECTURE, CORPUS, FRAMING, SOURCE
+from runner.config.section import ARCHITECTURE, CORPUS, FRAMING, SOURCE, declarations
 from runner.config.timeline import LENGTHS
 
 DEFAULT_STEPS = 1000

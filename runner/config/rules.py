@@ -9,7 +9,6 @@ from itertools import pairwise
 from operator import attrgetter
 
 from runner.config.batches import batch_sizes
-from runner.config.declarations import keys_with
 from runner.config.exact import exact_problems
 from runner.config.family import family_names
 from runner.config.keys import spell
@@ -19,7 +18,7 @@ from runner.config.optim import BUILT_IN_OPTIMIZERS
 from runner.config.parallel import ParallelConfig
 from runner.config.references import reference_problems
 from runner.config.schema import Config
-from runner.config.section import CODE
+from runner.config.section import CODE, keys_with
 from runner.config.task import Purpose
 from runner.config.timeline import LENGTHS, Progress, Timeline, has_known_length, phase_configs
 

@@ -17,10 +17,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from runner.config import keys
-from runner.config.declarations import declarations, keys_with
 from runner.config.migrations import ADDED
 from runner.config.schema import Config
-from runner.config.section import ARCHITECTURE, FRAMING, SHELL
+from runner.config.section import ARCHITECTURE, FRAMING, SHELL, declarations, keys_with
 
 EXPRESSIONS = "from_environment"
 SHELL_KEYS = tuple(keys_with(SHELL, Config))

@@ -8,10 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
-from runner.config.declarations import Declaration, declarations
 from runner.config.request import Request
 from runner.config.schema import Config
-from runner.config.section import DEFINING, Needs
+from runner.config.section import DEFINING, Declaration, Needs, declarations
 from runner.config.task import Purpose
 from runner.errors import InputError
 

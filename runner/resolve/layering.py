@@ -25,7 +25,6 @@ from typing import Any
 from pydantic import ValidationError
 
 from runner.config import keys
-from runner.config.declarations import Declaration, declarations
 from runner.config.inheritance import (
     FREE,
     INHERIT,
@@ -42,7 +41,16 @@ from runner.config.references import references_in
 from runner.config.request import Request
 from runner.config.rules import batch_problems
 from runner.config.schema import Config
-from runner.config.section import CODE, CORPUS, LAYOUT, SHELL, SOURCE, Scope
+from runner.config.section import (
+    CODE,
+    CORPUS,
+    LAYOUT,
+    SHELL,
+    SOURCE,
+    Declaration,
+    Scope,
+    declarations,
+)
 from runner.config.task import Purpose
 from runner.config.timeline import LENGTHS, phase_configs
 from runner.errors import InputError, first_invalid

@@ -14,12 +14,11 @@ import yaml
 from runner.checkpoint.finding import has_checkpoints
 from runner.config import keys
 from runner.config.data import matches
-from runner.config.declarations import declarations
 from runner.config.inheritance import Use
 from runner.config.migrations import upgraded
 from runner.config.request import Request
 from runner.config.schema import Config
-from runner.config.section import ARCHITECTURE, CODE, FRAMING, LITERAL, SOURCE
+from runner.config.section import ARCHITECTURE, CODE, FRAMING, LITERAL, SOURCE, declarations
 from runner.config.task import Purpose
 from runner.errors import InputError
 from runner.job.selection import source_of, with_one_start

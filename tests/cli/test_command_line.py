@@ -9,8 +9,8 @@ import yaml
 from runner.__main__ import main
 from runner.cli.help import keys_as_markdown
 from runner.config import keys
-from runner.config.declarations import declarations
 from runner.config.schema import Config
+from runner.config.section import declarations
 from tests.support import ROOT, metrics, refusal, tiny, train
 
 

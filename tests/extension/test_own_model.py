@@ -8,9 +8,8 @@ import pytest
 
 from runner.__main__ import main
 from runner.checkpoint.manifest import Manifest
-from runner.config.declarations import keys_with
 from runner.config.schema import Config
-from runner.config.section import Trait
+from runner.config.section import Trait, keys_with
 from tests.support import ROOT, assert_same_run, last_checkpoint, metrics, refusal, tiny, train
 
 EXAMPLE = ROOT / "examples/palm"

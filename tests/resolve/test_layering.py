@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runner.config import keys
-from runner.config.declarations import declarations
 from runner.config.inheritance import Use
 from runner.config.request import Request
 from runner.config.schema import Config
+from runner.config.section import declarations
 from runner.resolve.layering import StoredSettings, resolve
 from runner.tasks import with_task
 

@@ -5,11 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from runner.config.declarations import keys_with
 from runner.config.migrations import unrecorded_expressions
 from runner.config.request import Request
 from runner.config.schema import Config
-from runner.config.section import FILLED_IN
+from runner.config.section import FILLED_IN, keys_with
 from runner.config.sharing import EXPRESSIONS
 from runner.tracking.reports.summaries import RunSummary, SweepSummary, saved_config
 from runner.tracking.runs.records import JobRecords, JobSpec

@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from runner.config import keys
-from runner.config.declarations import declarations
 from runner.config.migrations import earlier_defaults
 from runner.config.request import Request
 from runner.config.schema import Config
-from runner.config.section import DEFINING
+from runner.config.section import DEFINING, declarations
 from runner.config.sharing import public_swept
 from runner.config.timeline import LENGTHS
 from runner.config.training import AUTOMATIC
