@@ -29,21 +29,26 @@ def rewrite_overrides(
 
     Unless `strict`, unknown keys pass through Hydra, so that validation reports them with the rest.
     """
-    quoted = [_quote_text(override, sweep) for override in overrides]
-    for broken in (override for override in quoted if not _parse(override)):
+    texts = [_quote_text(override, sweep) for override in overrides]
+    for broken in (override for override in texts if not _parse(override)):
         if "=" not in broken:
             raise InputError(f"{broken!r} is not of the form key=value; --help lists the keys")
-        fixed = [item if _parse(item) else _quoted(item) for item in quoted]
+        fixed = [item if _parse(item) else _with_quoted_value(item) for item in texts]
         raise InputError(
             f"Hydra can't parse {broken}. If its value is text, quote it for Hydra too:\n"
             f"  python -m runner {shlex.join([*flags, *fixed])}"
         )
-    return [_expand(override, strict) for override in quoted]
+    return [_expand(override, strict) for override in texts]
 
 
 def escape_interpolations(text: str, keep: str = "(?!)") -> str:
     """`text` with each `${` escaped for OmegaConf, unless what follows matches the regex `keep`."""
     return re.sub(rf"(\\*)\$\{{(?!{keep})", r"\1\1\\${", text)
+
+
+def quoted(text: str, keep: str = "(?!)") -> str:
+    """`text` as the value of an override. See `escape_interpolations` for `keep`."""
+    return QuotedString(escape_interpolations(text, keep), Quote.single).with_quotes()
 
 
 def _quote_text(override: str, sweep: bool) -> str:
@@ -55,7 +60,7 @@ def _quote_text(override: str, sweep: bool) -> str:
         trait for found in declarations(Config) if found.covers(name) for trait in found.traits
     }
     if PROMPT in traits:
-        return _quoted(override)
+        return _with_quoted_value(override)
     if not traits & {LITERAL, CODE}:
         return quote_expressions(override)
     if value.startswith("[") and value.endswith("]"):
@@ -90,9 +95,9 @@ def _parse(override: str) -> Override | None:
         return None
 
 
-def _quoted(override: str) -> str:
+def _with_quoted_value(override: str) -> str:
     key, _, value = override.partition("=")
-    return f"{key}={QuotedString(escape_interpolations(value), Quote.single).with_quotes()}"
+    return f"{key}={quoted(value)}"
 
 
 def _is_number(text: str) -> bool:
@@ -101,12 +106,11 @@ def _is_number(text: str) -> bool:
 
 
 def _quote_list(paths: Sequence[str]) -> str:
-    quoted = (p if p[0] in "'\"" and p[-1] == p[0] else _quote_path(p) for p in paths)
-    return f"[{','.join(quoted)}]"
+    items = (p if p[0] in "'\"" and p[-1] == p[0] else _quote_path(p) for p in paths)
+    return f"[{','.join(items)}]"
 
 
 def _quote_path(path: str) -> str:
     """A path keeps the interpolations of config keys and of the standard resolvers."""
     names = "|".join(map(re.escape, [*keys.values(Config()), "config_dir"]))
-    text = escape_interpolations(path, keep=rf"oc\.\w+:|hydra:|now:|calc:|vars\.|(?:{names})\}}")
-    return QuotedString(text, Quote.single).with_quotes()
+    return quoted(path, keep=rf"oc\.\w+:|hydra:|now:|calc:|vars\.|(?:{names})\}}")

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.override_parser.types import Quote, QuotedString
 from omegaconf import DictConfig
 
-from runner.cli.arguments import escape_interpolations
+from runner.cli.arguments import quoted
 from runner.cli.compose import RunSingle, run_hydra
 from runner.cli.points import single_point
 from runner.cli.run_local import run_single, warn_of_unused_keys
@@ -98,12 +97,8 @@ def request_to_load(path: AnyPath | Sequence[AnyPath], overrides: Sequence[str])
 
 def _naming_weights(path: AnyPath | Sequence[AnyPath]) -> str:
     """The override for `path`: a Hugging Face folder or id, or else one or more checkpoints."""
-
-    def quoted(path: AnyPath) -> str:
-        return QuotedString(escape_interpolations(os.fspath(path)), Quote.single).with_quotes()
-
     if not isinstance(path, str | os.PathLike):
-        return f"checkpoint.load=[{','.join(map(quoted, path))}]"
+        return f"checkpoint.load=[{','.join(quoted(os.fspath(one)) for one in path)}]"
     folder = Path(path).expanduser()
     is_hub_id = re.fullmatch(r"[\w.-]+(/[\w.-]+)?(@.+)?", os.fspath(path)) is not None
     is_local = (
@@ -112,7 +107,7 @@ def _naming_weights(path: AnyPath | Sequence[AnyPath]) -> str:
     if is_local and not folder.is_dir():
         raise InputError(f"api.load({os.fspath(path)!r}): there is no such folder")
     is_checkpoint = is_local and not (folder / "config.json").exists()
-    return f"{'checkpoint.load' if is_checkpoint else 'model.pretrained'}={quoted(path)}"
+    return f"{'checkpoint.load' if is_checkpoint else 'model.pretrained'}={quoted(os.fspath(path))}"
 
 
 def _checked(overrides: Sequence[str]) -> list[str]:

@@ -1,6 +1,8 @@
-"""Which keys the command line, the presets and the environment set. Hydra's config doesn't say.
+"""From a composed config to a validated request, or to one error that lists all its problems.
 
-From a composed config to a validated request, or to one error that lists all its problems.
+Hydra's config doesn't say which keys the command line, a preset or the environment set, so that is
+worked out here. The request then gets its task's purpose, what it inherits (`resolve/`), and its
+task's checks.
 """
 
 import contextlib
@@ -32,6 +34,7 @@ from runner.resolve.stored import inherit
 from runner.tasks import task_named, task_names, with_task
 
 CONFIG_DIR = "config_dir"  # the key that carries `--config-dir` into the composed config
+GROUPS = ("model", "ddp", "precision", "launcher")  # choosing an option sets `GROUP.name`
 
 
 def unresolved(composed: DictConfig) -> dict[str, Any]:
@@ -46,7 +49,7 @@ def validate_composed(
     composed: DictConfig, written: Mapping[str, Any], overrides: Sequence[str]
 ) -> Request:
     """`written` is `unresolved(composed)`."""
-    in_presets, tree = preset_keys(overrides), _interpolated(composed, written)
+    in_presets, tree = _preset_keys(overrides), _interpolated(composed, written)
     if any("${" in str(value) for name, value in written.items() if name != "run_dir"):
         # An interpolation must see the inherited values, as in `${calc:optim.lr/10}` on a resume.
         request, _ = _layered(tree, overrides, in_presets)
@@ -59,28 +62,14 @@ def validate_composed(
     return validate(tree, overrides, in_presets)
 
 
-def _interpolated(composed: DictConfig, written: Mapping[str, Any]) -> dict[str, Any]:
-    """Only the sections that need it go through OmegaConf, which is slow."""
-    tree = dict(written)
-    recorded = tree.pop("from_environment", {})  # by a run whose config.yaml this is
-    with naming_the_key():
-        for name in tree:
-            if name == "run_dir" or re.search(r"\$\{|\?\?\?", str(tree[name])):
-                tree[name] = composed[name]
-            if OmegaConf.is_config(tree[name]):
-                tree[name] = OmegaConf.to_container(tree[name], resolve=True, throw_on_missing=True)
-    if isinstance(recorded, dict):  # validation reports any other type
-        recorded = recorded | environment_expressions(written)
-    return tree | {"from_environment": recorded}
-
-
-def _escaped(value: Any) -> Any:
-    """A stored value is text, even where it reads as an interpolation."""
-    if isinstance(value, dict):
-        return {name: _escaped(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_escaped, value))
-    return escape_interpolations(value) if isinstance(value, str) else value
+def validate(
+    tree: Mapping[str, Any], overrides: Sequence[str], in_presets: frozenset[str] = frozenset()
+) -> Request:
+    """The request that a composed config makes, or an error with all that is wrong with it."""
+    request, problems = _layered(tree, overrides, in_presets, check=True)
+    if problems:
+        raise InputError.listing(problems)
+    return request
 
 
 @contextlib.contextmanager
@@ -90,16 +79,6 @@ def naming_the_key() -> Iterator[None]:
         yield
     except OmegaConfBaseException as error:
         raise InputError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
-
-
-def validate(
-    tree: Mapping[str, Any], overrides: Sequence[str], in_presets: frozenset[str] = frozenset()
-) -> Request:
-    """The request that a composed config makes, or an error with all that is wrong with it."""
-    request, problems = _layered(tree, overrides, in_presets, check=True)
-    if problems:
-        raise InputError.listing(problems)
-    return request
 
 
 def _layered(
@@ -112,7 +91,7 @@ def _layered(
     """The request with what it inherits, and its problems. With `check`, the task's too."""
     tree = dict(tree)
     config_dir = tree.pop(CONFIG_DIR, None)
-    request, bad_keys = parse(tree, typed_keys(overrides), in_presets)
+    request, bad_keys = parse(tree, _typed_keys(overrides), in_presets)
     if config_dir is not None:
         request = _find_code_beside_presets(request, Path(config_dir))
     if (run_dir := str(Path(request.config.run_dir).expanduser())) != request.config.run_dir:
@@ -154,10 +133,31 @@ def _find_code_beside_presets(request: Request, folder: Path) -> Request:
     )
 
 
-GROUPS = ("model", "ddp", "precision", "launcher")  # choosing an option sets `GROUP.name`
+def _interpolated(composed: DictConfig, written: Mapping[str, Any]) -> dict[str, Any]:
+    """Only the sections that need it go through OmegaConf, which is slow."""
+    tree = dict(written)
+    recorded = tree.pop("from_environment", {})  # by a run whose config.yaml this is
+    with naming_the_key():
+        for name in tree:
+            if name == "run_dir" or re.search(r"\$\{|\?\?\?", str(tree[name])):
+                tree[name] = composed[name]
+            if OmegaConf.is_config(tree[name]):
+                tree[name] = OmegaConf.to_container(tree[name], resolve=True, throw_on_missing=True)
+    if isinstance(recorded, dict):  # validation reports any other type
+        recorded = recorded | _environment_expressions(written)
+    return tree | {"from_environment": recorded}
 
 
-def typed_keys(overrides: Iterable[str]) -> frozenset[str]:
+def _escaped(value: Any) -> Any:
+    """A stored value is text, even where it reads as an interpolation."""
+    if isinstance(value, dict):
+        return {name: _escaped(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_escaped, value))
+    return escape_interpolations(value) if isinstance(value, str) else value
+
+
+def _typed_keys(overrides: Iterable[str]) -> frozenset[str]:
     """`optim={lr:1}` sets `optim.lr`, and `ddp=fsdp` sets `ddp.name`."""
     found: set[str] = set()
     for override in overrides:
@@ -170,7 +170,7 @@ def typed_keys(overrides: Iterable[str]) -> frozenset[str]:
     return frozenset(found)
 
 
-def preset_keys(overrides: Sequence[str]) -> frozenset[str]:
+def _preset_keys(overrides: Sequence[str]) -> frozenset[str]:
     """The keys that the config files of this command set, whatever values they give them."""
     loader, hydra = GlobalHydra.instance().config_loader(), HydraConfig.get()
     own: Any = OmegaConf.to_container(hydra.overrides.hydra)  # as `hydra.searchpath`
@@ -205,7 +205,7 @@ def _holds_defaults(source: str, name: str) -> bool:
     )
 
 
-def environment_expressions(written: Mapping[str, Any]) -> dict[str, str]:
+def _environment_expressions(written: Mapping[str, Any]) -> dict[str, str]:
     """The keys whose values come from the environment, even through other keys, as written."""
     texts = {
         key: value if isinstance(value, str) else json.dumps(value, default=str)
@@ -233,12 +233,10 @@ def _reads_any(text: str, names: Sequence[str]) -> bool:
 
 def _entries(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """As `keys.flatten`, but with each entry of an open key, such as `vars.width`, on its own."""
-    return dict(_walk(tree, prefix))
-
-
-def _walk(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    entries: dict[str, Any] = {}
     for name, value in tree.items():
         if isinstance(value, Mapping) and value and prefix.rstrip(".") not in keys.OPEN_KEYS:
-            yield from _walk(value, f"{prefix}{name}.")
+            entries |= _entries(value, f"{prefix}{name}.")
         else:
-            yield f"{prefix}{name}", value
+            entries[f"{prefix}{name}"] = value
+    return entries

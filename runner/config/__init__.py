@@ -2,7 +2,7 @@
 
 schema.py       `Config`, whose sections are declared in the files named after them
 section.py      `key(...)`, and what a key can declare, with inheritance.py
-keys.py         reading and changing a config by dotted keys; declarations.py lists them
+keys.py         reading and changing a config by dotted keys
 request.py      a `Config`, and who set each of its keys
 rules.py        checks between keys; unused.py finds keys without effect
 migrations.py   upgrading what earlier releases stored

@@ -12,9 +12,10 @@ NAMES = frozenset(key.name for key in declarations(Config))
 OPEN_KEYS = tuple(key.name for key in declarations(Config) if key.is_open)
 
 
-def declared_name(key: str) -> str:
-    """`vars` for the entry `vars.width`, and any other key itself."""
-    return next((name for name in OPEN_KEYS if key.startswith(f"{name}.")), key)
+def key_and_entry(name: str) -> tuple[str, str]:
+    """`vars.width` is the entry `width` of the key `vars`. Any other key has no entry."""
+    key = next((key for key in OPEN_KEYS if name.startswith(f"{key}.")), name)
+    return key, name[len(key) + 1 :]
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

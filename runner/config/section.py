@@ -1,6 +1,10 @@
-"""What the schema declares about each key: its description, scope, traits and conditions.
+"""What the schema is made of: sections, keys, and what a key declares about itself.
 
-What the schema is made of: sections, keys, and the types of their values.
+    class ProfileConfig(Section):
+        wait: Index = key(1, "Steps to skip first", LAUNCH, Needs("profile.enabled=true", ...))
+
+After its default and its description come a key's facts, to which the sections around it add
+theirs. `declarations(Config)` lists every key with its facts.
 """
 
 import functools

@@ -51,12 +51,12 @@ class PublicView:
         public = {
             key: self._without_pieces(value)
             for key, value in self._values.items()
-            if key != EXPRESSIONS and not is_shell_text(key)
+            if key != EXPRESSIONS and not _is_shell_text(key)
         }
         if (group := self._values.get("wandb.group")) in self._folders:  # a sweep's default
             public["wandb.group"] = self.folder_name(group)
         for name, expression in self._expressions.items():
-            key, entry = _key_and_entry(name)
+            key, entry = keys.key_and_entry(name)
             if key in public:
                 public[key] = public[key] | {entry: expression} if entry else expression
         return public
@@ -74,7 +74,7 @@ class PublicView:
         return exported
 
     def is_from_environment(self, key: str) -> bool:
-        return self.values.get(key) != self._values.get(key) and not is_shell_text(key)
+        return self.values.get(key) != self._values.get(key) and not _is_shell_text(key)
 
     def folder_name(self, name: str) -> str:
         """The name of the run's folder, or of its sweep's."""
@@ -100,7 +100,7 @@ class PublicView:
         """Each text that the environment gave, with the interpolation that stands for it."""
         pieces: dict[str, str] = {}
         for name, expression in self._expressions.items():
-            key, entry = _key_and_entry(name)
+            key, entry = keys.key_and_entry(name)
             value = self._values.get(key)
             pieces.update(_pieces_of((value or {}).get(entry) if entry else value, expression))
         return pieces
@@ -119,20 +119,6 @@ class PublicView:
             if isinstance(value, str) and len(piece) >= SHORTEST_IN_VALUES:
                 value = value.replace(piece, self._pieces[piece])
         return value
-
-
-def as_tree(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Values by dotted key as nested sections, which is how wandb and JSON files have them."""
-    tree: dict[str, Any] = {}
-    for key, value in values.items():
-        *sections, name = key.split(".")
-        reduce(lambda node, section: node.setdefault(section, {}), sections, tree)[name] = value
-    return tree
-
-
-def is_shell_text(key: str) -> bool:
-    """Whether `key` is one of `SHELL_KEYS`, or an entry of one."""
-    return any(f"{key}.".startswith(f"{shell}.") for shell in SHELL_KEYS)
 
 
 def public_swept(swept: Mapping[str, Any]) -> dict[str, Any]:
@@ -159,18 +145,24 @@ def public_command(arguments: Sequence[str]) -> list[str]:
     return [*arguments[:1], *map(public, arguments[1:])]
 
 
+def as_tree(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Values by dotted key as nested sections, which is how wandb and JSON files have them."""
+    tree: dict[str, Any] = {}
+    for key, value in values.items():
+        *sections, name = key.split(".")
+        reduce(lambda node, section: node.setdefault(section, {}), sections, tree)[name] = value
+    return tree
+
+
+def _is_shell_text(key: str) -> bool:
+    """Whether `key` is one of `SHELL_KEYS`, or an entry of one."""
+    return any(f"{key}.".startswith(f"{shell}.") for shell in SHELL_KEYS)
+
+
 def _may_hold_shell_text(key: str, value: object) -> bool:
     """Also where a whole section is set, as in `launcher={setup: [...]}`."""
     is_section = any(shell.startswith(f"{key}.") for shell in SHELL_KEYS)
-    return is_shell_text(key) or (is_section and "{" in str(value))
-
-
-def _key_and_entry(name: str) -> tuple[str, str]:
-    """`vars.token` is the entry `token` of the key `vars`."""
-    for key in keys.OPEN_KEYS:
-        if name.startswith(f"{key}."):
-            return key, name.removeprefix(f"{key}.")
-    return name, ""
+    return _is_shell_text(key) or (is_section and "{" in str(value))
 
 
 def _pieces_of(value: object, expression: str) -> Iterator[tuple[str, str]]:

@@ -23,23 +23,16 @@ def unused_keys(requests: Sequence[Request]) -> list[str]:
     """
     unused = dict(_unused(requests[0]))
     for request in requests[1:]:
-        if not unused:
-            break
-        also = dict(_unused(request))
+        also = dict(_unused(request)) if unused else {}
         unused = {
-            key: (text, fatal or also[key][1])
-            for key, (text, fatal) in unused.items()
+            key: (need, is_fatal or also[key][1])
+            for key, (need, is_fatal) in unused.items()
             if key in also
         }
-    messages = {
-        f"{key} has no effect: it needs {text}": (is_fatal, requests[0].was_typed(key))
-        for key, (text, is_fatal) in sorted(unused.items())
-    }
-    if refused := [message for message, (is_fatal, _) in messages.items() if is_fatal]:
-        raise InputError.listing(
-            [f"{message}. Set that, or leave the key out" for message in refused]
-        )
-    return [message for message, (_, was_typed) in messages.items() if was_typed]
+    messages = {key: f"{key} has no effect: it needs {unused[key][0]}" for key in sorted(unused)}
+    if refused := [message for key, message in messages.items() if unused[key][1]]:
+        raise InputError.listing([f"{text}. Set that, or leave the key out" for text in refused])
+    return [message for key, message in messages.items() if requests[0].was_typed(key)]
 
 
 class WatchedOptions(dict[str, Any]):
@@ -78,12 +71,8 @@ def _unused(request: Request) -> Iterator[tuple[str, tuple[str, bool]]]:
     for name in request.unread_vars & request.typed:
         yield name, (f"another key that reads it, as in ${{{name}}}", False)
     given = request.typed | request.in_presets
-    for key in declarations(Config):
-        names = (
-            [name for name in given if key.covers(name) and request.is_singled_out(name)]
-            if key.needs
-            else []
-        )
+    for key in (key for key in declarations(Config) if key.needs):
+        names = [name for name in given if key.covers(name) and request.is_singled_out(name)]
         if unmet := [need for need in key.needs if names and not need.is_met(request.config)]:
             is_fatal = _changes_the_run(request, key, unmet)
             yield from ((name, (unmet[-1].text, is_fatal)) for name in names)

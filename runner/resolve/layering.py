@@ -195,7 +195,7 @@ class _Layering:
         return {
             entry: expression
             for entry, expression in saved.items()
-            if keys.declared_name(entry) in taken and not self.request.is_given(entry)
+            if keys.key_and_entry(entry)[0] in taken and not self.request.is_given(entry)
         }
 
     def _conflict(self, key: Declaration) -> str:

@@ -101,7 +101,7 @@ def _with_preset_for_its_code(request: Request, stored: StoredSettings) -> Reque
     if stored.use is not Use.EVALUATE or not any(map(stored.values.get, code & request.in_presets)):
         return request
     sizes = {key.name for key in described} - code
-    kept = {name for name in request.in_presets if keys.declared_name(name) not in sizes}
+    kept = {name for name in request.in_presets if keys.key_and_entry(name)[0] not in sizes}
     return replace(request, in_presets=frozenset(kept))
 
 
@@ -115,14 +115,10 @@ def _imported(config: Config, source: WeightSource) -> StoredSettings:
 
 def _unsaved_run(request: Request) -> StoredSettings | None:
     """A run that ended before its first save starts again, unless the command describes another."""
-    folder, task = Path(request.config.run_dir), request.config.task
-    if (
-        request.config.purpose is not Purpose.TRAIN
-        or not folder.is_dir()
-        or has_checkpoints(str(folder))
-    ):
+    config, folder = request.config, Path(request.config.run_dir)
+    if config.purpose is not Purpose.TRAIN or not folder.is_dir():
         return None
-    if request.describes_a_run:
+    if has_checkpoints(str(folder)) or request.describes_a_run:
         return None
     file = folder / CONFIG
     if file.is_file() and (text := file.read_bytes()).startswith(HEADER.encode()):
@@ -130,7 +126,7 @@ def _unsaved_run(request: Request) -> StoredSettings | None:
             values = keys.flatten(yaml.safe_load(text) or {})
         except yaml.YAMLError as error:
             raise InputError(f"{file} can't be read: {error}") from error
-    elif spec := JobRecords(folder, task).read(JobSpec):
+    elif spec := JobRecords(folder, config.task).read(JobSpec):
         values = spec.config
     else:
         return None
@@ -164,11 +160,10 @@ def _rebased(value: Any, folder: str) -> Any:
 
 def _for_this_machine(saved: dict[str, Any], request: Request) -> dict[str, Any]:
     """The saved values, but for those that belong to the place where they were saved."""
-    values = dict(saved)
     can_submit = shutil.which("sbatch") and rank_info_from_environment() is None
     if saved.get("launcher.name") == "slurm" and not (can_submit or request.is_given("launcher")):
-        return {key: value for key, value in values.items() if not key.startswith("launcher.")}
-    return values
+        return {key: value for key, value in saved.items() if not key.startswith("launcher.")}
+    return saved
 
 
 def _same_files(one: Any, other: Any) -> bool:
