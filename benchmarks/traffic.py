@@ -27,7 +27,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 from runner.assembly import get_model
 from runner.config import batches
 from runner.config.schema import Config
-from runner.distributed.mesh import Group, Mesh, RankGroups
+from runner.distributed.groups import Group, RankGroups
+from runner.distributed.mesh import Mesh
 from runner.nn.batch import Batch
 from runner.pipeline.model import Model
 from runner.pipeline.objective import Objective
