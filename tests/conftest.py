@@ -12,8 +12,9 @@ import pytest
 
 from runner.errors import InputError
 from runner.launch import local
+from runner.tokenizers.repository import open_repository
 from runner.tracking.logs import set_up_console
-from runner.weights.sources.pretrained import fetch_weights
+from runner.weights.sources.pretrained import weight_files
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -82,7 +83,7 @@ def from_hub():
 
     def fetch(name):
         try:
-            fetch_weights(name)
+            weight_files(open_repository(name))
         except InputError as error:
             (pytest.fail if os.environ.get("LOCKSTEP_REQUIRE_ALL") == "1" else pytest.skip)(
                 str(error)

@@ -1,7 +1,6 @@
 """Preparing a job once, before its ranks start: tokenizer, data, downloads and final checks."""
 
 import functools
-import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import date
@@ -25,8 +24,6 @@ if TYPE_CHECKING:
     from runner.data.preprocessing.corpus import Corpus
     from runner.distributed.mesh import Mesh
     from runner.tokenizers.tokenizer import Tokenizer
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -83,7 +80,10 @@ def prepare_job(request: Request) -> Job:
     from runner.launch.init_distributed import choose_device
     from runner.transforms import all_transforms
 
-    (source, tokenizer, generation), corpus = _fetched_source(config), None
+    source, corpus = source_of(config), None
+    tokenizer, generation = source.tokenizer(config) if source else (None, GenerationConfig())
+    if source is not None and purpose.loads_weights:
+        source = source.fetched(config)
     came_with_weights = tokenizer is not None
     if purpose.reads_data:
         request, corpus = _with_corpus(request, tokenizer, source.origin if source else None)
@@ -137,7 +137,12 @@ def _with_corpus(
 
 def fetch(request: Request) -> "Tokenizer | None":
     """Download what the weights need, without torch. Returns their tokenizer, if they have one."""
-    return _fetched_source(request.config)[1]
+    if (source := source_of(request.config)) is None:
+        return None
+    tokenizer, _ = source.tokenizer(request.config)
+    if request.config.purpose.loads_weights:
+        source.fetched(request.config)
+    return tokenizer
 
 
 def _vocab_size(config: Config, tokenizer: "Tokenizer", came_with_weights: bool) -> int:
@@ -165,16 +170,6 @@ def _vocab_size(config: Config, tokenizer: "Tokenizer", came_with_weights: bool)
         f"model.vocab_size={size}, but data.tokenizer={config.data.tokenizer} needs {needed} ids; "
         + fix
     )
-
-
-def _fetched_source(
-    config: Config,
-) -> "tuple[WeightSource | None, Tokenizer | None, GenerationConfig]":
-    """The source and its tokenizer. The weights are downloaded only for a task that loads them."""
-    if (source := source_of(config)) is None:
-        return None, None, GenerationConfig()
-    tokenizer, generation = source.tokenizer(config)
-    return source.fetched(config) if config.purpose.loads_weights else source, tokenizer, generation
 
 
 def _build_on_meta(config: Config) -> None:

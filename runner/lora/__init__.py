@@ -1,1 +1,4 @@
-"""LoRA: a model transform that adds adapters, their frozen base, and PEFT's files."""
+"""LoRA. `layers` adds the adapters, `sources` finds them and their base, and `weights` reads both.
+
+`peft_folder` and `peft_tensors` read and write PEFT's files, the first without torch.
+"""

@@ -71,12 +71,10 @@ def write_adapter(source: "Overlay", config: Config, tokenizer: Tokenizer, folde
     if problem := _beyond_an_adapter(config, base):
         raise InputError(f"export.format=peft can't record that {problem}; use export.format=hf")
     metadata = {BASE_FINGERPRINT: base.fingerprint(config)}
-    shapes = {
-        name: t.shape for name, t in whole_tensors(config, [LORA]).items() if is_adapter(name)
-    }
+    declared = whole_tensors(config, [LORA]).items()
     for attempt in source.adapters.attempts(config, Group()):
         with attempt as weights:
-            trained = {name: read_whole(weights, name, shape) for name, shape in shapes.items()}
+            trained = {n: read_whole(weights, n, t.shape) for n, t in declared if is_adapter(n)}
     rows = token_rows_for_peft(model, trained, token_rows_of(base.source, config, Group()))
     tensors = {n: rounded(n, t, dtype) for n, t in (*as_peft_has_them(model, trained), *rows)}
     write_file(tensors, folder / ADAPTER_WEIGHTS, metadata)
@@ -92,21 +90,6 @@ def write_adapter(source: "Overlay", config: Config, tokenizer: Tokenizer, folde
             "export.format=hf, and give the result to PeftModel.from_pretrained",
             base.record,
         )
-
-
-def check_plain_adapter(folder: PeftFolder, config: Config) -> None:
-    """Refuse one with a tensor that is missing, or doesn't fit the model."""
-    model, shapes = config.model, folder.shapes()
-    factors = as_peft_has_them(model, whole_tensors(config, [LORA]))
-    expected = {name: list(tensor.shape) for name, tensor in factors}
-    for saved in folder.tables(model).values():
-        ids = folder.config().token_indices(saved.module)
-        expected[saved.tensors["token_rows"]] = [len(ids), model.hidden]
-    for name, shape in expected.items():
-        if name not in shapes:
-            raise folder.error(f"it lacks {name}")
-        if shapes[name] != shape:
-            raise folder.error(f"{name} has shape {shapes[name]}, but {shape} on this base")
 
 
 class PeftWeights(Weights):

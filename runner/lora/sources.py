@@ -56,12 +56,11 @@ from runner.tokenizers.repository import (
 from runner.weights.selection import named_checkpoint, named_source, source_at
 from runner.weights.source import Weights, WeightSource, gives_other_ids
 from runner.weights.sources.lockstep import LockstepCheckpoint
-from runner.weights.sources.pretrained import Pretrained, open_pretrained
+from runner.weights.sources.pretrained import Pretrained
 
 if TYPE_CHECKING:
     from runner.data.preprocessing.corpus import Corpus
     from runner.distributed.mesh import Group
-    from runner.lora.peft_tensors import PeftChanges
     from runner.lora.weights import BaseWeights
     from runner.models.describe import ModelTransform
     from runner.tokenizers.tokenizer import Tokenizer
@@ -171,11 +170,12 @@ class Overlay(WeightSource):
         )
 
     def fetched(self, config: Config) -> Self:
-        adapters = self.adapters.fetched(config)
+        adapters = self.adapters
         if self.origin:
             base = _base_of_checkpoint(config, self.origin)
         elif isinstance(adapters, PeftAdapter):
             base = _base_of_peft(config, adapters.folder, self.named)
+            adapters = replace(adapters, base=base.source)
         else:
             base = FrozenBase.at(BaseRecord.of(self.named, config), config)
         return replace(self, adapters=adapters, found_base=base)
@@ -272,9 +272,8 @@ class PeftAdapter(WeightSource):
 
         folder, model = self.folder, config.model
         saved = folder.config()
-        settings = dict(
-            zip(ADAPTER_KEYS, (saved.r, saved.alpha, folder.targets(model)), strict=True)
-        )
+        values = saved.r, saved.alpha, folder.targets(model)
+        settings = dict(zip(ADAPTER_KEYS, values, strict=True))
         settings |= folder.architecture(model) | {"model.lora.dropout": saved.lora_dropout}
         if fetch_tokenizer(folder.repository):
             settings["data.tokenizer"] = folder.repository.name
@@ -302,14 +301,11 @@ class PeftAdapter(WeightSource):
             generation = self._generation_of_base()
         return own, generation.also_ending_at(own.eod) if generation.end_ids else generation
 
-    def fetched(self, config: Config) -> Self:
-        return replace(self, base=self.base.fetched(config))
-
     def check(self, config: Config, transforms: "Sequence[ModelTransform]") -> None:
-        from runner.lora.peft_tensors import check_plain_adapter
+        from runner.lora.peft_tensors import PeftChanges
 
         if (folder := self.folder).is_plain(config.model):  # `FrozenBase` checks any other
-            check_plain_adapter(folder, config)
+            PeftChanges(folder, config, config).check()
 
     def open(self, config: Config, ranks: "Group") -> Weights:
         from runner.lora.peft_tensors import PeftWeights, token_rows_of
@@ -325,8 +321,8 @@ class PeftAdapter(WeightSource):
         if isinstance(self.base, LockstepCheckpoint):
             return load_saved_tokenizer(self.base.peek().folder / TOKENIZER).generation
         if isinstance(self.base, Pretrained):
-            with open_pretrained(self.base.path) as repository:
-                return GenerationConfig.read(repository)
+            with self.base.named_in_errors():
+                return GenerationConfig.read(open_repository(self.base.path))
         return GenerationConfig()
 
 
@@ -418,20 +414,19 @@ class FrozenBase(WeightSource):
 
     def settings(self, config: Config) -> dict[str, Any]:
         """The architecture of the base itself, which a run or an adapter may have changed."""
-        origin = self.source.origin
-        return (
-            architecture_in(origin.peek().manifest.config)
-            if origin
-            else self.source.settings(config)
-        )
+        if origin := self.source.origin:
+            return architecture_in(origin.peek().manifest.config)
+        return self.source.settings(config)
 
     def check(self, config: Config, transforms: "Sequence[ModelTransform]") -> None:
+        from runner.lora.peft_tensors import PeftChanges
+
         with self.explaining():
-            self.source.check(self._own_config(config), transforms)
+            self.source.check(own := self._own_config(config), transforms)
             if self.adapter and self.record.adapter:
                 if self.adapter.digest() != self.record.adapter.digest:
                     raise self.adapter.error("it has changed since it was merged into the base")
-                self._changes(self.adapter, config).check()
+                PeftChanges(self.adapter, config, own).check()
             if self.same_as is not None:
                 other = FrozenBase.at(self.record.moved_to(self.same_as), config)
                 other.check(config, transforms)
@@ -439,11 +434,12 @@ class FrozenBase(WeightSource):
                     raise InputError(f"{self.record} is another base: its weights differ")
 
     def open(self, config: Config, ranks: "Group") -> "BaseWeights":
+        from runner.lora.peft_tensors import PeftChanges
         from runner.lora.weights import BaseWeights
 
-        changes = self._changes(self.adapter, config) if self.adapter else None
         with self.explaining():
-            stored = self.source.open(self._own_config(config), ranks)
+            stored = self.source.open(own := self._own_config(config), ranks)
+        changes = PeftChanges(self.adapter, config, own) if self.adapter else None
         return BaseWeights(self, stored, changes, config, ranks)
 
     def without(self, damage: DamagedError) -> Self:
@@ -488,11 +484,6 @@ class FrozenBase(WeightSource):
             own = self.settings(config)
             changes |= {key: own[key] for key in ("model.tied", "model.vocab_size")}
         return keys.replace(_without_lora(config), changes)
-
-    def _changes(self, adapter: PeftFolder, config: Config) -> "PeftChanges":
-        from runner.lora.peft_tensors import PeftChanges
-
-        return PeftChanges(adapter, config, self._own_config(config))
 
 
 def _base_of_checkpoint(config: Config, origin: LockstepCheckpoint) -> FrozenBase:

@@ -38,7 +38,7 @@ def main(request: Request) -> None:
         # Training here has taught the model to end a text with this token.
         tokenizer.generation = tokenizer.generation.also_ending_at(tokenizer.eod)
     # Under torchrun or srun, each rank runs this function, and rank 0 looks after the folder.
-    with staging(out, last=[kind.marker]) if is_rank_0() else contextlib.nullcontext():
+    with staging(out, last=kind.marker) if is_rank_0() else contextlib.nullcontext():
         if kind.is_checkpoint or is_rank_0():
             kind.write(job, out / UNFINISHED)
     log.info("wrote %s", out)

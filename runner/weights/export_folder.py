@@ -6,7 +6,7 @@ itself is never renamed, as it may be a mount point or the user's working direct
 
 import contextlib
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -26,8 +26,8 @@ def is_free(out: Path) -> bool:
 
 
 @contextlib.contextmanager
-def staging(out: Path, last: Collection[str]) -> Iterator[None]:
-    """Write to `out / UNFINISHED` in this block. Its files then move up, the `last` ones last."""
+def staging(out: Path, last: str) -> Iterator[None]:
+    """Write to `out / UNFINISHED` in this block. Its files then move up, ending with `last`."""
     existed, hidden = out.exists(), out / UNFINISHED
     try:
         hidden.mkdir(parents=True, exist_ok=True)
@@ -56,8 +56,8 @@ def write_failure(out: Path, cause: OSError) -> RunError:
     return RunError(f"writing export.out={out} failed: {cause}. The same command starts over")
 
 
-def _move_up(hidden: Path, last: Collection[str]) -> None:
-    files = sorted(hidden.glob("[!.]*"), key=lambda path: path.name in last)
+def _move_up(hidden: Path, last: str) -> None:
+    files = sorted(hidden.glob("[!.]*"), key=lambda path: path.name == last)
     for path in files:
         sync(path)
     write_atomically(hidden / MOVING, "\n".join(path.name for path in files))

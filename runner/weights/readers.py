@@ -134,11 +134,11 @@ class PretrainedWeights(SafetensorsWeights):
     """Tensors as `transformers` has them: renamed, and some of them fused, split or transposed."""
 
     def __init__(self, files: Iterable[Path], model: ModelConfig) -> None:
-        self.model = model
         try:
             super().__init__(files, str(model.pretrained))
         except InputError as error:
-            raise self._error(f"{error}; fetch it again") from error
+            raise InputError(f"{error}; fetch it again") from error
+        self.model = model
         self.stored = {plain_name(name): stored for name, stored in self.stored.items()}
         # A file holds a tied tensor under any of its names, and an untied head may equal it.
         usual, *self.tied_names = map(plain_name, embedding_names(model))
@@ -173,7 +173,7 @@ class PretrainedWeights(SafetensorsWeights):
         unused = {name for name in self.stored if not NOT_WEIGHTS.fullmatch(name)}
         for name, shape in shapes.items():
             if not (links := links_of(self.model, name)):
-                raise self._error(f"it has nothing to fill your model's {name} with")
+                raise InputError(f"it has nothing to fill your model's {name} with")
             for link in links:
                 self._check_link(link, list(shape))
                 unused.discard(plain_name(link.name))
@@ -181,25 +181,22 @@ class PretrainedWeights(SafetensorsWeights):
             if self.stored[name] is not self.embedding:
                 assert self.embedding is not None
                 if not torch.equal(self.stored[name][:], self.embedding[:]):
-                    raise self._error(
+                    raise InputError(
                         f"{name} differs from the embedding, though tie_word_embeddings is true"
                     )
         if extra := sorted(unused.difference(self.tied_names)):
-            raise self._error(f"the model has no place for its {extra[0]} ({len(extra)} in all)")
+            raise InputError(f"the model has no place for its {extra[0]} ({len(extra)} in all)")
 
     def _check_link(self, link: Link, shape: list[int]) -> None:
         if (stored := self.stored.get(plain_name(link.name))) is None:
-            raise self._error(f"its weights lack {link.name}")
+            raise InputError(f"its weights lack {link.name}")
         rows, *rest = shape if link.expert is None else shape[1:]
         shape = [rows * link.parts, *rest]
         if link.transposed:
             shape.reverse()
         if stored.get_shape() != shape:
-            raise self._error(
+            raise InputError(
                 f"{link.name} has shape {stored.get_shape()}, but its config makes it {shape}"
             )
         if stored.get_dtype() not in FLOATS:
-            raise self._error(f"{link.name} is quantized to {stored.get_dtype()}")
-
-    def _error(self, problem: str) -> InputError:
-        return InputError(f"model.pretrained={self.model.pretrained}: {problem}")
+            raise InputError(f"{link.name} is quantized to {stored.get_dtype()}")

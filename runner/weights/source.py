@@ -28,6 +28,7 @@ from runner.checkpoint.finding import Checkpoint, agreeing_on_damage
 from runner.checkpoint.manifest import DamagedError
 from runner.config.request import Request
 from runner.config.schema import Config
+from runner.errors import InputError
 from runner.tokenizers.generation_config import GenerationConfig
 
 if TYPE_CHECKING:
@@ -126,6 +127,13 @@ class WeightSource(ABC):
     def merged(self, config: Config) -> "tuple[WeightSource, Config]":
         """The same model as a plain one, with whatever overlays its weights added into them."""
         return self, config
+
+    @contextlib.contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            raise InputError(f"{self.key}={self.path}: {error}") from error
 
     def attempts(
         self, config: Config, ranks: "Group"

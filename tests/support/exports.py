@@ -4,7 +4,8 @@ import torch
 from safetensors.torch import load_file
 
 from runner.__main__ import main
-from runner.weights.sources.pretrained import fetch_weights
+from runner.tokenizers.repository import open_repository
+from runner.weights.sources.pretrained import weight_files
 
 
 def export(out, *overrides):
@@ -13,7 +14,7 @@ def export(out, *overrides):
 
 
 def tensors_in(source):
-    files = fetch_weights(str(source))
+    files = weight_files(open_repository(str(source)))
     return {name: tensor for file in files for name, tensor in load_file(file).items()}
 
 

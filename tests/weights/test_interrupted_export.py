@@ -73,11 +73,11 @@ def test_a_full_disk_is_one_message_and_leaves_nothing(command, kind, tmp_path, 
 
 
 def test_a_running_export_and_a_users_files_are_left_alone(command, tmp_path, capfd):
-    with staging(tmp_path, last=()):
+    with staging(tmp_path, last="config.json"):
         (tmp_path / ".unfinished/notes.txt").write_text("mine")
         assert "another export" in refusal(capfd, *command, f"export.out={tmp_path}")
     (tmp_path / ".unfinished").mkdir()
     assert "not empty" in refusal(capfd, *command, f"export.out={tmp_path}")
-    with pytest.raises(InputError, match="not empty"), staging(tmp_path, last=()):
+    with pytest.raises(InputError, match="not empty"), staging(tmp_path, last="config.json"):
         pass
     assert (tmp_path / "notes.txt").read_text() == "mine"

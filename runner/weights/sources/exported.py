@@ -58,10 +58,11 @@ class Export(WeightSource):
         return own, own.generation
 
     def check(self, config: Config, transforms: "Sequence[ModelTransform]") -> None:
+        from runner.distributed.mesh import Group
         from runner.models.describe import whole_tensors
 
         shapes = {name: tuple(t.shape) for name, t in whole_tensors(config, transforms).items()}
-        stored = {name: tuple(t.get_shape()) for name, t in self._weights().stored.items()}
+        stored = {n: tuple(t.get_shape()) for n, t in self.open(config, Group()).stored.items()}
         for name in shapes | stored:
             if stored.get(name) != shapes.get(name):
                 raise self._error(
@@ -70,17 +71,12 @@ class Export(WeightSource):
                 )
 
     def open(self, config: Config, ranks: "Group") -> "SafetensorsWeights":
-        return self._weights()
-
-    def _weights(self) -> "SafetensorsWeights":
         from runner.weights.readers import SafetensorsWeights
 
         is_sharded = (self.folder / WEIGHTS_INDEX).exists()
         files = self.folder.glob("model-*.safetensors") if is_sharded else [self.folder / WEIGHTS]
-        try:
+        with self.named_in_errors():
             return SafetensorsWeights(files, self.path)
-        except InputError as error:
-            raise self._error(str(error)) from error
 
     def _error(self, problem: str) -> InputError:
         return InputError(f"{self.key}={self.path}: {problem}")

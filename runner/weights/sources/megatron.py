@@ -7,7 +7,6 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from runner.config.model import ModelConfig
 from runner.config.schema import Config
 from runner.errors import InputError
 from runner.tokenizers.generation_config import GenerationConfig
@@ -37,10 +36,6 @@ class Megatron(WeightSource):
     def found_at(cls, key: str, path: str) -> Self | None:
         folder = find_megatron_checkpoint(path)
         return cls(key, path, folder) if folder else None
-
-    def model(self) -> ModelConfig:
-        with self._opened() as checkpoint:
-            return model_in(checkpoint)
 
     def settings(self, config: Config) -> dict[str, Any]:
         """A smaller `model.vocab_size` leaves out rows of Megatron-LM's padding."""
@@ -105,12 +100,8 @@ class Megatron(WeightSource):
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[MegatronCheckpoint]:
-        """Errors raised in the block get the key and the path as a prefix."""
-        try:
-            with reading(self.folder):
-                yield open_megatron_checkpoint(self.folder)
-        except InputError as error:
-            raise InputError(f"{self.key}={self.path}: {error}") from error
+        with self.named_in_errors(), reading(self.folder):
+            yield open_megatron_checkpoint(self.folder)
 
 
 SOURCE = Megatron

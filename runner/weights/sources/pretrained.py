@@ -1,6 +1,5 @@
 """A Hugging Face model, in a folder or on the hub: its architecture, tokenizer and weight files."""
 
-import contextlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -45,7 +44,8 @@ class Pretrained(WeightSource):
         from runner.tokenizers.files import fetch_tokenizer
 
         will_load = config.purpose.loads_weights and not config.launcher.dry_run
-        with open_pretrained(self.path) as repository:
+        with self.named_in_errors():
+            repository = open_repository(self.path)
             model = _pretrained_model(repository, may_fetch_weights=will_load)
             settings = model.architecture(own_code=False)
             if model.moe.experts:
@@ -60,7 +60,8 @@ class Pretrained(WeightSource):
         from runner.tokenizers.tokenizer import tokenizer_of
 
         name, path = config.data.tokenizer, self.path
-        with open_pretrained(path) as repository:
+        with self.named_in_errors():
+            repository = open_repository(path)
             try:
                 own = tokenizer_of(repository) if fetch_tokenizer(repository) else None
             except UnreadableTokenizerError:
@@ -76,40 +77,43 @@ class Pretrained(WeightSource):
         return own, generation
 
     def fetched(self, config: Config) -> Self:
-        return replace(self, files=tuple(fetch_weights(self.path)))
+        with self.named_in_errors():
+            return replace(self, files=tuple(weight_files(open_repository(self.path))))
 
     def check(self, config: Config, transforms: "Sequence[ModelTransform]") -> None:
         from runner.models.describe import whole_tensors
         from runner.weights.readers import PretrainedWeights
 
         shapes = {name: tensor.shape for name, tensor in whole_tensors(config, transforms).items()}
-        PretrainedWeights(self.files, config.model).check(shapes)
+        with self.named_in_errors():
+            PretrainedWeights(self.files, config.model).check(shapes)
 
     def open(self, config: Config, ranks: "Group") -> Weights:
         from runner.weights.readers import PretrainedWeights
 
-        return PretrainedWeights(self.files, config.model)
+        with self.named_in_errors():
+            return PretrainedWeights(self.files, config.model)
 
     def locations(self) -> tuple[str, ...]:
         return (self.path,)
 
 
-def fetch_weights(source: str) -> list[Path]:
-    """The safetensors files of `source`, downloaded if they aren't on this machine yet."""
-    with open_pretrained(source) as repository:
-        return _weight_files(repository)
+def weight_files(repository: Repository) -> list[Path]:
+    """The safetensors files, downloaded if they aren't on this machine yet."""
+    is_sharded = repository.on_disk(WEIGHTS_INDEX) and not repository.on_disk(WEIGHTS)
+    if not is_sharded and (whole := repository.find(WEIGHTS, expected=True)):
+        return [whole.absolute()]
+    if (index := repository.find(WEIGHTS_INDEX, expected=True)) is None:
+        raise InputError(
+            f"it has no {WEIGHTS}. Pickled weights can run code, so they aren't read; "
+            "`save_pretrained` of transformers converts them"
+        )
+    if not isinstance(weight_map := read_json(index).get("weight_map"), dict):
+        raise InputError(f"{index} has no weight_map")
+    return [_shard(repository, name) for name in sorted(set(map(str, weight_map.values())))]
 
 
-@contextlib.contextmanager
-def open_pretrained(source: str) -> Iterator[Repository]:
-    """The files of `model.pretrained=source`. Errors raised in the block get that as a prefix."""
-    try:
-        yield open_repository(source)
-    except InputError as error:
-        raise InputError(f"model.pretrained={source}: {error}") from error
-
-
-def _pretrained_model(repository: Repository, *, may_fetch_weights: bool = False) -> ModelConfig:
+def _pretrained_model(repository: Repository, *, may_fetch_weights: bool) -> ModelConfig:
     """The model's architecture, and what its config says about its training.
 
     Its weights may show that its head isn't tied after all. They are consulted if they are on this
@@ -128,9 +132,8 @@ def _pretrained_model(repository: Repository, *, may_fetch_weights: bool = False
     if model.tied and not model.encoder_decoder:
         files = _weights_at_hand(repository)
         if not files and may_fetch_weights and isinstance(repository, HubRepository):
-            files = (
-                _weight_files(repository) if _stores_both(repository.tensor_names(), model) else []
-            )
+            has_head = _stores_both(repository.tensor_names(), model)
+            files = weight_files(repository) if has_head else []
         return model.model_copy(update={"tied": not _has_own_head(files, model)})
     return model
 
@@ -138,23 +141,9 @@ def _pretrained_model(repository: Repository, *, may_fetch_weights: bool = False
 def _weights_at_hand(repository: Repository) -> list[Path]:
     """The safetensors files, if none of them needs a download."""
     try:
-        return _weight_files(Repository(repository.name, repository.folder))
+        return weight_files(Repository(repository.name, repository.folder))
     except InputError:
         return []
-
-
-def _weight_files(repository: Repository) -> list[Path]:
-    is_sharded = repository.on_disk(WEIGHTS_INDEX) and not repository.on_disk(WEIGHTS)
-    if not is_sharded and (whole := repository.find(WEIGHTS, expected=True)):
-        return [whole.absolute()]
-    if (index := repository.find(WEIGHTS_INDEX, expected=True)) is None:
-        raise InputError(
-            f"it has no {WEIGHTS}. Pickled weights can run code, so they aren't read; "
-            "`save_pretrained` of transformers converts them"
-        )
-    if not isinstance(weight_map := read_json(index).get("weight_map"), dict):
-        raise InputError(f"{index} has no weight_map")
-    return [_shard(repository, name) for name in sorted(set(map(str, weight_map.values())))]
 
 
 def _shard(repository: Repository, name: str) -> Path:

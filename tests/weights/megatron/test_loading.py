@@ -168,7 +168,9 @@ def test_a_pickle_runs_no_code(written, tmp_path):
 def test_the_architecture_is_read_without_torch_or_megatron(written):
     script = (
         "import sys; from runner.weights.selection import source_at\n"
-        "print(*(source_at([path], 'model').model().name for path in sys.argv[1:]))\n"
+        "from runner.config.schema import Config\n"
+        "sources = (source_at([path], 'model') for path in sys.argv[1:])\n"
+        "print(*(source.settings(Config())['model.name'] for source in sources))\n"
         "assert not {'torch', 'megatron'} & set(sys.modules)"
     )
     command = [sys.executable, "-c", script, written / "gpt/torch", written / "llama/torch_dist"]

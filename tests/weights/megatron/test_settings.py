@@ -5,6 +5,7 @@ import yaml
 from safetensors.torch import load_file
 
 from runner.__main__ import main
+from runner.config.schema import Config
 from runner.weights.selection import source_at
 from tests.support import metrics, refusal
 from tests.support.megatron import edited, renamed
@@ -59,7 +60,7 @@ def test_only_the_legacy_model_follows_openai_gelu(written, names, activation, t
     copy = edited(
         written / "gpt", tmp_path / "copy", edit, openai_gelu=True, bias_gelu_fusion=False
     )
-    assert source_at([str(copy)], "model").model().activation == activation
+    assert source_at([str(copy)], "model").settings(Config())["model.activation"] == activation
 
 
 def test_a_tokenizer_that_is_too_small_for_its_padding_is_refused(written, tmp_path, capfd):
