@@ -81,6 +81,18 @@ def first_invalid(error: "ValidationError", depth: int | None = None) -> tuple[s
 
 
 @contextlib.contextmanager
+def amended(*, subject: str = "", advice: str = "") -> Iterator[None]:
+    """Reword an `InputError` in the block as "SUBJECT: MESSAGE. ADVICE"."""
+    try:
+        yield
+    except InputError as error:
+        if not (subject or advice):
+            raise
+        message = f"{subject}: {error}" if subject else str(error)
+        raise InputError(f"{message}. {advice}" if advice else message) from error
+
+
+@contextlib.contextmanager
 def reporting_shortages() -> Iterator[None]:
     """Turn running out of disk space or memory into a `RunError`, which needs no traceback."""
     try:

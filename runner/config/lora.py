@@ -1,4 +1,4 @@
-"""The `model.lora.*` keys."""
+"""The `model.lora.*` keys, and what a checkpoint of adapters records about their base."""
 
 from typing import Literal
 
@@ -116,3 +116,29 @@ class LoraConfig(Section):
     def token_ids(self) -> list[int]:
         """`tokens` in ascending order. `prepare_job` replaces auto, which until then is none."""
         return [] if self.tokens == "auto" else sorted(set(self.tokens))
+
+
+class MergedAdapter(Section):
+    """A PEFT adapter that is merged into a base as that is read."""
+
+    path: str
+    digest: str  # of its files
+
+
+class BaseRecord(Section):
+    """A manifest's `base`: the keys that load the frozen weights, and their fingerprint.
+
+    Without `pretrained` or `load`, they are the initial weights of `seed` and `init_std`.
+    """
+
+    fingerprint: str | None = None  # None until they have been read
+    pretrained: str | None = None
+    load: list[str] = []  # several are averaged
+    weights: Literal["model", "ema"] = "model"
+    seed: Index
+    init_std: Positive
+    adapter: MergedAdapter | None = None
+
+    def __str__(self) -> str:
+        place = self.pretrained or " and ".join(self.load)
+        return place or f"the initial weights of seed={self.seed}"

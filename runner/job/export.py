@@ -63,10 +63,9 @@ def _write_release(job: Job, folder: Path) -> None:
 
 
 def _write_peft(job: Job, folder: Path) -> None:
-    from runner.lora.peft_tensors import write_adapter
-
     assert isinstance(job.source, Overlay)
-    write_adapter(job.source, job.config, job.tokenizer, folder)
+    job.source.write_peft(job.config, folder)
+    job.tokenizer.save(folder)
 
 
 def _hf_problems(config: Config) -> Iterator[str]:

@@ -18,7 +18,7 @@ from runner.launch.ranks import prepare_to_run, run_on_ranks
 from runner.tokenizers.generation_config import GenerationConfig
 from runner.weights.selection import named_source
 from runner.weights.source import WeightSource
-from runner.weights.sources.lockstep import LockstepCheckpoint
+from runner.weights.sources.lockstep import LockstepCheckpoint, origin_of
 
 if TYPE_CHECKING:
     from runner.data.preprocessing.corpus import Corpus
@@ -37,8 +37,7 @@ class Job:
 
     @property
     def origin(self) -> LockstepCheckpoint | None:
-        """The checkpoint of Lockstep's own whose run the job inherits from, if there is one."""
-        return self.source.origin if self.source else None
+        return origin_of(self.source)
 
     @property
     def resumes(self) -> bool:
@@ -86,7 +85,7 @@ def prepare_job(request: Request) -> Job:
         source = source.fetched(config)
     came_with_weights = tokenizer is not None
     if purpose.reads_data:
-        request, corpus = _with_corpus(request, tokenizer, source.origin if source else None)
+        request, corpus = _with_corpus(request, tokenizer, origin_of(source))
         config = request.config
     tokenizer = tokenizer_of_job(config.data, tokenizer, corpus, generation)
     vocab_size = _vocab_size(config, tokenizer, came_with_weights)

@@ -4,8 +4,9 @@ from runner.config.request import Request
 from runner.config.schema import Config
 from runner.config.task import Purpose
 from runner.lora.sources import with_adapter_keys, with_adapters, with_moved_base
-from runner.weights.selection import named_checkpoint, named_source
+from runner.weights.selection import named_source
 from runner.weights.source import WeightSource
+from runner.weights.sources.lockstep import origin_of
 
 
 def source_of(config: Config) -> WeightSource | None:
@@ -26,7 +27,7 @@ def _takes_the_runs_weights(request: Request) -> bool:
 
     In training the preset's is the run's start, which must match, unless an adapter named that.
     """
-    origin = named_checkpoint(request.config)
+    origin = origin_of(named_source(request.config))
     if origin is None or origin.key != "run_dir" or request.was_typed("model.pretrained"):
         return False
     return request.config.purpose is not Purpose.TRAIN or request.was_typed("model.lora.adapter")

@@ -27,7 +27,7 @@ from safetensors import SafetensorError, safe_open
 from runner.config.family import family_named, family_names
 from runner.config.model import ModelConfig
 from runner.config.section import Count, Fraction, Index, Positive
-from runner.errors import InputError, first_invalid
+from runner.errors import InputError, amended, first_invalid
 from runner.models.huggingface.architecture import Link, MismatchError
 from runner.models.huggingface.conversion import links_of, plain_name
 from runner.tokenizers.repository import (
@@ -237,10 +237,8 @@ class PeftFolder:
 
     @functools.cached_property
     def repository(self) -> Repository:
-        try:
+        with amended(subject=f"model.lora.adapter={self.path}"):
             return open_repository(self.path, ADAPTER_CONFIG)
-        except InputError as error:
-            raise self.error(str(error)) from error
 
     def file(self, name: str) -> Path:
         if (file := self.repository.find(name, expected=True)) is None:

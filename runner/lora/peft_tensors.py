@@ -16,7 +16,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -25,11 +25,9 @@ from torch import Tensor
 
 from runner.checkpoint.tensors import TensorSlice
 from runner.config import keys
-from runner.config.model import SCALING_KEYS, ModelConfig
+from runner.config.model import ModelConfig
 from runner.config.schema import Config
-from runner.config.sharing import PublicView
 from runner.distributed.mesh import Group
-from runner.errors import InputError
 from runner.files import write_atomically
 from runner.lora.layers import LORA, is_adapter
 from runner.lora.peft_folder import (
@@ -50,46 +48,36 @@ from runner.lora.peft_folder import (
 from runner.models.describe import whole_tensors
 from runner.models.huggingface.architecture import Link
 from runner.models.huggingface.conversion import links_of, plain_name
-from runner.models.huggingface.rotary import write_scaling
 from runner.tokenizers.repository import without_revision
-from runner.tokenizers.tokenizer import Tokenizer
 from runner.weights.exporting import fuse, rounded, write_file
 from runner.weights.readers import read_whole
 from runner.weights.source import Weights, WeightSource
-
-if TYPE_CHECKING:
-    from runner.lora.sources import FrozenBase, Overlay
 
 log = logging.getLogger(__name__)
 
 TOKEN_ROWS = "token_adapter.trainable_tokens_delta"
 
 
-def write_adapter(source: "Overlay", config: Config, tokenizer: Tokenizer, folder: Path) -> None:
-    """`export.format=peft`: an adapter with which `peft` computes what the trained model does."""
-    model, base, dtype = config.model, source.base, config.export.dtype
-    if problem := _beyond_an_adapter(config, base):
-        raise InputError(f"export.format=peft can't record that {problem}; use export.format=hf")
-    metadata = {BASE_FINGERPRINT: base.fingerprint(config)}
+def write_adapter(
+    adapters: WeightSource,
+    base: WeightSource,
+    config: Config,
+    folder: Path,
+    name: str | None,
+    fingerprint: str,
+) -> None:
+    """PEFT's two files, which record the `name` and the `fingerprint` of the base."""
+    model, dtype = config.model, config.export.dtype
     declared = whole_tensors(config, [LORA]).items()
-    for attempt in source.adapters.attempts(config, Group()):
+    for attempt in adapters.attempts(config, Group()):
         with attempt as weights:
             trained = {n: read_whole(weights, n, t.shape) for n, t in declared if is_adapter(n)}
-    rows = token_rows_for_peft(model, trained, token_rows_of(base.source, config, Group()))
+    rows = token_rows_for_peft(model, trained, token_rows_of(base, config, Group()))
     tensors = {n: rounded(n, t, dtype) for n, t in (*as_peft_has_them(model, trained), *rows)}
-    write_file(tensors, folder / ADAPTER_WEIGHTS, metadata)
-    tokenizer.save(folder)
+    write_file(tensors, folder / ADAPTER_WEIGHTS, {BASE_FINGERPRINT: fingerprint})
     linears = whole_tensors(keys.replace(config, {"model.lora.targets": ["*"]}), [LORA])
-    fields = _adapter_config(
-        model, _adapted_modules(trained), _adapted_modules(linears), _public_base(source, config)
-    )
+    fields = _adapter_config(model, _adapted_modules(trained), _adapted_modules(linears), name)
     write_atomically(folder / ADAPTER_CONFIG, json.dumps(fields, indent=2) + "\n")
-    if base.record.pretrained is None:
-        log.info(
-            "the adapter names no base, as transformers can't load %s; export that with "
-            "export.format=hf, and give the result to PeftModel.from_pretrained",
-            base.record,
-        )
 
 
 class PeftWeights(Weights):
@@ -281,29 +269,6 @@ def _adapter_config(
         "fan_in_fan_out": any(link.transposed for parts in chosen.values() for _, link in parts),
         "inference_mode": True,
     }
-
-
-def _public_base(source: "Overlay", config: Config) -> str | None:
-    """The adapter names no base whose place came from the environment."""
-    saved = source.origin.peek().manifest.config if source.origin else {}
-    views = PublicView(keys.values(config)), PublicView(saved)
-    naming = ("model.pretrained", "model.lora.base")
-    is_private = any(view.is_from_environment(key) for view in views for key in naming)
-    return None if is_private else source.base.record.pretrained
-
-
-def _beyond_an_adapter(config: Config, base: "FrozenBase") -> str | None:
-    """How the model differs from its base in a way that PEFT's files have no place for."""
-    model = config.model
-    if base.record.adapter:
-        return f"{base.record.adapter.path} is merged into the base"
-    if model.lora.token_ids and model.encoder_decoder:
-        return "T5's rows of model.lora.tokens were trained"
-    own = {key: value for key, value in base.settings(config).items() if key in SCALING_KEYS}
-    scaling, in_base = (write_scaling(c.model.rope) for c in (config, keys.replace(config, own)))
-    if scaling != in_base:
-        return f"the model has the RoPE scaling {json.dumps(scaling)}, unlike {base.record}"
-    return None
 
 
 def _adapted_modules(tensors: Iterable[str]) -> list[str]:

@@ -16,6 +16,7 @@ This module doesn't import torch. `weights.py` has what these sources open.
 """
 
 import contextlib
+import functools
 import json
 import logging
 import os
@@ -24,20 +25,21 @@ import shutil
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import ValidationError
 
 from runner.checkpoint.finding import UNFINISHED, checkpoints_of
 from runner.checkpoint.manifest import TOKENIZER, DamagedError
 from runner.config import keys
-from runner.config.lora import ADAPTER_KEYS, LoraConfig
+from runner.config.lora import ADAPTER_KEYS, BaseRecord, LoraConfig, MergedAdapter
 from runner.config.migrations import architecture_in
+from runner.config.model import SCALING_KEYS
 from runner.config.request import Request
 from runner.config.schema import Config
-from runner.config.section import Index, Positive, Section
+from runner.config.sharing import PublicView
 from runner.config.task import Purpose
-from runner.errors import InputError, RunError, first_invalid
+from runner.errors import InputError, RunError, amended, first_invalid
 from runner.files import sync
 from runner.lora.peft_folder import (
     ADAPTER_CONFIG,
@@ -46,6 +48,7 @@ from runner.lora.peft_folder import (
     is_peft_folder,
     is_peft_repository,
 )
+from runner.models.huggingface.rotary import write_scaling
 from runner.tokenizers.generation_config import GenerationConfig
 from runner.tokenizers.repository import (
     GENERATION_CONFIG,
@@ -53,9 +56,9 @@ from runner.tokenizers.repository import (
     open_repository,
     without_revision,
 )
-from runner.weights.selection import named_checkpoint, named_source, source_at
+from runner.weights.selection import named_source, source_at
 from runner.weights.source import Weights, WeightSource, gives_other_ids
-from runner.weights.sources.lockstep import LockstepCheckpoint
+from runner.weights.sources.lockstep import LockstepCheckpoint, origin_of
 from runner.weights.sources.pretrained import Pretrained
 
 if TYPE_CHECKING:
@@ -73,7 +76,7 @@ KEPT, ADAPTER_SLOT = "lora_base", "adapter"
 
 def with_adapters(named: WeightSource | None, config: Config) -> WeightSource | None:
     """The source that the keys name, as an `Overlay` if it or the config has adapters."""
-    lora, origin = config.model.lora, named.origin if named else None
+    lora, origin = config.model.lora, origin_of(named)
     if origin and origin.peek().manifest.base:
         return Overlay(origin.key, origin.path, origin, origin)
     if not (lora.rank or lora.adapter or lora.base) or (origin and origin.is_resumed(config)):
@@ -98,7 +101,7 @@ def with_adapter_keys(request: Request) -> Request:
     if request.was_typed("model.lora.adapter"):  # it stands for these keys, and so beats a preset's
         request = replace(request, in_presets=request.in_presets - set(ADAPTER_KEYS))
     config, lora = request.config, request.config.model.lora
-    if lora.adapter is None or named_checkpoint(config):
+    if lora.adapter is None or origin_of(named_source(config)):
         return request
     folder, has_source = PeftFolder(lora.adapter), named_source(config) is not None
     named = lora.base or folder.config().base
@@ -113,7 +116,7 @@ def with_adapter_keys(request: Request) -> Request:
 
 def with_moved_base(request: Request) -> Request:
     """Beside a checkpoint of adapters, `model.pretrained` says where their base is now."""
-    model, origin = request.config.model, named_checkpoint(request.config)
+    model, origin = request.config.model, origin_of(named_source(request.config))
     if origin is None or model.lora.base or model.pretrained is None:
         return request
     if (base := origin.peek().manifest.base) is None:
@@ -138,27 +141,27 @@ class Overlay(WeightSource):
         return self.found_base
 
     @property
-    def origin(self) -> LockstepCheckpoint | None:
-        return self.adapters.origin
+    def top(self) -> WeightSource:
+        return self.adapters
 
     def stack(self) -> list[WeightSource]:
-        both = [self.named] if self.origin else [self.named, self.adapters]
+        both = [self.named] if origin_of(self) else [self.named, self.adapters]
         return [source for source in both if not isinstance(source, Seeded)]
 
     def problems(self, request: Request, settings: Mapping[str, Any]) -> Iterator[str]:
-        config, lora, run = request.config, request.config.model.lora, self.named.origin
+        config, lora, run = request.config, request.config.model.lora, origin_of(self.named)
         yield from self.named.problems(request, settings)
         if run and run.is_resumed(config):  # whose sources must match anyway
             return
         if run and lora.adapter not in (None, settings.get("model.lora.adapter")):
-            if self.origin:
+            if origin_of(self):
                 yield f"model.lora.adapter and {run.key} both have adapters; set only one"
             elif run.is_continued(config) or config.purpose is Purpose.REPLAY:
                 yield (
                     f"{run.key}={run.path} was trained without adapters; to add some, start a "
                     "new run_dir with checkpoint.load"
                 )
-        if lora.base and not (self.origin or lora.adapter):
+        if lora.base and not (origin_of(self) or lora.adapter):
             yield (
                 "model.lora.base is for adapters whose base has moved; name the base of new "
                 "adapters with model.pretrained or checkpoint.load"
@@ -171,18 +174,18 @@ class Overlay(WeightSource):
 
     def fetched(self, config: Config) -> Self:
         adapters = self.adapters
-        if self.origin:
-            base = _base_of_checkpoint(config, self.origin)
+        if origin := origin_of(self):
+            base = _base_of_checkpoint(config, origin)
         elif isinstance(adapters, PeftAdapter):
             base = _base_of_peft(config, adapters.folder, self.named)
             adapters = replace(adapters, base=base.source)
         else:
-            base = FrozenBase.at(BaseRecord.of(self.named, config), config)
+            base = FrozenBase.at(_record_of(self.named, config), config)
         return replace(self, adapters=adapters, found_base=base)
 
     def completed(self, config: Config, tokenizer: "Tokenizer", corpus: "Corpus | None") -> Config:
         """`model.lora.tokens` as ids. Those of loaded adapters stay, and a new run may add more."""
-        lora, origin = config.model.lora, self.origin
+        lora, origin = config.model.lora, origin_of(self)
         ids = stored = self._stored_tokens(config)
         if origin is None or (config.purpose.optimizes and not origin.whole_state):
             is_auto = lora.tokens == "auto"
@@ -203,8 +206,10 @@ class Overlay(WeightSource):
         from runner.lora.weights import OverlaidWeights
 
         base, adapters = self.base.open(config, ranks), self.adapters.open(config, ranks)
-        tokens = self._stored_tokens(config) if self.origin else config.model.lora.token_ids
-        return OverlaidWeights(base, adapters, config, tokens)
+        tokens = self._stored_tokens(config) if origin_of(self) else config.model.lora.token_ids
+        keeps = config.purpose is Purpose.TRAIN and ranks.rank == 0
+        keep_base = functools.partial(self.base.keep_in, config.run_dir) if keeps else None
+        return OverlaidWeights(base, adapters, config, tokens, keep_base)
 
     def without(self, damage: DamagedError) -> Self:
         adapters, base = self.adapters.without(damage), self.base.without(damage)
@@ -213,12 +218,37 @@ class Overlay(WeightSource):
     def merged(self, config: Config) -> tuple[WeightSource, Config]:
         return _Merged(self.key, self.path, self, config), _without_lora(config)
 
+    def write_peft(self, config: Config, folder: Path) -> None:
+        """An adapter with which `peft` computes what the trained model does."""
+        from runner.lora.peft_tensors import write_adapter
+
+        base = self.base
+        if problem := _beyond_an_adapter(config, base):
+            raise InputError(
+                f"export.format=peft can't record that {problem}; use export.format=hf"
+            )
+        # It names no base whose place came from the environment.
+        views = PublicView(keys.values(config)), PublicView(self._saved_config())
+        naming = ("model.pretrained", "model.lora.base")
+        is_private = any(view.is_from_environment(key) for view in views for key in naming)
+        name, fingerprint = None if is_private else base.record.pretrained, base.fingerprint(config)
+        write_adapter(self.adapters, base.source, config, folder, name, fingerprint)
+        if base.record.pretrained is None:
+            log.info(
+                "the adapter names no base, as transformers can't load %s; export that with "
+                "export.format=hf, and give the result to PeftModel.from_pretrained",
+                base.record,
+            )
+
     def _stored_tokens(self, config: Config) -> list[int]:
         """A checkpoint of format 3 has none."""
         if isinstance(self.adapters, PeftAdapter):
             return self.adapters.folder.token_ids(config.model)
-        saved = self.origin.peek().manifest.config.get(TOKENS) if self.origin else None
+        saved = self._saved_config().get(TOKENS)
         return saved if isinstance(saved, list) else []
+
+    def _saved_config(self) -> dict[str, Any]:
+        return origin.peek().manifest.config if (origin := origin_of(self)) else {}
 
 
 @dataclass(frozen=True)
@@ -326,50 +356,6 @@ class PeftAdapter(WeightSource):
         return GenerationConfig()
 
 
-class MergedAdapter(Section):
-    """A PEFT adapter that is merged into a base as that is read."""
-
-    path: str
-    digest: str  # of its files
-
-
-class BaseRecord(Section):
-    """A manifest's `base`: the keys that load the frozen weights, and their fingerprint.
-
-    Without `pretrained` or `load`, they are the initial weights of `seed` and `init_std`.
-    """
-
-    fingerprint: str | None = None  # None until they have been read
-    pretrained: str | None = None
-    load: list[str] = []  # several are averaged
-    weights: Literal["model", "ema"] = "model"
-    seed: Index
-    init_std: Positive
-    adapter: MergedAdapter | None = None
-
-    @classmethod
-    def of(cls, source: WeightSource, config: Config) -> Self:
-        places = [*map(_absolute, source.locations())]
-        return cls(
-            pretrained=places[0] if isinstance(source, Pretrained) else None,
-            load=[] if isinstance(source, Pretrained) else places,
-            weights=config.checkpoint.weights,
-            seed=config.seed,
-            init_std=config.model.init_std,
-        )
-
-    def moved_to(self, place: str) -> Self:
-        """`place` may be of another kind, such as the export of what was a checkpoint."""
-        path, place = Path(place).expanduser(), _absolute(place)
-        is_pretrained = (path / MODEL_CONFIG).exists() if path.exists() else self.pretrained
-        pretrained, load = (place, []) if is_pretrained else (None, [place])
-        return self.model_copy(update={"pretrained": pretrained, "load": load})
-
-    def __str__(self) -> str:
-        place = self.pretrained or " and ".join(self.load)
-        return place or f"the initial weights of seed={self.seed}"
-
-
 @dataclass(frozen=True)
 class FrozenBase(WeightSource):
     """The weights of `source`, which must be those that `record` has the fingerprint of, if any."""
@@ -400,8 +386,7 @@ class FrozenBase(WeightSource):
 
         adapter = PeftFolder(found(ADAPTER_SLOT, record.adapter.path)) if record.adapter else None
         source: WeightSource = Seeded()
-        base = cls("model.lora.base", str(record), record, source, adapter, advice)
-        with base.explaining():
+        with amended(advice=advice):
             if record.pretrained is not None:
                 source = Pretrained("model.pretrained", record.pretrained)
             elif record.load:
@@ -410,25 +395,27 @@ class FrozenBase(WeightSource):
                 locations = list(source.locations())  # fails if there is no checkpoint
                 if moved:  # to a place that may be a run, and not yet its checkpoint
                     record = record.model_copy(update={"load": locations})
-            return replace(base, record=record, source=source.fetched(config))
+            return cls(
+                "model.lora.base", str(record), record, source.fetched(config), adapter, advice
+            )
 
     def settings(self, config: Config) -> dict[str, Any]:
         """The architecture of the base itself, which a run or an adapter may have changed."""
-        if origin := self.source.origin:
+        if origin := origin_of(self.source):
             return architecture_in(origin.peek().manifest.config)
         return self.source.settings(config)
 
     def check(self, config: Config, transforms: "Sequence[ModelTransform]") -> None:
         from runner.lora.peft_tensors import PeftChanges
 
-        with self.explaining():
+        with amended(advice=self.advice):
             self.source.check(own := self._own_config(config), transforms)
             if self.adapter and self.record.adapter:
                 if self.adapter.digest() != self.record.adapter.digest:
                     raise self.adapter.error("it has changed since it was merged into the base")
                 PeftChanges(self.adapter, config, own).check()
             if self.same_as is not None:
-                other = FrozenBase.at(self.record.moved_to(self.same_as), config)
+                other = FrozenBase.at(_moved(self.record, self.same_as), config)
                 other.check(config, transforms)
                 if other.fingerprint(config) != replace(self, advice="").fingerprint(config):
                     raise InputError(f"{self.record} is another base: its weights differ")
@@ -437,10 +424,10 @@ class FrozenBase(WeightSource):
         from runner.lora.peft_tensors import PeftChanges
         from runner.lora.weights import BaseWeights
 
-        with self.explaining():
+        with amended(advice=self.advice):
             stored = self.source.open(own := self._own_config(config), ranks)
         changes = PeftChanges(self.adapter, config, own) if self.adapter else None
-        return BaseWeights(self, stored, changes, config, ranks)
+        return BaseWeights(stored, changes, self.record, self.advice, config, ranks)
 
     def without(self, damage: DamagedError) -> Self:
         return replace(self, source=self.source.without(damage))
@@ -466,15 +453,6 @@ class FrozenBase(WeightSource):
             target = _kept_folder(checkpoints, ADAPTER_SLOT, record.adapter.path)
             _keep(self.adapter.repository.folder, target, only=(ADAPTER_CONFIG, ADAPTER_WEIGHTS))
 
-    @contextlib.contextmanager
-    def explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            if not self.advice:
-                raise
-            raise InputError(f"{error}. {self.advice}") from error
-
     def _own_config(self, config: Config) -> Config:
         """The config of the base alone."""
         record = self.record
@@ -484,6 +462,39 @@ class FrozenBase(WeightSource):
             own = self.settings(config)
             changes |= {key: own[key] for key in ("model.tied", "model.vocab_size")}
         return keys.replace(_without_lora(config), changes)
+
+
+def _beyond_an_adapter(config: Config, base: FrozenBase) -> str | None:
+    """How the model differs from its base in a way that PEFT's files have no place for."""
+    model = config.model
+    if base.record.adapter:
+        return f"{base.record.adapter.path} is merged into the base"
+    if model.lora.token_ids and model.encoder_decoder:
+        return "T5's rows of model.lora.tokens were trained"
+    own = {key: value for key, value in base.settings(config).items() if key in SCALING_KEYS}
+    scaling, in_base = (write_scaling(c.model.rope) for c in (config, keys.replace(config, own)))
+    if scaling != in_base:
+        return f"the model has the RoPE scaling {json.dumps(scaling)}, unlike {base.record}"
+    return None
+
+
+def _record_of(source: WeightSource, config: Config) -> BaseRecord:
+    places = [*map(_absolute, source.locations())]
+    return BaseRecord(
+        pretrained=places[0] if isinstance(source, Pretrained) else None,
+        load=[] if isinstance(source, Pretrained) else places,
+        weights=config.checkpoint.weights,
+        seed=config.seed,
+        init_std=config.model.init_std,
+    )
+
+
+def _moved(record: BaseRecord, place: str) -> BaseRecord:
+    """`place` may be of another kind, such as the export of what was a checkpoint."""
+    path, place = Path(place).expanduser(), _absolute(place)
+    is_pretrained = (path / MODEL_CONFIG).exists() if path.exists() else record.pretrained
+    pretrained, load = (place, []) if is_pretrained else (None, [place])
+    return record.model_copy(update={"pretrained": pretrained, "load": load})
 
 
 def _base_of_checkpoint(config: Config, origin: LockstepCheckpoint) -> FrozenBase:
@@ -499,7 +510,7 @@ def _base_of_checkpoint(config: Config, origin: LockstepCheckpoint) -> FrozenBas
     )
     # The checkpoint may have been copied out of its run.
     in_run = checkpoints_of(str(checkpoint.manifest.config.get("run_dir")))
-    record, kept_in = saved.moved_to(place) if place else saved, [checkpoint.folder.parent, in_run]
+    record, kept_in = _moved(saved, place) if place else saved, [checkpoint.folder.parent, in_run]
     return FrozenBase.at(record, config, kept_in, advice, moved=bool(place))
 
 
@@ -509,7 +520,7 @@ def _base_of_peft(config: Config, folder: PeftFolder, source: WeightSource) -> F
     Lockstep's exports have its fingerprint. Other adapters have a name: a model of that name is
     compared with it if it is at hand, and otherwise only the names' last parts can be.
     """
-    record, place = BaseRecord.of(source, config), source.path
+    record, place = _record_of(source, config), source.path
     if is_peft_folder(place) and PeftFolder(place).saved().keys() - folder.saved().keys():
         raise folder.error(  # in PEFT, it would replace that one only in the modules that both have
             f"its base {place} holds an adapter of other modules; merge that with task=export"

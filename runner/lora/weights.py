@@ -6,38 +6,40 @@ MergedWeights           for an export: W + scale * B @ A
     the adapters        a checkpoint's, `PeftWeights` or `InitialWeights`
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 from runner.checkpoint.tensors import TensorSlice
+from runner.config.lora import BaseRecord
 from runner.config.schema import Config
-from runner.config.task import Purpose
 from runner.distributed.initial import key_of
 from runner.distributed.mesh import Group
 from runner.distributed.placement import overlap, placement_of, whole, within
-from runner.errors import InputError
+from runner.errors import InputError, amended
 from runner.lora.layers import LORA, is_adapter
 from runner.lora.peft_tensors import PeftChanges
 from runner.models.describe import declared_tensors, describe, global_names, named_tensors
 from runner.weights.readers import read_whole
 from runner.weights.source import Weights
 
-if TYPE_CHECKING:
-    from runner.lora.sources import FrozenBase
-
 
 class OverlaidWeights(Weights):
     """`adapters` has rows for `tokens`. Those of any further `model.lora.tokens` start at zero."""
 
     def __init__(
-        self, base: "BaseWeights", adapters: Weights, config: Config, tokens: Sequence[int]
+        self,
+        base: "BaseWeights",
+        adapters: Weights,
+        config: Config,
+        tokens: Sequence[int],
+        keep_base: Callable[[], None] | None,
     ) -> None:
         self.base, self.adapters, self.config = base, adapters, config
-        self.checkpoint = adapters.checkpoint
+        self.checkpoint, self.keep_base = adapters.checkpoint, keep_base
         self.stored_rows = [config.model.lora.token_ids.index(token) for token in tokens]
 
     def read(self, name: str, part: TensorSlice) -> None:
@@ -54,8 +56,8 @@ class OverlaidWeights(Weights):
 
     def finish(self) -> None:
         self.base.finish()
-        if self.config.purpose is Purpose.TRAIN and self.base.ranks.rank == 0:
-            self.base.source.keep_in(self.config.run_dir)
+        if self.keep_base is not None:  # only now that it is known to be the right one
+            self.keep_base()
         self.adapters.finish()
 
     def manifest_fields(self) -> dict[str, Any]:
@@ -69,19 +71,20 @@ class BaseWeights(Weights):
 
     def __init__(
         self,
-        source: "FrozenBase",
         stored: Weights,
         changes: PeftChanges | None,
+        record: BaseRecord,
+        advice: str,
         config: Config,
         ranks: Group,
     ) -> None:
-        self.source, self.stored, self.changes, self.ranks = source, stored, changes, ranks
+        self.stored, self.changes, self.advice, self.ranks = stored, changes, advice, ranks
         tensors = declared_tensors(config, [LORA])
         self.frozen = {name for name, t in tensors.items() if placement_of(t).frozen_base}
-        self.record, self.checksums = source.record, dict[str, int]()
+        self.record, self.checksums = record, dict[str, int]()
 
     def read(self, name: str, part: TensorSlice) -> None:
-        with self.source.explaining():
+        with amended(advice=self.advice):
             if self.changes is None or not self.changes.changes(name):
                 self._read_stored(name, part)
                 return
@@ -96,7 +99,7 @@ class BaseWeights(Weights):
     def finish(self) -> None:
         self.stored.finish()
         found = f"{sum(self.ranks.all_gather_object(sum(self.checksums.values()))) % 2**64:016x}"
-        with self.source.explaining():
+        with amended(advice=self.advice):
             if (expected := self.record.fingerprint) not in (None, found):
                 raise InputError(
                     f"{self.record} is another base: the fingerprint of its weights is {found}, "

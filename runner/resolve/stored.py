@@ -27,9 +27,9 @@ from runner.resolve.layering import StoredSettings, resolve
 from runner.tokenizers.repository import open_repository
 from runner.tracking.run_folder import CONFIG, HEADER
 from runner.tracking.runs.records import JobRecords, JobSpec
-from runner.weights.selection import named_checkpoint
+from runner.weights.selection import named_source
 from runner.weights.source import WeightSource
-from runner.weights.sources.lockstep import LockstepCheckpoint
+from runner.weights.sources.lockstep import LockstepCheckpoint, origin_of
 
 PATH_KEYS = {
     *("data.path", "data.valid", "data.cache_dir", "eval.choices"),
@@ -63,13 +63,13 @@ def _of_source(
     if not (stack := source.stack()):
         return request, [], [*source.problems(request, {})]
     named, *above = stack
-    if named.origin:
-        stored = _of_checkpoint(request, named.origin)
+    if origin := origin_of(named):
+        stored = _of_checkpoint(request, origin)
         request = _with_preset_for_its_code(request, stored)
     else:
         stored = _imported(request.config, named)
     layers, problems = [stored], [*source.problems(request, stored.values)]
-    if not named.origin:
+    if origin is None:
         if not (above or "data.tokenizer" in stored.values or request.is_set("data.tokenizer")):
             problems.append(named.missing_tokenizer())
         request = request.replace({"model.pretrained": stored.values.get("model.pretrained")})
@@ -177,7 +177,8 @@ def _same_files(one: Any, other: Any) -> bool:
 def _with_pinned_tokenizer(request: Request) -> Request:
     """Only a job that will wait in a queue needs this before it loads its tokenizer."""
     launcher, name = request.config.launcher, request.config.data.tokenizer
-    if not request.config.is_submitted or launcher.dry_run or named_checkpoint(request.config):
+    is_queued = request.config.is_submitted and not launcher.dry_run
+    if not is_queued or origin_of(named_source(request.config)):
         return request
     if name in ("byte", "char") or Path(name).expanduser().exists():
         return request

@@ -34,12 +34,6 @@ def named_source(config: Config) -> WeightSource | None:
     return None
 
 
-def named_checkpoint(config: Config) -> LockstepCheckpoint | None:
-    """`named_source`, if it is a checkpoint of Lockstep's own."""
-    source = named_source(config)
-    return source.origin if source else None
-
-
 def source_at(paths: Sequence[str], which: str) -> WeightSource:
     """What `checkpoint.load=PATHS checkpoint.weights=WHICH` names."""
     key = "checkpoint.load"

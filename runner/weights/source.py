@@ -28,7 +28,7 @@ from runner.checkpoint.finding import Checkpoint, agreeing_on_damage
 from runner.checkpoint.manifest import DamagedError
 from runner.config.request import Request
 from runner.config.schema import Config
-from runner.errors import InputError
+from runner.errors import amended
 from runner.tokenizers.generation_config import GenerationConfig
 
 if TYPE_CHECKING:
@@ -37,7 +37,6 @@ if TYPE_CHECKING:
     from runner.distributed.mesh import Group
     from runner.models.describe import ModelTransform
     from runner.tokenizers.tokenizer import Tokenizer
-    from runner.weights.sources.lockstep import LockstepCheckpoint
 
 
 class Weights(ABC):
@@ -116,9 +115,9 @@ class WeightSource(ABC):
         return self
 
     @property
-    def origin(self) -> "LockstepCheckpoint | None":
-        """The checkpoint of Lockstep's own whose run the job inherits from, if there is one."""
-        return None
+    def top(self) -> "WeightSource":
+        """The source of the weights that train: this one, unless it overlays another."""
+        return self
 
     def stack(self) -> "list[WeightSource]":
         """The sources that keys name in this one. The `settings` of later ones beat earlier."""
@@ -128,12 +127,8 @@ class WeightSource(ABC):
         """The same model as a plain one, with whatever overlays its weights added into them."""
         return self, config
 
-    @contextlib.contextmanager
-    def named_in_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            raise InputError(f"{self.key}={self.path}: {error}") from error
+    def named_in_errors(self) -> contextlib.AbstractContextManager[None]:
+        return amended(subject=f"{self.key}={self.path}")
 
     def attempts(
         self, config: Config, ranks: "Group"

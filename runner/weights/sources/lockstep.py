@@ -34,10 +34,6 @@ class LockstepCheckpoint(WeightSource):
     damage: tuple[DamagedError, ...] = field(default=(), kw_only=True)  # found in reading tensors
 
     @property
-    def origin(self) -> Self:
-        return self
-
-    @property
     def whole_state(self) -> bool:
         """Whether training resumes with the optimizer state and data position, not just weights."""
         return self.key != "checkpoint.load"
@@ -123,6 +119,11 @@ class Average(LockstepCheckpoint):
 
         found = (open_checkpoint(self.key, path, ranks) for path in self.paths)
         return AveragedWeights([CheckpointWeights(*each, self.which) for each in found])
+
+
+def origin_of(source: WeightSource | None) -> LockstepCheckpoint | None:
+    """The checkpoint of Lockstep's own whose run a job with this source inherits from, if any."""
+    return source.top if source and isinstance(source.top, LockstepCheckpoint) else None
 
 
 def _mismatches(one: Checkpoint, other: Checkpoint) -> Iterator[str]:
