@@ -265,6 +265,7 @@ def test_a_released_preset_keeps_what_it_trains(release, name):
     if (kept["precision.name"], now["precision.name"]) == ("fp32", "auto"):  # the default changed
         del kept["precision.name"]
     now |= {f"generate.{k}": v for k, v in SAMPLING.items() if now[f"generate.{k}"] is None}
+    now |= {key: retired.kept for key, retired in RETIRED.items()}
     assert {key: now[key] for key in kept} == kept
 
 
