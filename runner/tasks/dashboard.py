@@ -11,9 +11,8 @@ from runner.config.sharing import PublicView
 from runner.config.task import Purpose
 from runner.errors import InputError
 from runner.tasks import Task, report
-from runner.tracking.reports.collect import collect_runs, run_dir_problems
 from runner.tracking.reports.dashboard import Dashboard, publish
-from runner.tracking.reports.summaries import SweepSummary
+from runner.tracking.reports.summaries import SweepSummary, collect_runs, run_dir_problems
 from runner.tracking.reports.tables import printable
 
 log = logging.getLogger(__name__)

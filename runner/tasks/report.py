@@ -8,8 +8,8 @@ from runner.config.task import Purpose
 from runner.errors import InputError
 from runner.files import write_atomically
 from runner.tasks import Task
-from runner.tracking.reports.collect import collect_runs, run_dir_problems
 from runner.tracking.reports.page import REPORT, render_report
+from runner.tracking.reports.summaries import collect_runs, run_dir_problems
 from runner.tracking.reports.tables import printable
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from pathlib import Path
 from runner.config.request import Request
 from runner.config.task import Purpose
 from runner.tasks import Task
-from runner.tracking.reports.collect import collect_runs, run_dir_problems
+from runner.tracking.reports.summaries import collect_runs, run_dir_problems
 from runner.tracking.reports.tables import show_status
 
 

@@ -19,7 +19,7 @@ from runner import api
 from runner.__main__ import main
 from runner.config import keys
 from runner.config.migrations import ADDED, RETIRED
-from runner.tracking.reports.collect import collect_runs
+from runner.tracking.reports.summaries import collect_runs
 from tests.support import ROOT, assert_same_run, last_checkpoint, metrics, refusal, saved_tensors
 from tests.support.corpora import write
 

@@ -14,7 +14,7 @@ from runner.config import keys
 from runner.config.schema import Config
 from runner.config.sharing import PublicView, public_command
 from runner.tokenizers.tokenizer import byte_tokenizer
-from runner.tracking.reports.collect import collect_runs
+from runner.tracking.reports.summaries import collect_runs
 from runner.tracking.runs.records import JobRecords, JobResult, JobSpec
 from tests.support import ROOT, refusal, tiny, train
 from tests.support.run_folders import write_point
