@@ -17,8 +17,7 @@ from runner.inference.codec import Codec
 from runner.inference.completion import Completion, completions
 from runner.inference.engine import Engine, RunSteps, dummy_row
 from runner.inference.options import Options
-from runner.inference.probe import cache_is_correct
-from runner.inference.replica import Replica
+from runner.inference.replica import Replica, cache_is_correct
 from runner.inference.steps import Score, Step
 from runner.pipeline.model import Model
 

@@ -1,14 +1,20 @@
-"""One rank's part of a prefill or decode step: from a `Step` to its rows' scores."""
+"""Checking that a user's own model gives the same scores with the cache as without it.
+
+One rank's part of a prefill or decode step: from a `Step` to its rows' scores.
+"""
+
+from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from runner.inference.cache import SlotCache
 from runner.inference.codec import Codec
 from runner.inference.sampling import score_rows
-from runner.inference.steps import Score, Step
+from runner.inference.steps import Row, SamplingParams, Score, Step
 from runner.kernels.host import to_device
 from runner.nn.batch import Batch
+from runner.nn.cache import Tensors
 from runner.pipeline.model import Model
 from runner.pipeline.objective import LastLayer, Objective
 from runner.pipeline.pipeline import Pipeline
@@ -60,3 +66,82 @@ class Decoding(Objective):
         if max(last) == [0] or any(row.known for row in self._rows):
             return head.logits(batch)
         return head.logits_at(batch, to_device(last, batch.inputs.device))
+
+
+RunStep = Callable[[Step], list[list[Score]]]
+
+DECODED_TOKENS = 6
+# A multiple of the usual block sizes, so that a layer that pools blocks of tokens shows too.
+MIXED_TOKENS = 240
+COMPARED_SCORES = 32
+# The most that rounding moves a log-probability. A false alarm costs only speed.
+FP32_TOLERANCE, HALF_TOLERANCE = 1e-3, 0.1
+SAME_SHAPES_TOLERANCE = 1e-5
+
+
+def cache_is_correct(run: RunStep, replica: Replica, codec: Codec) -> bool:
+    """Every rank must call this. `run` takes a step through `replica`."""
+    tolerance = FP32_TOLERANCE if replica.dtype == torch.float32 else HALF_TOLERANCE
+    if not _decode_equals_prefill(run, codec, tolerance):
+        return False
+    cache, replica.cache = replica.cache, _ReplayingCache()
+    try:
+        return _only_the_cache_mixes_positions(run, codec)
+    finally:
+        replica.cache = cache
+
+
+def _decode_equals_prefill(run: RunStep, codec: Codec, tolerance: float) -> bool:
+    """It doesn't if a layer ignores `batch.positions` or `batch.mask`."""
+    length = min(DECODED_TOKENS, codec.context)
+    tokens = [index * codec.vocab_size // (length + 1) for index in range(length + 1)]
+
+    def logprobs(start: int, end: int) -> list[float]:
+        known = tuple(tokens[start + 1 : end + 1])
+        row = codec.format.row(tokens[:1], Row(tokens[start:end], start, known=known))
+        return [score.logprob for score in run(Step([row], 0, [], length))[0]]
+
+    prefilled = logprobs(0, length)
+    decoded = [logprobs(start, start + 1)[0] for start in range(length)]
+    return all(abs(a - b) <= tolerance for a, b in zip(prefilled, decoded, strict=True))
+
+
+def _only_the_cache_mixes_positions(run: RunStep, codec: Codec) -> bool:
+    """With all that the cache gives held fixed, earlier tokens must not reach the last one.
+
+    Both passes have the same shapes and so round alike. Even a faint convolution or recurrence
+    therefore shows, in any precision.
+    """
+    length = min(MIXED_TOKENS, codec.context)
+
+    def last_logprobs(offset: int) -> list[float]:
+        tokens = [(index + offset) % codec.vocab_size for index in range(length - 1)] + [0]
+        row = Row(tokens, draw=SamplingParams(0.0), alternatives=COMPARED_SCORES)
+        [[score]] = run(Step([codec.format.row([0], row)], 0, [], length))
+        return [logprob for _, logprob in score.alternatives]
+
+    pairs = zip(last_logprobs(0), last_logprobs(codec.vocab_size // 2), strict=True)
+    return all(abs(a - b) <= SAME_SHAPES_TOLERANCE for a, b in pairs)
+
+
+class _ReplayingCache(SlotCache):
+    """Gives each layer what it got in its first pass, whatever it brings later."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._first: dict[nn.Module, Tensors] = {}
+
+    def extend(self, layer: nn.Module, *new: Tensor) -> Tensors:
+        return super().extend(layer, *self._first.setdefault(layer, new))
+
+    def extend_window(
+        self, layer: nn.Module, key: Tensor, value: Tensor, mask: Tensor | None, window: int
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        key, value = self._first.setdefault(layer, (key, value))
+        return super().extend_window(layer, key, value, mask, window)
+
+    def recur(
+        self, layer: nn.Module, advance: Callable[[Tensors | None], tuple[Tensor, Tensors]]
+    ) -> Tensor:
+        (output,) = self._first.setdefault(layer, (super().recur(layer, advance).clone(),))
+        return output.clone()  # which the layer may change in place

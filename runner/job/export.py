@@ -44,7 +44,7 @@ class ExportFormat:
 
 
 def _write_hf(job: Job, folder: Path) -> None:
-    from runner.tokenizers.exporting import keep_ids_in_transformers
+    from runner.tokenizers.tokenizer import keep_ids_in_transformers
 
     job = _merged(job)
     _write_weights(job, folder, their_names=True)

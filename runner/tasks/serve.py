@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from runner.config.request import Request
 from runner.config.task import Purpose
 from runner.inference.options import model_defaults
-from runner.inference.serving.access import access_problems, listen
+from runner.inference.serving.protocol import access_problems, listen
 from runner.job.prepare import job_problems, prepare_job
 from runner.launch.ranks import is_rank_0
 from runner.tasks import Task

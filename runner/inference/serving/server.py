@@ -28,10 +28,16 @@ from runner.errors import RunError
 from runner.inference.completion import NOT_FINITE, Completion, Delta
 from runner.inference.engine import Engine
 from runner.inference.ranks import DistributedEngine
-from runner.inference.serving.access import access_token, check_access, listen, url_of
 from runner.inference.serving.megatron import MegatronRequest
 from runner.inference.serving.openai import ChatRequest, CompletionRequest, OpenAiRequest, Reply
-from runner.inference.serving.protocol import Admission, HttpError
+from runner.inference.serving.protocol import (
+    Admission,
+    HttpError,
+    access_token,
+    check_access,
+    listen,
+    url_of,
+)
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from runner.config.generate import ServeConfig
-from runner.inference.serving.access import TOKEN_VARIABLE, access_problems
+from runner.inference.serving.protocol import TOKEN_VARIABLE, access_problems
 from tests.support import refusal
 from tests.support.generation import PROMPTS, generate, server
 
