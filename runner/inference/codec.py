@@ -1,71 +1,20 @@
 """Between text and tokens: encoding a prompt as the model expects it, and decoding a completion."""
 
-import functools
 import itertools
 import re
 from collections.abc import Iterable, Sequence
-from typing import Protocol
 
 from runner.config.model import ModelConfig
-from runner.data.sample import Sample
 from runner.errors import InputError
 from runner.inference.encoder_decoder import EncoderDecoder
-from runner.inference.steps import Row, padded
-from runner.tokenizers.tokenizer import Tokenizer, leading_ids
+from runner.inference.steps import PromptFormat
+from runner.tokenizers.tokenizer import Tokenizer
 
 INCOMPLETE = "\ufffd"  # what the first bytes of a character decode to, until the rest is there
 
 
 class PromptTooLongError(InputError):
     """The prompt has more tokens than the model has positions."""
-
-
-class PromptFormat(Protocol):
-    """How a kind of model is prompted. Nothing else in decoding tells the kinds apart."""
-
-    # If so, a prompt can be scored and shown before its completion, and the model can chat.
-    continues_prompt: bool
-    added: dict[int, str]  # the model's tokens after the tokenizer's last, with their names
-
-    def with_special_tokens(self, ids: list[int], begin: bool) -> list[int]:
-        """A text's ids as a prompt. `begin` asks for a begin token even if the model has none."""
-
-    def first_tokens(self, prompt: list[int]) -> list[int]:
-        """What the generated tokens follow."""
-
-    def row(self, prompt: list[int], row: Row) -> Row:
-        """`row`, with whatever else the model needs of its `prompt`."""
-
-    def fields(self, rows: Sequence[Row]) -> Sample:
-        """The arrays of a step's `Batch`, besides its positions and mask."""
-
-
-class DecoderOnly:
-    """Implements `PromptFormat`: the model reads the prompt, and writes on."""
-
-    continues_prompt = True
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self.added = tokenizer, dict[int, str]()
-
-    def with_special_tokens(self, ids: list[int], begin: bool) -> list[int]:
-        tokenizer, first = self._tokenizer, self._leading_ids
-        if not first and (begin or not ids):
-            first = [tokenizer.eod if tokenizer.bos is None else tokenizer.bos]
-        return ids if ids[: len(first)] == first else first + ids
-
-    def first_tokens(self, prompt: list[int]) -> list[int]:
-        return prompt
-
-    def row(self, prompt: list[int], row: Row) -> Row:
-        return row
-
-    def fields(self, rows: Sequence[Row]) -> Sample:
-        return {"tokens": padded([row.tokens for row in rows])}
-
-    @functools.cached_property
-    def _leading_ids(self) -> list[int]:
-        return leading_ids(self._tokenizer)
 
 
 class Codec:
@@ -78,7 +27,7 @@ class Codec:
         format: PromptFormat | None = None,
         embedding_rows: int | None = None,
     ) -> None:
-        self.tokenizer, self.format = tokenizer, format or DecoderOnly(tokenizer)
+        self.tokenizer, self.format = tokenizer, format or PromptFormat(tokenizer)
         self.context = context  # the most tokens that the model reads
         self._added = self.format.added
         known = tokenizer.vocab_size + len(self._added)

@@ -7,23 +7,21 @@ import numpy as np
 from runner.config.model import ModelConfig
 from runner.data.sample import DECODER_START, Sample
 from runner.data.span_corruption import sentinels
-from runner.inference.steps import Row, padded
+from runner.inference.steps import PromptFormat, Row, padded
 from runner.tokenizers.tokenizer import Tokenizer
 
 
-class EncoderDecoder:
-    """Implements `PromptFormat`."""
-
+class EncoderDecoder(PromptFormat):
     continues_prompt = False
 
     def __init__(self, model: ModelConfig, tokenizer: Tokenizer) -> None:
-        self._end = tokenizer.eod
+        super().__init__(tokenizer)
         beyond = range(tokenizer.vocab_size, model.vocabulary)
         numbered = enumerate(sentinels(tokenizer))
         self.added = {token: f"<extra_id_{n}>" for n, token in numbered if token in beyond}
 
     def with_special_tokens(self, ids: list[int], begin: bool) -> list[int]:
-        return [*ids, self._end]
+        return [*ids, self.tokenizer.eod]
 
     def first_tokens(self, prompt: list[int]) -> list[int]:
         return [DECODER_START]

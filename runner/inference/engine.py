@@ -14,6 +14,7 @@ If B has now ended, D takes its slot, and the next `Step` tells the cache so wit
 """
 
 import itertools
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -54,6 +55,7 @@ class Engine:
         self._run, self._config, self._cached = run, config, cached
         self._batches = [_Slots() for _ in range(replicas)]
         self._waiting: deque[Completion] = deque()
+        self._running_since: float | None = None
 
     @property
     def load(self) -> int:
@@ -99,6 +101,21 @@ class Engine:
             self._forward([batch.running for batch in self._batches], prefill=False)
             self._evict_finished()
         return running
+
+    def ping(self) -> None:
+        """Return once every rank has answered, without running the model."""
+        self._timed_run([])
+
+    def waiting_s(self) -> float:
+        """How long the current forward pass or ping has taken so far. Any thread may ask."""
+        since = self._running_since
+        return 0.0 if since is None else time.monotonic() - since
+
+    def _timed_run(self, steps: list[Step]) -> list[list[list[Score]]]:
+        self._running_since = time.monotonic()
+        scores = self._run(steps)
+        self._running_since = None
+        return scores
 
     def _recompute_each(self) -> None:
         """A step without the cache. Each sequence runs alone, as a layer might read padding."""
@@ -153,7 +170,7 @@ class Engine:
             rows = rows or [dummy_row(codec, prefill)]
             steps.append(Step(rows, slot, batch.moves if self._cached else [], positions))
             batch.moves = []
-        for group, step, results in zip(groups, steps, self._run(steps), strict=True):
+        for group, step, results in zip(groups, steps, self._timed_run(steps), strict=True):
             for completion, row, scores in zip(group, step.rows, results, strict=False):
                 completion.advance(row, scores)
 

@@ -2,7 +2,6 @@
 
 import logging
 import pickle
-import time
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import TypeVar
@@ -10,12 +9,11 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from runner.config.generate import GenerateConfig
 from runner.config.schema import Config
-from runner.distributed.mesh import Group, Mesh
+from runner.distributed.mesh import Group
 from runner.inference.codec import Codec
 from runner.inference.completion import Completion, completions
-from runner.inference.engine import Engine, RunSteps, dummy_row
+from runner.inference.engine import Engine, dummy_row
 from runner.inference.options import Options
 from runner.inference.replica import Replica, cache_is_correct
 from runner.inference.steps import Score, Step
@@ -49,7 +47,7 @@ def complete_prompts(
 
 
 def with_engine(
-    work: Callable[["DistributedEngine"], T],
+    work: Callable[[Engine], T],
     model: Model,
     codec: Codec,
     config: Config,
@@ -63,6 +61,10 @@ def with_engine(
     def run(steps: list[Step]) -> list[list[list[Score]]]:
         answers = mesh.host.all_gather_object(replica.run(steps[mesh.dp.rank]) if steps else None)
         return [answer for answer in answers if answer is not None]
+
+    def run_everywhere(steps: list[Step]) -> list[list[list[Score]]]:
+        _broadcast(steps, mesh.host)
+        return run(steps)
 
     # A first pass warms up, and shows whether a user's own layers use the cache.
     replica.run(Step([dummy_row(codec, prefill=True)], 0, [], positions=2))
@@ -78,34 +80,9 @@ def with_engine(
         while (steps := _broadcast(None, mesh.host)) is not None:
             run(steps)
         return None
-    result = work(DistributedEngine(run, mesh, config.generate, cached))
+    result = work(Engine(run_everywhere, mesh.dp.size, config.generate, cached))
     _broadcast(None, mesh.host)
     return result
-
-
-class DistributedEngine(Engine):
-    """Rank 0's engine, whose forward passes run on all ranks."""
-
-    def __init__(self, run: RunSteps, mesh: Mesh, config: GenerateConfig, cached: bool) -> None:
-        super().__init__(self._run_on_all_ranks, mesh.dp.size, config, cached)
-        self._run_here, self._host = run, mesh.host
-        self._waiting_since: float | None = None
-
-    def ping(self) -> None:
-        """Return once every rank has answered, without running the model."""
-        self._run_on_all_ranks([])
-
-    def waiting_s(self) -> float:
-        """How long the current forward pass or ping has taken so far. Any thread may ask."""
-        since = self._waiting_since
-        return 0.0 if since is None else time.monotonic() - since
-
-    def _run_on_all_ranks(self, steps: list[Step]) -> list[list[list[Score]]]:
-        self._waiting_since = time.monotonic()
-        _broadcast(steps, self._host)
-        scores = self._run_here(steps)
-        self._waiting_since = None
-        return scores
 
 
 def _broadcast(steps: list[Step] | None, group: Group) -> list[Step] | None:

@@ -1,6 +1,6 @@
-"""Checking that a user's own model gives the same scores with the cache as without it.
+"""One rank's part of a prefill or decode step: from a `Step` to its rows' scores.
 
-One rank's part of a prefill or decode step: from a `Step` to its rows' scores.
+A user's own model may not suit the cache, which `cache_is_correct` finds out with a few steps.
 """
 
 from collections.abc import Callable
@@ -18,6 +18,16 @@ from runner.nn.cache import Tensors
 from runner.pipeline.model import Model
 from runner.pipeline.objective import LastLayer, Objective
 from runner.pipeline.pipeline import Pipeline
+
+RunStep = Callable[[Step], list[list[Score]]]
+
+DECODED_TOKENS = 6
+# A multiple of the usual block sizes, so that a layer that pools blocks of tokens shows too.
+MIXED_TOKENS = 240
+COMPARED_SCORES = 32
+# The most that rounding moves a log-probability. A false alarm costs only speed.
+FP32_TOLERANCE, HALF_TOLERANCE = 1e-3, 0.1
+SAME_SHAPES_TOLERANCE = 1e-5
 
 
 class Replica:
@@ -66,17 +76,6 @@ class Decoding(Objective):
         if max(last) == [0] or any(row.known for row in self._rows):
             return head.logits(batch)
         return head.logits_at(batch, to_device(last, batch.inputs.device))
-
-
-RunStep = Callable[[Step], list[list[Score]]]
-
-DECODED_TOKENS = 6
-# A multiple of the usual block sizes, so that a layer that pools blocks of tokens shows too.
-MIXED_TOKENS = 240
-COMPARED_SCORES = 32
-# The most that rounding moves a log-probability. A false alarm costs only speed.
-FP32_TOLERANCE, HALF_TOLERANCE = 1e-3, 0.1
-SAME_SHAPES_TOLERANCE = 1e-5
 
 
 def cache_is_correct(run: RunStep, replica: Replica, codec: Codec) -> bool:

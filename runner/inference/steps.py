@@ -1,10 +1,14 @@
-"""The messages between the engine on rank 0 and each data-parallel replica."""
+"""The messages between the engine on rank 0 and each replica, and how a prompt becomes them."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from runner.data.sample import Sample
+from runner.tokenizers.tokenizer import Tokenizer, leading_ids
 
 
 class SamplingParams(NamedTuple):
@@ -47,6 +51,40 @@ class Score(NamedTuple):
     token: int
     logprob: float
     alternatives: tuple[tuple[int, float], ...] = ()
+
+
+class PromptFormat:
+    """How a decoder-only model is prompted. Another kind of model needs only a subclass."""
+
+    # If so, a prompt can be scored and shown before its completion, and the model can chat.
+    continues_prompt = True
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self.added: dict[int, str] = {}  # the names of the model's tokens after the tokenizer's
+
+    def with_special_tokens(self, ids: list[int], begin: bool) -> list[int]:
+        """A text's ids as a prompt. `begin` asks for a begin token even if the model has none."""
+        tokenizer, first = self.tokenizer, self._leading_ids
+        if not first and (begin or not ids):
+            first = [tokenizer.eod if tokenizer.bos is None else tokenizer.bos]
+        return ids if ids[: len(first)] == first else first + ids
+
+    def first_tokens(self, prompt: list[int]) -> list[int]:
+        """What the generated tokens follow."""
+        return prompt
+
+    def row(self, prompt: list[int], row: Row) -> Row:
+        """`row`, with whatever else the model needs of its `prompt`."""
+        return row
+
+    def fields(self, rows: Sequence[Row]) -> Sample:
+        """The arrays of a step's `Batch`, besides its positions and mask."""
+        return {"tokens": padded([row.tokens for row in rows])}
+
+    @functools.cached_property
+    def _leading_ids(self) -> list[int]:
+        return leading_ids(self.tokenizer)
 
 
 def padded(rows: Sequence[Sequence[int]]) -> NDArray[np.int64]:

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from runner.distributed.mesh import Mesh
 from runner.inference.codec import Codec
+from runner.inference.engine import Engine
 from runner.inference.modes import OutputFile, run_mode
 from runner.inference.prompts import Prompt
-from runner.inference.ranks import DistributedEngine, with_engine
+from runner.inference.ranks import with_engine
 from runner.job.build import start_model
 from runner.job.prepare import Job
 from runner.kernels.cpu import limit_kernel_caches
@@ -32,7 +33,7 @@ def serve(defaults: DecodingDefaults, job: Job, mesh: Mesh) -> None:
     model = start_model(job, mesh)
     signals: list[int] = []
 
-    def answer(engine: DistributedEngine) -> None:
+    def answer(engine: Engine) -> None:
         from runner.inference.serving import protocol, server  # which need the `serve` extra
 
         admission = protocol.Admission(codec, config.serve, defaults)

@@ -1,10 +1,4 @@
-"""Making `AutoTokenizer` give an exported model the ids that it was trained on.
-
-Beside some models, such as a Qwen2, it ignores the class that the folder declares, and replaces the
-rules in tokenizer.json by that model's usual ones. It doesn't if the folder has an `auto_map`.
-
-Text to token ids and back. Every kind is saved as files that `AutoTokenizer` loads.
-"""
+"""Text to token ids and back. Every kind is saved as files that `AutoTokenizer` loads."""
 
 import hashlib
 import json
@@ -50,6 +44,16 @@ SAVED_DEFAULTS = {
 }
 # A fingerprint covers this text's ids, to tell apart tokenizers that share a vocabulary.
 PROBE = " It's 12345.6,\tnot  Café\n\n(e\u0301 \ufb01 \u4e16\u754c \U0001f642) "
+PLAIN_MODULE = "tokenization_plain"
+# Only `trust_remote_code=True` runs this. Otherwise the declared class does the same.
+PLAIN_MODULE_TEXT = f'''"""Makes AutoTokenizer use tokenizer.json as it is."""
+
+from transformers import {PLAIN_CLASS}
+
+
+class PlainTokenizer({PLAIN_CLASS}):
+    pass
+'''
 
 Ids = NDArray[np.integer[Any]]
 
@@ -254,6 +258,25 @@ def load_saved_tokenizer(folder: Path) -> Tokenizer:
     return tokenizer
 
 
+def keep_ids_in_transformers(tokenizer: Tokenizer, folder: Path) -> None:
+    """Make `AutoTokenizer` read the same ids from `folder`, which has an exported model too.
+
+    Beside some models, such as a Qwen2, it ignores the declared class, and replaces the rules in
+    tokenizer.json by that model's usual ones. It doesn't if the folder has an `auto_map`.
+    """
+    if _transformers_agrees(tokenizer, folder):
+        return
+    settings = read_json(folder / TOKENIZER_CONFIG)
+    settings["auto_map"] = {"AutoTokenizer": [None, f"{PLAIN_MODULE}.PlainTokenizer"]}
+    write_atomically(folder / TOKENIZER_CONFIG, json.dumps(settings, indent=2) + "\n")
+    write_atomically(folder / f"{PLAIN_MODULE}.py", PLAIN_MODULE_TEXT)
+    if not _transformers_agrees(tokenizer, folder):
+        raise InputError(
+            "AutoTokenizer would give other ids than this model was trained on; "
+            "export.format=safetensors writes the weights and the tokenizer as they are"
+        )
+
+
 def leading_ids(tokenizer: Tokenizer) -> list[int]:
     """Usually BOS or nothing. A text that is to be continued gets these, and no trailing ones."""
     plain, framed = tokenizer.encode(PROBE), tokenizer.encode(PROBE, special=True)
@@ -279,33 +302,6 @@ def _build(files: TokenizerFiles) -> Tokenizer:
     if kind is None or len(json.loads(files.definition)["added_tokens"]) > 1:
         return Tokenizer(files.definition, settings)
     return kind(files.definition, settings)
-
-
-MODULE = "tokenization_plain"
-# Only `trust_remote_code=True` runs this. Otherwise the declared class does the same.
-MODULE_TEXT = f'''"""Makes AutoTokenizer use tokenizer.json as it is."""
-
-from transformers import {PLAIN_CLASS}
-
-
-class PlainTokenizer({PLAIN_CLASS}):
-    pass
-'''
-
-
-def keep_ids_in_transformers(tokenizer: Tokenizer, folder: Path) -> None:
-    """`folder` has the model's config.json, and the files that `tokenizer` saved."""
-    if _transformers_agrees(tokenizer, folder):
-        return
-    settings = read_json(folder / TOKENIZER_CONFIG)
-    settings["auto_map"] = {"AutoTokenizer": [None, f"{MODULE}.PlainTokenizer"]}
-    write_atomically(folder / TOKENIZER_CONFIG, json.dumps(settings, indent=2) + "\n")
-    write_atomically(folder / f"{MODULE}.py", MODULE_TEXT)
-    if not _transformers_agrees(tokenizer, folder):
-        raise InputError(
-            "AutoTokenizer would give other ids than this model was trained on; "
-            "export.format=safetensors writes the weights and the tokenizer as they are"
-        )
 
 
 def _transformers_agrees(ours: Tokenizer, folder: Path) -> bool:

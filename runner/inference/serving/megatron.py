@@ -59,8 +59,7 @@ class MegatronRequest(Body):
             options,
             None if self.random_seed < 0 else self.random_seed,
             prompt_key="prompts",
-            length_key="tokens_to_generate",
-            length_given="tokens_to_generate" in self.model_fields_set,
+            length_key=self.first_given("tokens_to_generate"),
             begin=self.add_BOS,
         )
 

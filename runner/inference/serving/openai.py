@@ -131,14 +131,12 @@ class CompletionRequest(OpenAiRequest):
             score_prompt=scores_prompt,
             alternatives=self.logprobs or 0,
         )
-        given = "max_tokens" in self.model_fields_set
         return admission.accept(
             self.prompts,
             options,
             self.seed,
             prompt_key="prompt",
-            length_key="max_tokens",
-            length_given=given,
+            length_key=self.first_given("max_tokens"),
             copies=self.n,
         )
 
@@ -233,8 +231,7 @@ class ChatRequest(OpenAiRequest):
             admission.chat.for_reply(options, is_begun=self.continue_final_message),
             self.seed,
             prompt_key="messages",
-            length_key="max_tokens" if self.max_tokens else "max_completion_tokens",
-            length_given=length is not None,
+            length_key=self.first_given("max_tokens", "max_completion_tokens"),
             copies=self.n,
         )
 

@@ -1,7 +1,4 @@
-"""The listening socket, and authentication of clients.
-
-What the protocols share: errors, parsing a request, and holding it to the server's limits.
-"""
+"""What the protocols share: errors, parsing a request, the server's limits, and access to it."""
 
 import codecs
 import functools
@@ -29,6 +26,8 @@ from runner.tokenizers.generation_config import DecodingDefaults
 LONGEST_MESSAGE = 800  # enough to list a request's fields
 CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 TOO_LONG = "context_length_exceeded"  # the code by which OpenAI's clients know to shorten a prompt
+# Not a config key, as those show in the list of processes and are saved with runs.
+TOKEN_VARIABLE = "LOCKSTEP_SERVE_TOKEN"
 
 
 class HttpError(Exception):
@@ -77,6 +76,9 @@ class Body(BaseModel):
         """A field's value, or None if the request left it out."""
         return getattr(self, name) if name in self.model_fields_set else None
 
+    def first_given(self, *names: str) -> str | None:
+        return next((name for name in names if name in self.model_fields_set), None)
+
 
 def _error_code(kind: str) -> str:
     """OpenAI's name for a kind of pydantic's errors."""
@@ -105,12 +107,11 @@ class Admission:
         seed: int | None,
         *,
         prompt_key: str,
-        length_key: str,
-        length_given: bool,
+        length_key: str | None,
         copies: int = 1,
         begin: bool = False,
     ) -> list[Completion]:
-        """An explicit length that doesn't fit is refused. The default length is shortened."""
+        """A length that doesn't fit is refused if given, as `length_key`, and else shortened."""
         limits, count = self.limits, len(prompts) * copies
         most = min(limits.max_prompts, limits.max_queue)
         if not 1 <= count <= most:
@@ -122,7 +123,7 @@ class Admission:
         ]
         prompt_tokens = sum(map(len, encoded)) * copies
         length = self.codec.context if options.max_tokens is None else options.max_tokens
-        if length_given:
+        if length_key:
             self._check_length(length, length_key, max(encoded, key=len))
         else:
             share = max(1, (limits.max_request_tokens - prompt_tokens) // count)
@@ -158,10 +159,6 @@ class Admission:
         except InputError as error:
             code = TOO_LONG if isinstance(error, PromptTooLongError) else None
             raise HttpError(400, f"prompt {number}: {error}", key, code) from error
-
-
-# Not a config key, as those show in the list of processes and are saved with runs.
-TOKEN_VARIABLE = "LOCKSTEP_SERVE_TOKEN"
 
 
 def access_token() -> str:

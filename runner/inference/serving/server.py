@@ -27,7 +27,6 @@ from starlette.requests import ClientDisconnect
 from runner.errors import RunError
 from runner.inference.completion import NOT_FINITE, Completion, Delta
 from runner.inference.engine import Engine
-from runner.inference.ranks import DistributedEngine
 from runner.inference.serving.megatron import MegatronRequest
 from runner.inference.serving.openai import ChatRequest, CompletionRequest, OpenAiRequest, Reply
 from runner.inference.serving.protocol import (
@@ -51,9 +50,7 @@ ROUTES = "PUT /api, POST /v1/completions and /v1/chat/completions, GET /v1/model
 IDLE_WAIT_S = 0.2
 
 
-def serve(
-    engine: DistributedEngine, admission: Admission, model: str, stopping: Callable[[], bool]
-) -> None:
+def serve(engine: Engine, admission: Admission, model: str, stopping: Callable[[], bool]) -> None:
     """Answer requests until `stopping`, then give those in flight `serve.grace_s` to finish."""
     limits = admission.limits
     request_queue = RequestQueue(limits.max_queue)
