@@ -2,7 +2,6 @@
 
 repository                the files of a Hugging Face folder or hub id
 files, auto_script        from those to the two files that a checkpoint keeps
-exporting                 making `AutoTokenizer` read an export with the same ids
 tokenizer                 text to ids and back, with the model's `generation_config`
 messages, chat_dialect    a conversation in one checked form, and then in its template's
 chat_template             from that to a prompt
