@@ -16,7 +16,7 @@ from runner.config import keys
 from runner.config.schema import Config
 from runner.config.timeline import Progress
 from runner.data.indexed import OFFSET, FileArray, OpenFile, token_type, write_index
-from runner.data.iterators import Share, build_train_valid_test_data_iterators
+from runner.data.iterators import DataIterators, Share
 from runner.data.preprocessing.corpus import prepare_corpus
 
 CONSUMED, BATCH, DOCUMENT = 10**9, 256, 1000
@@ -35,7 +35,7 @@ def first_batch_seconds(config: Config) -> float:
     started = time.perf_counter()
     consumed = Progress(step=CONSUMED // BATCH, samples=CONSUMED)
     corpus = prepare_corpus(config.data)
-    batch = next(build_train_valid_test_data_iterators(config, corpus, consumed, Share()).train)
+    batch = next(DataIterators(config, corpus, consumed, Share()).train)
     assert batch["sample_ids"][0] == CONSUMED and len(batch["tokens"]) == BATCH
     return time.perf_counter() - started
 

@@ -4,12 +4,10 @@ They start from counts of consumed samples, and a sample depends only on its num
 resumes on any layout without saving them. A thread prepares the next batch during each step.
 """
 
-import itertools
 import logging
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -17,8 +15,8 @@ import numpy as np
 from runner.config import batches, keys
 from runner.config.schema import Config
 from runner.config.timeline import Progress, Timeline
-from runner.data.blending import Mixture, Shuffled, plan_mixtures, sample_numbers
-from runner.data.datasets import Datasets, SampleCounts, build_datasets
+from runner.data.blending import Mixture, Shuffled, sample_numbers
+from runner.data.datasets import SampleCounts, build_datasets
 from runner.data.preprocessing.corpus import Corpus
 from runner.data.sample import Dataset, Samples
 from runner.data.sample_format import SampleFormat
@@ -41,16 +39,74 @@ class Share(NamedTuple):
         return positions[self.rank * each : (self.rank + 1) * each]
 
 
-@dataclass(frozen=True)
-class HeldOut:
-    """The samples of one evaluation. It can be read again, to evaluate the EMA weights too."""
+class DataIterators:
+    """Continues from the `consumed` samples, whatever layout consumed them."""
 
-    dataset: Dataset
-    format: SampleFormat
-    positions: range
-    batch_size: int
-    unit: int  # micro-batch × dp, to which the last batch is padded
-    share: Share
+    def __init__(
+        self,
+        config: Config,
+        corpus: Corpus,
+        consumed: Progress,
+        share: Share,
+        mixtures: Sequence[Mixture] = (),
+        format: SampleFormat | None = None,
+    ) -> None:
+        self.config, self.corpus, self.consumed, self.share = config, corpus, consumed, share
+        counts = sample_counts(config, consumed)
+        self.datasets = datasets = build_datasets(config, corpus, counts, mixtures, format)
+        self.train = prefetched(
+            collate(datasets.train, sample_numbers(share.of(positions), config.data.skip))
+            for positions in Timeline(config).batch_ranges(consumed)
+            if datasets.train is not None
+        )
+
+    def held_out(self, split: str, after: int | None = None) -> "dict[str, HeldOut]":
+        """The "valid" or "test" set, if there is one, by its metrics' prefix."""
+        dataset = self.datasets.valid if split == "valid" else self.datasets.test
+        return {split: HeldOut(self, dataset, after)} if dataset else {}
+
+    def named(self) -> "dict[str, HeldOut]":
+        """The sets of `data.valid`, likewise."""
+        return {f"valid/{name}": HeldOut(self, part) for name, part in self.datasets.named.items()}
+
+    def describe(self) -> None:
+        """Log how many epochs the run takes, and warn of a split that is too short to evaluate."""
+        config, data, datasets = self.config, self.config.data, self.datasets
+        for line in datasets.epochs:
+            log.info("the run takes %s", line)
+        timeline = Timeline(config)
+        for number, start in timeline.phase_starts(self.consumed).items() if data.phases else ():
+            now = timeline.phases[number]
+            log.info(
+                "from step %d: batches of %d × %d tokens%s",
+                *(start.step + 1, now.train.global_batch, now.data.seq_len),
+                f", {keys.spell('data.weights', now.data.weights)}" if now.data.weights else "",
+            )
+        parts = {"validation": datasets.valid, "test": datasets.test}
+        why = f"is shorter than one sample of data.seq_len={data.seq_len}"
+        if self.corpus.packing(data) == "records":
+            why = "has no record to learn from"
+        for (name, part), share in zip(parts.items(), data.split[1:], strict=True):
+            if share and part is None and data.provider is None:
+                log.warning(
+                    "there will be no %s loss: its share of the data (data.split) %s", name, why
+                )
+
+
+class HeldOut:
+    """`eval.batches` of a data set: always the same samples, or those `after` a number of them.
+
+    It can be read again, to evaluate the EMA weights too.
+    """
+
+    def __init__(self, data: DataIterators, dataset: Dataset, after: int | None = None) -> None:
+        config, self.format, self.share = data.config, data.datasets.format, data.share
+        self.batch_size = config.train.global_batch
+        self.unit = batches.micro_batch(config) * self.share.size  # the last batch is padded to it
+        count = min(len(dataset), (config.eval.batches or len(dataset)) * self.batch_size)
+        seed, start = (FIXED_ORDER_SEED, 0) if after is None else (config.data_seed, after)
+        self.dataset = Shuffled(dataset, seed, start + count)
+        self.positions = range(start, start + count)
 
     def __iter__(self) -> Iterator[Samples]:
         return prefetched(self._batches())
@@ -63,34 +119,6 @@ class HeldOut:
             yield samples
 
 
-class DataIterators(NamedTuple):
-    train: Iterator[Samples]
-    valid: Iterator[dict[str, HeldOut]]  # for each validation, the sets by their metrics' prefix
-    test: HeldOut | None
-
-
-def build_train_valid_test_data_iterators(
-    config: Config,
-    corpus: Corpus,
-    consumed: Progress,
-    share: Share,
-    mixtures: Sequence[Mixture] = (),
-    valid_samples: int = 0,
-    format: SampleFormat | None = None,
-) -> DataIterators:
-    """Iterators that continue from the `consumed` samples, whatever layout consumed them."""
-    mixtures = mixtures or plan_mixtures(config, corpus, consumed)
-    datasets = build_datasets(config, corpus, sample_counts(config, consumed), mixtures, format)
-    train = prefetched(
-        collate(datasets.train, sample_numbers(share.of(positions), config.data.skip))
-        for positions in Timeline(config).batch_ranges(consumed)
-        if datasets.train is not None
-    )
-    valid = _validations(config, datasets, valid_samples, share)
-    test = held_out(config, datasets.test, datasets.format, share) if datasets.test else None
-    return DataIterators(train, valid, test)
-
-
 def sample_counts(config: Config, consumed: Progress) -> SampleCounts:
     end = Timeline(config).end(consumed)
     last, train = end.step, sample_numbers([end.samples - 1], config.data.skip)[0] + 1
@@ -99,73 +127,10 @@ def sample_counts(config: Config, consumed: Progress) -> SampleCounts:
     return SampleCounts(train, each * validations, each)
 
 
-def held_out(
-    config: Config,
-    dataset: Dataset,
-    format: SampleFormat,
-    share: Share,
-    consumed: int | None = None,
-) -> HeldOut:
-    """`eval.batches` of `dataset`: always the same samples, or those after `consumed`."""
-    size = config.train.global_batch
-    count = min(len(dataset), (config.eval.batches or len(dataset)) * size)
-    seed, start = (FIXED_ORDER_SEED, 0) if consumed is None else (config.data_seed, consumed)
-    order, unit = Shuffled(dataset, seed, start + count), batches.micro_batch(config) * share.size
-    return HeldOut(order, format, range(start, start + count), size, unit, share)
-
-
 def collate(dataset: Dataset, indices: Sequence[int]) -> Samples:
     samples = [dataset[index % len(dataset)] for index in indices]
     stacked = {name: np.stack([sample[name] for sample in samples]) for name in samples[0]}
     return stacked | {"sample_ids": np.array(indices, dtype=np.int64)}
-
-
-def describe_data(
-    config: Config,
-    corpus: Corpus,
-    consumed: Progress,
-    mixtures: Sequence[Mixture],
-    format: SampleFormat,
-) -> None:
-    """Log how many epochs the run takes, and warn of a split that is too short to evaluate."""
-    data, counts = config.data, sample_counts(config, consumed)
-    datasets = build_datasets(config, corpus, counts, mixtures, format)
-    for line in datasets.epochs:
-        log.info("the run takes %s", line)
-    timeline = Timeline(config)
-    for number, start in timeline.phase_starts(consumed).items() if data.phases else ():
-        now = timeline.phases[number]
-        log.info(
-            "from step %d: batches of %d × %d tokens%s",
-            *(start.step + 1, now.train.global_batch, now.data.seq_len),
-            f", {keys.spell('data.weights', now.data.weights)}" if now.data.weights else "",
-        )
-    parts = {"validation": datasets.valid, "test": datasets.test}
-    why = f"is shorter than one sample of data.seq_len={data.seq_len}"
-    if corpus.packing(data) == "records":
-        why = "has no record to learn from"
-    for (name, part), share in zip(parts.items(), data.split[1:], strict=True):
-        if share and part is None and data.provider is None:
-            log.warning(
-                "there will be no %s loss: its share of the data (data.split) %s", name, why
-            )
-
-
-def _validations(
-    config: Config, datasets: Datasets, consumed: int, share: Share
-) -> Iterator[dict[str, HeldOut]]:
-    named = {
-        f"valid/{name}": held_out(config, part, datasets.format, share)
-        for name, part in datasets.named.items()
-    }
-    if datasets.valid is None:
-        yield from itertools.repeat(named)
-        return
-    while True:
-        after = None if config.eval.fixed else consumed
-        valid = held_out(config, datasets.valid, datasets.format, share, after)
-        yield {"valid": valid, **named}
-        consumed += len(valid.positions)
 
 
 def prefetched(items: Iterator[T]) -> Iterator[T]:

@@ -9,8 +9,7 @@ from typing import NamedTuple
 from runner.config.batches import micro_batch
 from runner.config.timeline import Progress
 from runner.data.choices import ChoiceSet, prepare_choices
-from runner.data.datasets import build_datasets
-from runner.data.iterators import HeldOut, Share, held_out, sample_counts
+from runner.data.iterators import DataIterators, HeldOut, Share
 from runner.distributed.mesh import Mesh
 from runner.errors import DivergedError, InputError
 from runner.job.build import start_model
@@ -18,8 +17,8 @@ from runner.job.layer_checks import HeadCheck
 from runner.job.prepare import Job
 from runner.pipeline.pipeline import Pipeline
 from runner.train.divergence import explain_loss, overflowed_weight
-from runner.train.evaluate import evaluate
 from runner.train.objectives import objective_of, sample_format_of
+from runner.train.objectives.base import evaluate
 from runner.train.objectives.multiple_choice import choice_accuracies
 
 log = logging.getLogger(__name__)
@@ -74,17 +73,9 @@ def _losses(job: Job, pipeline: Pipeline) -> dict[str, dict[str, float]]:
 
 
 def _held_out_sets(job: Job, share: Share) -> dict[str, HeldOut]:
-    config, counts = job.config, sample_counts(job.config, Progress())
-    datasets = build_datasets(config, job.data, counts, format=sample_format_of(config))
-    chosen = {
-        str(config.eval.split): datasets.valid if config.eval.split == "valid" else datasets.test
-    }
-    chosen |= {f"valid/{name}": dataset for name, dataset in datasets.named.items()}
-    found = {
-        name: held_out(config, dataset, datasets.format, share)
-        for name, dataset in chosen.items()
-        if dataset
-    }
+    config = job.config
+    data = DataIterators(config, job.data, Progress(), share, format=sample_format_of(config))
+    found = data.held_out(config.eval.split) | data.named()
     if found or config.eval.choices:
         return found
     raise InputError(

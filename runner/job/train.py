@@ -14,7 +14,6 @@ from runner.config import batches, keys
 from runner.config.schema import Config
 from runner.config.timeline import LENGTHS
 from runner.data.choices import ChoiceSet, prepare_choices
-from runner.data.iterators import describe_data
 from runner.distributed.mesh import Mesh
 from runner.errors import DivergedError, InputError, SignalledError
 from runner.inference.codec import Codec
@@ -103,8 +102,8 @@ def _train(job: Job, mesh: Mesh, choices: Mapping[str, ChoiceSet]) -> None:
     if mesh.rank == 0:
         write_config(config)
     _show_layout(config, run.model)
-    describe_data(config, job.data, trainer.progress, data.mixtures, data.format)
     data.start(trainer.progress, mesh)
+    data.iterators.describe()
     manifest = _manifest(job, run, choices, weights)
     callbacks.append(Checkpointing(states, manifest, job.tokenizer, outcome, recording.sync))
     train_loop(run, data.train, callbacks)

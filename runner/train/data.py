@@ -1,12 +1,10 @@
 """A run's batches, and what a checkpoint saves so that they continue on any layout."""
 
-from collections.abc import Iterator
-
 from runner.checkpoint.finding import Checkpoint
 from runner.config.schema import Config
 from runner.config.timeline import Progress
 from runner.data.blending import Mixture, plan_mixtures
-from runner.data.iterators import HeldOut, Share, build_train_valid_test_data_iterators
+from runner.data.iterators import DataIterators, HeldOut, Share
 from runner.data.preprocessing.corpus import Corpus
 from runner.distributed.mesh import Mesh
 from runner.train.objectives import sample_format_of
@@ -23,18 +21,19 @@ class TrainingData(Stateful):
         self._valid_samples = 0
 
     def start(self, progress: Progress, mesh: Mesh) -> None:
-        """Create `train`, `valid` and `test`, with this rank's share of what follows `progress`."""
+        """Begin reading this rank's share of what follows `progress`."""
         share = Share(mesh.dp.rank, mesh.dp.size)
-        self.train, valid, self.test = build_train_valid_test_data_iterators(
-            self.config,
-            self.corpus,
-            progress,
-            share,
-            self.mixtures,
-            self._valid_samples,
-            self.format,
+        self.iterators = DataIterators(
+            self.config, self.corpus, progress, share, self.mixtures, self.format
         )
-        self.valid = self._counted(valid)
+        self.train = self.iterators.train
+
+    def next_validation(self) -> dict[str, HeldOut]:
+        """The sets of the next validation, by their metrics' prefix."""
+        after = None if self.config.eval.fixed else self._valid_samples
+        valid = self.iterators.held_out("valid", after)
+        self._valid_samples += sum(len(each.positions) for each in valid.values())
+        return valid | self.iterators.named()
 
     def save(self, snapshot: Snapshot) -> None:
         snapshot.values["blend"] = [mixture._asdict() for mixture in self.mixtures]
@@ -45,8 +44,3 @@ class TrainingData(Stateful):
         earlier = [Mixture(**mixture) for mixture in saved["blend"]]
         self.mixtures = plan_mixtures(self.config, self.corpus, progress, earlier)
         self._valid_samples = saved["progress"]["valid_samples"]
-
-    def _counted(self, valid: Iterator[dict[str, HeldOut]]) -> Iterator[dict[str, HeldOut]]:
-        for sets in valid:
-            self._valid_samples += len(sets["valid"].positions) if "valid" in sets else 0
-            yield sets

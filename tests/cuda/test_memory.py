@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from runner.config.request import Request
-from runner.data.iterators import Share, build_train_valid_test_data_iterators
+from runner.data.iterators import DataIterators, Share
 from runner.job.build import start_trainer
 from runner.job.prepare import prepare_job
 from tests.support import tiny_config
@@ -27,7 +27,7 @@ def peak_of_one_step(job, mesh):
     workspaces = torch.cuda.memory_allocated()
     trainer = start_trainer(job, mesh)
     share = Share(mesh.dp.rank, mesh.dp.size)
-    data = build_train_valid_test_data_iterators(job.config, job.data, trainer.progress, share)
+    data = DataIterators(job.config, job.data, trainer.progress, share)
     if job.config.train.compile:  # in the first step, the autotuner takes 50 MB to flush the L2
         trainer.update(trainer.backward(next(data.train)))
         torch.cuda.reset_peak_memory_stats()

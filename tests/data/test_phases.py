@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from runner.config import keys
 from runner.config.timeline import Progress, Timeline
 from runner.data.blending import plan_mixtures
-from runner.data.iterators import Share, build_train_valid_test_data_iterators
+from runner.data.iterators import DataIterators, Share
 from runner.data.preprocessing.corpus import prepare_corpus
 from tests.support import tiny_config
 from tests.support.corpora import write_indexed
@@ -34,7 +34,7 @@ def read(config, steps, progress=None, earlier=()):
     """The batches of `steps` steps, and what a checkpoint after them would hold."""
     corpus, progress = prepare_corpus(config.data), progress or Progress()
     phases = plan_mixtures(config, corpus, progress, earlier)
-    data = build_train_valid_test_data_iterators(config, corpus, progress, Share(), phases)
+    data = DataIterators(config, corpus, progress, Share(), phases)
     batches = [batch["tokens"] for batch in itertools.islice(data.train, steps)]
     return batches, Timeline(config).after(progress, steps), phases
 

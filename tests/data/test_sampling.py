@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from runner.config.timeline import Progress
 from runner.data.blending import Blend, sample_numbers, shuffled_index, skip_problems
-from runner.data.iterators import Share, build_train_valid_test_data_iterators, prefetched
+from runner.data.iterators import DataIterators, Share, prefetched
 from runner.data.preprocessing.corpus import prepare_corpus
 from runner.data.token_files import Span, Stream
 from runner.errors import InputError
@@ -117,8 +117,7 @@ def test_any_ranks_batch_sizes_and_resumes_read_the_same_samples(tmp_path):
         config = config_of(*keys, f"train.global_batch={batch}", "train.steps=50")
         corpus, progress = prepare_corpus(config.data), Progress(samples=consumed)
         ranks = [
-            build_train_valid_test_data_iterators(config, corpus, progress, Share(rank, dp)).train
-            for rank in range(dp)
+            DataIterators(config, corpus, progress, Share(rank, dp)).train for rank in range(dp)
         ]
         shares = [next(rank) for _ in range(steps) for rank in ranks]
         return [

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from runner import api
 from runner.assembly import get_model
 from runner.config.timeline import Progress
-from runner.data.iterators import Share, build_train_valid_test_data_iterators
+from runner.data.iterators import DataIterators, Share
 from runner.data.preprocessing.corpus import prepare_corpus
 from runner.train import objectives
-from runner.train.evaluate import evaluate
+from runner.train.objectives.base import evaluate
 from runner.train.trainer import Trainer
 from tests.support import assemble, on_ranks, pieces, tiny_config, train
 from tests.support.plain_gpt import gpt_logits
@@ -23,7 +23,7 @@ TEXT = "The quick brown fox jumps over the lazy dog, and then it sleeps. " * 5
 def step_and_validation(mesh, config):
     objective = PairLoss(config, mesh)
     trainer = Trainer(config, model := get_model(config, mesh), objective)
-    data = build_train_valid_test_data_iterators(
+    data = DataIterators(
         config,
         prepare_corpus(config.data),
         Progress(),
@@ -31,7 +31,7 @@ def step_and_validation(mesh, config):
         format=objective.sample_format(config),
     )
     step = trainer.backward(samples := next(data.train))
-    held_out = next(data.valid)["valid"]
+    held_out = data.held_out("valid")["valid"]
     return {
         "weights": pieces(model.shards),
         "reference": pieces(objective.reference.model.shards),

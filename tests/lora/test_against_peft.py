@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from runner import api
 from runner.__main__ import main
 from runner.config.request import Request
-from runner.data.iterators import Share, build_train_valid_test_data_iterators
+from runner.data.iterators import DataIterators, Share
 from runner.distributed.mesh import Mesh
 from runner.job.build import start_trainer
 from runner.job.prepare import prepare_job
@@ -55,9 +55,7 @@ def test_gradients_equal_pefts(kind, tmp_path):
     assert not conflicts
     job = prepare_job(request)
     trainer = start_trainer(job, Mesh(job.config.parallel))
-    data = build_train_valid_test_data_iterators(
-        job.config, job.data, trainer.progress, Share(0, 1)
-    )
+    data = DataIterators(job.config, job.data, trainer.progress, Share(0, 1))
     gradients = trainer.backward(samples := next(data.train))
 
     (loss := theirs.mean_loss(model.get_base_model(), samples)).backward()

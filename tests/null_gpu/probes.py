@@ -20,7 +20,7 @@ from runner.cli.compose import run_hydra
 from runner.cli.points import single_point
 from runner.config import batches
 from runner.data.choices import Continuation
-from runner.data.iterators import Share, build_train_valid_test_data_iterators
+from runner.data.iterators import DataIterators, Share
 from runner.distributed.spans import Stopwatch
 from runner.inference.codec import Codec
 from runner.inference.completion import Completion
@@ -69,7 +69,7 @@ def _two_steps(timed_steps, job, mesh):
     config = job.config
     trainer = Trainer(config, get_model(config, mesh, initialize=False))
     share = Share(mesh.dp.rank, mesh.dp.size)
-    data = build_train_valid_test_data_iterators(config, job.data, trainer.progress, share).train
+    data = DataIterators(config, job.data, trainer.progress, share).train
     stopwatch = Stopwatch(mesh.device)
 
     def step():

@@ -17,8 +17,8 @@ from runner.pipeline.model import Model
 from runner.tokenizers.tokenizer import Tokenizer
 from runner.train.data import TrainingData
 from runner.train.divergence import explain_loss
-from runner.train.evaluate import evaluate
 from runner.train.loop import Callback, Order, Run
+from runner.train.objectives.base import evaluate
 from runner.train.objectives.multiple_choice import choice_accuracies
 
 log = logging.getLogger(__name__)
@@ -34,14 +34,14 @@ class Validation(Callback):
     def on_step(self, run: Run) -> None:
         if not _is_validation_step(run):
             return
-        trainer, sets = run.trainer, next(self.data.valid)
+        trainer, sets = run.trainer, self.data.next_validation()
         with span("validation"), untimed():
             self._log_losses(run, sets)
             if trainer.ema is not None:
                 with trainer.ema.swapped_in():
                     self._log_losses(run, sets, "ema_")
-            if run.step == run.last_step and self.data.test is not None:
-                self._log_losses(run, {"test": self.data.test})
+            if run.step == run.last_step:
+                self._log_losses(run, self.data.iterators.held_out("test"))
 
     def _log_losses(self, run: Run, sets: Mapping[str, HeldOut], weights: str = "") -> None:
         """Log each set's loss and the objective's statistics, as in "valid/{weights}loss"."""

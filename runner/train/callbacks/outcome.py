@@ -15,8 +15,8 @@ from runner.errors import DivergedError
 from runner.launch.signals import stop_requests
 from runner.train.callbacks.evaluation import Validation
 from runner.train.divergence import explain_loss, explain_step, overflowed_weight
-from runner.train.evaluate import evaluate
 from runner.train.loop import AFTER_DIVERGENCE, Callback, Order, Run
+from runner.train.objectives.base import evaluate
 from runner.train.state import Snapshot, Stateful
 
 
