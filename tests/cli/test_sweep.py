@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from runner.__main__ import main
 from runner.tracking.runs.points import folder_name
+from runner.tracking.runs.records import JobRecords, RecordNotWrittenError
 from runner.tracking.runs.states import job_states, points_of
 from tests.support import metrics, refusal, tiny, train
 from tests.support.launching import order, trapped
@@ -75,6 +76,19 @@ def test_a_failed_point_leaves_the_others_alone_and_is_tried_again(tmp_path, cap
     assert (failed.state, failed.cause) == ("failed", "ValueError: the trap has sprung")
     assert finished.state == "finished"
     assert points_run(capfd, arguments) == ["seed=1"]
+
+
+def test_a_point_whose_end_cant_be_recorded_fails_the_sweep(tmp_path, capfd, monkeypatch):
+    write = JobRecords.write
+
+    def on_a_full_disk(self, record):
+        if getattr(record, "state", "running") != "running":
+            raise RecordNotWrittenError("the disk is full")
+        write(self, record)
+
+    monkeypatch.setattr(JobRecords, "write", on_a_full_disk)
+    assert main(sweep(tmp_path, "seed=1")) == 1
+    assert "the disk is full" in capfd.readouterr().err
 
 
 def test_illegal_corners_stop_everything_unless_they_may_be_dropped(tmp_path, capfd):
