@@ -18,12 +18,11 @@ from runner.config.schema import Config
 from runner.config.timeline import Progress
 from runner.data.blending import Mixture, TrainingSet, plan_mixtures
 from runner.data.packing import PackedRecords
-from runner.data.preprocessing.corpus import Corpus, Source
-from runner.data.preprocessing.split_names import SPLITS
-from runner.data.raw_tokens import data_path
+from runner.data.preprocessing.corpus import Corpus
+from runner.data.preprocessing.input_files import SPLITS
 from runner.data.sample import IGNORE, Dataset, Sample
 from runner.data.sample_format import SampleFormat, check_ids, text_format
-from runner.data.token_files import Span, Stream, TokenFiles
+from runner.data.token_files import Source, Span, Stream, TokenFiles, data_path
 from runner.errors import InputError
 from runner.tokenizers.tokenizer import Tokenizer
 

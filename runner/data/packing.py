@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 
 from runner.config.data import DataConfig
 from runner.data.indexed import IndexedDataset
-from runner.data.raw_tokens import data_path
 from runner.data.sample import IGNORE, Sample
-from runner.data.token_files import Span, Stream, TokenFiles
+from runner.data.token_files import Span, Stream, TokenFiles, data_path
 from runner.errors import InputError
 
 Integers = NDArray[np.int64]

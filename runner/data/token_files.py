@@ -1,20 +1,200 @@
 """The token files that a run has open, and the check that they stay as they were at its start.
 
 Ranges of token files, read as one stream of tokens.
+
+Files of bare token ids, as nanoGPT and llm.c write them. They are read in place.
 """
 
 import functools
+import logging
 import os
+import struct
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import accumulate, pairwise
+from pathlib import Path
 from typing import NamedTuple
 
-from runner.data.preprocessing.cache import stamp_of, summary_of
-from runner.data.preprocessing.corpus import Source
-from runner.data.raw_tokens import TokenFile, data_path, open_tokens
-from runner.errors import RunError
+import numpy as np
+from numpy.typing import NDArray
+
+from runner.config.data import TOKEN_TYPES
+from runner.data.indexed import (
+    BIN,
+    CHUNK,
+    META,
+    FileArray,
+    IndexedDataset,
+    OpenFile,
+    beside,
+    read_meta,
+)
+from runner.errors import InputError, RunError
+from runner.progress import Advance
+
+log = logging.getLogger(__name__)
+
+NANOGPT_NAMES = ("train.bin", "val.bin")
+# llm.c's header has 256 int32, which begin with a magic number, a version and the token count.
+LLMC_HEADER = struct.Struct("<3i1012x")
+LLMC_TYPES = {(20240520, 1): "uint16", (20240801, 7): "uint32"}
+
+
+class RawFile(NamedTuple):
+    path: Path
+    dtype: str
+    offset: int = 0  # the size of its header
+    end_token: int | None = None  # a document ends after it
+    begin_token: int | None = None  # a document begins with it
+
+
+TokenFile = Path | RawFile  # a `Path` is the prefix of an indexed data set
+
+
+class RawTokens:
+    """An open `RawFile`, with the methods by which samples are read from an `IndexedDataset`."""
+
+    def __init__(self, file: RawFile) -> None:
+        self.file = file
+        self.tokens = FileArray(OpenFile(file.path), file.dtype, file.offset)
+        self.files = [self.tokens.file]
+
+    def begins_document(self, start: int, stop: int) -> NDArray[np.bool_]:
+        """For each token from `start` (at least 1) to `stop`, whether a document begins with it."""
+        ids = self.tokens.read(start - 1, stop)
+        return np.asarray((ids[:-1] == self.file.end_token) | (ids[1:] == self.file.begin_token))
+
+    def in_prompt(self, start: int, stop: int) -> NDArray[np.bool_]:
+        return np.zeros(stop - start, np.bool_)
+
+
+def open_tokens(file: TokenFile) -> IndexedDataset | RawTokens:
+    return RawTokens(file) if isinstance(file, RawFile) else IndexedDataset(file)
+
+
+def data_path(file: TokenFile) -> Path:
+    """The path of the file that holds the ids."""
+    return file.path if isinstance(file, RawFile) else beside(file, BIN)
+
+
+def inspect_raw_file(path: Path, format: str) -> RawFile:
+    """Find the type of a file's ids: from llm.c's header, from `data.format`, or as nanoGPT's."""
+    file = OpenFile(path)
+    head = file.read(0, min(file.size, 1 << 14))
+    magic, version, count = LLMC_HEADER.unpack_from(head.ljust(LLMC_HEADER.size, b"\0"))
+    if dtype := LLMC_TYPES.get((magic, version)):
+        if format in TOKEN_TYPES and format != dtype:
+            raise InputError(f"data.format={format}, but the header of {path} says {dtype}")
+        if file.size != LLMC_HEADER.size + count * np.dtype(dtype).itemsize:
+            raise InputError(f"{path} lacks the {count:,} tokens of its header; copy it again")
+        return RawFile(path, dtype, LLMC_HEADER.size)
+    if format not in TOKEN_TYPES and not _is_nanogpts(path):
+        raise InputError(
+            f"{path} has no .idx beside it and no llm.c header. If it is a Megatron data set, "
+            "restore the index; if it holds bare token ids, give their type, as in "
+            "data.format=uint16"
+        )
+    dtype = format if format in TOKEN_TYPES else "uint16"
+    if file.size % np.dtype(dtype).itemsize:
+        raise InputError(
+            f"{path} has {file.size:,} bytes, which is no whole number of {dtype} ids; "
+            "check data.format, or copy the file again"
+        )
+    if dtype == "uint16" and _is_wider_than_16_bits(head):
+        raise InputError(f"{path} holds 32-bit or 64-bit ids, not uint16; set data.format")
+    if format not in TOKEN_TYPES:
+        log.info("%s is read as nanoGPT's uint16 ids; data.format gives another type", path)
+    return RawFile(path, dtype)
+
+
+def _is_nanogpts(path: Path) -> bool:
+    return path.name in NANOGPT_NAMES and not path.with_suffix(META).exists()
+
+
+def _is_wider_than_16_bits(head: bytes) -> bool:
+    """Read as uint16, every second value is then the upper half of an id, which is nearly 0."""
+    halves = np.frombuffer(head, "<u2")
+    return len(halves) >= 16 and bool(halves[1::2].max() < 4 <= halves[::2].max())
+
+
+# The checksum is the sum of token i × BASE ** i. Unlike a hash, that of joined data follows from
+# those of its parts, so it doesn't depend on how the tokens are shared out between files.
+BASE, MODULUS = 0x9E3779B97F4A7C15, 2**64
+
+
+class Summary(NamedTuple):
+    tokens: int = 0
+    checksum: int = 0
+    lowest: int = 0  # the lowest id, if any is negative
+    highest: int = 0
+    documents: int = 0
+    prompt_tokens: int = 0
+
+    def then(self, other: "Summary") -> "Summary":
+        """The summary of these tokens followed by the `other`'s."""
+        return Summary(
+            self.tokens + other.tokens,
+            (self.checksum + other.checksum * pow(BASE, self.tokens, MODULUS)) % MODULUS,
+            min(self.lowest, other.lowest),
+            max(self.highest, other.highest),
+            self.documents + other.documents,
+            self.prompt_tokens + other.prompt_tokens,
+        )
+
+
+def summarize(file: TokenFile, advance: Advance) -> Summary:
+    if isinstance(dataset := open_tokens(file), IndexedDataset):
+        dataset.check_content()
+    return summary_of(dataset, advance)
+
+
+def summary_of(dataset: IndexedDataset | RawTokens, advance: Advance) -> Summary:
+    """A file of bare ids counts as one document."""
+    summary = Summary(documents=1)
+    if isinstance(dataset, IndexedDataset):
+        dataset.check_index()
+        edges = dataset.prompt_edges.chunks() if dataset.prompt_edges else ()
+        summary = Summary(
+            documents=max(len(dataset.document_starts) - 1, 0),
+            prompt_tokens=sum(int((chunk[1::2] - chunk[::2]).sum()) for chunk in edges),
+        )
+    powers = np.full(min(CHUNK, len(dataset.tokens)), BASE, np.uint64).cumprod()
+    for ids in dataset.tokens.chunks():
+        checksum = int(ids.astype(np.uint64) @ powers[: len(ids)])
+        summary = summary.then(Summary(len(ids), checksum, int(ids.min()), int(ids.max())))
+        advance(ids.nbytes)
+    return summary
+
+
+def stamp_of(states: Iterable[os.stat_result]) -> list[int]:
+    return [fact for s in states for fact in (s.st_size, s.st_mtime_ns, s.st_ctime_ns)]
+
+
+@dataclass(frozen=True)
+class Source:
+    """The tokens behind one path of the config, as token files in order."""
+
+    name: str  # as in `data.path=books`
+    parts: Sequence[tuple[TokenFile, Summary]]
+    stamps: Mapping[TokenFile, list[int]]  # at the time of the summaries
+    splits: "Mapping[str, Source]" = field(default_factory=dict)  # as in `Files`
+
+    @property
+    def identity(self) -> tuple[int, int, int]:
+        """The same for the same tokens, wherever their files are and whatever the format."""
+        summary = self.summary
+        return summary.tokens, summary.checksum, summary.prompt_tokens
+
+    @property
+    def summary(self) -> Summary:
+        return functools.reduce(Summary.then, (summary for _, summary in self.parts))
+
+    @functools.cached_property
+    def has_conversations(self) -> bool:
+        metas = (read_meta(f) for f, s in self.parts if s.prompt_tokens and isinstance(f, Path))
+        return any(meta and meta.chat_template for meta in metas)
 
 
 class Span(NamedTuple):

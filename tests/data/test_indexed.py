@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from runner.__main__ import main
 from runner.data import indexed
 from runner.data.indexed import IndexedDataset
-from runner.data.preprocessing.cache import summarize
+from runner.data.token_files import summarize
 from runner.errors import InputError
 from runner.tokenizers.tokenizer import char_tokenizer
 from tests.support import refusal, tiny, tiny_config, train

@@ -7,18 +7,15 @@ import contextlib
 import functools
 import hashlib
 import json
-import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from runner.cache_folder import cache_folder
 from runner.config.data import DataConfig
-from runner.data.indexed import CHUNK, FORMAT_VERSION, IndexedDataset
-from runner.data.raw_tokens import RawTokens, TokenFile, open_tokens
+from runner.data.indexed import FORMAT_VERSION
+from runner.data.token_files import stamp_of
 from runner.errors import InputError
 from runner.files import write_atomically
 from runner.progress import Advance, showing_progress
@@ -38,10 +35,6 @@ def stamp(*paths: Path) -> list[int]:
         return stamp_of(path.stat() for path in paths)
     except OSError as error:
         raise InputError(f"{error.filename} can't be read: {error.strerror}") from error
-
-
-def stamp_of(states: Iterable[os.stat_result]) -> list[int]:
-    return [fact for s in states for fact in (s.st_size, s.st_mtime_ns, s.st_ctime_ns)]
 
 
 @dataclass(frozen=True)
@@ -101,52 +94,3 @@ def _add(file: Path, lines: dict[str, Any]) -> None:
     with contextlib.suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(file, json.dumps(_read(file) | lines))
-
-
-# The checksum is the sum of token i × BASE ** i. Unlike a hash, that of joined data follows from
-# those of its parts, so it doesn't depend on how the tokens are shared out between files.
-BASE, MODULUS = 0x9E3779B97F4A7C15, 2**64
-
-
-class Summary(NamedTuple):
-    tokens: int = 0
-    checksum: int = 0
-    lowest: int = 0  # the lowest id, if any is negative
-    highest: int = 0
-    documents: int = 0
-    prompt_tokens: int = 0
-
-    def then(self, other: "Summary") -> "Summary":
-        """The summary of these tokens followed by the `other`'s."""
-        return Summary(
-            self.tokens + other.tokens,
-            (self.checksum + other.checksum * pow(BASE, self.tokens, MODULUS)) % MODULUS,
-            min(self.lowest, other.lowest),
-            max(self.highest, other.highest),
-            self.documents + other.documents,
-            self.prompt_tokens + other.prompt_tokens,
-        )
-
-
-def summarize(file: TokenFile, advance: Advance) -> Summary:
-    if isinstance(dataset := open_tokens(file), IndexedDataset):
-        dataset.check_content()
-    return summary_of(dataset, advance)
-
-
-def summary_of(dataset: IndexedDataset | RawTokens, advance: Advance) -> Summary:
-    """A file of bare ids counts as one document."""
-    summary = Summary(documents=1)
-    if isinstance(dataset, IndexedDataset):
-        dataset.check_index()
-        edges = dataset.prompt_edges.chunks() if dataset.prompt_edges else ()
-        summary = Summary(
-            documents=max(len(dataset.document_starts) - 1, 0),
-            prompt_tokens=sum(int((chunk[1::2] - chunk[::2]).sum()) for chunk in edges),
-        )
-    powers = np.full(min(CHUNK, len(dataset.tokens)), BASE, np.uint64).cumprod()
-    for ids in dataset.tokens.chunks():
-        checksum = int(ids.astype(np.uint64) @ powers[: len(ids)])
-        summary = summary.then(Summary(len(ids), checksum, int(ids.min()), int(ids.max())))
-        advance(ids.nbytes)
-    return summary

@@ -2,8 +2,8 @@
 
 import functools
 import logging
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
 
@@ -13,17 +13,14 @@ from runner.config.data import TOKEN_TYPES, DataConfig
 from runner.data.indexed import IDX, DamagedTokensError, IndexedDataset, Skipped, beside, read_meta
 from runner.data.preprocessing.cache import (
     NotCachedError,
-    Summary,
     TokenCache,
     digest,
     stamp,
-    summarize,
 )
-from runner.data.preprocessing.corpus_files import CorpusFiles, Files
-from runner.data.preprocessing.scanning import Input
-from runner.data.preprocessing.split_names import TEST, VALID
+from runner.data.preprocessing.corpus_files import CorpusFiles, Files, Input
+from runner.data.preprocessing.input_files import TEST, VALID
 from runner.data.preprocessing.tokenizing import Recipe, lock_for_writing, tokenize
-from runner.data.raw_tokens import RawFile, TokenFile, data_path
+from runner.data.token_files import RawFile, Source, Summary, TokenFile, data_path, summarize
 from runner.errors import InputError
 from runner.progress import Advance, showing_progress
 from runner.tokenizers.chat_encoder import ChatOptions
@@ -41,31 +38,6 @@ log = logging.getLogger(__name__)
 
 # Of up to this many files, each is cached on its own. More are cached in groups of about this size.
 FEW_FILES, GROUP_BYTES = 100, 64 << 20
-
-
-@dataclass(frozen=True)
-class Source:
-    """The tokens behind one path of the config, as token files in order."""
-
-    name: str  # as in `data.path=books`
-    parts: Sequence[tuple[TokenFile, Summary]]
-    stamps: Mapping[TokenFile, list[int]]  # at the time of the summaries
-    splits: "Mapping[str, Source]" = field(default_factory=dict)  # as in `Files`
-
-    @property
-    def identity(self) -> tuple[int, int, int]:
-        """The same for the same tokens, wherever their files are and whatever the format."""
-        summary = self.summary
-        return summary.tokens, summary.checksum, summary.prompt_tokens
-
-    @property
-    def summary(self) -> Summary:
-        return functools.reduce(Summary.then, (summary for _, summary in self.parts))
-
-    @functools.cached_property
-    def has_conversations(self) -> bool:
-        metas = (read_meta(f) for f, s in self.parts if s.prompt_tokens and isinstance(f, Path))
-        return any(meta and meta.chat_template for meta in metas)
 
 
 @dataclass(frozen=True)

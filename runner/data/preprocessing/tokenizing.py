@@ -41,10 +41,10 @@ from runner.data.indexed import (
     write_index,
 )
 from runner.data.preprocessing.cache import digest, stamp
+from runner.data.preprocessing.corpus_files import Input
 from runner.data.preprocessing.decoding import opened
 from runner.data.preprocessing.documents import TextChunk, bad_record, read_chunks
 from runner.data.preprocessing.formats import ReadOptions
-from runner.data.preprocessing.scanning import Input
 from runner.errors import InputError, RunError
 from runner.files import sync, write_atomically
 from runner.progress import Advance

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from runner.config.data import DataConfig
-from runner.data.preprocessing import corpus, decoding, scanning, tokenizing
+from runner.data.preprocessing import corpus, corpus_files, decoding, tokenizing
 from runner.data.preprocessing.corpus import is_prepared, prepare_corpus, prepare_prefix
 from runner.data.preprocessing.corpus_files import builtin_documents
 from runner.data.preprocessing.tokenizing import IndexedWriter
@@ -39,7 +39,7 @@ def reads(monkeypatch):
         names.add(path.name)
         return function(path, *rest)
 
-    for module in (scanning, tokenizing):
+    for module in (corpus_files, tokenizing):
         monkeypatch.setattr(module, "opened", functools.partial(noting, decoding.opened))
     monkeypatch.setattr(corpus, "summarize", functools.partial(noting, summarize))
     return names

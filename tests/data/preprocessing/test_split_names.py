@@ -7,7 +7,7 @@ import pytest
 
 from runner.config.data import DataConfig
 from runner.data.preprocessing.corpus import prepare_corpus, prepare_prefix
-from runner.data.preprocessing.split_names import splits_by_name
+from runner.data.preprocessing.input_files import splits_by_name
 from tests.support import refusal, tiny, tiny_config, train
 from tests.support.corpora import byte_ids, datasets_of, json_lines, tokens_of, write
 
