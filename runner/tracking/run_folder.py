@@ -9,7 +9,6 @@ import socket
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import filelock
 import yaml
@@ -30,6 +29,21 @@ LOCK_WAIT_S = 0.5  # `is_locked` takes the lock for an instant
 REQUEUE_LOCK_WAIT_S = 300  # an NFS or Lustre server frees a dead node's locks when its lease ends
 LEASE_S, RENEWAL_S = 60, 2
 NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+
+
+def write_config(config: Config) -> None:
+    text = yaml.safe_dump(json.loads(config.model_dump_json()), sort_keys=False, allow_unicode=True)
+    write_atomically(Path(config.run_dir) / CONFIG, f"{HEADER}{FORMAT_VERSION}\n{text}")
+
+
+def run_dir_problems(run_dir: str) -> Iterator[str]:
+    """Why training may not write to `run_dir`."""
+    yield from output_problems("run_dir", run_dir, folder=True)
+    config, is_run = Path(run_dir) / CONFIG, (Path(run_dir) / METRICS).exists()
+    if Path(run_dir) == Path():
+        yield "run_dir is empty or the current folder; name a folder for this run alone"
+    elif config.is_file() and not is_run and not config.read_bytes().startswith(HEADER.encode()):
+        yield f"run_dir={run_dir} has a {CONFIG} that isn't a run's; name another folder"
 
 
 @contextlib.contextmanager
@@ -84,7 +98,7 @@ def _flock(run_dir: Path) -> contextlib.AbstractContextManager[object]:
     if requeued and is_locked(run_dir):
         log.info("waiting up to %d s for the lock on %s", REQUEUE_LOCK_WAIT_S, run_dir)
     lock = filelock.FileLock(run_dir / LOCK, fallback_to_soft=False)
-    return _held(lock, timeout=REQUEUE_LOCK_WAIT_S if requeued else LOCK_WAIT_S)
+    return lock.acquire(timeout=REQUEUE_LOCK_WAIT_S if requeued else LOCK_WAIT_S)
 
 
 def _lease(run_dir: Path) -> contextlib.AbstractContextManager[object]:
@@ -101,20 +115,12 @@ def _lease(run_dir: Path) -> contextlib.AbstractContextManager[object]:
     )
     renewed = _renewed_at(run_dir)
     if (owner := lease.owner) is not None and owner.hostname == socket.gethostname():
-        return _held(lease, timeout=LOCK_WAIT_S)
+        return lease.acquire(timeout=LOCK_WAIT_S)
     if owner is not None:
         log.info("waiting up to %d s to see if %s still uses %s", LEASE_S, owner.hostname, run_dir)
-    return _held(
-        lease,
-        timeout=2 * LEASE_S,
-        cancel_check=lambda: _renewed_at(run_dir) not in (renewed, None),
+    return lease.acquire(
+        timeout=2 * LEASE_S, cancel_check=lambda: _renewed_at(run_dir) not in (renewed, None)
     )
-
-
-@contextlib.contextmanager
-def _held(lock: filelock.BaseFileLock, **waiting: Any) -> Iterator[None]:
-    with lock.acquire(**waiting):
-        yield
 
 
 def _renewed_at(run_dir: Path) -> float | None:
@@ -130,18 +136,3 @@ def _die_if_taken_over(loss: filelock.LeaseCompromise) -> None:
     if loss.reason != "refresh-failed":
         log.error("%s was removed or taken over, so this launch ends at once", loss.lock_file)
         os._exit(1)
-
-
-def run_dir_problems(run_dir: str) -> Iterator[str]:
-    """Why training may not write to `run_dir`."""
-    yield from output_problems("run_dir", run_dir, folder=True)
-    config, is_run = Path(run_dir) / CONFIG, (Path(run_dir) / METRICS).exists()
-    if Path(run_dir) == Path():
-        yield "run_dir is empty or the current folder; name a folder for this run alone"
-    elif config.is_file() and not is_run and not config.read_bytes().startswith(HEADER.encode()):
-        yield f"run_dir={run_dir} has a {CONFIG} that isn't a run's; name another folder"
-
-
-def write_config(config: Config) -> None:
-    text = yaml.safe_dump(json.loads(config.model_dump_json()), sort_keys=False, allow_unicode=True)
-    write_atomically(Path(config.run_dir) / CONFIG, f"{HEADER}{FORMAT_VERSION}\n{text}")

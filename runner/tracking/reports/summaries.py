@@ -1,6 +1,7 @@
-"""Collecting the runs in a folder, each with its files and the state of its job.
+"""The runs in a folder: a summary of each, and how they differ. A single run is a sweep of one.
 
-A summary of each point of a sweep, and how the points differ. A single run is one point.
+`collect_runs` combines each run's job records, `config.yaml` and latest metrics, any of which may
+be missing or damaged.
 """
 
 import json
@@ -106,7 +107,7 @@ class RunSummary:
     @cached_property
     def last_step(self) -> int | None:
         """A length in epochs or tokens per parameter is known once the run has started."""
-        return _last_step(self.actual) or _last_step(saved_config(self.folder))
+        return _last_step(self.actual) or _last_step(_saved_config(self.folder))
 
     def value(self, key: str) -> Any:
         """The value of a key or a config group, even one that the sweep gained later."""
@@ -222,7 +223,57 @@ class SeedGroup:
         return statistics.mean(values), statistics.stdev(values) if len(values) > 1 else None
 
 
-def saved_config(run_dir: Path) -> dict[str, Any]:
+def collect_runs(run_dir: Path) -> SweepSummary:
+    return SweepSummary(
+        run_dir, [_summary(*item) for item in job_states(points_of(run_dir)).items()]
+    )
+
+
+def run_dir_problems(request: Request) -> Iterator[str]:
+    task, run_dir = request.config.task, Path(request.config.run_dir)
+    try:
+        if points_of(run_dir):
+            return
+        found = "holds no run or sweep" if run_dir.is_dir() else "is not a folder"
+    except OSError as error:
+        found = f"can't be read ({error.strerror})"
+    if request.is_given("run_dir"):
+        yield f"run_dir={run_dir} {found}; name the folder that a run or a sweep printed"
+    else:
+        yield f"task={task} needs run_dir, the folder of a run or a sweep, such as run_dir=outputs"
+
+
+def metric_keys(points: Iterable[RunSummary]) -> list[str]:
+    return list(dict.fromkeys(key for point in points for key in point.latest))
+
+
+def _summary(folder: Path, job: JobState) -> RunSummary:
+    config = _with_choices(job.config, folder) if job.config else _saved_config(folder)
+    if job.config and EXPRESSIONS not in job.config:
+        spec = JobRecords.primary(folder).read(JobSpec)
+        config[EXPRESSIONS] = unrecorded_expressions(spec.asked if spec else {})
+    point = RunSummary(
+        folder, job.state, config, job.swept, job.cause, job.restarts, job.slurm_id, job.log
+    )
+    # A local training is recorded at its end, so its record may still have an earlier length.
+    if job.config and (job.is_outdated or point.step > (point.last_step or point.step)):
+        point = replace(point, config=config | _saved_config(folder))
+    # A folder may have been copied without its job's records.
+    unrecorded = not job.config and job.state == "stopped"
+    if unrecorded and point.step == point.last_step:
+        return replace(point, state="finished", cause="")
+    return point
+
+
+def _with_choices(asked: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """A job's config with what the run filled in. Until it has started, it lacks those keys."""
+    left_open = [key for key in keys_with(FILLED_IN, Config) if asked.get(key) in (None, "auto")]
+    saved = _saved_config(folder) if left_open else {}
+    chosen = {key: saved[key] for key in left_open if key in saved}
+    return {key: value for key, value in asked.items() if key not in left_open} | chosen
+
+
+def _saved_config(run_dir: Path) -> dict[str, Any]:
     """A run's `config.yaml` by dotted key, or nothing if it can't be read."""
     try:
         with (run_dir / CONFIG).open("rb") as file:
@@ -245,10 +296,6 @@ def _last_step(values: Mapping[str, Any]) -> int | None:
         return None
 
 
-def metric_keys(points: Iterable[RunSummary]) -> list[str]:
-    return list(dict.fromkeys(key for point in points for key in point.latest))
-
-
 def _text(value: object) -> str:
     return json.dumps(value, sort_keys=True, default=str)
 
@@ -259,49 +306,3 @@ def _sort_key(value: object) -> tuple[float, str]:
 
 def _rank(loss: float | None) -> tuple[int, float]:
     return (2, 0) if loss is None else (0, loss) if math.isfinite(loss) else (1, 0)
-
-
-def run_dir_problems(request: Request) -> Iterator[str]:
-    task, run_dir = request.config.task, Path(request.config.run_dir)
-    try:
-        if points_of(run_dir):
-            return
-        found = "holds no run or sweep" if run_dir.is_dir() else "is not a folder"
-    except OSError as error:
-        found = f"can't be read ({error.strerror})"
-    if request.is_given("run_dir"):
-        yield f"run_dir={run_dir} {found}; name the folder that a run or a sweep printed"
-    else:
-        yield f"task={task} needs run_dir, the folder of a run or a sweep, such as run_dir=outputs"
-
-
-def collect_runs(run_dir: Path) -> SweepSummary:
-    return SweepSummary(
-        run_dir, [_summary(*item) for item in job_states(points_of(run_dir)).items()]
-    )
-
-
-def _summary(folder: Path, job: JobState) -> RunSummary:
-    config = _with_choices(job.config, folder) if job.config else saved_config(folder)
-    if job.config and EXPRESSIONS not in job.config:
-        spec = JobRecords.primary(folder).read(JobSpec)
-        config[EXPRESSIONS] = unrecorded_expressions(spec.asked if spec else {})
-    point = RunSummary(
-        folder, job.state, config, job.swept, job.cause, job.restarts, job.slurm_id, job.log
-    )
-    # A local training is recorded at its end, so its record may still have an earlier length.
-    if job.config and (job.is_outdated or point.step > (point.last_step or point.step)):
-        point = replace(point, config=config | saved_config(folder))
-    # A folder may have been copied without its job's records.
-    unrecorded = not job.config and job.state == "stopped"
-    if unrecorded and point.step == point.last_step:
-        return replace(point, state="finished", cause="")
-    return point
-
-
-def _with_choices(asked: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """A job's config with what the run filled in. Until it has started, it lacks those keys."""
-    left_open = [key for key in keys_with(FILLED_IN, Config) if asked.get(key) in (None, "auto")]
-    saved = saved_config(folder) if left_open else {}
-    chosen = {key: saved[key] for key in left_open if key in saved}
-    return {key: value for key, value in asked.items() if key not in left_open} | chosen
