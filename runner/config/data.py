@@ -1,7 +1,4 @@
-"""The `data.*`, `prepare.*` and `samples.*` keys.
-
-An entry of `data.phases`.
-"""
+"""The `data.*`, `prepare.*` and `samples.*` keys."""
 
 import difflib
 import glob
@@ -13,10 +10,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from runner.config.inheritance import (
-    INHERIT,
-    Inherits,
-)
+from runner.config.inheritance import INHERIT, Inherits
 from runner.config.references import reference_problems
 from runner.config.section import (
     CODE,
@@ -38,7 +32,7 @@ from runner.files import output_problems
 
 
 class Phase(Section):
-    """What changes once the share `at` of the run is done. The rest stays as it was."""
+    """An entry of `data.phases`: what changes once the share `at` of the run is done."""
 
     at: Annotated[float, Field(gt=0, lt=1)]
     weights: list[NonNegative] | None = None

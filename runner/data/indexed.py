@@ -1,8 +1,13 @@
 """Megatron's indexed data set, and the two files that Lockstep writes beside it.
 
-`PREFIX.bin` is the tokens. `PREFIX.idx` is a header, then each sequence's length and byte offset,
-then each document's first sequence. `PREFIX.meta` says what made them, and `PREFIX.prompts` has the
-start and stop of each run of tokens that takes no part in the loss.
+    PREFIX.bin      the tokens
+    PREFIX.idx      a header, lengths [sequences], byte offsets [sequences], and the first sequence
+                    of each document [documents + 1]
+    PREFIX.meta     `Meta`: what made them
+    PREFIX.prompts  the start and stop of each run of tokens that takes no part in the loss
+
+For example, documents of 4 and 2 uint16 tokens have the lengths [4, 2], the offsets [0, 8] and the
+document starts [0, 1, 2]. No array is loaded whole: a look-up is a binary search in the file.
 """
 
 import os

@@ -1,4 +1,14 @@
-"""`data.packing=records`: samples of whole records, which are isolated from each other."""
+"""`data.packing=records`: samples of whole records, which are isolated from each other.
+
+On first use, `PackedRecords` reads the index, truncates or drops what is too long, shuffles the
+rest and packs it. Tokens are read only for the sample that is asked for. With seq_len=6, the end
+token E, and the records "a b E" and "c E", a sample is:
+
+    tokens     a  b  E  c  E  E    the last one is padding
+    labels     b  E  -  E  -  -    - is `IGNORE`, as are the tokens of a prompt
+    documents  0  0  0  1  1  2
+    positions  0  1  2  0  1  0
+"""
 
 import functools
 from bisect import bisect_right
@@ -33,18 +43,10 @@ class Records(NamedTuple):
 
 
 class PackedRecords:
-    """The records that begin in `stream`, packed into samples and padded with `pad`.
-
-    The first use reads the index and packs it, in an order that depends on `seed` alone.
-    """
+    """The records that begin in `stream`, packed into samples and padded with `pad`."""
 
     def __init__(
-        self,
-        stream: Stream,
-        data: DataConfig,
-        files: TokenFiles,
-        pad: int,
-        seed: int,
+        self, stream: Stream, data: DataConfig, files: TokenFiles, pad: int, seed: int
     ) -> None:
         self.stream, self.files, self.pad, self.seed = stream, files, pad, seed
         self.length, self.long_records = data.seq_len, data.long_records

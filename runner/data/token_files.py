@@ -1,8 +1,7 @@
-"""The token files that a run has open, and the check that they stay as they were at its start.
+"""Token files: indexed data sets, and bare ids as nanoGPT and llm.c write them.
 
-Ranges of token files, read as one stream of tokens.
-
-Files of bare token ids, as nanoGPT and llm.c write them. They are read in place.
+A `Source` has the files behind one path of the config, each with a `Summary` of its tokens. A
+`Stream` joins ranges of them, and `TokenFiles` opens them for a run and notices if one changes.
 """
 
 import functools
@@ -27,6 +26,7 @@ from runner.data.indexed import (
     META,
     FileArray,
     IndexedDataset,
+    Meta,
     OpenFile,
     beside,
     read_meta,
@@ -40,6 +40,11 @@ NANOGPT_NAMES = ("train.bin", "val.bin")
 # llm.c's header has 256 int32, which begin with a magic number, a version and the token count.
 LLMC_HEADER = struct.Struct("<3i1012x")
 LLMC_TYPES = {(20240520, 1): "uint16", (20240801, 7): "uint32"}
+# The checksum is the sum of token i × BASE ** i. Unlike a hash, that of joined data follows from
+# those of its parts, so it doesn't depend on how the tokens are shared out between files.
+BASE, MODULUS = 0x9E3779B97F4A7C15, 2**64
+MAX_OPEN = 128  # token files, of up to three descriptors each
+MAX_REREAD = 256 << 20  # bytes
 
 
 class RawFile(NamedTuple):
@@ -90,7 +95,8 @@ def inspect_raw_file(path: Path, format: str) -> RawFile:
         if file.size != LLMC_HEADER.size + count * np.dtype(dtype).itemsize:
             raise InputError(f"{path} lacks the {count:,} tokens of its header; copy it again")
         return RawFile(path, dtype, LLMC_HEADER.size)
-    if format not in TOKEN_TYPES and not _is_nanogpts(path):
+    is_nanogpts = path.name in NANOGPT_NAMES and not path.with_suffix(META).exists()
+    if format not in TOKEN_TYPES and not is_nanogpts:
         raise InputError(
             f"{path} has no .idx beside it and no llm.c header. If it is a Megatron data set, "
             "restore the index; if it holds bare token ids, give their type, as in "
@@ -107,21 +113,6 @@ def inspect_raw_file(path: Path, format: str) -> RawFile:
     if format not in TOKEN_TYPES:
         log.info("%s is read as nanoGPT's uint16 ids; data.format gives another type", path)
     return RawFile(path, dtype)
-
-
-def _is_nanogpts(path: Path) -> bool:
-    return path.name in NANOGPT_NAMES and not path.with_suffix(META).exists()
-
-
-def _is_wider_than_16_bits(head: bytes) -> bool:
-    """Read as uint16, every second value is then the upper half of an id, which is nearly 0."""
-    halves = np.frombuffer(head, "<u2")
-    return len(halves) >= 16 and bool(halves[1::2].max() < 4 <= halves[::2].max())
-
-
-# The checksum is the sum of token i × BASE ** i. Unlike a hash, that of joined data follows from
-# those of its parts, so it doesn't depend on how the tokens are shared out between files.
-BASE, MODULUS = 0x9E3779B97F4A7C15, 2**64
 
 
 class Summary(NamedTuple):
@@ -145,12 +136,13 @@ class Summary(NamedTuple):
 
 
 def summarize(file: TokenFile, advance: Advance) -> Summary:
+    """Reads all of the file, and compares its checksums if it has any."""
     if isinstance(dataset := open_tokens(file), IndexedDataset):
         dataset.check_content()
-    return summary_of(dataset, advance)
+    return _summary_of(dataset, advance)
 
 
-def summary_of(dataset: IndexedDataset | RawTokens, advance: Advance) -> Summary:
+def _summary_of(dataset: IndexedDataset | RawTokens, advance: Advance) -> Summary:
     """A file of bare ids counts as one document."""
     summary = Summary(documents=1)
     if isinstance(dataset, IndexedDataset):
@@ -168,7 +160,12 @@ def summary_of(dataset: IndexedDataset | RawTokens, advance: Advance) -> Summary
     return summary
 
 
+def token_stamp(dataset: IndexedDataset | RawTokens) -> list[int]:
+    return stamp_of(os.fstat(file.descriptor) for file in dataset.files)
+
+
 def stamp_of(states: Iterable[os.stat_result]) -> list[int]:
+    """Each file's size and times, which change when its content does."""
     return [fact for s in states for fact in (s.st_size, s.st_mtime_ns, s.st_ctime_ns)]
 
 
@@ -189,12 +186,15 @@ class Source:
 
     @property
     def summary(self) -> Summary:
-        return functools.reduce(Summary.then, (summary for _, summary in self.parts))
+        return functools.reduce(Summary.then, (summary for _, summary in self.parts), Summary())
 
     @functools.cached_property
     def has_conversations(self) -> bool:
-        metas = (read_meta(f) for f, s in self.parts if s.prompt_tokens and isinstance(f, Path))
-        return any(meta and meta.chat_template for meta in metas)
+        return self.summary.prompt_tokens > 0 and any(m.chat_template for m in self.metas())
+
+    def metas(self) -> Iterator[Meta]:
+        """Of the parts that Lockstep wrote."""
+        return filter(None, (read_meta(file) for file, _ in self.parts if isinstance(file, Path)))
 
 
 class Span(NamedTuple):
@@ -204,6 +204,8 @@ class Span(NamedTuple):
 
 
 class Stream:
+    """Ranges of token files, joined."""
+
     def __init__(self, spans: Iterable[Span]) -> None:
         self.spans = [span for span in spans if span.start < span.stop]
         self.starts = [0, *accumulate(span.stop - span.start for span in self.spans)]
@@ -226,10 +228,6 @@ class Stream:
         return [Stream(self.between(start, stop)) for start, stop in pairwise(edges)]
 
 
-MAX_OPEN = 128  # token files, of up to three descriptors each
-MAX_REREAD = 256 << 20  # bytes
-
-
 class TokenFiles:
     def __init__(self, sources: Iterable[Source]) -> None:
         self.open = functools.lru_cache(MAX_OPEN)(open_tokens)
@@ -246,14 +244,13 @@ class TokenFiles:
         would stall every rank on a large one, which goes by its size and modification time.
         """
         dataset, (summary, then) = self.open(file), self.known[file]
-        now = stamp_of(os.fstat(part.descriptor) for part in dataset.files)
-        if now == then:
+        if (now := token_stamp(dataset)) == then:
             return
         sizes, modified = slice(0, None, 3), slice(1, None, 3)
         if now[sizes] != then[sizes]:
             is_same = False
         elif sum(now[sizes]) <= MAX_REREAD:
-            is_same = summary_of(dataset, lambda _: None) == summary
+            is_same = _summary_of(dataset, lambda _: None) == summary
         else:
             is_same = now[modified] == then[modified]
         if not is_same:
@@ -262,3 +259,9 @@ class TokenFiles:
                 "resume from the last checkpoint"
             )
         self.known[file] = summary, now
+
+
+def _is_wider_than_16_bits(head: bytes) -> bool:
+    """Read as uint16, every second value is then the upper half of an id, which is nearly 0."""
+    halves = np.frombuffer(head, "<u2")
+    return len(halves) >= 16 and bool(halves[1::2].max() < 4 <= halves[::2].max())

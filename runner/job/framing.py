@@ -11,7 +11,6 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterator
 from fractions import Fraction
-from pathlib import Path
 from typing import Any
 
 from runner.assembly import parameter_count
@@ -21,7 +20,6 @@ from runner.config.rules import empty_phases, layout_problems, profile_problems
 from runner.config.schema import Config
 from runner.config.timeline import LENGTHS, Progress, seq_lens
 from runner.data.datasets import Datasets, build_datasets, whole_records
-from runner.data.indexed import read_meta
 from runner.data.iterators import sample_counts
 from runner.data.preprocessing.corpus import Corpus, begin_token_of, check_named_fields
 from runner.errors import InputError
@@ -140,8 +138,7 @@ def _keys_without_effect(request: Request, corpus: Corpus) -> Iterator[str]:
     data = request.config.data
     for source in corpus.every_source if request.is_singled_out("data.bos") else ():
         begins = begin_token_of(data, corpus.tokenizer) is not None
-        metas = (read_meta(file) for file, _ in source.parts if isinstance(file, Path))
-        if any(meta and meta.begins_documents != begins for meta in metas):
+        if any(meta.begins_documents != begins for meta in source.metas()):
             yield (
                 f"data.bos has no effect on {source.name}, which was prepared otherwise; prepare "
                 "it again, or leave the key out"

@@ -5,7 +5,6 @@ import logging
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from runner.config import keys
 from runner.config.parallel import ParallelConfig
@@ -14,14 +13,14 @@ from runner.config.rules import timeline_problems
 from runner.config.task import Purpose
 from runner.config.timeline import Progress, Timeline
 from runner.data.blending import merged, sample_numbers
+from runner.data.datasets import build_datasets
+from runner.data.iterators import sample_counts
+from runner.data.sample import Sample
 from runner.errors import InputError
 from runner.job.prepare import prepare_job
 from runner.tasks import Task
+from runner.tokenizers.tokenizer import Tokenizer
 from runner.tracking.metrics import read_metrics
-
-if TYPE_CHECKING:
-    from runner.data.sample import Sample
-    from runner.tokenizers.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +35,6 @@ def problems(request: Request) -> Iterator[str]:
 
 
 def main(request: Request) -> None:
-    from runner.data.datasets import build_datasets
-    from runner.data.iterators import sample_counts
     from runner.train.data import TrainingData
     from runner.train.state import saved_progress
 
@@ -88,7 +85,7 @@ def _positions(timeline: Timeline, saved: Progress, run_dir: Path, step: int) ->
     return range(consumed.get(step - 1, max(consumed[step] - len(planned), 0)), consumed[step])
 
 
-def _as_text(sample: "Sample", tokenizer: "Tokenizer") -> str:
+def _as_text(sample: Sample, tokenizer: Tokenizer) -> str:
     """One text where each label is the next token, and otherwise the input and the target."""
     if "tokens" not in sample:  # for a model.objective
         return "\n".join(f"{name}: {v}" for name, v in sample.items() if name != "loss_mask")
@@ -104,7 +101,7 @@ def _as_text(sample: "Sample", tokenizer: "Tokenizer") -> str:
     )
 
 
-def _records_as_text(sample: "Sample", tokenizer: "Tokenizer") -> str:
+def _records_as_text(sample: Sample, tokenizer: Tokenizer) -> str:
     """Each record's text, and then each run of tokens that is learned, such as a turn."""
     tokens, labels, documents = sample["tokens"], sample["labels"], sample["documents"]
     lines = []
@@ -119,7 +116,7 @@ def _records_as_text(sample: "Sample", tokenizer: "Tokenizer") -> str:
     return "\n".join([*lines, "--- learns ---", *learned])
 
 
-def _decode(ids: Iterable[int], tokenizer: "Tokenizer") -> str:
+def _decode(ids: Iterable[int], tokenizer: Tokenizer) -> str:
     """Ids that the tokenizer lacks are shown as numbers."""
     runs = itertools.groupby(ids, lambda token: token < tokenizer.vocab_size)
     return "".join(

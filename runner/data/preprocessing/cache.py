@@ -1,6 +1,6 @@
-"""The counts, checksum and range of a data set's tokens, computed once and then cached.
+"""The cache's folder: `tokens/` has indexed data sets, and `notes/` what was learned about files.
 
-The cache's folder, and remembered facts about files, so that unchanged ones aren't reread.
+A note holds while its file's stamp (size and times) is unchanged, so a warm start reads no data.
 """
 
 import contextlib
@@ -29,10 +29,9 @@ def digest(facts: object) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def stamp(*paths: Path) -> list[int]:
-    """Each file's size and times, which change when its content does."""
+def stamp(path: Path) -> list[int]:
     try:
-        return stamp_of(path.stat() for path in paths)
+        return stamp_of([path.stat()])
     except OSError as error:
         raise InputError(f"{error.filename} can't be read: {error.strerror}") from error
 

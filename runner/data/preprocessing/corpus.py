@@ -1,8 +1,18 @@
-"""The configured data, tokenized and ready for any rank to read."""
+"""The configured data, tokenized and ready for any rank to read.
+
+`prepare_corpus` runs once, before the ranks start, and makes a `Source` of each path:
+
+    documents   -> groups -> a `Recipe` each -> an indexed data set in the cache -> a `Summary`
+    token files -> checked against the tokenizer, and read in place              -> a `Summary`
+
+The summaries add up to the fingerprint that a resume compares, so it depends on the tokens alone.
+For example, `data.path=[books,web.bin] data.valid.wiki=wiki.txt`, where books/ has train.txt and
+val.txt, gives two `sources`, the first with `splits["valid"]`, and `named["wiki"]`.
+"""
 
 import functools
 import logging
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
@@ -13,14 +23,21 @@ from runner.config.data import TOKEN_TYPES, DataConfig
 from runner.data.indexed import IDX, DamagedTokensError, IndexedDataset, Skipped, beside, read_meta
 from runner.data.preprocessing.cache import (
     NotCachedError,
-    TokenCache,
     digest,
-    stamp,
 )
-from runner.data.preprocessing.corpus_files import CorpusFiles, Files, Input
+from runner.data.preprocessing.corpus_files import CorpusFiles, DocumentFile, Files
 from runner.data.preprocessing.input_files import TEST, VALID
 from runner.data.preprocessing.tokenizing import Recipe, lock_for_writing, tokenize
-from runner.data.token_files import RawFile, Source, Summary, TokenFile, data_path, summarize
+from runner.data.token_files import (
+    RawFile,
+    Source,
+    Summary,
+    TokenFile,
+    data_path,
+    open_tokens,
+    summarize,
+    token_stamp,
+)
 from runner.errors import InputError
 from runner.progress import Advance, showing_progress
 from runner.tokenizers.chat_encoder import ChatOptions
@@ -83,9 +100,43 @@ class Corpus:
         return {name: digest(fact)[:16] for name, fact in facts.items()}
 
 
+def prepare_corpus(
+    data: DataConfig, tokenizer: Tokenizer | None = None, workers: int | None = None
+) -> Corpus:
+    """Tokenize what isn't yet. A `tokenizer` that came with weights replaces `data.tokenizer`."""
+    return _Preparer(CorpusFiles(data), tokenizer, workers).corpus()
+
+
+def prepare_prefix(
+    data: DataConfig, prefix: Path, tokenizer: Tokenizer | None = None, workers: int | None = None
+) -> Source:
+    """Tokenize all of `data.path` into one indexed data set outside the cache."""
+    training = (corpus_files := CorpusFiles(data)).training
+    for files in training:
+        if files.tokens:
+            raise InputError(f"{files.name} is tokenized already; train on it as it is")
+    name = ", ".join(files.name for files in training)
+    inputs = [file for files in training for file in files.documents]
+    if not any(file.start_digest for file in inputs):
+        raise InputError(f"{name} holds no text")
+    preparer = _Preparer(corpus_files, tokenizer, workers)
+    skipped = functools.reduce(Skipped.then, (files.skipped for files in training))
+    return preparer.tokenized(name, [(prefix, preparer.recipe(inputs))], skipped)
+
+
+def is_prepared(data: DataConfig, tokenizer: Tokenizer | None = None) -> bool:
+    """Whether `prepare_corpus` would be quick. This reads no data, but fetches the tokenizer."""
+    only_builtin = not data.paths and not data.valid
+    try:
+        _Preparer(CorpusFiles(data, fills_cache=only_builtin), tokenizer).corpus()
+    except NotCachedError:
+        return False
+    return True
+
+
 def choose_tokenizer(data: DataConfig) -> Tokenizer:
     """The tokenizer that `data.tokenizer` names."""
-    return _Preparer(data, TokenCache.of(data)).choose_tokenizer()
+    return _named_tokenizer(CorpusFiles(data))
 
 
 def tokenizer_of_job(
@@ -99,30 +150,13 @@ def tokenizer_of_job(
     A model that is given a chat template, or learns conversations, stops at the end of a turn.
     """
     if corpus is None:
-        corpus = Corpus(_Preparer(data, TokenCache.of(data)).with_template(tokenizer), [], {})
+        corpus = Corpus(_Preparer(CorpusFiles(data), tokenizer).tokenizer, [], {})
     tokenizer = corpus.tokenizer
     if data.chat_template or corpus.has_conversations:
         for token in (tokenizer.eod, *ChatTemplate(tokenizer).end_ids):
             generation = generation.also_ending_at(token)
     tokenizer.generation = generation
     return tokenizer
-
-
-def prepare_corpus(
-    data: DataConfig, tokenizer: Tokenizer | None = None, workers: int | None = None
-) -> Corpus:
-    """Tokenize what isn't yet. A `tokenizer` that came with weights replaces `data.tokenizer`."""
-    return _Preparer(data, TokenCache.of(data), workers).corpus(tokenizer)
-
-
-def is_prepared(data: DataConfig, tokenizer: Tokenizer | None = None) -> bool:
-    """Whether `prepare_corpus` would be quick. This reads no data, but fetches the tokenizer."""
-    only_builtin = not data.paths and not data.valid
-    try:
-        _Preparer(data, TokenCache.of(data, fills=only_builtin)).corpus(tokenizer)
-    except NotCachedError:
-        return False
-    return True
 
 
 def begin_token_of(data: DataConfig, tokenizer: Tokenizer) -> int | None:
@@ -133,112 +167,92 @@ def begin_token_of(data: DataConfig, tokenizer: Tokenizer) -> int | None:
 
 def check_named_fields(data: DataConfig, is_given: Callable[[str], bool]) -> None:
     """Refuse a given `data.*_field` that no record is read from. An inherited one may be unused."""
-    files = CorpusFiles(data, TokenCache.of(data))
+    files = CorpusFiles(data)
     named = {key: name for key, name in files.options.fields.changed.items() if is_given(key)}
     if named and data.provider is None:
         files.check_fields_are_read(named)
 
 
-def prepare_prefix(
-    data: DataConfig, prefix: Path, tokenizer: Tokenizer | None = None, workers: int | None = None
-) -> Source:
-    """Tokenize all of `data.path` into one indexed data set outside the cache."""
-    preparer = _Preparer(data, TokenCache.of(data), workers)
-    for files in preparer.files.training:
-        if files.tokens:
-            raise InputError(f"{files.name} is tokenized already; train on it as it is")
-    name = ", ".join(files.name for files in preparer.files.training)
-    inputs = [file for files in preparer.files.training for file in files.documents]
-    if not any(file.start_digest for file in inputs):
-        raise InputError(f"{name} holds no text")
-    (recipe,) = preparer.recipes([inputs], preparer.with_template(tokenizer))
-    bad_files = (files.skipped for files in preparer.files.training)
-    return preparer.tokenized(name, [(prefix, recipe)], functools.reduce(Skipped.then, bad_files))
+def _named_tokenizer(corpus_files: CorpusFiles) -> Tokenizer:
+    if (name := corpus_files.data.tokenizer) == "char":
+        parts = (part for files in corpus_files.training for part in files.with_splits)
+        return char_tokenizer(set().union(*map(corpus_files.characters, parts)))
+    return byte_tokenizer() if name == "byte" else load_tokenizer(name)
 
 
 class _Preparer:
-    def __init__(self, data: DataConfig, cache: TokenCache, workers: int | None = None) -> None:
-        self.data, self.cache, self.workers = data, cache, workers
-        self.files = CorpusFiles(data, cache)
+    def __init__(
+        self, files: CorpusFiles, tokenizer: Tokenizer | None, workers: int | None = None
+    ) -> None:
+        self.files, self.data, self.cache, self.workers = files, files.data, files.cache, workers
+        template, variables = self.data.chat_template, self.data.chat_template_kwargs
+        self.tokenizer = with_chat_template(
+            tokenizer or _named_tokenizer(files), template, variables
+        )
+        self.begin_token = begin_token_of(self.data, self.tokenizer)
 
-    def choose_tokenizer(self) -> Tokenizer:
-        if self.data.tokenizer == "char":
-            parts = (part for files in self.files.training for part in files.with_splits)
-            return char_tokenizer(set().union(*map(self.files.characters, parts)))
-        if self.data.tokenizer == "byte":
-            return byte_tokenizer()
-        return load_tokenizer(self.data.tokenizer)
-
-    def with_template(self, tokenizer: Tokenizer | None) -> Tokenizer:
-        name, variables = self.data.chat_template, self.data.chat_template_kwargs
-        return with_chat_template(tokenizer or self.choose_tokenizer(), name, variables)
-
-    def corpus(self, tokenizer: Tokenizer | None) -> Corpus:
-        tokenizer = self.with_template(tokenizer)
+    def corpus(self) -> Corpus:
         training = self.files.training if self.data.provider is None else []
-        named = {name: self.source(files, tokenizer) for name, files in self.files.held_out.items()}
+        named = {name: self.source(files) for name, files in self.files.held_out.items()}
         summaries = [source.summary for source in named.values()]
         summaries += [summary for source in named.values() for _, summary in source.parts]
         held_out = {(summary.tokens, summary.checksum) for summary in summaries if summary.tokens}
-        sources = [self.source(files, tokenizer, held_out) for files in training]
+        sources = [self.source(files, held_out) for files in training]
         emptied = [source.name for source in sources if not source.parts]
         if emptied and (self.data.weights is not None or len(emptied) == len(sources)):
             raise InputError(
                 f"data.valid holds out all of {emptied[0]}, which leaves it nothing to train on; "
                 "data.split holds out a share of a path"
             )
-        return Corpus(tokenizer, [source for source in sources if source.parts], named)
+        return Corpus(self.tokenizer, [source for source in sources if source.parts], named)
 
-    def source(
-        self, files: Files, tokenizer: Tokenizer, held_out: Container[tuple[int, int]] = ()
-    ) -> Source:
+    def source(self, files: Files, held_out: Container[tuple[int, int]] = ()) -> Source:
         """Token files are left out if their length and checksum are in `held_out`."""
-        name, begin_token = files.name, begin_token_of(self.data, tokenizer)
-        for prefix in (file for file in files.tokens if isinstance(file, Path)):
-            self.check_prepared(prefix, tokenizer, begin_token)
-        if tokenizer.kind == "char" and (
-            unknown := sorted(
-                c for c in self.files.characters(files) if tokenizer.token_id(c) is None
-            )
-        ):
+        name, tokens = files.name, [self.given(file) for file in files.tokens]
+        characters = self.files.characters(files) if self.tokenizer.kind == "char" else set()
+        if unknown := sorted(c for c in characters if self.tokenizer.token_id(c) is None):
             log.warning(
                 "%s has %d character(s) that the tokenizer lacks, and reads as U+FFFD: %r",
                 name,
                 len(unknown),
                 "".join(unknown[:20]),
             )
-        recipes = self.recipes(_groups(files.documents), tokenizer)
-        eod, bos = tokenizer.eod, None if tokenizer.bos == tokenizer.eod else tokenizer.bos
-        given = [
-            file._replace(end_token=eod, begin_token=bos) if isinstance(file, RawFile) else file
-            for file in files.tokens
-        ]
-        entries = [(self.cache.prefix(recipe.key), recipe) for recipe in recipes]
-        source = (
-            self.summarized(name, given) if given else self.tokenized(name, entries, files.skipped)
-        )
-        is_held_out = {data_path(f): (s.tokens, s.checksum) in held_out for f, s in source.parts}
-        kept = self.files.hold_out(name, is_held_out)
-        parts = [(file, summary) for file, summary in source.parts if data_path(file) in kept]
+        if tokens:
+            source = self.summarized(name, tokens, summarize)
+        else:
+            recipes = map(self.recipe, _groups(files.documents))
+            entries = [(self.cache.prefix(recipe.key), recipe) for recipe in recipes]
+            source = self.tokenized(name, entries, files.skipped)
+        copies = [data_path(f) for f, s in source.parts if (s.tokens, s.checksum) in held_out]
+        left_out = self.files.leave_out(name, list(dict.fromkeys(copies)))
+        parts = [part for part in source.parts if data_path(part[0]) not in left_out]
         if parts and not any(summary.tokens for _, summary in parts):
             raise InputError(f"{name} holds no text")
-        splits = {split: self.source(part, tokenizer) for split, part in files.splits.items()}
+        splits = {split: self.source(part) for split, part in files.splits.items()}
         return replace(source, parts=parts, splits=splits)
 
-    def check_prepared(self, prefix: Path, tokenizer: Tokenizer, begin_token: int | None) -> None:
+    def given(self, file: TokenFile) -> TokenFile:
+        """One of the user's token files. Bare ids get the tokens that divide their documents."""
+        if not isinstance(file, RawFile):
+            self.check_prepared(file)
+            return file
+        eod, bos = self.tokenizer.eod, self.tokenizer.bos
+        return file._replace(end_token=eod, begin_token=None if bos == eod else bos)
+
+    def check_prepared(self, prefix: Path) -> None:
         if (meta := IndexedDataset(prefix).meta) is None:
             return
-        if meta.fingerprint != tokenizer.fingerprint:
+        if meta.fingerprint != self.tokenizer.fingerprint:
             raise InputError(
                 f"{prefix} was prepared with data.tokenizer={meta.tokenizer}, whose ids aren't "
                 "those of this run's tokenizer; use that one, or prepare the data again"
             )
-        if meta.chat_template not in ("", template_digest(tokenizer)):
+        if meta.chat_template not in ("", template_digest(self.tokenizer)):
             raise InputError(
                 f"{prefix} was prepared with another chat template than this run's; set "
                 "data.chat_template and its kwargs as they were then, or prepare the data again"
             )
-        if meta.begins_documents != (begin_token is not None):
+        if meta.begins_documents != (self.begin_token is not None):
             log.warning(
                 "%s was prepared with data.bos=%s and is read as it is; prepare it again to "
                 "change that",
@@ -246,11 +260,10 @@ class _Preparer:
                 str(meta.begins_documents).lower(),
             )
 
-    def recipes(self, groups: Iterable[list[Input]], tokenizer: Tokenizer) -> list[Recipe]:
-        name, begin_token = self.data.tokenizer, begin_token_of(self.data, tokenizer)
-        options = self.files.options
-        chat = ChatOptions(self.data.chat_date or str(date.today()), tuple(self.data.chat_drop))
-        return [Recipe(group, options, tokenizer, name, begin_token, chat) for group in groups]
+    def recipe(self, inputs: list[DocumentFile]) -> Recipe:
+        data, options = self.data, self.files.options
+        chat = ChatOptions(data.chat_date or str(date.today()), tuple(data.chat_drop))
+        return Recipe(inputs, options, self.tokenizer, data.tokenizer, self.begin_token, chat)
 
     def tokenized(
         self, name: str, recipes: Sequence[tuple[Path, Recipe]], skipped: Skipped
@@ -268,14 +281,13 @@ class _Preparer:
                 log.info("%s fails its check, and is made again", error.path)
                 repaired.add(error.prefix)
                 _discard_if_damaged(error.prefix)
-        for meta in map(read_meta, prefixes) if self.files.options.skips_bad_records else ():
-            skipped = skipped.then(meta.skipped) if meta else skipped
+        if self.files.options.skips_bad_records:
+            skipped = functools.reduce(Skipped.then, (m.skipped for m in source.metas()), skipped)
         if skipped.count and prefixes and not source.summary.tokens:
             raise InputError(f"{name} holds no text, and {skipped}")
         if skipped.count:
             log.warning("%s: %s", name, skipped)
-        metas = map(read_meta, prefixes) if prefixes and source.summary.prompt_tokens else ()
-        if extra := sum(meta.extra_records for meta in metas if meta):
+        if source.summary.prompt_tokens and (extra := sum(m.extra_records for m in source.metas())):
             log.info(
                 "%s: %s records became %s, as the chat template rewrites earlier turns; each "
                 "repeats its conversation's history, and learns only the later turns",
@@ -298,52 +310,38 @@ class _Preparer:
                 tokenize(recipe, prefix, self.workers, advance)
 
     def summarized(
-        self,
-        name: str,
-        files: Sequence[TokenFile],
-        compute: Callable[[TokenFile, Advance], Summary] | None = None,
+        self, name: str, files: Sequence[TokenFile], read: Callable[[TokenFile, Advance], Summary]
     ) -> Source:
         """Only a file whose stamp is new is read, and checked against its checksums."""
         files = [file.absolute() if isinstance(file, Path) else file for file in files]
-        by_path, stamps = {data_path(file): file for file in files}, {f: _stamp(f) for f in files}
-        notes = {
+        by_path = {data_path(file): file for file in files}
+        stamps = {file: token_stamp(open_tokens(file)) for file in files}
+        notes = {  # the same bytes have another summary as another type
             path: stamps[file] + ([] if isinstance(file, Path) else [TOKEN_TYPES.index(file.dtype)])
             for path, file in by_path.items()
         }
-        read = compute or summarize
         found = self.cache.recall("summary", notes, lambda path, step: read(by_path[path], step))
         return Source(name, [(file, Summary(*found[data_path(file)])) for file in files], stamps)
 
 
-def _stamp(file: TokenFile) -> list[int]:
-    if isinstance(file, RawFile):
-        return stamp(file.path)
-    return stamp(*(part.path for part in IndexedDataset(file).files))
-
-
 def _summarize_own(prefix: TokenFile, advance: Advance) -> Summary:
+    """An entry without checksums counts as damaged, since nothing tells whether it is whole."""
     assert isinstance(prefix, Path)
-    _check_has_checksums(prefix)
-    return summarize(prefix, advance)
-
-
-def _check_has_checksums(prefix: Path) -> None:
-    """Nothing else would tell whether an entry with a new stamp is whole."""
     if not ((meta := read_meta(prefix)) and meta.crc32):
         raise DamagedTokensError(data_path(prefix), prefix)
+    return summarize(prefix, advance)
 
 
 def _discard_if_damaged(prefix: Path) -> None:
     """It is checked again, as another process may have repaired it meanwhile."""
     with lock_for_writing(prefix):
         try:
-            _check_has_checksums(prefix)
-            IndexedDataset(prefix).check_content()
+            _summarize_own(prefix, lambda _: None)
         except InputError:
             beside(prefix, IDX).unlink(missing_ok=True)
 
 
-def _groups(inputs: list[Input]) -> Iterator[list[Input]]:
+def _groups(inputs: list[DocumentFile]) -> Iterator[list[DocumentFile]]:
     """Files that share a cache entry. Their hashes end the groups, so a new file changes one."""
     group = []
     for file in inputs:

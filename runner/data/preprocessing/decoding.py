@@ -1,73 +1,19 @@
-"""From a file's bytes to its text, whatever its compression, encoding and line ends.
-
-Reading xz and bzip2 files of several streams, as `cat`, pixz and pbzip2 write them.
-
-Python's own readers take a later stream that is damaged near its start for trailing garbage, and
-end the file there without an error.
-"""
+"""From a file's bytes to its text, whatever its compression, encoding and line ends."""
 
 import bz2
 import contextlib
-import functools
 import io
 import json
 import lzma
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from xopen import xopen
 
 from runner.errors import InputError
-
-Decompressor = bz2.BZ2Decompressor | lzma.LZMADecompressor
-
-BY_MAGIC: dict[bytes, Callable[[], Decompressor]] = {
-    b"\xfd7zXZ\0": functools.partial(lzma.LZMADecompressor, lzma.FORMAT_XZ),
-    b"BZh": bz2.BZ2Decompressor,
-}
-
-
-class ConcatenatedStreams(io.RawIOBase):
-    """Anything between or after the streams is an error, except padding with zeros."""
-
-    def __init__(self, file: io.BufferedReader, new_stream: Callable[[], Decompressor]) -> None:
-        self.file, self.new_stream, self.stream = file, new_stream, new_stream()
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while True:
-            if self.stream.eof:
-                if not (block := self._start_of_next_stream()):
-                    return 0
-                self.stream = self.new_stream()
-            elif not self.stream.needs_input:
-                block = b""
-            elif not (block := self.file.read1()):
-                raise EOFError("its last stream has no end")
-            if data := self.stream.decompress(block, len(buffer)):
-                buffer[: len(data)] = data
-                return len(data)
-
-    def _start_of_next_stream(self) -> bytes:
-        block = self.stream.unused_data
-        while not block.lstrip(b"\0"):
-            if not (block := self.file.read1()):
-                break
-        return block.lstrip(b"\0")
-
-
-def open_concatenated(file: io.BufferedReader) -> io.BufferedReader | None:
-    """The decompressed content, or None if the file is neither xz nor bzip2."""
-    for magic, new_stream in BY_MAGIC.items():
-        if file.peek().startswith(magic):
-            return io.BufferedReader(ConcatenatedStreams(file, new_stream))
-    return None
-
 
 HEAD_BYTES = 4096
 NOT_UNICODE = (
@@ -92,13 +38,9 @@ class TextFile:
 
     def __init__(self, file: io.BufferedReader, path: Path) -> None:
         self.path, self.line = path, 1
-        # pzstd's files begin with a frame by which xopen can't tell that they are zstd.
-        is_zstd = path.suffix.lower() in (".zst", ".zstd")
         with self._reporting_faults():
-            data = open_concatenated(file) or xopen(
-                file, "rb", threads=0, format="zst" if is_zstd else None
-            )
-            head: bytes = data.peek(HEAD_BYTES)[:HEAD_BYTES]  # type: ignore[attr-defined]
+            data = _decompressed(file, path)
+            head: bytes = data.peek(HEAD_BYTES)[:HEAD_BYTES]
         self.encoding = json.detect_encoding(head)
         self.head = head.decode(self.encoding, "replace")  # the start of the text
         self._text = io.TextIOWrapper(data, self.encoding)
@@ -128,3 +70,44 @@ class TextFile:
                 f"{self.path}, line {self.line}: the file is cut short or damaged ({error}); "
                 "copy it again"
             ) from error
+
+
+def _decompressed(file: io.BufferedReader, path: Path) -> Any:
+    if file.peek().startswith((b"\xfd7zXZ\0", b"BZh")):
+        return io.BufferedReader(_StrictStreams(file))
+    # pzstd's files begin with a frame by which xopen can't tell that they are zstd.
+    is_zstd = path.suffix.lower() in (".zst", ".zstd")
+    return xopen(file, "rb", threads=0, format="zst" if is_zstd else None)
+
+
+class _StrictStreams(io.RawIOBase):
+    """An xz or bzip2 file, which has several streams if `cat`, pixz or pbzip2 wrote it.
+
+    `lzma.open` and `bz2.open` take padding, or a later stream whose start is damaged, for the end
+    of the file, and so drop the rest without an error.
+    """
+
+    def __init__(self, file: io.BufferedReader) -> None:
+        self.file, self.is_bzip2 = file, file.peek().startswith(b"BZh")
+        self.stream = self._new_stream()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            block = b""
+            if self.stream.eof:
+                block = self.stream.unused_data
+                while not (block := block.lstrip(b"\0")):  # padding
+                    if not (block := self.file.read1()):
+                        return 0
+                self.stream = self._new_stream()
+            elif self.stream.needs_input and not (block := self.file.read1()):
+                raise EOFError("its last stream has no end")
+            if data := self.stream.decompress(block, len(buffer)):
+                buffer[: len(data)] = data
+                return len(data)
+
+    def _new_stream(self) -> bz2.BZ2Decompressor | lzma.LZMADecompressor:
+        return bz2.BZ2Decompressor() if self.is_bzip2 else lzma.LZMADecompressor(lzma.FORMAT_XZ)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from runner.data.preprocessing import records
 from runner.data.preprocessing.decoding import SURROGATE, TextFile
-from runner.data.preprocessing.fields import Fields, conversation_of, is_conversation
+from runner.data.preprocessing.fields import Fields, RecordKind, conversation_of
 from runner.data.preprocessing.formats import ReadOptions
 from runner.errors import InputError
 
@@ -45,7 +45,7 @@ def read_chunks(
     if format == "text":
         try:
             yield from _cut(_trimmed(_blocks(TextFile(file, path))))
-        except InputError as error:  # `Scanner` finds this, so no part of the file is tokenized
+        except InputError as error:  # found before tokenizing, so no part of the file is kept
             yield bad_record(str(error), options)
         return
     fields = options.fields
@@ -54,19 +54,18 @@ def read_chunks(
         if isinstance(record, records.Unreadable):
             yield bad_record(f"{place}: {record.reason}", options)
             continue
-        names = fields.chosen(record, has_template)
-        if number == 0 and names != fields.chosen(record):
+        kind = fields.kind_of(record, has_template)
+        if number == 0 and kind != fields.kind_of(record):
             log.warning(
                 '%s: "%s" is read in place of the conversation, as the tokenizer has no chat '
                 "template; data.chat_template names one",
                 place,
-                names[-1],
+                kind.names[-1],
             )
         try:
-            chunks = list(_record_chunks(record, names, place, options))
+            yield from _record_chunks(record, kind, place, fields)
         except InputError as error:
-            chunks = [bad_record(str(error), options)]
-        yield from chunks
+            yield bad_record(str(error), options)
 
 
 def bad_record(fault: str, options: ReadOptions) -> TextChunk:
@@ -77,21 +76,24 @@ def bad_record(fault: str, options: ReadOptions) -> TextChunk:
 
 
 def _record_chunks(
-    record: dict[str, Any], names: list[str], place: str, options: ReadOptions
+    record: dict[str, Any], kind: RecordKind, place: str, fields: Fields
 ) -> Iterator[TextChunk]:
-    fields = options.fields
-    if is_conversation(record, names, fields):
-        yield _conversation(record, names, place)
+    """A bad record raises before its first chunk."""
+    try:
+        conversation = conversation_of(record, kind)
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from error
+    if conversation is not None:
+        text = json.dumps(conversation, ensure_ascii=False, default=str)
+        yield TextChunk(_encodable(text, place), conversation_at=place)
         return
-    if names == [Fields().text]:  # with another `data.text_field`, no pair is read
+    if kind.names == ["text"]:  # with another `data.text_field`, no pair is read
         _check_no_half_pair(record, place, fields)
-    *prompts, text = (_text(record, name, place, fields) for name in names)
-    prompt = "".join(prompts)
-    if prompt or text:
-        left = len(prompt)
-        for chunk in _cut([prompt + text]):
-            yield chunk._replace(prompt_length=min(left, len(chunk.text))) if left else chunk
-            left = max(left - len(chunk.text), 0)
+    *prompt, text = (_text(record, name, place, fields) for name in kind.names)
+    left = len(prompt[0]) if prompt else 0
+    for chunk in _cut(["".join([*prompt, text])]):
+        yield chunk._replace(prompt_length=min(left, len(chunk.text))) if left else chunk
+        left = max(left - len(chunk.text), 0)
 
 
 def _check_no_half_pair(record: dict[str, Any], place: str, fields: Fields) -> None:
@@ -103,14 +105,6 @@ def _check_no_half_pair(record: dict[str, Any], place: str, fields: Fields) -> N
             f"{place}: there is no field for {lacking[0]}={pair[lacking[0]]} (its fields: "
             f"{', '.join(map(json.dumps, list(record)[:12]))}); fix the key or the record"
         )
-
-
-def _conversation(record: dict[str, Any], names: list[str], place: str) -> TextChunk:
-    try:
-        text = json.dumps(conversation_of(record, names), ensure_ascii=False, default=str)
-    except InputError as error:
-        raise InputError(f"{place}: {error}") from error
-    return TextChunk(_encodable(text, place), conversation_at=place)
 
 
 def _blocks(text: TextFile) -> Iterator[str]:
@@ -128,9 +122,9 @@ def _blocks(text: TextFile) -> Iterator[str]:
 
 def _cut(blocks: Iterable[str]) -> Iterator[TextChunk]:
     """One document's text in chunks, which don't depend on where `blocks` are divided."""
-    rest, context = None, ""
+    rest = context = ""
     for block in blocks:
-        text, start = (rest or "") + block, 0
+        text, start = rest + block, 0
         while len(text) - start > CHUNK_CHARACTERS:
             cuts = (
                 cut.match(text, start + CHUNK_CHARACTERS // 2, start + CHUNK_CHARACTERS)
@@ -140,7 +134,7 @@ def _cut(blocks: Iterable[str]) -> Iterator[TextChunk]:
             yield TextChunk(text[start:stop], context, is_last=False)
             context, start = text[stop - CONTEXT : stop], stop
         rest = text[start:]
-    if rest is not None:
+    if rest:
         yield TextChunk(rest, context)
 
 
@@ -169,6 +163,6 @@ def _text(record: dict[str, Any], name: str, place: str, fields: Fields) -> str:
 
 def _encodable(text: str, place: str) -> str:
     if len(text) > records.MAX_RECORD:
-        raise records.too_long(place)
+        raise InputError(f"{place}: {records.too_long()}")
     # Crawlers cut emoji in half, and JSON can spell such a half, but no tokenizer takes it.
     return text if text.isascii() else SURROGATE.sub("\ufffd", text)

@@ -1,13 +1,11 @@
-"""From a record in the `messages`, ShareGPT or Alpaca form to its conversation.
-
-Which fields of a record hold its text or its conversation.
-"""
+"""The kinds of record, and which fields of a record hold its text or its conversation."""
 
 import ast
 import contextlib
+import functools
 import json
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 from runner.errors import InputError
 from runner.tokenizers.messages import (
@@ -20,8 +18,30 @@ from runner.tokenizers.messages import (
 )
 
 BLANKS = (None, "")  # a table gives every row every column, and fills the unused cells with these
-SHAREGPT, ALPACA = ["conversations"], ["instruction", "output"]
 BESIDE_A_CONVERSATION = ("system", "tools", "functions", "chat_template_kwargs", "input", "history")
+
+
+class RecordKind(NamedTuple):
+    holds: Literal["text", "completion", "messages", "instruction"]
+    names: list[str]  # the fields that such a record has
+
+    @property
+    def is_plain(self) -> bool:
+        return self.holds in ("text", "completion")
+
+
+@functools.cache
+def _kinds(fields: "Fields") -> list[RecordKind]:
+    """The kinds of record that are read under these `data.*_field` keys."""
+    chats = fields.messages is not None
+    table = [  # each kind, and whether it is read
+        (RecordKind("text", [fields.text]), True),
+        (RecordKind("completion", [fields.prompt, fields.completion]), fields.text == "text"),
+        (RecordKind("messages", [str(fields.messages)]), chats),
+        (RecordKind("messages", ["conversations"]), chats),  # ShareGPT
+        (RecordKind("instruction", ["instruction", "output"]), chats and not fields.names_plain),
+    ]
+    return [kind for kind, is_read in table if is_read]
 
 
 class Fields(NamedTuple):
@@ -34,9 +54,9 @@ class Fields(NamedTuple):
 
     @property
     def known(self) -> list[str]:
-        """Every name that may be read."""
-        forms = (name for form in self._conversation_forms for name in form)
-        return [self.text, self.prompt, self.completion, *forms, *BESIDE_A_CONVERSATION]
+        """Every name that may be read. Those that the user has chosen come last."""
+        usual = (name for kind in _kinds(self) for name in kind.names)
+        return [*usual, *BESIDE_A_CONVERSATION, *self.changed.values()]
 
     @property
     def changed(self) -> dict[str, str]:
@@ -46,35 +66,36 @@ class Fields(NamedTuple):
             f"data.{key}_field": name for key, name, usual in names if name not in (usual, None)
         }
 
+    @property
+    def names_plain(self) -> bool:
+        """Whether the user has named the field of the text, the prompt or the completion."""
+        return self[:3] != Fields()[:3]
+
     def among(self, names: Iterable[str]) -> list[str]:
         """Those of a table's columns that may hold its text or its conversation."""
-        present = set(names)
-        forms = (form for form in self._conversation_forms if present.issuperset(form))
-        return list(dict.fromkeys(name for form in (self._plain(present), *forms) for name in form))
+        return list(dict.fromkeys(name for kind in self._fitting({*names}) for name in kind.names))
 
     def columns(self, names: Sequence[str]) -> list[str]:
         """Those of a table's columns that may be read."""
         found = self.among(names)
-        optional = BESIDE_A_CONVERSATION if found != self._plain(set(names)) else ()
+        optional = () if all(k.is_plain for k in self._fitting(names)) else BESIDE_A_CONVERSATION
         return found + [name for name in optional if name in names and name not in found]
 
-    def chosen(self, record: Mapping[str, Any], has_template: bool = True) -> list[str]:
-        """The fields to read: a conversation's, a prompt and a completion, or else the text.
+    def kind_of(self, record: Mapping[str, Any], has_template: bool = True) -> RecordKind:
+        """A conversation, a prompt and a completion, or else the text: the first that is filled.
 
         Beside a conversation, the text is read if the user has named its field, or if there is no
         chat template.
         """
-        plain = self._plain(set(record))
-        if len(plain) == 3:
-            plain = plain[:1] if record[self.completion] in BLANKS and record[self.text] else plain
-        plain = plain[-2:]
-        forms = [form for form in self._conversation_forms if record.keys() >= set(form)]
-        filled = [form for form in forms if record[form[0]] not in BLANKS]
-        is_usable = filled and (filled[0] == ALPACA or _is_list(record[filled[0][0]]))
-        prefers_plain = self._names_plain_text or not (is_usable and has_template)
-        if prefers_plain and plain and record[plain[-1]] not in BLANKS:
-            return plain
-        return next(filter(None, (*filled, plain, *forms)), [self.text])
+        kinds = self._fitting(record)
+        plain, chats = [k for k in kinds if k.is_plain], [k for k in kinds if not k.is_plain]
+        if len(plain) == 2 and (record[self.completion] not in BLANKS or not record[self.text]):
+            del plain[0]
+        filled = [kind for kind in chats if record[kind.names[0]] not in BLANKS]
+        if filled and plain and record[plain[0].names[-1]] not in BLANKS:
+            is_usable = filled[0].holds == "instruction" or _is_list(record[filled[0].names[0]])
+            return filled[0] if is_usable and has_template and not self.names_plain else plain[0]
+        return (filled or plain or chats or _kinds(self))[0]
 
     def missing(self, place: str, names: Iterable[str]) -> InputError:
         found = ", ".join(json.dumps(name[:40]) for name in list(names)[:12]) or "none"
@@ -84,33 +105,20 @@ class Fields(NamedTuple):
             "data.messages_field, or fix the file"
         )
 
-    @property
-    def _conversation_forms(self) -> list[list[str]]:
-        if self.messages is None:
-            return []
-        return [[self.messages], SHAREGPT, *([] if self._names_plain_text else [ALPACA])]
-
-    @property
-    def _names_plain_text(self) -> bool:
-        return self[:3] != Fields()[:3]
-
-    def _plain(self, present: set[str]) -> list[str]:
-        pair = [self.prompt, self.completion]
-        found = [self.text] if self.text in present else []
-        return found + pair if self.text == "text" and set(pair) <= present else found
+    def _fitting(self, names: Collection[str]) -> list[RecordKind]:
+        return [kind for kind in _kinds(self) if all(name in names for name in kind.names)]
 
 
-def _is_list(value: object) -> bool:
-    """A table's cell holds a list as text."""
-    return isinstance(value, list) or (isinstance(value, str) and value.lstrip().startswith("["))
-
-
-def conversation_of(record: Mapping[str, Any], names: list[str]) -> Conversation:
-    """`names` are the fields that hold it, from `Fields.chosen`."""
-    if names == ALPACA:
+def conversation_of(record: Mapping[str, Any], kind: RecordKind) -> Conversation | None:
+    """None for plain text. A prompt and a completion are a conversation if both are lists."""
+    if kind.holds == "text":
+        return None
+    if kind.holds == "completion" and not all(isinstance(record[n], list) for n in kind.names):
+        return None
+    if kind.holds == "instruction":
         messages = _instruction(record)
     else:
-        *prompts, messages = (checked_messages(_structured(record, name)) for name in names)
+        *prompts, messages = (checked_messages(_structured(record, name)) for name in kind.names)
         messages = [message | {"weight": 0} for prompt in prompts for message in prompt] + messages
     if record.get("system") not in BLANKS:
         messages = _with_system(messages, _string(record, "system"))
@@ -121,11 +129,9 @@ def conversation_of(record: Mapping[str, Any], names: list[str]) -> Conversation
     return Conversation(messages, tools or None, variables)
 
 
-def is_conversation(record: Mapping[str, Any], names: list[str], fields: Fields) -> bool:
-    """A prompt and a completion are one too, if they are lists of messages."""
-    if names == [fields.prompt, fields.completion]:
-        return all(isinstance(record[name], list) for name in names)
-    return names != [fields.text]
+def _is_list(value: object) -> bool:
+    """A table's cell holds a list as text."""
+    return isinstance(value, list) or (isinstance(value, str) and value.lstrip().startswith("["))
 
 
 def _with_system(messages: list[Message], system: str) -> list[Message]:
@@ -138,7 +144,7 @@ def _with_system(messages: list[Message], system: str) -> list[Message]:
 
 
 def _instruction(record: Mapping[str, Any]) -> list[Message]:
-    """The user's turn is the instruction and the input, with a blank line between them."""
+    """Alpaca's form. The user's turn is the instruction and the input, a blank line apart."""
     asked = [_string(record, n) for n in ("instruction", "input") if record.get(n) not in BLANKS]
     answer, history = _string(record, "output"), _structured(record, "history") or []
     if not asked:

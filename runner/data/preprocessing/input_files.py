@@ -1,14 +1,4 @@
-"""Recognizing the validation and test files that a corpus keeps beside its training files.
-
-A file or folder is held out only if a sibling has the same name with a word for training in place
-of the word for its split, as `wiki.train.txt` has beside `wiki.test.txt`. Numbers and `FILLERS` are
-ignored, and a sibling's name may end at that word, as `train.txt` does beside `test_unseen.txt`.
-
-Without such a sibling, a name is ambiguous if the word for a split is all that it has, or all that
-it adds to a sibling's name. Every other file is for training.
-
-From a path in the config to the files that it stands for, in an order that never varies.
-"""
+"""From a path in the config to its files, in an order that never varies, and to their splits."""
 
 import json
 import logging
@@ -27,7 +17,7 @@ from runner.data.preprocessing.formats import (
     named_format,
     uncompressed_name,
 )
-from runner.data.token_files import TokenFile, inspect_raw_file
+from runner.data.token_files import TokenFile, data_path, inspect_raw_file
 from runner.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -41,12 +31,32 @@ NOTES = re.compile(
     r"|CODE_OF_CONDUCT|VERSION)([-_. ].*)?"
 )
 
+TRAIN, VALID, TEST = SPLITS = ("train", "valid", "test")  # in the order of `data.split`
+SPLIT_OF_WORD = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "heldout", "holdout"), VALID),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), TEST),
+}
+FILLERS = ("data", "dataset", "set", "split", "part", "shard")
+# Markup and source code. The name of such a file is a title, and says nothing of a split.
+DOCUMENTS = re.compile(
+    r"\.(md|mdx|markdown|rst|adoc|org|tex|html?|css|ya?ml|toml|ini|cfg|ipynb"
+    r"|py|sh|c|h|cc|cpp|hpp|cu|cs|go|rs|java|kt|scala|swift|[jt]sx?|rb|php|lua|r|jl|sql)"
+)
+_SHARD = re.compile(r"\d+-of-\d+(-[0-9a-f]+)?")  # as `datasets` numbers its files
+_WORD_GAP = re.compile(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])")
+_JOINED_FILLER = re.compile(f"({'|'.join(SPLIT_OF_WORD)})(?:{'|'.join(FILLERS)})")  # as in testset
+
 
 class Found(NamedTuple):
     """One of the two lists is empty."""
 
     documents: list[Path]
     tokens: list[TokenFile]
+
+    @property
+    def paths(self) -> list[Path]:
+        return self.documents or [data_path(file) for file in self.tokens]
 
 
 def find(key: str, path: str, options: ReadOptions, *, held_out_too: bool = False) -> Found:
@@ -84,6 +94,36 @@ def find(key: str, path: str, options: ReadOptions, *, held_out_too: bool = Fals
     if tokens == [Path(f"{path}{BIN}").expanduser()] and options.format not in TOKEN_TYPES:
         return Found([], [tokens[0].with_suffix("")])  # a prefix, whose index is missing
     return Found(documents, list(dict.fromkeys(_token_file(file, options) for file in tokens)))
+
+
+def splits_by_name(files: Sequence[Path]) -> tuple[dict[Path, str], list[Path]]:
+    """The split of each validation or test file, and the files whose names are ambiguous.
+
+    A file or folder is held out only if a sibling has the same name with a word for training in
+    place of the word for its split, as `wiki.train.txt` has beside `wiki.test.txt`. Numbers and
+    `FILLERS` are ignored, and a sibling's name may end at that word, as `train.txt` does beside
+    `test_unseen.txt`. Of the names on a file's path, the outermost one that is held out decides.
+
+    Without such a sibling, a name is ambiguous if the word for a split is all that it has, or all
+    that it adds to a sibling's name. Every other file is for training.
+    """
+    if len(files) < 2:
+        return {}, []
+    root = Path(os.path.commonpath([file.absolute() for file in files]))
+    paths = {file: list(_names(file.absolute().relative_to(root))) for file in files}
+    names = {name for path in paths.values() for name in path}
+    held_out, ambiguous = {}, {}
+    for file, path in paths.items():
+        candidates = [(name, name.split) for name in path if name.split and name.split != TRAIN]
+        paired = [split for name, split in candidates if name.has_training_sibling(names)]
+        lone = [split for name, split in candidates if name.is_only_a_split(names)]
+        if paired:
+            held_out[file] = paired[0]
+        elif lone and not _is_document(file) and all(name.split != TRAIN for name in path):
+            ambiguous[file] = lone[0]
+    if len(ambiguous) == len(files) and len(set(ambiguous.values())) == 1:
+        return {}, []  # the shards of one split, which the path asks for
+    return held_out, list(ambiguous)
 
 
 def _walk(folder: Path, held_out_too: bool) -> Iterator[Path]:
@@ -161,24 +201,7 @@ def _token_file(file: Path, options: ReadOptions) -> TokenFile:
     return inspect_raw_file(file.absolute(), options.format)
 
 
-TRAIN, VALID, TEST = SPLITS = ("train", "valid", "test")  # in the order of `data.split`
-SPLIT_OF_WORD = {
-    **dict.fromkeys(("train", "training"), TRAIN),
-    **dict.fromkeys(("val", "valid", "validation", "dev", "heldout", "holdout"), VALID),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation"), TEST),
-}
-FILLERS = ("data", "dataset", "set", "split", "part", "shard")
-# Markup and source code. The name of such a file is a title, and says nothing of a split.
-DOCUMENTS = re.compile(
-    r"\.(md|mdx|markdown|rst|adoc|org|tex|html?|css|ya?ml|toml|ini|cfg|ipynb"
-    r"|py|sh|c|h|cc|cpp|hpp|cu|cs|go|rs|java|kt|scala|swift|[jt]sx?|rb|php|lua|r|jl|sql)"
-)
-_SHARD = re.compile(r"\d+-of-\d+(-[0-9a-f]+)?")  # as `datasets` numbers its files
-_WORD_GAP = re.compile(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])")
-_JOINED_FILLER = re.compile(f"({'|'.join(SPLIT_OF_WORD)})(?:{'|'.join(FILLERS)})")  # as in testset
-
-
-class Name(NamedTuple):
+class _Name(NamedTuple):
     """The words of a file's or folder's name, around the last one that names a split."""
 
     folder: Path  # that it is in
@@ -187,59 +210,33 @@ class Name(NamedTuple):
     after: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, folder: Path, text: str) -> "Name":
+    def of(cls, folder: Path, text: str) -> "_Name":
         words = tuple(_words(text))
         for index in reversed(range(len(words))):
             if split := SPLIT_OF_WORD.get(words[index]):
                 return cls(folder, words[:index], split, words[index + 1 :])
         return cls(folder, words)
 
-    def has_training_sibling(self, names: "set[Name]") -> bool:
+    def has_training_sibling(self, names: "set[_Name]") -> bool:
         sibling = self._replace(split=TRAIN)
         return sibling in names or sibling._replace(after=()) in names
 
-    def is_only_a_split(self, names: "set[Name]") -> bool:
+    def is_only_a_split(self, names: "set[_Name]") -> bool:
         others = self.before + self.after
-        return not others or Name(self.folder, others) in names
-
-
-class NamedSplits(NamedTuple):
-    held_out: dict[Path, str]  # the split of each validation or test file
-    ambiguous: list[Path]
-
-
-def splits_by_name(files: Sequence[Path]) -> NamedSplits:
-    """Of the names on a file's path, the outermost one that is held out decides."""
-    if len(files) < 2:
-        return NamedSplits({}, [])
-    root = Path(os.path.commonpath([file.absolute() for file in files]))
-    paths = {file: list(_names(file.absolute().relative_to(root))) for file in files}
-    names = {name for path in paths.values() for name in path}
-    held_out, ambiguous = {}, {}
-    for file, path in paths.items():
-        candidates = [(name, name.split) for name in path if name.split and name.split != TRAIN]
-        paired = [split for name, split in candidates if name.has_training_sibling(names)]
-        lone = [split for name, split in candidates if name.is_only_a_split(names)]
-        if paired:
-            held_out[file] = paired[0]
-        elif lone and not _is_document(file) and all(name.split != TRAIN for name in path):
-            ambiguous[file] = lone[0]
-    if len(ambiguous) == len(files) and len(set(ambiguous.values())) == 1:
-        return NamedSplits({}, [])  # the shards of one split, which the path asks for
-    return NamedSplits(held_out, list(ambiguous))
+        return not others or _Name(self.folder, others) in names
 
 
 def _is_document(file: Path) -> bool:
     return bool(DOCUMENTS.fullmatch(uncompressed_name(file).suffix.lower()))
 
 
-def _names(path: Path) -> Iterator[Name]:
+def _names(path: Path) -> Iterator[_Name]:
     for folder in reversed(path.parents[:-1]):
-        yield Name.of(folder.parent, folder.name)
+        yield _Name.of(folder.parent, folder.name)
     if not _is_document(path):
         file = uncompressed_name(path)
         ends_in_split = file.suffix[1:].lower() in SPLIT_OF_WORD  # as corpus.dev does
-        yield Name.of(path.parent, file.name if ends_in_split else file.stem)
+        yield _Name.of(path.parent, file.name if ends_in_split else file.stem)
 
 
 def _words(text: str) -> Iterator[str]:

@@ -56,11 +56,7 @@ def read_records(file: io.BufferedReader, path: Path, format: str, fields: Field
     return _json_line_records(text)
 
 
-def too_long(place: str) -> InputError:
-    return InputError(f"{place}: {_length_limit()}")
-
-
-def _length_limit() -> str:
+def too_long() -> str:
     return (
         f"a record may have {MAX_RECORD:,} characters at most; "
         "split this one, or give it as a text file, which may have any size"
@@ -70,7 +66,7 @@ def _length_limit() -> str:
 def find_header(lines: Iterator[str], fields: Fields) -> Header | None:
     """Read up to the first line that names the `fields`, in any letter case.
 
-    Only titles may be above it, which are narrower: else it is a row with such a word in a cell.
+    Only narrower lines, such as titles, may be above it. After one as wide, it is taken for a row.
     """
     widest_above = dict.fromkeys(DELIMITERS, 0)
     spellings = {name.casefold(): name for name in fields.known}
@@ -86,13 +82,6 @@ def find_header(lines: Iterator[str], fields: Fields) -> Header | None:
                 return Header(names, delimiter if len(names) > 1 else NO_DELIMITER, spaced)
             widest_above[delimiter] = max(widest_above[delimiter], width)
     return None
-
-
-def _whole_lines(text: TextFile) -> Iterator[str]:
-    for line in text.lines(MAX_RECORD + 1):
-        if len(line) > MAX_RECORD and not line.endswith("\n"):
-            raise too_long(f"{text.path}, line {text.line}")
-        yield line
 
 
 def _json_line_records(text: TextFile) -> Records:
@@ -112,7 +101,7 @@ def _json_line_records(text: TextFile) -> Records:
     lines = text.lines(MAX_RECORD + 1)
     for line in lines:
         if len(line) > MAX_RECORD and not line.endswith("\n"):
-            yield f"line {text.line}", Unreadable(_length_limit())
+            yield f"line {text.line}", Unreadable(too_long())
             next((rest for rest in lines if rest.endswith("\n")), None)
         elif line := line.lstrip("\ufeff").strip():  # `cat` keeps each file's byte-order mark
             yield f"line {text.line}", parsed(line)
@@ -140,7 +129,7 @@ def _json_values(text: TextFile, prefix: str) -> Iterator[object]:
             parser.send(block.encode())
             unparsed = 0 if parsed else unparsed + len(block)
             if unparsed > MAX_RECORD:
-                raise too_long(f"{text.path}, line {text.line}")
+                raise InputError(f"{text.path}, line {text.line}: {too_long()}")
             yield from parsed
             parsed.clear()
         parser.close()
@@ -165,13 +154,9 @@ def _csv_records(text: TextFile, fields: Fields) -> Records:
     if repeated := [name for name in fields.columns(names) if names.count(name) > 1]:
         raise InputError(f'{text.path} has several columns named "{repeated[0]}"; rename one')
     needed, folded = max(map(names.index, wanted)) + 1, [name.casefold() for name in names]
-    lines, read = itertools.tee(lines)
-    rows = csv.reader(
-        lines, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True
-    )
     advice = "A cell with a delimiter, a quote or a line end must be in quotes, its own doubled"
     place = f"line {text.line + 1}"  # where the next row starts
-    for row, row_lines in _with_lines(rows, read):
+    for row, row_lines in _csv_rows(lines, header):
         if isinstance(row, csv.Error):
             if len(row_lines) > 1:  # a stray quote may have swallowed any number of good rows
                 raise InputError(f"{text.path}, {place}: bad CSV ({row}). {advice}") from row
@@ -192,20 +177,30 @@ def _csv_records(text: TextFile, fields: Fields) -> Records:
         place = f"line {text.line + 1}"
 
 
-def _with_lines(
-    rows: Any, lines: Iterator[str]
+def _csv_rows(
+    lines: Iterator[str], header: Header
 ) -> Iterator[tuple[list[str] | csv.Error, list[str]]]:
-    """Each row of a `csv.reader` or its fault, with those of the `lines` that it was read from."""
-    done = 0
+    """Each row or its fault, with the lines that it was read from."""
+    lines, read = itertools.tee(lines)
+    rows = csv.reader(
+        lines, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True
+    )
     while True:
+        done = rows.line_num
         try:
-            row = next(rows)
+            row: list[str] | csv.Error = next(rows)
         except StopIteration:
             return
         except csv.Error as error:
             row = error
-        yield row, list(itertools.islice(lines, rows.line_num - done))
-        done = rows.line_num
+        yield row, list(itertools.islice(read, rows.line_num - done))
+
+
+def _whole_lines(text: TextFile) -> Iterator[str]:
+    for line in text.lines(MAX_RECORD + 1):
+        if len(line) > MAX_RECORD and not line.endswith("\n"):
+            raise InputError(f"{text.path}, line {text.line}: {too_long()}")
+        yield line
 
 
 def _are_whole_rows(lines: list[str], width: int) -> bool:

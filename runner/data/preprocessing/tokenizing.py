@@ -1,6 +1,14 @@
 """From documents to an indexed data set: streaming, in parallel, and the same bytes every time.
 
-A data set while it is being written: hidden from readers, and able to resume after a kill.
+    one thread reads   files -> `TextChunk`s -> groups of about `BATCH` characters
+    workers encode     a group -> tokens [n], ends [documents], prompt_edges [2 × prompts]
+    the thread writes  each group, in order, to a hidden draft folder
+
+The draft is synced every few seconds with the position in the input, so a killed job resumes from
+there. At the end the index is written, and the files are moved to the prefix.
+
+For example, with the byte tokenizer {"prompt": "ab", "completion": "c"} and {"text": "d"} become
+tokens [97, 98, 99, 256, 100, 256], ends [4, 6] and prompt_edges [0, 2].
 """
 
 import contextlib
@@ -41,7 +49,7 @@ from runner.data.indexed import (
     write_index,
 )
 from runner.data.preprocessing.cache import digest, stamp
-from runner.data.preprocessing.corpus_files import Input
+from runner.data.preprocessing.corpus_files import DocumentFile
 from runner.data.preprocessing.decoding import opened
 from runner.data.preprocessing.documents import TextChunk, bad_record, read_chunks
 from runner.data.preprocessing.formats import ReadOptions
@@ -55,144 +63,7 @@ from runner.tokenizers.tokenizer import Ids, Tokenizer
 
 log = logging.getLogger(__name__)
 
-ENDS, STATE = ".ends", "state.json"
-
-
-class InputPosition(NamedTuple):
-    """How far the input is read: the number of a file, and a count of its chunks."""
-
-    file: int = 0
-    chunks: int = 0
-
-
-class Encoded(NamedTuple):
-    """Some tokens, and where among them documents end and prompts start and stop."""
-
-    tokens: NDArray[Any]
-    ends: NDArray[np.int64]
-    prompt_edges: NDArray[np.int64]
-    chat_template: str = ""  # as in `Meta`
-    skipped: Sequence[str] = ()  # the fault of each bad record
-    extra_records: int = 0  # as in `Meta`
-
-
-class TokenizingState(BaseModel):
-    recipe: str
-    place: InputPosition = InputPosition()
-    sizes: dict[str, int] = {}
-    chat_template: str = ""
-    skipped: Skipped = Skipped()
-    extra_records: int = 0
-
-
-class IndexedWriter:
-    """Appends to three files, and records their sizes at each save, to resume from there."""
-
-    def __init__(self, folder: Path, meta: Meta, dtype: np.dtype[Any]) -> None:
-        self.folder, self.meta, self.dtype = folder, meta, dtype
-        folder.mkdir(exist_ok=True)
-        self.files = {name: (folder / name).open("ab") for name in (BIN, ENDS, PROMPTS)}
-        state = self._usable_state() or TokenizingState(recipe=meta.recipe)
-        self.place, self.chat_template = state.place, state.chat_template
-        self.skipped, self.extra_records = state.skipped, state.extra_records
-        for name, file in self.files.items():
-            file.seek(file.truncate(state.sizes.get(name, 0)))
-
-    @property
-    def tokens(self) -> int:
-        return self.files[BIN].tell() // self.dtype.itemsize
-
-    def append(self, encoded: Encoded, place: InputPosition) -> None:
-        self.files[ENDS].write((encoded.ends + self.tokens).astype(OFFSET).tobytes())
-        self.files[PROMPTS].write((encoded.prompt_edges + self.tokens).astype(OFFSET).tobytes())
-        self.files[BIN].write(encoded.tokens.astype(self.dtype, copy=False).tobytes())
-        self.place, self.chat_template = place, encoded.chat_template or self.chat_template
-        self.skipped = self.skipped.then(Skipped.of(encoded.skipped))
-        self.extra_records += encoded.extra_records
-
-    def save(self) -> None:
-        """Make all that was appended safe from a crash."""
-        for file in self.files.values():
-            file.flush()
-            os.fsync(file.fileno())
-        sizes = {name: file.tell() for name, file in self.files.items()}
-        state = TokenizingState(
-            recipe=self.meta.recipe,
-            place=self.place,
-            sizes=sizes,
-            chat_template=self.chat_template,
-            skipped=self.skipped,
-            extra_records=self.extra_records,
-        )
-        write_atomically(self.folder / STATE, state.model_dump_json())
-
-    def publish(self, prefix: Path) -> None:
-        """Move the files to `prefix`. No reader opens them without the index, so that is last."""
-        self.save()
-        write_index(self.folder / IDX, FileArray(OpenFile(self.folder / ENDS), OFFSET), self.dtype)
-        sync(self.folder / IDX)
-        prompts = self.files[PROMPTS].tell() // (2 * OFFSET.itemsize)
-        suffixes = (BIN, PROMPTS, IDX) if prompts else (BIN, IDX)
-        found = {
-            "tokens": self.tokens,
-            "prompts": prompts,
-            "chat_template": self.chat_template,
-            "skipped": self.skipped,
-            "extra_records": self.extra_records,
-            "crc32": {suffix: crc32(self.folder / suffix) for suffix in suffixes},
-        }
-        meta = self.meta.model_copy(update=found)
-        write_atomically(self.folder / META, meta.model_dump_json(indent=2) + "\n")
-        for suffix in (IDX, PROMPTS):
-            beside(prefix, suffix).unlink(missing_ok=True)
-        for suffix in (META, *suffixes):
-            (self.folder / suffix).replace(beside(prefix, suffix))
-        sync(prefix.parent)
-        self.discard()
-
-    def discard(self) -> None:
-        self.close()
-        shutil.rmtree(self.folder, ignore_errors=True)
-
-    def close(self) -> None:
-        for file in self.files.values():
-            with contextlib.suppress(OSError):  # only unsaved bytes can fail to be flushed
-                file.close()
-
-    def _usable_state(self) -> TokenizingState | None:
-        with contextlib.suppress(OSError, ValidationError):
-            state = TokenizingState.model_validate_json((self.folder / STATE).read_bytes())
-            whole = all(file.tell() >= state.sizes[name] for name, file in self.files.items())
-            if whole and state.recipe == self.meta.recipe:
-                return state
-        (self.folder / STATE).unlink(missing_ok=True)
-        return None
-
-
-@contextlib.contextmanager
-def lock_for_writing(prefix: Path) -> Iterator[Path]:
-    """Wait until no other process writes `prefix`, and yield the folder for its draft."""
-    path, folder = (prefix.with_name(f".{prefix.name}.{end}") for end in ("lock", "draft"))
-    lock = filelock.FileLock(path)
-    try:
-        prefix.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            log.info("waiting for another process that is tokenizing the same data")
-            lock.acquire()
-    except OSError as error:
-        raise InputError(
-            f"tokens can't be written to {prefix.parent} ({error.strerror}); "
-            "choose another place with data.cache_dir, or with prepare.out"
-        ) from error
-    try:
-        yield folder
-    finally:
-        path.unlink(missing_ok=True)  # filelock tries again when it finds its file deleted
-        lock.release()
-
-
+ENDS, STATE = ".ends", "state.json"  # files that only a draft has
 RULES_VERSION = 2  # in the cache's keys; raise it when a file would give other tokens than before
 BATCH = 1 << 18  # characters that a worker takes at a time
 SECONDS_BETWEEN_SAVES = 5
@@ -202,7 +73,7 @@ SECONDS_BETWEEN_SAVES = 5
 class Recipe:
     """All that decides the bytes of a prepared data set."""
 
-    inputs: Sequence[Input]
+    inputs: Sequence[DocumentFile]
     options: ReadOptions
     tokenizer: Tokenizer
     tokenizer_name: str
@@ -234,12 +105,6 @@ class Recipe:
         return meta is not None and meta.recipe == self.key
 
 
-class ChunkGroup(NamedTuple):
-    chunks: list[TextChunk]
-    place: InputPosition  # after its last chunk
-    bytes_read: int
-
-
 def tokenize(recipe: Recipe, prefix: Path, workers: int | None, advance: Advance) -> None:
     """Write `prefix`, unless it is up to date. Bad input leaves nothing; a kill leaves a draft."""
     tokenizer = recipe.tokenizer
@@ -254,27 +119,149 @@ def tokenize(recipe: Recipe, prefix: Path, workers: int | None, advance: Advance
         if recipe.is_made(prefix):
             return
         try:
-            with contextlib.closing(
-                IndexedWriter(folder, meta, token_type(tokenizer.vocab_size))
-            ) as writer:
+            dtype = token_type(tokenizer.vocab_size)
+            with contextlib.closing(IndexedWriter(folder, meta, dtype)) as writer:
                 _fill(writer, recipe, workers or _cores(), advance)
                 writer.publish(prefix)
         except InputError:
-            writer.discard()
+            shutil.rmtree(folder, ignore_errors=True)
             raise
         except OSError as error:
             raise RunError(
                 f"writing tokens to {prefix.parent} failed ({error.strerror}). "
                 "Once that is fixed, the same command resumes where this one stopped"
             ) from error
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def lock_for_writing(prefix: Path) -> Iterator[Path]:
+    """Wait until no other process writes `prefix`, and yield the folder for its draft."""
+    path, folder = (prefix.with_name(f".{prefix.name}.{end}") for end in ("lock", "draft"))
+    lock = filelock.FileLock(path)
+    try:
+        prefix.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            log.info("waiting for another process that is tokenizing the same data")
+            lock.acquire()
+    except OSError as error:
+        raise InputError(
+            f"tokens can't be written to {prefix.parent} ({error.strerror}); "
+            "choose another place with data.cache_dir, or with prepare.out"
+        ) from error
+    try:
+        yield folder
+    finally:
+        path.unlink(missing_ok=True)  # filelock tries again when it finds its file deleted
+        lock.release()
+
+
+class _InputPosition(NamedTuple):
+    """How far the input is read: the number of a file, and a count of its chunks."""
+
+    file: int = 0
+    chunks: int = 0
+
+
+class _Encoded(NamedTuple):
+    """Some tokens, and where among them documents end and prompts start and stop."""
+
+    tokens: NDArray[Any]
+    ends: NDArray[np.int64]
+    prompt_edges: NDArray[np.int64]
+    chat_template: str  # as in `Meta`
+    skipped: list[str]  # the fault of each bad record
+    extra_records: int  # as in `Meta`
+
+
+class _ChunkGroup(NamedTuple):
+    chunks: list[TextChunk]
+    place: _InputPosition  # after its last chunk
+    bytes_read: int
+
+
+class _DraftState(BaseModel):
+    recipe: str
+    place: _InputPosition = _InputPosition()
+    sizes: dict[str, int] = {}  # of the files, by name
+    # These three are as in `Meta`.
+    chat_template: str = ""
+    skipped: Skipped = Skipped()
+    extra_records: int = 0
+
+
+class IndexedWriter:
+    """Appends to a draft's three files, and records their sizes at each save, to resume there."""
+
+    def __init__(self, folder: Path, meta: Meta, dtype: np.dtype[Any]) -> None:
+        self.folder, self.meta, self.dtype = folder, meta, dtype
+        folder.mkdir(exist_ok=True)
+        self.files = {name: (folder / name).open("ab") for name in (BIN, ENDS, PROMPTS)}
+        self.state = self._usable_state() or _DraftState(recipe=meta.recipe)
+        for name, file in self.files.items():
+            file.seek(file.truncate(self.state.sizes.get(name, 0)))
+
+    @property
+    def tokens(self) -> int:
+        return self.files[BIN].tell() // self.dtype.itemsize
+
+    def append(self, encoded: _Encoded, place: _InputPosition) -> None:
+        self.files[ENDS].write((encoded.ends + self.tokens).astype(OFFSET).tobytes())
+        self.files[PROMPTS].write((encoded.prompt_edges + self.tokens).astype(OFFSET).tobytes())
+        self.files[BIN].write(encoded.tokens.astype(self.dtype, copy=False).tobytes())
+        state = self.state
+        state.place, state.chat_template = place, encoded.chat_template or state.chat_template
+        state.skipped = state.skipped.then(Skipped.of(encoded.skipped))
+        state.extra_records += encoded.extra_records
+
+    def save(self) -> None:
+        """Make all that was appended safe from a crash."""
+        for name, file in self.files.items():
+            file.flush()
+            os.fsync(file.fileno())
+            self.state.sizes[name] = file.tell()
+        write_atomically(self.folder / STATE, self.state.model_dump_json())
+
+    def publish(self, prefix: Path) -> None:
+        """Move the files to `prefix`. No reader opens them without the index, so that is last."""
+        self.save()
+        write_index(self.folder / IDX, FileArray(OpenFile(self.folder / ENDS), OFFSET), self.dtype)
+        sync(self.folder / IDX)
+        meta, state = self.meta, self.state
+        meta.tokens, meta.prompts = self.tokens, state.sizes[PROMPTS] // (2 * OFFSET.itemsize)
+        meta.chat_template, meta.skipped = state.chat_template, state.skipped
+        meta.extra_records = state.extra_records
+        suffixes = (BIN, PROMPTS, IDX) if meta.prompts else (BIN, IDX)
+        meta.crc32 = {suffix: crc32(self.folder / suffix) for suffix in suffixes}
+        write_atomically(self.folder / META, meta.model_dump_json(indent=2) + "\n")
+        for suffix in (IDX, PROMPTS):
+            beside(prefix, suffix).unlink(missing_ok=True)
+        for suffix in (META, *suffixes):
+            (self.folder / suffix).replace(beside(prefix, suffix))
+        sync(prefix.parent)
+
+    def close(self) -> None:
+        for file in self.files.values():
+            with contextlib.suppress(OSError):  # only unsaved bytes can fail to be flushed
+                file.close()
+
+    def _usable_state(self) -> _DraftState | None:
+        with contextlib.suppress(OSError, ValidationError):
+            state = _DraftState.model_validate_json((self.folder / STATE).read_bytes())
+            whole = all(file.tell() >= state.sizes[name] for name, file in self.files.items())
+            if whole and state.recipe == self.meta.recipe:
+                return state
+        (self.folder / STATE).unlink(missing_ok=True)
+        return None
 
 
 def _fill(writer: IndexedWriter, recipe: Recipe, workers: int, advance: Advance) -> None:
     if writer.tokens:
         log.info("resuming after the %s tokens that an earlier run wrote", f"{writer.tokens:,}")
     saved, done = time.monotonic(), 0
-    batches = _batches(recipe, writer.place)
-    for batch, encoded in _in_parallel(recipe, batches, workers):
+    for batch, encoded in _in_parallel(recipe, _batches(recipe, writer.state.place), workers):
         writer.append(encoded, batch.place)
         advance(batch.bytes_read - done)
         done = batch.bytes_read
@@ -286,7 +273,7 @@ def _fill(writer: IndexedWriter, recipe: Recipe, workers: int, advance: Advance)
             raise InputError(f"{file.path} changed while it was read; try again once it is whole")
 
 
-def _batches(recipe: Recipe, start: InputPosition) -> Iterator[ChunkGroup]:
+def _batches(recipe: Recipe, start: _InputPosition) -> Iterator[_ChunkGroup]:
     chunks, size = [], 0
     before = sum(file.size for file in recipe.inputs[: start.file])
     has_template = bool(recipe.tokenizer.settings.get("chat_template"))
@@ -299,17 +286,17 @@ def _batches(recipe: Recipe, start: InputPosition) -> Iterator[ChunkGroup]:
                 size += len(chunk.text) + 64  # a short chunk costs more than its text
                 if size >= BATCH:
                     read = source.size if file.closed else file.tell()
-                    yield ChunkGroup(chunks, InputPosition(number, count), before + read)
+                    yield _ChunkGroup(chunks, _InputPosition(number, count), before + read)
                     chunks, size = [], 0
         before += source.size
-    yield ChunkGroup(chunks, InputPosition(len(recipe.inputs)), before)
+    yield _ChunkGroup(chunks, _InputPosition(len(recipe.inputs)), before)
 
 
 def _in_parallel(
-    recipe: Recipe, batches: Iterator[ChunkGroup], workers: int
-) -> Iterator[tuple[ChunkGroup, Encoded]]:
+    recipe: Recipe, batches: Iterator[_ChunkGroup], workers: int
+) -> Iterator[tuple[_ChunkGroup, _Encoded]]:
     """Encode `batches` in order, reading only a little ahead. The tokenizer releases the GIL."""
-    pending: deque[tuple[ChunkGroup, Future[Encoded]]] = deque()
+    pending: deque[tuple[_ChunkGroup, Future[_Encoded]]] = deque()
     with _without_tokenizer_threads(), ThreadPoolExecutor(workers) as pool:
         for batch in batches:
             pending.append((batch, pool.submit(_encode, recipe, batch.chunks)))
@@ -332,7 +319,7 @@ def _without_tokenizer_threads() -> Iterator[None]:
             os.environ[name] = before
 
 
-def _encode(recipe: Recipe, chunks: list[TextChunk]) -> Encoded:
+def _encode(recipe: Recipe, chunks: list[TextChunk]) -> _Encoded:
     tokenizer, begin = recipe.tokenizer, recipe.begin_token
     end = np.array([tokenizer.eod], np.int32)
     parts: list[Ids] = [end[:0]]
@@ -367,14 +354,8 @@ def _encode(recipe: Recipe, chunks: list[TextChunk]) -> Encoded:
                 parts.append(end)
                 count += 1
             ends.append(count)
-    return Encoded(
-        np.concatenate(parts),
-        np.array(ends, np.int64),
-        np.array(edges, np.int64),
-        template,
-        skipped=skipped,
-        extra_records=extra_records,
-    )
+    arrays = np.concatenate(parts), np.array(ends, np.int64), np.array(edges, np.int64)
+    return _Encoded(*arrays, template, skipped, extra_records)
 
 
 def _encode_conversation(

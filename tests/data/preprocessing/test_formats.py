@@ -56,6 +56,12 @@ def test_the_documents_of_a_table(tmp_path, content, expected):
     assert tokens_of(write(tmp_path / "a.csv", content)) == byte_ids(expected)
 
 
+@pytest.mark.parametrize("header", ["Input,Output", "input,OUTPUT"])
+def test_a_named_column_wins_over_a_usual_name_in_another_letter_case(tmp_path, header):
+    path = write(tmp_path / "a.csv", f"{header}\nQ,A\n")
+    assert tokens_of(path, prompt_field="Input", completion_field="Output") == byte_ids(["QA"])
+
+
 def test_alpacas_layout_is_read_by_naming_its_fields(tmp_path):
     records = [{"instruction": f"Q{n}", "input": "", "output": f"A{n}"} for n in range(2)]
     path = write(tmp_path / "a.json", json.dumps(records, indent=4))
