@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.soak import soak
-from runner.checkpoint import saving
+from runner.checkpoint import finding, saving
 from runner.checkpoint.manifest import Manifest
 from runner.config.request import Request
 from runner.errors import RunError
@@ -31,7 +31,7 @@ PHASES = {
     "before the checksums": (saving, "_sync_and_measure", 4),
     "before the manifest": (Manifest, "write", 2),
     "before the rename": (Path, "rename", 2),
-    "before the tracker": (saving, "point_tracker_at", 2),
+    "before the tracker": (finding, "point_tracker_at", 2),
     "while pruning": (shutil, "rmtree", 0),
 }
 
