@@ -18,9 +18,8 @@ from runner.config.schema import Config
 from runner.data.preprocessing.cache import digest
 from runner.data.preprocessing.decoding import opened
 from runner.data.preprocessing.fields import Fields
-from runner.data.preprocessing.formats import ReadOptions, detect_format
+from runner.data.preprocessing.formats import ReadOptions, Unreadable, detect_format, read_records
 from runner.data.preprocessing.input_files import find
-from runner.data.preprocessing.records import Unreadable, read_records
 from runner.errors import InputError
 from runner.tokenizers.tokenizer import Tokenizer, leading_ids
 

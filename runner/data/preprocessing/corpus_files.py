@@ -13,21 +13,20 @@ from typing import Any, NamedTuple
 
 from runner.config.data import DataConfig
 from runner.data.indexed import IndexedDataset, Skipped
-from runner.data.preprocessing.builtin_text import builtin_file
 from runner.data.preprocessing.cache import TokenCache, stamp
 from runner.data.preprocessing.decoding import opened
 from runner.data.preprocessing.documents import TextChunk, bad_record, read_chunks
-from runner.data.preprocessing.formats import ReadOptions, detect_format, named_format
+from runner.data.preprocessing.formats import ReadOptions, detect_format, named_format, read_records
 from runner.data.preprocessing.input_files import (
     SPLITS,
     TEST,
     TRAIN,
     VALID,
     Found,
+    builtin_file,
     find,
     splits_by_name,
 )
-from runner.data.preprocessing.records import read_records
 from runner.data.token_files import RawFile, TokenFile, data_path
 from runner.errors import InputError
 from runner.progress import Advance

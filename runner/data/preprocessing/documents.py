@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from runner.data.preprocessing import records
+from runner.data.preprocessing import formats
 from runner.data.preprocessing.decoding import SURROGATE, TextFile
 from runner.data.preprocessing.fields import Fields, RecordKind, conversation_of
 from runner.data.preprocessing.formats import ReadOptions
@@ -49,9 +49,9 @@ def read_chunks(
             yield bad_record(str(error), options)
         return
     fields = options.fields
-    for number, (line, record) in enumerate(records.read_records(file, path, format, fields)):
+    for number, (line, record) in enumerate(formats.read_records(file, path, format, fields)):
         place = f"{path}, {line}"
-        if isinstance(record, records.Unreadable):
+        if isinstance(record, formats.Unreadable):
             yield bad_record(f"{place}: {record.reason}", options)
             continue
         kind = fields.kind_of(record, has_template)
@@ -162,7 +162,7 @@ def _text(record: dict[str, Any], name: str, place: str, fields: Fields) -> str:
 
 
 def _encodable(text: str, place: str) -> str:
-    if len(text) > records.MAX_RECORD:
-        raise InputError(f"{place}: {records.too_long()}")
+    if len(text) > formats.MAX_RECORD:
+        raise InputError(f"{place}: {formats.too_long()}")
     # Crawlers cut emoji in half, and JSON can spell such a half, but no tokenizer takes it.
     return text if text.isascii() else SURROGATE.sub("\ufffd", text)

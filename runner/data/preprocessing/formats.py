@@ -1,13 +1,23 @@
-"""Deciding a file's format: by `data.format`, or else by its name, or else by how it begins."""
+"""The records of JSON, CSV, Parquet and Arrow files, read one at a time.
 
+Deciding a file's format: by `data.format`, or else by its name, or else by how it begins.
+"""
+
+import contextlib
+import csv
+import io
+import itertools
+import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import ijson
 
 from runner.config.data import TOKEN_TYPES, DataConfig
-from runner.data.preprocessing.decoding import TextFile, opened
+from runner.data.preprocessing.decoding import NOT_UNICODE, SURROGATE, TextFile, opened
 from runner.data.preprocessing.fields import Fields
-from runner.data.preprocessing.records import find_header
 from runner.errors import InputError
 
 SUFFIXES = {
@@ -116,3 +126,245 @@ def _format_of_content(text: TextFile, options: ReadOptions) -> str:
 def _has_header(head: str, fields: Fields) -> bool:
     header = find_header(iter(head.splitlines()[:1]), fields)
     return header is not None and len(header.names) > 1
+
+
+MAX_RECORD = 64 << 20  # characters
+JSON_BLOCK = 1 << 18  # characters
+ROWS_AT_A_TIME = 256
+MAX_LINES_ABOVE_HEADER = 20
+DELIMITERS = ",;\t|"
+NO_DELIMITER = "\0"  # in a table of one column, a comma is text
+
+
+class Unreadable(NamedTuple):
+    """Stands for one bad record, after which the file can be read on. Other faults are raised."""
+
+    reason: str
+
+
+# Each with its place in the file, as in "line 3".
+Records = Iterator[tuple[str, dict[str, Any] | Unreadable]]
+
+
+class Header(NamedTuple):
+    """A table's column names, and the dialect that its header line is written in."""
+
+    names: list[str]
+    delimiter: str
+    spaced: bool  # a space follows each delimiter
+
+
+def read_records(file: io.BufferedReader, path: Path, format: str, fields: Fields) -> Records:
+    if format in ("parquet", "arrow"):
+        return _columnar_records(file, path, format, fields)
+    text = TextFile(file, path)
+    if format in ("csv", "tsv"):
+        return _csv_records(text, fields)
+    # Both layouts of JSON go by both extensions.
+    if text.head.lstrip().startswith("["):
+        return _json_records(text, "item")
+    if re.match(r"\s*\{[ \t]*[\r\n]", text.head):  # objects that are indented over several lines
+        return _json_records(text, "")
+    return _json_line_records(text)
+
+
+def too_long() -> str:
+    return (
+        f"a record may have {MAX_RECORD:,} characters at most; "
+        "split this one, or give it as a text file, which may have any size"
+    )
+
+
+def find_header(lines: Iterator[str], fields: Fields) -> Header | None:
+    """Read up to the first line that names the `fields`, in any letter case.
+
+    Only narrower lines, such as titles, may be above it. After one as wide, it is taken for a row.
+    """
+    widest_above = dict.fromkeys(DELIMITERS, 0)
+    spellings = {name.casefold(): name for name in fields.known}
+    for line, delimiter in ((line, each) for line in lines for each in DELIMITERS):
+        with contextlib.suppress(csv.Error):
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            names = [cell.strip() for cell in cells]
+            respelled = {key: name for key, name in spellings.items() if name not in names}
+            names = [respelled.get(name.casefold(), name) for name in names]
+            width = len(names) - names.count("")
+            if fields.among(names) and widest_above[delimiter] < max(width, 2):
+                spaced = line.count(f"{delimiter} ") >= len(names) - 1 > 0
+                return Header(names, delimiter if len(names) > 1 else NO_DELIMITER, spaced)
+            widest_above[delimiter] = max(widest_above[delimiter], width)
+    return None
+
+
+def _json_line_records(text: TextFile) -> Records:
+    decode = json.JSONDecoder(strict=False).decode
+
+    def parsed(line: str) -> dict[str, Any] | Unreadable:
+        if _has_bad_bytes(line):
+            return Unreadable(NOT_UNICODE)
+        try:
+            record, reason = decode(line), "it is not a JSON object"
+        except (ValueError, RecursionError) as error:
+            record, reason = None, f"bad JSON ({re.sub('line 1 | [(]char.*', '', str(error))})"
+        advice = 'Each line must be one whole object, such as {"text": "..."}'
+        return record if isinstance(record, dict) else Unreadable(f"{reason}. {advice}")
+
+    text.escape_bad_bytes()
+    lines = text.lines(MAX_RECORD + 1)
+    for line in lines:
+        if len(line) > MAX_RECORD and not line.endswith("\n"):
+            yield f"line {text.line}", Unreadable(too_long())
+            next((rest for rest in lines if rest.endswith("\n")), None)
+        elif line := line.lstrip("\ufeff").strip():  # `cat` keeps each file's byte-order mark
+            yield f"line {text.line}", parsed(line)
+
+
+def _has_bad_bytes(text: str) -> bool:
+    return not text.isascii() and SURROGATE.search(text) is not None
+
+
+def _json_records(text: TextFile, prefix: str) -> Records:
+    """The objects at ijson's `prefix`: "item" for an array's, and "" for those at the top level."""
+    for number, record in enumerate(_json_values(text, prefix), 1):
+        if isinstance(record, dict):
+            yield f"record {number}, which ends on line {text.line}", record
+        else:
+            yield f"record {number}", Unreadable('it is not a JSON object, such as {"text": "..."}')
+
+
+def _json_values(text: TextFile, prefix: str) -> Iterator[object]:
+    # The C backend garbles half of a surrogate pair, which crawled text often has.
+    backend, parsed, unparsed = ijson.get_backend("python"), ijson.sendable_list(), 0
+    parser = backend.items_coro(parsed, prefix, multiple_values=True, use_float=True)
+    try:
+        for block in text.lines(JSON_BLOCK):
+            parser.send(block.encode())
+            unparsed = 0 if parsed else unparsed + len(block)
+            if unparsed > MAX_RECORD:
+                raise InputError(f"{text.path}, line {text.line}: {too_long()}")
+            yield from parsed
+            parsed.clear()
+        parser.close()
+        yield from parsed
+    except (ijson.JSONError, ValueError) as error:
+        raise InputError(f"{text.path}, line {text.line}: bad JSON ({error!s:.80})") from error
+    finally:
+        with contextlib.suppress(ijson.JSONError, ValueError):  # the reader may stop at any record
+            parser.close()
+
+
+def _csv_records(text: TextFile, fields: Fields) -> Records:
+    """Titles above the header, empty rows and repeats of the header are left out."""
+    csv.field_size_limit(max(MAX_RECORD, csv.field_size_limit()))
+    text.escape_bad_bytes()
+    lines = _whole_lines(text)
+    if (header := find_header(itertools.islice(lines, MAX_LINES_ABOVE_HEADER), fields)) is None:
+        if first := text.head.strip().splitlines()[:1]:
+            raise fields.missing(str(text.path), re.split(f"[{DELIMITERS}]", first[0]))
+        return
+    names, wanted = header.names, fields.among(header.names)
+    if repeated := [name for name in fields.columns(names) if names.count(name) > 1]:
+        raise InputError(f'{text.path} has several columns named "{repeated[0]}"; rename one')
+    needed, folded = max(map(names.index, wanted)) + 1, [name.casefold() for name in names]
+    advice = "A cell with a delimiter, a quote or a line end must be in quotes, its own doubled"
+    place = f"line {text.line + 1}"  # where the next row starts
+    for row, row_lines in _csv_rows(lines, header):
+        if isinstance(row, csv.Error):
+            if len(row_lines) > 1:  # a stray quote may have swallowed any number of good rows
+                raise InputError(f"{text.path}, {place}: bad CSV ({row}). {advice}") from row
+            yield place, Unreadable(f"bad CSV ({row}). {advice}")
+        elif header.delimiter == "\t" and _are_whole_rows(row_lines, len(names)):
+            raise InputError(
+                f"{text.path}, {place}: a quote joins {len(row_lines)} lines that look like "
+                f"rows of their own. {advice}; if they are one row, save the table as CSV"
+            )
+        elif any(map(_has_bad_bytes, row_lines)):
+            yield place, Unreadable(NOT_UNICODE)
+        elif any(cells := [cell.strip().casefold() for cell in row]):
+            if len(row) < needed or any(cells[len(names) :]):
+                counts = f"it has {len(row)} cell(s), and the header has {len(names)}"
+                yield place, Unreadable(f"{counts}. {advice}")
+            elif cells != folded or len(names) == 1:
+                yield place, dict(zip(names, row, strict=False))
+        place = f"line {text.line + 1}"
+
+
+def _csv_rows(
+    lines: Iterator[str], header: Header
+) -> Iterator[tuple[list[str] | csv.Error, list[str]]]:
+    """Each row or its fault, with the lines that it was read from."""
+    lines, read = itertools.tee(lines)
+    rows = csv.reader(
+        lines, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True
+    )
+    while True:
+        done = rows.line_num
+        try:
+            row: list[str] | csv.Error = next(rows)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            row = error
+        yield row, list(itertools.islice(read, rows.line_num - done))
+
+
+def _whole_lines(text: TextFile) -> Iterator[str]:
+    for line in text.lines(MAX_RECORD + 1):
+        if len(line) > MAX_RECORD and not line.endswith("\n"):
+            raise InputError(f"{text.path}, line {text.line}: {too_long()}")
+        yield line
+
+
+def _are_whole_rows(lines: list[str], width: int) -> bool:
+    """Many TSV files use no quoting, so a quote that begins a cell there may just be text."""
+    filled = [line for line in lines if line.strip()]
+    is_indented = any(line.startswith("\t") for line in filled[1:])  # as code in one cell is
+    return len(filled) > 1 and not is_indented and all(x.count("\t") == width - 1 for x in filled)
+
+
+def _columnar_records(file: io.BufferedReader, path: Path, format: str, fields: Fields) -> Records:
+    try:
+        import pyarrow.parquet  # type: ignore[import-untyped, unused-ignore]
+    except ImportError as error:
+        raise InputError(
+            f"reading {path} needs pyarrow: pip install 'lockstep-runner[parquet]'"
+        ) from error
+    try:
+        if format == "parquet":
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            names = table.schema_arrow.names
+            batches = table.iter_batches(
+                ROWS_AT_A_TIME, columns=fields.columns(names), use_threads=False
+            )
+        elif file.peek().startswith(b"ARROW1"):  # Arrow's file format, or Feather
+            table = pyarrow.ipc.open_file(file)
+            names = table.schema.names
+            batches = map(table.get_batch, range(table.num_record_batches))
+        else:  # Arrow's stream format, which `datasets` writes
+            batches = pyarrow.ipc.open_stream(file)
+            names = batches.schema.names
+        if not (columns := fields.columns(names)):
+            raise fields.missing(str(path), names)
+        rows = (
+            row
+            for batch in batches
+            for start in range(0, len(batch), ROWS_AT_A_TIME)
+            for row in batch.select(columns).slice(start, ROWS_AT_A_TIME).to_pylist()
+        )
+        for number, row in enumerate(rows, 1):
+            yield f"row {number}", {name: _without_padding(cell) for name, cell in row.items()}
+    except (pyarrow.ArrowException, UnicodeError, OSError) as error:
+        raise InputError(
+            f"{path} is not a whole {format.title()} file ({error}); copy it again"
+        ) from error
+
+
+def _without_padding(value: object) -> object:
+    """A cell as JSON would hold it. A struct has all rows' fields, null where a row lacks one."""
+    if isinstance(value, dict):
+        return {name: _without_padding(each) for name, each in value.items() if each is not None}
+    if not isinstance(value, list):
+        return value
+    if value and isinstance(value[0], tuple):  # the pairs of a map
+        return {name: _without_padding(each) for name, each in value}
+    return list(map(_without_padding, value))

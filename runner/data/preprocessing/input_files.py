@@ -1,16 +1,24 @@
-"""From a path in the config to its files, in an order that never varies, and to their splits."""
+"""The built-in text: Python's help topics, and some of its standard library's source.
+
+From a path in the config to its files, in an order that never varies, and to their splits.
+"""
 
 import json
 import logging
 import os
 import re
+import sysconfig
 import unicodedata
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import NamedTuple
 
 from runner.config.data import TOKEN_TYPES, matches
 from runner.data.indexed import BIN, IDX, META, PROMPTS, beside
+from runner.data.preprocessing.cache import TokenCache, digest
+from runner.data.preprocessing.fields import Fields
 from runner.data.preprocessing.formats import (
     COMPRESSED,
     ReadOptions,
@@ -19,6 +27,7 @@ from runner.data.preprocessing.formats import (
 )
 from runner.data.token_files import TokenFile, data_path, inspect_raw_file
 from runner.errors import InputError
+from runner.files import write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -243,3 +252,40 @@ def _words(text: str) -> Iterator[str]:
     for word in map(str.lower, _WORD_GAP.split(_SHARD.sub("", text))):
         if word and word not in FILLERS:
             yield joined[1] if (joined := _JOINED_FILLER.fullmatch(word)) else word
+
+
+MODULES = (
+    "argparse calendar configparser dataclasses difflib enum fractions functools heapq inspect "
+    "ipaddress pickle pprint queue random shutil statistics subprocess tempfile textwrap "
+    "threading typing"
+)
+PARAGRAPHS_PER_DOCUMENT = 12
+
+
+def builtin_documents() -> list[str]:
+    """Short documents in a fixed, mixed order, so that every split has both prose and code."""
+    library = Path(sysconfig.get_path("stdlib"))
+    files = (library / f"{module}.py" for module in MODULES.split())
+    texts = [*topics.values(), *(file.read_text("utf-8") for file in files if file.is_file())]
+    documents = [
+        "\n\n".join(paragraphs[start : start + PARAGRAPHS_PER_DOCUMENT])
+        for paragraphs in (text.split("\n\n") for text in texts)
+        for start in range(0, len(paragraphs), PARAGRAPHS_PER_DOCUMENT)
+    ]
+    return sorted(documents, key=lambda document: zlib.crc32(document.encode()))
+
+
+def builtin_file(cache: TokenCache, fields: Fields) -> Path:
+    """The documents as a file in the cache, so that they are tokenized like any others."""
+    text = "".join(json.dumps({fields.text: document}) + "\n" for document in builtin_documents())
+    path = cache.folder / "builtin" / f"{digest(text)}.jsonl"
+    try:
+        if not path.exists() or path.read_bytes() != text.encode():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, text)
+    except OSError as error:
+        raise InputError(
+            f"the cache {cache.folder} can't be written to ({error.strerror}); "
+            "choose another place with data.cache_dir"
+        ) from error
+    return path

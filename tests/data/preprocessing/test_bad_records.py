@@ -7,7 +7,7 @@ import pyarrow.parquet
 import pytest
 
 from runner.__main__ import main
-from runner.data.preprocessing import records, tokenizing
+from runner.data.preprocessing import formats, tokenizing
 from runner.errors import InputError
 from tests.support import refusal
 from tests.support.corpora import byte_ids, json_lines, tokens_of, write
@@ -43,7 +43,7 @@ CASES = {
 @pytest.mark.fast
 @pytest.mark.parametrize("name", CASES)
 def test_a_bad_record_is_refused_or_else_skipped_and_named(tmp_path, console, monkeypatch, name):
-    monkeypatch.setattr(records, "MAX_RECORD", 1000)
+    monkeypatch.setattr(formats, "MAX_RECORD", 1000)
     content, place = CASES[name]
     path = write(tmp_path / name, content)
     for _ in ("tokenized", "from the cache"):

@@ -12,7 +12,7 @@ import pyarrow.parquet
 import pytest
 from xopen import zstd
 
-from runner.data.preprocessing import documents, records
+from runner.data.preprocessing import documents, formats
 from runner.data.preprocessing.formats import ReadOptions
 from runner.errors import InputError
 from tests.support import refusal
@@ -169,7 +169,7 @@ def test_broken_files_are_refused_and_nothing_is_written(tmp_path, capfd, name, 
 
 @pytest.mark.fast
 def test_a_record_has_a_limit_and_a_text_file_has_none(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "MAX_RECORD", 1000)
+    monkeypatch.setattr(formats, "MAX_RECORD", 1000)
     lines = json_lines(["short", "x" * 1001])
     for name, content in {"a.jsonl": lines, "a.parquet": parquet(text=["", "x" * 1001])}.items():
         with pytest.raises(InputError, match=r"(line|row) 2: a record may have 1,000 characters"):
