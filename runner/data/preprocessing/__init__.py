@@ -2,9 +2,8 @@
 
 input_files    a path of the config -> its files, by split
 corpus_files   a run's files, with their digests, and less those that are held out
-formats        a file -> its format
 decoding       bytes -> text
-records        JSON, a table, Parquet or Arrow -> records
+formats        a file -> its format, and its records
 fields         a record -> its text, its prompt and completion, or its conversation
 documents      a file -> chunks of text
 tokenizing     chunks -> an indexed data set, which `cache` keeps

@@ -21,10 +21,7 @@ from rich.filesize import decimal
 
 from runner.config.data import TOKEN_TYPES, DataConfig
 from runner.data.indexed import IDX, DamagedTokensError, IndexedDataset, Skipped, beside, read_meta
-from runner.data.preprocessing.cache import (
-    NotCachedError,
-    digest,
-)
+from runner.data.preprocessing.cache import NotCachedError, digest
 from runner.data.preprocessing.corpus_files import CorpusFiles, DocumentFile, Files
 from runner.data.preprocessing.input_files import TEST, VALID
 from runner.data.preprocessing.tokenizing import Recipe, lock_for_writing, tokenize
@@ -149,10 +146,8 @@ def tokenizer_of_job(
 
     A model that is given a chat template, or learns conversations, stops at the end of a turn.
     """
-    if corpus is None:
-        corpus = Corpus(_Preparer(CorpusFiles(data), tokenizer).tokenizer, [], {})
-    tokenizer = corpus.tokenizer
-    if data.chat_template or corpus.has_conversations:
+    tokenizer = corpus.tokenizer if corpus else _Preparer(CorpusFiles(data), tokenizer).tokenizer
+    if data.chat_template or (corpus and corpus.has_conversations):
         for token in (tokenizer.eod, *ChatTemplate(tokenizer).end_ids):
             generation = generation.also_ending_at(token)
     tokenizer.generation = generation
@@ -181,15 +176,18 @@ def _named_tokenizer(corpus_files: CorpusFiles) -> Tokenizer:
 
 
 class _Preparer:
+    """Turns `files` into sources, with the given tokenizer or else that of `data.tokenizer`."""
+
     def __init__(
         self, files: CorpusFiles, tokenizer: Tokenizer | None, workers: int | None = None
     ) -> None:
-        self.files, self.data, self.cache, self.workers = files, files.data, files.cache, workers
-        template, variables = self.data.chat_template, self.data.chat_template_kwargs
+        data, tokenizer = files.data, tokenizer or _named_tokenizer(files)
+        self.files, self.data, self.cache, self.workers = files, data, files.cache, workers
         self.tokenizer = with_chat_template(
-            tokenizer or _named_tokenizer(files), template, variables
+            tokenizer, data.chat_template, data.chat_template_kwargs
         )
-        self.begin_token = begin_token_of(self.data, self.tokenizer)
+        self.begin_token = begin_token_of(data, self.tokenizer)
+        self.chat = ChatOptions(data.chat_date or str(date.today()), tuple(data.chat_drop))
 
     def corpus(self) -> Corpus:
         training = self.files.training if self.data.provider is None else []
@@ -261,9 +259,8 @@ class _Preparer:
             )
 
     def recipe(self, inputs: list[DocumentFile]) -> Recipe:
-        data, options = self.data, self.files.options
-        chat = ChatOptions(data.chat_date or str(date.today()), tuple(data.chat_drop))
-        return Recipe(inputs, options, self.tokenizer, data.tokenizer, self.begin_token, chat)
+        options, name = self.files.options, self.data.tokenizer
+        return Recipe(inputs, options, self.tokenizer, name, self.begin_token, self.chat)
 
     def tokenized(
         self, name: str, recipes: Sequence[tuple[Path, Recipe]], skipped: Skipped

@@ -1,6 +1,6 @@
-"""The records of JSON, CSV, Parquet and Arrow files, read one at a time.
+"""A file's format, and the records of JSON, CSV, Parquet and Arrow files, read one at a time.
 
-Deciding a file's format: by `data.format`, or else by its name, or else by how it begins.
+The format is `data.format`, or else goes by the file's name, or else by how it begins.
 """
 
 import contextlib
@@ -36,6 +36,13 @@ MARKUP = re.compile(r"\s*(<\?xml|<!doctype|<html|\{\\rtf)", re.IGNORECASE)
 SEPARATORS = tuple(map(re.compile, (r"(?<=\S)\t", r",(?=\S)", r";(?=\S)", r"\|(?=\S)")))
 CONTROL = re.compile(r"[\x01-\x07\x0b\x0e-\x1a\x1c-\x1f]")  # logs and man pages have the others
 
+MAX_RECORD = 64 << 20  # characters
+JSON_BLOCK = 1 << 18  # characters
+ROWS_AT_A_TIME = 256
+MAX_LINES_ABOVE_HEADER = 20
+DELIMITERS = ",;\t|"
+NO_DELIMITER = "\0"  # in a table of one column, a comma is text
+
 
 class ReadOptions(NamedTuple):
     """The `data.*` keys that decide which documents a file holds."""
@@ -60,6 +67,16 @@ class ReadOptions(NamedTuple):
 class Detected(NamedTuple):
     format: str
     resembles: str | None = None  # for a file that is read as text, but doesn't look like prose
+
+
+class Unreadable(NamedTuple):
+    """Stands for one bad record, after which the file can be read on. Other faults are raised."""
+
+    reason: str
+
+
+# Each with its place in the file, as in "line 3".
+Records = Iterator[tuple[str, dict[str, Any] | Unreadable]]
 
 
 def uncompressed_name(path: Path) -> Path:
@@ -110,50 +127,6 @@ def structure_of(head: str, fields: Fields) -> str | None:
     return "a table" if is_regular or _has_header(head, fields) else None
 
 
-def _format_of_content(text: TextFile, options: ReadOptions) -> str:
-    if JSON_OBJECTS.match(text.head) or text.head.startswith('{"'):
-        return "json"
-    if _has_header(text.head, options.fields):
-        return "csv"
-    if text.encoding.endswith(("-le", "-be")):
-        raise InputError(
-            f"{text.path} is binary, or {text.encoding.upper()} without a byte-order mark. Set "
-            "data.format: to the type of its token ids, such as uint16, or to text"
-        )
-    return "text"
-
-
-def _has_header(head: str, fields: Fields) -> bool:
-    header = find_header(iter(head.splitlines()[:1]), fields)
-    return header is not None and len(header.names) > 1
-
-
-MAX_RECORD = 64 << 20  # characters
-JSON_BLOCK = 1 << 18  # characters
-ROWS_AT_A_TIME = 256
-MAX_LINES_ABOVE_HEADER = 20
-DELIMITERS = ",;\t|"
-NO_DELIMITER = "\0"  # in a table of one column, a comma is text
-
-
-class Unreadable(NamedTuple):
-    """Stands for one bad record, after which the file can be read on. Other faults are raised."""
-
-    reason: str
-
-
-# Each with its place in the file, as in "line 3".
-Records = Iterator[tuple[str, dict[str, Any] | Unreadable]]
-
-
-class Header(NamedTuple):
-    """A table's column names, and the dialect that its header line is written in."""
-
-    names: list[str]
-    delimiter: str
-    spaced: bool  # a space follows each delimiter
-
-
 def read_records(file: io.BufferedReader, path: Path, format: str, fields: Fields) -> Records:
     if format in ("parquet", "arrow"):
         return _columnar_records(file, path, format, fields)
@@ -175,7 +148,33 @@ def too_long() -> str:
     )
 
 
-def find_header(lines: Iterator[str], fields: Fields) -> Header | None:
+def _format_of_content(text: TextFile, options: ReadOptions) -> str:
+    if JSON_OBJECTS.match(text.head) or text.head.startswith('{"'):
+        return "json"
+    if _has_header(text.head, options.fields):
+        return "csv"
+    if text.encoding.endswith(("-le", "-be")):
+        raise InputError(
+            f"{text.path} is binary, or {text.encoding.upper()} without a byte-order mark. Set "
+            "data.format: to the type of its token ids, such as uint16, or to text"
+        )
+    return "text"
+
+
+def _has_header(head: str, fields: Fields) -> bool:
+    header = _find_header(iter(head.splitlines()[:1]), fields)
+    return header is not None and len(header.names) > 1
+
+
+class _Header(NamedTuple):
+    """A table's column names, and the dialect that its header line is written in."""
+
+    names: list[str]
+    delimiter: str
+    spaced: bool  # a space follows each delimiter
+
+
+def _find_header(lines: Iterator[str], fields: Fields) -> _Header | None:
     """Read up to the first line that names the `fields`, in any letter case.
 
     Only narrower lines, such as titles, may be above it. After one as wide, it is taken for a row.
@@ -191,7 +190,7 @@ def find_header(lines: Iterator[str], fields: Fields) -> Header | None:
             width = len(names) - names.count("")
             if fields.among(names) and widest_above[delimiter] < max(width, 2):
                 spaced = line.count(f"{delimiter} ") >= len(names) - 1 > 0
-                return Header(names, delimiter if len(names) > 1 else NO_DELIMITER, spaced)
+                return _Header(names, delimiter if len(names) > 1 else NO_DELIMITER, spaced)
             widest_above[delimiter] = max(widest_above[delimiter], width)
     return None
 
@@ -258,7 +257,7 @@ def _csv_records(text: TextFile, fields: Fields) -> Records:
     csv.field_size_limit(max(MAX_RECORD, csv.field_size_limit()))
     text.escape_bad_bytes()
     lines = _whole_lines(text)
-    if (header := find_header(itertools.islice(lines, MAX_LINES_ABOVE_HEADER), fields)) is None:
+    if (header := _find_header(itertools.islice(lines, MAX_LINES_ABOVE_HEADER), fields)) is None:
         if first := text.head.strip().splitlines()[:1]:
             raise fields.missing(str(text.path), re.split(f"[{DELIMITERS}]", first[0]))
         return
@@ -290,7 +289,7 @@ def _csv_records(text: TextFile, fields: Fields) -> Records:
 
 
 def _csv_rows(
-    lines: Iterator[str], header: Header
+    lines: Iterator[str], header: _Header
 ) -> Iterator[tuple[list[str] | csv.Error, list[str]]]:
     """Each row or its fault, with the lines that it was read from."""
     lines, read = itertools.tee(lines)

@@ -1,6 +1,6 @@
-"""The built-in text: Python's help topics, and some of its standard library's source.
+"""From a path in the config to its files, in an order that never varies, and to their splits.
 
-From a path in the config to its files, in an order that never varies, and to their splits.
+Without a path, the one file is the built-in text.
 """
 
 import json
@@ -55,6 +55,13 @@ DOCUMENTS = re.compile(
 _SHARD = re.compile(r"\d+-of-\d+(-[0-9a-f]+)?")  # as `datasets` numbers its files
 _WORD_GAP = re.compile(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])")
 _JOINED_FILLER = re.compile(f"({'|'.join(SPLIT_OF_WORD)})(?:{'|'.join(FILLERS)})")  # as in testset
+
+BUILTIN_MODULES = (
+    "argparse calendar configparser dataclasses difflib enum fractions functools heapq inspect "
+    "ipaddress pickle pprint queue random shutil statistics subprocess tempfile textwrap "
+    "threading typing"
+)
+PARAGRAPHS_PER_DOCUMENT = 12
 
 
 class Found(NamedTuple):
@@ -133,6 +140,35 @@ def splits_by_name(files: Sequence[Path]) -> tuple[dict[Path, str], list[Path]]:
     if len(ambiguous) == len(files) and len(set(ambiguous.values())) == 1:
         return {}, []  # the shards of one split, which the path asks for
     return held_out, list(ambiguous)
+
+
+def builtin_documents() -> list[str]:
+    """Python's help topics and some of its source, mixed so that every split has both."""
+    library = Path(sysconfig.get_path("stdlib"))
+    files = (library / f"{module}.py" for module in BUILTIN_MODULES.split())
+    texts = [*topics.values(), *(file.read_text("utf-8") for file in files if file.is_file())]
+    documents = [
+        "\n\n".join(paragraphs[start : start + PARAGRAPHS_PER_DOCUMENT])
+        for paragraphs in (text.split("\n\n") for text in texts)
+        for start in range(0, len(paragraphs), PARAGRAPHS_PER_DOCUMENT)
+    ]
+    return sorted(documents, key=lambda document: zlib.crc32(document.encode()))
+
+
+def builtin_file(cache: TokenCache, fields: Fields) -> Path:
+    """The documents as a file in the cache, so that they are tokenized like any others."""
+    text = "".join(json.dumps({fields.text: document}) + "\n" for document in builtin_documents())
+    path = cache.folder / "builtin" / f"{digest(text)}.jsonl"
+    try:
+        if not path.exists() or path.read_bytes() != text.encode():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, text)
+    except OSError as error:
+        raise InputError(
+            f"the cache {cache.folder} can't be written to ({error.strerror}); "
+            "choose another place with data.cache_dir"
+        ) from error
+    return path
 
 
 def _walk(folder: Path, held_out_too: bool) -> Iterator[Path]:
@@ -252,40 +288,3 @@ def _words(text: str) -> Iterator[str]:
     for word in map(str.lower, _WORD_GAP.split(_SHARD.sub("", text))):
         if word and word not in FILLERS:
             yield joined[1] if (joined := _JOINED_FILLER.fullmatch(word)) else word
-
-
-MODULES = (
-    "argparse calendar configparser dataclasses difflib enum fractions functools heapq inspect "
-    "ipaddress pickle pprint queue random shutil statistics subprocess tempfile textwrap "
-    "threading typing"
-)
-PARAGRAPHS_PER_DOCUMENT = 12
-
-
-def builtin_documents() -> list[str]:
-    """Short documents in a fixed, mixed order, so that every split has both prose and code."""
-    library = Path(sysconfig.get_path("stdlib"))
-    files = (library / f"{module}.py" for module in MODULES.split())
-    texts = [*topics.values(), *(file.read_text("utf-8") for file in files if file.is_file())]
-    documents = [
-        "\n\n".join(paragraphs[start : start + PARAGRAPHS_PER_DOCUMENT])
-        for paragraphs in (text.split("\n\n") for text in texts)
-        for start in range(0, len(paragraphs), PARAGRAPHS_PER_DOCUMENT)
-    ]
-    return sorted(documents, key=lambda document: zlib.crc32(document.encode()))
-
-
-def builtin_file(cache: TokenCache, fields: Fields) -> Path:
-    """The documents as a file in the cache, so that they are tokenized like any others."""
-    text = "".join(json.dumps({fields.text: document}) + "\n" for document in builtin_documents())
-    path = cache.folder / "builtin" / f"{digest(text)}.jsonl"
-    try:
-        if not path.exists() or path.read_bytes() != text.encode():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, text)
-    except OSError as error:
-        raise InputError(
-            f"the cache {cache.folder} can't be written to ({error.strerror}); "
-            "choose another place with data.cache_dir"
-        ) from error
-    return path
