@@ -122,15 +122,15 @@ def with_moved_base(request: Request) -> Request:
     if (base := origin.peek().manifest.base) is None:
         return request
     saved = base.get("pretrained") or ""
-    is_same = model.pretrained == without_revision(saved) or (
-        saved
-        and len({Path(path).expanduser().resolve() for path in (model.pretrained, saved)}) == 1
-    )
-    return request if is_same else request.replace({"model.lora.base": model.pretrained})
+    if model.pretrained == without_revision(saved) or _same_place(model.pretrained, saved):
+        return request
+    return request.replace({"model.lora.base": model.pretrained})
 
 
 @dataclass(frozen=True)
 class Overlay(WeightSource):
+    """`key` and `path` are those of the topmost source that a key names."""
+
     named: WeightSource  # by the keys: the base, or else a checkpoint of adapters
     adapters: WeightSource
     found_base: "FrozenBase | None" = None  # once fetched
@@ -168,9 +168,8 @@ class Overlay(WeightSource):
             )
 
     def tokenizer(self, config: Config) -> "tuple[Tokenizer | None, GenerationConfig]":
-        return (self.named if isinstance(self.adapters, Seeded) else self.adapters).tokenizer(
-            config
-        )
+        source = self.named if isinstance(self.adapters, Seeded) else self.adapters
+        return source.tokenizer(config)
 
     def fetched(self, config: Config) -> Self:
         adapters = self.adapters
@@ -603,6 +602,10 @@ def _link_or_copy(source: str, target: str) -> None:
 
 def _without_lora(config: Config) -> Config:
     return keys.replace(config, {"model.lora": LoraConfig().model_dump()})
+
+
+def _same_place(one: str, other: str) -> bool:
+    return bool(other) and Path(one).expanduser().resolve() == Path(other).expanduser().resolve()
 
 
 def _absolute(place: str) -> str:
