@@ -14,13 +14,14 @@ GIB = 2**30
 
 def check_host_memory(config: Config) -> None:
     """Compares a lower bound: one copy of the weights and, in training, of their state."""
-    from runner.assembly import declared_tensors
     from runner.distributed.placement import placement_of
     from runner.kernels.precision import DTYPES
+    from runner.models.describe import declared_tensors
+    from runner.transforms import all_transforms
 
     if config.device != "cpu" or rank_info_from_environment() is not None:
         return
-    tensors = declared_tensors(config).values()
+    tensors = declared_tensors(config, all_transforms()).values()
     parameters = sum(tensor.numel() for tensor in tensors)
     frozen = sum(tensor.numel() for tensor in tensors if placement_of(tensor).frozen_base)
     copies = 1
