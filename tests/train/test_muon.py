@@ -9,6 +9,7 @@ from runner.__main__ import main
 from runner.assembly import get_model
 from runner.distributed import whole_matrices
 from runner.distributed.mesh import Mesh
+from runner.errors import InputError
 from runner.train.muon import orthogonalize
 from runner.train.optimizer import Optimizer
 from runner.train.trainer import Trainer
@@ -177,9 +178,10 @@ def test_replicas_of_a_shard_may_differ_in_which_other_shards_they_hold(model, g
 
 @pytest.mark.fast
 def test_exact_refuses_an_optimizer_whose_bits_depend_on_the_sharding():
-    config = tiny_config("optim.name=torch.optim:Adam", "optim.options={fused: true}")
-    with pytest.raises(Exception, match="depend on how a tensor is sharded"):
-        Optimizer(get_model(config, Mesh(config.parallel)), config.optim, exact=True)
+    fused = "optim.name=torch.optim:Adam", "optim.options={fused: true}"
+    config = tiny_config(*fused, "train.exact=true")
+    with pytest.raises(InputError, match="depend on how a tensor is sharded"):
+        Optimizer(get_model(config, Mesh(config.parallel)), config.optim)
 
 
 @pytest.mark.parametrize(
