@@ -31,7 +31,8 @@ from runner.checkpoint.saving import TENSORS, Saver
 from runner.config import keys
 from runner.config.schema import Config
 from runner.distributed.buckets import BucketLayout
-from runner.distributed.mesh import Group, Mesh
+from runner.distributed.groups import Group
+from runner.distributed.mesh import Mesh
 from runner.distributed.shared_memory import SharedMemoryAllReduce
 from runner.launch.network import open_files_needed
 from runner.launch.ranks import run_on_ranks

@@ -20,7 +20,8 @@ import torch
 from torch import Tensor
 
 from runner.config.model import ModelConfig
-from runner.distributed.mesh import Group, Mesh
+from runner.distributed.groups import Group
+from runner.distributed.mesh import Mesh
 from runner.errors import InputError
 from runner.kernels.attention import attend
 from runner.kernels.decode_attention import attend_to_prefixes, suits_decode_kernel

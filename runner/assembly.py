@@ -17,9 +17,9 @@ from runner.config.parallel import ParallelConfig
 from runner.config.schema import Config
 from runner.distributed.buckets import members_of
 from runner.distributed.data_parallel import DataParallel, Purpose
-from runner.distributed.groups import ProcessGroups
+from runner.distributed.groups import Group, ProcessGroups
 from runner.distributed.initial import key_of
-from runner.distributed.mesh import Group, Mesh
+from runner.distributed.mesh import Mesh
 from runner.distributed.numerics import Numerics
 from runner.distributed.placement import LocalStorage, Shard, place, placement_of
 from runner.exact.numerics import ExactNumerics

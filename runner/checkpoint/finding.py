@@ -24,7 +24,7 @@ from runner.errors import DivergedError, InputError
 from runner.files import write_atomically
 
 if TYPE_CHECKING:
-    from runner.distributed.mesh import Group
+    from runner.distributed.groups import Group
 
 log = logging.getLogger(__name__)
 

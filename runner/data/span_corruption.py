@@ -1,8 +1,8 @@
 """T5's samples: the input has a sentinel for each hidden span, and the labels spell them out.
 
-    text    the quick brown fox jumps
-    tokens  the <0> fox <1> <end>          padded to its old length, with an `attention_mask`
-    labels  <0> quick brown <1> jumps <end>
+text    the quick brown fox jumps
+tokens  the <0> fox <1> <end>          padded to its old length, with an `attention_mask`
+labels  <0> quick brown <1> jumps <end>
 """
 
 import zlib

@@ -29,7 +29,8 @@ from runner.distributed.buckets import (
     ZeroBucket,
     group_into_buckets,
 )
-from runner.distributed.mesh import Group, Mesh, wait
+from runner.distributed.groups import Group, wait
+from runner.distributed.mesh import Mesh
 from runner.distributed.overlap import StageBuckets
 from runner.distributed.placement import LocalStorage
 from runner.errors import InputError

@@ -5,10 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Self
 
-from runner.distributed.groups import Group as Group
 from runner.distributed.groups import ProcessGroups
-from runner.distributed.groups import network_errors as network_errors
-from runner.distributed.groups import wait as wait
 from runner.distributed.numerics import Numerics
 
 

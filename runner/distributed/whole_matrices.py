@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from runner.distributed.mesh import Mesh, network_errors, wait
+from runner.distributed.groups import network_errors, wait
+from runner.distributed.mesh import Mesh
 from runner.distributed.placement import Box, Shard, whole, within
 from runner.distributed.spans import span
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from runner.config.schema import Config
-from runner.distributed.mesh import Group
+from runner.distributed.groups import Group
 from runner.inference.codec import Codec
 from runner.inference.completion import Completion, completions
 from runner.inference.engine import Engine, dummy_row

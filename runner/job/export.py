@@ -100,7 +100,7 @@ def _merged(job: Job) -> Job:
 
 def _write_weights(job: Job, folder: Path, *, their_names: bool) -> None:
     """The tokenizer and the tensors, as `transformers` has them or under our own names."""
-    from runner.distributed.mesh import Group
+    from runner.distributed.groups import Group
     from runner.models.describe import whole_tensors
     from runner.transforms import all_transforms
     from runner.weights import exporting

@@ -27,7 +27,7 @@ from runner.checkpoint.tensors import TensorSlice
 from runner.config import keys
 from runner.config.model import ModelConfig
 from runner.config.schema import Config
-from runner.distributed.mesh import Group
+from runner.distributed.groups import Group
 from runner.files import write_atomically
 from runner.lora.layers import LORA, is_adapter
 from runner.lora.peft_folder import (

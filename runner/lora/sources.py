@@ -63,7 +63,7 @@ from runner.weights.sources.pretrained import Pretrained
 
 if TYPE_CHECKING:
     from runner.data.preprocessing.corpus import Corpus
-    from runner.distributed.mesh import Group
+    from runner.distributed.groups import Group
     from runner.lora.weights import BaseWeights
     from runner.models.describe import ModelTransform
     from runner.tokenizers.tokenizer import Tokenizer
@@ -433,7 +433,7 @@ class FrozenBase(WeightSource):
 
     def fingerprint(self, config: Config) -> str:
         """Read and check all the weights in this process, one at a time."""
-        from runner.distributed.mesh import Group
+        from runner.distributed.groups import Group
         from runner.models.describe import whole_tensors
         from runner.weights.readers import read_whole
 

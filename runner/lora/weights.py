@@ -16,8 +16,8 @@ import torch
 from runner.checkpoint.tensors import TensorSlice
 from runner.config.lora import BaseRecord
 from runner.config.schema import Config
+from runner.distributed.groups import Group
 from runner.distributed.initial import key_of
-from runner.distributed.mesh import Group
 from runner.distributed.placement import overlap, placement_of, whole, within
 from runner.errors import InputError, amended
 from runner.lora.layers import LORA, is_adapter

@@ -19,8 +19,9 @@ import torch
 from torch import Tensor
 
 from runner.config.parallel import ParallelConfig
+from runner.distributed.groups import wait
 from runner.distributed.initial import key_of
-from runner.distributed.mesh import Mesh, wait
+from runner.distributed.mesh import Mesh
 from runner.errors import InputError
 from runner.nn.batch import Batch, SequencePart
 

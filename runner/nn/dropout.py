@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from runner.distributed.collectives import own_positions
+from runner.distributed.groups import Group
 from runner.distributed.initial import key_of
-from runner.distributed.mesh import Group, Mesh
+from runner.distributed.mesh import Mesh
 from runner.kernels.attention import generator_of as generator_of
 from runner.kernels.host import fake_handle, new_handle
 from runner.nn.batch import Batch

@@ -17,8 +17,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from runner.distributed.groups import Group
 from runner.distributed.initial import Initial
-from runner.distributed.mesh import Group, Mesh
+from runner.distributed.mesh import Mesh
 from runner.distributed.placement import parameter
 from runner.kernels.grouped_matmul import grouped_linear
 from runner.nn.batch import Batch

@@ -22,7 +22,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runner.distributed.mesh import Group, Mesh
+from runner.distributed.groups import Group
+from runner.distributed.mesh import Mesh
 from runner.kernels import cpu
 from runner.kernels.matmul import (
     MainGrad,

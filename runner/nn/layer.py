@@ -29,7 +29,7 @@ import torch
 from torch import Tensor, nn
 
 from runner.config.parallel import ParallelConfig
-from runner.distributed.mesh import Group
+from runner.distributed.groups import Group
 from runner.distributed.placement import placement_of
 from runner.errors import InputError
 

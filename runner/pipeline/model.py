@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from runner.distributed.data_parallel import DataParallel
-from runner.distributed.mesh import Group, Mesh
+from runner.distributed.groups import Group
+from runner.distributed.mesh import Mesh
 from runner.distributed.placement import Shard
 from runner.distributed.spans import span
 from runner.nn.layer import layers_in

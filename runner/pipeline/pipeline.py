@@ -23,7 +23,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from runner.distributed.mesh import Mesh, network_errors, wait
+from runner.distributed.groups import network_errors, wait
+from runner.distributed.mesh import Mesh
 from runner.distributed.spans import span
 from runner.nn.batch import Batch, Record
 from runner.nn.context import split_sequences, sum_over_cp

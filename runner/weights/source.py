@@ -34,7 +34,7 @@ from runner.tokenizers.generation_config import GenerationConfig
 if TYPE_CHECKING:
     from runner.checkpoint.tensors import TensorSlice
     from runner.data.preprocessing.corpus import Corpus
-    from runner.distributed.mesh import Group
+    from runner.distributed.groups import Group
     from runner.models.describe import ModelTransform
     from runner.tokenizers.tokenizer import Tokenizer
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from runner.distributed.mesh import wait
+from runner.distributed.groups import wait
 from runner.distributed.shared_memory import SLOT_BYTES, SharedMemoryAllReduce
 from tests.support import on_ranks, tiny_config
 

@@ -15,8 +15,9 @@ from runner.config.parallel import ParallelConfig
 from runner.config.schema import Config
 from runner.distributed.buckets import Bucket, BucketLayout, BucketOptions, BucketParam
 from runner.distributed.data_parallel import DataParallel
+from runner.distributed.groups import Group
 from runner.distributed.initial import Initial
-from runner.distributed.mesh import Group, Mesh
+from runner.distributed.mesh import Mesh
 from runner.distributed.placement import parameter, placement_of
 from runner.distributed.whole_matrices import (
     ROUND_ELEMENTS,

@@ -12,7 +12,8 @@ from runner.config.references import load_reference
 from runner.config.schema import Config
 from runner.data.sample import Sample, Samples
 from runner.data.sample_format import SampleFormat
-from runner.distributed.mesh import Group, Mesh
+from runner.distributed.groups import Group
+from runner.distributed.mesh import Mesh
 from runner.errors import InputError
 from runner.nn.batch import Batch
 from runner.nn.context import all_gather_sequence, gather_from_cp_region

@@ -17,7 +17,7 @@ from runner.tokenizers.repository import WEIGHTS, WEIGHTS_INDEX, read_json
 from runner.weights.source import WeightSource, gives_other_ids
 
 if TYPE_CHECKING:
-    from runner.distributed.mesh import Group
+    from runner.distributed.groups import Group
     from runner.models.describe import ModelTransform
     from runner.tokenizers.tokenizer import Tokenizer
     from runner.weights.readers import SafetensorsWeights
@@ -58,7 +58,7 @@ class Export(WeightSource):
         return own, own.generation
 
     def check(self, config: Config, transforms: "Sequence[ModelTransform]") -> None:
-        from runner.distributed.mesh import Group
+        from runner.distributed.groups import Group
         from runner.models.describe import whole_tensors
 
         shapes = {name: tuple(t.shape) for name, t in whole_tensors(config, transforms).items()}

@@ -22,7 +22,7 @@ from runner.tokenizers.repository import without_revision
 from runner.weights.source import Weights, WeightSource, gives_other_ids, no_ema, two_sources
 
 if TYPE_CHECKING:
-    from runner.distributed.mesh import Group
+    from runner.distributed.groups import Group
     from runner.tokenizers.tokenizer import Tokenizer
 
 

@@ -20,7 +20,7 @@ from runner.weights.megatron.pickles import reading
 from runner.weights.source import Weights, WeightSource
 
 if TYPE_CHECKING:
-    from runner.distributed.mesh import Group
+    from runner.distributed.groups import Group
     from runner.models.describe import ModelTransform
     from runner.tokenizers.tokenizer import Tokenizer
 

@@ -25,7 +25,7 @@ from runner.tokenizers.repository import (
 from runner.weights.source import Weights, WeightSource, gives_other_ids
 
 if TYPE_CHECKING:
-    from runner.distributed.mesh import Group
+    from runner.distributed.groups import Group
     from runner.models.describe import ModelTransform
     from runner.tokenizers.tokenizer import Tokenizer
 
