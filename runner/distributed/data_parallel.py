@@ -39,16 +39,16 @@ from runner.kernels.precision import DTYPES
 MIB = 1 << 20
 
 # `weights` holds fp32 weights without gradients, and `inference` only those of the compute dtype.
-Purpose = Literal["training", "weights", "inference"]
+ModelUse = Literal["training", "weights", "inference"]
 BucketPlan = tuple[type[Bucket], BucketLayout, BucketOptions]
 
 
 class DataParallel:
     """Afterwards each gradient is the sum over the replicas, and not their mean."""
 
-    def __init__(self, config: Config, mesh: Mesh, purpose: Purpose) -> None:
-        self.config, self.mesh, self.purpose = config, mesh, purpose
-        ddp, trains = config.ddp, purpose == "training"
+    def __init__(self, config: Config, mesh: Mesh, use: ModelUse) -> None:
+        self.config, self.mesh, self.use = config, mesh, use
+        ddp, trains = config.ddp, use == "training"
         is_sharded = trains and (ddp.name == "fsdp" or config.optim.zero)
         shard_size = ddp.shard_size if ddp.name == "fsdp" else None
         size = (shard_size or mesh.replicas.size) if is_sharded else 1
@@ -153,15 +153,13 @@ class DataParallel:
             shards, replicas = Group((self.mesh.rank,)), self.mesh.replicas
         own = first.tensor.dtype
         is_cast = (
-            first.placement.cast_to_compute_dtype
-            and own == torch.float32
-            and self.purpose != "weights"
+            first.placement.cast_to_compute_dtype and own == torch.float32 and self.use != "weights"
         )
         compute = DTYPES[self.config.precision.name] if is_cast else own
         reduces_in_half = ddp.name == "local" and ddp.reduce_dtype != "fp32"
         reduce_dtype = DTYPES[ddp.reduce_dtype] if reduces_in_half else own
-        learns = self.purpose == "training" and first.tensor.requires_grad
-        is_constant = self.purpose == "inference" or first.placement.frozen_base
+        learns = self.use == "training" and first.tensor.requires_grad
+        is_constant = self.use == "inference" or first.placement.frozen_base
         options = BucketOptions(
             shards,
             replicas,

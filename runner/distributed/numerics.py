@@ -34,7 +34,7 @@ from runner.kernels import cpu
 from runner.kernels.matmul import MainGrad, add_weight_gradient_, matmul, stacked_view
 
 Scalars = Mapping[str, Tensor | float]
-Table = dict[str, Tensor]  # each all-gathered scalar, as a vector over the ranks
+GatheredScalars = dict[str, Tensor]  # each all-gathered scalar, as a vector over the ranks
 
 
 class LinearSplit(NamedTuple):
@@ -173,7 +173,7 @@ class Numerics:
 
     def gather_sums(
         self, terms: Mapping[str, Sequence[Tensor]], others: Scalars
-    ) -> tuple[dict[str, float], Table]:
+    ) -> tuple[dict[str, float], GatheredScalars]:
         """Sum each name's `terms` over all ranks, and all-gather `others` in the same call."""
         own = {name: sum(tensors) for name, tensors in terms.items()}
         table = self.mesh.gather_scalars({**others, **own})
@@ -183,7 +183,7 @@ class Numerics:
         """What this rank adds to that all-gather for the norm of a step with `micro_batches`."""
         return {"norm": local_grad_norm(shards, p, self.mesh.device)}
 
-    def norm(self, shards: Sequence[Shard], p: float, table: Table) -> float:
+    def norm(self, shards: Sequence[Shard], p: float, table: GatheredScalars) -> float:
         """The gradient's p-norm, which isn't finite if the gradient is unusable."""
         return combine_norms(table["norm"], p).item()
 

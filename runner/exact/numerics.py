@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from runner.distributed.groups import ProcessGroups
 from runner.distributed.norms import local_peak, own_elements, reproducible_norms
-from runner.distributed.numerics import LayerScope, LinearSplit, Numerics, Scalars, Table
+from runner.distributed.numerics import GatheredScalars, LayerScope, LinearSplit, Numerics, Scalars
 from runner.distributed.placement import Shard, placement_of
 from runner.errors import InputError
 from runner.exact.checksum import Checksum
@@ -131,7 +131,7 @@ class ExactNumerics(Numerics):
 
     def gather_sums(
         self, terms: Mapping[str, Sequence[Tensor]], others: Scalars
-    ) -> tuple[dict[str, float], Table]:
+    ) -> tuple[dict[str, float], GatheredScalars]:
         """A term's whole and fractional parts are summed apart, as integers in float64."""
         values = dict(others)
         for name, own in terms.items():
@@ -150,7 +150,7 @@ class ExactNumerics(Numerics):
         overflow_ratio = self.fixed_point.overflow_ratio(micro_batches)
         return {"peak": local_peak(_own_gradients(shards)), "overflow_ratio": overflow_ratio}
 
-    def norm(self, shards: Sequence[Shard], p: float, table: Table) -> float:
+    def norm(self, shards: Sequence[Shard], p: float, table: GatheredScalars) -> float:
         """It takes a second all-gather, as the powers are relative to the largest element."""
         overflow_ratio = table["overflow_ratio"].amax().item()
         if 1 <= overflow_ratio < math.inf:

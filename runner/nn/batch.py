@@ -22,10 +22,9 @@ from runner.data.sample import IGNORE as IGNORE
 from runner.errors import InputError
 from runner.kernels.host import new_handle
 from runner.nn.cache import DecodingCache
-from runner.nn.layer import Layer, layers_in
 
 T = TypeVar("T")
-Record = tuple[str | Layer, Tensor]  # a statistic by its name, or counts by their layer
+Record = tuple[str | nn.Module, Tensor]  # a statistic by its name, or counts by their layer
 
 
 class SequencePart(NamedTuple):
@@ -162,14 +161,12 @@ class Batch:
             self.losses.append(loss)
 
     @contextlib.contextmanager
-    def around_compiled(self, layer: nn.Module) -> Iterator[None]:
+    def around_compiled(self) -> Iterator[None]:
         """Wraps a compiled layer, so that equal layers and their recomputations share a graph.
 
-        Each module's `precompute(batch)` fills its memos. `losses` and `records`, on whose lengths
-        the compiler would specialize, start empty and afterwards join the earlier ones.
+        `losses` and `records`, on whose lengths the compiler would specialize, start empty and
+        afterwards join the earlier ones.
         """
-        for module in layers_in([layer]):
-            module.precompute(self)
         losses, records = self.losses, self.records
         self.losses, self.records = added, recorded = list[Tensor](), list[Record]()
         try:
@@ -184,7 +181,7 @@ class Batch:
         """Log `total` per valid token as `name`, which the layer lists in its `statistics`."""
         self.records.append((name, total.detach()))
 
-    def count(self, layer: Layer, counts: Tensor) -> None:
+    def count(self, layer: nn.Module, counts: Tensor) -> None:
         """Add integer `counts`, equal on all tp ranks, to those that `layer.after_step` gets."""
         if counts.is_floating_point():
             raise InputError(

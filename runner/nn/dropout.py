@@ -10,7 +10,7 @@ from runner.distributed.collectives import own_positions
 from runner.distributed.groups import Group
 from runner.distributed.initial import key_of
 from runner.distributed.mesh import Mesh
-from runner.kernels.attention import generator_of as generator_of
+from runner.kernels.attention import generator_of
 from runner.kernels.host import fake_handle, new_handle
 from runner.nn.batch import Batch
 from runner.nn.layer import Layer

@@ -23,7 +23,7 @@ functions below are the only code that reads declarations.
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -32,9 +32,7 @@ from runner.config.parallel import ParallelConfig
 from runner.distributed.groups import Group
 from runner.distributed.placement import placement_of
 from runner.errors import InputError
-
-if TYPE_CHECKING:
-    from runner.nn.batch import Batch, Record
+from runner.nn.batch import Batch, Record
 
 Parallelism = Literal["tp", "sequence_parallel", "cp", "ep", "pp"]
 
@@ -50,7 +48,7 @@ class Layer(nn.Module):
         """Multiply-adds per token in a sequence of `length`, on all ranks together."""
         return _cost_by_weights(self, length)
 
-    def precompute(self, batch: "Batch") -> object:
+    def precompute(self, batch: Batch) -> object:
         """Fill `batch.memo` with what several layers share, outside their compiled graphs."""
 
     def after_step(self, counts: Tensor | None) -> None:
@@ -116,13 +114,13 @@ class AfterStep:
             if type(layer).after_step is not Layer.after_step
         }
 
-    def take_counts(self, records: Iterable["Record"]) -> list[tuple[str, Tensor]]:
+    def take_counts(self, records: Iterable[Record]) -> list[tuple[str, Tensor]]:
         """Keep the counts among a step's `records`, and return the statistics."""
         self._counts, statistics = {layer: [] for layer in self._counts}, []
         for key, value in records:
             if isinstance(key, str):
                 statistics.append((key, value))
-            elif key in self._counts:
+            elif isinstance(key, Layer) and key in self._counts:
                 self._counts[key].append(value)
         return statistics
 

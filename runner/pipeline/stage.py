@@ -31,10 +31,11 @@ from torch.utils.hooks import RemovableHandle
 from runner.distributed.initial import key_of
 from runner.distributed.numerics import Numerics
 from runner.distributed.overlap import StageBuckets
+from runner.kernels.attention import generator_of
 from runner.kernels.precision import autocast
 from runner.nn.batch import Batch
-from runner.nn.dropout import generator_of
 from runner.nn.head import VocabParallelHead
+from runner.nn.layer import layers_in
 from runner.nn.linear import as_single_operator
 from runner.pipeline.compiler import hook_count
 from runner.pipeline.objective import LastLayer, Objective
@@ -144,7 +145,9 @@ class Stage(nn.Module):
                 return _call(layer, x, batch, **options)
             with contextlib.ExitStack() as stack:
                 if compiled:
-                    stack.enter_context(batch.around_compiled(layer))
+                    for module in layers_in([layer]):
+                        module.precompute(batch)
+                    stack.enter_context(batch.around_compiled())
                     stack.enter_context(_without_wider_gradients(layer))
                 if selective:
                     stack.enter_context(_allow_side_effects() if compiled else as_single_operator())

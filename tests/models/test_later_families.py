@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from runner.assembly import describe
 from runner.distributed.mesh import Mesh
 from runner.inference.codec import Codec
 from runner.inference.completion import completions
 from runner.inference.options import Options
 from runner.inference.ranks import with_engine
 from runner.job.build import start_model
+from runner.models.describe import describe
 from runner.models.huggingface.architecture import MismatchError
 from runner.models.huggingface.conversion import fields_of
 from runner.weights.exporting import as_transformers_has_them

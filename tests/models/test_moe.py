@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 
 from runner.__main__ import main
-from runner.assembly import describe, get_model
+from runner.assembly import get_model
 from runner.distributed.mesh import Mesh
+from runner.models.describe import describe
 from runner.nn.batch import Batch
 from runner.train.trainer import Trainer
 from tests.support import assemble, on_ranks, pieces, tiny, tiny_config

@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 
 from runner.__main__ import main
-from runner.assembly import describe, get_model
+from runner.assembly import get_model
 from runner.distributed.mesh import Mesh
+from runner.models.describe import describe
 from runner.nn.batch import Batch
 from runner.pipeline.objective import Objective
 from runner.train.trainer import Trainer

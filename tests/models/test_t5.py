@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from runner.assembly import describe
 from runner.config.model import SpansConfig
 from runner.data.span_corruption import SpanCorruption
 from runner.distributed.mesh import Mesh
+from runner.models.describe import describe
 from runner.pipeline.partition import partition
 from runner.tokenizers.tokenizer import byte_tokenizer, load_tokenizer
 from tests.support import tiny_config

@@ -7,10 +7,11 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from runner.assembly import get_model
+from runner.kernels.attention import generator_of
 from runner.kernels.document_attention import attend_within_documents
 from runner.kernels.host import new_handle
 from runner.kernels.precision import DTYPES
-from runner.nn.dropout import generator_of
+from runner.nn.layer import layers_in
 from runner.train.objectives.base import micro_batches
 from runner.train.trainer import Trainer
 from tests.support import pieces
@@ -110,7 +111,9 @@ def check_compiled_blocks(mesh, config):
     def gradient(call, documents):
         def run(block, x):
             generator_of(mesh.device).manual_seed(0)
-            with batch.around_compiled(block):
+            for module in layers_in([block]):
+                module.precompute(batch)
+            with batch.around_compiled():
                 return call(block, x, batch)
 
         (batch,) = micro_batches(samples_of(16, documents, documents, count=2), 2, mesh.device)
