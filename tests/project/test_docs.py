@@ -45,6 +45,12 @@ def test_repository_paths_and_benchmarks_exist(page):
     assert missing + [name for name in modules if name not in benchmarks] == []
 
 
+def test_the_design_names_only_modules_that_exist():
+    paths = re.findall(r"`([\w/]+(?:/|\.py))`", (ROOT / "docs/design.md").read_text())
+    bases = ROOT, ROOT / "runner", ROOT / "tests/extension"
+    assert paths and [p for p in paths if not any((base / p).exists() for base in bases)] == []
+
+
 def test_the_readme_lists_every_page():
     listed = set(re.findall(r"\]\(docs/([\w-]+\.md)\)", (ROOT / "README.md").read_text()))
     assert listed == {page.name for page in ROOT.glob("docs/*.md")}
