@@ -23,7 +23,6 @@ from fractions import Fraction
 from itertools import pairwise
 from typing import NamedTuple
 
-from runner.config.data import DataConfig
 from runner.config.schema import Config
 from runner.config.timeline import Progress, Timeline, seq_lens
 from runner.data.preprocessing.corpus import Corpus
@@ -50,12 +49,10 @@ def plan_mixtures(
 ) -> list[Mixture]:
     """The `earlier` mixtures up to the `consumed` samples, and those of `config` from there on."""
     data, timeline = config.data, Timeline(config)
-    if consumed.samples and not earlier:
-        earlier = plan_mixtures(config, corpus, Progress())
     # Joined sources can't be told apart later, so a run whose phases have weights never joins them.
     weighs = any(phase.weights for phase in data.phases)
     sizes = [float(source.summary.tokens) for source in corpus.sources] if weighs else None
-    mixtures = [each for each in earlier if each.start < _next_number(consumed, data)]
+    mixtures = [each for each in earlier if each.start < next_number(consumed.samples, data.skip)]
     for number, progress in timeline.phase_starts(consumed).items():
         now = timeline.phases[number].data
         weights = (now.weights or sizes) if len(data.paths) > 1 else [1.0]
@@ -68,7 +65,7 @@ def plan_mixtures(
                 "without data.weights, several paths are shuffled as one, so after this change "
                 "the run may repeat samples that it has seen"
             )
-        mixtures.append(Mixture(_next_number(progress, data), weights, seq_len))
+        mixtures.append(Mixture(next_number(progress.samples, data.skip), weights, seq_len))
     return mixtures
 
 
@@ -88,7 +85,8 @@ class TrainingSet:
         self.lengths = [mixture.seq_len or config.data.seq_len for mixture in mixtures]
         self.parts = {length: parts_of(length) for length in {config.data.seq_len, *self.lengths}}
         self.blends = [Blend(mixture.weights) if mixture.weights else None for mixture in mixtures]
-        self.block = _block_size(config)
+        # The tokens that are shuffled as one, if the run has several sequence lengths.
+        self.block = math.lcm(*lengths) if len(lengths := seq_lens(config)) > 1 else 0
         sources = len(self.parts[config.data.seq_len]) - 1
         self.seeds = [config.data_seed + (number << 64) for number in (*range(sources), 0)]
         self.positions_at_start = [[0] * (sources + 1)]
@@ -111,15 +109,14 @@ class TrainingSet:
                 raise InputError("this sample came from a path that is no longer in data.path")
         position += self.positions_at_start[mixture][source]
         part = self.parts[self.lengths[mixture]][source]
-        per_block = max(1, (self.block or 0) // self.lengths[mixture])
+        per_block = max(1, self.block // self.lengths[mixture])
         return part[_shuffled_in_blocks(position, len(part), per_block, self.seeds[source])]
 
     def epochs(self, part: int, samples: int) -> float:
         """How often the first `samples` read that part."""
         mixture = max(bisect_right(self.starts, samples - 1) - 1, 0)
-        return self._positions(mixture, samples)[part] / len(
-            self.parts[self.lengths[mixture]][part]
-        )
+        size = len(self.parts[self.lengths[mixture]][part])
+        return self._positions(mixture, samples)[part] / size
 
     def _positions(self, mixture: int, number: int) -> list[int]:
         """Each part's position in its order, when `mixture` has come to sample `number`."""
@@ -163,19 +160,6 @@ class Blend:
         return self.first.counts(first) + self.second.counts(samples - first)
 
 
-class Shuffled:
-    """`length` samples of `dataset`, in a new order for each epoch."""
-
-    def __init__(self, dataset: Dataset, seed: int, length: int) -> None:
-        self.dataset, self.seed, self.length = dataset, seed, length
-
-    def __len__(self) -> int:
-        return self.length
-
-    def __getitem__(self, index: int) -> Sample:
-        return self.dataset[shuffled_index(index, len(self.dataset), self.seed)]
-
-
 def shuffled_index(position: int, size: int, seed: int) -> int:
     """Where `position` lands when `size` items are read over and over, reshuffled on each pass."""
     epoch, index = divmod(position, size)
@@ -197,6 +181,11 @@ def sample_numbers(positions: Iterable[int], skip: Ranges) -> list[int]:
     return numbers
 
 
+def next_number(consumed: int, skip: Ranges) -> int:
+    """The number after that of the last sample consumed."""
+    return sample_numbers([consumed - 1], skip)[0] + 1
+
+
 def merged(ranges: Ranges) -> list[tuple[int, int]]:
     """The same samples as the fewest ranges, in order."""
     result: list[tuple[int, int]] = []
@@ -210,7 +199,7 @@ def merged(ranges: Ranges) -> list[tuple[int, int]]:
 def skip_problems(saved: Ranges, now: Ranges, consumed: int) -> Iterator[str]:
     """Yields a message if `now` would have given other samples at the `consumed` positions."""
     saved, now = merged(saved), merged(now)
-    reached = sample_numbers([consumed - 1], saved)[0] + 1
+    reached = next_number(consumed, saved)
     before, after = ([r for r in ranges if r[0] < reached] for ranges in (saved, now))
     if before != after:
         spelled = ",".join(f"[{start},{stop}]" for start, stop in before)
@@ -219,11 +208,6 @@ def skip_problems(saved: Ranges, now: Ranges, consumed: int) -> Iterator[str]:
             f"so others would be repeated or missed. Below that it must stay [{spelled}]; to leave "
             "out earlier samples, resume from an earlier checkpoint with checkpoint.branch"
         )
-
-
-def _block_size(config: Config) -> int | None:
-    """The tokens that are shuffled as one, if the run has several sequence lengths."""
-    return math.lcm(*lengths) if len(lengths := seq_lens(config)) > 1 else None
 
 
 def _shuffled_in_blocks(position: int, size: int, per_block: int, seed: int) -> int:
@@ -239,11 +223,6 @@ def _same_place(position: int, size: int, length: int, new_size: int, new_length
     """The first position, among samples of `new_length`, that has no token before `position`."""
     epoch, index = divmod(position, size or 1)
     return epoch * new_size + min(-(-index * length // new_length), new_size)
-
-
-def _next_number(progress: Progress, data: DataConfig) -> int:
-    """The number after that of the last sample consumed."""
-    return sample_numbers([progress.samples - 1], data.skip)[0] + 1
 
 
 def _shares(weights: Sequence[float] | None) -> list[Fraction]:

@@ -1,7 +1,5 @@
 """Multiple-choice files, tokenized and scored as lm-evaluation-harness does it."""
 
-import ast
-import contextlib
 import itertools
 import json
 import logging
@@ -17,7 +15,7 @@ from numpy.typing import NDArray
 from runner.config.schema import Config
 from runner.data.preprocessing.cache import digest
 from runner.data.preprocessing.decoding import opened
-from runner.data.preprocessing.fields import Fields
+from runner.data.preprocessing.fields import Fields, parsed_cell
 from runner.data.preprocessing.formats import ReadOptions, Unreadable, detect_format, read_records
 from runner.data.preprocessing.input_files import find
 from runner.errors import InputError
@@ -117,7 +115,7 @@ def _question(record: Mapping[str, Any], place: str, *, all_text: bool) -> Quest
     if not isinstance(context, str):
         raise InputError(f"{place}: context should be a string, and is {context!r:.60}")
     if isinstance(choices, str):
-        choices = _parsed_list(choices)
+        choices = parsed_cell(choices)
     if not (isinstance(choices, list) and choices[1:] and all(isinstance(c, str) for c in choices)):
         raise InputError(
             f'{place}: choices should be a list of two or more strings, such as ["yes", "no"], '
@@ -139,14 +137,6 @@ def _question(record: Mapping[str, Any], place: str, *, all_text: bool) -> Quest
             "give the index as a number"
         )
     return Question(context, choices, index, place)
-
-
-def _parsed_list(cell: str) -> object:
-    """A table's cell holds a list as JSON or, from pandas, as Python."""
-    for parse in (json.loads, ast.literal_eval):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
-            return parse(cell.strip())
-    return cell
 
 
 def _tokenized(

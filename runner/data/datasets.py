@@ -6,6 +6,7 @@ Held-out sets skip the blend. With `data.provider`, the user's data sets replace
 step.
 """
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -167,6 +168,7 @@ def build_datasets(
     mixtures = mixtures or plan_mixtures(config, corpus, Progress())
     used = [-1] if mixtures[-1].weights is None else range(len(trains))
 
+    @functools.cache
     def parts_of(seq_len: int) -> list[Packed]:
         """Each source's training samples, and last those of all joined."""
         groups = [*([stream] for stream in trains), trains]
@@ -175,8 +177,7 @@ def build_datasets(
             _long_enough(parts[number], f"the training share (data.split) of {names[number]}")
         return parts
 
-    parts = parts_of(data.seq_len)
-    train = TrainingSet(lambda n: parts if n == data.seq_len else parts_of(n), mixtures, config)
+    parts, train = parts_of(data.seq_len), TrainingSet(parts_of, mixtures, config)
     epochs = [_epochs(names[n], parts[n], train.epochs(n, counts.train)) for n in used]
     epoch_size = sum(len(parts[number]) for number in used)
     return Datasets(format, finished(train), valid, test, named, epochs, warnings, epoch_size)

@@ -15,7 +15,7 @@ import numpy as np
 from runner.config import batches, keys
 from runner.config.schema import Config
 from runner.config.timeline import Progress, Timeline
-from runner.data.blending import Mixture, Shuffled, sample_numbers
+from runner.data.blending import Mixture, next_number, sample_numbers, shuffled_index
 from runner.data.datasets import SampleCounts, build_datasets
 from runner.data.preprocessing.corpus import Corpus
 from runner.data.sample import Dataset, Samples
@@ -104,24 +104,26 @@ class HeldOut:
         self.batch_size = config.train.global_batch
         self.unit = batches.micro_batch(config) * self.share.size  # the last batch is padded to it
         count = min(len(dataset), (config.eval.batches or len(dataset)) * self.batch_size)
-        seed, start = (FIXED_ORDER_SEED, 0) if after is None else (config.data_seed, after)
-        self.dataset = Shuffled(dataset, seed, start + count)
-        self.positions = range(start, start + count)
+        self.seed, start = (FIXED_ORDER_SEED, 0) if after is None else (config.data_seed, after)
+        self.dataset, self.positions = dataset, range(start, start + count)
 
     def __iter__(self) -> Iterator[Samples]:
         return prefetched(self._batches())
 
     def _batches(self) -> Iterator[Samples]:
+        stop = self.positions.stop
         for start in self.positions[:: self.batch_size]:
-            size = min(self.batch_size, -(-(self.positions.stop - start) // self.unit) * self.unit)
-            samples = collate(self.dataset, self.share.of(range(start, start + size)))
-            self.format.mask_padding(samples, samples["sample_ids"] >= self.positions.stop)
+            size = min(self.batch_size, -(-(stop - start) // self.unit) * self.unit)
+            mine = self.share.of(range(start, start + size))
+            order = [shuffled_index(at % stop, len(self.dataset), self.seed) for at in mine]
+            samples = collate(self.dataset, order) | {"sample_ids": np.array(mine, np.int64)}
+            self.format.mask_padding(samples, samples["sample_ids"] >= stop)
             yield samples
 
 
 def sample_counts(config: Config, consumed: Progress) -> SampleCounts:
     end = Timeline(config).end(consumed)
-    last, train = end.step, sample_numbers([end.samples - 1], config.data.skip)[0] + 1
+    last, train = end.step, next_number(end.samples, config.data.skip)
     each = (config.eval.batches or 0) * config.train.global_batch
     validations = 1 if config.eval.fixed else last // (config.eval.every or last) + 1
     return SampleCounts(train, each * validations, each)

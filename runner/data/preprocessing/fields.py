@@ -129,6 +129,15 @@ def conversation_of(record: Mapping[str, Any], kind: RecordKind) -> Conversation
     return Conversation(messages, tools or None, variables)
 
 
+def parsed_cell(cell: str) -> object:
+    """A table's cell holds a list as JSON or, from pandas, as Python. Other text stays as it is."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(cell, strict=False)
+    with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        return ast.literal_eval(cell.strip())
+    return cell
+
+
 def _is_list(value: object) -> bool:
     """A table's cell holds a list as text."""
     return isinstance(value, list) or (isinstance(value, str) and value.lstrip().startswith("["))
@@ -169,12 +178,8 @@ def _string(record: Mapping[str, Any], name: str) -> str:
 
 
 def _structured(record: Mapping[str, Any], name: str) -> object:
-    """A table's cell holds a list as JSON, or in Python's syntax if pandas wrote it."""
     if not isinstance(value := record.get(name), str) or not value.strip():
         return value
-    try:
-        return json.loads(value, strict=False)
-    except (ValueError, RecursionError) as error:
-        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return ast.literal_eval(value.strip())
-        raise InputError(f'"{name}" is the text {shown(value)}, not a list in JSON') from error
+    if (parsed := parsed_cell(value)) is value:
+        raise InputError(f'"{name}" is the text {shown(value)}, not a list in JSON')
+    return parsed

@@ -76,7 +76,7 @@ class Unreadable(NamedTuple):
 
 
 # Each with its place in the file, as in "line 3".
-Records = Iterator[tuple[str, dict[str, Any] | Unreadable]]
+FileRecords = Iterator[tuple[str, dict[str, Any] | Unreadable]]
 
 
 def uncompressed_name(path: Path) -> Path:
@@ -127,7 +127,7 @@ def structure_of(head: str, fields: Fields) -> str | None:
     return "a table" if is_regular or _has_header(head, fields) else None
 
 
-def read_records(file: io.BufferedReader, path: Path, format: str, fields: Fields) -> Records:
+def read_records(file: io.BufferedReader, path: Path, format: str, fields: Fields) -> FileRecords:
     if format in ("parquet", "arrow"):
         return _columnar_records(file, path, format, fields)
     text = TextFile(file, path)
@@ -195,7 +195,7 @@ def _find_header(lines: Iterator[str], fields: Fields) -> _Header | None:
     return None
 
 
-def _json_line_records(text: TextFile) -> Records:
+def _json_line_records(text: TextFile) -> FileRecords:
     decode = json.JSONDecoder(strict=False).decode
 
     def parsed(line: str) -> dict[str, Any] | Unreadable:
@@ -222,7 +222,7 @@ def _has_bad_bytes(text: str) -> bool:
     return not text.isascii() and SURROGATE.search(text) is not None
 
 
-def _json_records(text: TextFile, prefix: str) -> Records:
+def _json_records(text: TextFile, prefix: str) -> FileRecords:
     """The objects at ijson's `prefix`: "item" for an array's, and "" for those at the top level."""
     for number, record in enumerate(_json_values(text, prefix), 1):
         if isinstance(record, dict):
@@ -252,7 +252,7 @@ def _json_values(text: TextFile, prefix: str) -> Iterator[object]:
             parser.close()
 
 
-def _csv_records(text: TextFile, fields: Fields) -> Records:
+def _csv_records(text: TextFile, fields: Fields) -> FileRecords:
     """Titles above the header, empty rows and repeats of the header are left out."""
     csv.field_size_limit(max(MAX_RECORD, csv.field_size_limit()))
     text.escape_bad_bytes()
@@ -321,7 +321,9 @@ def _are_whole_rows(lines: list[str], width: int) -> bool:
     return len(filled) > 1 and not is_indented and all(x.count("\t") == width - 1 for x in filled)
 
 
-def _columnar_records(file: io.BufferedReader, path: Path, format: str, fields: Fields) -> Records:
+def _columnar_records(
+    file: io.BufferedReader, path: Path, format: str, fields: Fields
+) -> FileRecords:
     try:
         import pyarrow.parquet  # type: ignore[import-untyped, unused-ignore]
     except ImportError as error:

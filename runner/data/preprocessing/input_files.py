@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 METADATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")  # in any format
 TABLES = ("metadata.csv", "metadata.tsv")  # as `datasets` keeps beside a folder's files
+READ_ALIKE = {"json": "jsonl", "jsonl": "json", "csv": "tsv", "tsv": "csv"}
 # Text files about the data. Ordinary words count only in capitals: history.txt may be a book.
 NOTES = re.compile(
     r"(?i:(readme|changelog|(md5|sha\d*|check)sums?)([-_. ].*)?|licen[cs]es?([-.].*)?|copying)"
@@ -211,10 +212,7 @@ def _data_among(files: list[Path], options: ReadOptions) -> list[Path]:
     if options.format in TOKEN_TYPES:
         unnamed = [file for file in files if not named_format(file)]
         return [file for file in files if _has_token_suffix(file)] or unnamed or files
-    kinds = next(
-        (pair for pair in (("json", "jsonl"), ("csv", "tsv")) if options.format in pair),
-        (options.format,),
-    )
+    kinds = options.format, READ_ALIKE.get(options.format, options.format)
     return [file for file in files if named_format(file) in kinds] or files
 
 
