@@ -128,13 +128,11 @@ def _call_form(render: Render) -> tuple[Literal["object", "string", "as given"],
         )
         takes_string = json.dumps(arguments) in from_string
         takes_object = all(word in from_object for word in itertools.chain(*arguments.items()))
-        if takes_string and takes_object:
-            return "as given" if from_object == from_string else _closer(from_object), content
-        if takes_string or takes_object:
-            return "string" if takes_string else "object", content
+        if takes_string and takes_object and from_object == from_string:
+            return "as given", content
+        # A template that prints an object in Python's syntax expects JSON text.
+        if takes_string and (not takes_object or "{'probe_key'" in from_object):
+            return "string", content
+        if takes_object:
+            return "object", content
     return "as given", ""
-
-
-def _closer(from_object: str) -> Literal["object", "string"]:
-    """A template that prints an object in Python's syntax expects JSON text."""
-    return "string" if "{'probe_key'" in from_object else "object"

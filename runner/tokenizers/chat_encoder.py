@@ -19,7 +19,7 @@ A record is ids [tokens], and whether each is learned [tokens]. `ChatEncoder.enc
 4. Tokenize each record once, and turn its learned spans of characters into the mask.
 
 Rendering each turn after all that precedes it takes quadratic time. So in a long conversation, a
-few turns at a time are rendered in a short one, a `Window`, to find what each adds to the text
+few turns at a time are rendered in a short one, a window, to find what each adds to the text
 before it. One rendering of the true conversation then checks the sum.
 """
 
@@ -62,7 +62,7 @@ UNFINISHED_TAG = re.compile(r"(<[^<>\s]*|\[[^\[\]\s]*)\Z")
 DROP_REASONING = "data.chat_drop=[reasoning] trains without it"
 DROP_CALL_TEXT = "data.chat_drop=[call_text] trains without it"
 
-Span = tuple[int, int]  # a start and a stop in the rendered text
+CharRange = tuple[int, int]  # a start and a stop in the rendered text
 
 
 class Turn(NamedTuple):
@@ -70,26 +70,12 @@ class Turn(NamedTuple):
 
     text: str  # the generation prompt, and the turn through its end token
     start: int  # where the prompt stops
-    learned: list[Span]
+    learned: list[CharRange]
     trailer: str  # what the template writes after the end token, if the conversation ends there
 
     def continues(self, earlier: "Turn") -> bool:
         """Whether the prompt holds the `earlier` turn and its prompt as they were generated."""
         return len(earlier.text) <= self.start and self.text.startswith(earlier.text)
-
-
-class Window(NamedTuple):
-    """A short conversation around a few turns of a long one."""
-
-    conversation: Conversation
-    places: list[int]  # of the turns' messages in it
-
-
-class Addition(NamedTuple):
-    """What a turn adds to the text of the turn before it."""
-
-    text: str
-    learned: list[Span]  # within `text`
 
 
 class ChatOptions(NamedTuple):
@@ -179,17 +165,15 @@ class ChatEncoder:
         )
 
 
-def _joined(turns: Iterator[Turn]) -> Iterator[Turn]:
+def _joined(turns: Iterator[Turn]) -> list[Turn]:
     """Each longest run of turns that continue each other, as its last turn with all their spans."""
-    if (record := next(turns, None)) is None:
-        return
+    records: list[Turn] = []
     for turn in turns:
-        if turn.continues(record):
-            record = turn._replace(learned=record.learned + turn.learned)
+        if records and turn.continues(records[-1]):
+            records[-1] = turn._replace(learned=records[-1].learned + turn.learned)
         else:
-            yield record
-            record = turn
-    yield record
+            records.append(turn)
+    return records
 
 
 def _without_text(message: Message) -> Message:
@@ -210,20 +194,31 @@ def _generated_turns(
     while indices:
         first = _generated_turn(template, conversation, indices[0])
         yield first
-        windows = _windows(conversation, indices) if len(indices) > WINDOW else iter(())
-        additions = list(_additions(template, windows))
-        following, indices = indices[1 : 1 + len(additions)], indices[1 + len(additions) :]
+        text, learned, count = first.text, list[CharRange](), 1
+        for earlier, turn in _windowed_pairs(template, conversation, indices):
+            shift = len(text) - len(earlier.text)
+            learned += [(start + shift, stop + shift) for start, stop in turn.learned]
+            text += turn.text[len(earlier.text) :]
+            count += 1
+        following, indices = indices[1:count], indices[count:]
         if not following:
             continue
         last = _generated_turn(template, conversation, following[-1])
-        if first.text + "".join(each.text for each in additions) == last.text:
-            yield last._replace(learned=_learned(additions, start=len(first.text)))
+        if text == last.text:
+            yield last._replace(learned=learned)
         else:  # as with a template that numbers its turns
             yield from (_generated_turn(template, conversation, index) for index in following)
 
 
-def _windows(conversation: Conversation, indices: list[int]) -> Iterator[Window]:
-    """Each has the system's text and the user's latest message. Neighbours share one turn."""
+def _windowed_pairs(
+    template: ChatTemplate, conversation: Conversation, indices: list[int]
+) -> Iterator[tuple[Turn, Turn]]:
+    """Each turn with the next, both rendered in a window, until one rewrites the past.
+
+    A window has the system's text and the user's latest message. Neighbours share one turn.
+    """
+    if len(indices) <= WINDOW:
+        return
     messages = conversation.messages
     system = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
     asked = (i if message["role"] == "user" else 0 for i, message in enumerate(messages))
@@ -233,34 +228,14 @@ def _windows(conversation: Conversation, indices: list[int]) -> Iterator[Window]
         first, last = group[0], group[-1]
         context = [*system, messages[latest_question[first]]]
         window = conversation._replace(messages=context + messages[first : last + 1])
-        yield Window(window, [len(context) + index - first for index in group])
-
-
-def _additions(template: ChatTemplate, windows: Iterator[Window]) -> Iterator[Addition]:
-    """Of each turn after the first, until one rewrites the past."""
-    for conversation, places in windows:
-        turns = (_generated_turn(template, conversation, place) for place in places)
+        turns = (_generated_turn(template, window, len(context) + i - first) for i in group)
         try:
             for earlier, turn in itertools.pairwise(turns):
                 if not turn.continues(earlier):
                     return
-                known = len(earlier.text)
-                yield Addition(turn.text[known:], _shifted(turn.learned, -known))
+                yield earlier, turn
         except InputError:  # the whole conversation decides, and has the right numbers
             return
-
-
-def _learned(additions: list[Addition], start: int) -> list[Span]:
-    """Their spans, in a text that has them one after another from `start`."""
-    spans = []
-    for addition in additions:
-        spans += _shifted(addition.learned, start)
-        start += len(addition.text)
-    return spans
-
-
-def _shifted(spans: list[Span], by: int) -> list[Span]:
-    return [(start + by, stop + by) for start, stop in spans]
 
 
 def _generated_turn(template: ChatTemplate, conversation: Conversation, index: int) -> Turn:
@@ -394,8 +369,8 @@ def _no_place_for_reasoning(index: int) -> InputError:
 
 
 def _tagged(
-    template: ChatTemplate, conversation: Conversation, rendering: str, turn: Span
-) -> list[Span]:
+    template: ChatTemplate, conversation: Conversation, rendering: str, turn: CharRange
+) -> list[CharRange]:
     """The `generation` blocks of the last turn, and the end token if it follows them."""
     pieces = template.render(conversation, **{AROUND_GENERATION: MARK}).split(MARK)
     if "".join(pieces) != rendering or not len(pieces) % 2:

@@ -28,9 +28,9 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from numpy.typing import NDArray
 
-from runner.errors import InputError
+from runner.errors import InputError, amended
 from runner.tokenizers.chat_dialect import QUESTION, Dialect, probe_call
-from runner.tokenizers.messages import Conversation, Message, shown, tool_names
+from runner.tokenizers.messages import Conversation, Message, shown
 from runner.tokenizers.tokenizer import Ids, Tokenizer, load_tokenizer
 
 # Unicode reserves these noncharacters for a program's internal use.
@@ -48,7 +48,7 @@ class TemplateError(InputError):
     """The template is at fault, whatever the conversation."""
 
 
-class Ending(NamedTuple):
+class TurnEnding(NamedTuple):
     """What a template writes after the text of an assistant's turn."""
 
     token: str  # the special token at which the model stops
@@ -163,9 +163,22 @@ class ChatTemplate:
         """The ids of a rendered text, and where in it each starts and stops."""
         if SURROGATE.search(text):
             raise InputError("the conversation isn't UTF-8")
-        return self._encoder.encode(text)
+        if ESCAPE not in text:
+            return self.tokenizer.encode_with_offsets(text)
+        ids, offsets = self._unescaping_tokenizer.encode_with_offsets(text)
+        # A Unigram vocabulary has the names among its ordinary pieces, too.
+        names = self._escapers[0].names
+        is_named = np.isin(ids, [self.tokenizer.token_id(name) or 0 for name in names])
+        for start, stop in offsets[is_named]:
+            name = text[start:stop].replace(ESCAPE, "").strip()
+            if ESCAPE in text[start:stop] and name in names:
+                raise InputError(
+                    f"a message holds {name}, which this tokenizer reads only as its special "
+                    "token and can't keep as text"
+                )
+        return ids, offsets
 
-    def ending(self, conversation: Conversation, before_tool: bool = False) -> Ending:
+    def ending(self, conversation: Conversation, before_tool: bool = False) -> TurnEnding:
         """How a turn ends that the user answers, or else a tool."""
         return self._ending(self.source(conversation), before_tool)
 
@@ -204,7 +217,7 @@ class ChatTemplate:
 
     def check_calls(self, message: Message, index: int, text: str) -> None:
         """Some templates write no calls, and some only the first of a turn."""
-        names = tool_names(message)
+        names = [str(call["function"]["name"]) for call in message.get("tool_calls", ())]
         if names and not (
             self.reads("tool_calls") and all(text.count(n) >= names.count(n) for n in names)
         ):
@@ -254,7 +267,7 @@ class ChatTemplate:
     def _find_dialect(self, source: str) -> Dialect:
         return Dialect.of(source, functools.partial(self._probe, source, enable_thinking=True))
 
-    def _find_ending(self, source: str, before_tool: bool) -> Ending:
+    def _find_ending(self, source: str, before_tool: bool) -> TurnEnding:
         try:
             text = self._render(source, self._probing(source, [QUESTION, MARKED_TURN]))
         except InputError as error:
@@ -269,7 +282,7 @@ class ChatTemplate:
                 "no special token of this tokenizer, so the model could not learn to stop; end "
                 "the turn with {{ eos_token }}"
             )
-        return Ending(match[1], match[0], tail)
+        return TurnEnding(match[1], match[0], tail)
 
     def _token_after_calls(self, trailer: str) -> str | None:
         """Two calls are tried first, as the token after a single one may end only that call."""
@@ -328,8 +341,15 @@ class ChatTemplate:
         return _Escaper(delimiters | special), _Escaper(delimiters)
 
     @functools.cached_property
-    def _encoder(self) -> "_LiteralEncoder":
-        return _LiteralEncoder(self.tokenizer, self._escapers[0].names)
+    def _unescaping_tokenizer(self) -> Tokenizer:
+        definition = json.loads(self.tokenizer.definition)
+        delete = {"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}
+        steps = [delete, *filter(None, [definition.get("normalizer")])]
+        definition["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        for token in definition["added_tokens"]:
+            if token["content"] in self._escapers[0].names:
+                token["normalized"] = False  # or it would be looked for after the deletion
+        return Tokenizer(json.dumps(definition), self.tokenizer.settings)
 
 
 def drops_message(conversation: Conversation, index: int) -> str:
@@ -355,11 +375,14 @@ def with_chat_template(
     changed = Tokenizer(tokenizer.definition, settings)
     changed.generation = tokenizer.generation
     if name is not None:
-        try:
+        with amended(subject=f"data.chat_template={name}"):
             ChatTemplate(changed).end_of_turn  # noqa: B018
-        except InputError as error:
-            raise InputError(f"data.chat_template={name}: {error}") from error
-    _check_variables(changed, [key for key in variables or {} if key in kept])
+    for key in (key for key in variables or {} if key in kept):
+        with amended(subject=f"data.chat_template_kwargs.{key}"):
+            template = ChatTemplate(changed)
+            template.check_not_reserved([key])
+            if not template.reads(key):
+                raise InputError("the chat template has no such variable; null removes it")
     return changed
 
 
@@ -373,17 +396,6 @@ def template_digest(tokenizer: Tokenizer) -> str:
     if variables := tokenizer.settings.get(VARIABLES):
         template += json.dumps(variables, sort_keys=True)
     return hashlib.sha256(template.encode()).hexdigest()[:16]
-
-
-def _check_variables(tokenizer: Tokenizer, names: list[str]) -> None:
-    for name in names:
-        try:
-            template = ChatTemplate(tokenizer)
-            template.check_not_reserved([name])
-            if not template.reads(name):
-                raise InputError("the chat template has no such variable; null removes it")
-        except InputError as error:
-            raise InputError(f"data.chat_template_kwargs.{name}: {error}") from error
 
 
 def _named_template(name: str) -> object:
@@ -420,40 +432,6 @@ class _Escaper:
         if isinstance(value, dict):
             return {self.escaped(key): self.escaped(each) for key, each in value.items()}
         return list(map(self.escaped, value)) if isinstance(value, list) else value
-
-
-class _LiteralEncoder:
-    """Encodes a text in which some of `names` may be escaped."""
-
-    def __init__(self, tokenizer: Tokenizer, names: set[str]) -> None:
-        self.tokenizer, self.names = tokenizer, names
-
-    def encode(self, text: str) -> tuple[Ids, NDArray[np.int64]]:
-        """The ids, and where in `text` each starts and stops."""
-        if ESCAPE not in text:
-            return self.tokenizer.encode_with_offsets(text)
-        ids, offsets = self._unescaping.encode_with_offsets(text)
-        # A Unigram vocabulary has the names among its ordinary pieces, too.
-        is_named = np.isin(ids, [self.tokenizer.token_id(name) or 0 for name in self.names])
-        for start, stop in offsets[is_named]:
-            name = text[start:stop].replace(ESCAPE, "").strip()
-            if ESCAPE in text[start:stop] and name in self.names:
-                raise InputError(
-                    f"a message holds {name}, which this tokenizer reads only as its special "
-                    "token and can't keep as text"
-                )
-        return ids, offsets
-
-    @functools.cached_property
-    def _unescaping(self) -> Tokenizer:
-        definition = json.loads(self.tokenizer.definition)
-        delete = {"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}
-        steps = [delete, *filter(None, [definition.get("normalizer")])]
-        definition["normalizer"] = {"type": "Sequence", "normalizers": steps}
-        for token in definition["added_tokens"]:
-            if token["content"] in self.names:
-                token["normalized"] = False  # or it would be looked for after the deletion
-        return Tokenizer(json.dumps(definition), self.tokenizer.settings)
 
 
 def _any_of(names: Iterable[str]) -> str:

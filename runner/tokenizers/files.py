@@ -91,7 +91,7 @@ def fetch_tokenizer(repository: Repository) -> Path | None:
     for file in (TOKENIZER_CONFIG, MODEL_CONFIG, *SUPPLEMENTS):
         repository.find(file)
     if repository.on_disk(CHAT_TEMPLATE) and not is_cached:
-        repository.find_all(NAMED_CHAT_TEMPLATES)
+        repository.fetch_folder(NAMED_CHAT_TEMPLATES)
     if found := repository.find(TOKENIZER_JSON):
         return found
     others = [path for file in (*OTHER_VOCABULARIES, MERGES) if (path := repository.find(file))]

@@ -81,11 +81,6 @@ def is_learned(message: Message) -> bool:
     return bool(message["role"] == "assistant" and message.get("weight", 1))
 
 
-def tool_names(message: Message) -> list[str]:
-    """The functions that a checked message calls."""
-    return [str(call["function"]["name"]) for call in message.get("tool_calls", ())]
-
-
 def with_reasoning(message: Message, reasoning: str) -> Message:
     """`message` with this reasoning in place of its own, or with none if that is blank."""
     others = {key: value for key, value in message.items() if key not in REASONING_KEYS}

@@ -52,9 +52,8 @@ class Repository:
         """As `find`, but None too if the hub is out of reach and the cache can't tell."""
         return self.on_disk(file)
 
-    def find_all(self, subfolder: str) -> list[Path]:
-        """The paths of the files in `subfolder`."""
-        return sorted(path for path in (self.folder / subfolder).glob("*") if path.is_file())
+    def fetch_folder(self, subfolder: str) -> None:
+        """Download the files in `subfolder`."""
 
 
 class HubRepository(Repository):
@@ -113,11 +112,10 @@ class HubRepository(Repository):
                 self._reachable = False
         return None
 
-    def find_all(self, subfolder: str) -> list[Path]:
+    def fetch_folder(self, subfolder: str) -> None:
         for file in self._listed(subfolder) if self._listing is None else self._listing:
             if file.startswith(f"{subfolder}/"):
                 self.find(file, expected=True)
-        return super().find_all(subfolder)
 
     def tensor_names(self) -> list[str]:
         """The names of the weights without downloading them, or none if the hub doesn't tell."""

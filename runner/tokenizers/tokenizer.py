@@ -13,7 +13,7 @@ import tokenizers
 from numpy.typing import NDArray
 from tokenizers import decoders, models, pre_tokenizers
 
-from runner.errors import InputError
+from runner.errors import InputError, amended
 from runner.files import write_atomically
 from runner.tokenizers.files import (
     OUR_SECTION,
@@ -235,12 +235,10 @@ def char_tokenizer(characters: Iterable[str]) -> Tokenizer:
 
 def load_tokenizer(source: str | Path, key: str = "data.tokenizer") -> Tokenizer:
     """From a folder, a tokenizer.json under any name, or the hub. Errors name the config `key`."""
-    try:
+    with amended(subject=f"{key}={source}"):
         if (file := Path(source).expanduser()).is_file():
             return _build(read_tokenizer_files(Repository(str(source), file.parent), file))
         return tokenizer_of(open_repository(str(source)))
-    except InputError as error:
-        raise InputError(f"{key}={source}: {error}") from error
 
 
 def tokenizer_of(repository: Repository) -> Tokenizer:
@@ -249,10 +247,8 @@ def tokenizer_of(repository: Repository) -> Tokenizer:
 
 def load_saved_tokenizer(folder: Path) -> Tokenizer:
     """The tokenizer that `Tokenizer.save` wrote to `folder`, with its model's generation config."""
-    try:
+    with amended(subject=f"the saved tokenizer in {folder.absolute()}"):
         tokenizer = _build(files := read_saved_files(folder))
-    except InputError as error:
-        raise InputError(f"the saved tokenizer in {folder.absolute()}: {error}") from error
     fields = read_json(Repository(str(folder), folder).find(GENERATION_CONFIG))
     tokenizer.generation = GenerationConfig(fields, files.ours.get("token_ids", {}))
     return tokenizer
