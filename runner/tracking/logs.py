@@ -25,7 +25,7 @@ def print_line(text: str, stream: TextIO) -> None:
                 os.dup2(nowhere.fileno(), stream.fileno())
 
 
-class _Console(logging.Handler):
+class _ConsoleHandler(logging.Handler):
     """Looks the stream up for each message, since the progress bar replaces it while it shows."""
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -55,7 +55,7 @@ def set_up_console(prints: bool) -> None:
     logger.setLevel(logging.DEBUG)
     logger.propagate = False
     files = [handler for handler in logger.handlers if isinstance(handler, logging.FileHandler)]
-    logger.handlers = [*files, _Console(logging.INFO) if prints else logging.NullHandler()]
+    logger.handlers = [*files, _ConsoleHandler(logging.INFO) if prints else logging.NullHandler()]
 
 
 def rank_log_path(run_dir: Path, rank: int) -> Path:

@@ -39,7 +39,8 @@ class MetricsFile:
     def __init__(self, run_dir: Path, step: int) -> None:
         path = run_dir / METRICS
         with path.open("a+b") as file:
-            keep = _end_of_step(file, step)
+            _seek_line(file, offset_of(file, step + 1))
+            keep = file.tell()  # where the last whole row up to `step` ends
         if not keep and any(read_metrics(run_dir)):
             spare = (path.with_suffix(f".{n}.jsonl") for n in itertools.count(1))
             kept = path.rename(next(name for name in spare if not name.exists()))
@@ -156,12 +157,6 @@ def _numbers(row: Mapping[str, Any]) -> Row:
         for key, value in row.items()
         if value is None or isinstance(value, (int, float))
     }
-
-
-def _end_of_step(file: BinaryIO, step: int) -> int:
-    """The offset at which the last whole row up to `step` ends."""
-    _seek_line(file, offset_of(file, step + 1))
-    return file.tell()
 
 
 def _lines_backwards(file: BinaryIO) -> Iterator[bytes]:

@@ -15,6 +15,20 @@ MOST_CURVES_WITH_BANDS = 3
 LARGEST = 1e100  # so that no sum or difference overflows
 
 
+def short(value: float) -> str:
+    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if size <= abs(value) < 1e15:
+            return f"{value / size:.6g}{suffix}"
+    if 0 < abs(value) < 1e-3:
+        return scientific(value)
+    return f"{value:.6g}"
+
+
+def scientific(value: float) -> str:
+    digits, _, power = f"{value:.5e}".partition("e")
+    return f"{float(digits):g}e{int(power)}"
+
+
 @dataclass(frozen=True)
 class Axis:
     low: float
@@ -27,12 +41,8 @@ class Axis:
             return math.log(max(value, self.low / 2) / self.low) / math.log(self.high / self.low)
         return (value - self.low) / (self.high - self.low)
 
-    @property
-    def ticks(self) -> list[tuple[float, str]]:
+    def ticks(self, label: Callable[[float], str] = short) -> list[tuple[float, str]]:
         """Each as a percentage of the axis, with its label."""
-        return self.labelled_ticks(short)
-
-    def labelled_ticks(self, label: Callable[[float], str]) -> list[tuple[float, str]]:
         if self.log and self.high / self.low >= LOG_FROM_RATIO:
             powers = range(math.floor(math.log10(self.low)), math.ceil(math.log10(self.high)) + 1)
             factors = (1, 2, 5) if len(powers) <= 4 else (1,)
@@ -69,8 +79,8 @@ def draw(panel: Panel, curves: Mapping[int, Sequence[CurveBin]], x_end: float) -
     shows_spikes = panel.scale == "loss" or panel.key == "train/grad_norm"
     spikes = {number: _spikes(curve if shows_spikes else []) for number, curve in curves.items()}
     values = [
-        [v for k in bins if _shows(k) for v in ((k.mean, k.low, k.high) if banded else [k.mean])]
-        + [k.high for k in spikes[number] if _shows(k)]
+        [v for b in bins if _shows(b) for v in ((b.mean, b.low, b.high) if banded else [b.mean])]
+        + [b.high for b in spikes[number] if _shows(b)]
         for number, bins in curves.items()
     ]
     if not any(values):
@@ -85,16 +95,16 @@ def draw(panel: Panel, curves: Mapping[int, Sequence[CurveBin]], x_end: float) -
     for number, bins in curves.items():
         stretches = [list(run) for shows, run in itertools.groupby(bins, _shows) if shows]
         # `h0` makes a stretch of one bin show as a dot.
-        path = "".join(f"M{' '.join(place(k.x, k.mean) for k in run)}h0" for run in stretches)
+        path = "".join(f"M{' '.join(place(b.x, b.mean) for b in run)}h0" for run in stretches)
         band = "".join(
-            f"M{' '.join(place(k.x, k.high) for k in run)} "
-            f"{' '.join(place(k.x, k.low) for k in reversed(run))}z"
+            f"M{' '.join(place(b.x, b.high) for b in run)} "
+            f"{' '.join(place(b.x, b.low) for b in reversed(run))}z"
             for run in stretches
-            if banded and any(k.low < k.high for k in run)
+            if banded and any(b.low < b.high for b in run)
         )
         strokes = "".join(
-            f"M{place(k.x, k.mean)} {place(k.x, k.high if _shows(k) and not k.has_gap else y.high)}"
-            for k in spikes[number]
+            f"M{place(b.x, b.mean)} {place(b.x, b.high if _shows(b) and not b.has_gap else y.high)}"
+            for b in spikes[number]
         )
         lines.append(
             Line(number, path, band, strokes, dotted=all(len(run) == 1 for run in stretches))
@@ -129,17 +139,3 @@ def _y_axis(panel: Panel, curves: Sequence[Sequence[float]]) -> Axis:
     margin = max(0.05 * (high - low), 1e-3 * abs(high))
     margin = margin if margin > 1 / LARGEST else 1
     return Axis(low - margin if low else 0, high + margin)
-
-
-def short(value: float) -> str:
-    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
-        if size <= abs(value) < 1e15:
-            return f"{value / size:.6g}{suffix}"
-    if 0 < abs(value) < 1e-3:
-        return scientific(value)
-    return f"{value:.6g}"
-
-
-def scientific(value: float) -> str:
-    digits, _, power = f"{value:.5e}".partition("e")
-    return f"{float(digits):g}e{int(power)}"

@@ -27,7 +27,7 @@ class Dot:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ComparisonChart:
     title: str
     note: str
     x_name: str
@@ -46,30 +46,12 @@ class SettingResult:
     loss: float
 
 
-@dataclass(frozen=True)
-class PowerLaw:
-    """loss = coefficient × compute ^ exponent"""
-
-    coefficient: float
-    exponent: float
-
-    @classmethod
-    def fit(cls, best: Sequence[SettingResult]) -> "PowerLaw":
-        """By least squares on the logarithms."""
-        xs, ys = [math.log(each.x) for each in best], [math.log(each.loss) for each in best]
-        slope, intercept = statistics.linear_regression(xs, ys)
-        return cls(math.exp(intercept), slope)
-
-    def __call__(self, compute: float) -> float:
-        return self.coefficient * math.pow(compute, self.exponent)
-
-
-def comparisons(sweep: SweepSummary) -> list[Comparison]:
+def comparisons(sweep: SweepSummary) -> list[ComparisonChart]:
     charts = [*(_against_key(sweep, key) for key in sweep.columns), _against_compute(sweep)]
     return [chart for chart in charts if chart]
 
 
-def _against_key(sweep: SweepSummary, key: str) -> Comparison | None:
+def _against_key(sweep: SweepSummary, key: str) -> ComparisonChart | None:
     series = _by_swept_number(sweep, key)
     results = [result for found in series.values() for result in found]
     if not (losses := [r.loss for r in results if abs(r.loss) < LARGEST]):
@@ -83,32 +65,37 @@ def _against_key(sweep: SweepSummary, key: str) -> Comparison | None:
         (", ".join(f"{k}={spell(v)}" for k, v in setting), _path(x, y, ((r.x, r.loss) for r in on)))
         for setting, on in series.items()
     ]
-    return Comparison(
+    return ComparisonChart(
         f"Final {sweep.measure} by {key}",
         "",
         f"{key}, log scale" if x.log else key,
-        ticks if len(ticks) <= MOST_TICKS else x.ticks,
-        y.ticks,
+        ticks if len(ticks) <= MOST_TICKS else x.ticks(),
+        y.ticks(),
         [_dot(sweep, result, x, y) for result in results],
         lines,
     )
 
 
-def _against_compute(sweep: SweepSummary) -> Comparison | None:
+def _against_compute(sweep: SweepSummary) -> ComparisonChart | None:
+    """With a power law through the best results, by least squares on the logarithms."""
     results = _by_compute(sweep)
     if not (best := _best_by_budget(results)):
         return None
-    law, x = PowerLaw.fit(best), _around([result.x for result in results], log=True)
-    ends = [(each.x, law(each.x)) for each in (best[0], best[-1])]
+    xs, ys = [math.log(each.x) for each in best], [math.log(each.loss) for each in best]
+    exponent, intercept = statistics.linear_regression(xs, ys)
+    coefficient = math.exp(intercept)
+    fitted = [(each.x, coefficient * each.x**exponent) for each in best]
+    error = max(abs(loss / each.loss - 1) for (_, loss), each in zip(fitted, best, strict=True))
+    ends = fitted[0], fitted[-1]
+    x = _around([result.x for result in results], log=True)
     y = _around([*(each.loss for each in best), *(loss for _, loss in ends)], log=True)
-    error = max(abs(law(each.x) / each.loss - 1) for each in best)
-    fit = f"loss = {law.coefficient:.4g} × C^{law.exponent:.4f}"
-    return Comparison(
+    fit = f"loss = {coefficient:.4g} × C^{exponent:.4f}"
+    return ComparisonChart(
         f"Final {sweep.measure} by compute",
         "log scales",
         "C, training FLOPs",
-        x.labelled_ticks(scientific),
-        y.ticks,
+        x.ticks(scientific),
+        y.ticks(),
         [_dot(sweep, result, x, y) for result in results],
         [(f"{fit}, within {error:.1%} of the best at {len(best)} budgets", _path(x, y, ends))],
     )
@@ -156,7 +143,7 @@ def _best_by_budget(results: Sequence[SettingResult]) -> list[SettingResult]:
 
 
 def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e100
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < LARGEST
 
 
 def _hashable(value: object) -> object:

@@ -10,7 +10,7 @@ from typing import Any
 from runner.config.tracking import WandbConfig
 from runner.errors import InputError, RunError
 from runner.tracking.reports.panels import LAYERS, TIMINGS, USUAL_KEYS, Panel, panels_for
-from runner.tracking.reports.summaries import SweepSummary, metric_keys
+from runner.tracking.reports.summaries import SweepSummary
 from runner.tracking.wandb_folder import WandbFolder
 from runner.tracking.wandb_worker import SAMPLES_KEY
 
@@ -48,7 +48,7 @@ class Dashboard:
         done = all(point.state == "finished" for point in sweep.points)
         return cls(
             wandb,
-            panels_for([*metric_keys(sweep.points), *(() if done else USUAL_KEYS)]),
+            panels_for([*sweep.metric_keys, *(() if done else USUAL_KEYS)]),
             [] if wandb.group else [id for folder in folders if (id := folder.saved_id())],
             public.differing[:MOST_KEYS_COMPARED],
             sweep.measure if done else "valid/loss",

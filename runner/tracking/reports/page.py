@@ -50,7 +50,6 @@ def render_report(sweep: SweepSummary) -> str:
         ranking=tables.points_table(sweep, points),
         seeds=tables.seeds_table(sweep),
         differences=tables.differences_table(sweep),
-        shared=sweep.shared,
         number={point: index for index, point in enumerate(points)},
         colour={p: min(index, COLOURS) for index, group in enumerate(alike) for p in group},
         sections=_charts(curves, x_end),

@@ -8,7 +8,7 @@ import json
 import logging
 import math
 import statistics
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -155,11 +155,14 @@ class SweepSummary:
         configs = [point.config for point in self.points if point.config] or [{}]
         return {k: v for k, v in configs[0].items() if all(c.get(k, v) == v for c in configs)}
 
+    @property
+    def metric_keys(self) -> set[str]:
+        return {key for point in self.points for key in point.latest}
+
     @cached_property
     def measure(self) -> str:
         """The metric that points are ranked by."""
-        scored = (key for point in self.points for key in point.latest)
-        losses = {key for key in scored if key.startswith("valid/") and key.endswith("/loss")}
+        losses = {k for k in self.metric_keys if k.startswith("valid/") and k.endswith("/loss")}
         return "valid/loss" if "valid/loss" in losses else min(losses, default="train/loss")
 
     @cached_property
@@ -176,9 +179,8 @@ class SweepSummary:
             members.setdefault(_text(identity), []).append(point)
         seed_groups = []
         for points in members.values():
-            repeats = len(
-                {_text((point.private or point).value("seed")) for point in points}
-            ) < len(points)
+            seeds = {_text((point.private or point).value("seed")) for point in points}
+            repeats = len(seeds) < len(points)
             seed_groups += [SeedGroup([p]) for p in points] if repeats else [SeedGroup(points)]
         return sorted(seed_groups, key=lambda g: _rank((g.spread(self.measure) or [None])[0]))
 
@@ -224,9 +226,8 @@ class SeedGroup:
 
 
 def collect_runs(run_dir: Path) -> SweepSummary:
-    return SweepSummary(
-        run_dir, [_summary(*item) for item in job_states(points_of(run_dir)).items()]
-    )
+    states = job_states(points_of(run_dir))
+    return SweepSummary(run_dir, [_summary(folder, job) for folder, job in states.items()])
 
 
 def run_dir_problems(request: Request) -> Iterator[str]:
@@ -241,10 +242,6 @@ def run_dir_problems(request: Request) -> Iterator[str]:
         yield f"run_dir={run_dir} {found}; name the folder that a run or a sweep printed"
     else:
         yield f"task={task} needs run_dir, the folder of a run or a sweep, such as run_dir=outputs"
-
-
-def metric_keys(points: Iterable[RunSummary]) -> list[str]:
-    return list(dict.fromkeys(key for point in points for key in point.latest))
 
 
 def _summary(folder: Path, job: JobState) -> RunSummary:

@@ -4,9 +4,9 @@ import fnmatch
 import math
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import rich.box
 import rich.table
@@ -14,9 +14,7 @@ from rich.console import Console
 from rich.text import Text
 
 from runner.config import keys
-from runner.tracking.reports.summaries import RunSummary, SeedGroup, SweepSummary, metric_keys
-
-T = TypeVar("T")
+from runner.tracking.reports.summaries import RunSummary, SeedGroup, SweepSummary
 
 LOSSES = ("train/loss", "valid/loss", "valid/ema_loss", "test/loss")
 LONGEST_VALUE = 200
@@ -35,8 +33,8 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Table(Generic[T]):
-    subjects: Sequence[T]  # one for each row
+class Table:
+    subjects: Sequence[RunSummary | SeedGroup]  # one for each row
     columns: list[Column]
 
 
@@ -59,56 +57,54 @@ def show_status(sweep: SweepSummary) -> None:
         console.print(line, soft_wrap=True)
 
 
-def points_table(sweep: SweepSummary, points: Sequence[RunSummary]) -> Table[RunSummary]:
-    def metric(key: str, form: str) -> Callable[[RunSummary], str]:
-        return lambda point: _number(point.latest.get(key), form)
+def points_table(sweep: SweepSummary, points: Sequence[RunSummary]) -> Table:
+    named, scores = not all(point.swept for point in points), _scores(sweep)
+    texts = [
+        {
+            "run": point.name if named else "",
+            "task": "" if point.trains else str(point.config["task"]),
+            **_settings(point, sweep.columns),
+            "state": point.state,
+        }
+        for point in points
+    ]
+    numbers = [
+        {
+            "step": _progress(point),
+            **{key: _number(point.latest.get(key), ".4f") for key in scores},
+            "parameters": _number(point.latest.get("parameters"), ",.0f"),
+            "FLOPs": _number(point.latest.get("flops"), ".2e"),
+            "tokens/s": _number(point.latest.get("perf/tokens_per_s"), ",.0f"),
+            "left": _time_left(point),
+            "restarts": str(point.restarts),
+            "job": point.slurm_id or "",
+        }
+        for point in points
+    ]
+    return Table(points, _columns(texts, numeric=False) + _columns(numbers, numeric=True))
 
-    named = not all(point.swept for point in points)
-    texts: dict[str, Callable[[RunSummary], str]] = {
-        "run": lambda point: point.name if named else "",
-        "task": lambda point: "" if point.trains else str(point.config["task"]),
-        **{key: _value_of(key) for key in sweep.columns},
-        "state": lambda point: point.state,
-    }
-    numbers: dict[str, Callable[[RunSummary], str]] = {
-        "step": _progress,
-        **{key: metric(key, ".4f") for key in _scores(sweep)},
-        "parameters": metric("parameters", ",.0f"),
-        "FLOPs": metric("flops", ".2e"),
-        "tokens/s": metric("perf/tokens_per_s", ",.0f"),
-        "left": _time_left,
-        "restarts": lambda point: str(point.restarts),
-        "job": lambda point: point.slurm_id or "",
-    }
-    return _table(points, texts, numbers)
 
-
-def seeds_table(sweep: SweepSummary) -> Table[SeedGroup] | None:
+def seeds_table(sweep: SweepSummary) -> Table | None:
     """None unless some points differ only in their seed."""
-    if len(sweep.seed_groups) == len(sweep.points):
+    if len(groups := sweep.seed_groups) == len(sweep.points):
         return None
-
-    def first(cell: Callable[[RunSummary], str]) -> Callable[[SeedGroup], str]:
-        return lambda group: cell(group.points[0])
-
-    def spread(key: str, form: str) -> Callable[[SeedGroup], str]:
-        return lambda group: " ± ".join(
-            _number(part, form) for part in group.spread(key) or () if part is not None
-        )
-
-    texts = {key: first(_value_of(key)) for key in sweep.columns if key != "seed"}
-    numbers = {
-        "seeds": _seeds,
-        "step": _steps,
-        **{key: spread(key, ".4f") for key in _scores(sweep)},
-        "tokens/s": spread("perf/tokens_per_s", ",.0f"),
-    }
-    return _table(sweep.seed_groups, texts, numbers)
+    others, scores = [key for key in sweep.columns if key != "seed"], _scores(sweep)
+    texts = [_settings(group.points[0], others) for group in groups]
+    numbers = [
+        {
+            "seeds": _seeds(group),
+            "step": _steps(group),
+            **{key: _spread(group, key, ".4f") for key in scores},
+            "tokens/s": _spread(group, "perf/tokens_per_s", ",.0f"),
+        }
+        for group in groups
+    ]
+    return Table(groups, _columns(texts, numeric=False) + _columns(numbers, numeric=True))
 
 
-def differences_table(sweep: SweepSummary) -> Table[RunSummary]:
-    texts = {key: _value_of(key) for key in sweep.differing}
-    return _table(sweep.ranked, {"folder": lambda point: point.folder_name, **texts}, {})
+def differences_table(sweep: SweepSummary) -> Table:
+    rows = [{"folder": p.folder_name, **_settings(p, sweep.differing)} for p in sweep.ranked]
+    return Table(sweep.ranked, _columns(rows, numeric=False))
 
 
 def tally(sweep: SweepSummary) -> str:
@@ -128,26 +124,22 @@ def printable(text: object) -> str:
 
 
 def _scores(sweep: SweepSummary) -> list[str]:
-    accuracies = sorted(fnmatch.filter(metric_keys(sweep.points), "eval/*/accuracy"))
+    accuracies = sorted(fnmatch.filter(sweep.metric_keys, "eval/*/accuracy"))
     return list(dict.fromkeys([*LOSSES, sweep.measure, *accuracies]))
 
 
-def _table(
-    subjects: Sequence[T],
-    texts: dict[str, Callable[[T], str]],
-    numbers: dict[str, Callable[[T], str]],
-) -> Table[T]:
+def _columns(rows: list[dict[str, str]], *, numeric: bool) -> list[Column]:
     """Columns with nothing in them are left out."""
-    columns = [
-        Column(printable(title), [printable(cell(subject)) for subject in subjects], numeric)
-        for cells, numeric in ((texts, False), (numbers, True))
-        for title, cell in cells.items()
-    ]
-    return Table(subjects, [column for column in columns if any(column.cells)])
+    cells = {title: [printable(row[title]) for row in rows] for title in rows[0]}
+    return [Column(printable(title), each, numeric) for title, each in cells.items() if any(each)]
 
 
-def _value_of(key: str) -> Callable[[RunSummary], str]:
-    return lambda point: spell(point.value(key)) if point.config or point.swept else ""
+def _settings(point: RunSummary, names: Iterable[str]) -> dict[str, str]:
+    return {key: spell(point.value(key)) if point.config or point.swept else "" for key in names}
+
+
+def _spread(group: SeedGroup, key: str, form: str) -> str:
+    return " ± ".join(_number(part, form) for part in group.spread(key) or () if part is not None)
 
 
 def _number(value: float | None, form: str) -> str:
@@ -183,7 +175,7 @@ def _steps(group: SeedGroup) -> str:
     return "–".join(f"{step:,}" for step in steps[:1] + steps[1:][-1:])
 
 
-def _fitted(table: Table[Any], console: Console) -> rich.table.Table:
+def _fitted(table: Table, console: Console) -> rich.table.Table:
     """The table, less the dispensable columns for which the terminal has no room."""
     columns, unbounded = table.columns, console.options.update_width(PIPE_WIDTH)
     for title in DISPENSABLE if sys.stdout.isatty() else ():

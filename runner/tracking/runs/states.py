@@ -22,17 +22,6 @@ from runner.tracking.runs.records import JOBS, TOKENIZE, JobRecords, JobResult, 
 TIMEOUT_S = 120
 SQUEUE = ("squeue", "--all", "--array", "--states=all", "--format=%i|%T|%r|%Z")
 SACCT = ("sacct", "--allocations", "--parsable2", "--format=JobID,State,Reason,WorkDir")
-ENDED = (
-    "COMPLETED",
-    "FAILED",
-    "CANCELLED",
-    "TIMEOUT",
-    "DEADLINE",
-    "PREEMPTED",
-    "OUT_OF_MEMORY",
-    "NODE_FAIL",
-    "BOOT_FAIL",
-)
 
 ACTIVE = ("queued", "running")
 # By Slurm's final state. For COMPLETED and FAILED, the job's own record says more.
@@ -45,6 +34,7 @@ ENDINGS: dict[str, tuple[State, str]] = {
     "NODE_FAIL": ("failed", "a node failed"),
     "BOOT_FAIL": ("failed", "a node didn't boot"),
 }
+ENDED = ("COMPLETED", "FAILED", *ENDINGS)
 WAITING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT")
 
 
@@ -204,10 +194,8 @@ def _on_slurm(
     if result and result.state == "queued":
         return "cancelled", "it left the queue without starting again"
     if log and log.exists():
-        return (
-            "failed",
-            f"it exited without recording a status; its log ends with: {_last_line(log)}",
-        )
+        ending = _last_line(log)
+        return "failed", f"it exited without recording a status; its log ends with: {ending}"
     if job:
         return "failed", f"it wrote no log; can the compute nodes write to {log}?"
     return "cancelled", "it left the queue without starting"

@@ -95,6 +95,6 @@ def test_any_values_get_an_axis_with_distinct_ticks(scale):
         values = [size, *chance.choices(pool, k=chance.randint(0, 3))]
         bins = [CurveBin(x, v, v, v) for x, v in enumerate(values, 1)]
         chart = draw(Panel("key", "", scale), {0: bins}, len(bins))
-        labels = [label for _, label in chart.y.ticks]
+        labels = [label for _, label in chart.y.ticks()]
         assert 2 <= len(set(labels)) == len(labels) <= 10, values
         assert chart.y.low <= size <= chart.y.high
