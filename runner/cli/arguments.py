@@ -15,8 +15,7 @@ from hydra.errors import HydraException
 from runner.cli.calc import quote_expressions
 from runner.config import keys
 from runner.config.family import family_names
-from runner.config.schema import Config
-from runner.config.section import CODE, LITERAL, PROMPT, declarations
+from runner.config.section import CODE, LITERAL, PROMPT
 from runner.errors import InputError
 
 LIST_ITEM = re.compile(r"""\s*('[^']*'|"[^"]*"|[^,]+?)\s*(?:,|$)""")
@@ -56,9 +55,7 @@ def _quote_text(override: str, sweep: bool) -> str:
     parsed, name = _parse(override), key.lstrip("+")
     if not equals or (parsed and value[:1] in ("'", '"') and value[-1] == value[0]):
         return override
-    traits = {
-        trait for found in declarations(Config) if found.covers(name) for trait in found.traits
-    }
+    traits = declared.traits if (declared := keys.declaration_of(name)) else frozenset()
     if PROMPT in traits:
         return _with_quoted_value(override)
     if not traits & {LITERAL, CODE}:
@@ -81,9 +78,9 @@ def _expand(override: str, strict: bool) -> str:
         return f"model={value}"  # which brings the family's other defaults
     if key in ("train.freeze", "callbacks") and not value.startswith("[") and "," not in value:
         return f"{key}=[{'' if value == 'null' else value}]"
-    declared = [found for found in declarations(Config) if found.covers(key)]
+    declared = keys.declaration_of(key)
     is_unknown = not declared and re.fullmatch(r"(?!hydra\.)[\w-]+(\.[\w-]+)+", key)
-    if any(found.is_open for found in declared) or (is_unknown and not strict):
+    if (declared and declared.is_open) or (is_unknown and not strict):
         return f"++{override}"
     return override
 
@@ -112,5 +109,5 @@ def _quote_list(paths: Sequence[str]) -> str:
 
 def _quote_path(path: str) -> str:
     """A path keeps the interpolations of config keys and of the standard resolvers."""
-    names = "|".join(map(re.escape, [*keys.values(Config()), "config_dir"]))
+    names = "|".join(map(re.escape, [*keys.DECLARED, "config_dir"]))
     return quoted(path, keep=rf"oc\.\w+:|hydra:|now:|calc:|vars\.|(?:{names})\}}")

@@ -11,10 +11,11 @@ from collections.abc import Sequence
 
 from runner.config import keys
 from runner.config.schema import Config
-from runner.config.section import Declaration, declarations
+from runner.config.section import Declaration
 from runner.tasks import task_names, task_summary
 
-WIDTH, INDENT = 100, " " * 6
+INDENT = " " * 6
+WRAPPER = textwrap.TextWrapper(100, INDENT, subsequent_indent=INDENT, break_on_hyphens=False)
 # It follows Hydra's script, whose function still completes other Hydra programs.
 BASH = """
 lockstep_completion()
@@ -44,14 +45,7 @@ def tasks_as_text() -> str:
 def keys_as_text() -> str:
     text = "\n\n".join(
         "\n".join(
-            f"  {keys.spell(key.name, _default(key))}\n"
-            + textwrap.fill(
-                key.description,
-                WIDTH,
-                initial_indent=INDENT,
-                subsequent_indent=INDENT,
-                break_on_hyphens=False,
-            )
+            f"  {keys.spell(key.name, _default(key))}\n{WRAPPER.fill(key.description)}"
             for key in members
         )
         for members in _by_section().values()
@@ -95,7 +89,7 @@ def _default(key: Declaration) -> object:
 
 def _by_section() -> dict[str, list[Declaration]]:
     sections: dict[str, list[Declaration]] = {}
-    for key in declarations(Config):
+    for key in keys.DECLARED.values():
         sections.setdefault(key.name.partition(".")[0] if "." in key.name else "", []).append(key)
     return sections
 

@@ -26,7 +26,6 @@ from runner.cli.arguments import escape_interpolations
 from runner.cli.config_files import BUILT_IN
 from runner.cli.run_dir import run_dir_as_written
 from runner.config import keys
-from runner.config.references import map_references
 from runner.config.request import Request, parse, suggest
 from runner.config.rules import limit_problems
 from runner.errors import InputError
@@ -52,12 +51,14 @@ def validate_composed(
     in_presets, tree = _preset_keys(overrides), _interpolated(composed, written)
     if any("${" in str(value) for name, value in written.items() if name != "run_dir"):
         # An interpolation must see the inherited values, as in `${calc:optim.lr/10}` on a resume.
-        request, _ = _layered(tree, overrides, in_presets)
+        request, _, _ = _layered(tree, overrides, in_presets)
         values, before = keys.values(request.config), keys.flatten(tree)
         if changed := [key for key in request.inherited if values[key] != before.get(key)]:
             composed = copy.deepcopy(composed)  # which the points of a sweep share
             for key in changed:
-                OmegaConf.update(composed, key, _escaped(values[key]), merge=False, force_add=True)
+                # A stored value is text, even where it reads as an interpolation.
+                value = keys.map_texts(values[key], escape_interpolations)
+                OmegaConf.update(composed, key, value, merge=False, force_add=True)
             tree = _interpolated(composed, written)
     return validate(tree, overrides, in_presets)
 
@@ -66,8 +67,11 @@ def validate(
     tree: Mapping[str, Any], overrides: Sequence[str], in_presets: frozenset[str] = frozenset()
 ) -> Request:
     """The request that a composed config makes, or an error with all that is wrong with it."""
-    request, problems = _layered(tree, overrides, in_presets, check=True)
-    if problems:
+    request, bad_keys, conflicts = _layered(tree, overrides, in_presets)
+    between_keys = [*conflicts, *task_named(request.config.task).problems(request)]
+    # A key that fell back to its default would make these checks report false problems.
+    real = [text for text in between_keys if not any(f"{key}=" in text for key in bad_keys)]
+    if problems := [*bad_keys.values(), *real]:
         raise InputError.listing(problems)
     return request
 
@@ -82,13 +86,9 @@ def naming_the_key() -> Iterator[None]:
 
 
 def _layered(
-    tree: Mapping[str, Any],
-    overrides: Sequence[str],
-    in_presets: frozenset[str],
-    *,
-    check: bool = False,
-) -> tuple[Request, list[str]]:
-    """The request with what it inherits, and its problems. With `check`, the task's too."""
+    tree: Mapping[str, Any], overrides: Sequence[str], in_presets: frozenset[str]
+) -> tuple[Request, dict[str, str], list[str]]:
+    """The request with what it inherits, each bad key's problem, and the stored keys' conflicts."""
     tree = dict(tree)
     config_dir = tree.pop(CONFIG_DIR, None)
     request, bad_keys = parse(tree, _typed_keys(overrides), in_presets)
@@ -109,10 +109,7 @@ def _layered(
         conflicts = [str(error)]
     if too_large := list(limit_problems(request.config)):  # now among the inherited values
         raise InputError.listing([*problems, *too_large])
-    between_keys = [*conflicts, *(task_named(task).problems(request) if check else ())]
-    # A key that fell back to its default would make these checks report false problems.
-    problems += [text for text in between_keys if not any(f"{key}=" in text for key in bad_keys)]
-    return request, problems
+    return request, bad_keys, conflicts
 
 
 def _find_code_beside_presets(request: Request, folder: Path) -> Request:
@@ -124,13 +121,7 @@ def _find_code_beside_presets(request: Request, folder: Path) -> Request:
         is_beside = file.suffix == ".py" and (folder / file).is_file() and not typed_and_there
         return str(folder / reference) if is_beside else reference
 
-    values = keys.values(request.config)
-    return request.replace(
-        {
-            key: map_references(values[key], functools.partial(located, key))
-            for key in keys.naming_code(values)
-        }
-    )
+    return request.replace(keys.moved_code(request.config, located))
 
 
 def _interpolated(composed: DictConfig, written: Mapping[str, Any]) -> dict[str, Any]:
@@ -146,15 +137,6 @@ def _interpolated(composed: DictConfig, written: Mapping[str, Any]) -> dict[str,
     if isinstance(recorded, dict):  # validation reports any other type
         recorded = recorded | _environment_expressions(written)
     return tree | {"from_environment": recorded}
-
-
-def _escaped(value: Any) -> Any:
-    """A stored value is text, even where it reads as an interpolation."""
-    if isinstance(value, dict):
-        return {name: _escaped(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_escaped, value))
-    return escape_interpolations(value) if isinstance(value, str) else value
 
 
 def _typed_keys(overrides: Iterable[str]) -> frozenset[str]:

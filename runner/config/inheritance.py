@@ -34,7 +34,7 @@ MATCH, INHERIT, FREE = Rule
 Row = tuple[Rule, Rule, Rule, Rule, Rule]  # one for each `Use`, in that order
 
 
-class Comparison(Protocol):
+class AskedAndSaved(Protocol):
     """A command beside one stored config."""
 
     config: Any  # the command's `Config`
@@ -53,7 +53,7 @@ class Inherits:
     """A row in place of the scope's. Of a key's rows, the first whose `when` holds applies."""
 
     row: Row | Rule  # or one rule for every use
-    when: Callable[[Comparison], object] = lambda comparison: True
+    when: Callable[[AskedAndSaved], object] = lambda both: True
     # The refusal under MATCH, with the fields {asked}, {stored}, {saved} and {fix}.
     conflict: str | None = None
 
@@ -63,14 +63,14 @@ class Automatic:
     """A value that leaves the key to Lockstep, and so doesn't beat a stored one."""
 
     value: object
-    when: Callable[[Comparison], object] = lambda comparison: True
+    when: Callable[[AskedAndSaved], object] = lambda both: True
 
 
 @dataclass(frozen=True)
 class Implies:
     """Further changes that follow from a stored config. It also gets the values after layering."""
 
-    changes: Callable[[Comparison, Values], Values]
+    changes: Callable[[AskedAndSaved, Values], Values]
 
 
 DERIVED = Automatic(None)  # for a size that follows from others; elsewhere null means "off"

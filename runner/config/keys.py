@@ -1,15 +1,25 @@
 """Reading and changing a config by dotted keys such as `parallel.tp`."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from runner.config.references import references_in
+from runner.config.references import is_reference, references_in
 from runner.config.schema import Config
-from runner.config.section import CODE, declarations, keys_with
+from runner.config.section import CODE, Declaration, Scope, declarations, keys_with
 
-NAMES = frozenset(key.name for key in declarations(Config))
-OPEN_KEYS = tuple(key.name for key in declarations(Config) if key.is_open)
+DECLARED = {key.name: key for key in declarations(Config)}
+NAMES = frozenset(DECLARED)
+OPEN_KEYS = tuple(name for name, key in DECLARED.items() if key.is_open)
+
+
+def in_scope(*scopes: Scope) -> list[str]:
+    return [name for name, key in DECLARED.items() if key.scope in scopes]
+
+
+def declaration_of(name: str) -> Declaration | None:
+    """That of the key `name`, or of the key that `name` is inside."""
+    return next((key for key in DECLARED.values() if f"{name}.".startswith(f"{key.name}.")), None)
 
 
 def key_and_entry(name: str) -> tuple[str, str]:
@@ -40,6 +50,25 @@ def naming_code(values: Mapping[str, Any]) -> dict[str, list[str]]:
     return {
         key: found for key in keys_with(CODE, Config) if (found := references_in(values.get(key)))
     }
+
+
+def map_texts(value: Any, change: Callable[[str], str]) -> Any:
+    """`value` with `change` applied to each string in it, at any depth."""
+    if isinstance(value, dict):
+        return {name: map_texts(item, change) for name, item in value.items()}
+    if isinstance(value, list):
+        return [map_texts(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def moved_code(config: Config, move: Callable[[str, str], str]) -> dict[str, Any]:
+    """The keys that change if each reference to code becomes `move(key, reference)`."""
+    old = values(config)
+
+    def moved(key: str) -> Any:
+        return map_texts(old[key], lambda text: move(key, text) if is_reference(text) else text)
+
+    return {key: new for key in naming_code(old) if (new := moved(key)) != old[key]}
 
 
 def replace(config: Config, changes: Mapping[str, Any]) -> Config:

@@ -7,7 +7,7 @@ from runner.config.inheritance import (
     INHERIT,
     MATCH,
     UNLESS_FINE_TUNING,
-    Comparison,
+    AskedAndSaved,
     Implies,
     Inherits,
     Values,
@@ -34,15 +34,15 @@ ADAPTS = Needs("model.lora.rank above 0", lambda c: c.model.lora.rank)
 ADAPTER_KEYS = ("model.lora.rank", "model.lora.alpha", "model.lora.targets")
 
 
-def _has_adapters(comparison: Comparison) -> bool:
-    return bool(comparison.saved.get("model.lora.rank"))
+def _has_adapters(both: AskedAndSaved) -> bool:
+    return bool(both.saved.get("model.lora.rank"))
 
 
-def _expression_of_base(comparison: Comparison, values: Values) -> Values:
+def _expression_of_base(both: AskedAndSaved, values: Values) -> Values:
     """If the base's path came from the environment, its expression follows the adapters."""
-    saved = comparison.saved.get("from_environment", {})
+    saved = both.saved.get("from_environment", {})
     base = saved.get("model.lora.base") or saved.get("model.pretrained")
-    if not (base and _has_adapters(comparison)):
+    if not (base and _has_adapters(both)):
         return {}
     return {"from_environment": values["from_environment"] | {"model.lora.base": base}}
 

@@ -20,7 +20,7 @@ from typing import Any
 from runner.config import keys
 from runner.config.optim import BUILT_IN_OPTIMIZERS
 from runner.config.schema import Config
-from runner.config.section import ARCHITECTURE, declarations
+from runner.config.section import ARCHITECTURE
 
 log = logging.getLogger(__name__)
 
@@ -77,8 +77,7 @@ def upgraded(saved: Mapping[str, Any]) -> dict[str, Any]:
 def architecture_in(saved: Mapping[str, Any]) -> dict[str, Any]:
     """The saved keys of the architecture. One that is newer than they are has its default."""
     defaults = keys.values(Config())
-    names = (key.name for key in declarations(Config) if key.scope is ARCHITECTURE)
-    return {name: saved.get(name, defaults[name]) for name in names}
+    return {name: saved.get(name, defaults[name]) for name in keys.in_scope(ARCHITECTURE)}
 
 
 def upgraded_manifest(content: dict[str, Any]) -> dict[str, Any]:

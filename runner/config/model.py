@@ -12,7 +12,7 @@ from runner.config.inheritance import (
     DERIVED,
     INHERIT,
     UNLESS_FINE_TUNING,
-    Comparison,
+    AskedAndSaved,
     Implies,
     Inherits,
     Values,
@@ -95,13 +95,11 @@ WINDOWED = Needs("model.window", lambda c: c.model.window)
 STRETCHES = Inherits(INHERIT, lambda c: c.is_given("model.rope.scaling"))
 
 
-def _stretched_from(comparison: Comparison, values: Values) -> Values:
+def _stretched_from(both: AskedAndSaved, values: Values) -> Values:
     """A context that is stretched for the first time starts from the stored model's length."""
-    name, saved = "model.rope.original_positions", comparison.saved
+    name, saved = "model.rope.original_positions", both.saved
     is_first = saved.get("model.rope.factor") == 1 and values["model.rope.factor"] != 1
-    return (
-        {name: saved["model.max_positions"]} if is_first and not comparison.is_given(name) else {}
-    )
+    return {name: saved["model.max_positions"]} if is_first and not both.is_given(name) else {}
 
 
 class RopeConfig(Section):
@@ -177,8 +175,8 @@ class SpansConfig(Section):
     mean_length: Positive = key(3.0, "The mean length of a hidden span", FRAMING)
 
 
-def _has_no_learned_positions(comparison: Comparison) -> bool:
-    name = comparison.saved.get("model.name", comparison.asked["model.name"])
+def _has_no_learned_positions(both: AskedAndSaved) -> bool:
+    name = both.saved.get("model.name", both.asked["model.name"])
     return not family_named(name).learns_positions
 
 

@@ -4,12 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from runner.config.section import (
-    Count,
-    Positive,
-    Section,
-    key,
-)
+from runner.config.section import Count, Positive, Section, key
 
 MOST_DEVICES = 1 << 17
 # The rest of a device is left for the CUDA context, NCCL and allocator fragmentation.

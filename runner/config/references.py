@@ -8,7 +8,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -74,13 +74,6 @@ def is_reference(value: object) -> bool:
 def references_in(value: Any) -> list[str]:
     """The code that a config value names: the value itself, or the items of a list."""
     return [item for item in (value if isinstance(value, list) else [value]) if is_reference(item)]
-
-
-def map_references(value: Any, change: Callable[[str], str]) -> Any:
-    """`value` with `change` applied to each of its `references_in`."""
-    if isinstance(value, list):
-        return [change(item) if is_reference(item) else item for item in value]
-    return change(value) if is_reference(value) else value
 
 
 def _import_file(path: Path) -> ModuleType:

@@ -2,10 +2,11 @@
 
 import copy
 import difflib
+import functools
 import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from operator import attrgetter
+from operator import attrgetter, getitem
 from typing import Any
 
 from pydantic import ValidationError
@@ -13,7 +14,7 @@ from pydantic import ValidationError
 from runner.config import keys
 from runner.config.migrations import RETIRED
 from runner.config.schema import Config
-from runner.config.section import ARCHITECTURE, CORPUS, FRAMING, SOURCE, declarations
+from runner.config.section import ARCHITECTURE, CORPUS, FRAMING, SOURCE
 from runner.config.timeline import LENGTHS
 
 DEFAULT_STEPS = 1000
@@ -41,8 +42,7 @@ class Request:
     @property
     def describes_a_run(self) -> bool:
         """Whether it gives a key of the model or the data, and so isn't just a bare resume."""
-        scopes = (ARCHITECTURE, SOURCE, CORPUS, FRAMING)
-        return any(self.is_given(key.name) for key in declarations(Config) if key.scope in scopes)
+        return any(map(self.is_given, keys.in_scope(ARCHITECTURE, SOURCE, CORPUS, FRAMING)))
 
     def is_singled_out(self, key: str) -> bool:
         """`is_given`, unless by a file that lists every key, as a run's `config.yaml` does.
@@ -114,7 +114,7 @@ def not_a_key(key: str) -> str:
         return f"{key} is no longer a key: {RETIRED[key].now}; leave it out"
     if key.startswith("exp."):
         return f"{key} is not a key; an experiment file must begin with `# @package _global_`"
-    return f"{key} is not a key{suggest(key, keys.values(Config()))}"
+    return f"{key} is not a key{suggest(key, keys.DECLARED)}"
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -129,20 +129,13 @@ def _has(names: frozenset[str], key: str) -> bool:
     return key in names or any(name.startswith(f"{key}.") for name in names)
 
 
-def _remove(tree: dict[str, Any], location: tuple[int | str, ...]) -> tuple[str, Any]:
+def _remove(tree: Any, location: tuple[int | str, ...]) -> tuple[str, Any]:
     """Take out the key that an error is about. Returns no key if an earlier error took it."""
-    path: list[str] = []
-    for name in map(str, location):
-        if name not in tree:
-            break
-        path.append(name)
-        last = len(path) == len(location) or ".".join(path) in keys.OPEN_KEYS
-        if last or not isinstance(tree[name], dict) or location[len(path)] not in tree[name]:
-            if last or not isinstance(tree[name], dict) or len(path) > 1:
-                return ".".join(path), tree.pop(name)
-            break
-        tree = tree[name]
-    return "", None
+    path = location[:1]
+    while path != location and ".".join(map(str, path)) not in keys.NAMES:
+        path = location[: len(path) + 1]
+    section = functools.reduce(getitem, path[:-1], tree)
+    return (".".join(map(str, path)), section.pop(path[-1])) if path[-1] in section else ("", None)
 
 
 def _key_in_entry(detail: Mapping[str, Any]) -> str | None:

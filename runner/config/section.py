@@ -124,9 +124,6 @@ class Declaration:
     def needs(self) -> list[Needs]:
         return self.facts_of(Needs)
 
-    def covers(self, name: str) -> bool:
-        return name == self.name or name.startswith(f"{self.name}.")
-
 
 @functools.cache
 def declarations(
@@ -136,8 +133,8 @@ def declarations(
     return tuple(_walk(section, prefix, (scope,)))
 
 
-def keys_with(trait: Trait, section: type[Section], prefix: str = "") -> list[str]:
-    return [key.name for key in declarations(section, prefix) if trait in key.traits]
+def keys_with(trait: Trait, section: type[Section]) -> list[str]:
+    return [key.name for key in declarations(section) if trait in key.traits]
 
 
 def _walk(section: type[Section], prefix: str, outer: tuple[object, ...]) -> Iterator[Declaration]:

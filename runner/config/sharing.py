@@ -19,16 +19,15 @@ from pydantic import ValidationError
 from runner.config import keys
 from runner.config.migrations import ADDED
 from runner.config.schema import Config
-from runner.config.section import ARCHITECTURE, FRAMING, SHELL, declarations, keys_with
+from runner.config.section import ARCHITECTURE, FRAMING, SHELL, keys_with
 
 EXPRESSIONS = "from_environment"
 SHELL_KEYS = tuple(keys_with(SHELL, Config))
 # The tokenizer's files hold the chat template, so the path that it was read from isn't needed.
 EXPORTED_KEYS = tuple(
-    key.name
-    for key in declarations(Config)
-    if key.name != "data.chat_template"
-    if key.scope in (ARCHITECTURE, FRAMING) or key.name in ADDED
+    name
+    for name, key in keys.DECLARED.items()
+    if name != "data.chat_template" and (key.scope in (ARCHITECTURE, FRAMING) or name in ADDED)
 )
 # The built-in text is public. With these, an export of a run on it scores as the run did.
 OF_BUILT_IN_TEXT = ("data.path", "data.split", "train.global_batch")
@@ -49,7 +48,7 @@ class PublicView:
     def values(self) -> dict[str, Any]:
         """Also hides what Lockstep has copied to other keys, such as a model's tokenizer."""
         public = {
-            key: self._without_pieces(value)
+            key: keys.map_texts(value, self._without_pieces)
             for key, value in self._values.items()
             if key != EXPRESSIONS and not _is_shell_text(key)
         }
@@ -80,7 +79,7 @@ class PublicView:
         """The name of the run's folder, or of its sweep's."""
         expression = self._expressions.get("run_dir", "").rstrip("/")
         last = re.split(r"/(?![^{]*\})", expression)[-1]
-        return last if "${" in last and name in self._folders else str(self._without_pieces(name))
+        return last if "${" in last and name in self._folders else self._without_pieces(name)
 
     def message(self, text: str) -> str:
         """A message may quote a part of a value, or change its spelling, so words are hidden."""
@@ -110,15 +109,11 @@ class PublicView:
         texts = [*self._pieces, *(text for k in SHELL_KEYS for text in _texts(self._values.get(k)))]
         return set(re.findall(rf"\w{{{SHORTEST_IN_MESSAGES},}}", " ".join(texts)))
 
-    def _without_pieces(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: self._without_pieces(item) for name, item in value.items()}
-        if isinstance(value, list):
-            return [self._without_pieces(item) for item in value]
+    def _without_pieces(self, text: str) -> str:
         for piece in sorted(self._pieces, key=len, reverse=True):
-            if isinstance(value, str) and len(piece) >= SHORTEST_IN_VALUES:
-                value = value.replace(piece, self._pieces[piece])
-        return value
+            if len(piece) >= SHORTEST_IN_VALUES:
+                text = text.replace(piece, self._pieces[piece])
+        return text
 
 
 def public_swept(swept: Mapping[str, Any]) -> dict[str, Any]:

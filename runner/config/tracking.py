@@ -8,14 +8,7 @@ from typing import Annotated, Literal
 from pydantic import Field, field_validator
 from pydantic_core import PydanticCustomError
 
-from runner.config.section import (
-    Count,
-    Index,
-    Needs,
-    Positive,
-    Section,
-    key,
-)
+from runner.config.section import Count, Index, Needs, Positive, Section, key
 from runner.config.task import needs_task
 from runner.config.training import ON_GPUS, TRAINS
 

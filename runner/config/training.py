@@ -15,8 +15,8 @@ from runner.config.inheritance import (
     INHERIT,
     MATCH,
     UNLESS_FINE_TUNING,
+    AskedAndSaved,
     Automatic,
-    Comparison,
     Inherits,
 )
 from runner.config.section import (
@@ -86,13 +86,13 @@ AUTOMATIC = ("precision.name", "train.compile")
 DYNAMIC = Needs("precision.loss_scale.dynamic=true", lambda c: c.precision.loss_scale.dynamic)
 
 
-def _was_exact(comparison: Comparison) -> bool:
-    return bool(comparison.saved.get("train.exact"))
+def _was_exact(both: AskedAndSaved) -> bool:
+    return bool(both.saved.get("train.exact"))
 
 
-def _stays_exact(comparison: Comparison) -> bool:
-    reads_data = comparison.config.purpose.reads_data
-    return _was_exact(comparison) and reads_data and not comparison.is_changed("train.exact")
+def _stays_exact(both: AskedAndSaved) -> bool:
+    reads_data = both.config.purpose.reads_data
+    return _was_exact(both) and reads_data and not both.is_changed("train.exact")
 
 
 # An exact run is also evaluated exactly, in its own precision.

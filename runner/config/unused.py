@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
+from runner.config import keys
 from runner.config.request import Request
-from runner.config.schema import Config
-from runner.config.section import DEFINING, Declaration, Needs, declarations
+from runner.config.section import DEFINING, Declaration, Needs
 from runner.config.task import Purpose
 from runner.errors import InputError
 
@@ -70,12 +70,12 @@ def _unused(request: Request) -> Iterator[tuple[str, tuple[str, bool]]]:
     """Each given key with its most basic unmet condition, and whether that changes the run."""
     for name in request.unread_vars & request.typed:
         yield name, (f"another key that reads it, as in ${{{name}}}", False)
-    given = request.typed | request.in_presets
-    for key in (key for key in declarations(Config) if key.needs):
-        names = [name for name in given if key.covers(name) and request.is_singled_out(name)]
-        if unmet := [need for need in key.needs if names and not need.is_met(request.config)]:
-            is_fatal = _changes_the_run(request, key, unmet)
-            yield from ((name, (unmet[-1].text, is_fatal)) for name in names)
+    for name in request.typed | request.in_presets:
+        key = keys.declaration_of(name)
+        if not (key and key.needs and request.is_singled_out(name)):
+            continue
+        if unmet := [need for need in key.needs if not need.is_met(request.config)]:
+            yield name, (unmet[-1].text, _changes_the_run(request, key, unmet))
 
 
 def _changes_the_run(request: Request, key: Declaration, unmet: list[Needs]) -> bool:

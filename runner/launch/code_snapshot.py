@@ -16,7 +16,6 @@ from typing import Any
 
 import runner
 from runner.config import keys
-from runner.config.references import map_references
 from runner.config.schema import Config
 
 FORMAT_VERSION = 1
@@ -71,15 +70,12 @@ class CodeSnapshot:
     def redirections(self, config: Config) -> dict[str, Any]:
         """The keys of `config` that name a file, changed to name its copy."""
 
-        def redirected(reference: str) -> str:
+        def redirected(_key: str, reference: str) -> str:
             source, _, name = reference.rpartition(":")
-            return (
-                f"{self.folder / self.moved[source]}:{name}" if source in self.moved else reference
-            )
+            copy = self.moved.get(source)
+            return f"{self.folder / copy}:{name}" if copy else reference
 
-        values = keys.values(config)
-        changed = {key: map_references(values[key], redirected) for key in keys.naming_code(values)}
-        return {key: value for key, value in changed.items() if value != values[key]}
+        return keys.moved_code(config, redirected)
 
     def _add(self, files: dict[Path, bytes]) -> None:
         self.files |= files
@@ -91,7 +87,8 @@ class CodeSnapshot:
         """Installed packages stay where they are, and only their versions are recorded."""
         for path in [] if name in self.seen else _locations(name):
             installed = {"site-packages", "dist-packages"} & set(path.parts)
-            if not installed and (anywhere or _is_in_working_folder(path)):
+            is_in_working_folder = path.parent in (Path.cwd(), Path.cwd() / "src")
+            if not installed and (anywhere or is_in_working_folder):
                 self.seen.add(name)
                 self._add(dict(_package_files(name, path)))
 
@@ -103,11 +100,6 @@ def _locations(name: str) -> list[Path]:
             files = [spec.origin] if spec.has_location and spec.origin else []
             return [Path(path).absolute() for path in spec.submodule_search_locations or files]
     return []
-
-
-def _is_in_working_folder(path: Path) -> bool:
-    """Whether `path` lies directly in the working folder or in its `src`."""
-    return path.parent in (Path.cwd(), Path.cwd() / "src")
 
 
 def _package_files(name: str, path: Path) -> Iterator[tuple[Path, bytes]]:

@@ -40,17 +40,7 @@ from runner.config.inheritance import (
 from runner.config.references import references_in
 from runner.config.request import Request
 from runner.config.rules import batch_problems
-from runner.config.schema import Config
-from runner.config.section import (
-    CODE,
-    CORPUS,
-    LAYOUT,
-    SHELL,
-    SOURCE,
-    Declaration,
-    Scope,
-    declarations,
-)
+from runner.config.section import Declaration, Scope, Trait
 from runner.config.task import Purpose
 from runner.config.timeline import LENGTHS, phase_configs
 from runner.errors import InputError, first_invalid
@@ -70,12 +60,7 @@ TABLE: dict[Scope, Row] = {
 # fmt: on
 
 # Each is one choice that several keys spell. Giving one of its keys drops the stored others.
-CHOICES = (
-    LENGTHS,
-    ("train.micro_batch", "train.micro_batch_tokens"),
-    tuple(key.name for key in declarations(Config) if key.scope is LAYOUT),
-)
-KEYS = {key.name: key for key in declarations(Config)}
+CHOICES = (LENGTHS, ("train.micro_batch", "train.micro_batch_tokens"), keys.in_scope(Scope.LAYOUT))
 
 
 @dataclass(frozen=True)
@@ -99,24 +84,19 @@ def resolve(request: Request, layers: Sequence[StoredSettings]) -> tuple[Request
 
 
 class _Layering:
-    """One stored config under one request. The keys' declarations see it as a `Comparison`."""
+    """One stored config under one request. The keys' declarations see it as a `AskedAndSaved`."""
 
     def __init__(self, request: Request, stored: StoredSettings) -> None:
-        self.request, self.config, self.stored, self.use = (
-            request,
-            request.config,
-            stored,
-            stored.use,
-        )
+        self.request, self.config = request, request.config
+        self.stored, self.use, self.saved = stored, stored.use, stored.values
         self.asked: Values = keys.values(request.config)
-        self.saved = stored.values
         self.dropped = {*self._superseded(), *self.saved.get("from_machine", ())}
 
     def result(self, decided: set[str]) -> tuple[Request, list[str]]:
         taken: dict[str, Any] = {}
         withheld: list[Declaration] = []
         problems = []
-        for name, key in KEYS.items():
+        for name, key in keys.DECLARED.items():
             if name not in self.saved or name in decided:
                 continue
             if (rule := self._rule(key)) is FREE:
@@ -128,7 +108,7 @@ class _Layering:
                 else:
                     taken[name] = saved
                 continue
-            if key.is_open and name not in self.request.typed and SHELL not in key.traits:
+            if key.is_open and name not in self.request.typed and Trait.SHELL not in key.traits:
                 taken[name] = asked = saved | asked  # `data.valid.b=...` keeps the stored `a`
             if _is_pinned_as(asked, saved):
                 taken[name] = saved
@@ -139,7 +119,9 @@ class _Layering:
         return request, [*problems, *map(self._needs_trust, needed)]
 
     def is_given(self, name: str) -> bool:
-        automatic = (fact.value for fact in KEYS[name].facts_of(Automatic) if fact.when(self))
+        automatic = (
+            fact.value for fact in keys.DECLARED[name].facts_of(Automatic) if fact.when(self)
+        )
         return self.request.is_given(name) and self.asked[name] not in automatic
 
     def is_changed(self, name: str) -> bool:
@@ -163,7 +145,7 @@ class _Layering:
         if not self.is_changed("data.path"):
             return
         if self.use is Use.EVALUATE:
-            yield from (key.name for key in KEYS.values() if key.scope is CORPUS)
+            yield from keys.in_scope(Scope.CORPUS)
         elif len(self.saved.get("data.weights") or ()) != len(self.config.data.paths):
             yield "data.weights"
         if self.use is not Use.RESUME and self.saved.get("data.packing") == "stream":
@@ -180,7 +162,7 @@ class _Layering:
         if "data.seq_len" not in inherited and not request.is_set("data.seq_len"):
             limit = values["model.max_positions"] or math.inf
             changes["data.seq_len"] = min(values["data.seq_len"], limit)
-        for fact in (fact for key in KEYS.values() for fact in key.facts_of(Implies)):
+        for fact in (fact for key in keys.DECLARED.values() for fact in key.facts_of(Implies)):
             changes |= fact.changes(self, values)
         try:
             request = request.replace(changes)
@@ -208,7 +190,7 @@ class _Layering:
             fix = "leave the key out"
         if message := self._inherits(key).conflict:
             return message.format(asked=asked, stored=self.stored.name, saved=saved, fix=fix)
-        if key.scope is SOURCE:
+        if key.scope is Scope.SOURCE:
             return (
                 f"{asked}, but run_dir has checkpoints of a run that started with {saved}; to "
                 f"start from other weights choose a new run_dir, and to resume {fix}"
@@ -228,21 +210,21 @@ class _Layering:
 
 
 def _would_run(key: Declaration, value: Any) -> bool:
-    if SHELL in key.traits:
+    if Trait.SHELL in key.traits:
         return bool(value)
-    references = references_in(value) if CODE in key.traits else []
+    references = references_in(value) if Trait.CODE in key.traits else []
     return any(not reference.startswith("torch.optim:") for reference in references)
 
 
 def _is_used(key: Declaration, request: Request) -> bool:
-    if key.scope is CORPUS and not request.config.purpose.reads_data:
+    if key.scope is Scope.CORPUS and not request.config.purpose.reads_data:
         return False
     return all(need.is_met(request.config) for need in key.needs)
 
 
 def _same(key: Declaration, asked: Any, saved: Any) -> bool:
     """Code is compared by its name alone, as a job's snapshot moves the file."""
-    if CODE in key.traits and asked and saved:
+    if Trait.CODE in key.traits and asked and saved:
         return bool(asked.rpartition(":")[2] == saved.rpartition(":")[2])
     return bool(asked == saved)
 

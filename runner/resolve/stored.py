@@ -18,9 +18,9 @@ from runner.config.inheritance import Use
 from runner.config.migrations import upgraded
 from runner.config.request import Request
 from runner.config.schema import Config
-from runner.config.section import ARCHITECTURE, CODE, FRAMING, LITERAL, SOURCE, declarations
+from runner.config.section import ARCHITECTURE, CODE, FRAMING, LITERAL, SOURCE
 from runner.config.task import Purpose
-from runner.errors import InputError
+from runner.errors import InputError, amended
 from runner.job.selection import source_of, with_one_start
 from runner.launch.rank_info import rank_info_from_environment
 from runner.resolve.layering import StoredSettings, resolve
@@ -33,7 +33,7 @@ from runner.weights.sources.lockstep import LockstepCheckpoint, origin_of
 
 PATH_KEYS = {
     *("data.path", "data.valid", "data.cache_dir", "eval.choices"),
-    *(key.name for key in declarations(Config) if key.scope is SOURCE and LITERAL in key.traits),
+    *(name for name in keys.in_scope(SOURCE) if LITERAL in keys.DECLARED[name].traits),
 }
 
 
@@ -96,11 +96,11 @@ def _of_checkpoint(request: Request, origin: LockstepCheckpoint) -> StoredSettin
 
 def _with_preset_for_its_code(request: Request, stored: StoredSettings) -> Request:
     """Using a model of one's own takes a preset to name the code, whose sizes don't count."""
-    described = [key for key in declarations(Config) if key.scope in (ARCHITECTURE, FRAMING)]
-    code = {key.name for key in described if CODE in key.traits}
+    described = set(keys.in_scope(ARCHITECTURE, FRAMING))
+    code = {name for name in described if CODE in keys.DECLARED[name].traits}
     if stored.use is not Use.EVALUATE or not any(map(stored.values.get, code & request.in_presets)):
         return request
-    sizes = {key.name for key in described} - code
+    sizes = described - code
     kept = {name for name in request.in_presets if keys.key_and_entry(name)[0] not in sizes}
     return replace(request, in_presets=frozenset(kept))
 
@@ -141,21 +141,15 @@ def _seen_from_here(saved: dict[str, Any], folder: str, request: Request) -> dic
     asked, values = keys.values(request.config), dict(saved)
     for key in PATH_KEYS & saved.keys():
         if saved[key] != asked[key]:
-            rebased = _rebased(saved[key], folder)
+            rebased = keys.map_texts(saved[key], lambda path: _rebased(path, folder))
             values[key] = asked[key] if _same_files(asked[key], rebased) else rebased
     return values
 
 
-def _rebased(value: Any, folder: str) -> Any:
+def _rebased(path: str, folder: str) -> str:
     """A path stays as it is if `folder` no longer has it, as after moving a whole project."""
-    if isinstance(value, dict):
-        return {name: _rebased(path, folder) for name, path in value.items()}
-    if isinstance(value, list):
-        return [_rebased(path, folder) for path in value]
-    if not isinstance(value, str) or _same_files(folder, "."):
-        return value
-    path = os.path.join(folder, value)  # noqa: PTH118
-    return path if any(matches(path)) else value
+    there = os.path.join(folder, path)  # noqa: PTH118
+    return there if not _same_files(folder, ".") and any(matches(there)) else path
 
 
 def _for_this_machine(saved: dict[str, Any], request: Request) -> dict[str, Any]:
@@ -182,7 +176,5 @@ def _with_pinned_tokenizer(request: Request) -> Request:
         return request
     if name in ("byte", "char") or Path(name).expanduser().exists():
         return request
-    try:
+    with amended(subject=f"data.tokenizer={name}"):
         return request.replace({"data.tokenizer": open_repository(name).name})
-    except InputError as error:
-        raise InputError(f"data.tokenizer={name}: {error}") from error
