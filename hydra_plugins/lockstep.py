@@ -1,6 +1,5 @@
 """Hands the points of a sweep to Lockstep. Every Hydra program imports this, so it stays thin."""
 
-import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -23,21 +22,15 @@ class PointLauncher(Launcher):
 
     def setup(self, *, hydra_context: HydraContext, task_function: Any, config: DictConfig) -> None:
         from runner.cli.sweep import Sweep
-        from runner.cli.sweep_points import PointConfigs
 
-        self.sweep, self.config = Sweep(), config
-        task_function.start_sweep(self.sweep, config)
-        self.configs = PointConfigs(hydra_context.config_loader, config)
+        task_function.start_sweep(config)
+        self.sweep = task_function.sweep = Sweep(hydra_context.config_loader, config)
 
     def launch(
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
     ) -> Sequence[JobReturn]:
-        points = [
-            (overrides, functools.partial(self.configs.compose, overrides, number))
-            for number, overrides in enumerate(job_overrides, initial_job_idx)
-        ]
-        with env_override(self.configs.environment):
-            losses = self.sweep.run_batch(self.config, points)
+        with env_override(self.sweep.configs.environment):
+            losses = self.sweep.run_batch(job_overrides, initial_job_idx)
         return [
             JobReturn(overrides=overrides, status=JobStatus.COMPLETED, _return_value=loss)
             for overrides, loss in zip(job_overrides, losses, strict=True)

@@ -80,7 +80,7 @@ class TaskFunction:
         self.run, self.overrides, self.argv = run, overrides, sys.argv
         self.has_started = False
         self.error: Exception | None = None
-        self.sweep: Any = None  # a `cli.sweep.Sweep`
+        self.sweep: Any = None  # a `cli.sweep.Sweep`, which `hydra_plugins` sets
 
     def __call__(self, composed: DictConfig) -> None:
         settings = self._start(HydraConfig.get())
@@ -94,9 +94,8 @@ class TaskFunction:
                 raise
             self.error = error  # raised later, because Hydra would add a message of its own
 
-    def start_sweep(self, sweep: Any, config: DictConfig) -> None:
+    def start_sweep(self, config: DictConfig) -> None:
         """Only now is it certain that this is a sweep, as a YAML file may set `hydra.mode`."""
-        self.sweep = sweep
         ours = [o for o in self.overrides if not o.lstrip("+~").startswith(("hydra.", "hydra/"))]
         config.hydra.overrides.task = rewrite_overrides(ours, (), sweep=True)
         if self._start(config.hydra).callbacks:
@@ -130,7 +129,7 @@ def explain(error: Exception) -> str:
     return text
 
 
-def _register_schema(config_dir: str | None = None) -> None:
+def _register_schema(config_dir: str | None) -> None:
     """Give Hydra the defaults, the `model` group and the resolvers that conf/ refers to."""
     store, defaults = ConfigStore.instance(), Config().model_dump(mode="json")
     if config_dir is not None:

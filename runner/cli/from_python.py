@@ -56,7 +56,7 @@ def run_overrides(overrides: Sequence[str]) -> Result:
         rows = None
         if config.is_submitted or config.launcher.dry_run:
             submit_single(point)
-        elif measure := task_named(request.config.task).measure:
+        elif measure := task_named(config.task).measure:
             warn_of_unused_keys(request)
             rows = [measure(request)]
         else:

@@ -69,7 +69,7 @@ def with_launch_defaults(
         if config.launcher.needs_gpus and config.device == "auto":
             changes["device"] = "cuda"  # so that the job never falls back on its CPUs
             changes["from_machine"] = [*config.from_machine, "device"]
-    elif request.config.purpose.loads_weights and not config.launcher.dry_run:
+    elif config.purpose.loads_weights and not config.launcher.dry_run:
         check_local_size(config)
     request = replace(request.replace(changes), unread_vars=_unread_vars(config, asked))
     point = RunPoint(request, asked, swept)

@@ -45,9 +45,8 @@ def resolvers() -> dict[str, Callable[..., str]]:
 
 def resolve_run_dir(composed: DictConfig) -> Path:
     """A run's or a sweep's `run_dir`, in which Hydra's folder keys mean the default folder."""
-    node = _hydra_node()
-    if any(name in _raw(node, "dir") for name in DERIVED):
-        with read_write(node):
+    if any(name in _dir_as_written() for name in DERIVED):
+        with read_write(node := _hydra_node()):
             node.dir = DEFAULT
     _set_output_dir(_default_output_dir())
     return Path(os.path.expanduser(str(composed.run_dir)))  # noqa: PTH111
@@ -55,7 +54,7 @@ def resolve_run_dir(composed: DictConfig) -> Path:
 
 def run_dir_as_written(run_dir: object) -> object:
     """`run_dir`, or in place of its default Hydra's folder key, if that reads the environment."""
-    named = _raw(_hydra_node(), "dir")
+    named = _dir_as_written()
     return named if run_dir == DEFAULT and "oc.env" in named else run_dir
 
 
@@ -89,9 +88,8 @@ def _hydra_node() -> Any:
 
 
 def _named_in_hydra() -> str | None:
-    node = _hydra_node()
-    is_derived = any(name in _raw(node, "dir") for name in (DEFAULT, *DERIVED))
-    return None if is_derived else str(node.dir)
+    is_derived = any(name in _dir_as_written() for name in (DEFAULT, *DERIVED))
+    return None if is_derived else str(_hydra_node().dir)
 
 
 def _default_output_dir() -> str:
@@ -107,9 +105,9 @@ def _set_output_dir(value: str) -> None:
         runtime.output_dir = value
 
 
-def _raw(node: Any, key: str) -> str:
-    values: Any = OmegaConf.to_container(node)
-    return str(values[key])
+def _dir_as_written() -> str:
+    values: Any = OmegaConf.to_container(_hydra_node())
+    return str(values["dir"])
 
 
 def _absolute(path: Path) -> Path:

@@ -20,10 +20,10 @@ log = logging.getLogger(__name__)
 Recorder = Callable[[JobResult, BaseException | None], None]  # also gets the error, if any
 
 
-def run_task(request: Request, record: Recorder | None = None) -> None:
+def run_task(request: Request, record: Recorder | None = None) -> float | None:
     """Every task runs through this: alone, as a point of a sweep, or on a rank of a Slurm job.
 
-    The task's error is raised after it has been recorded.
+    Returns the task's validation loss. Its error is raised after it has been recorded.
     """
     config = request.config
     try:
@@ -36,6 +36,7 @@ def run_task(request: Request, record: Recorder | None = None) -> None:
         raise
     if record:
         record(JobResult.of_result(config.task, config, loss), None)
+    return loss
 
 
 def run_single(point: RunPoint) -> None:

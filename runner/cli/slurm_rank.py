@@ -36,11 +36,6 @@ def main() -> int:
     attempt, records = Attempt(Path(os.environ[ATTEMPT_VARIABLE])), JobRecords(folder, task)
     set_up_console(prints=rank_info.rank == 0)
     faulthandler.enable()
-
-    def report(result: JobResult, error: BaseException | None) -> None:
-        if error is None:  # the handlers below report the errors, of any rank
-            attempt.report("result", result.model_dump())
-
     try:
         (log := rank_log_path(folder, rank_info.rank)).parent.mkdir(exist_ok=True)
         faulthandler.register(signal.SIGUSR1, log.open("a"))
@@ -49,11 +44,10 @@ def main() -> int:
         _work_in(spec.cwd)
         if records.is_tokenizing:  # it saves its progress as it works, so it can stop at any time
             _raise_on(signal.SIGUSR2, signal.SIGTERM)
-        if task == TOKENIZE:
-            _tokenize(spec.request)
-            report(JobResult(state="finished", is_success=True), None)
-        else:
-            run_task(spec.request, report if rank_info.rank == 0 else None)
+        request = spec.request
+        loss = (_tokenize if task == TOKENIZE else run_task)(request)
+        if rank_info.rank == 0:
+            attempt.report("result", JobResult.of_result(task, request.config, loss).model_dump())
     except SignalledError as error:
         # A status above 0 would have srun kill the ranks that are still closing their files.
         attempt.report("signal", error.signal.name)

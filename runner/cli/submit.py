@@ -11,7 +11,6 @@ import hashlib
 import logging
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import time
@@ -79,10 +78,6 @@ def submit(points: Sequence[RunPoint], before: Mapping[JobRecords, JobState], ho
         lines.append("Once that is fixed, the same command submits only what is missing.")
         kind = InputError if isinstance(error, InputError) else RunError
         raise kind("\n".join(lines)) from error
-
-
-def status_command(home: Path) -> str:
-    return f"python -m runner task=status {shlex.quote(f'run_dir={home}')}"
 
 
 def follow(all_records: Sequence[JobRecords]) -> None:
@@ -210,7 +205,7 @@ def _inputs_key(request: Request) -> str:
     """Equal for requests that need the same downloads and tokens."""
     config, source = request.config, named_source(request.config)
     data = config.data.model_dump(exclude={"seq_len", "split", "skip", "seed", "weights", "phases"})
-    inputs = (data, source and source.path, request.config.purpose.reads_data)
+    inputs = (data, source and source.path, config.purpose.reads_data)
     return hashlib.sha256(ascii(inputs).encode()).hexdigest()[:12]
 
 

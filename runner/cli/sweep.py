@@ -12,6 +12,7 @@ import json
 import logging
 import math
 import os
+import shlex
 import socket
 import sys
 import tempfile
@@ -20,24 +21,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
 from pathlib import Path
 
+from hydra.core.config_loader import ConfigLoader
 from hydra.core.utils import env_override
 from omegaconf import DictConfig
 
 from runner.cli import submit
 from runner.cli.points import check_is_no_sweep
 from runner.cli.run_local import run_task, warn_of_unused_keys
-from runner.cli.sweep_points import SweepPoint, refusal, sweep_points
+from runner.cli.sweep_points import PointConfigs, refusal, sweep_points
 from runner.config import keys
 from runner.config.references import SNAPSHOTS_VARIABLE, file_to_read
 from runner.config.schema import Config
 from runner.config.task import Purpose
-from runner.errors import (
-    FolderLostError,
-    InputError,
-    RunError,
-    SignalledError,
-    details_of,
-)
+from runner.errors import FolderLostError, InputError, RunError, SignalledError, details_of
 from runner.files import output_problems
 from runner.launch.code_snapshot import CodeSnapshot
 from runner.launch.rank_info import rank_info_from_environment
@@ -56,14 +52,16 @@ GRID_SWEEPERS = ("grid", "basic")
 class Sweep:
     """`hydra_plugins` calls `run_batch` with each batch of points that the sweeper proposes."""
 
-    def __init__(self) -> None:
+    def __init__(self, loader: ConfigLoader, whole: DictConfig) -> None:
+        self.configs = PointConfigs(loader, whole)
         self.ended: dict[JobRecords, JobState] = {}
         self.folder: Path | None = None  # which holds the points' folders, once they are launched
 
-    def run_batch(self, whole: DictConfig, sweep: Sequence[SweepPoint]) -> list[float]:
-        """Returns each point's validation loss, or infinity for a point that has none."""
+    def run_batch(self, batch: Sequence[Sequence[str]], first_number: int) -> list[float]:
+        """Takes each point's overrides. Returns its validation loss, or infinity if it has none."""
+        whole = self.configs.whole
         searches = whole.hydra.runtime.choices["hydra/sweeper"] not in GRID_SWEEPERS
-        found, illegal = sweep_points(whole.hydra.overrides.task, sweep)
+        found, illegal = sweep_points(self.configs, batch, first_number)
         points = [point for point in found if point]
         # A search can propose other points after a wholly invalid batch, but a grid cannot.
         if illegal and not (whole.launcher.get("skip_invalid") is True and (points or searches)):
@@ -79,64 +77,63 @@ class Sweep:
                     "this sweeper needs each point's result; set launcher.wait=true, "
                     "and leave launcher.dry_run out"
                 )
-            self.launch(points, in_sweep=True)
+            self.folder = Path(points[0].request.config.run_dir).parent
+            self.ended |= _launch(points, self.folder, in_sweep=True)
         if searches:  # it writes its findings there
             Path(whole.hydra.sweep.dir).mkdir(parents=True, exist_ok=True)
         states = (point and self.ended.get(point.records) for point in found)
         return [s.loss if s and s.loss is not None else math.inf for s in states]
 
-    def raise_failures(self, *, in_sweep: bool = True) -> None:
+    def raise_failures(self) -> None:
         """Raise one error for all the points that ended without success."""
-        failures = [
-            f"{records.folder}: {state.summary}" + (f" (see {state.log})" if state.log else "")
-            for records, state in self.ended.items()
-            if not state.is_success and state.state not in ACTIVE
-        ]
-        if failures and in_sweep:
-            failures.insert(0, f"{len(failures)} of {len(self.ended)} points didn't finish:")
-        if failures:
-            raise RunError("\n  ".join(failures))
-
-    def launch(self, points: Sequence[RunPoint], *, in_sweep: bool) -> None:
-        if rank_info_from_environment() is not None:
-            raise InputError(
-                "-m and launcher=slurm start their own processes; run them without torchrun or srun"
-            )
-        points = list({point.records: point for point in points}.values())
-        first = points[0].request.config
-        self.folder = home = Path(first.run_dir).parent if in_sweep else Path(first.run_dir)
-        if problems := list(output_problems("run_dir", str(home), folder=True)):
-            raise InputError.listing(problems)
-        if problems := [
-            *_shared_outputs(points),
-            *(_unlike_others(points, home) if in_sweep else ()),
-        ]:
-            raise InputError.listing(problems)
-        warn_of_unused_keys(*(point.request for point in points))
-        on_slurm = [point for point in points if point.request.config.is_submitted]
-        with contextlib.ExitStack() as stack:
-            if on_slurm:
-                stack.enter_context(submit.submission_lock(home, first.launcher))
-            states = states_of_records(point.records for point in points)
-            due = [point for point in points if _is_due(point, states[point.records], in_sweep)]
-            submit.submit([p for p in due if p.request.config.is_submitted], states, home)
-        _run_points([p for p in due if not p.request.config.is_submitted], states)
-        if first.launcher.dry_run:
-            return
-        if on_slurm and not first.launcher.wait:
-            log.info("To see the progress: %s", submit.status_command(home))
-        elif on_slurm:
-            submit.follow([point.records for point in on_slurm])
-        self.ended |= states_of_records(
-            p.records for p in points if _gives_results(p.request.config)
-        )
+        if failures := _failures(self.ended):
+            heading = f"{len(failures)} of {len(self.ended)} points didn't finish:"
+            raise RunError("\n  ".join([heading, *failures]))
 
 
 def submit_single(point: RunPoint) -> None:
     """Submit one run, or show it in a dry run."""
-    sweep = Sweep()
-    sweep.launch([point], in_sweep=False)
-    sweep.raise_failures(in_sweep=False)
+    if failures := _failures(_launch([point], Path(point.request.config.run_dir), in_sweep=False)):
+        raise RunError(failures[0])
+
+
+def _launch(points: Sequence[RunPoint], home: Path, in_sweep: bool) -> dict[JobRecords, JobState]:
+    """Start the points that are due. Returns the states of all that it has waited for."""
+    if rank_info_from_environment() is not None:
+        raise InputError(
+            "-m and launcher=slurm start their own processes; run them without torchrun or srun"
+        )
+    points = list({point.records: point for point in points}.values())
+    first = points[0].request.config
+    if problems := list(output_problems("run_dir", str(home), folder=True)):
+        raise InputError.listing(problems)
+    if problems := [*_shared_outputs(points), *(_unlike_others(points, home) if in_sweep else ())]:
+        raise InputError.listing(problems)
+    warn_of_unused_keys(*(point.request for point in points))
+    on_slurm = [point for point in points if point.request.config.is_submitted]
+    with contextlib.ExitStack() as stack:
+        if on_slurm:
+            stack.enter_context(submit.submission_lock(home, first.launcher))
+        states = states_of_records(point.records for point in points)
+        due = [point for point in points if _is_due(point, states[point.records], in_sweep)]
+        submit.submit([p for p in due if p.request.config.is_submitted], states, home)
+    _run_points([p for p in due if not p.request.config.is_submitted], states)
+    if first.launcher.dry_run:
+        return {}
+    if on_slurm and not first.launcher.wait:
+        folder = shlex.quote(f"run_dir={home}")
+        log.info("To see the progress: python -m runner task=status %s", folder)
+    elif on_slurm:
+        submit.follow([point.records for point in on_slurm])
+    return states_of_records(p.records for p in points if _gives_results(p.request.config))
+
+
+def _failures(states: Mapping[JobRecords, JobState]) -> list[str]:
+    return [
+        f"{records.folder}: {state.summary}" + (f" (see {state.log})" if state.log else "")
+        for records, state in states.items()
+        if not state.is_success and state.state not in ACTIVE
+    ]
 
 
 def _unlike_others(points: Sequence[RunPoint], home: Path) -> Iterator[str]:

@@ -5,7 +5,7 @@ import functools
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,6 @@ from runner.cli.points import composed_values, with_launch_defaults
 from runner.cli.run_dir import named_subdir, resolve_run_dir, set_run_dir, warn_if_outranked
 from runner.cli.validation import unresolved, validate_composed
 from runner.config import keys
-from runner.config.schema import Config
 from runner.config.task import Purpose
 from runner.errors import InputError
 from runner.progress import showing_progress
@@ -33,8 +32,6 @@ log = logging.getLogger(__name__)
 # `set_run_dir` overwrites these for each point.
 FOLDER_KEYS = ("run_dir", "hydra.sweep.dir", "hydra.sweep.subdir")
 SHOWN_POINTS = 3
-# A point's overrides, and a function that composes its config.
-SweepPoint = tuple[Sequence[str], Callable[[], DictConfig]]
 
 
 class PointConfigs:
@@ -46,7 +43,7 @@ class PointConfigs:
     def __init__(self, loader: ConfigLoader, whole: DictConfig) -> None:
         self.loader, self.whole = loader, whole
         self.parse = functools.cache(OverridesParser.create().parse_override)
-        self.plain_keys = keys.values(Config()).keys() - set(whole.hydra.runtime.choices)
+        self.plain_keys = keys.NAMES - set(whole.hydra.runtime.choices)
         self.shared: dict[tuple[str, ...], tuple[DictConfig, dict[str, Any]]] = {}
         self.environment: dict[str, str] = {}
         HydraConfig.instance().cfg = whole  # type: ignore[assignment]
@@ -98,19 +95,20 @@ class PointConfigs:
 
 
 def sweep_points(
-    command_line: Sequence[str], sweep: Sequence[SweepPoint]
+    configs: PointConfigs, batch: Sequence[Sequence[str]], first_number: int
 ) -> tuple[list[RunPoint | None], dict[str, list[str]]]:
     """Each point, or None where it is invalid, and the invalid ones' names by their problem."""
-    parsed = OverridesParser.create().parse_overrides(as_typed(command_line))
+    parsed = map(configs.parse, as_typed(configs.whole.hydra.overrides.task))
     fixed = {item.key_or_group for item in parsed if not item.is_sweep_override()}
     folders = _PointFolders()
     points: list[RunPoint | None] = []
     illegal: dict[str, list[str]] = defaultdict(list)
-    with showing_progress("validating point", len(sweep)) as advance:
-        for overrides, compose in sweep:
-            swept = dict(_swept(overrides, fixed))
+    with showing_progress("validating point", len(batch)) as advance:
+        for number, overrides in enumerate(batch, first_number):
+            parts = (override.lstrip("+~").partition("=") for override in overrides)
+            swept = {key: text for key, _, text in parts if key not in fixed and key != "run_dir"}
             try:
-                points.append(_point(compose(), overrides, swept, folders))
+                points.append(_point(configs.compose(overrides, number), overrides, swept, folders))
             except (InputError, *HYDRA_ERRORS) as error:
                 points.append(None)
                 illegal[explain(error)].append(label(swept))
@@ -169,13 +167,6 @@ def _point(
     set_run_dir(composed, folder, root)
     request = validate_composed(composed, written, overrides)
     return with_launch_defaults(request, asked, earlier | swept)
-
-
-def _swept(overrides: Sequence[str], fixed: Collection[str]) -> Iterator[tuple[str, str]]:
-    for override in overrides:
-        key, _, text = override.lstrip("+~").partition("=")
-        if key not in fixed and key != "run_dir":
-            yield key, text
 
 
 def _as_written(asked: dict[str, Any], key: str, text: str) -> Any:

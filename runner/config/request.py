@@ -154,6 +154,7 @@ def _reason(detail: Mapping[str, Any]) -> str:
     return (
         message.removeprefix("Value error, ")
         .replace("Input should", "it should")
+        .replace("a valid integer", "an integer")
         .replace("valid ", "")
     )
 

@@ -33,7 +33,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import DupFd
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from runner.config.schema import Config
 from runner.config.task import Purpose
@@ -152,20 +152,17 @@ def _supervise(ranks: dict[Connection, BaseProcess], stopping: bytes) -> Any:
 
 def _receive_exit(connection: Connection, process: BaseProcess, received: int) -> _Exit:
     try:
-        report: _Exit = connection.recv()
+        return cast(_Exit, connection.recv())
     except (EOFError, OSError):
         process.join()
         code = process.exitcode or 0
         if received and code == -signal.SIGTERM:  # before it had anything to save
             return _Exit(error=SignalledError(received))
-        how = (
-            f"was killed by {signal.Signals(-code).name}"
-            if code < 0
-            else f"exited with status {code}"
-        )
+        if code >= 0:
+            return _Exit(error=RunError(f"{process.name} exited with status {code}"))
+        name = signal.Signals(-code).name
         hint = ", as happens when memory runs out" if code == -signal.SIGKILL else ""
-        return _Exit(error=RunError(f"{process.name} {how}{hint}"))
-    return report
+        return _Exit(error=RunError(f"{process.name} was killed by {name}{hint}"))
 
 
 def _is_unexplained_time_out(error: Exception | None) -> bool:

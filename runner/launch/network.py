@@ -3,10 +3,8 @@
 import contextlib
 import ipaddress
 import itertools
-import re
 import resource
 import socket
-import subprocess
 import sys
 
 from runner.errors import InputError
@@ -34,16 +32,6 @@ def raise_open_file_limit(world_size: int) -> None:
         )
     if soft != resource.RLIM_INFINITY and soft < allowed:
         resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
-
-
-def slurm_node_address(node: str) -> str:
-    """The address at which Slurm's own daemons reach `node`, whose name may be only an alias."""
-    with contextlib.suppress(OSError, subprocess.SubprocessError):  # a container has no scontrol
-        command = ["scontrol", "show", "node", node]
-        shown = subprocess.run(command, capture_output=True, text=True, timeout=60).stdout
-        if found := re.search(r"\bNodeAddr=(\S+)", shown):
-            return found[1]
-    return socket.gethostname()
 
 
 def resolve(host: str) -> str:

@@ -13,7 +13,7 @@ import os
 import random
 import socket
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from datetime import timedelta
@@ -28,6 +28,7 @@ from runner.errors import InfrastructureError, InputError, RunError
 from runner.files import write_atomically
 from runner.launch import network
 from runner.launch.rank_info import RankInfo
+from runner.launch.slurm import scontrol
 from runner.launch.slurm.attempt import ATTEMPT_VARIABLE
 
 # Ranks can take very different times to load their code and data.
@@ -158,7 +159,7 @@ def _store_under_srun(rank_info: RankInfo) -> dist.Store:
         if store.add("ranks connected", 1) == rank_info.world_size - 1:
             address_file.unlink()
         return store
-    host = env.get("MASTER_ADDR") or network.slurm_node_address(env["SLURMD_NODENAME"])
+    host = env.get("MASTER_ADDR") or scontrol.node_address()
     address = network.own_address(
         network.LOOPBACK_ADDRESS if _is_on_one_machine(rank_info) else host
     )
@@ -211,27 +212,28 @@ def _wait_for_file(address_file: Path, world_size: int) -> str:
 
 
 def _verdict(store: dist.Store, size: int, config: Config, patience: timedelta) -> object:
-    names = [f"report/{rank}" for rank in range(size)]
-    missing = _wait_for_ranks(store, dict(enumerate(names)), patience)
+    reports = _wait_for_reports(store, size, patience)
     try:
-        if missing:
+        if missing := set(range(size)) - reports.keys():
+            hosts = {rank: report.host for rank, report in reports.items()}
             raise InfrastructureError(
                 f"{name_ranks(missing)} of {size} didn't reach the rendezvous within "
-                f"{patience.total_seconds():g} s{_where_others_are(store, names, missing)}"
+                f"{patience.total_seconds():g} s; it was reached by {name_ranks(hosts, hosts)}"
             )
-        reports = [_RankReport(**json.loads(report)) for report in store.multi_get(names)]
-        return asdict(_agreement(reports, config))
+        return asdict(_agreement(list(reports.values()), config))
     except (InputError, InfrastructureError) as error:
-        present = size - len(missing)
-        return {"error": type(error).__name__, "message": str(error), "present": present}
+        return {"error": type(error).__name__, "message": str(error), "present": len(reports)}
 
 
-def _where_others_are(store: dist.Store, names: Sequence[str], missing: Sequence[int]) -> str:
-    hosts = {
-        rank: json.loads(store.get(names[rank]))["host"]
-        for rank in set(range(len(names))).difference(missing)
-    }
-    return f"; it was reached by {name_ranks(hosts, hosts)}"
+def _wait_for_reports(store: dist.Store, size: int, patience: timedelta) -> dict[int, _RankReport]:
+    """Those of the ranks that arrive in time."""
+    names = {rank: f"report/{rank}" for rank in range(size)}
+    try:
+        store.wait(list(names.values()), patience)
+    except RuntimeError:  # the type of a time-out differs between the kinds of store
+        names = {rank: name for rank, name in names.items() if store.check([name])}
+    texts = store.multi_get(list(names.values()))
+    return {rank: _RankReport(**json.loads(text)) for rank, text in zip(names, texts, strict=True)}
 
 
 def _agreement(reports: Sequence[_RankReport], config: Config) -> Agreement:
@@ -242,7 +244,7 @@ def _agreement(reports: Sequence[_RankReport], config: Config) -> Agreement:
             f"has {', '.join(reports[others[0]].differences)}. Every rank must compose the same "
             "config, so a value can't depend on the clock or on a rank's environment"
         )
-    gpus = {(report.host, report.gpu) for report in reports if report.gpu}
+    gpus = Counter((report.host, report.gpu) for report in reports if report.gpu)
     without = [rank for rank, report in enumerate(reports) if report.gpu is None]
     if without and gpus:
         raise InfrastructureError(
@@ -250,10 +252,7 @@ def _agreement(reports: Sequence[_RankReport], config: Config) -> Agreement:
             "CUDA_VISIBLE_DEVICES there, or use device=cpu"
         )
     if 0 < len(gpus) < len(reports) and expects_gpus(config):
-        users = defaultdict(list)
-        for rank, report in enumerate(reports):
-            users[report.host, report.gpu].append(rank)
-        sharing = [rank for ranks in users.values() if len(ranks) > 1 for rank in ranks]
+        sharing = [rank for rank, report in enumerate(reports) if gpus[report.host, report.gpu] > 1]
         raise InfrastructureError(
             f"the job asked for a GPU for each of its {len(reports)} ranks, but only {len(gpus)} "
             f"are visible, so {name_ranks(sharing, hosts)} would have to share"
@@ -262,15 +261,6 @@ def _agreement(reports: Sequence[_RankReport], config: Config) -> Agreement:
     return Agreement(
         hosts, len(gpus), next(itertools.filterfalse(network.is_loopback, addresses), None)
     )
-
-
-def _wait_for_ranks(store: dist.Store, names: Mapping[int, str], patience: timedelta) -> list[int]:
-    """Wait until each rank has set its key in `names`. Returns the ranks that haven't."""
-    try:
-        store.wait(list(names.values()), patience)
-    except RuntimeError:  # the type of a time-out differs between the kinds of store
-        return [rank for rank, name in names.items() if not store.check([name])]
-    return []
 
 
 def _ranges(numbers: Sequence[int]) -> str:

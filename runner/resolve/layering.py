@@ -119,9 +119,8 @@ class _Layering:
         return request, [*problems, *map(self._needs_trust, needed)]
 
     def is_given(self, name: str) -> bool:
-        automatic = (
-            fact.value for fact in keys.DECLARED[name].facts_of(Automatic) if fact.when(self)
-        )
+        facts = keys.DECLARED[name].facts_of(Automatic)
+        automatic = (fact.value for fact in facts if fact.when(self))
         return self.request.is_given(name) and self.asked[name] not in automatic
 
     def is_changed(self, name: str) -> bool:

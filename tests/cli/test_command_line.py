@@ -60,6 +60,8 @@ def test_all_problems_come_at_once_with_the_nearest_values_and_without_torch(tmp
         ("optim.lr=nan", "finite"),
         ("optim.name=adam", "adamw, sgd"),
         ("optim.betas=[0.9]", "too few"),
+        ("model.moe.dense_layers=a", "error: model.moe.dense_layers=a: it should be an integer"),
+        ("model.moe=3 data.path={a:1}", "2 problems:"),
         ("seed=${missing}", "missing"),
         ("train", "key=value"),
         ("wandb.name=a(b", """python -m runner 'wandb.name='"'"'a(b'"'"''"""),

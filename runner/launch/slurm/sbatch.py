@@ -61,11 +61,9 @@ def resources(request: Request) -> Resources:
         return tokenizing_resources(request)
     launcher = request.config.launcher
     nodes, tasks = nodes_and_tasks(request.config.parallel, launcher)
-    options: Options = {"nodes": nodes, "ntasks-per-node": tasks}
-    if launcher.gpus_per_node:
-        gpus = f"{launcher.gpu_type}:{tasks}" if launcher.gpu_type else tasks
-        options = {**options, "gpus-per-node": gpus}
-    sbatch = {**options, **_configured(launcher)}
+    gpus = f"{launcher.gpu_type}:{tasks}" if launcher.gpu_type else tasks
+    on_gpus = {"gpus-per-node": gpus} if launcher.gpus_per_node else {}
+    sbatch = {"nodes": nodes, "ntasks-per-node": tasks, **on_gpus, **_configured(launcher)}
     return _resources(launcher, sbatch, _dashed(launcher.srun), launcher.warning)
 
 

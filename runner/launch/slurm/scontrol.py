@@ -1,7 +1,9 @@
 """Reading a cluster's settings, and requeueing the current job, through scontrol."""
 
 import contextlib
+import os
 import re
+import socket
 import subprocess
 
 from runner.tracking.runs.states import TIMEOUT_S, own_job_id
@@ -15,6 +17,12 @@ def max_array_size(cluster: str | None) -> int:
     settings = _scontrol(*([f"--clusters={cluster}"] if cluster else []), "show", "config")
     limits = re.findall(r"\b(?:MaxArraySize|max_array_tasks) *= *(\d+)", settings)
     return max(1, min([DEFAULT_MAX_ARRAY, *map(int, limits)]))  # a limit of 0 allows no arrays
+
+
+def node_address() -> str:
+    """The address at which Slurm's own daemons reach this node, whose name may be only an alias."""
+    found = re.search(r"\bNodeAddr=(\S+)", _scontrol("show", "node", os.environ["SLURMD_NODENAME"]))
+    return found[1] if found else socket.gethostname()
 
 
 def is_requeued_on_exit() -> bool:
@@ -40,7 +48,7 @@ def requeue() -> str:
 
 
 def _scontrol(*arguments: str) -> str:
-    """Its output, which is empty if it fails."""
+    """Its output, which is empty if it fails, as in a container that has no scontrol."""
     with contextlib.suppress(OSError, subprocess.TimeoutExpired):
         command = ["scontrol", *arguments]
         return subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_S).stdout

@@ -28,7 +28,6 @@ from typing import Any
 from runner.checkpoint.finding import checkpoints_of, saved_steps
 from runner.config.launcher import LauncherConfig
 from runner.errors import CommandError, RunError
-from runner.launch.network import slurm_node_address
 from runner.launch.rank_info import ANSWERS_AGAIN, SILENT_WARNING
 from runner.launch.signals import handling
 from runner.launch.slurm import scontrol
@@ -161,7 +160,7 @@ def _killed_by(number: int, how: str) -> bool:
 def _run_ranks(records: JobRecords, launcher: LauncherConfig, command: Sequence[str]) -> _Ending:
     ending = _Ending()
     # Rank 0 runs on this node. In a container it couldn't ask Slurm for the node's address.
-    address = {"MASTER_ADDR": slurm_node_address(os.environ["SLURMD_NODENAME"])}
+    address = {"MASTER_ADDR": scontrol.node_address()}
     with tempfile.TemporaryDirectory(prefix=".", dir=records.folder / JOBS) as folder:
         attempt, env = Attempt(Path(folder)), address | os.environ | {ATTEMPT_VARIABLE: folder}
         with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, errors="replace") as srun:
