@@ -244,7 +244,8 @@ def _agreement(reports: Sequence[_RankReport], config: Config) -> Agreement:
             f"has {', '.join(reports[others[0]].differences)}. Every rank must compose the same "
             "config, so a value can't depend on the clock or on a rank's environment"
         )
-    gpus = Counter((report.host, report.gpu) for report in reports if report.gpu)
+    places = [(report.host, report.gpu) for report in reports]
+    gpus = Counter(place for place in places if place[1])
     without = [rank for rank, report in enumerate(reports) if report.gpu is None]
     if without and gpus:
         raise InfrastructureError(
@@ -252,7 +253,7 @@ def _agreement(reports: Sequence[_RankReport], config: Config) -> Agreement:
             "CUDA_VISIBLE_DEVICES there, or use device=cpu"
         )
     if 0 < len(gpus) < len(reports) and expects_gpus(config):
-        sharing = [rank for rank, report in enumerate(reports) if gpus[report.host, report.gpu] > 1]
+        sharing = [rank for rank, place in enumerate(places) if gpus[place] > 1]
         raise InfrastructureError(
             f"the job asked for a GPU for each of its {len(reports)} ranks, but only {len(gpus)} "
             f"are visible, so {name_ranks(sharing, hosts)} would have to share"
