@@ -37,6 +37,11 @@ UNFINISHED = ".unfinished"  # the suffix of a checkpoint that is being written o
 class Checkpoint:
     folder: Path
     manifest: Manifest
+    damaged: dict[Path, str]  # the newer ones that were passed over, and what is wrong with each
+
+    def warn_of_damage(self) -> None:
+        for folder, reason in self.damaged.items():
+            log.warning("%s is damaged: %s. Falling back to %s", folder, reason, self.folder.name)
 
 
 def checkpoints_of(run_dir: str | Path) -> Path:
@@ -97,16 +102,13 @@ def peek(key: str, path: str) -> Checkpoint:
         manifest.model_copy(update={"files": small}).check_files(folder)
         return manifest
 
-    return _latest_valid_checkpoint(key, path, check)[0]
+    return _latest_valid_checkpoint(key, path, check)
 
 
 def open_checkpoint(
     key: str, path: str, ranks: "Group", known: Sequence[DamagedError] = ()
-) -> tuple[Checkpoint, dict[Path, str]]:
-    """The newest checkpoint without `known` damage in which none of `ranks` finds any more.
-
-    Also returns what is wrong with each newer one.
-    """
+) -> Checkpoint:
+    """The newest checkpoint without `known` damage in which none of `ranks` finds any more."""
 
     def check(folder: Path) -> Manifest:
         if len(set(ranks.all_gather_object(folder.name))) > 1:
@@ -140,10 +142,10 @@ def agreeing_on_damage(ranks: "Group") -> Iterator[None]:
         raise found
 
 
-def repair(resumed: Checkpoint, damaged: Sequence[Path]) -> None:
-    """Make `resumed` the newest of its run. The `damaged` are renamed, to be looked at later."""
+def repair(resumed: Checkpoint) -> None:
+    """Make `resumed` the newest of its run. Damaged ones are renamed, to be looked at later."""
     checkpoints = resumed.folder.parent
-    for folder in damaged:
+    for folder in resumed.damaged:
         spare = (folder.with_name(f"damaged_{n}_{folder.name}") for n in itertools.count(1))
         target = folder.rename(next(path for path in spare if not path.exists()))
         log.warning("%s is set aside as %s", folder.name, target)
@@ -164,16 +166,13 @@ def point_tracker_at(checkpoints: Path, step: int | None) -> None:
     write_atomically(checkpoints / TRACKER, RELEASE if step is None else str(step))
 
 
-def _latest_valid_checkpoint(
-    key: str, path: str, check: Callable[[Path], Manifest]
-) -> tuple[Checkpoint, dict[Path, str]]:
-    """The first checkpoint of `path` to pass `check`, and what is wrong with those before it."""
+def _latest_valid_checkpoint(key: str, path: str, check: Callable[[Path], Manifest]) -> Checkpoint:
     if not Path(path).expanduser().is_dir():
         raise InputError(f"{key}={path}: there is no such folder")
     damaged: dict[Path, str] = {}
     for folder in candidates(path):
         try:
-            return Checkpoint(folder, check(folder)), damaged
+            return Checkpoint(folder, check(folder), damaged)
         except DamagedError as error:
             damaged[folder] = str(error)
     if any(map(is_megatrons, [Path(path).expanduser(), *damaged])):

@@ -46,7 +46,6 @@ log = logging.getLogger(__name__)
 TENSORS = "state_0.distcp"
 METADATA = ".metadata"
 
-
 Written = tuple[list[TensorGroup], dict[str, File]]  # one rank's tensors and files
 Failure = OSError | FolderLostError
 

@@ -15,7 +15,7 @@ from runner.checkpoint.manifest import DamagedError
 from runner.checkpoint.tensors import TensorSlice, part_of, read, weight_key
 from runner.config.model import ModelConfig
 from runner.distributed.placement import Shard
-from runner.errors import InputError
+from runner.errors import InputError, amended
 from runner.models.huggingface.architecture import Link
 from runner.models.huggingface.conversion import NOT_WEIGHTS, embedding_names, links_of, plain_name
 from runner.weights.source import Weights
@@ -42,37 +42,32 @@ def read_whole(
 
 
 class CheckpointWeights(Weights):
-    """The weights, or their EMA, in a checkpoint that was chosen over newer, `damaged` ones."""
+    """The weights of a checkpoint or, if `which` is "ema", their moving average."""
 
     checkpoint: Checkpoint
 
-    def __init__(self, checkpoint: Checkpoint, damaged: Mapping[Path, str], which: str) -> None:
-        self.checkpoint, self.damaged, self.which = checkpoint, damaged, which
+    def __init__(self, checkpoint: Checkpoint, which: str) -> None:
+        self.checkpoint, self.which = checkpoint, which
 
     def read(self, name: str, part: TensorSlice) -> None:
         read(self.checkpoint, weight_key(self.checkpoint, name, self.which), part)
 
     def finish(self) -> None:
-        self.warn_of_damage()
+        self.checkpoint.warn_of_damage()
         log.info("loaded the %s weights of %s", self.which, self.checkpoint.folder)
-
-    def warn_of_damage(self) -> None:
-        used = self.checkpoint.folder.name
-        for folder, reason in self.damaged.items():
-            log.warning("%s is damaged: %s. Falling back to %s", folder, reason, used)
 
 
 class ContinuedWeights(CheckpointWeights):
     """Those of a run that goes on training. One rank `repairs` a folder that it will save to."""
 
-    def __init__(self, checkpoint: Checkpoint, damaged: Mapping[Path, str], repairs: bool) -> None:
-        super().__init__(checkpoint, damaged, "model")
+    def __init__(self, checkpoint: Checkpoint, repairs: bool) -> None:
+        super().__init__(checkpoint, "model")
         self.repairs = repairs
 
     def finish(self) -> None:
-        self.warn_of_damage()
+        self.checkpoint.warn_of_damage()
         if self.repairs:
-            repair(self.checkpoint, list(self.damaged))
+            repair(self.checkpoint)
 
 
 class AveragedWeights(Weights):
@@ -94,7 +89,7 @@ class AveragedWeights(Weights):
 
     def finish(self) -> None:
         for member in self.members:
-            member.warn_of_damage()
+            member.checkpoint.warn_of_damage()
         folders = "".join(f"\n  {member.checkpoint.folder}" for member in self.members)
         log.info("loaded the average of the %s weights of:%s", self.members[0].which, folders)
 
@@ -134,10 +129,8 @@ class PretrainedWeights(SafetensorsWeights):
     """Tensors as `transformers` has them: renamed, and some of them fused, split or transposed."""
 
     def __init__(self, files: Iterable[Path], model: ModelConfig) -> None:
-        try:
+        with amended(advice="Fetch it again"):
             super().__init__(files, str(model.pretrained))
-        except InputError as error:
-            raise InputError(f"{error}; fetch it again") from error
         self.model = model
         self.stored = {plain_name(name): stored for name, stored in self.stored.items()}
         # A file holds a tied tensor under any of its names, and an untied head may equal it.

@@ -1,5 +1,6 @@
 """Damaged checkpoints, full disks, strangers' files and a second launch."""
 
+import itertools
 import json
 import pickle
 import resource
@@ -9,8 +10,11 @@ import pytest
 import torch
 
 from runner.__main__ import main
-from runner.checkpoint.manifest import FORMAT_VERSION, File, Manifest
+from runner.checkpoint.manifest import FORMAT_VERSION, DamagedError, File, Manifest
+from runner.config.schema import Config
+from runner.distributed.groups import Group
 from runner.tracking.run_folder import exclusive
+from runner.weights.sources.lockstep import LockstepCheckpoint
 from tests.support import metrics, refusal, tiny, train
 
 RUN = ("checkpoint.every=2", "model.layers=2", "parallel.dp=2", "optim.zero=true")
@@ -169,3 +173,12 @@ def test_a_newer_format_is_refused_and_left_alone(run, saved, capfd):
     )
     assert "upgrade lockstep-runner" in refusal(capfd, *tiny(f"run_dir={run}", *RUN))
     assert listing(run) == listing(saved)
+
+
+def test_damage_in_another_folder_is_not_retried_forever(saved, tmp_path):
+    """As when a callback's state reads a second checkpoint during a resume."""
+    attempts = LockstepCheckpoint("checkpoint.load", str(saved)).attempts(Config(), Group())
+    with pytest.raises(DamagedError):
+        for attempt in itertools.islice(attempts, 3):
+            with attempt:
+                raise DamagedError(tmp_path, "it doesn't match its checksum")

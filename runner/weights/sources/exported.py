@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from runner.tokenizers.tokenizer import Tokenizer
     from runner.weights.readers import SafetensorsWeights
 
-
 DESCRIPTION = "lockstep.json"
 FORMAT_VERSION = 2  # 1 has all `model` keys, and no others
 

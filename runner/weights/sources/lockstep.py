@@ -92,13 +92,15 @@ class LockstepCheckpoint(WeightSource):
     def open(self, config: Config, ranks: "Group") -> Weights:
         from runner.weights.readers import CheckpointWeights, ContinuedWeights
 
-        checkpoint, damaged = open_checkpoint(self.key, self.path, ranks, self.damage)
+        checkpoint = open_checkpoint(self.key, self.path, ranks, self.damage)
         if not self.is_continued(config):
-            return CheckpointWeights(checkpoint, damaged, self.which)
-        return ContinuedWeights(checkpoint, damaged, self.is_resumed(config) and ranks.rank == 0)
+            return CheckpointWeights(checkpoint, self.which)
+        return ContinuedWeights(checkpoint, self.is_resumed(config) and ranks.rank == 0)
 
     def without(self, damage: DamagedError) -> Self:
-        return replace(self, damage=(*self.damage, damage))
+        """Damage that is met twice is in some other folder, which no older checkpoint avoids."""
+        is_known = any(known.folder == damage.folder for known in self.damage)
+        return self if is_known else replace(self, damage=(*self.damage, damage))
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,7 @@ class Average(LockstepCheckpoint):
         from runner.weights.readers import AveragedWeights, CheckpointWeights
 
         found = (open_checkpoint(self.key, path, ranks) for path in self.paths)
-        return AveragedWeights([CheckpointWeights(*each, self.which) for each in found])
+        return AveragedWeights([CheckpointWeights(each, self.which) for each in found])
 
 
 def origin_of(source: WeightSource | None) -> LockstepCheckpoint | None:

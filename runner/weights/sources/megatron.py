@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from runner.models.describe import ModelTransform
     from runner.tokenizers.tokenizer import Tokenizer
 
-
 TOKENIZER_ARGS = ("tokenizer_type", "tokenizer_model", "vocab_file", "merge_file")
 
 
