@@ -99,13 +99,13 @@ class Completion:
     def advance(self, row: Row, scores: list[Score]) -> None:
         """Record the scores and the sampled token that the forward pass over `row` returned."""
         if not all(math.isfinite(score.logprob) for score in scores):
-            return self._end("not finite")
+            self._end("not finite")
+            return
         self.prompt_scores += scores[: len(row.known)]
         if row.draw is not None:
             self._append(scores[-1])
         elif self._read == len(self._tokens):
             self._end("length")
-        return None
 
     def _append(self, score: Score) -> None:
         self.scores.append(score)

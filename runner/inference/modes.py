@@ -19,12 +19,11 @@ from runner.inference.codec import Codec
 from runner.inference.completion import Completion, completions
 from runner.inference.engine import Engine, checked_finite
 from runner.inference.options import Options
-from runner.inference.prompts import Encode, Prompt, prompt_encoder
+from runner.inference.prompts import DIALOGUE_MODES, Encode, Prompt, prompt_encoder
 from runner.progress import ProgressDisplay
 
 log = logging.getLogger(__name__)
 
-DIALOGUE_MODES = ("knowledge", "response")
 SWEEP_POINT_OUTPUT = "generated.out"
 
 

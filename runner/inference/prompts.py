@@ -4,7 +4,6 @@ They come from a key, or from a file with one a line. The two dialogue modes bui
 and few-shot examples: `knowledge` asks for facts about a turn, and `response` for a reply to it.
 """
 
-import copy
 import json
 import logging
 from collections.abc import Callable, Iterable, Iterator
@@ -16,7 +15,7 @@ from runner.config.generate import GenerateConfig
 from runner.data.preprocessing.decoding import TextFile, opened
 from runner.data.preprocessing.fields import Fields
 from runner.data.preprocessing.formats import check_is_text, named_format, structure_of
-from runner.errors import InputError
+from runner.errors import InputError, amended
 from runner.inference.chat import Chat, History
 from runner.inference.codec import Codec
 from runner.inference.options import Options
@@ -25,6 +24,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+DIALOGUE_MODES = ("knowledge", "response")
 MAX_FAULTS = 10
 LONGEST_LINE = 4_000_000
 TURN_SEPARATOR = " [SEP] "
@@ -48,11 +48,7 @@ def input_problems(config: GenerateConfig) -> Iterator[str]:
     if config.mode == "prompt" and config.prompt is None:
         other = "generate.mode=file" if config.input else "generate.mode=interactive"
         yield f'generate.mode=prompt needs generate.prompt="some text"; or use {other}'
-    needed = {
-        "file": ["input"],
-        "knowledge": ["input", "examples"],
-        "response": ["input", "examples"],
-    }
+    needed = {"file": ["input"]} | {mode: ["input", "examples"] for mode in DIALOGUE_MODES}
     out = None if config.output is None else Path(config.output).expanduser()
     for key in needed.get(config.mode, []):
         if (path := getattr(config, key)) is None:
@@ -69,10 +65,8 @@ def read_prompts(config: GenerateConfig, codec: Codec) -> list[Prompt]:
         case "interactive":
             return []
         case "chat":
-            try:
+            with amended(subject="generate.mode=chat"):
                 History(Chat(codec), config.system, config.max_tokens).ask("")
-            except InputError as error:
-                raise InputError(f"generate.mode=chat: {error}") from error
             return []
         case "unconditional":
             return [Prompt(None, encode(""))] * config.num_samples
@@ -80,12 +74,23 @@ def read_prompts(config: GenerateConfig, codec: Codec) -> list[Prompt]:
             prompts = named_prompts("generate.prompt", [config.prompt or ""], encode)
             return prompts * config.num_samples
     assert config.input is not None
-    lines, text_of = _Lines("generate.input", config.input), _prompter(config)
-    if config.mode == "file" and _is_json_lines(lines):
-        lines, text_of = lines.without_blanks(), _json_prompt
-    elif config.mode == "file":
-        _check_is_plain_text(lines)
-    return lines.parse(lambda line: Prompt(text := text_of(line), encode(text)))
+    lines = _Lines("generate.input", config.input)
+
+    def prompt(text: str) -> Prompt:
+        return Prompt(text, encode(text))
+
+    if config.mode in DIALOGUE_MODES:
+        assert config.examples is not None
+        examples = _Lines("generate.examples", config.examples)
+        if config.mode == "knowledge":
+            text_of = _knowledge_prompter(examples)
+        else:
+            text_of = _response_prompter(examples, config.num_examples)
+        return lines.parse(lambda line: prompt(text_of(line)))
+    if _is_json_lines(lines):
+        return lines.parse(lambda line: prompt(_json_prompt(line)), skip_blanks=True)
+    _check_is_plain_text(lines)
+    return lines.parse(prompt)
 
 
 def prompt_encoder(config: GenerateConfig, codec: Codec) -> Encode:
@@ -101,10 +106,8 @@ def prompt_encoder(config: GenerateConfig, codec: Codec) -> Encode:
 
 
 def named_prompts(key: str, texts: Iterable[str], encode: Encode) -> list[Prompt]:
-    try:
+    with amended(subject=key):
         return [Prompt(text, encode(text)) for text in texts]
-    except InputError as error:
-        raise InputError(f"{key}: {error}") from error
 
 
 class _Lines:
@@ -121,22 +124,15 @@ class _Lines:
             self._numbered.pop()
         if not self._numbered:
             raise InputError(f"{self.name} is empty")
+        self.not_blank = [text for _, text in self._numbered if text.strip()]
 
-    @property
-    def texts(self) -> list[str]:
-        return [text for _, text in self._numbered]
-
-    def without_blanks(self) -> "_Lines":
-        lines = copy.copy(self)
-        lines._numbered = [(number, text) for number, text in self._numbered if text.strip()]
-        return lines
-
-    def parse(self, read: Callable[[str], T]) -> list[T]:
+    def parse(self, read: Callable[[str], T], *, skip_blanks: bool = False) -> list[T]:
         """Apply `read` to each line. One error lists the first lines on which it fails."""
         items, faults = [], []
         for number, text in self._numbered:
             try:
-                items.append(read(text))
+                if text.strip() or not skip_blanks:
+                    items.append(read(text))
             except InputError as error:
                 faults.append(f"{self.name}, line {number}: {error}")
                 if len(faults) == MAX_FAULTS:
@@ -153,20 +149,10 @@ class _Lines:
         return number, text
 
 
-def _prompter(config: GenerateConfig) -> Callable[[str], str]:
-    if config.mode == "file":
-        return str
-    assert config.examples is not None
-    examples = _Lines("generate.examples", config.examples).without_blanks()
-    if config.mode == "knowledge":
-        return _knowledge_prompter(examples)
-    return _response_prompter(examples, config.num_examples)
-
-
 def _is_json_lines(lines: _Lines) -> bool:
     """Whether the file's name or its first line says that it is JSON Lines."""
+    first = lines.not_blank[0]
     try:
-        first = next(text for text in lines.texts if text.strip())
         by_content = first.lstrip().startswith("{") and _json_prompt(first) is not None
     except InputError:
         by_content = False
@@ -205,7 +191,8 @@ def _json_prompt(line: str) -> str:
 
 def _knowledge_prompter(examples: _Lines) -> Callable[[str], str]:
     """From an input line to its prompt, which begins with the examples listed for it."""
-    by_key = dict(reversed(examples.parse(_keyed_examples)))  # the first line with a key wins
+    keyed = examples.parse(_keyed_examples, skip_blanks=True)
+    by_key = dict(reversed(keyed))  # the first line with a key wins
 
     def prompt(line: str) -> str:
         topic, last_turn = _columns(line, "topic", "turns")
@@ -218,7 +205,7 @@ def _knowledge_prompter(examples: _Lines) -> Callable[[str], str]:
 
 def _response_prompter(examples: _Lines, count: int) -> Callable[[str], str]:
     """From an input line to its prompt, which begins with the first `count` examples."""
-    shown, spaced = _joined(examples.texts[:count]), word_spacer()
+    shown, spaced = _joined(examples.not_blank[:count]), word_spacer()
 
     def prompt(line: str) -> str:
         topic, last_turn, knowledge = _columns(line, "topic", "turns", "knowledge")

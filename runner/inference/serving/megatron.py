@@ -15,9 +15,10 @@ Probability = Annotated[float, Field(ge=0, le=1)]
 class MegatronRequest(Body):
     prompts: Annotated[list[str], Field(fail_fast=True)]
     tokens_to_generate: Annotated[int, Field(ge=0)] = 64
-    temperature: Annotated[float, Field(gt=0, le=100)] = 1.0
-    top_k: Annotated[int, Field(ge=0, le=1000)] = 0
-    top_p: Probability = 0.0
+    # In these three, None stands for the model's own value.
+    temperature: Annotated[float, Field(gt=0, le=100)] | None = None
+    top_k: Annotated[int, Field(ge=0, le=1000)] | None = None
+    top_p: Probability | None = None
     top_p_decay: Probability = 0.0
     top_p_bound: Probability = 0.0
     random_seed: Annotated[int, Field(ge=-1, lt=1 << 64)] = -1  # -1 picks a random one
@@ -35,15 +36,14 @@ class MegatronRequest(Body):
             raise HttpError(400, "set top_k or top_p, not both", "top_p")
         if not self.top_p and (self.top_p_decay or self.top_p_bound):
             raise HttpError(400, "top_p_decay and top_p_bound need top_p", "top_p")
-        if self.top_p_bound > self.top_p:
+        if self.top_p and self.top_p_bound > self.top_p:
             raise HttpError(400, "top_p_bound may not be above top_p", "top_p_bound")
         if self.tokens_to_generate == 0 and not scores_prompt:
             raise HttpError(400, "tokens_to_generate=0 needs logprobs, and a model with no encoder")
         if "" in self.prompts and not self.add_BOS:
             raise HttpError(400, "an empty prompt needs add_BOS", "prompts")
         stops = {"\n": self.stop_on_eol, "\n\n": self.stop_on_double_eol}
-        sampling = map(self.given, ("temperature", "top_k", "top_p"))
-        options = Options.sampling(admission.defaults, *sampling)
+        options = Options.sampling(admission.defaults, self.temperature, self.top_k, self.top_p)
         options = replace(
             options,
             max_tokens=self.tokens_to_generate,

@@ -9,7 +9,7 @@ import secrets
 import socket
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 from urllib.parse import urlsplit
 
 import pydantic_core
@@ -71,10 +71,6 @@ class Body(BaseModel):
             name, _, reason = first_invalid(error, depth=1)
             code = _error_code(error.errors()[0]["type"])
             raise HttpError(400, f"{name}: {reason}", name, code) from error
-
-    def given(self, name: str) -> Any:
-        """A field's value, or None if the request left it out."""
-        return getattr(self, name) if name in self.model_fields_set else None
 
     def first_given(self, *names: str) -> str | None:
         return next((name for name in names if name in self.model_fields_set), None)
