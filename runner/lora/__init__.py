@@ -1,4 +1,4 @@
-"""LoRA. `layers` adds the adapters, `sources` finds them and their base, and `weights` reads both.
+"""LoRA. `layers` adds the adapters, `sources` and `base` find their weights, `weights` reads those.
 
 `peft_folder` and `peft_tensors` read and write PEFT's files, the first without torch.
 """

@@ -11,7 +11,11 @@ tensor-parallel region. So only `rank` features a token cross between ranks. `lo
 """
 
 import bisect
+import contextlib
 import fnmatch
+import json
+import logging
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeGuard
@@ -22,17 +26,23 @@ from torch import Tensor, nn
 
 from runner.config.request import suggest
 from runner.config.schema import Config
+from runner.data.preprocessing.corpus import Corpus
 from runner.distributed.collectives import copy_to_tp_region, own_positions
 from runner.distributed.initial import Initial
 from runner.distributed.mesh import Mesh
 from runner.distributed.placement import Placement, parameter, place, placement_of
 from runner.errors import InputError
 from runner.lora.peft_folder import their_module
-from runner.models.describe import Layers, ModelTransform, named_modules
+from runner.models.describe import Layers, ModelTransform, describe, named_modules
 from runner.nn.batch import Batch
 from runner.nn.dropout import Dropout
 from runner.nn.layers import LinearOperator, ParallelLinear, TokenTable
 from runner.nn.linear import parallel_linear
+from runner.tokenizers.chat_template import ChatTemplate
+from runner.tokenizers.messages import Conversation
+from runner.tokenizers.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 TRAINED = ("lora_A", "lora_B", "lora_tokens")
 
@@ -174,6 +184,36 @@ def token_tables(layers: Iterable[nn.Module], vocab_size: int) -> list[TokenTabl
     elsewhere = {p for m in modules if not isinstance(m, TokenTable) for p in m.parameters(False)}
     tables = (m for m in modules if isinstance(m, TokenTable) and m.weight not in elsewhere)
     return [table for table in tables if placement_of(table.weight).shape[0] == vocab_size]
+
+
+def automatic_tokens(config: Config, tokenizer: Tokenizer, corpus: Corpus | None) -> list[int]:
+    """`model.lora.tokens=auto`: the chat template's tokens, if the run trains on conversations.
+
+    A base may never have seen them. Their rows are then much alike, and no adapter can make it end
+    a turn.
+    """
+    if not (config.purpose.optimizes and corpus and corpus.has_conversations):
+        return []
+    size = config.model.vocabulary
+    if not token_tables(describe(config).values(), size):
+        return []
+    ids = [token for token in template_tokens(tokenizer) if token < size]
+    log.info("LoRA also trains the rows of %s", " ".join(map(tokenizer.token_text, ids)))
+    return ids
+
+
+def template_tokens(tokenizer: Tokenizer) -> list[int]:
+    """The added tokens that the chat template spells out, or writes in a short conversation."""
+    template = ChatTemplate(tokenizer)
+    source = json.dumps(tokenizer.settings["chat_template"], ensure_ascii=False)
+    names = {name for name in tokenizer.control_tokens if re.search(r"\w", name)}
+    added = {token: name for name in names if (token := tokenizer.token_id(name)) is not None}
+    written = {token for token, name in added.items() if name in source}
+    turns = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
+    for messages in (turns, turns[1:]):
+        with contextlib.suppress(InputError):  # some templates refuse a system turn
+            written |= added.keys() & template.prompt(Conversation(messages))
+    return sorted(written | {template.end_of_turn})
 
 
 def _add_adapters(layers: Layers, config: Config) -> None:

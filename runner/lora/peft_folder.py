@@ -16,7 +16,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -39,13 +39,11 @@ from runner.tokenizers.repository import (
     read_json,
 )
 
+T = TypeVar("T")
+
 PREFIX = "base_model.model."  # of every tensor in an adapter's file
 EMBEDDING, HEAD = "embedding.tokens.weight", "head.output.weight"
 THEIR_HEAD = "lm_head"
-
-
-T = TypeVar("T")
-
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 BASE_FINGERPRINT = "lockstep_base_fingerprint"  # in the metadata of that file
@@ -181,8 +179,20 @@ class PeftFolder:
 
     def modules(self, model: ModelConfig) -> dict[str, list[str]]:
         """Each linear layer in the blocks that it adapts, with those of `model` that make it up."""
-        adapted = (s for s in self.saved().values() if s.tensors.keys() & FACTORS)
-        return _our_modules(model, {saved.module for saved in adapted})
+        adapted = {s.module for s in self.saved().values() if s.tensors.keys() & FACTORS}
+        patterns = {
+            prefix.removesuffix(".")
+            for family in family_names()
+            for architecture in family_named(family).huggingface
+            for prefix in (*architecture.prefixes(model), *architecture.expert_weights)
+            if "#" in prefix
+        }
+        found: dict[str, list[str]] = {}
+        for block, pattern in itertools.product(range(model.blocks), sorted(patterns)):
+            module = pattern.replace("#", str(block))
+            if (name := their_module(model, module)) is not None and name in adapted:
+                found.setdefault(name, []).append(module)
+        return found
 
     def targets(self, model: ModelConfig) -> list[str]:
         """`model.lora.targets`, with one glob for modules that are adapted in every block."""
@@ -296,23 +306,6 @@ def their_tables(model: ModelConfig) -> dict[str, str]:
     """PEFT's modules for our embedding and head, by the names of our weights."""
     embedding = their_module(model, EMBEDDING.removesuffix(".weight"))
     return {} if embedding is None else {EMBEDDING: embedding, HEAD: THEIR_HEAD}
-
-
-def _our_modules(model: ModelConfig, theirs: Collection[str]) -> dict[str, list[str]]:
-    """Our modules in the blocks that make up each of `theirs`, for those that we have."""
-    patterns = {
-        prefix.removesuffix(".")
-        for family in family_names()
-        for architecture in family_named(family).huggingface
-        for prefix in (*architecture.prefixes(model), *architecture.expert_weights)
-        if "#" in prefix
-    }
-    found: dict[str, list[str]] = {}
-    for block, pattern in itertools.product(range(model.blocks), sorted(patterns)):
-        module = pattern.replace("#", str(block))
-        if (name := their_module(model, module)) is not None and name in theirs:
-            found.setdefault(name, []).append(module)
-    return found
 
 
 def _plain_module(module: str) -> str:

@@ -75,8 +75,7 @@ def write_adapter(
     rows = token_rows_for_peft(model, trained, token_rows_of(base, config, Group()))
     tensors = {n: rounded(n, t, dtype) for n, t in (*as_peft_has_them(model, trained), *rows)}
     write_file(tensors, folder / ADAPTER_WEIGHTS, {BASE_FINGERPRINT: fingerprint})
-    linears = whole_tensors(keys.replace(config, {"model.lora.targets": ["*"]}), [LORA])
-    fields = _adapter_config(model, _adapted_modules(trained), _adapted_modules(linears), name)
+    fields = _adapter_config(config, trained, name)
     write_atomically(folder / ADAPTER_CONFIG, json.dumps(fields, indent=2) + "\n")
 
 
@@ -120,7 +119,7 @@ class PeftChanges:
     """
 
     def __init__(self, folder: PeftFolder, config: Config, base: Config) -> None:
-        self.folder, self.model, self.config = folder, config.model, folder.config()
+        self.folder, self.model, self.peft_config = folder, config.model, folder.config()
         self.shapes, self.base_shapes = (
             {name: tuple(tensor.shape) for name, tensor in whole_tensors(each).items()}
             for each in (config, base)
@@ -157,7 +156,7 @@ class PeftChanges:
             if not is_saved and self.base_shapes[self._in_base(name)] != self.shapes[name]:
                 raise self.folder.error(f"it resizes the vocabulary, but lacks {name}")
 
-    def changes(self, name: str) -> bool:
+    def affects(self, name: str) -> bool:
         return name in self.by_tensor or name not in self.base_shapes
 
     def merged(self, name: str, base: Weights) -> Tensor:
@@ -171,8 +170,8 @@ class PeftChanges:
         else:
             weight = _own_rows(copy.T if link.transposed else copy, link)
         if "token_rows" in tensors:
-            weight[self.config.token_indices(saved.module)] = tensors["token_rows"]
-        scale, magnitude = self.config.scale(saved.module), tensors.get("magnitude")
+            weight[self.peft_config.token_indices(saved.module)] = tensors["token_rows"]
+        scale, magnitude = self.peft_config.scale(saved.module), tensors.get("magnitude")
         if "lora_A" in tensors:
             weight.addmm_(_own_rows(tensors["lora_B"], link), tensors["lora_A"], alpha=scale)
             if magnitude is not None:
@@ -186,19 +185,19 @@ class PeftChanges:
     def _expected(self, name: str, link: Link, saved: Saved) -> dict[str, list[int]]:
         """The shape of each tensor that belongs with those that `saved` has."""
         rows, *rest = self.shapes[name]
-        rows, rank, expected = rows * link.parts, self.config.rank(saved.module), {}
+        rows, rank, expected = rows * link.parts, self.peft_config.rank(saved.module), {}
         if "whole" in saved.tensors:
             expected["whole"] = [*rest, rows] if link.transposed else [rows, *rest]
         if "token_rows" in saved.tensors:
-            if max(ids := self.config.token_indices(saved.module), default=0) >= rows:
+            if max(ids := self.peft_config.token_indices(saved.module), default=0) >= rows:
                 raise self.folder.error(f"it trains token {max(ids)}, which this base lacks")
             expected["token_rows"] = [len(ids), *rest]
         if saved.tensors.keys() & FACTORS:
             expected |= {"lora_A": [rank, *rest], "lora_B": [rows, rank]}
-            expected |= {"magnitude": [rows]} if self.config.use_dora else {}
+            expected |= {"magnitude": [rows]} if self.peft_config.use_dora else {}
         elif saved.tensors.keys() & {"lora_embedding_A", "lora_embedding_B"}:
             expected |= {"lora_embedding_A": [rank, rows], "lora_embedding_B": [*rest, rank]}
-            expected |= {"magnitude": rest} if self.config.use_dora else {}
+            expected |= {"magnitude": rest} if self.peft_config.use_dora else {}
         return expected
 
     def _in_base(self, name: str) -> str:
@@ -216,7 +215,7 @@ def as_peft_has_them(
     model: ModelConfig, factors: Mapping[str, Tensor]
 ) -> Iterator[tuple[str, Tensor]]:
     """A part of a fused layer that has no adapter gets a B of zeros."""
-    for theirs, parts in _by_their_module(model, _adapted_modules(factors)).items():
+    for theirs, parts in _by_their_module(model, factors).items():
         first, link = parts[0]
         matrices = [torch.zeros_like(factors[f"{first}.lora_B"])] * link.parts
         for module, other in parts:
@@ -244,11 +243,10 @@ def token_rows_for_peft(
         yield f"{PREFIX}{theirs}.{TOKEN_ROWS}", base_rows[name] + trained[name]
 
 
-def _adapter_config(
-    model: ModelConfig, adapted: Iterable[str], linears: Iterable[str], base: str | None
-) -> dict[str, Any]:
-    """The fields of adapter_config.json, where `adapted` are those of `linears` with adapters."""
-    chosen = _by_their_module(model, adapted)
+def _adapter_config(config: Config, trained: Iterable[str], base: str | None) -> dict[str, Any]:
+    """The fields of adapter_config.json, for the `trained` tensors."""
+    model, chosen = config.model, _by_their_module(config.model, trained)
+    linears = whole_tensors(keys.replace(config, {"model.lora.targets": ["*"]}), [LORA])
     endings = {name.rpartition(".")[2] for name in chosen}
     # PEFT takes a name's ending for all modules that have it, experts included.
     meant = {n for n in _by_their_module(model, linears) if n.rpartition(".")[2] in endings}
@@ -271,10 +269,6 @@ def _adapter_config(
     }
 
 
-def _adapted_modules(tensors: Iterable[str]) -> list[str]:
-    return [name.removesuffix(".lora_B") for name in tensors if name.endswith(".lora_B")]
-
-
 def _own_rows(fused: Tensor, link: Link) -> Tensor:
     """A copy of the rows of their tensor that are `link`'s part of it."""
     parts = fused.reshape(link.groups, link.parts, -1, *fused.shape[1:])
@@ -295,7 +289,7 @@ def _rows(weights: Weights, name: str, model: ModelConfig) -> Tensor:
 def _tables(model: ModelConfig) -> dict[str, str]:
     """`their_tables`, without a head that is tied."""
     tables = their_tables(model)
-    return {weight: tables[weight] for weight in ([EMBEDDING] if model.tied else [EMBEDDING, HEAD])}
+    return {EMBEDDING: tables[EMBEDDING]} if model.tied else tables
 
 
 def _offsets_name(weight: str) -> str:
@@ -303,10 +297,11 @@ def _offsets_name(weight: str) -> str:
 
 
 def _by_their_module(
-    model: ModelConfig, modules: Iterable[str]
+    model: ModelConfig, tensors: Iterable[str]
 ) -> dict[str, list[tuple[str, Link]]]:
+    """Our modules that have an adapter among `tensors`, by the module of PEFT's that they form."""
     grouped = defaultdict(list)
-    for module in modules:
+    for module in (name.removesuffix(".lora_B") for name in tensors if name.endswith(".lora_B")):
         link = link_of(model, module)
         assert link is not None, f"transformers has nothing like {module}"
         grouped[link.name.removesuffix(".weight")].append((module, link))

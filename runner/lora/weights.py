@@ -61,7 +61,7 @@ class OverlaidWeights(Weights):
         self.adapters.finish()
 
     def manifest_fields(self) -> dict[str, Any]:
-        """They have the oldest format that can describe them, which earlier releases read too."""
+        """A checkpoint gets the oldest format that can hold it, so earlier releases read it."""
         is_plain = not (self.base.record.adapter or self.config.model.lora.token_ids)
         return self.base.manifest_fields() | {"format_version": 3 if is_plain else 4}
 
@@ -85,7 +85,7 @@ class BaseWeights(Weights):
 
     def read(self, name: str, part: TensorSlice) -> None:
         with amended(advice=self.advice):
-            if self.changes is None or not self.changes.changes(name):
+            if self.changes is None or not self.changes.affects(name):
                 self._read_stored(name, part)
                 return
             if shape := self.changes.base_shapes.get(name):  # read only for the fingerprint

@@ -9,7 +9,7 @@ import transformers
 
 from runner import api
 from runner.__main__ import main
-from runner.lora.sources import template_tokens
+from runner.lora.layers import template_tokens
 from runner.tokenizers.tokenizer import Tokenizer, byte_tokenizer
 from tests.support import last_checkpoint, refusal, saved_tensors, theirs
 from tests.support.adapters import RUN, TOKENS, assert_close, export, logits, our_logits, save_base
