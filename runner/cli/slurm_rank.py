@@ -12,18 +12,16 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import runner
-from runner.cli.run_local import run_task
-from runner.config.request import Request
 from runner.errors import SignalledError, details_of, is_infrastructure_fault
-from runner.job.prepare import fetch
 from runner.launch.rank_info import RankInfo, rank_info_from_environment
 from runner.launch.signals import hold
 from runner.launch.slurm.attempt import ATTEMPT_VARIABLE, STACKS_S, Attempt, Failure
-from runner.tracking.logs import rank_log_path, set_up_console
-from runner.tracking.runs.records import TOKENIZE, JobRecords, JobResult, JobSpec
-from runner.tracking.runs.states import own_job_id
+
+if TYPE_CHECKING:
+    from runner.config.request import Request
 
 
 def main() -> int:
@@ -31,6 +29,12 @@ def main() -> int:
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # until it can write this rank's stack
     # Training handles these after a step. Tasks that can't save ignore the time limit's warning.
     hold(signal.SIGUSR2, *([signal.SIGTERM] if task == "train" else []))
+
+    # Only now, as a signal during these slow imports would have killed the rank.
+    from runner.cli.run_local import run_task
+    from runner.tracking.logs import rank_log_path, set_up_console
+    from runner.tracking.runs.records import TOKENIZE, JobRecords, JobResult, JobSpec
+    from runner.tracking.runs.states import own_job_id
 
     rank_info = rank_info_from_environment() or RankInfo()
     attempt, records = Attempt(Path(os.environ[ATTEMPT_VARIABLE])), JobRecords(folder, task)
@@ -58,14 +62,15 @@ def main() -> int:
         if attempt.report("failure", failure):
             print(f"error: {where}{details_of(error)}", file=sys.stderr, flush=True)
             if rank_info.world_size > 1:
-                _ask_for_stacks()
+                _ask_for_stacks(own_job_id())
         time.sleep(STACKS_S if rank_info.world_size > 1 else 0)
         os._exit(1)  # without waiting for threads that are stuck on a dead rank
     return 0
 
 
-def _tokenize(request: Request) -> None:
+def _tokenize(request: "Request") -> None:
     from runner.data.preprocessing.corpus import prepare_corpus
+    from runner.job.prepare import fetch
 
     config = request.config
     workers = config.prepare.workers or config.launcher.prepare_cpus
@@ -91,8 +96,8 @@ def _work_in(folder: str) -> None:
     os.environ.setdefault("HF_HUB_OFFLINE", "1")  # all was fetched at submission
 
 
-def _ask_for_stacks() -> None:
+def _ask_for_stacks(job_id: str | None) -> None:
     """Have all ranks log their stacks, which after a time-out show who was stuck and where."""
-    step = f"{own_job_id()}.{os.environ['SLURM_STEP_ID']}"
+    step = f"{job_id}.{os.environ['SLURM_STEP_ID']}"
     with contextlib.suppress(FileNotFoundError):  # a container has no scancel
         subprocess.run(["scancel", "--signal=USR1", step], capture_output=True)
