@@ -41,26 +41,18 @@ def load_model(
 
 def start_trainer(job: Job, mesh: Mesh, also: Sequence[Stateful] = ()) -> Trainer:
     """The trainer, ready for the job's first step. A resume restores `also` too."""
-    trainer, _ = build_trainer(job, mesh)
-    if job.resumes:
-        resume(job, trainer.model, [*trainer.states, *also])
-    return trainer
+    return load_trainer(job, mesh, also)[0]
 
 
-def build_trainer(job: Job, mesh: Mesh) -> tuple[Trainer, Weights | None]:
-    """The trainer of a new run and what it loaded, or one for `resume` to fill."""
-    if not job.resumes:
+def load_trainer(job: Job, mesh: Mesh, also: Sequence[Stateful]) -> tuple[Trainer, Weights | None]:
+    """`start_trainer`, and the weights that it was loaded from."""
+    if job.source is None or not job.resumes:
         model, weights = load_model(job, mesh, wrap_with_ddp=True)
         return Trainer(job.config, model), weights
-    trainer = Trainer(job.config, get_model(job.config, mesh, initialize=False))
-    check_split_before_first_pass(trainer.model, job.config)
-    return trainer, None
-
-
-def resume(job: Job, model: Model, states: Sequence[Stateful]) -> Weights:
-    """Fill `model`, and restore `states`, from the newest intact checkpoint."""
-    assert job.source is not None
-    for attempt in job.source.attempts(job.config, model.mesh.host):
+    trainer = Trainer(job.config, model := get_model(job.config, mesh, initialize=False))
+    check_split_before_first_pass(model, job.config)
+    states = [*trainer.states, *also]
+    for attempt in job.source.attempts(job.config, mesh.host):
         with attempt as weights:
             checkpoint = weights.checkpoint
             assert checkpoint is not None
@@ -71,4 +63,4 @@ def resume(job: Job, model: Model, states: Sequence[Stateful]) -> Weights:
     log.info("resuming from step %d of %s", checkpoint.manifest.step, checkpoint.folder)
     for state in states:
         state.restore(checkpoint)
-    return weights
+    return trainer, weights

@@ -134,16 +134,14 @@ class HeadCheck:
         self.tolerance = 1e-4 if stage.dtype == torch.float32 else 1e-2
         head = stage.layers[-1]
         if stage.last and config.provider and not config.objective and type(head) is not Head:
-            head.register_forward_hook(self._compare_with_parts)
+            head.register_forward_hook(self._compare_loss)
 
     def is_cross_entropy(self) -> bool:
         """Whether all losses so far have agreed. All ranks must call it."""
         return all(self.mesh.host.all_gather_object(self.agrees))
 
-    def _compare_with_parts(
-        self, head: nn.Module, inputs: tuple[Activations, Batch], loss: Tensor
-    ) -> None:
-        x, batch = inputs
+    def _compare_loss(self, head: nn.Module, args: tuple[Activations, Batch], loss: Tensor) -> None:
+        x, batch = args
         if batch.labels is None or not self.agrees:
             return
         try:

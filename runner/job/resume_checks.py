@@ -61,6 +61,7 @@ def held_out_fingerprints(job: Job, choices: Mapping[str, ChoiceSet]) -> dict[st
 def code_versions(config: Config) -> dict[str, str]:
     """Versions, and digests of our source and the user's, so that a resume can say what changed."""
     package = Path(runner.__file__).parent
+    # In a checkout `models` is a symbolic link, which `rglob` doesn't follow.
     source = sorted({*package.rglob("*.py"), *(package / "models").rglob("*.py")})
     versions = {
         "lockstep": runner.__version__,

@@ -18,7 +18,7 @@ from runner.distributed.mesh import Mesh
 from runner.errors import DivergedError, InputError, SignalledError
 from runner.inference.codec import Codec
 from runner.inference.prompts import named_prompts
-from runner.job.build import build_trainer, resume
+from runner.job.build import load_trainer
 from runner.job.prepare import Job
 from runner.job.resume_checks import check_continuation, code_versions, held_out_fingerprints
 from runner.job.selection import source_of
@@ -30,7 +30,7 @@ from runner.tracking.run_folder import CONFIG, exclusive, write_config
 from runner.tracking.runs.records import JobRecords, JobSpec
 from runner.train.callbacks.checkpointing import Checkpointing
 from runner.train.callbacks.diagnostics import Diagnostics
-from runner.train.callbacks.evaluation import ChoiceAccuracy, Sampling, Validation
+from runner.train.callbacks.evaluation import Sampling, Validation
 from runner.train.callbacks.outcome import Outcome, StopOnSignal
 from runner.train.callbacks.profiling import Profiling
 from runner.train.callbacks.recording import Recording
@@ -74,26 +74,23 @@ def train(job: Job, mesh: Mesh, choices: Mapping[str, ChoiceSet]) -> float | Non
 
 def _train(job: Job, mesh: Mesh, choices: Mapping[str, ChoiceSet]) -> None:
     config, users = job.config, UserCallbacks(job.config, mesh)
-    trainer, weights = build_trainer(job, mesh)
     data = TrainingData(config, job.data)
-    signals, recording, validation = StopOnSignal(), Recording(), Validation(data)
+    signals, recording, validation = StopOnSignal(), Recording(), Validation(data, choices)
     outcome = Outcome(validation)
     callbacks = [  # each declares its `order`
         signals,
         Speedometer(config, mesh),
-        *([Diagnostics(trainer.model, every)] if (every := config.diagnostics.every) else []),
+        *([Diagnostics(every)] if (every := config.diagnostics.every) else []),
         validation,
-        ChoiceAccuracy(choices),
         users,
         recording,
         outcome,
         Sampling(job.tokenizer, recording.write_samples),
         Profiling(),
     ]
-    everything = *trainer.states, data, *callbacks, *users.callbacks.values()
-    states = [each for each in everything if isinstance(each, Stateful)]
-    if job.resumes:
-        weights = resume(job, trainer.model, states)
+    besides_trainer = data, *callbacks, *users.callbacks.values()
+    states = [each for each in besides_trainer if isinstance(each, Stateful)]
+    trainer, weights = load_trainer(job, mesh, states)
 
     run = Run(trainer)
     if run.is_ending:
@@ -105,6 +102,7 @@ def _train(job: Job, mesh: Mesh, choices: Mapping[str, ChoiceSet]) -> None:
     data.start(trainer.progress, mesh)
     data.iterators.describe()
     manifest = _manifest(job, run, choices, weights)
+    states = [*trainer.states, *states]
     callbacks.append(Checkpointing(states, manifest, job.tokenizer, outcome, recording.sync))
     train_loop(run, data.train, callbacks)
 

@@ -6,6 +6,7 @@ and the ranks then compare what they saw. All ranks must call each function, and
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterable
 
 from torch import Tensor, nn
@@ -31,10 +32,10 @@ def explain_loss(model: Model, forward: Callable[[], object]) -> str:
     return f"{first} is the first layer whose output is not finite"
 
 
-def explain_step(trainer: Trainer, samples: Samples, *, loss_is_finite: bool) -> str:
-    """Names the layer at fault in the step on `samples`, which has just been skipped."""
+def explain_step(trainer: Trainer, samples: Samples, loss: float) -> str:
+    """Names the layer at fault in the step on `samples`, which had `loss` and was skipped."""
     model, repeat = trainer.model, functools.partial(trainer.backward, samples)
-    if not loss_is_finite:
+    if not math.isfinite(loss):
         return explain_loss(model, repeat)
     parameters = _union(model, (s.name for s in model.trainable if not _has_finite_norm(s.grad)))
     layers = _layer_order(model)

@@ -15,7 +15,6 @@ A built-in callback is listed in `job/train.py`, and saves state by being `State
 
 import contextlib
 import enum
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, SupportsFloat
@@ -100,7 +99,7 @@ class Order(enum.IntEnum):
 class Callback:
     """Each method is called on every rank, for one callback after another."""
 
-    order = Order.MEASURE
+    order = Order.MEASURE  # those of the `callbacks` key all run at `USER`, as they are listed
 
     def running(self, run: Run) -> contextlib.AbstractContextManager[object]:
         """A context that lasts as long as the loop."""
@@ -158,8 +157,7 @@ def train_loop(run: Run, data: Iterator[Samples], callbacks: Sequence[Callback])
                 callback.on_step(run)
             run.row = {}
             if run.has_diverged:
-                is_finite = math.isfinite(run.stats.loss)
-                cause = explain_step(run.trainer, run.samples, loss_is_finite=is_finite)
+                cause = explain_step(run.trainer, run.samples, run.stats.loss)
                 raise DivergedError(
                     f"the gradient was not finite in {run.trainer.skipped_in_a_row} steps in a "
                     f"row, up to step {run.step} (train.max_skipped): {cause}. {AFTER_DIVERGENCE}"

@@ -63,6 +63,7 @@ class Optimizer(Stateful):
             config = config.model_copy(update={"options": self._options})
         groups = _param_groups(self.shards, matched, config)
         fused = not numerics.layout_invariant
+        # Under ZeRO or FSDP, or with frozen layers, a rank may have nothing to update.
         self.inner = build_optimizer(groups, config, self.matrices, fused=fused) if groups else None
         for group in self.inner.param_groups if self.inner else ():
             group[LR_SCALE] = _lr_scale(group, matched, config)
@@ -90,15 +91,14 @@ class Optimizer(Stateful):
 
     def read(self, checkpoint: Checkpoint, model: Model) -> None:
         """A parameter that was frozen until now has no saved state, and starts afresh."""
-        if self.inner is not None:
-            self.inner.state.clear()  # so that the old and the new state never both take memory
+        if self.inner is None:
+            return
+        self.inner.state.clear()  # so that the old and the new state never both take memory
         slots = defaultdict(list)
         for key in checkpoint.manifest.tensors:
             if key.startswith("optimizer/"):
                 _, slot, name = key.split("/", 2)
                 slots[name].append(slot)
-        if self.inner is None:
-            return
         # A state dict numbers the parameters in the order of the optimizer's own groups.
         held = (shard_of(tensor) for group in self.inner.param_groups for tensor in group["params"])
         state = {

@@ -26,7 +26,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from runner.checkpoint.finding import Checkpoint
-from runner.checkpoint.tensors import TensorSlice, weight_parts
+from runner.checkpoint.tensors import TensorSlice
 from runner.config import keys
 from runner.config.schema import Config
 from runner.config.timeline import Progress
@@ -69,19 +69,6 @@ class Stateful:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Finish resuming, once every rank has read all of `checkpoint`."""
-
-
-class ModelWeights(Stateful):
-    """They are read from the job's `WeightSource`, which also has those that aren't saved."""
-
-    def __init__(self, model: Model) -> None:
-        self.model = model
-
-    def save(self, snapshot: Snapshot) -> None:
-        snapshot.tensors |= weight_parts(self.model.shards)
-
-    def restore(self, checkpoint: Checkpoint) -> None:
-        self.model.broadcast_weights()
 
 
 def saved_progress(checkpoint: Checkpoint, config: Config) -> Progress:

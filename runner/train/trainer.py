@@ -12,12 +12,13 @@ finite, or a spike. A skipped step still counts, and its samples are consumed.
 
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
 
 from torch import Tensor
 
 from runner.checkpoint.finding import Checkpoint
+from runner.checkpoint.tensors import weight_parts
 from runner.config import batches
 from runner.config.schema import Config
 from runner.config.timeline import Progress, Timeline
@@ -30,13 +31,12 @@ from runner.pipeline.pipeline import Pipeline
 from runner.train.ema import Ema
 from runner.train.lr_schedule import LrSchedule
 from runner.train.objectives import objective_of
-from runner.train.objectives.base import TrainingObjective
+from runner.train.objectives.base import TrainingObjective, evaluate
 from runner.train.optimizer import Optimizer
 from runner.train.skipping import LossScaler, SpikeDetector
-from runner.train.state import ModelWeights, Snapshot, Stateful, saved_progress
+from runner.train.state import Snapshot, Stateful, saved_progress
 
 log = logging.getLogger(__name__)
-
 
 RankValues = Callable[[], Mapping[str, float]]
 
@@ -133,30 +133,6 @@ class Trainer(Stateful):
 
     def update(self, stats: StepStats) -> dict[str, float]:
         """Apply the gradients if they are finite and no spike, and return the step's metrics."""
-        row = self._update(stats)
-        self.weight_metrics = self._measure_weights()
-        return {**row, **self.weight_metrics}
-
-    @property
-    def states(self) -> list[Stateful]:
-        """What a checkpoint saves of the trainer."""
-        parts = self, ModelWeights(self.model), self.optimizer, self.ema, self.objective
-        controls = self.lr_schedule, self.scaler, self.spikes
-        return [each for each in (*parts, *controls) if isinstance(each, Stateful)]
-
-    def save(self, snapshot: Snapshot) -> None:
-        snapshot.counters.update(asdict(self.progress), tokens=self.tokens)
-        snapshot.values["skipped_in_a_row"] = self.skipped_in_a_row
-        snapshot.values["has_updated"] = self.has_updated
-        snapshot.values.setdefault("ema_updates", 0)  # for a resume that turns the EMA on
-
-    def restore(self, checkpoint: Checkpoint) -> None:
-        saved = checkpoint.manifest.state
-        self.progress = saved_progress(checkpoint, self.config)
-        self.tokens = saved["progress"]["tokens"]
-        self.skipped_in_a_row, self.has_updated = saved["skipped_in_a_row"], saved["has_updated"]
-
-    def _update(self, stats: StepStats) -> dict[str, float]:
         progress = self.timeline.after_step(self.progress, stats.samples)
         if progress.phase != self.progress.phase:
             self.spikes.reset()  # other data or batch sizes have other losses and norms
@@ -174,43 +150,62 @@ class Trainer(Stateful):
         }
         if self.config.precision.name == "fp16":
             row["train/loss_scale"] = self.scaler.scale
-        if not stats.labelled:
-            return self._without_update(row, stats)
-        if stats.finite:
-            self.skipped_in_a_row = 0
-            if self._is_spike(stats):
-                row["train/skipped"] = True
-            else:
-                self._apply(stats, lr)
-        elif not (self.scaler.can_fall and math.isfinite(stats.loss)):
-            self.skipped_in_a_row += 1  # not counted while the loss scale can still back off
-        self.scaler.update(overflow=not stats.finite)
-        return row
+        if stats.labelled:
+            row["train/skipped"] = not self._try_step(stats, lr)
+            self.scaler.update(overflow=not stats.finite)
+        else:  # the batch has no loss, and weight decay and momentum must not act on it
+            log.warning(
+                "step %d has no labelled token, so it has no loss and makes no update. With "
+                "prompts and completions, prompts longer than data.seq_len=%d cause this",
+                progress.step,
+                self.config.data.seq_len,
+            )
+            measured = {"train/loss", "train/grad_norm", *stats.statistics}
+            row = {key: value for key, value in row.items() if key not in measured}
+        self.weight_metrics = self._measure_weights()
+        return {**row, **self.weight_metrics}
 
-    def _is_spike(self, stats: StepStats) -> bool:
-        deviations, loss, norm = self.config.train.skip_spikes, stats.loss, stats.norm
-        if deviations is None or not self.spikes.is_spike(loss, norm, deviations):
+    def evaluate(self, held_out: Iterable[Samples], micro_batch: int) -> dict[str, float]:
+        return evaluate(self.pipeline, held_out, micro_batch, self.objective)
+
+    @property
+    def states(self) -> list[Stateful]:
+        """What a checkpoint saves of the trainer."""
+        parts = self, self.optimizer, self.ema, self.objective
+        controls = self.lr_schedule, self.scaler, self.spikes
+        return [each for each in (*parts, *controls) if each is not None]
+
+    def save(self, snapshot: Snapshot) -> None:
+        snapshot.tensors |= weight_parts(self.model.shards)
+        snapshot.counters.update(asdict(self.progress), tokens=self.tokens)
+        snapshot.values["skipped_in_a_row"] = self.skipped_in_a_row
+        snapshot.values["has_updated"] = self.has_updated
+        snapshot.values.setdefault("ema_updates", 0)  # for a resume that turns the EMA on
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """The weights are read from the job's source, which also has those that aren't saved."""
+        self.model.broadcast_weights()
+        saved = checkpoint.manifest.state
+        self.progress = saved_progress(checkpoint, self.config)
+        self.tokens = saved["progress"]["tokens"]
+        self.skipped_in_a_row, self.has_updated = saved["skipped_in_a_row"], saved["has_updated"]
+
+    def _try_step(self, stats: StepStats, lr: float) -> bool:
+        """Take the optimizer's step, or return False if it must be skipped."""
+        if not stats.finite:
+            if not (self.scaler.can_fall and math.isfinite(stats.loss)):
+                self.skipped_in_a_row += 1  # not counted while the loss scale can still back off
             return False
-        log.warning(
-            "step %d is skipped as a spike (train.skip_spikes): loss %.4g, gradient norm %.4g",
-            self.progress.step,
-            loss,
-            norm,
-        )
-        return True
-
-    def _without_update(self, row: dict[str, float], stats: StepStats) -> dict[str, float]:
-        """A batch without labels has no loss, and weight decay and momentum must not act on it."""
-        log.warning(
-            "step %d has no labelled token, so it has no loss and makes no update. With prompts "
-            "and completions, prompts longer than data.seq_len=%d cause this",
-            self.progress.step,
-            self.config.data.seq_len,
-        )
-        measured = {"train/loss", "train/grad_norm", *stats.statistics}
-        return {key: value for key, value in row.items() if key not in measured}
-
-    def _apply(self, stats: StepStats, lr: float) -> None:
+        self.skipped_in_a_row = 0
+        deviations = self.config.train.skip_spikes
+        if deviations is not None and self.spikes.is_spike(stats.loss, stats.norm, deviations):
+            log.warning(
+                "step %d is skipped as a spike (train.skip_spikes): loss %.4g, gradient norm %.4g",
+                self.progress.step,
+                stats.loss,
+                stats.norm,
+            )
+            return False
         with span("unscale_and_clip", "clip"):
             clip_grad_norm(self.optimizer.shards, stats.norm, self.config.clip, stats.unscale)
         with span("optimizer", "optimizer"):
@@ -220,3 +215,4 @@ class Trainer(Stateful):
             with span("ema", "ema"):
                 self.ema.update()
         self.has_updated = True
+        return True

@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -24,6 +25,8 @@ from runner.distributed.placement import Shard
 from runner.pipeline.model import Model
 from runner.tools.verify.routing import Choices, Flips
 from runner.train.trainer import StepStats, Trainer
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -53,13 +56,13 @@ class Reference:
     checksums: Checksums = field(default_factory=list)
     divergence: str | None = None  # why the run failed in one process, if it did
 
-    def add(self, model: Model, gradients: StepStats) -> None:
-        if self.gradient_step is None and gradients.finite:
+    def add(self, model: Model, stats: StepStats) -> None:
+        if self.gradient_step is None and stats.finite:
             self.gradient_step = len(self.steps)
-            parts = {s.name: part_of(s, s.grad.mul(gradients.unscale)) for s in model.trainable}
+            parts = {s.name: part_of(s, s.grad.mul(stats.unscale)) for s in model.trainable}
             self.gradients = index_by_name(write_parts(parts, self.folder, "gradients"))
             self.norms = {name: part.values.double().norm().item() for name, part in parts.items()}
-        self.steps.append(gradients)
+        self.steps.append(stats)
 
     def add_update(self, trainer: Trainer) -> None:
         """Take the step from random values, and save its result."""
@@ -83,36 +86,28 @@ def tolerance_of(trainer: Trainer) -> float:
     return max(TOLERANCES[config.precision.name], TOLERANCES[reduces_in])
 
 
-def gradient_errors(model: Model, gradients: StepStats, reference: Reference) -> dict[str, float]:
+def gradient_errors(model: Model, stats: StepStats, reference: Reference) -> dict[str, float]:
     """For each parameter, the largest relative difference of any rank's part of its gradient."""
     mine = []
     floor = SMALLEST_SHARE * math.hypot(*reference.norms.values())
     for shard in model.trainable:
         expected = reference.read(reference.gradients, shard)
-        distance = (shard.grad * gradients.unscale - expected).double().norm().item()
+        distance = (shard.grad * stats.unscale - expected).double().norm().item()
         mine.append((shard.name, _relative(distance, max(reference.norms[shard.name], floor))))
     errors = dict.fromkeys(reference.norms, 0.0)
-    for name, error in (
-        pair for pairs in model.mesh.host.all_gather_object(mine) for pair in pairs
-    ):
+    for name, error in _of_all_ranks(model, mine):
         errors[name] = max(errors[name], error)
     return errors
 
 
 def drifted_copies(model: Model) -> list[str]:
     """The tensors of which two copies, on any ranks or stages, aren't equal bit for bit."""
-    mine = [
-        (
-            shard.name,
-            shard.box,
-            zlib.crc32(shard.value.cpu().reshape(-1).view(torch.uint8).numpy().data),
-        )
-        for shard in model.shards
-    ]
+    mine = []
+    for shard in model.shards:
+        as_bytes = shard.value.cpu().reshape(-1).view(torch.uint8).numpy().data
+        mine.append((shard.name, shard.box, zlib.crc32(as_bytes)))
     checksums = defaultdict(set)
-    for name, box, checksum in (
-        row for rows in model.mesh.host.all_gather_object(mine) for row in rows
-    ):
+    for name, box, checksum in _of_all_ranks(model, mine):
         checksums[name, box].add(checksum)
     return list(dict.fromkeys(name for (name, _), found in checksums.items() if len(found) > 1))
 
@@ -174,7 +169,7 @@ def update_problems(trainer: Trainer, reference: Reference) -> Iterator[str]:
         expected = reference.read(reference.updated, shard)
         error = (shard.value - expected).norm() / expected.norm().clamp(min=1e-30)
         mine.append((error.nan_to_num(torch.inf).item(), shard.name))
-    error, name = max(pair for own in trainer.mesh.host.all_gather_object(mine) for pair in own)
+    error, name = max(_of_all_ranks(trainer.model, mine))
     tolerance, matrices = tolerance_of(trainer), trainer.optimizer.matrices
     if matrices is not None and matrices.dtype == torch.bfloat16:
         tolerance = max(tolerance, TOLERANCES["bf16"])
@@ -184,6 +179,10 @@ def update_problems(trainer: Trainer, reference: Reference) -> Iterator[str]:
             f"optim.name={trainer.config.optim.name} updates {name} differently ({error:.1e}); an "
             "optimizer must work element by element, or ask for whole_matrices"
         )
+
+
+def _of_all_ranks(model: Model, mine: list[T]) -> list[T]:
+    return [item for items in model.mesh.host.all_gather_object(mine) for item in items]
 
 
 def _relative(difference: float, size: float) -> float:

@@ -7,7 +7,6 @@ process's choice.
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -15,13 +14,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from runner.models.describe import named_modules
 from runner.nn.batch import Batch
 from runner.nn.experts import Router
 from runner.pipeline.model import Model
 
 Place = tuple[str, int]  # a router's name, and a sample's id
 Choices = dict[Place, NDArray[np.int32]]  # [sequence, top_k]
-Routed = tuple[Tensor, Tensor]
+Given = tuple[Tensor, Batch]  # a router's arguments
+Routed = tuple[Tensor, Tensor]  # its probabilities, and the experts that it chose
 
 
 class Flips(NamedTuple):
@@ -31,29 +32,25 @@ class Flips(NamedTuple):
     router: str  # where that was
 
 
-@dataclass
 class Follower:
     """Makes a model's routers choose as in `choices`."""
 
-    model: Model
-    choices: Choices
-
-    def __post_init__(self) -> None:
+    def __init__(self, model: Model, choices: Choices) -> None:
+        self.mesh, self.choices = model.mesh, choices
         self.seen: dict[Place, Flips] = {}  # by place, so that a recomputation adds nothing
-        _after_each_router(self.model, self._follow)
+        _after_each_router(model, self._follow)
 
     def flips(self) -> Flips | None:
         """Over all ranks, which call it together. None for a dense model."""
-        mesh = self.model.mesh
-        ranks = mesh.host.all_gather_object((mesh.cp.rank, self.seen))
+        ranks = self.mesh.host.all_gather_object((self.mesh.cp.rank, self.seen))
         seen = {(cp, place): flips for cp, own in ranks for place, flips in own.items()}.values()
         if not seen:
             return None
         tokens, flipped = sum(f.tokens for f in seen), sum(f.flipped for f in seen)
         return max(seen, key=lambda flips: flips.widest)._replace(tokens=tokens, flipped=flipped)
 
-    def _follow(self, name: str, router: Router, batch: Batch, routed: Routed) -> Routed:
-        scores, chosen = router.scores(routed[0]), routed[1].clone()
+    def _follow(self, name: str, router: Router, args: Given, routed: Routed) -> Routed:
+        batch, scores, chosen = args[1], router.scores(routed[0]), routed[1].clone()
         for row, sample in enumerate(batch.fields["sample_ids"].tolist()):
             if (name, sample) in self.choices:
                 own, given = chosen[row], torch.from_numpy(self.choices[name, sample]).to(chosen)
@@ -69,21 +66,14 @@ class Follower:
 def record_choices(model: Model, choices: Choices) -> None:
     """From now on, note in `choices` what the model's routers choose."""
 
-    def record(name: str, router: Router, batch: Batch, routed: Routed) -> Routed:
-        rows = zip(batch.fields["sample_ids"].tolist(), routed[1].int().cpu().numpy(), strict=True)
-        choices.update({(name, sample): chosen for sample, chosen in rows})
-        return routed
+    def record(name: str, router: Router, args: Given, routed: Routed) -> None:
+        samples, chosen = args[1].fields["sample_ids"].tolist(), routed[1].int().cpu().numpy()
+        choices.update({(name, sample): row for sample, row in zip(samples, chosen, strict=True)})
 
     _after_each_router(model, record)
 
 
-def _after_each_router(
-    model: Model, change: Callable[[str, Router, Batch, Routed], Routed]
-) -> None:
-    def hook(name: str, router: Router, inputs: tuple[Tensor, Batch], routed: Routed) -> Routed:
-        return change(name, router, inputs[1], routed)
-
-    for prefix, layer in model.layers().items():
-        for name, module in layer.named_modules(prefix=prefix):
-            if isinstance(module, Router):
-                module.register_forward_hook(functools.partial(hook, name))
+def _after_each_router(model: Model, hook: Callable[[str, Router, Given, Routed], object]) -> None:
+    for name, module in named_modules(model.layers()):
+        if isinstance(module, Router):
+            module.register_forward_hook(functools.partial(hook, name))

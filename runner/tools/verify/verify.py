@@ -55,10 +55,10 @@ def verify(job: Job, mesh: Mesh) -> list[str]:
             trainer.model.compile_blocks()  # again, or the routers' hooks would keep layers eager
         steps: list[StepStats] = []
         checksums: Checksums = []
-        for _, gradients in _steps(trainer, data, checksums):
+        for _, stats in _steps(trainer, data, checksums):
             if len(steps) == reference.gradient_step:
-                errors = gradient_errors(trainer.model, gradients, reference)
-            steps.append(gradients)
+                errors = gradient_errors(trainer.model, stats, reference)
+            steps.append(stats)
         drifted = drifted_copies(trainer.model)
         tolerance = tolerance_of(trainer)
         flips = routers.flips()
@@ -85,11 +85,10 @@ def _run_reference(job: Job, mesh: Mesh, folder: Path) -> Reference:
     trainer = start_trainer(job, Mesh(job.config.parallel, device=mesh.device), [data])
     reference = Reference(folder)
     record_choices(trainer.model, reference.choices)
-    for samples, gradients in _steps(trainer, data, reference.checksums):
-        reference.add(trainer.model, gradients)
-        loss_is_finite = math.isfinite(gradients.loss)
-        if not (loss_is_finite and (gradients.finite or trainer.scaler.can_fall)):
-            cause = explain_step(trainer, samples, loss_is_finite=loss_is_finite)
+    for samples, stats in _steps(trainer, data, reference.checksums):
+        reference.add(trainer.model, stats)
+        if not (math.isfinite(stats.loss) and (stats.finite or trainer.scaler.can_fall)):
+            cause = explain_step(trainer, samples, stats.loss)
             reference.divergence = f"in step {trainer.progress.step + 1}, {cause}"
             return reference
     if reference.gradient_step is None:
@@ -103,7 +102,7 @@ def _run_reference(job: Job, mesh: Mesh, folder: Path) -> Reference:
 def _steps(
     trainer: Trainer, data: TrainingData, checksums: Checksums
 ) -> Iterator[tuple[Samples, StepStats]]:
-    """Each step's gradients before they are applied: `verify.steps` finite ones in each phase."""
+    """Each step between backward and update: `verify.steps` finite ones in each phase."""
     config = trainer.config
     for start in trainer.timeline.phase_starts(trainer.progress).values():
         if start.step > trainer.progress.step:
@@ -112,10 +111,10 @@ def _steps(
         applied = skipped = 0
         while applied < config.verify.steps and skipped < MOST_SKIPPED_STEPS:
             samples = next(data.train)
-            yield samples, (gradients := trainer.backward(samples))
-            trainer.update(gradients)
+            yield samples, (stats := trainer.backward(samples))
+            trainer.update(stats)
             checksums.append(trainer.weight_metrics)
-            applied, skipped = applied + gradients.finite, skipped + (not gradients.finite)
+            applied, skipped = applied + stats.finite, skipped + (not stats.finite)
 
 
 @contextlib.contextmanager

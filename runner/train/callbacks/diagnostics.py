@@ -9,7 +9,6 @@ from torch import Tensor
 
 from runner.distributed.norms import own_elements, reproducible_norms
 from runner.distributed.placement import Shard
-from runner.pipeline.model import Model
 from runner.train.loop import Callback, Run
 
 Tensors = dict[str, list[Tensor]]  # by the name of a metric
@@ -18,8 +17,11 @@ Tensors = dict[str, list[Tensor]]  # by the name of a metric
 class Diagnostics(Callback):
     """On its steps it copies the weights and waits for the device. On others it does nothing."""
 
-    def __init__(self, model: Model, every: int) -> None:
-        self.model, self.every = model, every
+    def __init__(self, every: int) -> None:
+        self.every, self._is_due, self._hooks = every, False, contextlib.ExitStack()
+
+    def on_start(self, run: Run) -> None:
+        self.model = model = run.model
         layers = model.layers()
         # A tied weight counts in the layer that it is named after.
         self._layer_of = {
@@ -36,7 +38,6 @@ class Diagnostics(Callback):
         mine["update_norm"] = mine["grad_norm"]
         ranks = model.mesh.host.all_gather_object({kind: set(mine[kind]) for kind in mine})
         self._layers = {kind: sorted(set().union(*(r[kind] for r in ranks))) for kind in mine}
-        self._is_due, self._hooks = False, contextlib.ExitStack()
 
     def before_step(self, run: Run) -> None:
         self._is_due = (run.step + 1) % self.every == 0
@@ -65,9 +66,8 @@ class Diagnostics(Callback):
         updates = (
             (shard, self._before.pop(shard).sub_(weights[shard])) for shard in self._trainable
         )
-        tensors = self._collect("weight_norm", weights.items()) | self._collect(
-            "update_norm", updates
-        )
+        tensors = self._collect("weight_norm", weights.items())
+        tensors |= self._collect("update_norm", updates)
         elements = {name: sum(run.stats.by_rank[name]) for name in self._elements}
         for name, own in self._token_norms.items():
             if elements[name]:  # the last layer gives a loss, and no activations

@@ -6,29 +6,26 @@ import math
 from collections.abc import Callable, Mapping
 
 from runner.config.generate import DEFAULT_MAX_TOKENS
-from runner.config.schema import Config
 from runner.data.choices import ChoiceSet
 from runner.data.iterators import HeldOut
 from runner.distributed.spans import span, untimed
 from runner.inference.codec import Codec
 from runner.inference.options import Options, model_defaults
 from runner.inference.ranks import complete_prompts
-from runner.pipeline.model import Model
 from runner.tokenizers.tokenizer import Tokenizer
 from runner.train.data import TrainingData
 from runner.train.divergence import explain_loss
 from runner.train.loop import Callback, Order, Run
-from runner.train.objectives.base import evaluate
 from runner.train.objectives.multiple_choice import choice_accuracies
 
 log = logging.getLogger(__name__)
 
 
 class Validation(Callback):
-    """Logs the validation losses, of the EMA too, and after the last step the test loss."""
+    """Logs the validation losses, of the EMA too, the accuracies, and at the end the test loss."""
 
-    def __init__(self, data: TrainingData) -> None:
-        self.data = data
+    def __init__(self, data: TrainingData, choices: Mapping[str, ChoiceSet]) -> None:
+        self.data, self.choices = data, choices
         self.not_finite: str | None = None  # what is wrong with the last step's losses
 
     def on_step(self, run: Run) -> None:
@@ -42,15 +39,16 @@ class Validation(Callback):
                     self._log_losses(run, sets, "ema_")
             if run.step == run.last_step:
                 self._log_losses(run, self.data.iterators.held_out("test"))
+        if self.choices:
+            with span("choices"), untimed():
+                run.row |= choice_accuracies(trainer.pipeline, self.choices, run.config)
 
     def _log_losses(self, run: Run, sets: Mapping[str, HeldOut], weights: str = "") -> None:
         """Log each set's loss and the objective's statistics, as in "valid/{weights}loss"."""
         trainer = run.trainer
         for prefix, samples in sets.items():
             metric = f"{prefix}/{weights}loss"
-            forward = functools.partial(
-                evaluate, trainer.pipeline, samples, trainer.micro_batch, trainer.objective
-            )
+            forward = functools.partial(trainer.evaluate, samples, trainer.micro_batch)
             if not (found := forward())["tokens"]:
                 log.warning("there is no %s: none of its samples has a labelled token", metric)
                 continue
@@ -60,18 +58,6 @@ class Validation(Callback):
             if run.step == run.last_step and not (math.isfinite(found["loss"]) or self.not_finite):
                 cause = explain_loss(run.model, forward)
                 self.not_finite = f"the final {metric} is {found['loss']}: {cause}"
-
-
-class ChoiceAccuracy(Callback):
-    """Logs the accuracies on each multiple-choice set after each validation."""
-
-    def __init__(self, sets: Mapping[str, ChoiceSet]) -> None:
-        self.sets = sets
-
-    def on_step(self, run: Run) -> None:
-        if self.sets and _is_validation_step(run):
-            with span("choices"), untimed():
-                run.row |= choice_accuracies(run.trainer.pipeline, self.sets, run.config)
 
 
 class Sampling(Callback):
@@ -89,24 +75,17 @@ class Sampling(Callback):
             model_defaults(run.config.generate, self.tokenizer.generation)
 
     def on_step(self, run: Run) -> None:
-        if _is_validation_step(run):
-            with untimed():
-                self.show(run.step, sample(run.model, self.tokenizer, run.config))
-
-
-def sample(model: Model, tokenizer: Tokenizer, config: Config) -> list[tuple[str, str]]:
-    """On rank 0, each prompt of `generate.during_training` with its continuation.
-
-    Every rank must call this. It changes no weight and draws from no shared generator.
-    """
-    codec, prompts = Codec.of(config.model, tokenizer), config.generate.during_training
-    if not prompts:
-        return []
-    length = config.generate.max_tokens or DEFAULT_MAX_TOKENS
-    options = Options.of(config.generate, tokenizer.generation).limited_to(length)
-    done = complete_prompts(map(codec.encode, prompts), options, model, codec, config)
-    arrow = "" if codec.format.continues_prompt else " -> "
-    return [(prompt + arrow, each.text) for prompt, each in zip(prompts, done, strict=False)]
+        config, prompts = run.config, run.config.generate.during_training
+        if not (prompts and _is_validation_step(run)):
+            return
+        codec = Codec.of(config.model, self.tokenizer)
+        length = config.generate.max_tokens or DEFAULT_MAX_TOKENS
+        options = Options.of(config.generate, self.tokenizer.generation).limited_to(length)
+        with untimed():
+            done = complete_prompts(map(codec.encode, prompts), options, run.model, codec, config)
+        arrow = "" if codec.format.continues_prompt else " -> "
+        pairs = zip(prompts, done, strict=False)  # only rank 0 has any
+        self.show(run.step, [(prompt + arrow, completion.text) for prompt, completion in pairs])
 
 
 def _is_validation_step(run: Run) -> bool:

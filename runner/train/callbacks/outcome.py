@@ -16,7 +16,6 @@ from runner.launch.signals import stop_requests
 from runner.train.callbacks.evaluation import Validation
 from runner.train.divergence import explain_loss, explain_step, overflowed_weight
 from runner.train.loop import AFTER_DIVERGENCE, Callback, Order, Run
-from runner.train.objectives.base import evaluate
 from runner.train.state import Snapshot, Stateful
 
 
@@ -78,13 +77,7 @@ class Outcome(Callback, Stateful):
         samples = self._last_applied or (run.samples if cause and run.stats.labelled else None)
         # A healthy run that only pauses, perhaps with seconds left to save, is spared the pass.
         if samples is not None and (run.step == run.last_step or is_suspect):
-            forward = functools.partial(
-                evaluate,
-                trainer.pipeline,
-                [samples],
-                trainer.current_micro_batch,
-                trainer.objective,
-            )
+            forward = functools.partial(trainer.evaluate, [samples], trainer.current_micro_batch)
             self.final_loss = forward()["loss"]
             if not math.isfinite(self.final_loss):
                 cause = explain_loss(run.model, forward)
@@ -94,8 +87,7 @@ class Outcome(Callback, Stateful):
         trainer, is_last = run.trainer, run.step == run.last_step
         if trainer.skipped_in_a_row and (is_last or not trainer.has_updated):
             what = "the last step" if trainer.has_updated else "every step"
-            is_finite = math.isfinite(run.stats.loss)
-            cause = explain_step(trainer, run.samples, loss_is_finite=is_finite)
+            cause = explain_step(trainer, run.samples, run.stats.loss)
             return f"{what} was skipped: in step {run.step}, {cause}"
         if not is_last:
             return None

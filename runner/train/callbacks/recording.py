@@ -37,7 +37,7 @@ class Recording(Callback):
             run_dir = Path(run.config.run_dir)
             self.metrics = MetricsFile(run_dir, run.step)
             self.wandb = WandbMirror(run.config, run_dir)  # reads that file, so it comes after it
-            self.trackers = [self.metrics, self.wandb, _Console(run.step, run.last_step)]
+            self.trackers = [self.metrics, self.wandb, _Terminal(run.step, run.last_step)]
             if run.config.tensorboard.enabled:
                 from runner.tracking.tensorboard_events import TensorboardEvents  # an extra
 
@@ -64,7 +64,7 @@ class Recording(Callback):
             self.metrics.sync()
 
 
-class _Console:
+class _Terminal:
     """The progress bar, and a line for each skipped step and each evaluation.
 
     A terminal that has closed must not end the run before its checkpoint is saved.

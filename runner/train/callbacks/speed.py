@@ -36,11 +36,8 @@ class Speedometer(Callback, Stateful):
         self.flops_per_token = [flops_per_token(phase) for phase in phase_configs(config)]
         self.parameters = parameter_count(config)
         self.peak_tflops = config.profile.peak_tflops
-        if (
-            self.peak_tflops is None
-            and mesh.device.type == "cuda"
-            and config.precision.name != "fp32"
-        ):
+        on_gpu = mesh.device.type == "cuda"
+        if self.peak_tflops is None and on_gpu and config.precision.name != "fp32":
             self.peak_tflops = peak_tflops_of(torch.cuda.get_device_name(mesh.device))
         self.stopwatch = Stopwatch(mesh.device)
         self.flops = 0.0

@@ -22,7 +22,6 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.tensors import TensorSlice, read
-from runner.config import keys
 from runner.config.references import load_reference
 from runner.config.schema import Config
 from runner.distributed.mesh import Mesh
@@ -30,10 +29,11 @@ from runner.distributed.spans import span
 from runner.errors import InputError
 from runner.pipeline.model import Model
 from runner.train.loop import Callback, Order, Run
-from runner.train.state import Snapshot, Stateful
+from runner.train.state import Snapshot, Stateful, has_changed
 
 log = logging.getLogger(__name__)
 
+LAYOUT_KEYS = [f"parallel.{axis}" for axis in ("tp", "cp", "pp", "dp", "ep", "virtual_stages")]
 # What unpickles NumPy's numbers and arrays of numbers. Arrays of objects stay forbidden.
 NUMPY: list[Any] = [
     np.ndarray,
@@ -118,13 +118,14 @@ class UserCallbacks(Callback, Stateful):
         """If a state can't be saved, the run stops, and the rest is saved without that state."""
         for name in self.callbacks:
             try:
-                record, digests = self._serialize(name)
+                record, digests = self._record_and_digests(name)
             except InputError as error:
                 self._failure = error
                 self._stop()
                 continue
             if self.mesh.rank == 0 or digests[self.mesh.rank] != digests[0]:
-                snapshot.tensors |= _state_part(name, record, self.mesh.rank)
+                values = torch.frombuffer(bytearray(record), dtype=torch.uint8)
+                snapshot.tensors[_key(name, self.mesh.rank)] = _whole(values)
 
     def read(self, checkpoint: Checkpoint, model: Model) -> None:
         self._records = {
@@ -134,8 +135,16 @@ class UserCallbacks(Callback, Stateful):
 
     def restore(self, checkpoint: Checkpoint) -> None:
         for name, callback in self.callbacks.items():
-            if (record := self._records.pop(name)) is not None:
-                callback.load_state_dict(_deserialized(name, record, self.mesh))
+            if (record := self._records.pop(name)) is None:
+                continue
+            try:
+                state = _load(record, self.mesh.device)
+            except Exception as error:
+                raise InputError(
+                    f"the saved state of the callback {name} holds more than tensors and plain "
+                    "values"
+                ) from error
+            callback.load_state_dict(state)
 
     def raise_failure(self) -> None:
         if self._failure is not None:
@@ -143,13 +152,13 @@ class UserCallbacks(Callback, Stateful):
 
     def _check_states(self) -> None:
         for name in self.callbacks:
-            self._serialize(name)
+            self._record_and_digests(name)
 
-    def _serialize(self, name: str) -> tuple[bytes, list[bytes | InputError]]:
+    def _record_and_digests(self, name: str) -> tuple[bytes, list[bytes | InputError]]:
         """This rank's record, and each rank's digest. If any rank fails, all raise."""
         outcome: bytes | InputError
         try:
-            record = _serialized(name, self.callbacks[name].state_dict())
+            record = _record_of(name, self.callbacks[name].state_dict())
             outcome = hashlib.sha256(record).digest()
         except InputError as error:
             outcome = error
@@ -171,7 +180,7 @@ class UserCallbacks(Callback, Stateful):
                 run.row |= {name: value for name, value in row.items() if name not in run.row}
 
 
-def _serialized(name: str, state: object) -> bytes:
+def _record_of(name: str, state: object) -> bytes:
     """The record of `state`, which is checked by loading it."""
     try:
         _load(record := _dump(state), torch.device("cpu"))
@@ -185,18 +194,13 @@ def _serialized(name: str, state: object) -> bytes:
     return record
 
 
-def _state_part(name: str, record: bytes, rank: int) -> dict[str, TensorSlice]:
-    values = torch.frombuffer(bytearray(record), dtype=torch.uint8)
-    return {_key(name, rank): TensorSlice(values, (range(len(record)),), (len(record),))}
-
-
 def _read_record(checkpoint: Checkpoint, name: str, config: Config, rank: int) -> bytes | None:
     """This rank's saved record. Only a rank whose state differed from rank 0's has its own."""
     stored, key = checkpoint.manifest.tensors, _key(name, 0)
     if key not in stored:
         log.info("%s has no state for the callback %s, which starts anew", checkpoint.folder, name)
         return None
-    if _has_same_layout(checkpoint, config):
+    if not has_changed(checkpoint, config, *LAYOUT_KEYS):
         key = _key(name, rank) if _key(name, rank) in stored else key
     elif any(other.startswith(f"{key}/") for other in stored):
         log.warning(
@@ -204,29 +208,17 @@ def _read_record(checkpoint: Checkpoint, name: str, config: Config, rank: int) -
             "every rank resumes with rank 0's",
             name,
         )
-    (length,) = stored[key].shape
-    values = torch.empty(length, dtype=torch.uint8)
-    read(checkpoint, key, TensorSlice(values, (range(length),), (length,)))
+    values = torch.empty(stored[key].shape, dtype=torch.uint8)
+    read(checkpoint, key, _whole(values))
     return values.numpy().tobytes()
-
-
-def _deserialized(name: str, record: bytes, mesh: Mesh) -> Any:
-    try:
-        return _load(record, mesh.device)
-    except Exception as error:
-        raise InputError(
-            f"the saved state of the callback {name} holds more than tensors and plain values"
-        ) from error
 
 
 def _key(name: str, rank: int) -> str:
     return f"callbacks/{name}/rank_{rank}" if rank else f"callbacks/{name}"
 
 
-def _has_same_layout(checkpoint: Checkpoint, config: Config) -> bool:
-    saved, now = checkpoint.manifest.config, keys.values(config)
-    axes = ("tp", "cp", "pp", "dp", "ep", "virtual_stages")
-    return all(saved.get(f"parallel.{axis}", 1) == now.get(f"parallel.{axis}", 1) for axis in axes)
+def _whole(values: torch.Tensor) -> TensorSlice:
+    return TensorSlice(values, (range(len(values)),), (len(values),))
 
 
 def _dump(state: object) -> bytes:

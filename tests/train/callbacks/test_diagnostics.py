@@ -36,7 +36,7 @@ def test_the_norms_are_those_of_plain_pytorch():
         expected[f"layers/{name}/activation_rms"] = x.double().square().mean().sqrt().item()
 
     run = Run(Trainer(config, model))
-    train_loop(run, iter([uneven_samples(257)]), [Diagnostics(model, 1), rows := Rows()])
+    train_loop(run, iter([uneven_samples(257)]), [Diagnostics(every=1), rows := Rows()])
     after = {shard.name: shard.value.double() for shard in model.shards}
     updates = {name: after[name] - before[name] for name in after}
     _, grads = loss_and_gradients(before, samples["tokens"], samples["labels"], 4)
