@@ -54,7 +54,6 @@ class Estimate:
     rank: int  # the rank that needs the most memory, which `memory` describes
     memory: Memory
     traffic: Traffic
-    micro_batches: int
     bubble: float
     seconds: float  # of a step
 
@@ -145,13 +144,12 @@ class _Layout:
             rank=layout.rank_at(tp=layout.tp - 1, pp=pp_rank),
             memory=Memory(*map(round, memory[:, pp_rank].tolist())),
             traffic=Traffic(*(micros * each_micro + once).max(1).tolist()),
-            micro_batches=micros,
             bubble=bubble,
             seconds=float(micros * slowest / (1 - bubble) + finishing),
         )
 
     def _passes(self, size: int, micros: int, recompute: bool | str) -> tuple[Passes, float]:
-        flow = Flow.of(self.layout.pp, self.layout.stages, micros)
+        flow = Flow(self.layout.pp, self.layout.stages, micros)
         tokens = size * self.tokens + OVERHEAD_TOKENS
         flops = 2 * self.profile.costs * tokens / self.layout.tp
         usages = self.profile.usages(size, self.cuts)

@@ -17,20 +17,16 @@ GRADIENT_SHARE = 0.5
 GATHERED_COPIES = 4
 
 
-@dataclass(frozen=True)
 class Flow:
-    ranks: int
-    bubble: float  # the share of a step for which a rank has nothing to do
-    in_flight: Numbers  # [ticks, stages]: the micro-batches between forward and backward
+    """A step's schedule on `ranks` pp ranks. `bubble` is the share for which a rank is idle."""
 
-    @classmethod
-    def of(cls, ranks: int, stages: int, micros: int) -> "Flow":
+    def __init__(self, ranks: int, stages: int, micros: int) -> None:
         # Once the pipeline is full, each further round of micro-batches repeats the one before.
         few = min(micros, ranks if stages == ranks else 2 * ranks + micros % ranks)
-        in_flight = _in_flight(ranks, stages, few)
+        self.ranks, self.in_flight = ranks, _in_flight(ranks, stages, few)
         passes = 2 * stages // ranks  # of one micro-batch on one rank
-        ticks = len(in_flight) + passes * (micros - few)
-        return cls(ranks, 1 - passes * micros / ticks, in_flight)
+        ticks = len(self.in_flight) + passes * (micros - few)
+        self.bubble = 1 - passes * micros / ticks
 
     def peak(self, sizes: Numbers) -> Numbers:
         """The most that each rank holds at once, if a stage keeps `sizes` for each micro-batch."""
@@ -93,6 +89,7 @@ def passes_of(
 
 @functools.lru_cache(maxsize=256)
 def _in_flight(ranks: int, stages: int, micros: int) -> Numbers:
+    """[ticks, stages]: the micro-batches between forward and backward."""
     ticks = pipeline_schedule(ranks, stages, micros, True)
     changes = np.zeros((len(ticks), stages))
     for change, tick in zip(changes, ticks, strict=True):

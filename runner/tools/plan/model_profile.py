@@ -81,14 +81,8 @@ class ModelProfile:
             for layer in whole.layers
         ]
         self._parameters = [list(layer.parameters()) for layer in whole.layers]
-        self._buffers = [
-            {
-                t
-                for t in layer.state_dict(keep_vars=True).values()
-                if not isinstance(t, nn.Parameter)
-            }
-            for layer in whole.layers
-        ]
+        saved = (layer.state_dict(keep_vars=True).values() for layer in whole.layers)
+        self._buffers = [{t for t in each if not isinstance(t, nn.Parameter)} for each in saved]
         self._body = functools.cache(self._trace_body)
         self._usages = functools.cache(self._extrapolate)
 

@@ -102,26 +102,25 @@ def trace(
         saved.append(tensor.detach())
         return saved[-1]
 
-    for group in groups:
-        group.sent = group.calls = 0
+    tp, ep = groups
+    tp.sent = tp.calls = ep.sent = ep.calls = 0
     try:
         with _as_on_device(device_type, stage.dtype) as kernels:
             with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
                 outputs, losses = stage(inputs, batch, objective)
-            tp_forward, ep_forward = (group.sent for group in groups)
+            tp_forward, ep_forward = tp.sent, ep.sent
             roots = [root for root in (*outputs, *losses) if root.requires_grad]
             saved += _kept_on_contexts(roots)
             torch.autograd.backward(roots, [torch.empty_like(root) for root in roots])
+        traffic = tp_forward, tp.sent - tp_forward, ep_forward, ep.sent - ep_forward
+        calls = tp.calls + ep.calls
         with (
             _as_on_device(device_type, stage.dtype) as again,
             as_single_operator(),
             _ExpensiveOutputs() as expensive,
             torch.no_grad(),
         ):
-            sent = [(group.sent, group.calls) for group in groups]
             stage(inputs, batch, objective)
-            for group, before in zip(groups, sent, strict=True):
-                group.sent, group.calls = before
     except (RuntimeError, NotImplementedError) as error:
         raise InputError(
             f"task=plan runs each layer on tensors that have shapes but no values, and "
@@ -131,22 +130,14 @@ def trace(
 
     if compiled:
         saved = [kernels.recomputable.get(tensor.untyped_storage(), tensor) for tensor in saved]
-    kept = _memory(saved) - _memory(
-        [
-            *stage.parameters(),
-            *map(compute_weight, stage.parameters()),
-            *stage.buffers(),
-            *batch.fields.values(),
-        ]
-    )
+    weights = [*stage.parameters(), *map(compute_weight, stage.parameters()), *stage.buffers()]
+    kept = _memory(saved) - _memory([*weights, *batch.fields.values()])
     selected = _memory([*expensive.outputs, *again.attention_outputs])
     received, handed_on = _memory(inputs), _memory(outputs)
     parts = (kept - handed_on, kept & handed_on, received - handed_on, received & handed_on)
     sizes = [sum(storage.nbytes() for storage in part) for part in (*parts, handed_on, selected)]
-    tp, ep = groups
-    traffic = tp_forward, tp.sent - tp_forward, ep_forward, ep.sent - ep_forward
     gathered = cp * sum(expensive.own_keys_and_values)
-    calls = tp.calls + ep.calls + 3 * len(expensive.own_keys_and_values)
+    calls += 3 * len(expensive.own_keys_and_values)
     return Usage._make([*sizes, *traffic, gathered, ring_share(cp) * gathered, calls]), outputs
 
 

@@ -17,7 +17,7 @@ def test_a_shortened_timetable_stands_for_the_whole_one(ranks):
         stages = ranks * chunks
         ticks = pipeline_schedule(ranks, stages, micros, True)
         sizes = np.random.default_rng(micros).integers(1, 100, stages)
-        flow = Flow.of(ranks, stages, micros)
+        flow = Flow(ranks, stages, micros)
         for rank in range(ranks):
             actions = [tick[rank] for tick in ticks if tick[rank]]
             held = itertools.accumulate(sizes[a.stage] * (-1 if a.backward else 1) for a in actions)
@@ -27,5 +27,5 @@ def test_a_shortened_timetable_stands_for_the_whole_one(ranks):
 
 @pytest.mark.parametrize("chunks", [1, 3])
 def test_whole_rounds_have_the_published_bubble(chunks):
-    bubble = Flow.of(8, 8 * chunks, 192).bubble
+    bubble = Flow(8, 8 * chunks, 192).bubble
     assert bubble / (1 - bubble) == pytest.approx((8 - 1) / (chunks * 192))
