@@ -29,7 +29,7 @@ from runner.kernels.dropout_attention import attend_with_dropout
 from runner.models.mlp import heads_linear, row_linear
 from runner.models.norms import qk_norm
 from runner.nn.batch import Batch, SequencePart
-from runner.nn.context_attention import attend_causally, attention_mask, whole_keys
+from runner.nn.context import attend_causally, attention_mask, whole_keys
 from runner.nn.dropout import fork_rng_per_rank, next_seed
 from runner.nn.layer import Layer, weight_count
 from runner.nn.layers import ColumnParallelLinear, project

@@ -22,7 +22,7 @@ from runner.distributed.mesh import Mesh
 from runner.distributed.numerics import Numerics
 from runner.distributed.placement import LocalStorage, Shard, place, placement_of
 from runner.exact.numerics import ExactNumerics
-from runner.kernels.precision import DTYPES
+from runner.kernels.matmul import DTYPES
 from runner.models.describe import (
     Layers,
     Provider,

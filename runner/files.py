@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old content or the new, and never a part."""
+"""Where files go, and writing them so that a crash leaves the old content or the new."""
 
 import errno
 import os
@@ -63,3 +63,9 @@ def output_problems(key: str, path: str | None, *, folder: bool = False) -> Iter
         yield f"{key}={path}: {nearest} is a file, not a folder"
     elif not os.access(nearest, os.W_OK):
         yield f"{key}={path}: {nearest} may not be written to"
+
+
+def cache_folder(chosen: str | None = None) -> Path:
+    """The `chosen` folder, or else $LOCKSTEP_CACHE, or else ~/.cache/lockstep."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lockstep")
+    return Path(chosen or os.environ.get("LOCKSTEP_CACHE") or default).expanduser().absolute()

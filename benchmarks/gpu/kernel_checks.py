@@ -10,7 +10,7 @@ from benchmarks.gpu.comparisons import TOLERANCES, within
 from benchmarks.gpu.workers import Result
 from runner.kernels.attention import attend
 from runner.kernels.grouped_matmul import grouped_linear, has_grouped_kernel
-from runner.kernels.precision import DTYPES
+from runner.kernels.matmul import DTYPES
 
 DROPOUT = 0.1  # far from any multiple of 1/16, to which some of cuDNN's kernels round the rate
 ROWS_OF_EXPERTS = (0, 40, 0, 0, 17, 1, 0)

@@ -15,11 +15,13 @@ from runner.models.huggingface.architecture import (
     count_in,
     layer_types,
     our_activation,
+    read_rope,
     read_windows,
+    section,
     their_activation,
     unsupported,
+    write_scaling,
 )
-from runner.models.huggingface.rotary import read_rope, section, write_scaling
 
 if TYPE_CHECKING:
     from torch import nn

@@ -10,9 +10,10 @@ from runner.models.huggingface.architecture import (
     Keys,
     Link,
     our_activation,
+    read_rope,
     their_activation,
+    write_scaling,
 )
-from runner.models.huggingface.rotary import read_rope, write_scaling
 
 if TYPE_CHECKING:
     from torch import nn

@@ -13,10 +13,11 @@ from runner.models.huggingface.architecture import (
     MismatchError,
     count_in,
     our_activation,
+    read_rope,
     their_activation,
     unsupported,
+    write_scaling,
 )
-from runner.models.huggingface.rotary import read_rope, write_scaling
 
 if TYPE_CHECKING:
     from torch import nn

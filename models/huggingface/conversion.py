@@ -18,10 +18,10 @@ from runner.models.huggingface.architecture import (
     Keys,
     Link,
     MismatchError,
+    context_length,
     explicit_keys,
     unsupported,
 )
-from runner.models.huggingface.rotary import context_length
 
 # Ignored in a file: causal masks, rotary frequencies, and an unused bias of cross-attention.
 NOT_WEIGHTS = re.compile(

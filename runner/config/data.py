@@ -10,17 +10,18 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from runner.config.inheritance import INHERIT, Inherits
 from runner.config.references import reference_problems
 from runner.config.section import (
     CODE,
     COMMAND,
     CORPUS,
     FILLED_IN,
+    INHERIT,
     LAUNCH,
     LITERAL,
     Count,
     Index,
+    Inherits,
     Needs,
     NonNegative,
     PathText,

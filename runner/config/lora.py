@@ -2,28 +2,26 @@
 
 from typing import Literal
 
-from runner.config.inheritance import (
-    FREE,
-    INHERIT,
-    MATCH,
-    UNLESS_FINE_TUNING,
-    AskedAndSaved,
-    Implies,
-    Inherits,
-    Values,
-)
 from runner.config.section import (
     COMMAND,
     FILLED_IN,
+    FREE,
+    INHERIT,
     LITERAL,
+    MATCH,
     SOURCE,
     TRAINING,
+    UNLESS_FINE_TUNING,
+    AskedAndSaved,
     Fraction,
+    Implies,
     Index,
+    Inherits,
     Needs,
     PathText,
     Positive,
     Section,
+    Values,
     key,
 )
 

@@ -8,32 +8,30 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from runner.config.family import Family, family_named
-from runner.config.inheritance import (
-    DERIVED,
-    INHERIT,
-    UNLESS_FINE_TUNING,
-    AskedAndSaved,
-    Implies,
-    Inherits,
-    Values,
-)
 from runner.config.lora import UNLESS_BASE_MOVED, LoraConfig
 from runner.config.section import (
     ARCHITECTURE,
     CODE,
+    DERIVED,
     FILLED_IN,
     FRAMING,
+    INHERIT,
     LITERAL,
     SOURCE,
     TRAINING,
+    UNLESS_FINE_TUNING,
+    AskedAndSaved,
     Count,
     Fraction,
+    Implies,
     Index,
+    Inherits,
     Needs,
     NonNegative,
     PathText,
     Positive,
     Section,
+    Values,
     declarations,
     key,
 )

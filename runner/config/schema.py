@@ -7,7 +7,6 @@ from pydantic import JsonValue
 from runner.config.checkpoint import CheckpointConfig, ExportConfig
 from runner.config.data import DataConfig, PrepareConfig, SamplesConfig
 from runner.config.generate import GenerateConfig, ServeConfig
-from runner.config.inheritance import UNLESS_FINE_TUNING, Inherits
 from runner.config.launcher import LauncherConfig
 from runner.config.model import ModelConfig
 from runner.config.optim import OptimConfig
@@ -21,7 +20,9 @@ from runner.config.section import (
     LAYOUT,
     LITERAL,
     TRAINING,
+    UNLESS_FINE_TUNING,
     Index,
+    Inherits,
     PathText,
     Section,
     key,

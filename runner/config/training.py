@@ -10,24 +10,22 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from runner.config.data import matches
-from runner.config.inheritance import (
+from runner.config.section import (
+    COMMAND,
+    FILLED_IN,
     FREE,
     INHERIT,
+    LAUNCH,
+    LAYOUT,
+    LITERAL,
     MATCH,
     UNLESS_FINE_TUNING,
     AskedAndSaved,
     Automatic,
-    Inherits,
-)
-from runner.config.section import (
-    COMMAND,
-    FILLED_IN,
-    LAUNCH,
-    LAYOUT,
-    LITERAL,
     Count,
     Fraction,
     Index,
+    Inherits,
     Needs,
     NonNegative,
     PathText,

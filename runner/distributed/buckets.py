@@ -10,7 +10,7 @@ With query [4, h], key [2, h] and value [2, h] on two ranks:
     shard          rank 0    | rank 1
 
 A bucket has `master` weights (its shard, in fp32), `weights` (whole, in the compute dtype) and
-`gradients` (whole). `overlap.py` calls its methods, layer by layer, in this order:
+`gradients` (whole). `StageBuckets` calls its methods, layer by layer, in this order:
 
     zero_gradients
     for each micro-batch

@@ -3,5 +3,5 @@
 what to generate    prompts, modes, chat, serving/
 one sequence        options, completion, codec, encoder_decoder
 the scheduler       engine, which sends `steps` to
-every rank          ranks, replica, cache, sampling; only these import torch
+every rank          ranks, cache, sampling; only these import torch
 """

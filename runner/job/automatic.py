@@ -26,7 +26,7 @@ from runner.config.timeline import Progress, Timeline
 from runner.config.training import AUTOMATIC
 from runner.distributed.placement import placement_of
 from runner.errors import InfrastructureError
-from runner.kernels.precision import DTYPES
+from runner.kernels.matmul import DTYPES
 from runner.launch.rank_info import rank_info_from_environment
 from runner.launch.ranks import agreed
 from runner.launch.rendezvous import expects_gpus

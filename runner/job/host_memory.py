@@ -15,7 +15,7 @@ GIB = 2**30
 def check_host_memory(config: Config) -> None:
     """Compares a lower bound: one copy of the weights and, in training, of their state."""
     from runner.distributed.placement import placement_of
-    from runner.kernels.precision import DTYPES
+    from runner.kernels.matmul import DTYPES
     from runner.models.describe import declared_tensors
     from runner.transforms import all_transforms
 

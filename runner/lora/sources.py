@@ -37,7 +37,7 @@ from runner.lora.base import (
     without_lora,
 )
 from runner.lora.peft_folder import PeftFolder, is_peft_folder, is_peft_repository
-from runner.models.huggingface.rotary import write_scaling
+from runner.models.huggingface.architecture import write_scaling
 from runner.tokenizers.generation_config import GenerationConfig
 from runner.tokenizers.repository import GENERATION_CONFIG, open_repository, without_revision
 from runner.weights.selection import named_source

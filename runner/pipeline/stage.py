@@ -28,11 +28,11 @@ from torch.utils.checkpoint import (
 )
 from torch.utils.hooks import RemovableHandle
 
+from runner.distributed.data_parallel import StageBuckets
 from runner.distributed.initial import key_of
 from runner.distributed.numerics import Numerics
-from runner.distributed.overlap import StageBuckets
 from runner.kernels.attention import generator_of
-from runner.kernels.precision import autocast
+from runner.kernels.matmul import autocast
 from runner.nn.batch import Batch
 from runner.nn.head import VocabParallelHead
 from runner.nn.layer import layers_in

@@ -10,7 +10,7 @@ preset, and from the command line. Hydra has already merged all but the second. 
 The learning rate is inherited and the decay is given. The layout is one choice, so giving a part
 of it drops the rest. The layers must match, so `model.layers=4` would have been refused.
 
-`TABLE` has the rule for each scope. A key may declare exceptions (`config/inheritance.py`).
+`TABLE` has the rule for each scope. A key may declare exceptions (`config/section.py`).
 
 A stored value that names code or becomes shell text is never inherited, so that a stranger's
 checkpoint runs nothing. If the command would use it, the user has to set that key again.
@@ -25,22 +25,24 @@ from typing import Any
 from pydantic import ValidationError
 
 from runner.config import keys
-from runner.config.inheritance import (
+from runner.config.references import references_in
+from runner.config.request import Request
+from runner.config.rules import batch_problems
+from runner.config.section import (
     FREE,
     INHERIT,
     MATCH,
     Automatic,
+    Declaration,
     Implies,
     Inherits,
     Row,
     Rule,
+    Scope,
+    Trait,
     Use,
     Values,
 )
-from runner.config.references import references_in
-from runner.config.request import Request
-from runner.config.rules import batch_problems
-from runner.config.section import Declaration, Scope, Trait
 from runner.config.task import Purpose
 from runner.config.timeline import LENGTHS, phase_configs
 from runner.errors import InputError, first_invalid

@@ -14,11 +14,10 @@ import yaml
 from runner.checkpoint.finding import has_checkpoints
 from runner.config import keys
 from runner.config.data import matches
-from runner.config.inheritance import Use
 from runner.config.migrations import upgraded
 from runner.config.request import Request
 from runner.config.schema import Config
-from runner.config.section import ARCHITECTURE, CODE, FRAMING, LITERAL, SOURCE
+from runner.config.section import ARCHITECTURE, CODE, FRAMING, LITERAL, SOURCE, Use
 from runner.config.task import Purpose
 from runner.errors import InputError, amended
 from runner.job.selection import source_of, with_one_start

@@ -23,9 +23,8 @@ from typing import Any, NamedTuple
 
 import tokenizers
 
-from runner.cache_folder import cache_folder
 from runner.errors import InputError
-from runner.files import write_atomically
+from runner.files import cache_folder, write_atomically
 from runner.tokenizers import auto_script
 from runner.tokenizers.repository import (
     GENERATION_CONFIG,

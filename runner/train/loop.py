@@ -22,7 +22,7 @@ from typing import Any, SupportsFloat
 from runner.data.sample import Samples
 from runner.distributed.spans import span
 from runner.errors import DivergedError, InputError
-from runner.pipeline.copies import check_gradient_copies
+from runner.pipeline.model import check_gradient_copies
 from runner.train.divergence import explain_step
 from runner.train.trainer import StepStats, Trainer
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from runner.config.optim import MuonConfig
 from runner.distributed.whole_matrices import WholeMatrices
-from runner.kernels.precision import autocast
+from runner.kernels.matmul import autocast
 
 COEFFICIENTS = 3.4445, -4.7750, 2.0315  # Keller Jordan's quintic, as in `torch.optim.Muon`
 SMALLEST_NORM = 1e-7

@@ -13,7 +13,7 @@ from torch import Tensor
 from runner.checkpoint.tensors import has_overflowed, overflow_message
 from runner.config.model import ModelConfig
 from runner.errors import DivergedError, InputError
-from runner.kernels.precision import DTYPES
+from runner.kernels.matmul import DTYPES
 from runner.models.huggingface.architecture import Link
 from runner.models.huggingface.conversion import links_of
 from runner.tokenizers.repository import WEIGHTS, WEIGHTS_INDEX

@@ -5,10 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runner.config import keys
-from runner.config.inheritance import Use
 from runner.config.request import Request
 from runner.config.schema import Config
-from runner.config.section import declarations
+from runner.config.section import Use, declarations
 from runner.resolve.layering import StoredSettings, resolve
 from runner.tasks import with_task
 

@@ -10,7 +10,7 @@ from runner.assembly import get_model
 from runner.kernels.attention import generator_of
 from runner.kernels.document_attention import attend_within_documents
 from runner.kernels.host import new_handle
-from runner.kernels.precision import DTYPES
+from runner.kernels.matmul import DTYPES
 from runner.nn.layer import layers_in
 from runner.train.objectives.base import micro_batches
 from runner.train.trainer import Trainer

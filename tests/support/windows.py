@@ -9,7 +9,7 @@ from runner.inference.codec import Codec
 from runner.inference.completion import completions
 from runner.inference.engine import Engine
 from runner.inference.options import Options
-from runner.inference.replica import Replica
+from runner.inference.ranks import Replica
 from runner.kernels.document_attention import attend_within_documents
 from runner.kernels.host import new_handle
 from runner.nn.batch import Batch

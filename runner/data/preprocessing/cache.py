@@ -12,12 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runner.cache_folder import cache_folder
 from runner.config.data import DataConfig
 from runner.data.indexed import FORMAT_VERSION
 from runner.data.token_files import stamp_of
 from runner.errors import InputError
-from runner.files import write_atomically
+from runner.files import cache_folder, write_atomically
 from runner.progress import Advance, showing_progress
 
 

@@ -2,8 +2,7 @@
 
 layouts         lists the legal configs; the only module here that doesn't import torch
 model_profile   builds the model on the meta device, and has `tracing` run each kind of layer
-flow            adds the layers up over the pipeline's schedule
 state           runs the real buckets and optimizer, for what they hold and send
-estimate        combines those with `hardware`'s speeds into memory, traffic and time
+estimate        adds those up over the pipeline's schedule, into memory, traffic and time
 report          ranks the estimates, and writes them as text
 """

@@ -17,12 +17,13 @@ from runner.distributed.mesh import Mesh
 from runner.errors import InputError
 from runner.job.automatic import with_planned_choices
 from runner.job.prepare import Job
-from runner.tools.plan.estimate import Estimate, estimates
-from runner.tools.plan.hardware import (
+from runner.tools.plan.estimate import (
     GIB,
     LATENCY_S,
     OVERHEAD_TOKENS,
     OVERLAP,
+    Estimate,
+    estimates,
     tflops,
     usable_bytes,
 )

@@ -25,7 +25,7 @@ from runner.distributed.whole_matrices import (
     WholeMatrices,
     iteration_dtype,
 )
-from runner.kernels.precision import DTYPES
+from runner.kernels.matmul import DTYPES
 from runner.tools.plan.model_profile import Numbers, StageProfile
 from runner.tools.plan.tracing import CountingGroup, ring_share
 

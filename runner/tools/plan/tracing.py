@@ -18,8 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from runner.errors import InputError
-from runner.kernels.matmul import compute_weight
-from runner.kernels.precision import MATMULS, autocast
+from runner.kernels.matmul import MATMULS, autocast, compute_weight
 from runner.nn.batch import Batch
 from runner.nn.linear import as_single_operator
 from runner.pipeline.objective import Objective

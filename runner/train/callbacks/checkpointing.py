@@ -25,7 +25,7 @@ from runner.checkpoint.manifest import MANIFEST, DamagedError, Manifest
 from runner.checkpoint.saving import Saver
 from runner.config.checkpoint import CheckpointConfig
 from runner.distributed.spans import span
-from runner.pipeline.copies import check_weight_copies
+from runner.pipeline.model import check_weight_copies
 from runner.tokenizers.tokenizer import Tokenizer
 from runner.tracking.metrics import METRICS, row_at
 from runner.train.callbacks.outcome import Outcome

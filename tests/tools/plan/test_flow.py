@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from runner.pipeline.schedule import pipeline_schedule
-from runner.tools.plan.flow import Flow
+from runner.tools.plan.estimate import Flow
 
 pytestmark = pytest.mark.fast
 
