@@ -14,7 +14,6 @@ from runner.config.schema import Config
 from runner.tokenizers.tokenizer import byte_tokenizer
 from runner.tools.plan.estimate import estimates
 from runner.tools.plan.state import OptimizerUsage
-from runner.train.optimizer import build_optimizer
 from tests.cuda.machine import GpuMachine, real_gpus
 from tests.cuda.measuring import syncs_of_a_step
 from tests.support import on_ranks, tiny_config
@@ -89,7 +88,7 @@ def fsdp_memory(sizes: Sizes) -> dict[str, float]:
     for recompute in (False, "selective"):
         changes = {"parallel.dp": 8, "ddp.name": "fsdp", "train.recompute": recompute}
         config = llama(sizes, changes | {"train.compile": True})
-        slots = OptimizerUsage.of(build_optimizer, config.optim)
+        slots = OptimizerUsage.of(config.optim)
         (estimate,) = estimates([config], byte_tokenizer(), slots)
         name = f"FSDP at dp=8, {keys.spell('train.recompute', recompute)}: GiB by task=plan"
         figures[name] = sum(estimate.memory) / 2**30

@@ -16,15 +16,15 @@ from runner.weights.source import Weights
 log = logging.getLogger(__name__)
 
 
-def start_model(job: Job, mesh: Mesh, *, wrap_with_ddp: bool = False) -> Model:
-    """The model with the weights of the job's source or, without one, its initial ones."""
-    return load_model(job, mesh, wrap_with_ddp=wrap_with_ddp, inference=not wrap_with_ddp)[0]
+def start_model(job: Job, mesh: Mesh) -> Model:
+    """The model for inference, with the weights of the job's source or else its initial ones."""
+    return load_model(job, mesh, inference=True)[0]
 
 
 def load_model(
     job: Job, mesh: Mesh, *, wrap_with_ddp: bool = False, inference: bool = False
 ) -> tuple[Model, Weights | None]:
-    """`start_model`, and the weights that it was loaded from."""
+    """The model, and the weights that it was loaded from. The flags are `get_model`'s."""
     config, fresh = job.config, job.source is None
     model = get_model(
         config, mesh, wrap_with_ddp=wrap_with_ddp, initialize=fresh, inference=inference

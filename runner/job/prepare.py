@@ -175,7 +175,7 @@ def _build_on_meta(config: Config) -> None:
     """Build the model and objective on the meta device, to catch errors before the ranks start."""
     from runner.assembly import get_model
     from runner.distributed.mesh import Mesh
-    from runner.job.own_keys import idle_keys
+    from runner.job.idle_keys import idle_keys
     from runner.train.objectives import objective_of
 
     mesh = Mesh(config.parallel, device="meta")

@@ -33,7 +33,6 @@ from runner.pipeline.pipeline import Pipeline
 from runner.tools.plan.estimate import estimates
 from runner.tools.plan.state import OptimizerUsage
 from runner.train.objectives.multiple_choice import log_likelihoods
-from runner.train.optimizer import build_optimizer
 from runner.train.trainer import Trainer
 from tests.null_gpu.recording import recording
 
@@ -90,7 +89,7 @@ def _two_steps(timed_steps, job, mesh):
     with recording() as second:
         step()
     peak_bytes = torch.cuda.max_memory_allocated()
-    (plan,) = estimates([config], job.tokenizer, OptimizerUsage.of(build_optimizer, config.optim))
+    (plan,) = estimates([config], job.tokenizer, OptimizerUsage.of(config.optim))
     size = batches.micro_batch(config)
     report = {
         "precision": config.precision.name,

@@ -7,7 +7,7 @@ import yaml
 from runner.cli.validation import validate
 from runner.config import keys
 from runner.config.schema import Config
-from runner.job.build import start_model
+from runner.job.build import load_model, start_model
 from runner.job.prepare import prepare_job
 from runner.nn.batch import Batch
 from runner.pipeline.objective import Objective
@@ -39,7 +39,7 @@ def logits(mesh, config, job, fields):
 
 def gradients(mesh, config, job, samples):
     """The loss, the statistics and this rank's part of each raw gradient."""
-    model = start_model(job, mesh, wrap_with_ddp=True)
+    model, _ = load_model(job, mesh, wrap_with_ddp=True)
     mine = {name: np.split(array, mesh.dp.size)[mesh.dp.rank] for name, array in samples.items()}
     found = Trainer(config, model).backward(mine)
     return found, pieces(model.trainable, lambda shard: shard.grad * found.unscale)

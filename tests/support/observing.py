@@ -20,7 +20,6 @@ from runner.nn import head
 from runner.tokenizers.tokenizer import byte_tokenizer
 from runner.tools.plan.estimate import estimates
 from runner.tools.plan.state import OptimizerUsage
-from runner.train.optimizer import build_optimizer
 from runner.train.trainer import Trainer
 
 # For each collective: which argument is the whole tensor, and how often it goes round a ring.
@@ -90,9 +89,7 @@ def also_inside_operators(sent):
 
 
 def estimate_of(config):
-    (estimate,) = estimates(
-        [config], byte_tokenizer(), OptimizerUsage.of(build_optimizer, config.optim)
-    )
+    (estimate,) = estimates([config], byte_tokenizer(), OptimizerUsage.of(config.optim))
     return estimate
 
 

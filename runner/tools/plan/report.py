@@ -29,7 +29,7 @@ from runner.tools.plan.estimate import (
 )
 from runner.tools.plan.layouts import held_keys, legal_configs, overrides
 from runner.tools.plan.state import OptimizerUsage
-from runner.train.optimizer import build_optimizer, match_groups
+from runner.train.optimizer import match_groups
 
 WIDTH = 100
 UNITS = {"GiB": GIB, "MiB": 1 << 20, "KiB": 1 << 10}
@@ -41,7 +41,7 @@ def plan_report(request: Request, job: Job) -> str:
     request = replace(request, config=with_planned_choices(request.config))
     if groups := job.config.optim.groups:
         match_groups(groups, get_model(job.config, Mesh(job.config.parallel, device="meta")).names)
-    optimizer = OptimizerUsage.of(build_optimizer, job.config.optim)
+    optimizer = OptimizerUsage.of(job.config.optim)
     if not (plan := _ranked(estimates(legal_configs(request), job.tokenizer, optimizer))):
         raise InputError(
             f"every layout on plan.devices={request.config.plan.devices} has more pipeline stages "

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
@@ -28,8 +28,7 @@ from runner.distributed.whole_matrices import (
 from runner.kernels.matmul import DTYPES
 from runner.tools.plan.model_profile import Numbers, StageProfile
 from runner.tools.plan.tracing import CountingGroup, ring_share
-
-Build = Callable[[list[dict[str, Any]], OptimConfig, WholeMatrices], torch.optim.Optimizer]
+from runner.train.optimizer import build_optimizer
 
 # The gathered matrices, and at most three tensors of their size in a Newton-Schulz iteration.
 WORKING_COPIES = 4
@@ -56,12 +55,12 @@ class OptimizerUsage(NamedTuple):
     whole_matrix_calls: int
 
     @classmethod
-    def of(cls, build: Build, config: OptimConfig) -> "OptimizerUsage":
+    def of(cls, config: OptimConfig) -> "OptimizerUsage":
         weights = [torch.ones(8, 8), torch.ones(8, 8)]
         for weight in weights:
             weight.grad = torch.ones(8, 8)
         groups = [{"params": weights, "weight_decay": config.weight_decay}]
-        optimizer = build(groups, config, matrices := _CountingMatrices(weights[0]))
+        optimizer = build_optimizer(groups, config, matrices := _CountingMatrices(weights[0]))
         optimizer.step()
         hidden, other = (_ParamState.of(optimizer, weight) for weight in weights)
         return cls(hidden, other, matrices.calls)

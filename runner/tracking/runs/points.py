@@ -12,7 +12,7 @@ from runner.config import keys
 from runner.config.migrations import earlier_defaults
 from runner.config.request import Request
 from runner.config.schema import Config
-from runner.config.section import DEFINING, declarations
+from runner.config.section import DEFINING
 from runner.config.sharing import public_swept
 from runner.config.timeline import LENGTHS
 from runner.config.training import AUTOMATIC
@@ -118,7 +118,7 @@ def label(swept: Mapping[str, Any]) -> str:
 
 def defining_changes(asked: Mapping[str, Any], before: Mapping[str, Any]) -> dict[str, Any]:
     """The values of `before` that make another run than `asked` does."""
-    defining = {key.name for key in declarations(Config) if key.scope in DEFINING}
+    defining = set(keys.in_scope(*DEFINING))
     return {key: before[key] for key in _differ(asked, before, INCIDENTAL) if key in defining}
 
 
