@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import ROOT, metrics, tiny, train
 
+SHARED = "data.seed=5", "launcher.threads=1"  # the number of threads changes the rounding
 SECTION = "class DataConfig(Section):\n"
 KEY = """\
     stride: Count = key(1, "Tokens between samples", Needs("a seed", lambda c: c.data.seed))
@@ -43,7 +44,7 @@ def project(tmp_path_factory):
     (root / "runner/tasks/show.py").write_text(TASK)
     section = root / "runner/config/data.py"
     section.write_text(section.read_text().replace(SECTION, SECTION + KEY))
-    command(root, *tiny("model=mine", "run_dir=run", "data.stride=3", "data.seed=5"))
+    command(root, *tiny("model=mine", "run_dir=run", "data.stride=3", *SHARED))
     return root
 
 
@@ -63,7 +64,7 @@ def test_help_lists_all_three(project):
 
 
 def test_the_family_trains_as_its_keys_do_when_typed(project, tmp_path):
-    expected = train(tmp_path, "model=llama", "model.activation=relu", "data.seed=5")
+    expected = train(tmp_path, "model=llama", "model.activation=relu", *SHARED)
     assert metrics(project / "run") == expected
 
 

@@ -107,11 +107,11 @@ def test_hidden_matrices_are_the_weights_of_linear_layers_between_the_first_and_
     assert trained and all(shard.placement.hidden for shard in trained)
 
 
-def step_on_given_gradients(mesh, config, exact):
+def step_on_given_gradients(mesh, config):
     """The weights after two steps with gradients that are the same on every layout."""
     whole_matrices.ROUND_ELEMENTS, usual = 3000, whole_matrices.ROUND_ELEMENTS  # several rounds
     model = get_model(config, mesh)
-    optimizer, iterated = Optimizer(model, config.optim, exact=exact), []
+    optimizer, iterated = Optimizer(model, config.optim), []
     whole_matrices.ROUND_ELEMENTS = usual
     if (matrices := optimizer.matrices) is not None:
         map_ = matrices.map_
@@ -133,9 +133,9 @@ def index(shard):
     return tuple(slice(indices.start, indices.stop) for indices in shard.box)
 
 
-def steps_on(*overrides, exact=False):
+def steps_on(*overrides):
     config = tiny_config(*MUON, *AWKWARD, *overrides)
-    initial, final, iterated = zip(*on_ranks(step_on_given_gradients, config, exact), strict=True)
+    initial, final, iterated = zip(*on_ranks(step_on_given_gradients, config), strict=True)
     return assemble(initial), assemble(final), iterated
 
 
@@ -159,8 +159,8 @@ def test_each_expert_is_orthogonalized_whole_and_once_and_all_ranks_share_the_wo
     ],
 )
 def test_exact_updates_have_the_same_bits_on_any_layout(trained, layout):
-    _, expected, _ = steps_on(*trained.split(), exact=True)
-    _, found, iterated = steps_on(*trained.split(), *layout.split(), exact=True)
+    _, expected, _ = steps_on(*trained.split(), "train.exact=true")
+    _, found, iterated = steps_on(*trained.split(), *layout.split(), "train.exact=true")
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert {size for batches in iterated for size in batches} == {1}
 
