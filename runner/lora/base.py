@@ -113,10 +113,11 @@ class FrozenBase(WeightSource):
         return self.source.settings(config)
 
     def check(self, config: Config, transforms: "Sequence[ModelTransform]") -> None:
+        from runner.lora.layers import BASE_ALONE
         from runner.lora.peft_tensors import PeftChanges
 
         with amended(advice=self.advice):
-            self.source.check(own := self._own_config(config), transforms)
+            self.source.check(own := self._own_config(config), [*transforms, BASE_ALONE])
             if self.adapter and self.record.adapter:
                 if self.adapter.digest() != self.record.adapter.digest:
                     raise self.adapter.error("it has changed since it was merged into the base")
@@ -224,7 +225,8 @@ def base_of_peft(config: Config, folder: PeftFolder, source: WeightSource) -> Fr
 
 
 def without_lora(config: Config) -> Config:
-    return keys.replace(config, {"model.lora": LoraConfig().model_dump()})
+    """`train.freeze` goes too, as its globs may name adapters."""
+    return keys.replace(config, {"model.lora": LoraConfig().model_dump(), "train.freeze": []})
 
 
 def record_of(source: WeightSource, config: Config) -> BaseRecord:

@@ -51,14 +51,18 @@ def add_lora(layers: Layers, config: Config) -> None:
     """Freeze every parameter, and add the adapters and the token rows that `model.lora` names."""
     if not config.model.lora.rank:
         return
-    for tensor in (tensor for layer in layers.values() for tensor in layer.parameters()):
-        place(tensor.requires_grad_(False), replace(placement_of(tensor), frozen_base=True))
+    freeze_base(layers, config)
     _add_adapters(layers, config)
     if tokens := config.model.lora.token_ids:
         _add_token_rows(layers.values(), tokens, config.model.vocabulary)
 
 
-LORA = ModelTransform(add_lora)
+def freeze_base(layers: Layers, config: Config) -> None:
+    for tensor in (tensor for layer in layers.values() for tensor in layer.parameters()):
+        place(tensor.requires_grad_(False), replace(placement_of(tensor), frozen_base=True))
+
+
+LORA, BASE_ALONE = ModelTransform(add_lora), ModelTransform(freeze_base)
 
 
 class AdaptedLinear(ParallelLinear):

@@ -70,6 +70,22 @@ def test_a_run_resumes_exactly_and_merges_on_each_kind_of_base(kind, tmp_path):
     assert loss(tmp_path, f"checkpoint.load={tmp_path}/merged") == pytest.approx(averaged, rel=1e-5)
 
 
+def test_frozen_adapters_are_no_concern_of_the_base_or_of_an_export(tmp_path):
+    base = theirs.save_random("gpt2", tmp_path / "base")
+    frozen = *SMALL, *LORA, "train.freeze=[*.lora_A]"
+    train(run := tmp_path / "run", f"model.pretrained={base}", *frozen, "checkpoint.every=2")
+    early, late = (saved_tensors(run / f"checkpoints/iter_000000{step}") for step in (2, 4))
+    changed = {
+        name for name in late if name.startswith("model/") and not late[name].equal(early[name])
+    }
+    assert {name.rpartition(".")[2] for name in changed} == {"lora_B"}
+
+    export = "task=export", f"checkpoint.load={run}", f"export.out={tmp_path}/merged"
+    assert main([*export, "export.format=hf", *frozen]) == 0
+    merged = loss(tmp_path, f"model.pretrained={tmp_path}/merged", "data.seq_len=16")
+    assert merged == pytest.approx(loss(tmp_path, f"checkpoint.load={run}"), rel=1e-5)
+
+
 def test_another_base_is_refused_and_a_moved_one_is_found(tmp_path, capfd):
     base, run = theirs.save_random("gpt2", tmp_path / "base"), tmp_path / "run"
     command = tiny(f"run_dir={run}", *SMALL, *LORA, "precision=bf16")

@@ -79,15 +79,15 @@ class Megatron(WeightSource):
         return tokenizer, GenerationConfig()
 
     def check(self, config: Config, transforms: "Sequence[ModelTransform]") -> None:
-        from runner.models.describe import whole_tensors
+        from runner.models.describe import declared_tensors
         from runner.weights.megatron.weights import MegatronWeights
 
-        shapes = {name: tensor.shape for name, tensor in whole_tensors(config, transforms).items()}
+        tensors = declared_tensors(config, transforms).items()
         with self._opened() as checkpoint:
-            MegatronWeights(checkpoint, config.model).check(shapes)
+            MegatronWeights(checkpoint, config.model).check({n: t.shape for n, t in tensors})
             _check_positions(config, checkpoint)
             if config.purpose.optimizes:
-                _check_frozen(config, checkpoint, list(shapes))
+                _check_frozen(config, checkpoint, [n for n, t in tensors if t.requires_grad])
 
     def open(self, config: Config, ranks: "Group") -> Weights:
         from runner.weights.megatron.weights import MegatronWeights
@@ -121,14 +121,10 @@ def _check_positions(config: Config, checkpoint: MegatronCheckpoint) -> None:
         )
 
 
-def _check_frozen(config: Config, checkpoint: MegatronCheckpoint, names: list[str]) -> None:
+def _check_frozen(config: Config, checkpoint: MegatronCheckpoint, trained: list[str]) -> None:
     """A `train.freeze` of the user's replaces the one in `settings`."""
-
-    def matching(globs: list[str]) -> set[str]:
-        return {name for name in names if any(fnmatchcase(name, glob) for glob in globs)}
-
     absent = absent_biases(checkpoint.args, config.model)
-    if matching(absent) - matching(config.train.freeze):
+    if any(fnmatchcase(name, glob) for name in trained for glob in absent):
         raise InputError(
             "it was trained with add_bias_linear=False, so its linear biases must stay zero; add "
             f"{','.join(absent)} to train.freeze"

@@ -49,6 +49,7 @@ def test_biases_that_it_lacks_stay_zero(written, tmp_path, capfd):
     assert yaml.safe_load((tmp_path / "run/config.yaml").read_text())["train"]["freeze"]
     other = source, f"run_dir={tmp_path}/other", "train.freeze=embedding.*"
     assert "blocks.*.out.bias" in refusal(capfd, *QUICK, *other)
+    assert main([*QUICK, *other, "model.lora.rank=2"]) == 0  # which freezes them
 
 
 @pytest.mark.parametrize(("names", "activation"), [({}, "gelu"), (LEGACY_MLP, "gelu_tanh")])
