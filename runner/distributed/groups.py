@@ -199,7 +199,6 @@ class ProcessGroups:
         self.ep = self._new_group("ep", layout.groups_along("ep"), nccl)
         # The ranks that hold the same weights, and so reduce their gradients.
         self.replicas = self._group("dp × cp", layout.groups_along("cp", "dp"))
-        self.expert_replicas = self._group("expert dp", layout.groups_along("cp", "expert_dp"))
         self.world = self._group("world", layout.groups_along(*layout.axes))
         # For small values that live on the host, so that they never cause a GPU sync.
         self.host = self.new_host_group()
