@@ -166,6 +166,13 @@ def test_every_format_gives_the_same_questions(tmp_path):
         assert found == [tuple(question.values()) for question in records], path.name
 
 
+@pytest.mark.fast
+def test_a_cell_of_choices_may_hold_line_ends(tmp_path):
+    (tmp_path / "a.csv").write_text('context,choices,answer\n"a\nb","[""c\nd"", ""e""]",1\n')
+    (question,) = read_questions("key", str(tmp_path / "a.csv"))
+    assert question[:3] == ("a\nb", ["c\nd", "e"], 1)
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [
