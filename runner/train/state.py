@@ -17,8 +17,8 @@ resumes on any layout. Values are JSON, and must be equal on all ranks. For exam
         def save(self, snapshot):
             snapshot.values["seconds"] = self.seconds
 
-        def restore(self, checkpoint):
-            self.seconds = checkpoint.manifest.state["seconds"]
+        def restore(self, checkpoint):  # which may have been saved without this callback
+            self.seconds = checkpoint.manifest.state.get("seconds", 0.0)
 """
 
 from collections.abc import Iterable
