@@ -61,7 +61,6 @@ class LinearAttention(nn.Module):
         return self.up(mixed)
 
 
-@pytest.mark.fast
 @pytest.mark.parametrize("mixer", ["LatentAttention", "LinearAttention"])
 def test_a_cache_follows_rows_that_join_leave_and_are_preempted(mixer, monkeypatch, caplog):
     monkeypatch.setattr("runner.inference.engine.PREFILL_TOKENS", 20)

@@ -75,7 +75,6 @@ def test_a_long_prompt_is_read_in_parts(run, tmp_path, alone, monkeypatch):
     assert tokens_of(generate(tmp_path, run, PROMPTS, *SAMPLED)) == tokens_of(alone)
 
 
-@pytest.mark.fast
 @pytest.mark.parametrize("family", ["gpt", "t5", "llama model.window=12"])
 def test_sequences_that_outgrow_the_cache_wait_and_end_the_same(family, monkeypatch):
     keys = f"model={family} model.layers=1 model.init_std=0.3 model.vocab_size=400".split()

@@ -10,8 +10,6 @@ from tests.support import assemble, on_ranks, pieces, tiny_config
 from tests.support.attention import LLAMA, gradients, samples_of
 from tests.support.windows import CASES, GENERATING, band, check_generation, largest_error
 
-pytestmark = pytest.mark.fast
-
 
 @pytest.mark.parametrize("case", CASES)
 def test_outputs_and_gradients_match_a_dense_mask(case):

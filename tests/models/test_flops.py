@@ -9,8 +9,6 @@ from runner.assembly import flops_per_token
 from tests.support import tiny_config
 from tests.support.runs import MOE
 
-pytestmark = pytest.mark.fast
-
 LENGTH = 16
 SIZES = {"vocab_size": 257, "hidden_size": 32, "num_attention_heads": 4, "head_dim": 8}
 # Our overrides, and the same model as `transformers` describes it.

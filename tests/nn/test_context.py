@@ -171,7 +171,6 @@ def checked(*keys):
     check_cp_split(tiny_config("parallel.cp=2", *keys), api.Batch(fields))
 
 
-@pytest.mark.fast
 @pytest.mark.parametrize(
     ("key", "name", "reason"),
     [
@@ -189,7 +188,6 @@ def test_code_that_needs_whole_sequences_is_found(key, name, reason):
         checked(f"model.{key}={__name__}:{name}")
 
 
-@pytest.mark.fast
 @pytest.mark.parametrize(
     "keys",
     [
