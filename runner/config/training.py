@@ -212,10 +212,6 @@ class TrainConfig(Section):
         """Whether the micro-batch is given or defines the run, so that no machine may choose it."""
         return bool(self.micro_batch or self.micro_batch_tokens or self.exact)
 
-    @property
-    def micro_batch_decides_result(self) -> bool:
-        return self.exact
-
 
 class LossScaleConfig(Section):
     initial: Positive = key(65536.0, "The loss scale at the start")

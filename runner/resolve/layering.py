@@ -258,7 +258,7 @@ def _with_fitting_batches(request: Request) -> Request:
     def fits() -> bool:
         return not any(any(batch_problems(phase)) for phase in phase_configs(request.config))
 
-    is_fixed = request.config.train.micro_batch_decides_result
+    is_fixed = request.config.train.exact  # under which the micro-batch decides the bits
     if "train.micro_batch" in request.inherited and not is_fixed and not fits():
         request = request.replace({"train.micro_batch": None})
     trains = request.config.purpose.reads_training_batches
