@@ -133,16 +133,14 @@ class _PointFolders:
     """Chooses folders for the points of one command, which may have several `run_dir`s."""
 
     def __init__(self) -> None:
-        self.existing: dict[tuple[Path, str], Folders] = {}
+        self.existing = functools.cache(Folders)
         self.named: dict[Path, dict[str, Any]] = {}  # by `hydra.sweep.subdir`
 
     def choose(
         self, root: Path, task: str, asked: dict[str, Any], swept: dict[str, Any]
     ) -> tuple[Path, dict[str, Any]]:
         """The point's folder, and the keys that earlier sweeps over that folder swept."""
-        if (root, task) not in self.existing:
-            self.existing[root, task] = Folders(root, task)
-        existing = self.existing[root, task]
+        existing = self.existing(root, task)
         folder = existing.find(asked, swept)
         if folder not in existing.known and (subdir := named_subdir()):
             folder = root / subdir
