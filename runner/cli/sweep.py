@@ -111,9 +111,7 @@ def _launch(points: Sequence[RunPoint], home: Path, in_sweep: bool) -> dict[JobR
         raise InputError.listing(problems)
     warn_of_unused_keys(*(point.request for point in points))
     on_slurm = [point for point in points if point.request.config.is_submitted]
-    with contextlib.ExitStack() as stack:
-        if on_slurm:
-            stack.enter_context(submit.submission_lock(home, first.launcher))
+    with submit.submission_lock(home, first.launcher) if on_slurm else contextlib.nullcontext():
         states = states_of_records(point.records for point in points)
         due = [point for point in points if _is_due(point, states[point.records], in_sweep)]
         submit.submit([p for p in due if p.request.config.is_submitted], states, home)
