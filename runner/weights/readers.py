@@ -14,7 +14,7 @@ from runner.checkpoint.finding import Checkpoint, repair
 from runner.checkpoint.manifest import DamagedError
 from runner.checkpoint.tensors import TensorSlice, part_of, read, weight_key
 from runner.config.model import ModelConfig
-from runner.distributed.placement import Shard
+from runner.distributed.placement import Shard, whole, within
 from runner.errors import InputError, amended
 from runner.models.huggingface.architecture import Link
 from runner.models.huggingface.conversion import NOT_WEIGHTS, embedding_names, links_of, plain_name
@@ -118,7 +118,7 @@ class SafetensorsWeights(Weights):
 
     def read(self, name: str, part: TensorSlice) -> None:
         if part.values.numel():
-            index = tuple(slice(indices.start, indices.stop) for indices in part.box)
+            index = within(part.box, whole(part.shape))
             part.values.copy_(self.stored[name][index or ...])
 
     def finish(self) -> None:
@@ -135,7 +135,7 @@ class PretrainedWeights(SafetensorsWeights):
         self.stored = {plain_name(name): stored for name, stored in self.stored.items()}
         # A file holds a tied tensor under any of its names, and an untied head may equal it.
         usual, *self.tied_names = map(plain_name, embedding_names(model))
-        for name in (usual, *self.tied_names):
+        for name in self.tied_names:
             if name in self.stored:
                 self.stored.setdefault(usual, self.stored[name])
         if model.encoder_decoder and usual in self.stored:
