@@ -93,7 +93,7 @@ def _choices(config: Config, gpu: Gpu | None) -> Iterator[Choice]:
     """Each depends on those before it."""
     trains, train = config.purpose.optimizes, config.train
     if config.precision.name == "auto":
-        yield (choice := _precision(config, gpu))
+        yield (choice := Choice("precision.name", *_precision(config, gpu)))
         config = keys.replace(config, {choice.key: choice.value})
     is_users = config.model.own_code or config.model.loss  # whose memory we don't know
     if gpu and trains and not train.fixes_micro_batch and not is_users:
@@ -106,14 +106,14 @@ def _choices(config: Config, gpu: Gpu | None) -> Iterator[Choice]:
         yield Choice("train.compile", compiles, reason)
 
 
-def _precision(config: Config, gpu: Gpu | None) -> Choice:
+def _precision(config: Config, gpu: Gpu | None) -> tuple[str, str]:
     if gpu is None:
-        return Choice("precision.name", "fp32", "")
+        return "fp32", ""
     if config.precision.tf32:
-        return Choice("precision.name", "fp32", "precision.tf32 is for fp32 matmuls")
+        return "fp32", "precision.tf32 is for fp32 matmuls"
     if gpu.capability < AMPERE:
-        return Choice("precision.name", "fp32", f"{gpu.name} has no bf16; precision=fp16 is faster")
-    return Choice("precision.name", "bf16", f"{gpu.name} has it")
+        return "fp32", f"{gpu.name} has no bf16; precision=fp16 is faster"
+    return "bf16", f"{gpu.name} has it"
 
 
 def _compiles(config: Config, gpu: Gpu | None) -> tuple[bool, str]:
