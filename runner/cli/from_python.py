@@ -46,7 +46,6 @@ class Result:
 
 
 def run_overrides(overrides: Sequence[str]) -> Result:
-    """Run a task, as `python -m runner` does with these arguments."""
     results = []
 
     def run(composed: DictConfig, typed: list[str]) -> None:

@@ -1,7 +1,7 @@
 """The typed schema and its validation. Nothing here imports torch.
 
 schema.py       `Config`, whose sections are declared in the files named after them
-section.py      `key(...)`, and what a key can declare, with inheritance.py
+section.py      `key(...)`, and what a key can declare
 keys.py         reading and changing a config by dotted keys
 request.py      a `Config`, and who set each of its keys
 rules.py        checks between keys; unused.py finds keys without effect

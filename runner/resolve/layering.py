@@ -86,7 +86,7 @@ def resolve(request: Request, layers: Sequence[StoredSettings]) -> tuple[Request
 
 
 class _Layering:
-    """One stored config under one request. The keys' declarations see it as a `AskedAndSaved`."""
+    """One stored config under one request. The keys' declarations see it as `AskedAndSaved`."""
 
     def __init__(self, request: Request, stored: StoredSettings) -> None:
         self.request, self.config = request, request.config

@@ -191,7 +191,6 @@ def warn_of_ignored_variables() -> None:
 
 
 def _long_options(options: Options) -> list[str]:
-    """`options` as command-line arguments."""
     given = {k: v for k, v in options.items() if v is not None and v is not False}
     return [f"--{k}" if v is True else f"--{k}={v}" for k, v in given.items()]
 
