@@ -91,29 +91,31 @@ class PackedRecords:
 
     def loses_much(self) -> bool:
         """Records count as well as tokens, since each one that is cut loses its end token."""
-        lengths = self._records.length
-        is_long = lengths > self.length
-        lost = lengths[is_long].sum() - self._kept(self._records.where(is_long)).length.sum()
-        return bool(is_long.sum() > SMALL_LOSS * len(lengths) or lost > SMALL_LOSS * lengths.sum())
+        lengths, (too_long, _, lost) = self._records.length, self._overflow()
+        return bool(too_long > SMALL_LOSS * len(lengths) or lost > SMALL_LOSS * lengths.sum())
 
     def losses(self) -> str | None:
         """What becomes of the records that are longer than a sample, if there are any."""
-        records = self._records
-        if not (is_long := records.length > self.length).any():
+        lengths, (too_long, truncated, lost) = self._records.length, self._overflow()
+        if not too_long:
             return None
-        kept = self._kept(records.where(is_long))
-        truncated, lost = len(kept.length), records.length[is_long].sum() - kept.length.sum()
         fate = "they are dropped"
         if self.long_records == "truncate":
             fate = "they are truncated"
-            if dropped := is_long.sum() - truncated:
+            if dropped := too_long - truncated:
                 fate = f"{truncated:,} are truncated, and {dropped:,} dropped as no label is left"
         return (
-            f"{is_long.sum():,} of {len(is_long):,} records are longer than "
-            f"data.seq_len={self.length}, with up to {records.length.max():,} tokens. With "
+            f"{too_long:,} of {len(lengths):,} records are longer than "
+            f"data.seq_len={self.length}, with up to {lengths.max():,} tokens. With "
             f"data.long_records={self.long_records} {fate}, which loses "
-            f"{lost / records.length.sum():.1%} of the tokens"
+            f"{lost / lengths.sum():.1%} of the tokens"
         )
+
+    def _overflow(self) -> tuple[int, int, int]:
+        """How many records are too long, how many of those are truncated, and the tokens lost."""
+        long = self._records.where(self._records.length > self.length)
+        kept = self._kept(long)
+        return len(long.length), len(kept.length), int(long.length.sum() - kept.length.sum())
 
     @functools.cached_property
     def _records(self) -> Records:
