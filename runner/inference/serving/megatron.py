@@ -8,8 +8,7 @@ from pydantic import Field
 from runner.inference.completion import Completion
 from runner.inference.options import Options
 from runner.inference.serving.protocol import Admission, Body, HttpError
-
-Probability = Annotated[float, Field(ge=0, le=1)]
+from runner.tokenizers.generation_config import Probability
 
 
 class MegatronRequest(Body):

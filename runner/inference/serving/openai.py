@@ -14,6 +14,7 @@ from runner.errors import InputError
 from runner.inference.completion import Completion, Delta
 from runner.inference.options import Options
 from runner.inference.serving.protocol import Admission, Body, HttpError
+from runner.tokenizers.generation_config import Probability
 from runner.tokenizers.messages import checked_conversation
 
 Ids = Annotated[list[int], Field(fail_fast=True)]
@@ -38,9 +39,9 @@ class OpenAiRequest(Body, ABC):
     model: str = ""  # there is one model, and any name means it
     # None stands for the model's own value.
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
-    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_p: Probability | None = None
     top_k: Annotated[int, Field(ge=0, lt=1 << 31)] | None = None
-    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    min_p: Probability | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     n: Annotated[int, Field(ge=1, lt=1 << 31)] = 1
     stop: Annotated[list[Stop], Field(max_length=16, fail_fast=True)] | Stop = []
