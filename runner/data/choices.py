@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from runner.config.schema import Config
 from runner.data.preprocessing.cache import digest
-from runner.data.preprocessing.decoding import opened
+from runner.data.preprocessing.decoding import SURROGATE, opened
 from runner.data.preprocessing.fields import Fields, parsed_cell
 from runner.data.preprocessing.formats import ReadOptions, Unreadable, detect_format, read_records
 from runner.data.preprocessing.input_files import find
@@ -121,10 +121,8 @@ def _question(record: Mapping[str, Any], place: str, *, all_text: bool) -> Quest
             f'{place}: choices should be a list of two or more strings, such as ["yes", "no"], '
             f"and is {record['choices']!r:.60}"
         )
-    try:
-        "".join([context, *choices]).encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"{place}: its text has half of a surrogate pair") from error
+    if any(map(SURROGATE.search, (context, *choices))):
+        raise InputError(f"{place}: its text has half of a surrogate pair")
     whole = re.fullmatch(r"([0-9]{1,9})(\.0*)?", str(answer).strip())  # HellaSwag's are strings
     if whole is None or (index := int(whole[1])) >= len(choices):
         raise InputError(
