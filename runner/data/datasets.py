@@ -54,7 +54,7 @@ class Windows:
     """
 
     def __init__(
-        self, stream: Stream, data: DataConfig, files: TokenFiles, keeps_tail: bool = False
+        self, stream: Stream, data: DataConfig, files: TokenFiles, keeps_tail: bool
     ) -> None:
         self.stream, self.length, self.files = stream, data.seq_len, files
         self.keeps_tail = keeps_tail

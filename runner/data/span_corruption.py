@@ -54,7 +54,7 @@ class SpanCorruption:
     """A data set of corrupted windows. Labels are padded to a `multiple`, for sequence splits."""
 
     def __init__(
-        self, dataset: Dataset, spans: SpansConfig, tokenizer: Tokenizer, multiple: int = 1
+        self, dataset: Dataset, spans: SpansConfig, tokenizer: Tokenizer, multiple: int
     ) -> None:
         self.dataset, self.spans, self.multiple = dataset, spans, multiple
         self.sentinels, self.end = sentinels(tokenizer), tokenizer.eod
