@@ -103,10 +103,9 @@ class PendingRequest:
             left -= update[1].ending is not None
             yield update
 
-    async def done(self) -> list[Completion]:
+    async def done(self) -> None:
         async for _ in self.deltas():
             pass
-        return self.completions
 
     def report(self, index: int) -> None:
         """Called by the engine's thread after each step that completion `index` took part in."""
@@ -232,8 +231,8 @@ def _create_app(
     async def megatron(request: Request) -> Response:
         body = MegatronRequest.parse(await _body(request, max_bytes))
         completions = await asyncio.to_thread(body.completions, admission)
-        done = await request_queue.submit(completions, False, _disconnected(request)).done()
-        return await asyncio.to_thread(lambda: JSONResponse(body.reply(done)))
+        await request_queue.submit(completions, False, _disconnected(request)).done()
+        return await asyncio.to_thread(lambda: JSONResponse(body.reply(completions)))
 
     @app.post("/v1/completions", dependencies=[Depends(guard)])
     async def text(request: Request) -> Response:
