@@ -67,16 +67,15 @@ class Request:
     def moved(self, key: str, target: str) -> "Request":
         """As if the user had given the value of `key` to `target` instead."""
 
-        def renamed(names: frozenset[str]) -> frozenset[str]:
-            return frozenset(target if name == key else name for name in names)
+        def renamed(name: str) -> str:
+            return target if name == key else name
 
-        expressions = self.config.from_environment
-        changes = {key: None, target: attrgetter(key)(self.config)}
-        if key in expressions:
-            changes["from_environment"] = expressions | {target: expressions[key]}
-        config = keys.replace(self.config, changes)
+        expressions = {renamed(name): text for name, text in self.config.from_environment.items()}
+        changes = {key: None, target: attrgetter(key)(self.config), "from_environment": expressions}
         return replace(
-            self, config=config, typed=renamed(self.typed), in_presets=renamed(self.in_presets)
+            self.replace(changes),
+            typed=frozenset(map(renamed, self.typed)),
+            in_presets=frozenset(map(renamed, self.in_presets)),
         )
 
 

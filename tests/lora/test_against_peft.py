@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from runner import api
 from runner.__main__ import main
 from runner.config.request import Request
+from runner.config.sharing import PublicView
 from runner.data.iterators import DataIterators, Share
 from runner.distributed.mesh import Mesh
 from runner.job.build import start_trainer
@@ -121,6 +122,24 @@ def test_an_adapters_base_replaces_that_of_a_preset(key, tmp_path):
     assert main(command) == 0
     manifest = json.loads((last_checkpoint(tmp_path / "run") / "manifest.json").read_text())
     assert (manifest["step"], manifest["base"]["pretrained"]) == (2, f"{tmp_path}/base")
+
+
+@pytest.mark.parametrize("key", ["model.pretrained", "checkpoint.load"])
+def test_an_adapter_from_the_environment_is_shared_alike_under_any_key(key, tmp_path, monkeypatch):
+    save_adapter("llama", tmp_path)
+    monkeypatch.setenv("ADAPTER", f"{tmp_path}/adapter")
+
+    def shared(key):
+        command = [*RUN, key + "=${oc.env:ADAPTER}", "train.steps=1", f"run_dir={tmp_path}/{key}"]
+        assert main(command) == 0
+        manifest = json.loads((last_checkpoint(tmp_path / key) / "manifest.json").read_text())
+        return PublicView(manifest["config"]).values | {"run_dir": None}
+
+    values = shared(key)
+    assert values["model.lora.adapter"] == "${oc.env:ADAPTER}"
+    assert (values["model.pretrained"], values["checkpoint.load"]) == (f"{tmp_path}/base", None)
+    assert f"{tmp_path}/adapter" not in str(values)
+    assert values == shared("model.lora.adapter")
 
 
 def test_what_cannot_be_reproduced_is_refused_by_name(tmp_path, capfd):
