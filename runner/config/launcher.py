@@ -39,6 +39,7 @@ OWN_SRUN_OPTIONS = {
     **dict.fromkeys(("kill-on-bad-exit", "wait"), "launcher.stall_min"),
     "export": "launcher.setup",
 }
+LONGEST_WARNING_S = 65535  # that sbatch's --signal takes
 
 ON_SLURM = Needs("launcher=slurm", lambda c: c.launcher.name == "slurm")
 
@@ -181,7 +182,9 @@ class LauncherConfig(Section):
                 f"launcher.tasks_per_node={self.tasks_per_node} is above launcher.gpus_per_node="
                 f"{self.gpus_per_node}, and each task needs a GPU of its own; lower it"
             )
-        if self.warning >= min(self.time_min * 60, 2**16):
+        if self.warning > LONGEST_WARNING_S:
+            yield f"launcher.warning_s={self.warning} is above Slurm's limit of {LONGEST_WARNING_S}"
+        elif self.warning >= self.time_min * 60:
             yield (
                 f"launcher.warning_s={self.warning} leaves no time to work in launcher.time_min="
                 f"{self.time_min}; lower it"

@@ -94,6 +94,7 @@ def test_max_array_splits_a_sweep(capfd):
         ("launcher.srun.ntasks=2", "change the layout instead"),
         ("launcher.python=nsys 'profile", "can't be split into words"),
         ("launcher.warning_s=3600", "leaves no time"),
+        ("launcher.warning_s=65536", "above Slurm's limit of 65535"),
         ("launcher.tasks_per_node=4", "each task needs a GPU"),
     ],
 )
