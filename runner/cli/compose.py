@@ -9,7 +9,6 @@ import argparse
 import contextlib
 import itertools
 import logging
-import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -20,6 +19,7 @@ import yaml
 from hydra._internal.utils import get_args_parser
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import env_override
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -155,13 +155,13 @@ def _parse_arguments(arguments: Sequence[str]) -> tuple[argparse.Namespace, list
 @contextlib.contextmanager
 def _hydra_environment() -> Iterator[None]:
     """Set up the global state that Hydra reads, and restore what it and `run_hydra` change."""
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would print errors itself, and exit 1
     parser: Any = argparse.ArgumentParser
     argv, config, check_help = sys.argv, HydraConfig.instance().cfg, None
     if sys.version_info >= (3, 14):  # its argparse refuses the lazy help text of Hydra 1.3
         check_help, parser._check_help = parser._check_help, lambda *_: None
     try:
-        yield
+        with env_override({"HYDRA_FULL_ERROR": "1"}):  # or Hydra would print errors, and exit 1
+            yield
     finally:
         sys.argv, HydraConfig.instance().cfg = argv, config
         if check_help is not None:

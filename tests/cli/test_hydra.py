@@ -180,3 +180,12 @@ def test_bash_completes_keys(capfd):
         echo "${{COMPREPLY[@]}}" """
     done = finish(["bash", "-c", script], ".", environment("."))
     assert done.stdout == "parallel.sequence_parallel=\n", done.stderr
+
+
+@pytest.mark.parametrize("before", [None, "0"])
+def test_a_script_keeps_its_own_setting_of_hydras_errors(before, monkeypatch):
+    monkeypatch.delenv("HYDRA_FULL_ERROR", raising=False)
+    if before is not None:
+        monkeypatch.setenv("HYDRA_FULL_ERROR", before)
+    assert main(["+exp=no_such_file"]) == 2
+    assert os.environ.get("HYDRA_FULL_ERROR") == before
