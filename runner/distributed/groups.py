@@ -82,16 +82,6 @@ class Group:
             wait(self.start_broadcast_(dense := tensor.contiguous(), source))
             tensor.copy_(dense)
 
-    def all_gather(self, tensor: Tensor) -> list[Tensor]:
-        """Every rank's `tensor`, on every rank."""
-        if self.size == 1:
-            return [tensor]
-        tensor = tensor.contiguous()
-        parts = [torch.empty_like(tensor) for _ in self.ranks]
-        with span("all_gather", "communication"):
-            wait([dist.all_gather(parts, tensor, group=self.process_group, async_op=True)])
-        return parts
-
     def all_gather_stacked(self, tensor: Tensor) -> Tensor:
         """Every rank's `tensor`, [ranks, ...], received straight into one tensor."""
         if self.size == 1:
@@ -110,13 +100,6 @@ class Group:
         flat = part.view(-1), whole.view(-1)
         with _starting("reduce_scatter"):
             return [reduce_scatter_single(*flat, group=self.process_group, async_op=True)]
-
-    def start_reduce_scatter(self, tensor: Tensor, dim: int) -> tuple[Tensor, list[dist.Work]]:
-        """Start reduce-scattering `tensor` along `dim`."""
-        if self.size == 1:
-            return tensor, []
-        parts = torch.stack(tensor.chunk(self.size, dim))
-        return (mine := torch.empty_like(parts[0])), self.start_reduce_scatter_into(mine, parts)
 
     def all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """Send `sent[i]` of `rows` to rank i, and return the `received[i]` rows from each."""

@@ -100,8 +100,9 @@ def reduce_scatter_sequence(whole: Tensor, mesh: Mesh) -> Tensor:
     for own in chunks:
         pieces += [whole[:, chunk.start : chunk.stop] for chunk in own]
         pieces.append(_zeros(whole, most - sum(map(len, own))))
-    total, works = mesh.cp.start_reduce_scatter(torch.cat(pieces, 1), dim=1)
-    wait(works)
+    parts = torch.stack(torch.cat(pieces, 1).chunk(mesh.cp.size, 1))
+    total = torch.empty_like(parts[0])
+    wait(mesh.cp.start_reduce_scatter_into(total, parts))
     return total[:, : sum(map(len, chunks[mesh.cp.rank]))].contiguous()
 
 

@@ -142,7 +142,7 @@ def _run_on_owners(
 ) -> Tensor:
     """Send each row to the rank that holds its expert, and bring the expert's output back."""
     counts = ends.diff(prepend=ends.new_zeros(1))
-    table = torch.stack(ep.all_gather(counts)).view(ep.size, ep.size, -1)  # [from, to, expert]
+    table = ep.all_gather_stacked(counts).view(ep.size, ep.size, -1)  # [from, to, expert]
     on_host = _even_counts(len(rows), table) if table.is_meta else table.cpu()
     sent, received = on_host[ep.rank].sum(1).tolist(), on_host[:, ep.rank].sum(1).tolist()
     # Rows arrive sorted by their sender first, and only then by their expert.
