@@ -117,6 +117,10 @@ class Group:
                 dist.all_gather_object(values, value, group=self.process_group)
         return values
 
+    def all_gather_items(self, items: Iterable[T]) -> list[T]:
+        """The `items` of one rank after another, on every rank."""
+        return [item for theirs in self.all_gather_object(list(items)) for item in theirs]
+
     def gather_object(self, value: T) -> list[T]:
         """Every rank's `value` on the group's first rank, and an empty list on the others."""
         values = [value] * self.size if self.rank == 0 else []

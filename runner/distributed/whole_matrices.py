@@ -202,12 +202,11 @@ def _find_matrices(shards: Mapping[int, Shard], mesh: Mesh) -> list[_Matrix]:
         if shard.replicas.rank == 0
     ]
     matrices: dict[tuple[str, int], _Matrix] = {}
-    for theirs in mesh.host.all_gather_object(mine):
-        for name, shape, ranks, index, box, first_copy in theirs:
-            stacked = len(shape) == 3
-            for local, expert in enumerate(box[0] if stacked else [0]):
-                part = _MatrixSlice(ranks, index, local if stacked else None, box[-2:], first_copy)
-                matrices.setdefault((name, expert), _Matrix(shape[-2:])).parts.append(part)
+    for name, shape, ranks, index, box, first_copy in mesh.host.all_gather_items(mine):
+        stacked = len(shape) == 3
+        for local, expert in enumerate(box[0] if stacked else [0]):
+            part = _MatrixSlice(ranks, index, local if stacked else None, box[-2:], first_copy)
+            matrices.setdefault((name, expert), _Matrix(shape[-2:])).parts.append(part)
     return list(matrices.values())
 
 

@@ -164,7 +164,7 @@ def _check(model: Model, tensors: Mapping[Shard, Tensor], problem: str) -> None:
         for shard in mine
         if (mine[shard] - counted[shard]).norm() > tolerance * counted[shard].norm()
     ]
-    found = dict(pair for pairs in model.mesh.host.all_gather_object(differing) for pair in pairs)
+    found = dict(model.mesh.host.all_gather_items(differing))
     if not found:
         return
     (name, may_be_partial), *others = found.items()

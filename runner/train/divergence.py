@@ -75,12 +75,12 @@ def _layer_order(model: Model) -> list[str]:
     """The layers of all pipeline stages, from the embedding to the head."""
     pp = model.mesh.pp
     mine = {index * pp.size + pp.rank: stage.names for index, stage in enumerate(model.stages())}
-    stages = {k: v for rank in model.mesh.host.all_gather_object(mine) for k, v in rank.items()}
+    stages = dict(model.mesh.host.all_gather_items(mine.items()))
     return [layer for number in sorted(stages) for layer in stages[number]]
 
 
 def _union(model: Model, names: Iterable[str]) -> set[str]:
-    return set().union(*model.mesh.host.all_gather_object(set(names)))
+    return set(model.mesh.host.all_gather_items(names))
 
 
 def _has_finite_norm(gradient: Tensor) -> bool:

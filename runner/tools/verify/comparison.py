@@ -13,7 +13,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -25,8 +24,6 @@ from runner.distributed.placement import Shard
 from runner.pipeline.model import Model
 from runner.tools.verify.routing import Choices, Flips
 from runner.train.trainer import StepStats, Trainer
-
-T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +92,7 @@ def gradient_errors(model: Model, stats: StepStats, reference: Reference) -> dic
         distance = (shard.grad * stats.unscale - expected).double().norm().item()
         mine.append((shard.name, _relative(distance, max(reference.norms[shard.name], floor))))
     errors = dict.fromkeys(reference.norms, 0.0)
-    for name, error in _of_all_ranks(model, mine):
+    for name, error in model.mesh.host.all_gather_items(mine):
         errors[name] = max(errors[name], error)
     return errors
 
@@ -107,7 +104,7 @@ def drifted_copies(model: Model) -> list[str]:
         as_bytes = shard.value.cpu().reshape(-1).view(torch.uint8).numpy().data
         mine.append((shard.name, shard.box, zlib.crc32(as_bytes)))
     checksums = defaultdict(set)
-    for name, box, checksum in _of_all_ranks(model, mine):
+    for name, box, checksum in model.mesh.host.all_gather_items(mine):
         checksums[name, box].add(checksum)
     return list(dict.fromkeys(name for (name, _), found in checksums.items() if len(found) > 1))
 
@@ -169,7 +166,7 @@ def update_problems(trainer: Trainer, reference: Reference) -> Iterator[str]:
         expected = reference.read(reference.updated, shard)
         error = (shard.value - expected).norm() / expected.norm().clamp(min=1e-30)
         mine.append((error.nan_to_num(torch.inf).item(), shard.name))
-    error, name = max(_of_all_ranks(trainer.model, mine))
+    error, name = max(trainer.mesh.host.all_gather_items(mine))
     tolerance, matrices = tolerance_of(trainer), trainer.optimizer.matrices
     if matrices is not None and matrices.dtype == torch.bfloat16:
         tolerance = max(tolerance, TOLERANCES["bf16"])
@@ -179,10 +176,6 @@ def update_problems(trainer: Trainer, reference: Reference) -> Iterator[str]:
             f"optim.name={trainer.config.optim.name} updates {name} differently ({error:.1e}); an "
             "optimizer must work element by element, or ask for whole_matrices"
         )
-
-
-def _of_all_ranks(model: Model, mine: list[T]) -> list[T]:
-    return [item for items in model.mesh.host.all_gather_object(mine) for item in items]
 
 
 def _relative(difference: float, size: float) -> float:
