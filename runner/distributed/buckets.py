@@ -36,7 +36,7 @@ from torch import Tensor, nn
 
 from runner.distributed.groups import Group, wait
 from runner.distributed.numerics import Numerics
-from runner.distributed.placement import Box, LocalStorage, Placement, place, placement_of
+from runner.distributed.placement import Box, LocalStorage, Placement, place, placement_of, within
 from runner.errors import InputError
 from runner.kernels.host import new_handle
 from runner.kernels.matmul import Accumulator, MainGrad
@@ -221,7 +221,7 @@ class Bucket:
             tensor, box = member.tensor, layout.box(index, rank)
             value = layout.shard_view(self.master, index, rank)
             if not tensor.is_meta:  # a plain PyTorch module has filled it
-                value.copy_(tensor.detach()[member.placement.index_of(box)])
+                value.copy_(tensor.detach()[within(box, member.placement.box)])
             moved = self._new_parameter(index, tensor.requires_grad)
             place(moved, member.placement)
             torch.utils.swap_tensors(tensor, moved)

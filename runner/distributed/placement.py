@@ -59,13 +59,6 @@ class Placement:
     def split(self) -> bool:
         return self.split_dim is not None
 
-    def index_of(self, part: Box) -> tuple[slice, ...]:
-        """The index that cuts `part` out of the tensor that the layer declared."""
-        return tuple(
-            slice(x.start - y.start, x.stop - y.start) if x else slice(0)
-            for x, y in zip(part, self.box, strict=True)
-        )
-
     def initialize(self, out: Tensor, box: Box, seed: int, name: str, tp: Group) -> None:
         """Fill `out` with `box` of the initial weights of `name`, together with all of `tp`."""
         assert self.initial is not None

@@ -20,7 +20,7 @@ from runner.distributed.mesh import Mesh
 from runner.distributed.placement import Box, Shard, whole, within
 from runner.distributed.spans import span
 
-T = TypeVar("T")
+T = TypeVar("T", "_Matrix", "_MatrixSlice")
 MatrixFunction = Callable[[Tensor], Tensor]  # from [matrices, rows, columns] to the same shape
 
 # The most that a rank works on at a time, unless one matrix is larger. It bounds temporary memory.
@@ -190,7 +190,7 @@ class WholeMatrices:
                 if len(part.ranks) > 1 and self.mesh.rank in part.ranks:
                     by_source[part.ranks, matrix.replica].append(part)
         for (_, source), parts in sorted(by_source.items()):
-            for chunk in _chunks(parts, lambda part: part.size):
+            for chunk in _chunks(parts):
                 yield source, chunk
 
 
@@ -235,7 +235,7 @@ def _plan_rounds(matrices: Iterable[_Matrix], rank: int, *, batched: bool) -> li
         by_owner[matrix.owner].append(matrix)
     rounds: dict[int, _Round] = defaultdict(_Round)
     for owner, owned in by_owner.items():
-        for index, chunk in enumerate(_chunks(owned, lambda matrix: matrix.size)):
+        for index, chunk in enumerate(_chunks(owned)):
             round_ = rounds[index]
             for matrix in chunk:
                 round_.gather.add(matrix, matrix.sources(), rank)
@@ -246,15 +246,15 @@ def _plan_rounds(matrices: Iterable[_Matrix], rank: int, *, batched: bool) -> li
     return list(rounds.values())
 
 
-def _chunks(items: Iterable[T], size: Callable[[T], int]) -> list[list[T]]:
+def _chunks(items: Iterable[T]) -> list[list[T]]:
     chunks: list[list[T]] = []
     room = 0
     for item in items:
-        if size(item) > room:
+        if item.size > room:
             chunks.append([])
             room = ROUND_ELEMENTS
         chunks[-1].append(item)
-        room -= size(item)
+        room -= item.size
     return chunks
 
 
