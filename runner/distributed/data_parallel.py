@@ -287,8 +287,7 @@ class StageBuckets:
         yield
         self._backward_reaches(self._first_trainable)
         for bucket in self._used_by[self._backward_at]:
-            bucket.close_gradients(last=last)
-        self._reducing += self._holding_gradients(self._used_by[self._backward_at])
+            self._close_gradients(bucket)
         for bucket in self.buckets:
             bucket.release_weights()
         self._backward_at = None
@@ -303,18 +302,18 @@ class StageBuckets:
             done = [b for b in self._used_by[left] if b.layout.layers.start == left]
             self._finish_reductions()  # they overlapped with the layer just finished
             for bucket in done:
-                bucket.close_gradients(last=self._last)
+                self._close_gradients(bucket)
                 bucket.release_weights()
-            self._reducing += self._holding_gradients(done)
             self.before_layer(entered, entered - 1)
             for bucket in self._used_by[entered]:
                 if bucket.layout.layers[-1] == entered:
                     bucket.open_gradients()
             self._backward_at = entered
 
-    @staticmethod
-    def _holding_gradients(buckets: Sequence[Bucket]) -> list[Bucket]:
-        return [bucket for bucket in buckets if isinstance(bucket, FsdpBucket)]
+    def _close_gradients(self, bucket: Bucket) -> None:
+        bucket.close_gradients(last=self._last)
+        if isinstance(bucket, FsdpBucket):
+            self._reducing.append(bucket)
 
     def _finish_reductions(self) -> None:
         while self._reducing:
