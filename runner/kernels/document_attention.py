@@ -6,7 +6,7 @@ length are padded into small batches for ordinary attention, which backward reco
 It is a custom operator, so `torch.compile` sees neither the number of documents nor their lengths.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -150,7 +150,7 @@ def empty_gradients(grad: Tensor, inputs: list[Tensor], *_: object) -> list[Tens
     return [x.new_empty(x.shape) for x in inputs]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
     ctx.options = inputs[5:]
     ctx.save_for_backward(*inputs[:4], *output)
     ctx.mark_non_differentiable(*output[1:])
@@ -164,7 +164,7 @@ def _differentiate(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...
 
 forward.register_fake(empty_outputs)
 backward.register_fake(empty_gradients)
-forward.register_autograd(_differentiate, setup_context=_save)
+forward.register_autograd(_differentiate, setup_context=save_for_backward)
 
 
 class AttentionBlock(NamedTuple):

@@ -308,16 +308,9 @@ def _backward(
 _backward.register_fake(kernel.empty_gradients)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.options = inputs[5:]
-    ctx.save_for_backward(*inputs[:4], *output)
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
-
-
 def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
     query, key, value, documents, *outputs = ctx.saved_tensors
     return *_backward(grads[0], [query, key, value], outputs, documents, *ctx.options), *[None] * 7
 
 
-_forward.register_autograd(_differentiate, setup_context=_save)
+_forward.register_autograd(_differentiate, setup_context=kernel.save_for_backward)
