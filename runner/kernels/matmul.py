@@ -83,6 +83,14 @@ def new_gradient(weight: Tensor) -> Tensor:
     return torch.zeros_like(weight, dtype=torch.promote_types(weight.dtype, torch.float32))
 
 
+def gradient_target(weight: Tensor) -> tuple[MainGrad, Tensor | None]:
+    """What backward adds the weight's gradient to, and what it then returns to autograd."""
+    if (total := main_grad(weight)) is not None:
+        return total, None
+    returned = new_gradient(weight)
+    return returned, returned
+
+
 def stacked_view(matrices: Sequence[Tensor]) -> Tensor | None:
     """`torch.cat(matrices)` without a copy, if they lie one after another in memory."""
     first = matrices[0]

@@ -29,6 +29,7 @@ from runner.kernels.matmul import (
     MainGrad,
     add_weight_gradient_,
     compute_weight,
+    gradient_target,
     main_grad,
     matmul,
     new_gradient,
@@ -220,14 +221,13 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         (grad_x, grad_offsets, kept, x), ctx.kept = ctx.kept, None
-        total, returned = main_grad(ctx.weight), None
+        returned = None
         if kept and x is None:
             kept = [part[:width] for part, width in zip(kept, ctx.widths, strict=True)]
-        if kept and total is None and x is None:
+        if kept and x is None and main_grad(ctx.weight) is None:
             returned = standalone(*kept).mul_(scale)
         elif kept:
-            if total is None:
-                total = returned = new_gradient(ctx.weight)
+            total, returned = gradient_target(ctx.weight)
             for into, part, width in zip(total.split(ctx.widths), kept, ctx.widths, strict=True):
                 if x is None:
                     into.addcmul_(part, scale)
@@ -268,9 +268,7 @@ class _LogProbs(torch.autograd.Function):
         for_x, for_weight, for_offsets = ctx.needs_input_grad[:3]
         grad_x = torch.empty_like(x) if for_x else None
         grad_offsets = torch.zeros_like(offsets) if for_offsets else None
-        total, returned = main_grad(ctx.weight) if for_weight else None, None
-        if for_weight and total is None:
-            total = returned = new_gradient(ctx.weight)
+        total, returned = gradient_target(ctx.weight) if for_weight else (None, None)
         widths = [len(own) for own in chunks.ids]
         for rows in chunks.rows(chunks.size):
             logits = chunks.logits(rows)

@@ -17,7 +17,7 @@ from runner.distributed.initial import Initial
 from runner.distributed.mesh import Mesh
 from runner.distributed.placement import parameter
 from runner.kernels import cpu
-from runner.kernels.matmul import compute_weight, main_grad, new_gradient
+from runner.kernels.matmul import compute_weight, gradient_target
 from runner.nn.layer import Layer
 from runner.nn.linear import parallel_linear
 
@@ -188,9 +188,7 @@ class _LookUp(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None]:
-        (ids,), total = ctx.saved_tensors, main_grad(ctx.weight)
-        returned = new_gradient(ctx.weight) if total is None else None
-        total = total if returned is None else returned
-        assert total is not None
+        (ids,) = ctx.saved_tensors
+        total, returned = gradient_target(ctx.weight)
         total.index_add_(0, ids.flatten(), grad.reshape(-1, grad.size(-1)).to(total.dtype))
         return None, returned

@@ -23,6 +23,7 @@ from runner.errors import InputError
 from runner.kernels.host import value_of
 from runner.kernels.matmul import (
     compute_weight,
+    gradient_target,
     main_grad,
     new_gradient,
 )
@@ -104,13 +105,11 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x,), weights = ctx.saved_tensors, ctx.weights
-        returned = [
-            new_gradient(weight) if needed and main_grad(weight) is None else None
+        targets = [
+            gradient_target(weight) if needed else (main_grad(weight), None)
             for weight, needed in zip(weights, ctx.needs_input_grad[4:], strict=True)
         ]
-        main_grads = [
-            main_grad(w) if new is None else new for w, new in zip(weights, returned, strict=True)
-        ]
+        main_grads, returned = zip(*targets, strict=True)
         matrices = [*map(compute_weight, weights)]
         grad_x = ctx.numerics.linear_backward(grad, x, matrices, main_grads, ctx.split)
         grad_bias = ctx.numerics.bias_gradient(grad, ctx.split) if ctx.needs_input_grad[1] else None
