@@ -38,13 +38,7 @@ class Router(Layer):
     bias: Tensor | None
 
     def __init__(
-        self,
-        experts: int,
-        hidden: int,
-        top_k: int,
-        *,
-        std: float = 0.02,
-        bias_rate: float | None = None,
+        self, experts: int, hidden: int, top_k: int, *, std: float, bias_rate: float | None
     ) -> None:
         super().__init__()
         self.top_k, self.bias_rate = top_k, bias_rate or 0.0
@@ -90,8 +84,8 @@ class ExpertLinear(nn.Module):
         split: int,
         mesh: Mesh,
         *,
-        bias: bool = True,
-        std: float = 0.02,
+        bias: bool,
+        std: float,
     ) -> None:
         super().__init__()
         self.weight = parameter(

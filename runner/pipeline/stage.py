@@ -57,7 +57,7 @@ class Stage(nn.Module):
         last: bool,
         seed: int,
         numerics: Numerics,
-        dtype: torch.dtype = torch.float32,
+        dtype: torch.dtype,
         recompute: bool | Literal["selective"] = False,
     ) -> None:
         super().__init__()
