@@ -172,12 +172,11 @@ def _encode(
     A choice's tokens are those that the joined text has beyond the context's count. White space
     at the context's end belongs to the choice, and an empty context is the begin token.
     """
-    begin = tokenizer.eod if tokenizer.bos is None else tokenizer.bos
     context = tokenizer.encode(question.context.rstrip())
     before = context if context[: len(leading)] == leading else leading + context
     for choice in question.choices:
         continuation = tokenizer.encode(question.context + DELIMITER + choice)[len(context) :]
-        yield (before or [begin]) + continuation, len(continuation)
+        yield (before or [tokenizer.begin]) + continuation, len(continuation)
 
 
 def _check(name: str, tokens: list[int], scored: int, config: Config) -> None:

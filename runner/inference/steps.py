@@ -65,9 +65,9 @@ class PromptFormat:
 
     def with_special_tokens(self, ids: list[int], begin: bool) -> list[int]:
         """A text's ids as a prompt. `begin` asks for a begin token even if the model has none."""
-        tokenizer, first = self.tokenizer, self._leading_ids
+        first = self._leading_ids
         if not first and (begin or not ids):
-            first = [tokenizer.eod if tokenizer.bos is None else tokenizer.bos]
+            first = [self.tokenizer.begin]
         return ids if ids[: len(first)] == first else first + ids
 
     def first_tokens(self, prompt: list[int]) -> list[int]:

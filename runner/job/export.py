@@ -156,10 +156,7 @@ def _exported_keys(config: Config) -> dict[str, Any]:
 def _model_config(job: Job) -> dict[str, Any]:
     """The fields of config.json. A pretrained model's own token ids replace the tokenizer's."""
     tokenizer, model = job.tokenizer, job.config.model
-    token_ids = {
-        "bos_token_id": tokenizer.eod if tokenizer.bos is None else tokenizer.bos,
-        "eos_token_id": tokenizer.eod,
-    }
+    token_ids = {"bos_token_id": tokenizer.begin, "eos_token_id": tokenizer.eod}
     if tokenizer.pad is not None and tokenizer.pad < model.vocabulary:
         token_ids["pad_token_id"] = tokenizer.pad
     dtype = {"torch_dtype": DTYPE_NAMES[job.config.export.dtype]}

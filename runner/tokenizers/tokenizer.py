@@ -85,6 +85,11 @@ class Tokenizer:
         self.generation = GenerationConfig()  # set when the tokenizer comes with a model
 
     @property
+    def begin(self) -> int:
+        """What comes before a text: without a begin token, the end of the document before."""
+        return self.eod if self.bos is None else self.bos
+
+    @property
     def end_ids(self) -> set[int]:
         """The ids at which generation stops: `eod`, and any others that the model names."""
         return {self.eod, *self.generation.end_ids}
