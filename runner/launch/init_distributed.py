@@ -21,6 +21,7 @@ from runner.launch.liveness import ConnectDeadline, Heartbeat
 from runner.launch.network import LOOPBACK_INTERFACE, interface_towards
 from runner.launch.rank_info import RankInfo, is_launched_rank
 from runner.launch.rendezvous import RENDEZVOUS_TIMEOUT, Agreement, agree, expects_gpus, rendezvous
+from runner.process import usable_cores
 from runner.tracking.logs import set_up_console
 
 log = logging.getLogger(__name__)
@@ -162,5 +163,4 @@ def _share_of_cores(local_ranks: int) -> int:
         return max(1, int(asked))
     if "SLURM_CPUS_PER_TASK" in os.environ and not is_launched_rank():  # this task's alone
         return int(os.environ["SLURM_CPUS_PER_TASK"])
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, min(cores or 1, torch.get_num_threads()) // local_ranks)
+    return max(1, min(usable_cores(), torch.get_num_threads()) // local_ranks)

@@ -48,6 +48,7 @@ from runner.errors import (
 from runner.launch.network import LOOPBACK_INTERFACE
 from runner.launch.rank_info import RankInfo, SilentRankError
 from runner.launch.signals import STOPPING, STOPPING_UNSAVED, stop_requests
+from runner.process import signals_blocked
 
 T = TypeVar("T")
 # Imported once by the fork server, instead of once by each rank. The server itself computes
@@ -62,14 +63,11 @@ def warm_up(modules: Sequence[str] = ()) -> None:
     multiprocessing.set_forkserver_preload([*PRELOAD, *modules])
     # Both helper processes inherit the signal mask. Otherwise a hang-up would kill them, and a
     # Ctrl-C during the server's imports would print a traceback.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
-    try:
+    with signals_blocked(signal.SIGHUP):
         multiprocessing.resource_tracker.ensure_running()  # first, as it unblocks SIGINT
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         with _hiding_main():
             multiprocessing.forkserver.ensure_running()
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
     atexit.unregister(_end_server)
     atexit.register(_end_server)
 

@@ -32,6 +32,7 @@ from typing import Any
 from runner.config import keys
 from runner.config.schema import Config
 from runner.config.sharing import PublicView, as_tree, public_command
+from runner.process import signals_blocked
 from runner.tracking.metrics import read_metrics
 from runner.tracking.wandb_folder import WandbFolder, repair_segments
 
@@ -185,7 +186,9 @@ class _Worker:
         for name in ("WANDB_MODE", "WANDB_SERVICE"):  # the service would be another program's
             environment.pop(name, None)
         module = "runner.tracking.wandb_worker"
-        with folder.log.open("ab") as errors, _stop_signals_blocked():
+        # Slurm signals all of a job's processes.
+        stops = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+        with folder.log.open("ab") as errors, signals_blocked(*stops):
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, folder.path.parent.absolute(), mode],
                 bufsize=0,
@@ -247,14 +250,3 @@ class _Worker:
 def _slurm_ids() -> dict[str, str]:
     found = (name for name in PUBLIC_SLURM_VARIABLES if name in os.environ)
     return {name.lower().replace("_", ".", 1): os.environ[name] for name in found}
-
-
-@contextlib.contextmanager
-def _stop_signals_blocked() -> Iterator[None]:
-    """Slurm signals all of a job's processes. A child started in here inherits the blocked set."""
-    stops = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, stops)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)

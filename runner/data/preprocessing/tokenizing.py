@@ -55,6 +55,7 @@ from runner.data.preprocessing.documents import TextChunk, bad_record, read_chun
 from runner.data.preprocessing.formats import ReadOptions
 from runner.errors import InputError, RunError
 from runner.files import sync, write_atomically
+from runner.process import usable_cores
 from runner.progress import Advance
 from runner.tokenizers.chat_encoder import ChatEncoder, ChatOptions
 from runner.tokenizers.chat_template import TemplateError, template_digest
@@ -121,7 +122,7 @@ def tokenize(recipe: Recipe, prefix: Path, workers: int | None, advance: Advance
         try:
             dtype = token_type(tokenizer.vocab_size)
             with contextlib.closing(IndexedWriter(folder, meta, dtype)) as writer:
-                _fill(writer, recipe, workers or _cores(), advance)
+                _fill(writer, recipe, workers or usable_cores(), advance)
                 writer.publish(prefix)
         except InputError:
             shutil.rmtree(folder, ignore_errors=True)
@@ -394,7 +395,3 @@ def _prompt_tokens(tokenizer: Tokenizer, chunk: TextChunk, ids: Ids) -> int:
     (with_context,) = tokenizer.encode_batch([prompt.context + prompt.text])
     alone = _without_context(tokenizer, prompt, with_context)[: len(ids)]
     return int(np.append(alone != ids[: len(alone)], True).argmax())
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
