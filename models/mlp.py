@@ -55,7 +55,7 @@ class Mlp(nn.Module):
 
     def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
         super().__init__()
-        self.activation = ACTIVATIONS[config.activation]
+        self.activation = mesh.numerics.element_wise(ACTIVATIONS[config.activation])
         self.gate = column_linear(config.mlp_width, config, mesh) if config.gated else None
         self.up = column_linear(config.mlp_width, config, mesh)
         self.down = row_linear(config.mlp_width, config, mesh)

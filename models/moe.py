@@ -28,7 +28,7 @@ class MixtureOfExperts(Layer):
         def linear(outputs: int, inputs: int, split: int, std: float) -> ExpertLinear:
             return ExpertLinear(experts, outputs, inputs, split, mesh, bias=config.bias, std=std)
 
-        self.activation = ACTIVATIONS[config.activation]
+        self.activation = mesh.numerics.element_wise(ACTIVATIONS[config.activation])
         bias_rate = None if moe.balance == "loss" else moe.bias_rate
         self.router = Router(experts, hidden, moe.top_k, std=config.init_std, bias_rate=bias_rate)
         self.gate = linear(width, hidden, 1, config.init_std) if config.gated else None
@@ -42,8 +42,7 @@ class MixtureOfExperts(Layer):
         self.statistics = ["moe/balance_loss", "moe/max_load", *loads]
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        owners = [m for m in (self.router, self.gate, self.up, self.down) if m is not None]
-        inputs = self.mesh.numerics.enter_region(x)
+        inputs, owners = self.mesh.numerics.enter_region(x), [self.router, *self._linears()]
         routed = self.mesh.numerics.reduce_slices(self._route, inputs, batch, owners=owners)
         return routed if self.shared is None else routed + self.shared(x, batch)
 
@@ -60,12 +59,23 @@ class MixtureOfExperts(Layer):
             weights = weights / weights.sum(-1, keepdim=True)
         if self.training and batch.labels is not None:
             self._balance(probabilities, chosen, batch.labels != IGNORE, batch)
-        experts, grouped = self.config.moe.experts, has_grouped_kernel(x, self.up.weight)
-        outputs = dispatch(x, chosen, self._experts, experts, self.mesh.ep, ends_on_device=grouped)
+        # The grouped kernel chooses its tiles by all of a rank's experts, and so by the layout.
+        grouped = has_grouped_kernel(x, self.up.weight) and not self.mesh.numerics.layout_invariant
+        experts = self.config.moe.experts
+        outputs = dispatch(x, chosen, self._experts, experts, self.mesh, ends_on_device=grouped)
         result: Tensor = (outputs * weights[..., None]).sum(-2).to(x.dtype)
         return result
 
+    def _linears(self) -> list[ExpertLinear]:
+        return [linear for linear in (self.gate, self.up, self.down) if linear is not None]
+
     def _experts(self, x: Tensor, ends: Tensor) -> Tensor:
+        if self.mesh.ep.size == 1 or not self.mesh.numerics.layout_invariant:
+            return self._mlp(x, ends)
+        with self.mesh.numerics.separate_uses(self._linears()):  # for each sender's micro-batch
+            return self._mlp(x, ends)
+
+    def _mlp(self, x: Tensor, ends: Tensor) -> Tensor:
         up = self.up(x, ends)
         y = self.activation(up) if self.gate is None else self.activation(self.gate(x, ends)) * up
         return self.down(y, ends)

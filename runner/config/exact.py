@@ -26,8 +26,6 @@ def exact_defaults(config: Config) -> dict[str, int | None]:
     """The values to record, so that a resume on any layout has them. The device must be known."""
     if not config.train.exact:
         return {}
-    if problems := list(exact_problems(config)):  # those that device=auto hid
-        raise InputError.listing(problems)
     micro_batch = config.train.micro_batch or _default_micro_batch(config)
     return {"train.exact_max_tp": exact_slices(config), "train.micro_batch": micro_batch}
 
@@ -64,34 +62,14 @@ def exact_problems(config: Config) -> Iterator[str]:
         yield f"parallel.tp={parallel.tp} must divide train.exact_max_tp={slices}; try {fix}"
     for is_set, setting, reason in (
         (
-            parallel.sequence_parallel and parallel.tp > 1,
-            "parallel.sequence_parallel",
-            "a norm's gradient would be summed over other parts of the sequence at each tp size",
-        ),
-        (
             parallel.cp > 1,
             f"parallel.cp={parallel.cp}",
             "each matmul and each gradient would cover other tokens at each cp size",
         ),
         (
-            parallel.ep > 1,
-            f"parallel.ep={parallel.ep}",
-            "an expert's matmul would cover the tokens of several micro-batches at once",
-        ),
-        (
-            config.train.compile is True,
-            "train.compile",
-            "the compiler chooses its kernels and their order of sums for each layout's shapes",
-        ),
-        (
             config.ddp.name == "local" and config.ddp.reduce_dtype != "fp32",
             f"ddp.reduce_dtype={config.ddp.reduce_dtype}",
             "gradients are reduced as 64-bit integers",
-        ),
-        (
-            (config.launcher.threads or 1) > 1 and config.device == "cpu",
-            f"launcher.threads={config.launcher.threads}",
-            "a CPU kernel's bits depend on its number of threads, so each rank has one",
         ),
     ):
         if is_set:

@@ -14,6 +14,7 @@ from runner.config.training import ClipConfig
 from runner.distributed.groups import ProcessGroups
 from runner.distributed.placement import Shard
 from runner.kernels.reproducible import padded, row_chunks
+from runner.kernels.threads import all_threads
 
 EPSILON = 1e-6  # as in `torch.nn.utils.clip_grad_norm_`
 # Each element's power, relative to the largest one's, becomes an integer of this many bits.
@@ -55,7 +56,8 @@ def clip_grad_norm(
     """Unscale and clip the gradients in one pass. `norm` is their norm after unscaling."""
     clip = 1.0 if config.max_norm is None else min(1.0, config.max_norm / (norm + EPSILON))
     if shards and unscale * clip != 1:
-        torch._foreach_mul_([shard.grad for shard in shards], unscale * clip)
+        with all_threads():
+            torch._foreach_mul_([shard.grad for shard in shards], unscale * clip)
 
 
 def own_elements(shard: Shard, tensor: Tensor) -> Tensor:

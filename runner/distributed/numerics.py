@@ -15,7 +15,7 @@ point. A subclass can choose more slices, so that kernels see the same shapes at
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +33,7 @@ from runner.distributed.placement import Shard
 from runner.kernels import cpu
 from runner.kernels.matmul import MainGrad, add_weight_gradient_, matmul, stacked_view
 
+T = TypeVar("T")
 Scalars = Mapping[str, Tensor | float]
 GatheredScalars = dict[str, Tensor]  # each all-gathered scalar, as a vector over the ranks
 
@@ -67,6 +68,16 @@ class Numerics:
     def __init__(self, mesh: ProcessGroups) -> None:
         self.mesh = mesh
         self.slices = mesh.tp.size  # over all tp ranks
+
+    # Compilation
+
+    def compile(self) -> bool:
+        """Begin `train.compile`. Returns whether the compiler may have whole layers."""
+        return True
+
+    def fused(self, function: Callable[..., T]) -> Callable[..., T]:
+        """`function`, compiled by itself if layers can't be. IEEE 754 must fix all of its bits."""
+        return function
 
     # Inside a tensor-parallel region
 
@@ -108,6 +119,14 @@ class Numerics:
     def input_gradient(self, partials: Iterator[Tensor]) -> Tensor:
         """For self-sliced code: the gradient of what `enter_region` gave, from each slice's."""
         return next(partials)
+
+    def element_wise(self, kernel: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        """An activation function, for tensors whose size depends on the layout."""
+        return kernel
+
+    def separate_uses(self, owners: Sequence[nn.Module]) -> contextlib.AbstractContextManager[None]:
+        """Inside, the gradients of `owners` count as those of a micro-batch of their own."""
+        return contextlib.nullcontext()
 
     def require_replicated(self, x: Tensor, user: str) -> None:
         """`user` must not be called inside a region. Only some numerics can tell."""

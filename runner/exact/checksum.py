@@ -10,6 +10,7 @@ from runner.distributed.initial import key_of
 from runner.distributed.placement import Shard
 from runner.distributed.spans import span
 from runner.kernels.reproducible import row_chunks
+from runner.kernels.threads import all_threads
 from runner.nn.dropout import GOLDEN_64, MIX_64
 
 CHECKSUM = "train/checksum"
@@ -29,7 +30,7 @@ class Checksum:
 
     def __call__(self) -> dict[str, int]:
         """All ranks must call it."""
-        with span("checksum", "optimizer"):
+        with span("checksum", "optimizer"), all_threads():
             sums = [total for part in self.parts for total in part.sums()]
             mine = torch.stack(sums).sum() & (MODULUS - 1) if sums else 0.0
             by_rank = self.mesh.gather_scalars({"sum": mine})["sum"].tolist()

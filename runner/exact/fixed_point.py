@@ -11,13 +11,16 @@ import contextlib
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, cast
+from itertools import accumulate
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from runner.distributed.placement import place, placement_of
+from runner.exact.fusion import compiled_exactly
 from runner.kernels.reproducible import row_chunks
+from runner.kernels.threads import all_threads
 
 # The gradient of the mean loss then has a resolution of 6e-14, and a range of 2^19.
 FRACTION_BITS = 44
@@ -31,6 +34,7 @@ class FixedPoint:
     """The number format of one step's accumulators, and the largest value that went into them."""
 
     def __init__(self) -> None:
+        self.is_compiled = False
         self.reset(loss_scale=1.0)
 
     def reset(self, loss_scale: float) -> None:
@@ -38,19 +42,33 @@ class FixedPoint:
         self._extremes: list[Tensor] = []
 
     def encode(self, values: Tensor) -> Tensor:
-        return values.float().mul(self.factor).long()
+        return _encode(values, self.factor)
 
-    def observe(self, values: Tensor, terms: int = 1) -> None:
+    def decode(self, totals: Tensor, out: Tensor) -> None:
+        with all_threads():
+            for part, integers in zip(row_chunks(out), row_chunks(totals), strict=True):
+                part.copy_(integers).mul_(1 / self.factor)
+
+    def add_(self, total: Tensor, values: Tensor) -> None:
+        """`total += encode(values)`, and `observe(values)`."""
+        with all_threads():
+            if self.is_compiled and values.dim() > 1 and values.numel():
+                matrices = total.detach().view(-1, total.size(-1)), values.detach().flatten(0, -2)
+                self._extremes += compiled_exactly(_add_encoded_)(*matrices, self.factor)
+                return
+            for into, part in zip(row_chunks(total), row_chunks(values), strict=True):
+                self._extremes += _add_encoded_(into, part, self.factor)
+
+    def observe(self, values: Tensor, terms: int) -> None:
         """Note the size of `values`, of which up to `terms` are added to one element."""
         if values.numel():
-            extremes = torch.stack(values.aminmax()).float()
-            self._extremes.append(extremes * (terms / HEADROOM) if terms > HEADROOM else extremes)
+            self._extremes += (x.float() * max(1, terms / HEADROOM) for x in values.aminmax())
 
     def overflow_ratio(self, micro_batches: int) -> Tensor | float:
         """Below 1, no sum of the step's `micro_batches` overflowed. It keeps an inf or a NaN."""
         if not self._extremes:
             return 0.0
-        peak = torch.cat(self._extremes).abs().amax().double()
+        peak = torch.stack(self._extremes).abs().amax().double()
         return peak * (self.factor * micro_batches * HEADROOM / 2.0**63)
 
 
@@ -68,13 +86,12 @@ class IntegerAccumulator:
         ]
 
     def add_(self, grad: Tensor) -> "IntegerAccumulator":
-        self.format.observe(grad)
-        for total, part in zip(row_chunks(self.total), row_chunks(grad), strict=True):
-            total.add_(self.format.encode(part))
+        self.format.add_(self.total, grad)
         return self
 
     def addcmul_(self, grad: Tensor, scale: Tensor) -> "IntegerAccumulator":
-        return self.add_(grad * scale)
+        with all_threads():
+            return self.add_(grad * scale)
 
     def index_add_(self, dim: int, index: Tensor, rows: Tensor) -> "IntegerAccumulator":
         self.format.observe(rows, terms=len(index))
@@ -87,21 +104,53 @@ class IntegerAccumulator:
         self.total.add_(self.format.encode(grad).sum_to_size(self.total.shape))
 
 
-def separate_use(parameter: Tensor) -> Tensor:
-    """`parameter`, with a gradient of its own."""
-    if not (parameter.requires_grad and torch.is_grad_enabled()):
-        return parameter
-    original = vars(parameter).get("original", parameter)
-    use = cast(Tensor, _SeparateUse.apply(original, original.shape, 1))
-    vars(use)["original"] = original
-    place(use, placement_of(original))
+def _encode(values: Tensor, factor: float) -> Tensor:
+    return values.float().mul(factor).long()
+
+
+def _add_encoded_(total: Tensor, values: Tensor, factor: float) -> tuple[Tensor, Tensor]:
+    """Returns the least and the greatest of `values`."""
+    total.add_(_encode(values, factor))
+    return values.float().aminmax()
+
+
+class Source(NamedTuple):
+    """The part of a parameter whose values a tensor has."""
+
+    parameter: Tensor
+    index: tuple[slice, ...] = ()
+
+
+def source_of(tensor: Tensor) -> Source:
+    source: Source = vars(tensor).get("source") or Source(tensor)
+    return source
+
+
+def separate_use(tensor: Tensor) -> Tensor:
+    """A parameter, or one of `pieces_of` it, with a gradient of its own."""
+    if not (tensor.requires_grad and torch.is_grad_enabled()):
+        return tensor
+    source = source_of(tensor)
+    use = cast(Tensor, _SeparateUse.apply(source.parameter, tensor.detach(), source.index, 1))
+    vars(use)["source"] = source
+    place(use, placement_of(tensor))
     return use
+
+
+def pieces_of(parameter: Tensor, sizes: Sequence[int], dim: int) -> list[Tensor]:
+    """Contiguous copies of `parameter.split(sizes, dim)`."""
+    pieces, whole = [], source_of(parameter).parameter
+    for part, stop in zip(parameter.split(list(sizes), dim), accumulate(sizes), strict=True):
+        pieces.append(part.clone(memory_format=torch.contiguous_format))
+        index = *[slice(None)] * dim, slice(stop - part.size(dim), stop)
+        vars(pieces[-1])["source"] = Source(whole, index)
+    return pieces
 
 
 def broadcast_use(parameter: Tensor, shape: torch.Size, tp_size: int) -> Tensor:
     """`parameter` broadcast to `shape`, with its gradient summed in fixed point."""
     ranks = 1 if placement_of(parameter).split else tp_size
-    return cast(Tensor, _SeparateUse.apply(parameter, shape, ranks))
+    return cast(Tensor, _SeparateUse.apply(parameter, parameter.detach().expand(shape), (), ranks))
 
 
 def shared_parameters(layers: Iterable[nn.Module]) -> set[Tensor]:
@@ -139,19 +188,23 @@ def substituted(substitutes: Sequence[Held]) -> Iterator[None]:
 
 class _SeparateUse(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, parameter: Tensor, shape: torch.Size, ranks: int) -> Tensor:
-        ctx.parameter, ctx.ranks = parameter, ranks
-        return parameter.detach().expand(shape)
+    def forward(
+        ctx: Any, parameter: Tensor, values: Tensor, index: tuple[slice, ...], ranks: int
+    ) -> Tensor:
+        """`values` are `parameter[index]`, or a broadcast of it."""
+        ctx.parameter, ctx.index, ctx.ranks = parameter, index, ranks
+        return values.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
-        accumulator, shape = getattr(ctx.parameter, "main_grad", None), ctx.parameter.shape
-        if not isinstance(
-            accumulator, IntegerAccumulator
-        ):  # `task=plan` traces layers without buckets
-            return grad.sum_to_size(shape), None, None
-        if grad.shape == shape:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        whole = getattr(ctx.parameter, "main_grad", None)
+        if not isinstance(whole, IntegerAccumulator):  # `task=plan` traces layers without buckets
+            returned = grad.new_zeros(ctx.parameter.shape)
+            returned[ctx.index] = grad.sum_to_size(returned[ctx.index].shape)
+            return returned, None, None, None
+        accumulator = IntegerAccumulator(whole.total[ctx.index], whole.format)
+        if grad.shape == accumulator.total.shape:
             accumulator.add_(grad)
         else:
             accumulator.add_broadcast_(grad, ctx.ranks)
-        return None, None, None
+        return None, None, None, None

@@ -35,6 +35,7 @@ from runner.kernels.reproducible import (
     tensors_among,
     with_standalone_gradient,
 )
+from runner.kernels.threads import one_thread
 
 HEADS = 1  # the split dimension of [batch, heads, sequence, head]
 
@@ -99,6 +100,7 @@ class GuardedLayers(LayerScope):
         before = {path: ((buffer := layer.get_buffer(path)), buffer._version) for path in paths}
         with (
             substituted([(m, key, separate_use(p)) for m, key, p in held if p in self.shared]),
+            one_thread(),
             RegionGuard(name, self.numerics) if is_guarded else contextlib.nullcontext(),
         ):
             yield

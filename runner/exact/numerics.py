@@ -7,10 +7,11 @@
 `docs/exact.md` says what that costs, and what it refuses.
 """
 
+import contextlib
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -22,13 +23,23 @@ from runner.distributed.numerics import GatheredScalars, LayerScope, LinearSplit
 from runner.distributed.placement import Shard, placement_of
 from runner.errors import InputError
 from runner.exact.checksum import Checksum
-from runner.exact.fixed_point import FixedPoint, IntegerAccumulator
+from runner.exact.fixed_point import (
+    FixedPoint,
+    IntegerAccumulator,
+    held_parameters,
+    separate_use,
+    substituted,
+)
+from runner.exact.fusion import compiled_exactly
 from runner.exact.guard import HEADS, GuardedLayers, is_split, mark_split, unchecked
 from runner.exact.slices import linear_backward, linear_forward, run_slices, sum_results, sum_slices
 from runner.kernels.matmul import MainGrad
-from runner.kernels.reproducible import standalone
+from runner.kernels.reproducible import padded, standalone
+from runner.kernels.threads import all_threads
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 RESOLUTION = 2.0**-32  # of a sum of scalars, which may then have four million terms
 
@@ -42,7 +53,16 @@ class ExactNumerics(Numerics):
 
     def __init__(self, mesh: ProcessGroups, slices: int) -> None:
         super().__init__(mesh)
-        self.slices, self.fixed_point = slices, FixedPoint()
+        self.slices, self.fixed_point, self.is_compiled = slices, FixedPoint(), False
+
+    # Compilation
+
+    def compile(self) -> bool:
+        self.is_compiled = self.fixed_point.is_compiled = True
+        return False
+
+    def fused(self, function: Callable[..., T]) -> Callable[..., T]:
+        return compiled_exactly(function) if self.is_compiled else function
 
     # Inside a tensor-parallel region
 
@@ -78,6 +98,12 @@ class ExactNumerics(Numerics):
     def input_gradient(self, partials: Iterator[Tensor]) -> Tensor:
         return sum_slices(partials, self)
 
+    def element_wise(self, kernel: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        return lambda x: self.self_sliced(padded, kernel, x, returns_split=is_split(x))
+
+    def separate_uses(self, owners: Sequence[nn.Module]) -> contextlib.AbstractContextManager[None]:
+        return substituted([(m, name, separate_use(p)) for m, name, p in held_parameters(owners)])
+
     def require_replicated(self, x: Tensor, user: str) -> None:
         if self.slices > 1 and is_split(x):
             raise InputError(
@@ -98,7 +124,8 @@ class ExactNumerics(Numerics):
     def linear_forward(
         self, x: Tensor, bias: Tensor | None, matrices: Sequence[Tensor], split: LinearSplit
     ) -> Tensor:
-        return linear_forward(x, bias, matrices, split, self)
+        with all_threads():
+            return linear_forward(x, bias, matrices, split, self)
 
     def linear_backward(
         self,
@@ -108,7 +135,8 @@ class ExactNumerics(Numerics):
         main_grads: Sequence[MainGrad | None],
         split: LinearSplit,
     ) -> Tensor:
-        return linear_backward(grad, x, matrices, main_grads, split, self)
+        with all_threads():
+            return linear_backward(grad, x, matrices, main_grads, split, self)
 
     def bias_gradient(self, grad: Tensor, split: LinearSplit) -> Tensor:
         if split.row:
@@ -125,7 +153,7 @@ class ExactNumerics(Numerics):
         return IntegerAccumulator(total, self.fixed_point)
 
     def read_gradients(self, totals: Tensor, out: Tensor) -> None:
-        out.copy_(totals).mul_(1 / self.fixed_point.factor)
+        self.fixed_point.decode(totals, out)
 
     # The step's scalars
 
@@ -148,7 +176,8 @@ class ExactNumerics(Numerics):
 
     def norm_values(self, shards: Sequence[Shard], p: float, micro_batches: int) -> Scalars:
         overflow_ratio = self.fixed_point.overflow_ratio(micro_batches)
-        return {"peak": local_peak(_own_gradients(shards)), "overflow_ratio": overflow_ratio}
+        with all_threads():
+            return {"peak": local_peak(_own_gradients(shards)), "overflow_ratio": overflow_ratio}
 
     def norm(self, shards: Sequence[Shard], p: float, table: GatheredScalars) -> float:
         """It takes a second all-gather, as the powers are relative to the largest element."""
@@ -161,7 +190,8 @@ class ExactNumerics(Numerics):
             )
         if not overflow_ratio < 1:
             return math.nan
-        return reproducible_norms({"peak": _own_gradients(shards)}, p, self.mesh, table)["peak"]
+        with all_threads():
+            return reproducible_norms({"peak": _own_gradients(shards)}, p, self.mesh, table)["peak"]
 
     def weight_metrics(self, shards: Sequence[Shard]) -> Callable[[], Mapping[str, float]]:
         return Checksum(shards, self.mesh)

@@ -7,6 +7,7 @@ A linear layer's `split.widths` has this rank's slices of one stacked matrix aft
 and V that is [q0, q1, k0, k1, v0, v1], and slice 0 is one matmul with the rows of q0, k0 and v0.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, cast
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 from runner.distributed.initial import key_of
 from runner.distributed.numerics import LinearSplit, Numerics
 from runner.distributed.placement import placement_of
-from runner.exact.fixed_point import held_parameters, separate_use, substituted
+from runner.exact.fixed_point import held_parameters, pieces_of, separate_use, substituted
 from runner.exact.guard import HEADS, is_split
 from runner.kernels.attention import generator_of
 from runner.kernels.matmul import MainGrad, matmul, weight_gradient
@@ -115,8 +116,11 @@ def sum_slices(partials: Iterable[Tensor], numerics: Numerics) -> Tensor:
     tp, count = numerics.mesh.tp, numerics.slices // numerics.mesh.tp.size
     if numerics.slices == 1:
         return next(iter(partials))
-    leaves, subtree = (partial.float() for partial in partials), count & -count
-    sums = [_sum_subtree(leaves, subtree) for _ in range(count // subtree)]
+    leaves, subtree = iter(partials), count & -count
+    sum_subtree = _sum_subtree
+    if subtree > 1 and (fused := numerics.fused(_sum_tree)) is not _sum_tree:
+        sum_subtree = functools.partial(_sum_subtree_at_once, fused)
+    sums = [sum_subtree(leaves, subtree) for _ in range(count // subtree)]
     if tp.size == 1:
         return _sum_tree(sums)
     # Adding two floats is commutative, so a plain all-reduce has only one result.
@@ -133,12 +137,21 @@ def sum_slices(partials: Iterable[Tensor], numerics: Numerics) -> Tensor:
 def _sum_subtree(leaves: Iterator[Tensor], count: int) -> Tensor:
     """`_sum_tree` of the next `count` leaves, a power of two, holding few of them at a time."""
     if count == 1:
-        return next(leaves)
+        return next(leaves).float()
     return _sum_subtree(leaves, count // 2).add_(_sum_subtree(leaves, count // 2))
 
 
+def _sum_subtree_at_once(
+    sum_tree: Callable[[list[Tensor]], Tensor], leaves: Iterator[Tensor], count: int
+) -> Tensor:
+    """The same with a fused kernel, which holds all the leaves and reads each of them once."""
+    terms = list(itertools.islice(leaves, count))
+    return sum_tree([term.flatten().detach() for term in terms]).view(terms[0].shape)
+
+
 def _sum_tree(terms: Sequence[Tensor]) -> Tensor:
-    """Add neighbours in pairs until one term is left."""
+    """In fp32, add neighbours in pairs until one term is left."""
+    terms = [term.float() for term in terms]
     while len(terms) > 1:
         pairs = itertools.zip_longest(terms[::2], terms[1::2])
         terms = [left if right is None else left + right for left, right in pairs]
@@ -167,7 +180,7 @@ def _cut_parameter(parameter: Tensor, numerics: Numerics) -> list[Tensor]:
     if placement.split_dim is None:
         return [separate_use(parameter) for _ in numerics.mesh.tp.share(numerics.slices)]
     widths = [len(part) for part in numerics.own_slices(placement.shape[placement.split_dim])]
-    return [_copy(part) for part in parameter.split(widths, placement.split_dim)]
+    return pieces_of(parameter, widths, placement.split_dim)
 
 
 def _copy(x: Tensor) -> Tensor:

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from runner.kernels.threads import all_threads, threads_by_trial
+
 # oneDNN takes some 20 µs to start a matmul, which outweighs its gain on smaller ones.
 ONEDNN_MIN_MULTIPLICATIONS = 1 << 21
 PACK_MIN_ELEMENTS, PACK_FOR_ROWS = 1 << 16, 8
@@ -28,25 +30,29 @@ def limit_kernel_caches() -> None:
 
 def matmul(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     """`rows @ matrix + bias`, all in one dtype. `matrix` may be a transposed view."""
-    dtype, multiplications = rows.dtype, rows.size(0) * matrix.numel()
-    if dtype.itemsize == 2 and not _has_kernel(dtype, multiplications):  # fp32 is 30 times faster
-        rows, matrix, bias = rows.float(), matrix.float(), None if bias is None else bias.float()
-    if _suits_onednn(rows.dtype, multiplications):
-        # With gaps between its rows, as in a slice of columns, oneDNN is hundreds of times slower.
-        weight = matrix.T if matrix.T.is_contiguous() else matrix.contiguous().T
-        return _onednn_linear(rows, weight, bias).to(dtype)
-    return (rows @ matrix if bias is None else torch.addmm(bias, rows, matrix)).to(dtype)
+    with threads_by_trial(_trial_of_matmul, rows, matrix, bias):
+        return _matmul(rows, matrix, bias)
+
+
+def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    """`grad.T @ x` in fp32, where the others may be in half precision."""
+    if not _suits_onednn(grad.dtype, grad.numel() * x.size(1)):
+        return matmul(grad.T.float(), x.float(), None)
+    # oneDNN wants its left side row by row, so copy whichever way moves fewer elements.
+    if grad.numel() <= x.numel() + grad.size(1) * x.size(1):
+        return matmul(grad.T.contiguous(), x, None).float()
+    return matmul(x.T.contiguous(), grad, None).T.contiguous().float()
 
 
 def add_weight_gradient_(total: Tensor, grad: Tensor, x: Tensor) -> None:
-    """`total += grad.T @ x`, where `total` is in fp32 and the others may be in half precision."""
-    if not _suits_onednn(grad.dtype, grad.numel() * x.size(1)):
-        total.addmm_(grad.T.to(total.dtype), x.to(total.dtype))
-    # oneDNN wants its left side row by row, so copy whichever way moves fewer elements.
-    elif grad.numel() <= x.numel() + total.numel():
-        total.add_(matmul(grad.T.contiguous(), x, None))
-    else:
-        total.add_(matmul(x.T.contiguous(), grad, None).T)
+    """`total += weight_gradient(grad, x)`, which MKL does in place."""
+    if _suits_onednn(grad.dtype, grad.numel() * x.size(1)):
+        with all_threads():
+            total.add_(weight_gradient(grad, x))
+        return
+    operands = total, grad.T.to(total.dtype), x.to(total.dtype)
+    with threads_by_trial(_trial_of_addmm, *operands):
+        Tensor.addmm_(*operands)
 
 
 def pack(weight: Tensor, dtype: torch.dtype) -> None:
@@ -78,6 +84,30 @@ def packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | No
         return _onednn_linear(x, weight, bias) if _is_amd() else F.linear(x, weight, bias)
     rounded = None if bias is None else bias.to(x.dtype).to(packed.dtype)
     return _onednn_linear(x.to(packed.dtype), packed, rounded).to(x.dtype)
+
+
+def _matmul(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    dtype, multiplications = rows.dtype, rows.size(0) * matrix.numel()
+    if dtype.itemsize == 2 and not _has_kernel(dtype, multiplications):  # fp32 is 30 times faster
+        rows, matrix, bias = rows.float(), matrix.float(), None if bias is None else bias.float()
+    if _suits_onednn(rows.dtype, multiplications):
+        # With gaps between its rows, as in a slice of columns, oneDNN is hundreds of times slower.
+        weight = matrix.T if matrix.T.is_contiguous() else matrix.contiguous().T
+        return _onednn_linear(rows, weight, bias).to(dtype)
+    return (rows @ matrix if bias is None else torch.addmm(bias, rows, matrix)).to(dtype)
+
+
+def _trial_of_matmul(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> list[Tensor]:
+    """Rounding a result to half precision would hide the order of its sum. So the terms are made to
+    cancel in pairs, which leaves only the error that the order decides."""
+    order = torch.randperm(len(matrix), generator=torch.Generator().manual_seed(0))
+    first, second, odd = order.tensor_split([len(order) // 2, len(order) // 2 * 2])
+    rows[:, second], matrix[second], matrix[odd] = rows[:, first], -matrix[first], 0
+    return [_matmul(rows, matrix, None if bias is None else bias.mul_(2**-20))]
+
+
+def _trial_of_addmm(total: Tensor, left: Tensor, right: Tensor) -> list[Tensor]:
+    return [total.addmm_(left, right)]
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -11,9 +11,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from runner.kernels.threads import (
+    GRAIN_ELEMENTS,
+    all_threads,
+    available_threads,
+    backward_on_same_threads,
+    one_thread,
+)
+
 ALIGNMENT_BYTES = {"cpu": 64, "cuda": 256, "meta": 1}
 VECTOR_ELEMENTS = 128  # no CPU's vector is longer
-# Elements converted at a time. On a CPU they then stay in the cache.
+# Elements that a thread converts at a time. On a CPU they then stay in the cache.
 CHUNK_ELEMENTS = {"cpu": 1 << 16, "cuda": 1 << 26, "meta": 1 << 26}
 
 
@@ -34,26 +42,30 @@ def with_standalone_gradient(x: Tensor) -> Tensor:
 
 def padded(function: Callable[..., Tensor], *arguments: Any, **options: Any) -> Tensor:
     """An element-wise `function`, with every element in the vector loop, forward and backward."""
-    shape = torch.broadcast_shapes(
-        *(x.shape for x in tensors_among([*arguments, *options.values()]))
-    )
-    padding = -shape.numel() % VECTOR_ELEMENTS
+    inputs = tensors_among([*arguments, *options.values()])
+    shape = inputs[0].shape if len(inputs) == 1 else torch.broadcast_tensors(*inputs)[0].shape
+    # With enough for every thread, each gets an equal share, which must then be whole vectors.
+    is_threaded = shape.numel() >= available_threads() * GRAIN_ELEMENTS
+    padding = -shape.numel() % (VECTOR_ELEMENTS * (available_threads() if is_threaded else 1))
 
     def flat(x: Tensor) -> Tensor:
         x = x.expand(shape).contiguous().view(-1)
         return F.pad(x, (0, padding), value=1) if padding else x
 
-    arguments, options = map_tensors(flat, arguments, options)
-    y = function(*arguments, **options)
-    return with_standalone_gradient((y[:-padding] if padding else y).view(shape))
+    with all_threads() if is_threaded else one_thread():
+        arguments, options = map_tensors(flat, arguments, options)
+        y = function(*arguments, **options)
+        y = with_standalone_gradient((y[:-padding] if padding else y).view(shape))
+        return backward_on_same_threads(y, inputs)
 
 
 def row_chunks(tensor: Tensor) -> Iterator[Tensor]:
     """Views of whole rows of `tensor`, small enough that a temporary copy of one costs little."""
     tensor = torch.atleast_1d(tensor)
     if tensor.numel():
-        rows = CHUNK_ELEMENTS[tensor.device.type] * len(tensor) // tensor.numel()
-        yield from tensor.split(max(1, rows))
+        elements = CHUNK_ELEMENTS[tensor.device.type] * available_threads()
+        rows = max(1, elements * len(tensor) // tensor.numel())
+        yield from tensor.split(rows) if rows < len(tensor) else [tensor]
 
 
 def tensors_among(values: Iterable[object]) -> list[Tensor]:

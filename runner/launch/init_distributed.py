@@ -17,6 +17,7 @@ import torch.distributed as dist
 from runner.config.schema import Config
 from runner.distributed.mesh import Mesh
 from runner.errors import InfrastructureError, InputError, SignalledError
+from runner.kernels.threads import reproducible_threads
 from runner.launch.liveness import ConnectDeadline, Heartbeat
 from runner.launch.network import LOOPBACK_INTERFACE, interface_towards
 from runner.launch.rank_info import RankInfo, is_launched_rank
@@ -34,16 +35,16 @@ def init_distributed(rank_info: RankInfo, config: Config) -> Iterator[Mesh]:
     set_up_console(prints=rank_info.rank == 0)
     _tune_allocator(fully_sharded=config.ddp.name == "fsdp" and config.parallel.replicas > 1)
     device, connected = _select_device(config, rank_info), rank_info.world_size > 1
-    threads = config.launcher.threads or _share_of_cores(rank_info.local_size)
-    # A CPU kernel's bits depend on its number of threads.
-    torch.set_num_threads(1 if config.train.exact and device.type == "cpu" else threads)
+    torch.set_num_threads(config.launcher.threads or _share_of_cores(rank_info.local_size))
+    is_exact_on_cpu = config.train.exact and device.type == "cpu"
+    threads = reproducible_threads() if is_exact_on_cpu else contextlib.nullcontext()
 
     def barrier_and_destroy() -> None:
         if connected:
             mesh.host.all_gather_object(None)
             dist.destroy_process_group()
 
-    with _connect(rank_info, config, device) as mesh:
+    with threads, _connect(rank_info, config, device) as mesh:
         try:
             yield mesh
         except SignalledError:  # all ranks raise it; after other errors the barrier could hang
@@ -51,8 +52,6 @@ def init_distributed(rank_info: RankInfo, config: Config) -> Iterator[Mesh]:
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)
             barrier_and_destroy()
             raise
-        finally:
-            torch.set_num_threads(threads)  # for a later run in this process
         barrier_and_destroy()
 
 

@@ -111,41 +111,45 @@ class ExpertLinear(nn.Module):
 
 
 def dispatch(
-    x: Tensor, chosen: Tensor, run: RunExperts, experts: int, ep: Group, *, ends_on_device: bool
+    x: Tensor, chosen: Tensor, run: RunExperts, experts: int, mesh: Mesh, *, ends_on_device: bool
 ) -> Tensor:
     """The outputs of the `chosen` experts, [..., top_k], for `x`, [..., hidden].
 
-    Returns [..., top_k, hidden]. There is one host sync, or none if `ep` is a single rank and
+    Returns [..., top_k, hidden]. There is one host sync, or none if ep is a single rank and
     `run` takes its `ends_on_device`.
     """
     expert_of_row, order = chosen.flatten().sort(stable=True)
     rows = x.flatten(0, -2).index_select(0, order // chosen.size(-1))
     ids = torch.arange(experts, device=x.device)
     ends = torch.searchsorted(expert_of_row, ids, right=True, out_int32=True)
-    if ep.size == 1:
+    if mesh.ep.size == 1:
         outputs = run(rows, ends if ends_on_device or x.is_meta else ends.cpu())
     elif torch.compiler.is_compiling():  # the number of rows that arrive changes with every batch
-        outputs = torch.compiler.disable(_run_on_owners)(rows, ends, run, ep, ends_on_device)
+        outputs = torch.compiler.disable(_run_on_owners)(rows, ends, run, mesh, ends_on_device)
     else:
-        outputs = _run_on_owners(rows, ends, run, ep, ends_on_device)
+        outputs = _run_on_owners(rows, ends, run, mesh, ends_on_device)
     return _unsort(outputs, order).view(*chosen.shape, outputs.size(1))
 
 
 def _run_on_owners(
-    rows: Tensor, ends: Tensor, run: RunExperts, ep: Group, ends_on_device: bool
+    rows: Tensor, ends: Tensor, run: RunExperts, mesh: Mesh, ends_on_device: bool
 ) -> Tensor:
     """Send each row to the rank that holds its expert, and bring the expert's output back."""
-    counts = ends.diff(prepend=ends.new_zeros(1))
+    ep, counts = mesh.ep, ends.diff(prepend=ends.new_zeros(1))
     table = ep.all_gather_stacked(counts).view(ep.size, ep.size, -1)  # [from, to, expert]
     on_host = _even_counts(len(rows), table) if table.is_meta else table.cpu()
     sent, received = on_host[ep.rank].sum(1).tolist(), on_host[:, ep.rank].sum(1).tolist()
     # Rows arrive sorted by their sender first, and only then by their expert.
-    ids = torch.arange(table.size(2), device=rows.device).tile(ep.size)
-    expert_of_row = ids.repeat_interleave(table[:, ep.rank].flatten(), output_size=sum(received))
-    order = expert_of_row.argsort(stable=True)
-    arriving = (table if ends_on_device else on_host)[:, ep.rank].sum(0)
-    rows = _AllToAll.apply(rows, sent, received, ep).index_select(0, order)
-    outputs = _unsort(run(rows, arriving.cumsum(0, dtype=torch.int32)), order)
+    rows = _AllToAll.apply(rows, sent, received, ep)
+    arriving = (table if ends_on_device else on_host)[:, ep.rank]  # [from, expert]
+    if mesh.numerics.layout_invariant:  # a matmul gets one micro-batch's rows, as it does at ep=1
+        by_sender = zip(rows.split(received), arriving.cumsum(1, dtype=torch.int32), strict=True)
+        outputs = torch.cat([run(own, own_ends) for own, own_ends in by_sender])
+    else:
+        ids = torch.arange(table.size(2), device=rows.device).tile(ep.size)
+        expert_of_row = ids.repeat_interleave(table[:, ep.rank].flatten(), output_size=len(rows))
+        order, ends = expert_of_row.argsort(stable=True), arriving.sum(0).cumsum(0, dtype=torch.int32)
+        outputs = _unsort(run(rows.index_select(0, order), ends), order)
     return cast(Tensor, _AllToAll.apply(outputs, received, sent, ep))
 
 

@@ -78,8 +78,9 @@ class Model(list[nn.Module]):
 
     def compile_blocks(self) -> None:
         prepare_compiler()
-        for index, stage in enumerate(self.stages()):
-            stage.compile_layers(first=index == self.mesh.pp.rank == 0)
+        if self.mesh.numerics.compile():
+            for index, stage in enumerate(self.stages()):
+                stage.compile_layers(first=index == self.mesh.pp.rank == 0)
 
     def prepack_weights(self) -> None:
         """Make decoding faster. The weights must not change afterwards."""

@@ -7,6 +7,7 @@ import torch
 
 from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.tensors import part_of, read, weight_key
+from runner.kernels.threads import all_threads
 from runner.pipeline.model import Model
 from runner.train.state import Snapshot, Stateful
 
@@ -25,7 +26,8 @@ class Ema(Stateful):
             decay = min(decay, (1 + self.updates) / (10 + self.updates))
         if self.averages:
             weights = [shard.value for shard in self.averages]
-            torch._foreach_lerp_(list(self.averages.values()), weights, 1 - decay)
+            with all_threads():
+                torch._foreach_lerp_(list(self.averages.values()), weights, 1 - decay)
         self.updates += 1
 
     @contextlib.contextmanager

@@ -9,6 +9,7 @@ from torch import Tensor
 from runner.config.optim import MuonConfig
 from runner.distributed.whole_matrices import WholeMatrices
 from runner.kernels.matmul import autocast
+from runner.kernels.threads import threads_by_trial
 
 COEFFICIENTS = 3.4445, -4.7750, 2.0315  # Keller Jordan's quintic, as in `torch.optim.Muon`
 SMALLEST_NORM = 1e-7
@@ -70,6 +71,15 @@ def orthogonalize(matrices: Tensor, iterations: int) -> Tensor:
 
     `matrices` is [matrices, rows, columns], and is overwritten. Each result's RMS is about 0.2.
     """
+    with threads_by_trial(_trial_in_fp32, matrices, iterations=iterations):
+        return _newton_schulz(matrices, iterations)
+
+
+def _trial_in_fp32(matrices: Tensor, iterations: int) -> list[Tensor]:
+    return [_newton_schulz(matrices.float(), iterations)]
+
+
+def _newton_schulz(matrices: Tensor, iterations: int) -> Tensor:
     a, b, c = COEFFICIENTS
     rows, columns = matrices.shape[1:]
     # Row by row first: on a CPU, one long sum loses several digits.

@@ -12,6 +12,7 @@ For example, under tp=2 each rank holds half of the rows of a column-parallel we
 same rows of `optimizer/exp_avg/` and that weight's name.
 """
 
+import contextlib
 import fnmatch
 import functools
 import inspect
@@ -34,6 +35,7 @@ from runner.distributed.mesh import Mesh
 from runner.distributed.placement import Shard, shard_of
 from runner.distributed.whole_matrices import WholeMatrices, iteration_dtype
 from runner.errors import InputError
+from runner.kernels.threads import all_threads
 from runner.pipeline.model import Model
 from runner.train.muon import Muon
 from runner.train.state import Snapshot, Stateful
@@ -77,7 +79,8 @@ class Optimizer(Stateful):
                     group["lr"] = lr * group[LR_SCALE]
                 for shard in self.shards:
                     shard.value.grad = shard.grad
-                self.inner.step()
+                with all_threads() if self.name in BUILT_IN_OPTIMIZERS else contextlib.nullcontext():
+                    self.inner.step()
                 for shard in self.shards:
                     shard.value.grad = None
         if not self._is_checked and self.inner is not None:
