@@ -3,15 +3,12 @@
 import math
 from collections.abc import Iterator
 
-from runner.config.batches import batch_sizes, micro_batch_tokens
-from runner.config.nearest import nearest_divisors
+from runner.config.batches import exact_micro_batch, largest_dp
+from runner.config.nearest import divisors, nearest_divisors
 from runner.config.schema import Config
-from runner.config.timeline import phase_configs, seq_lens
 from runner.errors import InputError
 
 LARGEST_DEFAULT_TP = 8
-# The default micro-batch leaves a dp of 2, 3 or 4 possible, if the batch does.
-DEFAULT_DP_MULTIPLE = 12
 
 
 def exact_slices(config: Config) -> int | None:
@@ -33,17 +30,13 @@ def exact_defaults(config: Config) -> dict[str, int | None]:
 
 
 def _default_micro_batch(config: Config) -> int:
-    batch = math.gcd(
-        *(size for phase in phase_configs(config) for size in batch_sizes(phase.train))
-    )
-    tokens = micro_batch_tokens(config, tp=1)
-    share, most = batch // math.gcd(batch, DEFAULT_DP_MULTIPLE), tokens // max(seq_lens(config))
-    size = max((size for size in range(1, most + 1) if share % size == 0), default=1)
-    if batch // size % (dp := config.parallel.dp):
+    size, dp = exact_micro_batch(config), config.parallel.dp
+    if dp > (most := largest_dp(config)):
+        smaller = max(n for n in divisors(size) if n == 1 or most * size // n >= dp)
         raise InputError(
-            f"under train.exact the micro-batch is {size} on any layout, and the batch's "
-            f"{batch // size} micro-batches don't divide by parallel.dp={dp}; try "
-            f"train.micro_batch={math.gcd(size, batch // dp)}"
+            f"under train.exact the micro-batch is {size} on any layout, and a step's {most} "
+            f"micro-batches are too few for parallel.dp={dp}; try train.micro_batch={smaller}, or "
+            f"parallel.dp={most}"
         )
     return size
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from operator import attrgetter
 
-from runner.config.batches import batch_sizes
+from runner.config.batches import batch_sizes, micro_batch_sizes
 from runner.config.exact import exact_problems
 from runner.config.family import family_names
 from runner.config.keys import spell
@@ -229,33 +229,34 @@ def layout_problems(config: Config) -> Iterator[str]:
 
 def batch_problems(config: Config) -> Iterator[str]:
     train, dp = config.train, config.parallel.dp
-    unit = (train.micro_batch or 1) * dp
-    parts = f"parallel.dp={dp}"
-    if train.micro_batch:
-        parts = f"train.micro_batch={train.micro_batch} × {parts}"
-    if train.global_batch % unit:
-        fixes = [nearest_multiples("train.global_batch", train.global_batch, unit)]
-        if train.global_batch % dp:
-            fixes.append(nearest_divisors("parallel.dp", dp, train.global_batch))
-        elif train.micro_batch:
-            per_rank = train.global_batch // dp
-            fixes.append(nearest_divisors("train.micro_batch", train.micro_batch, per_rank))
+    size, sizes = train.micro_batch or 1, batch_sizes(train)
+    if train.global_batch % size:
         yield (
-            f"train.global_batch={train.global_batch} doesn't divide by {parts}; "
-            f"try {', or '.join(fixes)}"
+            f"train.global_batch={train.global_batch} doesn't divide by train.micro_batch={size}; "
+            f"try {nearest_multiples('train.global_batch', train.global_batch, size)}, or "
+            f"{nearest_divisors('train.micro_batch', size, train.global_batch)}"
         )
-    elif train.rampup:
-        start, increment, _ = train.rampup
-        if train.global_batch not in (sizes := batch_sizes(train)):
-            yield (
-                f"train.rampup: going up from {start} by {increment} never lands on "
-                f"train.global_batch={train.global_batch}; try a start and an increment of {unit}"
-            )
-        elif odd := [size for size in sizes if size % unit]:
-            yield (
-                f"train.rampup passes through a batch of {odd[0]}, which doesn't divide by "
-                f"{parts}; make the start and the increment multiples of {unit}"
-            )
+    elif train.global_batch not in sizes:
+        yield (
+            f"train.rampup: going up from {sizes.start} by {sizes.step} never lands on "
+            f"train.global_batch={train.global_batch}; try a start and an increment of {size}"
+        )
+    elif odd := [batch for batch in sizes if batch % size]:
+        yield (
+            f"train.rampup passes through a batch of {odd[0]}, which doesn't divide by "
+            f"train.micro_batch={size}; make the start and the increment multiples of {size}"
+        )
+    elif (most := sizes[0] // size) < dp:
+        is_ramping, fixes = len(sizes) > 1, [f"parallel.dp={most}"]
+        if dp <= sizes[0]:
+            fixes.append(f"train.micro_batch={micro_batch_sizes(train, dp)[-1]}")
+        fixes.append(f"{'a start of ' if is_ramping else 'train.global_batch='}{dp * size}")
+        batch = "train.rampup's first batch of " if is_ramping else "train.global_batch="
+        parts = f"micro-batches of train.micro_batch={size}" if train.micro_batch else "samples"
+        yield (
+            f"{batch}{sizes[0]} has too few {parts} to give one to each of parallel.dp={dp} "
+            f"replicas; try {', or '.join(fixes)}"
+        )
 
 
 def training_problems(config: Config) -> Iterator[str]:

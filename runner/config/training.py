@@ -135,7 +135,8 @@ class TrainConfig(Section):
     micro_batch: Count | None = key(
         None,
         "Samples in a forward pass. By default the most that train.micro_batch_tokens allows, that "
-        "divide the batch, and that are few enough to fill a pipeline",
+        "divide the batch, and that are few enough to fill a pipeline. If dp doesn't divide the "
+        "batch, the size that leaves the fullest replica least to do",
         LAUNCH,
         *DECIDES_BITS,
     )
@@ -149,7 +150,7 @@ class TrainConfig(Section):
     rampup: tuple[Count, Count, Count] | None = key(
         None,
         "[start, increment, samples]: the global batch grows from start in equal increments over "
-        "that many samples. Each size must divide by micro-batch × dp",
+        "that many samples. Each size must be whole micro-batches, and at least dp of them",
     )
     stop_at: Count | None = key(
         None, "Save and exit after this step, with the schedules unchanged", TRAINS, COMMAND

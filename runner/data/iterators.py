@@ -18,7 +18,7 @@ from runner.config.timeline import Progress, Timeline
 from runner.data.blending import Mixture, next_number, sample_numbers, shuffled_index
 from runner.data.datasets import SampleCounts, build_datasets
 from runner.data.preprocessing.corpus import Corpus
-from runner.data.sample import Dataset, Samples
+from runner.data.sample import Dataset, Samples, SharedSamples
 from runner.data.sample_format import SampleFormat
 
 T = TypeVar("T")
@@ -34,9 +34,10 @@ class Share(NamedTuple):
     rank: int = 0
     size: int = 1
 
-    def of(self, positions: range) -> range:
-        each = len(positions) // self.size
-        return positions[self.rank * each : (self.rank + 1) * each]
+    def of(self, positions: range, micro_batch: int) -> tuple[range, batches.Cut]:
+        """This rank's part of a global batch's `positions`, and how they were cut."""
+        cut = batches.Cut(len(positions), micro_batch, self.size)
+        return positions[cut.share(self.rank)], cut
 
 
 class DataIterators:
@@ -53,12 +54,17 @@ class DataIterators:
     ) -> None:
         self.config, self.corpus, self.consumed, self.share = config, corpus, consumed, share
         counts = sample_counts(config, consumed)
-        self.datasets = datasets = build_datasets(config, corpus, counts, mixtures, format)
-        self.train = prefetched(
-            collate(datasets.train, sample_numbers(share.of(positions), config.data.skip))
-            for positions in Timeline(config).batch_ranges(consumed)
-            if datasets.train is not None
-        )
+        self.datasets = build_datasets(config, corpus, counts, mixtures, format)
+        self.train = prefetched(self._training_batches())
+
+    def _training_batches(self) -> Iterator[Samples]:
+        timeline, progress, dataset = Timeline(self.config), self.consumed, self.datasets.train
+        assert dataset is not None
+        for positions in timeline.batch_ranges(progress):
+            size = batches.micro_batch(timeline.config_at(progress), self.share.size)
+            mine, cut = self.share.of(positions, size)
+            yield SharedSamples(collate(dataset, sample_numbers(mine, self.config.data.skip)), cut)
+            progress = timeline.after_step(progress, len(positions))
 
     def held_out(self, split: str, after: int | None = None) -> "dict[str, HeldOut]":
         """The "valid" or "test" set, if there is one, by its metrics' prefix."""
@@ -102,7 +108,7 @@ class HeldOut:
     def __init__(self, data: DataIterators, dataset: Dataset, after: int | None = None) -> None:
         config, self.format, self.share = data.config, data.datasets.format, data.share
         self.batch_size = config.train.global_batch
-        self.unit = batches.micro_batch(config) * self.share.size  # the last batch is padded to it
+        self.micro_batch = batches.micro_batch(config, self.share.size)
         count = min(len(dataset), (config.eval.batches or len(dataset)) * self.batch_size)
         self.seed, start = (FIXED_ORDER_SEED, 0) if after is None else (config.data_seed, after)
         self.dataset, self.positions = dataset, range(start, start + count)
@@ -111,14 +117,15 @@ class HeldOut:
         return prefetched(self._batches())
 
     def _batches(self) -> Iterator[Samples]:
-        stop = self.positions.stop
+        stop, size = self.positions.stop, self.micro_batch
         for start in self.positions[:: self.batch_size]:
-            size = min(self.batch_size, -(-(stop - start) // self.unit) * self.unit)
-            mine = self.share.of(range(start, start + size))
+            # The last batch is padded to whole micro-batches, and to one for each rank.
+            count = max(-(-min(self.batch_size, stop - start) // size), self.share.size)
+            mine, cut = self.share.of(range(start, start + count * size), size)
             order = [shuffled_index(at % stop, len(self.dataset), self.seed) for at in mine]
             samples = collate(self.dataset, order) | {"sample_ids": np.array(mine, np.int64)}
             self.format.mask_padding(samples, samples["sample_ids"] >= stop)
-            yield samples
+            yield SharedSamples(samples, cut)
 
 
 def sample_counts(config: Config, consumed: Progress) -> SampleCounts:

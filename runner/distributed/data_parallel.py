@@ -69,6 +69,12 @@ class DataParallel:
         self._stages: dict[nn.Module, StageBuckets] = {}
         self._wrappers: dict[nn.Module, _TorchDdp] = {}
 
+    @property
+    def communicates_in_each_pass(self) -> bool:
+        """If so, all replicas must take equally many passes. Otherwise they meet only once a step,
+        in their last backward passes."""
+        return self.mesh.ep.size > 1 or (self._regathers and self._groups[0][0].size > 1)
+
     def plan(self, members: Sequence[BucketParam]) -> list[BucketPlan]:
         """The buckets of one stage. This allocates nothing, and `task=plan` calls it too."""
         elements = (

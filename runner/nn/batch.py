@@ -42,6 +42,10 @@ class Batch:
     Under context parallelism, the fields hold only the tokens of `part`.
     """
 
+    # With uneven shares of a global batch (`Pipeline.run`): whether this is the last micro-batch of
+    # a rank that has one fewer than others, and whether it only repeats that one, to no effect.
+    ends_short_share = is_filler = False
+
     # For copying a batch in compiled code, where `vars` and `copy.copy` would break the graph.
     _ATTRIBUTES = (
         *("fields", "shapes", "cache", "part", "losses", "records"),

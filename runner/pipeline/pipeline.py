@@ -12,6 +12,11 @@ Between stages go a layer's outputs, usually one [batch, sequence, hidden], and 
     output = Pipeline(model).run(batches, objective, loss_scale=1.0)
     model.finish_gradients()
     loss = sum(output.results)  # on the last stage
+
+A data-parallel replica may have one micro-batch fewer than others. FSDP and expert parallelism need
+it in the collectives of every pass, so there it repeats its last one as a *filler*, whose loss has
+the weight zero and whose outputs are dropped. Real data keeps the filler's numbers finite wherever
+the step's are.
 """
 
 import contextlib
@@ -85,6 +90,9 @@ class Pipeline:
                 stack.enter_context(mesh.whole_sequences())
             else:
                 batches = [split_sequences(batch, mesh) for batch in batches]
+            if batches[-1].ends_short_share and self.model.data_parallel.communicates_in_each_pass:
+                batches = [*batches, filler := batches[-1].with_fields()]
+                filler.is_filler = True
             return self._run_schedule(batches, objective, loss_scale)
 
     def _run_schedule(
@@ -109,7 +117,8 @@ class Pipeline:
                 if action.backward:
                     assert loss_scale is not None
                     last = action.micro == len(batches) - 1
-                    result = self._backward(action, *kept.pop(action), incoming, loss_scale, last)
+                    scale = 0.0 if batches[action.micro].is_filler else loss_scale
+                    result = self._backward(action, *kept.pop(action), incoming, scale, last)
                 else:
                     batch = batches[action.micro]
                     result, losses = self._forward(action, incoming, batch, objective, output)
@@ -142,6 +151,8 @@ class Pipeline:
             torch.set_grad_enabled(stage.training),
         ):
             outputs, losses = stage(inputs, batch, objective)
+        if batch.is_filler:
+            output = PipelineOutput()  # which nobody reads
         output.records += batch.records
         if action.stage < self.stages - 1:
             return outputs, losses

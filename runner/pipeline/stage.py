@@ -92,7 +92,7 @@ class Stage(nn.Module):
             outputs = (x,) if isinstance(x, Tensor) else tuple(x)
             if not is_head:
                 outputs = tuple(self._scope.output(self._round(output)) for output in outputs)
-                for hook in self._output_hooks.values():
+                for hook in () if batch.is_filler else self._output_hooks.values():
                     hook(name, outputs[0])
             if self.buckets is not None:
                 outputs = self.buckets.after_layer(index, outputs)

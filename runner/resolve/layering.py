@@ -25,9 +25,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from runner.config import keys
+from runner.config.batches import micro_batch_sizes
 from runner.config.references import references_in
 from runner.config.request import Request
-from runner.config.rules import batch_problems
 from runner.config.section import (
     FREE,
     INHERIT,
@@ -256,7 +256,10 @@ def _with_fitting_batches(request: Request) -> Request:
     """An inherited size that doesn't change the result gives way to the layout."""
 
     def fits() -> bool:
-        return not any(any(batch_problems(phase)) for phase in phase_configs(request.config))
+        """It must also give the ranks equal shares, if another size would."""
+        size, dp = request.config.train.micro_batch, request.config.parallel.dp
+        phases = phase_configs(request.config)
+        return all(size in micro_batch_sizes(phase.train, dp) for phase in phases)
 
     is_fixed = request.config.train.exact  # under which the micro-batch decides the bits
     if "train.micro_batch" in request.inherited and not is_fixed and not fits():
@@ -264,6 +267,7 @@ def _with_fitting_batches(request: Request) -> Request:
     trains = request.config.purpose.reads_training_batches
     if "train.global_batch" in request.inherited and not trains:
         train = request.config.train
-        unit = request.config.parallel.dp * (train.micro_batch or 1)
-        request = request.replace({"train.global_batch": -(-train.global_batch // unit) * unit})
+        size = train.micro_batch or 1
+        count = max(-(-train.global_batch // size), request.config.parallel.dp)
+        request = request.replace({"train.global_batch": count * size})
     return request

@@ -22,7 +22,7 @@ from runner.checkpoint.tensors import weight_parts
 from runner.config import batches
 from runner.config.schema import Config
 from runner.config.timeline import Progress, Timeline
-from runner.data.sample import Samples
+from runner.data.sample import Samples, cut_of
 from runner.distributed.norms import clip_grad_norm
 from runner.distributed.spans import span
 from runner.nn.layer import AfterStep
@@ -93,12 +93,18 @@ class Trainer(Stateful):
     def backward(self, samples: Samples, rank_values: RankValues = dict) -> StepStats:
         """Compute the gradients of a global batch. `rank_values` are all-gathered with them."""
         model, mesh, objective = self.model, self.mesh, self.objective
+        cut = cut_of(samples, self.current_micro_batch, mesh.dp.size)
+
+        def in_global_batch(own: int) -> int:
+            """From this rank's count of something that each sample has equally much of."""
+            return own * cut.samples // len(samples["sample_ids"])
+
         # The loss's divisor is known only after the all-gather below. Until then a power of two
         # near it is used, which changes only the exponents of the gradients.
-        divisor = 2 ** math.ceil(math.log2(objective.capacity(samples) * mesh.dp.size))
+        divisor = 2 ** math.ceil(math.log2(in_global_batch(objective.capacity(samples))))
         loss_scale = self.scaler.scale / divisor
         model.data_parallel.zero_gradients(self.scaler.scale)
-        inputs = objective.micro_batches(samples, self.current_micro_batch)
+        inputs = objective.batches_of(samples, cut.micro_batch)
         output = self.pipeline.run(inputs, objective, loss_scale)
         with span("finish_gradients", "communication"):
             model.finish_gradients()
@@ -112,7 +118,7 @@ class Trainer(Stateful):
         count = objective.count(samples) if mesh.is_loss_rank else 0
         numerics, p = mesh.numerics, self.config.clip.norm_type
         with span("grad_norm", "clip"):
-            for_norm = numerics.norm_values(model.trainable, p, len(inputs) * mesh.dp.size)
+            for_norm = numerics.norm_values(model.trainable, p, in_global_batch(len(inputs)))
         shared = rank_values()
         sums, table = numerics.gather_sums(terms, {"valid": count, **for_norm, **shared})
         with span("grad_norm", "clip"):
@@ -121,8 +127,8 @@ class Trainer(Stateful):
         valid = max(1.0, table["valid"].sum().item())
         unscale = 1 / loss_scale / valid
         return StepStats(
-            samples=len(samples["sample_ids"]) * mesh.dp.size,
-            tokens=objective.tokens(samples) * mesh.dp.size,
+            samples=cut.samples,
+            tokens=in_global_batch(objective.tokens(samples)),
             labelled=int(table["valid"].sum()),
             loss=sums["loss"] / valid,
             norm=norm * unscale,

@@ -92,7 +92,7 @@ def test_a_plan_offers_only_exact_layouts(capfd):
         ("launcher.threads=2 device=auto", "number of threads"),
         ("parallel.tp=4 train.exact_max_tp=2", "must divide train.exact_max_tp=2"),
         ("train.exact_max_tp=3", "4 key-value heads"),
-        ("train.global_batch=16 parallel.dp=8", "try train.micro_batch=2"),
+        ("train.global_batch=16 parallel.dp=8", "try train.micro_batch=2, or parallel.dp=4"),
         (f"model.mlp={OWN}:SummingMlp", "blocks.0 calls mean"),
         (f"model.mlp={OWN}:FunctionMlp", "an autograd function"),
     ],

@@ -6,7 +6,8 @@ from tests.null_gpu import nccl_order
 from tests.null_gpu.machine import NullGpu
 from tests.null_gpu.recording import Call, Calls
 
-SMALL = "model.layers=4 data.seq_len=64 train.global_batch=8 train.micro_batch=1 train.steps=2"
+# No dp here divides the batch, so some replicas take fewer passes, or fill up with one.
+SMALL = "model.layers=4 data.seq_len=64 train.global_batch=7 train.micro_batch=1 train.steps=2"
 LAYOUTS = [
     "parallel.tp=2 parallel.pp=2 parallel.sequence_parallel=true",
     "parallel.dp=2 parallel.pp=2 parallel.virtual_stages=2 optim.zero=true",

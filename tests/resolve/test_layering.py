@@ -181,6 +181,9 @@ def test_a_micro_batch_is_kept_as_long_as_it_fits_the_layout():
     saved = {"train.micro_batch": 8}
     assert resolved(Use.RESUME, saved, {"parallel.dp": 3})[0]["train.micro_batch"] == 8
     assert resolved(Use.RESUME, saved, {"parallel.dp": 2})[0]["train.micro_batch"] is None
+    assert resolved(Use.RESUME, saved, {"parallel.dp": 5})[0]["train.micro_batch"] is None
+    saved = {"train.micro_batch": 2}  # at dp=5 no size gives equal shares of 24 samples
+    assert resolved(Use.RESUME, saved, {"parallel.dp": 5})[0]["train.micro_batch"] == 2
 
 
 def test_what_lockstep_chose_for_a_machine_is_chosen_again_but_for_the_precision():

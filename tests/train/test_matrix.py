@@ -34,6 +34,8 @@ MATHS = ("precision", "clip.norm_type", "ema.decay", "train.freeze")
 RUN = (
     "train.steps=4",
     "train.micro_batch=2",
+    "train.global_batch=14",
+    "train.rampup=[12,2,24]",  # two steps that dp=2 and dp=3 share evenly, and two that they don't
     "model.dropout=0.1",
     "clip.max_norm=0.05",
     "eval.every=2",

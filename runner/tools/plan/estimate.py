@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from runner.config.batches import micro_batch
+from runner.config.batches import Cut, micro_batch
 from runner.config.plan import USABLE_MEMORY
 from runner.config.schema import Config
 from runner.config.timeline import phase_configs
@@ -248,7 +248,7 @@ class _Layout:
 
     def estimate(self, config: Config) -> Estimate:
         layout, size = self.layout, micro_batch(config)
-        micros = config.train.global_batch // (layout.dp * size)
+        micros = Cut(config.train.global_batch, size, layout.dp).fullest
         passes, bubble = self.passes(size, micros, config.train.recompute)
         if (engine := (config.ddp.name, config.optim.zero)) not in self.states:
             self.states[engine] = state_of(config, self.stages, self.optimizer)

@@ -1,11 +1,10 @@
 """The ways to put a model on `plan.devices` that the rules of training allow."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from runner.config import keys
-from runner.config.batches import batch_sizes
+from runner.config.batches import micro_batch_sizes
 from runner.config.nearest import divisors
 from runner.config.plan import MOST_DEVICES
 from runner.config.request import Request
@@ -112,8 +111,7 @@ def _choices(key: str, config: Config, given: Config) -> Sequence[object]:
             return [False, True]
         case "train.micro_batch":
             most = max(1, MOST_MICRO_BATCH_TOKENS * parallel.cp // config.data.seq_len)
-            sizes = divisors(math.gcd(*batch_sizes(config.train)) // parallel.dp)
-            return [size for size in sizes if size <= most]
+            return [size for size in micro_batch_sizes(config.train, parallel.dp) if size <= most]
         case "train.recompute":
             return [False, "selective", True]
         case "ddp.name":

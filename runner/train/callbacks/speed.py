@@ -69,6 +69,7 @@ class Speedometer(Callback, Stateful):
         run.log("parameters", self.parameters)
         flops_per_s = flops / seconds
         row = {
+            "ranks": self.ranks,
             "step_s": seconds,
             "tokens_per_s": tokens / seconds,
             "peak_memory_mib": max(by_rank["memory"]),

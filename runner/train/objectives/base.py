@@ -3,7 +3,7 @@
 A step, and likewise an evaluation, goes:
 
     samples = collate(...)                            # in the objective's `sample_format`
-    batches = objective.micro_batches(samples, size)  # further models run here
+    batches = objective.batches_of(samples, size)     # further models run in `micro_batches`
     sums = pipeline.run(batches, objective, scale)    # `compute` gives each batch's summed loss
     loss = sum(sums) / sum(objective.count(samples))  # both over all dp ranks
 
@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 
 from runner.config.schema import Config
-from runner.data.sample import IGNORE, Samples
+from runner.data.sample import IGNORE, Samples, cut_of
 from runner.data.sample_format import SampleFormat, text_format
 from runner.distributed.mesh import Mesh
 from runner.kernels.host import to_device
@@ -44,10 +44,22 @@ class TrainingObjective(Objective, Stateful):
     # The names, as in "train/margin", under which `compute` calls `batch.record` with a sum over
     # its terms. Their means are logged for each step, and for each evaluation.
     statistics: Sequence[str] = ()
+    _is_short = False  # whether this rank's share of the present batch is one of the smaller
 
     def __init__(self, config: Config, mesh: Mesh, tokenizer: Tokenizer | None = None) -> None:
         """All ranks call it, so it may build further models. Metrics of text need `tokenizer`."""
         self.config, self.mesh = config, mesh
+
+    def batches_of(self, samples: Samples, size: int) -> list[Batch]:
+        """The `micro_batches` of this rank's share. `size` is for `samples` that have no cut."""
+        cut = cut_of(samples, size, self.mesh.dp.size)
+        self._is_short = cut.is_short(self.mesh.dp.rank)
+        return self._marked(self.micro_batches(samples, cut.micro_batch))
+
+    def _marked(self, batches: list[Batch]) -> list[Batch]:
+        """Tell any pipeline that runs `batches` whether other replicas have one more."""
+        batches[-1].ends_short_share = self._is_short
+        return batches
 
     def micro_batches(self, samples: Samples, size: int) -> list[Batch]:
         """This rank's `samples`, on its device, `size` at a time.
@@ -55,14 +67,14 @@ class TrainingObjective(Objective, Stateful):
         All ranks call it before each pass. So an override may run the batches through the pipeline
         of another model, such as a frozen reference, and add the results to them as fields.
         """
-        return micro_batches(samples, size, self.mesh.device)
+        return self._marked(micro_batches(samples, size, self.mesh.device))
 
     def count(self, samples: Samples) -> int:
         """How many terms the loss of `samples` has."""
         return int((samples["labels"] != IGNORE).sum())
 
     def capacity(self, samples: Samples) -> int:
-        """A bound on `count` that depends only on shapes, and so is the same on every rank."""
+        """A bound on `count` that depends only on shapes, and so is the same for each sample."""
         return samples["labels"].size
 
     def tokens(self, samples: Samples) -> int:
@@ -91,7 +103,7 @@ def evaluate(
     mesh, tallies = pipeline.model.mesh, Counter[str]()
     terms: dict[str, list[Tensor]] = {name: [] for name in ("loss", *objective.statistics)}
     for samples in batches:
-        output = pipeline.run(objective.micro_batches(samples, micro_batch), objective)
+        output = pipeline.run(objective.batches_of(samples, micro_batch), objective)
         terms["loss"] += [loss.double() for loss in output.results if mesh.is_loss_rank]
         for name, total in output.records:
             if name in objective.statistics and mesh.tp.rank == 0:
