@@ -23,6 +23,7 @@ from runner.distributed.numerics import Numerics
 from runner.distributed.placement import LocalStorage, Shard, place, placement_of
 from runner.exact.numerics import ExactNumerics
 from runner.kernels.matmul import DTYPES
+from runner.kernels.threads import all_threads
 from runner.models.describe import (
     Layers,
     Provider,
@@ -108,7 +109,8 @@ def get_model(
             shards.append(Shard(name, tensor, local, tp_replicas, first_stage=first_stage))
 
     if initialize and mesh.device.type != "meta":
-        _initialize(shards, config.seed, mesh.tp)
+        with all_threads():
+            _initialize(shards, config.seed, mesh.tp)
         engine.refresh_weights(frozen_too=True)
         engine.wait_for_weights()
     ties = [

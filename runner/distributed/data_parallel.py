@@ -39,6 +39,7 @@ from runner.distributed.mesh import Mesh
 from runner.distributed.placement import LocalStorage
 from runner.errors import InputError
 from runner.kernels.matmul import DTYPES
+from runner.kernels.threads import all_threads
 
 MIB = 1 << 20
 
@@ -105,8 +106,9 @@ class DataParallel:
     def zero_gradients(self, loss_scale: float = 1.0) -> None:
         """Begin a step, whose gradients will be about `loss_scale` times the mean loss's."""
         self.mesh.numerics.start_step(loss_scale)
-        for bucket in self.buckets:
-            bucket.zero_gradients()
+        with all_threads():
+            for bucket in self.buckets:
+                bucket.zero_gradients()
         for wrapper in self._wrappers.values():
             wrapper.zero_gradients()
 
@@ -142,9 +144,10 @@ class DataParallel:
 
     def refresh_weights(self, *, frozen_too: bool) -> None:
         """Cast the master weights, and start ZeRO's all-gathers. Each layer waits for its own."""
-        for bucket in self.buckets:
-            if frozen_too or bucket.parameters[0].requires_grad:
-                bucket.refresh()
+        with all_threads():
+            for bucket in self.buckets:
+                if frozen_too or bucket.parameters[0].requires_grad:
+                    bucket.refresh()
         self._versions = self._cast_versions()
 
     def _cast_versions(self) -> int:

@@ -14,7 +14,7 @@ from runner.config.training import ClipConfig
 from runner.distributed.groups import ProcessGroups
 from runner.distributed.placement import Shard
 from runner.kernels.reproducible import padded, row_chunks
-from runner.kernels.threads import all_threads
+from runner.kernels.threads import GRAIN_ELEMENTS, all_threads
 
 EPSILON = 1e-6  # as in `torch.nn.utils.clip_grad_norm_`
 # Each element's power, relative to the largest one's, becomes an integer of this many bits.
@@ -68,7 +68,7 @@ def own_elements(shard: Shard, tensor: Tensor) -> Tensor:
 
 def local_peak(tensors: Sequence[Tensor]) -> Tensor | float:
     """The largest magnitude in `tensors`."""
-    extremes = [extreme for tensor in tensors if tensor.numel() for extreme in tensor.aminmax()]
+    extremes = [extreme for tensor in _in_few_vectors(tensors) for extreme in tensor.aminmax()]
     return torch.stack(extremes).abs().amax() if extremes else 0.0
 
 
@@ -89,7 +89,7 @@ def reproducible_norms(
         return norms
     halves: dict[str, Tensor | float] = {}
     for name in summed:
-        chunks = (chunk for tensor in tensors[name] for chunk in row_chunks(tensor.flatten()))
+        chunks = (chunk for whole in _in_few_vectors(tensors[name]) for chunk in row_chunks(whole))
         sums = [part for chunk in chunks for part in _sums_of_powers(chunk, norms[name], p)]
         stacked = torch.cat(sums) if sums else torch.zeros(1, dtype=torch.int64, device=mesh.device)
         halves[f"{name} high"] = (stacked >> LOW_BITS).sum()
@@ -99,6 +99,13 @@ def reproducible_norms(
         high, low = (sum(map(int, table[f"{name} {half}"].tolist())) for half in ("high", "low"))
         norms[name] *= (((high << LOW_BITS) + low) / 2**POWER_BITS) ** (1 / p)
     return norms
+
+
+def _in_few_vectors(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The same elements. Small tensors are joined, as launching kernels would take their time."""
+    small = [x.flatten() for x in tensors if 0 < x.numel() < GRAIN_ELEMENTS]
+    large = [x.flatten() for x in tensors if x.numel() >= GRAIN_ELEMENTS]
+    return [torch.cat(small), *large] if small else large
 
 
 def _norm(grad: Tensor, p: float) -> Tensor:

@@ -42,34 +42,38 @@ class FixedPoint:
         self._extremes: list[Tensor] = []
 
     def encode(self, values: Tensor) -> Tensor:
-        return _encode(values, self.factor)
+        return values.float().mul(self.factor).long()
 
     def decode(self, totals: Tensor, out: Tensor) -> None:
         with all_threads():
             for part, integers in zip(row_chunks(out), row_chunks(totals), strict=True):
                 part.copy_(integers).mul_(1 / self.factor)
 
-    def add_(self, total: Tensor, values: Tensor) -> None:
-        """`total += encode(values)`, and `observe(values)`."""
+    def add_(self, total: Tensor, values: Tensor, scale: Tensor | None = None) -> None:
+        """`total += encode(values * scale)`, and observe those values."""
+        factor = self.factor if scale is None else scale * self.factor
         with all_threads():
-            if self.is_compiled and values.dim() > 1 and values.numel():
-                matrices = total.detach().view(-1, total.size(-1)), values.detach().flatten(0, -2)
-                self._extremes += compiled_exactly(_add_encoded_)(*matrices, self.factor)
-                return
-            for into, part in zip(row_chunks(total), row_chunks(values), strict=True):
-                self._extremes += _add_encoded_(into, part, self.factor)
+            if self.is_compiled and values.dim() == 2 and values.numel():
+                if not isinstance(factor, Tensor):  # a number would reach a GPU's kernel by a copy
+                    factor = values.new_full((), factor, dtype=torch.float32)
+                arguments = total.detach(), values.detach(), factor
+                self._extremes += compiled_exactly(_add_encoded_)(*arguments)
+            else:
+                for into, part in zip(row_chunks(total), row_chunks(values), strict=True):
+                    self._extremes += _add_encoded_(into, part, factor)
 
     def observe(self, values: Tensor, terms: int) -> None:
         """Note the size of `values`, of which up to `terms` are added to one element."""
         if values.numel():
-            self._extremes += (x.float() * max(1, terms / HEADROOM) for x in values.aminmax())
+            factor = self.factor * max(1, terms / HEADROOM)
+            self._extremes += (extreme.float() * factor for extreme in values.aminmax())
 
     def overflow_ratio(self, micro_batches: int) -> Tensor | float:
         """Below 1, no sum of the step's `micro_batches` overflowed. It keeps an inf or a NaN."""
         if not self._extremes:
             return 0.0
         peak = torch.stack(self._extremes).abs().amax().double()
-        return peak * (self.factor * micro_batches * HEADROOM / 2.0**63)
+        return peak * (micro_batches * HEADROOM / 2.0**63)
 
 
 class IntegerAccumulator:
@@ -90,12 +94,13 @@ class IntegerAccumulator:
         return self
 
     def addcmul_(self, grad: Tensor, scale: Tensor) -> "IntegerAccumulator":
-        with all_threads():
-            return self.add_(grad * scale)
+        self.format.add_(self.total, grad, scale)
+        return self
 
     def index_add_(self, dim: int, index: Tensor, rows: Tensor) -> "IntegerAccumulator":
-        self.format.observe(rows, terms=len(index))
-        self.total.index_add_(dim, index, self.format.encode(rows))
+        with all_threads():
+            self.format.observe(rows, terms=len(index))
+            self.total.index_add_(dim, index, self.format.encode(rows))
         return self
 
     def add_broadcast_(self, grad: Tensor, ranks: int) -> None:
@@ -104,14 +109,11 @@ class IntegerAccumulator:
         self.total.add_(self.format.encode(grad).sum_to_size(self.total.shape))
 
 
-def _encode(values: Tensor, factor: float) -> Tensor:
-    return values.float().mul(factor).long()
-
-
-def _add_encoded_(total: Tensor, values: Tensor, factor: float) -> tuple[Tensor, Tensor]:
-    """Returns the least and the greatest of `values`."""
-    total.add_(_encode(values, factor))
-    return values.float().aminmax()
+def _add_encoded_(total: Tensor, values: Tensor, factor: Tensor | float) -> tuple[Tensor, Tensor]:
+    """Returns the least and the greatest term. The product also puts `values` in row order."""
+    scaled = torch.mul(values.float(), factor, out=torch.empty_like(total, dtype=torch.float32))
+    total.add_(scaled.long())
+    return scaled.aminmax()
 
 
 class Source(NamedTuple):

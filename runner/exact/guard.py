@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 
 from runner.distributed.numerics import LayerScope, Numerics
 from runner.errors import InputError
@@ -35,7 +35,6 @@ from runner.kernels.reproducible import (
     tensors_among,
     with_standalone_gradient,
 )
-from runner.kernels.threads import one_thread
 
 HEADS = 1  # the split dimension of [batch, heads, sequence, head]
 
@@ -64,8 +63,11 @@ _is_checked = ContextVar("is_checked", default=True)
 def unchecked() -> Iterator[None]:
     """Around code that works slice by slice itself, and which `RegionGuard` should leave alone."""
     token = _is_checked.set(False)
+    # Taking the guard off the stack saves a call in Python for every operation.
+    is_on_top = isinstance(_get_current_function_mode(), RegionGuard)
     try:
-        yield
+        with _pop_mode_temporarily() if is_on_top else contextlib.nullcontext():
+            yield
     finally:
         _is_checked.reset(token)
 
@@ -100,7 +102,6 @@ class GuardedLayers(LayerScope):
         before = {path: ((buffer := layer.get_buffer(path)), buffer._version) for path in paths}
         with (
             substituted([(m, key, separate_use(p)) for m, key, p in held if p in self.shared]),
-            one_thread(),
             RegionGuard(name, self.numerics) if is_guarded else contextlib.nullcontext(),
         ):
             yield

@@ -124,7 +124,7 @@ class ExactNumerics(Numerics):
     def linear_forward(
         self, x: Tensor, bias: Tensor | None, matrices: Sequence[Tensor], split: LinearSplit
     ) -> Tensor:
-        with all_threads():
+        with all_threads(), torch._C.DisableTorchFunction():  # no mode has anything to add here
             return linear_forward(x, bias, matrices, split, self)
 
     def linear_backward(
@@ -142,7 +142,7 @@ class ExactNumerics(Numerics):
         if split.row:
             return super().bias_gradient(grad, split)
         pieces = grad.reshape(-1, grad.size(-1)).split(split.widths, 1)
-        return torch.cat([standalone(piece).sum(0) for piece in pieces])
+        return standalone(*(standalone(piece).sum(0) for piece in pieces))
 
     # The gradient accumulators
 

@@ -21,8 +21,9 @@ from runner.distributed.numerics import LinearSplit, Numerics
 from runner.distributed.placement import placement_of
 from runner.exact.fixed_point import held_parameters, pieces_of, separate_use, substituted
 from runner.exact.guard import HEADS, is_split
+from runner.kernels import cpu
 from runner.kernels.attention import generator_of
-from runner.kernels.matmul import MainGrad, matmul, weight_gradient
+from runner.kernels.matmul import MainGrad, matmul, stacked_view, weight_gradient
 from runner.kernels.reproducible import standalone, with_standalone_gradient
 from runner.nn.batch import Batch
 
@@ -65,8 +66,7 @@ def linear_forward(
     x, cut = standalone(x), _Columns(widths, len(matrices))
     biases = [None] * cut.slices if bias is None else cut.joined(bias, 0)
     pairs = zip(cut.matrices(matrices), biases, strict=True)
-    outputs = [cut.pieces(matmul(x, w.T, b), i, -1) for i, (w, b) in enumerate(pairs)]
-    return standalone(*(piece for layer in zip(*outputs, strict=True) for piece in layer), dim=-1)
+    return cut.stacked([matmul(x, w.T, b) for w, b in pairs])
 
 
 def linear_backward(
@@ -82,11 +82,13 @@ def linear_backward(
     if row:
         grad = standalone(grad)
         if x is not None and main_grads[0] is not None:
+            shared = _shared(grad, numerics)
             for into, part in zip(main_grads[0].split(widths, 1), x.split(widths, -1), strict=True):
-                into.add_(weight_gradient(grad, standalone(part)))
+                into.add_(weight_gradient(shared, standalone(part)))
         parts = [matmul(grad, standalone(w)) for w in matrices[0].split(widths, 1)]
         return standalone(*parts, dim=-1)
-    cut, inputs = _Columns(widths, len(matrices)), None if x is None else standalone(x)
+    cut = _Columns(widths, len(matrices))
+    inputs = None if x is None else _shared(standalone(x), numerics)
     targets = cut.by_slice(main_grads)
 
     def partials() -> Iterator[Tensor]:
@@ -213,6 +215,11 @@ class _Sum(torch.autograd.Function):
         return None, *[grad] * ctx.count
 
 
+def _shared(operand: Tensor, numerics: Numerics) -> Tensor:
+    """The side of the weight's gradient that all slices have in common."""
+    return operand if numerics.slices == 1 else cpu.shared_operand(operand)
+
+
 def _moved(bias: Tensor | None) -> Tensor | None:
     return None if bias is None else standalone(bias)
 
@@ -233,6 +240,8 @@ class _Columns:
         return [list(pieces) for pieces in zip(*rows, strict=True)]
 
     def matrices(self, layers: Sequence[Tensor]) -> Iterator[Tensor]:
+        if self.slices == 1 and (whole := stacked_view(layers)) is not None:
+            return iter([standalone(whole)])
         return (standalone(*pieces) for pieces in self.by_slice(layers))
 
     def joined(self, stacked: Tensor, dim: int) -> Iterator[Tensor]:
@@ -241,6 +250,13 @@ class _Columns:
             return iter([standalone(stacked)])
         pieces = stacked.split(self.widths, dim)
         return (standalone(*pieces[i :: self.slices], dim=dim) for i in range(self.slices))
+
+    def stacked(self, results: Sequence[Tensor]) -> Tensor:
+        """The reverse of `joined`, along the last dimension."""
+        if self.slices == 1:
+            return results[0]
+        by_layer = zip(*(self.pieces(y, i, -1) for i, y in enumerate(results)), strict=True)
+        return torch.cat([piece for pieces in by_layer for piece in pieces], -1)
 
     def pieces(self, result: Tensor, index: int, dim: int) -> Sequence[Tensor]:
         """Each layer's features in the `result` of slice number `index`."""

@@ -17,8 +17,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from runner.kernels.threads import available_threads, backward_on_same_threads, threads_by_trial
-
 HEAD_ALIGNMENT_BYTES = 16  # of memory-efficient attention
 
 
@@ -42,11 +40,6 @@ def attend(
             )
 
     groups, head_size = query.size(1) // key.size(1), value.size(-1)
-    is_fused = not dropout and not (mask is not None and mask.requires_grad)  # on a CPU
-    if available_threads() > 1 and is_fused:
-        inputs = query, key, value, mask
-        with threads_by_trial(_trial_of_attention, *inputs, causal=causal):
-            return backward_on_same_threads(sdpa(*inputs, gqa=groups > 1), inputs)
     if not query.is_cuda or (mask is None and suits_flash(query)):
         return sdpa(query, key, value, mask, gqa=groups > 1)
     shape = (*query.shape[:-1], head_size)
@@ -63,18 +56,6 @@ def attend(
         mask = mask.clone(memory_format=torch.contiguous_format)
     mixed = sdpa(query, key, value, mask)
     return (mixed[..., :head_size] if padding else mixed).reshape(shape)
-
-
-def _trial_of_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *, causal: bool
-) -> list[Tensor]:
-    """In fp32, as a CPU computes it in any precision."""
-    q, k, v = inputs = [x.float().requires_grad_() for x in (query, key, value)]
-    mask = mask.float() if mask is not None and mask.is_floating_point() else mask
-    output = F.scaled_dot_product_attention(
-        q, k, v, mask, is_causal=causal, enable_gqa=q.size(1) > k.size(1)
-    )
-    return [output, *torch.autograd.grad(output, inputs, output)]
 
 
 def without_cudnn() -> contextlib.AbstractContextManager[object]:

@@ -35,13 +35,20 @@ def matmul(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
-    """`grad.T @ x` in fp32, where the others may be in half precision."""
+    """`grad.T @ x`, perhaps as a transposed view. It is in fp32 unless oneDNN rounds it."""
     if not _suits_onednn(grad.dtype, grad.numel() * x.size(1)):
         return matmul(grad.T.float(), x.float(), None)
     # oneDNN wants its left side row by row, so copy whichever way moves fewer elements.
-    if grad.numel() <= x.numel() + grad.size(1) * x.size(1):
-        return matmul(grad.T.contiguous(), x, None).float()
-    return matmul(x.T.contiguous(), grad, None).T.contiguous().float()
+    is_cheaper = grad.numel() <= x.numel() + grad.size(1) * x.size(1)
+    if grad.T.is_contiguous() or (is_cheaper and not x.T.is_contiguous()):
+        return matmul(grad.T.contiguous(), x, None)
+    return matmul(x.T.contiguous(), grad, None).T
+
+
+def shared_operand(x: Tensor) -> Tensor:
+    """One side of several `weight_gradient`s, in the order into which each would copy it."""
+    uses_onednn = x.is_cpu and _suits_onednn(x.dtype, ONEDNN_MIN_MULTIPLICATIONS)
+    return x.flatten(0, -2).T.contiguous().T if uses_onednn else x
 
 
 def add_weight_gradient_(total: Tensor, grad: Tensor, x: Tensor) -> None:
@@ -97,6 +104,7 @@ def _matmul(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     return (rows @ matrix if bias is None else torch.addmm(bias, rows, matrix)).to(dtype)
 
 
+@torch.no_grad()
 def _trial_of_matmul(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> list[Tensor]:
     """Rounding a result to half precision would hide the order of its sum. So the terms are made to
     cancel in pairs, which leaves only the error that the order decides."""
@@ -106,6 +114,7 @@ def _trial_of_matmul(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> list[
     return [_matmul(rows, matrix, None if bias is None else bias.mul_(2**-20))]
 
 
+@torch.no_grad()
 def _trial_of_addmm(total: Tensor, left: Tensor, right: Tensor) -> list[Tensor]:
     return [total.addmm_(left, right)]
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from runner.kernels.attention import attend, autograd_inside_an_operator, repeatable, suits_flash
 from runner.kernels.host import fake_handle, new_handle, to_device, value_of
+from runner.kernels.threaded_operators import threaded_operators
 
 # The keys in one padded batch of documents, unless a single document has more.
 BATCH_TOKENS = {"cpu": 1 << 10, "cuda": 1 << 14}
@@ -195,7 +196,8 @@ class AttentionBlock(NamedTuple):
         if keys > min(queries, self.window or queries):
             mask = query.new_ones(queries, keys, dtype=torch.bool).tril_(keys - queries)
             mask = mask.triu_(keys - queries - self.window + 1) if self.window else mask
-        mixed = attend(query, key, value, mask, dropout, causal=mask is None, scale=scale)
+        with threaded_operators():
+            mixed = attend(query, key, value, mask, dropout, causal=mask is None, scale=scale)
         return mixed.transpose(1, 2).flatten(0, 1)
 
 

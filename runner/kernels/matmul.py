@@ -73,7 +73,7 @@ def add_weight_gradient_(total: MainGrad, grad: Tensor, x: Tensor) -> None:
 
 
 def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
-    """That gradient alone, in fp32."""
+    """That gradient alone, to be added to one in fp32."""
     if grad.is_cpu:
         return cpu.weight_gradient(grad.reshape(-1, grad.size(-1)), x.reshape(-1, x.size(-1)))
     total = grad.new_zeros(grad.size(-1), x.size(-1), dtype=torch.float32)

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from runner.kernels.threaded_operators import threaded_operators
+
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
     if x.dtype == torch.float32:
@@ -66,9 +68,10 @@ class _RmsNorm(torch.autograd.Function):
                 grad.float(), x.float(), weight.shape, rstd, weight, ctx.needs_input_grad[:2]
             )
             return *grads, None
-        normed = x * rstd
-        terms = grad * normed
-        grad_weight = terms.sum_to_size(weight.shape).clone() if ctx.needs_input_grad[1] else None
-        projection = terms.mul_(weight).mean(-1, keepdim=True)
-        grad_x = torch.mul(grad, weight, out=terms).addcmul_(normed, projection, value=-1)
-        return grad_x.mul_(rstd), grad_weight, None
+        with threaded_operators():
+            normed, learns = x * rstd, ctx.needs_input_grad[1]
+            terms = grad * normed
+            grad_weight = terms.sum_to_size(weight.shape).clone() if learns else None
+            projection = terms.mul_(weight).mean(-1, keepdim=True)
+            grad_x = torch.mul(grad, weight, out=terms).addcmul_(normed, projection, value=-1)
+            return grad_x.mul_(rstd), grad_weight, None

@@ -4,7 +4,7 @@ A BLAS library chooses its kernel by strides and alignment, and a CPU kernel rou
 its scalar remainder loop. Both vary with how a tensor is sharded.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -15,14 +15,14 @@ from runner.kernels.threads import (
     GRAIN_ELEMENTS,
     all_threads,
     available_threads,
-    backward_on_same_threads,
+    backward_on_all_threads,
     one_thread,
 )
 
 ALIGNMENT_BYTES = {"cpu": 64, "cuda": 256, "meta": 1}
 VECTOR_ELEMENTS = 128  # no CPU's vector is longer
 # Elements that a thread converts at a time. On a CPU they then stay in the cache.
-CHUNK_ELEMENTS = {"cpu": 1 << 16, "cuda": 1 << 26, "meta": 1 << 26}
+CHUNK_ELEMENTS = {"cpu": 1 << 17, "cuda": 1 << 26, "meta": 1 << 26}
 
 
 def standalone(*pieces: Tensor, dim: int = 0) -> Tensor:
@@ -56,16 +56,17 @@ def padded(function: Callable[..., Tensor], *arguments: Any, **options: Any) -> 
         arguments, options = map_tensors(flat, arguments, options)
         y = function(*arguments, **options)
         y = with_standalone_gradient((y[:-padding] if padding else y).view(shape))
-        return backward_on_same_threads(y, inputs)
+    if is_threaded:
+        backward_on_all_threads(y, inputs)
+    return y
 
 
-def row_chunks(tensor: Tensor) -> Iterator[Tensor]:
+def row_chunks(tensor: Tensor) -> Sequence[Tensor]:
     """Views of whole rows of `tensor`, small enough that a temporary copy of one costs little."""
-    tensor = torch.atleast_1d(tensor)
-    if tensor.numel():
-        elements = CHUNK_ELEMENTS[tensor.device.type] * available_threads()
-        rows = max(1, elements * len(tensor) // tensor.numel())
-        yield from tensor.split(rows) if rows < len(tensor) else [tensor]
+    elements = CHUNK_ELEMENTS[tensor.device.type] * available_threads()
+    if (size := tensor.numel()) <= elements:
+        return [tensor] if size else []
+    return tensor.split(max(1, elements * tensor.size(0) // size))
 
 
 def tensors_among(values: Iterable[object]) -> list[Tensor]:

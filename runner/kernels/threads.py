@@ -2,20 +2,20 @@
 
 Threads divide a kernel's work by their number. That may cut a sum in two, or move an element into a
 scalar remainder loop, and either changes the rounding. So inside `reproducible_threads` PyTorch has
-one thread, whatever a model calls, and the kernels that take the time ask for the others:
+one thread, whatever a model calls, and the work that takes the time asks for the others:
 
     with all_threads():           for what no division changes: integers, copies, IEEE 754's + and ×
     with threads_by_trial(...):   for a sum, if both ways give equal bits on these shapes
-    backward_on_same_threads(...) gives the backward pass of PyTorch's own operators the same number
 
-Outside `reproducible_threads`, none of these does anything.
+`threaded_operators.py` makes that choice for each of PyTorch's operators in a layer. Outside
+`reproducible_threads`, none of this does anything.
 """
 
 import contextlib
-import functools
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,7 +31,7 @@ Threads = contextlib.AbstractContextManager[None]
 
 _available = 1
 _calls: Counter[Hashable] = Counter()
-_has_same_bits: dict[Hashable, bool] = {}
+_verdicts: dict[Hashable, bool] = {}
 
 
 @contextlib.contextmanager
@@ -60,62 +60,67 @@ def one_thread() -> Threads:
     return _Using(1) if _available > 1 else contextlib.nullcontext()
 
 
-def threads_by_trial(trial: Trial, *tensors: Tensor | None, **options: Hashable) -> Threads:
-    """All threads if `trial(*tensors, **options)` has the same bits on them, and otherwise one.
+def threads_by_trial(trial: Trial, *arguments: Any) -> Threads:
+    return all_threads() if passes_trial(trial, *arguments) else one_thread()
+
+
+def passes_trial(trial: Trial, *arguments: Any) -> bool:
+    """Whether `trial(*arguments)` is known to have the same bits on all threads as on one.
 
     A library orders a sum by the shapes, the strides and the threads, and not by the values. So one
     trial on random numbers settles it for all later calls, and the answer changes only the speed.
     """
     if _available == 1:
-        return contextlib.nullcontext()
-    sizes = [x.numel() for x in tensors if x is not None]
+        return False
+    forms = [
+        (x.shape, x.stride(), x.dtype, x.requires_grad) if isinstance(x, Tensor) else x
+        for x in arguments
+    ]
+    if (verdict := _verdicts.get(key := (trial, _available, *forms))) is not None:
+        return verdict
+    sizes = [x.numel() for x in arguments if isinstance(x, Tensor)]
     if sum(sizes) < GRAIN_ELEMENTS or 0 in sizes:
-        return _Using(1)
-    forms = (None if x is None else (x.shape, x.stride(), x.dtype) for x in tensors)
-    key = trial, _available, *forms, *options.items()
-    if key not in _has_same_bits:
-        _calls[key] += 1
-        if _calls[key] <= CALLS_BEFORE_TRIAL:
-            return _Using(1)
-        # A new thread has none of this one's modes and hooks, which would record the trial.
-        with ThreadPoolExecutor(1) as apart:
-            run = functools.partial(trial, **options)
-            _has_same_bits[key] = apart.submit(_gives_same_bits, run, tensors).result()
-    return _Using(_available if _has_same_bits[key] else 1)
+        return False
+    _calls[key] += 1
+    if _calls[key] <= CALLS_BEFORE_TRIAL:
+        return False
+    # A new thread has none of this one's modes and hooks, which would record the trial.
+    with ThreadPoolExecutor(1) as apart:
+        _verdicts[key] = apart.submit(_gives_same_bits, trial, arguments).result()
+    return _verdicts[key]
 
 
-def backward_on_same_threads(output: Tensor, inputs: Iterable[Tensor | None]) -> Tensor:
-    """`output`, whose backward pass up to `inputs` will have as many threads as PyTorch has now."""
-    if _available == 1 or (count := torch.get_num_threads()) == 1:
-        return output
-    seen: set[Node | None] = {None, *(x.grad_fn for x in inputs if x is not None)}
+def backward_on_all_threads(output: Tensor, inputs: Iterable[Tensor]) -> None:
+    """Give all threads to the nodes of the backward pass between `output` and `inputs`."""
+    if _available == 1:
+        return
+    seen: set[Node | None] = {None, *(x.grad_fn for x in inputs)}
     waiting: list[Node | None] = [output.grad_fn]
     while waiting:
         node = waiting.pop()
         if node is not None and node not in seen and node.next_functions:  # a leaf has none
             seen.add(node)
-            node.register_prehook(lambda _: torch.set_num_threads(count))
+            node.register_prehook(lambda _: torch.set_num_threads(_available))
             node.register_hook(lambda *_: torch.set_num_threads(1))
             waiting += [earlier for earlier, _ in node.next_functions]
-    return output
 
 
-def _gives_same_bits(trial: Trial, tensors: Sequence[Tensor | None]) -> bool:
+def _gives_same_bits(trial: Trial, arguments: Sequence[Any]) -> bool:
     results = []
     for count in (1, _available):
         generator = torch.Generator().manual_seed(0)
         with _Using(count):
-            results.append(trial(*(x if x is None else _random(x, generator) for x in tensors)))
+            results.append(trial(*(_random(x, generator) for x in arguments)))
     return all(map(torch.equal, *results))
 
 
-def _random(like: Tensor, generator: torch.Generator) -> Tensor:
-    """With the shape and the strides of `like`. A mask of booleans stays as it is."""
-    if not like.is_floating_point():
+def _random(like: Any, generator: torch.Generator) -> Any:
+    """With the shape and the strides of `like`. Masks, indices and options stay as they are."""
+    if not (isinstance(like, Tensor) and like.is_floating_point()):
         return like
     span = 1 + sum((size - 1) * step for size, step in zip(like.shape, like.stride(), strict=True))
     values = torch.randn(span, generator=generator).to(like.dtype)
-    return values.as_strided(like.shape, like.stride())
+    return values.as_strided(like.shape, like.stride()).requires_grad_(like.requires_grad)
 
 
 class _Using:

@@ -36,7 +36,6 @@ from runner.kernels.matmul import (
     weight_gradient,
 )
 from runner.kernels.reproducible import standalone
-from runner.kernels.threads import all_threads, threads_by_trial
 from runner.nn.batch import IGNORE, Batch
 from runner.nn.layers import TokenTable
 from runner.nn.linear import parallel_linear
@@ -317,26 +316,21 @@ class _SoftmaxLoss:
         """
         statistics, kept = [], []
         for logits, own in zip(parts, ids, strict=True):
-            with all_threads():  # exp and tanh have no scalar remainder loop
-                scores, slope = logits.float(), None
-                if self.cap is not None:
-                    slope = 1 - scores.div_(self.cap).tanh_().square()
-                    scores.mul_(self.cap)
-                scores[:, len(own) :] = -torch.inf
-                mine, columns = _own_labels(labels, own.start, own.stop)
-                target = scores.gather(1, columns) * mine
-                peak = scores.amax(1, keepdim=True)
-                scores.sub_(peak).exp_()
-            with threads_by_trial(_row_sums, scores):
-                (total,) = _row_sums(scores)
+            scores, slope = logits.float(), None
+            if self.cap is not None:
+                slope = 1 - scores.div_(self.cap).tanh_().square()
+                scores.mul_(self.cap)
+            scores[:, len(own) :] = -torch.inf
+            mine, columns = _own_labels(labels, own.start, own.stop)
+            target = scores.gather(1, columns) * mine
+            peak = scores.amax(1, keepdim=True)
+            total = scores.sub_(peak).exp_().sum(1, keepdim=True)
             statistics.append(torch.stack([peak + total.log(), target]))
             kept.append((logits, scores, slope, peak, mine, columns))
         losses, log_total, weights = self._combine(statistics, labels, tp)
         for logits, scores, slope, peak, mine, columns in kept:
-            with all_threads():
-                scores.mul_((peak - log_total).exp() * weights)
-                scores.scatter_add_(1, columns, -mine.float())
-                logits.copy_(scores if slope is None else scores.mul_(slope))
+            scores.mul_((peak - log_total).exp() * weights).scatter_add_(1, columns, -mine.float())
+            logits.copy_(scores if slope is None else scores.mul_(slope))
         return losses
 
     def _combine(
@@ -369,10 +363,6 @@ class _CompiledSoftmaxLoss(_SoftmaxLoss):
         losses, log_total, weights = self._combine([statistics], labels, tp)
         self.gradient_(logits, labels, log_total, weights, own.start, own.stop, self.cap)
         return losses
-
-
-def _row_sums(scores: Tensor) -> list[Tensor]:
-    return [scores.sum(1, keepdim=True)]
 
 
 def _capped(logits: Tensor, cap: float | None) -> Tensor:

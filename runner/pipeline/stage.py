@@ -33,6 +33,7 @@ from runner.distributed.initial import key_of
 from runner.distributed.numerics import Numerics
 from runner.kernels.attention import generator_of
 from runner.kernels.matmul import autocast
+from runner.kernels.threaded_operators import threaded_operators
 from runner.nn.batch import Batch
 from runner.nn.head import VocabParallelHead
 from runner.nn.layer import layers_in
@@ -140,7 +141,7 @@ class Stage(nn.Module):
             generator_of(device).manual_seed(key_of(self.seed, batch.key, name))
         selective = self.recompute == "selective" and self.training
         scope = self._scope.around(name, layer, decoding=batch.cache is not None)
-        with autocast(self.dtype, device), scope:
+        with threaded_operators(), autocast(self.dtype, device), scope:
             if not compiled and not selective:  # an `ExitStack` would slow decoding
                 return _call(layer, x, batch, **options)
             with contextlib.ExitStack() as stack:

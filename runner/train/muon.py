@@ -9,7 +9,7 @@ from torch import Tensor
 from runner.config.optim import MuonConfig
 from runner.distributed.whole_matrices import WholeMatrices
 from runner.kernels.matmul import autocast
-from runner.kernels.threads import threads_by_trial
+from runner.kernels.threaded_operators import threaded_operators
 
 COEFFICIENTS = 3.4445, -4.7750, 2.0315  # Keller Jordan's quintic, as in `torch.optim.Muon`
 SMALLEST_NORM = 1e-7
@@ -53,7 +53,8 @@ class Muon(torch.optim.AdamW):
             torch._foreach_lerp_(grads, momenta, config.momentum)
         else:
             torch._foreach_copy_(grads, momenta)
-        self.matrices.map_(functools.partial(orthogonalize, iterations=config.iterations), grads)
+        with threaded_operators():
+            self.matrices.map_(functools.partial(orthogonalize, iterations=config.iterations), grads)
         for group in self.param_groups:
             if weights := [weight for weight in group["params"] if weight in updates]:
                 torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
@@ -71,15 +72,6 @@ def orthogonalize(matrices: Tensor, iterations: int) -> Tensor:
 
     `matrices` is [matrices, rows, columns], and is overwritten. Each result's RMS is about 0.2.
     """
-    with threads_by_trial(_trial_in_fp32, matrices, iterations=iterations):
-        return _newton_schulz(matrices, iterations)
-
-
-def _trial_in_fp32(matrices: Tensor, iterations: int) -> list[Tensor]:
-    return [_newton_schulz(matrices.float(), iterations)]
-
-
-def _newton_schulz(matrices: Tensor, iterations: int) -> Tensor:
     a, b, c = COEFFICIENTS
     rows, columns = matrices.shape[1:]
     # Row by row first: on a CPU, one long sum loses several digits.
