@@ -16,9 +16,9 @@ class Norm(nn.Module):
 
     weight: nn.Parameter
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
         super().__init__()
-        self.eps, self.zero_centered = config.norm_eps, config.zero_centered_norms
+        self.mesh, self.eps, self.zero_centered = mesh, config.norm_eps, config.zero_centered_norms
         self._initial = Initial(0.0 if self.zero_centered else 1.0)
 
     def _gain(self) -> Tensor:
@@ -27,21 +27,21 @@ class Norm(nn.Module):
 
 class LayerNorm(Norm):
     def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
-        super().__init__(config)
+        super().__init__(config, mesh)
         self.weight = parameter(config.hidden, initial=self._initial)
         self.bias = parameter(config.hidden, initial=Initial()) if config.bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return layer_norm(x, self._gain(), self.bias, self.eps)
+        return layer_norm(self.mesh.numerics.replicated(x), self._gain(), self.bias, self.eps)
 
 
 class RMSNorm(Norm):
     def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
-        super().__init__(config)
+        super().__init__(config, mesh)
         self.weight = parameter(config.hidden, initial=self._initial)
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self._gain(), self.eps)
+        return rms_norm(self.mesh.numerics.replicated(x), self._gain(), self.eps)
 
 
 def qk_norm(heads: int, config: ModelConfig, mesh: Mesh) -> nn.Module | None:
@@ -55,8 +55,7 @@ class HeadNorm(Norm):
     """An RMSNorm over each head. The heads of all tp ranks share its weight."""
 
     def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
-        super().__init__(config)
-        self.mesh = mesh
+        super().__init__(config, mesh)
         self.weight = parameter(config.head_width, initial=self._initial, partial=True)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -71,8 +70,8 @@ class ProjectionNorm(Norm):
     """An RMSNorm over all `heads` together. The tp ranks all-reduce one number a token."""
 
     def __init__(self, heads: int, config: ModelConfig, mesh: Mesh) -> None:
-        super().__init__(config)
-        self.mesh, width, copies = mesh, heads * config.head_width, copies_of_each(heads, mesh)
+        super().__init__(config, mesh)
+        width, copies = heads * config.head_width, copies_of_each(heads, mesh)
         self.weight = parameter(width, initial=self._initial, split=(0, mesh.tp), copies=copies)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from runner.config.parallel import ParallelConfig
-from runner.distributed.shared_memory import SharedMemoryAllReduce
+from runner.distributed.shared_memory import IntegerAllReduce, SharedMemoryAllReduce
 from runner.distributed.spans import span
 
 T = TypeVar("T")
@@ -49,6 +49,11 @@ class Group:
         assert self.handle is not None, "this group isn't connected"
         return self.handle
 
+    @functools.cached_property
+    def _shared_for_integers(self) -> SharedMemoryAllReduce | None:
+        """Few runs need it, so the ranks connect at its first use."""
+        return SharedMemoryAllReduce.connect(self.process_group)
+
     def share(self, length: int) -> range:
         """This rank's part of `length` items. Parts differ by one item at most."""
         return range(length * self.rank // self.size, length * (self.rank + 1) // self.size)
@@ -67,6 +72,8 @@ class Group:
             if self.shared is not None and self.shared.takes(tensor):
                 self.shared.start_all_reduce_(tensor)
                 return [cast(dist.Work, self.shared)]  # it has a `wait`, like `dist.Work`
+            if IntegerAllReduce.takes(tensor) and (shared := self._shared_for_integers):
+                return [cast(dist.Work, IntegerAllReduce(tensor, shared))]
             return [dist.all_reduce(tensor, group=self.process_group, async_op=True)]
 
     def start_broadcast_(self, tensor: Tensor, source: int) -> list[dist.Work]:

@@ -79,6 +79,16 @@ class Numerics:
         """`function`, compiled by itself if layers can't be. IEEE 754 must fix all of its bits."""
         return function
 
+    # Outside a tensor-parallel region
+
+    def saving_activations(self) -> contextlib.AbstractContextManager[object]:
+        """Around a stage's forward pass."""
+        return contextlib.nullcontext()
+
+    def replicated(self, x: Tensor) -> Tensor:
+        """`x`, of which the tp ranks have copies unless sequence parallelism has split it."""
+        return x
+
     # Inside a tensor-parallel region
 
     def own_slices(self, size: int) -> list[range]:

@@ -1,7 +1,8 @@
 """All-reduce between the CPU ranks of one Linux machine, through shared memory.
 
 Tensor parallelism all-reduces many small tensors a step, and gloo's overhead on each is more than
-the arithmetic. Here gloo only provides the barrier, which also detects a dead rank.
+the arithmetic. Integer gradients are twice the size of others, and gloo copies them through
+sockets. Here gloo only provides the barrier, which also detects a dead rank.
 """
 
 import ctypes
@@ -17,6 +18,7 @@ from torch import Tensor
 from runner.distributed.spans import span
 
 SLOT_BYTES = 1 << 24  # a larger tensor goes through gloo; only pages that are used take memory
+INTEGERS_AT_ONCE = 1 << 19  # which stay in the cache between the copies and the sum
 MFD_CLOEXEC = 1
 
 
@@ -70,6 +72,35 @@ class SharedMemoryAllReduce:
             torch.add(slots[0], slots[1], out=tensor)  # in one order, so all get the same bits
             for slot in slots[2:]:
                 tensor += slot
+
+    def sum_integers_(self, integers: Tensor) -> None:
+        """All-reduce a contiguous tensor of any size. Each rank adds up a share of each piece."""
+        rank, size = self.group.rank(), self.group.size()
+        for piece in integers.view(-1).split(INTEGERS_AT_ONCE):
+            slots = self.slots[self.turn, :, : piece.nbytes].view(piece.dtype)
+            self.turn ^= 1
+            slots[rank].copy_(piece)
+            dist.barrier(self.group)
+            total, *others = slots.tensor_split(size, 1)[rank]
+            for other in others:
+                total += other
+            dist.barrier(self.group)
+            piece.copy_(slots[0])
+
+
+class IntegerAllReduce:
+    """Stands in for a `dist.Work`. CPU ranks gain nothing by overlap, so `wait` does the work."""
+
+    def __init__(self, integers: Tensor, shared: SharedMemoryAllReduce) -> None:
+        self.integers, self.shared = integers, shared
+
+    @staticmethod
+    def takes(tensor: Tensor) -> bool:
+        is_large = tensor.numel() >= INTEGERS_AT_ONCE
+        return tensor.dtype == torch.int64 and tensor.is_cpu and is_large and tensor.is_contiguous()
+
+    def wait(self) -> None:
+        self.shared.sum_integers_(self.integers)
 
 
 def _create_memory_file() -> int:

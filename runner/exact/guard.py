@@ -86,6 +86,11 @@ def is_split(x: Tensor) -> bool:
     )
 
 
+def is_outside_regions(x: Tensor) -> bool:
+    """Within a slice no tensor is marked, though all are split."""
+    return _is_checked.get() and not is_split(x)
+
+
 class GuardedLayers(LayerScope):
     """For the `layers` of one stage."""
 

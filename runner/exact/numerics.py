@@ -31,7 +31,15 @@ from runner.exact.fixed_point import (
     substituted,
 )
 from runner.exact.fusion import compiled_exactly
-from runner.exact.guard import HEADS, GuardedLayers, is_split, mark_split, unchecked
+from runner.exact.guard import (
+    HEADS,
+    GuardedLayers,
+    is_outside_regions,
+    is_split,
+    mark_split,
+    unchecked,
+)
+from runner.exact.saved_activations import mark_replicated, saving_own_tokens
 from runner.exact.slices import linear_backward, linear_forward, run_slices, sum_results, sum_slices
 from runner.kernels.matmul import MainGrad
 from runner.kernels.reproducible import padded, standalone
@@ -54,6 +62,7 @@ class ExactNumerics(Numerics):
     def __init__(self, mesh: ProcessGroups, slices: int) -> None:
         super().__init__(mesh)
         self.slices, self.fixed_point, self.is_compiled = slices, FixedPoint(), False
+        mesh.sequence_parallel = False  # layers get whole sequences; see `saved_activations.py`
 
     # Compilation
 
@@ -63,6 +72,18 @@ class ExactNumerics(Numerics):
 
     def fused(self, function: Callable[..., T]) -> Callable[..., T]:
         return compiled_exactly(function) if self.is_compiled else function
+
+    # Outside a tensor-parallel region
+
+    def saving_activations(self) -> contextlib.AbstractContextManager[object]:
+        if self.mesh.layout.sequence_parallel and self.mesh.tp.size > 1:
+            return saving_own_tokens(self.mesh.tp)
+        return contextlib.nullcontext()
+
+    def replicated(self, x: Tensor) -> Tensor:
+        if is_outside_regions(x):
+            mark_replicated(x)
+        return x
 
     # Inside a tensor-parallel region
 

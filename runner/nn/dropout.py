@@ -43,9 +43,10 @@ class Dropout(Layer):
         return self._drop(x, batch)
 
     def _drop(self, x: Tensor, batch: Batch) -> Tensor:
-        bits = _hash(self._elements(x, batch), batch.fields["sample_ids"] * GOLDEN_64 + self.key)
-        keep = bits.view(x.shape) >= round((self.p - 0.5) * 2**32)
-        return (x * keep).mul_(1 / (1 - self.p))
+        keys = batch.fields["sample_ids"] * GOLDEN_64 + self.key
+        threshold = round((self.p - 0.5) * 2**32)
+        keep = self.mesh.numerics.fused(_kept)(self._elements(x, batch), keys, threshold)
+        return (x * keep.view(x.shape)).mul_(1 / (1 - self.p))
 
     def _elements(self, x: Tensor, batch: Batch) -> Tensor:
         """Where this rank's elements of a sample are among those of the whole sequence."""
@@ -83,6 +84,10 @@ def next_seed(after: Tensor, rank: int) -> Tensor:
 @next_seed.register_fake
 def _(after: Tensor, rank: int) -> Tensor:
     return fake_handle(after.device)
+
+
+def _kept(elements: Tensor, keys: Tensor, threshold: int) -> Tensor:
+    return _hash(elements, keys) >= threshold
 
 
 def _hash(elements: Tensor, keys: Tensor) -> Tensor:

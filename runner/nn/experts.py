@@ -148,7 +148,10 @@ def _run_on_owners(
     else:
         ids = torch.arange(table.size(2), device=rows.device).tile(ep.size)
         expert_of_row = ids.repeat_interleave(table[:, ep.rank].flatten(), output_size=len(rows))
-        order, ends = expert_of_row.argsort(stable=True), arriving.sum(0).cumsum(0, dtype=torch.int32)
+        order, ends = (
+            expert_of_row.argsort(stable=True),
+            arriving.sum(0).cumsum(0, dtype=torch.int32),
+        )
         outputs = _unsort(run(rows.index_select(0, order), ends), order)
     return cast(Tensor, _AllToAll.apply(outputs, received, sent, ep))
 

@@ -149,6 +149,7 @@ class Pipeline:
         with (
             span(f"forward/stage_{action.stage}", "forward"),
             torch.set_grad_enabled(stage.training),
+            self.model.mesh.numerics.saving_activations(),
         ):
             outputs, losses = stage(inputs, batch, objective)
         if batch.is_filler:

@@ -54,7 +54,9 @@ class Muon(torch.optim.AdamW):
         else:
             torch._foreach_copy_(grads, momenta)
         with threaded_operators():
-            self.matrices.map_(functools.partial(orthogonalize, iterations=config.iterations), grads)
+            self.matrices.map_(
+                functools.partial(orthogonalize, iterations=config.iterations), grads
+            )
         for group in self.param_groups:
             if weights := [weight for weight in group["params"] if weight in updates]:
                 torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])

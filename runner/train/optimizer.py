@@ -79,7 +79,9 @@ class Optimizer(Stateful):
                     group["lr"] = lr * group[LR_SCALE]
                 for shard in self.shards:
                     shard.value.grad = shard.grad
-                with all_threads() if self.name in BUILT_IN_OPTIMIZERS else contextlib.nullcontext():
+                with (
+                    all_threads() if self.name in BUILT_IN_OPTIMIZERS else contextlib.nullcontext()
+                ):
                     self.inner.step()
                 for shard in self.shards:
                     shard.value.grad = None

@@ -1,0 +1,129 @@
+"""Inside `reproducible_threads`, the number of threads for each PyTorch operator that code calls.
+
+with threaded_operators():
+    y = x * gate              all threads, forward and backward: no division changes a product
+    y = F.linear(y, weight)   all threads, for each pass that a trial has shown to keep its bits
+    y = y.cumsum(1)           one thread, like all that isn't listed here
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from runner.kernels.matmul import MATMULS
+from runner.kernels.reproducible import tensors_among
+from runner.kernels.threads import (
+    GRAIN_ELEMENTS,
+    all_threads,
+    available_threads,
+    backward_on_all_threads,
+    one_thread,
+    passes_trial,
+    threads_by_trial,
+)
+
+# Operators by their names, without underscores around them. These give an element the same bits
+# wherever it lies in a thread's share. So do their gradients, unless an input is broadcast.
+ELEMENT_BY_ELEMENT = frozenset({
+    "add", "iadd", "sub", "mul", "imul", "addcmul", "exp", "copy", "clone", "contiguous", "to",
+    "float", "cat", "split", "chunk",
+})  # fmt: skip
+# These, and `MATMULS`, have sums inside.
+REDUCTIONS = frozenset({
+    "sum", "mean", "amax", "softmax", "log_softmax", "layer_norm", "native_layer_norm", "rms_norm",
+    "fused_rms_norm",
+})  # fmt: skip
+# With fewer elements, switching takes longer than one thread needs for such an operator.
+THREADED_ELEMENTS = 1 << 19
+
+
+def threaded_operators() -> contextlib.AbstractContextManager[None]:
+    """Enter it before `autocast`, so that it sees the fp32 operators which a CPU really runs."""
+    return _from_one_thread() if available_threads() > 1 else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _from_one_thread() -> Iterator[None]:
+    with one_thread(), _ThreadedOperators():
+        yield
+
+
+class _ThreadedOperators(TorchFunctionMode):
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        options, name = kwargs or {}, getattr(func, "__name__", "").strip("_")
+        if name in ELEMENT_BY_ELEMENT:
+            first = args[0][0] if name == "cat" and args else next(iter(args), None)
+            if isinstance(first, Tensor) and first.numel() >= THREADED_ELEMENTS:
+                return _element_by_element(func, name, args, options)
+        elif name in REDUCTIONS or func in MATMULS:
+            return _by_trial(func, args, options)
+        return func(*args, **options)
+
+
+def _element_by_element(func: Any, name: str, args: Any, options: dict[str, Any]) -> Any:
+    inputs = tensors_among([*args, *options.values()])
+    # A vector loop may fuse a product into the sum that follows it, where the scalar loop doesn't.
+    if "alpha" in options or any(x.is_complex() for x in inputs):
+        return func(*args, **options)
+    with all_threads():
+        result = func(*args, **options)
+    output, is_join = tensors_among([result])[0], name in ("cat", "split", "chunk")
+    is_broadcast = any(x.requires_grad and x.shape != output.shape for x in inputs) and not is_join
+    if not is_broadcast:  # after an operator that works in place, there are no nodes in between
+        backward_on_all_threads(output, inputs)
+    return result
+
+
+def _by_trial(func: Any, args: Any, options: dict[str, Any]) -> Any:
+    inputs = tensors_among([*args, *options.values()])
+    if not any(x.numel() >= GRAIN_ELEMENTS for x in inputs) or not _can_try(func, args, options):
+        return func(*args, **options)
+    call = func, tuple(options), *map(_hashable, [*args, *options.values()])
+    with threads_by_trial(_forward, *call):
+        result = func(*args, **options)
+    output = tensors_among([result])[0]
+    if output.requires_grad and passes_trial(_backward, *call):
+        backward_on_all_threads(output, inputs)
+    return result
+
+
+def _can_try(func: Any, args: Any, options: dict[str, Any]) -> bool:
+    """Only in fp32, as half precision hides a sum's order, and without random numbers."""
+    if func is F.scaled_dot_product_attention and (any(args[4:5]) or options.get("dropout_p")):
+        return False
+    values = [*args, *options.values()]
+    inputs = [x for x in values if isinstance(x, Tensor)]
+    dtypes = {x.dtype for x in inputs if x.is_floating_point()}
+    dtypes |= {x for x in values if isinstance(x, torch.dtype)}
+    has_lists = len(tensors_among(values)) > len(inputs)
+    return dtypes == {torch.float32} and not has_lists and "out" not in options
+
+
+def _hashable(value: object) -> object:
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _forward(func: Callable[..., Any], keywords: tuple[str, ...], *values: Any) -> list[Tensor]:
+    """`func` of `values`, the last of which go by `keywords`."""
+    count = len(values) - len(keywords)
+    return tensors_among(
+        [func(*values[:count], **dict(zip(keywords, values[count:], strict=True)))]
+    )
+
+
+def _backward(func: Callable[..., Any], keywords: tuple[str, ...], *values: Any) -> list[Tensor]:
+    output = _forward(func, keywords, *values)[0]
+    grad = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
+    leaves = [x for x in tensors_among(values) if x.requires_grad]
+    return list(torch.autograd.grad(output, leaves, grad))
