@@ -209,6 +209,11 @@ class TrainConfig(Section):
         return self.deterministic or self.exact
 
     @property
+    def may_compile(self) -> bool:
+        """Whether compiling keeps that promise. Under `exact` it changes no bit."""
+        return self.exact or not self.deterministic
+
+    @property
     def fixes_micro_batch(self) -> bool:
         """Whether the micro-batch is given or defines the run, so that no machine may choose it."""
         return bool(self.micro_batch or self.micro_batch_tokens or self.exact)

@@ -45,6 +45,27 @@ class LinearSplit(NamedTuple):
     widths: list[int]  # of each matrix's slices on this rank, if the numerics needs them
 
 
+class SavedTensor(NamedTuple):
+    """What a rank keeps of a tensor until the backward pass."""
+
+    kept: Tensor
+    restore: Callable[[], Tensor]
+
+    @classmethod
+    def whole(cls, x: Tensor) -> "SavedTensor":
+        kept, version = x.detach(), x._version
+
+        def restore() -> Tensor:
+            if kept._version != version:  # autograd leaves this check to a hook that saves tensors
+                raise RuntimeError(
+                    f"a tensor of shape {list(kept.shape)}, which the backward pass needs, has "
+                    "been modified by an inplace operation"
+                )
+            return kept
+
+        return cls(kept, restore)
+
+
 class LayerScope:
     """What a `Numerics` does around each layer of one stage."""
 
@@ -62,6 +83,7 @@ class Numerics:
     # Whether results must have the same bits on every layout. Code that would otherwise size its
     # work by the layout, or take a kernel that rounds by a tensor's length, checks this.
     layout_invariant = False
+    shards_saved_tensors = False  # whether `save` does
     accumulator_dtype: torch.dtype | None = None  # None: that of the master weights
     norm_failure = "each layer's gradient is finite, but the norm of them all is not"
 
@@ -82,8 +104,13 @@ class Numerics:
     # Outside a tensor-parallel region
 
     def saving_activations(self) -> contextlib.AbstractContextManager[object]:
-        """Around a stage's forward pass."""
-        return contextlib.nullcontext()
+        """Around a stage's forward pass, and so outside any recomputation's hooks."""
+        if not self.shards_saved_tensors:
+            return contextlib.nullcontext()
+        return torch.autograd.graph.saved_tensors_hooks(self.save, lambda saved: saved.restore())
+
+    def save(self, x: Tensor) -> SavedTensor:
+        return SavedTensor.whole(x)
 
     def replicated(self, x: Tensor) -> Tensor:
         """`x`, of which the tp ranks have copies unless sequence parallelism has split it."""

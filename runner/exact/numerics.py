@@ -19,7 +19,14 @@ from torch.optim import Optimizer
 
 from runner.distributed.groups import ProcessGroups
 from runner.distributed.norms import local_peak, own_elements, reproducible_norms
-from runner.distributed.numerics import GatheredScalars, LayerScope, LinearSplit, Numerics, Scalars
+from runner.distributed.numerics import (
+    GatheredScalars,
+    LayerScope,
+    LinearSplit,
+    Numerics,
+    SavedTensor,
+    Scalars,
+)
 from runner.distributed.placement import Shard, placement_of
 from runner.errors import InputError
 from runner.exact.checksum import Checksum
@@ -39,7 +46,7 @@ from runner.exact.guard import (
     mark_split,
     unchecked,
 )
-from runner.exact.saved_activations import mark_replicated, saving_own_tokens
+from runner.exact.saved_activations import mark_replicated, save_own_tokens
 from runner.exact.slices import linear_backward, linear_forward, run_slices, sum_results, sum_slices
 from runner.kernels.matmul import MainGrad
 from runner.kernels.reproducible import padded, standalone
@@ -62,6 +69,7 @@ class ExactNumerics(Numerics):
     def __init__(self, mesh: ProcessGroups, slices: int) -> None:
         super().__init__(mesh)
         self.slices, self.fixed_point, self.is_compiled = slices, FixedPoint(), False
+        self.shards_saved_tensors = mesh.layout.sequence_parallel and mesh.tp.size > 1
         mesh.sequence_parallel = False  # layers get whole sequences; see `saved_activations.py`
 
     # Compilation
@@ -75,13 +83,11 @@ class ExactNumerics(Numerics):
 
     # Outside a tensor-parallel region
 
-    def saving_activations(self) -> contextlib.AbstractContextManager[object]:
-        if self.mesh.layout.sequence_parallel and self.mesh.tp.size > 1:
-            return saving_own_tokens(self.mesh.tp)
-        return contextlib.nullcontext()
+    def save(self, x: Tensor) -> SavedTensor:
+        return save_own_tokens(x, self.mesh.tp)
 
     def replicated(self, x: Tensor) -> Tensor:
-        if is_outside_regions(x):
+        if self.shards_saved_tensors and is_outside_regions(x):
             mark_replicated(x)
         return x
 

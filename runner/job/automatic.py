@@ -81,7 +81,7 @@ def with_planned_choices(config: Config) -> Config:
     """For `task=plan`: those of a long run on recent GPUs or, with `device=cpu`, on CPUs."""
     on_gpus = config.device != "cpu"
     precision = "bf16" if on_gpus and not config.precision.tf32 else "fp32"
-    return _replace_auto(config, precision, compiles=on_gpus and not config.train.must_repeat)
+    return _replace_auto(config, precision, compiles=on_gpus and config.train.may_compile)
 
 
 def _replace_auto(config: Config, precision: str, *, compiles: bool) -> Config:
@@ -119,7 +119,7 @@ def _precision(config: Config, gpu: Gpu | None) -> tuple[str, str]:
 def _compiles(config: Config, gpu: Gpu | None) -> tuple[bool, str]:
     if gpu is None:
         return False, ""
-    if config.train.must_repeat:
+    if not config.train.may_compile:
         return False, "the compiler picks kernels by timing them, so a run might not repeat"
     if gpu.capability < AMPERE:
         return False, f"Triton doesn't support {gpu.name}"

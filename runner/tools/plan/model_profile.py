@@ -61,11 +61,11 @@ class ModelProfile:
         mesh.tp = replace(mesh.tp, handle=self._groups[0])
         mesh.ep = replace(mesh.ep, handle=self._groups[1])
         config = config.model_copy(update={"parallel": layout})
-        (whole,) = get_model(config, mesh, wrap_with_ddp=False)
+        (whole,) = model = get_model(config, mesh, wrap_with_ddp=False)
         assert isinstance(whole, Stage)
         self._whole, self._sample = whole, _blank_sample(config, tokenizer)
-        self._objective = objective_of(config, mesh)
-        self._compiled = config.train.compile is True
+        self._objective = objective_of(config, model.mesh)
+        self._compiled = config.train.compile is True and not config.train.exact  # whole blocks
         self.device_type = "cpu" if config.device == "cpu" else "cuda"
         self.layers: Mapping[str, nn.Module] = dict(zip(whole.names, whole.layers, strict=True))
         self.parameters = weight_count(whole)

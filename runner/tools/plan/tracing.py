@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from runner.distributed.numerics import SavedTensor
 from runner.errors import InputError
 from runner.kernels.matmul import MATMULS, autocast, compute_weight
 from runner.nn.batch import Batch
@@ -97,15 +98,15 @@ def trace(
     """Run a stage of one layer forward and backward. `groups` are its tp and its ep ranks."""
     saved: list[Tensor] = []
 
-    def save(tensor: Tensor) -> Tensor:
-        saved.append(tensor.detach())
-        return saved[-1]
+    def save(tensor: Tensor) -> SavedTensor:
+        saved.append((record := stage.numerics.save(tensor)).kept)
+        return record
 
     tp, ep = groups
     tp.sent = tp.calls = ep.sent = ep.calls = 0
     try:
         with _as_on_device(device_type, stage.dtype) as kernels:
-            with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
+            with torch.autograd.graph.saved_tensors_hooks(save, lambda record: record.restore()):
                 outputs, losses = stage(inputs, batch, objective)
             tp_forward, ep_forward = tp.sent, ep.sent
             roots = [root for root in (*outputs, *losses) if root.requires_grad]
@@ -132,7 +133,7 @@ def trace(
     weights = [*stage.parameters(), *map(compute_weight, stage.parameters()), *stage.buffers()]
     kept = _memory(saved) - _memory([*weights, *batch.fields.values()])
     selected = _memory([*expensive.outputs, *again.attention_outputs])
-    received, handed_on = _memory(inputs), _memory(outputs)
+    received, handed_on = _memory([stage.numerics.save(x).kept for x in inputs]), _memory(outputs)
     parts = (kept - handed_on, kept & handed_on, received - handed_on, received & handed_on)
     sizes = [sum(storage.nbytes() for storage in part) for part in (*parts, handed_on, selected)]
     gathered = cp * sum(expensive.own_keys_and_values)
