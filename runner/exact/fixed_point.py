@@ -120,7 +120,7 @@ class Source(NamedTuple):
     """The part of a parameter whose values a tensor has."""
 
     parameter: Tensor
-    index: tuple[slice, ...] = ()
+    part: tuple[slice, ...] = ()
 
 
 def source_of(tensor: Tensor) -> Source:
@@ -133,7 +133,7 @@ def separate_use(tensor: Tensor) -> Tensor:
     if not (tensor.requires_grad and torch.is_grad_enabled()):
         return tensor
     source = source_of(tensor)
-    use = cast(Tensor, _SeparateUse.apply(source.parameter, tensor.detach(), source.index, 1))
+    use = cast(Tensor, _SeparateUse.apply(source.parameter, tensor.detach(), source.part, 1))
     vars(use)["source"] = source
     place(use, placement_of(tensor))
     return use

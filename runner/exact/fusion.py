@@ -8,7 +8,7 @@ mode adds to a step, which in eager mode takes a pass over memory for each opera
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode
@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 T = TypeVar("T")
 
 # Round after each operation as eager mode does, and never contract a product and a sum into an FMA.
-AS_IN_EAGER_MODE = {"emulate_precision_casts": True}
+AS_IN_EAGER_MODE: dict[str, Any] = {"emulate_precision_casts": True}
 
 
 @functools.cache

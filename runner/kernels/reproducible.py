@@ -66,7 +66,7 @@ def row_chunks(tensor: Tensor) -> Sequence[Tensor]:
     elements = CHUNK_ELEMENTS[tensor.device.type] * available_threads()
     if (size := tensor.numel()) <= elements:
         return [tensor] if size else []
-    return tensor.split(max(1, elements * tensor.size(0) // size))
+    return torch.split(tensor, max(1, elements * tensor.size(0) // size))
 
 
 def tensors_among(values: Iterable[object]) -> list[Tensor]:
