@@ -73,6 +73,15 @@ FEATURES = {
     "schedule": Feature("schedule.name=wsd schedule.decay_share=0.5 | schedule.name=linear"),
     "diagnostics": Feature("diagnostics.every=1"),
     "ramp_up": Feature("train.global_batch=24 train.rampup=[12,12,24]", "batch"),
+    # Few dp sizes divide these.
+    "uneven_batch": Feature(
+        "train.global_batch=15 train.micro_batch=3"
+        " | train.global_batch=15 train.micro_batch=1 train.rampup=[9,3,18]",
+        "batch",
+        excludes=("micro_batch",),
+        weight=3,
+    ),
+    "any_micro_batch": Feature("train.global_batch=14", "batch", excludes=("micro_batch", "exact")),
     "batch_phases": Feature("data.phases=[{at:0.4,global_batch:24}]", "batch"),
     "length_phases": Feature(
         "data.phases=[{at:0.5,seq_len:32}]", "batch", excludes=("t5", "packing", "conversations")
@@ -140,7 +149,7 @@ LAYOUT_OPTIONS = {
     "hsdp": LayoutOption("ddp.shard_size=2", lambda g, _: _shards(g) and g.dp * g.cp in (4, 6, 8)),
     "keep_gathered": LayoutOption("ddp.keep_gathered=true", lambda g, _: _shards(g), 0.3),
     "small_buckets": LayoutOption("ddp.bucket_mib=0.01", lambda g, _: g.ddp != "fsdp"),
-    "micro_batch": LayoutOption("train.micro_batch=3", lambda g, _: g.dp != 3),
+    "micro_batch": LayoutOption("train.micro_batch=3"),
     "recompute": LayoutOption("train.recompute=true | train.recompute=selective", chance=0.3),
 }
 

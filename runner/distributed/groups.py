@@ -173,6 +173,8 @@ class ProcessGroups:
         deadline: Deadline = lambda name, ranks, connect: connect(),
     ) -> None:
         self.layout, self.rank, self.device = layout, rank, torch.device(device)
+        # How many the ranks have in all. `init_distributed` lowers it if they share them.
+        self.gpus = layout.world_size if self.device.type == "cuda" else 0
         self._connected, self._nccl, self._deadline = connected, nccl, deadline
         self._splits: dict[tuple[int, bool], tuple[Group, Group]] = {}
         self._groups: dict[RankGroups, Group] = {}

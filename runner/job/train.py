@@ -5,6 +5,7 @@ import functools
 import logging
 import math
 import shlex
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -49,6 +50,7 @@ RANKS_SHOWN = 16
 
 def launch(job: Job, asked: Config) -> float | None:
     """Check what needs torch, lock the run's folder, and start the ranks on `train`."""
+    began = time.monotonic()
     codec = Codec.of(job.config.model, job.tokenizer)
     named_prompts("generate.during_training", job.config.generate.during_training, codec.encode)
     callback_classes(job.config)
@@ -61,21 +63,21 @@ def launch(job: Job, asked: Config) -> float | None:
         check_continuation(job, choices)
         if is_rank_0():
             _record_extension(asked)
-        return job.run(functools.partial(train, choices=choices))
+        return job.run(functools.partial(train, choices=choices, began=began))
 
 
-def train(job: Job, mesh: Mesh, choices: Mapping[str, ChoiceSet]) -> float | None:
+def train(job: Job, mesh: Mesh, choices: Mapping[str, ChoiceSet], began: float) -> float | None:
     """What each rank does. Returns, on rank 0, the last validation loss."""
     run_dir = Path(job.config.run_dir)
     with rank_log(run_dir, mesh.rank):
-        _train(job, mesh, choices)
+        _train(job, mesh, choices, began)
     return last_value(run_dir, "valid/loss") if mesh.rank == 0 else None
 
 
-def _train(job: Job, mesh: Mesh, choices: Mapping[str, ChoiceSet]) -> None:
+def _train(job: Job, mesh: Mesh, choices: Mapping[str, ChoiceSet], began: float) -> None:
     config, users = job.config, UserCallbacks(job.config, mesh)
     data = TrainingData(config, job.data)
-    signals, recording, validation = StopOnSignal(), Recording(), Validation(data, choices)
+    signals, recording, validation = StopOnSignal(), Recording(began), Validation(data, choices)
     outcome = Outcome(validation)
     callbacks = [  # each declares its `order`
         signals,
@@ -190,5 +192,11 @@ def _show_layout(config: Config, model: Model) -> None:
         *(mesh.device.type, config.precision.name),
         *("compiled" if config.train.compile else "not compiled", batches.micro_batch(config)),
     )
+    cut = batches.Cut(config.train.global_batch, batches.micro_batch(config), layout.dp)
+    if more := cut.micro_batches % layout.dp:
+        log.info(
+            "  of a step's %d micro-batches, %d of the %d replicas take %d, and the others %d",
+            *(cut.micro_batches, more, layout.dp, cut.fullest, cut.fullest - 1),
+        )
     for rank, (line, _) in enumerate(ranks):
         log.log(logging.INFO if rank < RANKS_SHOWN else logging.DEBUG, "  rank %d: %s", rank, line)

@@ -126,6 +126,7 @@ def _connect(rank_info: RankInfo, config: Config, device: torch.device) -> Itera
     deadline("default", range(rank_info.world_size), initialize)
     nccl = agreed.backend == "nccl"
     mesh = Mesh(layout, rank_info.rank, device, connected=True, nccl=nccl, deadline=deadline)
+    mesh.gpus = agreed.gpus
     with heartbeat.beating():
         yield mesh
 

@@ -5,6 +5,8 @@ import torch
 
 from runner.__main__ import main
 from runner.assembly import get_model
+from runner.tracking.metrics import last_value
+from runner.tracking.starts import read_starts
 from tests.cuda.measuring import syncs_of_a_step
 from tests.support import assert_same_run, metrics, on_ranks, tiny_config, train
 from tests.support.runs import GPU_RUN, GPU_TOLERANCE
@@ -45,6 +47,9 @@ def test_the_demo_trains_on_gpus_as_on_the_cpu(machine, gpus, demo_on_the_cpu, t
     assert status == 0 and "(cuda, fp32)" in output, output
     assert output.count("4 ranks share") == (min(gpus, len(machine.gpus)) < 4)
     assert_same_run(metrics(tmp_path), demo_on_the_cpu)
+    (start,) = read_starts(tmp_path)
+    assert (start.ranks, start.gpus) == (4, min(gpus, len(machine.gpus)))
+    assert 0 < last_value(tmp_path, "perf/gpu_hours") < start.gpus * start.seconds / 3600
 
 
 @pytest.mark.parametrize(("trained", "layout", "gpus"), CASES)

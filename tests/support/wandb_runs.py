@@ -86,6 +86,10 @@ class Server(ThreadingHTTPServer):
             return {"data": {"viewer": viewer}}
         return {"data": {}}
 
+    def config(self):
+        """The run's latest, as JSON."""
+        return next((run["config"] for run in reversed(self.runs) if run.get("config")), "{}")
+
     def _resumed(self, name):
         return (self.history or None) and {
             "id": "b",
@@ -96,7 +100,7 @@ class Server(ThreadingHTTPServer):
             "eventsLineCount": 0,
             "eventsTail": "[]",
             "logLineCount": 0,
-            "config": "{}",
+            "config": self.config(),
             "wandbConfig": '{"t": 1}',
         }
 

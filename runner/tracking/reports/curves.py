@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from runner.tracking.metrics import METRICS, Row, lines_between, row_at, rows_between, size_of
+from runner.tracking.reports.panels import RANKS
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +55,7 @@ class Curves:
 
 
 def read_latest(run_dir: Path, validates_every: int) -> Row:
-    """The last value of each metric. Speeds are medians of the last steps."""
+    """The last value of each metric. Speeds are medians of the last steps at the present size."""
     rows: list[Row] = []
     with contextlib.suppress(OSError), (run_dir / METRICS).open("rb") as file:
         size = size_of(file)
@@ -67,8 +68,9 @@ def read_latest(run_dir: Path, validates_every: int) -> Row:
             if 0 < validated < rows[0]["step"] and (row := row_at(file, validated)):
                 rows.insert(0, row)
     values = {key: value for row in rows for key, value in row.items()}
+    alike = [row for row in rows[-SPEED_STEPS:] if row.get(RANKS) == values.get(RANKS)]
     for key in SPEEDS:
-        recent = [row.get(key, math.nan) for row in rows[-SPEED_STEPS:]]
+        recent = [row.get(key, math.nan) for row in alike]
         if finite := list(filter(math.isfinite, recent)):
             values[key] = statistics.median(finite)
     return values

@@ -14,7 +14,7 @@ from runner.tracking.reports import tables
 from runner.tracking.reports.chart import SIDE, Chart, draw
 from runner.tracking.reports.comparisons import comparisons
 from runner.tracking.reports.curves import CurveBin, Curves, read_curves
-from runner.tracking.reports.panels import LAYERS, TIMINGS, Panel, panels_for
+from runner.tracking.reports.panels import LAYERS, RANKS, TIMINGS, Panel, panels_for
 from runner.tracking.reports.summaries import SweepSummary
 
 REPORT = "report.html"
@@ -49,6 +49,7 @@ def render_report(sweep: SweepSummary) -> str:
         tally=tables.tally(sweep),
         ranking=tables.points_table(sweep, points),
         seeds=tables.seeds_table(sweep),
+        resized=tables.resizings(points),
         differences=tables.differences_table(sweep),
         number={point: index for index, point in enumerate(points)},
         colour={p: min(index, COLOURS) for index, group in enumerate(alike) for p in group},
@@ -72,6 +73,9 @@ def _charts(curves: list[Curves], x_end: float) -> dict[str, list[Chart]]:
         for key, bins in curve.bins.items()
         if any(each.low or each.high for each in bins)
     }
+    sizes = ({n for each in c.bins.get(RANKS, ()) for n in (each.low, each.high)} for c in curves)
+    if all(len(of_one_run) < 2 for of_one_run in sizes):
+        nonzero.discard(RANKS)
     sections = {}
     for name, panels in panels_for(nonzero).items():
         charts = (

@@ -14,6 +14,7 @@ class Panel(NamedTuple):
     scale: Scale = "zero"
 
 
+RANKS = "perf/ranks"  # the report charts it only if it changed in some run
 TIMINGS = "Time within a step"  # many charts that are seldom needed, so they start folded
 LAYERS = "Layers"  # the report draws all layers in one chart for each kind of statistic
 # A key goes to the first panel that it matches. A pattern gives a panel for each such key.
@@ -34,6 +35,9 @@ SECTIONS = {
     "Throughput and memory": [
         Panel("perf/tokens_per_s", "Tokens a second"),
         Panel("perf/step_s", "Seconds a step"),
+        Panel(RANKS, "Ranks"),
+        Panel("perf/gpu_hours", "GPU-hours"),
+        Panel("perf/rank_hours", "Rank-hours"),
         Panel("perf/peak_memory_mib", "Peak MiB"),
         Panel("perf/mfu", "Model FLOPs utilisation"),
         Panel("perf/flops_per_s", "FLOPs a second"),
@@ -56,7 +60,7 @@ MOST_PER_SECTION = 24
 USUAL_KEYS = (
     *("train/loss", "valid/loss", "valid/ema_loss"),
     *("train/grad_norm", "train/lr", "train/loss_scale", "train/skipped"),
-    *("perf/tokens_per_s", "perf/step_s", "perf/peak_memory_mib"),
+    *("perf/tokens_per_s", "perf/step_s", RANKS, "perf/peak_memory_mib"),
 )
 
 

@@ -30,6 +30,7 @@ from runner.tracking.run_folder import CONFIG
 from runner.tracking.runs.points import folder_name, label
 from runner.tracking.runs.records import JobRecords, JobSpec
 from runner.tracking.runs.states import JobState, job_states, points_of
+from runner.tracking.starts import GPU_HOURS, RANK_HOURS, Start, hours_of, read_starts, sizes_of
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ INCIDENTAL = (
     "run_dir",
     "wandb.",
     "launcher.",
+    "parallel.dp",  # which may change at each start
     "train.compile",
     "train.micro_batch_tokens",
     "data.chat_date",
@@ -90,6 +92,22 @@ class RunSummary:
     @cached_property
     def latest(self) -> Row:
         return read_latest(self.folder, self.validates_every)
+
+    @cached_property
+    def starts(self) -> list[Start]:
+        return read_starts(self.folder)
+
+    @property
+    def sizes(self) -> list[int]:
+        """Its numbers of ranks over time. A copy without `logs/` knows only the last."""
+        last = self.latest.get("perf/ranks", math.nan)
+        return sizes_of(self.starts) or ([int(last)] if math.isfinite(last) else [])
+
+    @property
+    def hours(self) -> dict[str, float]:
+        """Its GPU-hours or rank-hours by their metric's name, if they are known."""
+        logged = [{key: self.latest[key]} for key in (GPU_HOURS, RANK_HOURS) if key in self.latest]
+        return hours_of(self.starts) or next(iter(logged), {})
 
     @property
     def step(self) -> int:

@@ -15,13 +15,19 @@ from rich.text import Text
 
 from runner.config import keys
 from runner.tracking.reports.summaries import RunSummary, SeedGroup, SweepSummary
+from runner.tracking.starts import GPU_HOURS, RANK_HOURS
 
 LOSSES = ("train/loss", "valid/loss", "valid/ema_loss", "test/loss")
 LONGEST_VALUE = 200
+HOURS = {GPU_HOURS: "GPU-hours", RANK_HOURS: "rank-hours"}
+SIZES_IN_A_CELL, SIZES_IN_A_LINE = 4, 30
 
 COLOURS = {"finished": "green", "running": "cyan", "failed": "bold red", "stopped": "yellow"}
 # In a narrow terminal, in this order.
-DISPENSABLE = ("test/loss", "valid/ema_loss", "FLOPs", "parameters", "job", "left")
+DISPENSABLE = (
+    *("rank-hours", "test/loss", "valid/ema_loss", "FLOPs", "parameters"),
+    *("job", "ranks", "left", "GPU-hours"),
+)
 PIPE_WIDTH = 10_000
 
 
@@ -47,8 +53,11 @@ def show_status(sweep: SweepSummary) -> None:
     if seeds := seeds_table(sweep):
         console.print("\nMean ± standard deviation over seeds, best first\n", style="bold")
         console.print(_fitted(seeds, console))
-    if troubled := [point for point in sweep.points if point.cause]:
+    troubled, resized = [point for point in sweep.points if point.cause], resizings(sweep.points)
+    if troubled or resized:
         console.print()
+    for point, sizes in resized.items():
+        console.print(printable(f"resized  {point.name}: {sizes}"), soft_wrap=True)
     for point in troubled:
         line = Text.assemble((point.state, COLOURS.get(point.state, "")), "  ")
         line.append(printable(f"{point.name}: {point.cause}"))
@@ -76,6 +85,8 @@ def points_table(sweep: SweepSummary, points: Sequence[RunSummary]) -> Table:
             "FLOPs": _number(point.latest.get("flops"), ".2e"),
             "tokens/s": _number(point.latest.get("perf/tokens_per_s"), ",.0f"),
             "left": _time_left(point),
+            "ranks": _sizes(point, SIZES_IN_A_CELL),
+            **{title: _hours(point.hours.get(key)) for key, title in HOURS.items()},
             "restarts": str(point.restarts),
             "job": point.slurm_id or "",
         }
@@ -105,6 +116,16 @@ def seeds_table(sweep: SweepSummary) -> Table | None:
 def differences_table(sweep: SweepSummary) -> Table:
     rows = [{"folder": p.folder_name, **_settings(p, sweep.differing)} for p in sweep.ranked]
     return Table(sweep.ranked, _columns(rows, numeric=False))
+
+
+def resizings(points: Sequence[RunSummary]) -> dict[RunSummary, str]:
+    """For each run whose size has changed, a line such as "64→56→64 ranks, 812 GPU-hours"."""
+    return {
+        point: f"{_sizes(point, SIZES_IN_A_LINE)} ranks, {_hours(hours)} {HOURS[key]}"
+        for point in points
+        for key, hours in point.hours.items()
+        if len(point.sizes) > 1
+    }
 
 
 def tally(sweep: SweepSummary) -> str:
@@ -154,6 +175,15 @@ def _progress(point: RunSummary) -> str:
     if not point.last_step or point.step > point.last_step:  # its real length wasn't recorded
         return f"{point.step:,}"
     return f"{point.step:,}/{point.last_step:,}"
+
+
+def _sizes(point: RunSummary, most: int) -> str:
+    sizes = list(map(str, point.sizes))
+    return "→".join(sizes if len(sizes) <= most else [sizes[0], "…", *sizes[2 - most :]])
+
+
+def _hours(hours: float | None) -> str:
+    return _number(hours, ",.0f" if hours and hours >= 100 else ".2f")
 
 
 def _time_left(point: RunSummary) -> str:

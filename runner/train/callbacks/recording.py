@@ -10,6 +10,7 @@ from typing import Protocol
 from runner import progress
 from runner.distributed.spans import span
 from runner.tracking.metrics import MetricsFile
+from runner.tracking.starts import StartRecord
 from runner.tracking.wandb_mirror import WandbMirror
 from runner.train.loop import Callback, Order, Run
 
@@ -26,14 +27,17 @@ class Recording(Callback):
 
     order = Order.RECORD
 
-    def __init__(self) -> None:
+    def __init__(self, began: float) -> None:
+        """`began` is the `time.monotonic()` at which the ranks were started."""
+        self.began = began
+        self.start: StartRecord | None = None
         self.metrics: MetricsFile | None = None
         self.wandb: WandbMirror | None = None
         self.trackers: list[Tracker] = []
 
     @contextlib.contextmanager
     def running(self, run: Run) -> Iterator[None]:
-        if run.model.mesh.rank == 0:
+        if (mesh := run.model.mesh).rank == 0:
             run_dir = Path(run.config.run_dir)
             self.metrics = MetricsFile(run_dir, run.step)
             self.wandb = WandbMirror(run.config, run_dir)  # reads that file, so it comes after it
@@ -42,13 +46,18 @@ class Recording(Callback):
                 from runner.tracking.tensorboard_events import TensorboardEvents  # an extra
 
                 self.trackers.append(TensorboardEvents(run_dir, run.step))
+            self.start = StartRecord(run_dir, run.step, mesh.world.size, mesh.gpus, self.began)
         with contextlib.ExitStack() as stack:
+            if self.start is not None:
+                stack.callback(self.start.close)  # last, as the GPUs are held while wandb finishes
             for tracker in self.trackers:
                 stack.callback(tracker.close)
             yield
 
     def on_step(self, run: Run) -> None:
         with span("logging", "logging"):
+            if self.start is not None:
+                run.row |= self.start.update()
             for tracker in self.trackers:
                 tracker.write(run.row)
 

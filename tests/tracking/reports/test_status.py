@@ -1,3 +1,4 @@
+import json
 import re
 import resource
 import shutil
@@ -8,6 +9,7 @@ import sys
 import pytest
 
 from runner.__main__ import main
+from runner.tracking.runs.records import JobRecords, JobSpec
 from tests.support import ROOT, metrics, refusal, tiny, train
 from tests.support.run_folders import write_point, write_rows
 
@@ -38,6 +40,30 @@ def test_a_real_sweep(tmp_path, capfd):
         shutil.rmtree(records)
     bare, bare_seeds, _ = status(capfd, tmp_path)
     assert {p["state"] for p in bare} == {"finished"} and bare_seeds == seeds
+
+
+def test_the_sizes_and_gpu_hours_of_resized_seeds_and_of_an_older_run(tmp_path, capfd):
+    starts = {
+        1: [(64, 64, 3600), (64, 64, 900), (56, 56, 7200), (64, 64, 1800)],
+        2: [(ranks, 1, 360) for ranks in (4, 2, 3, 1, 2)],  # they share one GPU
+    }
+    for seed, dp in ((1, 64), (2, 2), (3, 1)):
+        write_point(tmp_path / str(seed), {"seed": seed}, [3, 2, 1])
+        records = JobRecords(tmp_path / str(seed), "train")
+        spec = records.read(JobSpec)
+        records.write(spec.model_copy(update={"config": spec.config | {"parallel.dp": dp}}))
+    for seed, own in starts.items():
+        lines = [json.dumps({"step": 0, "ranks": r, "gpus": g, "seconds": s}) for r, g, s in own]
+        lines[1:1] = ['{"step": 0, "ra', "[]", lines[0].replace("0", "NaN"), "\0\0"]
+        (tmp_path / str(seed) / "logs").mkdir()
+        (tmp_path / str(seed) / "logs/starts.jsonl").write_text("\n".join(lines))
+    points, (seeds,), text = status(capfd, tmp_path)
+    assert [(row["ranks"], row["GPU-hours"]) for row in points[:2]] == [
+        ("64→56→64", "224"),
+        ("4→…→1→2", "0.50"),
+    ]
+    assert "resized  2: 4→2→3→1→2 ranks, 0.50 GPU-hours" in text and text.count("resized  ") == 2
+    assert seeds["seeds"] == "3" and "rank-hours" not in text
 
 
 def test_unfinished_and_diverged_seeds(tmp_path, capfd):
