@@ -109,7 +109,7 @@ FEATURES = {
     "exact": Feature(
         " | ".join(f"train.exact=true {half}" for half in ("", *HALF.split(" | "))),
         "arithmetic",
-        excludes=("cp", "ep", "sequence_parallel", "micro_batch", "grouped_queries"),
+        excludes=("cp", "micro_batch", "grouped_queries"),
         weight=2,
     ),
 }

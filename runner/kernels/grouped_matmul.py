@@ -1,7 +1,8 @@
 """Linear layers for rows that are sorted by expert: one weight for each group of rows.
 
 `ends`, in int32, has the row at which each group ends. On a GPU it selects the grouped matmul
-kernel. On the host it selects a loop over the groups, which works for any device, dtype and size.
+kernel. On the host it selects a loop over the groups, which works for any device, dtype and size,
+and in which a group's bits don't depend on the other groups.
 """
 
 import itertools
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from runner.kernels.matmul import compute_weight, matmul
+from runner.kernels.reproducible import aligned, standalone
 
 # What PyTorch's kernel takes. For other GPUs and dtypes it loops too, with a host sync each call.
 COMPUTE_CAPABILITIES, ALIGNMENT, MAX_GROUPS = (9, 10), 8, 1023
@@ -68,7 +70,7 @@ def _grouped_matmul(x: Tensor, matrices: Tensor, bias: Tensor | None, ends: Tens
             y += bias.to(x.dtype).index_select(0, torch.searchsorted(ends, rows, right=True))
         return y
     parts = [
-        matmul(x[rows], matrices[group], None if bias is None else bias[group])
+        matmul(aligned(x[rows]), aligned(matrices[group]), None if bias is None else bias[group])
         for group, rows in _occupied_groups(ends)
     ]
     return torch.cat(parts).to(x.dtype)
@@ -89,7 +91,7 @@ def _weight_gradients(grad: Tensor, x: Tensor, ends: Tensor) -> Tensor:
         return gradients.masked_fill_(is_empty[:, None, None], 0)
     gradients = grad.new_zeros(len(ends), grad.size(1), x.size(1))
     for group, rows in _occupied_groups(ends) if len(x) else ():
-        gradients[group] = matmul(grad[rows].T.contiguous(), x[rows])
+        gradients[group] = matmul(standalone(grad[rows].T), aligned(x[rows]))
     return gradients
 
 

@@ -30,9 +30,12 @@ def standalone(*pieces: Tensor, dim: int = 0) -> Tensor:
     if len(pieces) > 1:
         return torch.cat(pieces, dim)
     (x,) = pieces
-    if x.is_contiguous() and x.data_ptr() % ALIGNMENT_BYTES[x.device.type] == 0:
-        return x
-    return x.clone(memory_format=torch.contiguous_format)
+    return aligned(x.contiguous())
+
+
+def aligned(x: Tensor) -> Tensor:
+    """`x`, or a copy in the same order, at an address like that of a new tensor."""
+    return x.clone() if x.data_ptr() % ALIGNMENT_BYTES[x.device.type] else x
 
 
 def with_standalone_gradient(x: Tensor) -> Tensor:

@@ -22,9 +22,9 @@ from runner.kernels.threads import (
     all_threads,
     available_threads,
     backward_on_all_threads,
+    form_of,
     one_thread,
     passes_trial,
-    threads_by_trial,
 )
 
 # Operators by their names, without underscores around them. These give an element the same bits
@@ -89,12 +89,11 @@ def _by_trial(func: Any, args: Any, options: dict[str, Any]) -> Any:
     inputs = tensors_among([*args, *options.values()])
     if not any(x.numel() >= GRAIN_ELEMENTS for x in inputs) or not _can_try(func, args, options):
         return func(*args, **options)
-    call = func, tuple(options), *map(_hashable, [*args, *options.values()])
-    with threads_by_trial(_forward, *call):
+    call = func, tuple(options), *map(form_of, [*args, *options.values()])
+    with all_threads() if passes_trial(_forward, *call) else one_thread():
         result = func(*args, **options)
     output = tensors_among([result])[0]
-    if output.requires_grad and passes_trial(_backward, *call):
-        backward_on_all_threads(output, inputs)
+    backward_on_all_threads(output, inputs, lambda g: passes_trial(_backward, form_of(g), *call))
     return result
 
 
@@ -110,10 +109,6 @@ def _can_try(func: Any, args: Any, options: dict[str, Any]) -> bool:
     return dtypes == {torch.float32} and not has_lists and "out" not in options
 
 
-def _hashable(value: object) -> object:
-    return tuple(value) if isinstance(value, list) else value
-
-
 def _forward(func: Callable[..., Any], keywords: tuple[str, ...], *values: Any) -> list[Tensor]:
     """`func` of `values`, the last of which go by `keywords`."""
     count = len(values) - len(keywords)
@@ -122,8 +117,6 @@ def _forward(func: Callable[..., Any], keywords: tuple[str, ...], *values: Any) 
     )
 
 
-def _backward(func: Callable[..., Any], keywords: tuple[str, ...], *values: Any) -> list[Tensor]:
-    output = _forward(func, keywords, *values)[0]
-    grad = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
-    leaves = [x for x in tensors_among(values) if x.requires_grad]
-    return list(torch.autograd.grad(output, leaves, grad))
+def _backward(grad: Tensor, *call: Any) -> list[Tensor]:
+    leaves = [x for x in tensors_among(call) if x.requires_grad]
+    return list(torch.autograd.grad(_forward(*call)[0], leaves, grad))

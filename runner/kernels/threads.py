@@ -15,7 +15,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +28,24 @@ CALLS_BEFORE_TRIAL = 2
 # Runs a kernel on tensors of random numbers, which it may change, and returns all that it computes.
 Trial = Callable[..., Sequence[Tensor]]
 Threads = contextlib.AbstractContextManager[None]
+
+
+class Form(NamedTuple):
+    """A tensor without its values."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool
+
+    def random(self, generator: torch.Generator) -> Tensor:
+        steps = zip(self.shape, self.strides, strict=True)
+        values = torch.randn(
+            1 + sum((size - 1) * step for size, step in steps), generator=generator
+        )
+        tensor = values.to(self.dtype).as_strided(self.shape, self.strides)
+        return tensor.requires_grad_(self.requires_grad)
+
 
 _available = 1
 _calls: Counter[Hashable] = Counter()
@@ -60,25 +78,28 @@ def one_thread() -> Threads:
     return _Using(1) if _available > 1 else contextlib.nullcontext()
 
 
-def threads_by_trial(trial: Trial, *arguments: Any) -> Threads:
-    return all_threads() if passes_trial(trial, *arguments) else one_thread()
+def threads_by_trial(trial: Trial, *arguments: object) -> Threads:
+    if _available == 1:
+        return contextlib.nullcontext()
+    return _Using(_available if passes_trial(trial, *map(form_of, arguments)) else 1)
 
 
-def passes_trial(trial: Trial, *arguments: Any) -> bool:
-    """Whether `trial(*arguments)` is known to have the same bits on all threads as on one.
+def form_of(x: object) -> Hashable:
+    """All of an argument that a kernel's order of sums can depend on."""
+    if isinstance(x, Tensor):
+        return Form(x.shape, x.stride(), x.dtype, x.requires_grad)
+    return tuple(x) if isinstance(x, list) else x
+
+
+def passes_trial(trial: Trial, *forms: Hashable) -> bool:
+    """Whether `trial` is known to have the same bits on all threads as on one, for such arguments.
 
     A library orders a sum by the shapes, the strides and the threads, and not by the values. So one
     trial on random numbers settles it for all later calls, and the answer changes only the speed.
     """
-    if _available == 1:
-        return False
-    forms = [
-        (x.shape, x.stride(), x.dtype, x.requires_grad) if isinstance(x, Tensor) else x
-        for x in arguments
-    ]
-    if (verdict := _verdicts.get(key := (trial, _available, *forms))) is not None:
+    if (verdict := _verdicts.get(key := (trial, _available, forms))) is not None:
         return verdict
-    sizes = [x.numel() for x in arguments if isinstance(x, Tensor)]
+    sizes = [form.shape.numel() for form in forms if isinstance(form, Form)]
     if sum(sizes) < GRAIN_ELEMENTS or 0 in sizes:
         return False
     _calls[key] += 1
@@ -86,41 +107,43 @@ def passes_trial(trial: Trial, *arguments: Any) -> bool:
         return False
     # A new thread has none of this one's modes and hooks, which would record the trial.
     with ThreadPoolExecutor(1) as apart:
-        _verdicts[key] = apart.submit(_gives_same_bits, trial, arguments).result()
+        _verdicts[key] = apart.submit(_gives_same_bits, trial, forms).result()
     return _verdicts[key]
 
 
-def backward_on_all_threads(output: Tensor, inputs: Iterable[Tensor]) -> None:
-    """Give all threads to the nodes of the backward pass between `output` and `inputs`."""
-    if _available == 1:
+def backward_on_all_threads(
+    output: Tensor, inputs: Iterable[Tensor], allows: Callable[[Tensor], bool] | None = None
+) -> None:
+    """Give all threads to the backward pass from `output` to `inputs`, if its gradient `allows`."""
+    if _available == 1 or output.grad_fn is None:
         return
+    count, index = _available, output.output_nr
+
+    def decide(grads: Sequence[Tensor | None]) -> None:
+        nonlocal count
+        count = _available if allows and (grad := grads[index]) is not None and allows(grad) else 1
+
+    if allows:
+        output.grad_fn.register_prehook(decide)
     seen: set[Node | None] = {None, *(x.grad_fn for x in inputs)}
     waiting: list[Node | None] = [output.grad_fn]
     while waiting:
         node = waiting.pop()
         if node is not None and node not in seen and node.next_functions:  # a leaf has none
             seen.add(node)
-            node.register_prehook(lambda _: torch.set_num_threads(_available))
+            node.register_prehook(lambda _: torch.set_num_threads(count))
             node.register_hook(lambda *_: torch.set_num_threads(1))
             waiting += [earlier for earlier, _ in node.next_functions]
 
 
-def _gives_same_bits(trial: Trial, arguments: Sequence[Any]) -> bool:
+def _gives_same_bits(trial: Trial, forms: Sequence[Hashable]) -> bool:
     results = []
     for count in (1, _available):
         generator = torch.Generator().manual_seed(0)
+        arguments = [x.random(generator) if isinstance(x, Form) else x for x in forms]
         with _Using(count):
-            results.append(trial(*(_random(x, generator) for x in arguments)))
+            results.append(trial(*arguments))
     return all(map(torch.equal, *results))
-
-
-def _random(like: Any, generator: torch.Generator) -> Any:
-    """With the shape and the strides of `like`. Masks, indices and options stay as they are."""
-    if not (isinstance(like, Tensor) and like.is_floating_point()):
-        return like
-    span = 1 + sum((size - 1) * step for size, step in zip(like.shape, like.stride(), strict=True))
-    values = torch.randn(span, generator=generator).to(like.dtype)
-    return values.as_strided(like.shape, like.stride()).requires_grad_(like.requires_grad)
 
 
 class _Using:

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from runner.distributed.groups import wait
-from runner.distributed.shared_memory import SLOT_BYTES, SharedMemoryAllReduce
+from runner.distributed.shared_memory import INTEGERS_AT_ONCE, SLOT_BYTES, SharedMemoryAllReduce
 from tests.support import on_ranks, tiny_config
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems sum through gloo")
@@ -25,7 +25,14 @@ def sums(mesh, config):
         wait([work for tensor in ours for work in mesh.tp.start_all_reduce_(tensor)])
         dist.all_reduce(theirs)
         equal.append(torch.equal(torch.stack(ours), theirs))
-    return mesh.tp.shared is not None, all(equal)
+    large = [torch.randint(-(2**60), 2**60, (2 * INTEGERS_AT_ONCE + n,)) for n in (1, 0)]
+    theirs = torch.cat(large)
+    works = [work for tensor in large for work in mesh.world.start_all_reduce_(tensor)]
+    wait(works[::-1])  # as buckets are waited for
+    dist.all_reduce(theirs)
+    equal.append(torch.equal(torch.cat(large), theirs))
+    is_shared = mesh.tp.shared is not None and not any(isinstance(w, dist.Work) for w in works)
+    return is_shared, all(equal)
 
 
 def test_sums_through_memory_equal_gloos():

@@ -1,10 +1,16 @@
 """Resuming, verifying, replaying and refusing under `train.exact`."""
 
+import weakref
+
 import pytest
 import torch
+from torch._dynamo.utils import counters
 
 from runner.__main__ import main
-from tests.support import USER_CODE, metrics, refusal, tiny, train
+from runner.assembly import get_model
+from runner.train.trainer import Trainer
+from tests.support import USER_CODE, metrics, on_ranks, refusal, tiny, tiny_config, train
+from tests.support.steps import uneven_samples
 
 OWN = USER_CODE / "exact_layers.py"
 RUN = (
@@ -53,14 +59,47 @@ def test_verify_demands_equal_bits(capfd):
     assert "(0 allowed)" in output and "one process, bit for bit" in output
 
 
-def test_the_number_of_cores_changes_nothing(tmp_path, monkeypatch):
-    runs, threads = [], torch.get_num_threads()
-    wide = ("model.hidden=200", "model.layers=1", "data.seq_len=100", "train.steps=1")
-    for cores in ("1", "5"):
-        monkeypatch.setenv("OMP_NUM_THREADS", cores)
-        runs.append(train(tmp_path / cores, *RUN, *wide, "train.exact_max_tp=1"))
+@pytest.mark.parametrize(
+    "model",
+    ["train.exact_max_tp=1", "model=llama precision=bf16 optim.name=muon train.recompute=true"],
+)
+def test_the_number_of_threads_changes_nothing(model, tmp_path):
+    """The tensors are large enough for threads, and no size divides by their number."""
+    wide = ("model.hidden=200", "model.ffn_hidden=1030", "model.layers=1", "data.seq_len=257")
+    run = (*RUN, *wide, *model.split(), "train.steps=2", "train.micro_batch=2", "eval.every=null")
+    threads = torch.get_num_threads()
+    one, three = (train(tmp_path / n, *run, f"launcher.threads={n}") for n in ("1", "3"))
     torch.set_num_threads(threads)
-    assert runs[0] == runs[1]
+    assert one == three
+
+
+def test_compiled_kernels_run_and_change_no_bit(tmp_path):
+    run = (*RUN, "precision=bf16", "model.dropout=0.1", "train.exact_max_tp=2", "train.steps=2")
+    expected = train(tmp_path / "eager", *run)
+    counters.clear()
+    assert train(tmp_path / "compiled", *run, "train.compile=true") == expected
+    assert counters["stats"]["unique_graphs"] >= 3 and not counters["graph_break"]
+
+
+def inputs_alive_at_the_head(mesh, config):
+    """How many of the blocks' norms and MLPs still have their input's memory, after forward."""
+    trainer, storages, alive = Trainer(config, model := get_model(config, mesh)), [], []
+    _, *blocks, head = model.layers().values()
+    for module in (m for b in blocks for m in (b.attention_norm, b.mlp_norm, b.mlp)):
+        module.register_forward_pre_hook(
+            lambda _, inputs: storages.append(weakref.ref(inputs[0].untyped_storage()))
+        )
+    head.register_forward_pre_hook(lambda *_: alive.append(sum(bool(s()) for s in storages)))
+    trainer.backward(uneven_samples(257))
+    return alive[0]
+
+
+@pytest.mark.parametrize(("recompute", "without"), [("false", 12), ("true", 4)])
+def test_sequence_parallelism_frees_what_all_tp_ranks_would_keep(recompute, without):
+    run = ("train.exact=true", "parallel.tp=2", f"train.recompute={recompute}")
+    for sp, expected in (("false", without), ("true", 0)):
+        config = tiny_config(*run, f"parallel.sequence_parallel={sp}")
+        assert on_ranks(inputs_alive_at_the_head, config) == [expected] * 2
 
 
 def test_a_gradient_beyond_the_range_is_skipped_and_named(tmp_path, capfd):
@@ -83,13 +122,8 @@ def test_a_plan_offers_only_exact_layouts(capfd):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ("parallel.tp=2 parallel.sequence_parallel=true data.seq_len=16", "a norm's gradient"),
         ("parallel.cp=2", "parallel.cp=2: each matmul"),
-        ("model.moe.experts=2 parallel.dp=2 parallel.ep=2", "an expert's matmul"),
-        ("train.compile=true", "the compiler chooses"),
         ("ddp=local ddp.reduce_dtype=bf16", "64-bit integers"),
-        ("launcher.threads=2", "number of threads"),
-        ("launcher.threads=2 device=auto", "number of threads"),
         ("parallel.tp=4 train.exact_max_tp=2", "must divide train.exact_max_tp=2"),
         ("train.exact_max_tp=3", "4 key-value heads"),
         ("train.global_batch=16 parallel.dp=8", "try train.micro_batch=2, or parallel.dp=4"),

@@ -1,0 +1,97 @@
+"""Threads are used where they keep the bits of one thread, and nowhere else."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+from runner.kernels import cpu
+from runner.kernels.reproducible import padded
+from runner.kernels.threaded_operators import threaded_operators
+from runner.kernels.threads import CALLS_BEFORE_TRIAL, reproducible_threads
+
+pytestmark = pytest.mark.fast
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+class ThreadsByOperator(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = {}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.seen[func.__name__.partition(".")[0]] = torch.get_num_threads()
+        return func(*args, **kwargs or {})
+
+
+def random(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(shape[0])).requires_grad_()
+
+
+X, GAIN = random(2003, 265), random(265)
+
+
+def layer(x):
+    """Each of its sums, and SiLU, has other bits on more threads."""
+    with threaded_operators():
+        y = F.silu(F.layer_norm(x, (265,), GAIN) * x)
+        return padded(F.silu, y) * y.sum() * y.cumsum(0)
+
+
+def result_and_gradients(function):
+    y = function(X)
+    return [y, *torch.autograd.grad(y, [X, GAIN], X.detach())]
+
+
+@pytest.mark.parametrize("function", [layer, lambda x: checkpoint(layer, x, use_reentrant=False)])
+def test_a_layer_has_the_bits_of_one_thread(function):
+    with threads(1):
+        expected = result_and_gradients(function)
+    with threads(3):
+        assert not any(map(torch.equal, result_and_gradients(function), expected))
+        with reproducible_threads():
+            for _ in range(CALLS_BEFORE_TRIAL + 2):
+                assert all(map(torch.equal, result_and_gradients(function), expected))
+        assert torch.get_num_threads() == 3
+
+
+def test_only_what_keeps_its_bits_gets_the_threads():
+    with threads(3), reproducible_threads():
+        for _ in range(CALLS_BEFORE_TRIAL + 1):
+            with ThreadsByOperator() as mode:
+                result_and_gradients(layer)
+    on_all = ("native_layer_norm", "mul", "silu")
+    assert [mode.seen[name] for name in on_all] == [3, 3, 3]
+    assert [mode.seen[name] for name in ("native_layer_norm_backward", "cumsum")] == [1, 1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("splits_sums", [False, True])
+def test_a_matmul_whose_threads_split_its_sums_gets_one(dtype, splits_sums, monkeypatch):
+    """Even if it has so few results that, rounded to bf16, they would seldom show it."""
+    used = []
+
+    def kernel(rows, matrix, bias):
+        used.append(torch.get_num_threads())
+        terms = rows.float()[..., None] * matrix.float()
+        parts = terms.chunk(used[-1] if splits_sums else 1, 1)
+        return sum(torch.from_numpy(part.numpy().sum(1)) for part in parts).to(dtype)
+
+    monkeypatch.setattr(cpu, "_matmul", kernel)
+    inner = 4000 + splits_sums  # a trial's verdict is kept by shape
+    with threads(2), reproducible_threads():
+        for _ in range(CALLS_BEFORE_TRIAL + 1):
+            cpu.matmul(torch.ones(6, inner, dtype=dtype), torch.ones(inner, 5, dtype=dtype), None)
+    assert used[-1] == (1 if splits_sums else 2)
