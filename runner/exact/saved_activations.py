@@ -15,7 +15,6 @@ from torch import Tensor
 
 from runner.distributed.groups import Group
 from runner.distributed.numerics import SavedTensor
-from runner.kernels.reproducible import standalone
 
 
 def mark_replicated(x: Tensor) -> None:
@@ -23,8 +22,10 @@ def mark_replicated(x: Tensor) -> None:
 
 
 def save_own_tokens(x: Tensor, tp: Group) -> SavedTensor:
+    """All ranks of `tp` decide alike, so nothing here may depend on an address."""
     # What comes back must have the same strides and alignment, by which kernels are chosen.
-    if "is_replicated" in vars(x) and x.numel() % tp.size == 0 and standalone(x) is x:
+    is_like_new = x.is_contiguous() and x.storage_offset() == 0
+    if "is_replicated" in vars(x) and is_like_new and x.numel() % tp.size == 0:
         own, shape = x.detach().view(tp.size, -1)[tp.rank].clone(), x.shape
         return SavedTensor(own, lambda: tp.all_gather_stacked(own).view(shape))
     return SavedTensor.whole(x)
