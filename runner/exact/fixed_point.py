@@ -26,6 +26,7 @@ from runner.kernels.threads import all_threads
 FRACTION_BITS = 44
 # A micro-batch may add to a weight this many times, as when layers share it, without an overflow.
 HEADROOM = 64
+MOST_EXTREMES = 4096  # that are kept, before they are reduced to one
 
 Held = tuple[nn.Module, str, Tensor]  # a module, and the name and value of one of its parameters
 
@@ -33,12 +34,13 @@ Held = tuple[nn.Module, str, Tensor]  # a module, and the name and value of one 
 class FixedPoint:
     """The number format of one step's accumulators, and the largest value that went into them."""
 
-    def __init__(self) -> None:
-        self.is_compiled = False
+    def __init__(self, device: torch.device | str = "cpu") -> None:
+        self.device, self.is_compiled = device, False
         self.reset(loss_scale=1.0)
 
     def reset(self, loss_scale: float) -> None:
         self.factor = 2.0 ** (FRACTION_BITS - round(math.log2(loss_scale)))
+        self._factor_on_device = torch.full((), self.factor, device=self.device)  # for the compiler
         self._extremes: list[Tensor] = []
 
     def encode(self, values: Tensor) -> Tensor:
@@ -49,31 +51,41 @@ class FixedPoint:
             for part, integers in zip(row_chunks(out), row_chunks(totals), strict=True):
                 part.copy_(integers).mul_(1 / self.factor)
 
-    def add_(self, total: Tensor, values: Tensor, scale: Tensor | None = None) -> None:
-        """`total += encode(values * scale)`, and observe those values."""
+    def add_(self, total: Tensor, pieces: Sequence[Tensor], dim: int, scale: Tensor | None) -> None:
+        """`total += encode(torch.cat(pieces, dim) * scale)`, and observe those values."""
         factor = self.factor if scale is None else scale * self.factor
         with all_threads():
-            if self.is_compiled and values.dim() == 2 and values.numel():
-                if not isinstance(factor, Tensor):  # a number would reach a GPU's kernel by a copy
-                    factor = values.new_full((), factor, dtype=torch.float32)
-                arguments = total.detach(), values.detach(), factor
-                self._extremes += compiled_exactly(_add_encoded_)(*arguments)
-            else:
-                for into, part in zip(row_chunks(total), row_chunks(values), strict=True):
-                    self._extremes += _add_encoded_(into, part, factor)
+            if self.is_compiled and total.dim() and total.numel():
+                factor = self._factor_on_device if scale is None else factor
+                detached = total.detach(), [piece.detach() for piece in pieces]
+                self._note(compiled_exactly(_add_at_once_)(*detached, dim, factor))
+                return
+            sizes = [piece.size(dim) for piece in pieces] if len(pieces) > 1 else None
+            for part, piece in zip(
+                total.split(sizes, dim) if sizes else [total], pieces, strict=True
+            ):
+                for into, values in zip(row_chunks(part), row_chunks(piece), strict=True):
+                    self._note(*_add_chunk_(into, values, factor))
 
     def observe(self, values: Tensor, terms: int) -> None:
         """Note the size of `values`, of which up to `terms` are added to one element."""
         if values.numel():
             factor = self.factor * max(1, terms / HEADROOM)
-            self._extremes += (extreme.float() * factor for extreme in values.aminmax())
+            self._note(*(extreme.float() * factor for extreme in values.aminmax()))
 
     def overflow_ratio(self, micro_batches: int) -> Tensor | float:
         """Below 1, no sum of the step's `micro_batches` overflowed. It keeps an inf or a NaN."""
         if not self._extremes:
             return 0.0
-        peak = torch.stack(self._extremes).abs().amax().double()
-        return peak * (micro_batches * HEADROOM / 2.0**63)
+        return self._peak().double() * (micro_batches * HEADROOM / 2.0**63)
+
+    def _note(self, *extremes: Tensor) -> None:
+        self._extremes += extremes
+        if len(self._extremes) > MOST_EXTREMES:
+            self._extremes = [self._peak()]
+
+    def _peak(self) -> Tensor:
+        return torch.hstack(self._extremes).abs().amax()
 
 
 class IntegerAccumulator:
@@ -90,11 +102,15 @@ class IntegerAccumulator:
         ]
 
     def add_(self, grad: Tensor) -> "IntegerAccumulator":
-        self.format.add_(self.total, grad)
+        self.format.add_(self.total, [grad], 0, None)
         return self
 
+    def add_joined_(self, pieces: Sequence[Tensor], dim: int) -> None:
+        """`add_(torch.cat(pieces, dim))`, without that copy."""
+        self.format.add_(self.total, pieces, dim, None)
+
     def addcmul_(self, grad: Tensor, scale: Tensor) -> "IntegerAccumulator":
-        self.format.add_(self.total, grad, scale)
+        self.format.add_(self.total, [grad], 0, scale)
         return self
 
     def index_add_(self, dim: int, index: Tensor, rows: Tensor) -> "IntegerAccumulator":
@@ -109,11 +125,18 @@ class IntegerAccumulator:
         self.total.add_(self.format.encode(grad).sum_to_size(self.total.shape))
 
 
-def _add_encoded_(total: Tensor, values: Tensor, factor: Tensor | float) -> tuple[Tensor, Tensor]:
+def _add_chunk_(total: Tensor, values: Tensor, factor: Tensor | float) -> tuple[Tensor, Tensor]:
     """Returns the least and the greatest term. The product also puts `values` in row order."""
     scaled = torch.mul(values.float(), factor, out=torch.empty_like(total, dtype=torch.float32))
     total.add_(scaled.long())
     return scaled.aminmax()
+
+
+def _add_at_once_(total: Tensor, pieces: list[Tensor], dim: int, factor: Tensor) -> Tensor:
+    """The same for the compiler. With the greatest magnitude of each row, it is a single kernel."""
+    scaled = torch.cat(pieces, dim).float() * factor
+    total.add_(scaled.long())
+    return scaled.abs().amax(-1).flatten()
 
 
 class Source(NamedTuple):

@@ -49,7 +49,7 @@ from runner.exact.guard import (
 from runner.exact.saved_activations import mark_replicated, save_own_tokens
 from runner.exact.slices import linear_backward, linear_forward, run_slices, sum_results, sum_slices
 from runner.kernels.matmul import MainGrad
-from runner.kernels.reproducible import padded, standalone
+from runner.kernels.reproducible import padded, standalone, standalone_parts
 from runner.kernels.threads import all_threads
 
 log = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ class ExactNumerics(Numerics):
 
     def __init__(self, mesh: ProcessGroups, slices: int) -> None:
         super().__init__(mesh)
-        self.slices, self.fixed_point, self.is_compiled = slices, FixedPoint(), False
+        self.slices, self.fixed_point, self.is_compiled = slices, FixedPoint(mesh.device), False
         self.shards_saved_tensors = mesh.layout.sequence_parallel and mesh.tp.size > 1
         mesh.sequence_parallel = False  # layers get whole sequences; see `saved_activations.py`
 
@@ -168,8 +168,9 @@ class ExactNumerics(Numerics):
     def bias_gradient(self, grad: Tensor, split: LinearSplit) -> Tensor:
         if split.row:
             return super().bias_gradient(grad, split)
-        pieces = grad.reshape(-1, grad.size(-1)).split(split.widths, 1)
-        return standalone(*(standalone(piece).sum(0) for piece in pieces))
+        with all_threads():
+            pieces = standalone_parts(grad.reshape(-1, grad.size(-1)), split.widths)
+        return standalone(*(piece.sum(0) for piece in pieces))
 
     # The gradient accumulators
 

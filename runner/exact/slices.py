@@ -19,12 +19,18 @@ from torch import Tensor, nn
 from runner.distributed.initial import key_of
 from runner.distributed.numerics import LinearSplit, Numerics
 from runner.distributed.placement import placement_of
-from runner.exact.fixed_point import held_parameters, pieces_of, separate_use, substituted
+from runner.exact.fixed_point import (
+    IntegerAccumulator,
+    held_parameters,
+    pieces_of,
+    separate_use,
+    substituted,
+)
 from runner.exact.guard import HEADS, is_split
 from runner.kernels import cpu
 from runner.kernels.attention import generator_of
 from runner.kernels.matmul import MainGrad, matmul, stacked_view, weight_gradient
-from runner.kernels.reproducible import standalone, with_standalone_gradient
+from runner.kernels.reproducible import standalone, standalone_parts, with_standalone_gradient
 from runner.nn.batch import Batch
 
 
@@ -60,8 +66,8 @@ def linear_forward(
 ) -> Tensor:
     row, widths = split
     if row:
-        pairs = zip(x.split(widths, -1), matrices[0].split(widths, 1), strict=True)
-        partials = (matmul(standalone(part), standalone(w).T, _moved(bias)) for part, w in pairs)
+        pairs = zip(standalone_parts(x, widths), standalone_parts(matrices[0], widths), strict=True)
+        partials = (matmul(part, w.T, _moved(bias)) for part, w in pairs)
         return sum_slices(partials, numerics).to(x.dtype)
     x, cut = standalone(x), _Columns(widths, len(matrices))
     biases = [None] * cut.slices if bias is None else cut.joined(bias, 0)
@@ -83,26 +89,18 @@ def linear_backward(
         grad = standalone(grad)
         if x is not None and main_grads[0] is not None:
             shared = _shared(grad, numerics)
-            for into, part in zip(main_grads[0].split(widths, 1), x.split(widths, -1), strict=True):
-                into.add_(weight_gradient(shared, standalone(part)))
-        parts = [matmul(grad, standalone(w)) for w in matrices[0].split(widths, 1)]
-        return standalone(*parts, dim=-1)
+            pieces = [weight_gradient(shared, part) for part in standalone_parts(x, widths)]
+            _add_joined_(main_grads[0], pieces, 1)
+        return standalone(*(matmul(grad, w) for w in standalone_parts(matrices[0], widths)), dim=-1)
     cut = _Columns(widths, len(matrices))
-    inputs = None if x is None else _shared(standalone(x), numerics)
-    targets = cut.by_slice(main_grads)
-
-    def partials() -> Iterator[Tensor]:
-        for i, (part, w) in enumerate(
-            zip(cut.joined(grad, -1), cut.matrices(matrices), strict=True)
-        ):
-            if inputs is not None:
-                pieces = cut.pieces(weight_gradient(part, inputs), i, 0)
-                for into, piece in zip(targets[i], pieces, strict=True):
-                    if into is not None:
-                        into.add_(piece)
-            yield matmul(part, w)
-
-    return sum_slices(partials(), numerics).to(grad.dtype)
+    parts = list(cut.joined(grad, -1))
+    if x is not None:
+        shared = _shared(standalone(x), numerics)
+        by_layer = cut.by_layer([weight_gradient(part, shared) for part in parts], 0)
+        for into, pieces in zip(main_grads, by_layer, strict=True):
+            if into is not None:
+                _add_joined_(into, pieces, 0)
+    return sum_slices(map(matmul, parts, cut.matrices(matrices)), numerics).to(grad.dtype)
 
 
 def sum_results(results: Sequence[Tensor], numerics: Numerics) -> Tensor:
@@ -215,6 +213,13 @@ class _Sum(torch.autograd.Function):
         return None, *[grad] * ctx.count
 
 
+def _add_joined_(total: MainGrad, pieces: Sequence[Tensor], dim: int) -> None:
+    if isinstance(total, IntegerAccumulator):
+        total.add_joined_(pieces, dim)
+    else:  # a gradient that goes back through autograd
+        total.add_(torch.cat(list(pieces), dim))
+
+
 def _shared(operand: Tensor, numerics: Numerics) -> Tensor:
     """The side of the weight's gradient that all slices have in common."""
     return operand if numerics.slices == 1 else cpu.shared_operand(operand)
@@ -230,34 +235,27 @@ class _Columns:
     def __init__(self, widths: Sequence[int], layers: int) -> None:
         self.widths, self.slices = list(widths), len(widths) // layers
 
-    def by_slice(self, layers: Sequence[Any]) -> list[list[Any]]:
-        """For each slice, its rows of each layer's weight or gradient, which may be None."""
-        count = self.slices
-        rows = [
-            [None] * count if layer is None else layer.split(self.widths[i * count :][:count])
-            for i, layer in enumerate(layers)
-        ]
-        return [list(pieces) for pieces in zip(*rows, strict=True)]
-
     def matrices(self, layers: Sequence[Tensor]) -> Iterator[Tensor]:
-        if self.slices == 1 and (whole := stacked_view(layers)) is not None:
-            return iter([standalone(whole)])
-        return (standalone(*pieces) for pieces in self.by_slice(layers))
+        """Each slice's rows of all `layers`."""
+        whole = stacked_view(layers)
+        return self.joined(torch.cat(list(layers)) if whole is None else whole, 0)
 
     def joined(self, stacked: Tensor, dim: int) -> Iterator[Tensor]:
         """Each slice's features of `stacked`, which has all of one layer's before the next's."""
         if self.slices == 1:
             return iter([standalone(stacked)])
+        if dim == -1 and self.slices == len(self.widths):
+            return iter(standalone_parts(stacked, self.widths))
         pieces = stacked.split(self.widths, dim)
         return (standalone(*pieces[i :: self.slices], dim=dim) for i in range(self.slices))
+
+    def by_layer(self, results: Sequence[Tensor], dim: int) -> list[list[Tensor]]:
+        """For each layer, its features in the result of each slice."""
+        pieces = (y.split(self.widths[i :: self.slices], dim) for i, y in enumerate(results))
+        return [list(own) for own in zip(*pieces, strict=True)]
 
     def stacked(self, results: Sequence[Tensor]) -> Tensor:
         """The reverse of `joined`, along the last dimension."""
         if self.slices == 1:
             return results[0]
-        by_layer = zip(*(self.pieces(y, i, -1) for i, y in enumerate(results)), strict=True)
-        return torch.cat([piece for pieces in by_layer for piece in pieces], -1)
-
-    def pieces(self, result: Tensor, index: int, dim: int) -> Sequence[Tensor]:
-        """Each layer's features in the `result` of slice number `index`."""
-        return torch.split(result, self.widths[index :: self.slices], dim)
+        return torch.cat([piece for own in self.by_layer(results, -1) for piece in own], -1)

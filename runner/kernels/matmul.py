@@ -76,6 +76,8 @@ def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     """That gradient alone, to be added to one in fp32."""
     if grad.is_cpu:
         return cpu.weight_gradient(grad.reshape(-1, grad.size(-1)), x.reshape(-1, x.size(-1)))
+    if grad.is_cuda and grad.itemsize == 2:
+        return torch.mm(grad.flatten(0, -2).T, x.flatten(0, -2), out_dtype=torch.float32)
     total = grad.new_zeros(grad.size(-1), x.size(-1), dtype=torch.float32)
     add_weight_gradient_(total, grad, x)
     return total

@@ -33,6 +33,14 @@ def standalone(*pieces: Tensor, dim: int = 0) -> Tensor:
     return aligned(x.contiguous())
 
 
+def standalone_parts(x: Tensor, widths: Sequence[int]) -> list[Tensor]:
+    """Each of `x.split(widths, -1)`, standalone. Parts of one width take a single copy."""
+    if len(widths) > 1 and len(set(widths)) == 1:
+        parts = x.unflatten(-1, (len(widths), widths[0])).movedim(-2, 0).contiguous().unbind()
+        return [*map(aligned, parts)]
+    return [standalone(part) for part in torch.split(x, list(widths), -1)]
+
+
 def aligned(x: Tensor) -> Tensor:
     """`x`, or a copy in the same order, at an address like that of a new tensor."""
     return x.clone() if x.data_ptr() % ALIGNMENT_BYTES[x.device.type] else x
