@@ -168,7 +168,7 @@ class TrainConfig(Section):
     compile: bool | Literal["auto"] = key(
         "auto",
         "Compile each block and the loss with torch.compile. auto does so for a run on GPUs that "
-        "is long enough to repay it",
+        "is long enough to repay it. Under train.exact it fuses only what can't change a bit",
         OPTIMIZES,
         FILLED_IN,
     )
@@ -212,6 +212,11 @@ class TrainConfig(Section):
     def may_compile(self) -> bool:
         """Whether compiling keeps that promise. Under `exact` it changes no bit."""
         return self.exact or not self.deterministic
+
+    @property
+    def compiles_layers(self) -> bool:
+        """Under `exact`, only the mode's own arithmetic is compiled."""
+        return self.compile is True and not self.exact
 
     @property
     def fixes_micro_batch(self) -> bool:

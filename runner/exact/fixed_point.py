@@ -55,7 +55,7 @@ class FixedPoint:
         """`total += encode(torch.cat(pieces, dim) * scale)`, and observe those values."""
         factor = self.factor if scale is None else scale * self.factor
         with all_threads():
-            if self.is_compiled and total.dim() and total.numel():
+            if self.is_compiled and total.dim() > 1 and total.numel():
                 factor = self._factor_on_device if scale is None else factor
                 detached = total.detach(), [piece.detach() for piece in pieces]
                 self._note(compiled_exactly(_add_at_once_)(*detached, dim, factor))

@@ -88,6 +88,11 @@ class NullGpu:
             sizes |= {name: math.prod(ast.literal_eval(hints).values()) for hints, name in kernels}
         return sizes
 
+    def float_instructions(self):
+        """The arithmetic on fp32 values in all Triton kernels, as PTX spells it."""
+        ptx = "".join(path.read_text() for path in self.cache.rglob("*.ptx"))
+        return set(re.findall(r"\b(?:add|sub|mul|fma|mad|div|ex2)\.[\w.]*f32\w*", ptx))
+
     def load_widths(self):
         """For each Triton kernel, the bytes of each of its loads from global memory.
 

@@ -110,3 +110,11 @@ def test_a_vocabulary_stays_padded_in_eager_mode_too(null_gpu):
     for (report,) in null_gpu.probe("training", *commands):
         assert odd_matmuls(report["step"]) == []
         assert any(50304 in call.numbers.values() for call in report["step"].of("matmul"))
+
+
+def test_an_exact_runs_kernels_round_each_operation_as_eager_mode_does(null_gpu):
+    """With `.rn`, ptxas may not contract a product and a sum. None flushes denormals to zero."""
+    exact = ("train.exact=true", "train.exact_max_tp=2", "model.dropout=0.1", "precision=bf16")
+    ((report,),) = null_gpu.probe("training", [*SMALL.split(), *exact])
+    assert report["graph_breaks"] == []
+    assert null_gpu.float_instructions() == {"add.rn.f32", "mul.rn.f32"}

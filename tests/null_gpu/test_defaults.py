@@ -30,7 +30,7 @@ def test_on_an_h100(null_gpu):
         "train.micro_batch_tokens=4096": ("bf16", True, 4),
         "precision.tf32=true": ("fp32", True, 32),
         "train.deterministic=true": ("bf16", False, 32),
-        "train.exact=true": ("bf16", False, 8),
+        "train.exact=true": ("bf16", True, 8),
         "model.loss=torch:sum": ("bf16", True, 8),  # which gets all the logits at once
         "device=cpu": ("fp32", False, 1),
     }

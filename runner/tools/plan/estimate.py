@@ -295,5 +295,5 @@ class _Layout:
     def _logits(self, size: int) -> float:
         vocabulary, tp = self.config.model.vocabulary, self.layout.tp
         tokens = min(size * self.tokens, chunk_tokens(vocabulary, tp, self.profile.device_type))
-        each = COMPILED_LOGIT_BYTES if self.config.train.compile is True else LOGIT_BYTES
+        each = COMPILED_LOGIT_BYTES if self.config.train.compiles_layers else LOGIT_BYTES
         return each * tokens * vocabulary / tp

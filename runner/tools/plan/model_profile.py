@@ -65,7 +65,7 @@ class ModelProfile:
         assert isinstance(whole, Stage)
         self._whole, self._sample = whole, _blank_sample(config, tokenizer)
         self._objective = objective_of(config, model.mesh)
-        self._compiled = config.train.compile is True and not config.train.exact  # whole blocks
+        self._compiled = config.train.compiles_layers
         self.device_type = "cpu" if config.device == "cpu" else "cuda"
         self.layers: Mapping[str, nn.Module] = dict(zip(whole.names, whole.layers, strict=True))
         self.parameters = weight_count(whole)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from runner.assembly import numerics_of
 from runner.config.optim import OptimConfig
 from runner.config.parallel import ParallelConfig
 from runner.config.schema import Config
@@ -97,7 +98,8 @@ def state_of(
     config: Config, stages: Sequence[StageProfile], optimizer: OptimizerUsage
 ) -> StateBytes:
     layout = config.parallel
-    engine = DataParallel(config, _replicas_mesh(layout.replicas, layout.ep), "training")
+    mesh = _replicas_mesh(layout.replicas, layout.ep).with_numerics(numerics_of(config))
+    engine = DataParallel(config, mesh, "training")
     totals, gathered = np.zeros((layout.pp, 10)), []
     for index, stage in enumerate(stages):
         row, by_layer = totals[index % layout.pp], np.zeros(stage.layers + 1)
@@ -111,6 +113,7 @@ def state_of(
             by_layer[max(span.start - 1, 0) : span.stop] += usage.gathered_gradients
             owned = min(bucket.shard_rows, bucket.starts[-1]) * bucket.row_length
             updated = owned * options.master_dtype.itemsize if learns else 0
+            summed = owned * options.gradient_dtype.itemsize if learns else 0
             for_tp, for_dp = _whole_matrix_traffic(config, bucket, options, optimizer)
             row += (
                 usage.weights,
@@ -120,8 +123,8 @@ def state_of(
                 usage.narrowed,
                 usage.sent_each_step + for_dp,
                 usage.sent_each_micro_batch,
-                2 * ring_share(layout.tp) * updated * _partial_share(bucket, layout) + for_tp,
-                updated * stage.tie_passes.get(first.tensor, 0),
+                2 * ring_share(layout.tp) * summed * _partial_share(bucket, layout) + for_tp,
+                summed * stage.tie_passes.get(first.tensor, 0),
                 updated / options.replicas.size if config.diagnostics.every else 0,  # old weights
             )
         gathered.append(by_layer[:-1])

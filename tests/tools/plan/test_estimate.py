@@ -27,6 +27,7 @@ LAYOUTS = [
     f"{LLAMA} parallel.cp=2 model.window=5",
     f"{T5} parallel.pp=3",
     "model.moe.experts=4 parallel.dp=4 parallel.ep=2 optim.zero=true train.micro_batch=3",
+    "train.exact=true parallel.tp=2 parallel.dp=2 parallel.sequence_parallel=true",
 ]
 
 
