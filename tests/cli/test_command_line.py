@@ -66,7 +66,7 @@ def test_all_problems_come_at_once_with_the_nearest_values_and_without_torch(tmp
         ("train", "key=value"),
         ("wandb.name=a(b", """python -m runner 'wandb.name='"'"'a(b'"'"''"""),
         ("train.rampup=[5,4,100]", "never lands"),
-        ("train.rampup=[3,3,100] parallel.dp=2", "a batch of 3"),
+        ("train.rampup=[3,3,100] train.micro_batch=2", "a batch of 3"),
         ("parallel.tp=4 parallel.sequence_parallel=true data.seq_len=30", "data.seq_len=28 or 32"),
         ("task=eval", "checkpoint.load"),
         ("lr=0.1", "did you mean optim.lr?"),

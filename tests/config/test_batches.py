@@ -1,5 +1,7 @@
 """How a global batch is cut into micro-batches and dealt out."""
 
+import itertools
+
 import pytest
 
 from runner.config.batches import Cut, largest_dp, micro_batch
@@ -10,7 +12,7 @@ pytestmark = pytest.mark.fast
 
 
 def test_shares_are_whole_micro_batches_in_order_and_differ_by_one_at_most():
-    for count, dp in ((count, dp) for count in range(1, 20) for dp in range(1, count + 1)):
+    for count, dp in itertools.combinations_with_replacement(range(19, 0, -1), 2):
         cut, samples = Cut(3 * count, 3, dp), list(range(3 * count))
         shares = [samples[cut.share(rank)] for rank in range(dp)]
         assert [sample for share in shares for sample in share] == samples
@@ -24,7 +26,7 @@ def test_shares_are_whole_micro_batches_in_order_and_differ_by_one_at_most():
     ("layout", "size"),
     [
         ("parallel.dp=8", 8),
-        ("parallel.dp=7", 4),  # 76 samples at most, where 8 gives 80, and 2 gives 74 in 37 passes
+        ("parallel.dp=48", 4),  # 12 samples at most, where 8 gives 16, and 1 gives 11 in 11 passes
         ("parallel.dp=56", 2),  # 10 samples at most, where 4 gives 12
         ("parallel.dp=63", 2),
         ("parallel.dp=7 train.rampup=[8,8,1000]", 1),
@@ -38,16 +40,16 @@ def test_the_default_micro_batch_keeps_the_fullest_share_small(layout, size):
 @pytest.mark.parametrize(
     ("keys", "most"),
     [
-        ("", 48),
-        ("train.micro_batch=2", 24),
-        ("train.micro_batch=2 train.rampup=[16,16,100]", 8),
-        ("data.phases=[{at:0.5,global_batch:20}]", 20),
-        ("train.exact=true", 12),
-        ("train.exact=true data.phases=[{at:0.5,seq_len:512}]", 24),
+        ([], 48),
+        (["train.micro_batch=2"], 24),
+        (["train.micro_batch=2", "train.rampup=[16,16,100]"], 8),
+        (["data.phases=[{at: 0.5, global_batch: 20}]"], 20),
+        (["train.exact=true"], 12),
+        (["train.exact=true", "data.phases=[{at: 0.5, seq_len: 512}]"], 24),
     ],
 )
 def test_the_largest_dp(keys, most):
-    assert largest_dp(tiny_config("train.global_batch=48", *keys.split())) == most
+    assert largest_dp(tiny_config("train.global_batch=48", *keys)) == most
 
 
 @pytest.mark.parametrize(
