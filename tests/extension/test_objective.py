@@ -64,7 +64,7 @@ def plain_figures(weights, reference, samples):
 def test_a_pair_loss_with_a_frozen_reference_matches_plain_pytorch(layout, tmp_path):
     (path := tmp_path / "text.txt").write_text(TEXT)
     config = tiny_config(
-        *("model.layers=2", "model.init_std=0.1", "train.global_batch=8", "train.micro_batch=2"),
+        *("model.layers=2", "model.init_std=0.1", "train.global_batch=6", "train.micro_batch=2"),
         *(f"data.path={path}", "data.split=[3,1,0]", *layout.split()),
     )
     ranks = on_ranks(step_and_validation, config)

@@ -12,6 +12,7 @@ LAYOUTS = [
     "parallel.tp=2 parallel.pp=2 parallel.sequence_parallel=true",
     "parallel.dp=2 parallel.pp=2 parallel.virtual_stages=2 optim.zero=true",
     "parallel.dp=2 parallel.pp=2 ddp=torch model=t5",
+    "parallel.dp=2 parallel.pp=2 parallel.virtual_stages=2 ddp=fsdp",
     "parallel.dp=4 ddp=fsdp ddp.shard_size=2 train.recompute=true",
     "parallel.tp=2 parallel.dp=2 ddp=local optim.zero=true optim.name=muon model=llama",
     "parallel.cp=2 parallel.dp=2 ddp=fsdp model=llama data.isolate_documents=true",

@@ -146,7 +146,7 @@ def test_validation_is_the_same_in_every_phase(tmp_path):
     ("keys", "cause"),
     [
         (f"{LONGER} model.max_positions=16", "phase at 0.5, data.seq_len=32 is more than"),
-        (f"{LONGER} parallel.dp=3", "phase at 0.5, train.global_batch=4 doesn't divide"),
+        (f"{LONGER} parallel.dp=5", "phase at 0.5, train.global_batch=4 has too few samples"),
         (
             "data.phases=[{at:0.5,seq_len:9}] parallel.tp=2 parallel.sequence_parallel=true",
             "phase at 0.5, parallel.sequence_parallel splits data.seq_len=9",

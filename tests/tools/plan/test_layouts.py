@@ -53,7 +53,7 @@ def test_typed_keys_are_held_and_a_presets_are_not():
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ("plan.devices=7", "try plan.devices=6 or 8"),
+        ("plan.devices=13", "try plan.devices=12 or 14"),
         ("plan.devices=12 parallel.tp=3", "model.heads=4 doesn't divide by parallel.tp=3"),
         ("parallel.tp=2 parallel.pp=2 parallel.dp=3", "2 × 2 × 3, which can't make 8"),
         ("train.micro_batch=5", "doesn't divide by train.micro_batch=5"),
