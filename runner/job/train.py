@@ -195,8 +195,8 @@ def _show_layout(config: Config, model: Model) -> None:
     cut = batches.Cut(config.train.global_batch, batches.micro_batch(config), layout.dp)
     if more := cut.micro_batches % layout.dp:
         log.info(
-            "  of a step's %d micro-batches, %d of the %d replicas take %d, and the others %d",
-            *(cut.micro_batches, more, layout.dp, cut.fullest, cut.fullest - 1),
+            "  the replicas share a step's %d micro-batches unevenly: %d × %d + %d × %d",
+            *(cut.micro_batches, more, cut.fullest, layout.dp - more, cut.fullest - 1),
         )
     for rank, (line, _) in enumerate(ranks):
         log.log(logging.INFO if rank < RANKS_SHOWN else logging.DEBUG, "  rank %d: %s", rank, line)
