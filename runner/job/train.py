@@ -66,11 +66,16 @@ def launch(job: Job, asked: Config) -> float | None:
         return job.run(functools.partial(train, choices=choices, began=began))
 
 
-def train(job: Job, mesh: Mesh, choices: Mapping[str, ChoiceSet], began: float) -> float | None:
-    """What each rank does. Returns, on rank 0, the last validation loss."""
+def train(
+    job: Job, mesh: Mesh, choices: Mapping[str, ChoiceSet], began: float | None = None
+) -> float | None:
+    """What each rank does. Returns, on rank 0, the last validation loss.
+
+    The start's GPU-hours count from the `time.monotonic()` at which it `began`, or else from now.
+    """
     run_dir = Path(job.config.run_dir)
     with rank_log(run_dir, mesh.rank):
-        _train(job, mesh, choices, began)
+        _train(job, mesh, choices, began or time.monotonic())
     return last_value(run_dir, "valid/loss") if mesh.rank == 0 else None
 
 
