@@ -66,11 +66,16 @@ def launch(job: Job, asked: Config) -> float | None:
         return job.run(functools.partial(train, choices=choices, began=began))
 
 
-def train(job: Job, mesh: Mesh, choices: Mapping[str, ChoiceSet], began: float) -> float | None:
-    """What each rank does. Returns, on rank 0, the last validation loss."""
+def train(
+    job: Job, mesh: Mesh, choices: Mapping[str, ChoiceSet], began: float | None = None
+) -> float | None:
+    """What each rank does. Returns, on rank 0, the last validation loss.
+
+    The start's GPU-hours count from the `time.monotonic()` at which it `began`, or else from now.
+    """
     run_dir = Path(job.config.run_dir)
     with rank_log(run_dir, mesh.rank):
-        _train(job, mesh, choices, began)
+        _train(job, mesh, choices, began or time.monotonic())
     return last_value(run_dir, "valid/loss") if mesh.rank == 0 else None
 
 
@@ -195,8 +200,8 @@ def _show_layout(config: Config, model: Model) -> None:
     cut = batches.Cut(config.train.global_batch, batches.micro_batch(config), layout.dp)
     if more := cut.micro_batches % layout.dp:
         log.info(
-            "  of a step's %d micro-batches, %d of the %d replicas take %d, and the others %d",
-            *(cut.micro_batches, more, layout.dp, cut.fullest, cut.fullest - 1),
+            "  the replicas share a step's %d micro-batches unevenly: %d × %d + %d × %d",
+            *(cut.micro_batches, more, cut.fullest, layout.dp - more, cut.fullest - 1),
         )
     for rank, (line, _) in enumerate(ranks):
         log.log(logging.INFO if rank < RANKS_SHOWN else logging.DEBUG, "  rank %d: %s", rank, line)
