@@ -23,39 +23,54 @@ AWKWARD = (
         "model.heads=4",
         "model.head_size=10",
     ),
-    *("model.ffn_hidden=50", "model.dropout=0.1", "data.seq_len=13", "train.global_batch=6"),
+    *("model.ffn_hidden=50", "model.dropout=0.1", "data.seq_len=14", "train.global_batch=7"),
     *("train.micro_batch=1", "optim.lr=3e-2", "ema.decay=0.9", "eval.batches=1"),
 )
-MODELS = (("model=gpt",), ("model=llama", "precision=bf16", "optim.name=muon"))
+SP = "parallel.tp=2 parallel.sequence_parallel=true"
+# A step has 7 micro-batches, so every dp above 1 is uneven.
+MODELS = {
+    "model=gpt": [f"{SP} parallel.dp=2 train.compile=true", "parallel.dp=3 ddp=fsdp"],
+    "model=llama precision=bf16 optim.name=muon": [
+        f"{SP} parallel.pp=2 train.recompute=true",
+        "train.compile=true",
+    ],
+    "model=qwen3 precision=bf16 model.moe.experts=4 train.exact_max_tp=2": [
+        "parallel.dp=4 parallel.ep=2 optim.zero=true",
+        f"{SP} parallel.dp=2 parallel.ep=2 train.compile=true",
+    ],
+}
 DEMO = ("+exp=gpt_tp2_pp2", "precision=bf16", "train.global_batch=8", "parallel.pp=1")
 
 
-def cost(rounds: int, device: str) -> None:
-    run = functools.partial(figures_of, "+exp=workload_w", "parallel.dp=2", f"device={device}")
-    results = in_turns(
-        {name: functools.partial(run, *keys) for name, keys in MODES.items()}, rounds
-    )
-    for name in list(MODES)[1:]:
-        show(f"step time at {name} / ordinary", ratios(results, "step_s", name, "ordinary"))
-    for name, runs in results.items():
-        show(f"{name}, MiB a rank", [run["memory_mib"] for run in runs], ",.0f")
+def cost(rounds: int, device: str, overrides: Sequence[str]) -> None:
+    for dp in (1, 2):
+        common = "+exp=workload_w", f"parallel.dp={dp}", f"device={device}", *overrides
+        entrants = {name: functools.partial(figures_of, *common, *MODES[name]) for name in MODES}
+        results = in_turns(entrants, rounds)
+        for name in list(MODES)[1:]:
+            found = ratios(results, "step_s", name, "ordinary")
+            show(f"dp={dp}: step time at {name} / ordinary", found)
+        for name, runs in results.items():
+            show(f"dp={dp}: {name}, MiB a rank", [run["memory_mib"] for run in runs], ",.0f")
 
 
 def matrix(steps: int, count: int, seed: int, device: str) -> None:
-    layouts = _layouts(random.Random(seed))
-    for model in MODELS:
+    """Each model on the layouts that it lists, and on `count` random ones, against one process."""
+    drawn = _layouts(random.Random(seed))
+    for model, listed in MODELS.items():
         run = functools.partial(
-            rows_of, *AWKWARD, *model, f"train.steps={steps}", f"device={device}"
+            rows_of, *AWKWARD, *model.split(), f"train.steps={steps}", f"device={device}"
         )
-        first, *others = [next(layouts) for _ in range(count)]
-        drift = abs(run()[-1]["train/loss"] - run(*first)[-1]["train/loss"])
-        print(f"{' '.join(model)}: without the mode, the last losses differ by {drift:.1e}")
+        layouts = [*listed, *(next(drawn) for _ in range(count))]
+        drift = abs(run()[-1]["train/loss"] - run(*layouts[0].split())[-1]["train/loss"])
+        print(f"{model}: without the mode, the last losses differ by {drift:.1e}")
         expected = _without_timings(run("train.exact=true"))
-        for layout in (first, *others):
-            rows = _without_timings(run("train.exact=true", *layout))
-            print(f"  {rows[-1]['train/checksum']:>15}  {' '.join(layout)}", flush=True)
+        print(f"  {expected[-1]['train/checksum']:>15}  one process", flush=True)
+        for layout in layouts:
+            rows = _without_timings(run("train.exact=true", *layout.split()))
+            print(f"  {rows[-1]['train/checksum']:>15}  {layout}", flush=True)
             if rows != expected:
-                raise SystemExit(f"one process ends with {expected[-1]['train/checksum']}")
+                raise SystemExit("its metrics are not those of one process")
 
 
 def picture(path: Path, steps: int, device: str) -> None:
@@ -71,16 +86,21 @@ def picture(path: Path, steps: int, device: str) -> None:
     path.write_text(_svg(*differences))
 
 
-def _layouts(generator: random.Random) -> Iterator[tuple[str, ...]]:
+def _layouts(generator: random.Random) -> Iterator[str]:
     while True:
-        tp, pp, dp = (generator.choice(sizes) for sizes in ((1, 2, 4), (1, 2), (1, 2, 3)))
+        tp, pp, dp = (generator.choice(sizes) for sizes in ((1, 2), (1, 2), (1, 2, 3, 4)))
         engine = generator.choice(["ddp=torch", "ddp=local", "ddp=fsdp", "optim.zero=true"])
         recompute = generator.choice(["false", "true", "selective"])
+        compiles = generator.choice(["false", "true"])
         virtual = generator.choice([1, 2]) if pp > 1 else 1
         if 1 < tp * pp * dp <= 4:
             sizes = {"tp": tp, "pp": pp, "dp": dp, "virtual_stages": virtual}
             parallel = (f"parallel.{axis}={size}" for axis, size in sizes.items() if size > 1)
-            yield *parallel, engine, f"train.recompute={recompute}"
+            options = [f"train.recompute={recompute}", f"train.compile={compiles}"]
+            options += (
+                ["parallel.sequence_parallel=true"] if tp > 1 and generator.random() < 0.5 else []
+            )
+            yield " ".join([*parallel, engine, *options])
 
 
 def _without_timings(rows: list[dict[str, float]]) -> list[dict[str, float]]:
@@ -130,11 +150,12 @@ def main() -> None:
     parser.add_argument("what", choices=["cost", "matrix", "picture"])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=3, help="for cost")
-    parser.add_argument("--layouts", type=int, default=2, help="for each model of the matrix")
+    parser.add_argument("--layouts", type=int, default=1, help="random ones for each model")
     parser.add_argument("--seed", type=int, default=0, help="for the matrix")
-    options = parser.parse_args()
+    parser.add_argument("overrides", nargs="*", help="for cost, such as model=llama")
+    options = parser.parse_intermixed_args()
     if options.what == "cost":
-        cost(options.rounds, options.device)
+        cost(options.rounds, options.device, options.overrides)
     elif options.what == "matrix":
         matrix(200, options.layouts, options.seed, options.device)
     else:

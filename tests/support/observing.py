@@ -15,6 +15,7 @@ from runner.assembly import get_model
 from runner.data.iterators import collate
 from runner.data.sample_format import text_format
 from runner.distributed import groups
+from runner.distributed.numerics import SavedTensor
 from runner.kernels.matmul import compute_weight
 from runner.nn import head
 from runner.tokenizers.tokenizer import byte_tokenizer
@@ -115,6 +116,11 @@ def observe_step(mesh, config):
             saved.watch(grad, (storage.data_ptr(), storage.nbytes()))
         return loss
 
+    def save(tensor, theirs=trainer.mesh.numerics.save):  # whose hook hides the one below
+        kept, restore = theirs(tensor)
+        return SavedTensor(saved.pack(tensor if kept.shape == tensor.shape else kept), restore)
+
+    trainer.mesh.numerics.save = save
     head._CrossEntropy.forward = staticmethod(watching)
     try:
         with Sent() as sent, also_inside_operators(sent):
@@ -133,7 +139,11 @@ def _state(trainer):
     held = [shard.tensor for shard in model.shards]
     tensors = {
         "weights": [*held, *map(compute_weight, held), *(shard.value for shard in model.shards)],
-        "gradients": [t for shard in model.trainable for t in (shard.grad, shard.tensor.grad)],
+        "gradients": [
+            t
+            for shard in model.trainable
+            for t in (shard.grad, shard.accumulator, shard.tensor.grad)
+        ],
         "optimizer": tree_leaves(list(inner.state.values())) if inner else [],
         "ema": ema.averages.values() if ema else [],
     }
