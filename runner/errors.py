@@ -2,10 +2,11 @@
 
 import contextlib
 import errno
+import re
 import signal
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -13,6 +14,10 @@ if TYPE_CHECKING:
 
 # A full disk, a quota, a limit on the size of a file, and a disk that has turned read-only.
 CANT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+# CUDA errors that a kernel's bug or a bad index causes on any GPU.
+PROGRAMS_FAULT = re.compile(
+    r"device-side assert|illegal|misaligned|invalid|out of memory|no kernel image|not supported"
+)
 
 
 class CommandError(Exception):
@@ -40,6 +45,14 @@ class RunError(CommandError):
 
 class InfrastructureError(RunError):
     """A GPU, a node or a connection between ranks failed. A submitted job is requeued."""
+
+    def __init__(self, message: str, suspects: Sequence[int] = ()) -> None:
+        super().__init__(message)
+        self.suspects = suspects  # the ranks that are known to have failed
+
+
+class GpuError(InfrastructureError):
+    """The GPU of the rank that raises it is missing, or has failed."""
 
 
 class DivergedError(RunError):
@@ -135,7 +148,21 @@ def _is_out_of_memory(error: Exception) -> bool:
 def is_infrastructure_fault(error: BaseException) -> bool:
     """Whether `error` comes from a GPU or from communication, so that a restart may cure it."""
     torch = sys.modules.get("torch")  # if it was never imported, the error isn't torch's
-    of_torch = (torch.AcceleratorError, torch.distributed.DistError) if torch else ()
+    of_torch = (torch.distributed.DistError,) if torch else ()
+    return _is_from_a_gpu(error) or isinstance(error, (InfrastructureError, *of_torch))
+
+
+def suspects_of(error: BaseException, rank: int) -> list[int]:
+    """The ranks whose hardware is at fault, by `rank`'s error. A broken connection names none."""
+    if isinstance(error, GpuError) or (
+        _is_from_a_gpu(error) and not PROGRAMS_FAULT.search(str(error).partition("\n")[0])
+    ):
+        return [rank]
+    return list(error.suspects) if isinstance(error, InfrastructureError) else []
+
+
+def _is_from_a_gpu(error: BaseException) -> bool:
+    torch = sys.modules.get("torch")
     # cuBLAS and cuDNN fail with a plain RuntimeError, so only its text can tell.
     in_library = isinstance(error, RuntimeError) and "_STATUS_EXECUTION_FAILED" in str(error)
-    return in_library or isinstance(error, (InfrastructureError, *of_torch))
+    return in_library or isinstance(error, torch.AcceleratorError if torch else ())

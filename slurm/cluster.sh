@@ -9,7 +9,7 @@
 # those in `scavenge` at once, and those in `graceful` after a grace time.
 #
 # To imitate another site, set these for `start`:
-#   NODE_NAMES="gpu-a gpu-b"       other names for the two nodes, which need not resolve
+#   NODE_NAMES="gpu-a gpu-b"       the nodes: any number of names, which need not resolve
 #   EXTRA_CONF="MaxArraySize=4"    further lines for slurm.conf
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
@@ -41,7 +41,7 @@ daemons() {
 }
 
 is_down() { [[ -z $(daemons) ]]; }
-is_idle() { [[ $(sinfo -h -p main -t idle -o %D 2>/dev/null) == 2 ]]; }
+is_idle() { [[ $(sinfo -h -p main -t idle -o %D 2>/dev/null) == "${#nodes[@]}" ]]; }
 has_no_jobs() { [[ -z $(squeue -h 2>/dev/null) ]]; }
 
 # Slurm's daemons and srun listen at the address that this machine's name stands for. Where that
@@ -57,9 +57,9 @@ keep_to_loopback() {
 configure() {
     local ports
     read -ra ports < <(python3 -c '
-import socket
-held = [socket.create_server(("127.0.0.1", 0)) for _ in range(3)]
-print(*(server.getsockname()[1] for server in held))')
+import socket, sys
+held = [socket.create_server(("127.0.0.1", 0)) for _ in sys.argv]
+print(*(server.getsockname()[1] for server in held))' "${nodes[@]}")
     cat >"$SLURM_CONF" <<CONF
 ClusterName=lockstep
 SlurmctldHost=$(hostname -s)(127.0.0.1)
@@ -90,8 +90,9 @@ PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 GresTypes=gpu
 NodeName=DEFAULT CPUs=64 RealMemory=64000 Gres=gpu:2
-NodeName=${nodes[0]} NodeHostname=127.0.0.1 NodeAddr=127.0.0.1 Port=${ports[1]}
-NodeName=${nodes[1]} NodeHostname=127.0.0.2 NodeAddr=127.0.0.1 Port=${ports[2]}
+$(for n in $(seq ${#nodes[@]}); do
+        echo "NodeName=${nodes[n - 1]} NodeHostname=127.0.0.$n NodeAddr=127.0.0.1 Port=${ports[n]}"
+    done)
 PartitionName=DEFAULT Nodes=ALL MaxTime=7-0
 PartitionName=main Default=YES PriorityTier=2 PreemptMode=OFF
 PartitionName=scavenge

@@ -90,7 +90,7 @@ def request_to_load(path: AnyPath | Sequence[AnyPath], overrides: Sequence[str])
     if not requests:
         raise InputError(f"{overrides} loads no model")
     # The model is whole, whatever layout a preset has. Generation reads no data.
-    request = requests[0].replace({"parallel": ParallelConfig().model_dump()})
+    request = requests[0].with_auto_dp(False).replace({"parallel": ParallelConfig().model_dump()})
     return replace(request, config=with_task(request.config, "generate"))
 
 
@@ -135,7 +135,7 @@ def _run_hydra(arguments: list[str], run: RunSingle) -> Sweep | None:
 
 def _refuse_code_in_main(config: Config) -> None:
     """Other processes could get at the calling script's code only by running that script."""
-    if config.parallel.world_size == 1 and not config.is_submitted:
+    if config.parallel.world_size == 1 and not (config.is_submitted or config.has_auto_dp):
         return
     if rank_info_from_environment() is not None:  # every rank is running the script already
         return

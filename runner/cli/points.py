@@ -18,6 +18,7 @@ from runner.config.schema import Config
 from runner.config.task import Purpose
 from runner.errors import InputError
 from runner.launch.ranks import check_local_size
+from runner.launch.slurm.sizes import size_problems
 from runner.tracking.runs.points import RunPoint, defining_changes, label
 from runner.tracking.runs.records import JobSpec
 from runner.tracking.runs.states import points_of
@@ -69,6 +70,10 @@ def with_launch_defaults(
         if config.launcher.needs_gpus and config.device == "auto":
             changes["device"] = "cuda"  # so that the job never falls back on its CPUs
             changes["from_machine"] = [*config.from_machine, "device"]
+        if config.purpose.loads_weights and (
+            problems := list(size_problems(request.replace(changes)))
+        ):
+            raise InputError.listing(problems)
     elif config.purpose.loads_weights and not config.launcher.dry_run:
         check_local_size(config)
     request = replace(request.replace(changes), unread_vars=_unread_vars(config, asked))

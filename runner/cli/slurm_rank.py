@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import runner
-from runner.errors import SignalledError, details_of, is_infrastructure_fault
+from runner.errors import SignalledError, details_of, is_infrastructure_fault, suspects_of
 from runner.launch.rank_info import RankInfo, rank_info_from_environment
 from runner.launch.signals import hold
 from runner.launch.slurm.attempt import ATTEMPT_VARIABLE, STACKS_S, Attempt, Failure
@@ -38,6 +38,7 @@ def main() -> int:
 
     rank_info = rank_info_from_environment() or RankInfo()
     attempt, records = Attempt(Path(os.environ[ATTEMPT_VARIABLE])), JobRecords(folder, task)
+    attempt.check_in(rank_info.rank)
     set_up_console(prints=rank_info.rank == 0)
     faulthandler.enable()
     try:
@@ -58,7 +59,8 @@ def main() -> int:
     except BaseException as error:
         where = f"rank {rank_info.rank} failed: " if rank_info.world_size > 1 else ""
         cause = JobResult.of_error(error, where).cause
-        failure = Failure(cause, rank_info.rank, is_infrastructure_fault(error))
+        suspects = suspects_of(error, rank_info.rank)
+        failure = Failure(cause, rank_info.rank, is_infrastructure_fault(error), suspects)
         if attempt.report("failure", failure):
             print(f"error: {where}{details_of(error)}", file=sys.stderr, flush=True)
             if rank_info.world_size > 1:

@@ -24,7 +24,7 @@ from runner.config.request import Request
 from runner.errors import CommandError, InputError, RunError
 from runner.job.prepare import fetch
 from runner.launch.code_snapshot import CodeSnapshot
-from runner.launch.slurm import scontrol
+from runner.launch.slurm import exclusion, scontrol
 from runner.launch.slurm.sbatch import (
     BatchJob,
     Resources,
@@ -35,7 +35,7 @@ from runner.launch.slurm.sbatch import (
 )
 from runner.tracking.run_folder import exclusive
 from runner.tracking.runs.points import RunPoint
-from runner.tracking.runs.records import TOKENIZE, JobRecords, JobResult, JobSpec
+from runner.tracking.runs.records import TOKENIZE, Exclusions, JobRecords, JobResult, JobSpec
 from runner.tracking.runs.states import ACTIVE, JobState, SlurmUnreachableError, states_of_records
 from runner.weights.selection import named_source
 
@@ -140,15 +140,28 @@ class _Submission:
     def _arrays(self) -> Iterator[tuple[Sequence[RunPoint], Resources, JobRecords | None]]:
         """Groups of points with one task and equal resources, that wait for the same data."""
         groups: dict[tuple[str, str, JobRecords | None], list[RunPoint]] = defaultdict(list)
+        of_point = {point.records: self._resources(point) for point in self.points}
         for point in self.points:
             tokenizing = self.tokenizing.get(self.inputs[point.records])
             after = tokenizing.records if tokenizing else None
-            groups[point.records.task, repr(resources(point.request)), after].append(point)
+            groups[point.records.task, repr(of_point[point.records]), after].append(point)
         for (_, _, after), group in groups.items():
-            needs = resources(group[0].request)
+            needs = of_point[group[0].records]
             size = needs.max_array or self._max_array(needs, len(group))
             for start in range(0, len(group), size):
                 yield group[start : start + size], needs, after
+
+    def _resources(self, point: RunPoint) -> Resources:
+        """Without the nodes that have failed in the point's earlier jobs."""
+        needs, records = resources(point.request), point.records
+        if not exclusion.recorded(records):
+            return needs
+        failed = exclusion.for_submission(records, needs.sbatch)
+        if not self.dry_run:
+            records.write(Exclusions(nodes=failed))
+        for each in failed:
+            log.info("%s leaves out %s: %s", records.folder, each.node, each.cause)
+        return replace(needs, sbatch=exclusion.excluding(needs.sbatch, [n.node for n in failed]))
 
     def _max_array(self, needs: Resources, count: int) -> int:
         if self.dry_run or count == 1:

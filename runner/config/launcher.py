@@ -3,7 +3,9 @@
 import re
 import shlex
 from collections.abc import Iterator
-from typing import Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
 
 from runner.config.section import (
     COMMAND,
@@ -19,7 +21,7 @@ from runner.config.section import (
 
 # sbatch options that the launcher sets, and what to change instead.
 OWN_OPTIONS = {
-    "nodes": "launcher.tasks_per_node",
+    "nodes": "launcher.nodes or launcher.tasks_per_node",
     "ntasks": "the layout",
     "ntasks-per-node": "launcher.tasks_per_node",
     "gpus-per-task": "launcher.gpus_per_node",
@@ -42,6 +44,13 @@ OWN_SRUN_OPTIONS = {
 LONGEST_WARNING_S = 65535  # that sbatch's --signal takes
 
 ON_SLURM = Needs("launcher=slurm", lambda c: c.launcher.name == "slurm")
+
+
+def _is_node_range(value: Any) -> Any:
+    ends = value if isinstance(value, list | tuple) else [value, value]
+    if len(ends) != 2 or any(type(end) is not int for end in ends) or not 1 <= ends[0] <= ends[1]:
+        raise ValueError("it should be a number of nodes, or [MIN,MAX] with 1 <= MIN <= MAX")
+    return value
 
 
 class LauncherConfig(Section):
@@ -68,6 +77,12 @@ class LauncherConfig(Section):
     account: str | None = key(None, "sbatch's --account", ON_SLURM)
     qos: str | None = key(None, "sbatch's --qos", ON_SLURM)
     constraint: str | None = key(None, "sbatch's --constraint", ON_SLURM)
+    nodes: Annotated[int | tuple[int, int], BeforeValidator(_is_node_range)] | None = key(
+        None,
+        "With parallel.dp=auto: a number of nodes, or [MIN,MAX] to start on as many as are free. "
+        "By default the fewest that hold the layout",
+        ON_SLURM,
+    )
     tasks_per_node: Count | None = key(
         None,
         "The most ranks on a node. By default gpus_per_node, or else all on one node",
@@ -164,6 +179,10 @@ class LauncherConfig(Section):
         """Whether the job asks Slurm for GPUs, in any of sbatch's ways."""
         named = (f"{option}={value}" for option, value in self.sbatch.items())
         return self.gpus_per_node > 0 or any(re.match(r"gpus|(gres|tres).*gpu", n) for n in named)
+
+    @property
+    def node_range(self) -> tuple[int, int] | None:
+        return (self.nodes, self.nodes) if isinstance(self.nodes, int) else self.nodes
 
     @property
     def python_command(self) -> list[str]:

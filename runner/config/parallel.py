@@ -6,6 +6,8 @@ from typing import Literal
 from runner.config.section import LAUNCH, Count, Needs, Positive, Section, key
 from runner.config.task import Purpose
 
+DP = "parallel.dp"
+
 
 class ParallelConfig(Section):
     tp: Count = key(
@@ -23,7 +25,12 @@ class ParallelConfig(Section):
     pp: Count = key(
         1, "Pipeline parallelism: ranks that each hold some of the layers, on a 1F1B schedule"
     )
-    dp: Count = key(1, "Data parallelism: replicas that each take a share of the batch")
+    # A request takes `auto` too, and holds it as `config/replicas.py` describes.
+    dp: Count = key(
+        1,
+        "Data parallelism: replicas that each take a share of the batch. auto is as many as the "
+        "ranks at hand allow, decided at each start",
+    )
     ep: Count = key(
         1,
         "Expert parallelism: data-parallel ranks over which the experts are spread",
@@ -62,7 +69,12 @@ class ParallelConfig(Section):
 
     @property
     def world_size(self) -> int:
-        return self.tp * self.cp * self.pp * self.dp
+        return self.replica_size * self.dp
+
+    @property
+    def replica_size(self) -> int:
+        """The ranks that work on one share of the batch together."""
+        return self.tp * self.cp * self.pp
 
     @property
     def replicas(self) -> int:

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from runner.config import keys
 from runner.config.migrations import RETIRED
+from runner.config.parallel import DP
 from runner.config.schema import Config
 from runner.config.section import ARCHITECTURE, CORPUS, FRAMING, SOURCE
 from runner.config.timeline import LENGTHS
@@ -59,6 +60,13 @@ class Request:
     def replace(self, changes: Mapping[str, Any]) -> "Request":
         return replace(self, config=keys.replace(self.config, changes)) if changes else self
 
+    def with_auto_dp(self, is_auto: bool) -> "Request":
+        """With `parallel.dp` left to each start, or else fixed at its value."""
+        if is_auto == self.config.has_auto_dp:
+            return self
+        others = [key for key in self.config.from_machine if key != DP]
+        return self.replace({"from_machine": [*others, DP] if is_auto else others})
+
     def without(self, *names: str) -> "Request":
         """As if no preset had set these keys, whose default is null."""
         request = self.replace(dict.fromkeys(names))
@@ -88,6 +96,9 @@ def parse(
     user gets all problems in one message.
     """
     problems: dict[str, str] = {}
+    parallel = tree.get("parallel")
+    if is_auto := isinstance(parallel, Mapping) and parallel.get("dp") == "auto":
+        tree = {**tree, "parallel": {**tree["parallel"], "dp": 1}}
     try:
         config = Config.model_validate(tree)
     except ValidationError as error:
@@ -102,9 +113,12 @@ def parse(
                 if key in typed or key not in RETIRED or value != RETIRED[key].kept:
                     problems[key] = not_a_key(key)
             elif key:
-                problems[key] = f"{keys.spell(key, value)}: {_reason(detail)}"
+                other = ", or auto" if key == DP else ""
+                problems[key] = f"{keys.spell(key, value)}: {_reason(detail)}{other}"
         config = Config.model_validate(tree)
-    return _with_one_of_each(Request(config, typed, in_presets)), problems
+    # A `config.yaml` that serves as a preset has the dp that its run chose, which is then fixed.
+    request = Request(config, typed, in_presets).with_auto_dp(is_auto)
+    return _with_one_of_each(request), problems
 
 
 def not_a_key(key: str) -> str:

@@ -322,7 +322,10 @@ def profile_problems(config: Config) -> Iterator[str]:
     if not profile.enabled:
         return
     if any(rank >= size for rank in profile.ranks or ()):
-        yield f"profile.ranks={profile.ranks}, but the layout's ranks are 0 to {size - 1}"
+        layout = (
+            "under parallel.dp=auto the smallest layout" if config.has_auto_dp else "the layout"
+        )
+        yield f"profile.ranks={profile.ranks}, but {layout}'s ranks are 0 to {size - 1}"
     unseen = profile.wait + profile.warmup
     if has_known_length(config) and unseen >= Timeline(config).last_step(Progress()):
         yield (

@@ -10,7 +10,7 @@ from runner.config.generate import GenerateConfig, ServeConfig
 from runner.config.launcher import LauncherConfig
 from runner.config.model import ModelConfig
 from runner.config.optim import OptimConfig
-from runner.config.parallel import DdpConfig, ParallelConfig
+from runner.config.parallel import DP, DdpConfig, ParallelConfig
 from runner.config.plan import PlanConfig
 from runner.config.section import (
     ARCHITECTURE,
@@ -105,7 +105,7 @@ class Config(Section):
     export: ExportConfig = key(ExportConfig(), "For task=export", needs_task("export"))
     generate: GenerateConfig = key(GenerateConfig(), "Generating text", LAUNCH)
     serve: ServeConfig = key(ServeConfig(), "For task=serve", needs_task("serve"))
-    plan: PlanConfig = key(PlanConfig(), "The cluster that task=plan plans for", needs_task("plan"))
+    plan: PlanConfig = key(PlanConfig(), "The cluster that task=plan plans for")
     from_environment: dict[str, str] = key(
         {},
         "Recorded by Lockstep: the keys whose values came from ${oc.env:...}, with their "
@@ -134,6 +134,11 @@ class Config(Section):
         """Whether it goes to Slurm. A quick task runs here under any launcher."""
         is_long = self.purpose.loads_weights or self.purpose is Purpose.TOKENIZE
         return is_long and self.launcher.name == "slurm"
+
+    @property
+    def has_auto_dp(self) -> bool:
+        """Whether `parallel.dp` was given as `auto`, and so is decided at each start."""
+        return DP in self.from_machine
 
     @property
     def data_seed(self) -> int:

@@ -20,12 +20,13 @@ import torch
 from runner.assembly import flops_per_token
 from runner.config import batches, keys
 from runner.config.batches import GPU_MICRO_BATCH_TOKENS
+from runner.config.memory import bytes_per_weight
 from runner.config.plan import USABLE_MEMORY
 from runner.config.schema import Config
 from runner.config.timeline import Progress, Timeline
 from runner.config.training import AUTOMATIC
 from runner.distributed.placement import placement_of
-from runner.errors import InfrastructureError
+from runner.errors import GpuError
 from runner.kernels.matmul import DTYPES
 from runner.launch.rank_info import rank_info_from_environment
 from runner.launch.ranks import agreed
@@ -158,7 +159,7 @@ def _smallest_gpu(config: Config) -> Gpu:
     try:
         gpus = [torch.cuda.get_device_properties(index) for index in range(min(ranks, count))]
     except RuntimeError as error:  # a driver may list a GPU on which CUDA can't start
-        raise InfrastructureError(f"CUDA fails on {socket.gethostname()}: {error}") from error
+        raise GpuError(f"CUDA fails on {socket.gethostname()}: {error}") from error
     sharing = 1 if expects_gpus(config) else -(-ranks // count)
     oldest = min(gpus, key=lambda gpu: gpu.major)
     return Gpu(oldest.name, oldest.major, min(gpu.total_memory for gpu in gpus) // sharing)
@@ -175,32 +176,23 @@ def _gpu_micro_batch_tokens(config: Config, memory: int) -> int:
     wanted = min(
         max(BLOCK_FLOPS / block_flops_per_token, GPU_MICRO_BATCH_TOKENS), MAX_MICRO_BATCH_TOKENS
     )
-    spare = USABLE_MEMORY * memory - _state_bytes(config)
-    fitting = spare / 2 / _activation_bytes_per_token(config)
+    spare = USABLE_MEMORY * memory - state_bytes(config)
+    fitting = spare / 2 / activation_bytes_per_token(config)
     return 1 << (max(1, int(min(wanted, fitting))).bit_length() - 1)
 
 
-def _state_bytes(config: Config) -> float:
-    """A rank's weights, gradients, optimizer state and EMA."""
-    layout, ddp = config.parallel, config.ddp
-    itemsize, is_fsdp = DTYPES[config.precision.name].itemsize, ddp.name == "fsdp"
-    # For each weight: its copy in the compute dtype and its gradient; then the master weight,
-    # Adam's two moments and the EMA, which ZeRO shards. FSDP shards all of them.
-    for_passes, for_updates = itemsize + 4, 12 + 4 * (config.ema.decay is not None)
-    shards = (is_fsdp and ddp.shard_size) or layout.replicas if is_fsdp or config.optim.zero else 1
+def state_bytes(config: Config) -> float:
+    """A rank's weights, gradients, Adam's moments and EMA."""
     total = 0.0
     for tensor in declared_tensors(config, all_transforms()).values():
         placement = placement_of(tensor)
-        ep = layout.ep if placement.expert else 1
-        own_shards = max(1, shards // ep)
-        used, updated = (itemsize, 0) if placement.frozen_base else (for_passes, for_updates)
-        if is_fsdp and not ddp.keep_gathered:
-            used, updated = 0, used + updated
-        total += tensor.numel() / ep * (used + updated / own_shards)
-    return total / (layout.tp * layout.pp)
+        frozen = placement.frozen_base or not config.purpose.optimizes
+        each = bytes_per_weight(config, expert=placement.expert, frozen=frozen, moments=2)
+        total += tensor.numel() * each
+    return total
 
 
-def _activation_bytes_per_token(config: Config) -> float:
+def activation_bytes_per_token(config: Config) -> float:
     """Of all blocks, since the first of pp stages holds pp micro-batches at once."""
     model, moe, layout = config.model, config.model.moe, config.parallel
     experts = moe.top_k + moe.shared_experts if moe.experts else 0

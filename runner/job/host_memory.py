@@ -5,11 +5,10 @@ Linux grants more memory than it has and then kills the process, which could pri
 
 import psutil
 
+from runner.config.memory import GIB
 from runner.config.schema import Config
 from runner.errors import InputError
 from runner.launch.rank_info import rank_info_from_environment
-
-GIB = 2**30
 
 
 def check_host_memory(config: Config) -> None:

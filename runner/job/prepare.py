@@ -76,6 +76,7 @@ def prepare_job(request: Request) -> Job:
     from runner.data.preprocessing.corpus import tokenizer_of_job
     from runner.job.automatic import with_automatic_choices
     from runner.job.framing import check_datasets, with_known_length
+    from runner.job.ranks_at_hand import with_dp_at_hand
     from runner.launch.init_distributed import choose_device
     from runner.transforms import all_transforms
 
@@ -102,7 +103,7 @@ def prepare_job(request: Request) -> Job:
     if corpus is not None:
         config = with_known_length(config, corpus)
         check_datasets(config, corpus)
-    config = with_automatic_choices(config)
+    config = with_automatic_choices(with_dp_at_hand(config))
     _build_on_meta(config)
     if source is not None and purpose.loads_weights:
         source.check(config, all_transforms())

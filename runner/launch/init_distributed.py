@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from runner.config.schema import Config
 from runner.distributed.mesh import Mesh
-from runner.errors import InfrastructureError, InputError, SignalledError
+from runner.errors import GpuError, InputError, SignalledError
 from runner.launch.liveness import ConnectDeadline, Heartbeat
 from runner.launch.network import LOOPBACK_INTERFACE, interface_towards
 from runner.launch.rank_info import RankInfo, is_launched_rank
@@ -62,7 +62,7 @@ def choose_device(config: Config) -> str:
         return "cuda"
     problem = f"PyTorch finds no GPU on {socket.gethostname()}; check nvidia-smi, or use device=cpu"
     if expects_gpus(config) and (config.device == "cuda" or torch.backends.cuda.is_built()):
-        raise InfrastructureError(f"the job was given GPUs, but {problem}")
+        raise GpuError(f"the job was given GPUs, but {problem}")
     if config.device == "cuda":
         raise InputError(f"device=cuda, but {problem}")
     return "cpu"
@@ -78,7 +78,7 @@ def _select_device(config: Config, rank_info: RankInfo) -> torch.device:
         torch.cuda.set_device(device)
         torch.zeros(1, device=device).item()
     except RuntimeError as error:  # a driver may list a GPU on which CUDA can't start
-        raise InfrastructureError(f"{device} on {socket.gethostname()} fails: {error}") from error
+        raise GpuError(f"{device} on {socket.gethostname()} fails: {error}") from error
     return device
 
 

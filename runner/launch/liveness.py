@@ -25,6 +25,7 @@ import torch.distributed as dist
 from runner.errors import InfrastructureError, is_infrastructure_fault
 from runner.launch.rank_info import ANSWERS_AGAIN, SILENT_WARNING, SilentRankError
 from runner.launch.rendezvous import name_ranks
+from runner.launch.slurm.attempt import Attempt
 from runner.tracking.logs import print_line
 
 log = logging.getLogger(__name__)
@@ -57,9 +58,10 @@ class ConnectDeadline:
             problem = f"failed to connect: {' '.join(str(error).split())}"
         else:
             return result.result()
+        diagnosis, absent = self._diagnosis(ranks)
         raise InfrastructureError(
-            f"the {name} communicator of {name_ranks(ranks, self.hosts)} {problem}. "
-            + self._diagnosis(ranks)
+            f"the {name} communicator of {name_ranks(ranks, self.hosts)} {problem}. {diagnosis}",
+            absent,
         )
 
     def _run(self, connect: Callable[[], T], result: Future[T]) -> None:
@@ -70,18 +72,20 @@ class ConnectDeadline:
         except BaseException as error:
             result.set_exception(error)
 
-    def _diagnosis(self, ranks: Sequence[int]) -> str:
+    def _diagnosis(self, ranks: Sequence[int]) -> tuple[str, list[int]]:
+        """With the ranks that never came. A lost store may be the fault of either end."""
         try:
             absent = [r for r in ranks if not self.store.check([f"connecting/{self.count}/{r}"])]
         except dist.DistError:
-            return f"It has also lost {name_ranks([0], self.hosts)}, which serves the rendezvous"
+            server = name_ranks([0], self.hosts)
+            return f"It has also lost {server}, which serves the rendezvous", []
         if absent:
-            return f"It is waiting for {name_ranks(absent, self.hosts)}"
+            return f"It is waiting for {name_ranks(absent, self.hosts)}", absent
         return (
             "All of these ranks got that far, so check the network between them: "
             "NCCL_SOCKET_IFNAME, NCCL_IB_HCA and GLOO_SOCKET_IFNAME choose it, and "
             "NCCL_DEBUG=INFO shows what NCCL tried"
-        )
+        ), []
 
 
 class Heartbeat:
@@ -157,6 +161,8 @@ class Heartbeat:
                 else f"{ANSWERS_AGAIN}{ranks}"
             )
             log.debug("%s", message)
+            if self.rank in self.watchers and (attempt := Attempt.current()):
+                attempt.post_silent(self.rank, silent)
             if self.rank == self.watchers[0 in (silent or before)]:
                 print_line(message, sys.stderr)  # only rank 0's log reaches the console
             before = silent

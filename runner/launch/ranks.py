@@ -40,12 +40,13 @@ def prepare_to_run(config: Config, preload: Sequence[str]) -> None:
     rank_info, parallel = rank_info_from_environment(), config.parallel
     if rank_info is not None and "TORCHELASTIC_RUN_ID" in os.environ:
         _die_with_parent()
-    if rank_info is not None and rank_info.world_size != parallel.world_size:
+    if rank_info and rank_info.world_size != parallel.world_size and not config.has_auto_dp:
         raise InputError(
             f"{rank_info.world_size} processes were started, but {parallel.product} = "
             f"{parallel.world_size}; make them equal"
         )
-    if rank_info is None and parallel.world_size > 1:
+    may_grow = config.has_auto_dp and config.purpose.runs_model and not config.is_submitted
+    if rank_info is None and (parallel.world_size > 1 or may_grow):
         local.warm_up(preload)
 
 

@@ -35,7 +35,6 @@ from runner.launch.slurm.attempt import ATTEMPT_VARIABLE
 RENDEZVOUS_TIMEOUT = timedelta(minutes=30)
 LISTINGS_PER_S = 100
 HOSTS_NAMED = 8
-ERRORS = {error.__name__: error for error in (InputError, InfrastructureError)}
 
 
 def rendezvous(rank_info: RankInfo) -> dist.Store:
@@ -101,7 +100,9 @@ def agree(
     if store.add("informed", 1) == verdict["present"]:
         store.set("all informed", "")
     store.wait(["all informed"], patience)  # rank 0 hosts the store, so it must not exit yet
-    raise ERRORS[verdict["error"]](verdict["message"])
+    if "suspects" in verdict:
+        raise InfrastructureError(verdict["error"], verdict["suspects"])
+    raise InputError(verdict["error"])
 
 
 def expects_gpus(config: Config) -> bool:
@@ -218,11 +219,14 @@ def _verdict(store: dist.Store, size: int, config: Config, patience: timedelta) 
             hosts = {rank: report.host for rank, report in reports.items()}
             raise InfrastructureError(
                 f"{name_ranks(missing)} of {size} didn't reach the rendezvous within "
-                f"{patience.total_seconds():g} s; it was reached by {name_ranks(hosts, hosts)}"
+                f"{patience.total_seconds():g} s; it was reached by {name_ranks(hosts, hosts)}",
+                sorted(missing),
             )
         return asdict(_agreement(list(reports.values()), config))
-    except (InputError, InfrastructureError) as error:
-        return {"error": type(error).__name__, "message": str(error), "present": len(reports)}
+    except InputError as error:
+        return {"error": str(error), "present": len(reports)}
+    except InfrastructureError as error:
+        return {"error": str(error), "present": len(reports), "suspects": error.suspects}
 
 
 def _wait_for_reports(store: dist.Store, size: int, patience: timedelta) -> dict[int, _RankReport]:
@@ -250,13 +254,15 @@ def _agreement(reports: Sequence[_RankReport], config: Config) -> Agreement:
     if without and gpus:
         raise InfrastructureError(
             f"PyTorch finds no GPU for {name_ranks(without, hosts)}; check nvidia-smi and "
-            "CUDA_VISIBLE_DEVICES there, or use device=cpu"
+            "CUDA_VISIBLE_DEVICES there, or use device=cpu",
+            without,
         )
     if 0 < len(gpus) < len(reports) and expects_gpus(config):
         sharing = [rank for rank, place in enumerate(places) if gpus[place] > 1]
         raise InfrastructureError(
             f"the job asked for a GPU for each of its {len(reports)} ranks, but only {len(gpus)} "
-            f"are visible, so {name_ranks(sharing, hosts)} would have to share"
+            f"are visible, so {name_ranks(sharing, hosts)} would have to share",
+            sharing,
         )
     addresses = (report.store_address for report in reports if report.store_address)
     return Agreement(

@@ -25,7 +25,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from runner.config import keys
+from runner.config.parallel import DP
 from runner.config.references import references_in
+from runner.config.replicas import dp_unit
 from runner.config.request import Request
 from runner.config.rules import batch_problems
 from runner.config.section import (
@@ -82,6 +84,8 @@ def resolve(request: Request, layers: Sequence[StoredSettings]) -> tuple[Request
         request, found = _Layering(request, stored).result(decided)
         problems += found
         decided |= stored.values.keys()
+    if request.config.has_auto_dp:
+        request = request.replace({DP: dp_unit(request.config)})
     return _with_fitting_batches(_with_all_of_the_data(request)), problems
 
 
@@ -92,7 +96,9 @@ class _Layering:
         self.request, self.config = request, request.config
         self.stored, self.use, self.saved = stored, stored.use, stored.values
         self.asked: Values = keys.values(request.config)
-        self.dropped = {*self._superseded(), *self.saved.get("from_machine", ())}
+        self.chosen = set(self.saved.get("from_machine", ()))
+        # A default leaves its key to the machine again, except that of dp: there auto is inherited.
+        self.dropped = {*self._superseded(), *self.chosen - {DP}}
 
     def result(self, decided: set[str]) -> tuple[Request, list[str]]:
         taken: dict[str, Any] = {}
@@ -170,6 +176,8 @@ class _Layering:
         except ValidationError as error:
             name, _, reason = first_invalid(error)
             raise InputError(f"{self.stored.name} has an invalid {name}: {reason}") from error
+        if DP in inherited:
+            request = request.with_auto_dp(DP in self.chosen)
         return replace(request, inherited=request.inherited | inherited)
 
     def _expressions(self, taken: Values) -> dict[str, str]:

@@ -6,6 +6,7 @@ For two ranks on one node, the script comes down to:
     exec python -m runner.launch.slurm.supervisor train RUN srun python SNAPSHOT train RUN
 """
 
+import contextlib
 import logging
 import os
 import re
@@ -21,10 +22,11 @@ from typing import NamedTuple
 from submitit.slurm.slurm import _make_sbatch_string
 
 from runner.config.launcher import OWN_OPTIONS, LauncherConfig
-from runner.config.parallel import ParallelConfig
 from runner.config.request import Request
 from runner.config.task import Purpose
 from runner.errors import InputError
+from runner.launch.slurm.sizes import ElasticSize, nodes_and_tasks
+from runner.tracking.runs.states import TIMEOUT_S
 
 log = logging.getLogger(__name__)
 
@@ -59,11 +61,18 @@ def resources(request: Request) -> Resources:
     """Those of the job that runs the request's own task."""
     if request.config.purpose is Purpose.TOKENIZE:
         return tokenizing_resources(request)
-    launcher = request.config.launcher
-    nodes, tasks = nodes_and_tasks(request.config.parallel, launcher)
+    launcher, size = request.config.launcher, dict[str, str | int]()
+    if request.config.has_auto_dp:
+        elastic = ElasticSize.of(request.config)
+        tasks, cpus = elastic.tasks, int(_configured(launcher)["cpus-per-task"] or 1)
+        # With --ntasks-per-node, a requeued job would wait for as many nodes as it had before.
+        size |= {"nodes": f"{elastic.fewest}-{elastic.most}", "mincpus": tasks * cpus}
+    else:
+        nodes, tasks = nodes_and_tasks(request.config.parallel, launcher)
+        size |= {"nodes": nodes, "ntasks-per-node": tasks}
     gpus = f"{launcher.gpu_type}:{tasks}" if launcher.gpu_type else tasks
     on_gpus = {"gpus-per-node": gpus} if launcher.gpus_per_node else {}
-    sbatch = {"nodes": nodes, "ntasks-per-node": tasks, **on_gpus, **_configured(launcher)}
+    sbatch = {**size, **on_gpus, **_configured(launcher)}
     return _resources(launcher, sbatch, _dashed(launcher.srun), launcher.warning)
 
 
@@ -87,13 +96,17 @@ def tokenizing_resources(request: Request) -> Resources:
     return _resources(launcher, sbatch, srun, min(launcher.warning, TOKENIZING_WARNING_S))
 
 
-def nodes_and_tasks(parallel: ParallelConfig, launcher: LauncherConfig) -> tuple[int, int]:
-    """The fewest equal nodes and the tasks on each, with no tp group split if they can hold one."""
-    size = parallel.world_size
-    room = launcher.tasks_per_node or launcher.gpus_per_node or size
-    even = [tasks for tasks in range(1, min(room, size) + 1) if size % tasks == 0]
-    tasks = max(even, key=lambda tasks: (tasks % parallel.tp == 0, tasks))
-    return size // tasks, tasks
+def could_start(options: Options) -> bool:
+    """Whether Slurm says that a job with these options would start, however late."""
+    waiting = ("dependency", "begin", "deadline", "hold")  # which had their effect, or will have
+    options = {**options, **dict.fromkeys(waiting, False)}
+    command = ["sbatch", "--test-only", *_long_options(options), "--wrap=true"]
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        env = _sbatch_environment(options)
+        return not subprocess.run(
+            command, env=env, capture_output=True, timeout=TIMEOUT_S
+        ).returncode
+    return False
 
 
 class Submitted(NamedTuple):

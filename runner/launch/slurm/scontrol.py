@@ -1,11 +1,14 @@
-"""Reading a cluster's settings, and requeueing the current job, through scontrol."""
+"""Reading a cluster's settings, and changing the current job, through scontrol."""
 
 import contextlib
 import os
 import re
+import signal
 import socket
 import subprocess
+from collections.abc import Sequence
 
+from runner.process import signals_blocked
 from runner.tracking.runs.states import TIMEOUT_S, own_job_id
 
 DEFAULT_MAX_ARRAY = 1000
@@ -43,8 +46,34 @@ def is_requeued_on_exit() -> bool:
 
 def requeue() -> str:
     """Requeue this job. Returns the reason if Slurm refuses."""
-    answer = subprocess.run(["scontrol", "requeue", own_job_id()], capture_output=True, text=True)
-    return f"Slurm didn't requeue it: {answer.stderr.strip()}" if answer.returncode else ""
+    return _change("requeue it", "requeue", own_job_id())
+
+
+def excluded_nodes() -> list[str]:
+    """Those that this job may not start on."""
+    found = re.search(r"\bExcNodeList=([^\s(]\S*)", _scontrol("show", "job", own_job_id()))
+    return host_names(found[1]) if found else []
+
+
+def exclude(nodes: Sequence[str]) -> str:
+    """Replace this job's exclude list. Returns the reason if Slurm refuses.
+
+    Its owner may do that only while it is pending. It is from `requeue` on, and can't start again
+    before this process has ended.
+    """
+    job, listed = f"JobId={own_job_id()}", f"ExcNodeList={','.join(nodes)}"
+    return _change("change its exclude list", "update", job, listed)
+
+
+def host_names(nodes: str) -> list[str]:
+    """Each name in a list such as `gpu[1-3],big`, once. They are left as they are if that fails."""
+    return list(dict.fromkeys(_scontrol("show", "hostnames", nodes).split())) or [nodes]
+
+
+def _change(what: str, *arguments: str) -> str:
+    with signals_blocked(signal.SIGTERM):  # which a requeue sends to all of the job's processes
+        answer = subprocess.run(["scontrol", *arguments], capture_output=True, text=True)
+    return f"Slurm didn't {what}: {answer.stderr.strip()}" if answer.returncode else ""
 
 
 def _scontrol(*arguments: str) -> str:

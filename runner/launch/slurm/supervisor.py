@@ -9,6 +9,9 @@ reports and srun's messages it then records one of:
     stopped     Slurm ended it, as for a preemption, and may requeue it
     cancelled   by scancel
     failed      any other error, or `launcher.max_idle_requeues` starts in a row that saved nothing
+
+Under `parallel.dp=auto` it fits the ranks to the nodes of each start (`sizes.py`). It keeps later
+starts off a node whose GPU or link has failed (`exclusion.py`).
 """
 
 import contextlib
@@ -30,12 +33,15 @@ from runner.config.launcher import LauncherConfig
 from runner.errors import CommandError, RunError
 from runner.launch.rank_info import ANSWERS_AGAIN, SILENT_WARNING
 from runner.launch.signals import handling
-from runner.launch.slurm import scontrol
+from runner.launch.slurm import exclusion, scontrol
 from runner.launch.slurm.attempt import ATTEMPT_VARIABLE, STACKS_S, Attempt, Failure
+from runner.launch.slurm.sbatch import resources
+from runner.launch.slurm.sizes import ElasticSize
 from runner.tracking.runs.records import JOBS, TOKENIZE, JobRecords, JobResult, JobSpec
 from runner.tracking.runs.states import ENDED, SlurmUnreachableError, own_job_id, slurm_jobs
 
 STALL_CHECK_S = 2
+AFTER_FAILURE = "requeued after a failure: "
 EXIT_AFTER_REPORT = "Exited with exit code 1"  # as srun describes a rank that reported its failure
 
 
@@ -46,7 +52,7 @@ def main(task: str, folder: Path, srun: Sequence[str]) -> int:
     before = records.read(JobResult)
     # Slurm may requeue a job that has finished, for example if it was once preempted.
     if (before and before.is_success) or _is_superseded(spec):
-        print(f"job {own_job_id()}: nothing to do, as it has finished or has been resubmitted")
+        _say("nothing to do, as it has finished or has been resubmitted")
         return 0
     launcher, first_step = spec.request.config.launcher, _saved_progress(records, spec)
     idle = before.idle_restarts + 1 if before and before.first_step == first_step else 0
@@ -55,8 +61,9 @@ def main(task: str, folder: Path, srun: Sequence[str]) -> int:
     def record(result: JobResult) -> None:
         counts = {"restarts": restarts, "idle_restarts": idle, "first_step": first_step}
         records.write(result.model_copy(update=counts))
-        print(f"job {own_job_id()}: {result.state}  {result.cause}".strip(), flush=True)
+        _say(f"{result.state}  {result.cause}".strip())
 
+    excluded: list[str] = []
     terminated = threading.Event()  # Slurm is ending the job; the ranks have time to save
     with handling((signal.SIGTERM,), lambda _: terminated.set()):
         if idle > launcher.max_idle_requeues:
@@ -68,12 +75,15 @@ def main(task: str, folder: Path, srun: Sequence[str]) -> int:
             )
         else:
             record(JobResult(state="running"))
-            ending = _run_ranks(records, launcher, srun)
+            command = srun if records.is_tokenizing else _sized(srun, spec)
+            ending = _run_ranks(records, launcher, command)
             progressed = _saved_progress(records, spec) > first_step
             result = ending.result(
                 ended_by_slurm=not _is_running() or terminated.is_set(),
                 may_retry=progressed or idle < launcher.max_idle_requeues,
             )
+            if result.state in ("queued", "failed") and (faulty := ending.faulty_nodes):
+                excluded = _blame(records, spec, faulty, result.cause)
         record(result)
         if result.state != "queued" or terminated.is_set() or scontrol.is_requeued_on_exit():
             return 0 if result.is_success else 1
@@ -81,8 +91,36 @@ def main(task: str, folder: Path, srun: Sequence[str]) -> int:
             cause = f"{result.cause.removeprefix('requeued after ')}; {refusal}"
             record(JobResult(state="stopped", cause=cause))
         else:
+            if excluded and (refusal := scontrol.exclude(excluded)):
+                _say(refusal)
             terminated.wait(60)
     return 1
+
+
+def _say(text: str) -> None:
+    print(f"job {own_job_id()}: {text}", flush=True)
+
+
+def _sized(srun: Sequence[str], spec: JobSpec) -> Sequence[str]:
+    """The srun command for the nodes of this start. The user's own options come later, and win."""
+    if not (config := spec.request.config).has_auto_dp:
+        return srun
+    size, nodes = ElasticSize.of(config), int(os.environ["SLURM_JOB_NUM_NODES"])
+    ranks, names = size.ranks_on(nodes), os.environ["SLURM_JOB_NODELIST"]
+    _say(f"starts {ranks} rank(s) on {names}, which could hold {nodes * size.tasks}")
+    return [srun[0], *size.srun_options(nodes), *srun[1:]]
+
+
+def _blame(records: JobRecords, spec: JobSpec, faulty: Sequence[str], cause: str) -> list[str]:
+    """Returns the job's new exclude list."""
+    cause = cause.removeprefix(AFTER_FAILURE)
+    excluded = exclusion.after_failure(records, resources(spec.request).sbatch, faulty, cause)
+    for node in faulty:
+        if node not in excluded:
+            _say(f"{node} failed, but stays in: sbatch --test-only finds no start without it")
+    for each in exclusion.recorded(records):
+        _say(f"later starts leave out {each.node}: {each.cause}")
+    return excluded
 
 
 @dataclass
@@ -94,6 +132,7 @@ class _Ending:
     due_to: str | None = None  # why Slurm ended the job, which it doesn't say for scancel
     lost_node: str | None = None
     silent: str | None = None  # the ranks that have gone silent, with their hosts
+    faulty_nodes: list[str] = field(default_factory=list)
     last_line: str = ""
 
     def read_line(self, line: str) -> None:
@@ -122,11 +161,11 @@ class _Ending:
             return JobResult(state="queued", cause="requeued after SIGUSR2")
         if "signal" in self.reports and not reported:
             return JobResult(state="queued", cause=f"requeued after {self.reports['signal']}")
-        cause, _, is_retryable = self._first_failure()
+        cause, _, is_retryable, _ = self._first_failure()
         if self.silent and self.silent not in cause:  # NCCL's watchdog aborts the healthy ranks
             cause = f"{self.silent} went silent, and then {cause}"
         if is_retryable and may_retry:
-            return JobResult(state="queued", cause=f"requeued after a failure: {cause}")
+            return JobResult(state="queued", cause=AFTER_FAILURE + cause)
         if is_retryable:
             cause += "; it has used up launcher.max_idle_requeues without a new checkpoint"
         return JobResult(state="failed", cause=cause)
@@ -171,6 +210,9 @@ def _run_ranks(records: JobRecords, launcher: LauncherConfig, command: Sequence[
                 print(line, end="", file=sys.stderr, flush=True)
                 ending.read_line(line)
         ending.reports = attempt.reports()
+        # Slurm itself keeps a node that it has lost away, until that is repaired.
+        if not ending.lost_node and "result" not in ending.reports:
+            ending.faulty_nodes = attempt.faulty_nodes()
     return ending
 
 

@@ -39,6 +39,7 @@ NEARBY_COUNTS = 64  # how far from `plan.devices` to look for a number that work
 def held_keys(request: Request) -> dict[str, Any]:
     """Those of `CHOSEN_KEYS` that the command line sets. The search keeps them fixed."""
     typed = request.typed | {f"{group}.name" for group in request.typed}
+    typed -= {"parallel.dp"} if request.config.has_auto_dp else set()
     values = {key: _get(request.config, key) for key in CHOSEN_KEYS if key in typed}
     return {key: value for key, value in values.items() if value is not None}
 

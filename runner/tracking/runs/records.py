@@ -1,6 +1,7 @@
 """The two records of a job in its run's folder: what it was to run, and how it ended.
 
-They are two files because they have two writers, the command that submits and the job itself.
+They are two files because they have two writers, the command that submits and the job itself. A
+third lists the nodes that have failed, if any have, and outlasts a new submission.
 """
 
 import json
@@ -106,6 +107,22 @@ class JobResult(JsonRecord):
         text = str(error) if isinstance(error, CommandError) else f"{type(error).__name__}: {error}"
         # A traceback follows after an empty line.
         return cls(state="failed", cause=where + " ".join(text.partition("\n\n")[0].split())[:500])
+
+
+class ExcludedNode(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    node: str  # as Slurm names it
+    cause: str
+    time: float  # of its failure, in seconds since the epoch
+
+
+class Exclusions(JsonRecord):
+    """The nodes that the job's later starts leave out, oldest first."""
+
+    FILE = "excluded"
+
+    nodes: list[ExcludedNode] = []
 
 
 def _has_steps_left(config: Config) -> bool:

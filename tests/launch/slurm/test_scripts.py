@@ -6,7 +6,7 @@ from runner.__main__ import main
 from runner.config.launcher import LauncherConfig
 from runner.config.parallel import ParallelConfig
 from runner.launch.code_snapshot import CodeSnapshot
-from runner.launch.slurm.sbatch import nodes_and_tasks
+from runner.launch.slurm.sizes import nodes_and_tasks
 from tests.support import ROOT, refusal, tiny, tiny_config
 
 
@@ -87,7 +87,7 @@ def test_max_array_splits_a_sweep(capfd):
         ("launcher.partition='a\ntouch b'", "control character"),
         ("launcher.sbatch.comment='a\ntouch b'", "control character"),
         ("run_dir='a\ntouch b'", "control character"),
-        ("launcher.sbatch.nodes=2", "change launcher.tasks_per_node instead"),
+        ("launcher.sbatch.nodes=2", "change launcher.nodes or launcher.tasks_per_node instead"),
         ("launcher.prepare_sbatch.comment='a\ntouch b'", "control character"),
         ("launcher.prepare_sbatch.array=1", "is set by the launcher"),
         ("launcher.sbatch.N=2", "long option"),
