@@ -154,7 +154,7 @@ class _Submission:
     def _resources(self, point: RunPoint) -> Resources:
         """Without the nodes that have failed in the point's earlier jobs."""
         needs, records = resources(point.request), point.records
-        if not exclusion.recorded(records):
+        if not records.excluded_nodes():
             return needs
         failed = exclusion.for_submission(records, needs.sbatch)
         if not self.dry_run:

@@ -113,8 +113,8 @@ def parse(
                 if key in typed or key not in RETIRED or value != RETIRED[key].kept:
                     problems[key] = not_a_key(key)
             elif key:
-                other = ", or auto" if key == DP else ""
-                problems[key] = f"{keys.spell(key, value)}: {_reason(detail)}{other}"
+                reason = "it should be auto, or 1 or more" if key == DP else _reason(detail)
+                problems[key] = f"{keys.spell(key, value)}: {reason}"
         config = Config.model_validate(tree)
     # A `config.yaml` that serves as a preset has the dp that its run chose, which is then fixed.
     request = Request(config, typed, in_presets).with_auto_dp(is_auto)

@@ -22,15 +22,15 @@ def excluding(options: Options, nodes: Sequence[str]) -> Options:
 
 def for_submission(records: JobRecords, options: Options) -> list[ExcludedNode]:
     """The nodes that failed recently in this run's jobs, and that a new one can do without."""
-    recent = [each for each in recorded(records) if time.time() - each.time < REPAIRED_AFTER_S]
-    return _dispensable(recent, options)
+    since = time.time() - REPAIRED_AFTER_S
+    return _dispensable([each for each in records.excluded_nodes() if each.time > since], options)
 
 
 def after_failure(
     records: JobRecords, options: Options, nodes: Sequence[str], cause: str
 ) -> list[str]:
     """Record `nodes` as faulty. Returns what the current job's exclude list should be."""
-    current, before = scontrol.excluded_nodes(), recorded(records)
+    current, before = scontrol.excluded_nodes(), records.excluded_nodes()
     ours = [each for each in before if each.node in current]  # the user may have let one back in
     users = [node for node in current if node not in {each.node for each in ours}]
     options = excluding(options, users)
@@ -39,10 +39,6 @@ def after_failure(
     records.write(Exclusions(nodes=kept))
     listed = excluding(options, [each.node for each in kept]).get("exclude")
     return scontrol.host_names(str(listed)) if listed else []
-
-
-def recorded(records: JobRecords) -> list[ExcludedNode]:
-    return (records.read(Exclusions) or Exclusions()).nodes
 
 
 def _dispensable(nodes: Sequence[ExcludedNode], options: Options) -> list[ExcludedNode]:

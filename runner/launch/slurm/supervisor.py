@@ -118,7 +118,7 @@ def _blame(records: JobRecords, spec: JobSpec, faulty: Sequence[str], cause: str
     for node in faulty:
         if node not in excluded:
             _say(f"{node} failed, but stays in: sbatch --test-only finds no start without it")
-    for each in exclusion.recorded(records):
+    for each in records.excluded_nodes():
         _say(f"later starts leave out {each.node}: {each.cause}")
     return excluded
 

@@ -283,6 +283,7 @@ def _summary(folder: Path, job: JobState) -> RunSummary:
 def _with_choices(asked: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """A job's config with what the run filled in. Until it has started, it lacks those keys."""
     left_open = [key for key in keys_with(FILLED_IN, Config) if asked.get(key) in (None, "auto")]
+    left_open += {"parallel.dp"}.intersection(asked.get("from_machine", ()))
     saved = _saved_config(folder) if left_open else {}
     chosen = {key: saved[key] for key in left_open if key in saved}
     return {key: value for key, value in asked.items() if key not in left_open} | chosen

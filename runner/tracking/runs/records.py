@@ -189,6 +189,9 @@ class JobRecords:
         self._path(JobResult).unlink(missing_ok=True)
         self.write(spec)
 
+    def excluded_nodes(self) -> list[ExcludedNode]:
+        return (self.read(Exclusions) or Exclusions()).nodes
+
     def metrics_size(self) -> int:
         path = self.folder / METRICS
         return path.stat().st_size if self.is_training and path.exists() else 0
