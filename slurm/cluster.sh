@@ -9,8 +9,8 @@
 # those in `scavenge` at once, and those in `graceful` after a grace time.
 #
 # To imitate another site, set these for `start`:
-#   NODE_NAMES="gpu-a gpu-b"       the nodes: any number of names, which need not resolve
-#   EXTRA_CONF="MaxArraySize=4"    further lines for slurm.conf
+#   NODE_NAMES="gpu-a gpu-b gpu-c"   other nodes: any number of names, which need not resolve
+#   EXTRA_CONF="MaxArraySize=4"      further lines for slurm.conf
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
 home=$(realpath -m "${2:-${TMPDIR:-/tmp}/lockstep-slurm-$(id -u)}")

@@ -61,7 +61,7 @@ def main() -> int:
         cause = JobResult.of_error(error, where).cause
         suspects = suspects_of(error, rank_info.rank)
         failure = Failure(cause, rank_info.rank, is_infrastructure_fault(error), suspects)
-        if attempt.report("failure", failure):
+        if attempt.post_failure(rank_info.rank, failure):
             print(f"error: {where}{details_of(error)}", file=sys.stderr, flush=True)
             if rank_info.world_size > 1:
                 _ask_for_stacks(own_job_id())

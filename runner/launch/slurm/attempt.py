@@ -54,6 +54,12 @@ class Attempt:
         """Tell which ranks `watcher` finds silent now."""
         self._post("silent", watcher, ranks)
 
+    def post_failure(self, rank: int, failure: Failure) -> bool:
+        """Returns whether it is the first. Of the others, only their suspects are kept."""
+        if failure.suspects:
+            self._post("suspects", rank, failure.suspects)
+        return self.report("failure", failure)
+
     def faulty_nodes(self) -> list[str]:
         """The nodes of the ranks that failed, and not of those that only noticed.
 
@@ -63,8 +69,10 @@ class Attempt:
         nodes, silent = self._posts("node"), self._posts("silent")
         reported = Failure(*failure).suspects if (failure := self.reports().get("failure")) else ()
         suspects = reported or next(filter(None, map(silent.get, sorted(silent))), ())
-        faulty = sorted({node for rank in suspects if (node := nodes.get(rank))})
-        return faulty if len(faulty) <= max(1, len(set(nodes.values())) // 2) else []
+        by_anyone = set(suspects).union(*self._posts("suspects").values())
+        if len({nodes.get(rank) for rank in by_anyone}) > max(1, len(set(nodes.values())) // 2):
+            return []
+        return sorted({node for rank in suspects if (node := nodes.get(rank))})
 
     def _post(self, kind: str, rank: int, value: object) -> None:
         with contextlib.suppress(OSError):

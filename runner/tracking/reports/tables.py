@@ -15,6 +15,7 @@ from rich.text import Text
 
 from runner.config import keys
 from runner.tracking.reports.summaries import RunSummary, SeedGroup, SweepSummary
+from runner.tracking.runs.records import JobRecords
 from runner.tracking.starts import GPU_HOURS, RANK_HOURS
 
 LOSSES = ("train/loss", "valid/loss", "valid/ema_loss", "test/loss")
@@ -58,6 +59,10 @@ def show_status(sweep: SweepSummary) -> None:
         console.print()
     for point, sizes in resized.items():
         console.print(printable(f"resized  {point.name}: {sizes}"), soft_wrap=True)
+    for point in sweep.points:
+        for each in JobRecords.primary(point.folder).excluded_nodes():
+            text = f"{point.name} leaves out node {each.node}: {each.cause}"
+            console.print(printable(text), soft_wrap=True)
     for point in troubled:
         line = Text.assemble((point.state, COLOURS.get(point.state, "")), "  ")
         line.append(printable(f"{point.name}: {point.cause}"))

@@ -14,6 +14,8 @@ import pytest
 import torch
 import yaml
 
+from benchmarks import elastic
+from benchmarks.runs import rows_of
 from runner.__main__ import main
 from runner.tracking.runs.states import ACTIVE, job_states, points_of
 from tests.support import ROOT, assert_same_run, last_checkpoint, metrics, saved_tensors, tiny
@@ -111,6 +113,43 @@ class User:
 
     def assert_resumed_from_a_save(self):
         assert "from step 4 of" in (self.run_dir / "logs" / "rank_0.log").read_text()
+
+
+@scenario
+def an_elastic_run_shrinks_and_grows_with_the_unbroken_checksums(user):
+    events = (
+        elastic.Event(elastic.PREEMPTED, ("n3",), left=2),
+        elastic.Event(elastic.LOST, ("n1",), left=1),
+        elastic.Event(elastic.REQUEUED, ("n1", "n3"), left=3),
+    )
+    story = elastic.Story(("n1", "n2", "n3"), 1, micro_batches=5, steps_per_start=16, events=events)
+    with private_cluster(**story.site) as variables:
+        rows = elastic.play(story, elastic.Cluster(variables, user.folder))
+    assert not elastic.differences(story, rows, rows_of(*story.run))
+    assert not list(user.run_dir.glob("jobs/*.excluded.json"))  # Slurm itself had the node down
+    shutil.rmtree(user.run_dir)  # its cluster is gone
+
+
+@scenario
+def a_node_whose_gpu_failed_is_left_out_beside_the_users_own(user):
+    """The last rank's GPU fails, on n2. It is in an array, whose other job keeps the node."""
+    order(user.folder, "lose the GPU")
+    job = ("parallel.dp=auto", "launcher.nodes=[1,3]", "launcher.tasks_per_node=1")
+    job += ("launcher.sbatch.exclude=n3", "launcher.sbatch.hold=true")
+    job += ("checkpoint.every=2", "checkpoint.background=false", "seed=1234,2")
+    with private_cluster(NODE_NAMES="n1 n2 n3") as variables:
+        user.env |= variables
+        user.submit(*job, flags=["-m"])
+        user.run("scontrol", "release", "1_0")
+        until(lambda: user.slurm_says(job="1_0") in ("COMPLETED", "FAILED"), "the job's end")
+        assert user.slurm_says("State,NodeList", "1_0").split() == ["COMPLETED", "n1"]
+        excluded = [user.run("squeue", "-h", "-t", "all", "-o", "%x", "-j", f"1_{i}") for i in "01"]
+        assert [set(text.strip().split(",")) for text in excluded] == [{"n2", "n3"}, {"n3"}]
+        assert "seed=1234 leaves out node n2: rank 1 failed: AcceleratorError" in user.status()
+        again = user.submit(*job, "train.steps=8", "launcher.dry_run=true", flags=["-m"])
+        assert "#SBATCH --exclude=n3,n2\n" in again
+    assert_same_run(metrics(user.run_dir / "seed-1234"), metrics(user.unbroken / "one"))
+    shutil.rmtree(user.run_dir)
 
 
 @scenario
@@ -300,8 +339,9 @@ def a_hung_rank_ends_the_job_with_every_stack(user):
 @scenario
 def a_collective_that_times_out_shows_where_the_other_rank_is(user):
     order(user.folder, "hang")
-    user.submit("parallel.tp=2", "parallel.timeout_s=30")
+    user.submit("parallel.tp=2", "parallel.timeout_s=30", "launcher.tasks_per_node=1")
     user.assert_unbroken("tp2", restarts=1)
+    assert "127.0.0.2 failed, but stays in" in user.state().log.read_text()  # it needs both nodes
     assert "requeued after a failure: rank 0 failed" in user.state().log.read_text()
     assert "in hang_with_the_gil" in (user.run_dir / "logs" / "rank_1.log").read_text()
 

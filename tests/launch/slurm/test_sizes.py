@@ -121,6 +121,7 @@ def test_only_a_fault_of_hardware_has_suspects():
     [
         ([], {}, []),
         ([3], {}, ["n1"]),
+        ([3, 0, 4], {}, []),  # the same error on most nodes
         ([], {0: [6, 7], 7: [0]}, ["n3"]),  # the last node is cut off, and misses rank 0
         ([], {7: [0]}, ["n0"]),
         ([], {0: range(2, 8)}, []),
@@ -131,7 +132,8 @@ def test_a_witness_is_not_blamed(tmp_path, monkeypatch, reported, silent, blamed
     for rank in range(8):
         monkeypatch.setenv("SLURMD_NODENAME", f"n{rank // 2}")
         attempt.check_in(rank)
-    attempt.report("failure", Failure("it broke", 4, True, reported))
+    for rank in reported:
+        attempt.post_failure(rank, Failure("its GPU failed", rank, True, [rank]))
     for watcher, ranks in silent.items():
         attempt.post_silent(watcher, list(ranks))
     assert attempt.faulty_nodes() == blamed
