@@ -151,8 +151,8 @@ class Cluster:
             self.command("scancel", self.taken.pop(node))
         else:
             self.command("scontrol", "update", f"NodeName={node}", "State=RESUME")
-        state = "sinfo", "-h", "-p", "main", "-n", node, "-o", "%t"
-        self.wait_until(lambda: self.command(*state) == "idle", f"{node} to be idle")
+        states = "sinfo", "-h", "-N", "-o", "%N=%t"  # asked about one node, it may be out of date
+        self.wait_until(lambda: f"{node}=idle" in self.command(*states).split(), f"an idle {node}")
 
 
 def _each(processes: Sequence[psutil.Process], act: Callable[[psutil.Process], None]) -> None:
