@@ -144,7 +144,7 @@ def a_node_whose_gpu_failed_is_left_out_beside_the_users_own(user):
         until(lambda: user.slurm_says(job="1_0") in ("COMPLETED", "FAILED"), "the job's end")
         assert user.slurm_says("State,NodeList", "1_0").split() == ["COMPLETED", "n1"]
         excluded = [user.run("squeue", "-h", "-t", "all", "-o", "%x", "-j", f"1_{i}") for i in "01"]
-        assert [set(text.strip().split(",")) for text in excluded] == [{"n2", "n3"}, {"n3"}]
+        assert excluded == ["n[2-3]\n", "n3\n"]
         assert "seed=1234 leaves out node n2: rank 1 failed: AcceleratorError" in user.status()
         again = user.submit(*job, "train.steps=8", "launcher.dry_run=true", flags=["-m"])
         assert "#SBATCH --exclude=n3,n2\n" in again
