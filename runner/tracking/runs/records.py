@@ -1,6 +1,7 @@
 """The two records of a job in its run's folder: what it was to run, and how it ended.
 
-They are two files because they have two writers, the command that submits and the job itself.
+They are two files because they have two writers, the command that submits and the job itself. A
+third lists the nodes that have failed, if any have, and outlasts a new submission.
 """
 
 import json
@@ -108,6 +109,22 @@ class JobResult(JsonRecord):
         return cls(state="failed", cause=where + " ".join(text.partition("\n\n")[0].split())[:500])
 
 
+class ExcludedNode(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    node: str  # as Slurm names it
+    cause: str
+    time: float  # of its failure, in seconds since the epoch
+
+
+class Exclusions(JsonRecord):
+    """The nodes that the job's later starts leave out, oldest first."""
+
+    FILE = "excluded"
+
+    nodes: list[ExcludedNode] = []
+
+
 def _has_steps_left(config: Config) -> bool:
     if not (steps := saved_steps(checkpoints_of(config.run_dir))):
         return True
@@ -171,6 +188,9 @@ class JobRecords:
         """Record a new submission or launch, and remove the result of the previous one."""
         self._path(JobResult).unlink(missing_ok=True)
         self.write(spec)
+
+    def excluded_nodes(self) -> list[ExcludedNode]:
+        return (self.read(Exclusions) or Exclusions()).nodes
 
     def metrics_size(self) -> int:
         path = self.folder / METRICS
