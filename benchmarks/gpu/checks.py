@@ -45,9 +45,10 @@ def checks(ranks: int, *, small: bool) -> dict[str, Work]:
         )
     found["resume, llama, bf16, compiled"] = partial(resumes, keys["llama"], "bf16", COMPILED)
     for name, precision, layout in (
-        ("llama", "bf16", "parallel.tp=2 parallel.dp=2 optim.zero=true"),
-        ("gpt", "fp32", "parallel.tp=2 parallel.pp=2"),
-        ("experts", "bf16", "parallel.dp=2 ddp=fsdp"),
+        ("llama", "bf16", "parallel.tp=2 parallel.dp=2 optim.zero=true train.compile=true"),
+        ("gpt", "fp32", "parallel.tp=2 parallel.pp=2 parallel.sequence_parallel=true"),
+        ("experts", "bf16", "parallel.dp=2 parallel.ep=2 ddp=fsdp"),
+        ("gpt", "bf16", "parallel.dp=3"),
     ):
         found[f"exact, {name}, {precision}, {layout}"] = partial(
             is_exact, keys[name], precision, layout.split()

@@ -280,6 +280,7 @@ class Bucket:
         """The bucket's gradients are complete. After the `last` micro-batch, start reducing."""
         for parameter in self.parameters:
             vars(parameter)["main_grad"] = None
+        self.options.numerics.flush_gradients()
         if self.gradients is not None and self._reduces(last=last):
             self._start_reduce(self.gradients)
 

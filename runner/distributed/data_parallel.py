@@ -128,6 +128,7 @@ class DataParallel:
                 "a weight of a parallel layer was changed in place, which its half-precision copy "
                 "can't follow; change it in your optimizer, or use precision=fp32"
             )
+        self.mesh.numerics.flush_gradients()  # those that came after their bucket was closed
         works = []
         for bucket in reversed(self.buckets):
             bucket.finish_reduce()

@@ -5,6 +5,7 @@ Layers, buckets and the trainer leave those to `mesh.numerics`. In a step they c
     start_step                      the gradient accumulators are reset
     linear_forward, map_slices, ... each layer's tensor-parallel region, forward
     linear_backward                 and backward, which adds to each weight's `accumulator`
+    flush_gradients                 a bucket's gradients are complete, and may be reduced
     read_gradients                  the reduced accumulators become `Shard.grad`
     norm_values, gather_sums, norm  the step's one all-gather: the loss and the gradient's norm
 
@@ -220,6 +221,9 @@ class Numerics:
     def accumulator(self, total: Tensor) -> MainGrad:
         """What backward adds a parameter's gradients to, given its part of a bucket."""
         return total
+
+    def flush_gradients(self) -> None:
+        """Add to the buckets whatever the accumulators have held back."""
 
     def read_gradients(self, totals: Tensor, out: Tensor) -> None:
         """With an `accumulator_dtype`: convert reduced `totals` for the optimizer."""

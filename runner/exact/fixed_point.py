@@ -42,6 +42,7 @@ class FixedPoint:
         self.factor = 2.0 ** (FRACTION_BITS - round(math.log2(loss_scale)))
         self._factor_on_device = torch.full((), self.factor, device=self.device)  # for the compiler
         self._extremes: list[Tensor] = []
+        self._vectors: list[tuple[Tensor, Tensor]] = []  # totals, and what is yet to be added
 
     def encode(self, values: Tensor) -> Tensor:
         return values.float().mul(self.factor).long()
@@ -66,6 +67,18 @@ class FixedPoint:
             ):
                 for into, values in zip(row_chunks(part), row_chunks(piece), strict=True):
                     self._note(*_add_chunk_(into, values, factor))
+
+    def add_vector_(self, total: Tensor, values: Tensor) -> None:
+        """By the next `flush`. Alone, a bias or a gain would take the time of its launches."""
+        self._vectors.append((total, values))
+
+    def flush(self) -> None:
+        if self._vectors:
+            (totals, values), self._vectors = zip(*self._vectors, strict=True), []
+            self.observe(joined := torch.cat([vector.float() for vector in values]), terms=1)
+            terms = torch.split(self.encode(joined), [total.size(0) for total in totals])
+            for total, term in zip(totals, terms, strict=True):  # a total may come twice
+                total.add_(term)
 
     def observe(self, values: Tensor, terms: int) -> None:
         """Note the size of `values`, of which up to `terms` are added to one element."""
@@ -102,7 +115,10 @@ class IntegerAccumulator:
         ]
 
     def add_(self, grad: Tensor) -> "IntegerAccumulator":
-        self.format.add_(self.total, [grad], 0, None)
+        if grad.dim() == 1:
+            self.format.add_vector_(self.total, grad)
+        else:
+            self.format.add_(self.total, [grad], 0, None)
         return self
 
     def add_joined_(self, pieces: Sequence[Tensor], dim: int) -> None:

@@ -180,6 +180,9 @@ class ExactNumerics(Numerics):
     def accumulator(self, total: Tensor) -> MainGrad:
         return IntegerAccumulator(total, self.fixed_point)
 
+    def flush_gradients(self) -> None:
+        self.fixed_point.flush()
+
     def read_gradients(self, totals: Tensor, out: Tensor) -> None:
         self.fixed_point.decode(totals, out)
 

@@ -46,6 +46,7 @@ def test_an_accumulator_gives_the_same_bits_in_any_order():
         accumulator = IntegerAccumulator(torch.zeros(1000, dtype=torch.int64), FixedPoint())
         for term in terms[order]:
             accumulator.add_(term)
+        accumulator.format.flush()
         totals.append(accumulator.total.double() / accumulator.format.factor)
     assert torch.equal(*totals)
     torch.testing.assert_close(totals[0], terms.double().sum(0), rtol=0, atol=50 * 2**-44)

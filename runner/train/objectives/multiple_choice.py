@@ -71,7 +71,8 @@ def _shares(continuations: Sequence[Continuation], config: Config, rank: int) ->
     """
     parallel, start, count = config.parallel, 0, len(continuations)
     budget = batches.micro_batch(config) * config.data.seq_len
-    unit = math.lcm(LENGTH_MULTIPLE, 2 * parallel.cp * parallel.sequence_unit)
+    split = 1 if config.train.exact else 2 * parallel.cp * parallel.sequence_unit
+    unit = math.lcm(LENGTH_MULTIPLE, split)
     groups = []
     while start < count:
         length = math.ceil((len(continuations[start].tokens) - 1) / unit) * unit
