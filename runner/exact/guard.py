@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_
 
 from runner.distributed.numerics import LayerScope, Numerics
 from runner.errors import InputError
-from runner.exact.fixed_point import (
+from runner.exact.separate_uses import (
     broadcast_use,
     held_parameters,
     separate_use,

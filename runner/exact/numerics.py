@@ -30,13 +30,7 @@ from runner.distributed.numerics import (
 from runner.distributed.placement import Shard, placement_of
 from runner.errors import InputError
 from runner.exact.checksum import Checksum
-from runner.exact.fixed_point import (
-    FixedPoint,
-    IntegerAccumulator,
-    held_parameters,
-    separate_use,
-    substituted,
-)
+from runner.exact.fixed_point import FixedPoint, IntegerAccumulator
 from runner.exact.fusion import compiled_exactly
 from runner.exact.guard import (
     HEADS,
@@ -47,6 +41,7 @@ from runner.exact.guard import (
     unchecked,
 )
 from runner.exact.saved_activations import mark_replicated, save_own_tokens
+from runner.exact.separate_uses import held_parameters, separate_use, substituted
 from runner.exact.slices import linear_backward, linear_forward, run_slices, sum_results, sum_slices
 from runner.kernels.matmul import MainGrad
 from runner.kernels.reproducible import padded, standalone, standalone_parts

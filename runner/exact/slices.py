@@ -19,14 +19,14 @@ from torch import Tensor, nn
 from runner.distributed.initial import key_of
 from runner.distributed.numerics import LinearSplit, Numerics
 from runner.distributed.placement import placement_of
-from runner.exact.fixed_point import (
-    IntegerAccumulator,
+from runner.exact.fixed_point import IntegerAccumulator
+from runner.exact.guard import HEADS, is_split
+from runner.exact.separate_uses import (
     held_parameters,
     pieces_of,
     separate_use,
     substituted,
 )
-from runner.exact.guard import HEADS, is_split
 from runner.kernels import cpu
 from runner.kernels.attention import generator_of
 from runner.kernels.matmul import MainGrad, matmul, stacked_view, weight_gradient
@@ -71,8 +71,8 @@ def linear_forward(
         return sum_slices(partials, numerics).to(x.dtype)
     x, cut = standalone(x), _Columns(widths, len(matrices))
     biases = [None] * cut.slices if bias is None else cut.joined(bias, 0)
-    pairs = zip(cut.matrices(matrices), biases, strict=True)
-    return cut.stacked([matmul(x, w.T, b) for w, b in pairs])
+    operands = zip(cut.matrices(matrices), biases, strict=True)
+    return cut.stacked([matmul(x, w.T, b) for w, b in operands])
 
 
 def linear_backward(

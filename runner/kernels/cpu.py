@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runner.kernels.threads import all_threads, threads_by_trial
+from runner.kernels.threads import SHORTEST_SIDE, all_threads, threads_by_trial
 
 # oneDNN takes some 20 µs to start a matmul, which outweighs its gain on smaller ones.
 ONEDNN_MIN_MULTIPLICATIONS = 1 << 21
@@ -108,6 +108,8 @@ def _matmul(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
 def _trial_of_matmul(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> list[Tensor]:
     """Rounding a result to half precision would hide the order of its sum. So the terms are made to
     cancel in pairs, which leaves only the error that the order decides."""
+    if min(len(rows), matrix.size(1)) < SHORTEST_SIDE:
+        return []
     order = torch.randperm(len(matrix), generator=torch.Generator().manual_seed(0))
     first, second, odd = order.tensor_split([len(order) // 2, len(order) // 2 * 2])
     rows[:, second], matrix[second], matrix[odd] = rows[:, first], -matrix[first], 0
@@ -116,7 +118,7 @@ def _trial_of_matmul(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> list[
 
 @torch.no_grad()
 def _trial_of_addmm(total: Tensor, left: Tensor, right: Tensor) -> list[Tensor]:
-    return [total.addmm_(left, right)]
+    return [total.addmm_(left, right)] if min(total.shape) >= SHORTEST_SIDE else []
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

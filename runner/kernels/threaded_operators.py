@@ -1,9 +1,10 @@
 """Inside `reproducible_threads`, the number of threads for each PyTorch operator that code calls.
 
-with threaded_operators():
-    y = x * gate              all threads, forward and backward: no division changes a product
-    y = F.linear(y, weight)   all threads, for each pass that a trial has shown to keep its bits
-    y = y.cumsum(1)           one thread, like all that isn't listed here
+Under `threaded_operators()`, for large tensors:
+
+    x * gate              all threads, forward and backward: no division changes a product
+    F.linear(x, weight)   all threads, in each pass for which a trial has shown the same bits
+    x.cumsum(1)           one thread, like all that isn't listed here
 """
 
 import contextlib
@@ -19,6 +20,7 @@ from runner.kernels.matmul import MATMULS
 from runner.kernels.reproducible import tensors_among
 from runner.kernels.threads import (
     GRAIN_ELEMENTS,
+    SHORTEST_SIDE,
     all_threads,
     available_threads,
     backward_on_all_threads,
@@ -33,11 +35,10 @@ ELEMENT_BY_ELEMENT = frozenset({
     "add", "iadd", "sub", "mul", "imul", "addcmul", "exp", "copy", "clone", "contiguous", "to",
     "float", "cat", "split", "chunk",
 })  # fmt: skip
-# These, and `MATMULS`, have sums inside.
-REDUCTIONS = frozenset({
-    "sum", "mean", "amax", "softmax", "log_softmax", "layer_norm", "native_layer_norm", "rms_norm",
-    "fused_rms_norm",
-})  # fmt: skip
+# These, like `MATMULS`, have sums inside, and need a trial. The second set gets one only along the
+# last dimension: along another, a few columns at the end of a share could differ unseen.
+NORMS = frozenset({"layer_norm", "native_layer_norm", "rms_norm", "fused_rms_norm"})
+ALONG_A_DIMENSION = frozenset({"sum", "mean", "amax", "softmax", "log_softmax"})
 # With fewer elements, switching takes longer than one thread needs for such an operator.
 THREADED_ELEMENTS = 1 << 19
 
@@ -66,7 +67,11 @@ class _ThreadedOperators(TorchFunctionMode):
             first = args[0][0] if name == "cat" and args else next(iter(args), None)
             if isinstance(first, Tensor) and first.numel() >= THREADED_ELEMENTS:
                 return _element_by_element(func, name, args, options)
-        elif name in REDUCTIONS or func in MATMULS:
+        elif (
+            name in NORMS
+            or (name in ALONG_A_DIMENSION and _is_along_rows(args, options))
+            or (func in MATMULS and _has_long_sides([*args, *options.values()]))
+        ):
             return _by_trial(func, args, options)
         return func(*args, **options)
 
@@ -95,6 +100,16 @@ def _by_trial(func: Any, args: Any, options: dict[str, Any]) -> Any:
     output = tensors_among([result])[0]
     backward_on_all_threads(output, inputs, lambda g: passes_trial(_backward, form_of(g), *call))
     return result
+
+
+def _is_along_rows(args: Any, options: dict[str, Any]) -> bool:
+    dim = options.get("dim", args[1] if len(args) > 1 else None)
+    return bool(args) and dim in (-1, args[0].dim() - 1) and args[0].is_contiguous()
+
+
+def _has_long_sides(values: list[Any]) -> bool:
+    matrices = [x for x in tensors_among(values) if x.dim() > 1 and x.is_floating_point()]
+    return len(matrices) > 1 and all(min(x.shape[-2:]) >= SHORTEST_SIDE for x in matrices)
 
 
 def _can_try(func: Any, args: Any, options: dict[str, Any]) -> bool:

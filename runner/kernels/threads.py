@@ -24,8 +24,12 @@ from torch.autograd.graph import Node
 GRAIN_ELEMENTS = 1 << 15  # PyTorch gives no thread less of an element-wise kernel than this
 # A trial costs several calls, which a shape that rarely returns, such as an expert's, won't repay.
 CALLS_BEFORE_TRIAL = 2
+# Two orders of one sum often round alike by chance, so a trial must compare many. A library may
+# treat a single row or column apart, so each side of a matmul must be long too.
+FEWEST_RESULTS, SHORTEST_SIDE = 64, 16
 
 # Runs a kernel on tensors of random numbers, which it may change, and returns all that it computes.
+# It returns nothing if that couldn't show a difference.
 Trial = Callable[..., Sequence[Tensor]]
 Threads = contextlib.AbstractContextManager[None]
 
@@ -143,7 +147,8 @@ def _gives_same_bits(trial: Trial, forms: Sequence[Hashable]) -> bool:
         arguments = [x.random(generator) if isinstance(x, Form) else x for x in forms]
         with _Using(count):
             results.append(trial(*arguments))
-    return all(map(torch.equal, *results))
+    is_telling = min((result.numel() for result in results[0]), default=0) >= FEWEST_RESULTS
+    return is_telling and all(map(torch.equal, *results))
 
 
 class _Using:

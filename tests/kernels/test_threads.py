@@ -77,6 +77,15 @@ def test_only_what_keeps_its_bits_gets_the_threads():
     assert [mode.seen[name] for name in ("native_layer_norm_backward", "cumsum")] == [1, 1]
 
 
+@pytest.mark.parametrize("reduce", [torch.sum, torch.mean, lambda x: x.flatten()[None].sum(1)])
+def test_a_single_sum_never_gets_threads_though_its_trial_could_pass_by_chance(reduce):
+    with threads(2), reproducible_threads(), ThreadsByOperator() as mode, threaded_operators():
+        for rows in range(200, 210):
+            for _ in range(CALLS_BEFORE_TRIAL + 1):
+                reduce(X.detach()[:rows])
+            assert set(mode.seen.values()) == {1}
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("splits_sums", [False, True])
 def test_a_matmul_whose_threads_split_its_sums_gets_one(dtype, splits_sums, monkeypatch):
@@ -90,8 +99,8 @@ def test_a_matmul_whose_threads_split_its_sums_gets_one(dtype, splits_sums, monk
         return sum(torch.from_numpy(part.numpy().sum(1)) for part in parts).to(dtype)
 
     monkeypatch.setattr(cpu, "_matmul", kernel)
-    inner = 4000 + splits_sums  # a trial's verdict is kept by shape
+    inner = 2000 + splits_sums  # a trial's verdict is kept by shape
     with threads(2), reproducible_threads():
         for _ in range(CALLS_BEFORE_TRIAL + 1):
-            cpu.matmul(torch.ones(6, inner, dtype=dtype), torch.ones(inner, 5, dtype=dtype), None)
+            cpu.matmul(torch.ones(16, inner, dtype=dtype), torch.ones(inner, 16, dtype=dtype), None)
     assert used[-1] == (1 if splits_sums else 2)
