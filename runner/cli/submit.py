@@ -33,6 +33,7 @@ from runner.launch.slurm.sbatch import (
     tokenizing_resources,
     warn_of_ignored_variables,
 )
+from runner.launch.slurm.sizes import size_warning
 from runner.tracking.run_folder import exclusive
 from runner.tracking.runs.points import RunPoint
 from runner.tracking.runs.records import TOKENIZE, Exclusions, JobRecords, JobResult, JobSpec
@@ -66,6 +67,8 @@ def submit(points: Sequence[RunPoint], before: Mapping[JobRecords, JobState], ho
     if not points:
         return
     warn_of_ignored_variables()
+    for warning in filter(None, dict.fromkeys(size_warning(point.request) for point in points)):
+        log.warning("%s", warning)
     submission = _Submission(points, before, home)
     try:
         submission.submit_all()

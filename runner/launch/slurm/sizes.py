@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from runner.config import keys
+from runner.config.batches import largest_dp
 from runner.config.launcher import LauncherConfig
 from runner.config.memory import GIB, LARGEST_GPU_GIB, gpu_gib, least_bytes
 from runner.config.parallel import DP, ParallelConfig
@@ -88,6 +89,26 @@ def size_problems(request: Request) -> Iterator[str]:
         yield from problems
     else:
         yield from _memory_problems(request)
+
+
+def size_warning(request: Request) -> str | None:
+    """Why a job that passed `size_problems` will never have the most nodes of `launcher.nodes`."""
+    config, nodes = request.config, request.config.launcher.node_range
+    if nodes is None or not config.purpose.loads_weights:
+        return None
+    asked = keys.spell("launcher.nodes", config.launcher.nodes)
+    if not config.has_auto_dp:
+        return None if request.was_typed(DP) else f"{asked} has no effect without parallel.dp=auto"
+    if (size := ElasticSize.of(config)).most == nodes[1]:
+        return None
+    text = f"{asked} ends at {size.most} node(s), as {size.ranks_on(size.most)} rank(s) are"
+    if not config.purpose.reads_data or size.dp_on(size.most) < largest_dp(size.config):
+        return f"{text} the most that the layout can use there"
+    finer = keys.replace(size.config, {"train.micro_batch": 1})
+    key = "smaller train.micro_batch"
+    if largest_dp(finer) == largest_dp(size.config):
+        key = "larger train.global_batch"
+    return f"{text} all that a step has micro-batches for; a {key} would use more"
 
 
 def _on_its_device(config: Config) -> Config:

@@ -7,9 +7,10 @@ from runner.__main__ import main
 from runner.config import keys
 from runner.config.family import family_names
 from runner.config.memory import gpu_gib, least_bytes, least_weights
+from runner.config.request import Request
 from runner.errors import GpuError, InfrastructureError, suspects_of
 from runner.launch.slurm.attempt import Attempt, Failure
-from runner.launch.slurm.sizes import ElasticSize
+from runner.launch.slurm.sizes import ElasticSize, size_warning
 from runner.models.describe import declared_tensors
 from tests.support import refusal, tiny, tiny_config
 
@@ -41,13 +42,32 @@ def test_a_range_has_only_the_sizes_that_the_layout_can_use(layout, fewest, rank
     assert [size.ranks_on(nodes) for nodes in range(size.fewest, size.most + 1)] == ranks
 
 
+@pytest.mark.fast
+@pytest.mark.parametrize(
+    ("overrides", "warning"),
+    [
+        ("", None),
+        ("train.exact=true train.global_batch=5", "ends at 1 node(s), as 1 rank(s) are all"),
+        ("train.micro_batch=6", "a smaller train.micro_batch would use more"),
+        ("train.global_batch=4", "a larger train.global_batch would use more"),
+        ("parallel.tp=2 parallel.pp=2", "4 rank(s) are the most that the layout can use"),
+        ("from_machine=[] parallel.tp=2", "no effect without parallel.dp=auto"),  # as at a resume
+    ],
+)
+def test_nodes_that_a_job_will_never_take_get_a_warning(overrides, warning):
+    elastic = "from_machine=[parallel.dp]", "launcher.nodes=[1,3]", "launcher.tasks_per_node=2"
+    found = size_warning(Request(tiny_config(*elastic, *overrides.split())))
+    assert warning in found if warning else found is None
+
+
 def test_gpt2_takes_8_to_64_gpus_in_exact_mode(capfd):
     elastic = "launcher.gpus_per_node=8", "parallel.dp=auto", "launcher.nodes=[1,9]"
     assert (
         main(["+exp=gpt2_124m", *PRESET, *elastic, "train.exact=true", "launcher.cpus_per_task=4"])
         == 0
     )
-    script = capfd.readouterr().out
+    script, warnings = capfd.readouterr()
+    assert "launcher.nodes=[1,9] ends at 8 node(s)" in warnings
     assert all(f"--{option}\n" in script for option in ("nodes=1-8", "mincpus=32"))
     assert "--gpus-per-node=8" in script and "--ntasks" not in script
 
