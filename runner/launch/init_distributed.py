@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from runner.config.schema import Config
 from runner.distributed.mesh import Mesh
-from runner.errors import GpuError, InputError, SignalledError
+from runner.errors import GpuError, InfrastructureError, InputError, SignalledError
 from runner.kernels.threads import reproducible_threads
 from runner.launch.liveness import ConnectDeadline, Heartbeat
 from runner.launch.network import LOOPBACK_INTERFACE, interface_towards
@@ -60,8 +60,10 @@ def choose_device(config: Config) -> str:
     if config.device != "cpu" and torch.cuda.device_count():
         return "cuda"
     problem = f"PyTorch finds no GPU on {socket.gethostname()}; check nvidia-smi, or use device=cpu"
-    if expects_gpus(config) and (config.device == "cuda" or torch.backends.cuda.is_built()):
-        raise GpuError(f"the job was given GPUs, but {problem}")
+    has_cuda = torch.backends.cuda.is_built()  # without which no node is to blame
+    if expects_gpus(config) and (config.device == "cuda" or has_cuda):
+        kind = GpuError if has_cuda else InfrastructureError
+        raise kind(f"the job was given GPUs, but {problem}")
     if config.device == "cuda":
         raise InputError(f"device=cuda, but {problem}")
     return "cpu"

@@ -9,6 +9,7 @@ from runner.config.family import family_names
 from runner.config.memory import gpu_gib, least_bytes, least_weights
 from runner.config.request import Request
 from runner.errors import GpuError, InfrastructureError, suspects_of
+from runner.launch.init_distributed import choose_device
 from runner.launch.slurm.attempt import Attempt, Failure
 from runner.launch.slurm.sizes import ElasticSize, size_warning
 from runner.models.describe import declared_tensors
@@ -135,6 +136,16 @@ def test_only_a_fault_of_hardware_has_suspects():
         torch.distributed.DistNetworkError("Connection reset by peer"),
     ]
     assert [suspects_of(error, 2) for error in errors] == [[2], [2], [5], [], []]
+
+
+@pytest.mark.fast
+@pytest.mark.parametrize("has_cuda", [True, False])
+def test_a_pytorch_without_cuda_is_not_the_fault_of_a_node(monkeypatch, has_cuda):
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: has_cuda)
+    config = tiny_config("launcher.name=slurm", "launcher.gpus_per_node=1", "device=cuda")
+    with pytest.raises(InfrastructureError, match="finds no GPU") as caught:
+        choose_device(config)
+    assert suspects_of(caught.value, 0) == [0] * has_cuda
 
 
 @pytest.mark.fast
