@@ -183,12 +183,12 @@ def _memory_of_a_rank(request: Request, tasks: int) -> tuple[float, str]:
     config, launcher = request.config, request.config.launcher
     if not config.purpose.runs_model:
         return float("inf"), ""
-    if config.device == "cpu" and launcher.mem_gb:
-        return launcher.mem_gb * GIB / tasks, f"launcher.mem_gb={launcher.mem_gb:g}"
-    if config.device == "cpu" or not (launcher.asks_for_gpus or config.device == "cuda"):
-        return float("inf"), ""
     if request.is_singled_out("plan.memory_gib"):
         gib, whose = config.plan.memory_gib, f"plan.memory_gib={config.plan.memory_gib:g}"
+    elif config.device == "cpu" and launcher.mem_gb:
+        return launcher.mem_gb * GIB / tasks, f"launcher.mem_gb={launcher.mem_gb:g}"
+    elif _on_its_device(config).device != "cuda":
+        return float("inf"), ""
     elif known := gpu_gib(launcher.gpu_type or ""):
         gib, whose = known, f"launcher.gpu_type={launcher.gpu_type} (or set plan.memory_gib)"
     else:

@@ -82,6 +82,7 @@ def test_gpt2_takes_8_to_64_gpus_in_exact_mode(capfd):
         ("launcher.nodes=7 train.micro_batch=3", "only 4 rank(s); try launcher.nodes=4"),
         ("launcher.tasks_per_node=null", "how many ranks a node holds"),
         ("model.hidden=4096 launcher.mem_gb=16", "may use 8.0 GiB of launcher.mem_gb=16"),
+        ("model.hidden=4096 plan.memory_gib=10", "may use 9.0 GiB of plan.memory_gib=10"),
     ],
 )
 def test_a_size_that_could_not_work_is_refused(capfd, overrides, message):
