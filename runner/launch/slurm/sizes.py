@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from runner.config import keys
+from runner.config.batches import largest_dp
 from runner.config.launcher import LauncherConfig
 from runner.config.memory import GIB, LARGEST_GPU_GIB, gpu_gib, least_bytes
 from runner.config.parallel import DP, ParallelConfig
@@ -90,6 +91,26 @@ def size_problems(request: Request) -> Iterator[str]:
         yield from _memory_problems(request)
 
 
+def size_warning(request: Request) -> str | None:
+    """Why a job that passed `size_problems` will never have the most nodes of `launcher.nodes`."""
+    config, nodes = request.config, request.config.launcher.node_range
+    if nodes is None or not config.purpose.loads_weights:
+        return None
+    asked = keys.spell("launcher.nodes", config.launcher.nodes)
+    if not config.has_auto_dp:
+        return None if request.was_typed(DP) else f"{asked} has no effect without parallel.dp=auto"
+    if (size := ElasticSize.of(config)).most == nodes[1]:
+        return None
+    text = f"{asked} ends at {size.most} node(s), as {size.ranks_on(size.most)} rank(s) are"
+    if not config.purpose.reads_data or size.dp_on(size.most) < largest_dp(size.config):
+        return f"{text} the most that the layout can use there"
+    finer = keys.replace(size.config, {"train.micro_batch": 1})
+    key = "smaller train.micro_batch"
+    if largest_dp(finer) == largest_dp(size.config):
+        key = "larger train.global_batch"
+    return f"{text} all that a step has micro-batches for; a {key} would use more"
+
+
 def _on_its_device(config: Config) -> Config:
     """The micro-batch of `train.exact`, and so the largest dp, depends on the device."""
     on_gpus = config.device == "auto" and config.launcher.asks_for_gpus
@@ -162,12 +183,12 @@ def _memory_of_a_rank(request: Request, tasks: int) -> tuple[float, str]:
     config, launcher = request.config, request.config.launcher
     if not config.purpose.runs_model:
         return float("inf"), ""
-    if config.device == "cpu" and launcher.mem_gb:
-        return launcher.mem_gb * GIB / tasks, f"launcher.mem_gb={launcher.mem_gb:g}"
-    if config.device == "cpu" or not (launcher.asks_for_gpus or config.device == "cuda"):
-        return float("inf"), ""
     if request.is_singled_out("plan.memory_gib"):
         gib, whose = config.plan.memory_gib, f"plan.memory_gib={config.plan.memory_gib:g}"
+    elif config.device == "cpu" and launcher.mem_gb:
+        return launcher.mem_gb * GIB / tasks, f"launcher.mem_gb={launcher.mem_gb:g}"
+    elif _on_its_device(config).device != "cuda":
+        return float("inf"), ""
     elif known := gpu_gib(launcher.gpu_type or ""):
         gib, whose = known, f"launcher.gpu_type={launcher.gpu_type} (or set plan.memory_gib)"
     else:
