@@ -32,7 +32,7 @@ class LayerNorm(Norm):
         self.bias = parameter(config.hidden, initial=Initial()) if config.bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return layer_norm(self.mesh.numerics.replicated(x), self._gain(), self.bias, self.eps)
+        return layer_norm(self.mesh.numerics.as_replicated(x), self._gain(), self.bias, self.eps)
 
 
 class RMSNorm(Norm):
@@ -41,7 +41,7 @@ class RMSNorm(Norm):
         self.weight = parameter(config.hidden, initial=self._initial)
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(self.mesh.numerics.replicated(x), self._gain(), self.eps)
+        return rms_norm(self.mesh.numerics.as_replicated(x), self._gain(), self.eps)
 
 
 def qk_norm(heads: int, config: ModelConfig, mesh: Mesh) -> nn.Module | None:

@@ -201,6 +201,10 @@ class ProcessGroups:
         self.sequence_parallel = layout.sequence_parallel and layout.tp > 1
         self._take_name()
 
+    def __deepcopy__(self, _: object) -> Self:
+        """A copy of a layer runs on the same ranks."""
+        return self
+
     @classmethod
     def named(cls, name: str) -> Self:
         """For custom operators, which take no Python objects and are given `name` instead."""

@@ -94,9 +94,8 @@ class Numerics:
 
     # Compilation
 
-    def compile(self) -> bool:
-        """Begin `train.compile`. Returns whether the compiler may have whole layers."""
-        return True
+    def start_compiling(self) -> None:
+        """For `train.compile`, which leaves the layers alone if they are `layout_invariant`."""
 
     def fused(self, function: Callable[..., T]) -> Callable[..., T]:
         """`function`, compiled by itself if layers can't be. IEEE 754 must fix all of its bits."""
@@ -113,8 +112,8 @@ class Numerics:
     def save(self, x: Tensor) -> SavedTensor:
         return SavedTensor.whole(x)
 
-    def replicated(self, x: Tensor) -> Tensor:
-        """`x`, of which the tp ranks have copies unless sequence parallelism has split it."""
+    def as_replicated(self, x: Tensor) -> Tensor:
+        """Note that `x` lies outside any region, for the sake of `save`, and return it."""
         return x
 
     # Inside a tensor-parallel region

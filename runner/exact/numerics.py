@@ -63,25 +63,24 @@ class ExactNumerics(Numerics):
 
     def __init__(self, mesh: ProcessGroups, slices: int) -> None:
         super().__init__(mesh)
-        self.slices, self.fixed_point, self.is_compiled = slices, FixedPoint(mesh.device), False
+        self.slices, self.fixed_point = slices, FixedPoint(mesh.device)
         self.shards_saved_tensors = mesh.layout.sequence_parallel and mesh.tp.size > 1
         mesh.sequence_parallel = False  # layers get whole sequences; see `saved_activations.py`
 
     # Compilation
 
-    def compile(self) -> bool:
-        self.is_compiled = self.fixed_point.is_compiled = True
-        return False
+    def start_compiling(self) -> None:
+        self.fixed_point.is_compiled = True
 
     def fused(self, function: Callable[..., T]) -> Callable[..., T]:
-        return compiled_exactly(function) if self.is_compiled else function
+        return compiled_exactly(function) if self.fixed_point.is_compiled else function
 
     # Outside a tensor-parallel region
 
     def save(self, x: Tensor) -> SavedTensor:
         return save_own_tokens(x, self.mesh.tp)
 
-    def replicated(self, x: Tensor) -> Tensor:
+    def as_replicated(self, x: Tensor) -> Tensor:
         if self.shards_saved_tensors and is_outside_regions(x):
             mark_replicated(x)
         return x

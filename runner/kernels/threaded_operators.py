@@ -27,6 +27,7 @@ from runner.kernels.threads import (
     form_of,
     one_thread,
     passes_trial,
+    running_any_code,
 )
 
 # Operators by their names, without underscores around them. These give an element the same bits
@@ -50,7 +51,7 @@ def threaded_operators() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _from_one_thread() -> Iterator[None]:
-    with one_thread(), _ThreadedOperators():
+    with running_any_code(), _ThreadedOperators():
         yield
 
 
@@ -63,23 +64,23 @@ class _ThreadedOperators(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         options, name = kwargs or {}, getattr(func, "__name__", "").strip("_")
+        if available_threads() == 1:  # a user's `torch.compile` is tracing this
+            return func(*args, **options)
         if name in ELEMENT_BY_ELEMENT:
             first = args[0][0] if name == "cat" and args else next(iter(args), None)
             if isinstance(first, Tensor) and first.numel() >= THREADED_ELEMENTS:
                 return _element_by_element(func, name, args, options)
-        elif (
-            name in NORMS
-            or (name in ALONG_A_DIMENSION and _is_along_rows(args, options))
-            or (func in MATMULS and _has_long_sides([*args, *options.values()]))
-        ):
-            return _by_trial(func, args, options)
+        elif name in NORMS or name in ALONG_A_DIMENSION or func in MATMULS:
+            inputs = tensors_among([*args, *options.values()])
+            if _can_try(func, name, args, options, inputs):
+                return _by_trial(func, args, options, inputs)
         return func(*args, **options)
 
 
 def _element_by_element(func: Any, name: str, args: Any, options: dict[str, Any]) -> Any:
     inputs = tensors_among([*args, *options.values()])
     # A vector loop may fuse a product into the sum that follows it, where the scalar loop doesn't.
-    if "alpha" in options or any(x.is_complex() for x in inputs):
+    if "alpha" in options or any(x.is_complex() or not _is_dense(x) for x in inputs):
         return func(*args, **options)
     with all_threads():
         result = func(*args, **options)
@@ -90,10 +91,7 @@ def _element_by_element(func: Any, name: str, args: Any, options: dict[str, Any]
     return result
 
 
-def _by_trial(func: Any, args: Any, options: dict[str, Any]) -> Any:
-    inputs = tensors_among([*args, *options.values()])
-    if not any(x.numel() >= GRAIN_ELEMENTS for x in inputs) or not _can_try(func, args, options):
-        return func(*args, **options)
+def _by_trial(func: Any, args: Any, options: dict[str, Any], inputs: list[Tensor]) -> Any:
     call = func, tuple(options), *map(form_of, [*args, *options.values()])
     with all_threads() if passes_trial(_forward, *call) else one_thread():
         result = func(*args, **options)
@@ -102,26 +100,30 @@ def _by_trial(func: Any, args: Any, options: dict[str, Any]) -> Any:
     return result
 
 
-def _is_along_rows(args: Any, options: dict[str, Any]) -> bool:
-    dim = options.get("dim", args[1] if len(args) > 1 else None)
-    return bool(args) and dim in (-1, args[0].dim() - 1) and args[0].is_contiguous()
-
-
-def _has_long_sides(values: list[Any]) -> bool:
-    matrices = [x for x in tensors_among(values) if x.dim() > 1 and x.is_floating_point()]
-    return len(matrices) > 1 and all(min(x.shape[-2:]) >= SHORTEST_SIDE for x in matrices)
-
-
-def _can_try(func: Any, args: Any, options: dict[str, Any]) -> bool:
-    """Only in fp32, as half precision hides a sum's order, and without random numbers."""
-    if func is F.scaled_dot_product_attention and (any(args[4:5]) or options.get("dropout_p")):
+def _can_try(
+    func: Any, name: str, args: Any, options: dict[str, Any], inputs: list[Tensor]
+) -> bool:
+    """Whether a trial is worth its time, would run the same kernel, and could see a difference."""
+    if not any(x.numel() >= GRAIN_ELEMENTS for x in inputs) or not all(map(_is_dense, inputs)):
         return False
-    values = [*args, *options.values()]
-    inputs = [x for x in values if isinstance(x, Tensor)]
-    dtypes = {x.dtype for x in inputs if x.is_floating_point()}
-    dtypes |= {x for x in values if isinstance(x, torch.dtype)}
-    has_lists = len(tensors_among(values)) > len(inputs)
-    return dtypes == {torch.float32} and not has_lists and "out" not in options
+    values, floats = [*args, *options.values()], [x for x in inputs if x.is_floating_point()]
+    dtypes = {x.dtype for x in floats} | {x for x in values if isinstance(x, torch.dtype)}
+    has_lists = len(inputs) > sum(isinstance(x, Tensor) for x in values)
+    if dtypes != {torch.float32} or has_lists or "out" in options:  # rounding hides a sum's order
+        return False
+    if name in ALONG_A_DIMENSION:
+        dim = options.get("dim", args[1] if len(args) > 1 else None)
+        return dim in (-1, inputs[0].dim() - 1) and inputs[0].is_contiguous()
+    if func is F.scaled_dot_product_attention:
+        has_dropout = any(args[4:5]) or options.get("dropout_p")
+        if has_dropout or not torch.backends.cuda.flash_sdp_enabled():  # the CPU's kernel too
+            return False
+    sides = [min(x.shape[-2:]) for x in floats if x.dim() > 1]
+    return name in NORMS or (len(sides) > 1 and min(sides) >= SHORTEST_SIDE)
+
+
+def _is_dense(x: Tensor) -> bool:
+    return x.layout == torch.strided and not x.is_nested
 
 
 def _forward(func: Callable[..., Any], keywords: tuple[str, ...], *values: Any) -> list[Tensor]:

@@ -23,7 +23,8 @@ from torch.autograd.graph import Node
 
 GRAIN_ELEMENTS = 1 << 15  # PyTorch gives no thread less of an element-wise kernel than this
 # A trial costs several calls, which a shape that rarely returns, such as an expert's, won't repay.
-CALLS_BEFORE_TRIAL = 2
+# Where such shapes abound, ever more calls are asked for: one more after each so many trials.
+CALLS_BEFORE_TRIAL, TRIALS_FOR_A_FURTHER_CALL = 2, 32
 # Two orders of one sum often round alike by chance, so a trial must compare many. A library may
 # treat a single row or column apart, so each side of a matmul must be long too.
 FEWEST_RESULTS, SHORTEST_SIDE = 64, 16
@@ -52,6 +53,7 @@ class Form(NamedTuple):
 
 
 _available = 1
+_known_hooks: object = None  # for saved tensors: any recomputation of theirs is `running_any_code`
 _calls: Counter[Hashable] = Counter()
 _verdicts: dict[Hashable, bool] = {}
 
@@ -61,6 +63,8 @@ def reproducible_threads() -> Iterator[None]:
     """Hold PyTorch's threads back for the functions below."""
     global _available
     _available = torch.get_num_threads()
+    _calls.clear()
+    _verdicts.clear()
     try:
         with _Using(1):
             yield
@@ -69,21 +73,33 @@ def reproducible_threads() -> Iterator[None]:
 
 
 def available_threads() -> int:
-    """How many `all_threads` has. It is 1 outside `reproducible_threads`."""
-    return _available
+    """How many `all_threads` has. It is 1 outside `reproducible_threads`, and for the compiler,
+    whose graphs must not depend on it."""
+    return 1 if _available == 1 or torch.compiler.is_compiling() else _available
 
 
 def all_threads() -> Threads:
-    return _Using(_available) if _available > 1 else contextlib.nullcontext()
+    return _Using(_available) if available_threads() > 1 else contextlib.nullcontext()
 
 
 def one_thread() -> Threads:
-    """For unknown code that may be called from inside `all_threads`, as a recomputation is."""
-    return _Using(1) if _available > 1 else contextlib.nullcontext()
+    return _Using(1) if available_threads() > 1 else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def running_any_code() -> Iterator[None]:
+    """One thread, also if this is a recomputation that a node with all threads has asked for."""
+    global _known_hooks
+    before, _known_hooks = _known_hooks, _saving_hooks()
+    try:
+        with one_thread():
+            yield
+    finally:
+        _known_hooks = before
 
 
 def threads_by_trial(trial: Trial, *arguments: object) -> Threads:
-    if _available == 1:
+    if available_threads() == 1:
         return contextlib.nullcontext()
     return _Using(_available if passes_trial(trial, *map(form_of, arguments)) else 1)
 
@@ -101,13 +117,13 @@ def passes_trial(trial: Trial, *forms: Hashable) -> bool:
     A library orders a sum by the shapes, the strides and the threads, and not by the values. So one
     trial on random numbers settles it for all later calls, and the answer changes only the speed.
     """
-    if (verdict := _verdicts.get(key := (trial, _available, forms))) is not None:
+    if (verdict := _verdicts.get(key := (trial, forms))) is not None:
         return verdict
     sizes = [form.shape.numel() for form in forms if isinstance(form, Form)]
     if sum(sizes) < GRAIN_ELEMENTS or 0 in sizes:
         return False
     _calls[key] += 1
-    if _calls[key] <= CALLS_BEFORE_TRIAL:
+    if _calls[key] <= CALLS_BEFORE_TRIAL + len(_verdicts) // TRIALS_FOR_A_FURTHER_CALL:
         return False
     # A new thread has none of this one's modes and hooks, which would record the trial.
     with ThreadPoolExecutor(1) as apart:
@@ -119,8 +135,8 @@ def backward_on_all_threads(
     output: Tensor, inputs: Iterable[Tensor], allows: Callable[[Tensor], bool] | None = None
 ) -> None:
     """Give all threads to the backward pass from `output` to `inputs`, if its gradient `allows`."""
-    if _available == 1 or output.grad_fn is None:
-        return
+    if available_threads() == 1 or output.grad_fn is None or _saving_hooks() != _known_hooks:
+        return  # a user's own checkpoint would recompute inside such a node, on its threads
     count, index = _available, output.output_nr
 
     def decide(grads: Sequence[Tensor | None]) -> None:
@@ -138,6 +154,10 @@ def backward_on_all_threads(
             node.register_prehook(lambda _: torch.set_num_threads(count))
             node.register_hook(lambda *_: torch.set_num_threads(1))
             waiting += [earlier for earlier, _ in node.next_functions]
+
+
+def _saving_hooks() -> object:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 def _gives_same_bits(trial: Trial, forms: Sequence[Hashable]) -> bool:

@@ -56,7 +56,7 @@ def parallel_linear(
     `bias` is added once on each rank. Computed weights have no placement, and are `placed_like`
     parameters.
     """
-    x = x if row else mesh.numerics.replicated(x)
+    x = x if row else mesh.numerics.as_replicated(x)
     arguments = x, weights, bias, mesh, row, placed_like or weights
     return mesh.numerics.self_sliced(_linear, *arguments, returns_split=not row)
 

@@ -78,7 +78,8 @@ class Model(list[nn.Module]):
 
     def compile_blocks(self) -> None:
         prepare_compiler()
-        if self.mesh.numerics.compile():
+        self.mesh.numerics.start_compiling()
+        if not self.mesh.numerics.layout_invariant:
             for index, stage in enumerate(self.stages()):
                 stage.compile_layers(first=index == self.mesh.pp.rank == 0)
 

@@ -82,7 +82,7 @@ class Stage(nn.Module):
             if self.buckets is not None:
                 self.buckets.before_layer(index, index + 1)
             if isinstance(x, Tensor) and x.requires_grad:
-                x = self.numerics.replicated(x)
+                x = self.numerics.as_replicated(x)
             if is_head := self.last and name == self.names[-1]:
                 call: Callable[..., Any] = functools.partial(self._run, name, layer, x)
                 x = objective.compute(LastLayer(layer, call, self.training), batch)

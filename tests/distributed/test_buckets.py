@@ -1,11 +1,13 @@
 """What a rank holds under each kind of data parallelism."""
 
+import copy
 import math
 
 import pytest
 import torch
 from torch import nn
 
+from runner.api import RMSNorm
 from runner.assembly import get_model
 from runner.distributed.mesh import Mesh
 from runner.errors import InputError
@@ -129,3 +131,11 @@ def test_a_weight_that_is_changed_behind_its_half_precision_copy_is_refused():
 
     with pytest.raises(InputError, match="changed in place"):
         norm_of_a_step(clamp, "precision=bf16")
+
+
+def copies_share_the_mesh(mesh, config):
+    return copy.deepcopy(RMSNorm(config.model, mesh)).mesh is mesh
+
+
+def test_a_layer_can_be_copied_on_connected_ranks():
+    assert on_ranks(copies_share_the_mesh, tiny_config("parallel.dp=2")) == [True, True]

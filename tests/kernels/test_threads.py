@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -55,12 +56,31 @@ def result_and_gradients(function):
     return [y, *torch.autograd.grad(y, [X, GAIN], X.detach())]
 
 
-@pytest.mark.parametrize("function", [layer, lambda x: checkpoint(layer, x, use_reentrant=False)])
+def recomputed(x):
+    return checkpoint(layer, x, use_reentrant=False)
+
+
+def with_its_own_checkpoint(x):
+    with threaded_operators():
+        return checkpoint(lambda x: F.silu(x * GAIN) * x * x.sum(), x, use_reentrant=False).mul(x)
+
+
+def with_plain_attention_and_a_sparse_matrix(x):
+    with threaded_operators(), sdpa_kernel(SDPBackend.MATH):
+        heads = F.silu(torch.eye(2003).to_sparse_csr() @ x * GAIN)[None, None]
+        return F.scaled_dot_product_attention(heads, heads, heads)[0, 0] * x.sum()
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.parametrize(
+    "function",
+    [layer, recomputed, with_its_own_checkpoint, with_plain_attention_and_a_sparse_matrix],
+)
 def test_a_layer_has_the_bits_of_one_thread(function):
     with threads(1):
         expected = result_and_gradients(function)
     with threads(3):
-        assert not any(map(torch.equal, result_and_gradients(function), expected))
+        assert not all(map(torch.equal, result_and_gradients(function), expected))
         with reproducible_threads():
             for _ in range(CALLS_BEFORE_TRIAL + 2):
                 assert all(map(torch.equal, result_and_gradients(function), expected))
@@ -99,8 +119,7 @@ def test_a_matmul_whose_threads_split_its_sums_gets_one(dtype, splits_sums, monk
         return sum(torch.from_numpy(part.numpy().sum(1)) for part in parts).to(dtype)
 
     monkeypatch.setattr(cpu, "_matmul", kernel)
-    inner = 2000 + splits_sums  # a trial's verdict is kept by shape
     with threads(2), reproducible_threads():
         for _ in range(CALLS_BEFORE_TRIAL + 1):
-            cpu.matmul(torch.ones(16, inner, dtype=dtype), torch.ones(inner, 16, dtype=dtype), None)
+            cpu.matmul(torch.ones(16, 2000, dtype=dtype), torch.ones(2000, 16, dtype=dtype), None)
     assert used[-1] == (1 if splits_sums else 2)
