@@ -63,9 +63,9 @@ class _ThreadedOperators(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        if torch.compiler.is_compiling():  # a user's graph must be what it is without this mode
+            return func(*args, **kwargs or {})
         options, name = kwargs or {}, getattr(func, "__name__", "").strip("_")
-        if available_threads() == 1:  # a user's `torch.compile` is tracing this
-            return func(*args, **options)
         if name in ELEMENT_BY_ELEMENT:
             first = args[0][0] if name == "cat" and args else next(iter(args), None)
             if isinstance(first, Tensor) and first.numel() >= THREADED_ELEMENTS:

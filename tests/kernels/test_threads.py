@@ -87,6 +87,16 @@ def test_a_layer_has_the_bits_of_one_thread(function):
         assert torch.get_num_threads() == 3
 
 
+def test_the_compiler_gets_the_graph_that_it_would_get_on_one_thread():
+    graphs = []
+    backend = lambda graph, _: graphs.append(graph.code) or graph  # noqa: E731
+    for count in (1, 3):
+        torch.compiler.reset()
+        with threads(count), reproducible_threads(), threaded_operators():
+            torch.compile(lambda x: (x * x).softmax(-1), backend=backend, fullgraph=True)(X)
+    assert len(graphs) == 2 and graphs[0] == graphs[1]
+
+
 def test_only_what_keeps_its_bits_gets_the_threads():
     with threads(3), reproducible_threads():
         for _ in range(CALLS_BEFORE_TRIAL + 1):
