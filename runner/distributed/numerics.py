@@ -143,10 +143,14 @@ class Numerics:
         """Like `map_slices`, but each result is partial, and their sum leaves the region."""
         return reduce_from_tp_region(function(*args), self.mesh)
 
-    def self_sliced(
-        self, function: Callable[..., Tensor], *args: Any, returns_split: bool = False
-    ) -> Tensor:
+    def self_sliced(self, function: Callable[..., Tensor], *args: Any) -> Tensor:
         """Call `function`, which sees to the slices itself, without checking its operations."""
+        return function(*args)
+
+    def own_arithmetic(
+        self, function: Callable[..., Tensor], *args: Any, returns_split: bool
+    ) -> Tensor:
+        """The same for a `function` that also chooses its dtypes and its threads itself."""
         return function(*args)
 
     def split_rows(self, matrix: Tensor, slices: Sequence[range]) -> Sequence[Tensor]:

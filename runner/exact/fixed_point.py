@@ -120,7 +120,8 @@ class IntegerAccumulator:
     def index_add_(self, dim: int, index: Tensor, rows: Tensor) -> "IntegerAccumulator":
         with all_threads():
             self.format.observe(rows, terms=len(index))
-            self.total.index_add_(dim, index, self.format.encode(rows))
+            terms = self.format.encode(rows)
+        self.total.index_add_(dim, index, terms)
         return self
 
     def add_broadcast_(self, grad: Tensor, ranks: int) -> None:

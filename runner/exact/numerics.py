@@ -106,10 +106,14 @@ class ExactNumerics(Numerics):
         with unchecked():
             return sum_results(run_slices(function, self, args, owners), self)
 
-    def self_sliced(
-        self, function: Callable[..., Tensor], *args: Any, returns_split: bool = False
-    ) -> Tensor:
+    def self_sliced(self, function: Callable[..., Tensor], *args: Any) -> Tensor:
         with unchecked():
+            return function(*args)
+
+    def own_arithmetic(
+        self, function: Callable[..., Tensor], *args: Any, returns_split: bool
+    ) -> Tensor:
+        with torch._C.DisableTorchFunction():  # each mode would cost a call for each operation
             result = function(*args)
         return mark_split(result) if returns_split else result
 
@@ -120,7 +124,7 @@ class ExactNumerics(Numerics):
         return sum_slices(partials, self)
 
     def element_wise(self, kernel: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-        return lambda x: self.self_sliced(padded, kernel, x, returns_split=is_split(x))
+        return lambda x: self.own_arithmetic(padded, kernel, x, returns_split=is_split(x))
 
     def separate_uses(self, owners: Sequence[nn.Module]) -> contextlib.AbstractContextManager[None]:
         return substituted([(m, name, separate_use(p)) for m, name, p in held_parameters(owners)])
@@ -145,7 +149,7 @@ class ExactNumerics(Numerics):
     def linear_forward(
         self, x: Tensor, bias: Tensor | None, matrices: Sequence[Tensor], split: LinearSplit
     ) -> Tensor:
-        with all_threads(), torch._C.DisableTorchFunction():  # no mode has anything to add here
+        with all_threads():
             return linear_forward(x, bias, matrices, split, self)
 
     def linear_backward(
@@ -160,7 +164,7 @@ class ExactNumerics(Numerics):
             return linear_backward(grad, x, matrices, main_grads, split, self)
 
     def bias_gradient(self, grad: Tensor, split: LinearSplit) -> Tensor:
-        if split.row:
+        if split.row or self.slices == 1:
             return super().bias_gradient(grad, split)
         with all_threads():
             pieces = standalone_parts(grad.reshape(-1, grad.size(-1)), split.widths)

@@ -58,7 +58,7 @@ def parallel_linear(
     """
     x = x if row else mesh.numerics.as_replicated(x)
     arguments = x, weights, bias, mesh, row, placed_like or weights
-    return mesh.numerics.self_sliced(_linear, *arguments, returns_split=not row)
+    return mesh.numerics.own_arithmetic(_linear, *arguments, returns_split=not row)
 
 
 def _linear(

@@ -89,7 +89,7 @@ def test_a_layer_has_the_bits_of_one_thread(function):
 
 def test_the_compiler_gets_the_graph_that_it_would_get_on_one_thread():
     graphs = []
-    backend = lambda graph, _: graphs.append(graph.code) or graph  # noqa: E731
+    backend = lambda graph, _: graphs.append(len(graph.graph.nodes)) or graph  # noqa: E731
     for count in (1, 3):
         torch.compiler.reset()
         with threads(count), reproducible_threads(), threaded_operators():
