@@ -34,7 +34,7 @@ MODELS = {
         f"{SP} parallel.pp=2 train.recompute=true",
         "train.compile=true",
     ],
-    "model=qwen3 precision=bf16 model.moe.experts=4 train.exact_max_tp=2": [
+    "model=qwen3 precision=bf16 model.moe.experts=4": [
         "parallel.dp=4 parallel.ep=2 optim.zero=true",
         f"{SP} parallel.dp=2 parallel.ep=2 train.compile=true",
     ],
