@@ -3,7 +3,9 @@
     x                   [batch, sequence, hidden]
     query, key, value   [batch, this rank's heads, sequence, head]
     prepare             changes queries and keys position by position, as RoPE does
+    prepare_value       likewise for the values
     mix_positions       the attention itself, and the only step in which positions meet
+    prepare_output      changes the heads' results, as a gate does
     out                 [batch, sequence, hidden], summed over tp
 
 `mix_positions` takes the first of these kernels that applies:
@@ -46,15 +48,18 @@ class Attention(Layer):
         self.mesh, self.dropout = mesh, config.attention_dropout
         self.head_size, self.width = config.head_width, config.heads * config.head_width
         self.scale = config.score_scale
+        self._add_projections(config, mesh)
+        # Each rank needs its own RNG stream, unless the numerics gives one to each slice.
+        self._rng_ranks = Group() if mesh.numerics.layout_invariant else mesh.tp
+        self._has_users_prepare = not type(self).prepare.__module__.startswith("runner.")
+
+    def _add_projections(self, config: ModelConfig, mesh: Mesh) -> None:
         self.query = heads_linear(config.heads, config, mesh)
         self.key = heads_linear(config.key_heads, config, mesh)
         self.value = heads_linear(config.key_heads, config, mesh)
         self.out = row_linear(self.width, config, mesh)
         self.query_norm = qk_norm(config.heads, config, mesh)
         self.key_norm = qk_norm(config.key_heads, config, mesh)
-        # Each rank needs its own RNG stream, unless the numerics gives one to each slice.
-        self._rng_ranks = Group() if mesh.numerics.layout_invariant else mesh.tp
-        self._has_users_prepare = not type(self).prepare.__module__.startswith("runner.")
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         query, key, value = self._heads(x, self.query, self.key, self.value)
@@ -63,14 +68,24 @@ class Attention(Layer):
         if self._has_users_prepare:
             query, key = query.clone(), key.clone()  # which a subclass may change in place
         query, key = self.prepare(query, key, batch)
+        value = self.prepare_value(value, x, batch)
         if batch.cache is not None:  # it holds all of this rank's heads together
-            return self._output(self.mix_positions(query, key, value, batch))
-        mixed = self.mesh.numerics.map_slices(self.mix_positions, query, key, value, batch)
-        return self._output(mixed)
+            mixed = self.mix_positions(query, key, value, batch)
+        else:
+            mixed = self.mesh.numerics.map_slices(self.mix_positions, query, key, value, batch)
+        return self._output(self.prepare_output(mixed, x, batch))
 
     def prepare(self, query: Tensor, key: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """For subclasses: change the new queries and keys, [batch, heads, sequence, head]."""
         return query, key
+
+    def prepare_value(self, value: Tensor, x: Tensor, batch: Batch) -> Tensor:
+        """For subclasses: change the new values. `x` is the input of this module."""
+        return value
+
+    def prepare_output(self, mixed: Tensor, x: Tensor, batch: Batch) -> Tensor:
+        """For subclasses: change the heads' results, before the output projection."""
+        return mixed
 
     def mix_positions(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
         """Attend, with the cache if the batch has one. Returns the shape of `query`."""

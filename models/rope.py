@@ -6,7 +6,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from runner.config.model import ModelConfig, RopeConfig
+from runner.config.model import ModelConfig
+from runner.config.rope import RopeConfig
 from runner.distributed.mesh import Mesh
 from runner.models.attention import Attention
 from runner.nn.batch import Batch

@@ -96,8 +96,8 @@ def get_model(
             recompute=config.train.recompute,
         )
         tied = {tensors[path] for name, path in paths.items() if name in tie_groups}
-        members = members_of((layer.parameters() for layer in stage.layers), tied)
-        wrapped, stage.buckets, storage = engine.wrap(stage, members, len(cut))
+        units = stage.parameters_by_unit()
+        wrapped, stage.buckets, storage = engine.wrap(stage, members_of(units, tied), len(units))
         stages.append(wrapped)
         for name, path in paths.items():
             tensor, placement = tensors[path], placement_of(tensors[path])

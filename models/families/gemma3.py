@@ -15,13 +15,12 @@ from runner.models.huggingface.architecture import (
     count_in,
     layer_types,
     our_activation,
-    read_rope,
     read_windows,
     section,
     their_activation,
     unsupported,
-    write_scaling,
 )
+from runner.models.huggingface.rope import read_rope, write_scaling
 
 if TYPE_CHECKING:
     from torch import nn

@@ -10,10 +10,9 @@ from runner.models.huggingface.architecture import (
     Keys,
     Link,
     our_activation,
-    read_rope,
     their_activation,
-    write_scaling,
 )
+from runner.models.huggingface.rope import read_rope, write_scaling
 
 if TYPE_CHECKING:
     from torch import nn

@@ -13,11 +13,10 @@ from runner.models.huggingface.architecture import (
     MismatchError,
     count_in,
     our_activation,
-    read_rope,
     their_activation,
     unsupported,
-    write_scaling,
 )
+from runner.models.huggingface.rope import read_rope, write_scaling
 
 if TYPE_CHECKING:
     from torch import nn

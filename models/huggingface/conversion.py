@@ -18,10 +18,10 @@ from runner.models.huggingface.architecture import (
     Keys,
     Link,
     MismatchError,
-    context_length,
     explicit_keys,
     unsupported,
 )
+from runner.models.huggingface.rope import context_length
 
 # Ignored in a file: causal masks, rotary frequencies, and an unused bias of cross-attention.
 NOT_WEIGHTS = re.compile(
@@ -44,7 +44,7 @@ def model_from(fields: Fields) -> ModelConfig:
 
 def fields_of(model: ModelConfig) -> Fields:
     """The `config.json` that describes `model`."""
-    for key in ("provider", "attention", "mlp", "norm"):
+    for key in ("provider", "block", "attention", "mlp", "norm"):
         if (code := getattr(model, key)) is not None:
             raise MismatchError(f"model.{key}={code} is your own code")
     architecture, mismatches = _closest_architecture(model.model_dump_json())
@@ -63,6 +63,12 @@ def embedding_names(model: ModelConfig) -> list[str]:
     architecture = _closest_architecture(model.model_dump_json())[0]
     (usual,) = architecture.links(model, "embedding.tokens.weight")
     return [usual.name, *architecture.embedding_copies, *(["lm_head.weight"] if model.tied else [])]
+
+
+def is_left_out(model: ModelConfig, name: str) -> bool:
+    """Whether a file may hold the tensor with this `plain_name`, though `model` has no such."""
+    architecture = _closest_architecture(model.model_dump_json())[0]
+    return bool(NOT_WEIGHTS.fullmatch(name)) or architecture.leaves_out(model, name)
 
 
 def plain_name(name: str) -> str:

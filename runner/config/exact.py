@@ -15,7 +15,7 @@ def exact_slices(config: Config) -> int | None:
     """How many slices each tensor-parallel region is computed in, or None without `train.exact`."""
     if not config.train.exact:
         return None
-    default = math.gcd(LARGEST_DEFAULT_TP, config.model.key_heads)
+    default = math.gcd(LARGEST_DEFAULT_TP, config.model.family.head_groups(config.model))
     return config.train.exact_max_tp or default
 
 
@@ -42,7 +42,7 @@ def _default_micro_batch(config: Config) -> int:
 def exact_problems(config: Config) -> Iterator[str]:
     if (slices := exact_slices(config)) is None:
         return
-    parallel, heads = config.parallel, config.model.key_heads
+    parallel, heads = config.parallel, config.model.family.head_groups(config.model)
     if heads % slices:
         yield (
             f"train.exact_max_tp={slices} must divide the model's {heads} key-value heads; try "

@@ -19,6 +19,10 @@ class Family:
     huggingface: Sequence[Any] = ()  # its `Architecture`s; an export takes the first that fits
     # Gives the `SampleFormat` of a `Config`, if it learns otherwise than by next-token prediction.
     sample_format: Callable[[Any], Any] | None = None
+    # Of a `ModelConfig`: the most equal parts that every layer's heads can be cut into.
+    head_groups: Callable[[Any], int] = lambda model: model.key_heads
+    # Of a `LayerConfig`: the weights of that block's mixer, if it isn't ordinary attention.
+    mixer_weights: Callable[[Any], int] | None = None
     biased_scores: bool = False  # attention adds a bias to each score, and saves it for backward
     learns_positions: bool = False  # so `model.max_positions` is the size of a weight
     rotary: bool = False

@@ -57,15 +57,17 @@ def least_bytes(config: Config) -> float:
 
 def least_weights(model: ModelConfig) -> tuple[int, int]:
     """The weights of the built-in layers' matrices: outside the routed experts, and in them."""
-    if model.provider:
+    if model.provider or model.block:
         return 0, 0
     moe, attentions = model.moe, model.blocks + model.decoder_blocks * model.encoder_decoder
     attention = 0 if model.attention else 2 * (model.heads + model.key_heads) * model.head_width
+    mixers = attentions * attention * model.hidden
+    if mixers and (own := model.family.mixer_weights):
+        mixers = sum(own(model.for_layer(index)) for index in range(model.layers))
     matrices = 0 if model.mlp else 2 + model.gated
     stacks = [model.layers, model.decoder_blocks] if model.encoder_decoder else [model.layers]
     routed = sum(i not in moe.dense_indices for n in stacks for i in range(n)) if moe.experts else 0
     expert = routed * matrices * model.expert_width
     mlps = (model.blocks - routed) * matrices * model.mlp_width + moe.shared_experts * expert
     embeddings = (model.vocab_size or 0) * (1 if model.tied else 2)
-    dense = attentions * attention + mlps + embeddings
-    return dense * model.hidden, moe.experts * expert * model.hidden
+    return mixers + (mlps + embeddings) * model.hidden, moe.experts * expert * model.hidden

@@ -2,13 +2,16 @@
 
 import functools
 import operator
-from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from runner.config.delta_net import HAS_DELTA_NET, DeltaNetConfig
 from runner.config.family import Family, family_named
+from runner.config.latent_attention import HAS_LATENT, LatentConfig
 from runner.config.lora import UNLESS_BASE_MOVED, LoraConfig
+from runner.config.moe import MoeConfig
+from runner.config.rope import WINDOWED, RopeConfig
 from runner.config.section import (
     ARCHITECTURE,
     CODE,
@@ -23,137 +26,16 @@ from runner.config.section import (
     AskedAndSaved,
     Count,
     Fraction,
-    Implies,
-    Index,
     Inherits,
     Needs,
     NonNegative,
     PathText,
     Positive,
     Section,
-    Values,
     declarations,
     key,
 )
 from runner.config.training import OPTIMIZES
-
-ROUTED = Needs("model.moe.experts above 0", lambda c: c.model.moe.experts or c.model.provider)
-SEVERAL = Needs("model.moe.top_k above 1", lambda c: c.model.moe.top_k > 1)
-BY_LOSS = Needs("model.moe.balance=loss or both", lambda c: c.model.moe.balance != "bias")
-BY_BIAS = Needs("model.moe.balance=bias or both", lambda c: c.model.moe.balance != "loss")
-UNFROZEN = Needs(
-    "a router that trains, and model.lora.rank freezes it", lambda c: not c.model.lora.rank
-)
-
-
-class MoeConfig(Section):
-    experts: Index = key(0, "Routed experts in each layer; 0 is a dense model")
-    top_k: Count = key(2, "Experts that each token is routed to", ROUTED)
-    normalize: bool = key(
-        True, "Rescale the weights of a token's experts so that they sum to 1", SEVERAL, ROUTED
-    )
-    shared_experts: Index = key(0, "Further experts that every token passes through", ROUTED)
-    ffn_hidden: Count | None = key(
-        None, "The width of one expert. By default model.ffn_hidden", ROUTED, DERIVED
-    )
-    dense_layers: Index | list[Index] = key(
-        0, "How many of the first layers keep a plain MLP, or a list of their indices", ROUTED
-    )
-    balance: Literal["loss", "bias", "both"] = key(
-        "loss",
-        "What evens out the experts' load: an auxiliary loss, a bias on the router's choice as in "
-        "DeepSeek-V3, or both",
-        ROUTED,
-    )
-    # An export writes it into the model's own config, from which it is imported again.
-    balance_weight: NonNegative = key(
-        0.01, "The weight of the load-balancing loss", TRAINING, BY_LOSS, ROUTED, Inherits(INHERIT)
-    )
-    bias_rate: NonNegative = key(
-        0.001, "By how much each step moves an expert's bias", TRAINING, BY_BIAS, ROUTED, UNFROZEN
-    )
-
-    @property
-    def dense_indices(self) -> Collection[int]:
-        dense = self.dense_layers
-        return range(dense) if isinstance(dense, int) else set(dense)
-
-    @property
-    def normalizes(self) -> bool:
-        """A lone weight would become 1, and the router couldn't learn."""
-        return self.normalize and self.top_k > 1
-
-
-SCALED = Needs("model.rope.factor other than 1", lambda c: c.model.rope.factor != 1)
-LLAMA_3 = Needs("model.rope.scaling=llama3", lambda c: c.model.rope.scaling == "llama3")
-YARN = Needs("model.rope.scaling=yarn", lambda c: c.model.rope.scaling == "yarn")
-NOT_LINEAR = Needs("model.rope.scaling=llama3 or yarn", lambda c: c.model.rope.scaling != "linear")
-WINDOWED = Needs("model.window", lambda c: c.model.window)
-# Trained weights can be given a longer context, by a command that names the method.
-STRETCHES = Inherits(INHERIT, lambda c: c.is_given("model.rope.scaling"))
-
-
-def _stretched_from(both: AskedAndSaved, values: Values) -> Values:
-    """A context that is stretched for the first time starts from the stored model's length."""
-    name, saved = "model.rope.original_positions", both.saved
-    is_first = saved.get("model.rope.factor") == 1 and values["model.rope.factor"] != 1
-    return {name: saved["model.max_positions"]} if is_first and not both.is_given(name) else {}
-
-
-class RopeConfig(Section):
-    theta: Positive = key(10000.0, "The base of the rotary frequencies")
-    local_theta: Positive | None = key(
-        None, "Another base for the layers with a window, which are then not scaled", WINDOWED
-    )
-    fraction: Annotated[float, Field(gt=0, le=1)] = key(
-        1.0, "The fraction of each head's features that is rotated"
-    )
-    factor: Positive = key(
-        1.0, "By how much the context is stretched; 1 is no scaling. Llama 3.1 has 8", STRETCHES
-    )
-    scaling: Literal["llama3", "linear", "yarn"] = key(
-        "llama3", "How the context is stretched: llama3, linear or yarn", SCALED, STRETCHES
-    )
-    original_positions: Count = key(
-        8192,
-        "The context length before scaling",
-        NOT_LINEAR,
-        SCALED,
-        STRETCHES,
-        Implies(_stretched_from),
-    )
-    low_freq_factor: Positive = key(
-        1.0,
-        "Frequencies that rotate fewer times than this in the original context are fully scaled",
-        LLAMA_3,
-        SCALED,
-        STRETCHES,
-    )
-    high_freq_factor: Positive = key(
-        4.0,
-        "Frequencies that rotate more times than this in the original context are not scaled",
-        LLAMA_3,
-        SCALED,
-        STRETCHES,
-    )
-    beta_slow: Positive = key(1.0, "YaRN's counterpart of low_freq_factor", YARN, SCALED, STRETCHES)
-    beta_fast: Positive = key(
-        32.0, "YaRN's counterpart of high_freq_factor", YARN, SCALED, STRETCHES
-    )
-    attention_factor: Positive | None = key(
-        None,
-        "YaRN multiplies the rotated features by this. By default 1 + ln(factor) / 10",
-        YARN,
-        SCALED,
-        DERIVED,
-        STRETCHES,
-    )
-
-
-SCALING_KEYS = tuple(
-    key.name for key in declarations(RopeConfig, "model.rope.") if STRETCHES in key.facts
-)
-
 
 ROTARY = Needs(
     "a family with rotary positions, such as model=llama",
@@ -188,6 +70,12 @@ class ModelConfig(Section):
         LITERAL,
         SOURCE,
         UNLESS_BASE_MOVED,
+    )
+    new_parameters: list[str] = key(
+        [],
+        "Globs over the parameters that the loaded weights may lack. Those are initialized from "
+        "the seed",
+        SOURCE,
     )
     layers: Count = key(4, "Transformer blocks; for T5, the encoder's")
     decoder_layers: Count | None = key(
@@ -281,6 +169,8 @@ class ModelConfig(Section):
         Inherits(UNLESS_FINE_TUNING),
     )
     rope: RopeConfig = key(RopeConfig(), "Rotary positions", ROTARY)
+    latent: LatentConfig = key(LatentConfig(), "DeepSeek's latent attention", HAS_LATENT)
+    delta_net: DeltaNetConfig = key(DeltaNetConfig(), "Qwen3.5's gated delta net", HAS_DELTA_NET)
     relative: RelativeConfig = key(RelativeConfig(), "T5's relative position bias", TWO_STACKS)
     spans: SpansConfig = key(SpansConfig(), "T5's span corruption", TWO_STACKS)
     moe: MoeConfig = key(MoeConfig(), "A mixture of experts in place of each MLP")
@@ -288,6 +178,7 @@ class ModelConfig(Section):
     provider: str | None = key(
         None, "Your own function that builds the layers, as file.py:name or module:name", CODE
     )
+    block: str | None = key(None, "Your own block class, as file.py:name", CODE)
     attention: str | None = key(None, "Your own attention class, as file.py:name", CODE)
     mlp: str | None = key(None, "Your own MLP class, as file.py:name", CODE)
     norm: str | None = key(None, "Your own norm class, as file.py:name", CODE)
@@ -309,7 +200,7 @@ class ModelConfig(Section):
     @property
     def own_code(self) -> bool:
         """Whether any of its layers are a user's."""
-        return any((self.provider, self.attention, self.mlp, self.norm))
+        return any((self.provider, self.block, self.attention, self.mlp, self.norm))
 
     @property
     def family(self) -> Family:
@@ -390,11 +281,10 @@ class ModelConfig(Section):
 
     def for_layer(self, index: int) -> "LayerConfig":
         """What block number `index` is built from: these keys, as they apply to that block."""
-        changes: dict[str, Any] = {"index": index}
-        if self.window is None or self.window_pattern[index % len(self.window_pattern)] == "F":
-            changes["window"] = None
-        elif (theta := self.rope.local_theta) is not None:
-            changes["rope"] = self.rope.model_copy(update={"theta": theta, "factor": 1.0})
+        slides = self.window_pattern[index % len(self.window_pattern)] == "S"
+        window = self.window if slides else None
+        rope = self.rope.for_layer(index, windowed=window is not None)
+        changes: dict[str, Any] = {"index": index, "window": window, "rope": rope}
         if index in self.moe.dense_indices:
             changes["moe"] = self.moe.model_copy(update={"experts": 0})
         return LayerConfig.model_construct(**dict(self) | changes)

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Self
 
-from runner.distributed.groups import ProcessGroups
+from runner.distributed.groups import Group, ProcessGroups
 from runner.distributed.numerics import Numerics
 
 
@@ -20,5 +20,15 @@ class Mesh(ProcessGroups):
         """A mesh for one model. It shares this one's communicators, and leaves it as it is."""
         mesh = copy.copy(self)
         mesh._take_name()
+        vars(mesh).pop("without_tp", None)
         mesh.numerics = numerics(mesh)
+        return mesh
+
+    @functools.cached_property
+    def without_tp(self) -> Self:
+        """The mesh of a layer that each tp rank computes whole, on whatever tokens it has."""
+        mesh = copy.copy(self)
+        mesh.tp, mesh.sequence_parallel = Group((self.rank,)), False
+        mesh._take_name()
+        mesh.numerics = self.numerics.unsliced(mesh)
         return mesh

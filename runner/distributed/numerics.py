@@ -15,8 +15,9 @@ point. A subclass can choose more slices, so that kernels see the same shapes at
 """
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -91,6 +92,12 @@ class Numerics:
     def __init__(self, mesh: ProcessGroups) -> None:
         self.mesh = mesh
         self.slices = mesh.tp.size  # over all tp ranks
+
+    def unsliced(self, mesh: ProcessGroups) -> Self:
+        """These numerics with a single slice, for `mesh`, which has no tensor parallelism."""
+        numerics = copy.copy(self)
+        numerics.mesh, numerics.slices = mesh, 1
+        return numerics
 
     # Compilation
 

@@ -22,8 +22,8 @@ from typing import TYPE_CHECKING, Any, Self
 from runner.checkpoint.manifest import TOKENIZER, DamagedError
 from runner.config import keys
 from runner.config.lora import ADAPTER_KEYS
-from runner.config.model import SCALING_KEYS
 from runner.config.request import Request
+from runner.config.rope import SCALING_KEYS
 from runner.config.schema import Config
 from runner.config.sharing import PublicView
 from runner.config.task import Purpose
@@ -37,7 +37,7 @@ from runner.lora.base import (
     without_lora,
 )
 from runner.lora.peft_folder import PeftFolder, is_peft_folder, is_peft_repository
-from runner.models.huggingface.architecture import write_scaling
+from runner.models.huggingface.rope import write_scaling
 from runner.tokenizers.generation_config import GenerationConfig
 from runner.tokenizers.repository import GENERATION_CONFIG, open_repository, without_revision
 from runner.weights.selection import named_source

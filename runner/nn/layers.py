@@ -41,7 +41,7 @@ PLAIN_OPERATOR = LinearOperator()
 
 
 class ParallelLinear(Layer):
-    """What the column- and the row-parallel layer share."""
+    """What the column-parallel, row-parallel and replicated layers share."""
 
     __call__: Callable[..., Tensor]
 
@@ -122,6 +122,21 @@ class RowParallelLinear(ParallelLinear):
         self.weight = parameter(
             outputs, inputs, initial=Initial(std=std), split=split, cast_to_compute_dtype=True
         )
+        self.bias = parameter(outputs, initial=Initial()) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.operator.row(self, x)
+
+
+class ReplicatedLinear(ParallelLinear):
+    """A linear layer outside any tensor-parallel region, of which every tp rank has a copy."""
+
+    def __init__(
+        self, inputs: int, outputs: int, mesh: Mesh, *, bias: bool = True, std: float = 0.02
+    ) -> None:
+        super().__init__(mesh.without_tp)
+        initial = Initial(std=std)
+        self.weight = parameter(outputs, inputs, initial=initial, cast_to_compute_dtype=True)
         self.bias = parameter(outputs, initial=Initial()) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:

@@ -79,8 +79,7 @@ class Stage(nn.Module):
         batch = batch.with_fields()  # what layers derive and keep in it lasts only for this pass
         batch.losses = losses = list[Tensor]()
         for index, (name, layer) in enumerate(zip(self.names, self.layers, strict=True)):
-            if self.buckets is not None:
-                self.buckets.before_layer(index, index + 1)
+            self._before_layer(index)
             if isinstance(x, Tensor) and x.requires_grad:
                 x = self.numerics.as_replicated(x)
             if is_head := self.last and name == self.names[-1]:
@@ -97,11 +96,21 @@ class Stage(nn.Module):
                 outputs = tuple(self._scope.output(self._round(output)) for output in outputs)
                 for hook in () if batch.is_filler else self._output_hooks.values():
                     hook(name, outputs[0])
-            if self.buckets is not None:
-                outputs = self.buckets.after_layer(index, outputs)
+            outputs = self._after_layer(index, outputs)
             x = outputs[0] if isinstance(x, Tensor) else outputs
         batch.losses = None
         return _for_next_stage(x), losses
+
+    def parameters_by_unit(self) -> list[list[nn.Parameter]]:
+        """What `buckets` gathers and reduces together, in the order of use: a unit is a layer."""
+        return [list(layer.parameters()) for layer in self.layers]
+
+    def _before_layer(self, index: int) -> None:
+        if self.buckets is not None:
+            self.buckets.before_layer(index, index + 1)
+
+    def _after_layer(self, index: int, outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return outputs if self.buckets is None else self.buckets.after_layer(index, outputs)
 
     def register_output_hook(self, hook: OutputHook) -> RemovableHandle:
         """Show `hook` what each layer but the model's last passes on.

@@ -10,9 +10,9 @@ from runner.checkpoint.finding import Checkpoint, open_checkpoint, peek
 from runner.checkpoint.manifest import TOKENIZER, DamagedError
 from runner.config import keys
 from runner.config.migrations import architecture_in
-from runner.config.model import SCALING_KEYS
 from runner.config.references import is_reference
 from runner.config.request import Request
+from runner.config.rope import SCALING_KEYS
 from runner.config.schema import Config
 from runner.config.task import Purpose
 from runner.errors import InputError, first_invalid

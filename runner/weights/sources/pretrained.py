@@ -82,14 +82,14 @@ class Pretrained(WeightSource):
 
     def check(self, config: Config, transforms: "Sequence[ModelTransform]") -> None:
         from runner.models.describe import whole_tensors
-        from runner.weights.readers import PretrainedWeights
+        from runner.weights.huggingface import PretrainedWeights
 
         shapes = {name: tensor.shape for name, tensor in whole_tensors(config, transforms).items()}
         with self.named_in_errors():
             PretrainedWeights(self.files, config.model).check(shapes)
 
     def open(self, config: Config, ranks: "Group") -> Weights:
-        from runner.weights.readers import PretrainedWeights
+        from runner.weights.huggingface import PretrainedWeights
 
         with self.named_in_errors():
             return PretrainedWeights(self.files, config.model)
