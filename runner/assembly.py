@@ -35,6 +35,7 @@ from runner.models.describe import (
 from runner.nn.dropout import Dropout
 from runner.nn.layer import cost_of, refuse_unsupported, statistics_of, weight_count
 from runner.pipeline.model import Model, Tie
+from runner.pipeline.own_forward import OwnForward, OwnForwardStage
 from runner.pipeline.partition import partition
 from runner.pipeline.stage import Stage
 from runner.transforms import all_transforms
@@ -87,7 +88,8 @@ def get_model(
         _take_own_copies(cut, {t for _, t in named_tensors(cut) if names[t] in tie_groups})
         _move_buffers(cut, mesh.device, moved_buffers)
         tensors = dict(named_tensors(cut))
-        stage = Stage(
+        calls_own_blocks = any(isinstance(layer, OwnForward) for layer in cut.values())
+        stage = (OwnForwardStage if calls_own_blocks else Stage)(
             cut,
             last=index == len(cuts) - 1,
             seed=config.seed,

@@ -26,10 +26,13 @@ class Family:
     biased_scores: bool = False  # attention adds a bias to each score, and saves it for backward
     learns_positions: bool = False  # so `model.max_positions` is the size of a weight
     rotary: bool = False
+    built_of_our_parts: bool = True  # so the keys tell its sizes, and the rules on those apply
     encoder_decoder: bool = False
 
 
 USERS_OWN = Family(learns_positions=True, rotary=True)  # assumed for a `model.provider`
+
+FALLBACK = "transformers"  # the module for their own classes, which `model=` doesn't offer
 
 _packages: list[str] = []  # `runner/__init__.py` passes down that of the built-in families
 
@@ -40,7 +43,7 @@ def register_families(package: str) -> None:
 
 
 def family_names() -> list[str]:
-    return list(_family_modules())
+    return [name for name in _family_modules() if name != FALLBACK]
 
 
 @functools.cache

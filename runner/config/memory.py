@@ -57,7 +57,7 @@ def least_bytes(config: Config) -> float:
 
 def least_weights(model: ModelConfig) -> tuple[int, int]:
     """The weights of the built-in layers' matrices: outside the routed experts, and in them."""
-    if model.provider or model.block:
+    if model.provider or model.block or not model.family.built_of_our_parts:
         return 0, 0
     moe, attentions = model.moe, model.blocks + model.decoder_blocks * model.encoder_decoder
     attention = 0 if model.attention else 2 * (model.heads + model.key_heads) * model.head_width

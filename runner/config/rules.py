@@ -77,10 +77,11 @@ def model_problems(config: Config) -> Iterator[str]:
             f"model.name={model.name} is not built in; pick model={' or '.join(family_names())}, "
             "or name your own function in model.provider"
         )
-    yield from _head_problems(model, parallel.tp)
+    if model.family.built_of_our_parts:
+        yield from _head_problems(model, parallel.tp)
+        yield from _stage_problems(model, parallel)
+        yield from _expert_problems(model, parallel.ep)
     yield from _position_problems(model, seq_len)
-    yield from _stage_problems(model, parallel)
-    yield from _expert_problems(model, parallel.ep)
     yield from model.family.problems(config)
 
 

@@ -96,7 +96,8 @@ def _choices(config: Config, gpu: Gpu | None) -> Iterator[Choice]:
     if config.precision.name == "auto":
         yield (choice := Choice("precision.name", *_precision(config, gpu)))
         config = keys.replace(config, {choice.key: choice.value})
-    is_users = config.model.own_code or config.model.loss  # whose memory we don't know
+    model = config.model  # we don't know the memory of a user's layers, or of `transformers`'
+    is_users = model.own_code or model.loss or not model.family.built_of_our_parts
     if gpu and trains and not train.fixes_micro_batch and not is_users:
         reason = f"that suits the model and {gpu.memory / 2**30:.0f} GiB of memory"
         tokens = _gpu_micro_batch_tokens(config, gpu.memory)
@@ -122,6 +123,8 @@ def _compiles(config: Config, gpu: Gpu | None) -> tuple[bool, str]:
         return False, ""
     if not config.train.may_compile:
         return False, "the compiler picks kernels by timing them, so a run might not repeat"
+    if not config.model.family.built_of_our_parts:
+        return False, "not every class of transformers compiles"
     if gpu.capability < AMPERE:
         return False, f"Triton doesn't support {gpu.name}"
     if _eager_seconds(config, gpu) < SHORTEST_COMPILED_RUN_S:

@@ -111,7 +111,11 @@ def _write_weights(job: Job, folder: Path, *, their_names: bool) -> None:
     for attempt in job.source.attempts(config, Group()):
         with attempt as weights:
             tensors = exporting.exported_tensors(weights, declared, config.export.dtype)
-            if their_names:
+            if their_names and config.model.transformers is not None:
+                from runner.weights.fallback import exported_by_block
+
+                tensors = exported_by_block(weights, declared, config.model, config.export.dtype)
+            elif their_names:
                 tensors = exporting.as_transformers_has_them(config.model, tensors)
             exporting.write_safetensors(tensors, folder)
 

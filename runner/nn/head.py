@@ -78,6 +78,9 @@ class VocabParallelHead(TokenTable):
     def prepack(self, dtype: torch.dtype) -> None:
         cpu.pack(self.weight, dtype)
 
+    def cap_logits(self, cap: float | None) -> None:
+        self.softmax_loss_ = type(self.softmax_loss_)(cap, self.softmax_loss_.z_weight)
+
     def compile_loss(self) -> None:
         self.softmax_loss_ = _CompiledSoftmaxLoss(
             self.softmax_loss_.cap, self.softmax_loss_.z_weight

@@ -1,6 +1,7 @@
 """A Hugging Face model, in a folder or on the hub: its architecture, tokenizer and weight files."""
 
 import json
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
@@ -10,8 +11,15 @@ from typing import TYPE_CHECKING, Any, Self
 from runner.config.model import ModelConfig
 from runner.config.schema import Config
 from runner.errors import InputError
-from runner.models.huggingface.architecture import MismatchError
-from runner.models.huggingface.conversion import embedding_names, model_from, plain_name
+from runner.models.families.transformers import class_name
+from runner.models.huggingface.architecture import Fields, MismatchError
+from runner.models.huggingface.conversion import (
+    built_in_types,
+    embedding_names,
+    fallback_from,
+    model_from,
+    plain_name,
+)
 from runner.tokenizers.generation_config import GenerationConfig
 from runner.tokenizers.repository import (
     MODEL_CONFIG,
@@ -28,6 +36,10 @@ if TYPE_CHECKING:
     from runner.distributed.groups import Group
     from runner.models.describe import ModelTransform
     from runner.tokenizers.tokenizer import Tokenizer
+    from runner.weights.fallback import FallbackWeights
+    from runner.weights.huggingface import PretrainedWeights
+
+log = logging.getLogger(__name__)
 
 CHUNK_BYTES = 1 << 24
 LENGTH_BYTES = 8  # a safetensors file is the length of its header, the header, and the data
@@ -82,20 +94,26 @@ class Pretrained(WeightSource):
 
     def check(self, config: Config, transforms: "Sequence[ModelTransform]") -> None:
         from runner.models.describe import whole_tensors
-        from runner.weights.huggingface import PretrainedWeights
 
         shapes = {name: tensor.shape for name, tensor in whole_tensors(config, transforms).items()}
         with self.named_in_errors():
-            PretrainedWeights(self.files, config.model).check(shapes)
+            self._weights(config.model).check(shapes)
 
     def open(self, config: Config, ranks: "Group") -> Weights:
-        from runner.weights.huggingface import PretrainedWeights
-
         with self.named_in_errors():
-            return PretrainedWeights(self.files, config.model)
+            return self._weights(config.model)
 
     def locations(self) -> tuple[str, ...]:
         return (self.path,)
+
+    def _weights(self, model: ModelConfig) -> "PretrainedWeights | FallbackWeights":
+        if model.transformers is not None:
+            from runner.weights.fallback import FallbackWeights
+
+            return FallbackWeights(self.files, model)
+        from runner.weights.huggingface import PretrainedWeights
+
+        return PretrainedWeights(self.files, model)
 
 
 def weight_files(repository: Repository) -> list[Path]:
@@ -125,7 +143,7 @@ def _pretrained_model(repository: Repository, *, may_fetch_weights: bool) -> Mod
             "use checkpoint.load for a run or a checkpoint"
         )
     try:
-        model = model_from(read_json(file))
+        model = _built_in_or_fallback(read_json(file))
     except MismatchError as error:
         raise InputError(f"in its {MODEL_CONFIG}, {error}") from error
     # T5's tied head also scales its input, so there a head of its own is refused on loading.
@@ -135,6 +153,23 @@ def _pretrained_model(repository: Repository, *, may_fetch_weights: bool) -> Mod
             has_head = _stores_both(repository.tensor_names(), model)
             files = weight_files(repository) if has_head else []
         return model.model_copy(update={"tied": not _has_own_head(files, model)})
+    return model
+
+
+def _built_in_or_fallback(fields: Fields) -> ModelConfig:
+    try:
+        return model_from(fields)
+    except MismatchError as error:
+        mismatch = error
+    is_known = fields.get("model_type") in built_in_types()
+    try:
+        model = fallback_from(fields)
+    except MismatchError:
+        if is_known:
+            raise mismatch from None
+        raise
+    reason = f"its {mismatch}" if is_known else "no family is built in for its model_type"
+    log.info("the model runs as transformers' %s, as %s", class_name(model), reason)
     return model
 
 

@@ -1,0 +1,298 @@
+"""The three layers of a model that runs the `forward` of its class in `transformers`.
+
+    embedding   holds the table of tokens, and passes the ids on
+    model       the class's own forward, which calls that table and the head's through stand-ins
+    head        holds the output projection, and computes the loss
+
+As built, they assume nothing but that the model is causal. `Shortcuts` lists the faster ways, each
+of which `job/fallback_check.py` turns on once it has seen that it changes no result.
+"""
+
+import collections
+import functools
+import inspect
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from runner.config.model import ModelConfig
+from runner.distributed.mesh import Mesh
+from runner.distributed.placement import placement_of
+from runner.errors import InputError
+from runner.models.fallback.building import bare_model, base_name, blocks_of, tables_of, text_part
+from runner.models.fallback.cache import CacheView
+from runner.models.fallback.configs import position_limit, size_in
+from runner.models.fallback.parallel import parallelize
+from runner.nn.batch import IGNORE, Batch
+from runner.nn.head import VocabParallelHead
+from runner.nn.layer import Layer, weight_count
+from runner.nn.layers import VocabParallelEmbedding
+from runner.pipeline.objective import Readout
+from runner.pipeline.own_forward import OwnForward
+
+# Modules that only run with an encoder's output. Weight decay must not shrink them.
+CROSS_ATTENTION = re.compile(r"encoder_attn|cross_?att(entio)?n")
+
+
+@dataclass
+class Shortcuts:
+    # The model does nothing to its logits but scale them by this, and perhaps cap them. So the
+    # head can fuse its projection with the loss. Otherwise the model gives all of its logits.
+    logit_scale: float | None = None
+    # It keeps documents apart by their positions. Otherwise each gets a padded row of its own.
+    packs: bool = False
+    # It decodes with a cache of keys and values alone. Otherwise each step runs the whole text.
+    caches: bool = False
+
+
+def fallback_layers(config: ModelConfig, mesh: Mesh) -> dict[str, nn.Module]:
+    network, shortcuts = bare_model(config), Shortcuts()
+    if config.positions > (limit := position_limit(network.config) or config.positions):
+        raise InputError(
+            f"transformers' {type(network).__name__} takes at most {limit} positions; try "
+            f"model.max_positions={limit}, and a data.seq_len within that"
+        )
+    their_embedding, their_projection = tables_of(network)
+    embedding = TableOfTokens(*their_embedding.weight.shape, mesh)
+    head = FallbackHead(*their_projection.weight.shape, mesh, shortcuts)
+    if their_projection.weight is their_embedding.weight:
+        head.output.weight = embedding.tokens.weight
+    body = TheirForward(network, embedding.tokens, head.output, mesh, shortcuts)
+    return {"embedding": embedding, base_name(network): body, "head": head}
+
+
+class TableOfTokens(Layer):
+    def __init__(self, vocab_size: int, hidden: int, mesh: Mesh) -> None:
+        super().__init__()
+        self.tokens = VocabParallelEmbedding(vocab_size, hidden, mesh)
+
+    def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
+        return tokens
+
+
+class TheirForward(OwnForward):
+    """Gives the logits or, with `Shortcuts.logit_scale`, the output projection's input.
+
+    Its submodules are those of the network's base model, so parameters keep their names.
+    """
+
+    def __init__(
+        self,
+        network: Any,
+        table: VocabParallelEmbedding,
+        output: VocabParallelHead,
+        mesh: Mesh,
+        shortcuts: Shortcuts,
+    ) -> None:
+        super().__init__()
+        their_embedding, their_projection = tables_of(network)
+        blocks, projection = blocks_of(network), _Projection(output, their_projection.bias)
+        _look_up_in(their_embedding, table)
+        for path, module in list(network.named_modules(remove_duplicate=False)):
+            if module is their_projection:
+                network.set_submodule(path, projection)
+        _freeze_what_text_never_reaches(network, projection)
+        parallelize(network, blocks, mesh)
+        _declare_costs(network)
+
+        base = network.get_submodule(base_name(network))
+        for name in ("_parameters", "_buffers", "_non_persistent_buffers_set"):
+            vars(self)[name] = vars(base)[name]
+        for name, child in (*base.named_children(), *network.named_children()):
+            if child is not base and self._modules.setdefault(name, child) is not child:
+                raise InputError(f"transformers' {type(network).__name__} has two {name}")
+        vars(self).update(network=network, inner_blocks=blocks, tail=projection)  # no submodules
+        self.shortcuts, self.class_name = shortcuts, type(network).__name__
+        self.can_recompute = network.supports_gradient_checkpointing
+        self._their_modules = [m for m in network.modules() if not isinstance(m, Layer)]
+        self._cache_owners: dict[int, nn.Module] = collections.defaultdict(nn.Module)
+        self._arguments = inspect.signature(network.forward).parameters
+        self._balances = getattr(network.config.get_text_config(), "output_router_logits", False)
+        self.statistics = ["moe/balance_loss"] if self._balances else []
+
+    network: Any
+    tail: "_Projection"
+
+    def train(self, mode: bool = True) -> Self:
+        """The network's own modules stay in evaluation mode, which turns its dropout off."""
+        super().train(mode)
+        for module in self._their_modules:
+            module.training = False
+        return self
+
+    def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
+        if batch.cache is not None:
+            return self._run(tokens, batch, **self._decoding(batch))
+        if "mask" in batch.fields:
+            raise InputError(f"transformers' {self.class_name} can't take a sample's own mask")
+        if "documents" not in batch.fields:
+            return self._run(tokens, batch, **self._given_positions(batch))
+        starts = F.pad(batch.fields["documents"].diff() != 0, (1, 0), value=True)
+        indices = torch.arange(tokens.size(1), device=tokens.device)
+        positions = indices - (indices * starts).cummax(1).values
+        if self.shortcuts.packs:
+            return self._run(tokens, batch, position_ids=positions)
+        rows = starts.flatten().cumsum(0).view_as(tokens) - 1
+        shape = int(rows[-1, -1]) + 1, int(positions.max()) + 1
+
+        def in_rows(x: Tensor, padding: int) -> Tensor:
+            return x.new_full(shape, padding).index_put_((rows, positions), x)
+
+        labels = None if batch.labels is None else in_rows(batch.labels, IGNORE)
+        return self._run(in_rows(tokens, 0), batch.with_fields(labels=labels))[rows, positions]
+
+    def call(self, tokens: Tensor, project: Callable[[Tensor], Tensor], **arguments: Any) -> Any:
+        """The network's own output, if `project` takes the place of its output projection."""
+        self.tail.project = project
+        try:
+            defaults = {"use_cache": False, "return_dict": True}
+            return self.network(input_ids=tokens, **defaults | arguments)
+        finally:
+            del self.tail.project
+
+    def _run(self, tokens: Tensor, batch: Batch, **arguments: Any) -> Tensor:
+        inputs: list[Tensor] = []
+
+        def leave_to_head(x: Tensor) -> Tensor:
+            inputs.append(x)
+            return x[..., :0]
+
+        is_fused = self.shortcuts.logit_scale is not None
+        output = self.call(tokens, leave_to_head if is_fused else self.tail.logits, **arguments)
+        if self._balances and self.training and batch.labels is not None:
+            self._balance(output.router_logits, batch.labels != IGNORE, batch)
+        return inputs[0] if is_fused else output.logits
+
+    def _decoding(self, batch: Batch) -> dict[str, Any]:
+        if not self.shortcuts.caches:
+            return {}
+        view = CacheView(batch, self._cache_owners, len(self.inner_blocks))
+        arguments = {"cache": view, "use_cache": True, "attention_mask": view.attention_mask}
+        if "position_ids" in self._arguments:
+            arguments["position_ids"] = batch.positions.expand_as(batch.tokens)
+        return arguments
+
+    def _given_positions(self, batch: Batch) -> dict[str, Tensor]:
+        """A model that ignores `position_ids`, or counts them from elsewhere, can't take any."""
+        if (positions := batch.fields.get("positions")) is None:
+            return {}
+        if self.shortcuts.packs:
+            return {"position_ids": positions}
+        differ = positions != torch.arange(positions.size(1), device=positions.device)
+        if (differ if batch.labels is None else differ & (batch.labels != IGNORE)).any():
+            raise InputError(f"transformers' {self.class_name} can't take a sample's own positions")
+        return {}
+
+    def _balance(self, router_logits: tuple[Tensor, ...], valid: Tensor, batch: Batch) -> None:
+        """The model's own balancing loss, for each row alone, so that no layout changes it."""
+        config = self.network.config.get_text_config()
+        loss_of = sys.modules[type(self.network).__module__].load_balancing_loss_func
+        sizes = self.network.num_experts, self.network.num_experts_per_tok
+        by_layer = [x.view(*valid.shape, -1) for x in router_logits if x is not None]
+        masks = valid | ~valid.any(1, keepdim=True)  # a row without labels has the weight zero
+        total = sum(
+            loss_of(tuple(x[row] for x in by_layer), *sizes, masks[row, None]) * valid[row].sum()
+            for row in range(len(valid))
+        )
+        batch.add_loss(total * config.router_aux_loss_coef)
+        batch.record("moe/balance_loss", total / sizes[1])
+
+
+class FallbackHead(Layer):
+    takes_readout = True
+
+    def __init__(self, vocab_size: int, hidden: int, mesh: Mesh, shortcuts: Shortcuts) -> None:
+        super().__init__()
+        self.output, self.shortcuts = VocabParallelHead(vocab_size, hidden, mesh), shortcuts
+
+    def forward(self, x: Tensor, batch: Batch, readout: Readout | None = None) -> Tensor:
+        scale = self.shortcuts.logit_scale
+        output: Any = _of_logits if scale is None else self.output
+        x = x if scale in (None, 1) else x * scale
+        return output(x, batch.labels, batch) if readout is None else readout(output, x)  # type: ignore[no-any-return]
+
+
+def _of_logits(
+    logits: Tensor, labels: Tensor | None, batch: Batch, log_probs: bool = False
+) -> Tensor:
+    """What `VocabParallelHead` computes, from logits that exist already."""
+    if labels is None:
+        return logits.float()
+    flat = logits.float().flatten(0, 1), labels.flatten()
+    losses = F.cross_entropy(*flat, ignore_index=IGNORE, reduction="none")
+    return -losses.view_as(labels) if log_probs else losses.sum()
+
+
+class _Projection(nn.Module):
+    """In the network, in place of its output projection."""
+
+    project: Callable[[Tensor], Tensor]  # for the running pass
+
+    def __init__(self, output: VocabParallelHead, bias: nn.Parameter | None) -> None:
+        super().__init__()
+        self._output, self.bias = [output], bias  # in a list, as the head's layer holds it
+        self.out_features, self.in_features = placement_of(output.weight).shape
+
+    @property
+    def weight(self) -> Tensor:
+        return self._output[0].weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.project(x)
+
+    def logits(self, x: Tensor) -> Tensor:
+        logits = self._output[0](x, None)
+        return logits if self.bias is None else logits + self.bias
+
+
+class _LookUp(nn.Embedding):
+    """Goes beneath the class of the network's embedding, which may scale what this gives."""
+
+    table: Callable[[Tensor], Tensor]
+
+    def forward(self, input: Tensor) -> Tensor:
+        rows = self.table(input)
+        if self.padding_idx is None or not rows.requires_grad:
+            return rows
+        return rows.where((input != self.padding_idx)[..., None], rows.detach())
+
+
+def _look_up_in(embedding: nn.Embedding, table: VocabParallelEmbedding) -> None:
+    del embedding.weight
+    embedding.__class__ = _with_look_up(type(embedding))
+    vars(embedding).update(table=table, weight=table.weight)  # which the first layer holds
+
+
+@functools.cache
+def _with_look_up(kind: type[nn.Embedding]) -> type[nn.Embedding]:
+    return _LookUp if kind is nn.Embedding else type(kind.__name__, (kind, _LookUp), {})
+
+
+def _freeze_what_text_never_reaches(network: nn.Module, projection: nn.Module) -> None:
+    """Such as a vision tower. It is saved and exported as it came."""
+    reached = {*text_part(network).parameters(), *projection.parameters()}
+    for name, parameter in network.named_parameters():
+        if parameter not in reached or CROSS_ATTENTION.search(name):
+            parameter.requires_grad_(False)
+
+
+def _declare_costs(network: Any) -> None:
+    """For the FLOPs: attention also multiplies keys and values, and few experts see a token."""
+    heads = size_in(network.config, "num_attention_heads")
+    top_k = size_in(network.config, "num_experts_per_tok")
+    for path, module in network.named_modules():
+        if top_k and path.endswith("experts") and (experts := getattr(module, "num_experts", 0)):
+            module.cost = weight_count(module) * top_k / experts
+        elif heads and getattr(module, "is_causal", False) and hasattr(module, "head_dim"):
+            width = heads * module.head_dim
+            module.cost = functools.partial(_attention_cost, weight_count(module), width)
+
+
+def _attention_cost(weights: int, width: int, length: int) -> int:
+    return weights + 2 * width * length

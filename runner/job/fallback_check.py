@@ -1,0 +1,326 @@
+"""Testing a model of `transformers` before its first step, on the real ranks with its real weights.
+
+A few passes over some 30 random tokens answer these, in this order:
+
+    Does it run, and is it causal?                   otherwise it is refused
+    Does each kind of block give the same under tp?  likewise
+    Are its logits only scaled or capped?            if so the head fuses the loss
+    Is our loss its own?                             otherwise it is refused
+    Do packed documents equal separate ones?         by their positions, or else in padded rows
+    Does decoding with our cache equal no cache?     if so it is used
+
+Whether one text reaches another is seen between two rows of one batch. They go through the same
+kernels and so round alike, and even a faint leak shows, in any precision.
+"""
+
+import contextlib
+import logging
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from runner.config.parallel import ParallelConfig
+from runner.config.schema import Config
+from runner.config.task import Purpose
+from runner.config.timeline import seq_lens
+from runner.distributed.mesh import Mesh
+from runner.distributed.placement import placement_of, whole, within
+from runner.errors import InputError
+from runner.inference.cache import SlotCache
+from runner.inference.steps import Row, Step, padded
+from runner.kernels.matmul import compute_weight
+from runner.models.describe import describe
+from runner.models.fallback.configs import one_line, rope_changes_after
+from runner.models.fallback.layers import FallbackHead, TheirForward
+from runner.nn.batch import IGNORE, Batch
+from runner.pipeline.model import Model
+from runner.pipeline.objective import Objective
+from runner.pipeline.pipeline import Pipeline
+from runner.transforms import all_transforms
+
+log = logging.getLogger(__name__)
+
+TOKENS = 32
+# Relative to the largest value: between two rows of one batch, and between other shapes.
+SAME_SHAPES_TOLERANCE, FP32_TOLERANCE, HALF_TOLERANCE = 1e-5, 1e-4, 5e-2
+# Logits that show a scale at one end, and a cap at the other.
+PROBE = (2.0**-10, 2.0**14)
+NOT_THE_MODELS = (InputError, torch.OutOfMemoryError, torch.distributed.DistError)  # faults
+
+
+class _AnyShape(Objective):
+    varying_shapes = True
+
+
+def check_fallback(model: Model, config: Config) -> None:
+    """Refuse the model, or turn on the shortcuts that suit it. All ranks call this together."""
+    check = _Check(model, config)
+    with check.refusing_failures():
+        check.is_causal()
+        if config.parallel.tp > 1:
+            check.splits_alike()
+        check.has_its_own_loss()
+        check.keeps_documents_apart()
+        check.decodes_with_cache()
+
+
+class _Check:
+    def __init__(self, model: Model, config: Config) -> None:
+        (stage,) = model.stages()
+        _, body, head = stage.layers
+        assert isinstance(body, TheirForward) and isinstance(head, FallbackHead)
+        self.config, self.mesh, self.pipeline = config, model.mesh, Pipeline(model)
+        self.body, self.head, self.shortcuts = body, head, body.shortcuts
+        self.subject = f"transformers' {body.class_name}"
+        self.tolerance = FP32_TOLERANCE if stage.dtype == torch.float32 else HALF_TOLERANCE
+        self.length = min(TOKENS, config.model.positions)
+        self.middle = self.length * 2 // 5  # where the second of two documents begins
+        # The lowest and the highest ids are often special, such as those of padding or images.
+        ids, shape = (
+            (config.model.vocabulary // 4, config.model.vocabulary // 2 + 1),
+            (2, self.length),
+        )
+        generator = torch.Generator().manual_seed(0)
+        self.text, other = torch.randint(*ids, shape, generator=generator).to(self.mesh.device)
+        self.other_end = torch.cat([self.text[: self.middle], other[self.middle :]])
+        self.other_start = torch.cat([other[: self.middle], self.text[self.middle :]])
+
+    def is_causal(self) -> None:
+        logits = self._run(torch.stack([self.text, self.other_end]))[:, : self.middle]
+        self._require(bool(logits.isfinite().any(-1).all()), "its logits aren't finite")
+        self._require(
+            _errors(*logits).max() <= self.tolerance,
+            "a position's logits depend on later tokens. An encoder such as BERT needs "
+            "is_decoder in its config.json",
+        )
+
+    def splits_alike(self) -> None:
+        """Published plans have been wrong. An unsplit twin gets each block's inputs and weights."""
+        unsplit = Mesh(ParallelConfig(), device=self.mesh.device)
+        _, twin, _ = describe(self.config, unsplit, all_transforms()).values()
+        assert isinstance(twin, TheirForward)
+        pairs = zip(self.body.inner_blocks, twin.eval().inner_blocks, strict=True)
+        kinds = {str(whole_block): (block, whole_block) for block, whole_block in pairs}
+        errors: list[Tensor] = []
+        with contextlib.ExitStack() as hooks:
+            for block, whole_block in kinds.values():
+                hooks.enter_context(self._comparing(block, whole_block, errors))
+            self._run(self.text[None])
+        self._require(
+            all(error.median() <= 10 * self.tolerance for error in errors),
+            f"with the plan that it publishes, a block gives other results at parallel.tp="
+            f"{self.mesh.tp.size} than unsplit; try parallel.tp=1",
+        )
+
+    def has_its_own_loss(self) -> None:
+        """Most classes shift the labels themselves, and a few leave that to their caller."""
+        tokens, outputs = self.text[None], list[Any]()
+        with self._calling(lambda call, *given: call(*given, labels=tokens.clone()), outputs):
+            self._run(tokens)
+        scale_and_cap = self._scale_and_cap()
+        if self._agreed(scale_and_cap is not None) and scale_and_cap:
+            self.shortcuts.logit_scale, cap = scale_and_cap
+            self.head.output.cap_logits(cap)
+        own = outputs[0]
+        self._require(
+            _errors(self._run(tokens)[0], own.logits[0]).max() <= self.tolerance,
+            "its logits can't be reproduced",
+        )
+        shifted = torch.cat([tokens[:, 1:], tokens.new_full((1, 1), IGNORE)], 1)
+        ours = [
+            float(self._run(tokens, labels=labels) / (labels != IGNORE).sum())
+            for labels in (shifted, tokens)
+        ]
+        theirs = float(own.loss) - self._auxiliary_loss(own)
+        self._require(
+            any(math.isclose(loss, theirs, rel_tol=self.tolerance) for loss in ours),
+            f"its own loss is {theirs:.6f} where the cross-entropy of its logits is {ours[0]:.6f}",
+        )
+
+    def keeps_documents_apart(self) -> None:
+        separate = self._run(self.text[None, self.middle :])[0]
+        documents = (torch.arange(self.length, device=self.mesh.device) >= self.middle).long()
+
+        def are_apart() -> bool:
+            rows = torch.stack([self.text, self.other_start])
+            second = self._run(rows, documents=documents.expand_as(rows))[:, self.middle :]
+            leak = SAME_SHAPES_TOLERANCE if self.shortcuts.packs else self.tolerance
+            is_alone = _errors(second[0], separate).median() <= self.tolerance
+            return bool(is_alone and _errors(*second).max() <= leak)
+
+        self.shortcuts.packs = True
+        self.shortcuts.packs = self._holds(are_apart)
+        if not (self.config.data.isolates and self.config.purpose.reads_data):
+            return
+        if not self.shortcuts.packs:
+            self._require(
+                are_apart(),
+                "its results for packed records differ from those for separate ones; try "
+                "data.packing=stream data.isolate_documents=false",
+            )
+            self._tell(
+                "%s doesn't keep packed documents apart, so each gets a padded row of its own. "
+                "That takes more time and memory, the more their lengths differ",
+                self.subject,
+            )
+        limit = rope_changes_after(self.body.network.config) or math.inf
+        self._require(
+            max(seq_lens(self.config)) <= limit,
+            f"its LongRoPE would give a short document other frequencies beside a long one; try "
+            f"data.seq_len={limit}, or data.packing=stream data.isolate_documents=false",
+        )
+
+    def decodes_with_cache(self) -> None:
+        """Prefill two prompts of unequal lengths, and decode a further token of each."""
+        rows, ends = [self.text.tolist(), self.other_start.tolist()], [self.length - 1, self.middle]
+        expected = self._run(torch.stack([self.text, self.other_start]))[[0, 1], ends]
+
+        def decodes_alike() -> bool:
+            cache, pairs = SlotCache(), list(zip(rows, ends, strict=True))
+            self._step(cache, [Row(row[:end]) for row, end in pairs])
+            found = self._step(cache, [Row([row[end]], end) for row, end in pairs])[:, 0]
+            return cache.used and bool(_errors(found, expected).max() <= self.tolerance)
+
+        self.shortcuts.caches = True
+        self.shortcuts.caches, advice = self._holds(decodes_alike), ""
+        limit = rope_changes_after(self.body.network.config) or math.inf
+        if self.shortcuts.caches and self.config.model.positions > limit:
+            self.shortcuts.caches = False  # the keys in it would have the wrong frequencies
+            advice = f"; with model.max_positions={limit} its LongRoPE allows one"
+        generates = self.config.purpose is Purpose.GENERATE or self.config.generate.during_training
+        if generates and not self.shortcuts.caches:
+            self._tell("%s decodes without a cache, which is slower%s", self.subject, advice)
+
+    @contextlib.contextmanager
+    def refusing_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except NOT_THE_MODELS:
+            raise
+        except Exception as error:  # a model's own code may raise anything
+            advice = "; try parallel.tp=1" if self.mesh.tp.size > 1 else ""
+            raise InputError(
+                f"{self.subject} is refused: it fails on a short text ({one_line(error)}){advice}"
+            ) from error
+
+    def _scale_and_cap(self) -> tuple[float, float | None] | None:
+        """If the model makes `cap × tanh(scale × z / cap)`, or just `scale × z`, of logits z."""
+        width = self.body.tail.out_features
+        probe = torch.logspace(*map(math.log2, PROBE), width, base=2, device=self.mesh.device)
+        probe[1::2] *= -1
+        outputs: list[Any] = []
+
+        def project(x: Tensor) -> Tensor:
+            return probe.expand(*x.shape[:-1], -1).clone()
+
+        with self._calling(lambda call, tokens, _: call(tokens, project), outputs):
+            self._run(self.text[None])
+        found = outputs[0].logits[0, 0].float()
+        if self.body.tail.bias is not None or found.shape != probe.shape:
+            return None
+        scale = float(found[0] / probe[0])
+        for cap in (None, float(found[-1].abs())):
+            fitted = scale * probe if cap is None else cap * torch.tanh(scale * probe / cap)
+            if torch.allclose(found, fitted, rtol=SAME_SHAPES_TOLERANCE, atol=0):
+                return float(f"{scale:.7g}"), cap
+        return None
+
+    def _auxiliary_loss(self, output: Any) -> float:
+        if not self.body.statistics:
+            return 0.0
+        config = self.body.network.config.get_text_config()
+        return float(output.aux_loss * config.router_aux_loss_coef)
+
+    def _run(self, tokens: Tensor, **fields: Tensor) -> Tensor:
+        """The logits or, with labels, the summed loss."""
+        return self._result(Batch({"tokens": tokens, **fields}))
+
+    def _step(self, cache: SlotCache, rows: list[Row]) -> Tensor:
+        tokens = torch.from_numpy(padded([row.tokens for row in rows])).to(self.mesh.device)
+        starts = tokens.new_tensor([[row.start] for row in rows])
+        positions = starts + torch.arange(tokens.size(1), device=tokens.device)
+        cache.prepare(Step(rows, 0, [], self.length), positions)
+        fields = {} if cache.mask is None else {"positions": positions, "mask": cache.mask}
+        return self._result(Batch({"tokens": tokens, **fields}, cache))
+
+    def _result(self, batch: Batch) -> Tensor:
+        return self.pipeline.run([batch], _AnyShape()).results[0]
+
+    @contextlib.contextmanager
+    def _calling(self, how: Callable[..., Any], outputs: list[Any]) -> Iterator[None]:
+        """Inside, `how(call, tokens, project)` calls the network, and `outputs` get its results."""
+        call = self.body.call
+
+        def changed(*given: Any) -> Any:
+            outputs.append(how(call, *given))
+            return outputs[-1]
+
+        vars(self.body)["call"] = changed
+        try:
+            yield
+        finally:
+            del vars(self.body)["call"]
+
+    @contextlib.contextmanager
+    def _comparing(self, block: nn.Module, twin: nn.Module, errors: list[Tensor]) -> Iterator[None]:
+        """Compares what `block` and `twin` add to the residual stream."""
+        expected: list[Tensor] = []
+
+        def before(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            state = {name: self._unsplit(p) for name, p in block.named_parameters()}
+            state |= dict(block.named_buffers())
+            expected[:] = args[0].clone(), _first(functional_call(twin, state, args, kwargs))
+
+        def after(_: nn.Module, args: object, output: Any) -> None:
+            x, whole_output = expected
+            errors.append(_errors(_first(output) - x, whole_output - x))
+
+        with (
+            block.register_forward_pre_hook(before, with_kwargs=True),
+            block.register_forward_hook(after),
+        ):
+            yield
+
+    def _unsplit(self, parameter: Tensor) -> Tensor:
+        placement, own = placement_of(parameter), compute_weight(parameter)
+        if not placement.split:
+            return own
+        tensor = own.new_zeros(placement.shape)
+        tensor[within(placement.box, whole(placement.shape))] = own
+        return self.mesh.tp.all_reduce_(tensor)
+
+    def _holds(self, test: Callable[[], bool]) -> bool:
+        """Whether a shortcut passes its `test`. A class that lacks it raises on all ranks."""
+        try:
+            holds = test()
+        except NOT_THE_MODELS:
+            raise
+        except Exception:
+            holds = False
+        return self._agreed(holds)
+
+    def _agreed(self, holds: object) -> bool:
+        return all(self.mesh.host.all_gather_object(bool(holds)))
+
+    def _require(self, holds: object, problem: str) -> None:
+        if not self._agreed(holds):
+            raise InputError(f"{self.subject} is refused: {problem}")
+
+    def _tell(self, *message: str) -> None:
+        if self.mesh.rank == 0:
+            log.warning(*message)
+
+
+def _errors(found: Tensor, expected: Tensor) -> Tensor:
+    """Each token's largest difference, over the largest value. Some models mask a few ids."""
+    found, expected = (x.float().where(x > -1e4, 0) for x in (found, expected))
+    return (found - expected).abs().amax(-1).flatten() / expected.abs().max().clamp(min=1e-30)
+
+
+def _first(output: Any) -> Tensor:
+    result: Tensor = output if isinstance(output, Tensor) else output[0]
+    return result
