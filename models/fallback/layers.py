@@ -59,8 +59,10 @@ def fallback_layers(config: ModelConfig, mesh: Mesh) -> dict[str, nn.Module]:
             f"model.max_positions={limit}, and a data.seq_len within that"
         )
     their_embedding, their_projection = tables_of(network)
-    embedding = TableOfTokens(*their_embedding.weight.shape, mesh)
-    head = FallbackHead(*their_projection.weight.shape, mesh, shortcuts)
+    embedding = TableOfTokens(their_embedding.num_embeddings, their_embedding.embedding_dim, mesh)
+    head = FallbackHead(
+        their_projection.out_features, their_projection.in_features, mesh, shortcuts
+    )
     if their_projection.weight is their_embedding.weight:
         head.output.weight = embedding.tokens.weight
     body = TheirForward(network, embedding.tokens, head.output, mesh, shortcuts)
@@ -215,7 +217,7 @@ class FallbackHead(Layer):
         scale = self.shortcuts.logit_scale
         output: Any = _of_logits if scale is None else self.output
         x = x if scale in (None, 1) else x * scale
-        return output(x, batch.labels, batch) if readout is None else readout(output, x)  # type: ignore[no-any-return]
+        return output(x, batch.labels, batch) if readout is None else readout(output, x)
 
 
 def _of_logits(
@@ -265,13 +267,11 @@ class _LookUp(nn.Embedding):
 
 def _look_up_in(embedding: nn.Embedding, table: VocabParallelEmbedding) -> None:
     del embedding.weight
-    embedding.__class__ = _with_look_up(type(embedding))
+    kind = type(embedding)
+    embedding.__class__ = (
+        _LookUp if kind is nn.Embedding else type(kind.__name__, (kind, _LookUp), {})
+    )
     vars(embedding).update(table=table, weight=table.weight)  # which the first layer holds
-
-
-@functools.cache
-def _with_look_up(kind: type[nn.Embedding]) -> type[nn.Embedding]:
-    return _LookUp if kind is nn.Embedding else type(kind.__name__, (kind, _LookUp), {})
 
 
 def _freeze_what_text_never_reaches(network: nn.Module, projection: nn.Module) -> None:

@@ -17,6 +17,7 @@ from runner.distributed.mesh import Mesh
 from runner.distributed.placement import place, placement_of
 from runner.kernels.matmul import compute_weight
 from runner.models.fallback.building import is_linear
+from runner.models.fallback.configs import size_in
 from runner.nn.layer import UnsupportedLayoutError
 from runner.nn.layers import (
     ColumnParallelLinear,
@@ -46,7 +47,7 @@ def parallelize(network: Any, blocks: Sequence[nn.Module], mesh: Mesh) -> None:
     """Convert the `blocks` of `network`, in place."""
     inside = {module for block in blocks for module in block.modules()}
     modules = {p: m for p, m in network.named_modules(remove_duplicate=False) if m in inside}
-    styles = dict(_styles(network, modules)) if mesh.tp.size > 1 else {}
+    styles = dict(_styles(network, modules, mesh.tp.size)) if mesh.tp.size > 1 else {}
     kept_in_fp32 = {*network._keep_in_fp32_modules, *network._keep_in_fp32_modules_strict}
     converted: dict[Tensor, nn.Parameter] = {}  # so that tied weights stay tied
     for path, module in modules.items():
@@ -66,12 +67,12 @@ def parallelize(network: Any, blocks: Sequence[nn.Module], mesh: Mesh) -> None:
                 _declare(stack, stacked=True, hidden=True)
 
 
-def _styles(network: Any, modules: dict[str, nn.Module]) -> Iterator[tuple[str, str]]:
+def _styles(network: Any, modules: dict[str, nn.Module], tp: int) -> Iterator[tuple[str, str]]:
     """The plan's style for each of `modules` that it names. The two tables are always split."""
 
     def refusal(reason: str) -> UnsupportedLayoutError:
         return UnsupportedLayoutError(
-            f"transformers' {type(network).__name__} doesn't support parallel.tp above 1: "
+            f"transformers' {type(network).__name__} doesn't support parallel.tp={tp}: "
             f"{reason}; try parallel.tp=1, with ddp=fsdp if it is too large for one device"
         )
 
@@ -91,6 +92,9 @@ def _styles(network: Any, modules: dict[str, nn.Module]) -> Iterator[tuple[str, 
             yield path, style
     if not found >= LINEAR_STYLES.keys():
         raise refusal("it has no plan that splits its layers")
+    for field in ("num_attention_heads", "num_key_value_heads"):
+        if (heads := size_in(network.config, field)) and heads % tp:
+            raise refusal(f"its {field} is {heads}, and a head can't be split or copied")
 
 
 def _our_linear(theirs: Any, style: str | None, mesh: Mesh) -> ParallelLinear:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from runner.config import keys
 from runner.config.family import FALLBACK, Family
 from runner.config.model import ModelConfig
-from runner.config.nearest import nearest_divisors
 from runner.config.schema import Config
 from runner.config.task import Purpose
 from runner.models.huggingface.architecture import Architecture, Fields, Keys, Link
@@ -103,13 +102,7 @@ def _problems(config: Config) -> Iterator[str]:
             )
     if config.purpose is Purpose.ESTIMATE:
         yield f"task={config.task} traces each layer without values, which {subject} doesn't allow"
-    tp, heads = config.parallel.tp, config.model.key_heads
-    if heads % tp:
-        yield (
-            f"{subject} has {heads} key-value heads, which don't divide by parallel.tp={tp}; try "
-            f"{nearest_divisors('parallel.tp', tp, heads)}"
-        )
-    if config.train.exact and (tp > 1 or (config.train.exact_max_tp or 1) > 1):
+    if config.train.exact and max(config.parallel.tp, config.train.exact_max_tp or 1) > 1:
         yield (
             f"train.exact holds across dp alone for {subject}, whose attention can't be cut into "
             "fixed slices; try parallel.tp=1, and leave train.exact_max_tp out"

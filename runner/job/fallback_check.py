@@ -3,7 +3,7 @@
 A few passes over some 30 random tokens answer these, in this order:
 
     Does it run, and is it causal?                   otherwise it is refused
-    Does each kind of block give the same under tp?  likewise
+    Does each block give the same under tp?          likewise
     Are its logits only scaled or capped?            if so the head fuses the loss
     Is our loss its own?                             otherwise it is refused
     Do packed documents equal separate ones?         by their positions, or else in padded rows
@@ -20,35 +20,29 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.func import functional_call
+from torch import Tensor
 
-from runner.config.parallel import ParallelConfig
 from runner.config.schema import Config
 from runner.config.task import Purpose
 from runner.config.timeline import seq_lens
-from runner.distributed.mesh import Mesh
-from runner.distributed.placement import placement_of, whole, within
 from runner.errors import InputError
 from runner.inference.cache import SlotCache
 from runner.inference.steps import Row, Step, padded
-from runner.kernels.matmul import compute_weight
-from runner.models.describe import describe
+from runner.job.fallback_splits import comparing_splits
 from runner.models.fallback.configs import one_line, rope_changes_after
 from runner.models.fallback.layers import FallbackHead, TheirForward
 from runner.nn.batch import IGNORE, Batch
 from runner.pipeline.model import Model
 from runner.pipeline.objective import Objective
 from runner.pipeline.pipeline import Pipeline
-from runner.transforms import all_transforms
 
 log = logging.getLogger(__name__)
 
 TOKENS = 32
 # Relative to the largest value: between two rows of one batch, and between other shapes.
 SAME_SHAPES_TOLERANCE, FP32_TOLERANCE, HALF_TOLERANCE = 1e-5, 1e-4, 5e-2
-# Logits that show a scale at one end, and a cap at the other.
-PROBE = (2.0**-10, 2.0**14)
+# The exponents of logits that show a scale at one end, and a cap at the other.
+SMALLEST_PROBE, LARGEST_PROBE = -10, 14
 NOT_THE_MODELS = (InputError, torch.OutOfMemoryError, torch.distributed.DistError)  # faults
 
 
@@ -99,22 +93,10 @@ class _Check:
         )
 
     def splits_alike(self) -> None:
-        """Published plans have been wrong. An unsplit twin gets each block's inputs and weights."""
-        unsplit = Mesh(ParallelConfig(), device=self.mesh.device)
-        _, twin, _ = describe(self.config, unsplit, all_transforms()).values()
-        assert isinstance(twin, TheirForward)
-        pairs = zip(self.body.inner_blocks, twin.eval().inner_blocks, strict=True)
-        kinds = {str(whole_block): (block, whole_block) for block, whole_block in pairs}
-        errors: list[Tensor] = []
-        with contextlib.ExitStack() as hooks:
-            for block, whole_block in kinds.values():
-                hooks.enter_context(self._comparing(block, whole_block, errors))
+        with comparing_splits(self.body, self.config, self.mesh) as problems:
             self._run(self.text[None])
-        self._require(
-            all(error.median() <= 10 * self.tolerance for error in errors),
-            f"with the plan that it publishes, a block gives other results at parallel.tp="
-            f"{self.mesh.tp.size} than unsplit; try parallel.tp=1",
-        )
+        for problem in self.mesh.host.all_gather_items(problems):
+            raise self._refusal(f"by its published plan, {problem}; try parallel.tp=1")
 
     def has_its_own_loss(self) -> None:
         """Most classes shift the labels themselves, and a few leave that to their caller."""
@@ -203,14 +185,14 @@ class _Check:
             raise
         except Exception as error:  # a model's own code may raise anything
             advice = "; try parallel.tp=1" if self.mesh.tp.size > 1 else ""
-            raise InputError(
-                f"{self.subject} is refused: it fails on a short text ({one_line(error)}){advice}"
-            ) from error
+            raise self._refusal(f"it fails on a short text ({one_line(error)}){advice}") from error
 
     def _scale_and_cap(self) -> tuple[float, float | None] | None:
         """If the model makes `cap × tanh(scale × z / cap)`, or just `scale × z`, of logits z."""
         width = self.body.tail.out_features
-        probe = torch.logspace(*map(math.log2, PROBE), width, base=2, device=self.mesh.device)
+        probe = torch.logspace(
+            SMALLEST_PROBE, LARGEST_PROBE, width, base=2, device=self.mesh.device
+        )
         probe[1::2] *= -1
         outputs: list[Any] = []
 
@@ -265,34 +247,6 @@ class _Check:
         finally:
             del vars(self.body)["call"]
 
-    @contextlib.contextmanager
-    def _comparing(self, block: nn.Module, twin: nn.Module, errors: list[Tensor]) -> Iterator[None]:
-        """Compares what `block` and `twin` add to the residual stream."""
-        expected: list[Tensor] = []
-
-        def before(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            state = {name: self._unsplit(p) for name, p in block.named_parameters()}
-            state |= dict(block.named_buffers())
-            expected[:] = args[0].clone(), _first(functional_call(twin, state, args, kwargs))
-
-        def after(_: nn.Module, args: object, output: Any) -> None:
-            x, whole_output = expected
-            errors.append(_errors(_first(output) - x, whole_output - x))
-
-        with (
-            block.register_forward_pre_hook(before, with_kwargs=True),
-            block.register_forward_hook(after),
-        ):
-            yield
-
-    def _unsplit(self, parameter: Tensor) -> Tensor:
-        placement, own = placement_of(parameter), compute_weight(parameter)
-        if not placement.split:
-            return own
-        tensor = own.new_zeros(placement.shape)
-        tensor[within(placement.box, whole(placement.shape))] = own
-        return self.mesh.tp.all_reduce_(tensor)
-
     def _holds(self, test: Callable[[], bool]) -> bool:
         """Whether a shortcut passes its `test`. A class that lacks it raises on all ranks."""
         try:
@@ -308,7 +262,10 @@ class _Check:
 
     def _require(self, holds: object, problem: str) -> None:
         if not self._agreed(holds):
-            raise InputError(f"{self.subject} is refused: {problem}")
+            raise self._refusal(problem)
+
+    def _refusal(self, problem: str) -> InputError:
+        return InputError(f"{self.subject} is refused: {problem}")
 
     def _tell(self, *message: str) -> None:
         if self.mesh.rank == 0:
@@ -319,8 +276,3 @@ def _errors(found: Tensor, expected: Tensor) -> Tensor:
     """Each token's largest difference, over the largest value. Some models mask a few ids."""
     found, expected = (x.float().where(x > -1e4, 0) for x in (found, expected))
     return (found - expected).abs().amax(-1).flatten() / expected.abs().max().clamp(min=1e-30)
-
-
-def _first(output: Any) -> Tensor:
-    result: Tensor = output if isinstance(output, Tensor) else output[0]
-    return result
