@@ -12,6 +12,7 @@ from runner.models.huggingface.architecture import (
     Architecture,
     Fields,
     Keys,
+    Multimodal,
     count_in,
     layer_types,
     our_activation,
@@ -100,6 +101,12 @@ GEMMA3 = Gemma3Architecture(
     their_constants=OLMO2.their_constants | {"attn_logit_softcapping": None},
     our_constants={"name": "gemma3", **CONSTANTS},
     weights={**OLMO2.weights, "blocks.#.mlp_norm.": "model.layers.#.pre_feedforward_layernorm."},
+    multimodal=Multimodal(
+        "gemma3",
+        other_parts=("vision_tower.", "multi_modal_projector."),
+        text_module="model.language_model",
+        ignored=("final_logit_softcapping",),
+    ),
 )
 
 FAMILY = Family(

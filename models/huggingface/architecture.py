@@ -11,7 +11,7 @@ Most of it is tables. For Llama, `renamed` has `"hidden_size": ("hidden", 4096)`
 import dataclasses
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,7 @@ Fields = dict[str, Any]  # the fields of a config.json
 ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "relu": "relu", "silu": "silu"}
 OTHER_SPELLINGS = {"gelu_pytorch_tanh": "gelu_tanh", "gelu_fast": "gelu_tanh", "swish": "silu"}
 SLIDING, FULL = "sliding_attention", "full_attention"  # in `layer_types`
+TEXT_CONFIG = "text_config"  # the text model's fields, in a multimodal config.json
 
 MOST = 100_000  # far more layers than any model has
 # Fields that any config.json may have, and the only values that we reproduce.
@@ -49,6 +50,31 @@ class Link:
     part: int = 0
     parts: int = 1
     groups: int = 1  # if it does so for each of these in turn, as for each head
+    sizes: tuple[int, ...] = ()  # the rows of each part in a group, if they may differ
+
+    def heights(self, rows: int) -> Sequence[int]:
+        """The rows of each part in a group, given that our tensor has `rows`."""
+        return self.sizes or [rows // self.groups] * self.parts
+
+    def their_rows(self, rows: int) -> int:
+        return self.groups * sum(self.heights(rows))
+
+
+@dataclass(frozen=True)
+class Multimodal:
+    """The folders that hold an architecture's model as their text part, beside a vision model."""
+
+    model_type: str
+    other_parts: tuple[str, ...]  # how the `plain_name` of each tensor that isn't the text's begins
+    # The text model's module, in what `AutoModelForCausalLM` makes of such a folder.
+    text_module: str = "model"
+    ignored: tuple[str, ...] = ()  # fields of `text_config` that have no effect there
+
+    def text_fields(self, fields: Fields) -> Fields:
+        """A config.json for the text model. The head is outside it, so the top level ties that."""
+        text = {k: v for k, v in section(fields, TEXT_CONFIG).items() if k not in self.ignored}
+        shared = (*COMMON_CONSTANTS, "tie_word_embeddings")
+        return text | {name: fields[name] for name in shared if fields.get(name) is not None}
 
 
 @dataclass(frozen=True)
@@ -67,6 +93,7 @@ class Architecture:
     weights: Mapping[str, str]
     expert_weights: Mapping[str, str] = dataclasses.field(default_factory=dict)  # in routed layers
     embedding_copies: tuple[str, ...] = ()  # further names under which a file may hold it
+    multimodal: Multimodal | None = None
 
     def read(self, fields: Fields) -> Keys:
         """The keys of the model that a config.json describes."""
@@ -88,12 +115,15 @@ class Architecture:
         """`weights`, unless a subclass has names that depend on the model."""
         return self.weights
 
+    def layer_prefixes(self, model: ModelConfig, index: int) -> Mapping[str, str]:
+        """`prefixes`, as they apply to block number `index`."""
+        is_routed = model.moe.experts and index not in model.moe.dense_indices
+        return {**self.prefixes(model), **(self.expert_weights if is_routed else {})}
+
     def links(self, model: ModelConfig, name: str) -> list[Link]:
         """Where our tensor `name` is, or nothing if `transformers` has no such weight."""
-        prefixes = dict(self.prefixes(model))
         layer = re.match(r"blocks\.(\d+)", name)
-        if layer and model.moe.experts and int(layer[1]) not in model.moe.dense_indices:
-            prefixes |= self.expert_weights
+        prefixes = self.layer_prefixes(model, int(layer[1])) if layer else self.prefixes(model)
         for ours, theirs in prefixes.items():
             if match := re.match(re.escape(ours).replace(r"\#", r"(\d+)"), name):
                 theirs = theirs.replace("#", "".join(match.groups())) + name[match.end() :]
@@ -104,7 +134,7 @@ class Architecture:
 
     def leaves_out(self, model: ModelConfig, name: str) -> bool:
         """Whether their tensor, by its `plain_name`, belongs to a part that we don't build."""
-        return False
+        return self.multimodal is not None and name.startswith(self.multimodal.other_parts)
 
     def field_of(self, key: str) -> str:
         return next((field for field, (ours, _) in self.renamed.items() if ours == key), key)
@@ -116,6 +146,9 @@ class Architecture:
 def explicit_keys(model: ModelConfig) -> Keys:
     """The keys of `model`, with the sizes that it leaves to their defaults filled in."""
     keys = {key.removeprefix("model."): value for key, value in model.architecture().items()}
+    if model.name == "qwen3_5":
+        sizes = model.delta_net.sizes(model.heads, model.head_width)
+        keys |= {f"delta_net.{key}": size for key, size in sizes._asdict().items()}
     return keys | {
         "kv_heads": model.key_heads,
         "head_size": model.head_width,
@@ -148,19 +181,30 @@ def read_windows(
     fields: Fields, layers: int, window: object, slides: Callable[[int], bool]
 ) -> Keys:
     """`window` and `window_pattern`. Without `layer_types`, `slides` says which layers slide."""
-    types = fields.get("layer_types") or [SLIDING if slides(i) else FULL for i in range(layers)]
-    if not isinstance(types, list) or len(types) != layers:
-        raise MismatchError(f"layer_types is {json.dumps(types)}, not a list of {layers} layers")
-    if others := [kind for kind in types if kind not in (SLIDING, FULL)]:
-        raise unsupported("layer_types", others[0], SLIDING, FULL)
-    if SLIDING not in types:
+    pattern = read_pattern(fields, layers, {SLIDING: "S", FULL: "F"}, slides)
+    if "S" not in pattern:
         return {"window": None}
     if window is None:
         raise MismatchError(f"layer_types has {SLIDING}, but sliding_window is null or turned off")
-    letters = "".join("S" if kind == SLIDING else "F" for kind in types)
-    repeats = (letters[:n] for n in range(1, layers + 1))
-    pattern = next(part for part in repeats if (part * layers).startswith(letters))
     return {"window": window, "window_pattern": pattern}
+
+
+def read_pattern(
+    fields: Fields, layers: int, letters: Mapping[str, str], is_first: Callable[[int], bool]
+) -> str:
+    """The shortest pattern that repeats to `layer_types`, whose two types have these `letters`.
+
+    Without that field, `is_first` says which layers have the first type.
+    """
+    first, second = letters
+    types = fields.get("layer_types") or [first if is_first(i) else second for i in range(layers)]
+    if not isinstance(types, list) or len(types) != layers:
+        raise MismatchError(f"layer_types is {json.dumps(types)}, not a list of {layers} layers")
+    if others := [kind for kind in types if kind not in (first, second)]:
+        raise unsupported("layer_types", others[0], first, second)
+    whole = "".join(letters[kind] for kind in types)
+    repeats = (whole[:n] for n in range(1, layers + 1))
+    return next(part for part in repeats if (part * layers).startswith(whole))
 
 
 def layer_types(model: ModelConfig) -> list[str]:

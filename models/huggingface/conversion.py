@@ -18,6 +18,7 @@ from runner.models.huggingface.architecture import (
     Keys,
     Link,
     MismatchError,
+    Multimodal,
     explicit_keys,
     unsupported,
 )
@@ -34,9 +35,11 @@ NOT_THE_NETWORK = ("name", "options")
 
 def model_from(fields: Fields) -> ModelConfig:
     """The model that a `config.json` describes, with every size filled in."""
-    known = {a.model_type: a for name in family_names() for a in family_named(name).huggingface}
+    known = _architectures()
     if (architecture := known.get(str(fields.get("model_type")))) is None:
         raise unsupported("model_type", fields.get("model_type"), *known)
+    if multimodal := _multimodal(fields):
+        fields = multimodal.text_fields(fields)
     model = _read(architecture, fields)
     keys = {"max_positions": context_length(model), "moe.balance_weight": model.moe.balance_weight}
     return _model_with(explicit_keys(model) | keys)
@@ -67,17 +70,45 @@ def embedding_names(model: ModelConfig) -> list[str]:
 
 def is_left_out(model: ModelConfig, name: str) -> bool:
     """Whether a file may hold the tensor with this `plain_name`, though `model` has no such."""
-    architecture = _closest_architecture(model.model_dump_json())[0]
-    return bool(NOT_WEIGHTS.fullmatch(name)) or architecture.leaves_out(model, name)
+    return bool(NOT_WEIGHTS.fullmatch(name)) or is_of_another_part(model, name)
+
+
+def is_of_another_part(model: ModelConfig, name: str) -> bool:
+    """Whether that tensor is of a part that we don't build, such as a vision model."""
+    return _closest_architecture(model.model_dump_json())[0].leaves_out(model, name)
+
+
+def other_parts() -> tuple[str, ...]:
+    """How the `plain_name` of a tensor begins that isn't the text's, in any multimodal folder."""
+    multimodal = (a.multimodal for a in _architectures().values() if a.multimodal)
+    return tuple(prefix for each in multimodal for prefix in each.other_parts)
+
+
+def text_module(fields: Fields) -> str:
+    """The module that `links_of` calls `model`, in the causal model of this `config.json`."""
+    return multimodal.text_module if (multimodal := _multimodal(fields)) else "model"
 
 
 def plain_name(name: str) -> str:
     """Their tensor's `name` without what varies between files of one model.
 
-    A model that was saved without its head has no prefix, and GPT-NeoX's head has two names.
+    A model that was saved without its head has no prefix, the text part of a multimodal one has
+    more, and GPT-NeoX's head has two names.
     """
-    name = re.sub(r"^(transformer\.|gpt_neox\.)?(model\.)?", "", name)
+    name = re.sub(r"^(transformer\.|gpt_neox\.)?(model\.|language_model\.)*", "", name)
     return name.replace("embed_out.", "lm_head.")
+
+
+def _architectures() -> dict[str, Architecture]:
+    """By each `model_type` that they read."""
+    known = [a for name in family_names() for a in family_named(name).huggingface]
+    whole = {a.model_type: a for a in known}
+    return whole | {a.multimodal.model_type: a for a in known if a.multimodal}
+
+
+def _multimodal(fields: Fields) -> Multimodal | None:
+    architecture = _architectures().get(model_type := str(fields.get("model_type")))
+    return architecture.multimodal if architecture and architecture.model_type != model_type else None
 
 
 @functools.lru_cache(maxsize=16)
@@ -114,6 +145,7 @@ def _effective_keys(model: ModelConfig) -> Keys:
     keys = explicit_keys(model) | {
         "attention_scale": round(model.score_scale, 12),
         "window_pattern": [layer.window is None for layer in layers],
+        "delta_net.pattern": [model.delta_net.is_in_layer(layer.index) for layer in layers],
         "rope.local_theta": {(c.rope.theta, c.rope.factor) for c in layers if c.window},
         "moe.ffn_hidden": model.expert_width,
         "moe.dense_layers": set(model.moe.dense_indices),

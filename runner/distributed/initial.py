@@ -66,6 +66,25 @@ class Initial:
                     out[start : start + len(block)] = block[:, *columns] * self.std + self.mean
 
 
+@dataclass(frozen=True)
+class LogOfUniform(Initial):
+    """The logarithm of a uniform distribution. It is for small tensors, as it draws them whole."""
+
+    low: float = 1.0
+    high: float = 1.0
+
+    def fill(
+        self,
+        out: Tensor,
+        box: tuple[range, ...],
+        shape: tuple[int, ...],
+        key: int,
+        peers: Group | None = None,
+    ) -> None:
+        values = np.log(np.random.default_rng(key).uniform(self.low, self.high, shape))
+        out.copy_(torch.from_numpy(values[*(slice(r.start, r.stop) for r in box)].astype(np.float32)))
+
+
 def key_of(*counters: int | str) -> int:
     """A well-mixed number below 2^63 that depends on nothing but `counters`."""
     digest = hashlib.blake2b(repr(counters).encode(), digest_size=8).digest()

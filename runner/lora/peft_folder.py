@@ -29,7 +29,7 @@ from runner.config.model import ModelConfig
 from runner.config.section import Count, Fraction, Index, Positive
 from runner.errors import InputError, amended, first_invalid
 from runner.models.huggingface.architecture import Link, MismatchError
-from runner.models.huggingface.conversion import links_of, plain_name
+from runner.models.huggingface.conversion import links_of, other_parts, plain_name
 from runner.tokenizers.repository import (
     MODEL_CONFIG,
     WEIGHTS,
@@ -151,8 +151,15 @@ class PeftFolder:
             raise self.error(f"its {name} is invalid: {reason}") from error
 
     def shapes(self) -> dict[str, list[int]]:
-        file = self._open()
-        return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+        """Those of its tensors, but for the ones that are `left_out`."""
+        file, left_out = self._open(), self.left_out()
+        names = (name for name in file.keys() if name not in left_out)  # noqa: SIM118
+        return {name: file.get_slice(name).get_shape() for name in names}
+
+    def left_out(self) -> set[str]:
+        """Its tensors for a multimodal base's other parts, which text never passes through."""
+        names, parts = self._open().keys(), other_parts()
+        return {name for name in names if plain_name(name.removeprefix(PREFIX)).startswith(parts)}
 
     def base_fingerprint(self) -> str | None:
         """That of the base, which only Lockstep's exports record."""
@@ -170,7 +177,7 @@ class PeftFolder:
         for name in self.shapes():
             for ending, role in ROLES.items():
                 if match := re.fullmatch(rf"{re.escape(PREFIX)}(.+?)\.{ending}", name):
-                    saved = found.setdefault(_plain_module(match[1]), Saved(match[1], {}))
+                    saved = found.setdefault(plain_module(match[1]), Saved(match[1], {}))
                     saved.tensors[role] = name
                     break
             else:
@@ -179,7 +186,7 @@ class PeftFolder:
 
     def modules(self, model: ModelConfig) -> dict[str, list[str]]:
         """Each linear layer in the blocks that it adapts, with those of `model` that make it up."""
-        adapted = {s.module for s in self.saved().values() if s.tensors.keys() & FACTORS}
+        adapted = {name: s.module for name, s in self.saved().items() if s.tensors.keys() & FACTORS}
         patterns = {
             prefix.removesuffix(".")
             for family in family_names()
@@ -190,8 +197,8 @@ class PeftFolder:
         found: dict[str, list[str]] = {}
         for block, pattern in itertools.product(range(model.blocks), sorted(patterns)):
             module = pattern.replace("#", str(block))
-            if (name := their_module(model, module)) is not None and name in adapted:
-                found.setdefault(name, []).append(module)
+            if (name := their_module(model, module)) and (own := adapted.get(plain_module(name))):
+                found.setdefault(own, []).append(module)
         return found
 
     def targets(self, model: ModelConfig) -> list[str]:
@@ -208,7 +215,7 @@ class PeftFolder:
     def tables(self, model: ModelConfig) -> dict[str, Saved]:
         """What it has for the embedding and the head, by the names of our weights."""
         saved = self.saved()
-        theirs = {ours: _plain_module(module) for ours, module in their_tables(model).items()}
+        theirs = {ours: plain_module(module) for ours, module in their_tables(model).items()}
         tables = {ours: saved[module] for ours, module in theirs.items() if module in saved}
         if tables and model.encoder_decoder:
             raise self.error("Lockstep can't reproduce its changes to T5's embedding or head")
@@ -308,7 +315,7 @@ def their_tables(model: ModelConfig) -> dict[str, str]:
     return {} if embedding is None else {EMBEDDING: embedding, HEAD: THEIR_HEAD}
 
 
-def _plain_module(module: str) -> str:
+def plain_module(module: str) -> str:
     return plain_name(f"{module}.").removesuffix(".")
 
 

@@ -13,6 +13,7 @@ import functools
 import itertools
 import json
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -42,16 +43,17 @@ from runner.lora.peft_folder import (
     PeftFolder,
     Saved,
     link_of,
-    their_module,
+    plain_module,
     their_tables,
 )
 from runner.models.describe import whole_tensors
 from runner.models.huggingface.architecture import Link
-from runner.models.huggingface.conversion import links_of, plain_name
-from runner.tokenizers.repository import without_revision
+from runner.models.huggingface.conversion import links_of, plain_name, text_module
+from runner.tokenizers.repository import MODEL_CONFIG, open_repository, read_json, without_revision
 from runner.weights.exporting import fuse, rounded, write_file
 from runner.weights.readers import read_whole
 from runner.weights.source import Weights, WeightSource
+from runner.weights.sources.pretrained import Pretrained
 
 log = logging.getLogger(__name__)
 
@@ -73,9 +75,11 @@ def write_adapter(
         with attempt as weights:
             trained = {n: read_whole(weights, n, t.shape) for n, t in declared if is_adapter(n)}
     rows = token_rows_for_peft(model, trained, token_rows_of(base, config, Group()))
-    tensors = {n: rounded(n, t, dtype) for n, t in (*as_peft_has_them(model, trained), *rows)}
+    root = _text_module_of(base)
+    named = (*as_peft_has_them(model, trained), *rows)
+    tensors = {_moved(n, root): rounded(n, t, dtype) for n, t in named}
     write_file(tensors, folder / ADAPTER_WEIGHTS, {BASE_FINGERPRINT: fingerprint})
-    fields = _adapter_config(config, trained, name)
+    fields = _adapter_config(config, trained, name, root)
     write_atomically(folder / ADAPTER_CONFIG, json.dumps(fields, indent=2) + "\n")
 
 
@@ -87,7 +91,7 @@ class PeftWeights(Weights):
     ) -> None:
         """`base_rows` are `token_rows_of` the base."""
         self.model, self.stored = model, load_file(folder.file(ADAPTER_WEIGHTS))
-        self.path = folder.path
+        self.folder, self.saved = folder, folder.saved()
         self.offsets = {name: torch.zeros_like(rows) for name, rows in base_rows.items()}
         for weight, saved in folder.tables(model).items():
             if (name := _offsets_name(weight)) in base_rows:
@@ -103,11 +107,13 @@ class PeftWeights(Weights):
         module, _, factor = name.rpartition(".")
         link = link_of(self.model, module)
         assert link is not None
-        values = self.stored[f"{PREFIX}{their_module(self.model, module)}.{factor}.weight"]
+        values = self.stored[self.saved[plain_module(link.name.removesuffix(".weight"))].tensors[factor]]
         part.fill_from(_own_rows(values, link) if factor == "lora_B" else values)
 
     def finish(self) -> None:
-        log.info("loaded the adapter %s", self.path)
+        others = len(self.folder.left_out())
+        without = f", without its {others} tensors outside the text model" if others else ""
+        log.info("loaded the adapter %s%s", self.folder.path, without)
 
 
 class PeftChanges:
@@ -185,7 +191,7 @@ class PeftChanges:
     def _expected(self, name: str, link: Link, saved: Saved) -> dict[str, list[int]]:
         """The shape of each tensor that belongs with those that `saved` has."""
         rows, *rest = self.shapes[name]
-        rows, rank, expected = rows * link.parts, self.peft_config.rank(saved.module), {}
+        rows, rank, expected = link.their_rows(rows), self.peft_config.rank(saved.module), {}
         if "whole" in saved.tensors:
             expected["whole"] = [*rest, rows] if link.transposed else [rows, *rest]
         if "token_rows" in saved.tensors:
@@ -217,7 +223,8 @@ def as_peft_has_them(
     """A part of a fused layer that has no adapter gets a B of zeros."""
     for theirs, parts in _by_their_module(model, factors).items():
         first, link = parts[0]
-        matrices = [torch.zeros_like(factors[f"{first}.lora_B"])] * link.parts
+        like = factors[f"{first}.lora_B"]
+        matrices = [like.new_zeros(link.groups * n, like.size(1)) for n in link.heights(len(like))]
         for module, other in parts:
             matrices[other.part] = factors[f"{module}.lora_B"]
         yield f"{PREFIX}{theirs}.lora_A.weight", factors[f"{first}.lora_A"]
@@ -243,17 +250,32 @@ def token_rows_for_peft(
         yield f"{PREFIX}{theirs}.{TOKEN_ROWS}", base_rows[name] + trained[name]
 
 
-def _adapter_config(config: Config, trained: Iterable[str], base: str | None) -> dict[str, Any]:
+def _text_module_of(base: WeightSource) -> str:
+    """In a multimodal base, PEFT must find the text model's layers by other names."""
+    if not isinstance(base, Pretrained):
+        return text_module({})
+    return text_module(read_json(open_repository(base.path).find(MODEL_CONFIG)))
+
+
+def _moved(name: str, root: str) -> str:
+    """A module's or a tensor's `name`, in a model whose text part is at `root`."""
+    return re.sub(rf"^((?:{re.escape(PREFIX)})?)model\.", rf"\1{root}.", name)
+
+
+def _adapter_config(
+    config: Config, trained: Iterable[str], base: str | None, root: str
+) -> dict[str, Any]:
     """The fields of adapter_config.json, for the `trained` tensors."""
     model, chosen = config.model, _by_their_module(config.model, trained)
     linears = whole_tensors(keys.replace(config, {"model.lora.targets": ["*"]}), [LORA])
     endings = {name.rpartition(".")[2] for name in chosen}
-    # PEFT takes a name's ending for all modules that have it, experts included.
+    # PEFT takes a name's ending for all modules that have it, experts and vision models too.
     meant = {n for n in _by_their_module(model, linears) if n.rpartition(".")[2] in endings}
-    targets = endings if meant == chosen.keys() and not model.moe.experts else chosen
+    are_enough = meant == chosen.keys() and not model.moe.experts and root == text_module({})
+    targets = endings if are_enough else [_moved(name, root) for name in chosen]
     name = base and without_revision(base)
     alpha, ids = model.lora.alpha, model.lora.token_ids
-    indices = ids if model.tied else dict.fromkeys(their_tables(model).values(), ids)
+    indices = ids if model.tied else {_moved(name, root): ids for name in their_tables(model).values()}
     return ({"trainable_token_indices": indices} if ids else {}) | {
         "peft_type": "LORA",
         "task_type": "SEQ_2_SEQ_LM" if model.encoder_decoder else "CAUSAL_LM",
@@ -271,8 +293,9 @@ def _adapter_config(config: Config, trained: Iterable[str], base: str | None) ->
 
 def _own_rows(fused: Tensor, link: Link) -> Tensor:
     """A copy of the rows of their tensor that are `link`'s part of it."""
-    parts = fused.reshape(link.groups, link.parts, -1, *fused.shape[1:])
-    return parts[:, link.part].flatten(0, 1).clone()
+    groups = fused.reshape(link.groups, -1, *fused.shape[1:])
+    parts = torch.split(groups, list(link.heights(len(fused) // link.parts)), 1)
+    return parts[link.part].flatten(0, 1).clone()
 
 
 def _rows(weights: Weights, name: str, model: ModelConfig) -> Tensor:

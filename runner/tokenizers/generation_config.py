@@ -51,7 +51,7 @@ class GenerationConfig:
     @classmethod
     def read(cls, repository: Repository) -> "GenerationConfig":
         model_config = read_json(repository.find(MODEL_CONFIG))
-        token_ids = {name: model_config[name] for name in TOKEN_ID_FIELDS if name in model_config}
+        token_ids = _token_ids_in(model_config)
         fields = read_json(repository.find(GENERATION_CONFIG))
         if not fields and (decoding := _decoding_fields_in(model_config)):
             fields = token_ids | decoding
@@ -113,6 +113,16 @@ class DecodingDefaults(BaseModel):
         except ValidationError as error:
             name, _, reason = first_invalid(error, depth=1)
             raise InputError(f"the model's {name} is malformed ({reason}); {WAY_OUT}") from error
+
+
+def _token_ids_in(model_config: Mapping[str, Any]) -> dict[str, Any]:
+    """A multimodal model may leave them to the config of its text part."""
+    text = model_config.get("text_config")
+    ids = _token_ids_in(text) if isinstance(text, dict) else {}
+    for name in TOKEN_ID_FIELDS:
+        if name in model_config and (model_config[name] is not None or name not in ids):
+            ids[name] = model_config[name]
+    return ids
 
 
 def _decoding_fields_in(model_config: Mapping[str, Any]) -> dict[str, Any]:

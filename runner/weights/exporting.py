@@ -21,6 +21,7 @@ from runner.weights.readers import read_whole
 from runner.weights.source import Weights
 
 FILE_BYTES = 5 * 10**9
+KEPT_IN_FP32 = (".A_log",)  # by their endings: a decay is the exponential of its exponential
 
 Named = Iterable[tuple[str, Tensor]]
 
@@ -39,6 +40,7 @@ def rounded(name: str, tensor: Tensor, dtype: str) -> Tensor:
         raise DivergedError(
             f"these weights have diverged: {overflow_message(name)}; use an earlier checkpoint"
         )
+    dtype = "fp32" if name.endswith(KEPT_IN_FP32) else dtype
     result = tensor.to(DTYPES[dtype]) if tensor.is_floating_point() else tensor
     if dtype == "fp16" and (result.isinf() & tensor.isfinite()).any():
         raise InputError(f"{name} has values too large for export.dtype=fp16; use bf16 or fp32")

@@ -1,5 +1,7 @@
 """Reading a built-in family's tensors from the files of a Hugging Face model."""
 
+import logging
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -9,8 +11,10 @@ from runner.checkpoint.tensors import TensorSlice
 from runner.config.model import ModelConfig
 from runner.errors import InputError, amended
 from runner.models.huggingface.architecture import Link
-from runner.models.huggingface.conversion import embedding_names, is_left_out, links_of, plain_name
+from runner.models.huggingface.conversion import embedding_names, is_left_out, is_of_another_part, links_of, plain_name
 from runner.weights.readers import SafetensorsWeights
+
+log = logging.getLogger(__name__)
 
 FLOATS = ("F16", "BF16", "F32", "F64")
 
@@ -45,15 +49,26 @@ class PretrainedWeights(SafetensorsWeights):
                 values, box, rows = values[link.expert - box[0].start], box[1:], part.shape[1]
             if not values.numel():
                 continue
-            stored, height = self.stored[plain_name(link.name)], rows // link.groups
+            stored, heights = self.stored[plain_name(link.name)], link.heights(rows)
+            height, others = heights[link.part], sum(heights) - heights[link.part]
             columns = [slice(indices.start, indices.stop) for indices in box[1:]]
             for group in range(box[0].start // height, -(-box[0].stop // height)):
                 top = max(box[0].start, group * height)
                 bottom = min(box[0].stop, (group + 1) * height)
-                shift = (group * (link.parts - 1) + link.part) * height  # the other parts' rows
+                shift = group * others + sum(heights[: link.part])  # the other parts' rows
                 index = slice(top + shift, bottom + shift), *columns
                 block = stored[index[::-1]].T if link.transposed else stored[index]
                 values[top - box[0].start : bottom - box[0].start] = block
+
+    def finish(self) -> None:
+        super().finish()
+        if names := [name for name in self.stored if is_of_another_part(self.model, name)]:
+            parts = sorted({re.sub(r"\.(?!\d).*", ".*", name) for name in names})
+            log.info(
+                "only the text model is built and exported, so %d tensors are left out: %s",
+                len(names),
+                ", ".join(parts),
+            )
 
     def check(self, shapes: Mapping[str, Sequence[int]]) -> None:
         """Refuse files that hold more or less than the model whose tensors have these `shapes`."""
@@ -78,7 +93,7 @@ class PretrainedWeights(SafetensorsWeights):
         if (stored := self.stored.get(plain_name(link.name))) is None:
             raise InputError(f"its weights lack {link.name}")
         rows, *rest = shape if link.expert is None else shape[1:]
-        shape = [rows * link.parts, *rest]
+        shape = [link.their_rows(rows), *rest]
         if link.transposed:
             shape.reverse()
         if stored.get_shape() != shape:

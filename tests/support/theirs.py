@@ -48,6 +48,17 @@ GEMMA_ROPES = {
 # transformers gives the embedding of a pad token no gradient.
 DEEPER = LLAMA | {"num_hidden_layers": 3, "pad_token_id": None}
 WINDOWED = {"use_sliding_window": True, "sliding_window": 5}
+QWEN3_5 = LLAMA | {
+    "head_dim": 16,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "rope_parameters": {"rope_type": "default", "rope_theta": 30.0, "mrope_section": [1, 1, 0]},
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 5,
+}
+ZERO_CENTERED = ("gemma3", "qwen3_5")  # how these models' types begin
 LATER_MODELS = {
     "mistral": ("mistral", LLAMA | {"sliding_window": 5, "num_key_value_heads": 1}),
     "mixtral_windowed": ("mixtral", LLAMA | {"num_local_experts": 4, "sliding_window": 7}),
@@ -70,6 +81,7 @@ LATER_MODELS = {
         | {"head_dim": 12, "query_pre_attn_scalar": 20, "final_logit_softcapping": 3.0}
         | {"sliding_window": 5, "sliding_window_pattern": 2, "rope_parameters": GEMMA_ROPES},
     ),
+    "qwen3_5": ("qwen3_5_text", QWEN3_5),
     "gpt_neox": (
         "gpt_neox",
         {name: value for name, value in LLAMA.items() if name != "num_key_value_heads"}
@@ -102,12 +114,19 @@ def save_random(kind, folder, t5_query_scale=1.0, **saving):
     model = _auto_class(config).from_config(config)
     if kind == "flan":
         model.lm_head.weight = torch.nn.Parameter(torch.empty_like(model.shared.weight))
+    return save_randomized(model, folder, t5_query_scale, **saving)
+
+
+def save_randomized(model, folder, t5_query_scale=1.0, **saving):
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
-        is_scale = parameter.dim() == 1 and name.endswith("weight") and kind != "gemma3"
+        is_centered = model.config.model_type.startswith(ZERO_CENTERED) and "attn.norm" not in name
+        is_scale = parameter.dim() == 1 and name.endswith("weight") and not is_centered
         parameter.data.normal_(float(is_scale), 0.2, generator=generator)
         if name.endswith("Attention.q.weight"):
             parameter.data *= t5_query_scale
+        if name.endswith("A_log"):  # from heads that remember a hundred tokens to ones that don't
+            parameter.data += torch.linspace(-5, 1, len(parameter))
     model.save_pretrained(folder, **saving)
     byte_tokenizer().save(folder)
     return folder
