@@ -60,6 +60,7 @@ def config_for(name: str, threads: int) -> Config:
     rows, length = SIZES[name][-1]
     model = model_from({"model_type": "qwen3_5_text", **fields_for(name)})
     settings = {"device": "cpu", "precision.name": "fp32", "launcher.threads": threads}
+    settings["train.steps"] = 1000
     batch = {"data.seq_len": length, "train.global_batch": rows, "train.micro_batch": rows}
     return keys.replace(Config(), {"model": model.model_dump(), **settings, **batch})
 
@@ -81,14 +82,16 @@ def race(entrants: Mapping[str, Callable[[], object]], rounds: int) -> dict[str,
     return in_turns(runs, rounds)
 
 
-def report(title: str, ours: Callable[[], object], theirs: Callable[[], object], rounds: int) -> None:
+def report(
+    title: str, ours: Callable[[], object], theirs: Callable[[], object], rounds: int
+) -> None:
     results = race({"ours": ours, "theirs": theirs}, rounds)
     show(f"{title}: ours, ms", [1e3 * run["s"] for run in results["ours"]], ".0f")
     show(f"{title}: speed over transformers'", ratios(results, "s", "theirs", "ours"))
 
 
 def our_layer(config: Config, mesh: Mesh) -> Callable[[Tensor], Tensor]:
-    modules = (module for stage in get_model(config, mesh).stages for module in stage.modules())
+    modules = (module for stage in get_model(config, mesh).stages() for module in stage.modules())
     layer = next(module for module in modules if isinstance(module, DeltaNet))
     return functools.partial(layer.requires_grad_(), batch=Batch({}))
 
@@ -117,7 +120,9 @@ def layer(name: str, rounds: int, config: Config, mesh: Mesh) -> None:
     ours = both_passes(our_layer(config, mesh), *shape)
     theirs = both_passes(their_model(name).model.layers[0].linear_attn, *shape)
     report(f"layer, {name}", ours, theirs, rounds)
-    show(f"layer, {name}: saved bytes over transformers'", [saved_bytes(ours) / saved_bytes(theirs)])
+    show(
+        f"layer, {name}: saved bytes over transformers'", [saved_bytes(ours) / saved_bytes(theirs)]
+    )
 
 
 def step(name: str, rounds: int, config: Config, mesh: Mesh) -> None:

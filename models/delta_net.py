@@ -91,7 +91,10 @@ class DeltaNet(Layer):
         *inputs, gate, beta, time_step = (x.transpose(1, 2) for x in heads)
         log_decay, documents = self.decay(time_step[..., 0]), None
         if starts is not None:
-            log_decay, documents = log_decay.masked_fill(starts[..., None], FORGET), starts.cumsum(1)
+            log_decay, documents = (
+                log_decay.masked_fill(starts[..., None], FORGET),
+                starts.cumsum(1),
+            )
         pairs = zip(self._convolutions, inputs, strict=True)
         query, key, value = (convolution(x, documents) for convolution, x in pairs)
         if self._uses_fla and value.itemsize == 2:  # its matmuls have no full fp32
@@ -135,7 +138,9 @@ class ShortConvolution(nn.Module):
     def forward(self, x: Tensor, documents: Tensor | None = None) -> Tensor:
         return self.activation(causal_convolution(x.flatten(2), self.weight, documents)).view_as(x)
 
-    def after(self, earlier: Tensor | None, x: Tensor, ends: Tensor | None) -> tuple[Tensor, Tensor]:
+    def after(
+        self, earlier: Tensor | None, x: Tensor, ends: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """The output for `x` after the `earlier` inputs, and the inputs before each row's end."""
         kept = self.width - 1
         if earlier is None:

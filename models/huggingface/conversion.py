@@ -108,7 +108,9 @@ def _architectures() -> dict[str, Architecture]:
 
 def _multimodal(fields: Fields) -> Multimodal | None:
     architecture = _architectures().get(model_type := str(fields.get("model_type")))
-    return architecture.multimodal if architecture and architecture.model_type != model_type else None
+    return (
+        architecture.multimodal if architecture and architecture.model_type != model_type else None
+    )
 
 
 @functools.lru_cache(maxsize=16)

@@ -82,7 +82,9 @@ class LogOfUniform(Initial):
         peers: Group | None = None,
     ) -> None:
         values = np.log(np.random.default_rng(key).uniform(self.low, self.high, shape))
-        out.copy_(torch.from_numpy(values[*(slice(r.start, r.stop) for r in box)].astype(np.float32)))
+        out.copy_(
+            torch.from_numpy(values[*(slice(r.start, r.stop) for r in box)].astype(np.float32))
+        )
 
 
 def key_of(*counters: int | str) -> int:

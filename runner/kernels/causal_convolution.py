@@ -51,5 +51,7 @@ def _shifted(x: Tensor, width: int, documents: Tensor | None, *, later: bool) ->
         start = shift if later else width - 1 - shift
         window = padded[:, start : start + length]
         if others is not None:
-            window = window * (others[:, start : start + length] == documents)[..., None].to(x.dtype)
+            window = window * (others[:, start : start + length] == documents)[..., None].to(
+                x.dtype
+            )
         yield window

@@ -90,7 +90,10 @@ class _Chunks:
         self.from_start, self.to_end = _decay(sums), self.between[..., -1, :, None]
         self.across = self.from_start[..., -1:, :]
         # The keys as they read the chunk's first state, and as they write its last.
-        self.reading, self.writing = self.key * (self.beta * self.from_start), self.key * self.to_end
+        self.reading, self.writing = (
+            self.key * (self.beta * self.from_start),
+            self.key * self.to_end,
+        )
         self.overlaps = (self.key @ self.key.mT).mul_(self.beta)
         self.scores = (self.query @ self.key.mT).mul_(self.between)
 

@@ -107,7 +107,9 @@ class PeftWeights(Weights):
         module, _, factor = name.rpartition(".")
         link = link_of(self.model, module)
         assert link is not None
-        values = self.stored[self.saved[plain_module(link.name.removesuffix(".weight"))].tensors[factor]]
+        values = self.stored[
+            self.saved[plain_module(link.name.removesuffix(".weight"))].tensors[factor]
+        ]
         part.fill_from(_own_rows(values, link) if factor == "lora_B" else values)
 
     def finish(self) -> None:
@@ -275,7 +277,9 @@ def _adapter_config(
     targets = endings if are_enough else [_moved(name, root) for name in chosen]
     name = base and without_revision(base)
     alpha, ids = model.lora.alpha, model.lora.token_ids
-    indices = ids if model.tied else {_moved(name, root): ids for name in their_tables(model).values()}
+    indices = (
+        ids if model.tied else {_moved(name, root): ids for name in their_tables(model).values()}
+    )
     return ({"trainable_token_indices": indices} if ids else {}) | {
         "peft_type": "LORA",
         "task_type": "SEQ_2_SEQ_LM" if model.encoder_decoder else "CAUSAL_LM",

@@ -11,7 +11,13 @@ from runner.checkpoint.tensors import TensorSlice
 from runner.config.model import ModelConfig
 from runner.errors import InputError, amended
 from runner.models.huggingface.architecture import Link
-from runner.models.huggingface.conversion import embedding_names, is_left_out, is_of_another_part, links_of, plain_name
+from runner.models.huggingface.conversion import (
+    embedding_names,
+    is_left_out,
+    is_of_another_part,
+    links_of,
+    plain_name,
+)
 from runner.weights.readers import SafetensorsWeights
 
 log = logging.getLogger(__name__)

@@ -93,7 +93,9 @@ def test_chunks_and_single_steps_continue_from_a_state():
 def test_the_operator_describes_its_results_to_the_compiler():
     inputs = [x.requires_grad_() for x in random_inputs(20)]
     checks = "test_schema", "test_faketensor"
-    report = torch.library.opcheck(torch.ops.lockstep.delta_rule, (*inputs, None), test_utils=checks)
+    report = torch.library.opcheck(
+        torch.ops.lockstep.delta_rule, (*inputs, None), test_utils=checks
+    )
     assert set(report.values()) == {"SUCCESS"}
 
 

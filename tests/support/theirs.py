@@ -57,6 +57,9 @@ QWEN3_5 = LLAMA | {
     "linear_num_value_heads": 6,
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 5,
+    # Where a first token's query and key are nearly orthogonal, the gated norm magnifies rounding.
+    # With the usual epsilon, transformers' own fp32 gradients are outside the tests' tolerance.
+    "rms_norm_eps": 1e-3,
 }
 ZERO_CENTERED = ("gemma3", "qwen3_5")  # how these models' types begin
 LATER_MODELS = {
