@@ -87,7 +87,7 @@ class DeltaNet(Layer):
         return self.query_conv, self.key_conv, self.value_conv
 
     def _mix(self, starts: Tensor | None, *heads: Tensor) -> Tensor:
-        """`heads` are the six projections. Like the result, they are [batch, heads, sequence, _]."""
+        """`heads` are the six projections. They and the result are [batch, heads, sequence, _]."""
         *inputs, gate, beta, time_step = (x.transpose(1, 2) for x in heads)
         log_decay, documents = self.decay(time_step[..., 0]), None
         if starts is not None:

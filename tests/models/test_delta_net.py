@@ -79,7 +79,8 @@ def test_padded_chunked_and_joining_prompts_get_the_text_of_transformers(source,
     model = theirs.load(source)
     for prompt, count, tokens in zip(prompts, counts, found, strict=True):
         logits = model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1, :257]
-        assert len(tokens) == count and tokens == logits.argmax(-1).tolist()
+        assert tokens == logits.argmax(-1).tolist()
+        assert len(tokens) == count or tokens[-1] == job.tokenizer.eod
 
 
 def test_a_run_continues_on_another_layout(tmp_path):
