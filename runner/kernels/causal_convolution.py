@@ -50,8 +50,7 @@ def _shifted(x: Tensor, width: int, documents: Tensor | None, *, later: bool) ->
     for shift in range(1, width):
         start = shift if later else width - 1 - shift
         window = padded[:, start : start + length]
-        if others is not None:
-            window = window * (others[:, start : start + length] == documents)[..., None].to(
-                x.dtype
-            )
+        if others is not None and documents is not None:
+            is_same = others[:, start : start + length] == documents
+            window = window * is_same[..., None].to(x.dtype)
         yield window

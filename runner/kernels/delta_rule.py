@@ -249,7 +249,7 @@ def _inverse_of_unit_lower(matrices: Tensor) -> Tensor:
 
 def _decay(logarithms: Tensor) -> Tensor:
     decays = logarithms.float().clamp_(LEAST_LOG_DECAY - 1, 0).exp_()
-    return F.threshold_(decays, math.exp(LEAST_LOG_DECAY), 0.0)
+    return torch.threshold_(decays, math.exp(LEAST_LOG_DECAY), 0.0)
 
 
 def _inverse_lengths(x: Tensor) -> Tensor:
