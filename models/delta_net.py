@@ -25,7 +25,7 @@ from runner.distributed.placement import parameter
 from runner.errors import InputError
 from runner.kernels.causal_convolution import causal_convolution
 from runner.kernels.delta_rule import FORGET, delta_rule, delta_step_
-from runner.kernels.fla import fla_delta_rule, fla_works
+from runner.kernels.fla import Rule, fla_delta_rule, fla_works
 from runner.kernels.host import to_device
 from runner.kernels.norms import rms_norm
 from runner.models.mlp import ACTIVATIONS, column_linear, row_linear
@@ -86,6 +86,10 @@ class DeltaNet(Layer):
     def _convolutions(self) -> tuple["ShortConvolution", ...]:
         return self.query_conv, self.key_conv, self.value_conv
 
+    def _rule(self, value: Tensor) -> Rule:
+        """The matmuls of `flash-linear-attention` would round fp32 to TF32."""
+        return fla_delta_rule if self._uses_fla and value.itemsize == 2 else delta_rule
+
     def _mix(self, starts: Tensor | None, *heads: Tensor) -> Tensor:
         """`heads` are the six projections. They and the result are [batch, heads, sequence, _]."""
         *inputs, gate, beta, time_step = (x.transpose(1, 2) for x in heads)
@@ -97,10 +101,7 @@ class DeltaNet(Layer):
             )
         pairs = zip(self._convolutions, inputs, strict=True)
         query, key, value = (convolution(x, documents) for convolution, x in pairs)
-        if self._uses_fla and value.itemsize == 2:  # its matmuls have no full fp32
-            mixed = fla_delta_rule(query, key, value, log_decay, beta[..., 0])
-        else:
-            mixed, _ = delta_rule(query, key, value, log_decay, beta[..., 0])
+        mixed, _ = self._rule(value)(query, key, value, log_decay, beta[..., 0])
         return self.norm(mixed, gate).transpose(1, 2)
 
     def _decode(
@@ -122,7 +123,7 @@ class DeltaNet(Layer):
         if state is not None and new == 1:
             mixed = delta_step_(query, key, value, log_decay, beta, state)
         else:
-            mixed, state = delta_rule(query, key, value, log_decay, beta, state)
+            mixed, state = self._rule(value)(query, key, value, log_decay, beta, state=state)
         return self.norm(mixed, gate).transpose(1, 2), (*latest, state)
 
 

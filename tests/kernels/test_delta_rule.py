@@ -15,13 +15,15 @@ from runner.kernels.delta_rule import FORGET, delta_rule, delta_step_
 pytestmark = pytest.mark.fast
 
 
-def token_by_token(query, key, value, log_decay, rate):
+def token_by_token(query, key, value, log_decay, rate, state=None):
     groups = value.size(2) // key.size(2)
     query, key = (
         (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt()).repeat_interleave(groups, 2)
         for x in (query, key)
     )
-    state, outputs = value.new_zeros(len(value), value.size(2), key.size(3), value.size(3)), []
+    if state is None:
+        state = value.new_zeros(len(value), value.size(2), key.size(3), value.size(3))
+    outputs = []
     for q, k, v, g, b in zip(*(x.unbind(1) for x in (query, key, value, log_decay, rate))):  # noqa: B905
         state = state * g.exp()[..., None, None]
         error = v - torch.einsum("bhk,bhkv->bhv", k, state)
@@ -116,9 +118,10 @@ def test_the_convolution_takes_each_document_by_itself(width, lengths):
     torch.testing.assert_close(with_gradients(ours, inputs), with_gradients(separately, inputs))
 
 
-def right_kernel(q, k, v, g, beta, use_qk_l2norm_in_kernel=False):
-    assert use_qk_l2norm_in_kernel
-    return token_by_token(*(x.float() for x in (q, k, v, g, beta)))[0].to(q.dtype), None
+def right_kernel(q, k, v, g, beta, initial_state, output_final_state, use_qk_l2norm_in_kernel):
+    assert output_final_state and use_qk_l2norm_in_kernel
+    output, last = token_by_token(*(x.float() for x in (q, k, v, g, beta)), initial_state)
+    return output.to(q.dtype), last
 
 
 def wrong_kernel(q, k, v, g, beta, **options):
@@ -152,7 +155,4 @@ def test_flash_linear_attention_leaves_a_compiled_graph_whole(monkeypatch):
     install_as_fla(torch.compiler.disable(right_kernel), monkeypatch)
     compiled = torch.compile(fla.fla_delta_rule, backend="aot_eager", fullgraph=True)
     inputs = random_inputs(20)
-    torch.testing.assert_close(
-        with_gradients(lambda *inputs: [compiled(*inputs)], inputs),
-        with_gradients(lambda *inputs: delta_rule(*inputs)[:1], inputs),
-    )
+    torch.testing.assert_close(with_gradients(compiled, inputs), with_gradients(delta_rule, inputs))
