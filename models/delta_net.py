@@ -59,9 +59,8 @@ class DeltaNet(Layer):
         # Under `train.exact`, no bit may depend on what is installed.
         may_use_fla = mesh.device.type == "cuda" and not mesh.numerics.layout_invariant
         heads = sizes.key_heads // mesh.tp.size, sizes.heads // mesh.tp.size
-        self._uses_fla = may_use_fla and fla_works(
-            mesh.device, heads, (sizes.key_size, sizes.head_size)
-        )
+        head_sizes = sizes.key_size, sizes.head_size
+        self._uses_fla = may_use_fla and fla_works(mesh.device, heads, head_sizes)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         layers = self.query, self.key, self.value, self.output_gate, self.beta, self.time_step
@@ -95,10 +94,8 @@ class DeltaNet(Layer):
         *inputs, gate, beta, time_step = (x.transpose(1, 2) for x in heads)
         log_decay, documents = self.decay(time_step[..., 0]), None
         if starts is not None:
-            log_decay, documents = (
-                log_decay.masked_fill(starts[..., None], FORGET),
-                starts.cumsum(1),
-            )
+            log_decay = log_decay.masked_fill(starts[..., None], FORGET)
+            documents = starts.cumsum(1)
         pairs = zip(self._convolutions, inputs, strict=True)
         query, key, value = (convolution(x, documents) for convolution, x in pairs)
         mixed, _ = self._rule(value)(query, key, value, log_decay, beta[..., 0])
