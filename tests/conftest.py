@@ -32,6 +32,7 @@ def pytest_configure(config):
         os.environ[f"WANDB_X_DISABLE_{setting}"] = "true"
     # Every multi-rank test forks its ranks from this one warm process.
     preload = ["pytest", "tests.support", "runner.job.train", "torch.distributed.fsdp"]
+    preload += ["runner.job.fallback_check", "runner.weights.fallback"]
     multiprocessing.set_forkserver_preload([*local.PRELOAD, *preload])
     if config.option.markexpr != "fast":
         multiprocessing.forkserver.ensure_running()

@@ -28,7 +28,8 @@ def models(ranks: int, *, small: bool) -> dict[str, tuple[str, ...]]:
         grouped = ["model.kv_heads=2"] if family.rotary else []
         window = [f"model.window={length // 4}"] if "window" in family.defaults else []
         mixed = ["model.window_pattern=SF"] if "window_pattern" in family.defaults else []
-        found[name] = (f"model={name}", *common.split(), *grouped, *window, *mixed)
+        hybrid = ["model.delta_net.pattern=DF"] if name == "qwen3_5" else []
+        found[name] = (f"model={name}", *common.split(), *grouped, *window, *mixed, *hybrid)
     return found | {
         "experts": (*found["llama"], "model.moe.experts=4", f"model.moe.ffn_hidden={hidden}"),
         "isolated documents": (*found["llama"], "data.isolate_documents=true"),

@@ -39,6 +39,7 @@ FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma3", "olmo2", "gpt_neox")
 
 FEATURES = {
     "family": Feature(" | ".join(f"model={name}" for name in FAMILIES), "model", weight=5),
+    "delta_net": Feature("model=qwen3_5 model.delta_net.pattern=FDD", "model", excludes=("cp",)),
     "t5": Feature(
         "model=t5 data.seq_len=32 model.activation=gelu",  # rounding can flip a ReLU's gradient
         "model",

@@ -1,13 +1,17 @@
-"""Our decoding cache, as the `Cache` that a model of `transformers` expects.
+"""Two ways for a model of `transformers` to decode with a cache.
 
-Ours starts every row at index 0. Theirs has one length for all rows, with padding on the left, and
-windows and ALiBi count on that. So a decode step reads each row shifted to the right:
+`CacheView` shows it our cache of keys and values as a `Cache` of theirs, and all rows decode in one
+pass. Ours starts every row at index 0. Theirs has one length for all rows, with padding on the
+left, and windows and ALiBi count on that. So a decode step reads each row shifted to the right:
 
     ours  a b c d        theirs  a b c d      attention_mask  1 1 1 1
           e f . .                . . e f                      0 0 1 1
+
+A model that keeps anything else, such as a recurrence's state, decodes `row_by_row`, each with the
+cache that the model makes for itself.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -49,3 +53,26 @@ class CacheView(Cache):
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         return self._earlier + query_length, 0
+
+
+def row_by_row(
+    run: Callable[..., tuple[Tensor, Any]], batch: Batch, owner: nn.Module, restart_after: float
+) -> Tensor:
+    """`run(tokens, **arguments)` gives a result for each token, and the model's own output.
+
+    Not every class can continue its cache by several tokens, so such a row starts over. So does one
+    that grows longer than `restart_after`.
+    """
+    assert batch.cache is not None
+    results = []
+    for row, length, kept in zip(
+        batch.tokens, batch.cache.lengths, batch.cache.objects(owner), strict=True
+    ):
+        tokens = kept["tokens"] = torch.cat([kept.get("tokens", row[:0]), row[:length]])
+        if length == 1 and len(tokens) not in (1, restart_after + 1):
+            result, output = run(tokens[None, -1:], cache=kept["cache"], use_cache=True)
+        else:
+            result, output = run(tokens[None], use_cache=True)
+        kept["cache"] = output.cache
+        results.append(result[0, -length:])
+    return nn.utils.rnn.pad_sequence(results, batch_first=True)

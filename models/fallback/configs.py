@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import math
 import re
 import sys
 import tempfile
@@ -13,7 +14,7 @@ import transformers
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from runner.models.huggingface.architecture import Fields, MismatchError
+from runner.models.huggingface.architecture import MOST, TEXT_CONFIG, Fields, MismatchError, section
 
 # Fields that name code or kernels to fetch, or that only describe the files.
 DROPPED = re.compile(
@@ -37,6 +38,9 @@ def causal_fields(fields: Fields) -> Fields:
         )
     if fields.get("quantization_config"):
         raise MismatchError("quantization_config is set, and quantized weights can't be trained")
+    for part in (fields, section(fields, TEXT_CONFIG)):  # a config makes lists of this length
+        if isinstance(layers := part.get("num_hidden_layers"), int) and layers > MOST:
+            raise MismatchError(f"num_hidden_layers is {layers}, above the limit of {MOST:,}")
     kept = _without_dropped(fields)
     config = their_config(json.dumps(kept))
     text, model_class = config.get_text_config(), class_of(config)
@@ -67,12 +71,12 @@ def position_limit(config: PreTrainedConfig) -> int | None:
     return next(filter(None, (size_in(config, name) for name in POSITION_LIMITS)), None)
 
 
-def rope_changes_after(config: PreTrainedConfig) -> int | None:
+def rope_changes_after(config: PreTrainedConfig) -> float:
     """The length beyond which LongRoPE takes other frequencies, for all rows of a batch."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     each = [rope, *(by_layer for by_layer in rope.values() if isinstance(by_layer, dict))]
     long = (own for own in each if own.get("rope_type") == "longrope")
-    return min((own["original_max_position_embeddings"] for own in long), default=None)
+    return min((own["original_max_position_embeddings"] for own in long), default=math.inf)
 
 
 def one_line(error: Exception) -> str:

@@ -15,7 +15,7 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 import torch.nn.functional as F
@@ -26,8 +26,8 @@ from runner.distributed.mesh import Mesh
 from runner.distributed.placement import placement_of
 from runner.errors import InputError
 from runner.models.fallback.building import bare_model, base_name, blocks_of, tables_of, text_part
-from runner.models.fallback.cache import CacheView
-from runner.models.fallback.configs import position_limit, size_in
+from runner.models.fallback.cache import CacheView, row_by_row
+from runner.models.fallback.configs import position_limit, rope_changes_after, size_in
 from runner.models.fallback.parallel import parallelize
 from runner.nn.batch import IGNORE, Batch
 from runner.nn.head import VocabParallelHead
@@ -47,8 +47,8 @@ class Shortcuts:
     logit_scale: float | None = None
     # It keeps documents apart by their positions. Otherwise each gets a padded row of its own.
     packs: bool = False
-    # It decodes with a cache of keys and values alone. Otherwise each step runs the whole text.
-    caches: bool = False
+    # Which cache it decodes with (see `cache.py`). Without one, each step runs the whole text.
+    cache: Literal["ours", "its own"] | None = None
 
 
 def fallback_layers(config: ModelConfig, mesh: Mesh) -> dict[str, nn.Module]:
@@ -130,7 +130,7 @@ class TheirForward(OwnForward):
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
         if batch.cache is not None:
-            return self._run(tokens, batch, **self._decoding(batch))
+            return self._decode(tokens, batch)
         if "mask" in batch.fields:
             raise InputError(f"transformers' {self.class_name} can't take a sample's own mask")
         if "documents" not in batch.fields:
@@ -158,7 +158,8 @@ class TheirForward(OwnForward):
         finally:
             del self.tail.project
 
-    def _run(self, tokens: Tensor, batch: Batch, **arguments: Any) -> Tensor:
+    def _result(self, tokens: Tensor, **arguments: Any) -> tuple[Tensor, Any]:
+        """What this layer passes on, and the network's whole output."""
         inputs: list[Tensor] = []
 
         def leave_to_head(x: Tensor) -> Tensor:
@@ -167,18 +168,24 @@ class TheirForward(OwnForward):
 
         is_fused = self.shortcuts.logit_scale is not None
         output = self.call(tokens, leave_to_head if is_fused else self.tail.logits, **arguments)
+        return inputs[0] if is_fused else output.logits, output
+
+    def _run(self, tokens: Tensor, batch: Batch, **arguments: Any) -> Tensor:
+        result, output = self._result(tokens, **arguments)
         if self._balances and self.training and batch.labels is not None:
             self._balance(output.router_logits, batch.labels != IGNORE, batch)
-        return inputs[0] if is_fused else output.logits
+        return result
 
-    def _decoding(self, batch: Batch) -> dict[str, Any]:
-        if not self.shortcuts.caches:
-            return {}
+    def _decode(self, tokens: Tensor, batch: Batch) -> Tensor:
+        if self.shortcuts.cache == "its own":
+            return row_by_row(self._result, batch, self, rope_changes_after(self.network.config))
+        if self.shortcuts.cache is None:
+            return self._run(tokens, batch)
         view = CacheView(batch, self._cache_owners, len(self.inner_blocks))
         arguments = {"cache": view, "use_cache": True, "attention_mask": view.attention_mask}
         if "position_ids" in self._arguments:
-            arguments["position_ids"] = batch.positions.expand_as(batch.tokens)
-        return arguments
+            arguments["position_ids"] = batch.positions.expand_as(tokens)
+        return self._run(tokens, batch, **arguments)
 
     def _given_positions(self, batch: Batch) -> dict[str, Tensor]:
         """A model that ignores `position_ids`, or counts them from elsewhere, can't take any."""

@@ -10,7 +10,7 @@ from runner.config.family import FALLBACK, Family
 from runner.config.model import ModelConfig
 from runner.config.schema import Config
 from runner.config.task import Purpose
-from runner.models.huggingface.architecture import Architecture, Fields, Keys, Link
+from runner.models.huggingface.architecture import TEXT_CONFIG, Architecture, Fields, Keys, Link
 
 if TYPE_CHECKING:
     from torch import nn
@@ -69,7 +69,7 @@ class TheirOwnClass(Architecture):
         fields: Fields = json.loads(model.transformers)
         stored = self.read(fields)
         if stored["vocab_size"] not in (None, model.vocab_size):
-            (fields.get("text_config") or fields)["vocab_size"] = model.vocab_size
+            (fields.get(TEXT_CONFIG) or fields)["vocab_size"] = model.vocab_size
         if model.tied != stored["tied"]:
             fields["tie_word_embeddings"] = model.tied
         return fields

@@ -6,7 +6,7 @@ import re
 
 from pydantic import ValidationError
 
-from runner.config.family import family_named, family_names
+from runner.config.family import FALLBACK, family_named, family_names
 from runner.config.keys import replace
 from runner.config.model import ModelConfig
 from runner.config.schema import Config
@@ -35,7 +35,7 @@ NOT_THE_NETWORK = ("name", "options")
 
 def model_from(fields: Fields) -> ModelConfig:
     """The model that a `config.json` describes, with every size filled in."""
-    known = _architectures()
+    known = built_in_types()
     if (architecture := known.get(str(fields.get("model_type")))) is None:
         raise unsupported("model_type", fields.get("model_type"), *known)
     if multimodal := _multimodal(fields):
@@ -43,6 +43,12 @@ def model_from(fields: Fields) -> ModelConfig:
     model = _read(architecture, fields)
     keys = {"max_positions": context_length(model), "moe.balance_weight": model.moe.balance_weight}
     return _model_with(explicit_keys(model) | keys)
+
+
+def fallback_from(fields: Fields) -> ModelConfig:
+    """The model that runs `transformers`' own class for a `config.json`. This imports torch."""
+    (architecture,) = family_named(FALLBACK).huggingface
+    return _read(architecture, fields)
 
 
 def fields_of(model: ModelConfig) -> Fields:
@@ -54,6 +60,13 @@ def fields_of(model: ModelConfig) -> Fields:
     if mismatches:
         raise MismatchError(mismatches[0])
     return architecture.write(model)
+
+
+def architectures_for(model: ModelConfig) -> list[Architecture]:
+    """Families with one provider are one network, so a Llama with `qk_norm` may be a Qwen3."""
+    own = model.family
+    kin = [f for f in map(family_named, family_names()) if f.provider is own.provider]
+    return [architecture for family in (own, *kin) for architecture in family.huggingface]
 
 
 def links_of(model: ModelConfig, name: str) -> list[Link]:
@@ -80,7 +93,7 @@ def is_of_another_part(model: ModelConfig, name: str) -> bool:
 
 def other_parts() -> tuple[str, ...]:
     """How the `plain_name` of a tensor begins that isn't the text's, in any multimodal folder."""
-    multimodal = (a.multimodal for a in _architectures().values() if a.multimodal)
+    multimodal = (a.multimodal for a in built_in_types().values() if a.multimodal)
     return tuple(prefix for each in multimodal for prefix in each.other_parts)
 
 
@@ -99,15 +112,15 @@ def plain_name(name: str) -> str:
     return name.replace("embed_out.", "lm_head.")
 
 
-def _architectures() -> dict[str, Architecture]:
-    """By each `model_type` that they read."""
+def built_in_types() -> dict[str, Architecture]:
+    """The families' architectures, by each `model_type` that they read."""
     known = [a for name in family_names() for a in family_named(name).huggingface]
     whole = {a.model_type: a for a in known}
     return whole | {a.multimodal.model_type: a for a in known if a.multimodal}
 
 
 def _multimodal(fields: Fields) -> Multimodal | None:
-    architecture = _architectures().get(model_type := str(fields.get("model_type")))
+    architecture = built_in_types().get(model_type := str(fields.get("model_type")))
     return (
         architecture.multimodal if architecture and architecture.model_type != model_type else None
     )
@@ -117,14 +130,13 @@ def _multimodal(fields: Fields) -> Multimodal | None:
 def _closest_architecture(model_json: str) -> tuple[Architecture, list[str]]:
     """The architecture that lacks the fewest of a model's features, and what it lacks.
 
-    Families with one provider are one network, so they share their architectures: a Llama with
-    `qk_norm` is a Qwen3. The model's own family wins a tie.
+    The model's own family wins a tie.
     """
     model = ModelConfig.model_validate_json(model_json)
-    if not (own := model.family).huggingface:
+    if not (candidates := architectures_for(model)):
         raise MismatchError(f"model.name={model.name} is not built in")
-    kin = [f for f in map(family_named, family_names()) if f.provider is own.provider]
-    candidates = [architecture for family in (own, *kin) for architecture in family.huggingface]
+    if not model.family.built_of_our_parts:  # it is their class, which lacks nothing
+        return candidates[0], []
     alike = [a for a in candidates if bool(a.expert_weights) == bool(model.moe.experts)]
     compared = ((a, _mismatches(a, model)) for a in alike or candidates)
     return min(compared, key=lambda pair: len(pair[1]))

@@ -195,6 +195,11 @@ class ModelConfig(Section):
         "which gives each sample's loss, as file.py:name",
         CODE,
     )
+    transformers: str | None = key(
+        None,
+        "Set by model.pretrained if no built-in family fits: the model's config.json, from which "
+        "transformers builds it",
+    )
     options: dict[str, Any] = key({}, "Free keys for your own layers")
 
     @property

@@ -7,6 +7,7 @@ the layers' side.
     extend, remember    [slots, heads, positions, width]
     extend_window       [slots, heads, window, width], a ring with position p at p % window
     recur               [slots, ...]
+    objects             a list, with a dict for each slot
 
 Before each forward pass, `prepare` applies the step's moves, grows the buffers if need be, and
 clears the slots of sequences that begin. During the pass, a layer's first request allocates its
@@ -18,6 +19,7 @@ buffers. For example, when B of [A, B, C] has ended and D joins:
 
 import itertools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -34,13 +36,14 @@ class SlotCache:
     def __init__(self) -> None:
         self._by_position: dict[nn.Module, list[Tensor]] = {}
         self._states: dict[nn.Module, list[Tensor]] = {}
+        self._objects: dict[int, dict[nn.Module, dict[str, Any]]] = {}  # by slot, and by layer
         self._windows: dict[nn.Module, int] = {}
         self._slot_count = self._positions = 0
         self.mask: Tensor | None = None  # the step's, or None in a prefill, which is just causal
 
     @property
     def used(self) -> bool:
-        return bool(self._by_position or self._states)
+        return bool(self._by_position or self._states or any(self._objects.values()))
 
     def prepare(self, step: Step, positions: Tensor) -> None:
         """Get ready for `step`, whose tokens are at `positions`, [rows, new]."""
@@ -58,6 +61,9 @@ class SlotCache:
         for old, new in step.moves:
             for buffer in self._buffers():
                 buffer[new] = buffer[old]
+            self._objects[new] = self._objects.pop(old, {})
+        kept = self._slots.start if self._prefill else self._slots.stop
+        self._objects = {slot: own for slot, own in self._objects.items() if slot < kept}
         if self._slots.stop > self._slot_count or step.positions > self._positions:
             self._resize(self._slots.stop, step.positions)
         if self._prefill:  # a mask hides what the slot held before, unless that is a NaN
@@ -103,6 +109,10 @@ class SlotCache:
         new = compute() if self._prefill else ()
         kept = [x[self._slots, :, : self._source_length] for x in self._allocated(layer, new)]
         return tuple(map(Tensor.copy_, kept, new) if new else kept)
+
+    def objects(self, layer: nn.Module) -> list[dict[str, Any]]:
+        slots = range(self._slots.start, self._slots.stop)
+        return [self._objects.setdefault(slot, {}).setdefault(layer, {}) for slot in slots]
 
     def visible_keys(self, mask: Tensor | None, window: int | None) -> list[int] | None:
         if mask is None or mask is not self.mask or mask.size(2) > 1:

@@ -36,6 +36,7 @@ def load_model(
         with attempt as weights:
             read_shards(model.shards, weights)
     model.broadcast_weights()
+    _check_loaded(model, job)
     return model, weights
 
 
@@ -63,4 +64,12 @@ def load_trainer(job: Job, mesh: Mesh, also: Sequence[Stateful]) -> tuple[Traine
     log.info("resuming from step %d of %s", checkpoint.manifest.step, checkpoint.folder)
     for state in states:
         state.restore(checkpoint)
+    _check_loaded(model, job)
     return trainer, weights
+
+
+def _check_loaded(model: Model, job: Job) -> None:
+    if job.config.model.transformers is not None:
+        from runner.job.fallback_check import check_fallback  # which imports `transformers`
+
+        check_fallback(model, job.config)

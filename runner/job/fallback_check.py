@@ -7,7 +7,7 @@ A few passes over some 30 random tokens answer these, in this order:
     Are its logits only scaled or capped?            if so the head fuses the loss
     Is our loss its own?                             otherwise it is refused
     Do packed documents equal separate ones?         by their positions, or else in padded rows
-    Does decoding with our cache equal no cache?     if so it is used
+    Does decoding with a cache equal no cache?       with ours, or else its own, or else none
 
 Whether one text reaches another is seen between two rows of one batch. They go through the same
 kernels and so round alike, and even a faint leak shows, in any precision.
@@ -66,6 +66,7 @@ class _Check:
     def __init__(self, model: Model, config: Config) -> None:
         (stage,) = model.stages()
         _, body, head = stage.layers
+        self.regathers = model.data_parallel.communicates_in_each_pass
         assert isinstance(body, TheirForward) and isinstance(head, FallbackHead)
         self.config, self.mesh, self.pipeline = config, model.mesh, Pipeline(model)
         self.body, self.head, self.shortcuts = body, head, body.shortcuts
@@ -149,7 +150,7 @@ class _Check:
                 "That takes more time and memory, the more their lengths differ",
                 self.subject,
             )
-        limit = rope_changes_after(self.body.network.config) or math.inf
+        limit = rope_changes_after(self.body.network.config)
         self._require(
             max(seq_lens(self.config)) <= limit,
             f"its LongRoPE would give a short document other frequencies beside a long one; try "
@@ -167,15 +168,16 @@ class _Check:
             found = self._step(cache, [Row([row[end]], end) for row, end in pairs])[:, 0]
             return cache.used and bool(_errors(found, expected).max() <= self.tolerance)
 
-        self.shortcuts.caches = True
-        self.shortcuts.caches, advice = self._holds(decodes_alike), ""
-        limit = rope_changes_after(self.body.network.config) or math.inf
-        if self.shortcuts.caches and self.config.model.positions > limit:
-            self.shortcuts.caches = False  # the keys in it would have the wrong frequencies
-            advice = f"; with model.max_positions={limit} its LongRoPE allows one"
-        generates = self.config.purpose is Purpose.GENERATE or self.config.generate.during_training
-        if generates and not self.shortcuts.caches:
-            self._tell("%s decodes without a cache, which is slower%s", self.subject, advice)
+        # LongRoPE changes all of a batch's frequencies, and so the keys that a cache has of it.
+        is_steady = self.config.model.positions <= rope_changes_after(self.body.network.config)
+        # Row by row, each replica would gather the blocks as often as it has rows.
+        for kind, may_suit in (("ours", is_steady), ("its own", not self.regathers)):
+            self.shortcuts.cache = kind
+            if may_suit and self._holds(decodes_alike):
+                return
+        self.shortcuts.cache = None
+        if self.config.purpose is Purpose.GENERATE or self.config.generate.during_training:
+            self._tell("%s decodes without a cache, which is slower", self.subject)
 
     @contextlib.contextmanager
     def refusing_failures(self) -> Iterator[None]:

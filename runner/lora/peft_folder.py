@@ -24,12 +24,16 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError, safe_open
 
-from runner.config.family import family_named, family_names
 from runner.config.model import ModelConfig
 from runner.config.section import Count, Fraction, Index, Positive
 from runner.errors import InputError, amended, first_invalid
 from runner.models.huggingface.architecture import Link, MismatchError
-from runner.models.huggingface.conversion import links_of, other_parts, plain_name
+from runner.models.huggingface.conversion import (
+    architectures_for,
+    links_of,
+    other_parts,
+    plain_name,
+)
 from runner.tokenizers.repository import (
     MODEL_CONFIG,
     WEIGHTS,
@@ -189,8 +193,7 @@ class PeftFolder:
         adapted = {name: s.module for name, s in self.saved().items() if s.tensors.keys() & FACTORS}
         patterns = {
             prefix.removesuffix(".")
-            for family in family_names()
-            for architecture in family_named(family).huggingface
+            for architecture in architectures_for(model)
             for prefix in (*architecture.prefixes(model), *architecture.expert_weights)
             if "#" in prefix
         }
@@ -311,8 +314,9 @@ def their_module(model: ModelConfig, module: str) -> str | None:
 
 def their_tables(model: ModelConfig) -> dict[str, str]:
     """PEFT's modules for our embedding and head, by the names of our weights."""
-    embedding = their_module(model, EMBEDDING.removesuffix(".weight"))
-    return {} if embedding is None else {EMBEDDING: embedding, HEAD: THEIR_HEAD}
+    embedding, head = (their_module(model, n.removesuffix(".weight")) for n in (EMBEDDING, HEAD))
+    head = head if head and model.transformers else THEIR_HEAD
+    return {} if embedding is None else {EMBEDDING: embedding, HEAD: head}
 
 
 def plain_module(module: str) -> str:

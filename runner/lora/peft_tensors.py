@@ -75,7 +75,7 @@ def write_adapter(
         with attempt as weights:
             trained = {n: read_whole(weights, n, t.shape) for n, t in declared if is_adapter(n)}
     rows = token_rows_for_peft(model, trained, token_rows_of(base, config, Group()))
-    root = _text_module_of(base)
+    root = _text_module_of(base, model)
     named = (*as_peft_has_them(model, trained), *rows)
     tensors = {_moved(n, root): rounded(n, t, dtype) for n, t in named}
     write_file(tensors, folder / ADAPTER_WEIGHTS, {BASE_FINGERPRINT: fingerprint})
@@ -252,9 +252,9 @@ def token_rows_for_peft(
         yield f"{PREFIX}{theirs}.{TOKEN_ROWS}", base_rows[name] + trained[name]
 
 
-def _text_module_of(base: WeightSource) -> str:
+def _text_module_of(base: WeightSource, model: ModelConfig) -> str:
     """In a multimodal base, PEFT must find the text model's layers by other names."""
-    if not isinstance(base, Pretrained):
+    if model.transformers or not isinstance(base, Pretrained):
         return text_module({})
     return text_module(read_json(open_repository(base.path).find(MODEL_CONFIG)))
 
@@ -273,7 +273,8 @@ def _adapter_config(
     endings = {name.rpartition(".")[2] for name in chosen}
     # PEFT takes a name's ending for all modules that have it, experts and vision models too.
     meant = {n for n in _by_their_module(model, linears) if n.rpartition(".")[2] in endings}
-    are_enough = meant == chosen.keys() and not model.moe.experts and root == text_module({})
+    may_have_others = model.moe.experts or model.transformers or root != text_module({})
+    are_enough = meant == chosen.keys() and not may_have_others
     targets = endings if are_enough else [_moved(name, root) for name in chosen]
     name = base and without_revision(base)
     alpha, ids = model.lora.alpha, model.lora.token_ids

@@ -6,6 +6,7 @@ first use, and keeps each row's part with its sequence as sequences join and lea
     extend, extend_window    something for each position: keys and values, or a latent
     recur                    a state of a fixed size: a recurrence's, or a convolution's last inputs
     remember                 what only the prefill computes: cross-attention's keys and values
+    objects                  anything else, in a dict for each row: another library's cache
 
 A running sum over the sequence, which skips the padding after a short prompt:
 
@@ -17,7 +18,7 @@ A running sum over the sequence, which skips the padding after a short prompt:
 """
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
@@ -25,7 +26,7 @@ Tensors = tuple[Tensor, ...]
 
 
 class DecodingCache(Protocol):
-    """A layer makes one of the four requests, once in each forward pass."""
+    """A layer makes one of these requests, once in each forward pass."""
 
     lengths: list[int]  # how many of each row's new tokens are real; padding follows them
 
@@ -50,6 +51,9 @@ class DecodingCache(Protocol):
 
     def remember(self, layer: nn.Module, compute: Callable[[], Tensors]) -> Tensors:
         """`compute()` of the prefill: tensors of shape [batch, heads, source's length, width]."""
+
+    def objects(self, layer: nn.Module) -> list[dict[str, Any]]:
+        """For each row, a dict that stays with its sequence. It is empty where that begins."""
 
     def visible_keys(self, mask: Tensor | None, window: int | None) -> list[int] | None:
         """How many of its first keys each row sees, if `mask` is a decode step's, unchanged."""

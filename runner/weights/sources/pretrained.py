@@ -161,7 +161,7 @@ def _built_in_or_fallback(fields: Fields) -> ModelConfig:
         return model_from(fields)
     except MismatchError as error:
         mismatch = error
-    is_known = fields.get("model_type") in built_in_types()
+    is_known = str(fields.get("model_type")) in built_in_types()
     try:
         model = fallback_from(fields)
     except MismatchError:
