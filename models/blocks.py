@@ -4,11 +4,14 @@ A family picks its `Parts` and an embedding, and `decoder` builds the layers. Th
 
     decoder(config, mesh, Embedding(config, mesh), Parts(RotaryAttention, norm=RMSNorm))
 
+A user's `model.block` takes the place of `Block`, and gets the family's `Parts` in its config.
 Between layers, activations are [batch, sequence, hidden].
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -19,6 +22,7 @@ from runner.distributed.collectives import own_positions
 from runner.distributed.initial import Initial
 from runner.distributed.mesh import Mesh
 from runner.distributed.placement import parameter
+from runner.errors import InputError
 from runner.models.attention import Attention
 from runner.models.mlp import Mlp
 from runner.models.moe import MixtureOfExperts
@@ -32,6 +36,8 @@ from runner.nn.layers import VocabParallelEmbedding
 from runner.pipeline.objective import Readout
 
 ModuleFactory = Callable[[ModelConfig, Mesh], nn.Module]
+Hook = Callable[[Tensor, Tensor, Batch], Tensor]
+ATTENTION_HOOKS = ("prepare_value", "prepare_output")
 
 
 @dataclass(frozen=True)
@@ -92,10 +98,18 @@ class EmbeddingWithPositions(Embedding):
 
 
 class Block(Layer):
-    """A transformer block: attention and an MLP, each with a residual connection."""
+    """A transformer block: attention and an MLP, each with a residual connection.
 
-    def __init__(self, config: LayerConfig, mesh: Mesh, parts: Parts) -> None:
+    It is made of `parts` or, by default, of those that its family has put in `config`.
+    """
+
+    def __init__(self, config: LayerConfig, mesh: Mesh, parts: Parts | None = None) -> None:
         super().__init__()
+        if (parts := parts or getattr(config, "parts", None)) is None:
+            raise InputError(
+                f"{type(self).__name__} is built outside a family, and so needs its parts, as in "
+                "Block(config.for_layer(index), mesh, Parts(RotaryAttention, norm=RMSNorm))"
+            )
 
         def norm(*, present: bool) -> nn.Module:
             return parts.norm(config, mesh) if present else nn.Identity()
@@ -121,6 +135,32 @@ class Block(Layer):
     def mlp_branch(self, x: Tensor, batch: Batch) -> Tensor:
         y = self.mlp(self.mlp_norm(x), batch)
         return self.mlp_dropout(self.mlp_post_norm(y), batch)
+
+    def prepare_value(self, value: Tensor, x: Tensor, batch: Batch) -> Tensor:
+        """For subclasses: follows `Attention.prepare_value`, whatever the attention's class."""
+        return value
+
+    def prepare_output(self, mixed: Tensor, x: Tensor, batch: Batch) -> Tensor:
+        """For subclasses: follows `Attention.prepare_output`, whatever the attention's class."""
+        return mixed
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The hooks also reach an attention that a subclass puts in place of the family's."""
+        super().__setattr__(name, value)
+        if name == "attention" and isinstance(value, Attention):
+            for hook in _overridden_hooks(self):
+                both = functools.partial(_in_turn, getattr(value, hook), getattr(self, hook))
+                setattr(value, hook, both)
+
+
+def _overridden_hooks(block: Block) -> list[str]:
+    kind = type(block)
+    return [hook for hook in ATTENTION_HOOKS if getattr(kind, hook) is not getattr(Block, hook)]
+
+
+def _in_turn(first: Hook, second: Hook, heads: Tensor, x: Tensor, batch: Batch) -> Tensor:
+    """An fp32 parameter in a hook would otherwise widen half-precision heads."""
+    return second(first(heads, x, batch), x, batch).to(heads.dtype)
 
 
 class Head(Layer):
@@ -156,6 +196,27 @@ def decoder(
 ) -> dict[str, nn.Module]:
     """The layers of a decoder-only model."""
     parts = parts.configured(config)
-    blocks = {f"blocks.{i}": Block(config.for_layer(i), mesh, parts) for i in range(config.layers)}
+    block = load_reference("model.block", config.block) if config.block else Block
+    configs = (
+        config.for_layer(i).model_copy(update={"parts": parts}) for i in range(config.layers)
+    )
+    blocks = {f"blocks.{own.index}": block(own, mesh) for own in configs}
+    if config.block and (problem := _problem_of(list(blocks.values()), config)):
+        raise InputError(f"model.block={config.block} {problem}")
     share_frequencies(blocks.values())
     return {"embedding": embedding, **blocks, "head": Head(config, mesh, parts.norm, embedding)}
+
+
+def _problem_of(blocks: list[Any], config: ModelConfig) -> str | None:
+    """Why a user's `blocks` can't run, or would ignore a part of what was asked for."""
+    if not all(isinstance(block, nn.Module) for block in blocks):
+        return "must build a module; start from api.Block"
+    ours = [block for block in blocks if isinstance(block, Block)]
+    asked = {"attention": config.attention, "mlp": config.mlp, "moe.experts": config.moe.experts}
+    for key, value in asked.items():
+        if value and not ours:
+            return f"isn't an api.Block, so model.{key}={value} would have no effect"
+    hooks = [hook for block in ours for hook in _overridden_hooks(block)]
+    if hooks and not any(isinstance(m, Attention) for block in ours for m in block.modules()):
+        return f"has a {hooks[0]}, which only an api.Attention calls, and this model has none"
+    return None

@@ -14,13 +14,15 @@ from runner.distributed.mesh import Mesh
 from runner.distributed.placement import parameter
 from runner.errors import CommandError, InputError
 from runner.models.attention import Attention
-from runner.models.blocks import Embedding, Head
+from runner.models.blocks import Block, Embedding, Head, Parts
 from runner.models.mlp import Mlp
 from runner.models.norms import LayerNorm, RMSNorm
 from runner.models.rope import RotaryAttention
 from runner.nn.batch import IGNORE, Batch
 from runner.nn.dropout import Dropout
+from runner.nn.layer import Layer
 from runner.nn.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from runner.nn.skips import Receive, Send
 from runner.train.loop import Callback, Run
 
 if TYPE_CHECKING:  # a model's file, which every rank imports, has no use for Hydra
@@ -31,6 +33,7 @@ __all__ = [
     "IGNORE",
     "Attention",
     "Batch",
+    "Block",
     "Callback",
     "ColumnParallelLinear",
     "CommandError",
@@ -39,14 +42,18 @@ __all__ = [
     "Head",
     "Initial",
     "InputError",
+    "Layer",
     "LayerNorm",
     "Mesh",
     "Mlp",
     "ModelConfig",
+    "Parts",
     "RMSNorm",
+    "Receive",
     "RotaryAttention",
     "RowParallelLinear",
     "Run",
+    "Send",
     "VocabParallelEmbedding",
     "load",
     "own_positions",

@@ -48,7 +48,7 @@ def problems(config: Config) -> Iterator[str]:
         yield f"data.seq_len={seq_len} leaves no room for a span to hide; try data.seq_len=4"
     if experts := model.moe.experts:
         yield f"model.moe.experts={experts} needs a decoder-only family; T5 is dense"
-    for key in ("window", "qk_norm", "parallel_residual"):
+    for key in ("window", "qk_norm", "parallel_residual", "block"):
         if value := getattr(model, key):
             yield f"{spell(f'model.{key}', value)} needs a decoder-only family, not model=t5"
     if config.eval.choices and config.purpose in (Purpose.TRAIN, Purpose.EVALUATE):

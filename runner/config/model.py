@@ -20,6 +20,7 @@ from runner.config.section import (
     FRAMING,
     INHERIT,
     LITERAL,
+    MATCH,
     SOURCE,
     TRAINING,
     UNLESS_FINE_TUNING,
@@ -39,7 +40,7 @@ from runner.config.training import OPTIMIZES
 
 ROTARY = Needs(
     "a family with rotary positions, such as model=llama",
-    lambda c: c.model.family.rotary or c.model.attention or c.model.provider,
+    lambda c: c.model.family.rotary or c.model.block or c.model.attention or c.model.provider,
 )
 TWO_STACKS = Needs("model=t5", lambda c: c.model.encoder_decoder or c.model.provider)
 UNBIASED = Needs("model.bias=false", lambda c: not c.model.bias)
@@ -58,6 +59,27 @@ class SpansConfig(Section):
 def _has_no_learned_positions(both: AskedAndSaved) -> bool:
     name = both.saved.get("model.name", both.asked["model.name"])
     return not family_named(name).learns_positions
+
+
+def _grows(both: AskedAndSaved) -> bool:
+    asked, saved = (values.get("model.vocab_size") or 0 for values in (both.asked, both.saved))
+    return asked > saved and not both.config.purpose.needs_weights
+
+
+def _changes_code(both: AskedAndSaved) -> bool:
+    """Whether a command means to run stored weights in other layers than they were trained in.
+
+    A preset that names other code more likely belongs to another model, unless it says what is new.
+    """
+    swaps = (f"model.{part}" for part in ("block", "attention", "mlp", "norm"))
+    adds_one = any(both.was_typed(n) and both.asked[n] and not both.saved.get(n) for n in swaps)
+    is_new_run = not both.config.purpose.needs_weights
+    return bool(both.asked["model.new_parameters"]) or (adds_one and is_new_run)
+
+
+# The optimizer's state fixes the model, but weights alone can start another.
+UNLESS_CONTINUING = (MATCH, MATCH, INHERIT, INHERIT, INHERIT)
+SWAPPABLE = Inherits(UNLESS_CONTINUING, _changes_code)
 
 
 class ModelConfig(Section):
@@ -115,8 +137,10 @@ class ModelConfig(Section):
     )
     vocab_size: Count | None = key(
         None,
-        "By default the tokenizer's. It may be larger, and needn't divide by parallel.tp",
+        "By default the tokenizer's. It may be larger, and needn't divide by parallel.tp. A new "
+        "run may raise it on trained weights",
         DERIVED,
+        Inherits(UNLESS_CONTINUING, _grows),
         FILLED_IN,
     )
     max_positions: Count | None = key(
@@ -178,10 +202,12 @@ class ModelConfig(Section):
     provider: str | None = key(
         None, "Your own function that builds the layers, as file.py:name or module:name", CODE
     )
-    block: str | None = key(None, "Your own block class, as file.py:name", CODE)
-    attention: str | None = key(None, "Your own attention class, as file.py:name", CODE)
-    mlp: str | None = key(None, "Your own MLP class, as file.py:name", CODE)
-    norm: str | None = key(None, "Your own norm class, as file.py:name", CODE)
+    block: str | None = key(
+        None, "Your own subclass of api.Block, as file.py:name", CODE, SWAPPABLE
+    )
+    attention: str | None = key(None, "Your own attention class, as file.py:name", CODE, SWAPPABLE)
+    mlp: str | None = key(None, "Your own MLP class, as file.py:name", CODE, SWAPPABLE)
+    norm: str | None = key(None, "Your own norm class, as file.py:name", CODE, SWAPPABLE)
     loss: str | None = key(
         None,
         "Your own training loss of the logits and the batch, as file.py:name",
@@ -195,7 +221,7 @@ class ModelConfig(Section):
         "which gives each sample's loss, as file.py:name",
         CODE,
     )
-    options: dict[str, Any] = key({}, "Free keys for your own layers")
+    options: dict[str, Any] = key({}, "Free keys for your own layers", SWAPPABLE)
 
     @property
     def own_code(self) -> bool:
@@ -294,3 +320,4 @@ class LayerConfig(ModelConfig):
     """One block's keys. It has no `window` if it attends to everything, and no experts if dense."""
 
     index: int = 0
+    parts: Any = Field(None, exclude=True)  # the family's `Parts`, for a `Block`

@@ -101,6 +101,9 @@ class AskedAndSaved(Protocol):
     def is_given(self, name: str) -> bool:
         """Whether the command or a preset asks for a value of this key."""
 
+    def was_typed(self, name: str) -> bool:
+        """Whether the command itself does."""
+
     def is_changed(self, name: str) -> bool:
         """Whether it asks for another value than the stored one."""
 

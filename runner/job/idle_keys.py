@@ -17,7 +17,7 @@ from runner.models.describe import Layers, describe, named_tensors
 from runner.transforms import all_transforms
 
 # A built-in family applies these. A `model.provider` has to read them itself.
-PART_KEYS = ("model.attention", "model.mlp", "model.norm", "model.moe.experts")
+PART_KEYS = ("model.block", "model.attention", "model.mlp", "model.norm", "model.moe.experts")
 
 
 def idle_keys(config: Config) -> Iterator[str]:

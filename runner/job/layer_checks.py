@@ -12,10 +12,9 @@ as a layer's own may start at zero and hide what it does.
 During evaluation, `HeadCheck` finds out whether the last layer's loss is the cross-entropy.
 """
 
-import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import cast
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -34,9 +33,10 @@ from runner.models.blocks import Head
 from runner.models.describe import describe
 from runner.nn.batch import IGNORE, Batch
 from runner.nn.context import select_tokens
+from runner.nn.skips import Skips, route_of
 from runner.pipeline.model import Model
 from runner.pipeline.objective import LastLayer, Objective
-from runner.pipeline.stage import Activations
+from runner.pipeline.stage import Activations, unflattened
 from runner.train.objectives import objective_of
 from runner.transforms import all_transforms
 
@@ -44,7 +44,23 @@ TOLERANCE = 1e-3  # relative to the largest value
 MAX_TP_PROBE_TOKENS = 256  # shorter sequences keep their length, on which a layer may count
 CP_PROBE_TOKENS = 61  # a prime, so that no other dimension is mistaken for the sequence
 
-Call = Callable[[Activations, Batch], Activations]
+
+class Passed(NamedTuple):
+    """All that goes from one layer to the next."""
+
+    x: Activations
+    skips: Skips = ()
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (self.x, *self.skips) if isinstance(self.x, Tensor) else (*self.x, *self.skips)
+
+    def holding(self, tensors: Iterable[Tensor]) -> "Passed":
+        """The same form, with other `tensors`."""
+        return Passed(*unflattened(tuple(tensors), like=self.x))
+
+
+Call = Callable[[Passed, Batch], Passed]
 
 
 def check_split_before_first_pass(model: Model, config: Config) -> None:
@@ -73,27 +89,28 @@ def check_tp_split(config: Config, example: Batch, mesh: Mesh) -> None:
     layout = ParallelConfig(tp=tp.size, sequence_parallel=mesh.sequence_parallel)
     tp_mesh = Mesh(layout, tp.rank, device)
     tp_mesh.tp = tp  # its only group of several ranks
-    layers = describe(config, Mesh(ParallelConfig(), device=device), all_transforms())
+    whole_mesh = Mesh(ParallelConfig(), device=device)
+    layers = describe(config, whole_mesh, all_transforms())
     split_layers = describe(config, tp_mesh, all_transforms())
     generator = torch.Generator().manual_seed(0)
     length = min(config.data.seq_len, MAX_TP_PROBE_TOKENS)
     batch = _short_batch(example, length + -length % layout.sequence_unit, config, generator)
     split_batch = batch.with_fields()
-    x: Activations = batch.inputs
-    split_x = x
+    x = split_x = Passed(batch.inputs)
     for name in _through_last_user_layer(layers):
         layer, split_layer = layers[name].eval(), split_layers[name].eval()
         weights = _random_weights(layer, device, generator)
-        unsplit = _with_weights(layer, weights, device)
-        split = _with_weights(split_layer, _shard_weights(weights, split_layer, name, mesh), device)
+        unsplit = _with_weights(name, layer, weights, whole_mesh)
+        shards = _shard_weights(weights, split_layer, name, mesh)
+        split = _with_weights(name, split_layer, shards, tp_mesh)
         try:
             x, again = unsplit(x, batch), unsplit(x, batch)
         except Exception:
-            x = again = ()  # it can't take this batch, so only `task=verify` can judge it
-        if _on_any_rank(not _tensors(x), mesh):
+            x = again = Passed(())  # it can't take this batch, so only `task=verify` can judge it
+        if _on_any_rank(not x.tensors, mesh):
             return
         split_x, differs = _compare_with_whole(split(split_x, split_batch), x, tp_mesh)
-        is_random = not all(map(_is_close, _tensors(x), _tensors(again)))
+        is_random = not all(map(_is_close, x.tensors, again.tensors))
         if _on_any_rank(differs and not is_random, mesh):
             raise InputError(_tp_advice(name, mesh))
 
@@ -105,9 +122,9 @@ def check_cp_split(config: Config, example: Batch) -> None:
     layers, objective = describe(config, mesh, all_transforms()), objective_of(config, mesh)
     generator = torch.Generator().manual_seed(0)
     batch = _short_batch(example, CP_PROBE_TOKENS, config, generator)
-    x: Activations = batch.inputs
+    x = Passed(batch.inputs)
     for index, (name, layer) in enumerate(layers.items()):
-        call = _with_weights(layer, _random_weights(layer, mesh.device, generator), mesh.device)
+        call = _with_weights(name, layer, _random_weights(layer, mesh.device, generator), mesh)
         if index == len(layers) - 1 and "tokens" in batch.fields:
             name += f" with model.loss={config.model.loss}" if config.model.loss else ""
             call = _with_loss(layer, call, objective)
@@ -188,22 +205,21 @@ def _shard_weights(
     return parts
 
 
-def _compare_with_whole(
-    found: Activations, unsplit: Activations, mesh: Mesh
-) -> tuple[Activations, bool]:
+def _compare_with_whole(found: Passed, unsplit: Passed, mesh: Mesh) -> tuple[Passed, bool]:
     """The next split layer's input, and whether `found` differs from its part of `unsplit`.
 
     That input comes from `unsplit` where it can, so that rounding doesn't add up over the layers.
     A tensor whose features are still split is judged by what a later layer makes of it.
     """
     inputs, differs = [], False
-    for ours, expected in zip(_tensors(found), _tensors(unsplit), strict=True):
-        if ours.shape != expected.shape and expected.dim() > SEQUENCE:
+    for ours, expected in zip(found.tensors, unsplit.tensors, strict=True):
+        is_long = expected.dim() > SEQUENCE and expected.size(SEQUENCE) % mesh.tp.size == 0
+        if ours.shape != expected.shape and is_long:
             expected = own_positions(expected, mesh)
         is_comparable = ours.shape == expected.shape
         differs |= is_comparable and not _is_close(ours, expected)
         inputs.append(expected if is_comparable else ours)
-    return inputs[0] if isinstance(found, Tensor) else tuple(inputs), differs
+    return found.holding(inputs), differs
 
 
 def _on_any_rank(condition: bool, mesh: Mesh) -> bool:
@@ -224,7 +240,7 @@ def _tp_advice(name: str, mesh: Mesh) -> str:
     )
 
 
-def _make_position_wise(layer: nn.Module, call: Call, x: Activations, batch: Batch) -> None:
+def _make_position_wise(layer: nn.Module, call: Call, x: Passed, batch: Batch) -> None:
     """Make attention position-wise. A user's modules train, unless that makes them random."""
     for module in layer.modules():
         module.training = not type(module).__module__.startswith(("runner.", nn.Dropout.__module__))
@@ -244,7 +260,7 @@ def _each_position_alone(query: Tensor, key: Tensor, value: Tensor, batch: Batch
     return (query + others) * indices.cos()[:, None]
 
 
-def _compare_with_parts(call: Call, x: Activations, batch: Batch) -> tuple[Activations, str]:
+def _compare_with_parts(call: Call, x: Passed, batch: Batch) -> tuple[Passed, str]:
     """The layer's output, and what is wrong with it."""
     length = batch.inputs.size(1)
     indices = torch.arange(length, device=batch.inputs.device)
@@ -252,12 +268,15 @@ def _compare_with_parts(call: Call, x: Activations, batch: Batch) -> tuple[Activ
     parts = [torch.cat([indices[:third], indices[2 * third :]]), indices[third : 2 * third]]
 
     def cut(tensor: Tensor, part: Tensor) -> Tensor:
-        return tensor[:, part] if tensor.shape[1:2] == (length,) else tensor
+        if tensor.shape[1:2] == (length,):
+            return tensor[:, part]
+        is_by_heads = tensor.dim() == 4 and tensor.size(2) == length
+        return tensor[:, :, part] if is_by_heads else tensor
 
     output, whole = call(x, batch.with_fields()), _results(call, x, batch)
     by_part = []
     for part in parts:
-        given = cut(x, part) if isinstance(x, Tensor) else tuple(cut(t, part) for t in x)
+        given = x.holding(cut(tensor, part) for tensor in x.tensors)
         by_part.append(_results(call, given, select_tokens(batch, part)))
     for expected, *found in zip(whole, *by_part, strict=True):
         if expected.dim() == 0:
@@ -268,12 +287,12 @@ def _compare_with_parts(call: Call, x: Activations, batch: Batch) -> tuple[Activ
     return output, ""
 
 
-def _results(call: Call, x: Activations, batch: Batch) -> Sequence[Tensor]:
+def _results(call: Call, x: Passed, batch: Batch) -> Sequence[Tensor]:
     """The outputs, then the auxiliary losses."""
     batch = batch.with_fields()
     batch.losses = losses = list[Tensor]()
     output = call(x, batch)
-    return [*_tensors(output), *(v.sum() for v in losses)]
+    return [*output.tensors, *(v.sum() for v in losses)]
 
 
 def _short_batch(example: Batch, length: int, config: Config, generator: torch.Generator) -> Batch:
@@ -301,13 +320,19 @@ def _random_weights(
     return weights
 
 
-def _with_weights(layer: nn.Module, weights: Mapping[str, Tensor], device: torch.device) -> Call:
+def _with_weights(name: str, layer: nn.Module, weights: Mapping[str, Tensor], mesh: Mesh) -> Call:
     """`layer` as a function that uses `weights`, and leaves its input alone."""
-    state = {name: buffer.to(device) for name, buffer in layer.named_buffers()} | dict(weights)
+    state = {path: buffer.to(mesh.device) for path, buffer in layer.named_buffers()} | dict(weights)
 
-    def call(x: Activations, batch: Batch) -> Activations:
-        given = x.clone() if isinstance(x, Tensor) else tuple(t.clone() for t in x)
-        return cast(Activations, functional_call(layer, state, (given, batch)))
+    def call(given: Passed, batch: Batch) -> Passed:
+        x, skips = given.holding(tensor.clone() for tensor in given.tensors)
+
+        def run(batch: Batch) -> Activations:
+            return cast(Activations, functional_call(layer, state, (x, batch)))
+
+        if (route := route_of(layer)) is None:
+            return Passed(run(batch))
+        return Passed(*route.call(name, run, batch, skips, mesh.numerics))
 
     return call
 
@@ -315,9 +340,11 @@ def _with_weights(layer: nn.Module, weights: Mapping[str, Tensor], device: torch
 def _with_loss(layer: nn.Module, head: Call, objective: Objective) -> Call:
     """The last layer, and the loss that it is trained on."""
 
-    def call(x: Activations, batch: Batch) -> Tensor:
-        bound = cast(Callable[..., Tensor], functools.partial(head, x))
-        return objective.compute(LastLayer(layer, bound, training=True), batch)
+    def call(x: Passed, batch: Batch) -> Passed:
+        def bound(batch: Batch) -> Tensor:
+            return cast(Tensor, head(x, batch).x)
+
+        return Passed(objective.compute(LastLayer(layer, bound, training=True), batch))
 
     return call
 
@@ -328,7 +355,3 @@ def _is_close(found: Tensor, expected: Tensor) -> bool:
     found, expected = found.float(), expected.float()
     allowed = TOLERANCE * expected.nan_to_num(0, 0, 0).abs().max().item()
     return torch.allclose(found, expected, rtol=0, atol=allowed, equal_nan=True)
-
-
-def _tensors(x: Activations) -> tuple[Tensor, ...]:
-    return (x,) if isinstance(x, Tensor) else tuple(x)

@@ -13,9 +13,9 @@ from runner.config.rules import layout_problems, model_problems, objective_probl
 from runner.config.schema import Config
 from runner.config.timeline import seq_lens
 from runner.errors import InputError
-from runner.job.selection import source_of
+from runner.job.selection import source_for_model, source_of
+from runner.job.vocabulary import vocab_size, vocabulary_of
 from runner.launch.ranks import prepare_to_run, run_on_ranks
-from runner.tokenizers.generation_config import GenerationConfig
 from runner.weights.selection import named_source
 from runner.weights.source import WeightSource
 from runner.weights.sources.lockstep import LockstepCheckpoint, origin_of
@@ -78,24 +78,22 @@ def prepare_job(request: Request) -> Job:
     from runner.job.framing import check_datasets, with_known_length
     from runner.job.ranks_at_hand import with_dp_at_hand
     from runner.launch.init_distributed import choose_device
-    from runner.transforms import all_transforms
 
     source, corpus = source_of(config), None
-    tokenizer, generation = source.tokenizer(config) if source else (None, GenerationConfig())
+    vocabulary = vocabulary_of(source, config)
     if source is not None and purpose.loads_weights:
         source = source.fetched(config)
-    came_with_weights = tokenizer is not None
     if purpose.reads_data:
-        request, corpus = _with_corpus(request, tokenizer, origin_of(source))
+        request, corpus = _with_corpus(request, vocabulary.tokenizer, origin_of(source))
         config = request.config
-    tokenizer = tokenizer_of_job(config.data, tokenizer, corpus, generation)
-    vocab_size = _vocab_size(config, tokenizer, came_with_weights)
+    tokenizer = tokenizer_of_job(config.data, vocabulary.tokenizer, corpus, vocabulary.generation)
+    size = vocab_size(request, tokenizer, vocabulary)
     positions = config.model.max_positions or max(seq_lens(config))
     device = choose_device(config) if purpose.loads_weights else config.device
     if device != config.device:
         request = request.replace({"from_machine": [*config.from_machine, "device"]})
     request = request.replace(
-        {"model.vocab_size": vocab_size, "model.max_positions": positions, "device": device}
+        {"model.vocab_size": size, "model.max_positions": positions, "device": device}
     )
     config = request.replace(exact_defaults(request.config)).config
     if source is not None:
@@ -106,7 +104,7 @@ def prepare_job(request: Request) -> Job:
     config = with_automatic_choices(with_dp_at_hand(config))
     _build_on_meta(config)
     if source is not None and purpose.loads_weights:
-        source.check(config, all_transforms())
+        source = source_for_model(source, config)
     return Job(config, source, tokenizer, corpus)
 
 
@@ -139,37 +137,10 @@ def fetch(request: Request) -> "Tokenizer | None":
     """Download what the weights need, without torch. Returns their tokenizer, if they have one."""
     if (source := source_of(request.config)) is None:
         return None
-    tokenizer, _ = source.tokenizer(request.config)
+    tokenizer = vocabulary_of(source, request.config).tokenizer
     if request.config.purpose.loads_weights:
         source.fetched(request.config)
     return tokenizer
-
-
-def _vocab_size(config: Config, tokenizer: "Tokenizer", came_with_weights: bool) -> int:
-    """`model.vocab_size`, or by default what the tokenizer needs.
-
-    A model's own tokenizer may have ids beyond the embedding, such as a pad token that was added
-    later. Those are refused only where they occur, in data or in a prompt.
-    """
-    from runner.train.objectives import sample_format_of
-
-    special = sample_format_of(config).special_ids(tokenizer)
-    size, needed = config.model.vocab_size, max([tokenizer.vocab_size - 1, *special]) + 1
-    if size is None or size >= needed:
-        return size or needed
-    if came_with_weights:
-        always_used = [tokenizer.eod, *tokenizer.encode("", special=True), *special]
-        if max(always_used) < size:
-            return size
-        fix = f"the model has no embedding for its special token {max(always_used)}"
-    elif config.model.pretrained:
-        fix = "set data.tokenizer to the one that the model was trained with"
-    else:
-        fix = "raise it, or leave it out"
-    raise InputError(
-        f"model.vocab_size={size}, but data.tokenizer={config.data.tokenizer} needs {needed} ids; "
-        + fix
-    )
 
 
 def _build_on_meta(config: Config) -> None:
@@ -178,9 +149,11 @@ def _build_on_meta(config: Config) -> None:
     from runner.distributed.mesh import Mesh
     from runner.job.idle_keys import idle_keys
     from runner.train.objectives import objective_of
+    from runner.weights.extended import matching_parameters
 
     mesh = Mesh(config.parallel, device="meta")
     get_model(config, mesh, wrap_with_ddp=False)
     objective_of(config, mesh)
+    matching_parameters(config)
     if problems := list(idle_keys(config)):
         raise InputError.listing(problems)

@@ -3,7 +3,7 @@
 from runner.config.request import Request
 from runner.config.schema import Config
 from runner.config.task import Purpose
-from runner.lora.sources import with_adapter_keys, with_adapters, with_moved_base
+from runner.lora.sources import Overlay, with_adapter_keys, with_adapters, with_moved_base
 from runner.weights.selection import named_source
 from runner.weights.source import WeightSource
 from runner.weights.sources.lockstep import origin_of
@@ -12,6 +12,18 @@ from runner.weights.sources.lockstep import origin_of
 def source_of(config: Config) -> WeightSource | None:
     """Without one, the job starts from initial weights."""
     return with_adapters(named_source(config), config)
+
+
+def source_for_model(source: WeightSource, config: Config) -> WeightSource:
+    """A source of all the model's tensors. Weights that don't fit the model are refused."""
+    from runner.transforms import all_transforms
+    from runner.weights.extended import fitted
+
+    origin = origin_of(source)
+    if isinstance(source, Overlay) or (origin and origin.is_continued(config)):
+        source.check(config, all_transforms())
+        return source
+    return fitted(source, config, all_transforms)
 
 
 def with_one_start(request: Request) -> Request:

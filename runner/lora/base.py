@@ -58,9 +58,11 @@ class Seeded(WeightSource):
         return ()
 
     def open(self, config: Config, ranks: "Group") -> Weights:
-        from runner.lora.weights import InitialWeights
+        from runner.lora.layers import LORA
+        from runner.models.describe import declared_tensors
+        from runner.weights.readers import InitialWeights
 
-        return InitialWeights(config)
+        return InitialWeights(declared_tensors(config, [LORA]), config.seed)
 
 
 @dataclass(frozen=True)

@@ -143,6 +143,11 @@ class Overlay(WeightSource):
                     f"{run.key}={run.path} was trained without adapters; to add some, start a "
                     "new run_dir with checkpoint.load"
                 )
+        if config.model.new_parameters:
+            yield (
+                "model.new_parameters can't be combined with LoRA, whose checkpoints hold adapters "
+                "alone; to train only the new parameters, use train.freeze instead"
+            )
         if lora.base and not (origin_of(self) or lora.adapter):
             yield (
                 "model.lora.base is for adapters whose base has moved; name the base of new "
@@ -152,6 +157,10 @@ class Overlay(WeightSource):
     def tokenizer(self, config: Config) -> "tuple[Tokenizer | None, GenerationConfig]":
         source = self.named if isinstance(self.adapters, Seeded) else self.adapters
         return source.tokenizer(config)
+
+    def tokenizer_name(self, config: Config) -> str | None:
+        is_new = isinstance(self.adapters, Seeded)
+        return self.named.tokenizer_name(config) if is_new else None
 
     def fetched(self, config: Config) -> Self:
         adapters = self.adapters
@@ -182,6 +191,12 @@ class Overlay(WeightSource):
         return keys.replace(config, {TOKENS: ids})
 
     def check(self, config: Config, transforms: "Sequence[ModelTransform]") -> None:
+        stored = None if isinstance(self.adapters, PeftAdapter) else self.named.vocab_size(config)
+        if stored and stored < config.model.vocabulary:
+            raise InputError(
+                f"LoRA freezes its base, whose vocabulary so can't grow from {stored} to "
+                f"{config.model.vocabulary} ids; grow it in a run without model.lora first"
+            )
         self.adapters.check(config, transforms)
         self.base.check(config, transforms)
 

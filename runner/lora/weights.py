@@ -166,17 +166,6 @@ class MergedWeights(Weights):
         return read_whole(self.overlaid, self.names[tensor], tensor.shape, tensor.dtype)
 
 
-class InitialWeights(Weights):
-    def __init__(self, config: Config) -> None:
-        self.tensors, self.seed = declared_tensors(config, [LORA]), config.seed
-
-    def read(self, name: str, part: TensorSlice) -> None:
-        if (placement := placement_of(self.tensors[name])).initial is not None:
-            placement.initialize(part.values, part.box, self.seed, name, Group())
-        else:  # the layer gave it its values
-            part.fill_from(self.tensors[name].detach())
-
-
 def _checksum(name: str, part: TensorSlice) -> int:
     """`part`'s term of the fingerprint, a sum that any layout can compute in parts.
 

@@ -34,6 +34,14 @@ class SequencePart(NamedTuple):
     length: int  # of the whole sequence
 
 
+class Mailbox:
+    """The skips of one call of a layer, by the slots of its `Receive`s and `Send`s (`skips.py`)."""
+
+    def __init__(self, received: list[Tensor], sent: dict[int, Tensor]) -> None:
+        self.received = received
+        self.sent: dict[int, Tensor] | None = sent  # None after the call
+
+
 class Batch:
     """`fields` are the samples' arrays, stacked: `tokens`, `labels`, `sample_ids` and any others.
 
@@ -48,7 +56,7 @@ class Batch:
 
     # For copying a batch in compiled code, where `vars` and `copy.copy` would break the graph.
     _ATTRIBUTES = (
-        *("fields", "shapes", "cache", "part", "losses", "records"),
+        *("fields", "shapes", "cache", "part", "losses", "records", "mailbox"),
         *("_identity", "_memos", "_packing"),
     )
 
@@ -66,6 +74,7 @@ class Batch:
         self.key = key
         self.losses: list[Tensor] | None = []  # auxiliary losses; None after the stage's forward
         self.records: list[Record] = []
+        self.mailbox: Mailbox | None = None
         self._memos: dict[str, tuple[tuple[Tensor | None, ...], Any]] = {}
         documents = self.fields.get("documents")
         readable = documents if host_documents is None else host_documents
@@ -150,6 +159,12 @@ class Batch:
             setattr(batch, name, getattr(self, name))
         batch.fields = {name: t for name, t in (self.fields | fields).items() if t is not None}
         batch._memos = dict(self._memos)
+        return batch
+
+    def with_mailbox(self, mailbox: Mailbox) -> "Batch":
+        """A copy for one call of a layer. It shares this batch's memos too."""
+        batch = self.with_fields()
+        batch.mailbox, batch._memos = mailbox, self._memos
         return batch
 
     def as_part(self, part: SequencePart, fields: Mapping[str, Tensor]) -> "Batch":

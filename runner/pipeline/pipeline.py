@@ -6,8 +6,8 @@ Every rank walks the same table of ticks (`schedule.py`). In each tick it
     2. runs one stage forward or backward on one micro-batch;
     3. posts the send of its result, and the receives of what other ranks have just computed for it.
 
-Between stages go a layer's outputs, usually one [batch, sequence, hidden], and their gradients. The
-`Batch` itself is never sent, as every rank has it. The last stage ends in the objective:
+Between stages go a layer's outputs, usually one [batch, sequence, hidden], any skips, and their
+gradients. The `Batch` is never sent, as every rank has it. The last stage ends in the objective:
 
     output = Pipeline(model).run(batches, objective, loss_scale=1.0)
     model.finish_gradients()
@@ -51,7 +51,7 @@ DTYPES = (
     torch.int32,
     torch.bool,
 )
-HEADER_LENGTH = 128
+HEADER_LENGTH = 1024  # enough for the skips of a U-net of 400 layers
 # A send is waited for, and its tensor freed, this many ticks later. By then it has long arrived.
 SENDS_IN_FLIGHT = 2
 

@@ -11,13 +11,15 @@ any tuple of tensors. The model's last layer is handed to the objective instead 
 
     hidden, _ = first_stage((), batch, objective)
     (loss,), auxiliary_losses = last_stage(hidden, batch, objective)
+
+Between stages, `x` is followed by the skips that later layers will receive (`nn/skips.py`).
 """
 
 import contextlib
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal, cast
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -38,9 +40,11 @@ from runner.nn.batch import Batch
 from runner.nn.head import VocabParallelHead
 from runner.nn.layer import layers_in
 from runner.nn.linear import as_single_operator
+from runner.nn.skips import Skips, route_of
 from runner.pipeline.compiler import hook_count
 from runner.pipeline.objective import LastLayer, Objective
 
+T = TypeVar("T")
 Activations = Tensor | tuple[Tensor, ...]
 OutputHook = Callable[[str, Tensor], None]  # gets a layer's name and its first output
 
@@ -66,6 +70,7 @@ class Stage(nn.Module):
         self.layers = nn.ModuleList(layers.values())
         self.last, self.seed, self.dtype, self.recompute = last, seed, dtype, recompute
         self.numerics, self._scope = numerics, numerics.for_stage(layers)
+        self._routes = {name: route for name, layer in layers.items() if (route := route_of(layer))}
         self.buckets: StageBuckets | None = None  # set by the data-parallel engine
         self._output_hooks: OrderedDict[int, OutputHook] = OrderedDict()
         self._compiled_call: Callable[..., Activations] = _call
@@ -75,6 +80,9 @@ class Stage(nn.Module):
         self, inputs: tuple[Tensor, ...], batch: Batch, objective: Objective
     ) -> tuple[tuple[Tensor, ...], list[Tensor]]:
         """The activations for the next stage, or the objective's result, and auxiliary losses."""
+        skips: Skips = ()
+        if (route := self._routes.get(self.names[0])) and route.arriving:
+            inputs, skips = inputs[: -len(route.arriving)], inputs[-len(route.arriving) :]
         x = _from_previous_stage(inputs) if inputs else batch.inputs
         batch = batch.with_fields()  # what layers derive and keep in it lasts only for this pass
         batch.losses = losses = list[Tensor]()
@@ -82,24 +90,26 @@ class Stage(nn.Module):
             self._before_layer(index)
             if isinstance(x, Tensor) and x.requires_grad:
                 x = self.numerics.as_replicated(x)
+            given = name, layer, x, skips
             if is_head := self.last and name == self.names[-1]:
-                call: Callable[..., Any] = functools.partial(self._run, name, layer, x)
-                x = objective.compute(LastLayer(layer, call, self.training), batch)
+                call: Callable[..., Any] = functools.partial(self._run_head, *given)
+                x, skips = objective.compute(LastLayer(layer, call, self.training), batch), ()
             elif self.recompute is True and self.training:
-                x = _checkpoint(self._run, name, layer, x, batch)
+                x, skips = _checkpoint(self._run_with_skips, *given, batch)
             elif self.recompute and self.training and not self._is_compiled(name, layer):
-                x = _checkpoint(self._run, name, layer, x, batch, context_fn=_selective_contexts)
+                contexts = _selective_contexts
+                x, skips = _checkpoint(self._run_with_skips, *given, batch, context_fn=contexts)
             else:
-                x = self._run(name, layer, x, batch)
-            outputs = (x,) if isinstance(x, Tensor) else tuple(x)
+                x, skips = self._run_with_skips(*given, batch)
+            outputs = (x, *skips) if isinstance(x, Tensor) else (*x, *skips)
             if not is_head:
                 outputs = tuple(self._scope.output(self._round(output)) for output in outputs)
                 for hook in () if batch.is_filler else self._output_hooks.values():
                     hook(name, outputs[0])
             outputs = self._after_layer(index, outputs)
-            x = outputs[0] if isinstance(x, Tensor) else outputs
+            x, skips = unflattened(outputs, like=x)
         batch.losses = None
-        return _for_next_stage(x), losses
+        return (*_for_next_stage(x), *skips), losses
 
     def parameters_by_unit(self) -> list[list[nn.Parameter]]:
         """What `buckets` gathers and reduces together, in the order of use: a unit is a layer."""
@@ -143,6 +153,31 @@ class Stage(nn.Module):
         hooks = self._hooks_when_compiled.get(name)
         return hooks is not None and hooks == hook_count(layer)
 
+    def _run_head(
+        self,
+        name: str,
+        layer: nn.Module,
+        x: Activations,
+        skips: Skips,
+        batch: Batch,
+        **options: Any,
+    ) -> Activations:
+        return self._run_with_skips(name, layer, x, skips, batch, **options)[0]
+
+    def _run_with_skips(
+        self,
+        name: str,
+        layer: nn.Module,
+        x: Activations,
+        skips: Skips,
+        batch: Batch,
+        **options: Any,
+    ) -> tuple[Activations, Skips]:
+        if (route := self._routes.get(name)) is None:
+            return self._run(name, layer, x, batch, **options), ()
+        run = functools.partial(self._run, name, layer, x, **options)
+        return route.call(name, run, batch, skips, self.numerics)
+
     def _run(
         self, name: str, layer: nn.Module, x: Activations, batch: Batch, **options: Any
     ) -> Activations:
@@ -167,6 +202,13 @@ class Stage(nn.Module):
 
     def _round(self, x: Tensor) -> Tensor:
         return x.to(self.dtype) if x.is_floating_point() else x
+
+
+def unflattened(tensors: tuple[Tensor, ...], *, like: Activations) -> tuple[Activations, Skips]:
+    """The first of `tensors` as activations of the form of `like`, and the others."""
+    if isinstance(like, Tensor):
+        return tensors[0], tensors[1:]
+    return tensors[: len(like)], tensors[len(like) :]
 
 
 def _for_next_stage(x: Activations) -> tuple[Tensor, ...]:
@@ -211,10 +253,8 @@ def _call_selectively(layer: nn.Module, x: Activations, batch: Batch) -> Activat
     return _checkpoint(_call, layer, x, batch, context_fn=_selective_contexts)
 
 
-def _checkpoint(*call: Any, **options: Any) -> Activations:
-    result: Activations = checkpoint(
-        *call, use_reentrant=False, preserve_rng_state=False, **options
-    )
+def _checkpoint(run: Callable[..., T], *args: Any, **options: Any) -> T:
+    result: T = checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False, **options)
     return result
 
 

@@ -131,6 +131,9 @@ class _Layering:
         automatic = (fact.value for fact in facts if fact.when(self))
         return self.request.is_given(name) and self.asked[name] not in automatic
 
+    def was_typed(self, name: str) -> bool:
+        return self.request.was_typed(name)
+
     def is_changed(self, name: str) -> bool:
         return self.is_given(name) and self.asked[name] != self.saved.get(name)
 

@@ -155,6 +155,15 @@ class Tokenizer:
         facts = names, self.eod, self.encode(PROBE)
         return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 
+    def extends(self, other: "Tokenizer") -> bool:
+        """Whether this is `other` with added tokens after its last id. Their roles may differ."""
+        if self.vocab_size <= other.vocab_size:
+            return False
+        definition = json.loads(self.definition)
+        added = definition.get("added_tokens") or []
+        definition["added_tokens"] = [token for token in added if token["id"] < other.vocab_size]
+        return Tokenizer(json.dumps(definition), other.settings).fingerprint == other.fingerprint
+
     @cached_property
     def digest(self) -> str:
         """A hash of the files, which keys the cache of tokenized data."""

@@ -1,7 +1,7 @@
 """The `Weights` that the built-in sources open, and reading any `Weights` into a model."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,8 @@ from torch import Tensor
 from runner.checkpoint.finding import Checkpoint, repair
 from runner.checkpoint.manifest import DamagedError
 from runner.checkpoint.tensors import TensorSlice, part_of, read, weight_key
-from runner.distributed.placement import Shard, whole, within
+from runner.distributed.groups import Group
+from runner.distributed.placement import Shard, placement_of, whole, within
 from runner.errors import InputError
 from runner.weights.source import Weights
 
@@ -36,6 +37,19 @@ def read_whole(
     return values
 
 
+class InitialWeights(Weights):
+    """The values that `get_model` gives a model with the `declared` tensors."""
+
+    def __init__(self, declared: Mapping[str, Tensor], seed: int) -> None:
+        self.declared, self.seed = declared, seed
+
+    def read(self, name: str, part: TensorSlice) -> None:
+        if (placement := placement_of(self.declared[name])).initial is not None:
+            placement.initialize(part.values, part.box, self.seed, name, Group())
+        else:  # the layer gave it its values
+            part.fill_from(self.declared[name].detach())
+
+
 class CheckpointWeights(Weights):
     """The weights of a checkpoint or, if `which` is "ema", their moving average."""
 
@@ -46,6 +60,9 @@ class CheckpointWeights(Weights):
 
     def read(self, name: str, part: TensorSlice) -> None:
         read(self.checkpoint, weight_key(self.checkpoint, name, self.which), part)
+
+    def holds(self, name: str) -> bool:
+        return weight_key(self.checkpoint, name, self.which) in self.checkpoint.manifest.tensors
 
     def finish(self) -> None:
         self.checkpoint.warn_of_damage()
@@ -82,6 +99,9 @@ class AveragedWeights(Weights):
                 f"{error.folder} is damaged: {error}; leave it out of checkpoint.load"
             ) from error
 
+    def holds(self, name: str) -> bool:
+        return any(member.holds(name) for member in self.members)
+
     def finish(self) -> None:
         for member in self.members:
             member.checkpoint.warn_of_damage()
@@ -115,6 +135,9 @@ class SafetensorsWeights(Weights):
         if part.values.numel():
             index = within(part.box, whole(part.shape))
             part.values.copy_(self.stored[name][index or ...])
+
+    def holds(self, name: str) -> bool:
+        return name in self.stored
 
     def finish(self) -> None:
         log.info("loaded the weights of %s", self.path)

@@ -28,7 +28,7 @@ from runner.checkpoint.finding import Checkpoint, agreeing_on_damage
 from runner.checkpoint.manifest import DamagedError
 from runner.config.request import Request
 from runner.config.schema import Config
-from runner.errors import amended
+from runner.errors import InputError, amended
 from runner.tokenizers.generation_config import GenerationConfig
 
 if TYPE_CHECKING:
@@ -47,6 +47,10 @@ class Weights(ABC):
     @abstractmethod
     def read(self, name: str, part: "TensorSlice") -> None:
         """Fill `part` of the tensor `name`. It must not communicate."""
+
+    def holds(self, name: str) -> bool:
+        """Whether it has the tensor `name`. If not, `model.new_parameters` may add that."""
+        return True
 
     def finish(self) -> None:  # noqa: B027
         """Called on all ranks together, once they have read their parts and found no damage."""
@@ -94,6 +98,14 @@ class WeightSource(ABC):
     def tokenizer(self, config: Config) -> "tuple[Tokenizer | None, GenerationConfig]":
         """The tokenizer, if any, and the generation config that come with the weights."""
         return None, GenerationConfig()
+
+    def tokenizer_name(self, config: Config) -> str | None:
+        """The `data.tokenizer` that stands for the weights' own, if they have one."""
+        return self.settings(config).get("data.tokenizer")
+
+    def vocab_size(self, config: Config) -> int | None:
+        """The `model.vocab_size` of the stored weights, if the source knows it."""
+        return self.settings(config).get("model.vocab_size")
 
     def fetched(self, config: Config) -> Self:
         """This source, with its files found and downloaded."""
@@ -161,6 +173,14 @@ def gives_other_ids(config: Config, fingerprint: str, *own_names: str) -> bool:
 
     is_own = config.data.tokenizer in own_names
     return not is_own and choose_tokenizer(config.data).fingerprint != fingerprint
+
+
+def check_shapes(stored: Mapping[str, Sequence[int]], model: Mapping[str, Sequence[int]]) -> None:
+    """Refuse tensors under our own names that are more, fewer or other than the `model`'s."""
+    for name in (*model, *stored):
+        theirs, ours = (tuple(s[name]) if name in s else "missing" for s in (stored, model))
+        if theirs != ours:
+            raise InputError(f"its {name} is {theirs}, but the model's is {ours}")
 
 
 def no_ema(folder: Path) -> str:

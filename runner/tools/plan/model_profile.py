@@ -25,6 +25,7 @@ from runner.errors import InputError
 from runner.nn.batch import Batch
 from runner.nn.context import split_sequences
 from runner.nn.layer import cost_of, weight_count
+from runner.nn.skips import route_of
 from runner.pipeline.stage import Stage
 from runner.tokenizers.tokenizer import Tokenizer
 from runner.tools.plan.tracing import CountingGroup, Tensors, Usage, ring_share, trace
@@ -75,6 +76,7 @@ class ModelProfile:
         self._traced: dict[Hashable, tuple[Usage, Tensors]] = {}
         self._layer_kinds = [
             (
+                route_of(layer),
                 *map(type, layer.modules()),
                 *((placement_of(p), p.requires_grad) for p in layer.parameters()),
             )

@@ -87,6 +87,13 @@ class MegatronWeights(Weights):
         if name.endswith("norm.weight") and has_zero_centered_norms(self.args):
             part.values.add_(1)
 
+    def holds(self, name: str) -> bool:
+        try:
+            self._their_name(name)
+        except InputError:
+            return False
+        return True
+
     def finish(self) -> None:
         log.info("loaded the weights of Megatron-LM's checkpoint %s", self.folder)
 

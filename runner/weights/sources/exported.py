@@ -14,7 +14,7 @@ from runner.errors import InputError
 from runner.files import write_atomically
 from runner.tokenizers.generation_config import GenerationConfig
 from runner.tokenizers.repository import WEIGHTS, WEIGHTS_INDEX, read_json
-from runner.weights.source import WeightSource, gives_other_ids
+from runner.weights.source import WeightSource, check_shapes, gives_other_ids
 
 if TYPE_CHECKING:
     from runner.distributed.groups import Group
@@ -60,14 +60,10 @@ class Export(WeightSource):
         from runner.distributed.groups import Group
         from runner.models.describe import whole_tensors
 
-        shapes = {name: tuple(t.shape) for name, t in whole_tensors(config, transforms).items()}
-        stored = {n: tuple(t.get_shape()) for n, t in self.open(config, Group()).stored.items()}
-        for name in shapes | stored:
-            if stored.get(name) != shapes.get(name):
-                raise self._error(
-                    f"its {name} is {stored.get(name, 'missing')}, but the model's is "
-                    f"{shapes.get(name, 'missing')}"
-                )
+        shapes = {name: t.shape for name, t in whole_tensors(config, transforms).items()}
+        stored = {name: t.get_shape() for name, t in self.open(config, Group()).stored.items()}
+        with self.named_in_errors():
+            check_shapes(stored, shapes)
 
     def open(self, config: Config, ranks: "Group") -> "SafetensorsWeights":
         from runner.weights.readers import SafetensorsWeights

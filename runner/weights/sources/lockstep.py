@@ -1,6 +1,6 @@
 """Lockstep's own checkpoints: the newest intact one at a path, or the average of several."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -19,10 +19,18 @@ from runner.errors import InputError, first_invalid
 from runner.models.huggingface.architecture import explicit_keys
 from runner.tokenizers.generation_config import GenerationConfig
 from runner.tokenizers.repository import without_revision
-from runner.weights.source import Weights, WeightSource, gives_other_ids, no_ema, two_sources
+from runner.weights.source import (
+    Weights,
+    WeightSource,
+    check_shapes,
+    gives_other_ids,
+    no_ema,
+    two_sources,
+)
 
 if TYPE_CHECKING:
     from runner.distributed.groups import Group
+    from runner.models.describe import ModelTransform
     from runner.tokenizers.tokenizer import Tokenizer
 
 
@@ -88,6 +96,29 @@ class LockstepCheckpoint(WeightSource):
             )
         tokenizer = load_saved_tokenizer(checkpoint.folder / TOKENIZER)
         return tokenizer, tokenizer.generation
+
+    def tokenizer_name(self, config: Config) -> str | None:
+        return self.peek().manifest.config.get("data.tokenizer")
+
+    def vocab_size(self, config: Config) -> int | None:
+        return self.peek().manifest.config.get("model.vocab_size")
+
+    def check(self, config: Config, transforms: "Sequence[ModelTransform]") -> None:
+        """The keys of a built-in model match already, and so do those of a run that goes on."""
+        from runner.models.describe import whole_tensors
+
+        checkpoint = self.peek()
+        may_differ = config.model.own_code or config.model.new_parameters
+        if not may_differ or checkpoint.manifest.base or self.is_continued(config):
+            return
+        shapes = {name: t.shape for name, t in whole_tensors(config, transforms).items()}
+        stored = {
+            key.removeprefix("model/"): tensor.shape
+            for key, tensor in checkpoint.manifest.tensors.items()
+            if key.startswith("model/")
+        }
+        with self.named_in_errors():
+            check_shapes(stored, shapes)
 
     def open(self, config: Config, ranks: "Group") -> Weights:
         from runner.weights.readers import CheckpointWeights, ContinuedWeights

@@ -64,16 +64,20 @@ class Megatron(WeightSource):
         from runner.data.preprocessing.corpus import choose_tokenizer
 
         tokenizer, size = choose_tokenizer(config.data), config.model.vocabulary
+        stored = self.vocab_size(config) or size  # fewer, if the vocabulary grows
         has = f"data.tokenizer={config.data.tokenizer} has {tokenizer.vocab_size} ids"
         with self._opened() as checkpoint:
             if tokenizer.vocab_size > size:
-                raise InputError(f"its embedding has model.vocab_size={size} rows, but {has}")
+                raise InputError(
+                    f"its embedding has model.vocab_size={size} rows, but {has}. If that only adds "
+                    f"tokens to the model's own, set model.vocab_size={tokenizer.vocab_size}"
+                )
             multiple = checkpoint.args.get("make_vocab_size_divisible_by") or 128
             multiple *= checkpoint.args.get("tensor_model_parallel_size") or 1
             used = tokenizer.vocab_size + (checkpoint.args.get("vocab_extra_ids") or 0)
-            if size - used >= multiple:
+            if stored - used >= multiple:
                 raise InputError(
-                    f"{has}, which Megatron-LM wouldn't have padded to its {size} rows. If the "
+                    f"{has}, which Megatron-LM wouldn't have padded to its {stored} rows. If the "
                     f"model was trained with it, set model.vocab_size={tokenizer.vocab_size}"
                 )
         return tokenizer, GenerationConfig()
