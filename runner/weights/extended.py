@@ -196,7 +196,7 @@ def _with_advice(
         lacking = []
     if not lacking:
         return InputError(str(error))
-    globs = ",".join(_as_globs(lacking)[:MOST_LISTED])
+    globs = ",".join(_as_globs(lacking))
     return InputError(
         f"{error}. If the model is meant to add {_some(lacking)}, "
         + (f"add {globs} to {KEY}" if config.model.new_parameters else f"set '{KEY}=[{globs}]'")
