@@ -18,6 +18,7 @@ from runner.config.section import (
     DERIVED,
     FILLED_IN,
     FRAMING,
+    FREE,
     INHERIT,
     LITERAL,
     MATCH,
@@ -98,6 +99,8 @@ class ModelConfig(Section):
         "Globs over the parameters that the loaded weights may lack. Those are initialized from "
         "the seed",
         SOURCE,
+        # A run with adapters records the names that its base lacked, and takes them from there.
+        Inherits(FREE, lambda both: both.saved.get("model.lora.rank")),
     )
     layers: Count = key(4, "Transformer blocks; for T5, the encoder's")
     decoder_layers: Count | None = key(

@@ -73,6 +73,7 @@ class FrozenBase(WeightSource):
     source: WeightSource
     adapter: PeftFolder | None = None  # that of `record.adapter`
     advice: str = ""  # is added to errors
+    stored_size: int | None = None  # of the vocabulary of `source`
     same_as: str | None = None  # a folder whose weights it must have
 
     @classmethod
@@ -104,9 +105,9 @@ class FrozenBase(WeightSource):
                 locations = list(source.locations())  # fails if there is no checkpoint
                 if moved:  # to a place that may be a run, and not yet its checkpoint
                     record = record.model_copy(update={"load": locations})
-            return cls(
-                "model.lora.base", str(record), record, source.fetched(config), adapter, advice
-            )
+            source = source.fetched(config)
+            size = source.vocab_size(config)
+            return cls("model.lora.base", str(record), record, source, adapter, advice, size)
 
     def settings(self, config: Config) -> dict[str, Any]:
         """The architecture of the base itself, which a run or an adapter may have changed."""
@@ -119,7 +120,7 @@ class FrozenBase(WeightSource):
         from runner.lora.peft_tensors import PeftChanges
 
         with amended(advice=self.advice):
-            self.source.check(own := self._own_config(config), [*transforms, BASE_ALONE])
+            self._extended(own := self._own_config(config)).check(own, [*transforms, BASE_ALONE])
             if self.adapter and self.record.adapter:
                 if self.adapter.digest() != self.record.adapter.digest:
                     raise self.adapter.error("it has changed since it was merged into the base")
@@ -135,7 +136,7 @@ class FrozenBase(WeightSource):
         from runner.lora.weights import BaseWeights
 
         with amended(advice=self.advice):
-            stored = self.source.open(own := self._own_config(config), ranks)
+            stored = self._extended(own := self._own_config(config)).open(own, ranks)
         changes = PeftChanges(self.adapter, config, own) if self.adapter else None
         return BaseWeights(stored, changes, self.record, self.advice, config, ranks)
 
@@ -162,6 +163,13 @@ class FrozenBase(WeightSource):
         if self.adapter and record.adapter:
             target = _kept_folder(checkpoints, ADAPTER_SLOT, record.adapter.path)
             _keep(self.adapter.repository.folder, target, only=(ADAPTER_CONFIG, ADAPTER_WEIGHTS))
+
+    def _extended(self, own_config: Config) -> WeightSource:
+        """The rows of a grown vocabulary are part of the base, as they follow from its seed."""
+        from runner.weights.extended import Extended, matching_parameters
+
+        new = matching_parameters(own_config)
+        return Extended.over(self.source, own_config, self.stored_size, new)
 
     def _own_config(self, config: Config) -> Config:
         """The config of the base alone."""

@@ -11,6 +11,7 @@ base before the ranks start. Opening the overlay opens both, and each tensor is 
 This module doesn't import torch. `base.py` has the base, and `weights.py` what the sources open.
 """
 
+import contextlib
 import functools
 import json
 import logging
@@ -53,7 +54,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-TOKENS = "model.lora.tokens"
+TOKENS, NEW_PARAMETERS = "model.lora.tokens", "model.new_parameters"
 
 
 def with_adapters(named: WeightSource | None, config: Config) -> WeightSource | None:
@@ -143,11 +144,6 @@ class Overlay(WeightSource):
                     f"{run.key}={run.path} was trained without adapters; to add some, start a "
                     "new run_dir with checkpoint.load"
                 )
-        if config.model.new_parameters:
-            yield (
-                "model.new_parameters can't be combined with LoRA, whose checkpoints hold adapters "
-                "alone; to train only the new parameters, use train.freeze instead"
-            )
         if lora.base and not (origin_of(self) or lora.adapter):
             yield (
                 "model.lora.base is for adapters whose base has moved; name the base of new "
@@ -174,7 +170,10 @@ class Overlay(WeightSource):
         return replace(self, adapters=adapters, found_base=base)
 
     def completed(self, config: Config, tokenizer: "Tokenizer", corpus: "Corpus | None") -> Config:
-        """`model.lora.tokens` as ids. Those of loaded adapters stay, and a new run may add more."""
+        """`model.lora.tokens` as ids, and `model.new_parameters` as the names that the base lacks.
+
+        The ids of loaded adapters stay, and a new run may add more.
+        """
         from runner.lora.layers import automatic_tokens
 
         lora, origin = config.model.lora, origin_of(self)
@@ -182,20 +181,23 @@ class Overlay(WeightSource):
         if origin is None or (config.purpose.optimizes and not origin.whole_state):
             is_auto = lora.tokens == "auto"
             added = automatic_tokens(config, tokenizer, corpus) if is_auto else lora.token_ids
-            ids = sorted({*stored, *added})
+            ids = sorted({*stored, *added, *(self._new_ids(config, tokenizer) if is_auto else ())})
         if lora.tokens != "auto" and lora.token_ids != ids:
             raise InputError(
                 f"{keys.spell(TOKENS, lora.tokens)}, but the adapters in {self.path} have "
                 f"{keys.spell(TOKENS, stored)}, to which only a new run can add; leave the key out"
             )
-        return keys.replace(config, {TOKENS: ids})
+        return keys.replace(config, {TOKENS: ids, NEW_PARAMETERS: self._new_parameters(config)})
 
     def check(self, config: Config, transforms: "Sequence[ModelTransform]") -> None:
-        stored = None if isinstance(self.adapters, PeftAdapter) else self.named.vocab_size(config)
-        if stored and stored < config.model.vocabulary:
+        size = config.model.vocabulary
+        if (
+            not isinstance(self.adapters, Seeded)
+            and (stored := self.adapters.vocab_size(config) or self.base.stored_size or size) < size
+        ):
             raise InputError(
-                f"LoRA freezes its base, whose vocabulary so can't grow from {stored} to "
-                f"{config.model.vocabulary} ids; grow it in a run without model.lora first"
+                f"the adapters in {self.path} are for {stored} ids, and the vocabulary can't grow "
+                f"to {size} under them; merge them with task=export first"
             )
         self.adapters.check(config, transforms)
         self.base.check(config, transforms)
@@ -237,6 +239,31 @@ class Overlay(WeightSource):
                 "export.format=hf, and give the result to PeftModel.from_pretrained",
                 base.record,
             )
+
+    def _new_ids(self, config: Config, tokenizer: "Tokenizer") -> set[int]:
+        """Those of added tokens and of added rows, of which the base knows nothing."""
+        if not (config.purpose.optimizes and isinstance(self.adapters, Seeded)):
+            return set()
+        size, name = config.model.vocabulary, self.named.tokenizer_name(config)
+        ids = set(range(self.named.vocab_size(config) or size, size))
+        if name not in (None, config.data.tokenizer):
+            with contextlib.suppress(
+                InputError
+            ):  # `data.tokenizer` stands in for an unreadable one
+                own, _ = self.named.tokenizer(keys.replace(config, {"data.tokenizer": name}))
+                ids.update(range((own or tokenizer).vocab_size, tokenizer.vocab_size))
+        return ids
+
+    def _new_parameters(self, config: Config) -> list[str]:
+        """They train in full, which a stored parameter that a glob happens to match must not."""
+        from runner.weights.extended import lacking_parameters, matching_parameters
+
+        matching = matching_parameters(config)
+        if origin_of(self):
+            return list(self._saved_config().get(NEW_PARAMETERS, []))
+        if self.found_base is None:
+            return matching
+        return lacking_parameters(self.base.source, config)
 
     def _stored_tokens(self, config: Config) -> list[int]:
         """A checkpoint of format 3 has none."""
@@ -344,6 +371,10 @@ def _beyond_an_adapter(config: Config, base: FrozenBase) -> str | None:
     model = config.model
     if base.record.adapter:
         return f"{base.record.adapter.path} is merged into the base"
+    if model.new_parameters:
+        return f"the model adds {model.new_parameters[0]} to its base"
+    if (base.stored_size or model.vocabulary) < model.vocabulary:
+        return f"the vocabulary has grown to {model.vocabulary} ids"
     if model.lora.token_ids and model.encoder_decoder:
         return "T5's rows of model.lora.tokens were trained"
     own = {key: value for key, value in base.settings(config).items() if key in SCALING_KEYS}

@@ -23,6 +23,7 @@ from runner.errors import InputError, amended
 from runner.lora.layers import LORA, is_adapter
 from runner.lora.peft_tensors import PeftChanges
 from runner.models.describe import declared_tensors, describe, global_names, named_tensors
+from runner.weights.extended import is_named_new
 from runner.weights.readers import read_whole
 from runner.weights.source import Weights
 
@@ -43,7 +44,7 @@ class OverlaidWeights(Weights):
         self.stored_rows = [config.model.lora.token_ids.index(token) for token in tokens]
 
     def read(self, name: str, part: TensorSlice) -> None:
-        # A checkpoint also has the buffers, which training may have changed.
+        # A checkpoint also has the new parameters, and the buffers, which training may change.
         if name in self.base.frozen or not (is_adapter(name) or self.checkpoint):
             self.base.read(name, part)
         elif name.endswith(".lora_tokens") and len(self.stored_rows) < part.shape[0]:
@@ -80,7 +81,8 @@ class BaseWeights(Weights):
     ) -> None:
         self.stored, self.changes, self.advice, self.ranks = stored, changes, advice, ranks
         tensors = declared_tensors(config, [LORA])
-        self.frozen = {name for name, t in tensors.items() if placement_of(t).frozen_base}
+        frozen = (name for name, tensor in tensors.items() if placement_of(tensor).frozen_base)
+        self.frozen = {name for name in frozen if not is_named_new(name, config)}
         self.record, self.checksums = record, dict[str, int]()
 
     def read(self, name: str, part: TensorSlice) -> None:

@@ -26,6 +26,7 @@ from pydantic import ValidationError
 
 from runner.config import keys
 from runner.config.batches import micro_batch_sizes
+from runner.config.model import SWAPPABLE
 from runner.config.parallel import DP
 from runner.config.references import references_in
 from runner.config.replicas import dp_unit
@@ -207,9 +208,13 @@ class _Layering:
                 f"{asked}, but run_dir has checkpoints of a run that started with {saved}; to "
                 f"start from other weights choose a new run_dir, and to resume {fix}"
             )
-        return f"{asked}, but {self.stored.name} has {saved}; {fix}" + (
-            ", or choose a new run_dir" if is_resume else ""
-        )
+        if is_resume:
+            fix += ", or choose a new run_dir"
+        elif SWAPPABLE in key.facts and self.use is not Use.BRANCH:
+            fix += (
+                ". To change the model on these weights, name what it adds in model.new_parameters"
+            )
+        return f"{asked}, but {self.stored.name} has {saved}; {fix}"
 
     def _needs_trust(self, key: Declaration) -> str:
         message = (

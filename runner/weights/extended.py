@@ -13,7 +13,7 @@ loss on old text by at most log(1 + new / old), and far less where the model is 
 
 import fnmatch
 import logging
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -28,7 +28,7 @@ from runner.config.request import suggest
 from runner.config.schema import Config
 from runner.distributed.groups import Group
 from runner.distributed.placement import overlap, whole, within
-from runner.errors import InputError
+from runner.errors import InputError, amended
 from runner.models.describe import (
     Layers,
     ModelTransform,
@@ -52,22 +52,20 @@ Transforms = Callable[[], Sequence[ModelTransform]]
 
 def fitted(source: WeightSource, config: Config, transforms: Transforms) -> WeightSource:
     """`source`, extended if the model has more than it does. It refuses weights that don't fit."""
-    stored_size = source.vocab_size(config) or config.model.vocabulary
-    own_config = keys.replace(config, {"model.vocab_size": stored_size})
-    grown = _grown_tables(own_config, config) if stored_size < config.model.vocabulary else []
-    new = _lacking(source, own_config, matching_parameters(config))
-    try:
-        source.check(own_config, [*transforms(), _without(new)] if new else transforms())
-    except InputError as error:
-        raise _with_advice(error, source, own_config, new) from error
-    if new:
-        log.info("%s=%s lacks %s, which will be initialized", source.key, source.path, _some(new))
-    if grown:
-        sizes = stored_size, config.model.vocabulary
-        log.info("the vocabulary grows from %d to %d ids, in %s", *sizes, _some(grown))
-    if not (new or grown):
-        return source
-    return Extended(source.key, source.path, source, stored_size, (*new,), (*grown,), transforms)
+    new = lacking_parameters(source, config)
+    extended = Extended.over(source, config, source.vocab_size(config), new, transforms)
+    extended.check(config, transforms())
+    if extended.new:
+        subject = f"{source.key}={source.path}"
+        log.info("%s lacks %s, which will be initialized", subject, _some(extended.new))
+    if extended.grown:
+        sizes = extended.stored_size, config.model.vocabulary
+        log.info("the vocabulary grows from %d to %d ids, in %s", *sizes, _some(extended.grown))
+    return extended if extended.new or extended.grown else source
+
+
+def is_named_new(name: str, config: Config) -> bool:
+    return any(fnmatch.fnmatchcase(name, glob) for glob in config.model.new_parameters)
 
 
 def matching_parameters(config: Config) -> list[str]:
@@ -78,7 +76,12 @@ def matching_parameters(config: Config) -> list[str]:
         if not any(fnmatch.fnmatchcase(name, glob) for name in names):
             hint = suggest(glob, _as_globs(names)) or f"; names look like {_some(names)}"
             raise InputError(f"{KEY}: {glob} matches no parameter{hint}")
-    return [name for name in names if any(fnmatch.fnmatchcase(name, glob) for glob in globs)]
+    return [name for name in names if is_named_new(name, config)]
+
+
+def lacking_parameters(source: WeightSource, config: Config) -> list[str]:
+    """Those among them that `source` doesn't have."""
+    return _lacking(source, config, matching_parameters(config))
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,20 @@ class Extended(WeightSource):
     new: tuple[str, ...]  # the tensors that it lacks
     grown: tuple[str, ...]  # those with a row for each id, if the model has more ids
     transforms: Transforms  # which may change initial values
+
+    @classmethod
+    def over(
+        cls,
+        source: WeightSource,
+        config: Config,
+        stored_size: int | None,
+        new: Iterable[str],
+        transforms: Transforms = tuple,
+    ) -> Self:
+        size = min(stored_size or config.model.vocabulary, config.model.vocabulary)
+        grows = size < config.model.vocabulary
+        grown = _grown_tables(_sized(config, size), config) if grows else []
+        return cls(source.key, source.path, source, size, (*new,), (*grown,), transforms)
 
     @property
     def top(self) -> WeightSource:
@@ -102,12 +119,24 @@ class Extended(WeightSource):
     def without(self, damage: DamagedError) -> Self:
         return replace(self, source=self.source.without(damage))
 
+    def check(self, config: Config, transforms: Sequence[ModelTransform]) -> None:
+        own_config = _sized(config, self.stored_size)
+        try:
+            self.source.check(
+                own_config, [*transforms, _without(self.new)] if self.new else transforms
+            )
+        except InputError as error:
+            with amended(advice=_advice(self.source, own_config, self.new)):
+                raise error
+
     def open(self, config: Config, ranks: Group) -> Weights:
-        own_config = keys.replace(config, {"model.vocab_size": self.stored_size})
+        stored = self.source.open(_sized(config, self.stored_size), ranks)
+        if not (self.new or self.grown):
+            return stored
         declared = declared_tensors(config, self.transforms())
         initial = InitialWeights({n: declared[n] for n in (*self.new, *self.grown)}, config.seed)
         rows = dict.fromkeys(self.grown, self.stored_size)
-        return ExtendedWeights(self.source.open(own_config, ranks), initial, self.new, rows)
+        return ExtendedWeights(stored, initial, self.new, rows)
 
 
 class ExtendedWeights(Weights):
@@ -150,6 +179,10 @@ class ExtendedWeights(Weights):
         return torch.from_numpy(total).div(len(rows)).float()
 
 
+def _sized(config: Config, vocab_size: int) -> Config:
+    return keys.replace(config, {"model.vocab_size": vocab_size})
+
+
 def _lacking(source: WeightSource, config: Config, names: Sequence[str]) -> list[str]:
     if not names:
         return []
@@ -186,21 +219,15 @@ def _without(names: Collection[str]) -> ModelTransform:
     return ModelTransform(leave_out)
 
 
-def _with_advice(
-    error: InputError, source: WeightSource, config: Config, new: Collection[str]
-) -> InputError:
-    """A source's refusal, with the way forward if it lacks some tensors."""
+def _advice(source: WeightSource, config: Config, new: Collection[str]) -> str:
+    """The way forward, if a source that doesn't fit lacks further tensors than the `new` ones."""
     try:
         lacking = _lacking(source, config, [n for n in whole_tensors(config) if n not in new])
-    except InputError:  # its files can't be read, which `error` says
-        lacking = []
-    if not lacking:
-        return InputError(str(error))
+    except InputError:  # its files can't be read, which the error says already
+        return ""
     globs = ",".join(_as_globs(lacking))
-    return InputError(
-        f"{error}. If the model is meant to add {_some(lacking)}, "
-        + (f"add {globs} to {KEY}" if config.model.new_parameters else f"set '{KEY}=[{globs}]'")
-    )
+    fix = f"add {globs} to {KEY}" if new else f"set '{KEY}=[{globs}]'"
+    return f"If the model is meant to add {_some(lacking)}, {fix}" if lacking else ""
 
 
 def _as_globs(names: Sequence[str]) -> list[str]:

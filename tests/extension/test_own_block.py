@@ -122,7 +122,7 @@ def test_the_examples_verify(kind, more, tmp_path):
 
 
 @pytest.mark.fast
-@pytest.mark.parametrize("name", ["unet.py", "value_residual.py"])
+@pytest.mark.parametrize("name", ["gated.py", "unet.py", "value_residual.py"])
 def test_the_examples_are_short_and_the_docs_show_them(name):
     code = (EXAMPLES / name).read_text()
     assert len(code.splitlines()) <= 20 and code in (ROOT / "docs/own-model.md").read_text()
@@ -140,7 +140,8 @@ def logits(*overrides):
 )
 def test_a_block_keeps_its_familys_parts(family):
     model = f"model={family}", "model.parallel_residual=false", "model.moe.experts=2"
-    assert torch.equal(logits(*model, f"model.block={OWN}:Same"), logits(*model))
+    for block in (f"{OWN}:Same", f"{EXAMPLES}/gated.py:GatedBlock"):
+        assert torch.equal(logits(*model, f"model.block={block}"), logits(*model))
 
 
 @pytest.mark.fast

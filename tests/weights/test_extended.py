@@ -143,11 +143,10 @@ def test_without_the_key_the_error_suggests_it(form, sources, tmp_path, capfd):
     [
         ([GATED, "model.new_parameters=[blocks.*.new_gian]"], "did you mean blocks.*.new_gain"),
         ([GATED, "model.new_parameters=[*.new_gain]"], "add blocks.*.new_strength"),
-        ([GATED, NEW, "model.lora.rank=2"], "can't be combined with LoRA"),
+        ([GATED, "model.lora.rank=2"], "set 'model.new_parameters=["),
         ([f"model.mlp={ROOT}/examples/palm/palm.py:SquaredReluMlp"], "its blocks.0.mlp."),
         (["model.vocab_size=256"], "has model.vocab_size=257"),
         (["model.vocab_size=300", "task=eval"], "has model.vocab_size=257"),
-        (["model.vocab_size=300", "model.lora.rank=2"], "can't grow from 257 to 300"),
     ],
 )
 def test_what_does_not_fit_is_refused(overrides, said, sources, tmp_path, capfd):
@@ -183,6 +182,31 @@ def test_added_tokens_grow_a_run_that_resumes_and_exports(
     with torch.no_grad():
         after, before = (model(TOKENS, labels=TOKENS).loss for model in (grown, old))
     assert 0 < after - before < 3 / 257
+
+
+def test_under_lora_the_additions_train_and_are_saved(
+    sources, stored, more_tokens, tmp_path, capfd
+):
+    globs = "model.new_parameters=[*.new_*,*.gate.weight]"  # the MLP's gate is stored, and frozen
+    lora = "model.lora.rank=2", "model.lora.targets=[*.query]"
+    start, run = (*SHORT, sources["hf"], GATED, globs, more_tokens, *lora), tmp_path / "run"
+    assert main([*start, f"run_dir={tmp_path}/whole"]) == 0
+    assert main([*start, f"run_dir={run}", "train.stop_at=1"]) == 0
+    assert main([*start, f"run_dir={run}"]) == 0
+    assert metrics(run) == metrics(tmp_path / "whole")
+    saved = saved_tensors(last_checkpoint(run))
+    assert saved["model/blocks.1.new_gain"].all() and "model/blocks.1.mlp.gate.weight" not in saved
+    assert saved["model/embedding.tokens.lora_tokens"].shape == (3, 32)
+
+    load = GATED, f"checkpoint.load={run}"
+    assert main(["task=export", "export.format=safetensors", *load, f"export.out={run}/out"]) == 0
+    merged = load_file(run / "out/model.safetensors")
+    assert torch.equal(merged["blocks.1.new_gain"], saved["model/blocks.1.new_gain"])
+    assert torch.equal(merged[TABLES[1]][:257], stored[TABLES[1]])
+    adapted, plain = (api.load(path, [GATED]).model(TOKENS + 138) for path in (run, run / "out"))
+    torch.testing.assert_close(adapted, plain, rtol=1e-4, atol=1e-5)
+    again = *SHORT, *load, "model.vocab_size=300", f"run_dir={tmp_path}/again"
+    assert "can't grow to 300 under them" in refusal(capfd, *again)
 
 
 def test_other_tokenizers_stay_refused(sources, more_tokens, tmp_path, capfd):
