@@ -17,6 +17,8 @@
 """
 
 import contextlib
+import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -35,6 +37,9 @@ from runner.nn.context import attend_causally, attention_mask, whole_keys
 from runner.nn.dropout import fork_rng_per_rank, next_seed
 from runner.nn.layer import Layer, weight_count
 from runner.nn.layers import ColumnParallelLinear, project
+
+Hook = Callable[[Tensor, Tensor, Batch], Tensor]
+HOOKS = ("prepare_value", "prepare_output")
 
 
 class Attention(Layer):
@@ -86,6 +91,15 @@ class Attention(Layer):
     def prepare_output(self, mixed: Tensor, x: Tensor, batch: Batch) -> Tensor:
         """For subclasses: change the heads' results, before the output projection."""
         return mixed
+
+    def append_hook(self, name: str, hook: Hook) -> None:
+        """Have `hook` follow this module's own method `name`, which is one of `HOOKS`."""
+        setattr(self, name, functools.partial(_in_turn, getattr(self, name), hook))
+
+    @property
+    def changes_values(self) -> bool:
+        """Whether `prepare_value` does anything. If so, no shortcut may go around it."""
+        return getattr(self.prepare_value, "__func__", None) is not Attention.prepare_value
 
     def mix_positions(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
         """Attend, with the cache if the batch has one. Returns the shape of `query`."""
@@ -169,3 +183,8 @@ class CrossAttention(Attention):
         cache = batch.cache
         key, value = project_encoded() if cache is None else cache.remember(self, project_encoded)
         return self._output(self._sdpa(query, key, value, batch.mask, causal=False))
+
+
+def _in_turn(first: Hook, second: Hook, heads: Tensor, x: Tensor, batch: Batch) -> Tensor:
+    """An fp32 parameter in a hook would otherwise widen half-precision heads."""
+    return second(first(heads, x, batch), x, batch).to(heads.dtype)

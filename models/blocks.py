@@ -8,7 +8,6 @@ A user's `model.block` takes the place of `Block`, and gets the family's `Parts`
 Between layers, activations are [batch, sequence, hidden].
 """
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,7 +22,7 @@ from runner.distributed.initial import Initial
 from runner.distributed.mesh import Mesh
 from runner.distributed.placement import parameter
 from runner.errors import InputError
-from runner.models.attention import Attention
+from runner.models.attention import HOOKS, Attention
 from runner.models.mlp import Mlp
 from runner.models.moe import MixtureOfExperts
 from runner.models.norms import LayerNorm
@@ -36,8 +35,6 @@ from runner.nn.layers import VocabParallelEmbedding
 from runner.pipeline.objective import Readout
 
 ModuleFactory = Callable[[ModelConfig, Mesh], nn.Module]
-Hook = Callable[[Tensor, Tensor, Batch], Tensor]
-ATTENTION_HOOKS = ("prepare_value", "prepare_output")
 
 
 @dataclass(frozen=True)
@@ -149,18 +146,12 @@ class Block(Layer):
         super().__setattr__(name, value)
         if name == "attention" and isinstance(value, Attention):
             for hook in _overridden_hooks(self):
-                both = functools.partial(_in_turn, getattr(value, hook), getattr(self, hook))
-                setattr(value, hook, both)
+                value.append_hook(hook, getattr(self, hook))
 
 
 def _overridden_hooks(block: Block) -> list[str]:
     kind = type(block)
-    return [hook for hook in ATTENTION_HOOKS if getattr(kind, hook) is not getattr(Block, hook)]
-
-
-def _in_turn(first: Hook, second: Hook, heads: Tensor, x: Tensor, batch: Batch) -> Tensor:
-    """An fp32 parameter in a hook would otherwise widen half-precision heads."""
-    return second(first(heads, x, batch), x, batch).to(heads.dtype)
+    return [hook for hook in HOOKS if getattr(kind, hook) is not getattr(Block, hook)]
 
 
 class Head(Layer):

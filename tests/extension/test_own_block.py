@@ -157,6 +157,7 @@ def test_a_blocks_hook_follows_that_of_its_attention():
     config = tiny_config()
     own, mesh = config.model.for_layer(0), Mesh(config.parallel)
     block = Block(own, mesh, api.Parts())
+    assert block.attention.changes_values and not api.Attention(own, mesh).changes_values
     block.attention = Attention(own, mesh)
     torch.testing.assert_close(
         block.attention.prepare_value(torch.ones(1), None, None), torch.tensor([6.0])
