@@ -156,8 +156,9 @@ class ExtendedWeights(Weights):
             self.stored.read(name, TensorSlice(part.values[within(old, part.box)], old, shape))
         added = (range(max(shape[0], part.box[0].start), part.box[0].stop), *part.box[1:])
         if all(added):
-            noise = torch.empty([*map(len, added)], dtype=torch.float32)
-            self.initial.read(name, TensorSlice(noise, added, part.shape))
+            noise = torch.zeros([*map(len, added)], dtype=torch.float32)
+            if self.initial.holds(name):
+                self.initial.read(name, TensorSlice(noise, added, part.shape))
             mean = self._mean_row(name, shape)[within(added[1:], whole(shape[1:]))]
             part.fill_from(mean + NOISE * noise, added)
 

@@ -43,7 +43,13 @@ class InitialWeights(Weights):
     def __init__(self, declared: Mapping[str, Tensor], seed: int) -> None:
         self.declared, self.seed = declared, seed
 
+    def holds(self, name: str) -> bool:
+        tensor = self.declared[name]
+        return placement_of(tensor).initial is not None or not tensor.is_meta
+
     def read(self, name: str, part: TensorSlice) -> None:
+        if not self.holds(name):
+            raise InputError(f"{name} has no initial values, and so must be among loaded weights")
         if (placement := placement_of(self.declared[name])).initial is not None:
             placement.initialize(part.values, part.box, self.seed, name, Group())
         else:  # the layer gave it its values
