@@ -95,14 +95,6 @@ def test_every_source_gives_the_same_additions_on_any_layout(sources, stored):
         assert len(rows.unique(dim=0)) == 443 and (rows - mean).abs().max() < 2e-3
 
 
-def test_megatrons_checkpoints_take_additions_too(written):
-    source = f"checkpoint.load={written}/llama/torch_dist", "data.tokenizer=byte"
-    (before,) = first_weights(new_run(*source))
-    (after,) = first_weights(new_run(*source, GATED, NEW, "model.vocab_size=900"))
-    assert all(torch.equal(after[name][: len(old)], old) for name, old in before.items())
-    assert len(after[TABLES[0]]) == 900 and after["blocks.3.new_linear.weight"].any()
-
-
 @pytest.mark.parametrize("swap", [GATED, f"model.attention={OWN}:GatedAttention"])
 def test_a_run_with_new_parameters_needs_the_key_only_to_start(swap, sources, tmp_path):
     start = *SHORT, sources["run"], swap, NEW

@@ -111,7 +111,8 @@ class LockstepCheckpoint(WeightSource):
         may_differ = config.model.own_code or config.model.new_parameters
         if not may_differ or checkpoint.manifest.base or self.is_continued(config):
             return
-        shapes = {name: t.shape for name, t in whole_tensors(config, transforms).items()}
+        tensors = whole_tensors(config, transforms).items()
+        shapes = {name: t.shape for name, t in tensors if t.numel()}  # an empty one isn't saved
         stored = {
             key.removeprefix("model/"): tensor.shape
             for key, tensor in checkpoint.manifest.tensors.items()

@@ -12,7 +12,10 @@ import torch
 import transformers
 
 from runner.__main__ import main
-from tests.support import ROOT, metrics
+from runner.distributed.mesh import Mesh
+from runner.job.build import start_model
+from tests.support import ROOT, USER_CODE, metrics
+from tests.support.jobs import job_of
 from tests.support.megatron import assert_gives_logits_of, edited, logits, renamed
 from tests.support.megatron_oracle import CASES, TOKENS, VOCABULARY
 
@@ -36,6 +39,15 @@ def test_it_gives_megatrons_logits(written, case, form):
 )
 def test_it_loads_on_another_layout(written, case, form, layout):
     assert_gives_logits_of(written / case, logits(written / case / form / "iter_0000100", *layout))
+
+
+def test_it_takes_new_parameters_and_a_larger_vocabulary(written):
+    source = f"checkpoint.load={written}/llama/torch_dist", "data.tokenizer=byte", "task=verify"
+    block = f"model.block={USER_CODE}/own_blocks.py:Gated", "model.new_parameters=['*.new_*']"
+    jobs = job_of(*source), job_of(*source, *block, "model.vocab_size=900")
+    before, after = (dict(start_model(j, Mesh(j.config.parallel)).named_parameters()) for j in jobs)
+    assert all(torch.equal(after[name][: len(old)], old) for name, old in before.items())
+    assert len(after["embedding.tokens.weight"]) == 900 and after["blocks.3.new_linear.bias"].all()
 
 
 @pytest.mark.parametrize(("case", "form"), [("gpt", "torch"), ("llama", "torch_dist")])
