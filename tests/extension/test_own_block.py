@@ -82,8 +82,7 @@ def steps_of(mesh, config, variants):
             for shard in model.shards:
                 if shard.name.endswith(("skip_gain", "value_mix")):
                     shard.value.fill_(0.2 * int(shard.name.split(".")[1]))
-        with torch.compiler.set_stance(force_backend="aot_eager"):
-            found = Trainer(own, model).backward(mine)
+        found = Trainer(own, model).backward(mine)
         scaled = functools.partial(lambda shard, by: shard.grad * by, by=found.unscale)
         results.append((pieces(model.shards), pieces(model.trainable, scaled)))
     return results
