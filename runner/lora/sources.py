@@ -191,10 +191,8 @@ class Overlay(WeightSource):
 
     def check(self, config: Config, transforms: "Sequence[ModelTransform]") -> None:
         size = config.model.vocabulary
-        if (
-            not isinstance(self.adapters, Seeded)
-            and (stored := self.adapters.vocab_size(config) or self.base.stored_size or size) < size
-        ):
+        stored = self.adapters.vocab_size(config) or self.base.stored_size or size
+        if stored < size and not isinstance(self.adapters, Seeded):
             raise InputError(
                 f"the adapters in {self.path} are for {stored} ids, and the vocabulary can't grow "
                 f"to {size} under them; merge them with task=export first"

@@ -153,16 +153,9 @@ class Stage(nn.Module):
         hooks = self._hooks_when_compiled.get(name)
         return hooks is not None and hooks == hook_count(layer)
 
-    def _run_head(
-        self,
-        name: str,
-        layer: nn.Module,
-        x: Activations,
-        skips: Skips,
-        batch: Batch,
-        **options: Any,
-    ) -> Activations:
-        return self._run_with_skips(name, layer, x, skips, batch, **options)[0]
+    def _run_head(self, *given: Any, **options: Any) -> Activations:
+        """It may receive skips, but passes none on."""
+        return self._run_with_skips(*given, **options)[0]
 
     def _run_with_skips(
         self,
