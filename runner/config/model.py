@@ -18,8 +18,10 @@ from runner.config.section import (
     DERIVED,
     FILLED_IN,
     FRAMING,
+    FREE,
     INHERIT,
     LITERAL,
+    MATCH,
     SOURCE,
     TRAINING,
     UNLESS_FINE_TUNING,
@@ -39,7 +41,7 @@ from runner.config.training import OPTIMIZES
 
 ROTARY = Needs(
     "a family with rotary positions, such as model=llama",
-    lambda c: c.model.family.rotary or c.model.attention or c.model.provider,
+    lambda c: c.model.family.rotary or c.model.block or c.model.attention or c.model.provider,
 )
 TWO_STACKS = Needs("model=t5", lambda c: c.model.encoder_decoder or c.model.provider)
 UNBIASED = Needs("model.bias=false", lambda c: not c.model.bias)
@@ -60,6 +62,27 @@ def _has_no_learned_positions(both: AskedAndSaved) -> bool:
     return not family_named(name).learns_positions
 
 
+def _grows(both: AskedAndSaved) -> bool:
+    asked, saved = (values.get("model.vocab_size") or 0 for values in (both.asked, both.saved))
+    return asked > saved and not both.config.purpose.needs_weights
+
+
+def _changes_code(both: AskedAndSaved) -> bool:
+    """Whether a command means to run stored weights in other layers than they were trained in.
+
+    A preset that names other code more likely belongs to another model, unless it says what is new.
+    """
+    swaps = (f"model.{part}" for part in ("block", "attention", "mlp", "norm"))
+    adds_one = any(both.was_typed(n) and both.asked[n] and not both.saved.get(n) for n in swaps)
+    is_new_run = not both.config.purpose.needs_weights
+    return bool(both.asked["model.new_parameters"]) or (adds_one and is_new_run)
+
+
+# The optimizer's state fixes the model, but weights alone can start another.
+UNLESS_CONTINUING = (MATCH, MATCH, INHERIT, INHERIT, INHERIT)
+SWAPPABLE = Inherits(UNLESS_CONTINUING, _changes_code)
+
+
 class ModelConfig(Section):
     name: str = key(
         "gpt", "The family, set by model=NAME. With model.provider, a name of your choice"
@@ -76,6 +99,8 @@ class ModelConfig(Section):
         "Globs over the parameters that the loaded weights may lack. Those are initialized from "
         "the seed",
         SOURCE,
+        # A run with adapters records the names that its base lacked, and takes them from there.
+        Inherits(FREE, lambda both: both.saved.get("model.lora.rank")),
     )
     layers: Count = key(4, "Transformer blocks; for T5, the encoder's")
     decoder_layers: Count | None = key(
@@ -115,8 +140,10 @@ class ModelConfig(Section):
     )
     vocab_size: Count | None = key(
         None,
-        "By default the tokenizer's. It may be larger, and needn't divide by parallel.tp",
+        "By default the tokenizer's. It may be larger, and needn't divide by parallel.tp. A new "
+        "run may raise it on trained weights",
         DERIVED,
+        Inherits(UNLESS_CONTINUING, _grows),
         FILLED_IN,
     )
     max_positions: Count | None = key(
@@ -178,10 +205,12 @@ class ModelConfig(Section):
     provider: str | None = key(
         None, "Your own function that builds the layers, as file.py:name or module:name", CODE
     )
-    block: str | None = key(None, "Your own block class, as file.py:name", CODE)
-    attention: str | None = key(None, "Your own attention class, as file.py:name", CODE)
-    mlp: str | None = key(None, "Your own MLP class, as file.py:name", CODE)
-    norm: str | None = key(None, "Your own norm class, as file.py:name", CODE)
+    block: str | None = key(
+        None, "Your own subclass of api.Block, as file.py:name", CODE, SWAPPABLE
+    )
+    attention: str | None = key(None, "Your own attention class, as file.py:name", CODE, SWAPPABLE)
+    mlp: str | None = key(None, "Your own MLP class, as file.py:name", CODE, SWAPPABLE)
+    norm: str | None = key(None, "Your own norm class, as file.py:name", CODE, SWAPPABLE)
     loss: str | None = key(
         None,
         "Your own training loss of the logits and the batch, as file.py:name",
@@ -200,7 +229,7 @@ class ModelConfig(Section):
         "Set by model.pretrained if no built-in family fits: the model's config.json, from which "
         "transformers builds it",
     )
-    options: dict[str, Any] = key({}, "Free keys for your own layers")
+    options: dict[str, Any] = key({}, "Free keys for your own layers", SWAPPABLE)
 
     @property
     def own_code(self) -> bool:
@@ -299,3 +328,4 @@ class LayerConfig(ModelConfig):
     """One block's keys. It has no `window` if it attends to everything, and no experts if dense."""
 
     index: int = 0
+    parts: Any = Field(None, exclude=True)  # the family's `Parts`, for a `Block`
