@@ -16,6 +16,8 @@ from runner.nn.context import sum_over_cp
 from runner.nn.experts import ExpertLinear, Router, dispatch
 from runner.nn.layer import Layer
 
+LEAST_TOTAL = 1e-20  # added to a sum of sigmoids, all of which may be 0
+
 
 class MixtureOfExperts(Layer):
     """The routed experts are one tensor-parallel region, in which every rank routes alike."""
@@ -29,8 +31,7 @@ class MixtureOfExperts(Layer):
             return ExpertLinear(experts, outputs, inputs, split, mesh, bias=config.bias, std=std)
 
         self.activation = mesh.numerics.element_wise(ACTIVATIONS[config.activation])
-        bias_rate = None if moe.balance == "loss" else moe.bias_rate
-        self.router = Router(experts, hidden, moe.top_k, std=config.init_std, bias_rate=bias_rate)
+        self.router = Router(moe, hidden, std=config.init_std)
         self.gate = linear(width, hidden, 1, config.init_std) if config.gated else None
         self.up = linear(width, hidden, 1, config.init_std)
         self.down = linear(hidden, width, 2, residual_std(config))
@@ -53,18 +54,23 @@ class MixtureOfExperts(Layer):
 
     def _route(self, x: Tensor, batch: Batch) -> Tensor:
         """This tp rank's partial result."""
-        probabilities, chosen = self.router(x, batch)
+        moe, (probabilities, chosen) = self.config.moe, self.router(x, batch)
         weights = probabilities.gather(-1, chosen)  # [batch, sequence, top_k]
-        if self.config.moe.normalizes:
-            weights = weights / weights.sum(-1, keepdim=True)
+        if moe.normalizes:
+            weights = self._normalized(weights)
+        if moe.scale != 1:
+            weights = weights * moe.scale
         if self.training and batch.labels is not None:
             self._balance(probabilities, chosen, batch.labels != IGNORE, batch)
         # The grouped kernel chooses its tiles by all of a rank's experts, and so by the layout.
         grouped = has_grouped_kernel(x, self.up.weight) and not self.mesh.numerics.layout_invariant
-        experts = self.config.moe.experts
-        outputs = dispatch(x, chosen, self._experts, experts, self.mesh, ends_on_device=grouped)
+        outputs = dispatch(x, chosen, self._experts, moe.experts, self.mesh, ends_on_device=grouped)
         result: Tensor = (outputs * weights[..., None]).sum(-2).to(x.dtype)
         return result
+
+    def _normalized(self, weights: Tensor) -> Tensor:
+        total = weights.sum(-1, keepdim=True)
+        return weights / (total + LEAST_TOTAL if self.config.moe.scoring == "sigmoid" else total)
 
     def _linears(self) -> list[ExpertLinear]:
         return [linear for linear in (self.gate, self.up, self.down) if linear is not None]
@@ -84,6 +90,8 @@ class MixtureOfExperts(Layer):
         """The Switch Transformer's load-balancing loss for each sequence: 1 for an even load."""
         moe, layers = self.config.moe, self.routed_layers
         valid = valid[..., None]
+        if moe.scoring == "sigmoid":
+            probabilities = self._normalized(probabilities)
         picked = torch.zeros_like(probabilities).scatter(-1, chosen, 1.0)
         counts = picked.where(valid, 0).sum(1)  # [batch, experts]
         self.router.count_load(counts, batch)

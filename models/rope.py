@@ -17,13 +17,16 @@ class RotaryAttention(Attention):
     """Attention with rotary position embeddings (RoPE), in `transformers`' order of features.
 
     Of the n features that are rotated, which come first in a head, i pairs with i + n / 2.
+    With `rope.interleaved` 2i pairs with 2i + 1, and `prepare` moves them to those places.
     """
 
     frequencies: Tensor
 
     def __init__(self, config: ModelConfig, mesh: Mesh, *, causal: bool = True) -> None:
         super().__init__(config, mesh, causal=causal)
+        self._rotates, self._is_interleaved = config.rope.rotates, config.rope.interleaved
         self.magnitude = _magnitude(config.rope)
+        self.scale *= config.rope.yarn_gain(config.rope.mscale_all_dim) ** 2
         frequencies = _frequencies(config.rope, config.rotary_width)
         self.register_buffer("frequencies", frequencies, persistent=False)
         # Local and global layers each keep their own memo. If one replaced the other's, backward
@@ -31,12 +34,16 @@ class RotaryAttention(Attention):
         self._memo_name = f"rope {config.rope.theta} {config.rope.factor}"
 
     def prepare(self, query: Tensor, key: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        if not self._rotates:
+            return query, key
         cos, sin = self.precompute(batch)
 
         def rotate(x: Tensor) -> Tensor:
             if (width := cos.size(-1)) < x.size(-1):
                 rotated, kept = x.split([width, x.size(-1) - width], -1)
                 return torch.cat([rotate(rotated), kept], -1)
+            if self._is_interleaved:
+                x = torch.unflatten(x, -1, (-1, 2)).transpose(-1, -2).flatten(-2)
             # This compiles to one pass with vector loads. `flip` or `roll` loads single features.
             first, second = x.chunk(2, -1)
             return torch.addcmul(x * cos, torch.cat([second, first], -1), sin).to(x.dtype)
@@ -91,7 +98,7 @@ def _pair_that_turns(times: float, rope: RopeConfig, width: int) -> float:
 
 
 def _magnitude(rope: RopeConfig) -> float:
-    """YaRN lengthens queries and keys, to keep attention as sharp over the longer context."""
+    """What YaRN multiplies the rotated features by, besides what it multiplies all features by."""
     if rope.scaling != "yarn" or rope.factor == 1:
         return 1.0
-    return rope.attention_factor or 1 + max(0.0, math.log(rope.factor)) / 10
+    return rope.attention_factor or rope.yarn_gain(1) / rope.yarn_gain(rope.mscale_all_dim)

@@ -44,7 +44,10 @@ class LlamaLike(Architecture):
     def read(self, fields: Fields) -> Keys:
         keys = super().read(fields)
         activation = our_activation("hidden_act", fields.get("hidden_act", "silu"))
-        return keys | {"activation": activation} | read_rope(fields, keys)
+        return keys | {"activation": activation} | self.rope_keys(fields, keys)
+
+    def rope_keys(self, fields: Fields, keys: Keys) -> Keys:
+        return read_rope(fields, keys)
 
     def write(self, model: ModelConfig) -> Fields:
         return super().write(model) | {

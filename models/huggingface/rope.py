@@ -1,8 +1,19 @@
 """RoPE's fields in a config.json, which `transformers` 4 and 5 spell differently."""
 
+import json
+import math
+
 from runner.config.model import ModelConfig
 from runner.config.rope import RopeConfig
-from runner.models.huggingface.architecture import Fields, Keys, MismatchError, section, unsupported
+from runner.models.huggingface.architecture import (
+    FULL,
+    SLIDING,
+    Fields,
+    Keys,
+    MismatchError,
+    section,
+    unsupported,
+)
 
 # For each `rope_type`: its fields, and our keys for them.
 SCALINGS = {
@@ -23,8 +34,11 @@ SCALINGS = {
 }
 
 
-def read_rope(fields: Fields, keys: Keys) -> Keys:
-    """Our `rope.*` keys. `keys` has what the top level says, and the nested settings outrank it."""
+def read_rope(fields: Fields, keys: Keys, *, scales_scores: bool = False) -> Keys:
+    """Our `rope.*` keys. `keys` has what the top level says, and the nested settings outrank it.
+
+    `scales_scores` says that the model's attention applies `mscale_all_dim`, as DeepSeek's does.
+    """
     name = "rope_scaling" if fields.get("rope_scaling") else "rope_parameters"
     original = "original_max_position_embeddings"
     rope = {original: keys["max_positions"], **section(fields, name)}
@@ -40,8 +54,43 @@ def read_rope(fields: Fields, keys: Keys) -> Keys:
         raise unsupported(f"{name}.partial_rotary_factor", fraction, 1)
 
     if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
-        found |= _read_scaling(name, kind, rope)
+        if scales_scores and rope.get("mscale_all_dim"):
+            found |= _read_yarn_with_mscale(name, kind, rope)
+        else:
+            found |= _read_scaling(name, kind, rope)
     return {f"rope.{key}": value for key, value in found.items()}
+
+
+def read_rope_by_layer_type(fields: Fields, keys: Keys) -> Keys:
+    """`transformers` 5 has settings for each type of layer, and `rope_scaling` is the full ones'.
+
+    The sliding layers must have the same settings, or else no scaling.
+    """
+    by_type = section(fields, "rope_parameters")
+    name = "rope_scaling" if fields.get("rope_scaling") else "rope_parameters"
+    full = read_rope({name: section(by_type, FULL) | section(fields, "rope_scaling")}, keys)
+    local = {"rope_theta": keys["rope.local_theta"]} | section(by_type, SLIDING)
+    if (kind := local.get("rope_type", local.get("type", "default"))) == "default":
+        return full | {"rope.local_theta": local["rope_theta"]}
+    if read_rope({"rope_parameters": local}, keys) != full:
+        raise unsupported(f"rope_parameters.{SLIDING}.rope_type", kind, "default")
+    return full | {"rope.local_theta": None}
+
+
+def _read_yarn_with_mscale(name: str, kind: object, rope: Fields) -> Keys:
+    """We have no key for `mscale`, since all that it sets is the default of `attention_factor`."""
+    if kind != "yarn":
+        raise unsupported(f"{name}.mscale_all_dim", rope["mscale_all_dim"], 0)
+    keys = _read_scaling(name, kind, rope | {"mscale_all_dim": 0})
+    numbers = {field: rope.get(field) or 0 for field in ("factor", "mscale", "mscale_all_dim")}
+    for field, value in numbers.items():
+        if not isinstance(value, int | float) or not math.isfinite(value):
+            raise MismatchError(f"{name}.{field} is {json.dumps(value)}, not a number")
+    factor, mscale, for_all = numbers.values()
+    if mscale != 1 and factor > 1:
+        gain = RopeConfig(scaling="yarn", factor=factor).yarn_gain
+        keys.setdefault("attention_factor", gain(mscale) / gain(for_all) if mscale else gain(1))
+    return keys | {"mscale_all_dim": for_all}
 
 
 def _read_scaling(name: str, kind: object, rope: Fields) -> Keys:
@@ -73,4 +122,25 @@ def write_scaling(rope: RopeConfig) -> Fields:
     """`rope_scaling`, which both versions read."""
     values = {field: getattr(rope, key) for field, key in SCALINGS[rope.scaling].items()}
     given = {field: value for field, value in values.items() if value is not None}
+    if rope.scaling == "yarn" and rope.mscale_all_dim:
+        given |= {"mscale": _mscale(rope), "mscale_all_dim": float(rope.mscale_all_dim)}
     return {"rope_scaling": None if rope.factor == 1 else {"rope_type": rope.scaling, **given}}
+
+
+def write_rope_by_layer_type(rope: RopeConfig) -> Fields:
+    """`rope_parameters`, in which version 5 finds the sliding layers' own settings."""
+
+    def parameters(own: RopeConfig) -> Fields:
+        scaling = write_scaling(own)["rope_scaling"] or {"rope_type": "default"}
+        return {**scaling, "rope_theta": own.theta}
+
+    types = {kind: rope.for_layer(0, windowed=kind == SLIDING) for kind in (FULL, SLIDING)}
+    return {"rope_parameters": {kind: parameters(own) for kind, own in types.items()}}
+
+
+def _mscale(rope: RopeConfig) -> float:
+    """The `mscale` that gives `attention_factor`, which DeepSeek's own code doesn't read."""
+    if rope.attention_factor is None or rope.factor <= 1:
+        return 1.0
+    total = rope.attention_factor * rope.yarn_gain(rope.mscale_all_dim)
+    return round((total - 1) / (rope.yarn_gain(1) - 1), 12)

@@ -1,5 +1,6 @@
 """The `model.rope.*` keys."""
 
+import math
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -12,6 +13,7 @@ from runner.config.section import (
     Implies,
     Inherits,
     Needs,
+    NonNegative,
     Positive,
     Section,
     Values,
@@ -42,6 +44,13 @@ class RopeConfig(Section):
     )
     fraction: Annotated[float, Field(gt=0, le=1)] = key(
         1.0, "The fraction of each head's features that is rotated"
+    )
+    interleaved: bool = key(
+        False, "Rotate neighbouring features together, rather than those that are half a head apart"
+    )
+    pattern: Annotated[str, Field(pattern="^[RN]+$")] = key(
+        "R",
+        "A letter a layer, repeated: R has rotary positions, and N has none. SmolLM3 has RRRN",
     )
     factor: Positive = key(
         1.0, "By how much the context is stretched; 1 is no scaling. Llama 3.1 has 8", STRETCHES
@@ -77,18 +86,37 @@ class RopeConfig(Section):
     )
     attention_factor: Positive | None = key(
         None,
-        "YaRN multiplies the rotated features by this. By default 1 + ln(factor) / 10",
+        "YaRN multiplies the rotated features by this. By default it brings their total to "
+        "1 + ln(factor) / 10",
         YARN,
         SCALED,
         DERIVED,
         STRETCHES,
     )
+    mscale_all_dim: NonNegative = key(
+        0.0,
+        "YaRN also multiplies all features of queries and keys by 1 + this × ln(factor) / 10. "
+        "DeepSeek-V3 has 1",
+        YARN,
+        SCALED,
+        STRETCHES,
+    )
+
+    @property
+    def rotates(self) -> bool:
+        """Of one layer's keys: whether that layer has rotary positions."""
+        return "R" in self.pattern
+
+    def yarn_gain(self, mscale: float) -> float:
+        """YaRN lengthens queries and keys, to keep attention as sharp over the longer context."""
+        return 1 + mscale * max(0.0, math.log(self.factor)) / 10 if self.scaling == "yarn" else 1.0
 
     def for_layer(self, index: int, *, windowed: bool) -> "RopeConfig":
         """These keys as they apply to block number `index`."""
+        changes: dict[str, object] = {"pattern": self.pattern[index % len(self.pattern)]}
         if windowed and self.local_theta is not None:
-            return self.model_copy(update={"theta": self.local_theta, "factor": 1.0})
-        return self
+            changes |= {"theta": self.local_theta, "factor": 1.0}
+        return self.model_copy(update=changes)
 
 
 SCALING_KEYS = tuple(

@@ -17,6 +17,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from runner.config.moe import MoeConfig
 from runner.distributed.groups import Group
 from runner.distributed.initial import Initial
 from runner.distributed.mesh import Mesh
@@ -31,27 +32,30 @@ RunExperts = Callable[[Tensor, Tensor], Tensor]  # called as `ExpertLinear.forwa
 class Router(Layer):
     """Chooses each token's experts, inside a tensor-parallel region.
 
-    With a `bias_rate` it balances the load without a loss, as in DeepSeek-V3. A `bias` then takes
-    part in the choice, but not in the weights of the chosen, and `after_step` moves it.
+    It can balance the load without a loss, as in DeepSeek-V3. A `bias` then takes part in the
+    choice, but not in the weights of the chosen, and `after_step` moves it.
     """
 
     bias: Tensor | None
 
-    def __init__(
-        self, experts: int, hidden: int, top_k: int, *, std: float, bias_rate: float | None
-    ) -> None:
+    def __init__(self, moe: MoeConfig, hidden: int, *, std: float) -> None:
         super().__init__()
-        self.top_k, self.bias_rate = top_k, bias_rate or 0.0
-        self.weight = parameter(experts, hidden, initial=Initial(std=std), partial=True)
-        self.register_buffer("bias", None if bias_rate is None else torch.zeros(experts))
+        self.top_k, self.bias_rate, self.scoring = moe.top_k, moe.bias_rate, moe.scoring
+        self.weight = parameter(moe.experts, hidden, initial=Initial(std=std), partial=True)
+        self.register_buffer("bias", None if moe.balance == "loss" else torch.zeros(moe.experts))
+        self.groups = GroupRouter(moe) if moe.top_groups < moe.groups else None
 
     def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """The probabilities, [batch, sequence, experts], and the indices of the `top_k` chosen."""
         # In fp32 under any precision, as rounded scores would often tie. On a CPU, `inner` is
         # not among the matmuls that `autocast` rounds.
         with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-            probabilities = torch.inner(x.float(), self.weight).softmax(-1)
-        return probabilities, self.scores(probabilities).topk(self.top_k).indices
+            logits = torch.inner(x.float(), self.weight)
+            probabilities = logits.sigmoid() if self.scoring == "sigmoid" else logits.softmax(-1)
+        scores = self.scores(probabilities)
+        if self.groups is not None:
+            scores = self.groups.limited(scores, batch)
+        return probabilities, scores.topk(self.top_k).indices
 
     def scores(self, probabilities: Tensor) -> Tensor:
         """What the experts are ranked by."""
@@ -66,6 +70,29 @@ class Router(Layer):
         """Raise the bias of each expert with fewer tokens than the mean, and lower the others'."""
         if self.bias is not None and counts is not None:
             self.bias.add_((counts.sum() - len(counts) * counts).sign() * self.bias_rate)
+
+
+class GroupRouter(nn.Module):
+    """Chooses the groups that a token's experts may come from. It is called as a `Router` is."""
+
+    def __init__(self, moe: MoeConfig) -> None:
+        super().__init__()
+        self.count, self.top_k = moe.groups, moe.top_groups
+
+    def forward(self, scores: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """From the experts' `scores`, [batch, sequence, groups, size]: the groups', and the best."""
+        totals = scores.topk(2).values.sum(-1)
+        return totals, totals.topk(self.top_k).indices
+
+    def scores(self, totals: Tensor) -> Tensor:
+        return totals
+
+    def limited(self, scores: Tensor, batch: Batch) -> Tensor:
+        """The experts' `scores`, with -inf outside the chosen groups."""
+        by_group = torch.unflatten(scores, -1, (self.count, -1))
+        totals, chosen = self(by_group, batch)
+        penalties = torch.full_like(totals, -torch.inf).scatter(-1, chosen, 0.0)
+        return (by_group + penalties[..., None]).flatten(-2)
 
 
 class ExpertLinear(nn.Module):

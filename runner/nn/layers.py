@@ -36,6 +36,10 @@ class LinearOperator:
             return parallel_linear(x, [layer.weight], bias, mesh, row=True)
         return parallel_linear(x, [layer.weight], None, mesh, row=True) + bias.to(x.dtype)
 
+    def matrix(self, layer: "ParallelLinear") -> Tensor | None:
+        """What `layer` multiplies its input by, [outputs, inputs], if that is all that it does."""
+        return compute_weight(layer.weight) if type(self) is LinearOperator else None
+
 
 PLAIN_OPERATOR = LinearOperator()
 
@@ -51,6 +55,7 @@ class ParallelLinear(Layer):
     def __init__(self, mesh: Mesh) -> None:
         super().__init__()
         self.mesh, self.operator = mesh, PLAIN_OPERATOR
+        self.model_mesh = mesh  # `mesh` is what its matmul is split over, which may be less
 
     def prepack(self, dtype: torch.dtype) -> None:
         cpu.pack(self.weight, dtype)
@@ -111,6 +116,16 @@ def project(x: Tensor, *layers: nn.Module) -> list[Tensor]:
     return results
 
 
+def matrix_of(layer: nn.Module) -> Tensor | None:
+    """The matrix that can stand in for a call of a column-parallel `layer` without a bias.
+
+    There is none if a subclass, a wrapper or a hook would be left out.
+    """
+    if type(layer) is not ColumnParallelLinear or layer._forward_hooks or layer._forward_pre_hooks:
+        return None
+    return layer.operator.matrix(layer)
+
+
 class RowParallelLinear(ParallelLinear):
     """A linear layer whose input features are split. It leaves a tensor-parallel region."""
 
@@ -135,12 +150,12 @@ class ReplicatedLinear(ParallelLinear):
         self, inputs: int, outputs: int, mesh: Mesh, *, bias: bool = True, std: float = 0.02
     ) -> None:
         super().__init__(mesh.without_tp)
-        initial = Initial(std=std)
+        self.model_mesh, initial = mesh, Initial(std=std)
         self.weight = parameter(outputs, inputs, initial=initial, cast_to_compute_dtype=True)
         self.bias = parameter(outputs, initial=Initial()) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.operator.row(self, x)
+        return self.operator.row(self, self.mesh.numerics.as_replicated(x))
 
 
 class RowOffsets(Protocol):

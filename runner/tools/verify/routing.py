@@ -2,7 +2,8 @@
 
 Where two experts nearly tie for a token, rounding picks one, and everything after it differs by
 far more than rounding. So the layout under test notes each such flip, and follows the reference
-process's choice.
+process's choice. Where groups of experts are chosen first, that is a choice of its own: two groups
+may nearly tie though their experts don't.
 """
 
 import functools
@@ -16,9 +17,10 @@ from torch import Tensor
 
 from runner.models.describe import named_modules
 from runner.nn.batch import Batch
-from runner.nn.experts import Router
+from runner.nn.experts import GroupRouter, Router
 from runner.pipeline.model import Model
 
+Chooser = Router | GroupRouter
 Place = tuple[str, int]  # a router's name, and a sample's id
 Choices = dict[Place, NDArray[np.int32]]  # [sequence, top_k]
 Given = tuple[Tensor, Batch]  # a router's arguments
@@ -49,7 +51,7 @@ class Follower:
         tokens, flipped = sum(f.tokens for f in seen), sum(f.flipped for f in seen)
         return max(seen, key=lambda flips: flips.widest)._replace(tokens=tokens, flipped=flipped)
 
-    def _follow(self, name: str, router: Router, args: Given, routed: Routed) -> Routed:
+    def _follow(self, name: str, router: Chooser, args: Given, routed: Routed) -> Routed:
         batch, scores, chosen = args[1], router.scores(routed[0]), routed[1].clone()
         for row, sample in enumerate(batch.fields["sample_ids"].tolist()):
             if (name, sample) in self.choices:
@@ -66,14 +68,14 @@ class Follower:
 def record_choices(model: Model, choices: Choices) -> None:
     """From now on, note in `choices` what the model's routers choose."""
 
-    def record(name: str, router: Router, args: Given, routed: Routed) -> None:
+    def record(name: str, router: Chooser, args: Given, routed: Routed) -> None:
         samples, chosen = args[1].fields["sample_ids"].tolist(), routed[1].int().cpu().numpy()
         choices.update({(name, sample): row for sample, row in zip(samples, chosen, strict=True)})
 
     _after_each_router(model, record)
 
 
-def _after_each_router(model: Model, hook: Callable[[str, Router, Given, Routed], object]) -> None:
+def _after_each_router(model: Model, hook: Callable[[str, Chooser, Given, Routed], object]) -> None:
     for name, module in named_modules(model.layers()):
-        if isinstance(module, Router):
+        if isinstance(module, Chooser):
             module.register_forward_hook(functools.partial(hook, name))
