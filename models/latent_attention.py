@@ -150,7 +150,7 @@ class LatentAttention(RotaryAttention):
 
 
 def _joined(width: int, *parts: Tensor) -> Tensor:
-    """`parts` side by side, and then zeros up to `width`. A token's heads lie together in memory."""
+    """`parts` side by side and then zeros, up to `width`, with a token's heads together."""
     by_token = [part.transpose(1, 2) for part in parts]
     x = torch.cat(by_token, -1) if len(parts) > 1 else by_token[0]
     return (F.pad(x, (0, width - x.size(-1))) if x.size(-1) < width else x).transpose(1, 2)

@@ -13,7 +13,7 @@ from runner.kernels.grouped_matmul import has_grouped_kernel
 from runner.models.mlp import ACTIVATIONS, Mlp, residual_std
 from runner.nn.batch import IGNORE, Batch
 from runner.nn.context import sum_over_cp
-from runner.nn.experts import ExpertLinear, Router, dispatch
+from runner.nn.experts import Ends, ExpertLinear, Router, dispatch
 from runner.nn.layer import Layer
 
 LEAST_TOTAL = 1e-20  # added to a sum of sigmoids, all of which may be 0
@@ -75,13 +75,13 @@ class MixtureOfExperts(Layer):
     def _linears(self) -> list[ExpertLinear]:
         return [linear for linear in (self.gate, self.up, self.down) if linear is not None]
 
-    def _experts(self, x: Tensor, ends: Tensor) -> Tensor:
+    def _experts(self, x: Tensor, ends: Ends) -> Tensor:
         if self.mesh.ep.size == 1 or not self.mesh.numerics.layout_invariant:
             return self._mlp(x, ends)
         with self.mesh.numerics.separate_uses(self._linears()):  # for each sender's micro-batch
             return self._mlp(x, ends)
 
-    def _mlp(self, x: Tensor, ends: Tensor) -> Tensor:
+    def _mlp(self, x: Tensor, ends: Ends) -> Tensor:
         up = self.up(x, ends)
         y = self.activation(up) if self.gate is None else self.activation(self.gate(x, ends)) * up
         return self.down(y, ends)

@@ -23,10 +23,12 @@ from runner.distributed.initial import Initial
 from runner.distributed.mesh import Mesh
 from runner.distributed.placement import parameter
 from runner.kernels.grouped_matmul import grouped_linear
+from runner.kernels.matmul import compute_weight, matmul
 from runner.nn.batch import Batch
 from runner.nn.layer import Layer
 
-RunExperts = Callable[[Tensor, Tensor], Tensor]  # called as `ExpertLinear.forward` is
+Ends = Tensor | int  # or, without gradients, the one expert that has all the rows
+RunExperts = Callable[[Tensor, Ends], Tensor]  # called as `ExpertLinear.forward` is
 
 
 class Router(Layer):
@@ -80,7 +82,7 @@ class GroupRouter(nn.Module):
         self.count, self.top_k = moe.groups, moe.top_groups
 
     def forward(self, scores: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """From the experts' `scores`, [batch, sequence, groups, size]: the groups', and the best."""
+        """Each group's total and the best groups, for `scores` of [..., groups, size]."""
         totals = scores.topk(2).values.sum(-1)
         return totals, totals.topk(self.top_k).indices
 
@@ -131,9 +133,12 @@ class ExpertLinear(nn.Module):
         )
         self.bias = biases if bias else None
 
-    def forward(self, x: Tensor, ends: Tensor) -> Tensor:
+    def forward(self, x: Tensor, ends: Ends) -> Tensor:
         """`x` is sorted by expert, and the rows of this rank's expert i end at `ends[i]`."""
         bias = None if self.bias is None else self.bias * self.bias_share
+        if isinstance(ends, int):
+            matrix = compute_weight(self.weight)[ends]
+            return matmul(x, matrix.T, None if bias is None else bias[ends])
         return grouped_linear(x, self.weight, bias, ends)
 
 
@@ -145,6 +150,8 @@ def dispatch(
     Returns [..., top_k, hidden]. There is one host sync, or none if ep is a single rank and
     `run` takes its `ends_on_device`.
     """
+    if _is_lone_token(x, mesh):  # sorting and grouping it would take longer than its matmuls
+        return torch.stack([run(x, expert) for expert in chosen.flatten().tolist()], -2)
     expert_of_row, order = chosen.flatten().sort(stable=True)
     rows = x.flatten(0, -2).index_select(0, order // chosen.size(-1))
     ids = torch.arange(experts, device=x.device)
@@ -156,6 +163,13 @@ def dispatch(
     else:
         outputs = _run_on_owners(rows, ends, run, mesh, ends_on_device)
     return _unsort(outputs, order).view(*chosen.shape, outputs.size(1))
+
+
+def _is_lone_token(x: Tensor, mesh: Mesh) -> bool:
+    """Whether this is a decode step of one row on a CPU, and the rank has all experts."""
+    is_eager_inference = not (torch.compiler.is_compiling() or torch.is_grad_enabled())
+    is_free = mesh.ep.size == 1 and not mesh.numerics.layout_invariant
+    return is_eager_inference and is_free and x.is_cpu and x.numel() == x.size(-1)
 
 
 def _run_on_owners(

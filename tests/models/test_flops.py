@@ -39,6 +39,26 @@ CASES = {
             moe_intermediate_size=10,
         ),
     ),
+    "latent attention": (
+        ("model=deepseek_v3", "model.latent.query_rank=6", "model.ffn_hidden=10"),
+        transformers.DeepseekV3Config(
+            **SIZES | {"head_dim": 4},
+            num_hidden_layers=4,
+            num_key_value_heads=4,
+            q_lora_rank=6,
+            kv_lora_rank=8,
+            qk_nope_head_dim=4,
+            qk_rope_head_dim=4,
+            v_head_dim=4,
+            first_k_dense_replace=1,
+            intermediate_size=10,
+            moe_intermediate_size=10,
+            n_routed_experts=8,
+            num_experts_per_tok=2,
+            n_group=1,
+            topk_group=1,
+        ),
+    ),
 }
 
 

@@ -25,7 +25,7 @@ from tests.support.jobs import gradients, job_of, logits, pretrained_job
 from tests.support.layerwise import FULL, SLIDING, edit_config, save_random
 
 LAYOUTS = ["", "parallel.tp=2 parallel.pp=2"]
-PROMPTS = [[5], [*range(40, 59)], [9, 8, 7], [1, 2, 3, 4]]  # the second takes three chunks
+PROMPTS = [[5], [*range(40, 59)], [9, 8, 7], [1, 2, 3, 4]]  # one of three chunks; the last alone
 NEW_TOKENS = 10
 CLOSE = {"rtol": 1e-4, "atol": 2e-5}
 SAMPLES = theirs.uneven_samples(encoder_decoder=False)
