@@ -18,7 +18,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from runner.config.latent_attention import LatentSizes
 from runner.config.model import ModelConfig
 from runner.distributed.mesh import Mesh
 from runner.models.mlp import row_linear
@@ -36,15 +35,10 @@ class LatentAttention(RotaryAttention):
     """`prepare` gets only the rotary features, and a key with a single head."""
 
     def _add_projections(self, config: ModelConfig, mesh: Mesh) -> None:
-        self.sizes = sizes = LatentSizes.of(config)
+        self.sizes = sizes = config.latent_sizes
         heads, std, bias = config.heads, config.init_std, config.bias or config.qkv_bias
         self.width = heads * sizes.value
         self._products = heads * (self.head_size + sizes.value)  # for each query and key
-        # A subclass that changes or mixes the values itself needs them whole in the cache.
-        self._caches_latent = all(
-            getattr(type(self), name) is getattr(LatentAttention, name)
-            for name in ("prepare_value", "mix_positions")
-        )
 
         def down(width: int) -> ReplicatedLinear:
             return ReplicatedLinear(config.hidden, width, mesh, bias=bias, std=std)
@@ -72,7 +66,7 @@ class LatentAttention(RotaryAttention):
         if self._has_users_prepare:
             rotary, shared_key = rotary.clone(), shared_key.clone()
         rotary, shared_key = self.prepare(rotary, shared_key, batch)
-        if batch.cache is not None and self._caches_latent:
+        if batch.cache is not None and not self._needs_whole_values():
             mixed = self._attend_to_cache(plain, rotary, latent, shared_key, batch)
         else:
             key, value = self._keys_and_values(latent)
@@ -83,6 +77,13 @@ class LatentAttention(RotaryAttention):
 
     def cost(self, length: int) -> float:
         return weight_count(self) + self._products * min(length, self._window or length)
+
+    def _needs_whole_values(self) -> bool:
+        """In the cache, as a user's code changes them or mixes them itself."""
+        return any(
+            getattr(getattr(self, name), "__func__", None) is not getattr(LatentAttention, name)
+            for name in ("prepare_value", "mix_positions")
+        )
 
     def _queries(self, x: Tensor) -> Tensor:
         if self.query_down is not None and self.query_norm is not None:
@@ -108,9 +109,8 @@ class LatentAttention(RotaryAttention):
         PyTorch's CPU kernel would store every score. So the narrower side is padded with zeros."""
         width = max(self.head_size, self.sizes.value)
         shared_key = shared_key.expand(-1, key.size(1), -1, -1)
-        inputs = (_joined(width, *parts) for parts in ((plain, rotary), (key, shared_key), [value]))
-        query, key, value = inputs
-        return self.mix_positions(query, key, value, batch)[..., : self.sizes.value]
+        query, key = _joined(width, plain, rotary), _joined(width, key, shared_key)
+        return self.mix_positions(query, key, _joined(width, value), batch)[..., : self.sizes.value]
 
     def _attend_to_cache(
         self, plain: Tensor, rotary: Tensor, latent: Tensor, shared_key: Tensor, batch: Batch

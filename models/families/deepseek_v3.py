@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from runner.config.family import Family
-from runner.config.latent_attention import LatentSizes
 from runner.config.model import ModelConfig
 from runner.config.moe import MoeConfig, group_problems
 from runner.config.schema import Config
@@ -36,7 +35,7 @@ def deepseek_v3(config: ModelConfig, mesh: "Mesh") -> "dict[str, nn.Module]":
 
 
 def problems(config: Config) -> Iterator[str]:
-    if not LatentSizes.of(config.model).plain and not config.model.attention:
+    if not config.model.latent_sizes.plain and not config.model.attention:
         yield (
             f"model.rope.fraction={config.model.rope.fraction:g} leaves no features of a key to "
             "come from the latent; try model.rope.fraction=0.5"
@@ -44,7 +43,7 @@ def problems(config: Config) -> Iterator[str]:
 
 
 def attention_weights(model: ModelConfig) -> int:
-    sizes, queries = LatentSizes.of(model), model.heads * model.head_width
+    sizes, queries = model.latent_sizes, model.heads * model.head_width
     rank, hidden = model.latent.query_rank, model.hidden
     return (
         (rank * (hidden + queries) if rank else hidden * queries)
@@ -70,7 +69,7 @@ class DeepseekArchitecture(LlamaLike):
         }
 
     def write(self, model: ModelConfig) -> Fields:
-        sizes, moe = LatentSizes.of(model), model.moe
+        sizes, moe = model.latent_sizes, model.moe
         if moe.experts and not moe.shared_experts:
             raise self.lacks("moe.shared_experts", 0)
         return super().write(model) | {
@@ -89,7 +88,7 @@ class DeepseekArchitecture(LlamaLike):
         return read_rope(fields, keys, scales_scores=True)
 
     def equivalents(self, model: ModelConfig) -> Keys:
-        sizes = LatentSizes.of(model)
+        sizes = model.latent_sizes
         return {
             "rope.fraction": sizes.rotary,
             "latent.kv_rank": sizes.rank,

@@ -15,6 +15,7 @@ from runner.inference.cache import SlotCache
 from runner.inference.steps import Row, Step
 from runner.models.describe import describe
 from runner.nn.batch import Batch
+from runner.tools.verify.routing import Follower, record_choices
 from runner.transforms import all_transforms
 from tests.support import assert_same_run, layerwise, refusal, theirs, tiny, tiny_config, train
 from tests.support.exports import export
@@ -94,12 +95,14 @@ def test_decoding_keeps_only_the_latent_and_forms_no_keys(keys, positions, monke
 
 
 @pytest.mark.fast
-@pytest.mark.parametrize("change", ["hook", "subclass"])
+@pytest.mark.parametrize("change", ["hook", "subclass", "method"])
 def test_decoding_includes_a_users_changes_to_the_values(change, tmp_path):
     (code := tmp_path / "mine.py").write_text(OWN_VALUES)
     layer = attention(*[f"model.attention={code}:Mine"] * (change == "subclass"))
     if change == "hook":
         layer.kv_up.register_forward_hook(lambda _, __, output: output.tanh())
+    if change == "method":
+        layer.prepare_value = lambda value, x, batch: value * x[:, None, :, 1:2]
     x, fields = inputs(2, 6)
     torch.testing.assert_close(decoded(layer, x, [4, 1, 1])[0], layer(x, Batch(fields)))
 
@@ -158,9 +161,25 @@ def test_adapters_with_dropout_train_under_tp_and_go_to_peft_and_back(tmp_path):
         torch.testing.assert_close(found, in_peft, rtol=1e-4, atol=1e-4)
 
 
-def test_verify_follows_groups_that_rounding_flips(tmp_path, capfd):
-    """A flip between two groups can change the experts' scores by far more than the tolerance."""
-    layout = "precision=bf16", "parallel.tp=2", "model.moe.top_groups=1", "model.init_std=0.3"
+@pytest.mark.fast
+@pytest.mark.parametrize("margin", [1e-5, 0.1])
+def test_verify_measures_a_flip_between_groups_by_the_groups_own_margin(margin):
+    """Their best experts are 0.15 apart, however closely the groups tie."""
+    config = tiny_config(*DEEPSEEK, "model.moe.top_groups=1", "model.moe.top_k=1")
+    batch, choices = Batch({"sample_ids": torch.arange(1)}), {}
+
+    def route(watch, lead):
+        router = (model := get_model(config, Mesh(config.parallel))).layers()["blocks.1"].mlp.router
+        router.bias[:4] = torch.tensor([0.4 + lead, 0, 0.15, 0.25 - 1e-6])
+        return watch(model, choices), router(torch.zeros(1, 1, 32), batch)[1].item()
+
+    assert route(record_choices, -0.01)[1] == 3
+    follower, chosen = route(Follower, margin)
+    assert chosen == 3
+    assert follower.flips().widest == pytest.approx(margin, abs=2e-6)
+
+
+def test_verify_passes_in_half_precision(tmp_path, capfd):
+    layout = "precision=bf16", "parallel.tp=2", "model.init_std=0.3"
     assert main(tiny("task=verify", f"run_dir={tmp_path}/run", *DEEPSEEK, *layout)) == 0
-    assert "routing flips  0 of" not in (output := "".join(capfd.readouterr()))
-    assert f"of {2 * 3 * 12 * 16} choices" in output  # of groups and experts, for each token
+    assert f"of {2 * 3 * 12 * 16} choices" in "".join(capfd.readouterr())  # groups and experts
