@@ -17,41 +17,47 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from runner.config.moe import MoeConfig
 from runner.distributed.groups import Group
 from runner.distributed.initial import Initial
 from runner.distributed.mesh import Mesh
 from runner.distributed.placement import parameter
 from runner.kernels.grouped_matmul import grouped_linear
+from runner.kernels.matmul import compute_weight, matmul
 from runner.nn.batch import Batch
 from runner.nn.layer import Layer
 
-RunExperts = Callable[[Tensor, Tensor], Tensor]  # called as `ExpertLinear.forward` is
+Ends = Tensor | int  # or, without gradients, the one expert that has all the rows
+RunExperts = Callable[[Tensor, Ends], Tensor]  # called as `ExpertLinear.forward` is
 
 
 class Router(Layer):
     """Chooses each token's experts, inside a tensor-parallel region.
 
-    With a `bias_rate` it balances the load without a loss, as in DeepSeek-V3. A `bias` then takes
-    part in the choice, but not in the weights of the chosen, and `after_step` moves it.
+    It can balance the load without a loss, as in DeepSeek-V3. A `bias` then takes part in the
+    choice, but not in the weights of the chosen, and `after_step` moves it.
     """
 
     bias: Tensor | None
 
-    def __init__(
-        self, experts: int, hidden: int, top_k: int, *, std: float, bias_rate: float | None
-    ) -> None:
+    def __init__(self, moe: MoeConfig, hidden: int, *, std: float) -> None:
         super().__init__()
-        self.top_k, self.bias_rate = top_k, bias_rate or 0.0
-        self.weight = parameter(experts, hidden, initial=Initial(std=std), partial=True)
-        self.register_buffer("bias", None if bias_rate is None else torch.zeros(experts))
+        self.top_k, self.bias_rate, self.scoring = moe.top_k, moe.bias_rate, moe.scoring
+        self.weight = parameter(moe.experts, hidden, initial=Initial(std=std), partial=True)
+        self.register_buffer("bias", None if moe.balance == "loss" else torch.zeros(moe.experts))
+        self.groups = GroupRouter(moe) if moe.top_groups < moe.groups else None
 
     def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """The probabilities, [batch, sequence, experts], and the indices of the `top_k` chosen."""
         # In fp32 under any precision, as rounded scores would often tie. On a CPU, `inner` is
         # not among the matmuls that `autocast` rounds.
         with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-            probabilities = torch.inner(x.float(), self.weight).softmax(-1)
-        return probabilities, self.scores(probabilities).topk(self.top_k).indices
+            logits = torch.inner(x.float(), self.weight)
+            probabilities = logits.sigmoid() if self.scoring == "sigmoid" else logits.softmax(-1)
+        scores = self.scores(probabilities)
+        if self.groups is not None:
+            scores = self.groups.limited(scores, batch)
+        return probabilities, scores.topk(self.top_k).indices
 
     def scores(self, probabilities: Tensor) -> Tensor:
         """What the experts are ranked by."""
@@ -66,6 +72,29 @@ class Router(Layer):
         """Raise the bias of each expert with fewer tokens than the mean, and lower the others'."""
         if self.bias is not None and counts is not None:
             self.bias.add_((counts.sum() - len(counts) * counts).sign() * self.bias_rate)
+
+
+class GroupRouter(nn.Module):
+    """Chooses the groups that a token's experts may come from. It is called as a `Router` is."""
+
+    def __init__(self, moe: MoeConfig) -> None:
+        super().__init__()
+        self.count, self.top_k = moe.groups, moe.top_groups
+
+    def forward(self, scores: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Each group's total and the best groups, for `scores` of [..., groups, size]."""
+        totals = scores.topk(2).values.sum(-1)
+        return totals, totals.topk(self.top_k).indices
+
+    def scores(self, totals: Tensor) -> Tensor:
+        return totals
+
+    def limited(self, scores: Tensor, batch: Batch) -> Tensor:
+        """The experts' `scores`, with -inf outside the chosen groups."""
+        by_group = torch.unflatten(scores, -1, (self.count, -1))
+        totals, chosen = self(by_group, batch)
+        penalties = torch.full_like(totals, -torch.inf).scatter(-1, chosen, 0.0)
+        return (by_group + penalties[..., None]).flatten(-2)
 
 
 class ExpertLinear(nn.Module):
@@ -104,9 +133,12 @@ class ExpertLinear(nn.Module):
         )
         self.bias = biases if bias else None
 
-    def forward(self, x: Tensor, ends: Tensor) -> Tensor:
+    def forward(self, x: Tensor, ends: Ends) -> Tensor:
         """`x` is sorted by expert, and the rows of this rank's expert i end at `ends[i]`."""
         bias = None if self.bias is None else self.bias * self.bias_share
+        if isinstance(ends, int):
+            matrix = compute_weight(self.weight)[ends]
+            return matmul(x, matrix.T, None if bias is None else bias[ends])
         return grouped_linear(x, self.weight, bias, ends)
 
 
@@ -118,6 +150,8 @@ def dispatch(
     Returns [..., top_k, hidden]. There is one host sync, or none if ep is a single rank and
     `run` takes its `ends_on_device`.
     """
+    if _is_lone_token(x, mesh):  # sorting and grouping it would take longer than its matmuls
+        return torch.stack([run(x, expert) for expert in chosen.flatten().tolist()], -2)
     expert_of_row, order = chosen.flatten().sort(stable=True)
     rows = x.flatten(0, -2).index_select(0, order // chosen.size(-1))
     ids = torch.arange(experts, device=x.device)
@@ -129,6 +163,13 @@ def dispatch(
     else:
         outputs = _run_on_owners(rows, ends, run, mesh, ends_on_device)
     return _unsort(outputs, order).view(*chosen.shape, outputs.size(1))
+
+
+def _is_lone_token(x: Tensor, mesh: Mesh) -> bool:
+    """Whether this is a decode step of one row on a CPU, and the rank has all experts."""
+    is_eager_inference = not (torch.compiler.is_compiling() or torch.is_grad_enabled())
+    is_free = mesh.ep.size == 1 and not mesh.numerics.layout_invariant
+    return is_eager_inference and is_free and x.is_cpu and x.numel() == x.size(-1)
 
 
 def _run_on_owners(
