@@ -96,11 +96,6 @@ class Attention(Layer):
         """Have `hook` follow this module's own method `name`, which is one of `HOOKS`."""
         setattr(self, name, functools.partial(_in_turn, getattr(self, name), hook))
 
-    @property
-    def changes_values(self) -> bool:
-        """Whether `prepare_value` does anything. If so, no shortcut may go around it."""
-        return getattr(self.prepare_value, "__func__", None) is not Attention.prepare_value
-
     def mix_positions(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
         """Attend, with the cache if the batch has one. Returns the shape of `query`."""
         if self._window and not self._causal:

@@ -35,7 +35,7 @@ class Feature:
 EXPERTS = "model.moe.experts=4"
 DOCUMENTS = "data.path=INPUTS/documents.jsonl data.split=[8,2,0]"
 HALF = "precision=bf16 | precision=fp16 precision.loss_scale.initial=256"
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma3", "olmo2", "gpt_neox")
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma3", "olmo2", "olmo3", "smollm3", "gpt_neox")
 
 FEATURES = {
     "family": Feature(" | ".join(f"model={name}" for name in FAMILIES), "model", weight=5),
@@ -44,6 +44,11 @@ FEATURES = {
         "model=t5 data.seq_len=32 model.activation=gelu",  # rounding can flip a ReLU's gradient
         "model",
         excludes=("cp", "experts", "window", "grouped_queries", "data", "own_mlp"),
+    ),
+    "deepseek": Feature(
+        "model=deepseek_v3 | model=deepseek_v3 model.latent.query_rank=6 model.moe.groups=2",
+        "model",
+        excludes=("grouped_queries", "own_mlp", "half_precision"),
     ),
     "experts": Feature(
         f"{EXPERTS} | {EXPERTS} model.moe.shared_experts=1 | {EXPERTS} model.moe.balance=both"

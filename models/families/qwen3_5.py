@@ -161,5 +161,6 @@ FAMILY = Family(
     huggingface=[QWEN3_5],
     head_groups=lambda model: math.gcd(model.key_heads, _sizes(model).key_heads),
     mixer_weights=_mixer_weights,
+    fp32_weights=["*.A_log"],  # a decay is the exponential of its exponential
     rotary=True,
 )

@@ -123,5 +123,6 @@ FAMILY = Family(
     problems=_problems,
     huggingface=[THEIR_OWN_CLASS],
     head_groups=lambda model: 1,
+    fp32_weights=["*.A_log"],  # of Mamba's and the delta net's decays
     built_of_our_parts=False,
 )

@@ -136,6 +136,10 @@ class Architecture:
         """Whether their tensor, by its `plain_name`, belongs to a part that we don't build."""
         return self.multimodal is not None and name.startswith(self.multimodal.other_parts)
 
+    def equivalents(self, model: ModelConfig) -> Keys:
+        """Keys whose values `write` doesn't all tell apart, each in a form that those share."""
+        return {}
+
     def field_of(self, key: str) -> str:
         return next((field for field, (ours, _) in self.renamed.items() if ours == key), key)
 

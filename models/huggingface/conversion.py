@@ -144,16 +144,16 @@ def _closest_architecture(model_json: str) -> tuple[Architecture, list[str]]:
 
 def _mismatches(architecture: Architecture, model: ModelConfig) -> list[str]:
     """What is lost when `model` is written as a config.json and read back."""
-    ours, given = _effective_keys(model), explicit_keys(model)
+    ours, given = _effective_keys(model, architecture), explicit_keys(model)
     try:
-        theirs = _effective_keys(_read(architecture, architecture.write(model)))
+        theirs = _effective_keys(_read(architecture, architecture.write(model)), architecture)
     except MismatchError as error:
         return [str(error)]
     lost = [key for key in ours if theirs.get(key, ours[key]) != ours[key]]
     return [str(architecture.lacks(key, given[key])) for key in lost]
 
 
-def _effective_keys(model: ModelConfig) -> Keys:
+def _effective_keys(model: ModelConfig, architecture: Architecture) -> Keys:
     """The keys that affect what `model` computes, with equivalent values made equal."""
     layers = [model.for_layer(index) for index in range(model.layers)]
     keys = explicit_keys(model) | {
@@ -161,8 +161,10 @@ def _effective_keys(model: ModelConfig) -> Keys:
         "window_pattern": [layer.window is None for layer in layers],
         "delta_net.pattern": [model.delta_net.is_in_layer(layer.index) for layer in layers],
         "rope.local_theta": {(c.rope.theta, c.rope.factor) for c in layers if c.window},
+        "rope.pattern": [layer.rope.pattern for layer in layers],
         "moe.ffn_hidden": model.expert_width,
         "moe.dense_layers": set(model.moe.dense_indices),
+        **architecture.equivalents(model),
     }
     if all(layer.moe.experts for layer in layers):
         del keys["ffn_hidden"]

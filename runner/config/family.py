@@ -23,10 +23,13 @@ class Family:
     head_groups: Callable[[Any], int] = lambda model: model.key_heads
     # Of a `LayerConfig`: the weights of that block's mixer, if it isn't ordinary attention.
     mixer_weights: Callable[[Any], int] | None = None
+    # Globs over the tensors that an export keeps in fp32 if `export.dtype` would change them.
+    fp32_weights: Sequence[str] = ()
     biased_scores: bool = False  # attention adds a bias to each score, and saves it for backward
     learns_positions: bool = False  # so `model.max_positions` is the size of a weight
     rotary: bool = False
     built_of_our_parts: bool = True  # so the keys tell its sizes, and the rules on those apply
+    latent: bool = False  # its attention makes keys and values from a latent
     encoder_decoder: bool = False
 
 

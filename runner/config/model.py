@@ -8,7 +8,7 @@ from pydantic import Field
 
 from runner.config.delta_net import HAS_DELTA_NET, DeltaNetConfig
 from runner.config.family import Family, family_named
-from runner.config.latent_attention import HAS_LATENT, LatentConfig
+from runner.config.latent_attention import HAS_LATENT, NO_LATENT, LatentConfig, LatentSizes
 from runner.config.lora import UNLESS_BASE_MOVED, LoraConfig
 from runner.config.moe import MoeConfig
 from runner.config.rope import WINDOWED, RopeConfig
@@ -112,6 +112,7 @@ class ModelConfig(Section):
         None,
         "Key-value heads. Fewer than model.heads gives grouped-query attention. If parallel.tp is "
         "a multiple of it, they are replicated",
+        NO_LATENT,
         DERIVED,
     )
     head_size: Count | None = key(None, "Features in a head. By default hidden / heads", DERIVED)
@@ -119,6 +120,7 @@ class ModelConfig(Section):
         False,
         "An RMSNorm of queries and keys before RoPE: over each head or, with projection, over all "
         "heads together",
+        NO_LATENT,
     )
     attention_scale: Positive | None = key(
         None, "What the attention scores are multiplied by. By default 1 / sqrt(head_size)", DERIVED
@@ -261,7 +263,7 @@ class ModelConfig(Section):
     @property
     def key_heads(self) -> int:
         """`kv_heads`, or else one for each head."""
-        return self.kv_heads or self.heads
+        return self.heads if self.family.latent else self.kv_heads or self.heads
 
     @property
     def head_width(self) -> int:
@@ -282,6 +284,11 @@ class ModelConfig(Section):
     def rotary_width(self) -> int:
         """How many of a head's features RoPE rotates."""
         return int(self.head_width * self.rope.fraction)
+
+    @property
+    def latent_sizes(self) -> LatentSizes:
+        """`latent`, with what it leaves to the other sizes."""
+        return self.latent.sizes(self.hidden, self.head_width, self.rotary_width)
 
     @property
     def score_scale(self) -> float:

@@ -13,6 +13,7 @@ from runner.config.exact import exact_problems
 from runner.config.family import family_names
 from runner.config.keys import spell
 from runner.config.model import ModelConfig
+from runner.config.moe import group_problems
 from runner.config.nearest import nearest_divisors, nearest_multiples
 from runner.config.optim import BUILT_IN_OPTIMIZERS
 from runner.config.parallel import ParallelConfig
@@ -164,6 +165,7 @@ def _expert_problems(model: ModelConfig, ep: int) -> Iterator[str]:
             f"model.moe.top_k={top_k} is more than model.moe.experts={experts}; "
             f"try model.moe.top_k={experts}"
         )
+    yield from group_problems(model.moe)
     dense = model.moe.dense_indices
     if len(dense) >= model.layers or max(dense, default=0) >= model.layers:
         yield (

@@ -107,10 +107,11 @@ def _write_weights(job: Job, folder: Path, *, their_names: bool) -> None:
 
     assert job.source is not None
     config, declared = job.config, whole_tensors(job.config, all_transforms())
+    in_fp32 = config.model.family.fp32_weights
     job.tokenizer.save(folder)
     for attempt in job.source.attempts(config, Group()):
         with attempt as weights:
-            tensors = exporting.exported_tensors(weights, declared, config.export.dtype)
+            tensors = exporting.exported_tensors(weights, declared, config.export.dtype, in_fp32)
             if their_names and config.model.transformers is not None:
                 from runner.weights.fallback import exported_by_block
 
@@ -128,8 +129,9 @@ def _save_release(out: Path, job: Job, mesh: "Mesh") -> None:
 
     config, (model, weights) = job.config, load_model(job, mesh)
     checkpoint = weights.checkpoint if weights else None
+    in_fp32 = config.model.family.fp32_weights
     parts = {
-        key: replace(part, values=rounded(key, part.values, config.export.dtype))
+        key: replace(part, values=rounded(key, part.values, config.export.dtype, in_fp32))
         for key, part in weight_parts(model.shards).items()
     }
     manifest = Manifest(

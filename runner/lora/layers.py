@@ -121,6 +121,12 @@ class LoraOperator(LinearOperator):
         low_rank = parallel_linear(x, [layer.lora_A], None, layer.mesh, row=True) * self.scale
         return y + F.linear(low_rank, layer.lora_B.to(x.dtype))
 
+    def matrix(self, layer: ParallelLinear) -> Tensor | None:
+        base = self.base.matrix(layer)
+        if base is None or not is_adapted(layer):
+            return base
+        return base + self.scale * (layer.lora_B @ layer.lora_A)
+
 
 class AdapterDropout(Dropout):
     """PEFT's `lora_dropout`, with masks that no layout changes.
@@ -231,7 +237,7 @@ def _add_adapters(layers: Layers, config: Config) -> None:
         target.lora_A = shared.setdefault(their_module(config.model, name) or name, first)
         target.lora_B = _factor(layer.weight, 0, lora.rank, Initial())
         target.lora_dropout = (
-            AdapterDropout(lora.dropout, layer.mesh, weight) if lora.dropout else None
+            AdapterDropout(lora.dropout, layer.model_mesh, weight) if lora.dropout else None
         )
     for module in modules.values():  # one without an adapter may be joined with one that has it
         if isinstance(module, ParallelLinear):

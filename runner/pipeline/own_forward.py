@@ -24,7 +24,7 @@ from runner.kernels.matmul import autocast
 from runner.kernels.threaded_operators import threaded_operators
 from runner.nn.layer import Layer
 from runner.nn.linear import as_single_operator
-from runner.pipeline.stage import Stage, _checkpoint, _selective_contexts, _without_wider_gradients
+from runner.pipeline.stage import Stage, checkpointed, selective_contexts, without_wider_gradients
 
 
 class OwnForward(Layer):
@@ -122,7 +122,7 @@ class OwnForwardStage(Stage):
             if self._compiled_block is None:
                 with as_single_operator() if is_selective else contextlib.nullcontext():
                     return forward(*args, **kwargs)
-            with _without_wider_gradients(block):
+            with without_wider_gradients(block):
                 return self._compiled_block(forward, *args, **kwargs)
 
         # A compiled block chooses itself what to keep.
@@ -131,12 +131,12 @@ class OwnForwardStage(Stage):
             return run(*args)
         device = next(block.parameters()).device
         contexts = functools.partial(self._contexts, device, is_selective)
-        return _checkpoint(run, *args, context_fn=contexts)
+        return checkpointed(run, *args, context_fn=contexts)
 
     def _contexts(self, device: torch.device, is_selective: bool) -> tuple[Any, Any]:
         """For a block's forward pass, and for its recomputation, which no stage is around."""
         keeps_some = is_selective and self._compiled_block is None
-        first, again = _selective_contexts() if keeps_some else [contextlib.nullcontext()] * 2
+        first, again = selective_contexts() if keeps_some else [contextlib.nullcontext()] * 2
 
         @contextlib.contextmanager
         def as_in_forward() -> Iterator[None]:

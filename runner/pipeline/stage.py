@@ -95,10 +95,10 @@ class Stage(nn.Module):
                 call: Callable[..., Any] = functools.partial(self._run_head, *given)
                 x, skips = objective.compute(LastLayer(layer, call, self.training), batch), ()
             elif self.recompute is True and self.training:
-                x, skips = _checkpoint(self._run_with_skips, *given, batch)
+                x, skips = checkpointed(self._run_with_skips, *given, batch)
             elif self.recompute and self.training and not self._is_compiled(name, layer):
-                contexts = _selective_contexts
-                x, skips = _checkpoint(self._run_with_skips, *given, batch, context_fn=contexts)
+                contexts = selective_contexts
+                x, skips = checkpointed(self._run_with_skips, *given, batch, context_fn=contexts)
             else:
                 x, skips = self._run_with_skips(*given, batch)
             outputs = (x, *skips) if isinstance(x, Tensor) else (*x, *skips)
@@ -188,7 +188,7 @@ class Stage(nn.Module):
                     for module in layers_in([layer]):
                         module.precompute(batch)
                     stack.enter_context(batch.around_compiled())
-                    stack.enter_context(_without_wider_gradients(layer))
+                    stack.enter_context(without_wider_gradients(layer))
                 if selective:
                     stack.enter_context(_allow_side_effects() if compiled else as_single_operator())
                 return (self._compiled_call if compiled else _call)(layer, x, batch, **options)
@@ -223,7 +223,7 @@ def _is_marker(tensor: Tensor) -> bool:
 
 
 @contextlib.contextmanager
-def _without_wider_gradients(layer: nn.Module) -> Iterator[None]:
+def without_wider_gradients(layer: nn.Module) -> Iterator[None]:
     """Dynamo can't trace a half-precision parameter while it has an fp32 `.grad`, as under ZeRO."""
     grads = {p: p.grad for p in layer.parameters() if p.grad is not None and p.itemsize == 2}
     for parameter in grads:
@@ -243,10 +243,10 @@ def _call_selectively(layer: nn.Module, x: Activations, batch: Batch) -> Activat
     """The compiler must trace the checkpoint itself, as it doesn't run under a dispatch mode."""
     if not layer.training:
         return _call(layer, x, batch)
-    return _checkpoint(_call, layer, x, batch, context_fn=_selective_contexts)
+    return checkpointed(_call, layer, x, batch, context_fn=selective_contexts)
 
 
-def _checkpoint(run: Callable[..., T], *args: Any, **options: Any) -> T:
+def checkpointed(run: Callable[..., T], *args: Any, **options: Any) -> T:
     result: T = checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False, **options)
     return result
 
@@ -256,7 +256,7 @@ def _allow_side_effects() -> Any:
     return torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 
 
-def _selective_contexts() -> Any:
+def selective_contexts() -> Any:
     return create_selective_checkpoint_contexts(_keep_expensive_outputs)
 
 

@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import torch
@@ -21,27 +22,31 @@ from runner.weights.readers import read_whole
 from runner.weights.source import Weights
 
 FILE_BYTES = 5 * 10**9
-KEPT_IN_FP32 = (".A_log",)  # by their endings: a decay is the exponential of its exponential
 
 Named = Iterable[tuple[str, Tensor]]
 
 
 def exported_tensors(
-    weights: Weights, declared: Mapping[str, Tensor], dtype: str
+    weights: Weights, declared: Mapping[str, Tensor], dtype: str, in_fp32: Sequence[str]
 ) -> Iterator[tuple[str, Tensor]]:
     """Each of the `declared` tensors, unsharded and in `export.dtype`, read one at a time."""
     for name, tensor in declared.items():
-        yield name, rounded(name, read_whole(weights, name, tensor.shape, tensor.dtype), dtype)
+        values = read_whole(weights, name, tensor.shape, tensor.dtype)
+        yield name, rounded(name, values, dtype, in_fp32)
 
 
-def rounded(name: str, tensor: Tensor, dtype: str) -> Tensor:
-    """`tensor` in `export.dtype`. Values that have diverged, or that don't fit, are refused."""
+def rounded(name: str, tensor: Tensor, dtype: str, in_fp32: Sequence[str] = ()) -> Tensor:
+    """`tensor` in `export.dtype`. Values that have diverged, or that don't fit, are refused.
+
+    One that matches a glob of `in_fp32` is converted only if that changes none of its values.
+    """
     if has_overflowed(tensor):
         raise DivergedError(
             f"these weights have diverged: {overflow_message(name)}; use an earlier checkpoint"
         )
-    dtype = "fp32" if name.endswith(KEPT_IN_FP32) else dtype
     result = tensor.to(DTYPES[dtype]) if tensor.is_floating_point() else tensor
+    if any(fnmatchcase(name, glob) for glob in in_fp32) and (result != tensor).any():
+        return tensor
     if dtype == "fp16" and (result.isinf() & tensor.isfinite()).any():
         raise InputError(f"{name} has values too large for export.dtype=fp16; use bf16 or fp32")
     return result

@@ -145,14 +145,14 @@ def exported_by_block(
 ) -> Iterator[tuple[str, Tensor]]:
     """The `declared` tensors as `save_pretrained` writes them, with one block's in memory."""
     network, names = bare_model(model), their_names(model)
-    in_fp32 = network._keep_in_fp32_modules_strict
+    in_fp32 = [*model.family.fp32_weights]
+    in_fp32 += [f"*{part}*" for part in network._keep_in_fp32_modules_strict]
 
     def tensors(ours: Iterable[str]) -> Named:
         for name in ours:
             theirs = network.all_tied_weights_keys.get(names[name], names[name])
             tensor = read_whole(weights, name, declared[name].shape, declared[name].dtype)
-            is_kept = any(re.search(pattern, theirs) for pattern in in_fp32)
-            yield theirs, rounded(name, tensor, "fp32" if is_kept else dtype)
+            yield theirs, rounded(theirs, tensor, dtype, in_fp32)
 
     by_block: dict[str, list[str]] = {}
     for name in declared:

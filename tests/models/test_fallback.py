@@ -10,12 +10,9 @@ from safetensors.torch import load_file
 
 from runner import api
 from runner.__main__ import main
-from runner.distributed.buckets import FsdpBucket
-from runner.job.build import start_trainer
 from tests.support import any_architecture as plain
 from tests.support import assert_same_run, metrics, on_ranks
-from tests.support.jobs import pretrained_job
-from tests.support.steps import my_samples
+from tests.support.jobs import most_gathered, pretrained_job
 
 FSDP = ("ddp=fsdp", "parallel.dp=2")
 LONG_ROPE = {
@@ -88,11 +85,12 @@ def test_dropout_is_off(saved, tmp_path):
 def test_a_run_with_muon_continues_on_other_layouts(saved, tmp_path):
     command = [f"model.pretrained={saved('qwen2_moe')}", "data.tokenizer=byte", "data.seq_len=16"]
     command += ["optim.name=muon", "train.global_batch=4", "schedule.name=constant"]
-    command += ["schedule.warmup_steps=0", "eval.every=1", "eval.batches=1", "device=cpu"]
+    command += ["schedule.warmup_steps=0", "data.split=[1,0,0]", "device=cpu"]
     expected = run(tmp_path / "whole", *command, "train.steps=3")
     run(tmp_path / "moved", *command, "train.steps=1", *FSDP)
     run(tmp_path / "moved", "train.steps=2", "parallel.tp=2")
-    assert_same_run(run(tmp_path / "moved", "train.steps=3", "parallel.tp=1"), expected)
+    moved = run(tmp_path / "moved", "train.steps=3", "parallel.tp=1")
+    assert_same_run(moved, expected)
 
 
 def test_an_exact_run_has_the_same_bits_at_any_dp(saved, tmp_path):
@@ -131,27 +129,12 @@ def test_a_balancing_loss_that_the_config_asks_for_is_that_of_each_sample(saved,
     assert rows[0]["train/grad_norm"] == pytest.approx(norm.item(), rel=1e-5)
 
 
-def _most_gathered(mesh, config, job):
-    trainer, gathered = start_trainer(job, mesh), []
-    buckets = trainer.model.data_parallel.buckets
-    assert all(isinstance(bucket, FsdpBucket) for bucket in buckets)
-
-    def note(*_):
-        gathered.append(sum(bucket.weights.untyped_storage().nbytes() for bucket in buckets))
-
-    for module in trainer.model.layers()["model"].modules():
-        module.register_forward_pre_hook(note)
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: note() or x):
-        trainer.backward(my_samples(mesh))
-    return max(gathered) / sum(bucket.weights.nbytes for bucket in buckets)
-
-
 def test_fsdp_gathers_two_blocks_at_a_time(saved):
     folder = saved("phi3", num_hidden_layers=12)
     job = pretrained_job(
         folder, "task=train", "data.tokenizer=byte", "ddp.name=fsdp", "parallel.dp=2"
     )
-    assert max(on_ranks(_most_gathered, job.config, job)) < 2.2 / 12
+    assert max(on_ranks(most_gathered, job.config, job)) < 2.2 / 12
 
 
 @pytest.mark.parametrize(

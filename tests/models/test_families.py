@@ -10,7 +10,7 @@ from tests.support import on_ranks, refusal, tiny, tiny_config
 @pytest.mark.parametrize(
     ("command", "said"),
     [
-        ("model.name=bert", "pick model=gemma3 or gpt or gpt_neox or llama"),
+        ("model.name=bert", "pick model=deepseek_v3 or gemma3 or gpt"),
         ("model=llama model.kv_heads=3", "try model.kv_heads=2 or 4"),
         ("model.hidden=48 model.heads=6 model.kv_heads=2 parallel.tp=3", "try parallel.tp=2"),
         ("model=llama model.kv_heads=2 parallel.tp=8", "model.heads=4 doesn't divide"),

@@ -7,13 +7,15 @@ import yaml
 from runner.cli.validation import validate
 from runner.config import keys
 from runner.config.schema import Config
-from runner.job.build import load_model, start_model
+from runner.distributed.buckets import FsdpBucket
+from runner.job.build import load_model, start_model, start_trainer
 from runner.job.prepare import prepare_job
 from runner.nn.batch import Batch
 from runner.pipeline.objective import Objective
 from runner.pipeline.pipeline import Pipeline
 from runner.train.trainer import Trainer
 from tests.support import pieces
+from tests.support.steps import my_samples
 
 
 def pretrained_job(source, *overrides):
@@ -43,3 +45,19 @@ def gradients(mesh, config, job, samples):
     mine = {name: np.split(array, mesh.dp.size)[mesh.dp.rank] for name, array in samples.items()}
     found = Trainer(config, model).backward(mine)
     return found, pieces(model.trainable, lambda shard: shard.grad * found.unscale)
+
+
+def most_gathered(mesh, config, job):
+    """The largest share of a fallback model's weights that FSDP has whole during a step."""
+    trainer, gathered = start_trainer(job, mesh), []
+    buckets = trainer.model.data_parallel.buckets
+    assert all(isinstance(bucket, FsdpBucket) for bucket in buckets)
+
+    def note(*_):
+        gathered.append(sum(bucket.weights.untyped_storage().nbytes() for bucket in buckets))
+
+    for module in trainer.model.layers()["model"].modules():
+        module.register_forward_pre_hook(note)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: note() or x):
+        trainer.backward(my_samples(mesh))
+    return max(gathered) / sum(bucket.weights.nbytes for bucket in buckets)

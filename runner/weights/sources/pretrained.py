@@ -1,5 +1,6 @@
 """A Hugging Face model, in a folder or on the hub: its architecture, tokenizer and weight files."""
 
+import contextlib
 import json
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -98,6 +99,10 @@ class Pretrained(WeightSource):
         shapes = {name: tensor.shape for name, tensor in whole_tensors(config, transforms).items()}
         with self.named_in_errors():
             self._weights(config.model).check(shapes)
+        if config.model.transformers is not None:
+            _explain_fallback(
+                read_json(open_repository(self.path).find(MODEL_CONFIG)), config.model
+            )
 
     def open(self, config: Config, ranks: "Group") -> Weights:
         with self.named_in_errors():
@@ -157,20 +162,26 @@ def _pretrained_model(repository: Repository, *, may_fetch_weights: bool) -> Mod
 
 
 def _built_in_or_fallback(fields: Fields) -> ModelConfig:
+    """If neither fits a type that a family knows, the family gives the reason."""
+    if str(fields.get("model_type")) not in built_in_types():
+        return fallback_from(fields)
     try:
         return model_from(fields)
-    except MismatchError as error:
-        mismatch = error
-    is_known = str(fields.get("model_type")) in built_in_types()
-    try:
-        model = fallback_from(fields)
     except MismatchError:
-        if is_known:
-            raise mismatch from None
+        with contextlib.suppress(MismatchError):
+            return fallback_from(fields)
         raise
-    reason = f"its {mismatch}" if is_known else "no family is built in for its model_type"
-    log.info("the model runs as transformers' %s, as %s", class_name(model), reason)
-    return model
+
+
+def _explain_fallback(fields: Fields, model: ModelConfig) -> None:
+    reason = "no family is built in for it"
+    try:
+        if str(fields.get("model_type")) in built_in_types():
+            model_from(fields)
+    except MismatchError as mismatch:
+        reason = f"its {mismatch}"
+    ignored = ". The code that its auto_map names is not run" if fields.get("auto_map") else ""
+    log.info("the model runs as transformers' %s, as %s%s", class_name(model), reason, ignored)
 
 
 def _weights_at_hand(repository: Repository) -> list[Path]:
