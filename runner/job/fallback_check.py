@@ -72,7 +72,8 @@ class _Check:
         self.body, self.head, self.shortcuts = body, head, body.shortcuts
         self.subject = f"transformers' {body.class_name}"
         self.tolerance = FP32_TOLERANCE if stage.dtype == torch.float32 else HALF_TOLERANCE
-        self.length = min(TOKENS, config.model.positions)
+        self.rope_limit = rope_changes_after(body.network.config)
+        self.length = int(min(TOKENS, config.model.positions, self.rope_limit))
         self.middle = self.length * 2 // 5  # where the second of two documents begins
         # The lowest and the highest ids are often special, such as those of padding or images.
         ids, shape = (
@@ -150,11 +151,10 @@ class _Check:
                 "That takes more time and memory, the more their lengths differ",
                 self.subject,
             )
-        limit = rope_changes_after(self.body.network.config)
         self._require(
-            max(seq_lens(self.config)) <= limit,
+            max(seq_lens(self.config)) <= self.rope_limit,
             f"its LongRoPE would give a short document other frequencies beside a long one; try "
-            f"data.seq_len={limit}, or data.packing=stream data.isolate_documents=false",
+            f"data.seq_len={self.rope_limit}, or data.packing=stream data.isolate_documents=false",
         )
 
     def decodes_with_cache(self) -> None:
@@ -168,13 +168,14 @@ class _Check:
             found = self._step(cache, [Row([row[end]], end) for row, end in pairs])[:, 0]
             return cache.used and bool(_errors(found, expected).max() <= self.tolerance)
 
-        # LongRoPE changes all of a batch's frequencies, and so the keys that a cache has of it.
-        is_steady = self.config.model.positions <= rope_changes_after(self.body.network.config)
+        self.shortcuts.cache = "ours"
+        # One long row would change LongRoPE's frequencies for all, and so outdate their keys.
+        if self.config.model.positions <= self.rope_limit and self._holds(decodes_alike):
+            return
+        self.shortcuts.cache = "its own"
         # Row by row, each replica would gather the blocks as often as it has rows.
-        for kind, may_suit in (("ours", is_steady), ("its own", not self.regathers)):
-            self.shortcuts.cache = kind
-            if may_suit and self._holds(decodes_alike):
-                return
+        if not self.regathers and self._holds(decodes_alike):
+            return
         self.shortcuts.cache = None
         if self.config.purpose is Purpose.GENERATE or self.config.generate.during_training:
             self._tell("%s decodes without a cache, which is slower", self.subject)

@@ -72,11 +72,7 @@ def job_problems(config: Config) -> Iterator[str]:
 def prepare_job(request: Request) -> Job:
     """Do the checks that need the data, a download or torch."""
     config, purpose = request.config, request.config.purpose
-    fallback = (
-        ["runner.job.fallback_check", "runner.weights.fallback"]
-        if config.model.transformers
-        else []
-    )
+    fallback = ["runner.job.fallback_check"] if config.model.transformers else []
     prepare_to_run(config, preload=["runner.train.loop", "runner.assembly", *fallback])
     from runner.data.preprocessing.corpus import tokenizer_of_job
     from runner.job.automatic import with_automatic_choices

@@ -132,7 +132,12 @@ def test_a_balancing_loss_that_the_config_asks_for_is_that_of_each_sample(saved,
 def test_fsdp_gathers_two_blocks_at_a_time(saved):
     folder = saved("phi3", num_hidden_layers=12)
     job = pretrained_job(
-        folder, "task=train", "data.tokenizer=byte", "ddp.name=fsdp", "parallel.dp=2"
+        folder,
+        "task=train",
+        "data.tokenizer=byte",
+        "ddp.name=fsdp",
+        "parallel.dp=2",
+        "train.global_batch=12",
     )
     assert max(on_ranks(most_gathered, job.config, job)) < 2.2 / 12
 
