@@ -1,6 +1,6 @@
 # @package _global_
 # Fine-tunes a model from the Hugging Face hub. Set data.path to your documents, and
-# model.pretrained to any other GPT-2, Llama, Mixtral or T5.
+# model.pretrained to any other causal language model, or a T5.
 model:
   pretrained: distilbert/distilgpt2
 data:

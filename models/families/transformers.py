@@ -10,7 +10,15 @@ from runner.config.family import FALLBACK, Family
 from runner.config.model import ModelConfig
 from runner.config.schema import Config
 from runner.config.task import Purpose
-from runner.models.huggingface.architecture import TEXT_CONFIG, Architecture, Fields, Keys, Link
+from runner.models.huggingface.architecture import (
+    TEXT_CONFIG,
+    Architecture,
+    Fields,
+    Keys,
+    Link,
+    MismatchError,
+)
+from runner.models.huggingface.conversion import built_in_types, model_from
 
 if TYPE_CHECKING:
     from torch import nn
@@ -27,6 +35,7 @@ UNSUPPORTED = {
     "parallel.cp": WHOLE_SEQUENCES,
     "parallel.sequence_parallel": WHOLE_SEQUENCES,
     "parallel.ep": "its own code routes the tokens",
+    "data.reset_positions": "it tells documents apart by their positions",
     "model.dropout": NO_DROPOUT,
     "model.attention_dropout": NO_DROPOUT,
     "model.z_loss": "it trains on its own loss",
@@ -89,28 +98,40 @@ def class_name(model: ModelConfig) -> str:
     return str(json.loads(model.transformers or "")["architectures"][0])
 
 
+def why_not_built_in(model: ModelConfig) -> str:
+    fields, reason = THEIR_OWN_CLASS.write(model), "no family is built in for it"
+    try:
+        if fields["model_type"] in built_in_types():
+            model_from(fields)
+    except MismatchError as mismatch:
+        reason = f"its {mismatch}"
+    return f"the model runs as transformers' {class_name(model)}, since {reason}"
+
+
 def _problems(config: Config) -> Iterator[str]:
     if config.model.transformers is None:
         yield f"model.name={FALLBACK} needs a model to start from; set model.pretrained"
         return
-    values, subject = keys.values(config), f"transformers' {class_name(config.model)}"
+    try:
+        reason = why_not_built_in(config.model)
+    except (KeyError, MismatchError, TypeError, ValueError) as error:  # as under another version
+        yield f"model.transformers doesn't describe a model ({error})"
+        return
+    yield from (f"{reason}. So it {problem}" for problem in _limits(config))
+
+
+def _limits(config: Config) -> Iterator[str]:
+    values = keys.values(config)
     for key, reason in UNSUPPORTED.items():
         if values[key] != (default := keys.DECLARED[key].default):
-            yield (
-                f"{subject} doesn't support {keys.spell(key, values[key])}: {reason}; try "
-                f"{keys.spell(key, default)}"
-            )
+            given, instead = (keys.spell(key, value) for value in (values[key], default))
+            yield f"doesn't support {given}: {reason}; try {instead}"
     if config.purpose is Purpose.ESTIMATE:
-        yield f"task={config.task} traces each layer without values, which {subject} doesn't allow"
+        yield f"doesn't support task={config.task}, which traces each layer without values"
     if config.train.exact and max(config.parallel.tp, config.train.exact_max_tp or 1) > 1:
         yield (
-            f"train.exact holds across dp alone for {subject}, whose attention can't be cut into "
-            "fixed slices; try parallel.tp=1, and leave train.exact_max_tp out"
-        )
-    if not config.data.reset_positions:
-        yield (
-            f"{subject} tells documents apart by their positions, so it doesn't support "
-            "data.reset_positions=false"
+            "supports train.exact across dp alone: its attention can't be cut into fixed slices; "
+            "try parallel.tp=1, and leave train.exact_max_tp out"
         )
 
 

@@ -10,6 +10,8 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 from runner.__main__ import main
+from runner.models.huggingface.architecture import MismatchError
+from runner.models.huggingface.conversion import model_from
 from runner.tokenizers.tokenizer import byte_tokenizer, char_tokenizer
 from tests.support import metrics, refusal, theirs
 from tests.support.generation import generate, tokens_of
@@ -87,11 +89,33 @@ def test_a_typed_key_that_conflicts_is_refused(typed, said, tmp_path, capfd):
         ("t5", "decoder_start_token_id", 3),
     ],
 )
-def test_a_config_that_we_cannot_reproduce_is_refused_by_its_field(
+def test_a_family_names_the_field_that_it_cannot_reproduce(kind, field, value):
+    with pytest.raises(MismatchError, match=f"^{field}"):
+        model_from({"model_type": kind, field: value})
+
+
+@pytest.mark.parametrize(
+    ("kind", "field", "value"),
+    [
+        ("gpt2", "model_type", "vit"),
+        ("gpt2", "n_layer", "six"),
+        ("gpt2", "auto_map", {"AutoModel": "custom.Model"}),
+        ("llama", "quantization_config", {"bits": 4}),
+        ("llama", "rope_scaling", {"type": "linear"}),
+        ("t5", "feed_forward_proj", "gated-mish"),
+    ],
+)
+def test_a_config_that_the_fallback_cannot_take_either_is_refused_by_its_field(
     kind, field, value, tmp_path, capfd
 ):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": kind, field: value}))
     assert f"config.json, {field}" in refusal(capfd, f"model.pretrained={tmp_path}")
+
+
+def test_a_refusal_says_why_a_known_type_is_not_built_in(tmp_path, capfd):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "mlp_bias": True}))
+    message = refusal(capfd, f"model.pretrained={tmp_path}", "data.tokenizer=byte", "parallel.pp=2")
+    assert "its mlp_bias is true" in message and "doesn't support parallel.pp=2" in message
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from runner.config.model import ModelConfig
 from runner.config.schema import Config
 from runner.errors import InputError
-from runner.models.families.transformers import class_name
+from runner.models.families.transformers import why_not_built_in
 from runner.models.huggingface.architecture import Fields, MismatchError
 from runner.models.huggingface.conversion import (
     built_in_types,
@@ -100,9 +100,7 @@ class Pretrained(WeightSource):
         with self.named_in_errors():
             self._weights(config.model).check(shapes)
         if config.model.transformers is not None:
-            _explain_fallback(
-                read_json(open_repository(self.path).find(MODEL_CONFIG)), config.model
-            )
+            log.info("%s", why_not_built_in(config.model))
 
     def open(self, config: Config, ranks: "Group") -> Weights:
         with self.named_in_errors():
@@ -162,26 +160,19 @@ def _pretrained_model(repository: Repository, *, may_fetch_weights: bool) -> Mod
 
 
 def _built_in_or_fallback(fields: Fields) -> ModelConfig:
-    """If neither fits a type that a family knows, the family gives the reason."""
+    """If neither fits a type that a family knows, the family gives the reason.
+
+    Code of its own beside such a type means another network than `transformers` would build.
+    """
     if str(fields.get("model_type")) not in built_in_types():
         return fallback_from(fields)
     try:
         return model_from(fields)
     except MismatchError:
         with contextlib.suppress(MismatchError):
-            return fallback_from(fields)
+            if not fields.get("auto_map"):
+                return fallback_from(fields)
         raise
-
-
-def _explain_fallback(fields: Fields, model: ModelConfig) -> None:
-    reason = "no family is built in for it"
-    try:
-        if str(fields.get("model_type")) in built_in_types():
-            model_from(fields)
-    except MismatchError as mismatch:
-        reason = f"its {mismatch}"
-    ignored = ". The code that its auto_map names is not run" if fields.get("auto_map") else ""
-    log.info("the model runs as transformers' %s, as %s%s", class_name(model), reason, ignored)
 
 
 def _weights_at_hand(repository: Repository) -> list[Path]:
