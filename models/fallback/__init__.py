@@ -5,7 +5,8 @@ takes over what has to know of ranks, buckets and precision:
 
     configs.py    its config.json, which `model.transformers` keeps for checkpoints
     building.py   its class on the meta device, its blocks, and the names of its tensors
-    parallel.py   our linear layers and tables in place of its own, split as its tp plan says
+    parallel.py   our linear layers in place of its own, split as its tp plan says
+    stand_ins.py  our tables in place of its embedding and its output projection
     layers.py     the three layers
     cache.py      our decoding cache, in the form that it expects
 

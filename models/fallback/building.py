@@ -52,8 +52,8 @@ def tables_of(network: Any) -> tuple[nn.Embedding, nn.Linear]:
     embedding, projection = network.get_input_embeddings(), network.get_output_embeddings()
     if not isinstance(embedding, nn.Embedding) or not is_linear(projection):
         raise InputError(
-            f"transformers' {type(network).__name__} can't be trained on text: it doesn't have one "
-            "embedding of tokens and one linear layer that gives their logits"
+            f"transformers' {type(network).__name__} is refused: it doesn't have one "
+            "embedding of tokens and one plain linear layer that gives their logits"
         )
     return embedding, projection
 
@@ -62,12 +62,14 @@ def is_linear(module: nn.Module | None) -> bool:
     """A subclass of `nn.Linear` counts if it computes the same, as Falcon's does."""
     if not isinstance(module, nn.Linear) or type(module) is nn.Linear:
         return isinstance(module, nn.Linear)
+    if dict(module.named_parameters()).keys() - {"weight", "bias"}:
+        return False
     x, weight = torch.arange(-9.0, 9.0, device="cpu").view(2, 3, 3)
     small = copy.copy(module)
     small._parameters = {"weight": nn.Parameter(weight), "bias": None}
     try:
         return torch.equal(small.forward(x), x @ weight.T)
-    except (RuntimeError, TypeError):
+    except (AttributeError, RuntimeError, TypeError):
         return False
 
 

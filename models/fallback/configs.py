@@ -37,7 +37,10 @@ def causal_fields(fields: Fields) -> Fields:
             + (". The code that auto_map names is never run" if "auto_map" in fields else "")
         )
     if fields.get("quantization_config"):
-        raise MismatchError("quantization_config is set, and quantized weights can't be trained")
+        raise MismatchError(
+            "quantization_config is set, and quantized weights can't be trained. Use an "
+            "unquantized copy, or have transformers dequantize the model and save that"
+        )
     for part in (fields, section(fields, TEXT_CONFIG)):  # a config makes lists of this length
         if isinstance(layers := part.get("num_hidden_layers"), int) and layers > MOST:
             raise MismatchError(f"num_hidden_layers is {layers}, above the limit of {MOST:,}")
@@ -77,6 +80,16 @@ def rope_changes_after(config: PreTrainedConfig) -> float:
     each = [rope, *(by_layer for by_layer in rope.values() if isinstance(by_layer, dict))]
     long = (own for own in each if own.get("rope_type") == "longrope")
     return min((own["original_max_position_embeddings"] for own in long), default=math.inf)
+
+
+def rows_matter_after(config: PreTrainedConfig) -> float:
+    """The length beyond which a token's place in its row counts, and not only its position.
+
+    Llama 4 then sharpens attention, and Doge drops keys.
+    """
+    is_tuned = bool(getattr(config.get_text_config(), "attn_temperature_tuning", False))
+    sizes = (size_in(config, name) for name in ("keep_window_size", *["floor_scale"] * is_tuned))
+    return min((size - 1 for size in sizes if size), default=math.inf)
 
 
 def one_line(error: Exception) -> str:

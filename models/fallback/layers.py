@@ -23,12 +23,12 @@ from torch import Tensor, nn
 
 from runner.config.model import ModelConfig
 from runner.distributed.mesh import Mesh
-from runner.distributed.placement import placement_of
 from runner.errors import InputError
 from runner.models.fallback.building import bare_model, base_name, blocks_of, tables_of, text_part
 from runner.models.fallback.cache import CacheView, row_by_row
 from runner.models.fallback.configs import position_limit, rope_changes_after, size_in
 from runner.models.fallback.parallel import parallelize
+from runner.models.fallback.stand_ins import Projection, look_up_in, project_by
 from runner.nn.batch import IGNORE, Batch
 from runner.nn.head import VocabParallelHead
 from runner.nn.layer import Layer, weight_count
@@ -37,7 +37,7 @@ from runner.pipeline.objective import Readout
 from runner.pipeline.own_forward import OwnForward
 
 # Modules that only run with an encoder's output. Weight decay must not shrink them.
-CROSS_ATTENTION = re.compile(r"encoder_attn|cross_?att(entio)?n")
+CROSS_ATTENTION = re.compile(r"encoder_attn|cross_?att(entio)?n", re.IGNORECASE)
 
 
 @dataclass
@@ -65,7 +65,13 @@ def fallback_layers(config: ModelConfig, mesh: Mesh) -> dict[str, nn.Module]:
     )
     if their_projection.weight is their_embedding.weight:
         head.output.weight = embedding.tokens.weight
-    body = TheirForward(network, embedding.tokens, head.output, mesh, shortcuts)
+    look_up_in(their_embedding, embedding.tokens)
+    projection = project_by(network, their_projection, head.output)
+    blocks = blocks_of(network)
+    parallelize(network, blocks, mesh)
+    _freeze_what_text_never_reaches(network, projection)
+    _declare_costs(network)
+    body = TheirForward(network, blocks, projection, shortcuts)
     return {"embedding": embedding, base_name(network): body, "head": head}
 
 
@@ -84,42 +90,29 @@ class TheirForward(OwnForward):
     Its submodules are those of the network's base model, so parameters keep their names.
     """
 
+    network: Any
+    tail: Projection
+
     def __init__(
-        self,
-        network: Any,
-        table: VocabParallelEmbedding,
-        output: VocabParallelHead,
-        mesh: Mesh,
-        shortcuts: Shortcuts,
+        self, network: Any, blocks: list[nn.Module], projection: Projection, shortcuts: Shortcuts
     ) -> None:
         super().__init__()
-        their_embedding, their_projection = tables_of(network)
-        blocks, projection = blocks_of(network), _Projection(output, their_projection.bias)
-        _look_up_in(their_embedding, table)
-        for path, module in list(network.named_modules(remove_duplicate=False)):
-            if module is their_projection:
-                network.set_submodule(path, projection)
-        _freeze_what_text_never_reaches(network, projection)
-        parallelize(network, blocks, mesh)
-        _declare_costs(network)
-
+        # Sharing these tables makes the base model's own tensors this layer's, wherever they move.
         base = network.get_submodule(base_name(network))
         for name in ("_parameters", "_buffers", "_non_persistent_buffers_set"):
             vars(self)[name] = vars(base)[name]
         for name, child in (*base.named_children(), *network.named_children()):
             if child is not base and self._modules.setdefault(name, child) is not child:
                 raise InputError(f"transformers' {type(network).__name__} has two {name}")
-        vars(self).update(network=network, inner_blocks=blocks, tail=projection)  # no submodules
+        # As plain attributes they would become submodules, and give each parameter a second name.
+        vars(self).update(network=network, inner_blocks=blocks, tail=projection)
         self.shortcuts, self.class_name = shortcuts, type(network).__name__
         self.can_recompute = network.supports_gradient_checkpointing
         self._their_modules = [m for m in network.modules() if not isinstance(m, Layer)]
         self._cache_owners: dict[int, nn.Module] = collections.defaultdict(nn.Module)
         self._arguments = inspect.signature(network.forward).parameters
-        self._balances = getattr(network.config.get_text_config(), "output_router_logits", False)
-        self.statistics = ["moe/balance_loss"] if self._balances else []
-
-    network: Any
-    tail: "_Projection"
+        self._balance_loss = _balance_loss_of(network)
+        self.statistics = ["moe/balance_loss"] if self._balance_loss else []
 
     def train(self, mode: bool = True) -> Self:
         """The network's own modules stay in evaluation mode, which turns its dropout off."""
@@ -172,7 +165,7 @@ class TheirForward(OwnForward):
 
     def _run(self, tokens: Tensor, batch: Batch, **arguments: Any) -> Tensor:
         result, output = self._result(tokens, **arguments)
-        if self._balances and self.training and batch.labels is not None:
+        if self.statistics and self.training and batch.labels is not None:
             self._balance(output.router_logits, batch.labels != IGNORE, batch)
         return result
 
@@ -201,7 +194,7 @@ class TheirForward(OwnForward):
     def _balance(self, router_logits: tuple[Tensor, ...], valid: Tensor, batch: Batch) -> None:
         """The model's own balancing loss, for each row alone, so that no layout changes it."""
         config = self.network.config.get_text_config()
-        loss_of = sys.modules[type(self.network).__module__].load_balancing_loss_func
+        loss_of = self._balance_loss
         sizes = self.network.num_experts, self.network.num_experts_per_tok
         by_layer = [x.view(*valid.shape, -1) for x in router_logits if x is not None]
         masks = valid | ~valid.any(1, keepdim=True)  # a row without labels has the weight zero
@@ -238,55 +231,21 @@ def _of_logits(
     return -losses.view_as(labels) if log_probs else losses.sum()
 
 
-class _Projection(nn.Module):
-    """In the network, in place of its output projection."""
-
-    project: Callable[[Tensor], Tensor]  # for the running pass
-
-    def __init__(self, output: VocabParallelHead, bias: nn.Parameter | None) -> None:
-        super().__init__()
-        self._output, self.bias = [output], bias  # in a list, as the head's layer holds it
-        self.out_features, self.in_features = placement_of(output.weight).shape
-
-    @property
-    def weight(self) -> Tensor:
-        return self._output[0].weight
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.project(x)
-
-    def logits(self, x: Tensor) -> Tensor:
-        logits = self._output[0](x, None)
-        return logits if self.bias is None else logits + self.bias
-
-
-class _LookUp(nn.Embedding):
-    """Goes beneath the class of the network's embedding, which may scale what this gives."""
-
-    table: Callable[[Tensor], Tensor]
-
-    def forward(self, input: Tensor) -> Tensor:
-        rows = self.table(input)
-        if self.padding_idx is None or not rows.requires_grad:
-            return rows
-        return rows.where((input != self.padding_idx)[..., None], rows.detach())
-
-
-def _look_up_in(embedding: nn.Embedding, table: VocabParallelEmbedding) -> None:
-    del embedding.weight
-    kind = type(embedding)
-    embedding.__class__ = (
-        _LookUp if kind is nn.Embedding else type(kind.__name__, (kind, _LookUp), {})
-    )
-    vars(embedding).update(table=table, weight=table.weight)  # which the first layer holds
+def _balance_loss_of(network: Any) -> Any:
+    """The function of the class's balancing loss, if it has one and its config asks for it."""
+    is_asked_for = getattr(network.config.get_text_config(), "output_router_logits", False)
+    modeling = sys.modules[type(network).__module__]
+    return getattr(modeling, "load_balancing_loss_func", None) if is_asked_for else None
 
 
 def _freeze_what_text_never_reaches(network: nn.Module, projection: nn.Module) -> None:
     """Such as a vision tower. It is saved and exported as it came."""
     reached = {*text_part(network).parameters(), *projection.parameters()}
-    for name, parameter in network.named_parameters():
-        if parameter not in reached or CROSS_ATTENTION.search(name):
-            parameter.requires_grad_(False)
+    for path, module in network.named_modules():
+        if CROSS_ATTENTION.search(f"{path} {type(module).__name__}"):
+            reached -= set(module.parameters())
+    for parameter in set(network.parameters()) - reached:
+        parameter.requires_grad_(False)
 
 
 def _declare_costs(network: Any) -> None:

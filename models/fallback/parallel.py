@@ -1,7 +1,7 @@
 """Putting our linear layers in place of a model's own, split as its tensor-parallel plan says.
 
 They accumulate gradients in the buckets, keep a half-precision copy, and can have LoRA's adapters.
-Every other parameter stays as the model made it: in fp32, with a copy on each tp rank.
+Stacks of experts are cast too. Every other parameter stays in fp32, with a copy on each tp rank.
 """
 
 import re
@@ -29,7 +29,7 @@ from runner.nn.layers import (
 
 LINEAR_STYLES = {"colwise": ColumnParallelLinear, "rowwise": RowParallelLinear}
 IN_A_REGION = "replicated_with_grad_allreduce"  # as a norm that all ranks' heads share
-# A router's scores often nearly tie, so its weight isn't rounded.
+# A router stays a plain module with an fp32 weight, as some classes compute with that themselves.
 ROUTER = re.compile(r"(^|\.)(router|gate|wg)(\.|$)")
 
 
@@ -54,17 +54,22 @@ def parallelize(network: Any, blocks: Sequence[nn.Module], mesh: Mesh) -> None:
         is_router = bool(ROUTER.search(path)) and path not in styles
         if is_linear(module) and not is_router and kept_in_fp32.isdisjoint(path.split(".")):
             linear = _our_linear(module, styles.get(path), mesh)
-            for name, parameter in list(linear.named_parameters()):
-                setattr(linear, name, converted.setdefault(getattr(module, name), parameter))
+            for name, ours in list(linear.named_parameters()):
+                theirs = getattr(module, name)
+                ours.requires_grad_(theirs.requires_grad)
+                setattr(linear, name, converted.setdefault(theirs, ours))
             network.set_submodule(path, linear)
         elif styles.get(path) == IN_A_REGION:
             for parameter in module.parameters():
                 _declare(parameter, grad_needs_tp_reduce=True)
         elif isinstance(module, Conv1D):
             _declare(module.weight, hidden=True)
-        elif path.endswith("experts"):
-            for stack in (p for p in module.parameters(recurse=False) if p.dim() == 3):
-                _declare(stack, stacked=True, hidden=True)
+        elif type(module).__name__.endswith("Experts"):
+            _convert_experts(module)
+    for name, parameter in network.named_parameters():
+        shape = placement_of(parameter).shape
+        if name.endswith(("bias", "A_log")) or sum(size > 1 for size in shape) < 2:
+            _declare(parameter, is_like_a_bias=True, hidden=False)
 
 
 def _styles(network: Any, modules: dict[str, nn.Module], tp: int) -> Iterator[tuple[str, str]]:
@@ -102,10 +107,31 @@ def _our_linear(theirs: Any, style: str | None, mesh: Mesh) -> ParallelLinear:
     linear: Any = kind(theirs.in_features, theirs.out_features, mesh, bias=theirs.bias is not None)
     linear.operator = AutocastOperator()
     linear.in_features, linear.out_features = theirs.in_features, theirs.out_features
+    _declare(linear.weight, hidden=True)
     for parameter in linear.parameters() if style == IN_A_REGION else ():
         _declare(parameter, grad_needs_tp_reduce=True)
     result: ParallelLinear = linear
     return result
+
+
+def _convert_experts(experts: nn.Module) -> None:
+    """Autocast doesn't cover the grouped matmul, so its forward sees the stacks already cast."""
+    stacks = {name: p for name, p in experts.named_parameters(recurse=False) if p.dim() == 3}
+    for stack in stacks.values():
+        _declare(stack, stacked=True, hidden=True, cast_to_compute_dtype=True)
+
+    def cast(module: nn.Module, _: object) -> None:
+        for name in stacks:
+            stack = getattr(module, name)
+            rounded = stack.to(compute_weight(stack).dtype)
+            vars(module)[name] = rounded.float() if stack.is_cpu else rounded
+
+    def restore(module: nn.Module, *_: object) -> None:
+        for name in stacks:
+            del vars(module)[name]
+
+    experts.register_forward_pre_hook(cast)
+    experts.register_forward_hook(restore, always_call=True)
 
 
 def _declare(parameter: Tensor, **facts: Any) -> None:

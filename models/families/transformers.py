@@ -9,6 +9,7 @@ from runner.config import keys
 from runner.config.family import FALLBACK, Family
 from runner.config.model import ModelConfig
 from runner.config.schema import Config
+from runner.config.section import ARCHITECTURE
 from runner.config.task import Purpose
 from runner.models.huggingface.architecture import (
     TEXT_CONFIG,
@@ -28,6 +29,10 @@ if TYPE_CHECKING:
 ONE_FORWARD = "its forward is one function, which can't be cut into stages"
 WHOLE_SEQUENCES = "its forward needs whole sequences"
 NO_DROPOUT = "it runs in evaluation mode, as its dropout masks would depend on the layout"
+FROM_ITS_CONFIG = (
+    *("name", "transformers", "layers", "hidden", "heads", "kv_heads", "head_size"),
+    *("vocab_size", "max_positions", "tied"),
+)
 # For each key that must keep its default: why.
 UNSUPPORTED = {
     "parallel.pp": ONE_FORWARD,
@@ -39,8 +44,11 @@ UNSUPPORTED = {
     "model.dropout": NO_DROPOUT,
     "model.attention_dropout": NO_DROPOUT,
     "model.z_loss": "it trains on its own loss",
-    **{f"model.{key}": "its own code builds the layers" for key in ("provider", "block")},
-    **{f"model.{key}": "its own code builds the layers" for key in ("attention", "mlp", "norm")},
+    **{
+        key: "its own config and code build the layers"
+        for key in keys.in_scope(ARCHITECTURE)
+        if key.removeprefix("model.") not in FROM_ITS_CONFIG
+    },
 }
 
 
@@ -74,11 +82,16 @@ class TheirOwnClass(Architecture):
 
     def write(self, model: ModelConfig) -> Fields:
         """A run may have grown the vocabulary, and the files may have shown an untied head."""
+        from runner.models.fallback.configs import their_config
+
         assert model.transformers is not None
         fields: Fields = json.loads(model.transformers)
         stored = self.read(fields)
         if stored["vocab_size"] not in (None, model.vocab_size):
-            (fields.get(TEXT_CONFIG) or fields)["vocab_size"] = model.vocab_size
+            # Gemma 4 has a second table, with a field of its own.
+            text = their_config(model.transformers).get_text_config().to_dict()
+            grown = (n for n in text if "vocab_size" in n and text[n] == stored["vocab_size"])
+            (fields.get(TEXT_CONFIG) or fields).update(dict.fromkeys(grown, model.vocab_size))
         if model.tied != stored["tied"]:
             fields["tie_word_embeddings"] = model.tied
         return fields

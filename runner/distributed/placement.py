@@ -51,6 +51,7 @@ class Placement:
     expert: bool = False  # only some data-parallel ranks hold it
     stacked: bool = False  # its first dimension counts experts
     frozen_base: bool = False  # it has no master weights, and checkpoints leave it out
+    is_like_a_bias: bool = False  # and so doesn't decay, though it has several dimensions
     hidden: bool = False  # a hidden matrix, or a stack of them: what Muon updates
     # Layers use it only in the compute dtype, so ranks can exchange it in that.
     cast_to_compute_dtype: bool = False
@@ -68,7 +69,7 @@ class Placement:
     @property
     def decays(self) -> bool:
         """Weight decay is for matrices, not for norms and biases."""
-        return len(self.shape) - self.stacked > 1
+        return len(self.shape) - self.stacked > 1 and not self.is_like_a_bias
 
 
 def parameter(

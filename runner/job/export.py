@@ -107,17 +107,18 @@ def _write_weights(job: Job, folder: Path, *, their_names: bool) -> None:
 
     assert job.source is not None
     config, declared = job.config, whole_tensors(job.config, all_transforms())
-    in_fp32 = config.model.family.fp32_weights
+    model, dtype, in_fp32 = config.model, config.export.dtype, config.model.family.fp32_weights
     job.tokenizer.save(folder)
     for attempt in job.source.attempts(config, Group()):
         with attempt as weights:
-            tensors = exporting.exported_tensors(weights, declared, config.export.dtype, in_fp32)
-            if their_names and config.model.transformers is not None:
+            if their_names and model.transformers is not None:
                 from runner.weights.fallback import exported_by_block
 
-                tensors = exported_by_block(weights, declared, config.model, config.export.dtype)
-            elif their_names:
-                tensors = exporting.as_transformers_has_them(config.model, tensors)
+                tensors = exported_by_block(weights, declared, model, dtype)
+            else:
+                tensors = exporting.exported_tensors(weights, declared, dtype, in_fp32)
+                if their_names:
+                    tensors = exporting.as_transformers_has_them(model, tensors)
             exporting.write_safetensors(tensors, folder)
 
 

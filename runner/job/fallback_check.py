@@ -1,6 +1,6 @@
 """Testing a model of `transformers` before its first step, on the real ranks with its real weights.
 
-A few passes over some 30 random tokens answer these, in this order:
+A few passes over random tokens answer these, in this order:
 
     Does it run, and is it causal?                   otherwise it is refused
     Does each block give the same under tp?          likewise
@@ -29,16 +29,18 @@ from runner.errors import InputError
 from runner.inference.cache import SlotCache
 from runner.inference.steps import Row, Step, padded
 from runner.job.fallback_splits import comparing_splits
-from runner.models.fallback.configs import one_line, rope_changes_after
+from runner.lora.layers import AdapterDropout
+from runner.models.fallback.configs import one_line, rope_changes_after, rows_matter_after
 from runner.models.fallback.layers import FallbackHead, TheirForward
 from runner.nn.batch import IGNORE, Batch
 from runner.pipeline.model import Model
-from runner.pipeline.objective import Objective
+from runner.pipeline.objective import LastLayer, Objective
 from runner.pipeline.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
 
 TOKENS = 32
+WITHOUT_DOCUMENTS = "data.packing=stream data.isolate_documents=false"
 # Relative to the largest value: between two rows of one batch, and between other shapes.
 SAME_SHAPES_TOLERANCE, FP32_TOLERANCE, HALF_TOLERANCE = 1e-5, 1e-4, 5e-2
 # The exponents of logits that show a scale at one end, and a cap at the other.
@@ -50,6 +52,15 @@ class _AnyShape(Objective):
     varying_shapes = True
 
 
+class _LastLogits(_AnyShape):
+    def __init__(self, count: int) -> None:
+        self.count = count
+
+    def compute(self, head: LastLayer, batch: Batch) -> Tensor:
+        positions = torch.arange(batch.tokens.size(1), device=batch.tokens.device)
+        return head.logits_at(batch, positions[None, -self.count :])
+
+
 def check_fallback(model: Model, config: Config) -> None:
     """Refuse the model, or turn on the shortcuts that suit it. All ranks call this together."""
     check = _Check(model, config)
@@ -57,9 +68,11 @@ def check_fallback(model: Model, config: Config) -> None:
         check.is_causal()
         if config.parallel.tp > 1:
             check.splits_alike()
-        check.has_its_own_loss()
-        check.keeps_documents_apart()
-        check.decodes_with_cache()
+        check.fuse_loss_and_compare_with_its_own()
+        check.choose_packing()
+        if config.model.lora.dropout and config.purpose.optimizes:
+            check.suits_lora_dropout()
+        check.choose_cache()
 
 
 class _Check:
@@ -73,15 +86,10 @@ class _Check:
         self.subject = f"transformers' {body.class_name}"
         self.tolerance = FP32_TOLERANCE if stage.dtype == torch.float32 else HALF_TOLERANCE
         self.rope_limit = rope_changes_after(body.network.config)
+        self.row_limit = rows_matter_after(body.network.config)
         self.length = int(min(TOKENS, config.model.positions, self.rope_limit))
         self.middle = self.length * 2 // 5  # where the second of two documents begins
-        # The lowest and the highest ids are often special, such as those of padding or images.
-        ids, shape = (
-            (config.model.vocabulary // 4, config.model.vocabulary // 2 + 1),
-            (2, self.length),
-        )
-        generator = torch.Generator().manual_seed(0)
-        self.text, other = torch.randint(*ids, shape, generator=generator).to(self.mesh.device)
+        self.text, other = self._random_tokens(2, self.length)
         self.other_end = torch.cat([self.text[: self.middle], other[self.middle :]])
         self.other_start = torch.cat([other[: self.middle], self.text[self.middle :]])
 
@@ -100,7 +108,7 @@ class _Check:
         for problem in self.mesh.host.all_gather_items(problems):
             raise self._refusal(f"by its published plan, {problem}; try parallel.tp=1")
 
-    def has_its_own_loss(self) -> None:
+    def fuse_loss_and_compare_with_its_own(self) -> None:
         """Most classes shift the labels themselves, and a few leave that to their caller."""
         tokens, outputs = self.text[None], list[Any]()
         with self._calling(lambda call, *given: call(*given, labels=tokens.clone()), outputs):
@@ -125,39 +133,48 @@ class _Check:
             f"its own loss is {theirs:.6f} where the cross-entropy of its logits is {ours[0]:.6f}",
         )
 
-    def keeps_documents_apart(self) -> None:
-        separate = self._run(self.text[None, self.middle :])[0]
-        documents = (torch.arange(self.length, device=self.mesh.device) >= self.middle).long()
-
-        def are_apart() -> bool:
-            rows = torch.stack([self.text, self.other_start])
-            second = self._run(rows, documents=documents.expand_as(rows))[:, self.middle :]
-            leak = SAME_SHAPES_TOLERANCE if self.shortcuts.packs else self.tolerance
-            is_alone = _errors(second[0], separate).median() <= self.tolerance
-            return bool(is_alone and _errors(*second).max() <= leak)
-
+    def choose_packing(self) -> None:
+        isolates = self.config.data.isolates and self.config.purpose.reads_data
+        longest = max(seq_lens(self.config)) if isolates else self.length
+        self._require(
+            longest <= self.rope_limit,
+            "its LongRoPE would give a short document other frequencies beside a long one; try "
+            f"data.seq_len={self.rope_limit}, or {WITHOUT_DOCUMENTS}",
+        )
         self.shortcuts.packs = True
-        self.shortcuts.packs = self._holds(are_apart)
-        if not (self.config.data.isolates and self.config.purpose.reads_data):
-            return
-        if not self.shortcuts.packs:
+        self.shortcuts.packs = (
+            longest <= self.row_limit
+            and self._holds(self._are_apart)
+            and (longest <= self.length or self._holds(lambda: self._are_apart_in(longest)))
+        )
+        if isolates and not self.shortcuts.packs:
             self._require(
-                are_apart(),
+                self._are_apart(),
                 "its results for packed records differ from those for separate ones; try "
-                "data.packing=stream data.isolate_documents=false",
+                + WITHOUT_DOCUMENTS,
             )
             self._tell(
                 "%s doesn't keep packed documents apart, so each gets a padded row of its own. "
                 "That takes more time and memory, the more their lengths differ",
                 self.subject,
             )
+
+    def suits_lora_dropout(self) -> None:
+        """Its masks are drawn by the sample and the position, which a layer's input must show."""
+        shapes = set[torch.Size]()
+        with contextlib.ExitStack() as hooks:
+            for module in (m for m in self.body.modules() if isinstance(m, AdapterDropout)):
+                note = module.register_forward_pre_hook(lambda _, x: shapes.add(x[0].shape[:-1]))
+                hooks.enter_context(note)
+            self._run(self.text[None])
+        keeps_rows = self.shortcuts.packs or not self.config.data.isolates
         self._require(
-            max(seq_lens(self.config)) <= self.rope_limit,
-            f"its LongRoPE would give a short document other frequencies beside a long one; try "
-            f"data.seq_len={self.rope_limit}, or data.packing=stream data.isolate_documents=false",
+            keeps_rows and shapes <= {(1, self.length)},
+            "its linear layers don't all get a row for each sample, which model.lora.dropout needs "
+            "for the same masks on any layout; try model.lora.dropout=0",
         )
 
-    def decodes_with_cache(self) -> None:
+    def choose_cache(self) -> None:
         """Prefill two prompts of unequal lengths, and decode a further token of each."""
         rows, ends = [self.text.tolist(), self.other_start.tolist()], [self.length - 1, self.middle]
         expected = self._run(torch.stack([self.text, self.other_start]))[[0, 1], ends]
@@ -169,8 +186,9 @@ class _Check:
             return cache.used and bool(_errors(found, expected).max() <= self.tolerance)
 
         self.shortcuts.cache = "ours"
-        # One long row would change LongRoPE's frequencies for all, and so outdate their keys.
-        if self.config.model.positions <= self.rope_limit and self._holds(decodes_alike):
+        # One long row would change LongRoPE's frequencies for all, and shift the others' places.
+        stays_short = self.config.model.positions <= min(self.rope_limit, self.row_limit)
+        if stays_short and self._holds(decodes_alike):
             return
         self.shortcuts.cache = "its own"
         # Row by row, each replica would gather the blocks as often as it has rows.
@@ -189,6 +207,35 @@ class _Check:
         except Exception as error:  # a model's own code may raise anything
             advice = "; try parallel.tp=1" if self.mesh.tp.size > 1 else ""
             raise self._refusal(f"it fails on a short text ({one_line(error)}){advice}") from error
+
+    def _are_apart(self) -> bool:
+        """Whether a document gets the same logits alone, and after either of two others."""
+        rows = torch.stack([self.text, self.other_start])
+        packed = self._run(rows, documents=_two_documents(rows, self.middle))[:, self.middle :]
+        alone = self._run(rows[:1, self.middle :])[0]
+        leak = SAME_SHAPES_TOLERANCE if self.shortcuts.packs else self.tolerance
+        differs = _errors(packed[0], alone).median() > self.tolerance
+        return bool(not differs and _errors(*packed).max() <= leak)
+
+    def _are_apart_in(self, length: int) -> bool:
+        """Sparse attention and the like begin only in a long row, and may count from its start."""
+        row, errors = self._random_tokens(1, length), []
+        for start in (self.middle, length - self.middle):
+            packed, alone = (
+                self.pipeline.run([Batch(fields)], _LastLogits(self.middle)).results[0]
+                for fields in (
+                    {"tokens": row, "documents": _two_documents(row, start)},
+                    {"tokens": row[:, start:]},
+                )
+            )
+            errors.append(_errors(packed, alone).median())
+        return bool(max(errors) <= self.tolerance)
+
+    def _random_tokens(self, *shape: int) -> Tensor:
+        """The lowest and the highest ids are often special, such as those of padding or images."""
+        size, generator = self.config.model.vocabulary, torch.Generator().manual_seed(0)
+        ids = torch.randint(size // 4, size // 2 + 1, shape, generator=generator)
+        return ids.to(self.mesh.device)
 
     def _scale_and_cap(self) -> tuple[float, float | None] | None:
         """If the model makes `cap × tanh(scale × z / cap)`, or just `scale × z`, of logits z."""
@@ -273,6 +320,10 @@ class _Check:
     def _tell(self, *message: str) -> None:
         if self.mesh.rank == 0:
             log.warning(*message)
+
+
+def _two_documents(rows: Tensor, second_start: int) -> Tensor:
+    return (torch.arange(rows.size(1), device=rows.device) >= second_start).long().expand_as(rows)
 
 
 def _errors(found: Tensor, expected: Tensor) -> Tensor:

@@ -97,6 +97,11 @@ class OwnForwardStage(Stage):
             return output
         if isinstance(output, Tensor):
             return self._close((output,))[0]
+        if type(output) not in (tuple, list):
+            raise InputError(
+                f"transformers' {self.body.class_name} is refused: its blocks give a "
+                f"{type(output).__name__}, in place of the hidden states"
+            )
         return type(output)((*self._close(output[:1]), *output[1:]))
 
     def _advance_to(self, unit: int) -> None:

@@ -8,6 +8,7 @@ from runner.config.schema import Config
 from runner.distributed.placement import place, placement_of
 from runner.models.describe import Layers, ModelTransform
 from runner.nn.layers import VocabParallelEmbedding
+from runner.pipeline.own_forward import OwnForward
 
 
 def mark_hidden_matrices(layers: Layers, config: Config) -> None:
@@ -16,6 +17,7 @@ def mark_hidden_matrices(layers: Layers, config: Config) -> None:
     Routers, lookup tables and a weight that is tied to a table are none.
     """
     first, *middle, last = layers.values()
+    middle = [layer for layer in middle if not isinstance(layer, OwnForward)]  # it marks its own
     excluded, linear = {*first.parameters(), *last.parameters()}, set[nn.Parameter]()
     for module in (module for layer in middle for module in layer.modules()):
         own = set(module.parameters(recurse=False))

@@ -40,6 +40,7 @@ def test_what_its_forward_cannot_do_is_refused_with_the_reason(phi3, refused):
         "model.dropout=0.1": "evaluation mode",
         "data.reset_positions=false": "by their positions",
         "model.max_positions=100": "at most 64 positions",
+        "model.activation=relu": "its own config and code",
         "task=plan": "without values",
     }.items():
         message = refused(phi3, *overrides.split())
@@ -56,6 +57,7 @@ def test_what_its_forward_cannot_do_is_refused_with_the_reason(phi3, refused):
             "BertLMHeadModel is refused: a position's logits depend",
         ),
         ("apertus", {}, ("parallel.tp=2",), "in the gradient of its mlp.act_fn.alpha_p"),
+        ("opt", {}, ("model.lora.rank=2", "model.lora.dropout=0.1"), "try model.lora.dropout=0"),
         ("hrm_text", {}, ("ddp=fsdp", "parallel.dp=2"), "try ddp.keep_gathered=true"),
     ],
 )
@@ -78,6 +80,22 @@ def test_records_that_reach_each_other_in_any_row_are_refused(phi3, refused, mon
     forward = mlp.forward
     monkeypatch.setattr(mlp, "forward", lambda self, x: forward(self, x) + x[:, :1].mean(0))
     assert "for packed records differ from those for separate ones" in refused(phi3)
+
+
+def test_a_leak_that_only_a_long_row_has_is_found(phi3, monkeypatch, capfd, tmp_path):
+    mlp = transformers.models.phi3.modeling_phi3.Phi3MLP
+    forward = mlp.forward
+
+    def after_40(self, x):
+        return forward(self, x) * (1 + (torch.arange(x.size(1)) >= 40)[:, None])
+
+    monkeypatch.setattr(mlp, "forward", after_40)
+    command = [f"model.pretrained={phi3}", "data.tokenizer=byte", "data.isolate_documents=true"]
+    for length in (36, 64):
+        api.run(
+            [*command, f"data.seq_len={length}", "train.steps=1", f"run_dir={tmp_path}/{length}"]
+        )
+        assert ("a padded row of its own" in capfd.readouterr().err) == (length == 64)
 
 
 def test_logits_that_are_neither_scaled_nor_capped_are_the_models_own(phi3, monkeypatch):

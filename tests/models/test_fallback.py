@@ -67,6 +67,31 @@ def test_two_steps_on_packed_documents_equal_plain_training(saved, tmp_path, mod
     assert plain.largest_difference(rows, exported(tmp_path / "run"), folder) < 1e-5
 
 
+def test_llama_4_keeps_long_rows_apart_as_it_sharpens_attention_by_the_place(saved, tmp_path):
+    folder = saved("llama4_text", floor_scale=12, attn_scale=2.0, no_rope_layers=[0] * 4)
+    rows = run(tmp_path / "run", *plain.overrides(folder))
+    assert plain.largest_difference(rows, exported(tmp_path / "run"), folder) < 1e-5
+
+
+def test_weight_decay_spares_what_text_never_reaches_and_what_is_like_a_bias(saved, tmp_path):
+    for model_type, spared in {"bart": "encoder_attn", "mamba": "A_log"}.items():
+        folder, run_dir = saved(model_type), tmp_path / model_type
+        run(run_dir, *plain.overrides(folder), "optim.lr=1e-6", "optim.weight_decay=1e5")
+        before, after = (
+            dict(plain.load(f).named_parameters()) for f in (folder, exported(run_dir))
+        )
+        matrices = [name for name in before if before[name].dim() == 2]
+        kept = {name for name in matrices if after[name].norm() > 0.99 * before[name].norm()}
+        assert kept == {name for name in matrices if spared in name} != set()
+
+
+def test_both_of_gemma_4s_tables_grow_with_the_vocabulary(saved, tmp_path):
+    run(tmp_path / "run", *plain.overrides(saved("gemma4_text")), "model.vocab_size=320")
+    tokens = torch.arange(300, 320)[None]
+    theirs = plain.load(exported(tmp_path / "run"))(tokens).logits
+    torch.testing.assert_close(api.load(tmp_path / "run").model(tokens), theirs)
+
+
 def test_a_family_that_cannot_reproduce_a_config_leaves_it_to_transformers(saved):
     folder = saved("llama", attention_bias=True)  # without biases in the MLP
     loaded, tokens = api.load(folder, ["data.tokenizer=byte"]), torch.arange(20)[None]

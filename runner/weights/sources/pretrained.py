@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from runner.config.model import ModelConfig
 from runner.config.schema import Config
 from runner.errors import InputError
-from runner.models.families.transformers import why_not_built_in
+from runner.models.families.transformers import FROM_ITS_CONFIG, why_not_built_in
 from runner.models.huggingface.architecture import Fields, MismatchError
 from runner.models.huggingface.conversion import (
     built_in_types,
@@ -61,6 +61,8 @@ class Pretrained(WeightSource):
             repository = open_repository(self.path)
             model = _pretrained_model(repository, may_fetch_weights=will_load)
             settings = model.architecture(own_code=False)
+            if model.transformers is not None:  # for which the other keys mean nothing
+                settings = {f"model.{key}": settings[f"model.{key}"] for key in FROM_ITS_CONFIG}
             if model.moe.experts:
                 settings["model.moe.balance_weight"] = model.moe.balance_weight
             if fetch_tokenizer(repository) is not None:
