@@ -8,8 +8,8 @@ A user's `model.block` takes the place of `Block`, and gets the family's `Parts`
 Between layers, activations are [batch, sequence, hidden].
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch.nn.functional as F
@@ -39,10 +39,7 @@ ModuleFactory = Callable[[ModelConfig, Mesh], nn.Module]
 
 @dataclass(frozen=True)
 class Parts:
-    """What a family's blocks are made of. Each is a class, or a function that builds a module.
-
-    It gets that block's `LayerConfig`, so a hybrid model picks its mixer by `config.index`.
-    """
+    """What a family's blocks are made of. Each is a class, or a function that builds a module."""
 
     attention: ModuleFactory = Attention
     mlp: ModuleFactory = Mlp
@@ -50,6 +47,8 @@ class Parts:
     # Where a residual branch has norms: on its input, and on its output.
     pre_norm: bool = True
     post_norm: bool = False
+    # In a hybrid model, what the blocks with these numbers have in place of attention.
+    mixers: Mapping[int, ModuleFactory] = field(default_factory=dict)
 
     def configured(self, config: ModelConfig) -> "Parts":
         """With the user's own classes, where `config` names any."""
@@ -113,7 +112,7 @@ class Block(Layer):
 
         self.index, self.parallel_residual = config.index, config.parallel_residual
         self.attention_norm = norm(present=parts.pre_norm)
-        self.attention = parts.attention(config, mesh)
+        self.attention = parts.mixers.get(config.index, parts.attention)(config, mesh)
         self.attention_post_norm = norm(present=parts.post_norm)
         self.attention_dropout = Dropout(config.dropout, mesh)
         self.mlp_norm = norm(present=parts.pre_norm)

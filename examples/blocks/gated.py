@@ -8,6 +8,5 @@ class GatedBlock(api.Block):
         super().__init__(config, mesh)
         self.mlp_gain = api.parameter(config.hidden, initial=api.Initial(1.0))
 
-    def forward(self, x, batch):
-        x = x + self.attention_branch(x, batch)
-        return x + self.mlp_gain * self.mlp_branch(x, batch)
+    def mlp_branch(self, x, batch):
+        return self.mlp_gain * super().mlp_branch(x, batch)

@@ -35,9 +35,10 @@ def deepseek_v3(config: ModelConfig, mesh: "Mesh") -> "dict[str, nn.Module]":
 
 
 def problems(config: Config) -> Iterator[str]:
-    if not config.model.latent_sizes.plain and not config.model.attention:
+    model = config.model
+    if model.has_latent and not model.latent_sizes.plain and not model.attention:
         yield (
-            f"model.rope.fraction={config.model.rope.fraction:g} leaves no features of a key to "
+            f"model.rope.fraction={model.rope.fraction:g} leaves no features of a key to "
             "come from the latent; try model.rope.fraction=0.5"
         )
 

@@ -7,8 +7,6 @@ from runner.config.model import ModelConfig
 from runner.models.families.llama import FIELDS
 from runner.models.families.olmo2 import OLMO2
 from runner.models.huggingface.architecture import (
-    FULL,
-    SLIDING,
     Architecture,
     Fields,
     Keys,
@@ -17,11 +15,10 @@ from runner.models.huggingface.architecture import (
     layer_types,
     our_activation,
     read_windows,
-    section,
     their_activation,
     unsupported,
 )
-from runner.models.huggingface.rope import read_rope, write_scaling
+from runner.models.huggingface.rope import read_rope_by_layer_type, write_scaling
 
 if TYPE_CHECKING:
     from torch import nn
@@ -49,7 +46,7 @@ class Gemma3Architecture(Architecture):
         layers = count_in(fields, "num_hidden_layers", 26)
         period = count_in(fields, "sliding_window_pattern", 6)
         keys |= read_windows(fields, layers, keys["window"], lambda i: (i + 1) % period != 0)
-        return keys | self._read_both_ropes(fields, keys)
+        return keys | read_rope_by_layer_type(fields, keys)
 
     def write(self, model: ModelConfig) -> Fields:
         activation = their_activation(model).replace("gelu_new", "gelu_pytorch_tanh")
@@ -64,18 +61,6 @@ class Gemma3Architecture(Architecture):
             "rope_local_base_freq": model.rope.local_theta or model.rope.theta,
             **write_scaling(model.rope),
         }
-
-    @staticmethod
-    def _read_both_ropes(fields: Fields, keys: Keys) -> Keys:
-        """`transformers` 5 has settings for each type of layer. Only the global ones are scaled."""
-        by_type = section(fields, "rope_parameters")
-        local = section(by_type, SLIDING)
-        if (kind := local.get("rope_type", local.get("type", "default"))) != "default":
-            raise unsupported(f"rope_parameters.{SLIDING}.rope_type", kind, "default")
-        name = "rope_scaling" if fields.get("rope_scaling") else "rope_parameters"
-        full = section(by_type, FULL) | section(fields, "rope_scaling")
-        local_theta = local.get("rope_theta", keys["rope.local_theta"])
-        return read_rope({name: full}, keys) | {"rope.local_theta": local_theta}
 
 
 CONSTANTS = {"gated": True, "bias": False, "qk_norm": True, "zero_centered_norms": True}

@@ -44,7 +44,8 @@ class Olmo3Architecture(LlamaLike):
         else:
             is_of_version_4 = str(fields.get("transformers_version")).startswith("4.")
             local_theta = keys["rope.theta"] if is_of_version_4 else THETA
-        return read_rope_by_layer_type(fields, keys | {"rope.local_theta": local_theta})
+        keys = keys | {"rope.local_theta": local_theta}
+        return read_rope_by_layer_type(fields, keys, may_scale_all=True)
 
 
 OLMO3 = Olmo3Architecture(

@@ -39,12 +39,9 @@ def qwen3_5(config: ModelConfig, mesh: "Mesh") -> "dict[str, nn.Module]":
     from runner.models.gated_attention import GatedAttention
     from runner.models.norms import RMSNorm
 
-    def mixer(layer: ModelConfig, mesh: "Mesh") -> "nn.Module":
-        assert isinstance(layer, LayerConfig)
-        is_delta_net = layer.delta_net.is_in_layer(layer.index)
-        return DeltaNet(layer, mesh) if is_delta_net else GatedAttention(layer, mesh)
-
-    return decoder(config, mesh, Embedding(config, mesh), Parts(mixer, norm=RMSNorm))
+    mixers = {i: DeltaNet for i in range(config.layers) if config.delta_net.is_in_layer(i)}
+    parts = Parts(GatedAttention, norm=RMSNorm, mixers=mixers)
+    return decoder(config, mesh, Embedding(config, mesh), parts)
 
 
 def _sizes(model: ModelConfig) -> DeltaNetSizes:
@@ -60,6 +57,8 @@ def _mixer_weights(layer: LayerConfig) -> int:
 
 def _problems(config: Config) -> Iterator[str]:
     model, tp = config.model, config.parallel.tp
+    if model.provider:
+        return
     heads, key_heads, *_ = _sizes(model)
     if heads % key_heads:
         yield (
@@ -71,7 +70,13 @@ def _problems(config: Config) -> Iterator[str]:
             f"model.delta_net.key_heads={key_heads} doesn't divide by parallel.tp={tp}; try "
             f"{nearest_divisors('parallel.tp', tp, key_heads)}"
         )
-    attending = (i for i in range(model.layers) if not model.delta_net.is_in_layer(i))
+    attending = [i for i in range(model.layers) if not model.delta_net.is_in_layer(i)]
+    if model.attention and not attending:
+        yield (
+            f"model.attention={model.attention} has no effect, as model.delta_net.pattern="
+            f"{model.delta_net.pattern} gives all {model.layers} layers a delta net; try "
+            "model.delta_net.pattern=F"
+        )
     if model.window and not any(model.for_layer(index).window for index in attending):
         yield (
             f"model.window_pattern={model.window_pattern} gives model.window={model.window} only "
@@ -163,4 +168,5 @@ FAMILY = Family(
     mixer_weights=_mixer_weights,
     fp32_weights=["*.A_log"],  # a decay is the exponential of its exponential
     rotary=True,
+    delta_net=True,
 )

@@ -12,6 +12,7 @@ from runner.models.huggingface.architecture import (
     count_in,
     layer_types,
     read_windows,
+    shortest_pattern,
 )
 
 
@@ -23,8 +24,7 @@ class SmolLm3Architecture(LlamaArchitecture):
         letters = "".join("R" if rotates else "N" for rotates in _rotating(fields, layers))
         window = fields.get("sliding_window") if fields.get("use_sliding_window") else None
         windows = read_windows(fields, layers, window, lambda i: bool(window) and letters[i] == "N")
-        period = next(n for n in range(1, layers + 1) if letters.startswith(letters[n:]))
-        return super().read(fields) | windows | {"rope.pattern": letters[:period]}
+        return super().read(fields) | windows | {"rope.pattern": shortest_pattern(letters)}
 
     def write(self, model: ModelConfig) -> Fields:
         return super().write(model) | {

@@ -150,7 +150,7 @@ class Architecture:
 def explicit_keys(model: ModelConfig) -> Keys:
     """The keys of `model`, with the sizes that it leaves to their defaults filled in."""
     keys = {key.removeprefix("model."): value for key, value in model.architecture().items()}
-    if model.name == "qwen3_5":
+    if model.family.delta_net:
         sizes = model.delta_net.sizes(model.heads, model.head_width)
         keys |= {f"delta_net.{key}": size for key, size in sizes._asdict().items()}
     return keys | {
@@ -206,9 +206,12 @@ def read_pattern(
         raise MismatchError(f"layer_types is {json.dumps(types)}, not a list of {layers} layers")
     if others := [kind for kind in types if kind not in (first, second)]:
         raise unsupported("layer_types", others[0], first, second)
-    whole = "".join(letters[kind] for kind in types)
-    repeats = (whole[:n] for n in range(1, layers + 1))
-    return next(part for part in repeats if (part * layers).startswith(whole))
+    return shortest_pattern("".join(letters[kind] for kind in types))
+
+
+def shortest_pattern(letters: str) -> str:
+    """What gives each layer its letter, when it is repeated over the depth."""
+    return next(letters[:n] for n in range(1, len(letters) + 1) if letters.startswith(letters[n:]))
 
 
 def layer_types(model: ModelConfig) -> list[str]:

@@ -61,10 +61,10 @@ def read_rope(fields: Fields, keys: Keys, *, scales_scores: bool = False) -> Key
     return {f"rope.{key}": value for key, value in found.items()}
 
 
-def read_rope_by_layer_type(fields: Fields, keys: Keys) -> Keys:
+def read_rope_by_layer_type(fields: Fields, keys: Keys, *, may_scale_all: bool = False) -> Keys:
     """`transformers` 5 has settings for each type of layer, and `rope_scaling` is the full ones'.
 
-    The sliding layers must have the same settings, or else no scaling.
+    The sliding layers have no scaling or, with `may_scale_all`, the full ones' settings.
     """
     by_type = section(fields, "rope_parameters")
     name = "rope_scaling" if fields.get("rope_scaling") else "rope_parameters"
@@ -72,7 +72,7 @@ def read_rope_by_layer_type(fields: Fields, keys: Keys) -> Keys:
     local = {"rope_theta": keys["rope.local_theta"]} | section(by_type, SLIDING)
     if (kind := local.get("rope_type", local.get("type", "default"))) == "default":
         return full | {"rope.local_theta": local["rope_theta"]}
-    if read_rope({"rope_parameters": local}, keys) != full:
+    if not may_scale_all or read_rope({"rope_parameters": local}, keys) != full:
         raise unsupported(f"rope_parameters.{SLIDING}.rope_type", kind, "default")
     return full | {"rope.local_theta": None}
 

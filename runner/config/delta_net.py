@@ -6,7 +6,7 @@ from pydantic import Field
 
 from runner.config.section import DERIVED, Count, Needs, Section, key
 
-HAS_DELTA_NET = Needs("model=qwen3_5", lambda c: c.model.name == "qwen3_5" or c.model.provider)
+HAS_DELTA_NET = Needs("model=qwen3_5", lambda c: c.model.family.delta_net or c.model.provider)
 
 
 class DeltaNetSizes(NamedTuple):

@@ -30,6 +30,7 @@ class Family:
     rotary: bool = False
     built_of_our_parts: bool = True  # so the keys tell its sizes, and the rules on those apply
     latent: bool = False  # its attention makes keys and values from a latent
+    delta_net: bool = False  # some of its layers have one in place of attention
     encoder_decoder: bool = False
 
 

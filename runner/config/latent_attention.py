@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from runner.config.section import DERIVED, Count, Needs, Section, key
 
-HAS_LATENT = Needs("model=deepseek_v3", lambda c: c.model.family.latent or c.model.provider)
-NO_LATENT = Needs("a family without latent attention", lambda c: not c.model.family.latent)
+HAS_LATENT = Needs("model=deepseek_v3", lambda c: c.model.has_latent or c.model.provider)
+NO_LATENT = Needs("a family without latent attention", lambda c: not c.model.has_latent)
 
 
 class LatentSizes(NamedTuple):

@@ -247,6 +247,11 @@ class ModelConfig(Section):
         return self.family.encoder_decoder
 
     @property
+    def has_latent(self) -> bool:
+        """A provider builds what it likes, even if its model has the name of such a family."""
+        return self.family.latent and not self.provider
+
+    @property
     def learns_positions(self) -> bool:
         """Whether `max_positions` may be the size of a weight, and so can't be raised later."""
         return self.family.learns_positions
@@ -263,7 +268,7 @@ class ModelConfig(Section):
     @property
     def key_heads(self) -> int:
         """`kv_heads`, or else one for each head."""
-        return self.heads if self.family.latent else self.kv_heads or self.heads
+        return self.heads if self.has_latent else self.kv_heads or self.heads
 
     @property
     def head_width(self) -> int:

@@ -1,6 +1,7 @@
 """`model.block`, and the tensors that blocks pass to later ones."""
 
 import functools
+import json
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from runner.config import keys
 from runner.config.family import family_named, family_names
 from runner.distributed.mesh import Mesh
 from runner.job.layer_checks import check_cp_split, check_tp_split
+from runner.models.describe import describe
 from runner.nn.batch import Batch
 from runner.pipeline.objective import Objective
 from runner.pipeline.pipeline import Pipeline
@@ -22,6 +24,7 @@ from tests.support import (
     ROOT,
     USER_CODE,
     assemble,
+    metrics,
     on_ranks,
     pieces,
     refusal,
@@ -138,9 +141,34 @@ def logits(*overrides):
     "family", [n for n in family_names() if not family_named(n).encoder_decoder]
 )
 def test_a_block_keeps_its_familys_parts(family):
-    model = f"model={family}", "model.parallel_residual=false", "model.moe.experts=2"
+    model = f"model={family}", "model.moe.experts=2"
     for block in (f"{OWN}:Same", f"{EXAMPLES}/gated.py:GatedBlock"):
         assert torch.equal(logits(*model, f"model.block={block}"), logits(*model))
+
+
+@pytest.mark.fast
+def test_swapping_a_hybrids_attention_keeps_its_other_mixers(tmp_path, capfd):
+    swap = "model=qwen3_5", f"model.attention={ROOT}/examples/palm/extras.py:NormedAttention"
+    layers = describe(tiny_config(*swap))
+    kinds = [type(layers[f"blocks.{index}"].attention).__name__ for index in range(4)]
+    assert kinds == ["DeltaNet"] * 3 + ["NormedAttention"]
+    command = tiny(*swap, "model.layers=3", f"run_dir={tmp_path}")
+    assert "NormedAttention has no effect" in refusal(capfd, *command)
+
+
+@pytest.mark.fast
+@pytest.mark.parametrize("name", ["deepseek_v3", "qwen3_5"])
+def test_a_providers_model_may_have_the_name_of_a_family(name, tmp_path):
+    def run(name):
+        (tmp_path / "exp").mkdir(exist_ok=True)
+        model = {"name": name, "provider": f"{ROOT}/examples/palm/palm.py:palm", "kv_heads": 2}
+        preset = {"model": model | {"window": 4}}
+        (tmp_path / "exp/own.yaml").write_text(f"# @package _global_\n{json.dumps(preset)}")
+        sizes = tiny(f"run_dir={tmp_path / name}", "model.layers=2", "train.steps=3")
+        assert main(["--config-dir", str(tmp_path), "+exp=own", *sizes]) == 0
+        return metrics(tmp_path / name)
+
+    assert run(name) == run("mine")
 
 
 @pytest.mark.fast
@@ -156,7 +184,7 @@ def test_a_blocks_hook_follows_that_of_its_attention():
     config = tiny_config()
     own, mesh = config.model.for_layer(0), Mesh(config.parallel)
     block = Block(own, mesh, api.Parts())
-    assert block.attention.changes_values and not api.Attention(own, mesh).changes_values
+    assert block.attention.prepare_value(torch.ones(1), None, None).item() == 3
     block.attention = Attention(own, mesh)
     torch.testing.assert_close(
         block.attention.prepare_value(torch.ones(1), None, None), torch.tensor([6.0])

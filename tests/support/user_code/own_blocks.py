@@ -8,8 +8,8 @@ from runner import api
 
 class Same(api.Block):
     def forward(self, x, batch):
-        x = x + self.attention_branch(x, batch)
-        return x + self.mlp_branch(x, batch)
+        y = x + self.attention_branch(x, batch)
+        return y + self.mlp_branch(x if self.parallel_residual else y, batch)
 
 
 class Gated(api.Block):
