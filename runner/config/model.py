@@ -71,11 +71,14 @@ def _changes_code(both: AskedAndSaved) -> bool:
     """Whether a command means to run stored weights in other layers than they were trained in.
 
     A preset that names other code more likely belongs to another model, unless it says what is new.
+    Only a new run may drop or replace code that the weights were trained with.
     """
-    swaps = (f"model.{part}" for part in ("block", "attention", "mlp", "norm"))
+    swaps = [f"model.{part}" for part in ("block", "attention", "mlp", "norm")]
+    says_what_is_new = bool(both.asked["model.new_parameters"])
+    if both.config.purpose.needs_weights:
+        return says_what_is_new and not any(map(both.saved.get, swaps))
     adds_one = any(both.was_typed(n) and both.asked[n] and not both.saved.get(n) for n in swaps)
-    is_new_run = not both.config.purpose.needs_weights
-    return bool(both.asked["model.new_parameters"]) or (adds_one and is_new_run)
+    return says_what_is_new or adds_one
 
 
 # The optimizer's state fixes the model, but weights alone can start another.

@@ -132,7 +132,8 @@ def _position_problems(model: ModelConfig, seq_len: int) -> Iterator[str]:
         )
     rope = dict(model.rope)
     for low, high in (("low_freq_factor", "high_freq_factor"), ("beta_slow", "beta_fast")):
-        if rope[low] >= rope[high]:
+        is_a_step = rope[low] == rope[high] and low == "beta_slow"  # as in Kimi K2's YaRN
+        if rope[low] >= rope[high] and not is_a_step:
             yield f"model.rope.{low}={rope[low]:g} must be below model.rope.{high}={rope[high]:g}"
     if rope["scaling"] == "yarn" and rope["theta"] <= 1:
         yield "model.rope.scaling=yarn needs model.rope.theta above 1"

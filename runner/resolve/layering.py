@@ -212,7 +212,8 @@ class _Layering:
             fix += ", or choose a new run_dir"
         elif SWAPPABLE in key.facts and self.use is not Use.BRANCH:
             fix += (
-                ". To change the model on these weights, name what it adds in model.new_parameters"
+                ". To change the model on these weights, start a new run, and name what it adds in "
+                "model.new_parameters"
             )
         return f"{asked}, but {self.stored.name} has {saved}; {fix}"
 

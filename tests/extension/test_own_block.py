@@ -146,7 +146,6 @@ def test_a_block_keeps_its_familys_parts(family):
         assert torch.equal(logits(*model, f"model.block={block}"), logits(*model))
 
 
-@pytest.mark.fast
 def test_swapping_a_hybrids_attention_keeps_its_other_mixers(tmp_path, capfd):
     swap = "model=qwen3_5", f"model.attention={ROOT}/examples/palm/extras.py:NormedAttention"
     layers = describe(tiny_config(*swap))
@@ -156,7 +155,6 @@ def test_swapping_a_hybrids_attention_keeps_its_other_mixers(tmp_path, capfd):
     assert "NormedAttention has no effect" in refusal(capfd, *command)
 
 
-@pytest.mark.fast
 @pytest.mark.parametrize("name", ["deepseek_v3", "qwen3_5"])
 def test_a_providers_model_may_have_the_name_of_a_family(name, tmp_path):
     def run(name):
@@ -228,6 +226,8 @@ def test_it_decodes_with_the_cache_and_exports(tmp_path, capfd):
     train(run, *LIVELY, block, "train.steps=1", "model.max_positions=32")
     export = "task=export", f"checkpoint.load={run}", block, f"export.out={tmp_path}/out"
     assert "ValueResidualBlock is your own code" in refusal(capfd, *export)
+    dropped = *export, "model.block=null", "model.new_parameters=[head.*]"
+    assert "model.block=null, but" in refusal(capfd, *dropped)
     assert main([*export, "export.format=safetensors"]) == 0
     loaded = api.load(tmp_path / "out", [block])
     w, ids = dict(loaded.model.named_parameters()), list(b"skip")

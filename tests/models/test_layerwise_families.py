@@ -148,6 +148,7 @@ OLD_YARN = {"rope_scaling": theirs.YARN}
         ("smollm3", OLD_YARN | {"no_rope_layers": None, "no_rope_layer_interval": 3}),
         ("deepseek", {"rope_scaling": theirs.YARN | {"mscale_all_dim": 0.7}}),
         ("deepseek", {"rope_scaling": theirs.YARN | {"mscale": 0.7}}),
+        ("deepseek", {"rope_scaling": theirs.YARN | {"beta_fast": 1.0, "beta_slow": 1.0}}),
     ],
 )
 def test_other_spellings_of_a_config(kind, fields, tmp_path):
