@@ -71,11 +71,14 @@ def _changes_code(both: AskedAndSaved) -> bool:
     """Whether a command means to run stored weights in other layers than they were trained in.
 
     A preset that names other code more likely belongs to another model, unless it says what is new.
+    Only a new run may drop or replace code that the weights were trained with.
     """
-    swaps = (f"model.{part}" for part in ("block", "attention", "mlp", "norm"))
+    swaps = [f"model.{part}" for part in ("block", "attention", "mlp", "norm")]
+    says_what_is_new = bool(both.asked["model.new_parameters"])
+    if both.config.purpose.needs_weights:
+        return says_what_is_new and not any(map(both.saved.get, swaps))
     adds_one = any(both.was_typed(n) and both.asked[n] and not both.saved.get(n) for n in swaps)
-    is_new_run = not both.config.purpose.needs_weights
-    return bool(both.asked["model.new_parameters"]) or (adds_one and is_new_run)
+    return says_what_is_new or adds_one
 
 
 # The optimizer's state fixes the model, but weights alone can start another.
@@ -247,6 +250,11 @@ class ModelConfig(Section):
         return self.family.encoder_decoder
 
     @property
+    def has_latent(self) -> bool:
+        """A provider builds what it likes, even if its model has the name of such a family."""
+        return self.family.latent and not self.provider
+
+    @property
     def learns_positions(self) -> bool:
         """Whether `max_positions` may be the size of a weight, and so can't be raised later."""
         return self.family.learns_positions
@@ -263,7 +271,7 @@ class ModelConfig(Section):
     @property
     def key_heads(self) -> int:
         """`kv_heads`, or else one for each head."""
-        return self.heads if self.family.latent else self.kv_heads or self.heads
+        return self.heads if self.has_latent else self.kv_heads or self.heads
 
     @property
     def head_width(self) -> int:
