@@ -13,16 +13,15 @@ from transformers import AutoModelForCausalLM, GradientCheckpointingLayer
 
 from runner.config.model import ModelConfig
 from runner.errors import InputError
-from runner.models.fallback.configs import one_line, their_config
-from runner.models.families.transformers import THEIR_OWN_CLASS, class_name
+from runner.models.fallback.configs import class_of, current_fields, one_line, their_config
 
 EMBEDDING, HEAD = "embedding.tokens.weight", "head.output.weight"  # as in every family
 
 
 def bare_model(model: ModelConfig) -> Any:
     """Its parameters are on the meta device. Its buffers, such as RoPE's frequencies, are real."""
+    config = their_config(json.dumps(current_fields(model)))
     try:
-        config = their_config(json.dumps(THEIR_OWN_CLASS.write(model)))
         with torch.device("meta"):
             network = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
                 config, dtype=torch.float32, trust_remote_code=False
@@ -36,7 +35,7 @@ def bare_model(model: ModelConfig) -> Any:
         network.initialize_weights()
     except Exception as error:  # the library raises many kinds
         raise InputError(
-            f"transformers can't build its {class_name(model)} ({one_line(error)})"
+            f"transformers can't build its {class_of(config).__name__} ({one_line(error)})"
         ) from error
     return network.eval()
 

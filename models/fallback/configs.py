@@ -14,6 +14,7 @@ import transformers
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from runner.config.model import ModelConfig
 from runner.models.huggingface.architecture import MOST, TEXT_CONFIG, Fields, MismatchError, section
 
 # Fields that name code or kernels to fetch, or that only describe the files.
@@ -50,6 +51,24 @@ def causal_fields(fields: Fields) -> Fields:
     if model_class is MODEL_FOR_CAUSAL_LM_MAPPING.get(type(text), None) and text is not config:
         kept = _without_dropped(json.loads(text.to_json_string()))
     return kept | {"architectures": [model_class.__name__]}
+
+
+def current_fields(model: ModelConfig) -> Fields:
+    """`model.transformers`, with a vocabulary that has grown, or a head that the files untie."""
+    assert model.transformers is not None
+    fields: Fields = json.loads(model.transformers)
+    config = their_config(model.transformers)
+    if (size := size_in(config, "vocab_size")) not in (None, model.vocab_size):
+        text = config.get_text_config().to_dict()  # Gemma 4 has a second table, with its own field
+        grown = (name for name in text if "vocab_size" in name and text[name] == size)
+        (fields.get(TEXT_CONFIG) or fields).update(dict.fromkeys(grown, model.vocab_size))
+    if model.tied != is_tied(config):
+        fields["tie_word_embeddings"] = model.tied
+    return fields
+
+
+def is_tied(config: PreTrainedConfig) -> bool:
+    return bool(getattr(config, "tie_word_embeddings", False))
 
 
 def their_config(config_json: str) -> PreTrainedConfig:

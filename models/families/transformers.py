@@ -12,7 +12,6 @@ from runner.config.schema import Config
 from runner.config.section import ARCHITECTURE
 from runner.config.task import Purpose
 from runner.models.huggingface.architecture import (
-    TEXT_CONFIG,
     Architecture,
     Fields,
     Keys,
@@ -77,24 +76,13 @@ class TheirOwnClass(Architecture):
             "head_size": size("head_dim") or max(1, hidden // heads),
             "vocab_size": size("vocab_size"),
             "max_positions": configs.position_limit(config),
-            "tied": bool(getattr(config, "tie_word_embeddings", False)),
+            "tied": configs.is_tied(config),
         }
 
     def write(self, model: ModelConfig) -> Fields:
-        """A run may have grown the vocabulary, and the files may have shown an untied head."""
-        from runner.models.fallback.configs import their_config
+        from runner.models.fallback.configs import current_fields
 
-        assert model.transformers is not None
-        fields: Fields = json.loads(model.transformers)
-        stored = self.read(fields)
-        if stored["vocab_size"] not in (None, model.vocab_size):
-            # Gemma 4 has a second table, with a field of its own.
-            text = their_config(model.transformers).get_text_config().to_dict()
-            grown = (n for n in text if "vocab_size" in n and text[n] == stored["vocab_size"])
-            (fields.get(TEXT_CONFIG) or fields).update(dict.fromkeys(grown, model.vocab_size))
-        if model.tied != stored["tied"]:
-            fields["tie_word_embeddings"] = model.tied
-        return fields
+        return current_fields(model)
 
     def prefixes(self, model: ModelConfig) -> Mapping[str, str]:
         from runner.models.fallback.building import module_patterns
@@ -107,10 +95,6 @@ class TheirOwnClass(Architecture):
         return [Link(theirs)] if (theirs := their_names(model).get(name)) else []
 
 
-def class_name(model: ModelConfig) -> str:
-    return str(json.loads(model.transformers or "")["architectures"][0])
-
-
 def why_not_built_in(model: ModelConfig) -> str:
     fields, reason = THEIR_OWN_CLASS.write(model), "no family is built in for it"
     try:
@@ -118,7 +102,7 @@ def why_not_built_in(model: ModelConfig) -> str:
             model_from(fields)
     except MismatchError as mismatch:
         reason = f"its {mismatch}"
-    return f"the model runs as transformers' {class_name(model)}, since {reason}"
+    return f"the model runs as transformers' {fields['architectures'][0]}, since {reason}"
 
 
 def _problems(config: Config) -> Iterator[str]:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from runner.config.delta_net import HAS_DELTA_NET, DeltaNetConfig
-from runner.config.family import Family, family_named
+from runner.config.family import FALLBACK, USERS_OWN, Family, family_named
 from runner.config.latent_attention import HAS_LATENT, NO_LATENT, LatentConfig, LatentSizes
 from runner.config.lora import UNLESS_BASE_MOVED, LoraConfig
 from runner.config.moe import MoeConfig
@@ -243,7 +243,8 @@ class ModelConfig(Section):
 
     @property
     def family(self) -> Family:
-        return family_named(self.name)
+        is_users = self.name == FALLBACK and self.provider and self.transformers is None
+        return USERS_OWN if is_users else family_named(self.name)
 
     @property
     def encoder_decoder(self) -> bool:
