@@ -98,7 +98,7 @@ class _Check:
         self._require(bool(logits.isfinite().any(-1).all()), "its logits aren't finite")
         self._require(
             _errors(*logits).max() <= self.tolerance,
-            "a position's logits depend on later tokens. An encoder such as BERT needs "
+            "a position's logits depend on later tokens. If it is an encoder such as BERT, set "
             "is_decoder in its config.json",
         )
 

@@ -142,7 +142,7 @@ class _RoundedMatmuls(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        if func not in MATMULS:
+        if func not in MATMULS or "out" in (kwargs or {}):  # which autocast leaves alone too
             return func(*args, **kwargs or {})
         named = {name: self._round(value) for name, value in (kwargs or {}).items()}
         return func(*map(self._round, args), **named).to(self.dtype)

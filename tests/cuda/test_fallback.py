@@ -11,7 +11,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize(
     ("model_type", "precision", "overrides"),
-    [("gemma2", "fp32", ()), ("gpt_oss", "bf16", ("train.recompute=true",))],
+    [("gemma2", "fp32", ()), ("llama4_text", "bf16", ("train.recompute=true",))],
 )
 def test_it_trains_as_in_plain_pytorch(machine, tmp_path, model_type, precision, overrides):
     folder = plain.save_tiny_model(model_type, tmp_path / "model")

@@ -62,3 +62,10 @@ def test_weight_gradients_of_uneven_chunks_add_up_in_fp32(onednn, dtype, last_pl
     exact = grad.double().T @ x.double()
     assert total.dtype == torch.float32
     assert (total - exact).norm() <= last_place * exact.norm()
+
+
+def test_a_product_reaches_its_out_argument_in_half_precision():
+    x, out = torch.arange(6.0).view(2, 3), torch.zeros(2, 2)
+    with matmul.autocast(torch.bfloat16, x.device):
+        torch.mm(x, x.T, out=out)
+    assert out.tolist() == [[5, 14], [14, 50]]

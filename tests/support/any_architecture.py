@@ -38,7 +38,8 @@ SIZES = {
     r"(mamba_)?chunk_size": 8,
 }
 TOKEN_IDS = re.compile(r".*token_(id|index)s?|(pad|bos|eos|unk|mask)_index")
-RANDOMNESS = re.compile(r".*(dropout|pdrop|layerdrop|jitter_noise|jitter_eps).*")
+# What is random, and the balancing loss, which only the built-in families add unasked.
+TURNED_OFF = re.compile(r".*(dropout|pdrop|layerdrop|jitter_noise|jitter_eps|aux_loss_coef).*")
 # What those rules can't know, by `model_type`.
 ROPE = {"rope_type": "default", "rope_theta": 1e4}
 OWN = {
@@ -67,8 +68,7 @@ OWN = {
 
 def tiny_config(model_type, **fields):
     kind = transformers.CONFIG_MAPPING[model_type]
-    own = OWN.get(model_type, {}) | fields
-    return kind(**_shrunk(json.loads(kind().to_json_string(use_diff=False))) | own)
+    return kind(**_shrunk(json.loads(kind().to_json_string(use_diff=False))) | fields)
 
 
 def _shrunk(fields):
@@ -87,7 +87,7 @@ def _shrunk(fields):
             tiny[name] = [*_shrunk({str(index): x for index, x in enumerate(value)}).values()]
         elif isinstance(value, bool):
             tiny[name] = value or name in ("is_decoder", "causal")
-        elif isinstance(value, int | float) and RANDOMNESS.fullmatch(name):
+        elif isinstance(value, int | float) and TURNED_OFF.fullmatch(name):
             tiny[name] = type(value)(0)
         elif isinstance(value, int) and TOKEN_IDS.fullmatch(name):
             tiny[name] = value if value < VOCABULARY else VOCABULARY - 1 - value % 8
@@ -100,7 +100,9 @@ def _shrunk(fields):
         tiny["global_head_dim"] = 32
     for derived in ("qk_head_dim", "model_type", "transformers_version", "per_layer_config"):
         tiny.pop(derived, None)
-    return tiny | ({"model_type": fields["model_type"]} if fields.get("model_type") else {})
+    if model_type := fields.get("model_type"):
+        tiny |= OWN.get(model_type, {}) | {"model_type": model_type}
+    return tiny
 
 
 def save_tiny_model(model_type, folder, **fields):
@@ -205,5 +207,8 @@ def largest_difference(rows, exported, folder, packed=True):
         for name, value in zip(("train/loss", "train/grad_norm"), step, strict=True)
     ]
     ours = dict(load(exported).named_parameters())
-    differences += [(ours[name] - p).abs().max().item() for name, p in model.named_parameters()]
+    for name, parameter in model.named_parameters():
+        own = name if name in ours else name.replace("language_model.", "")  # Gemma 3's text part
+        if own in ours or parameter.grad is not None:
+            differences.append((ours[own] - parameter).abs().max().item())
     return float(np.max(differences))

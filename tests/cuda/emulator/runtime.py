@@ -55,6 +55,9 @@ class Properties(NamedTuple):
     major: int
     minor: int
     total_memory: int
+    # An H100's. By these `transformers` chooses a kernel for its experts.
+    memory_clock_rate: int = 2_619_000
+    memory_bus_width: int = 5120
 
 
 def visible_devices():
