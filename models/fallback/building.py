@@ -13,7 +13,13 @@ from transformers import AutoModelForCausalLM, GradientCheckpointingLayer
 
 from runner.config.model import ModelConfig
 from runner.errors import InputError
-from runner.models.fallback.configs import class_of, current_fields, one_line, their_config
+from runner.models.fallback.configs import (
+    class_of,
+    current_fields,
+    one_line,
+    their_config,
+    without_hub_kernels,
+)
 
 EMBEDDING, HEAD = "embedding.tokens.weight", "head.output.weight"  # as in every family
 
@@ -22,7 +28,7 @@ def bare_model(model: ModelConfig) -> Any:
     """Its parameters are on the meta device. Its buffers, such as RoPE's frequencies, are real."""
     config = their_config(json.dumps(current_fields(model)))
     try:
-        with torch.device("meta"):
+        with torch.device("meta"), without_hub_kernels():
             network = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
                 config, dtype=torch.float32, trust_remote_code=False
             )

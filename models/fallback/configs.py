@@ -1,5 +1,6 @@
 """From a config.json to `transformers`' config object. Importing this module imports torch."""
 
+import contextlib
 import copy
 import functools
 import json
@@ -7,8 +8,10 @@ import math
 import re
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import transformers
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
@@ -25,6 +28,7 @@ DROPPED = re.compile(
 # The model runs in evaluation mode, which turns dropout off. These keep RWKV from rescaling its
 # weights in that mode, and xLSTM from taking long sequences without gradients.
 TRAINABLE_IN_EVAL_MODE = {"rescale_every": 0, "max_inference_chunksize": sys.maxsize}
+KERNEL_LOADERS = ("transformers.integrations.hub_kernels.get_kernel_hub", "kernels.get_kernel")
 POSITION_LIMITS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 
 
@@ -76,7 +80,19 @@ def their_config(config_json: str) -> PreTrainedConfig:
 
 
 def class_of(config: PreTrainedConfig) -> Any:
-    return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    with without_hub_kernels():  # around the import of its module
+        return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
+@contextlib.contextmanager
+def without_hub_kernels() -> Iterator[None]:
+    """GPT-Neo and RWKV would download kernels and run them, and do without if that fails."""
+    refusal = mock.Mock(side_effect=FileNotFoundError("Lockstep runs no downloaded code"))
+    with contextlib.ExitStack() as stack:
+        for loader in KERNEL_LOADERS:
+            with contextlib.suppress(ImportError, AttributeError):  # without the `kernels` package
+                stack.enter_context(mock.patch(loader, refusal))
+        yield
 
 
 def size_in(config: PreTrainedConfig, name: str) -> int | None:

@@ -1,6 +1,8 @@
 """What the fallback refuses, and that it runs no code from a folder."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -147,3 +149,13 @@ def test_a_missing_expert_is_refused(tmp_path, refused):
     del tensors["model.layers.1.mlp.experts.2.down_proj.weight"]
     save_file(tensors, folder / "model.safetensors")
     assert "model.layers.1.mlp.experts.down_proj has shape [3, 64, 48]" in refused(folder)
+
+
+def test_no_kernel_is_asked_of_the_hub():
+    """In a new process, as GPT-Neo asks only when its module is first imported."""
+    script = (
+        "import kernels; asked = []; kernels.get_kernel = lambda *a, **k: asked.append(a)\n"
+        "import runner.models.huggingface.conversion as conversion\n"
+        "conversion.fallback_from({'model_type': 'gpt_neo'}); print(asked)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
