@@ -32,6 +32,7 @@ class Feature:
     weight: float = 1.0  # how often it is drawn
 
 
+BLOCKS = Path(__file__).parents[2] / "examples" / "blocks"
 EXPERTS = "model.moe.experts=4"
 DOCUMENTS = "data.path=INPUTS/documents.jsonl data.split=[8,2,0]"
 HALF = "precision=bf16 | precision=fp16 precision.loss_scale.initial=256"
@@ -57,6 +58,11 @@ FEATURES = {
         weight=4,
     ),
     "own_mlp": Feature("model.mlp=INPUTS/own.py:ScaledMlp", "mlp"),
+    "skips": Feature(
+        f"model.block={BLOCKS}/unet.py:UNetBlock"
+        f" | model.block={BLOCKS}/value_residual.py:ValueResidualBlock",
+        excludes=("t5", "delta_net"),
+    ),
     "grouped_queries": Feature("model.kv_heads=2 | model.kv_heads=1"),
     "window": Feature("model.window=5 | model.window=3 model.window_pattern=SF"),
     "untied": Feature("model.tied=false"),
