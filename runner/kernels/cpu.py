@@ -122,6 +122,7 @@ def _trial_of_addmm(total: Tensor, left: Tensor, right: Tensor) -> list[Tensor]:
 
 
 def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    bias = None if bias is None else bias.contiguous()  # the kernel ignores its stride
     # Private, and the only way to oneDNN's matmuls that takes plain tensors.
     return cast(Tensor, torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], ""))
 

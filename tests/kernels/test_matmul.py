@@ -69,3 +69,9 @@ def test_a_product_reaches_its_out_argument_in_half_precision():
     with matmul.autocast(torch.bfloat16, x.device):
         torch.mm(x, x.T, out=out)
     assert out.tolist() == [[5, 14], [14, 50]]
+
+
+def test_onednn_adds_a_bias_with_gaps(monkeypatch):
+    monkeypatch.setattr(cpu, "_suits_onednn", lambda *_: True)
+    bias = torch.arange(16.0)[::2]
+    assert torch.equal(matmul.matmul(torch.zeros(3, 8), torch.eye(8), bias), bias.expand(3, 8))
