@@ -2,6 +2,7 @@
 defaults:
   - schema
   - model: gpt
+  - objective: lm
   - ddp: torch
   - precision: auto
   - launcher: local

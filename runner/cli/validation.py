@@ -33,7 +33,8 @@ from runner.resolve.stored import inherit
 from runner.tasks import task_named, task_names, with_task
 
 CONFIG_DIR = "config_dir"  # the key that carries `--config-dir` into the composed config
-GROUPS = ("model", "ddp", "precision", "launcher")  # choosing an option sets `GROUP.name`
+# Choosing an option of one of these sets `GROUP.name`.
+GROUPS = ("model", "objective", "ddp", "precision", "launcher")
 
 
 def unresolved(composed: DictConfig) -> dict[str, Any]:

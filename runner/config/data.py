@@ -49,6 +49,7 @@ class Phase(Section):
 
 DocumentFormat = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
 TokenType = Literal["uint8", "uint16", "uint32", "int32", "int64"]
+Holds = Literal["documents", "preferences", "prompts"]
 TOKEN_TYPES: tuple[str, ...] = get_args(TokenType)
 
 
@@ -208,6 +209,19 @@ class DataConfig(Section):
     provider: str | None = key(
         None, "Your own data sets, as file.py:name or module:name", CODE, CORPUS
     )
+
+    # Not a key: `Config` passes it down from the objective.
+    _holds: Holds = "documents"
+
+    @property
+    def holds(self) -> Holds:
+        """What each record is read as."""
+        return self._holds
+
+    def holding(self, holds: Holds) -> Self:
+        data = self.model_copy()
+        data._holds = holds
+        return data
 
     @property
     def paths(self) -> list[str]:

@@ -38,6 +38,7 @@ ADDED: dict[str, Any] = {
     "data.bos": False,
     "data.reset_positions": False,
     "data.split_by_name": False,
+    "objective.name": "lm",
     "schedule.unit": "samples",
 }
 # The defaults that releases up to 0.2.0 recorded, where today's differ.

@@ -11,6 +11,7 @@ from runner.config.family import FALLBACK, USERS_OWN, Family, family_named
 from runner.config.latent_attention import HAS_LATENT, NO_LATENT, LatentConfig, LatentSizes
 from runner.config.lora import UNLESS_BASE_MOVED, LoraConfig
 from runner.config.moe import MoeConfig
+from runner.config.objective import NEXT_TOKEN_LOSS
 from runner.config.rope import WINDOWED, RopeConfig
 from runner.config.section import (
     ARCHITECTURE,
@@ -176,6 +177,7 @@ class ModelConfig(Section):
         "The weight of the z-loss, the mean square of the logits' log-sum-exp. PaLM has 1e-4",
         TRAINING,
         Needs("the built-in loss, not model.loss", lambda c: c.model.loss is None),
+        NEXT_TOKEN_LOSS,
         OPTIMIZES,
     )
     norm_eps: Positive = key(1e-5, "The norms' epsilon")
@@ -221,6 +223,7 @@ class ModelConfig(Section):
         "Your own training loss of the logits and the batch, as file.py:name",
         CODE,
         TRAINING,
+        NEXT_TOKEN_LOSS,
         OPTIMIZES,
     )
     objective: str | None = key(

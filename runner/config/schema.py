@@ -9,6 +9,7 @@ from runner.config.data import DataConfig, PrepareConfig, SamplesConfig
 from runner.config.generate import GenerateConfig, ServeConfig
 from runner.config.launcher import LauncherConfig
 from runner.config.model import ModelConfig
+from runner.config.objective import HAS_LOSS, OF_NO_OTHER, OF_THE_OBJECTIVE, ObjectiveConfig
 from runner.config.optim import OptimConfig
 from runner.config.parallel import DP, DdpConfig, ParallelConfig
 from runner.config.plan import PlanConfig
@@ -69,6 +70,9 @@ class Config(Section):
     )
     model: ModelConfig = key(ModelConfig(), "The architecture", ARCHITECTURE)
     data: DataConfig = key(DataConfig(), "The corpus, its tokenizer and its samples", FRAMING)
+    objective: ObjectiveConfig = key(
+        ObjectiveConfig(), "What is learned", HAS_LOSS, TRAINING, OF_THE_OBJECTIVE, OF_NO_OTHER
+    )
     train: TrainConfig = key(TrainConfig(), "The run's length and batches", TRAINING)
     parallel: ParallelConfig = key(
         ParallelConfig(), "The layout. There are tp × cp × pp × dp ranks", LAYOUT
@@ -117,6 +121,10 @@ class Config(Section):
 
     # Not a key: `tasks.with_task` passes it down, with the name of the task that declared it.
     _purpose: tuple[str, Purpose] = ("train", Purpose.TRAIN)
+
+    def model_post_init(self, _: object, /) -> None:
+        if self.data.holds != self.objective.holds:
+            vars(self)["data"] = self.data.holding(self.objective.holds)
 
     @property
     def purpose(self) -> Purpose:

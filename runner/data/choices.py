@@ -1,7 +1,6 @@
 """Multiple-choice files, tokenized and scored as lm-evaluation-harness does it."""
 
 import itertools
-import json
 import logging
 import math
 import re
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 from runner.config.schema import Config
 from runner.data.preprocessing.cache import digest
 from runner.data.preprocessing.decoding import SURROGATE, opened
-from runner.data.preprocessing.fields import Fields, parsed_cell
+from runner.data.preprocessing.fields import Fields, listed_fields, parsed_cell
 from runner.data.preprocessing.formats import ReadOptions, Unreadable, detect_format, read_records
 from runner.data.preprocessing.input_files import find
 from runner.errors import InputError
@@ -101,10 +100,9 @@ class _QuestionFields(Fields):
         return self.among(names)
 
     def missing(self, place: str, names: Iterable[str]) -> InputError:
-        found = ", ".join(json.dumps(name[:40]) for name in list(names)[:12]) or "none"
         return InputError(
             f'{place}: a question needs the fields "context", "choices" and "answer", '
-            f"and this has {found}"
+            f"and this has {listed_fields(names)}"
         )
 
 

@@ -44,7 +44,8 @@ from runner.kernels.threads import all_threads
 MIB = 1 << 20
 
 # `weights` holds fp32 weights without gradients, and `inference` only those of the compute dtype.
-ModelUse = Literal["training", "weights", "inference"]
+# `frozen` is `inference` beside a model that trains, and FSDP shards it as it does that one.
+ModelUse = Literal["training", "weights", "inference", "frozen"]
 BucketPlan = tuple[type[Bucket], BucketLayout, BucketOptions]
 
 
@@ -54,7 +55,8 @@ class DataParallel:
     def __init__(self, config: Config, mesh: Mesh, use: ModelUse) -> None:
         self.config, self.mesh, self.use = config, mesh, use
         ddp, trains = config.ddp, use == "training"
-        is_sharded = trains and (ddp.name == "fsdp" or config.optim.zero)
+        is_fsdp = ddp.name == "fsdp" and (trains or use == "frozen")
+        is_sharded = is_fsdp or (trains and config.optim.zero)
         shard_size = ddp.shard_size if ddp.name == "fsdp" else None
         size = (shard_size or mesh.replicas.size) if is_sharded else 1
         # For dense parameters and for experts: the ranks that split a bucket, and its replicas.
@@ -62,7 +64,7 @@ class DataParallel:
             mesh.split_replicas(size, experts=False),
             mesh.split_replicas(max(1, size // math.gcd(size, mesh.ep.size)), experts=True),
         ]
-        self._regathers = is_sharded and ddp.name == "fsdp" and not ddp.keep_gathered
+        self._regathers = is_fsdp and not ddp.keep_gathered
         wants_ddp = trains and ddp.name == "torch" and not mesh.numerics.accumulator_dtype
         self._uses_ddp = wants_ddp and size == 1 and mesh.replicas.size > 1
         self.buckets: list[Bucket] = []
@@ -173,7 +175,7 @@ class DataParallel:
         reduces_in_half = ddp.name == "local" and ddp.reduce_dtype != "fp32"
         reduce_dtype = DTYPES[ddp.reduce_dtype] if reduces_in_half else own
         learns = self.use == "training" and first.tensor.requires_grad
-        is_constant = self.use == "inference" or first.placement.frozen_base
+        is_constant = self.use in ("inference", "frozen") or first.placement.frozen_base
         options = BucketOptions(
             shards,
             replicas,

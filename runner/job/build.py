@@ -8,6 +8,8 @@ from runner.distributed.mesh import Mesh
 from runner.job.layer_checks import check_split_before_first_pass
 from runner.job.prepare import Job
 from runner.pipeline.model import Model
+from runner.train.objectives import objective_of
+from runner.train.objectives.base import TrainingObjective
 from runner.train.state import Stateful
 from runner.train.trainer import Trainer
 from runner.weights.readers import read_shards
@@ -40,6 +42,10 @@ def load_model(
     return model, weights
 
 
+def start_objective(job: Job, model: Model) -> TrainingObjective:
+    return objective_of(job.config, model.mesh, job.tokenizer)
+
+
 def start_trainer(job: Job, mesh: Mesh, also: Sequence[Stateful] = ()) -> Trainer:
     """The trainer, ready for the job's first step. A resume restores `also` too."""
     return load_trainer(job, mesh, also)[0]
@@ -49,8 +55,9 @@ def load_trainer(job: Job, mesh: Mesh, also: Sequence[Stateful]) -> tuple[Traine
     """`start_trainer`, and the weights that it was loaded from."""
     if job.source is None or not job.resumes:
         model, weights = load_model(job, mesh, wrap_with_ddp=True)
-        return Trainer(job.config, model), weights
-    trainer = Trainer(job.config, model := get_model(job.config, mesh, initialize=False))
+        return Trainer(job.config, model, start_objective(job, model)), weights
+    model = get_model(job.config, mesh, initialize=False)
+    trainer = Trainer(job.config, model, start_objective(job, model))
     check_split_before_first_pass(model, job.config)
     states = [*trainer.states, *also]
     for attempt in job.source.attempts(job.config, mesh.host):

@@ -12,12 +12,12 @@ from runner.data.choices import ChoiceSet, prepare_choices
 from runner.data.iterators import DataIterators, HeldOut, Share
 from runner.distributed.mesh import Mesh
 from runner.errors import DivergedError, InputError
-from runner.job.build import start_model
+from runner.job.build import start_model, start_objective
 from runner.job.layer_checks import HeadCheck
 from runner.job.prepare import Job
 from runner.pipeline.pipeline import Pipeline
 from runner.train.divergence import explain_loss, overflowed_weight
-from runner.train.objectives import objective_of, sample_format_of
+from runner.train.objectives import sample_format_of
 from runner.train.objectives.base import evaluate
 from runner.train.objectives.multiple_choice import choice_accuracies
 
@@ -47,7 +47,8 @@ def _score_on_rank(choices: Mapping[str, ChoiceSet], job: Job, mesh: Mesh) -> Sc
 
 def _losses(job: Job, pipeline: Pipeline) -> dict[str, dict[str, float]]:
     config, mesh = job.config, pipeline.model.mesh
-    objective = objective_of(config, mesh, job.tokenizer)
+    objective = start_objective(job, pipeline.model)
+    objective.attach(pipeline)
     head, scores = HeadCheck(pipeline.model, config.model), {}
     for name, batches in _held_out_sets(job, Share(mesh.dp.rank, mesh.dp.size)).items():
         forward = functools.partial(evaluate, pipeline, batches, micro_batch(config), objective)

@@ -70,6 +70,7 @@ class Trainer(Stateful):
             model.compile_blocks()
         self.pipeline = Pipeline(model)
         self.objective = objective or objective_of(config, model.mesh)
+        self.objective.attach(self.pipeline)
         self.micro_batch = batches.micro_batch(config)  # of the first phase, and of validation
         self.timeline, self.progress = Timeline(config), Progress()
         self.optimizer = Optimizer(model, config.optim)

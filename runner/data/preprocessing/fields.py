@@ -4,6 +4,7 @@ import ast
 import contextlib
 import functools
 import json
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -19,10 +20,11 @@ from runner.tokenizers.messages import (
 
 BLANKS = (None, "")  # a table gives every row every column, and fills the unused cells with these
 BESIDE_A_CONVERSATION = ("system", "tools", "functions", "chat_template_kwargs", "input", "history")
+MESSAGES_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
 class RecordKind(NamedTuple):
-    holds: Literal["text", "completion", "messages", "instruction"]
+    holds: Literal["text", "completion", "messages", "instruction", "whole"]
     names: list[str]  # the fields that such a record has
 
     @property
@@ -98,7 +100,7 @@ class Fields(NamedTuple):
         return (filled or plain or chats or _kinds(self))[0]
 
     def missing(self, place: str, names: Iterable[str]) -> InputError:
-        found = ", ".join(json.dumps(name[:40]) for name in list(names)[:12]) or "none"
+        found = listed_fields(names)
         return InputError(
             f'{place}: there is no field "{self.text}" (its fields: {found}). Set '
             "data.text_field, or data.prompt_field and data.completion_field, or "
@@ -120,6 +122,11 @@ def conversation_of(record: Mapping[str, Any], kind: RecordKind) -> Conversation
     else:
         *prompts, messages = (checked_messages(_structured(record, name)) for name in kind.names)
         messages = [message | {"weight": 0} for prompt in prompts for message in prompt] + messages
+    return completed_conversation(messages, record)
+
+
+def completed_conversation(messages: list[Message], record: Mapping[str, Any]) -> Conversation:
+    """`messages`, with the system text, the tools and the template's variables beside them."""
     if record.get("system") not in BLANKS:
         messages = _with_system(messages, _string(record, "system"))
     tools = checked_tools(_structured(record, "tools")) or []
@@ -127,6 +134,21 @@ def conversation_of(record: Mapping[str, Any], kind: RecordKind) -> Conversation
     tools += [{"type": "function", "function": function} for function in functions]
     variables = checked_kwargs(_structured(record, "chat_template_kwargs"))
     return Conversation(messages, tools or None, variables)
+
+
+def messages_in(record: Mapping[str, Any], name: str) -> list[Message] | None:
+    """The messages of a field that may also hold text. A table's cell holds them as text."""
+    value = record[name]
+    if isinstance(value, str) and MESSAGES_IN_A_CELL.match(value):
+        value = parsed_cell(value)
+    if isinstance(value, list | dict):
+        return checked_messages(value if isinstance(value, list) else [value])
+    return None
+
+
+def listed_fields(names: Iterable[str]) -> str:
+    """For an error message."""
+    return ", ".join(json.dumps(name[:40]) for name in list(names)[:12]) or "none"
 
 
 def parsed_cell(cell: str) -> object:

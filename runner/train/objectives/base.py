@@ -48,7 +48,14 @@ class TrainingObjective(Objective, Stateful):
 
     def __init__(self, config: Config, mesh: Mesh, tokenizer: Tokenizer | None = None) -> None:
         """All ranks call it, so it may build further models. Metrics of text need `tokenizer`."""
-        self.config, self.mesh = config, mesh
+        self.config, self.mesh, self.tokenizer = config, mesh, tokenizer
+
+    def attach(self, pipeline: Pipeline) -> None:
+        """Called once on all ranks, with the model that is trained or scored.
+
+        That has its starting weights by now, unless a checkpoint is about to be `read`.
+        """
+        self.pipeline = pipeline
 
     def batches_of(self, samples: Samples, size: int) -> list[Batch]:
         """The `micro_batches` of this rank's share. `size` is for `samples` that have no cut."""

@@ -1,8 +1,11 @@
 """The default objective: predicting each labelled token."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from runner.config.references import load_reference
@@ -19,8 +22,7 @@ class LanguageModeling(TrainingObjective):
     """The last layer's own loss or, in training, a user's `model.loss` of the logits."""
 
     def __init__(self, config: Config, mesh: Mesh, tokenizer: Tokenizer | None = None) -> None:
-        super().__init__(config, mesh)
-        self._byte_lengths = None if tokenizer is None else tokenizer.byte_lengths()
+        super().__init__(config, mesh, tokenizer)
         self.training_loss: Callable[[Tensor, Batch], Tensor] | None = None
         if config.model.loss:
             self.training_loss = load_reference("model.loss", config.model.loss)
@@ -35,6 +37,10 @@ class LanguageModeling(TrainingObjective):
             return {"bytes": 0}
         labels = samples["labels"]
         return {"bytes": int(lengths[labels[(labels != IGNORE) & (labels < len(lengths))]].sum())}
+
+    @functools.cached_property
+    def _byte_lengths(self) -> NDArray[np.integer] | None:
+        return None if self.tokenizer is None else self.tokenizer.byte_lengths()
 
     def metrics(self, loss: float, totals: Mapping[str, int]) -> dict[str, float]:
         bits = loss * totals["count"] / math.log(2)

@@ -1,0 +1,79 @@
+"""Records that hold a prompt for the model to complete, as GRPO and `eval.generate` read them.
+
+    {"prompt": "2+2=", "answer": "4"}                                   continued as it stands
+    {"messages": [{"role": "user", "content": "2+2?"}], "answer": "4"}  by the chat template
+    {"question": "What is 2+2?", "answer": "It is 4.\\n#### 4"}          GSM8K: a user's turn
+
+`prompt` may be a list of messages too. Without a chat template, a question is put as
+lm-evaluation-harness puts it.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from runner.data.preprocessing.fields import (
+    BESIDE_A_CONVERSATION,
+    BLANKS,
+    Fields,
+    RecordKind,
+    completed_conversation,
+    listed_fields,
+    messages_in,
+)
+from runner.errors import InputError
+from runner.tokenizers.messages import Conversation, shown
+
+QUESTIONS = ("question", "problem")  # GSM8K's name, and MATH's
+
+
+class PromptFields(Fields):
+    """Tables are read with all their columns, which a reward function may need."""
+
+    @property
+    def known(self) -> list[str]:
+        return ["answer", *BESIDE_A_CONVERSATION, *self.prompts]
+
+    @property
+    def prompts(self) -> list[str]:
+        """The fields that may hold the prompt. The first that is filled does."""
+        if self.prompt != Fields().prompt:
+            return [self.prompt]
+        chats = [] if self.messages is None else [self.messages, "conversations"]
+        return [self.prompt, *chats, *QUESTIONS]
+
+    def among(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if name in self.prompts]
+
+    def columns(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if name] if self.among(names) else []
+
+    def kind_of(self, record: Mapping[str, Any], has_template: bool = True) -> RecordKind:
+        return RecordKind("whole", [n for n in self.prompts if record.get(n) not in BLANKS][:1])
+
+    def missing(self, place: str, names: Iterable[str]) -> InputError:
+        return InputError(f"{place}: {self._no_prompt(names)}")
+
+    def prompt_of(self, record: Mapping[str, Any], has_template: bool) -> str | Conversation:
+        """A conversation loses its last turns of the assistant, which are what it is to write."""
+        if not (names := self.kind_of(record).names):
+            raise InputError(self._no_prompt(record))
+        name, value = names[0], record[names[0]]
+        if (messages := messages_in(record, name)) is None:
+            if not isinstance(value, str) or name in (self.messages, "conversations"):
+                raise InputError(f'"{name}" is {shown(value)}, not a prompt or a list of messages')
+            if name == self.prompt:
+                return value
+            if not has_template:
+                return f"Question: {value}\nAnswer:"
+            messages = [{"role": "user", "content": value}]
+        while messages and messages[-1]["role"] == "assistant":
+            messages.pop()
+        if not messages:
+            raise InputError(f'"{name}" has only turns of the assistant')
+        return completed_conversation(messages, record)
+
+    def _no_prompt(self, names: Iterable[str]) -> str:
+        return (
+            f"there is no prompt in {' or '.join(map(shown, self.prompts))} (its fields: "
+            f"{listed_fields(names)}). Set data.prompt_field, or fix the file"
+        )
