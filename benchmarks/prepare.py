@@ -17,8 +17,8 @@ import tokenizers
 
 from benchmarks.fresh import in_fresh_process
 from runner.config.data import DataConfig
+from runner.data.preprocessing.builtin import builtin_documents
 from runner.data.preprocessing.corpus import choose_tokenizer, prepare_corpus, prepare_prefix
-from runner.data.preprocessing.input_files import builtin_documents
 
 ROUNDS, BARE_BATCH = 5, 1000
 

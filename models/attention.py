@@ -103,6 +103,13 @@ class Attention(Layer):
                 f"model.window={self._window} is for causal attention, but this model's is "
                 "bidirectional; try model.window=null"
             )
+        if (unshared := batch.fields.get("unshared")) is not None:  # see `objectives/rows.py`
+            whole = (x.transpose(1, 2).index_select(1, unshared[0]) for x in (query, key, value))
+            query, key, value = (x.transpose(1, 2) for x in whole)
+            mixed = self.mix_positions(query, key, value, batch.with_fields(unshared=None))
+            return (
+                mixed.transpose(1, 2).index_select(1, batch.fields["reshared"][0]).transpose(1, 2)
+            )
         documents = batch.documents_handle if self._causal else None
         mask = attention_mask(batch, self.mesh, causal=self._causal) if documents is None else None
         if batch.cache is not None and self._causal:

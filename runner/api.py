@@ -24,12 +24,17 @@ from runner.nn.layer import Layer
 from runner.nn.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from runner.nn.skips import Receive, Send
 from runner.train.loop import Callback, Run
+from runner.train.objectives.dpo import DPO
+from runner.train.objectives.grpo import GRPO
+from runner.train.objectives.log_probs import LogProbObjective as Objective
 
 if TYPE_CHECKING:  # a model's file, which every rank imports, has no use for Hydra
     from runner.cli.from_python import Result
     from runner.job.loaded import Loaded
 
 __all__ = [
+    "DPO",
+    "GRPO",
     "IGNORE",
     "Attention",
     "Batch",
@@ -47,6 +52,7 @@ __all__ = [
     "Mesh",
     "Mlp",
     "ModelConfig",
+    "Objective",
     "Parts",
     "RMSNorm",
     "Receive",

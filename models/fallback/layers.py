@@ -221,12 +221,17 @@ class FallbackHead(Layer):
 
 
 def _of_logits(
-    logits: Tensor, labels: Tensor | None, batch: Batch, log_probs: bool = False
+    logits: Tensor,
+    labels: Tensor | None,
+    batch: Batch,
+    log_probs: bool = False,
+    temperature: float = 1.0,
 ) -> Tensor:
     """What `VocabParallelHead` computes, from logits that exist already."""
     if labels is None:
         return logits.float()
-    flat = logits.float().flatten(0, 1), labels.flatten()
+    scores = logits.float() if temperature == 1 else logits.float() / temperature
+    flat = scores.flatten(0, 1), labels.flatten()
     losses = F.cross_entropy(*flat, ignore_index=IGNORE, reduction="none")
     return -losses.view_as(labels) if log_probs else losses.sum()
 

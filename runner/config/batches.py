@@ -71,7 +71,8 @@ def micro_batch(config: Config, dp: int | None = None) -> int:
     if train.micro_batch is not None:
         return train.micro_batch
     to_fill_pipeline = 1 if parallel.pp == 1 else 2 * parallel.pp
-    full_speed = micro_batch_tokens(config, parallel.tp) * parallel.cp / config.data.seq_len
+    sample_tokens = config.data.seq_len * config.objective.sequences
+    full_speed = micro_batch_tokens(config, parallel.tp) * parallel.cp / sample_tokens
     limit = max(1, min(full_speed, train.global_batch // dp // to_fill_pipeline))
 
     def cost(size: int) -> float:
@@ -94,7 +95,7 @@ def exact_micro_batch(config: Config) -> int:
     """The default under `train.exact`, which is the same in all phases and on any layout."""
     batch = math.gcd(*_sizes_in_any_phase(config))
     longest = max([config.data.seq_len, *(phase.seq_len or 0 for phase in config.data.phases)])
-    most = max(1, micro_batch_tokens(config, tp=1) // longest)
+    most = max(1, micro_batch_tokens(config, tp=1) // (longest * config.objective.sequences))
     return max(n for n in divisors(batch // math.gcd(batch, EXACT_DP_MULTIPLE)) if n <= most)
 
 

@@ -25,6 +25,7 @@ Name = Literal["lm", "dpo", "distill", "grpo"]
 
 HOLDS: dict[Name, Holds] = {"dpo": "preferences", "grpo": "prompts"}
 DPO_BETA = 0.1
+COMPLETION_TOKENS = 256
 
 HAS_LOSS = Needs(
     "task=train or eval",
@@ -39,6 +40,15 @@ NEXT_TOKEN_LOSS = Needs(
 
 def needs_objective(*names: Name) -> Needs:
     return Needs(f"objective={' or '.join(names)}", lambda c: c.objective.name in names)
+
+
+def completion_tokens(config: Any) -> int:
+    """The most tokens in a completion of GRPO, which leaves a small model room for the prompt."""
+    return int(config.generate.max_tokens or min(COMPLETION_TOKENS, _positions(config) // 2))
+
+
+def _positions(config: Any) -> int:
+    return int(config.model.max_positions or config.data.seq_len)
 
 
 def keeps_objective(both: AskedAndSaved) -> bool:
@@ -104,3 +114,8 @@ class ObjectiveConfig(Section):
     def holds(self) -> Holds:
         """What the records of its data are."""
         return HOLDS.get(self.name, "documents")
+
+    @property
+    def sequences(self) -> int:
+        """In one sample."""
+        return 2 if self.holds == "preferences" else 1

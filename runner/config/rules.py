@@ -15,8 +15,10 @@ from runner.config.keys import spell
 from runner.config.model import ModelConfig
 from runner.config.moe import group_problems
 from runner.config.nearest import nearest_divisors, nearest_multiples
+from runner.config.objective import HAS_LOSS
 from runner.config.optim import BUILT_IN_OPTIMIZERS
 from runner.config.parallel import ParallelConfig
+from runner.config.post_training import post_training_problems
 from runner.config.references import reference_problems
 from runner.config.schema import Config
 from runner.config.section import CODE, keys_with
@@ -182,9 +184,14 @@ def _expert_problems(model: ModelConfig, ep: int) -> Iterator[str]:
 
 
 def objective_problems(config: Config) -> Iterator[str]:
+    if HAS_LOSS.is_met(config):
+        yield from post_training_problems(config)
+    if config.model.objective is not None:
+        yield from _sample_loss_problems(config)
+
+
+def _sample_loss_problems(config: Config) -> Iterator[str]:
     model, data, purpose = config.model, config.data, config.purpose
-    if model.objective is None:
-        return
     if model.provider is None:
         yield "model.objective needs your own layers in model.provider: built-in ones read tokens"
     if data.provider is None and (purpose.reads_data or purpose is Purpose.ESTIMATE):

@@ -7,6 +7,7 @@ step.
 """
 
 import functools
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,12 +19,12 @@ from runner.config.references import load_reference
 from runner.config.schema import Config
 from runner.config.timeline import Progress
 from runner.data.blending import Mixture, TrainingSet, plan_mixtures
-from runner.data.packing import PackedRecords
 from runner.data.preprocessing.corpus import Corpus
 from runner.data.preprocessing.input_files import SPLITS
+from runner.data.records import WholeRecords
 from runner.data.sample import IGNORE, Dataset, Sample
-from runner.data.sample_format import SampleFormat, check_ids, text_format
-from runner.data.token_files import Source, Span, Stream, TokenFiles, data_path
+from runner.data.sample_format import SampleFormat, text_format
+from runner.data.token_files import Source, Span, Stream, TokenFiles
 from runner.errors import InputError
 from runner.tokenizers.tokenizer import Tokenizer
 
@@ -98,7 +99,7 @@ class Windows:
         )
 
 
-Packed = Windows | PackedRecords  # by `data.packing`
+Packed = Windows | WholeRecords  # by `data.packing`
 
 
 def build_datasets(
@@ -114,10 +115,7 @@ def build_datasets(
     """
     format = format or text_format(config)
     data, files = config.data, TokenFiles(corpus.every_source)
-    for source in corpus.every_source:
-        for file, summary in source.parts:
-            place = f"{source.name} ({data_path(file).name})"
-            check_ids(place, summary.lowest, summary.highest, config)
+    format.check_ids(corpus)
     format.check_corpus(corpus)
     packs_records = corpus.packing(data) == "records"
     if packs_records and any(phase.seq_len for phase in data.phases):
@@ -131,7 +129,7 @@ def build_datasets(
     ) -> Packed:
         stream = Stream(span for stream in streams for span in stream.spans)
         if packs_records:
-            return PackedRecords(stream, data, files, corpus.tokenizer.eod, seed)
+            return format.records(stream, data, files, corpus.tokenizer.eod, seed)
         return Windows(stream, data.model_copy(update={"seq_len": seq_len}), files, keeps_tail)
 
     def held_out(streams: Sequence[Stream]) -> Packed:
@@ -148,7 +146,7 @@ def build_datasets(
 
     warnings = [
         f"{name}: {losses}"
-        for name, records in (whole_records(data, corpus) if packs_records else ())
+        for name, records in (whole_records(format, data, corpus) if packs_records else ())
         if (losses := records.losses())
     ]
     named = {
@@ -177,18 +175,25 @@ def build_datasets(
             _long_enough(parts[number], f"the training share (data.split) of {names[number]}")
         return parts
 
-    parts, train = parts_of(data.seq_len), TrainingSet(parts_of, mixtures, config)
-    epochs = [_epochs(names[n], parts[n], train.epochs(n, counts.train)) for n in used]
-    epoch_size = sum(len(parts[number]) for number in used)
-    return Datasets(format, finished(train), valid, test, named, epochs, warnings, epoch_size)
+    repeats = format.repeats
+    mixtures = [mixture._replace(start=mixture.start // repeats) for mixture in mixtures]
+    parts, distinct = parts_of(data.seq_len), TrainingSet(parts_of, mixtures, config)
+    epochs = [
+        _epochs(names[n], parts[n], distinct.epochs(n, counts.train // repeats)) for n in used
+    ]
+    epoch_size = repeats * sum(len(parts[number]) for number in used)
+    train = finished(_Repeated(distinct, repeats))
+    return Datasets(format, train, valid, test, named, epochs, warnings, epoch_size)
 
 
-def whole_records(data: DataConfig, corpus: Corpus) -> Iterator[tuple[str, PackedRecords]]:
+def whole_records(
+    format: SampleFormat, data: DataConfig, corpus: Corpus
+) -> Iterator[tuple[str, WholeRecords]]:
     """All records of each source, by its name."""
     files = TokenFiles(corpus.every_source)
     for source in corpus.every_source:
         if not _is_prose_beside_prompts(source, corpus):
-            yield source.name, PackedRecords(_stream(source), data, files, corpus.tokenizer.eod, 0)
+            yield source.name, format.records(_stream(source), data, files, corpus.tokenizer.eod, 0)
 
 
 def provided_datasets(
@@ -209,6 +214,19 @@ def provided_datasets(
             checked[0]  # most faults show in the first sample, before any worker starts
         else:
             yield None
+
+
+class _Repeated:
+    """Each sample of an endless data set, so many `times` in a row."""
+
+    def __init__(self, dataset: Dataset, times: int) -> None:
+        self.sample, self.times = functools.lru_cache(1)(dataset.__getitem__), times
+
+    def __len__(self) -> int:
+        return sys.maxsize
+
+    def __getitem__(self, index: int) -> Sample:
+        return self.sample(index // self.times)
 
 
 @dataclass(frozen=True)

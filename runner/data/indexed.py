@@ -23,9 +23,11 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from pydantic import BaseModel, ValidationError
 
+from runner.config.data import Holds
 from runner.errors import InputError
 
 FORMAT_VERSION = 1
+FORMAT_WITH_HOLDS = 2  # of preferences and prompts, which a reader of format 1 would take for text
 BIN, IDX, META, PROMPTS = ".bin", ".idx", ".meta", ".prompts"
 
 MAGIC = b"MMIDIDX\0\0"
@@ -69,6 +71,7 @@ class Skipped(BaseModel):
 
 class Meta(BaseModel):
     format: int = FORMAT_VERSION
+    holds: Holds = "documents"
     recipe: str  # a digest of the input, the fields and the tokenizer
     tokenizer: str  # its name
     fingerprint: str  # the tokenizer's
@@ -230,7 +233,7 @@ def read_meta(prefix: Path) -> Meta | None:
         meta = Meta.model_validate_json(path.read_bytes())
     except (OSError, ValidationError) as error:
         raise InputError(f"{path} can't be read; prepare the data again") from error
-    if meta.format != FORMAT_VERSION:
+    if meta.format not in (FORMAT_VERSION, FORMAT_WITH_HOLDS):
         raise InputError(f"{path} has format {meta.format}; upgrade Lockstep to read it")
     return meta
 

@@ -11,9 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from runner.config.data import DataConfig
 from runner.config.schema import Config
+from runner.data.packing import PackedRecords
 from runner.data.preprocessing.corpus import Corpus
+from runner.data.records import WholeRecords
 from runner.data.sample import IGNORE, Dataset, Sample, Samples
+from runner.data.token_files import Stream, TokenFiles, data_path
 from runner.errors import InputError
 from runner.tokenizers.tokenizer import Tokenizer
 
@@ -25,12 +29,30 @@ class SampleFormat:
     config: Config
     full_windows = False  # if true, held-out text leaves out its last, padded window
 
+    @property
+    def repeats(self) -> int:
+        """How many training samples in a row are the same one."""
+        return 1
+
     def special_ids(self, tokenizer: Tokenizer) -> list[int]:
         """The ids that it adds to the text, for which the model needs embeddings."""
         return []
 
     def check_corpus(self, corpus: Corpus) -> None:
         """Raise an `InputError` if it can't make samples of this data."""
+
+    def check_ids(self, corpus: Corpus) -> None:
+        """Raise an `InputError` if the model has no embedding for one of its tokens."""
+        for source in corpus.every_source:
+            for file, summary in source.parts:
+                place = f"{source.name} ({data_path(file).name})"
+                _check_ids(place, summary.lowest, summary.highest, self.config)
+
+    def records(
+        self, stream: Stream, data: DataConfig, files: TokenFiles, pad: int, seed: int, /
+    ) -> WholeRecords:
+        """The samples of `data.packing=records`."""
+        return PackedRecords(stream, data, files, pad, seed)
 
     def from_text(self, dataset: Dataset, tokenizer: Tokenizer) -> Dataset:
         """Transform the next-token samples that `data.path` gives."""
@@ -51,7 +73,7 @@ class SampleFormat:
                 arrays[key] = ids = values.astype(np.int64)
                 ids = ids[ids != IGNORE] if key == "labels" else ids
                 lowest, highest = int(ids.min(initial=0)), int(ids.max(initial=0))
-                check_ids(f"{name}: sample {index}", lowest, highest, self.config)
+                _check_ids(f"{name}: sample {index}", lowest, highest, self.config)
             else:
                 raise InputError(f"{name}: the {key} of sample {index} are not integers or floats")
         return {**sample, **arrays}
@@ -74,7 +96,7 @@ def text_format(config: Config) -> SampleFormat:
     return format
 
 
-def check_ids(place: str, lowest: int, highest: int, config: Config) -> None:
+def _check_ids(place: str, lowest: int, highest: int, config: Config) -> None:
     if lowest < 0:
         raise InputError(f"{place} holds the token id {lowest}, but ids start at 0")
     if (size := config.model.vocab_size) is not None and highest >= size:

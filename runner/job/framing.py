@@ -167,13 +167,14 @@ def _with_fitted_length(request: Request, corpus: Corpus) -> Request:
     The tokens in a step grow with it, so a rare long record gets one more multiple at most.
     """
     data, limit = request.config.data, request.config.model.max_positions or MAX_FITTED
-    longest = max((records.longest for _, records in whole_records(data, corpus)), default=0)
+    format = sample_format_of(request.config)
+    longest = max((each.longest for _, each in whole_records(format, data, corpus)), default=0)
     enough = min(-(-longest // data.seq_len) * data.seq_len, limit)
     if enough <= data.seq_len:
         return request
 
     def loses_little(length: int) -> bool:
-        sources = whole_records(data.model_copy(update={"seq_len": length}), corpus)
+        sources = whole_records(format, data.model_copy(update={"seq_len": length}), corpus)
         return not any(records.loses_much() for _, records in sources)
 
     shorter = range(data.seq_len, enough, data.seq_len)
@@ -191,14 +192,17 @@ def _with_fitted_length(request: Request, corpus: Corpus) -> Request:
 
 def _refuse_large_losses(request: Request, corpus: Corpus) -> None:
     data, positions = request.config.data, request.config.model.max_positions
-    for name, records in whole_records(data, corpus):
+    for name, records in whole_records(sample_format_of(request.config), data, corpus):
         if records.loses_much():
             fix = f"Set data.seq_len={records.longest} or more"
             if positions is not None and records.longest > positions:
                 fix = f"The model has {positions} positions, so shorten the records"
+            across = "; or cut across records with data.packing=stream" * (
+                data.holds == "documents"
+            )
             raise InputError(
                 f"{name}: {records.losses()}. {fix}; or accept the loss with "
-                "data.long_records=truncate or drop; or cut across records with data.packing=stream"
+                f"data.long_records=truncate or drop{across}"
             )
 
 

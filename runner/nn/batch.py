@@ -12,15 +12,16 @@ For example, `batch.add_loss(0.01 * penalty[batch.labels != IGNORE].sum())`.
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from runner.data.sample import IGNORE as IGNORE
+from runner.data.sample import Samples
 from runner.errors import InputError
-from runner.kernels.host import new_handle
+from runner.kernels.host import new_handle, to_device
 from runner.nn.cache import DecodingCache
 
 T = TypeVar("T")
@@ -53,6 +54,8 @@ class Batch:
     # With uneven shares of a global batch (`Pipeline.run`): whether this is the last micro-batch of
     # a rank that has one fewer than others, and whether it only repeats that one, to no effect.
     ends_short_share = is_filler = False
+    auxiliary_weight = 1.0  # of what layers give to `add_loss`, beside the objective's own
+    most_labels: int | None = None  # if the host has counted them, the head skips the other tokens
 
     # For copying a batch in compiled code, where `vars` and `copy.copy` would break the graph.
     _ATTRIBUTES = (
@@ -82,6 +85,15 @@ class Batch:
         if documents is not None and readable is not None and _has_whole_documents(readable):
             ids = None if readable.is_meta else readable.numpy()
             self._packing = documents, new_handle(ids, documents.device)
+
+    @classmethod
+    def of(cls, samples: Samples, device: torch.device) -> Self:
+        documents = samples.get("documents")
+        return cls(
+            {name: to_device(array, device) for name, array in samples.items()},
+            key=int(samples["sample_ids"][0]),
+            host_documents=None if documents is None else torch.from_numpy(documents),
+        )
 
     @property
     def key(self) -> int:

@@ -66,14 +66,22 @@ class VocabParallelHead(TokenTable):
         self.statistics = ["train/z_loss"] if z_loss else []
 
     def forward(
-        self, x: Tensor, labels: Tensor | None, batch: Batch | None = None, log_probs: bool = False
+        self,
+        x: Tensor,
+        labels: Tensor | None,
+        batch: Batch | None = None,
+        log_probs: bool = False,
+        temperature: float = 1.0,
     ) -> Tensor:
         """The cross-entropy summed over the valid `labels` or, without labels, all the logits.
 
         The z-loss is part of that sum's gradient but not of its value. `batch` records it.
         With `log_probs`: each label's log-probability, or 0 where it is `IGNORE`, and no z-loss.
+        Only then does the `temperature` divide the logits.
         """
-        return self.mesh.numerics.self_sliced(self._forward, x, labels, batch, log_probs)
+        return self.mesh.numerics.self_sliced(
+            self._forward, x, labels, batch, log_probs, temperature
+        )
 
     def prepack(self, dtype: torch.dtype) -> None:
         cpu.pack(self.weight, dtype)
@@ -87,7 +95,12 @@ class VocabParallelHead(TokenTable):
         )
 
     def _forward(
-        self, x: Tensor, labels: Tensor | None, batch: Batch | None, log_probs: bool
+        self,
+        x: Tensor,
+        labels: Tensor | None,
+        batch: Batch | None,
+        log_probs: bool,
+        temperature: float,
     ) -> Tensor:
         if (dtype := compute_weight(self.weight).dtype).itemsize == 2:
             x = x.to(dtype)  # under autocast, PyTorch's own norms return fp32
@@ -97,13 +110,29 @@ class VocabParallelHead(TokenTable):
             return _capped(self._logits(x, offsets), self.softmax_loss_.cap)
         x, offsets = x.flatten(0, -2), None if offsets is None else offsets.flatten(0, -2)
         if log_probs:
-            by_token: Tensor = _LogProbs.apply(x, self.weight, offsets, labels.flatten(), self)
-            return by_token.view(labels.shape)
+            most = None if batch is None else batch.most_labels
+            return self._log_probs(x, offsets, labels.flatten(), most, temperature).view_as(labels)
         learning = torch.is_grad_enabled()
         losses = _CrossEntropy.apply(x, self.weight, offsets, labels.flatten(), self, learning)
         if batch is not None and self.statistics:
             batch.record("train/z_loss", losses[1])
         return cast(Tensor, losses[0])
+
+    def _log_probs(
+        self,
+        x: Tensor,
+        offsets: Tensor | None,
+        labels: Tensor,
+        most: int | None,
+        temperature: float,
+    ) -> Tensor:
+        """Given a bound on the labels, it projects only that many tokens, with no host sync."""
+        if most is None or most >= len(labels):
+            return cast(Tensor, _LogProbs.apply(x, self.weight, offsets, labels, self, temperature))
+        rows = (labels == IGNORE).byte().argsort(stable=True)[: max(most, 1)]
+        x, offsets = x.index_select(0, rows), None if offsets is None else offsets[rows]
+        found = self._log_probs(x, offsets, labels[rows], None, temperature)
+        return found.new_zeros(len(labels)).index_copy(0, rows, found)
 
     def add_offsets_(self, parts: list[Tensor], ids: list[range], offsets: Tensor) -> None:
         """Add what `row_offsets` gave to the logits of each of this rank's slices."""
@@ -251,23 +280,25 @@ class _LogProbs(torch.autograd.Function):
         offsets: Tensor | None,
         labels: Tensor,
         head: VocabParallelHead,
+        temperature: float,
     ) -> Tensor:
-        chunks, cap = _Chunks(head, x, offsets), head.softmax_loss_.cap
+        chunks, softmax = _Chunks(head, x, offsets), head.softmax_loss_
         log_totals, targets = torch.empty(2, len(x), 1, dtype=torch.float32, device=x.device)
         for rows in chunks.rows(chunks.size):
             statistics = [
-                _statistics(logits, labels[rows], own.start, own.stop, cap)
+                softmax.statistics_(logits, labels[rows], own, temperature)
                 for logits, own in zip(chunks.logits(rows), chunks.ids, strict=True)
             ]
             log_totals[rows], targets[rows] = _over_vocabulary(statistics, head.mesh.tp)
-        ctx.head, ctx.weight = head, weight
+        ctx.head, ctx.weight, ctx.temperature = head, weight, temperature
         ctx.save_for_backward(x, offsets, labels, log_totals)
         return cast(Tensor, (targets - log_totals)[:, 0] * (labels != IGNORE))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, offsets, labels, log_totals = ctx.saved_tensors
-        chunks, cap = _Chunks(ctx.head, x, offsets), ctx.head.softmax_loss_.cap
+        chunks, softmax = _Chunks(ctx.head, x, offsets), ctx.head.softmax_loss_
+        scales = (grad * (labels != IGNORE))[:, None]
         for_x, for_weight, for_offsets = ctx.needs_input_grad[:3]
         grad_x = torch.empty_like(x) if for_x else None
         grad_offsets = torch.zeros_like(offsets) if for_offsets else None
@@ -276,14 +307,14 @@ class _LogProbs(torch.autograd.Function):
         for rows in chunks.rows(chunks.size):
             logits = chunks.logits(rows)
             for part, own in zip(logits, chunks.ids, strict=True):
-                _gradient_(part, labels[rows], log_totals[rows], 1, own.start, own.stop, cap)
-                part.mul_(-grad[rows, None])
+                per_token = labels[rows], log_totals[rows], scales[rows]
+                softmax.log_prob_gradient_(part, *per_token, own, ctx.temperature)
             chunks.input_gradients_(rows, logits, grad_x, grad_offsets)
             if total is not None:
                 for into, width, part in zip(total.split(widths), widths, logits, strict=True):
                     _add_unpadded_gradient_(into, width, part, x[rows])
             del logits, part  # so that the next chunk's take their place
-        return grad_x, returned, grad_offsets, None, None
+        return grad_x, returned, grad_offsets, None, None, None
 
 
 def _add_unpadded_gradient_(total: MainGrad, width: int, grad: Tensor, x: Tensor) -> None:
@@ -319,11 +350,7 @@ class _SoftmaxLoss:
         """
         statistics, kept = [], []
         for logits, own in zip(parts, ids, strict=True):
-            scores, slope = logits.float(), None
-            if self.cap is not None:
-                slope = 1 - scores.div_(self.cap).tanh_().square()
-                scores.mul_(self.cap)
-            scores[:, len(own) :] = -torch.inf
+            scores, slope = self._scores_(logits, own)
             mine, columns = _own_labels(labels, own.start, own.stop)
             target = scores.gather(1, columns) * mine
             peak = scores.amax(1, keepdim=True)
@@ -335,6 +362,39 @@ class _SoftmaxLoss:
             scores.mul_((peak - log_total).exp() * weights).scatter_add_(1, columns, -mine.float())
             logits.copy_(scores if slope is None else scores.mul_(slope))
         return losses
+
+    def statistics_(self, logits: Tensor, labels: Tensor, own: range, temperature: float) -> Tensor:
+        """`_statistics` of one part, which it may overwrite."""
+        scores, _ = self._scores_(logits, own, temperature)
+        mine, columns = _own_labels(labels, own.start, own.stop)
+        target, peak = scores.gather(1, columns) * mine, scores.amax(1, keepdim=True)
+        return torch.stack([peak + scores.sub_(peak).exp_().sum(1, keepdim=True).log(), target])
+
+    def log_prob_gradient_(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        log_total: Tensor,
+        scales: Tensor,
+        own: range,
+        temperature: float,
+    ) -> None:
+        """Overwrite `logits` with the gradient of the labels' log-probabilities times `scales`."""
+        (scores, slope), scales = self._scores_(logits, own, temperature), scales / temperature
+        mine, columns = _own_labels(labels, own.start, own.stop)
+        scores.sub_(log_total).exp_().mul_(-scales).scatter_add_(1, columns, scales * mine)
+        logits.copy_(scores if slope is None else scores.mul_(slope))
+
+    def _scores_(
+        self, logits: Tensor, own: range, temperature: float = 1.0
+    ) -> tuple[Tensor, Tensor | None]:
+        """What the softmax gets, in fp32 and so perhaps in place, and the slope of the cap."""
+        scores, slope = logits.float(), None
+        if self.cap is not None:
+            slope = 1 - scores.div_(self.cap).tanh_().square()
+            scores.mul_(self.cap)
+        scores[:, len(own) :] = -torch.inf
+        return scores if temperature == 1 else scores.div_(temperature), slope
 
     def _combine(
         self, statistics: list[Tensor], labels: Tensor, tp: Group
@@ -366,6 +426,26 @@ class _CompiledSoftmaxLoss(_SoftmaxLoss):
         losses, log_total, weights = self._combine([statistics], labels, tp)
         self.gradient_(logits, labels, log_total, weights, own.start, own.stop, self.cap)
         return losses
+
+    def statistics_(self, logits: Tensor, labels: Tensor, own: range, temperature: float) -> Tensor:
+        if temperature != 1:
+            return super().statistics_(logits, labels, own, temperature)
+        return self.statistics(logits, labels, own.start, own.stop, self.cap)
+
+    def log_prob_gradient_(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        log_total: Tensor,
+        scales: Tensor,
+        own: range,
+        temperature: float,
+    ) -> None:
+        if temperature != 1:
+            return super().log_prob_gradient_(logits, labels, log_total, scales, own, temperature)
+        self.gradient_(logits, labels, log_total, 1, own.start, own.stop, self.cap)
+        logits.mul_(-scales)
+        return None
 
 
 def _capped(logits: Tensor, cap: float | None) -> Tensor:

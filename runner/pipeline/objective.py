@@ -74,7 +74,7 @@ class LastLayer:
             return self.call(batch, readout=readout)
         return select(self.logits(batch))
 
-    def log_probs(self, batch: Batch) -> Tensor:
+    def log_probs(self, batch: Batch, temperature: float = 1.0) -> Tensor:
         """[batch, sequence] in fp32: each label's log-probability, or 0 where it is `IGNORE`.
 
         It is differentiable. Under context parallelism it covers this rank's tokens.
@@ -82,11 +82,11 @@ class LastLayer:
         labels = batch.fields["labels"]
 
         def readout(projection: VocabParallelHead, x: Tensor) -> Tensor:
-            return projection(x, labels, batch, log_probs=True)
+            return projection(x, labels, batch, log_probs=True, temperature=temperature)
 
         if self._takes_readout:
             return self.call(batch, readout=readout)
-        logits = self.logits(batch).float().flatten(0, 1)
+        logits = self.logits(batch).float().flatten(0, 1) / temperature
         losses = F.cross_entropy(logits, labels.flatten(), ignore_index=IGNORE, reduction="none")
         return -losses.view(labels.shape)
 

@@ -152,6 +152,8 @@ class Pipeline:
             self.model.mesh.numerics.saving_activations(),
         ):
             outputs, losses = stage(inputs, batch, objective)
+        if batch.auxiliary_weight != 1:
+            losses = [loss * batch.auxiliary_weight for loss in losses]
         if batch.is_filler:
             output = PipelineOutput()  # which nobody reads
         output.records += batch.records

@@ -97,7 +97,7 @@ class ChatEncoder:
 
     def encode(self, conversation: Conversation) -> list[tuple[Ids, NDArray[np.bool_]]]:
         """For each record: its ids, and whether each is part of a learned turn or ends one."""
-        conversation = self.template.adapted(self._without_dropped_parts(conversation))
+        conversation = self.template.adapted(self.without_dropped_parts(conversation))
         conversation = self._with_greeting_as_context(conversation)
         indices = [i for i, message in enumerate(conversation.messages) if is_learned(message)]
         joined = _joined(_generated_turns(self.template, conversation, indices))
@@ -150,7 +150,7 @@ class ChatEncoder:
             if template.dropped(conversation.before(next_turn), [index]):
                 raise InputError(drops_message(conversation, index) + _advice(messages[index]))
 
-    def _without_dropped_parts(self, conversation: Conversation) -> Conversation:
+    def without_dropped_parts(self, conversation: Conversation) -> Conversation:
         messages, tools, variables = conversation
         if "system" in self.drop:
             messages = [message for message in messages if message["role"] != "system"]

@@ -20,7 +20,6 @@ from types import MappingProxyType
 from typing import Any, SupportsFloat
 
 from runner.data.sample import Samples
-from runner.distributed.spans import span
 from runner.errors import DivergedError, InputError
 from runner.pipeline.model import check_gradient_copies
 from runner.train.divergence import explain_step
@@ -145,8 +144,7 @@ def train_loop(run: Run, data: Iterator[Samples], callbacks: Sequence[Callback])
         while not run.is_ending:
             for callback in callbacks:
                 callback.before_step(run)
-            with span("data", "data"):
-                run.samples = next(data)
+            run.samples = run.trainer.next_batch(data)
             run.stats = run.trainer.backward(run.samples, rank_values)
             if not has_checked_copies and run.stats.finite:  # once in each launch
                 check_gradient_copies(run.model)

@@ -1,5 +1,6 @@
 """One step of training, and the state that steps change.
 
+    samples = trainer.next_batch(data)  what the data gives, or what the objective draws for it
     stats = trainer.backward(samples)   forward and backward over the micro-batches, the gradients'
                                         reductions, and one all-gather of the step's scalars
     row = trainer.update(stats)         count the step; then unscale, clip and apply, or skip it
@@ -12,7 +13,7 @@ finite, or a spike. A skipped step still counts, and its samples are consumed.
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 
 from torch import Tensor
@@ -91,6 +92,10 @@ class Trainer(Stateful):
     def current_micro_batch(self) -> int:
         return batches.micro_batch(self.timeline.config_at(self.progress))
 
+    def next_batch(self, data: Iterator[Samples]) -> Samples:
+        with span("data", "data"):
+            return self.objective.draw(next(data))
+
     def backward(self, samples: Samples, rank_values: RankValues = dict) -> StepStats:
         """Compute the gradients of a global batch. `rank_values` are all-gathered with them."""
         model, mesh, objective = self.model, self.mesh, self.objective
@@ -116,25 +121,29 @@ class Trainer(Stateful):
         for name, total in records if mesh.tp.rank == 0 else ():
             terms[name].append(total)
         terms["loss"] = output.results if mesh.is_loss_rank else []
-        count = objective.count(samples) if mesh.is_loss_rank else 0
+        counters = objective.count, objective.labelled_tokens, objective.tokens
+        counts = [count(samples) if mesh.is_loss_rank else 0 for count in counters]
+        own = dict(zip(("terms", "labelled_tokens", "tokens"), counts, strict=True))
         numerics, p = mesh.numerics, self.config.clip.norm_type
         with span("grad_norm", "clip"):
             for_norm = numerics.norm_values(model.trainable, p, in_global_batch(len(inputs)))
         shared = rank_values()
-        sums, table = numerics.gather_sums(terms, {"valid": count, **for_norm, **shared})
+        sums, table = numerics.gather_sums(terms, {**own, **for_norm, **shared})
         with span("grad_norm", "clip"):
             norm = numerics.norm(model.trainable, p, table)
 
-        valid = max(1.0, table["valid"].sum().item())
-        unscale = 1 / loss_scale / valid
+        count, labelled_tokens, tokens = (int(table[name].sum()) for name in own)
+        means = {name: sums[name] / max(1, labelled_tokens) for name in model.statistics}
+        means |= {name: sums[name] / max(1, count) for name in objective.statistics}
+        unscale = 1 / loss_scale / max(1, count)
         return StepStats(
             samples=cut.samples,
-            tokens=in_global_batch(objective.tokens(samples)),
-            labelled=int(table["valid"].sum()),
-            loss=sums["loss"] / valid,
+            tokens=tokens,
+            labelled=count,
+            loss=sums["loss"] / max(1, count),
             norm=norm * unscale,
             unscale=unscale,
-            statistics={name: sums[name] / valid for name in statistics},
+            statistics={**means, **objective.step_metrics},
             by_rank={name: table[name].tolist() for name in shared},
         )
 
@@ -172,8 +181,9 @@ class Trainer(Stateful):
         self.weight_metrics = self._measure_weights()
         return {**row, **self.weight_metrics}
 
-    def evaluate(self, held_out: Iterable[Samples], micro_batch: int) -> dict[str, float]:
-        return evaluate(self.pipeline, held_out, micro_batch, self.objective)
+    def evaluate(self, samples: Iterable[Samples], micro_batch: int) -> dict[str, float]:
+        """The training loss of `samples`, without gradients."""
+        return evaluate(self.pipeline, samples, micro_batch, self.objective)
 
     @property
     def states(self) -> list[Stateful]:

@@ -78,11 +78,11 @@ def test_the_ema_rounds_alike_in_vector_and_scalar_loops(decay):
     model = get_model(tiny_config("train.exact=true", "model.hidden=4", "model.heads=1"), ONE_RANK)
     ema, generator = Ema(model, decay, warmup=False), torch.Generator().manual_seed(0)
     for average, weight in torch.randn(200, 2, generator=generator).tolist():
-        for shard, tensor in ema.averages.items():  # of 4 to 1,028 elements
+        for shard, tensor in ema.tensors.items():  # of 4 to 1,028 elements
             tensor.fill_(average)
             shard.value.fill_(weight)
         ema.update()
-        assert len(torch.cat([t.flatten() for t in ema.averages.values()]).unique()) == 1
+        assert len(torch.cat([t.flatten() for t in ema.tensors.values()]).unique()) == 1
 
 
 def test_the_checksum_depends_on_every_bit_and_on_the_order():

@@ -164,7 +164,7 @@ def test_the_base_is_held_once_in_half_precision():
     config = tiny_config("model=llama", "precision=bf16", *LORA)
     trainer = Trainer(config, model := get_model(config, Mesh(config.parallel)))
     assert {shard.name.rpartition(".")[2] for shard in model.trainable} == {"lora_A", "lora_B"}
-    assert set(trainer.optimizer.shards) == set(trainer.ema.averages) == set(model.trainable)
+    assert set(trainer.optimizer.shards) == set(trainer.ema.tensors) == set(model.trainable)
     for shard in set(model.shards) - set(model.trainable):
         assert shard.tensor.grad is None and not hasattr(shard.tensor, "half_copy")
         assert shard.value.dtype == (torch.bfloat16 if shard.value.dim() == 2 else torch.float32)

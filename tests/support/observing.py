@@ -145,7 +145,7 @@ def _state(trainer):
             for t in (shard.grad, shard.accumulator, shard.tensor.grad)
         ],
         "optimizer": tree_leaves(list(inner.state.values())) if inner else [],
-        "ema": ema.averages.values() if ema else [],
+        "ema": ema.tensors.values() if ema else [],
     }
     return {
         name: sum(s.nbytes() for s in {t.untyped_storage() for t in found if torch.is_tensor(t)})

@@ -8,7 +8,7 @@ import pytest
 from runner import api
 from runner.__main__ import main
 from runner.data import iterators
-from runner.data.preprocessing.input_files import builtin_documents
+from runner.data.preprocessing.builtin import builtin_documents
 from tests.support import assert_same_run, refusal, tiny, train
 from tests.support.corpora import json_lines, write, write_indexed
 

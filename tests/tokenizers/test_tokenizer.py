@@ -6,7 +6,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, processors, trainers
 
 from runner.data.preprocessing import documents
-from runner.data.preprocessing.input_files import builtin_documents
+from runner.data.preprocessing.builtin import builtin_documents
 from runner.errors import InputError
 from runner.tokenizers.tokenizer import (
     byte_tokenizer,

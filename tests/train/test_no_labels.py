@@ -22,7 +22,7 @@ def test_a_step_without_labels_moves_nothing():
         uneven_samples(257),
     )
     trainer.update(trainer.backward(samples))  # so that there is momentum
-    shards, averages = trainer.model.shards, trainer.ema.averages
+    shards, averages = trainer.model.shards, trainer.ema.tensors
     before = [(shard.value.clone(), averages[shard].clone()) for shard in shards]
     row = trainer.update(trainer.backward(samples | {"labels": np.full((12, 16), -100)}))
     assert row["step"] == 2 and "train/loss" not in row

@@ -33,7 +33,7 @@ def weights_by_step(mesh, config, steps):
     for _ in range(steps):
         trainer.update(trainer.backward(my_samples(mesh)))
         history.append(pieces(trainer.model.shards))
-    averages = trainer.ema.averages if trainer.ema else {}
+    averages = trainer.ema.tensors if trainer.ema else {}
     return history, pieces(averages, averages.get)
 
 
@@ -209,7 +209,7 @@ def state_share(mesh, config):
     trainer = Trainer(config, get_model(config, mesh))
     trainer.update(trainer.backward(my_samples(mesh)))
     held = sum(state["exp_avg"].numel() for state in trainer.optimizer.inner.state.values())
-    assert held == sum(average.numel() for average in trainer.ema.averages.values())
+    assert held == sum(average.numel() for average in trainer.ema.tensors.values())
     return held, [shard.tensor.numel() for shard in trainer.model.shards]
 
 

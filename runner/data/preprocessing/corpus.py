@@ -231,6 +231,12 @@ class _Preparer:
 
     def given(self, file: TokenFile) -> TokenFile:
         """One of the user's token files. Bare ids get the tokens that divide their documents."""
+        meta = None if isinstance(file, RawFile) else IndexedDataset(file).meta
+        if (holds := meta.holds if meta else "documents") != self.data.holds:
+            raise InputError(
+                f"{data_path(file)} holds {holds}, but this objective reads {self.data.holds}; "
+                "give task=prepare and the run the same objective"
+            )
         if not isinstance(file, RawFile):
             self.check_prepared(file)
             return file

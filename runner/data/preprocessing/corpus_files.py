@@ -6,6 +6,7 @@ Telling that takes passes over the documents before they are tokenized. The cach
 import functools
 import hashlib
 import itertools
+import json
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 
 from runner.config.data import DataConfig
 from runner.data.indexed import IndexedDataset, Skipped
+from runner.data.preprocessing.builtin import builtin_file
 from runner.data.preprocessing.cache import TokenCache, stamp
 from runner.data.preprocessing.decoding import opened
 from runner.data.preprocessing.documents import TextChunk, bad_record, read_chunks
@@ -23,7 +25,6 @@ from runner.data.preprocessing.input_files import (
     TRAIN,
     VALID,
     Found,
-    builtin_file,
     find,
     splits_by_name,
 )
@@ -87,7 +88,7 @@ class CorpusFiles:
     def training(self) -> list[Files]:
         """The files of `data.path`, less the documents that `data.valid` holds out."""
         if not self.data.paths:
-            builtin = Found([builtin_file(self.cache, self.options.fields)], [])
+            builtin = Found([builtin_file(self.cache, self.options)], [])
             return [self._identified("the built-in text", builtin, "auto")]
         held_out = [file for files in self.held_out.values() for file in files.documents]
         training = []
@@ -111,7 +112,8 @@ class CorpusFiles:
         def collect(file: DocumentFile) -> str:
             seen: set[str] = set()
             for chunk in _good_chunks(file.path, file.format, self.options, has_template=False):
-                seen.update(chunk.text)
+                is_record = chunk.whole_record_at and self.options.holds != "documents"
+                seen.update(_values_in(json.loads(chunk.text)) if is_record else chunk.text)
             return "".join(sorted(seen))
 
         characters = set[str]().union(*self._scan("characters", files.documents, collect).values())
@@ -285,6 +287,13 @@ def _digest(chunks: Iterator[TextChunk]) -> str | None:
         digest.update(chunk.text.encode() + b"\xff")  # UTF-8 never has this byte
         is_empty = False
     return None if is_empty else digest.hexdigest()[:32]
+
+
+def _values_in(value: object) -> str:
+    """The text of all values in a record, at any depth."""
+    if isinstance(value, dict | list):
+        return "".join(map(_values_in, value.values() if isinstance(value, dict) else value))
+    return "" if value is None else str(value)
 
 
 def _listed(paths: Sequence[Path]) -> str:

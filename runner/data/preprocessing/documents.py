@@ -30,7 +30,7 @@ class TextChunk(NamedTuple):
     context: str = ""  # the end of the document's text before it; empty for its first chunk
     prompt_length: int = 0  # how many of its first characters belong to a prompt
     is_last: bool = True
-    conversation_at: str = ""  # the file and line, if `text` is a whole `Conversation` in JSON
+    whole_record_at: str = ""  # the file and line, if `text` is JSON for a `RecordEncoder`
     fault: str = ""  # of a bad record that is skipped: its place, and what is wrong with it
 
 
@@ -43,6 +43,11 @@ def read_chunks(
 ) -> Iterator[TextChunk]:
     """A text file is one document, and so is each record. Empty ones are left out."""
     if format == "text":
+        if options.holds != "documents":
+            raise InputError(
+                f"{path} is plain text, but this objective reads records of {options.holds}. "
+                "Give JSON Lines, JSON, CSV, TSV, Parquet or Arrow, with that extension"
+            )
         try:
             yield from _cut(_trimmed(_blocks(TextFile(file, path))))
         except InputError as error:  # found before tokenizing, so no part of the file is kept
@@ -80,12 +85,12 @@ def _record_chunks(
 ) -> Iterator[TextChunk]:
     """A bad record raises before its first chunk."""
     try:
-        conversation = conversation_of(record, kind)
+        whole = record if kind.holds == "whole" else conversation_of(record, kind)
     except InputError as error:
         raise InputError(f"{place}: {error}") from error
-    if conversation is not None:
-        text = json.dumps(conversation, ensure_ascii=False, default=str)
-        yield TextChunk(_encodable(text, place), conversation_at=place)
+    if whole is not None:
+        text = json.dumps(whole, ensure_ascii=False, default=str)
+        yield TextChunk(_encodable(text, place), whole_record_at=place)
         return
     if kind.names == ["text"]:  # with another `data.text_field`, no pair is read
         _check_no_half_pair(record, place, fields)

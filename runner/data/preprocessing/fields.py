@@ -100,7 +100,9 @@ class Fields(NamedTuple):
         return (filled or plain or chats or _kinds(self))[0]
 
     def missing(self, place: str, names: Iterable[str]) -> InputError:
-        found = listed_fields(names)
+        found = listed_fields(names := list(names))
+        if "chosen" in names and "rejected" in names:
+            return InputError(f"{place}: it holds a preference, which needs objective=dpo")
         return InputError(
             f'{place}: there is no field "{self.text}" (its fields: {found}). Set '
             "data.text_field, or data.prompt_field and data.completion_field, or "

@@ -15,9 +15,11 @@ from typing import Any, NamedTuple
 
 import ijson
 
-from runner.config.data import TOKEN_TYPES, DataConfig
+from runner.config.data import TOKEN_TYPES, DataConfig, Holds
 from runner.data.preprocessing.decoding import NOT_UNICODE, SURROGATE, TextFile, opened
 from runner.data.preprocessing.fields import Fields
+from runner.data.preprocessing.preference_records import PreferenceFields
+from runner.data.preprocessing.prompt_records import PromptFields
 from runner.errors import InputError
 
 SUFFIXES = {
@@ -27,6 +29,7 @@ SUFFIXES = {
     **dict.fromkeys((".arrow", ".feather"), "arrow"),
     **{".json": "json", ".csv": "csv", ".tsv": "tsv"},
 }
+FIELDS = {"documents": Fields, "preferences": PreferenceFields, "prompts": PromptFields}
 COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
 
 JSON_OBJECTS = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
@@ -50,13 +53,14 @@ class ReadOptions(NamedTuple):
     fields: Fields = Fields()
     format: str = "auto"
     skips_bad_records: bool = False
+    holds: Holds = "documents"
 
     @classmethod
     def of(cls, data: DataConfig) -> "ReadOptions":
-        fields = Fields(
+        fields = FIELDS[data.holds](
             data.text_field, data.prompt_field, data.completion_field, data.messages_field
         )
-        return cls(fields, data.format, data.bad_records == "skip")
+        return cls(fields, data.format, data.bad_records == "skip", data.holds)
 
     @property
     def document_format(self) -> str | None:

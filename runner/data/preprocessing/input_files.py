@@ -1,24 +1,16 @@
-"""From a path in the config to its files, in an order that never varies, and to their splits.
-
-Without a path, the one file is the built-in text.
-"""
+"""From a path in the config to its files, in an order that never varies, and to their splits."""
 
 import json
 import logging
 import os
 import re
-import sysconfig
 import unicodedata
-import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import NamedTuple
 
 from runner.config.data import TOKEN_TYPES, matches
 from runner.data.indexed import BIN, IDX, META, PROMPTS, beside
-from runner.data.preprocessing.cache import TokenCache, digest
-from runner.data.preprocessing.fields import Fields
 from runner.data.preprocessing.formats import (
     COMPRESSED,
     ReadOptions,
@@ -27,7 +19,6 @@ from runner.data.preprocessing.formats import (
 )
 from runner.data.token_files import TokenFile, data_path, inspect_raw_file
 from runner.errors import InputError
-from runner.files import write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -56,13 +47,6 @@ DOCUMENTS = re.compile(
 _SHARD = re.compile(r"\d+-of-\d+(-[0-9a-f]+)?")  # as `datasets` numbers its files
 _WORD_GAP = re.compile(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])")
 _JOINED_FILLER = re.compile(f"({'|'.join(SPLIT_OF_WORD)})(?:{'|'.join(FILLERS)})")  # as in testset
-
-BUILTIN_MODULES = (
-    "argparse calendar configparser dataclasses difflib enum fractions functools heapq inspect "
-    "ipaddress pickle pprint queue random shutil statistics subprocess tempfile textwrap "
-    "threading typing"
-)
-PARAGRAPHS_PER_DOCUMENT = 12
 
 
 class Found(NamedTuple):
@@ -141,35 +125,6 @@ def splits_by_name(files: Sequence[Path]) -> tuple[dict[Path, str], list[Path]]:
     if len(ambiguous) == len(files) and len(set(ambiguous.values())) == 1:
         return {}, []  # the shards of one split, which the path asks for
     return held_out, list(ambiguous)
-
-
-def builtin_documents() -> list[str]:
-    """Python's help topics and some of its source, mixed so that every split has both."""
-    library = Path(sysconfig.get_path("stdlib"))
-    files = (library / f"{module}.py" for module in BUILTIN_MODULES.split())
-    texts = [*topics.values(), *(file.read_text("utf-8") for file in files if file.is_file())]
-    documents = [
-        "\n\n".join(paragraphs[start : start + PARAGRAPHS_PER_DOCUMENT])
-        for paragraphs in (text.split("\n\n") for text in texts)
-        for start in range(0, len(paragraphs), PARAGRAPHS_PER_DOCUMENT)
-    ]
-    return sorted(documents, key=lambda document: zlib.crc32(document.encode()))
-
-
-def builtin_file(cache: TokenCache, fields: Fields) -> Path:
-    """The documents as a file in the cache, so that they are tokenized like any others."""
-    text = "".join(json.dumps({fields.text: document}) + "\n" for document in builtin_documents())
-    path = cache.folder / "builtin" / f"{digest(text)}.jsonl"
-    try:
-        if not path.exists() or path.read_bytes() != text.encode():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, text)
-    except OSError as error:
-        raise InputError(
-            f"the cache {cache.folder} can't be written to ({error.strerror}); "
-            "choose another place with data.cache_dir"
-        ) from error
-    return path
 
 
 def _walk(folder: Path, held_out_too: bool) -> Iterator[Path]:

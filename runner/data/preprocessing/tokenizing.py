@@ -14,7 +14,6 @@ tokens [97, 98, 99, 256, 100, 256], ends [4, 6] and prompt_edges [0, 2].
 import contextlib
 import functools
 import itertools
-import json
 import logging
 import os
 import shutil
@@ -34,6 +33,7 @@ from pydantic import BaseModel, ValidationError
 from runner.data.indexed import (
     BIN,
     FORMAT_VERSION,
+    FORMAT_WITH_HOLDS,
     IDX,
     META,
     OFFSET,
@@ -53,13 +53,13 @@ from runner.data.preprocessing.corpus_files import DocumentFile
 from runner.data.preprocessing.decoding import opened
 from runner.data.preprocessing.documents import TextChunk, bad_record, read_chunks
 from runner.data.preprocessing.formats import ReadOptions
+from runner.data.preprocessing.whole_records import EncodedRecord, RecordEncoder
 from runner.errors import InputError, RunError
 from runner.files import sync, write_atomically
 from runner.process import usable_cores
 from runner.progress import Advance
-from runner.tokenizers.chat_encoder import ChatEncoder, ChatOptions
+from runner.tokenizers.chat_encoder import ChatOptions
 from runner.tokenizers.chat_template import TemplateError, template_digest
-from runner.tokenizers.messages import Conversation
 from runner.tokenizers.tokenizer import Ids, Tokenizer
 
 log = logging.getLogger(__name__)
@@ -87,12 +87,14 @@ class Recipe:
         rules: object = self.options.fields, RULES_VERSION, self.begin_token
         if self.options.skips_bad_records:
             rules = rules, "skip"
+        if self.options.holds != "documents":
+            rules = rules, self.options.holds
         chat = self.chat.cache_key(self.tokenizer)
         return digest([FORMAT_VERSION, inputs, rules, self.tokenizer.digest, *chat])
 
     @functools.cached_property
-    def chat_encoder(self) -> ChatEncoder:
-        return ChatEncoder(self.tokenizer, self.chat)
+    def record_encoder(self) -> RecordEncoder:
+        return RecordEncoder(self.options.fields, self.tokenizer, self.begin_token, self.chat)
 
     @property
     def size(self) -> int:
@@ -110,6 +112,8 @@ def tokenize(recipe: Recipe, prefix: Path, workers: int | None, advance: Advance
     """Write `prefix`, unless it is up to date. Bad input leaves nothing; a kill leaves a draft."""
     tokenizer = recipe.tokenizer
     meta = Meta(
+        format=FORMAT_VERSION if recipe.options.holds == "documents" else FORMAT_WITH_HOLDS,
+        holds=recipe.options.holds,
         recipe=recipe.key,
         tokenizer=recipe.tokenizer_name,
         fingerprint=tokenizer.fingerprint,
@@ -326,18 +330,20 @@ def _encode(recipe: Recipe, chunks: list[TextChunk]) -> _Encoded:
     parts: list[Ids] = [end[:0]]
     ends, edges, count = list[int](), list[int](), 0
     skipped, template, extra_records = list[str](), "", 0
-    texts = [c.context + c.text for c in chunks if not c.conversation_at and not c.fault]
+    texts = [c.context + c.text for c in chunks if not c.whole_record_at and not c.fault]
     encodings = iter(tokenizer.encode_batch(texts))
     for chunk in chunks:
         if chunk.fault:
             skipped.append(chunk.fault)
             continue
-        if chunk.conversation_at:  # its template decides on the begin and end tokens
-            template = template or template_digest(tokenizer)
-            records = list(_encode_conversation(recipe, chunk, skipped))
-            extra_records += len(records[1:])
-            for ids, unlearned in records:
+        if chunk.whole_record_at:  # its encoder decides on the begin and end tokens
+            record = _encode_whole(recipe, chunk, skipped)
+            if record.is_chat:
+                template = template or template_digest(tokenizer)
+            extra_records += record.extra_records
+            for ids, learned in record.documents:
                 parts.append(ids)
+                unlearned = np.flatnonzero(np.diff(np.concatenate([[True], learned, [True]])))
                 edges += (count + unlearned).tolist()
                 ends.append(count := count + len(ids))
             continue
@@ -359,22 +365,15 @@ def _encode(recipe: Recipe, chunks: list[TextChunk]) -> _Encoded:
     return _Encoded(*arrays, template, skipped, extra_records)
 
 
-def _encode_conversation(
-    recipe: Recipe, chunk: TextChunk, skipped: list[str]
-) -> Iterator[tuple[Ids, NDArray[np.int64]]]:
-    """Each record's ids, and the start and stop of each run of them that isn't learned.
-
-    A conversation that may be skipped has no records, and its fault is added to `skipped`.
-    """
+def _encode_whole(recipe: Recipe, chunk: TextChunk, skipped: list[str]) -> EncodedRecord:
+    """A record that may be skipped has no documents, and its fault is added to `skipped`."""
     try:
-        records = recipe.chat_encoder.encode(Conversation(*json.loads(chunk.text)))
+        return recipe.record_encoder.encode(chunk.text)
     except TemplateError as error:
-        raise InputError(f"{chunk.conversation_at}: {error}") from error
+        raise InputError(f"{chunk.whole_record_at}: {error}") from error
     except InputError as error:
-        skipped.append(bad_record(f"{chunk.conversation_at}: {error}", recipe.options).fault)
-        return
-    for ids, learned in records:
-        yield ids, np.flatnonzero(np.diff(np.concatenate([[True], learned, [True]])))
+        skipped.append(bad_record(f"{chunk.whole_record_at}: {error}", recipe.options).fault)
+        return EncodedRecord([], is_chat=False)
 
 
 def _without_context(tokenizer: Tokenizer, chunk: TextChunk, ids: Ids) -> Ids:

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from runner.checkpoint.manifest import StoredTensor, index_by_name
 from runner.checkpoint.tensors import part_of, read_part, write_parts
+from runner.data.sample import Samples
 from runner.distributed.initial import Initial, key_of
 from runner.distributed.placement import Shard
 from runner.pipeline.model import Model
@@ -33,6 +34,7 @@ TOLERANCES = {"fp32": 1e-4, "bf16": 4e-2, "fp16": 5e-3}
 # Some gradients, such as that of the keys' bias, are zero but for rounding. So a parameter's
 # difference is taken relative to its own gradient, or to this share of the whole if that is more.
 SMALLEST_SHARE = 1e-2
+SMALLEST_LOSS = 1e-2  # likewise for a loss whose terms cancel, as GRPO's do
 ELEMENTWISE = ("adamw", "sgd")  # their updates can't depend on the layout
 
 Stored = Mapping[str, StoredTensor]  # by name
@@ -41,7 +43,7 @@ Checksums = list[Mapping[str, float]]  # `Trainer.weight_metrics` after each ste
 
 @dataclass
 class Reference:
-    """The single-process run's steps. Its first finite gradients are saved in `folder`."""
+    """The single-process run's steps. Its first usable gradients are saved in `folder`."""
 
     folder: Path
     steps: list[StepStats] = field(default_factory=list)
@@ -49,12 +51,13 @@ class Reference:
     gradients: Stored = field(default_factory=dict)
     norms: dict[str, float] = field(default_factory=dict)  # in the model's order
     choices: Choices = field(default_factory=dict)
+    rollouts: list[Samples] = field(default_factory=list)  # of each step, if it draws any
     updated: Stored = field(default_factory=dict)  # the weights after `add_update`
     checksums: Checksums = field(default_factory=list)
     divergence: str | None = None  # why the run failed in one process, if it did
 
     def add(self, model: Model, stats: StepStats) -> None:
-        if self.gradient_step is None and stats.finite:
+        if self.gradient_step is None and stats.finite and stats.norm:
             self.gradient_step = len(self.steps)
             parts = {s.name: part_of(s, s.grad.mul(stats.unscale)) for s in model.trainable}
             self.gradients = index_by_name(write_parts(parts, self.folder, "gradients"))
@@ -121,7 +124,9 @@ def judge(
     """Show the largest differences, and return those that rounding doesn't explain."""
     pairs = list(zip(steps, reference.steps, strict=False))
     largest = {
-        "loss": max(_relative(abs(a.loss - b.loss), abs(b.loss)) for a, b in pairs),
+        "loss": max(
+            _relative(abs(a.loss - b.loss), max(abs(b.loss), SMALLEST_LOSS)) for a, b in pairs
+        ),
         "gradient norm": max(_relative(abs(a.norm - b.norm), b.norm) for a, b in pairs if b.finite),
         "gradients": max(errors.values(), default=math.inf),
     }

@@ -71,7 +71,7 @@ def replay(recorded: Recorded, job: Job, mesh: Mesh) -> str | None:
     data.start(trainer.progress, mesh)
     log.info("Replaying steps %d to %d.", min(recorded.rows), max(recorded.rows))
     for step, expected in recorded.rows.items():
-        found = trainer.update(trainer.backward(next(data.train)))
+        found = trainer.update(trainer.backward(trainer.next_batch(data.train)))
         trainer.model.data_parallel.wait_for_weights()  # no collective may outlast the replay
         if difference := _difference(found, expected, drifted_copies(trainer.model)):
             return f"step {step} is the first that differs: {difference}"

@@ -1,7 +1,8 @@
 """What each rank does in `task=verify`.
 
 1. Rank 0 trains a few steps as one plain process, and saves a `Reference` to a shared folder.
-2. All ranks train the same steps on the layout, with their routers following the reference's.
+2. All ranks train the same steps on the layout, with their routers and rollouts following the
+   reference's.
 3. All ranks compare the two (`comparison.py`), and return the same list of differences.
 """
 
@@ -9,7 +10,7 @@ import contextlib
 import math
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from runner.config.schema import Config
 from runner.config.timeline import phase_configs
 from runner.data.sample import Samples
 from runner.distributed.mesh import Mesh
-from runner.errors import DivergedError
+from runner.errors import DivergedError, InputError
 from runner.job.build import start_trainer
 from runner.job.prepare import Job
 from runner.tools.verify.comparison import (
@@ -31,6 +32,7 @@ from runner.tools.verify.comparison import (
     tolerance_of,
     update_problems,
 )
+from runner.tools.verify.rollouts import RolloutFollower
 from runner.tools.verify.routing import Follower, record_choices
 from runner.train.data import TrainingData
 from runner.train.divergence import explain_step, has_blown_up, overflowed_weight
@@ -48,6 +50,12 @@ def verify(job: Job, mesh: Mesh) -> list[str]:
         assert reference is not None
         if reference.divergence is not None:
             raise _diverged(reference.divergence)
+        if reference.gradient_step is None:
+            raise InputError(
+                f"the gradient is zero in all {len(reference.steps)} steps, which leaves nothing "
+                "to compare. Under objective=grpo, completions with equal rewards cause this; "
+                "raise verify.steps or train.global_batch"
+            )
         data = TrainingData(job.config, job.data)
         trainer, errors = start_trainer(job, mesh, [data]), {}
         routers = Follower(trainer.model, reference.choices)
@@ -55,7 +63,8 @@ def verify(job: Job, mesh: Mesh) -> list[str]:
             trainer.model.compile_blocks()  # again, or the routers' hooks would keep layers eager
         steps: list[StepStats] = []
         checksums: Checksums = []
-        for _, stats in _steps(trainer, data, checksums):
+        rollouts = RolloutFollower(mesh, reference.rollouts)
+        for _, stats in _steps(trainer, data, checksums, rollouts.replaced):
             if len(steps) == reference.gradient_step:
                 errors = gradient_errors(trainer.model, stats, reference)
             steps.append(stats)
@@ -64,6 +73,7 @@ def verify(job: Job, mesh: Mesh) -> list[str]:
         flips = routers.flips()
         found = judge(tolerance, reference, steps, errors, drifted, flips, checksums)
         found += update_problems(trainer, reference)
+        found += rollouts.problems(tolerance)
         # A run that blows up amplifies rounding, but can't explain other first gradients.
         if found and not drifted and max(errors.values(), default=math.inf) <= tolerance:
             losses = [step.loss for step in reference.steps if step.labelled]
@@ -85,13 +95,18 @@ def _run_reference(job: Job, mesh: Mesh, folder: Path) -> Reference:
     trainer = start_trainer(job, Mesh(job.config.parallel, device=mesh.device), [data])
     reference = Reference(folder)
     record_choices(trainer.model, reference.choices)
-    for samples, stats in _steps(trainer, data, reference.checksums):
+
+    def recorded(drawn: Samples) -> Samples:
+        reference.rollouts.append(dict(drawn))
+        return drawn
+
+    for samples, stats in _steps(trainer, data, reference.checksums, recorded):
         reference.add(trainer.model, stats)
         if not (math.isfinite(stats.loss) and (stats.finite or trainer.scaler.can_fall)):
             cause = explain_step(trainer, samples, stats.loss)
             reference.divergence = f"in step {trainer.progress.step + 1}, {cause}"
             return reference
-    if reference.gradient_step is None:
+    if not any(stats.finite for stats in reference.steps):
         reference.divergence = "fp16 overflowed in every step"
     else:
         reference.divergence = overflowed_weight(trainer.model)
@@ -100,9 +115,15 @@ def _run_reference(job: Job, mesh: Mesh, folder: Path) -> Reference:
 
 
 def _steps(
-    trainer: Trainer, data: TrainingData, checksums: Checksums
+    trainer: Trainer,
+    data: TrainingData,
+    checksums: Checksums,
+    on_drawn: Callable[[Samples], Samples],
 ) -> Iterator[tuple[Samples, StepStats]]:
-    """Each step between backward and update: `verify.steps` finite ones in each phase."""
+    """Each step between backward and update: `verify.steps` finite ones in each phase.
+
+    Samples that the objective draws pass through `on_drawn`.
+    """
     config = trainer.config
     for start in trainer.timeline.phase_starts(trainer.progress).values():
         if start.step > trainer.progress.step:
@@ -110,7 +131,8 @@ def _steps(
         data.start(trainer.progress, trainer.mesh)
         applied = skipped = 0
         while applied < config.verify.steps and skipped < MOST_SKIPPED_STEPS:
-            samples = next(data.train)
+            samples = trainer.objective.draw(read := next(data.train))
+            samples = read if samples is read else on_drawn(samples)
             yield samples, (stats := trainer.backward(samples))
             trainer.update(stats)
             checksums.append(trainer.weight_metrics)

@@ -26,7 +26,6 @@ from runner.config.schema import Config
 from runner.data.sample import IGNORE, Samples, cut_of
 from runner.data.sample_format import SampleFormat, text_format
 from runner.distributed.mesh import Mesh
-from runner.kernels.host import to_device
 from runner.nn.batch import Batch
 from runner.pipeline.objective import Objective
 from runner.pipeline.pipeline import Pipeline
@@ -44,6 +43,7 @@ class TrainingObjective(Objective, Stateful):
     # The names, as in "train/margin", under which `compute` calls `batch.record` with a sum over
     # its terms. Their means are logged for each step, and for each evaluation.
     statistics: Sequence[str] = ()
+    step_metrics: Mapping[str, float] = {}  # what `draw` measured, the same on all ranks
     _is_short = False  # whether this rank's share of the present batch is one of the smaller
 
     def __init__(self, config: Config, mesh: Mesh, tokenizer: Tokenizer | None = None) -> None:
@@ -56,6 +56,14 @@ class TrainingObjective(Objective, Stateful):
         That has its starting weights by now, unless a checkpoint is about to be `read`.
         """
         self.pipeline = pipeline
+
+    def draw(self, samples: Samples) -> Samples:
+        """What a step trains on, given what it read. An override may generate it, on all ranks."""
+        return samples
+
+    def texts(self) -> list[tuple[str, str]]:
+        """A few prompts of the last step, each with what was generated for it."""
+        return []
 
     def batches_of(self, samples: Samples, size: int) -> list[Batch]:
         """The `micro_batches` of this rank's share. `size` is for `samples` that have no cut."""
@@ -78,6 +86,10 @@ class TrainingObjective(Objective, Stateful):
 
     def count(self, samples: Samples) -> int:
         """How many terms the loss of `samples` has."""
+        return self.labelled_tokens(samples)
+
+    def labelled_tokens(self, samples: Samples) -> int:
+        """What the layers' own losses and statistics are sums over."""
         return int((samples["labels"] != IGNORE).sum())
 
     def capacity(self, samples: Samples) -> int:
@@ -98,6 +110,15 @@ class TrainingObjective(Objective, Stateful):
         They include `loss`, and `tokens`, which is zero if nothing was scored.
         """
         return {"loss": loss, "tokens": totals["count"]}
+
+    def validate(self, held_out: Iterable[Samples], micro_batch: int) -> dict[str, float]:
+        """The figures of a held-out set, as the data gives it. All ranks call it."""
+        return evaluate(self.pipeline, held_out, micro_batch, self)
+
+    @property
+    def validated(self) -> Sequence[str]:
+        """Those of its figures that a validation during training logs."""
+        return ["loss", *(name.removeprefix("train/") for name in self.statistics)]
 
 
 def evaluate(
@@ -127,15 +148,6 @@ def evaluate(
 
 
 def micro_batches(samples: Samples, size: int, device: torch.device) -> list[Batch]:
-    fields = {name: to_device(array, device) for name, array in samples.items()}
-    documents = samples.get("documents")
-
-    def micro_batch(rows: slice) -> Batch:
-        return Batch(
-            {name: tensor[rows] for name, tensor in fields.items()},
-            key=int(samples["sample_ids"][rows.start]),
-            host_documents=None if documents is None else torch.from_numpy(documents[rows]),
-        )
-
     starts = range(0, len(samples["sample_ids"]), size)
-    return [micro_batch(slice(start, start + size)) for start in starts]
+    each = ({name: x[start : start + size] for name, x in samples.items()} for start in starts)
+    return [Batch.of(arrays, device) for arrays in each]

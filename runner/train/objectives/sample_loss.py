@@ -71,7 +71,7 @@ class SampleLoss(TrainingObjective):
         total = losses.float().where(mask, 0).sum()
         return total if batch.part is None else total / self.mesh.cp.size  # they are summed over cp
 
-    def count(self, samples: Samples) -> int:
+    def labelled_tokens(self, samples: Samples) -> int:
         return int(samples["loss_mask"].sum())
 
     def capacity(self, samples: Samples) -> int:

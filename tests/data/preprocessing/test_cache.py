@@ -11,8 +11,8 @@ import pytest
 
 from runner.config.data import DataConfig
 from runner.data.preprocessing import corpus, corpus_files, decoding, tokenizing
+from runner.data.preprocessing.builtin import builtin_documents
 from runner.data.preprocessing.corpus import is_prepared, prepare_corpus, prepare_prefix
-from runner.data.preprocessing.input_files import builtin_documents
 from runner.data.preprocessing.tokenizing import IndexedWriter
 from runner.errors import InputError, RunError
 from runner.tokenizers.tokenizer import ByteTokenizer
