@@ -20,7 +20,7 @@ generate:
   max_tokens: 3
   batch_size: 256
 train:
-  steps: 400
+  steps: 300
   global_batch: 256
   micro_batch: 64
 optim:

@@ -1,0 +1,61 @@
+"""A user's rewards and objectives."""
+
+import torch.nn.functional as F
+
+from runner import api
+
+
+def vowels(completion, record):
+    """It differs between nearly all completions of a random model."""
+    return sum(map(ord, completion)) % 7 + completion.count(record["answer"])
+
+
+def raises(completion, record):
+    return record["no such field"]
+
+
+def infinite(completion, record):
+    return float("inf")
+
+
+def silent(completion, record):
+    pass
+
+
+class Focal(api.Objective):
+    options = {"gamma": 2.0}
+    logged = ["confidence"]
+
+    def terms(self, log_probs, samples):
+        confidence = log_probs.exp()
+        weights = (1 - confidence) ** self.options["gamma"]
+        return {"loss": -weights * log_probs, "confidence": confidence}
+
+
+class WorstToken(api.Objective):
+    """It needs whole sequences."""
+
+    per = "sample"
+
+    def terms(self, log_probs, samples):
+        return {"loss": -log_probs.amin(1)}
+
+
+class SimPO(api.DPO):
+    uses_reference = False
+    logged = ["reward_accuracy"]
+
+    def terms(self, log_probs, samples):
+        lengths = (samples["labels"] != api.IGNORE).sum(-1)
+        chosen, rejected = (self.beta * log_probs.sum(-1) / lengths).unbind(1)
+        return {"loss": -F.logsigmoid(chosen - rejected), "reward_accuracy": chosen > rejected}
+
+
+class Summed(api.Objective):
+    def terms(self, log_probs, samples):
+        return {"loss": -log_probs.sum()}
+
+
+class Undeclared(api.Objective):
+    def terms(self, log_probs, samples):
+        return {"loss": -log_probs, "more": log_probs}
