@@ -395,6 +395,8 @@ class FsdpBucket(ZeroBucket):
     In between, each parameter's `.data` is this rank's shard.
     """
 
+    stays_gathered = False  # while set, passes don't release the weights
+
     def adopt_parameters(self) -> dict[Tensor, LocalStorage]:
         storage = super().adopt_parameters()
         layout, indices = self.layout, range(len(self.parameters))
@@ -426,7 +428,7 @@ class FsdpBucket(ZeroBucket):
                 parameter.data = whole
 
     def release_weights(self) -> None:
-        if self._is_gathered:
+        if self._is_gathered and not self.stays_gathered:
             self.wait_for_weights()
             self._is_gathered = False
             for parameter, part in zip(self.parameters, self._parts, strict=True):

@@ -34,6 +34,7 @@ from runner.distributed.buckets import (
     ZeroBucket,
     group_into_buckets,
 )
+from runner.distributed.free_memory import all_have_room
 from runner.distributed.groups import Group, wait
 from runner.distributed.mesh import Mesh
 from runner.distributed.placement import LocalStorage
@@ -42,6 +43,8 @@ from runner.kernels.matmul import DTYPES
 from runner.kernels.threads import all_threads
 
 MIB = 1 << 20
+# Weights stay gathered only with room for this many times their size, as decoding needs a cache.
+GATHERED_HEADROOM = 2
 
 # `weights` holds fp32 weights without gradients, and `inference` only those of the compute dtype.
 # `frozen` is `inference` beside a model that trains, and FSDP shards it as it does that one.
@@ -144,6 +147,30 @@ class DataParallel:
     def wait_for_weights(self) -> None:
         for bucket in self.buckets:
             bucket.wait_for_weights()
+
+    @contextlib.contextmanager
+    def keeping_weights_gathered(self) -> Iterator[bool]:
+        """Around many forward passes, for which FSDP all-gathers only once if all ranks have room.
+
+        All ranks enter together. Yields whether the passes are free of all-gathers.
+        """
+        buckets = [bucket for bucket in self.buckets if isinstance(bucket, FsdpBucket)]
+        if not self._regathers or self._groups[0][0].size == 1:
+            yield True
+            return
+        needed = sum(bucket.weights.nbytes for bucket in buckets)
+        if not all_have_room(GATHERED_HEADROOM * needed, self.mesh):
+            yield False
+            return
+        for bucket in buckets:
+            bucket.stays_gathered = True
+            bucket.start_gather()
+        try:
+            yield True
+        finally:
+            for bucket in buckets:
+                bucket.stays_gathered = False
+                bucket.release_weights()
 
     def refresh_weights(self, *, frozen_too: bool) -> None:
         """Cast the master weights, and start ZeRO's all-gathers. Each layer waits for its own."""

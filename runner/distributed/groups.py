@@ -185,6 +185,7 @@ class ProcessGroups:
         self._connected, self._nccl, self._deadline = connected, nccl, deadline
         self._splits: dict[tuple[int, bool], tuple[Group, Group]] = {}
         self._groups: dict[RankGroups, Group] = {}
+        self._host_groups: dict[RankGroups, Group] = {}
         self.tp = self._group("tp", layout.groups_along("tp"))
         if self.tp.handle is not None and self.device.type == "cpu":
             self.tp = replace(self.tp, shared=SharedMemoryAllReduce.connect(self.tp.handle))
@@ -247,6 +248,15 @@ class ProcessGroups:
     def new_host_group(self) -> Group:
         """A new gloo group of all ranks; each thread needs its own. All ranks must call it."""
         return self._new_group("host", (self.world.ranks,), nccl=False)
+
+    def host_along(self, *axes: str) -> Group:
+        """A gloo group of the ranks that differ only along `axes`. All must make the first call."""
+        groups = tuple(sorted(self.layout.groups_along(*axes)))
+        if len(groups) == 1:
+            return self.host
+        if groups not in self._host_groups:
+            self._host_groups[groups] = self._new_group("host", groups, nccl=False)
+        return self._host_groups[groups]
 
     def split_replicas(self, size: int, *, experts: bool) -> tuple[Group, Group]:
         """Split the replicas into shard groups of `size`, as in HSDP. All ranks must call it.

@@ -15,16 +15,20 @@ buffers. For example, when B of [A, B, C] has ended and D joins:
 
     Step([D's prompt], first_slot=2, moves=[(2, 1)])    C is copied to slot 1; D fills slot 2
     Step([A's token, C's, D's], first_slot=0)           each row appends at its own position
+
+Rows that share a prefill run as one, and `fan_out` then gives each its own copy of the slot.
 """
 
+import copy
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from runner.inference.steps import Step
+from runner.kernels.host import to_device
 from runner.nn.cache import Tensors
 
 POSITIONS_MULTIPLE = 64  # a slot's length is rounded up to this, so that it is seldom resized
@@ -47,28 +51,38 @@ class SlotCache:
 
     def prepare(self, step: Step, positions: Tensor) -> None:
         """Get ready for `step`, whose tokens are at `positions`, [rows, new]."""
-        self.lengths = [len(row.tokens) for row in step.rows]
-        self._starts = [row.start for row in step.rows]
-        self._slots = slice(step.first_slot, step.first_slot + len(step.rows))
+        rows = step.read_rows
+        self.lengths = [len(row.tokens) for row in rows]
+        self._starts = [row.start for row in rows]
+        self._slots = slice(step.first_slot, step.first_slot + len(rows))
         self._new_positions = positions[:, None, :, None]
         self._indices: dict[tuple[torch.Size, int | None], Tensor] = {}  # which layers share
         self._length = max(self._starts) + positions.size(1)
-        self._source_length = max([row.source_length for row in step.rows])
+        self._source_length = max([row.source_length for row in rows])
         self._prefill = not any(self._starts)
         self.mask = None
         if not self._prefill:
             self.mask = torch.arange(self._length, device=positions.device) <= self._new_positions
-        for old, new in step.moves:
-            for buffer in self._buffers():
-                buffer[new] = buffer[old]
+        origins: dict[int, int] = {}
+        for old, new in step.moves:  # a sequence may have moved more than once
+            origins[new] = origins.pop(old, old)
             self._objects[new] = self._objects.pop(old, {})
+        self._copy_slots(origins)
         kept = self._slots.start if self._prefill else self._slots.stop
         self._objects = {slot: own for slot, own in self._objects.items() if slot < kept}
-        if self._slots.stop > self._slot_count or step.positions > self._positions:
-            self._resize(self._slots.stop, step.positions)
+        slots = step.first_slot + len(step.rows)
+        if slots > self._slot_count or step.positions > self._positions:
+            self._resize(slots, step.positions)
         if self._prefill:  # a mask hides what the slot held before, unless that is a NaN
             for buffer in self._buffers():
                 buffer[self._slots] = 0
+
+    def fan_out(self, step: Step) -> None:
+        """After the last chunk of a shared prefill, give each of `step`'s rows its own slot."""
+        first = step.first_slot
+        origins = {first + row: first + read for row, read in enumerate(step.shared) if row != read}
+        self._copy_slots(origins)
+        self._objects |= {new: _copied(self._objects.get(old, {})) for new, old in origins.items()}
 
     def extend(self, layer: nn.Module, *new: Tensor) -> Tensors:
         return self._append(layer, new, None)
@@ -142,6 +156,13 @@ class SlotCache:
     def _buffers(self) -> Iterator[Tensor]:
         return itertools.chain(*self._by_position.values(), *self._states.values())
 
+    def _copy_slots(self, origins: Mapping[int, int]) -> None:
+        """Overwrite each slot among the keys with what its origin holds now."""
+        if origins and (buffers := list(self._buffers())):
+            new, old = to_device([list(origins), list(origins.values())], buffers[0].device)
+            for buffer in buffers:
+                buffer.index_copy_(0, new, buffer.index_select(0, old))
+
     def _resize(self, slots: int, positions: int) -> None:
         """Reallocate for the running batch. When one dimension grows, the other may shrink."""
         self._slot_count = 1 << (slots - 1).bit_length()
@@ -150,6 +171,12 @@ class SlotCache:
             buffers[:] = [_filled(self._empty(layer, old, old.dtype), old) for old in buffers]
         for buffers in self._states.values():
             buffers[:] = [_filled(x.new_zeros(self._slot_count, *x.shape[1:]), x) for x in buffers]
+
+
+def _copied(objects: dict[nn.Module, dict[str, Any]]) -> dict[nn.Module, dict[str, Any]]:
+    """A deep copy of one slot's objects, which still refers to the same layers and weights."""
+    parts = (part for layer in objects for part in (*layer.modules(), *layer.parameters()))
+    return copy.deepcopy(objects, {id(part): part for part in parts})
 
 
 def _filled(new: Tensor, old: Tensor) -> Tensor:

@@ -88,9 +88,12 @@ class Transcript:
     """Incremental detokenization of one completion.
 
     It holds back partial characters, and text that may turn out to be part of a stop string.
+    Unless it `streams` or has stop strings to look for, it decodes only once, in `close`.
     """
 
-    def __init__(self, codec: Codec, before: Sequence[int], stop: Sequence[str]) -> None:
+    def __init__(
+        self, codec: Codec, before: Sequence[int], stop: Sequence[str], *, streams: bool = True
+    ) -> None:
         self.text = ""
         self.stopped = False
         self._codec, self._stop = codec, stop
@@ -98,10 +101,12 @@ class Transcript:
         self._context, self._pending = list(before), list[int]()
         self._settled = ""  # the text of all but the `_pending` tokens
         self._returned = 0
-        self._closed = False
+        self._closed, self._is_incremental = False, streams or bool(stop)
 
     def add(self, token: int) -> None:
         self._pending.append(token)
+        if not self._is_incremental:
+            return
         tail = self._pending_text()
         self._set_tail(tail.rstrip(INCOMPLETE))
         if tail and not tail.endswith(INCOMPLETE):

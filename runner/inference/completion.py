@@ -1,13 +1,13 @@
 """One sequence while it is generated: its prompt, tokens, text and finish reason.
 
-It lives on rank 0's host, so deciding what to ban and when to stop takes no host sync. For each
+It lives on the host, so deciding what to ban and when to stop takes no host sync. For each
 forward pass the engine takes its `next_row`, and gives the result to `advance`.
 """
 
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from runner.inference.codec import Codec, Transcript
@@ -30,7 +30,11 @@ class Delta(NamedTuple):
 
 
 class Completion:
-    def __init__(self, codec: Codec, prompt: list[int], options: Options, seed: int) -> None:
+    """Unless it `streams`, its text may be empty until it ends, which is faster."""
+
+    def __init__(
+        self, codec: Codec, prompt: list[int], options: Options, seed: int, *, streams: bool = True
+    ) -> None:
         self.codec, self.prompt, self.options, self.seed = codec, prompt, options, seed
         self.prompt_scores: list[Score] = []  # from its second token on, if they were asked for
         self.scores: list[Score] = []  # one for each token generated
@@ -46,7 +50,7 @@ class Completion:
         self.is_cut_by_context = limit is None or room < limit  # if it ends by its length
         self._final_length = len(self._tokens) + self.max_tokens - 1
         before = prompt if options.continues_prompt and codec.format.continues_prompt else []
-        self.transcript = Transcript(codec, before, options.stop)
+        self.transcript = Transcript(codec, before, options.stop, streams=streams)
 
     @property
     def text(self) -> str:
@@ -59,6 +63,11 @@ class Completion:
     @property
     def is_prefilling(self) -> bool:
         return not self._prefilled and not self.over
+
+    @property
+    def history(self) -> Hashable:
+        """Equal for completions whose prefills read the same."""
+        return tuple(self.prompt), tuple(self._tokens)
 
     @property
     def prefill_length(self) -> int:
@@ -98,6 +107,8 @@ class Completion:
 
     def advance(self, row: Row, scores: list[Score]) -> None:
         """Record the scores and the sampled token that the forward pass over `row` returned."""
+        if self.ending is not None:  # in an earlier chunk of a prefill that others share
+            return
         if not all(math.isfinite(score.logprob) for score in scores):
             self._end("not finite")
             return

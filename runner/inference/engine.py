@@ -11,12 +11,16 @@ running, while C and D wait with prompts of 5 and 3 tokens:
     decode     Step([A, B, C, D], first_slot=0)    tokens [4, 1]
 
 If B has now ended, D takes its slot, and the next `Step` tells the cache so with `moves=[(3, 1)]`.
+
+Equal prompts that are admitted together share their prefill. If C, D and E have one prompt and F
+another, the step has `shared=[0, 0, 0, 1]`: the model reads two rows, and each of the four samples
+its own token and gets its own copy of the slot.
 """
 
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from runner.config.generate import GenerateConfig
@@ -27,6 +31,8 @@ from runner.inference.steps import Row, Score, Step
 
 # The most prompt tokens in one prefill, padding included. It bounds the memory for their logits.
 PREFILL_TOKENS = 1024
+# Equal prompts wait for enough slots to share a prefill, but leave at most this share of them idle.
+IDLE_FOR_SHARING = 0.25
 
 RunSteps = Callable[[list[Step]], list[list[list[Score]]]]  # by replica, by row, by token
 
@@ -38,6 +44,11 @@ class _Slots:
     running: list[Completion] = field(default_factory=list)
     moves: list[tuple[int, int]] = field(default_factory=list)
 
+    @property
+    def positions(self) -> int:
+        """How many each slot must hold."""
+        return max([completion.positions for completion in self.running], default=1)
+
     def evict_finished(self) -> None:
         """Move the last sequence into each freed slot, so that the slots stay consecutive."""
         for slot in reversed(range(len(self.running))):
@@ -48,6 +59,23 @@ class _Slots:
                     self.moves.append((len(self.running), slot))
 
 
+@dataclass
+class _Prefill:
+    """What one replica admits in a step."""
+
+    positions: int  # that each of the replica's slots must hold
+    longest: int = 0
+    completions: list[Completion] = field(default_factory=list)
+    shared: list[int] = field(default_factory=list)  # for each, the index of its history
+    histories: dict[Hashable, int] = field(default_factory=dict)
+
+    def add(self, completion: Completion, history: Hashable) -> None:
+        self.completions.append(completion)
+        self.shared.append(self.histories.setdefault(history, len(self.histories)))
+        self.positions = max(self.positions, completion.positions)
+        self.longest = max(self.longest, completion.prefill_length)
+
+
 class Engine:
     """Unless `cached`, each step runs the whole sequences again."""
 
@@ -56,6 +84,7 @@ class Engine:
         self._batches = [_Slots() for _ in range(replicas)]
         self._waiting: deque[Completion] = deque()
         self._running_since: float | None = None
+        self._most_idle = int(config.batch_size * IDLE_FOR_SHARING)
 
     @property
     def load(self) -> int:
@@ -67,7 +96,7 @@ class Engine:
 
     def complete(self, completions: Iterable[Completion]) -> Iterator[Completion]:
         """Yield `completions` in order, each as soon as it and those before it are done."""
-        capacity = self._config.batch_size * len(self._batches)
+        capacity = self._config.batch_size * len(self._batches) + self._most_idle
         source, pending = iter(completions), deque[Completion]()
         while True:
             while self.load < capacity and (completion := next(source, None)):
@@ -82,18 +111,16 @@ class Engine:
     def step(self) -> list[Completion]:
         """Prefill new requests, then run one decode step. Returns the completions that ran."""
         self._evict_finished()
-        admitted = self._admit()
+        admitted, shared = self._admit()
         running = [completion for batch in self._batches for completion in batch.running]
         if not self._cached:
             self._recompute_each()
             return running
         prefill = True
         while any(admitted):
-            self._forward(admitted, prefill)
-            # A prompt that needs several chunks of prefill is always admitted alone.
-            admitted = [
-                group if len(group) == 1 and group[0].is_prefilling else [] for group in admitted
-            ]
+            self._forward(admitted, prefill, shared)
+            # A prompt that needs several chunks of prefill is never admitted with another.
+            admitted = [group if any(c.is_prefilling for c in group) else [] for group in admitted]
             prefill = False
         self._evict_finished()
         self._preempt()
@@ -126,7 +153,7 @@ class Engine:
     def _preempt(self) -> None:
         """Where sequences have outgrown `generate.cache_tokens`, the last ones wait again."""
         for batch in self._batches:
-            while not self._cache_holds(batch.running):
+            while not self._cache_holds(len(batch.running), batch.positions):
                 self._waiting.appendleft(batch.running.pop())
                 self._waiting[0].preempt()
 
@@ -134,42 +161,51 @@ class Engine:
         for batch in self._batches:
             batch.evict_finished()
 
-    def _admit(self) -> list[list[Completion]]:
-        """Admit waiting requests in order, each to the least loaded replica, while they fit."""
+    def _admit(self) -> tuple[list[list[Completion]], list[list[int]]]:
+        """Admit waiting requests in order, each to the least loaded replica, while they fit.
+
+        Returns each replica's new completions, and its `Step.shared`.
+        """
         self._waiting = deque(c for c in self._waiting if not c.abandoned)
-        groups: list[list[Completion]] = [[] for _ in self._batches]
+        pairs = [(batch, _Prefill(batch.positions)) for batch in self._batches]
         while self._waiting:
-            pairs = zip(self._batches, groups, strict=True)
-            batch, group = min(pairs, key=lambda pair: len(pair[0].running))
-            if not self._fits([*batch.running, self._waiting[0]], [*group, self._waiting[0]]):
+            batch, prefill = min(pairs, key=lambda pair: len(pair[0].running))
+            history = self._waiting[0].history
+            if not self._next_fits(len(batch.running), prefill, history in prefill.histories):
                 break
-            group.append(self._waiting.popleft())
-            batch.running.append(group[-1])
-        return groups
+            batch.running.append(self._waiting.popleft())
+            prefill.add(batch.running[-1], history)
+        shared = [p.shared if len(p.histories) < len(p.shared) else [] for _, p in pairs]
+        return [prefill.completions for _, prefill in pairs], shared
 
-    def _fits(self, running: list[Completion], group: list[Completion]) -> bool:
-        prefill_tokens = len(group) * max(c.prefill_length for c in group)
-        return (
-            len(running) <= self._config.batch_size
-            and self._cache_holds(running)
-            and (len(group) == 1 or prefill_tokens <= PREFILL_TOKENS)
-        )
+    def _next_fits(self, running: int, prefill: _Prefill, is_shared: bool) -> bool:
+        first, free = self._waiting[0], self._config.batch_size - running
+        if not (free and self._cache_holds(running + 1, max(prefill.positions, first.positions))):
+            return False
+        if is_shared:
+            return True
+        may_wait = self._cached and free < min(self._most_idle, len(self._waiting))
+        if may_wait and all(self._waiting[i].prompt == first.prompt for i in range(1, free + 1)):
+            return False  # one that could share this prefill would be left behind
+        rows = len(prefill.histories) + 1
+        return rows == 1 or rows * max(prefill.longest, first.prefill_length) <= PREFILL_TOKENS
 
-    def _cache_holds(self, running: list[Completion]) -> bool:
-        longest = max((completion.positions for completion in running), default=0)
-        return len(running) <= 1 or len(running) * longest <= self._config.cache_tokens
+    def _cache_holds(self, sequences: int, positions: int) -> bool:
+        return sequences <= 1 or sequences * positions <= self._config.cache_tokens
 
-    def _forward(self, groups: list[list[Completion]], prefill: bool) -> None:
+    def _forward(
+        self, groups: list[list[Completion]], prefill: bool, shared: Sequence[list[int]] = ()
+    ) -> None:
         """One forward pass over `groups`, which occupy each replica's last slots."""
         codec = next(filter(None, groups))[0].codec
         steps = []
-        for batch, group in zip(self._batches, groups, strict=True):
+        for replica, (batch, group) in enumerate(zip(self._batches, groups, strict=True)):
             rows = [completion.next_row(PREFILL_TOKENS, self._cached) for completion in group]
             slot = len(batch.running) - len(group) if self._cached else 0
-            positions = max((completion.positions for completion in batch.running), default=2)
+            moves, batch.moves = batch.moves if self._cached else [], []
+            sharing = shared[replica] if shared and group else ()
             rows = rows or [dummy_row(codec, prefill)]
-            steps.append(Step(rows, slot, batch.moves if self._cached else [], positions))
-            batch.moves = []
+            steps.append(Step(rows, slot, moves, max(2, batch.positions), sharing))
         for group, step, results in zip(groups, steps, self._timed_run(steps), strict=True):
             for completion, row, scores in zip(group, step.rows, results, strict=False):
                 completion.advance(row, scores)

@@ -79,23 +79,13 @@ def with_engine(
     replica = Replica(model, codec, pack_weights=pack_weights)
 
     def run(steps: list[Step]) -> list[list[list[Score]]]:
-        answers = mesh.host.all_gather_object(replica.run(steps[mesh.dp.rank]) if steps else None)
-        return [answer for answer in answers if answer is not None]
+        return gathered_scores(replica.run(steps[mesh.dp.rank]) if steps else None, mesh.host)
 
     def run_everywhere(steps: list[Step]) -> list[list[list[Score]]]:
         _broadcast(steps, mesh.host)
         return run(steps)
 
-    # A first pass warms up, and shows whether a user's own layers use the cache.
-    replica.run(Step([dummy_row(codec, prefill=True)], 0, [], positions=2))
-    cached = any(mesh.host.all_gather_object(replica.cache.used))
-    if cached and config.model.own_code:
-        cached = cache_is_correct(lambda step: run([step] * mesh.dp.size)[0], replica, codec)
-        if not cached and mesh.rank == 0:
-            log.warning(
-                "a layer of this model needs the whole sequence, so it decodes without the cache, "
-                "which is slower; see Your own layers in docs/generation.md"
-            )
+    cached = uses_cache(replica, codec, config)
     if mesh.rank > 0:
         while (steps := _broadcast(None, mesh.host)) is not None:
             run(steps)
@@ -103,6 +93,31 @@ def with_engine(
     result = work(Engine(run_everywhere, mesh.dp.size, config.generate, cached))
     _broadcast(None, mesh.host)
     return result
+
+
+def gathered_scores(own: list[list[Score]] | None, group: Group) -> list[list[list[Score]]]:
+    """What `Replica.run` gave to each loss rank of `group`, on all its ranks."""
+    return [scores for scores in group.all_gather_object(own) if scores is not None]
+
+
+def uses_cache(replica: "Replica", codec: Codec, config: Config) -> bool:
+    """Warm `replica` up, and say whether its layers use the cache, and use it correctly.
+
+    Every rank must call this, and gets the same answer.
+    """
+    host = replica.mesh.host
+    replica.run(Step([dummy_row(codec, prefill=True)], 0, [], positions=2))
+    cached = any(host.all_gather_object(replica.cache.used))
+    if cached and config.model.own_code:
+        cached = cache_is_correct(
+            lambda s: gathered_scores(replica.run(s), host)[0], replica, codec
+        )
+        if not cached and host.rank == 0:
+            log.warning(
+                "a layer of this model needs the whole sequence, so it decodes without the cache, "
+                "which is slower; see Your own layers in docs/generation.md"
+            )
+    return cached
 
 
 def _broadcast(steps: list[Step] | None, group: Group) -> list[Step] | None:
@@ -122,12 +137,17 @@ def _broadcast(steps: list[Step] | None, group: Group) -> list[Step] | None:
 
 
 class Replica:
-    """Runs steps through this rank's stages. With `pack_weights`, the weights must not change."""
+    """Runs steps through this rank's stages. With `pack_weights`, the weights must not change.
 
-    def __init__(self, model: Model, codec: Codec, *, pack_weights: bool) -> None:
+    For `rollouts`, see `score_rows`.
+    """
+
+    def __init__(
+        self, model: Model, codec: Codec, *, pack_weights: bool, rollouts: bool = False
+    ) -> None:
         self.mesh, self.dtype = model.mesh, model.stages()[-1].dtype
         self.cache = SlotCache()
-        self._pipeline, self._codec = Pipeline(model), codec
+        self._pipeline, self._codec, self._rollouts = Pipeline(model), codec, rollouts
         # Inference mode has less overhead, but what a layer caches under it can't be trained on.
         self._no_grad = torch.inference_mode if pack_weights else torch.no_grad
         if pack_weights:
@@ -137,12 +157,15 @@ class Replica:
         """Each row's scores, on the replica's loss rank, and None on its other ranks."""
         with self._no_grad():
             output = self._pipeline.run([self._batch(step)], Decoding(step))
+            if step.shared and any(row.draw is not None for row in step.rows):
+                self.cache.fan_out(step)
             if not self.mesh.is_loss_rank:
                 return None
-            return score_rows(step.rows, output.results[0], self._codec.vocab_size)
+            logits, vocab_size = output.results[0], self._codec.vocab_size
+            return score_rows(step, logits, vocab_size, rollouts=self._rollouts)
 
     def _batch(self, step: Step) -> Batch:
-        rows, device = step.rows, self.mesh.device
+        rows, device = step.read_rows, self.mesh.device
         fields = {name: to_device(x, device) for name, x in self._codec.format.fields(rows).items()}
         starts = to_device([[row.start] for row in rows], device)
         positions = starts + torch.arange(max([len(row.tokens) for row in rows]), device=device)
@@ -160,11 +183,11 @@ class Decoding(Objective):
     whole_sequences = varying_shapes = True
 
     def __init__(self, step: Step) -> None:
-        self._rows = step.rows
+        self._rows, self._scores_prompt = step.read_rows, any(row.known for row in step.rows)
 
     def compute(self, head: LastLayer, batch: Batch) -> Tensor:
         last = [[len(row.tokens) - 1] for row in self._rows]
-        if max(last) == [0] or any(row.known for row in self._rows):
+        if max(last) == [0] or self._scores_prompt:
             return head.logits(batch)
         return head.logits_at(batch, to_device(last, batch.inputs.device))
 

@@ -43,6 +43,15 @@ class Step(NamedTuple):
     first_slot: int
     moves: list[tuple[int, int]]  # (from, to): sequences that changed slots since the last step
     positions: int  # how many each slot must hold
+    # If some rows share their prefill: each row's index among those that the model reads.
+    shared: Sequence[int] = ()
+
+    @property
+    def read_rows(self) -> list[Row]:
+        """What the model reads: one of each set of rows that share their prefill."""
+        if not self.shared:
+            return self.rows
+        return list(dict(zip(self.shared, self.rows, strict=True)).values())
 
 
 class Score(NamedTuple):

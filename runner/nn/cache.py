@@ -53,7 +53,10 @@ class DecodingCache(Protocol):
         """`compute()` of the prefill: tensors of shape [batch, heads, source's length, width]."""
 
     def objects(self, layer: nn.Module) -> list[dict[str, Any]]:
-        """For each row, a dict that stays with its sequence. It is empty where that begins."""
+        """For each row, a dict that stays with its sequence. It is empty where that begins.
+
+        Sequences that share a prompt's prefill each get a `copy.deepcopy` of it.
+        """
 
     def visible_keys(self, mask: Tensor | None, window: int | None) -> list[int] | None:
         """How many of its first keys each row sees, if `mask` is a decode step's, unchanged."""

@@ -1,0 +1,169 @@
+import contextlib
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+
+from runner.assembly import get_model
+from runner.distributed.groups import Group
+from runner.distributed.mesh import Mesh
+from runner.errors import InputError
+from runner.inference.codec import Codec
+from runner.inference.options import Options
+from runner.inference.ranks import Replica
+from runner.inference.replicas import Ask, Decoder
+from runner.job.loaded import WholeModel
+from runner.tokenizers.tokenizer import byte_tokenizer
+from tests.support import USER_CODE, on_ranks, tiny_config
+
+LIVELY = ("model.init_std=0.3", "model.max_positions=64", "model.layers=2")
+LLAMA = (*LIVELY, "model=llama", "model.kv_heads=2", "generate.batch_size=6")
+EXPERTS = ("model.moe.experts=4", "model.vocab_size=400")
+
+
+def asks_of(*groups):
+    """For each (prompt's length, completions): a group, whose lengths differ."""
+    return [
+        Ask(
+            list(range(length, 2 * length)),
+            Options(2 + 5 * (length + n) % 11, 0.7),
+            100 * length + n,
+        )
+        for length, size in groups
+        for n in range(size)
+    ]
+
+
+ASKS = asks_of((5, 4), (19, 2), (1, 3), (8, 7), (30, 1))
+
+
+def decoder_of(mesh, config):
+    return Decoder(get_model(config, mesh), Codec.of(config.model, byte_tokenizer()), config)
+
+
+@contextlib.contextmanager
+def spying_on(owner, name):
+    with mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name)) as spy:
+        yield spy
+
+
+def answers_in_turn(mesh, _, configs, fits=True):
+    """For each config: the answers to `ASKS`, and to one ask, which leaves replicas idle."""
+    found = []
+    with mock.patch("runner.distributed.data_parallel.all_have_room", return_value=fits):
+        for config in configs:
+            decoder = decoder_of(mesh, config)
+            found.append(decoder.answer(ASKS[:1]) + decoder.answer(ASKS))
+    return found
+
+
+def assert_close(answers, expected):
+    assert [(a.tokens, a.text, a.ending) for a in answers] == [
+        (a.tokens, a.text, a.ending) for a in expected
+    ]
+    for answer, other in zip(answers, expected, strict=True):
+        assert answer.log_probs == pytest.approx(other.log_probs, abs=1e-3)
+
+
+@pytest.mark.fast
+@pytest.mark.parametrize(
+    "options",
+    [
+        Options(9, 1.0),
+        Options(9, 0.6, min_tokens=9, repetition_penalty=1.3),
+        Options(9, 1.7, top_k=5, top_p=0.9),
+        Options(9, 0.0),
+        Options(9, 0.5, top_k=1),
+    ],
+)
+def test_log_probs_are_tempered_but_not_filtered(options):
+    config = tiny_config(*LLAMA, "model.vocab_size=300")
+    decoder = decoder_of(Mesh(config.parallel), config)
+    asks = [ask._replace(options=options) for ask in ASKS]
+    for ask, answer in zip(asks, decoder.answer(asks), strict=True):
+        logits = WholeModel(decoder.model, config.model)([ask.prompt + answer.tokens[:-1]])
+        logits = logits[0, len(ask.prompt) - 1 :] / (1 if options.greedy else options.temperature)
+        expected = logits.log_softmax(1)[range(len(logits)), answer.tokens]
+        assert answer.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
+        written = bytes(token for token in answer.tokens if token < 256)
+        assert answer.text == written.decode(errors="replace")
+
+
+@pytest.mark.fast
+def test_a_stop_string_ends_an_answer():
+    config = tiny_config(*LLAMA)
+    decoder, ask = decoder_of(Mesh(config.parallel), config), Ask([1, 2], Options(40), 0)
+    (whole,) = decoder.answer([ask])
+    at, token = next((at, t) for at, t in enumerate(whole.tokens) if t < 128)
+    stopping = ask._replace(options=replace(ask.options, stop=(chr(token),)))
+    (cut,) = decoder.answer([stopping])
+    assert (cut.tokens, cut.ending) == (whole.tokens[: at + 1], "stop")
+
+
+@pytest.mark.fast
+def test_a_later_call_has_the_new_weights_and_checks_no_cache():
+    config = tiny_config(*LIVELY, f"model.mlp={USER_CODE / 'decoding_layers.py'}:Mlp")
+    used, fresh = (decoder_of(Mesh(config.parallel), config) for _ in range(2))
+    before = used.answer(ASKS)
+    for decoder in (used, fresh):
+        with decoder.model.changing_weights(), torch.no_grad():
+            for weight in decoder.model.parameters():
+                weight.mul_(1.5)
+    with spying_on(Replica, "run") as run:
+        used.answer([Ask([1, 2], Options(1), 0)])
+    assert run.call_count == 1 and not run.call_args.args[0].cache.used
+    assert before != used.answer(ASKS) == fresh.answer(ASKS)
+
+
+def test_exact_answers_have_the_same_bits_on_any_layout():
+    def configs(*layout):
+        wrappers = "ddp=torch", "ddp=fsdp precision=bf16", "optim.zero=true model.lora.rank=2"
+        exact = *LLAMA, "train.exact=true", "train.exact_max_tp=2", "train.micro_batch=1"
+        return [tiny_config(*exact, *wrapper.split(), *layout) for wrapper in wrappers]
+
+    alone = configs("launcher.threads=2")
+    (expected,) = on_ranks(answers_in_turn, alone[0], alone)
+    for layout in ("parallel.dp=3", "parallel.tp=2 parallel.pp=2"):
+        split = configs(*layout.split())
+        assert all(found == expected for found in on_ranks(answers_in_turn, split[0], split))
+
+
+@pytest.mark.parametrize(
+    ("layout", "fits"),
+    [("parallel.dp=4 parallel.ep=2", True), ("parallel.dp=2 parallel.pp=2", False)],
+)
+def test_replicas_that_communicate_in_each_pass_keep_in_step(layout, fits):
+    def configs(*layout):
+        models = LLAMA, (*LIVELY, "model=t5", "generate.batch_size=4")
+        return [tiny_config(*model, *EXPERTS, "ddp=fsdp", *layout) for model in models]
+
+    expected = answers_in_turn(Mesh(configs()[0].parallel), None, configs())
+    split = configs(*layout.split())
+    first, *others = on_ranks(answers_in_turn, split[0], split, fits)
+    assert all(other == first for other in others)
+    for answers, wanted in zip(first, expected, strict=True):
+        assert_close(answers, wanted)
+
+
+def work_of_a_rank(mesh, config):
+    decoder = decoder_of(mesh, config)
+    no_room = Ask([1] * 9, Options(None, max_length=5), 0)
+    with pytest.raises(InputError, match="no room"):
+        decoder.answer([*ASKS, no_room])
+    decoder.answer(ASKS)
+    buckets = decoder.model.data_parallel.buckets
+    with spying_on(Replica, "run") as run, spying_on(Group, "start_all_gather_into") as gather:
+        decoder.answer(asks_of((5, 4), (7, 4)))
+    rows = [row for call in run.call_args_list for row in call.args[1].rows]
+    kept = sum(bucket.weights.untyped_storage().nbytes() for bucket in buckets)
+    return (
+        [len(row.tokens) for row in rows if not row.start],
+        gather.call_count / len(buckets),
+        kept,
+    )
+
+
+def test_under_fsdp_a_replica_decodes_its_own_groups_and_gathers_once():
+    found = on_ranks(work_of_a_rank, tiny_config(*LLAMA, "ddp=fsdp", "parallel.dp=2"))
+    assert found == [([5] * 4, 1, 0), ([7] * 4, 1, 0)]
