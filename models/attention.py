@@ -28,7 +28,12 @@ from runner.distributed.groups import Group
 from runner.distributed.mesh import Mesh
 from runner.errors import InputError
 from runner.kernels.attention import attend
-from runner.kernels.decode_attention import attend_to_prefixes, suits_decode_kernel
+from runner.kernels.decode_attention import (
+    attend_by_groups,
+    attend_to_prefixes,
+    suits_decode_kernel,
+    suits_groups,
+)
 from runner.kernels.dropout_attention import attend_with_dropout
 from runner.models.mlp import heads_linear, row_linear
 from runner.models.norms import qk_norm
@@ -111,6 +116,8 @@ class Attention(Layer):
                 key, value, mask = batch.cache.extend_window(self, key, value, mask, self._window)
             else:
                 key, value = batch.cache.extend(self, key, value)
+            if visible and suits_groups(query, key):
+                return attend_by_groups(query, key, value, visible, scale=self.scale)
             if visible and min(visible) == key.size(2):  # the mask hides nothing
                 return self._sdpa(query, key, value, None, causal=False)
             if visible and suits_decode_kernel(key):

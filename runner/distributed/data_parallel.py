@@ -79,7 +79,11 @@ class DataParallel:
     def communicates_in_each_pass(self) -> bool:
         """If so, all replicas must take equally many passes. Otherwise they meet only once a step,
         in their last backward passes."""
-        return self.mesh.ep.size > 1 or (self._regathers and self._groups[0][0].size > 1)
+        return self.mesh.ep.size > 1 or self.gathers_in_each_pass
+
+    @property
+    def gathers_in_each_pass(self) -> bool:
+        return self._regathers and self._groups[0][0].size > 1
 
     def plan(self, members: Sequence[BucketParam]) -> list[BucketPlan]:
         """The buckets of one stage. This allocates nothing, and `task=plan` calls it too."""
@@ -155,7 +159,7 @@ class DataParallel:
         All ranks enter together. Yields whether the passes are free of all-gathers.
         """
         buckets = [bucket for bucket in self.buckets if isinstance(bucket, FsdpBucket)]
-        if not self._regathers or self._groups[0][0].size == 1:
+        if not self.gathers_in_each_pass:
             yield True
             return
         needed = sum(bucket.weights.nbytes for bucket in buckets)
@@ -171,6 +175,20 @@ class DataParallel:
             for bucket in buckets:
                 bucket.stays_gathered = False
                 bucket.release_weights()
+
+    @contextlib.contextmanager
+    def without_gradients(self) -> Iterator[None]:
+        """Between steps: free the buckets' gradients for a while. Afterwards they are zeros."""
+        wholes = (bucket.gradients for bucket in self.buckets if not isinstance(bucket, FsdpBucket))
+        freed = [x for x in wholes if x is not None and x.untyped_storage().resizable()]
+        for gradients in freed:
+            gradients.untyped_storage().resize_(0)
+        try:
+            yield
+        finally:
+            for gradients in freed:
+                gradients.untyped_storage().resize_(gradients.nbytes)
+                gradients.zero_()
 
     def refresh_weights(self, *, frozen_too: bool) -> None:
         """Cast the master weights, and start ZeRO's all-gathers. Each layer waits for its own."""

@@ -82,7 +82,8 @@ class SlotCache:
         first = step.first_slot
         origins = {first + row: first + read for row, read in enumerate(step.shared) if row != read}
         self._copy_slots(origins)
-        self._objects |= {new: _copied(self._objects.get(old, {})) for new, old in origins.items()}
+        kept = {slot: own for slot, own in self._objects.items() if own}
+        self._objects |= {new: _copied(kept[old]) for new, old in origins.items() if old in kept}
 
     def extend(self, layer: nn.Module, *new: Tensor) -> Tensors:
         return self._append(layer, new, None)
@@ -141,7 +142,8 @@ class SlotCache:
                 self._indices[kind] = positions.expand_as(x)
             rounded = x if x.dtype == buffer.dtype else x.to(buffer.dtype)
             view = buffer[self._slots, :, : self._length]
-            so_far += (view.scatter_(2, self._indices[kind], rounded),)
+            _scatter_positions_(view, self._indices[kind], rounded)
+            so_far += (view,)
         return so_far
 
     def _allocated(self, layer: nn.Module, like: Tensors) -> list[Tensor]:
@@ -171,6 +173,12 @@ class SlotCache:
             buffers[:] = [_filled(self._empty(layer, old, old.dtype), old) for old in buffers]
         for buffers in self._states.values():
             buffers[:] = [_filled(x.new_zeros(self._slot_count, *x.shape[1:]), x) for x in buffers]
+
+
+def _scatter_positions_(buffer: Tensor, index: Tensor, new: Tensor) -> None:
+    if buffer.is_cpu and buffer.itemsize == 2:  # as floats, all of `buffer` would be converted
+        buffer, new = buffer.view(torch.int16), new.view(torch.int16)
+    buffer.scatter_(2, index, new)
 
 
 def _copied(objects: dict[nn.Module, dict[str, Any]]) -> dict[nn.Module, dict[str, Any]]:

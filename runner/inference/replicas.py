@@ -15,6 +15,7 @@ weights are too large to stay gathered. Those replicas agree on each pass before
 one that has no use for it runs a dummy row.
 """
 
+import contextlib
 import enum
 import heapq
 import itertools
@@ -29,12 +30,14 @@ from runner.inference.cache import SlotCache
 from runner.inference.codec import Codec
 from runner.inference.completion import Completion, Ending
 from runner.inference.engine import Engine, dummy_row
+from runner.inference.fixed_weights import fixed_weights
 from runner.inference.options import Options
 from runner.inference.ranks import Replica, gathered_scores, uses_cache
 from runner.inference.steps import Score, Step
 from runner.pipeline.model import Model
 
 REPLICA_AXES = ("tp", "cp", "pp")
+PASSES_TO_REPAY_PACKING = 32
 
 
 class Ask(NamedTuple):
@@ -61,10 +64,17 @@ class _Pass(enum.IntEnum):
 
 
 class Decoder:
-    """Decodes with `model`'s weights, as they are at each call. All ranks make one."""
+    """Decodes with `model`'s weights, as they are at each call. All ranks make one.
 
-    def __init__(self, model: Model, codec: Codec, config: Config) -> None:
+    If nobody reads the last step's gradients after a call, `drops_gradients` lets it use their
+    memory for the cache and for packed weights.
+    """
+
+    def __init__(
+        self, model: Model, codec: Codec, config: Config, *, drops_gradients: bool = False
+    ) -> None:
         self.model, self.codec, self.config = model, codec, config
+        self._drops_gradients = drops_gradients
         self._replica = Replica(model, codec, pack_weights=False, rollouts=True)
         self._cached: bool | None = None  # known after the first call
         self._dummy_cache = SlotCache()  # so that dummy rows leave the real one's shapes alone
@@ -76,8 +86,12 @@ class Decoder:
             return []
         mesh, answers = self.model.mesh, dict[int, Answer]()
         batches = self._own_batches(self._checked_groups(asks))
-        with self.model.data_parallel.keeping_weights_gathered() as are_gathered:
-            self._prepare(are_gathered)
+        with contextlib.ExitStack() as stack:
+            data_parallel = self.model.data_parallel
+            if self._drops_gradients:
+                stack.enter_context(data_parallel.without_gradients())
+            self._prepare(stack.enter_context(data_parallel.keeping_weights_gathered()))
+            stack.enter_context(fixed_weights(self.model, packs=self._may_be_long(asks)))
             for batch in batches:
                 answers |= zip(batch, self._decode([asks[i] for i in batch]), strict=True)
             while (wanted := self._agree_on(_Pass.NONE)) != _Pass.NONE:
@@ -102,6 +116,12 @@ class Decoder:
             return _dealt(_packed(groups, self.config.generate.batch_size), dp)
         even_share = -(-sum(map(len, groups)) // dp.size)
         return [list(itertools.chain(*_dealt(list(_cut(groups, even_share)), dp)))]
+
+    def _may_be_long(self, asks: Sequence[Ask]) -> bool:
+        """Whether decoding may take enough passes to repay packing the weights."""
+        limits = [ask.options.max_tokens or self.codec.context for ask in asks]
+        rows = self.config.generate.batch_size * self.model.mesh.dp.size
+        return max(*limits, sum(limits) // rows) >= PASSES_TO_REPAY_PACKING
 
     def _prepare(self, are_gathered: bool) -> None:
         mesh = self.model.mesh

@@ -62,19 +62,52 @@ def add_weight_gradient_(total: Tensor, grad: Tensor, x: Tensor) -> None:
         Tensor.addmm_(*operands)
 
 
+def weighted_sums(weights: Tensor, values: Tensor) -> Tensor:
+    """`weights @ values` in the latter's dtype, for [rows, heads, a few, n] and the first n
+    positions of a contiguous [rows, heads, positions, width].
+
+    An embedding's kernel does the same in half the time, where MKL is slow or would need a copy.
+    """
+    if values.dtype == torch.float32 and not _mkl_is_slow():
+        return weights @ values
+    rows, heads, few, count = weights.shape
+    width, positions = values.size(3), values.stride(1) // values.size(3)
+    table = values.as_strided((rows * heads * positions, width), (width, 1))
+    indices, offsets = _bags(rows * heads, few, count, positions)
+    factors = weights.to(values.dtype).flatten()
+    sums = F.embedding_bag(indices, table, offsets, mode="sum", per_sample_weights=factors)
+    return sums.view(rows, heads, few, width)
+
+
+@functools.lru_cache(maxsize=2)  # a step's layers all ask the same, or the same for their window
+def _bags(heads: int, few: int, count: int, positions: int) -> tuple[Tensor, Tensor]:
+    indices = torch.arange(heads)[:, None, None] * positions + torch.arange(count)
+    return indices.expand(-1, few, -1).flatten(), torch.arange(heads * few) * count
+
+
 def pack(weight: Tensor, dtype: torch.dtype) -> None:
-    """Give `packed_linear` a copy, in oneDNN's blocked layout, of a weight that will never change.
+    """Give `packed_linear` a copy, in oneDNN's blocked layout, of a weight that stays as it is.
 
     Otherwise each matmul rearranges the weight, which for a few rows is most of the work.
     """
-    if (
-        weight.is_cpu
-        and weight.numel() >= PACK_MIN_ELEMENTS
-        and torch.backends.mkldnn.is_available()
-    ):
-        kernel = dtype if dtype == torch.bfloat16 and _has_bf16() else torch.float32
-        rounded = weight.detach().to(dtype).to(kernel)
-        vars(weight)["packed"] = torch.ops.mkldnn._reorder_linear_weight(rounded, PACK_FOR_ROWS)
+    if gains_by_packing(weight):
+        vars(weight)["packed"] = packed_copy(weight, dtype)
+
+
+def unpack(weight: Tensor) -> None:
+    vars(weight).pop("packed", None)
+
+
+def gains_by_packing(weight: Tensor) -> bool:
+    is_large = weight.numel() >= PACK_MIN_ELEMENTS
+    return weight.is_cpu and is_large and torch.backends.mkldnn.is_available()
+
+
+def packed_copy(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """`weight` rounded to `dtype`, for `multiply_packed`."""
+    kernel = dtype if dtype == torch.bfloat16 and _has_bf16() else torch.float32
+    rounded = weight.detach().to(dtype).to(kernel)
+    return cast(Tensor, torch.ops.mkldnn._reorder_linear_weight(rounded, PACK_FOR_ROWS))
 
 
 def is_packed(weight: Tensor) -> bool:
@@ -89,6 +122,11 @@ def packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | No
         # One row reads each weight once, which is faster from the plain layout. MKL does that well
         # on Intel's CPUs, but with only one thread on AMD's.
         return _onednn_linear(x, weight, bias) if _is_amd() else F.linear(x, weight, bias)
+    return multiply_packed(x, packed, bias)
+
+
+def multiply_packed(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` in the dtype of `x`, which isn't empty, with a `packed_copy`."""
     rounded = None if bias is None else bias.to(x.dtype).to(packed.dtype)
     return _onednn_linear(x.to(packed.dtype), packed, rounded).to(x.dtype)
 

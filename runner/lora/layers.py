@@ -17,7 +17,7 @@ import json
 import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeGuard
 
 import torch
@@ -27,7 +27,7 @@ from torch import Tensor, nn
 from runner.config.request import suggest
 from runner.config.schema import Config
 from runner.data.preprocessing.corpus import Corpus
-from runner.distributed.collectives import copy_to_tp_region, own_positions
+from runner.distributed.collectives import copy_to_tp_region, own_positions, reduce_from_tp_region
 from runner.distributed.initial import Initial
 from runner.distributed.mesh import Mesh
 from runner.distributed.placement import Placement, parameter, place, placement_of
@@ -36,7 +36,7 @@ from runner.lora.peft_folder import their_module
 from runner.models.describe import Layers, ModelTransform, describe, named_modules
 from runner.nn.batch import Batch
 from runner.nn.dropout import Dropout
-from runner.nn.layers import LinearOperator, ParallelLinear, TokenTable
+from runner.nn.layers import LinearOperator, ParallelLinear, TokenTable, Wrapper
 from runner.nn.linear import parallel_linear
 from runner.tokenizers.chat_template import ChatTemplate
 from runner.tokenizers.messages import Conversation
@@ -126,6 +126,39 @@ class LoraOperator(LinearOperator):
         if base is None or not is_adapted(layer):
             return base
         return base + self.scale * (layer.lora_B @ layer.lora_A)
+
+    def for_decoding(self, wrap: Wrapper, dtype: torch.dtype) -> LinearOperator:
+        """A sum with the weight in half precision would round most of an adapter away."""
+        if dtype == torch.float32:
+            return wrap(_DecodingLora(self.base, self.scale))
+        return _DecodingLora(self.base.for_decoding(wrap, dtype), self.scale)
+
+
+@dataclass(frozen=True)
+class _DecodingLora(LoraOperator):
+    """Joins and casts the factors only once, which leaves two kernels for each token."""
+
+    joined: dict[tuple[ParallelLinear, ...], tuple[Tensor, ...]] = field(default_factory=dict)
+
+    def column(self, layers: Sequence[ParallelLinear], x: Tensor, bias: Tensor | None) -> Tensor:
+        return self._adapted(self.base.column(layers, x, bias), tuple(layers), x, row=False)
+
+    def row(self, layer: ParallelLinear, x: Tensor) -> Tensor:
+        return self._adapted(self.base.row(layer, x), (layer,), x, row=True)
+
+    def _adapted(
+        self, y: Tensor, layers: tuple[ParallelLinear, ...], x: Tensor, *, row: bool
+    ) -> Tensor:
+        with torch._C.DisableTorchFunction():  # a CPU's autocast would convert the factors again
+            if layers not in self.joined:
+                self.joined[layers] = _joined_factors(layers, x)
+            if not self.joined[layers]:
+                return y
+            a, b = self.joined[layers]
+            low_rank = F.linear(x.to(a.dtype), a)
+            low_rank = reduce_from_tp_region(low_rank, layers[0].mesh) if row else low_rank
+            terms = y.reshape(-1, len(b)).to(a.dtype), low_rank.view(-1, len(a)), b.T
+            return torch.addmm(*terms, alpha=self.scale).to(y.dtype).view(y.shape)
 
 
 class AdapterDropout(Dropout):
@@ -279,6 +312,14 @@ def _pass_batch_to_dropout(layer: nn.Module) -> None:
 
 def _adapter_input(x: Tensor, layer: AdaptedLinear) -> Tensor:
     return x if layer.lora_dropout is None else layer.lora_dropout(x)
+
+
+def _joined_factors(layers: Sequence[ParallelLinear], x: Tensor) -> tuple[Tensor, ...]:
+    """Copies of the stacked As and the block-diagonal B, rounded like `x`, if there are any."""
+    if not (factors := list(dict.fromkeys(m.lora_A for m in layers if is_adapted(m)))):
+        return ()
+    joined = torch.cat([*factors]), torch.cat([_block_row(layer, factors) for layer in layers])
+    return tuple(m.to(x.dtype).to(torch.float32 if x.is_cpu else x.dtype) for m in joined)
 
 
 def _block_row(layer: ParallelLinear, factors: Sequence[Tensor]) -> Tensor:

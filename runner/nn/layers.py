@@ -40,7 +40,15 @@ class LinearOperator:
         """What `layer` multiplies its input by, [outputs, inputs], if that is all that it does."""
         return compute_weight(layer.weight) if type(self) is LinearOperator else None
 
+    def for_decoding(self, wrap: "Wrapper", dtype: torch.dtype) -> "LinearOperator":
+        """What stands in for it while the weights don't change and nothing learns.
 
+        `wrap` goes around whatever part of it a `matrix` in `dtype` can replace.
+        """
+        return wrap(self)
+
+
+Wrapper = Callable[[LinearOperator], LinearOperator]
 PLAIN_OPERATOR = LinearOperator()
 
 

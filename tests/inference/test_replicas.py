@@ -14,6 +14,10 @@ from runner.inference.options import Options
 from runner.inference.ranks import Replica
 from runner.inference.replicas import Ask, Decoder
 from runner.job.loaded import WholeModel
+from runner.kernels import cpu
+from runner.nn.batch import Batch
+from runner.pipeline.objective import Objective
+from runner.pipeline.pipeline import Pipeline
 from runner.tokenizers.tokenizer import byte_tokenizer
 from tests.support import USER_CODE, on_ranks, tiny_config
 
@@ -167,3 +171,76 @@ def work_of_a_rank(mesh, config):
 def test_under_fsdp_a_replica_decodes_its_own_groups_and_gathers_once():
     found = on_ranks(work_of_a_rank, tiny_config(*LLAMA, "ddp=fsdp", "parallel.dp=2"))
     assert found == [([5] * 4, 1, 0), ([7] * 4, 1, 0)]
+
+
+def with_learned_adapters(decoder):
+    with decoder.model.changing_weights():
+        for shard in decoder.model.trainable:
+            if shard.name.endswith("lora_B"):
+                whole = torch.randn(
+                    shard.placement.shape, generator=torch.Generator().manual_seed(0)
+                )
+                shard.value.copy_(0.2 * whole[tuple(slice(r.start, r.stop) for r in shard.box)])
+    return decoder
+
+
+def errors_of_fast_paths(mesh, _, configs):
+    """For each config, how far the log-probabilities are from those of training's forward pass."""
+    errors = []
+    for config in configs:
+        decoder = with_learned_adapters(decoder_of(mesh, config))
+        with (
+            mock.patch("runner.kernels.cpu.PACK_MIN_ELEMENTS", 1),
+            mock.patch("runner.kernels.decode_attention.BY_GROUPS_MIN_ELEMENTS", 1),
+            spying_on(cpu, "multiply_packed") as packed,
+            spying_on(cpu, "weighted_sums") as by_groups,
+        ):
+            asks = [*ASKS, Ask([3, 4], Options(40, 0.7), 0)]
+            answers = decoder.answer(asks)
+            assert by_groups.called and packed.called == torch.backends.mkldnn.is_available()
+            packed.reset_mock()
+            differences = []
+            for ask, answer in zip(asks, answers, strict=True):
+                tokens = torch.tensor([ask.prompt + answer.tokens[:-1]])
+                (logits,) = (
+                    Pipeline(decoder.model).run([Batch({"tokens": tokens})], Objective()).results
+                )
+                expected = (logits[0, len(ask.prompt) - 1 :] / 0.7).log_softmax(1)
+                expected = expected[range(len(expected)), answer.tokens]
+                differences += (expected - torch.tensor(answer.log_probs)).abs().tolist()
+            assert not packed.called, "the copies are gone"
+        errors.append(sum(differences) / len(differences))
+    return errors
+
+
+def test_packed_weights_and_joined_adapters_give_what_training_computes():
+    variants = [
+        "model.bias=true model.window=6",
+        "model.lora.rank=2 model.lora.targets=['*.value','*.down','*.up']",
+        "model.lora.rank=2 precision=bf16",
+    ]
+    configs = [tiny_config(*LLAMA, "parallel.tp=2", *variant.split()) for variant in variants]
+    for plain, merged, half in on_ranks(errors_of_fast_paths, configs[0], configs):
+        assert plain < 1e-4 and merged < 1e-4 and half < 0.05
+
+
+@pytest.mark.fast
+def test_gradients_that_were_dropped_can_be_learned_again():
+    config = tiny_config(*LLAMA)
+    model = get_model(config, Mesh(config.parallel))
+    codec, tokens = Codec.of(config.model, byte_tokenizer()), torch.arange(16).view(2, 8)
+
+    def gradients():
+        fields = {"tokens": tokens, "labels": tokens + 1}
+        Pipeline(model).run([Batch(fields)], Objective(), loss_scale=1.0)
+        model.finish_gradients()
+        return torch.cat([shard.grad.flatten() for shard in model.trainable])
+
+    def run(*arguments):
+        sizes.update(shard.grad.untyped_storage().nbytes() for shard in model.trainable)
+        return original(*arguments)
+
+    expected, sizes, original = gradients(), set(), Replica.run
+    with mock.patch.object(Replica, "run", run):
+        Decoder(model, codec, config, drops_gradients=True).answer(ASKS)
+    assert sizes == {0} and torch.equal(gradients(), expected)

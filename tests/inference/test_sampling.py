@@ -33,12 +33,21 @@ PROBS = torch.tensor([0.05, 0.4, 0.1, 0.3, 0.15])
         (SamplingParams(1.0, top_k=3, top_p=0.8), [0, 4, 0, 3, 0]),
     ],
 )
-def test_tokens_come_as_often_as_they_should(draw, weights):
+@pytest.mark.parametrize("in_blocks", [False, True])
+def test_tokens_come_as_often_as_they_should(draw, weights, in_blocks):
     draws = [draw._replace(seed=seed) for seed in range(2000)]
-    counts = Counter(draw_tokens(PROBS.log().expand(2000, -1), draws).tolist())
+    counts = Counter(draw_tokens(PROBS.log().expand(2000, -1), draws, in_blocks=in_blocks).tolist())
     assert set(counts) == {token for token, weight in enumerate(weights) if weight}
     shares = [counts[token] / 2000 for token in range(5)]
     assert shares == pytest.approx([weight / sum(weights) for weight in weights], abs=0.035)
+
+
+def test_drawing_in_blocks_passes_a_chi_squared_test():
+    logits = torch.randn(70, generator=torch.Generator().manual_seed(0))
+    draws = [SamplingParams(1.3, seed=seed) for seed in range(50_000)]
+    counts = draw_tokens(logits.expand(len(draws), -1), draws, in_blocks=True).bincount()
+    expected = len(draws) * (logits / 1.3).softmax(0)
+    assert ((counts - expected) ** 2 / expected).sum() < 111  # as for 99.9% of fair samples
 
 
 def test_a_wide_nucleus_is_not_cut_short():
