@@ -5,10 +5,13 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from runner.config.section import (
+    FREE,
+    INHERIT,
     LITERAL,
     PROMPT,
     Count,
     Index,
+    Inherits,
     Needs,
     NonNegative,
     PathText,
@@ -22,14 +25,24 @@ from runner.config.training import TRAINS
 Mode = Literal["prompt", "file", "unconditional", "interactive", "chat", "knowledge", "response"]
 
 DEFAULT_MAX_TOKENS = 64
+ANSWER_MAX_TOKENS = 1024  # for `eval.generate`, where it has to hold a worked solution
 
 GENERATE = needs_task("generate")
 SAMPLES = Needs(
     "task=generate or generate.during_training",
     lambda c: c.task == "generate" or (c.task == "train" and c.generate.during_training),
 )
+COMPLETES = Needs(
+    "task=generate, generate.during_training or eval.generate",
+    lambda c: SAMPLES.is_met(c) or (c.task in ("train", "eval") and c.eval.generate),
+)
 DECODES = Needs(
-    "task=generate or serve", lambda c: c.purpose is Purpose.GENERATE or SAMPLES.is_met(c)
+    "task=generate or serve, generate.during_training or eval.generate",
+    lambda c: c.purpose is Purpose.GENERATE or COMPLETES.is_met(c),
+)
+# A branch keeps `eval.generate`, and so also the keys that decide its scores.
+DECIDES_ANSWERS = Inherits(
+    (INHERIT, INHERIT, FREE, FREE, FREE), lambda both: both.saved.get("eval.generate")
 )
 NOT_DIALOGUE = Needs(
     "another generate.mode, as dialogue is greedy",
@@ -56,7 +69,7 @@ class GenerateConfig(Section):
     )
     input: PathText | None = key(
         None,
-        "The file of prompts: text or JSON Lines",
+        "The file of prompts: text, or JSON Lines of prompts and conversations",
         LITERAL,
         _needs_mode("file", "knowledge", "response"),
         GENERATE,
@@ -87,8 +100,9 @@ class GenerateConfig(Section):
     max_tokens: Count | None = key(
         None,
         f"The most tokens to add. By default the model's own limit, or else {DEFAULT_MAX_TOKENS}; "
-        "a chat's reply runs to the end of its turn",
-        SAMPLES,
+        f"a chat's reply runs to the end of its turn, and eval.generate takes {ANSWER_MAX_TOKENS}",
+        COMPLETES,
+        DECIDES_ANSWERS,
     )
     temperature: NonNegative | None = key(
         None,
@@ -115,12 +129,14 @@ class GenerateConfig(Section):
         "Apply the model's generation config, such as its repetition penalty. With false, only "
         "its end tokens count",
         DECODES,
+        DECIDES_ANSWERS,
     )
     stop: list[Annotated[str, Field(min_length=1)]] = key(
         [],
         "Strings that end a text and are left out of it. Backslash-n stands for a newline",
         NOT_DIALOGUE,
-        SAMPLES,
+        COMPLETES,
+        DECIDES_ANSWERS,
     )
     logprobs: bool = key(
         False, "Add the token ids and their log-probabilities to the output", NOT_DIALOGUE, GENERATE

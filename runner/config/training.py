@@ -301,6 +301,13 @@ class EvalConfig(Section):
         LITERAL,
         needs_task("train", "eval"),
     )
+    generate: dict[str, PathText] = key(
+        {},
+        "eval.generate.NAME=PATH logs eval/NAME/exact_match of the greedy answers to a file whose "
+        "records have prompt, messages or question, and answer",
+        LITERAL,
+        needs_task("train", "eval"),
+    )
     split: Literal["valid", "test"] = key(
         "valid", "The split that task=eval scores: valid or test", needs_task("eval"), COMMAND
     )
@@ -308,7 +315,13 @@ class EvalConfig(Section):
         None, "A JSON file for the result of task=eval", LITERAL, needs_task("eval"), COMMAND
     )
 
+    @property
+    def benchmarks(self) -> list[tuple[str, str, str]]:
+        """KIND, NAME and PATH of each `eval.KIND.NAME=PATH`."""
+        kinds = {"choices": self.choices, "generate": self.generate}
+        return [(kind, name, path) for kind, sets in kinds.items() for name, path in sets.items()]
+
     def problems(self) -> Iterator[str]:
-        for name, path in self.choices.items():
+        for kind, name, path in self.benchmarks:
             if next(matches(path), None) is None:
-                yield f"eval.choices.{name}: there is no file, folder or glob match {path}"
+                yield f"eval.{kind}.{name}: there is no file, folder or glob match {path}"

@@ -12,11 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runner.config.schema import Config
+from runner.data.benchmark_files import benchmark_records
 from runner.data.preprocessing.cache import digest
-from runner.data.preprocessing.decoding import SURROGATE, opened
+from runner.data.preprocessing.decoding import SURROGATE
 from runner.data.preprocessing.fields import Fields, listed_fields, parsed_cell
-from runner.data.preprocessing.formats import ReadOptions, Unreadable, detect_format, read_records
-from runner.data.preprocessing.input_files import find
 from runner.errors import InputError
 from runner.tokenizers.tokenizer import Tokenizer, leading_ids
 
@@ -61,33 +60,9 @@ class ChoiceSet:
         }
 
 
-def prepare_choices(config: Config, tokenizer: Tokenizer) -> dict[str, ChoiceSet]:
-    """Each set of `eval.choices`, by its name."""
-    sets = {}
-    for name, path in config.eval.choices.items():
-        key = f"eval.choices.{name}"
-        if not (questions := list(read_questions(key, path))):
-            raise InputError(f"{key}={path} holds no question")
-        sets[name] = _tokenized(key, questions, tokenizer, config)
-    return sets
-
-
 def read_questions(key: str, path: str) -> Iterator[Question]:
-    options = ReadOptions(_QuestionFields(*NAMES))
-    found = find(key, path, options)
-    if found.tokens:
-        raise InputError(f"{key}={path} holds tokens, and not records of {', '.join(NAMES)}")
-    for file in found.documents:
-        if (format := detect_format(file, options).format) == "text":
-            raise InputError(
-                f"{key}: {file} is plain text. It should be JSON Lines, JSON, CSV, TSV, Parquet or "
-                f"Arrow, with that extension and the fields {', '.join(NAMES)}"
-            )
-        with opened(file) as stream:
-            for place, record in read_records(stream, file, format, options.fields):
-                if isinstance(record, Unreadable):
-                    raise InputError(f"{file}, {place}: {record.reason}")
-                yield _question(record, f"{file}, {place}", all_text=format in ("csv", "tsv"))
+    records = benchmark_records(key, path, _QuestionFields(*NAMES), ", ".join(NAMES))
+    return itertools.starmap(_question, records)
 
 
 class _QuestionFields(Fields):
@@ -106,7 +81,7 @@ class _QuestionFields(Fields):
         )
 
 
-def _question(record: Mapping[str, Any], place: str, *, all_text: bool) -> Question:
+def _question(record: Mapping[str, Any], place: str, all_text: bool) -> Question:
     if not record.keys() >= set(NAMES):
         raise _QuestionFields().missing(place, record)
     context, choices, answer = (record[name] for name in NAMES)
@@ -135,7 +110,7 @@ def _question(record: Mapping[str, Any], place: str, *, all_text: bool) -> Quest
     return Question(context, choices, index, place)
 
 
-def _tokenized(
+def choice_set(
     key: str, questions: Sequence[Question], tokenizer: Tokenizer, config: Config
 ) -> ChoiceSet:
     limit, truncated, leading = config.model.positions, 0, leading_ids(tokenizer)

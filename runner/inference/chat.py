@@ -15,10 +15,11 @@ log = logging.getLogger(__name__)
 
 
 class Chat:
-    def __init__(self, codec: Codec) -> None:
+    def __init__(self, codec: Codec, date: str | None = None) -> None:
+        """The template prints `date` in place of the present time."""
         if not codec.format.continues_prompt:
             raise InputError("chat needs a decoder-only model")
-        self.codec, self.template = codec, ChatTemplate(codec.tokenizer)
+        self.codec, self.template = codec, ChatTemplate(codec.tokenizer, date)
         self._end_of_turn = None
         with contextlib.suppress(InputError):  # without one, the model's own end tokens remain
             self._end_of_turn = self.template.end_of_turn

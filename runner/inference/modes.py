@@ -7,19 +7,19 @@ import json
 import logging
 import sys
 import time
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
 from runner.config.generate import GenerateConfig
 from runner.errors import InputError, RunError
-from runner.inference.chat import Chat, History
+from runner.inference.chat import History
 from runner.inference.codec import Codec
-from runner.inference.completion import Completion, completions
+from runner.inference.completion import Completion
 from runner.inference.engine import Engine, checked_finite
-from runner.inference.options import Options
-from runner.inference.prompts import DIALOGUE_MODES, Encode, Prompt, prompt_encoder
+from runner.inference.prompter import Prompt, Prompter, completions_of
+from runner.inference.prompts import DIALOGUE_MODES
 from runner.progress import ProgressDisplay
 
 log = logging.getLogger(__name__)
@@ -71,18 +71,18 @@ def run_mode(
     seed: int,
     engine: Engine,
 ) -> None:
-    options = Options.of(config, codec.tokenizer.generation)
-    if config.mode in DIALOGUE_MODES:
-        options = replace(options, top_k=1, stop=("\n",))
-    history = None
+    prompter, history = Prompter(codec, config), None
     if config.mode == "chat":
-        chat = Chat(codec)
-        options = chat.for_reply(options.limited_to(config.max_tokens))
-        history = History(chat, config.system, config.max_tokens)
+        history = History(prompter.chat, config.system, config.max_tokens)
+
+    def prompt_of(line: str) -> Prompt:
+        if history is None:
+            return prompter.prompt(line)
+        return Prompt(line, history.ask(line), prompter.reply_options)
+
     skipped: list[int] = []
-    typed = _typed_prompts(history.ask if history else prompt_encoder(config, codec), skipped)
-    asked, answered = itertools.tee(prompts or typed)
-    pending = completions(codec, (prompt.ids for prompt in asked), options, seed)
+    asked, answered = itertools.tee(prompts or _typed_prompts(prompt_of, skipped))
+    pending = completions_of(asked, codec, seed)
     lead_in = config.prompt if config.mode == "prompt" and codec.format.continues_prompt else None
     done: Iterator[Completion]
     if history is not None:
@@ -108,8 +108,7 @@ def run_mode(
 def _output_line(prompt: Prompt, completion: Completion, config: GenerateConfig) -> str:
     if config.mode in DIALOGUE_MODES:
         return next(iter(completion.text.splitlines()), "").strip()
-    row: dict[str, object] = {} if prompt.text is None else {"prompt": prompt.text}
-    row |= {
+    row = prompt.as_json() | {
         "text": completion.text,
         "length": len(completion.scores),
         "finished": completion.ending == "stop",
@@ -122,7 +121,7 @@ def _output_line(prompt: Prompt, completion: Completion, config: GenerateConfig)
     return json.dumps(row, ensure_ascii=False).translate(escapes)
 
 
-def _typed_prompts(encode: Encode, skipped: list[int]) -> Iterator[Prompt]:
+def _typed_prompts(prompt_of: Callable[[str], Prompt], skipped: list[int]) -> Iterator[Prompt]:
     """The number of each line that can't be used is added to `skipped`."""
     if at_terminal := sys.stdin.isatty():
         with contextlib.suppress(ImportError):
@@ -135,7 +134,7 @@ def _typed_prompts(encode: Encode, skipped: list[int]) -> Iterator[Prompt]:
             text = input("> " if at_terminal else "")
             if text == "stop":
                 return
-            yield Prompt(text, encode(text))
+            yield prompt_of(text)
         except EOFError:
             print(end="\n" if at_terminal else "")
             return

@@ -7,7 +7,7 @@ and few-shot examples: `knowledge` asks for facts about a turn, and `response` f
 import json
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,9 +16,9 @@ from runner.data.preprocessing.decoding import TextFile, opened
 from runner.data.preprocessing.fields import Fields
 from runner.data.preprocessing.formats import check_is_text, named_format, structure_of
 from runner.errors import InputError, amended
-from runner.inference.chat import Chat, History
+from runner.inference.chat import History
 from runner.inference.codec import Codec
-from runner.inference.options import Options
+from runner.inference.prompter import Prompt, Prompter, prompt_in
 
 log = logging.getLogger(__name__)
 
@@ -33,14 +33,6 @@ ABBREVIATIONS = (
     "mr mrs ms dr prof st jr sr gen sen rep col lt maj inc corp co ltd bros vs ft ave ok "
     "jan feb aug sept oct nov dec a.m p.m u.s u.k u.n u.s.a d.c n.y l.a ph.d"
 )
-
-Encode = Callable[[str], list[int]]
-
-
-@dataclass(frozen=True)
-class Prompt:
-    text: str | None  # None for an unconditional sample
-    ids: list[int]
 
 
 def input_problems(config: GenerateConfig) -> Iterator[str]:
@@ -60,25 +52,21 @@ def input_problems(config: GenerateConfig) -> Iterator[str]:
 
 
 def read_prompts(config: GenerateConfig, codec: Codec) -> list[Prompt]:
-    encode = prompt_encoder(config, codec)
+    prompter = Prompter(codec, config)
     match config.mode:
         case "interactive":
             return []
         case "chat":
             with amended(subject="generate.mode=chat"):
-                History(Chat(codec), config.system, config.max_tokens).ask("")
+                History(prompter.chat, config.system, config.max_tokens).ask("")
             return []
         case "unconditional":
-            return [Prompt(None, encode(""))] * config.num_samples
+            return [replace(prompter.prompt(""), given=None)] * config.num_samples
         case "prompt":
-            prompts = named_prompts("generate.prompt", [config.prompt or ""], encode)
-            return prompts * config.num_samples
+            with amended(subject="generate.prompt"):
+                return [prompter.prompt(config.prompt or "")] * config.num_samples
     assert config.input is not None
     lines = _Lines("generate.input", config.input)
-
-    def prompt(text: str) -> Prompt:
-        return Prompt(text, encode(text))
-
     if config.mode in DIALOGUE_MODES:
         assert config.examples is not None
         examples = _Lines("generate.examples", config.examples)
@@ -86,28 +74,14 @@ def read_prompts(config: GenerateConfig, codec: Codec) -> list[Prompt]:
             text_of = _knowledge_prompter(examples)
         else:
             text_of = _response_prompter(examples, config.num_examples)
-        return lines.parse(lambda line: prompt(text_of(line)))
+        first_line = replace(prompter.options, top_k=1, stop=("\n",))
+        return lines.parse(lambda line: replace(prompter.prompt(text_of(line)), options=first_line))
     if _is_json_lines(lines):
-        return lines.parse(lambda line: prompt(_json_prompt(line)), skip_blanks=True)
+        return lines.parse(
+            lambda line: prompter.prompt(prompt_in(_json_of(line))), skip_blanks=True
+        )
     _check_is_plain_text(lines)
-    return lines.parse(prompt)
-
-
-def prompt_encoder(config: GenerateConfig, codec: Codec) -> Encode:
-    """Like `codec.encode`, but it also refuses a prompt that fills the model's `max_length`."""
-    options = Options.of(config, codec.tokenizer.generation)
-
-    def encode(text: str) -> list[int]:
-        ids = codec.encode(text)
-        options.max_tokens_after(len(codec.format.first_tokens(ids)))
-        return ids
-
-    return encode
-
-
-def named_prompts(key: str, texts: Iterable[str], encode: Encode) -> list[Prompt]:
-    with amended(subject=key):
-        return [Prompt(text, encode(text)) for text in texts]
+    return lines.parse(prompter.prompt)
 
 
 class _Lines:
@@ -153,7 +127,7 @@ def _is_json_lines(lines: _Lines) -> bool:
     """Whether the file's name or its first line says that it is JSON Lines."""
     first = lines.not_blank[0]
     try:
-        by_content = first.lstrip().startswith("{") and _json_prompt(first) is not None
+        by_content = first.lstrip().startswith("{") and prompt_in(_json_of(first)) is not None
     except InputError:
         by_content = False
     return by_content or named_format(Path(lines.path)) in ("json", "jsonl")
@@ -179,14 +153,6 @@ def _check_is_plain_text(lines: _Lines) -> None:
             f'{lines.name} looks like {structure}; write {{"prompt": "some text"}} on each line '
             "or, if each line is a prompt as it stands, end the file's name in .txt"
         )
-
-
-def _json_prompt(line: str) -> str:
-    value = _json_of(line)
-    prompt = value.get("prompt", value.get("text")) if isinstance(value, dict) else value
-    if not isinstance(prompt, str):
-        raise InputError('it has no prompt; write it as {"prompt": "some text"}')
-    return prompt
 
 
 def _knowledge_prompter(examples: _Lines) -> Callable[[str], str]:

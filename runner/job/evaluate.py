@@ -3,12 +3,11 @@
 import functools
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from runner.config.batches import micro_batch
 from runner.config.timeline import Progress
-from runner.data.choices import ChoiceSet, prepare_choices
 from runner.data.iterators import DataIterators, HeldOut, Share
 from runner.distributed.mesh import Mesh
 from runner.errors import DivergedError, InputError
@@ -16,10 +15,11 @@ from runner.job.build import start_model, start_objective
 from runner.job.layer_checks import HeadCheck
 from runner.job.prepare import Job
 from runner.pipeline.pipeline import Pipeline
+from runner.train.benchmarks import prepare_benchmarks, score_benchmarks
+from runner.train.benchmarks.base import Benchmark
 from runner.train.divergence import explain_loss, overflowed_weight
 from runner.train.objectives import sample_format_of
 from runner.train.objectives.base import evaluate
-from runner.train.objectives.multiple_choice import choice_accuracies
 
 log = logging.getLogger(__name__)
 
@@ -29,28 +29,32 @@ OF_CROSS_ENTROPY = ("perplexity", "bits_per_byte")
 class Scores(NamedTuple):
     sets: dict[str, dict[str, float]]  # by the prefix of their metrics, `eval.split` first
     accuracies: dict[str, float]  # by their names in metrics.jsonl
+    generated: dict[str, object]  # by the names in `eval.generate`
 
 
 def score(job: Job) -> Scores:
     """Read the data, whose faults should show before the ranks start, and then run them."""
     _held_out_sets(job, Share())
-    return job.run(functools.partial(_score_on_rank, prepare_choices(job.config, job.tokenizer)))
+    benchmarks = prepare_benchmarks(job.config, job.tokenizer)
+    return job.run(functools.partial(_score_on_rank, benchmarks))
 
 
-def _score_on_rank(choices: Mapping[str, ChoiceSet], job: Job, mesh: Mesh) -> Scores:
+def _score_on_rank(benchmarks: Sequence[Benchmark], job: Job, mesh: Mesh) -> Scores:
     pipeline = Pipeline(start_model(job, mesh))
     losses = _losses(job, pipeline)
     if cause := overflowed_weight(pipeline.model):  # a norm layer may hide it from the loss
         raise DivergedError(f"these weights have diverged: {cause}; use an earlier checkpoint")
-    return Scores(losses, choice_accuracies(pipeline, choices, job.config))
+    return Scores(losses, *score_benchmarks(benchmarks, pipeline, job.config))
 
 
 def _losses(job: Job, pipeline: Pipeline) -> dict[str, dict[str, float]]:
     config, mesh = job.config, pipeline.model.mesh
+    if not (sets := _held_out_sets(job, Share(mesh.dp.rank, mesh.dp.size))):
+        return {}
     objective = start_objective(job, pipeline.model)
     objective.attach(pipeline)
     head, scores = HeadCheck(pipeline.model, config.model), {}
-    for name, batches in _held_out_sets(job, Share(mesh.dp.rank, mesh.dp.size)).items():
+    for name, batches in sets.items():
         forward = functools.partial(evaluate, pipeline, batches, micro_batch(config), objective)
         scores[name] = forward()
         if not scores[name]["tokens"]:
@@ -77,7 +81,7 @@ def _held_out_sets(job: Job, share: Share) -> dict[str, HeldOut]:
     config = job.config
     data = DataIterators(config, job.data, Progress(), share, format=sample_format_of(config))
     found = data.held_out(config.eval.split) | data.named()
-    if found or config.eval.choices:
+    if found or config.eval.benchmarks:
         return found
     raise InputError(
         f"data.split={list(config.data.split)} leaves no {config.eval.split} sample of "

@@ -1,7 +1,7 @@
 """What `api.load` returns: a whole model in this process, its tokenizer, and generation."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from pydantic import ValidationError
@@ -14,9 +14,10 @@ from runner.config.schema import Config
 from runner.distributed.mesh import Mesh
 from runner.errors import InputError, first_invalid
 from runner.inference.codec import Codec
-from runner.inference.engine import checked_finite
-from runner.inference.options import Options
-from runner.inference.ranks import complete_prompts
+from runner.inference.completion import Completion
+from runner.inference.engine import Engine
+from runner.inference.prompter import Prompter, completions_of, prompt_in
+from runner.inference.ranks import with_engine
 from runner.job.build import start_model
 from runner.job.prepare import prepare_job
 from runner.nn.batch import Batch
@@ -34,6 +35,18 @@ GENERATE_KEYS = (
     "generation_config",
 )
 
+Record = dict[str, Any]  # a message, or what a line of `generate.input` holds
+One = str | Record | list[Record]
+Several = list[str] | list[list[Record]] | list[One]
+
+
+class Generated(NamedTuple):
+    text: str
+    tokens: list[int]  # with the end token or the stop string, if one ended it
+    logprobs: list[float]  # of `tokens`, before penalties, temperature, top-k and top-p
+    finished: bool  # false if it was cut by its length
+    prompt_tokens: list[int]
+
 
 class Loaded:
     def __init__(self, request: Request) -> None:
@@ -44,23 +57,61 @@ class Loaded:
         self.model = WholeModel(self._stages, job.config.model)
 
     @overload
-    def generate(self, prompt: str, **keys: Any) -> str: ...
+    def generate(self, prompt: One, *, logprobs: Literal[False] = False, **keys: Any) -> str: ...
     @overload
-    def generate(self, prompt: list[str], **keys: Any) -> list[str]: ...
-    def generate(self, prompt: str | list[str], **keys: Any) -> str | list[str]:
-        """The text that follows `prompt`, or each of several. `keys` are `generate.*` or `seed`."""
-        prompts = [prompt] if isinstance(prompt, str) else prompt
-        if not isinstance(prompts, Sequence) or not all(isinstance(p, str) for p in prompts):
-            raise InputError(f"generate takes a string or a list of strings, and not {prompt!r}")
+    def generate(self, prompt: One, *, logprobs: Literal[True], **keys: Any) -> Generated: ...
+    @overload
+    def generate(
+        self, prompt: Several, *, logprobs: Literal[False] = False, **keys: Any
+    ) -> list[str]: ...
+    @overload
+    def generate(
+        self, prompt: Several, *, logprobs: Literal[True], **keys: Any
+    ) -> list[Generated]: ...
+    def generate(self, prompt: One | Several, *, logprobs: bool = False, **keys: Any) -> object:
+        """The text that follows a prompt, or the reply to a conversation; for several, a list.
+
+        With `logprobs`, each result is a `Generated`. `keys` are `generate.*` or `seed`.
+        """
+        is_one = isinstance(prompt, str | dict) or _is_conversation(prompt)
+        given = [prompt] if is_one else prompt
+        if not isinstance(given, Sequence) or not all(
+            isinstance(each, str | dict) or _is_conversation(each) for each in given
+        ):
+            raise InputError(
+                f"generate takes a string, a conversation or a list of them, and not {prompt!r}"
+            )
         if self.config.model.objective is not None:
             raise InputError("a model with model.objective doesn't predict tokens; call `model`")
         config = _with_generate_keys(self.config, keys)
         codec = Codec.of(config.model, self.tokenizer)
-        options = Options.of(config.generate, self.tokenizer.generation)
-        encoded = [codec.encode(text) for text in prompts]
-        done = complete_prompts(encoded, options, self._stages, codec, config)
-        texts = [checked_finite(completion).text for completion in done]
-        return texts[0] if isinstance(prompt, str) else texts
+        prompter = Prompter(codec, config.generate)
+        records = ({"messages": each} if isinstance(each, list) else each for each in given)
+        prompts = [prompter.prompt(prompt_in(record)) for record in records]
+
+        def work(engine: Engine) -> list[Generated]:
+            return list(
+                map(_generated, engine.complete(completions_of(prompts, codec, config.seed)))
+            )
+
+        done = with_engine(work, self._stages, codec, config, pack_weights=False) or []
+        results = done if logprobs else [each.text for each in done]
+        return results[0] if is_one else results
+
+
+def _is_conversation(value: object) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and ("role" in first or "from" in first)
+
+
+def _generated(completion: Completion) -> Generated:
+    return Generated(
+        completion.text,
+        [score.token for score in completion.scores],
+        [score.logprob for score in completion.scores],
+        completion.ending == "stop",
+        completion.prompt,
+    )
 
 
 class WholeModel(nn.Module):

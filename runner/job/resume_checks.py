@@ -4,7 +4,7 @@ import hashlib
 import logging
 import math
 import platform
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path, PurePath
 
@@ -21,9 +21,9 @@ from runner.config.references import file_to_read
 from runner.config.schema import Config
 from runner.config.timeline import seq_lens
 from runner.data.blending import skip_problems
-from runner.data.choices import ChoiceSet
 from runner.errors import InputError
 from runner.job.prepare import Job
+from runner.train.benchmarks.base import Benchmark
 
 log = logging.getLogger(__name__)
 
@@ -32,13 +32,13 @@ SAMPLE_KEYS = ("data.seq_len", "data.split", "data.packing", "data.long_records"
 UNREMARKABLE = ("run_dir", "device", "train.stop_at", "from_machine", "from_environment")
 
 
-def check_continuation(job: Job, choices: Mapping[str, ChoiceSet]) -> None:
+def check_continuation(job: Job, benchmarks: Sequence[Benchmark]) -> None:
     """Log what differs from the saved run, and refuse what would corrupt it."""
     if job.origin is None or not job.origin.whole_state:
         return
     checkpoint = job.origin.peek()
     saved, now = checkpoint.manifest, keys.values(job.config)
-    if problems := list(_resume_problems(job, choices, saved)):
+    if problems := list(_resume_problems(job, benchmarks, saved)):
         raise InputError.listing([f"{checkpoint.folder}: {problem}" for problem in problems])
     if job.config.data.valid and had_old_value("data.preprocessing_version", saved.config):
         log.warning("data.valid was read by the rules of Lockstep 0.1.0, so its loss may jump here")
@@ -52,10 +52,9 @@ def check_continuation(job: Job, choices: Mapping[str, ChoiceSet]) -> None:
             )
 
 
-def held_out_fingerprints(job: Job, choices: Mapping[str, ChoiceSet]) -> dict[str, str]:
+def held_out_fingerprints(job: Job, benchmarks: Sequence[Benchmark]) -> dict[str, str]:
     """A digest of each set that the run is scored on, by what messages call it."""
-    of_choices = {f"eval.choices.{name}": each.fingerprint for name, each in choices.items()}
-    return job.data.valid_fingerprints | of_choices
+    return job.data.valid_fingerprints | {each.key: each.fingerprint for each in benchmarks}
 
 
 def code_versions(config: Config) -> dict[str, str]:
@@ -77,7 +76,7 @@ def code_versions(config: Config) -> dict[str, str]:
     return versions
 
 
-def _resume_problems(job: Job, choices: Mapping[str, ChoiceSet], saved: Manifest) -> Iterator[str]:
+def _resume_problems(job: Job, benchmarks: Sequence[Benchmark], saved: Manifest) -> Iterator[str]:
     config, now = job.config, keys.values(job.config)
     optimizers = [
         str(name).rpartition(":")[2] for name in (saved.config["optim.name"], config.optim.name)
@@ -106,7 +105,7 @@ def _resume_problems(job: Job, choices: Mapping[str, ChoiceSet], saved: Manifest
                 f"{keys.spell(key, now[key])} was {keys.spell(key, before[key])}. Undo that, or "
                 "set checkpoint.allow_data_change=true to train with the new value from here on"
             )
-    for name, fingerprint in held_out_fingerprints(job, choices).items():
+    for name, fingerprint in held_out_fingerprints(job, benchmarks).items():
         if saved.state["valid_data"].get(name, fingerprint) != fingerprint:
             yield (
                 f"the content of {name} is different, so its curve would continue on "

@@ -6,7 +6,7 @@ import logging
 import math
 import shlex
 import time
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,11 +14,9 @@ from runner.checkpoint.manifest import FAILED, Manifest
 from runner.config import batches, keys
 from runner.config.schema import Config
 from runner.config.timeline import LENGTHS
-from runner.data.choices import ChoiceSet, prepare_choices
 from runner.distributed.mesh import Mesh
-from runner.errors import DivergedError, InputError, SignalledError
+from runner.errors import DivergedError, InputError, SignalledError, amended
 from runner.inference.codec import Codec
-from runner.inference.prompts import named_prompts
 from runner.job.build import load_trainer
 from runner.job.prepare import Job
 from runner.job.resume_checks import check_continuation, code_versions, held_out_fingerprints
@@ -29,6 +27,8 @@ from runner.tracking.logs import rank_log
 from runner.tracking.metrics import METRICS, last_value
 from runner.tracking.run_folder import CONFIG, exclusive, write_config
 from runner.tracking.runs.records import JobRecords, JobSpec
+from runner.train.benchmarks import prepare_benchmarks
+from runner.train.benchmarks.base import Benchmark
 from runner.train.callbacks.checkpointing import Checkpointing
 from runner.train.callbacks.diagnostics import Diagnostics
 from runner.train.callbacks.evaluation import Sampling, Validation
@@ -52,22 +52,24 @@ def launch(job: Job, asked: Config) -> float | None:
     """Check what needs torch, lock the run's folder, and start the ranks on `train`."""
     began = time.monotonic()
     codec = Codec.of(job.config.model, job.tokenizer)
-    named_prompts("generate.during_training", job.config.generate.during_training, codec.encode)
+    with amended(subject="generate.during_training"):
+        for prompt in job.config.generate.during_training:
+            codec.encode(prompt)
     callback_classes(job.config)
-    choices = prepare_choices(job.config, job.tokenizer)
+    benchmarks = prepare_benchmarks(job.config, job.tokenizer)
 
     with exclusive(Path(job.config.run_dir)) if is_rank_0() else contextlib.nullcontext():
         # Another launch may have saved a checkpoint meanwhile.
         if (source := source_of(job.config)) and source.key == "run_dir":
             job = replace(job, source=source.fetched(job.config))
-        check_continuation(job, choices)
+        check_continuation(job, benchmarks)
         if is_rank_0():
             _record_extension(asked)
-        return job.run(functools.partial(train, choices=choices, began=began))
+        return job.run(functools.partial(train, benchmarks=benchmarks, began=began))
 
 
 def train(
-    job: Job, mesh: Mesh, choices: Mapping[str, ChoiceSet], began: float | None = None
+    job: Job, mesh: Mesh, benchmarks: Sequence[Benchmark], began: float | None = None
 ) -> float | None:
     """What each rank does. Returns, on rank 0, the last validation loss.
 
@@ -75,14 +77,14 @@ def train(
     """
     run_dir = Path(job.config.run_dir)
     with rank_log(run_dir, mesh.rank):
-        _train(job, mesh, choices, began or time.monotonic())
+        _train(job, mesh, benchmarks, began or time.monotonic())
     return last_value(run_dir, "valid/loss") if mesh.rank == 0 else None
 
 
-def _train(job: Job, mesh: Mesh, choices: Mapping[str, ChoiceSet], began: float) -> None:
+def _train(job: Job, mesh: Mesh, benchmarks: Sequence[Benchmark], began: float) -> None:
     config, users = job.config, UserCallbacks(job.config, mesh)
     data = TrainingData(config, job.data)
-    signals, recording, validation = StopOnSignal(), Recording(began), Validation(data, choices)
+    signals, recording, validation = StopOnSignal(), Recording(began), Validation(data, benchmarks)
     outcome = Outcome(validation)
     callbacks = [  # each declares its `order`
         signals,
@@ -108,7 +110,7 @@ def _train(job: Job, mesh: Mesh, choices: Mapping[str, ChoiceSet], began: float)
     _show_layout(config, run.model)
     data.start(trainer.progress, mesh)
     data.iterators.describe()
-    manifest = _manifest(job, run, choices, weights)
+    manifest = _manifest(job, run, benchmarks, weights)
     states = [*trainer.states, *states]
     callbacks.append(Checkpointing(states, manifest, job.tokenizer, outcome, recording.sync))
     train_loop(run, data.train, callbacks)
@@ -128,7 +130,7 @@ def _record_extension(config: Config) -> None:
 
 
 def _manifest(
-    job: Job, run: Run, choices: Mapping[str, ChoiceSet], weights: Weights | None
+    job: Job, run: Run, benchmarks: Sequence[Benchmark], weights: Weights | None
 ) -> Manifest:
     """What stays the same throughout a launch."""
     return Manifest(
@@ -139,7 +141,7 @@ def _manifest(
         data=job.data.fingerprint,
         **(weights.manifest_fields() if weights else {}),
         state={
-            "valid_data": held_out_fingerprints(job, choices),
+            "valid_data": held_out_fingerprints(job, benchmarks),
             "has_prompts": job.data.has_prompts,
             "working_folder": str(Path.cwd()),  # from which the config's paths start
         },

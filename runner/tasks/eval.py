@@ -1,4 +1,4 @@
-"""`task=eval`: the loss, perplexity, bits per byte and multiple-choice accuracy of a checkpoint."""
+"""`task=eval`: the loss, perplexity, bits per byte and benchmark scores of a checkpoint."""
 
 import json
 import logging
@@ -41,7 +41,7 @@ def main(request: Request) -> float | None:
 
 
 def measure(request: Request) -> dict[str, Any]:
-    sets, accuracies = _evaluate(request)
+    sets, accuracies, _ = _evaluate(request)
     losses = {f"{name}/{key}": v for name, score in sets.items() for key, v in score.items()}
     return _strict(losses | accuracies)
 
@@ -59,7 +59,9 @@ def _evaluate(request: Request) -> "Scores":
         log.info("%s %.4f", name, accuracy)
     if (out := job.config.eval.out) is not None and is_rank_0():
         reports = {name: _strict(metrics) for name, metrics in scores.sets.items()}
-        result = {**next(iter(reports.values()), {}), **_strict(scores.accuracies), "sets": reports}
+        first = next(iter(reports.values()), {})
+        result: dict[str, object] = {**first, **_strict(scores.accuracies), "sets": reports}
+        result |= {"generated": scores.generated} if scores.generated else {}
         Path(out).expanduser().parent.mkdir(parents=True, exist_ok=True)
         write_atomically(Path(out).expanduser(), json.dumps(result, indent=2) + "\n")
         log.info("wrote %s", out)
@@ -73,7 +75,7 @@ def _refuse_changed_data(request: Request, job: Job) -> None:
     if job.origin is None or may_differ:
         return
     checkpoint = job.origin.peek()
-    if "data.path" not in checkpoint.manifest.config and not job.config.eval.choices:
+    if "data.path" not in checkpoint.manifest.config and not job.config.eval.benchmarks:
         raise InputError(
             f"{checkpoint.folder} is an export, which doesn't name the data that it was trained "
             "on; set data.path"

@@ -28,7 +28,7 @@ def files(tmp_path, mode, lines, examples):
 
 def prompts(keys, **more):
     config = GenerateConfig(**keys, **more)
-    return [prompt.text for prompt in read_prompts(config, Codec(byte_tokenizer(), 999))]
+    return [prompt.given for prompt in read_prompts(config, Codec(byte_tokenizer(), 999))]
 
 
 @pytest.mark.fast

@@ -12,9 +12,10 @@ import transformers
 
 from runner import api
 from runner.assembly import get_model
-from runner.data.choices import prepare_choices, read_questions
+from runner.data.choices import read_questions
 from runner.pipeline.pipeline import Pipeline
 from runner.tokenizers.tokenizer import byte_tokenizer
+from runner.train.benchmarks import prepare_benchmarks
 from runner.train.objectives.multiple_choice import log_likelihoods
 from tests.support import on_ranks, refusal, tiny, tiny_config
 from tests.support.corpora import questions, write_records
@@ -83,7 +84,7 @@ def test_a_text_has_one_begin_token_if_the_tokenizer_adds_it(tmp_path):
     loaded = api.load(
         tmp_path, [f"eval.choices.quiz={write_records(tmp_path / 'quiz.jsonl', records)}"]
     )
-    (found,) = prepare_choices(loaded.config, loaded.tokenizer).values()
+    found = prepare_benchmarks(loaded.config, loaded.tokenizer)[0].choices
     for (row, _), (context, choice) in zip(found.rows, texts.values(), strict=True):
         tokens, scored = found.continuations[row]
         assert tokens.tolist() == [theirs.bos_token_id, *(context + choice).encode()]
@@ -91,7 +92,7 @@ def test_a_text_has_one_begin_token_if_the_tokenizer_adds_it(tmp_path):
 
 
 def scores_on_rank(mesh, config):
-    (choices,) = prepare_choices(config, byte_tokenizer()).values()
+    choices = prepare_benchmarks(config, byte_tokenizer())[0].choices
     return log_likelihoods(Pipeline(get_model(config, mesh)), choices.continuations, config)
 
 

@@ -24,6 +24,12 @@ from runner.errors import InputError
 from runner.tokenizers.messages import Conversation, shown
 
 QUESTIONS = ("question", "problem")  # GSM8K's name, and MATH's
+QUESTION_LABEL = "Question:"
+
+
+def stops_after(prompt: str | Conversation) -> tuple[str, ...]:
+    """Stop strings for a base model, which would answer and then make up the next question."""
+    return (QUESTION_LABEL,) if isinstance(prompt, str) and QUESTION_LABEL in prompt else ()
 
 
 class PromptFields(Fields):
@@ -31,40 +37,46 @@ class PromptFields(Fields):
 
     @property
     def known(self) -> list[str]:
-        return ["answer", *BESIDE_A_CONVERSATION, *self.prompts]
+        return ["answer", *BESIDE_A_CONVERSATION, *self.prompts()]
 
     @property
-    def prompts(self) -> list[str]:
+    def chats(self) -> list[str]:
+        """The fields that hold only conversations."""
+        return [] if self.messages is None else [self.messages, "conversations"]
+
+    def prompts(self, has_template: bool = True) -> list[str]:
         """The fields that may hold the prompt. The first that is filled does."""
         if self.prompt != Fields().prompt:
             return [self.prompt]
-        chats = [] if self.messages is None else [self.messages, "conversations"]
-        return [self.prompt, *chats, *QUESTIONS]
+        if has_template:  # many sets repeat the first of their `messages` as a `prompt`
+            return [*self.chats, self.prompt, *QUESTIONS]
+        return [self.prompt, *QUESTIONS, *self.chats]
 
     def among(self, names: Iterable[str]) -> list[str]:
-        return [name for name in names if name in self.prompts]
+        return [name for name in names if name in self.prompts()]
 
     def columns(self, names: Sequence[str]) -> list[str]:
         return [name for name in names if name] if self.among(names) else []
 
     def kind_of(self, record: Mapping[str, Any], has_template: bool = True) -> RecordKind:
-        return RecordKind("whole", [n for n in self.prompts if record.get(n) not in BLANKS][:1])
+        filled = [n for n in self.prompts(has_template) if record.get(n) not in (*BLANKS, [])]
+        return RecordKind("whole", filled[:1])
 
     def missing(self, place: str, names: Iterable[str]) -> InputError:
-        return InputError(f"{place}: {self._no_prompt(names)}")
+        return InputError(f"{place}: {self.no_prompt(names)}")
 
     def prompt_of(self, record: Mapping[str, Any], has_template: bool) -> str | Conversation:
         """A conversation loses its last turns of the assistant, which are what it is to write."""
-        if not (names := self.kind_of(record).names):
-            raise InputError(self._no_prompt(record))
+        if not (names := self.kind_of(record, has_template).names):
+            raise InputError(self.no_prompt(record))
         name, value = names[0], record[names[0]]
         if (messages := messages_in(record, name)) is None:
-            if not isinstance(value, str) or name in (self.messages, "conversations"):
+            if not isinstance(value, str) or name in (*self.chats, *PromptFields().chats):
                 raise InputError(f'"{name}" is {shown(value)}, not a prompt or a list of messages')
-            if name == self.prompt:
+            if name == self.prompt or name not in QUESTIONS:
                 return value
             if not has_template:
-                return f"Question: {value}\nAnswer:"
+                return f"{QUESTION_LABEL} {value}\nAnswer:"
             messages = [{"role": "user", "content": value}]
         while messages and messages[-1]["role"] == "assistant":
             messages.pop()
@@ -72,8 +84,8 @@ class PromptFields(Fields):
             raise InputError(f'"{name}" has only turns of the assistant')
         return completed_conversation(messages, record)
 
-    def _no_prompt(self, names: Iterable[str]) -> str:
+    def no_prompt(self, names: Iterable[str]) -> str:
         return (
-            f"there is no prompt in {' or '.join(map(shown, self.prompts))} (its fields: "
+            f"there is no prompt in {' or '.join(map(shown, self.prompts()))} (its fields: "
             f"{listed_fields(names)}). Set data.prompt_field, or fix the file"
         )

@@ -1,31 +1,31 @@
-"""What runs every `eval.every` steps: validation, multiple choice and sampling."""
+"""What runs every `eval.every` steps: validation, benchmarks and sampling."""
 
 import functools
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from runner.config.generate import DEFAULT_MAX_TOKENS
-from runner.data.choices import ChoiceSet
 from runner.data.iterators import HeldOut
 from runner.distributed.spans import span, untimed
 from runner.inference.codec import Codec
 from runner.inference.options import Options, model_defaults
 from runner.inference.ranks import complete_prompts
 from runner.tokenizers.tokenizer import Tokenizer
+from runner.train.benchmarks import score_benchmarks
+from runner.train.benchmarks.base import Benchmark
 from runner.train.data import TrainingData
 from runner.train.divergence import explain_loss
 from runner.train.loop import Callback, Order, Run
-from runner.train.objectives.multiple_choice import choice_accuracies
 
 log = logging.getLogger(__name__)
 
 
 class Validation(Callback):
-    """Logs the validation losses, of the EMA too, the accuracies, and at the end the test loss."""
+    """Logs the validation losses, of the EMA too, the benchmarks, and at the end the test loss."""
 
-    def __init__(self, data: TrainingData, choices: Mapping[str, ChoiceSet]) -> None:
-        self.data, self.choices = data, choices
+    def __init__(self, data: TrainingData, benchmarks: Sequence[Benchmark]) -> None:
+        self.data, self.benchmarks = data, benchmarks
         self.not_finite: str | None = None  # what is wrong with the last step's losses
 
     def on_step(self, run: Run) -> None:
@@ -39,9 +39,9 @@ class Validation(Callback):
                     self._log_losses(run, sets, "ema_")
             if run.step == run.last_step:
                 self._log_losses(run, self.data.iterators.held_out("test"))
-        if self.choices:
-            with span("choices"), untimed():
-                run.row |= choice_accuracies(trainer.pipeline, self.choices, run.config)
+        if self.benchmarks:
+            with span("benchmarks"), untimed():
+                run.row |= score_benchmarks(self.benchmarks, trainer.pipeline, run.config)[0]
 
     def _log_losses(self, run: Run, sets: Mapping[str, HeldOut], weights: str = "") -> None:
         """Log each set's loss and the objective's statistics, as in "valid/{weights}loss"."""

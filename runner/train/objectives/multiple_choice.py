@@ -5,7 +5,7 @@ Continuations of similar length share a micro-batch, which is padded only to the
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from runner.config import batches
 from runner.config.schema import Config
-from runner.data.choices import ChoiceSet, Continuation
+from runner.data.choices import Continuation
 from runner.data.sample import Samples
 from runner.nn.batch import IGNORE, Batch
 from runner.pipeline.objective import LastLayer, Objective
@@ -32,17 +32,6 @@ class RowLikelihoods(Objective):
 
     def compute(self, head: LastLayer, batch: Batch) -> Tensor:
         return head.log_probs(batch).sum(1)
-
-
-def choice_accuracies(
-    pipeline: Pipeline, sets: Mapping[str, ChoiceSet], config: Config
-) -> dict[str, float]:
-    """Each set's metrics, under the names by which they are logged. All ranks call it."""
-    row: dict[str, float] = {}
-    for name, choices in sets.items():
-        found = choices.accuracies(log_likelihoods(pipeline, choices.continuations, config))
-        row |= {f"eval/{name}/{metric}": value for metric, value in found.items()}
-    return row
 
 
 def log_likelihoods(
