@@ -49,6 +49,7 @@ def get_model(
     wrap_with_ddp: bool = True,
     initialize: bool = True,
     inference: bool = False,
+    frozen: bool = False,
     numerics: Callable[[ProcessGroups], Numerics] | None = None,
 ) -> Model:
     """Build this rank's stages. On the meta device it takes no memory and no communication.
@@ -56,7 +57,8 @@ def get_model(
     Every rank describes the whole model, which costs no memory, and allocates only its own part.
     Pass `initialize=False` if every weight is about to be loaded, and then call
     `Model.broadcast_weights`. Without `wrap_with_ddp` the model has no gradients, and for
-    `inference` it has no fp32 master weights either.
+    `inference` it has no fp32 master weights either. A `frozen` one is like that, but FSDP
+    shards it as it does the model that trains beside it.
     """
     mesh = mesh.with_numerics(numerics or numerics_of(config))
     layers = describe(config, mesh, all_transforms(), provider)
@@ -80,7 +82,8 @@ def get_model(
     same_shard = {count: mesh.split_tp(count) for count in copy_counts}
 
     use: ModelUse = "inference" if inference else "training" if wrap_with_ddp else "weights"
-    engine, moved_buffers = DataParallel(config, mesh, use), dict[Tensor, Tensor]()
+    engine = DataParallel(config, mesh, "frozen" if frozen else use)
+    moved_buffers: dict[Tensor, Tensor] = {}
     stages, shards = [], []
     for index in range(mesh.pp.rank, len(cuts), mesh.pp.size):
         cut = cuts[index]

@@ -213,9 +213,13 @@ class FallbackHead(Layer):
         super().__init__()
         self.output, self.shortcuts = VocabParallelHead(vocab_size, hidden, mesh), shortcuts
 
+    @property
+    def gets_logits(self) -> bool:
+        return self.shortcuts.logit_scale is None
+
     def forward(self, x: Tensor, batch: Batch, readout: Readout | None = None) -> Tensor:
         scale = self.shortcuts.logit_scale
-        output: Any = _of_logits if scale is None else self.output
+        output: Any = _of_logits if self.gets_logits else self.output
         x = x if scale in (None, 1) else x * scale
         return output(x, batch.labels, batch) if readout is None else readout(output, x)
 

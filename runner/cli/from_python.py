@@ -1,7 +1,6 @@
 """`api.run` and `api.load`: the command line's overrides, given by a script or a notebook."""
 
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,17 +18,18 @@ from runner.config import keys
 from runner.config.parallel import ParallelConfig
 from runner.config.request import Request
 from runner.config.schema import Config
-from runner.errors import InputError, reporting_shortages
+from runner.errors import InputError, amended, reporting_shortages
 from runner.launch.rank_info import rank_info_from_environment
 from runner.launch.ranks import is_rank_0
 from runner.tasks import task_named, with_task
 from runner.tracking.logs import set_up_console
 from runner.tracking.metrics import read_metrics
 from runner.tracking.runs.states import points_of
+from runner.weights.selection import key_that_takes
 
 AnyPath = str | os.PathLike[str]
 
-WITHOUT_DATA = ("data.path=null", "data.weights=null")
+WITHOUT_DATA = ("data.path=null", "data.weights=null", "objective.name=lm")
 
 
 @dataclass(frozen=True)
@@ -98,15 +98,8 @@ def _naming_weights(path: AnyPath | Sequence[AnyPath]) -> str:
     """The override for `path`: a Hugging Face folder or id, or else one or more checkpoints."""
     if not isinstance(path, str | os.PathLike):
         return f"checkpoint.load=[{','.join(quoted(os.fspath(one)) for one in path)}]"
-    folder = Path(path).expanduser()
-    is_hub_id = re.fullmatch(r"[\w.-]+(/[\w.-]+)?(@.+)?", os.fspath(path)) is not None
-    is_local = (
-        folder.exists() or not is_hub_id or (len(folder.parts) > 1 and folder.parent.is_dir())
-    )
-    if is_local and not folder.is_dir():
-        raise InputError(f"api.load({os.fspath(path)!r}): there is no such folder")
-    is_checkpoint = is_local and not (folder / "config.json").exists()
-    return f"{'checkpoint.load' if is_checkpoint else 'model.pretrained'}={quoted(os.fspath(path))}"
+    with amended(subject=f"api.load({os.fspath(path)!r})"):
+        return f"{key_that_takes(os.fspath(path))}={quoted(os.fspath(path))}"
 
 
 def _checked(overrides: Sequence[str]) -> list[str]:

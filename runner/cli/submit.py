@@ -23,6 +23,7 @@ from runner.config.launcher import LauncherConfig
 from runner.config.request import Request
 from runner.errors import CommandError, InputError, RunError
 from runner.job.prepare import fetch
+from runner.job.teacher import fetch_teacher
 from runner.launch.code_snapshot import CodeSnapshot
 from runner.launch.slurm import exclusion, scontrol
 from runner.launch.slurm.sbatch import (
@@ -34,6 +35,7 @@ from runner.launch.slurm.sbatch import (
     warn_of_ignored_variables,
 )
 from runner.launch.slurm.sizes import size_warning
+from runner.resolve.stored import has_teacher
 from runner.tracking.run_folder import exclusive
 from runner.tracking.runs.points import RunPoint
 from runner.tracking.runs.records import TOKENIZE, Exclusions, JobRecords, JobResult, JobSpec
@@ -124,6 +126,9 @@ class _Submission:
             for key, point in {self.inputs[point.records]: point for point in points}.items()
             if _fetch_inputs(point.request)
         }
+        taught = {(self.inputs[p.records], p.request.config.objective.teacher): p for p in points}
+        for point in taught.values():
+            _fetch_teacher(point.request)
         self.before |= states_of_records(point.records for point in self.tokenizing.values())
         configs = (point.request.config for point in points)
         self.code = CodeSnapshot(self.folder, configs, rank_module=RANK_MODULE)
@@ -237,6 +242,18 @@ def _fetch_inputs(request: Request) -> bool:
     if tokenizer is None and data.tokenizer != "char":  # which would read all of the data
         choose_tokenizer(data)
     return False
+
+
+def _fetch_teacher(request: Request) -> None:
+    """Download it, and compare its tokenizer with the student's."""
+    from runner.data.preprocessing.corpus import choose_tokenizer
+
+    config = request.config
+    if has_teacher(config) and not config.launcher.dry_run:
+        tokenizer = fetch(request)
+        if tokenizer is None and config.data.tokenizer != "char":
+            tokenizer = choose_tokenizer(config.data)
+        fetch_teacher(config, tokenizer)
 
 
 def _has_recorded_its_end(records: JobRecords) -> bool:

@@ -32,6 +32,7 @@ from runner.launch.rank_info import rank_info_from_environment
 from runner.launch.ranks import agreed
 from runner.launch.rendezvous import expects_gpus
 from runner.models.describe import declared_tensors
+from runner.resolve.teacher import teacher_of
 from runner.train.callbacks.speed import peak_tflops_of
 from runner.transforms import all_transforms
 
@@ -185,8 +186,9 @@ def _gpu_micro_batch_tokens(config: Config, memory: int) -> int:
 
 
 def state_bytes(config: Config) -> float:
-    """A rank's weights, gradients, Adam's moments and EMA."""
-    total = 0.0
+    """A rank's weights, gradients, Adam's moments and EMA, and its part of a teacher."""
+    teacher = teacher_of(config)
+    total = state_bytes(teacher) if teacher else 0.0
     for tensor in declared_tensors(config, all_transforms()).values():
         placement = placement_of(tensor)
         frozen = placement.frozen_base or not config.purpose.optimizes

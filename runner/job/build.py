@@ -7,11 +7,16 @@ from runner.assembly import get_model
 from runner.distributed.mesh import Mesh
 from runner.job.layer_checks import check_split_before_first_pass
 from runner.job.prepare import Job
+from runner.nn.kl import Divergence
 from runner.pipeline.model import Model
+from runner.pipeline.teacher import Teacher
+from runner.resolve.teacher import beside, naming_the_teacher
 from runner.train.objectives import objective_of
 from runner.train.objectives.base import TrainingObjective
+from runner.train.objectives.distill import Distillation
 from runner.train.state import Stateful
 from runner.train.trainer import Trainer
+from runner.weights.fingerprint import Fingerprinted, FingerprintedWeights
 from runner.weights.readers import read_shards
 from runner.weights.source import Weights
 
@@ -24,12 +29,22 @@ def start_model(job: Job, mesh: Mesh) -> Model:
 
 
 def load_model(
-    job: Job, mesh: Mesh, *, wrap_with_ddp: bool = False, inference: bool = False
+    job: Job,
+    mesh: Mesh,
+    *,
+    wrap_with_ddp: bool = False,
+    inference: bool = False,
+    frozen: bool = False,
 ) -> tuple[Model, Weights | None]:
     """The model, and the weights that it was loaded from. The flags are `get_model`'s."""
     config, fresh = job.config, job.source is None
     model = get_model(
-        config, mesh, wrap_with_ddp=wrap_with_ddp, initialize=fresh, inference=inference
+        config,
+        mesh,
+        wrap_with_ddp=wrap_with_ddp,
+        initialize=fresh,
+        inference=inference,
+        frozen=frozen,
     )
     check_split_before_first_pass(model, config)
     if job.source is None:
@@ -43,7 +58,10 @@ def load_model(
 
 
 def start_objective(job: Job, model: Model) -> TrainingObjective:
-    return objective_of(job.config, model.mesh, job.tokenizer)
+    objective = objective_of(job.config, model.mesh, job.tokenizer)
+    if isinstance(objective, Distillation):
+        objective.teacher = _start_teacher(job, model.mesh)
+    return objective
 
 
 def start_trainer(job: Job, mesh: Mesh, also: Sequence[Stateful] = ()) -> Trainer:
@@ -73,6 +91,23 @@ def load_trainer(job: Job, mesh: Mesh, also: Sequence[Stateful]) -> tuple[Traine
         state.restore(checkpoint)
     _check_loaded(model, job)
     return trainer, weights
+
+
+def _start_teacher(job: Job, mesh: Mesh) -> Teacher:
+    """It is sharded if the student is: both must need fillers alike."""
+    assert job.teacher is not None
+    student, source = job.config, job.teacher.source
+    config = beside(student, job.teacher.config)
+    with naming_the_teacher(student):
+        own_job = Job(config, Fingerprinted(source.key, source.path, source), job.tokenizer, None)
+        model, weights = load_model(own_job, mesh, inference=True, frozen=student.purpose.optimizes)
+        assert isinstance(weights, FingerprintedWeights)
+        job.teacher.check_fingerprint(weights.fingerprint)
+    compiles = student.train.compile is True and student.purpose.optimizes
+    if compiles and config.model.family.built_of_our_parts:
+        model.compile_blocks()
+    kl = Divergence(job.teacher.shared_ids, compiled=compiles and not student.train.exact)
+    return Teacher(model, kl, weights.fingerprint)
 
 
 def _check_loaded(model: Model, job: Job) -> None:

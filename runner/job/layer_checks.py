@@ -21,7 +21,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from runner.config import keys
 from runner.config.model import ModelConfig
+from runner.config.objective import ObjectiveConfig
 from runner.config.parallel import ParallelConfig
 from runner.config.schema import Config
 from runner.distributed.collectives import SEQUENCE, own_positions
@@ -119,7 +121,9 @@ def check_tp_split(config: Config, example: Batch, mesh: Mesh) -> None:
 def check_cp_split(config: Config, example: Batch) -> None:
     """Raise if a layer, or `model.loss`, gives other results on parts of a sequence."""
     mesh = Mesh(ParallelConfig(), device=example.inputs.device)
-    layers, objective = describe(config, mesh, all_transforms()), objective_of(config, mesh)
+    layers = describe(config, mesh, all_transforms())
+    # Another objective may need further models or fields, and is no part of the layers.
+    objective = objective_of(keys.replace(config, {"objective": ObjectiveConfig()}), mesh)
     generator = torch.Generator().manual_seed(0)
     batch = _short_batch(example, CP_PROBE_TOKENS, config, generator)
     x = Passed(batch.inputs)

@@ -13,9 +13,12 @@ from runner.config.rules import layout_problems, model_problems, objective_probl
 from runner.config.schema import Config
 from runner.config.timeline import seq_lens
 from runner.errors import InputError
-from runner.job.selection import source_for_model, source_of
+from runner.job.selection import source_for_model
+from runner.job.teacher import PreparedTeacher, prepare_teacher
 from runner.job.vocabulary import vocab_size, vocabulary_of
 from runner.launch.ranks import prepare_to_run, run_on_ranks
+from runner.resolve.sources import source_of
+from runner.resolve.teacher import teacher_problems
 from runner.weights.selection import named_source
 from runner.weights.source import WeightSource
 from runner.weights.sources.lockstep import LockstepCheckpoint, origin_of
@@ -34,6 +37,7 @@ class Job:
     source: WeightSource | None  # without one, the weights are initialized
     tokenizer: "Tokenizer"
     corpus: "Corpus | None"
+    teacher: PreparedTeacher | None = None  # under objective=distill
 
     @property
     def origin(self) -> LockstepCheckpoint | None:
@@ -59,6 +63,7 @@ def job_problems(config: Config) -> Iterator[str]:
     yield from model_problems(config)
     yield from objective_problems(config)
     yield from layout_problems(config)
+    yield from teacher_problems(config)
     for name in config.from_environment:
         if name.startswith("data.chat_template_kwargs"):
             yield (
@@ -106,7 +111,8 @@ def prepare_job(request: Request) -> Job:
     _build_on_meta(config)
     if source is not None and purpose.loads_weights:
         source = source_for_model(source, config)
-    return Job(config, source, tokenizer, corpus)
+    teacher = prepare_teacher(request, config, tokenizer, origin_of(source))
+    return Job(config, source, tokenizer, corpus, teacher)
 
 
 def _with_corpus(

@@ -12,7 +12,7 @@ input, and asks it for what it needs. Its result is returned and, in training, d
 A training objective adds a count, metrics and data to this; see `train/objectives/`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch.nn.functional as F
@@ -32,6 +32,12 @@ class Objective:
     whole_sequences = False
     # If true, nothing is compiled or tuned for a batch's shape.
     varying_shapes = False
+
+    def before_micro_batch(self, batches: Sequence[Batch], index: int) -> None:
+        """Called on all ranks in the tick in which `batches[index]` enters the first stage.
+
+        So it may send some of `batches` through another model, by its `Pipeline.run_schedule`.
+        """
 
     def compute(self, head: "LastLayer", batch: Batch) -> Tensor:
         """The result of one micro-batch, which must be the same on all tp ranks.
@@ -89,6 +95,11 @@ class LastLayer:
         logits = self.logits(batch).float().flatten(0, 1)
         losses = F.cross_entropy(logits, labels.flatten(), ignore_index=IGNORE, reduction="none")
         return -losses.view(labels.shape)
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether `call` takes a `Readout`, and gives that a `VocabParallelHead` and its input."""
+        return self._takes_readout and not getattr(self.module, "gets_logits", False)
 
     @property
     def _takes_readout(self) -> bool:

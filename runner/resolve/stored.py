@@ -3,6 +3,7 @@
 `inherit` turns each into a `StoredSettings`, and `layering.resolve` puts those under the request.
 """
 
+import contextlib
 import os
 import shutil
 from dataclasses import replace
@@ -15,23 +16,25 @@ from runner.checkpoint.finding import has_checkpoints
 from runner.config import keys
 from runner.config.data import matches
 from runner.config.migrations import upgraded
+from runner.config.objective import COMPUTES_LOSS
 from runner.config.request import Request
 from runner.config.schema import Config
 from runner.config.section import ARCHITECTURE, CODE, FRAMING, LITERAL, SOURCE, Use
 from runner.config.task import Purpose
 from runner.errors import InputError, amended
-from runner.job.selection import source_of, with_one_start
 from runner.launch.rank_info import rank_info_from_environment
 from runner.resolve.layering import StoredSettings, resolve
+from runner.resolve.sources import source_of, with_one_start
 from runner.tokenizers.repository import open_repository
 from runner.tracking.run_folder import CONFIG, HEADER
 from runner.tracking.runs.records import JobRecords, JobSpec
-from runner.weights.selection import named_source
+from runner.weights.selection import named_source, pinned
 from runner.weights.source import WeightSource
 from runner.weights.sources.lockstep import LockstepCheckpoint, origin_of
 
+TEACHER = "objective.teacher"
 PATH_KEYS = {
-    *("data.path", "data.valid", "data.cache_dir", "eval.choices"),
+    *("data.path", "data.valid", "data.cache_dir", "eval.choices", TEACHER),
     *(name for name in keys.in_scope(SOURCE) if LITERAL in keys.DECLARED[name].traits),
 }
 
@@ -52,7 +55,11 @@ def inherit(request: Request) -> tuple[Request, list[str]]:
         request, layers, found = _of_source(request, source)
         problems += found
     request, conflicts = resolve(request, layers)
-    return _with_pinned_tokenizer(request), problems + conflicts
+    return _with_pinned_teacher(_with_pinned_tokenizer(request), layers), problems + conflicts
+
+
+def has_teacher(config: Config) -> bool:
+    return config.objective.name == "distill" and bool(COMPUTES_LOSS.is_met(config))
 
 
 def _of_source(
@@ -177,3 +184,18 @@ def _with_pinned_tokenizer(request: Request) -> Request:
         return request
     with amended(subject=f"data.tokenizer={name}"):
         return request.replace({"data.tokenizer": open_repository(name).name})
+
+
+def _with_pinned_teacher(request: Request, layers: list[StoredSettings]) -> Request:
+    """A run keeps the checkpoint that it started with, even if the teacher's run has moved on."""
+    if not has_teacher(request.config) or (path := request.config.objective.teacher) is None:
+        return request
+    for stored in layers:
+        if stored.use is Use.RESUME and (saved := stored.values.get(TEACHER)):
+            folder = Path(saved)
+            runs = [folder.parent, folder.parent.parent] if folder.name.startswith("iter_") else []
+            if any(_same_files(path, str(run)) for run in runs):
+                return request.replace({TEACHER: saved})
+    with contextlib.suppress(InputError):  # which is reported with the teacher's other problems
+        request = request.replace({TEACHER: pinned(path)})
+    return request

@@ -55,6 +55,12 @@ def legal_configs(request: Request) -> list[Config]:
 
 def plan_problems(request: Request) -> Iterator[str]:
     """What is wrong on any layout or, failing that, why no layout is legal."""
+    if request.config.objective.name == "distill":
+        yield (
+            "task=plan doesn't count objective.teacher's memory or time; plan the student with "
+            "objective=lm, and leave room for 2 bytes for each of the teacher's parameters, "
+            "which tp, pp and ddp=fsdp divide"
+        )
     plain = _set(on_one_device(request.config), "profile.enabled", False)  # it names ranks
     yield from training_problems(plain)
     if problems := list(_broken_rules(plain)):
