@@ -12,8 +12,8 @@ student's covers all of its own, so it learns not to choose those.
 """
 
 import copy
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +25,9 @@ from runner.nn.batch import IGNORE
 from runner.nn.head import VocabParallelHead, _capped, _Chunks, _own_labels
 
 NO_ID = -1e30  # the logit of a column without an id. With -inf, its term of the KL would be NaN
+# Eager mode makes several fp32 copies of what it works on, so it takes a chunk in pieces of these
+# many logits. On a CPU they stay in the cache.
+EAGER_LOGITS = {"cpu": 1 << 19, "cuda": 1 << 26}
 
 
 class TeacherLogits:
@@ -76,11 +79,9 @@ class Divergence:
     """
 
     def __init__(self, shared: int, *, compiled: bool) -> None:
-        self.shared = shared
-        self.statistics: Callable[..., Tensor] = _statistics
-        self.gradient_: Callable[..., None] = _gradient_
-        if compiled:
-            self.statistics, self.gradient_ = torch.compile(_statistics), torch.compile(_gradient_)
+        self.shared, self.compiled = shared, compiled
+        self.statistics = torch.compile(_statistics) if compiled else _statistics
+        self.gradient_ = torch.compile(_gradient_) if compiled else _gradient_
 
     def fused(
         self, head: VocabParallelHead, x: Tensor, teacher: TeacherLogits, labels: Tensor
@@ -101,6 +102,23 @@ class Divergence:
         return by_token.where(labels != IGNORE, 0).sum(), cross_entropy
 
 
+class _Slice(NamedTuple):
+    """Both models' logits of `width` ids from `start` on, [tokens, those and then any padding]."""
+
+    student: Tensor
+    teacher: Tensor
+    start: int
+    width: int
+    shared: int  # how many of them are the teacher's too
+    cap: float | None
+    teacher_cap: float | None
+
+    def scores(self) -> tuple[Tensor, Tensor]:
+        """What each model's softmax takes."""
+        ours = _scores(self.student, self.width, self.cap)
+        return ours, _scores(self.teacher, self.shared, self.teacher_cap)
+
+
 class _ChunkDivergence:
     """Takes the place of a head's cross-entropy, which is called on its chunks in their order."""
 
@@ -115,10 +133,19 @@ class _ChunkDivergence:
         """Return the summed KL, and overwrite `parts` with its gradient."""
         theirs, shared = self.teacher.next_like(parts, ids, self.size), range(self.kl.shared)
         slices = [
-            (ours.detach(), other, own.start, len(own), len(_overlap(own, shared)), *self.caps)
+            _Slice(
+                ours.detach(), other, own.start, len(own), len(_overlap(own, shared)), *self.caps
+            )
             for ours, other, own in zip(parts, theirs, ids, strict=True)
         ]
-        statistics = torch.stack([self.kl.statistics(labels, *each) for each in slices])
+        statistics = torch.stack(
+            [
+                torch.cat(
+                    [self.kl.statistics(labels[rows], x) for rows, x in self._pieces(each)], 1
+                )
+                for each in slices
+            ]
+        )
         log_q, log_p, within, targets = tp.all_gather_stacked(statistics).flatten(0, 1).unbind(1)
         totals = torch.stack([log_q.logsumexp(0), log_p.logsumexp(0)])
         log_q, log_p = log_q - totals[0], log_p - totals[1]  # each slice's share of the probability
@@ -128,51 +155,39 @@ class _ChunkDivergence:
         self.cross_entropies.append((totals[0] - targets.sum(0)).where(valid, 0).sum())
         totals = totals.where(valid, torch.inf)  # which makes both probabilities zero
         for each in slices:
-            self.kl.gradient_(totals, *each)
+            for rows, piece in self._pieces(each):
+                self.kl.gradient_(totals[:, rows], piece)
         return divergences.where(valid, 0).sum()[None]
 
+    def _pieces(self, whole: _Slice) -> Iterator[tuple[slice, _Slice]]:
+        student, teacher = whole.student, whole.teacher
+        size = max(1, EAGER_LOGITS[student.device.type] // student.size(1))
+        size = len(student) if self.kl.compiled else size
+        for rows in (slice(start, start + size) for start in range(0, len(student), size)):
+            yield rows, whole._replace(student=student[rows], teacher=teacher[rows])
 
-def _statistics(
-    labels: Tensor,
-    student: Tensor,
-    teacher: Tensor,
-    start: int,
-    width: int,
-    shared: int,
-    cap: float | None,
-    teacher_cap: float | None,
-) -> Tensor:
-    """[4, tokens, 1]: both log-sum-exps of a slice, the KL within it, and the label's logit or 0.
 
-    The slice has `width` ids from `start` on, of which the first `shared` are the teacher's too.
-    """
-    ours, theirs = _scores(student, width, cap), _scores(teacher, shared, teacher_cap)
+def _statistics(labels: Tensor, part: _Slice) -> Tensor:
+    """[4, tokens, 1]: both log-sum-exps, the KL within the slice, and the label's logit or 0."""
+    ours, theirs = part.scores()
     log_q, log_p = ours.log_softmax(1), theirs.log_softmax(1)
     totals = [x.amax(1, True) - log.amax(1, True) for x, log in ((ours, log_q), (theirs, log_p))]
-    mine, columns = _own_labels(labels, start, start + width)
     within = -log_q.sub_(log_p).mul_(log_p.exp_()).sum(1, keepdim=True)
-    return torch.stack([*totals, within, _capped(student.gather(1, columns).float(), cap) * mine])
+    mine, columns = _own_labels(labels, part.start, part.start + part.width)
+    target = _capped(part.student.gather(1, columns).float(), part.cap) * mine
+    return torch.stack([*totals, within, target])
 
 
-def _gradient_(
-    log_totals: Tensor,
-    student: Tensor,
-    teacher: Tensor,
-    start: int,
-    width: int,
-    shared: int,
-    cap: float | None,
-    teacher_cap: float | None,
-) -> None:
-    """Overwrite `student` with the gradient. `teacher` may be overwritten too."""
-    ours, theirs = _scores(student, width, cap), _scores(teacher, shared, teacher_cap)
-    slope = None if cap is None else 1 - (ours / cap).clamp(min=-1).square()
+def _gradient_(log_totals: Tensor, part: _Slice) -> None:
+    """Overwrite the student's logits with their gradient. The teacher's may be overwritten too."""
+    ours, theirs = part.scores()
+    slope = None if part.cap is None else 1 - (ours / part.cap).clamp(min=-1).square()
     gradient = ours.sub_(log_totals[0]).exp_().sub_(theirs.sub_(log_totals[1]).exp_())
-    student.copy_(gradient if slope is None else gradient.mul_(slope))
+    part.student.copy_(gradient if slope is None else gradient.mul_(slope))
 
 
 def _scores(logits: Tensor, width: int, cap: float | None) -> Tensor:
-    """What the softmax takes, in fp32. Only the first `width` columns have ids."""
+    """In fp32. Only the first `width` columns have ids."""
     scores = _capped(logits.float(), cap)
     if logits.size(1) == width:
         return scores

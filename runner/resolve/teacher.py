@@ -91,7 +91,7 @@ def teacher_problems(student: Config) -> Iterator[str]:
         )
     else:
         for problem in (*model_problems(teacher), *exact_problems(teacher)):
-            yield f"{subject} takes the student's layout, and in its own model {problem}"
+            yield f"{subject}, which has model keys of its own but the student's layout: {problem}"
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""`objective=distill`, against a teacher that `transformers` runs and a plain student in float64."""
+"""`objective=distill`, against a teacher in `transformers` and a plain student in float64."""
 
 import json
 import shutil
@@ -17,7 +17,7 @@ from runner.__main__ import main
 from runner.distributed.buckets import FsdpBucket
 from runner.distributed.mesh import Mesh
 from runner.job.build import start_trainer
-from runner.nn import head
+from runner.nn import head, kl
 from runner.pipeline import teacher as teachers
 from runner.tokenizers.tokenizer import char_tokenizer
 from runner.train.data import TrainingData
@@ -33,7 +33,7 @@ from tests.support import (
 )
 from tests.support.adapters import save_adapter
 from tests.support.exports import export
-from tests.support.hub import NAME, NEW, OLD
+from tests.support.hub import HANG_UP, NAME, NEW, OLD
 from tests.support.jobs import job_of
 from tests.support.plain_gpt import gpt_logits
 
@@ -69,6 +69,7 @@ def steps(mesh, config, jobs):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(head, "CHUNK_LOGITS", {})
         patch.setattr(head, "MIN_CHUNK_TOKENS", 5)
+        patch.setattr(kl, "EAGER_LOGITS", {"cpu": 1200})
         patch.setattr(teachers, "MICRO_BATCHES_AHEAD", 1)
         for job in jobs:
             trainer = start_trainer(job, mesh, [data := TrainingData(job.config, job.data)])
@@ -231,6 +232,20 @@ def test_a_hub_id_is_pinned_to_its_commit(hub, commits, tmp_path):
     assert f"teacher: {NAME}@{OLD}" in (tmp_path / "run/config.yaml").read_text()
 
 
+def test_a_submission_downloads_and_checks_the_teacher(hub, commits, tmp_path, monkeypatch, capfd):
+    (sbatch := tmp_path / "sbatch").write_text("#!/bin/sh\nexit 1\n")
+    sbatch.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    keys = tiny("objective=distill", f"objective.teacher={NAME}", f"run_dir={tmp_path}/run")
+    message = refusal(capfd, *keys, "launcher=slurm")
+    assert f"objective.teacher={NAME}@{OLD}: the id 0 stands for" in message
+
+    keys.append(f"data.tokenizer={commits[OLD]}")
+    assert main([*keys, "launcher=slurm"]) != 0  # as sbatch fails, after the downloads
+    hub.failures["*"] = HANG_UP
+    assert main([*keys, "launcher=local", "train.stop_at=1"]) == 0
+
+
 def test_a_teachers_code_runs_only_if_the_student_is_given_it(tmp_path, capfd):
     (file := tmp_path / "own.py").write_text("from runner.api import Block as Own\n")
     code = f"model.block={file}:Own", "model.layers=1", "train.steps=1"
@@ -250,7 +265,7 @@ def test_a_teachers_code_runs_only_if_the_student_is_given_it(tmp_path, capfd):
         ("objective.teacher=.", "objective.teacher=. holds no checkpoint"),
         ("objective.teacher=chars", "objective.teacher=chars: the id 0 stands for"),
         ("data.seq_len=128", "objective.teacher=llama has 64 positions"),
-        ("parallel.pp=4", "in its own model model.layers=2 is too few for parallel.pp=4"),
+        ("parallel.pp=4", "student's layout: model.layers=2 is too few for parallel.pp=4"),
         ("model=t5", "objective.teacher=llama is a decoder-only model"),
         ("task=plan", "task=plan doesn't count objective.teacher"),
         ("model.hidden=4", "of objective.teacher need at least"),
