@@ -29,7 +29,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from numpy.typing import NDArray
 
 from runner.errors import InputError, amended
-from runner.tokenizers.chat_dialect import QUESTION, Dialect, probe_call
+from runner.tokenizers.chat_dialect import END_THINK, QUESTION, THINK, Dialect, probe_call
 from runner.tokenizers.messages import Conversation, Message, shown
 from runner.tokenizers.tokenizer import Ids, Tokenizer, load_tokenizer
 
@@ -101,8 +101,12 @@ class ChatTemplate:
         *,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        opening: str = "",
     ) -> list[int]:
-        """The ids after which the model writes the assistant's next turn, or more of the last."""
+        """The ids after which the model writes the assistant's next turn, or more of the last.
+
+        They end with `opening`, as if the model had written it.
+        """
         if add_generation_prompt and continue_final_message:
             raise InputError("continue_final_message needs add_generation_prompt to be false")
         conversation = self.adapted(conversation)
@@ -117,7 +121,7 @@ class ChatTemplate:
         others = [index for index, message in enumerate(messages) if message["role"] != "assistant"]
         if dropped := self.dropped(conversation, others):
             raise InputError(drops_message(conversation, dropped[0]))
-        ids: list[int] = self.encode(text)[0].tolist()
+        ids: list[int] = self.encode(text + self._escapers[1].escaped(opening))[0].tolist()
         return ids
 
     @property
@@ -134,6 +138,11 @@ class ChatTemplate:
         name = ending.token if ending.opens_next_turn else self._token_after_calls(ending.trailer)
         token = self.tokenizer.token_id(name) if name else None
         return list(dict.fromkeys([self.end_of_turn, self.end_of_turn if token is None else token]))
+
+    @property
+    def has_reasoning(self) -> bool:
+        """Whether a reply may begin with a `<think>` block."""
+        return any(tag in text for text in self.sources.values() for tag in (THINK, END_THINK))
 
     def stops_at(self, name: str | None) -> bool:
         """Whether a model that was trained with this template stops at the token."""

@@ -8,29 +8,33 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, PrivateAttr
 
 from runner.errors import InputError
 from runner.inference.completion import Completion, Delta
 from runner.inference.options import Options
+from runner.inference.serving.call_formats import CallFormat, call_format
 from runner.inference.serving.protocol import Admission, Body, HttpError
+from runner.inference.serving.reply_parser import ReplyFormat, ReplyParser
+from runner.inference.serving.tools import checked_schemas, required_names
+from runner.tokenizers.chat_dialect import END_THINK, THINK
+from runner.tokenizers.chat_template import ChatTemplate
 from runner.tokenizers.generation_config import Probability
-from runner.tokenizers.messages import checked_conversation
+from runner.tokenizers.messages import Conversation, checked_conversation
 
 Ids = Annotated[list[int], Field(fail_fast=True)]
 Prompts = Annotated[list[str], Field(fail_fast=True)] | Annotated[list[Ids], Field(fail_fast=True)]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Zero = Annotated[float, Field(ge=0, le=0)]
 Length = Annotated[int, Field(ge=1)]
+REASONING_FIELDS = ("reasoning", "reasoning_content")  # vLLM's name, and DeepSeek's
+PROMPT_TAIL = 16  # tokens, which hold `<think>` and the white space after it
 
 
-def _no_tools(tools: list[Any]) -> list[Any]:
-    if tools:
-        raise ValueError("calling tools is not supported, so the list must be empty")
-    return tools
-
-
-Nothing = Annotated[list[Any], AfterValidator(_no_tools)]
+def _no_functions(functions: list[Any]) -> list[Any]:
+    if functions:
+        raise ValueError("this older form is not supported; send them as tools")
+    return functions
 
 
 class OpenAiRequest(Body, ABC):
@@ -195,6 +199,9 @@ class ChatRequest(OpenAiRequest):
     max_completion_tokens: Length | None = None  # the newer name
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
+    tools: list[Any] = []
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
     # For the chat template, under the names that `transformers` and vLLM use.
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
@@ -204,12 +211,9 @@ class ChatRequest(OpenAiRequest):
     response_format: dict[Literal["type"], Literal["text"]] = {}
     verbosity: Literal["medium"] = "medium"
     modalities: list[Literal["text"]] = []
-    tools: Nothing = []
-    functions: Nothing = []
-    tool_choice: Literal["none", "auto"] = "none"
+    functions: Annotated[list[Any], AfterValidator(_no_functions)] = []
     function_call: Literal["none", "auto"] = "none"
     # These change no reply.
-    parallel_tool_calls: bool = True
     store: bool = False
     metadata: dict[str, Any] = {}
     prediction: dict[str, Any] = {}
@@ -218,18 +222,26 @@ class ChatRequest(OpenAiRequest):
     safety_identifier: str = ""
     service_tier: str = ""
 
+    _format: ReplyFormat = PrivateAttr()  # `completions` finds it, for `reply`
+
     def completions(self, admission: Admission) -> list[Completion]:
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
             message = "max_tokens and max_completion_tokens differ; send one of them"
             raise HttpError(400, message, "max_tokens")
         if self.top_logprobs and not self.logprobs:
             raise HttpError(400, "top_logprobs needs logprobs", "top_logprobs")
-        prompt = self._prompt(admission)
+        try:
+            prompt, self._format = self._prompt(admission.chat.template)
+        except InputError as error:
+            raise HttpError(400, f"messages: {error}", "messages") from error
         length = self.max_tokens or self.max_completion_tokens
         options = replace(self.options(admission, length), alternatives=self.top_logprobs)
+        if calls := self._format.calls:
+            options = replace(options, stop=options.stop + calls.ends)
+        is_begun = self.continue_final_message or bool(self._format.forced)
         return admission.accept(
             [prompt],
-            admission.chat.for_reply(options, is_begun=self.continue_final_message),
+            admission.chat.for_reply(options, is_begun=is_begun),
             self.seed,
             prompt_key="messages",
             length_key=self.first_given("max_tokens", "max_completion_tokens"),
@@ -237,46 +249,103 @@ class ChatRequest(OpenAiRequest):
         )
 
     def reply(self, completions: list[Completion], model: str) -> Reply:
-        return ChatReply(self, completions, model)
+        return ChatReply(self, completions, model, self._format)
 
-    def _prompt(self, admission: Admission) -> list[int]:
-        variables = {"reasoning_effort": self.reasoning_effort} | self.chat_template_kwargs
+    def _prompt(self, template: ChatTemplate) -> tuple[list[int], ReplyFormat]:
+        """The prompt, and how to read what follows it."""
+        schemas = checked_schemas(self.tools)
+        required = required_names(self.tool_choice, schemas)
         continues, opens_turn = self.continue_final_message, self.add_generation_prompt
-        try:
-            return admission.chat.template.prompt(
-                checked_conversation(self.messages, variables=variables),
-                add_generation_prompt=not continues if opens_turn is None else opens_turn,
-                continue_final_message=continues,
-            )
-        except InputError as error:
-            raise HttpError(400, f"messages: {error}", "messages") from error
+        opens_turn = not continues if opens_turn is None else opens_turn
+        if required and not opens_turn:
+            message = "tool_choice can require a call only in a new turn, after a generation prompt"
+            raise HttpError(400, message, "tool_choice")
+        conversation = checked_conversation(
+            self.messages,
+            None if self.tool_choice == "none" else self.tools,
+            {"reasoning_effort": self.reasoning_effort} | self.chat_template_kwargs,
+        )
+        calls = _call_format(template, conversation) if conversation.tools else None
+        opening = calls.opening(required) if calls and required else ""
+        ids = template.prompt(
+            conversation,
+            add_generation_prompt=opens_turn,
+            continue_final_message=continues,
+            opening=opening,
+        )
+        given = conversation.messages[-1]["content"] if continues else _opened(template, ids)
+        return ids, ReplyFormat(
+            has_reasoning=template.has_reasoning,
+            calls=calls,
+            schemas={name: schemas[name] for name in required or schemas},
+            parallel_calls=self.parallel_tool_calls,
+            given=given,
+            forced=opening.rpartition(END_THINK)[2].lstrip(),
+        )
+
+
+def _call_format(template: ChatTemplate, conversation: Conversation) -> CallFormat:
+    try:
+        return call_format(template, conversation.variables)
+    except InputError as error:
+        raise HttpError(400, f"tools: {error}", "tools") from error
+
+
+def _opened(template: ChatTemplate, prompt: list[int]) -> str:
+    """`<think>`, if the generation prompt has opened the reasoning."""
+    tail = template.tokenizer.decode(prompt[-PROMPT_TAIL:], special=True)
+    return THINK if tail.rstrip().endswith(THINK) else ""
 
 
 class ChatReply(Reply):
-    def __init__(self, request: ChatRequest, completions: list[Completion], model: str) -> None:
+    def __init__(
+        self, request: ChatRequest, completions: list[Completion], model: str, format: ReplyFormat
+    ) -> None:
         kind = "chat.completion.chunk" if request.stream else "chat.completion"
         super().__init__(completions, request.n, model, kind, "chatcmpl")
-        self._request = request
-        self._begun: set[int] = set()  # the choices whose role has been sent
+        self._request, self._format = request, format
+        self._parsers: dict[int, ReplyParser] = {}  # for the choices whose role has been sent
 
     def opening_chunks(self) -> list[dict[str, object]]:
         """Each choice's role comes alone, or OpenAI's client counts its first log-probs twice."""
         return [self.chunk(index, Delta("", [], None)) for index in range(len(self.completions))]
 
     def choice(self, index: int, delta: Delta) -> dict[str, object]:
-        role = {} if index in self._begun else {"role": "assistant"}
-        self._begun.add(index)
+        message: dict[str, object] = {}
+        if index not in self._parsers:
+            message["role"], self._parsers[index] = "assistant", ReplyParser(self._format)
+        parser = self._parsers[index]
+        message |= self._message(parser, delta)
+        has_called = delta.ending == "stop" and parser.call_count
         return {
             "index": index,
-            "delta" if self._request.stream else "message": role | {"content": delta.text},
+            "delta" if self._request.stream else "message": message,
             "logprobs": self._logprobs(index, delta) if self._request.logprobs else None,
-            "finish_reason": delta.ending,
+            "finish_reason": "tool_calls" if has_called else delta.ending,
         }
+
+    def _message(self, parser: ReplyParser, delta: Delta) -> dict[str, object]:
+        """The content is null in a reply that only calls, and in a stream while it still may be."""
+        first, is_last = parser.call_count, delta.ending is not None
+        parts = parser.add(delta.text, is_last=is_last)
+        may_call = parser.call_count or (self._format.calls and not is_last)
+        message: dict[str, object] = {"content": parts.content or (None if may_call else "")}
+        if self._format.has_reasoning:
+            message |= dict.fromkeys(REASONING_FIELDS, parts.reasoning or None)
+        if parts.calls:
+            message["tool_calls"] = [
+                ({"index": number} if self._request.stream else {})
+                | {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
+                | {"function": call._asdict()}
+                for number, call in enumerate(parts.calls, first)
+            ]
+        return message
 
     def _logprobs(self, index: int, delta: Delta) -> dict[str, object]:
         """The end token is not listed, as it is no part of the content."""
         completion = self.completions[index]
-        tokenizer = completion.codec.tokenizer
+        tokenizer, calls = completion.codec.tokenizer, self._format.calls
+        ends = set(map(tokenizer.token_id, calls.ends if calls else ()))
 
         def entry(token: int, logprob: float) -> dict[str, object]:
             text, data = tokenizer.token_text(token), tokenizer.token_bytes(token)
@@ -285,6 +354,6 @@ class ChatReply(Reply):
         content = [
             entry(*score[:2]) | {"top_logprobs": [entry(*other) for other in score.alternatives]}
             for score in delta.scores
-            if not completion.ends_at(score.token)
+            if not completion.ends_at(score.token) and score.token not in ends
         ]
         return {"content": content}
