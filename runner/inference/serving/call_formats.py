@@ -92,7 +92,10 @@ class JsonCalls(CallFormat):
         text.at = start
         yield from _skip_object(text)
         fields = _decoded(text.since(start)) or {}
-        arguments = fields.get("arguments", fields.get("parameters", {} if self.closer else None))
+        key = "arguments" if "arguments" in fields else "parameters"
+        if fields.keys() - {"name", key, "type", "id"}:  # a call would lose what they hold
+            return None, None
+        arguments = fields.get(key, {} if self.closer else None)
         return fields.get("name"), _decoded(arguments) if isinstance(arguments, str) else arguments
 
     @staticmethod

@@ -83,6 +83,7 @@ NO_CALLS = [
     ("json", JSON.replace('{"port": "Oban"}', "[1]")),
     ("json", JSON.replace('"Oban"', "[" * 2000 + "]" * 2000)),
     ("json", tagged('{"arguments": {}, "name": ["tide"]}')),
+    ("json", JSON.replace("arguments", "args")),
     ("json", BARE),
     ("xml", xml("wind", port="Oban")),
     ("xml", xml("tide", port="Oban", days=1).replace("</parameter>", "", 1)),
