@@ -202,6 +202,7 @@ def _sample_loss_problems(config: Config) -> Iterator[str]:
         "model.z_loss": model.z_loss,
         "data.valid": data.valid,
         "eval.choices": config.eval.choices,
+        "eval.generate": config.eval.generate,
         "generate.during_training": config.generate.during_training,
     }
     for name in (name for name, is_set in for_tokens.items() if is_set):

@@ -9,7 +9,7 @@ from runner.distributed.mesh import Mesh
 from runner.inference.codec import Codec
 from runner.inference.engine import Engine
 from runner.inference.modes import OutputFile, run_mode
-from runner.inference.prompts import Prompt
+from runner.inference.prompter import Prompt
 from runner.inference.ranks import with_engine
 from runner.job.build import start_model
 from runner.job.prepare import Job

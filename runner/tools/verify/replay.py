@@ -51,7 +51,7 @@ def plan_replay(job: Job, limit: int | None) -> tuple[Job, Recorded]:
             f"checkpoint.branch={job.origin.path} can't be replayed: that needs a checkpoint made "
             f"with train.exact=true, and its {CHECKSUM} in {run_dir / METRICS}"
         )
-    check_continuation(job, choices={})
+    check_continuation(job, benchmarks=())
     start = checkpoint.manifest.step
     if start + 1 not in recorded:
         _require_fresh_start(checkpoint, recorded, run_dir)

@@ -150,7 +150,8 @@ def printable(text: object) -> str:
 
 
 def _scores(sweep: SweepSummary) -> list[str]:
-    accuracies = sorted(fnmatch.filter(sweep.metric_keys, "eval/*/accuracy"))
+    globs = ("eval/*/accuracy", "eval/*/exact_match")
+    accuracies = sorted(key for glob in globs for key in fnmatch.filter(sweep.metric_keys, glob))
     return list(dict.fromkeys([*LOSSES, sweep.measure, *accuracies]))
 
 
