@@ -46,8 +46,10 @@ class Mix:
             resume | second | {"run_dir": str(folder / "mixed")},
         ]
         if "EARLIER" in self.settings.values():
-            later = ("checkpoint.load", "model.lora.")
+            later = ("checkpoint.load", "model.lora.", "objective")
             base = {key: value for key, value in shared.items() if not key.startswith(later)}
+            if "objective.teacher" in shared:  # it must know something else than the student
+                base |= {"seed": f"1{shared['seed']}1", "model.init_std": "0.1"}
             commands.insert(0, base | {"train.stop_at": "1", "run_dir": str(folder / "earlier")})
         return commands
 

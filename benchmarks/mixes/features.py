@@ -115,6 +115,9 @@ FEATURES = {
         "eval.choices.quiz=INPUTS/questions.jsonl", excludes=("t5", "half_precision")
     ),
     "warm_start": Feature("checkpoint.load=EARLIER", weight=2),
+    "distill": Feature(
+        "objective=distill objective.teacher=EARLIER", excludes=("z_loss", "own_loss", "warm_start")
+    ),
     "skipping": Feature("data.skip=[[5,17]]"),
     # Half precision flips routers' choices, and Muon magnifies its rounding. `exact` covers both.
     "half_precision": Feature(HALF, "arithmetic", excludes=("experts", "muon")),

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from runner.config.objective import COMPLETION_TOKENS, keeps_objective
 from runner.config.section import (
     FREE,
     INHERIT,
@@ -29,20 +30,29 @@ ANSWER_MAX_TOKENS = 1024  # for `eval.generate`, where it has to hold a worked s
 
 GENERATE = needs_task("generate")
 SAMPLES = Needs(
-    "task=generate or generate.during_training",
-    lambda c: c.task == "generate" or (c.task == "train" and c.generate.during_training),
+    "task=generate, objective=grpo or generate.during_training",
+    lambda c: (
+        c.task == "generate"
+        or (c.task == "train" and c.generate.during_training)
+        or (c.objective.name == "grpo" and c.purpose.reads_data)
+    ),
 )
 COMPLETES = Needs(
-    "task=generate, generate.during_training or eval.generate",
+    "task=generate, objective=grpo, generate.during_training or eval.generate",
     lambda c: SAMPLES.is_met(c) or (c.task in ("train", "eval") and c.eval.generate),
 )
 DECODES = Needs(
-    "task=generate or serve, generate.during_training or eval.generate",
+    "task=generate or serve, objective=grpo, generate.during_training or eval.generate",
     lambda c: c.purpose is Purpose.GENERATE or COMPLETES.is_met(c),
 )
 # A branch keeps `eval.generate`, and so also the keys that decide its scores.
 DECIDES_ANSWERS = Inherits(
     (INHERIT, INHERIT, FREE, FREE, FREE), lambda both: both.saved.get("eval.generate")
+)
+# GRPO's sampling is part of its run, and of its validation.
+DECIDES_ROLLOUTS = Inherits(
+    (INHERIT, INHERIT, FREE, INHERIT, FREE),
+    lambda both: both.saved.get("objective.name") == "grpo" and keeps_objective(both),
 )
 NOT_DIALOGUE = Needs(
     "another generate.mode, as dialogue is greedy",
@@ -100,8 +110,10 @@ class GenerateConfig(Section):
     max_tokens: Count | None = key(
         None,
         f"The most tokens to add. By default the model's own limit, or else {DEFAULT_MAX_TOKENS}; "
-        f"a chat's reply runs to the end of its turn, and eval.generate takes {ANSWER_MAX_TOKENS}",
+        f"a chat's reply runs to the end of its turn, eval.generate takes {ANSWER_MAX_TOKENS}, and "
+        f"GRPO {COMPLETION_TOKENS} or half the model's positions",
         COMPLETES,
+        DECIDES_ROLLOUTS,
         DECIDES_ANSWERS,
     )
     temperature: NonNegative | None = key(
@@ -109,6 +121,7 @@ class GenerateConfig(Section):
         "The sampling temperature; 0 is greedy. By default the model's, or else 1",
         NOT_DIALOGUE,
         SAMPLES,
+        DECIDES_ROLLOUTS,
     )
     top_k: Index | None = key(
         None,
@@ -116,6 +129,7 @@ class GenerateConfig(Section):
         "model's, or else 0",
         NOT_DIALOGUE,
         SAMPLES,
+        DECIDES_ROLLOUTS,
     )
     top_p: Annotated[float, Field(ge=0, le=1)] | None = key(
         None,
@@ -123,6 +137,7 @@ class GenerateConfig(Section):
         "default the model's, or else 1",
         NOT_DIALOGUE,
         SAMPLES,
+        DECIDES_ROLLOUTS,
     )
     generation_config: bool = key(
         True,
@@ -136,19 +151,24 @@ class GenerateConfig(Section):
         "Strings that end a text and are left out of it. Backslash-n stands for a newline",
         NOT_DIALOGUE,
         COMPLETES,
+        DECIDES_ROLLOUTS,
         DECIDES_ANSWERS,
     )
     logprobs: bool = key(
         False, "Add the token ids and their log-probabilities to the output", NOT_DIALOGUE, GENERATE
     )
     batch_size: Count = key(
-        32, "The most sequences that a data-parallel replica decodes at once", DECODES
+        32,
+        "The most sequences that a data-parallel replica decodes at once",
+        DECODES,
+        DECIDES_ROLLOUTS,
     )
     cache_tokens: Count = key(
         32768,
         "Bounds the KV cache: the batch's size times its longest sequence is at most this. The "
         "cache rounds the batch's size up to a power of two",
         DECODES,
+        DECIDES_ROLLOUTS,
     )
     during_training: list[str] = key([], "Prompts to continue at each validation", TRAINS)
 

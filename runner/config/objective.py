@@ -94,6 +94,12 @@ class ObjectiveConfig(Section):
     group_size: Annotated[int, Field(ge=2)] = key(
         8,
         "Completions for each prompt. train.global_batch counts completions",
+        Inherits(
+            (MATCH, MATCH, FREE, INHERIT, FREE),
+            keeps_objective,
+            "{asked}, but {stored} has {saved}, which decides the order of the prompts; {fix}, or "
+            "start a new run from its weights with checkpoint.load",
+        ),
         needs_objective("grpo"),
     )
     provider: str | None = key(

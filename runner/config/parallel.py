@@ -36,7 +36,9 @@ class ParallelConfig(Section):
         "Expert parallelism: data-parallel ranks over which the experts are spread",
         Needs(
             "model.moe.experts above 0",
-            lambda c: c.parallel.ep == 1 or c.model.moe.experts or c.model.provider,
+            lambda c: (
+                c.parallel.ep == 1 or c.model.moe.experts or c.model.provider or c.objective.teacher
+            ),
         ),
     )
     virtual_stages: Count = key(

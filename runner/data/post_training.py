@@ -10,7 +10,7 @@ No model sees that padding, which `train/objectives/rows.py` takes out again. A 
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runner.config.data import DataConfig
-from runner.config.objective import completion_tokens
+from runner.config.objective import COMPUTES_LOSS, completion_tokens
+from runner.data.answers import accepted_answers
 from runner.data.indexed import IndexedDataset
 from runner.data.preprocessing.corpus import Corpus
 from runner.data.preprocessing.whole_records import stored_record
@@ -26,12 +27,13 @@ from runner.data.records import Integers, Records, WholeRecords
 from runner.data.sample import IGNORE, Sample, Samples
 from runner.data.sample_format import SampleFormat
 from runner.data.token_files import Span, Stream, TokenFile, TokenFiles
+from runner.errors import InputError
 from runner.tokenizers.tokenizer import Ids, Tokenizer
 
 Document = tuple[Ids, NDArray[np.bool_]]  # its ids, and whether each is in a prompt
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Prompt:
     ids: list[int]
     max_tokens: int  # of a completion
@@ -112,6 +114,12 @@ class Prompts(_TwoDocuments):
         prompt = Prompt(ids.tolist(), int(self._samples.length[index]) - len(ids), stored)
         return {"prompts": np.array(prompt, object), "counts": np.array(True)}
 
+    def all_records(self) -> Iterator[Mapping[str, Any]]:
+        for span in self.stream.spans:
+            file = self._open(span.file)
+            for start, stop in file.document_edges(0, len(file.tokens))[1:].reshape(-1, 2):
+                yield stored_record(file.tokens.read(start, stop))
+
     def losses(self) -> str | None:
         found = super().losses()
         return found and f"with completions of generate.max_tokens={self.max_tokens}, {found}"
@@ -135,6 +143,19 @@ class PromptFormat(SampleFormat):
 
     def records(self, stream: Stream, data: DataConfig, files: TokenFiles, *_: int) -> WholeRecords:
         return Prompts(stream, data, files, completion_tokens(self.config))
+
+    def check_records(self, records: WholeRecords, name: str) -> None:
+        """A missing answer would otherwise end the run in the step that reads it."""
+        assert isinstance(records, Prompts)
+        is_used = COMPUTES_LOSS.is_met(self.config) and self.config.objective.reward is None
+        for number, record in enumerate(records.all_records() if is_used else (), 1):
+            try:
+                accepted_answers(record)
+            except InputError as error:
+                raise InputError(
+                    f"{name}, record {number}: {error}, which the built-in reward compares a "
+                    f"completion with; fix it, or set objective.reward. It is {record!r:.200}"
+                ) from error
 
     def check_ids(self, corpus: Corpus) -> None:
         """The stored records' bytes are no ids. A prompt's are checked when it is decoded."""

@@ -41,6 +41,9 @@ class SampleFormat:
     def check_corpus(self, corpus: Corpus) -> None:
         """Raise an `InputError` if it can't make samples of this data."""
 
+    def check_records(self, records: WholeRecords, name: str) -> None:
+        """The same for what takes a pass over a source's records. It is called once for a job."""
+
     def check_ids(self, corpus: Corpus) -> None:
         """Raise an `InputError` if the model has no embedding for one of its tokens."""
         for source in corpus.every_source:

@@ -6,12 +6,13 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from runner.checkpoint.finding import Checkpoint
 from runner.config.batches import micro_batch
 from runner.config.timeline import Progress
 from runner.data.iterators import DataIterators, HeldOut, Share
 from runner.distributed.mesh import Mesh
 from runner.errors import DivergedError, InputError
-from runner.job.build import start_model, start_objective
+from runner.job.build import load_model, start_objective
 from runner.job.layer_checks import HeadCheck
 from runner.job.prepare import Job
 from runner.pipeline.pipeline import Pipeline
@@ -19,7 +20,6 @@ from runner.train.benchmarks import prepare_benchmarks, score_benchmarks
 from runner.train.benchmarks.base import Benchmark
 from runner.train.divergence import explain_loss, overflowed_weight
 from runner.train.objectives import sample_format_of
-from runner.train.objectives.base import evaluate
 
 log = logging.getLogger(__name__)
 
@@ -40,22 +40,26 @@ def score(job: Job) -> Scores:
 
 
 def _score_on_rank(benchmarks: Sequence[Benchmark], job: Job, mesh: Mesh) -> Scores:
-    pipeline = Pipeline(start_model(job, mesh))
-    losses = _losses(job, pipeline)
+    model, weights = load_model(job, mesh, inference=True)
+    pipeline = Pipeline(model)
+    losses = _losses(job, pipeline, weights and weights.checkpoint)
     if cause := overflowed_weight(pipeline.model):  # a norm layer may hide it from the loss
         raise DivergedError(f"these weights have diverged: {cause}; use an earlier checkpoint")
     return Scores(losses, *score_benchmarks(benchmarks, pipeline, job.config))
 
 
-def _losses(job: Job, pipeline: Pipeline) -> dict[str, dict[str, float]]:
+def _losses(
+    job: Job, pipeline: Pipeline, checkpoint: Checkpoint | None
+) -> dict[str, dict[str, float]]:
     config, mesh = job.config, pipeline.model.mesh
     if not (sets := _held_out_sets(job, Share(mesh.dp.rank, mesh.dp.size))):
         return {}
     objective = start_objective(job, pipeline.model)
     objective.attach(pipeline)
+    objective.load_for_evaluation(checkpoint)
     head, scores = HeadCheck(pipeline.model, config.model), {}
     for name, batches in sets.items():
-        forward = functools.partial(evaluate, pipeline, batches, micro_batch(config), objective)
+        forward = functools.partial(objective.validate, batches, micro_batch(config))
         scores[name] = forward()
         if not scores[name]["tokens"]:
             raise InputError(

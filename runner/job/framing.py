@@ -57,6 +57,9 @@ def with_framing(request: Request, corpus: Corpus, origin: LockstepCheckpoint | 
         raise InputError.listing(problems)
     if config.data.packing != "records":
         return request
+    format = sample_format_of(config)
+    for name, records in whole_records(format, config.data, corpus):
+        format.check_records(records, name)
     if len(seq_lens(config)) > 1:
         return request  # `build_datasets` refuses this
     if origin is not None and _reads_as_saved(request, corpus, origin):

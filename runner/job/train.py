@@ -20,9 +20,9 @@ from runner.inference.codec import Codec
 from runner.job.build import load_trainer
 from runner.job.prepare import Job
 from runner.job.resume_checks import check_continuation, code_versions, held_out_fingerprints
-from runner.job.selection import source_of
 from runner.launch.ranks import is_rank_0
 from runner.pipeline.model import Model
+from runner.resolve.sources import source_of
 from runner.tracking.logs import rank_log
 from runner.tracking.metrics import METRICS, last_value
 from runner.tracking.run_folder import CONFIG, exclusive, write_config

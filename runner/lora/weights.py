@@ -7,23 +7,21 @@ MergedWeights           for an export: W + scale * B @ A
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 
 from runner.checkpoint.tensors import TensorSlice
 from runner.config.lora import BaseRecord
 from runner.config.schema import Config
 from runner.distributed.groups import Group
-from runner.distributed.initial import key_of
 from runner.distributed.placement import overlap, placement_of, whole, within
 from runner.errors import InputError, amended
 from runner.lora.layers import LORA, is_adapter
 from runner.lora.peft_tensors import PeftChanges
 from runner.models.describe import declared_tensors, describe, global_names, named_tensors
 from runner.weights.extended import is_named_new
+from runner.weights.fingerprint import fingerprint_of, read_with_checksum
 from runner.weights.readers import read_whole
 from runner.weights.source import Weights
 
@@ -100,7 +98,7 @@ class BaseWeights(Weights):
 
     def finish(self) -> None:
         self.stored.finish()
-        found = f"{sum(self.ranks.all_gather_object(sum(self.checksums.values()))) % 2**64:016x}"
+        found = fingerprint_of(self.checksums, self.ranks)
         with amended(advice=self.advice):
             if (expected := self.record.fingerprint) not in (None, found):
                 raise InputError(
@@ -114,17 +112,10 @@ class BaseWeights(Weights):
         return {"base": self.record.model_dump(mode="json", exclude=unused)}
 
     def _read_stored(self, name: str, part: TensorSlice) -> None:
-        """A frozen tensor passes through fp32 host memory, where its checksum is taken."""
-        if name not in self.frozen:
+        if name in self.frozen:
+            self.checksums[name] = read_with_checksum(self.stored, name, part)
+        else:
             self.stored.read(name, part)
-            return
-        values, unrounded = part.values, part
-        if values.itemsize == 2 or not values.is_cpu:
-            dtype = torch.float32 if values.itemsize == 2 else values.dtype
-            unrounded = replace(part, values=torch.empty(values.shape, dtype=dtype))
-        self.stored.read(name, unrounded)
-        self.checksums[name] = _checksum(name, unrounded)
-        values.copy_(unrounded.values)
 
 
 class MergedWeights(Weights):
@@ -166,16 +157,3 @@ class MergedWeights(Weights):
     def _whole(self, path: str) -> torch.Tensor:
         tensor = self.tensors[path]
         return read_whole(self.overlaid, self.names[tensor], tensor.shape, tensor.dtype)
-
-
-def _checksum(name: str, part: TensorSlice) -> int:
-    """`part`'s term of the fingerprint, a sum that any layout can compute in parts.
-
-    It is the sum, modulo 2^64, of each element's fp32 bits times an odd number that depends on the
-    tensor's name and the element's index. So a change to any one element changes it.
-    """
-    total = np.atleast_1d(part.values.float().numpy().view(np.uint32))
-    for dim, indices in reversed(list(enumerate(part.box or (range(1),)))):
-        odd = np.random.PCG64(key_of(name, dim)).random_raw(indices.stop)[indices.start :] | 1
-        total = np.einsum("...i,i", total, odd)  # which, unlike matmul, makes no 64-bit copy
-    return int(total)

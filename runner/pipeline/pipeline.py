@@ -93,11 +93,12 @@ class Pipeline:
             if batches[-1].ends_short_share and self.model.data_parallel.communicates_in_each_pass:
                 batches = [*batches, filler := batches[-1].with_fields()]
                 filler.is_filler = True
-            return self._run_schedule(batches, objective, loss_scale)
+            return self.run_schedule(batches, objective, loss_scale)
 
-    def _run_schedule(
-        self, batches: Sequence[Batch], objective: Objective, loss_scale: float | None
+    def run_schedule(
+        self, batches: Sequence[Batch], objective: Objective, loss_scale: float | None = None
     ) -> PipelineOutput:
+        """`run`, for `batches` that it has split and filled up already."""
         train = loss_scale is not None
         for stage in self.model:
             if stage.training != train:
@@ -107,6 +108,8 @@ class Pipeline:
         kept: dict[Action, tuple[Tensors, Tensors, list[Tensor]]] = {}
         transfers: deque[_Transfer] = deque()
         for tick in pipeline_schedule(self.pp.size, self.stages, len(batches), train):
+            if (entering := tick[0]) and entering.stage == 0 and not entering.backward:
+                objective.before_micro_batch(batches, entering.micro)
             result: Tensors = ()
             if action := tick[self.pp.rank]:
                 incoming: Tensors = ()

@@ -34,11 +34,7 @@ from runner.weights.sources.lockstep import LockstepCheckpoint, origin_of
 
 TEACHER = "objective.teacher"
 PATH_KEYS = {
-<<<<<<< ours
-    *("data.path", "data.valid", "data.cache_dir", "eval.choices", TEACHER),
-=======
-    *("data.path", "data.valid", "data.cache_dir", "eval.choices", "eval.generate"),
->>>>>>> theirs
+    *("data.path", "data.valid", "data.cache_dir", "eval.choices", "eval.generate", TEACHER),
     *(name for name in keys.in_scope(SOURCE) if LITERAL in keys.DECLARED[name].traits),
 }
 

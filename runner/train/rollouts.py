@@ -6,6 +6,7 @@ So every rank has all of a step's rollouts, and a group may span replicas. A com
 from its sample's number, so there is no state to save, and no layout changes what is drawn.
 """
 
+import functools
 import math
 import numbers
 import traceback
@@ -19,6 +20,8 @@ from runner.config.references import load_reference
 from runner.config.schema import Config
 from runner.data.answers import exact_match
 from runner.data.post_training import Prompt
+from runner.data.preprocessing.formats import ReadOptions
+from runner.data.preprocessing.prompt_records import PromptFields, stops_after
 from runner.data.sample import IGNORE, Samples
 from runner.distributed.initial import key_of
 from runner.errors import InputError
@@ -48,6 +51,8 @@ class Sampler:
     def attach(self, model: Model, tokenizer: Tokenizer) -> None:
         self.mesh, self.codec = model.mesh, Codec.of(self.config.model, tokenizer)
         self.decoder = Decoder(model, self.codec, self.config)
+        self._fields = ReadOptions.of(self.config.data).fields
+        self._has_template = bool(tokenizer.settings.get("chat_template"))
 
     def roll_out(self, samples: Samples, seed: int) -> list[Rollout]:
         """All ranks call it with their share of a batch, and get the whole batch's rollouts."""
@@ -55,7 +60,9 @@ class Sampler:
         own = zip(samples["sample_ids"][counts].tolist(), samples["prompts"][counts], strict=True)
         prompts = dict(host.all_gather_items(own if self.mesh.is_loss_rank else ()))
         prompts = dict(sorted(prompts.items()))
-        answers = self.decoder.answer([self._ask(p, key_of(seed, n)) for n, p in prompts.items()])
+        options_for = functools.cache(self._options_for)
+        asks = [Ask(p.ids, options_for(p), key_of(seed, number)) for number, p in prompts.items()]
+        answers = self.decoder.answer(asks)
         pairs = list(zip(prompts.values(), answers, strict=True))
         rewards = host.all_gather_items(
             self._reward_or_fault(*pairs[i]) for i in host.share(len(pairs))
@@ -67,9 +74,15 @@ class Sampler:
             rollouts.append(Rollout(number, prompt.ids, answer, reward))
         return rollouts
 
-    def _ask(self, prompt: Prompt, seed: int) -> Ask:
-        options = replace(self.options, max_tokens=prompt.max_tokens)
-        return Ask(self.codec.checked(prompt.ids), options, seed)
+    def _options_for(self, prompt: Prompt) -> Options:
+        assert isinstance(self._fields, PromptFields)
+        given = self._fields.prompt_of(prompt.record, self._has_template)
+        return replace(
+            self.options,
+            max_tokens=prompt.max_tokens,
+            stop=(*self.options.stop, *stops_after(given)),
+            continues_prompt=isinstance(given, str),
+        )
 
     def _reward_or_fault(self, prompt: Prompt, answer: Answer) -> float | str:
         """A fault is returned, so that all ranks raise it together."""

@@ -12,6 +12,7 @@ import torch
 from runner.checkpoint.finding import Checkpoint
 from runner.checkpoint.tensors import part_of, read, weight_key
 from runner.distributed.placement import Shard
+from runner.kernels.reproducible import row_chunks
 from runner.kernels.threads import all_threads
 from runner.pipeline.model import Model
 from runner.train.state import Snapshot, Stateful
@@ -56,5 +57,7 @@ class WeightCopy(Stateful):
         )
         with self.model.changing_weights(frozen_too=has_frozen), all_threads():
             for shard, values in self.tensors.items():
-                self.tensors[shard] = shard.value.clone()
-                shard.value.copy_(values)
+                for live, kept in zip(row_chunks(shard.value), row_chunks(values), strict=True):
+                    before = live.clone()
+                    live.copy_(kept)
+                    kept.copy_(before)

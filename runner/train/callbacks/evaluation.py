@@ -48,12 +48,11 @@ class Validation(Callback):
         trainer = run.trainer
         for prefix, samples in sets.items():
             metric = f"{prefix}/{weights}loss"
-            forward = functools.partial(trainer.evaluate, samples, trainer.micro_batch)
+            forward = functools.partial(trainer.objective.validate, samples, trainer.micro_batch)
             if not (found := forward())["tokens"]:
                 log.warning("there is no %s: none of its samples has a labelled token", metric)
                 continue
-            for name in ("loss", *trainer.objective.statistics):
-                name = name.removeprefix("train/")
+            for name in trainer.objective.validated:
                 run.log(f"{prefix}/{weights}{name}", found[name])
             if run.step == run.last_step and not (math.isfinite(found["loss"]) or self.not_finite):
                 cause = explain_loss(run.model, forward)
@@ -61,7 +60,8 @@ class Validation(Callback):
 
 
 class Sampling(Callback):
-    """Continues the prompts of `generate.during_training` after each validation."""
+    """After each validation, shows some of the objective's own completions, and continues the
+    prompts of `generate.during_training`."""
 
     order = Order.LAST
 
@@ -75,9 +75,14 @@ class Sampling(Callback):
             model_defaults(run.config.generate, self.tokenizer.generation)
 
     def on_step(self, run: Run) -> None:
+        if _is_validation_step(run):
+            texts = run.trainer.objective.texts() if run.model.mesh.rank == 0 else []
+            self.show(run.step, texts + self._continued(run))
+
+    def _continued(self, run: Run) -> list[tuple[str, str]]:
         config, prompts = run.config, run.config.generate.during_training
-        if not (prompts and _is_validation_step(run)):
-            return
+        if not prompts:
+            return []
         codec = Codec.of(config.model, self.tokenizer)
         length = config.generate.max_tokens or DEFAULT_MAX_TOKENS
         options = Options.of(config.generate, self.tokenizer.generation).limited_to(length)
@@ -85,7 +90,7 @@ class Sampling(Callback):
             done = complete_prompts(map(codec.encode, prompts), options, run.model, codec, config)
         arrow = "" if codec.format.continues_prompt else " -> "
         pairs = zip(prompts, done, strict=False)  # only rank 0 has any
-        self.show(run.step, [(prompt + arrow, completion.text) for prompt, completion in pairs])
+        return [(prompt + arrow, completion.text) for prompt, completion in pairs]
 
 
 def _is_validation_step(run: Run) -> bool:

@@ -10,13 +10,19 @@ from runner.distributed.mesh import Mesh
 from runner.errors import InputError
 from runner.tokenizers.tokenizer import Tokenizer
 from runner.train.objectives.base import TrainingObjective
+from runner.train.objectives.distill import Distillation
 from runner.train.objectives.dpo import DPO
 from runner.train.objectives.grpo import GRPO
 from runner.train.objectives.language_modeling import LanguageModeling
 from runner.train.objectives.log_probs import LogProbObjective
 from runner.train.objectives.sample_loss import SampleLoss
 
-BUILT_IN: dict[str, type[TrainingObjective]] = {"lm": LanguageModeling, "dpo": DPO, "grpo": GRPO}
+BUILT_IN: dict[str, type[TrainingObjective]] = {
+    "lm": LanguageModeling,
+    "dpo": DPO,
+    "distill": Distillation,
+    "grpo": GRPO,
+}
 # What `objective.provider` may extend, by the `objective.name` whose data it reads.
 EXTENSIBLE = {"grpo": GRPO, "dpo": DPO, "lm": LogProbObjective}
 

@@ -22,6 +22,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from runner.checkpoint.finding import Checkpoint
 from runner.config.schema import Config
 from runner.data.sample import IGNORE, Samples, cut_of
 from runner.data.sample_format import SampleFormat, text_format
@@ -56,6 +57,9 @@ class TrainingObjective(Objective, Stateful):
         That has its starting weights by now, unless a checkpoint is about to be `read`.
         """
         self.pipeline = pipeline
+
+    def load_for_evaluation(self, checkpoint: Checkpoint | None) -> None:
+        """In `task=eval`, after `attach`: take what the loss needs of the weights' checkpoint."""
 
     def draw(self, samples: Samples) -> Samples:
         """What a step trains on, given what it read. An override may generate it, on all ranks."""

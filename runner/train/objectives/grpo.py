@@ -40,7 +40,7 @@ class GRPO(LogProbObjective):
         self.beta, self.sampler = config.objective.beta or 0.0, Sampler(config)
         self.temperature = self.sampler.options.temperature
         if self.beta:
-            self.uses_reference, self.logged = True, (*self.logged, "kl")
+            self.uses_reference, self.logged = config.purpose.optimizes, (*self.logged, "kl")
 
     def advantages(self, rewards: NDArray[np.float64]) -> NDArray[np.float64]:
         """From the rewards of one prompt's completions."""
@@ -93,7 +93,8 @@ class GRPO(LogProbObjective):
         for samples in held_out:
             rollouts += self.sampler.roll_out(samples, HELD_OUT_SEED)
         found, tokens = summary(rollouts), sum(len(r.answer.tokens) for r in rollouts)
-        return {"loss": 0 - found["reward"], **found, "tokens": max(tokens, 1)}
+        counts = {"samples": len(rollouts), "tokens": max(tokens, 1)}
+        return {"loss": 0 - found["reward"], **found, **counts}
 
     @property
     def validated(self) -> Sequence[str]:

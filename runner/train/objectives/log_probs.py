@@ -134,6 +134,25 @@ class LogProbObjective(TrainingObjective):
             return super().tokens(samples)
         return int(lengths_of(samples["labels"]).sum())
 
+    def metrics(self, loss: float, totals: Mapping[str, int]) -> dict[str, float]:
+        found = {"loss": loss, "tokens": totals["labelled_tokens"]}
+        return found | ({"samples": totals["count"]} if self.per == "sample" else {})
+
+    def tallies(self, samples: Samples) -> dict[str, int]:
+        return {"labelled_tokens": self.labelled_tokens(samples)}
+
+    def load_for_evaluation(self, checkpoint: Checkpoint | None) -> None:
+        if self.reference is None:
+            return
+        if checkpoint is None or not self.reference.is_in(checkpoint):
+            raise InputError(
+                f"the loss of {type(self).__name__} compares a model with the weights that its "
+                "training started from, and only that run's own checkpoints hold those. Set "
+                "checkpoint.load to one, or score text with objective=lm"
+            )
+        self.read(checkpoint, self.pipeline.model)
+        self.restore(checkpoint)
+
     def save(self, snapshot: Snapshot) -> None:
         if self.reference is not None:
             self.reference.save(snapshot)
