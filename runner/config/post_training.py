@@ -7,7 +7,6 @@ from runner.config.nearest import nearest_divisors, nearest_multiples
 from runner.config.objective import COMPUTES_LOSS
 from runner.config.references import reference_problems
 from runner.config.schema import Config
-from runner.config.task import Purpose
 
 
 def post_training_problems(config: Config) -> Iterator[str]:
@@ -39,11 +38,6 @@ def _record_problems(config: Config) -> Iterator[str]:
         yield (
             f"{name} can't know its tokens in advance; give the length in train.steps, "
             "train.samples or train.epochs"
-        )
-    if config.purpose is Purpose.ESTIMATE:
-        yield (
-            f"task=plan can't estimate {name}, whose passes depend on the records' lengths; "
-            "objective=lm plans its training pass on full sequences"
         )
 
 

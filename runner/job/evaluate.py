@@ -42,7 +42,7 @@ def score(job: Job) -> Scores:
 def _score_on_rank(benchmarks: Sequence[Benchmark], job: Job, mesh: Mesh) -> Scores:
     model, weights = load_model(job, mesh, inference=True)
     pipeline = Pipeline(model)
-    losses = _losses(job, pipeline, weights and weights.checkpoint)
+    losses = _losses(job, pipeline, weights.checkpoint if weights else None)
     if cause := overflowed_weight(pipeline.model):  # a norm layer may hide it from the loss
         raise DivergedError(f"these weights have diverged: {cause}; use an earlier checkpoint")
     return Scores(losses, *score_benchmarks(benchmarks, pipeline, job.config))

@@ -6,6 +6,7 @@ from typing import Any
 from runner.config import keys
 from runner.config.batches import micro_batch_sizes
 from runner.config.nearest import divisors
+from runner.config.objective import NEXT_TOKEN_LOSS
 from runner.config.plan import MOST_DEVICES
 from runner.config.request import Request
 from runner.config.rules import (
@@ -55,11 +56,10 @@ def legal_configs(request: Request) -> list[Config]:
 
 def plan_problems(request: Request) -> Iterator[str]:
     """What is wrong on any layout or, failing that, why no layout is legal."""
-    if request.config.objective.name == "distill":
+    if not NEXT_TOKEN_LOSS.is_met(request.config):
         yield (
-            "task=plan doesn't count objective.teacher's memory or time; plan the student with "
-            "objective=lm, and leave room for 2 bytes for each of the teacher's parameters, "
-            "which tp, pp and ddp=fsdp divide"
+            f"task=plan needs {NEXT_TOKEN_LOSS.text}, as it counts no teacher, reference or "
+            "rollouts. Plan with that, and leave room for them (docs/post-training.md)"
         )
     plain = _set(on_one_device(request.config), "profile.enabled", False)  # it names ranks
     yield from training_problems(plain)

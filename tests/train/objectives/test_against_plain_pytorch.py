@@ -93,8 +93,8 @@ def test_dpo(layout, tmp_path):
 def test_grpo(layout, tmp_path):
     path, _ = write_pairs(tmp_path / "prompts.jsonl")
     keys = "objective=grpo", "objective.beta=0.5", "objective.group_size=3", REWARD
-    keys += "train.global_batch=12", "train.micro_batch=4", "generate.max_tokens=5"
-    keys += "generate.temperature=0.7", "data.tokenizer=char"
+    keys += "train.global_batch=12", "train.micro_batch=4", "generate.max_tokens=9"
+    keys += "generate.temperature=1.5", "data.tokenizer=char", "optim.lr=0.002"
     step = second_step(*MODEL, *keys, f"data.path={path}", *layout.split())
     policy, samples = learning(step), step["samples"]
     letters = sorted("etaoinshr")
@@ -104,7 +104,7 @@ def test_grpo(layout, tmp_path):
     for tokens, labels in zip(samples["tokens"].tolist(), samples["labels"].tolist(), strict=True):
         completions.append(ids := [label for label in labels if label >= 0])
         prompts.append(tokens[: labels.index(ids[0]) + 1])
-        assert end not in ids[:-1] and (ids[-1] == end or len(ids) == 5)
+        assert end not in ids[:-1] and (ids[-1] == end or len(ids) == 9)
     assert prompts[::3] == prompts[1::3] == prompts[2::3] and len(set(map(len, completions))) > 1
     texts = ("".join([*letters, "\ufffd", ""][i] for i in ids) for ids in completions)
     rewards = torch.tensor([vowels(text, {"answer": "e"}) for text in texts]).double().view(-1, 3)
@@ -112,7 +112,7 @@ def test_grpo(layout, tmp_path):
 
     def by_token(weights):
         pairs = zip(prompts, completions, strict=True)
-        return torch.cat([log_probs(weights, *pair, temperature=0.7) for pair in pairs])
+        return torch.cat([log_probs(weights, *pair, temperature=1.5) for pair in pairs])
 
     now, gap = by_token(policy), by_token(step["start"]) - by_token(policy)
     lengths = torch.tensor([*map(len, completions)])
