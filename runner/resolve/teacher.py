@@ -6,7 +6,7 @@ the student's  the layout, the precision, and how samples are made
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from runner.config import keys
 from runner.config.exact import exact_problems, exact_slices
@@ -71,7 +71,8 @@ def teacher_problems(student: Config) -> Iterator[str]:
     try:
         teacher = teacher_of(student)
     except InputError as error:
-        yield str(error)
+        scores = student.purpose is Purpose.EVALUATE
+        yield f"{error}{'. With objective=lm, task=eval needs no teacher' * scores}"
         return
     if teacher is None:
         return
@@ -108,7 +109,7 @@ def naming_the_teacher(student: Config) -> Iterator[None]:
         raise InputError(message if subject in message else f"{subject}: {message}") from error
 
 
-def _giving(request: Request, values: dict[str, object]) -> Request:
+def _giving(request: Request, values: Mapping[str, object]) -> Request:
     return Request(keys.replace(request.config, values), request.typed | set(values))
 
 

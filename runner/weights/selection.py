@@ -55,9 +55,11 @@ def key_that_takes(path: str) -> str:
 def pinned(path: str) -> str:
     """A name for the weights now at `path` that stays theirs: a commit, or a run's checkpoint."""
     if key_that_takes(path) == "model.pretrained":
-        return open_repository(path, "adapter_config.json").name
+        return open_repository(path, "adapter_config.json").name  # it may be PEFT's
     (place,) = source_at([path], "model").locations()
     inside = os.path.relpath(place, Path(path).expanduser().resolve())
+    if inside == ".":
+        return path
     return place if inside.startswith("..") else str(Path(path, inside))
 
 
