@@ -37,6 +37,11 @@ EXPERTS = "model.moe.experts=4"
 DOCUMENTS = "data.path=INPUTS/documents.jsonl data.split=[8,2,0]"
 HALF = "precision=bf16 | precision=fp16 precision.loss_scale.initial=256"
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "gemma3", "olmo2", "olmo3", "smollm3", "gpt_neox")
+GRPO = (
+    "objective=grpo objective.group_size=4 objective.reward=INPUTS/own.py:reward"
+    " generate.max_tokens=4 data.path=INPUTS/pairs.jsonl data.split=[8,2,0]"
+)
+OF_TEXT = ("t5", "z_loss", "own_loss", "distill", "held_out", "length_phases")
 
 FEATURES = {
     "family": Feature(" | ".join(f"model={name}" for name in FAMILIES), "model", weight=5),
@@ -114,6 +119,19 @@ FEATURES = {
     "choices": Feature(
         "eval.choices.quiz=INPUTS/questions.jsonl", excludes=("t5", "half_precision")
     ),
+    "dpo": Feature(
+        "objective=dpo data.path=INPUTS/pairs.jsonl data.split=[8,2,0] objective.beta=0.5",
+        "data",
+        excludes=(*OF_TEXT, "half_precision"),
+        weight=2,
+    ),
+    # In half precision a layout would draw other tokens.
+    "grpo": Feature(
+        f"{GRPO} | {GRPO} objective.beta=0.1 generate.temperature=0.8",
+        "data",
+        excludes=(*OF_TEXT, "half_precision", "batch", "skipping"),
+        weight=2,
+    ),
     "warm_start": Feature("checkpoint.load=EARLIER", weight=2),
     "distill": Feature(
         "objective=distill objective.teacher=EARLIER", excludes=("z_loss", "own_loss", "warm_start")
@@ -183,6 +201,10 @@ def smoothed(logits, batch):
     return F.cross_entropy(*pair, ignore_index=api.IGNORE, reduction="sum", label_smoothing=0.1)
 
 
+def reward(completion, record):
+    return sum(map(ord, completion + record["chosen"])) % 5
+
+
 class ScaledMlp(api.Mlp):
     def __init__(self, config, mesh):
         super().__init__(config, mesh)
@@ -215,6 +237,7 @@ def write_inputs(folder: Path) -> None:
             for index in range(7)
         ],
         "chats": [chat() for _ in range(400)],
+        "pairs": [{n: text(7) for n in ("prompt", "chosen", "rejected")} for _ in range(200)],
     }.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(r) + "\n" for r in records))
     (folder / "chat.jinja").write_text(CHAT_TEMPLATE)

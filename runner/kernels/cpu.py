@@ -19,13 +19,13 @@ PACK_MIN_ELEMENTS, PACK_FOR_ROWS = 1 << 16, 8
 CACHED_KERNELS = 16  # enough for the matmuls of one prefill and one decode step
 
 
-def limit_kernel_caches() -> None:
+def limit_kernel_caches(kernels: int = CACHED_KERNELS) -> None:
     """For a process whose shapes keep changing. It must be called before the first matmul.
 
     oneDNN and PyTorch's wrapper of it each keep the kernels of 1,024 shapes, at 0.5 MiB apiece.
     """
     for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(variable, str(CACHED_KERNELS))
+        os.environ.setdefault(variable, str(kernels))
 
 
 def matmul(rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:

@@ -77,6 +77,14 @@ def checked_kwargs(variables: object) -> dict[str, Any] | None:
     return {str(name): value for name, value in variables.items() if value is not None} or None
 
 
+def is_message(value: object) -> bool:
+    """Whether it has a speaker and a message's content, unlike other JSON that a reply may hold."""
+    if not isinstance(value, dict):
+        return False
+    has_speaker = str(value.get("role", value.get("from"))).lower() in ROLES
+    return has_speaker and not value.keys().isdisjoint(("content", "value", "tool_calls"))
+
+
 def is_learned(message: Message) -> bool:
     return bool(message["role"] == "assistant" and message.get("weight", 1))
 

@@ -101,6 +101,7 @@ def test_a_question_with_a_system_text_is_a_conversation(tokenizer, tmp_path):
         ({"prompt": "2+2=", "chosen": "4", "rejected": "44"}, b"2+2=", b"4", b"44"),
         ({"prompt": "Say:", "chosen": "", "rejected": "é"}, b"Say:", b"", "é".encode()),
         ({"chosen": "H: a A: yes", "rejected": "H: a A: no"}, b"H: a A: ", b"yes", b"no"),
+        ({"prompt": "J", "chosen": '{"role": 1}', "rejected": "[]"}, b"J", b'{"role": 1}', b"[]"),
         ({"prompt": "", "chosen": "a", "rejected": "b"}, [END], b"a", b"b"),
     ],
 )
@@ -174,7 +175,8 @@ def test_rows_hold_each_sequence_whole(packing):
         flat = {name: array.flatten() for name, array in fields.items()}
         assert np.count_nonzero(flat["labels"] >= 0) == np.count_nonzero(labels >= 0)
         for row, column in np.argwhere(labels >= 0):
-            assert flat["labels"][place := places[row, column]] == labels[row, column]
+            place = places[row, column]
+            assert flat["labels"][place] == labels[row, column]
             if packing is Packing.PADDED:
                 continue
             seen = flat.get("unshared", np.arange(len(flat["tokens"])))

@@ -15,12 +15,13 @@ from runner.tokenizers.messages import (
     checked_kwargs,
     checked_messages,
     checked_tools,
+    is_message,
     shown,
 )
 
 BLANKS = (None, "")  # a table gives every row every column, and fills the unused cells with these
 BESIDE_A_CONVERSATION = ("system", "tools", "functions", "chat_template_kwargs", "input", "history")
-MESSAGES_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+MAY_BE_MESSAGES = re.compile(r"""\s*\[?\s*\{.*["'](role|from)["']\s*:""", re.DOTALL)
 
 
 class RecordKind(NamedTuple):
@@ -141,11 +142,11 @@ def completed_conversation(messages: list[Message], record: Mapping[str, Any]) -
 def messages_in(record: Mapping[str, Any], name: str) -> list[Message] | None:
     """The messages of a field that may also hold text. A table's cell holds them as text."""
     value = record[name]
-    if isinstance(value, str) and MESSAGES_IN_A_CELL.match(value):
-        value = parsed_cell(value)
-    if isinstance(value, list | dict):
-        return checked_messages(value if isinstance(value, list) else [value])
-    return None
+    is_cell = isinstance(value, str) and MAY_BE_MESSAGES.match(value)
+    if not isinstance(value := parsed_cell(value) if is_cell else value, list | dict):
+        return None
+    messages = value if isinstance(value, list) else [value]
+    return None if is_cell and not all(map(is_message, messages)) else checked_messages(messages)
 
 
 def listed_fields(names: Iterable[str]) -> str:

@@ -28,6 +28,7 @@ from runner.config.schema import Config
 from runner.data.sample import IGNORE, Samples
 from runner.distributed.mesh import Mesh
 from runner.errors import InputError
+from runner.kernels.cpu import limit_kernel_caches
 from runner.kernels.host import to_device
 from runner.nn.batch import Batch
 from runner.nn.context import gather_from_cp_region
@@ -41,6 +42,8 @@ from runner.train.state import Snapshot
 from runner.train.weight_copy import WeightCopy
 
 log = logging.getLogger(__name__)
+
+CACHED_KERNELS = 64  # enough for the matmuls of a forward and a backward pass
 
 Tensors = Mapping[str, Tensor]
 
@@ -68,6 +71,8 @@ class LogProbObjective(TrainingObjective):
             )
         self.options = {**self.options, **config.objective.options}
         self.reference: WeightCopy | None = None
+        if config.data.holds != "documents" and mesh.device.type == "cpu":
+            limit_kernel_caches(CACHED_KERNELS)  # each micro-batch has a length of its own
 
     def terms(self, log_probs: Tensor, samples: Tensors) -> Tensors:
         """The "loss" and each of `logged`, with one value for each token or for each sample.
