@@ -13,8 +13,11 @@ from torch import Tensor
 from benchmarks.mixes.drawing import Mix, arguments_of
 from benchmarks.mixes.features import STEPS, Settings
 from runner.__main__ import main
-from runner.tools.verify.comparison import SMALLEST_SHARE, TOLERANCES
+from runner.tools.verify.comparison import SMALLEST_LOSS, SMALLEST_SHARE, TOLERANCES
 from tests.support import last_checkpoint, metrics, saved_tensors
+
+# Differences of log-probabilities, which keep the rounding of those however small they are.
+OF_LOG_PROBS = ("_reward", "reward_margin", "logprob_gap", "/kl")
 
 
 class Difference(NamedTuple):
@@ -66,7 +69,9 @@ def _metric_differences(run: Path, reference: Path) -> Iterator[Difference]:
             if row.get(name) is None or expected.get(name) is None:
                 yield Difference(math.inf, f"{where} is missing")
             else:
-                yield _relative(abs(row[name] - expected[name]), abs(expected[name]), where)
+                size = max(abs(expected[name]), 1.0 if name.endswith(OF_LOG_PROBS) else 0.0)
+                size = max(size, SMALLEST_LOSS if name == "train/loss" else 0.0)
+                yield _relative(abs(row[name] - expected[name]), size, where)
 
 
 def _tensor_differences(run: Path, reference: Path) -> Iterator[Difference]:

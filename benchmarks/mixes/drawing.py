@@ -46,7 +46,8 @@ class Mix:
             resume | second | {"run_dir": str(folder / "mixed")},
         ]
         if "EARLIER" in self.settings.values():
-            later = ("checkpoint.load", "model.lora.", "objective")
+            later = ("checkpoint.load", "model.lora.")
+            later += ("objective",) * ("objective.teacher" in shared)
             base = {key: value for key, value in shared.items() if not key.startswith(later)}
             if "objective.teacher" in shared:  # it must know something else than the student
                 base |= {"seed": f"1{shared['seed']}1", "model.init_std": "0.1"}
