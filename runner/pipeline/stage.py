@@ -46,7 +46,7 @@ from runner.pipeline.objective import LastLayer, Objective
 
 T = TypeVar("T")
 Activations = Tensor | tuple[Tensor, ...]
-OutputHook = Callable[[str, Tensor], None]  # gets a layer's name and its first output
+OutputHook = Callable[[str, Tensor, Batch], None]  # gets a layer's name and its first output
 
 # Selective recomputation keeps the outputs of the operators that have one of these in their name.
 EXPENSIVE_OPERATORS = frozenset({"linear", "matmul", "mm", "addmm", "bmm", "attention"})
@@ -105,7 +105,7 @@ class Stage(nn.Module):
             if not is_head:
                 outputs = tuple(self._scope.output(self._round(output)) for output in outputs)
                 for hook in () if batch.is_filler else self._output_hooks.values():
-                    hook(name, outputs[0])
+                    hook(name, outputs[0], batch)
             outputs = self._after_layer(index, outputs)
             x, skips = unflattened(outputs, like=x)
         batch.losses = None

@@ -59,7 +59,7 @@ def _watch(model: Model, run_pass: Callable[[], object]) -> tuple[set[str], set[
         if tensor is not None and not tensor.isfinite().all():
             found.add(layer)
 
-    def on_output(layer: str, output: Tensor) -> None:
+    def on_output(layer: str, output: Tensor, _: object) -> None:
         note(outputs, layer, output)
         if output.requires_grad:
             output.register_hook(functools.partial(note, gradients, layer))

@@ -21,7 +21,8 @@ from runner.nn.experts import GroupRouter, Router
 from runner.pipeline.model import Model
 
 Chooser = Router | GroupRouter
-Place = tuple[str, int]  # a router's name, and a sample's id
+# A router's name, whether its pass trains, a sample's id, and which of the sample's rows it is.
+Place = tuple[str, bool, int, int]
 Choices = dict[Place, NDArray[np.int32]]  # [sequence, top_k]
 Given = tuple[Tensor, Batch]  # a router's arguments
 Routed = tuple[Tensor, Tensor]  # its probabilities, and the experts that it chose
@@ -53,14 +54,16 @@ class Follower:
 
     def _follow(self, name: str, router: Chooser, args: Given, routed: Routed) -> Routed:
         batch, scores, chosen = args[1], router.scores(routed[0]), routed[1].clone()
-        for row, sample in enumerate(batch.fields["sample_ids"].tolist()):
-            if (name, sample) in self.choices:
-                own, given = chosen[row], torch.from_numpy(self.choices[name, sample]).to(chosen)
-                given = given[batch.indices_of(chosen)]
+        for row, place in enumerate(_places(name, router, batch)):
+            if place in self.choices:
+                known = torch.from_numpy(self.choices[place]).to(chosen)
+                own, indices = chosen[row], batch.indices_of(chosen)
+                is_known = (indices < len(known))[:, None]  # a layout may pad its rows further
+                given = known[indices.clamp(max=len(known) - 1)].where(is_known, own)
                 flipped = (own.sort().values != given.sort().values).any(-1)
                 lead = scores[row].gather(1, own) - scores[row].gather(1, given)
                 widest = (lead.sum(1) * flipped).nan_to_num().max().item()
-                self.seen[name, sample] = Flips(len(own), int(flipped.sum()), widest, name)
+                self.seen[place] = Flips(len(own), int(flipped.sum()), widest, name)
                 chosen[row] = given
         return routed[0], chosen
 
@@ -69,10 +72,18 @@ def record_choices(model: Model, choices: Choices) -> None:
     """From now on, note in `choices` what the model's routers choose."""
 
     def record(name: str, router: Chooser, args: Given, routed: Routed) -> None:
-        samples, chosen = args[1].fields["sample_ids"].tolist(), routed[1].int().cpu().numpy()
-        choices.update({(name, sample): row for sample, row in zip(samples, chosen, strict=True)})
+        places = _places(name, router, args[1])
+        choices.update(zip(places, routed[1].int().cpu().numpy(), strict=False))
 
     _after_each_router(model, record)
+
+
+def _places(name: str, router: Chooser, batch: Batch) -> list[Place]:
+    """Of each row. Decoding has none: its tokens are followed instead (`rollouts.py`)."""
+    ids = [] if batch.cache is not None else batch.fields["sample_ids"].tolist()
+    return [
+        (name, router.training, sample, row - ids.index(sample)) for row, sample in enumerate(ids)
+    ]
 
 
 def _after_each_router(model: Model, hook: Callable[[str, Chooser, Given, Routed], object]) -> None:

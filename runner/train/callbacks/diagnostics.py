@@ -7,8 +7,10 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
+from runner.distributed.collectives import own_positions
 from runner.distributed.norms import own_elements, reproducible_norms
 from runner.distributed.placement import Shard
+from runner.nn.batch import IGNORE, Batch
 from runner.train.loop import Callback, Run
 
 Tensors = dict[str, list[Tensor]]  # by the name of a metric
@@ -88,8 +90,11 @@ class Diagnostics(Callback):
                 collected[f"layers/{self._layer_of[shard]}/{kind}"].append(tensor)
         return collected
 
-    def _on_output(self, layer: str, output: Tensor) -> None:
-        if output.is_floating_point():
+    def _on_output(self, layer: str, output: Tensor, batch: Batch) -> None:
+        """Only the training pass counts, and not a reference's or a rollout's."""
+        if output.is_floating_point() and torch.is_grad_enabled():
+            if batch.most_labels is not None:  # its other tokens depend on the micro-batch
+                output = output[own_positions(batch.fields["labels"], self.model.mesh) != IGNORE]
             name = f"layers/{layer}/activation_rms"
             self._token_norms[name].append(output.detach().float().norm(dim=-1).flatten())
             self._elements[name] += output.numel()

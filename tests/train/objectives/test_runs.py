@@ -23,6 +23,7 @@ from tests.support.post_training import OWN, REWARD, write_pairs
 SMALL = "model.layers=2", "data.split=[3,1,0]", "launcher.threads=1"
 DPO = *SMALL, "objective=dpo", "optim.lr=0.01"
 GRPO = *SMALL, "objective=grpo", "objective.group_size=4", "generate.max_tokens=4", REWARD
+RMS = "layers/blocks.1/activation_rms"
 
 
 @pytest.fixture
@@ -69,12 +70,14 @@ def test_under_lora_the_reference_is_only_a_copy_of_the_adapters(tmp_path, data)
     assert not any(saved[key].any() for key in references if key.endswith("lora_B"))
 
 
-@pytest.mark.parametrize("extra", ["model.moe.experts=4", "model.dropout=0.2", "model=qwen3_5"])
+@pytest.mark.parametrize(
+    "extra", ["model.moe.experts=4", "model.dropout=0.2", "model=qwen3_5", "model=llama"]
+)
 def test_the_micro_batch_changes_no_result_of_dpo(tmp_path, data, extra):
-    keys = *DPO, data, extra, "train.steps=2", "optim.eps=1e-4"
+    keys = *DPO, data, extra, "train.steps=2", "optim.eps=1e-4", "diagnostics.every=1"
     one, six = (train(tmp_path / f"{size}", *keys, f"train.micro_batch={size}") for size in (1, 6))
     for row, other in zip(one, six, strict=True):
-        for name in ("train/loss", "train/grad_norm", "moe/balance_loss"):
+        for name in ("train/loss", "train/grad_norm", "moe/balance_loss", RMS):
             assert row.get(name, 0) == pytest.approx(other.get(name, 0), rel=1e-4)
     assert 1 <= one[0].get("moe/balance_loss", 1) < 4  # a mean over tokens, and not over pairs
 
@@ -94,8 +97,10 @@ def test_grpo_resumes_on_another_dp_with_the_same_bits(tmp_path, data, capfd):
     assert main(["task=verify", f"checkpoint.branch={tmp_path}/run", REWARD]) == 0
 
 
-def test_verify_follows_the_rollouts_of_one_process(data, capfd):
-    assert main(tiny(*GRPO, data, "task=verify", "parallel.pp=2", "precision=bf16")) == 0
+def test_verify_follows_the_routers_and_rollouts_of_one_process(data, capfd):
+    keys = "task=verify", "parallel.pp=2", "precision=bf16", "model.moe.experts=4"
+    assert main(tiny(*DPO, data, *keys)) == 0
+    assert main(tiny(*GRPO, data, *keys, "objective.beta=0.1")) == 0
     assert "of 36 differ" in capfd.readouterr().out
 
 
