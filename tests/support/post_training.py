@@ -6,11 +6,12 @@ import torch
 
 from runner.job.build import start_trainer
 from runner.train.data import TrainingData
-from tests.support import USER_CODE, assemble, on_ranks, pieces, tiny
+from tests.support import ROOT, USER_CODE, assemble, on_ranks, pieces, tiny
 from tests.support.corpora import json_lines, write
 from tests.support.jobs import job_of
 
 OWN = USER_CODE / "objectives.py"
+SIMPO = f"objective.provider={ROOT}/examples/simpo.py:SimPO"
 REWARD = f"objective.reward={OWN}:vowels"
 
 

@@ -1,7 +1,5 @@
 """A user's rewards and objectives."""
 
-import torch.nn.functional as F
-
 from runner import api
 
 
@@ -39,16 +37,6 @@ class WorstToken(api.Objective):
 
     def terms(self, log_probs, samples):
         return {"loss": -log_probs.amin(1)}
-
-
-class SimPO(api.DPO):
-    uses_reference = False
-    logged = ["reward_accuracy"]
-
-    def terms(self, log_probs, samples):
-        lengths = (samples["labels"] != api.IGNORE).sum(-1)
-        chosen, rejected = (self.beta * log_probs.sum(-1) / lengths).unbind(1)
-        return {"loss": -F.logsigmoid(chosen - rejected), "reward_accuracy": chosen > rejected}
 
 
 class Summed(api.Objective):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.support.plain_gpt import gpt_logits
-from tests.support.post_training import OWN, REWARD, second_step, write_pairs
+from tests.support.post_training import OWN, REWARD, SIMPO, second_step, write_pairs
 from tests.support.user_code.objectives import vowels
 
 MODEL = "model.layers=2", "model.init_std=0.1", "optim.lr=0.01", "schedule.warmup_steps=0"
@@ -148,9 +148,9 @@ def test_a_users_loss_sees_whole_sequences_under_context_parallelism():
 
 def test_a_users_loss_for_each_pair(tmp_path):
     path, records = write_pairs(tmp_path / "pairs.jsonl")
-    keys = "objective=dpo", f"objective.provider={OWN}:SimPO", "objective.beta=2"
+    keys = "objective=dpo", SIMPO, "objective.beta=2"
     step = second_step(*MODEL, *keys, f"data.path={path}")
     policy = learning(step)
     pairs = (sides(policy, record) for record in records_of(step, records))
     margins = torch.stack([chosen.mean() - rejected.mean() for chosen, rejected in pairs])
-    assert_matches(step, {"loss": -F.logsigmoid(2 * margins).mean()})
+    assert_matches(step, {"loss": -F.logsigmoid(2 * margins - 0.5).mean()})

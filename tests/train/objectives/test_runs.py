@@ -18,7 +18,7 @@ from tests.support import (
     train,
 )
 from tests.support.corpora import json_lines, write
-from tests.support.post_training import OWN, REWARD, write_pairs
+from tests.support.post_training import OWN, REWARD, SIMPO, write_pairs
 
 SMALL = "model.layers=2", "data.split=[3,1,0]", "launcher.threads=1"
 DPO = *SMALL, "objective=dpo", "optim.lr=0.01"
@@ -158,7 +158,7 @@ def test_a_users_objective_is_validated_with_its_own_loss(tmp_path):
     [
         (f"objective.provider={OWN}:Summed", "needs a value for each token, of shape [12, 16]"),
         (f"objective.provider={OWN}:Undeclared", "but returned ['loss', 'more']"),
-        (f"objective.provider={OWN}:SimPO", "reads the data of objective=dpo"),
+        (SIMPO, "reads the data of objective=dpo"),
         (f"objective.provider={OWN}:vowels", "must extend api.Objective"),
         (f"objective.provider={OWN}:Focal objective.options.gama=1", "did you mean gamma?"),
         ("objective.beta=0.5", "it needs objective=dpo or grpo"),
