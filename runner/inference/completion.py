@@ -66,8 +66,11 @@ class Completion:
 
     @property
     def history(self) -> Hashable:
-        """Equal for completions whose prefills read the same."""
-        return tuple(self.prompt), tuple(self._tokens)
+        """Equal for completions that can share a prefill.
+
+        One that scores its prompt can't, as the limit on a prefill must bound its logits.
+        """
+        return self if self.options.score_prompt else (tuple(self.prompt), tuple(self._tokens))
 
     @property
     def prefill_length(self) -> int:
@@ -107,8 +110,6 @@ class Completion:
 
     def advance(self, row: Row, scores: list[Score]) -> None:
         """Record the scores and the sampled token that the forward pass over `row` returned."""
-        if self.ending is not None:  # in an earlier chunk of a prefill that others share
-            return
         if not all(math.isfinite(score.logprob) for score in scores):
             self._end("not finite")
             return

@@ -183,11 +183,11 @@ class Decoding(Objective):
     whole_sequences = varying_shapes = True
 
     def __init__(self, step: Step) -> None:
-        self._rows, self._scores_prompt = step.read_rows, any(row.known for row in step.rows)
+        self._rows = step.read_rows
 
     def compute(self, head: LastLayer, batch: Batch) -> Tensor:
         last = [[len(row.tokens) - 1] for row in self._rows]
-        if max(last) == [0] or self._scores_prompt:
+        if max(last) == [0] or any(row.known for row in self._rows):
             return head.logits(batch)
         return head.logits_at(batch, to_device(last, batch.inputs.device))
 

@@ -131,12 +131,10 @@ class Decoder:
         else:
             self._in_step = mesh.host_along(*REPLICA_AXES, "ep") if mesh.ep.size > 1 else Group()
         if self._cached is None:
-            self._replica.cache = self._dummy_cache
             self._cached = uses_cache(self._replica, self.codec, self.config)
-            if self.config.model.own_code:  # the check has left long sequences in it
-                self._dummy_cache = SlotCache()
-                self._run_dummy(_Pass.PREFILL)
             self._replica.cache = SlotCache()
+        if self._in_step.size > 1:  # what a dummy row decodes must have begun
+            self._run_dummy(_Pass.PREFILL)
 
     def _decode(self, asks: list[Ask]) -> list[Answer]:
         engine = Engine(self._run, 1, self.config.generate, bool(self._cached))

@@ -4,8 +4,15 @@ import pytest
 import torch
 import transformers
 
+from runner.assembly import get_model
+from runner.distributed.mesh import Mesh
+from runner.inference.codec import Codec
+from runner.inference.completion import Completion
+from runner.inference.engine import Engine
+from runner.inference.options import Options
 from runner.inference.ranks import Replica
 from runner.tokenizers.tokenizer import byte_tokenizer
+from tests.support import tiny_config
 from tests.support.generation import generate
 
 SHAPE = {"vocab_size": 257, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2}
@@ -56,6 +63,24 @@ def test_equal_prompts_are_prefilled_once(tmp_path, cache, prefilled, monkeypatc
         logits = theirs(torch.tensor([[*prompt.encode(), *row["tokens"][:-1]]])).logits
         expected = logits[0, len(prompt) - 1 :].log_softmax(1)[range(row["length"]), row["tokens"]]
         assert row["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_a_shared_prefill_goes_on_without_the_one_that_began_it(monkeypatch):
+    monkeypatch.setattr("runner.inference.engine.PREFILL_TOKENS", 4)
+    config, codec = tiny_config("model.init_std=0.3"), Codec(byte_tokenizer(), 16)
+    replica = Replica(get_model(config, Mesh(config.parallel)), codec, pack_weights=False)
+
+    def last_of(*seeds):
+        asked = [Completion(codec, list(range(10)), Options(5), seed) for seed in seeds]
+
+        def run(steps):
+            asked[0].abandoned = len(asked) > 1
+            return [replica.run(steps[0])]
+
+        *_, last = Engine(run, 1, config.generate, cached=True).complete(asked)
+        return [score.token for score in last.scores]
+
+    assert last_of(0, 1, 2) == last_of(2) != last_of(0)
 
 
 def test_equal_prompts_wait_for_slots_to_share(tmp_path, llama, prefilled):
