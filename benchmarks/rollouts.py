@@ -7,6 +7,7 @@ import argparse
 import functools
 import time
 
+import peft
 import torch
 import transformers
 import yaml
@@ -59,12 +60,14 @@ def compare(job: Job, arguments: argparse.Namespace, mesh: Mesh) -> None:
     )
     dtype = DTYPES[job.config.precision.name]
     peer = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype)
+    if rank := job.config.model.lora.rank:
+        peer = peft.get_peft_model(peer, peft.LoraConfig(r=rank, target_modules="all-linear"))
 
     def theirs(asks: list[Ask]) -> None:
         prompts = [torch.tensor(ask.prompt) for ask in asks]
         ids = torch.nn.utils.rnn.pad_sequence(prompts, batch_first=True, padding_side="left")
         lengths = dict.fromkeys(("min_new_tokens", "max_new_tokens"), asks[0].options.max_tokens)
-        peer.generate(ids, attention_mask=ids > 0, do_sample=True, top_k=0, **lengths)
+        peer.generate(input_ids=ids, attention_mask=ids > 0, do_sample=True, top_k=0, **lengths)
 
     sides, asks = (decoder.answer, theirs), asks_of(arguments.groups, arguments.tokens)
     for decode in sides:
