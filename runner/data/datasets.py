@@ -182,7 +182,7 @@ def build_datasets(
         _epochs(names[n], parts[n], distinct.epochs(n, counts.train // repeats)) for n in used
     ]
     epoch_size = repeats * sum(len(parts[number]) for number in used)
-    train = finished(_Repeated(distinct, repeats))
+    train = finished(distinct if repeats == 1 else _Repeated(distinct, repeats))
     return Datasets(format, train, valid, test, named, epochs, warnings, epoch_size)
 
 

@@ -6,7 +6,7 @@ With data.seq_len=6 and the end token E, the prompt "a b" with the completions "
     labels   -  c  d  E  -  -      -  e  E  -  -  -      - is `IGNORE`
 
 No model sees that padding, which `train/objectives/rows.py` takes out again. A sample of GRPO is a
-`Prompt`, until its objective draws a completion for it.
+`StoredPrompt`, until its objective draws a completion for it.
 """
 
 import functools
@@ -30,11 +30,9 @@ from runner.data.token_files import Span, Stream, TokenFile, TokenFiles
 from runner.errors import InputError
 from runner.tokenizers.tokenizer import Ids, Tokenizer
 
-Document = tuple[Ids, NDArray[np.bool_]]  # its ids, and whether each is in a prompt
-
 
 @dataclass(frozen=True, eq=False)
-class Prompt:
+class StoredPrompt:
     ids: list[int]
     max_tokens: int  # of a completion
     stored: Ids
@@ -58,7 +56,8 @@ class _TwoDocuments(WholeRecords):
     def _samples(self) -> Records:
         return self._kept(self._records)
 
-    def _documents(self, index: int) -> list[Document]:
+    def _documents(self, index: int) -> list[tuple[Ids, NDArray[np.bool_]]]:
+        """The ids of each, and whether they are in a prompt."""
         name = self.stream.spans[self._samples.span[index]].file
         file, start, documents = self._open(name), int(self._samples.start[index]), []
         for _ in range(2):
@@ -111,7 +110,7 @@ class Prompts(_TwoDocuments):
 
     def __getitem__(self, index: int) -> Sample:
         (ids, _), (stored, _) = self._documents(index)
-        prompt = Prompt(ids.tolist(), int(self._samples.length[index]) - len(ids), stored)
+        prompt = StoredPrompt(ids.tolist(), int(self._samples.length[index]) - len(ids), stored)
         return {"prompts": np.array(prompt, object), "counts": np.array(True)}
 
     def all_records(self) -> Iterator[Mapping[str, Any]]:
@@ -136,7 +135,7 @@ class PairFormat(SampleFormat):
         return None
 
 
-class PromptFormat(SampleFormat):
+class RolloutFormat(SampleFormat):
     @property
     def repeats(self) -> int:
         return self.config.objective.group_size

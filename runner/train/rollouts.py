@@ -19,7 +19,7 @@ import numpy as np
 from runner.config.references import load_reference
 from runner.config.schema import Config
 from runner.data.answers import exact_match
-from runner.data.post_training import Prompt
+from runner.data.post_training import StoredPrompt
 from runner.data.preprocessing.formats import ReadOptions
 from runner.data.preprocessing.prompt_records import PromptFields, stops_after
 from runner.data.sample import IGNORE, Samples
@@ -74,7 +74,7 @@ class Sampler:
             rollouts.append(Rollout(number, prompt.ids, answer, reward))
         return rollouts
 
-    def _options_for(self, prompt: Prompt) -> Options:
+    def _options_for(self, prompt: StoredPrompt) -> Options:
         assert isinstance(self._fields, PromptFields)
         given = self._fields.prompt_of(prompt.record, self._has_template)
         return replace(
@@ -84,7 +84,7 @@ class Sampler:
             continues_prompt=isinstance(given, str),
         )
 
-    def _reward_or_fault(self, prompt: Prompt, answer: Answer) -> float | str:
+    def _reward_or_fault(self, prompt: StoredPrompt, answer: Answer) -> float | str:
         """A fault is returned, so that all ranks raise it together."""
         if answer.ending == "not finite":
             return math.nan

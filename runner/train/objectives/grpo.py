@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from runner.config.schema import Config
-from runner.data.post_training import PromptFormat
+from runner.data.post_training import RolloutFormat
 from runner.data.sample import Samples, SharedSamples
 from runner.distributed.mesh import Mesh
 from runner.errors import DivergedError
@@ -32,7 +32,7 @@ class GRPO(LogProbObjective):
     """A sample is a completion. Besides `tokens` and `labels`, it has a `reward`, an `advantage`,
     and the `sampler`'s log-probabilities."""
 
-    sample_format = PromptFormat
+    sample_format = RolloutFormat
     logged: Sequence[str] = ("logprob_gap",)
 
     def __init__(self, config: Config, mesh: Mesh, tokenizer: Tokenizer | None = None) -> None:
