@@ -55,9 +55,7 @@ def asks_of(groups: int, tokens: int) -> list[Ask]:
 
 def compare(job: Job, arguments: argparse.Namespace, mesh: Mesh) -> None:
     model, _ = load_model(job, mesh, wrap_with_ddp=True)
-    decoder = Decoder(
-        model, Codec.of(job.config.model, job.tokenizer), job.config, drops_gradients=True
-    )
+    decoder = Decoder(model, Codec.of(job.config.model, job.tokenizer), job.config)
     dtype = DTYPES[job.config.precision.name]
     peer = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype)
     if rank := job.config.model.lora.rank:

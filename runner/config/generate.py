@@ -9,6 +9,7 @@ from runner.config.section import (
     FREE,
     INHERIT,
     LITERAL,
+    MATCH,
     PROMPT,
     Count,
     Index,
@@ -21,7 +22,7 @@ from runner.config.section import (
     key,
 )
 from runner.config.task import Purpose, needs_task
-from runner.config.training import TRAINS
+from runner.config.training import OTHER_BITS, TRAINS, stays_exact
 
 Mode = Literal["prompt", "file", "unconditional", "interactive", "chat", "knowledge", "response"]
 
@@ -53,6 +54,12 @@ DECIDES_ANSWERS = Inherits(
 DECIDES_ROLLOUTS = Inherits(
     (INHERIT, INHERIT, FREE, INHERIT, FREE),
     lambda both: both.saved.get("objective.name") == "grpo" and keeps_objective(both),
+)
+# What is decoded together.
+DECIDES_BITS = Inherits(
+    (MATCH, INHERIT, FREE, INHERIT, FREE),
+    lambda both: DECIDES_ROLLOUTS.when(both) and stays_exact(both),
+    OTHER_BITS,
 )
 NOT_DIALOGUE = Needs(
     "another generate.mode, as dialogue is greedy",
@@ -161,6 +168,7 @@ class GenerateConfig(Section):
         32,
         "The most sequences that a data-parallel replica decodes at once",
         DECODES,
+        DECIDES_BITS,
         DECIDES_ROLLOUTS,
     )
     cache_tokens: Count = key(
@@ -168,6 +176,7 @@ class GenerateConfig(Section):
         "Bounds the KV cache: the batch's size times its longest sequence is at most this. The "
         "cache rounds the batch's size up to a power of two",
         DECODES,
+        DECIDES_BITS,
         DECIDES_ROLLOUTS,
     )
     during_training: list[str] = key([], "Prompts to continue at each validation", TRAINS)

@@ -88,22 +88,21 @@ def _was_exact(both: AskedAndSaved) -> bool:
     return bool(both.saved.get("train.exact"))
 
 
-def _stays_exact(both: AskedAndSaved) -> bool:
+def stays_exact(both: AskedAndSaved) -> bool:
     reads_data = both.config.purpose.reads_data
     return _was_exact(both) and reads_data and not both.is_changed("train.exact")
 
 
+OTHER_BITS = (
+    "{asked}, but {stored} has {saved}, and under train.exact that decides the bits; {fix}, or "
+    "change it in a checkpoint.branch"
+)
 # An exact run is also evaluated exactly, in its own precision.
-KEPT_IF_EXACT = Inherits(UNLESS_FINE_TUNING, _stays_exact)
+KEPT_IF_EXACT = Inherits(UNLESS_FINE_TUNING, stays_exact)
 # The sizes that decide an exact run's bits are fixed on a resume, and dropped with the mode.
 DECIDES_BITS = (
     Automatic(None, _was_exact),
-    Inherits(
-        (MATCH, INHERIT, FREE, INHERIT, INHERIT),
-        _stays_exact,
-        "{asked}, but {stored} has {saved}, and under train.exact that decides the bits; {fix}, "
-        "or change it in a checkpoint.branch",
-    ),
+    Inherits((MATCH, INHERIT, FREE, INHERIT, INHERIT), stays_exact, OTHER_BITS),
     Inherits(FREE, _was_exact),
 )
 

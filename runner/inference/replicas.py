@@ -64,31 +64,28 @@ class _Pass(enum.IntEnum):
 
 
 class Decoder:
-    """Decodes with `model`'s weights, as they are at each call. All ranks make one.
+    """Decodes with `model`'s weights, as they are at each call. All ranks make one."""
 
-    If nobody reads the last step's gradients after a call, `drops_gradients` lets it use their
-    memory for the cache and for packed weights.
-    """
-
-    def __init__(
-        self, model: Model, codec: Codec, config: Config, *, drops_gradients: bool = False
-    ) -> None:
+    def __init__(self, model: Model, codec: Codec, config: Config) -> None:
         self.model, self.codec, self.config = model, codec, config
-        self._drops_gradients = drops_gradients
         self._replica = Replica(model, codec, pack_weights=False, rollouts=True)
         self._cached: bool | None = None  # known after the first call
         self._dummy_cache = SlotCache()  # so that dummy rows leave the real one's shapes alone
         self._own_ranks = self._in_step = Group()  # the replica, and all who join in its passes
 
-    def answer(self, asks: Sequence[Ask]) -> list[Answer]:
-        """All ranks call it with the same `asks`, and get the same answers, or the same error."""
+    def answer(self, asks: Sequence[Ask], *, drops_gradients: bool = False) -> list[Answer]:
+        """All ranks call it with the same `asks`, and get the same answers, or the same error.
+
+        If nobody will read the last step's gradients, `drops_gradients` lets it use their memory
+        for the cache and for packed weights.
+        """
         if not asks:
             return []
         mesh, answers = self.model.mesh, dict[int, Answer]()
         batches = self._own_batches(self._checked_groups(asks))
         with contextlib.ExitStack() as stack:
             data_parallel = self.model.data_parallel
-            if self._drops_gradients:
+            if drops_gradients:
                 stack.enter_context(data_parallel.without_gradients())
             self._prepare(stack.enter_context(data_parallel.keeping_weights_gathered()))
             stack.enter_context(fixed_weights(self.model, packs=self._may_be_long(asks)))

@@ -150,8 +150,10 @@ class VocabParallelHead(TokenTable):
             mine = packed
         elif learns:  # when decoding, padding would cost more than it saves
             mine = F.linear(x, _padded(weight.to(x.dtype)))[..., : len(weight)]
-        else:
+        elif torch.is_grad_enabled():
             mine = F.linear(x, weight.to(x.dtype))
+        else:
+            mine = matmul(x, weight.T)
         if offsets is not None:
             self.add_offsets_([mine], [self.ids], offsets)
         if self.mesh.numerics.slices == 1:

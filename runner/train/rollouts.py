@@ -54,7 +54,7 @@ class Sampler:
         self._fields = ReadOptions.of(self.config.data).fields
         self._has_template = bool(tokenizer.settings.get("chat_template"))
 
-    def roll_out(self, samples: Samples, seed: int) -> list[Rollout]:
+    def roll_out(self, samples: Samples, seed: int, *, begins_step: bool) -> list[Rollout]:
         """All ranks call it with their share of a batch, and get the whole batch's rollouts."""
         host, counts = self.mesh.host, samples["counts"]
         own = zip(samples["sample_ids"][counts].tolist(), samples["prompts"][counts], strict=True)
@@ -62,7 +62,7 @@ class Sampler:
         prompts = dict(sorted(prompts.items()))
         options_for = functools.cache(self._options_for)
         asks = [Ask(p.ids, options_for(p), key_of(seed, number)) for number, p in prompts.items()]
-        answers = self.decoder.answer(asks)
+        answers = self.decoder.answer(asks, drops_gradients=begins_step)
         pairs = list(zip(prompts.values(), answers, strict=True))
         rewards = host.all_gather_items(
             self._reward_or_fault(*pairs[i]) for i in host.share(len(pairs))

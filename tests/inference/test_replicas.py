@@ -242,5 +242,5 @@ def test_gradients_that_were_dropped_can_be_learned_again():
 
     expected, sizes, original = gradients(), set(), Replica.run
     with mock.patch.object(Replica, "run", run):
-        Decoder(model, codec, config, drops_gradients=True).answer(ASKS)
+        Decoder(model, codec, config).answer(ASKS, drops_gradients=True)
     assert sizes == {0} and torch.equal(gradients(), expected)

@@ -66,7 +66,7 @@ class GRPO(LogProbObjective):
     def draw(self, samples: Samples) -> Samples:
         assert isinstance(samples, SharedSamples)
         began = time.perf_counter()
-        rollouts = self.sampler.roll_out(samples, self.config.seed)
+        rollouts = self.sampler.roll_out(samples, self.config.seed, begins_step=True)
         if any(math.isnan(rollout.reward) for rollout in rollouts):
             raise DivergedError(f"a rollout failed, as {NOT_FINITE}, or a lower optim.lr")
         rewards = np.array([rollout.reward for rollout in rollouts])
@@ -91,7 +91,7 @@ class GRPO(LogProbObjective):
         that of `terms` only has the right gradient."""
         rollouts: list[Rollout] = []
         for samples in held_out:
-            rollouts += self.sampler.roll_out(samples, HELD_OUT_SEED)
+            rollouts += self.sampler.roll_out(samples, HELD_OUT_SEED, begins_step=False)
         found, tokens = summary(rollouts), sum(len(r.answer.tokens) for r in rollouts)
         counts = {"samples": len(rollouts), "tokens": max(tokens, 1)}
         return {"loss": 0 - found["reward"], **found, **counts}

@@ -91,6 +91,10 @@ def test_grpo_resumes_on_another_dp_with_the_same_bits(tmp_path, data, capfd):
     assert all(0 < row["train/logprob_gap"] < 1e-5 for row in whole)
     assert whole[2]["valid/loss"] == -whole[2]["valid/reward"] < 0
     train(tmp_path / "run", *keys, "train.stop_at=2", "parallel.dp=2", "ddp=fsdp")
+    for key in ("generate.batch_size=8", "objective.group_size=2", "objective=lm"):
+        assert f"{key.partition('=')[2]}, but" in refusal(
+            capfd, f"run_dir={tmp_path}/run", key, REWARD
+        )
     assert resume(tmp_path / "run", "parallel.dp=4", REWARD) == whole
     (scores,) = api.run(["task=eval", f"checkpoint.load={tmp_path}/run", REWARD]).metrics
     assert scores["valid/reward"] == whole[-1]["valid/reward"]
