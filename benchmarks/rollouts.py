@@ -67,7 +67,10 @@ def compare(job: Job, arguments: argparse.Namespace, mesh: Mesh) -> None:
         lengths = dict.fromkeys(("min_new_tokens", "max_new_tokens"), asks[0].options.max_tokens)
         peer.generate(input_ids=ids, attention_mask=ids > 0, do_sample=True, top_k=0, **lengths)
 
-    sides, asks = (decoder.answer, theirs), asks_of(arguments.groups, arguments.tokens)
+    sides, asks = (
+        (functools.partial(decoder.answer, drops_gradients=True), theirs),
+        asks_of(arguments.groups, arguments.tokens),
+    )
     for decode in sides:
         decode(asks_of(1, 2))
     print(f"{len(asks)} × {arguments.tokens} tokens, on {torch.get_num_threads()} threads")
