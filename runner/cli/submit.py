@@ -126,7 +126,9 @@ class _Submission:
             for key, point in {self.inputs[point.records]: point for point in points}.items()
             if _fetch_inputs(point.request)
         }
-        taught = {(self.inputs[p.records], p.request.config.objective.teacher): p for p in points}
+        taught = {
+            (self.inputs[p.records], str(p.request.config.objective.teacher)): p for p in points
+        }
         for point in taught.values():
             _fetch_teacher(point.request)
         self.before |= states_of_records(point.records for point in self.tokenizing.values())

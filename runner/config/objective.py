@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from runner.config.checkpoint import Paths
 from runner.config.data import Holds
 from runner.config.section import (
     CODE,
@@ -15,7 +16,6 @@ from runner.config.section import (
     Inherits,
     Needs,
     NonNegative,
-    PathText,
     Section,
     key,
 )
@@ -77,7 +77,7 @@ class ObjectiveConfig(Section):
         "starting weights, by default 0",
         needs_objective("dpo", "grpo"),
     )
-    teacher: PathText | None = key(
+    teacher: Paths | None = key(
         None,
         "The model to distil: anything that model.pretrained or checkpoint.load takes",
         LITERAL,

@@ -18,8 +18,9 @@ from runner.tokenizers.messages import shown
 
 DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 NUMBER = re.compile(rf"(?:(?<![\w)])-\$?)?(?:{DIGITS})")
-# In GSM8K, #### comes before the result. In Markdown, "#### 1. Add the eggs" is a heading.
-MARKED_NUMBER = re.compile(rf"####\s*\$?(?>({NUMBER.pattern}))(?![.):][ \t]+\S)")
+# In GSM8K, #### comes before the result. In Markdown, "#### 1. Add the eggs" is a heading, and
+# "#### 3/4" has no one number.
+MARKED_NUMBER = re.compile(rf"####\s*\$?(?>({NUMBER.pattern}))(?!\w|[.):][ \t]+\S|[/:^+*-]\S)")
 MARKED_LAST_LINE = re.compile(r"####[ \t]*(\S.*)\Z")
 BOX = "\\boxed{"
 PLAIN_SPELLING = {"{,}": ",", ",\\!": ",", "\\$": "$", "\N{MINUS SIGN}": "-"}
@@ -58,7 +59,8 @@ def _gives(reply: str, answer: str) -> bool:
         return True
     result, marked = _marked_result(answer), _marked_result(reply)
     if result is None:
-        return marked == answer
+        are_numbers = all(NUMBER.fullmatch(_plain(each)) for each in (marked or "", answer))
+        return _numbers(marked or "") == _numbers(answer) if are_numbers else marked == answer
     if not NUMBER.fullmatch(_plain(result)):
         return result in (reply, marked)
     numbers = _numbers(marked or "") or _numbers(reply)[-1:]
@@ -66,8 +68,9 @@ def _gives(reply: str, answer: str) -> bool:
 
 
 def _marked_result(solution: str) -> str | None:
-    """The first number after ####, or else the last \\boxed{}, or else a last line after ####."""
-    if number := MARKED_NUMBER.search(solution):
+    """The later of the first number after #### and the last \\boxed{}, or a last line after ####."""
+    number = MARKED_NUMBER.search(solution)
+    if number and BOX not in solution[number.end() :]:
         return number[1]
     if BOX in solution:
         rest, depth = solution.rpartition(BOX)[2], 1

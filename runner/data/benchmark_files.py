@@ -10,7 +10,7 @@ from runner.data.preprocessing.input_files import find, splits_by_name
 from runner.errors import InputError
 
 
-class Record(NamedTuple):
+class BenchmarkRecord(NamedTuple):
     values: dict[str, Any]
     place: str  # the file and the line
     all_text: bool  # as in CSV, which spells numbers and lists out
@@ -18,7 +18,7 @@ class Record(NamedTuple):
 
 def benchmark_records(
     key: str, path: str, fields: Fields, needed: str, *, one_split: bool = False
-) -> Iterator[Record]:
+) -> Iterator[BenchmarkRecord]:
     """`needed` names a record's fields, for errors. `one_split` refuses a folder of several."""
     options, is_empty = ReadOptions(fields), True
     found = find(key, path, options, held_out_too=one_split)
@@ -40,6 +40,6 @@ def benchmark_records(
                 if isinstance(values, Unreadable):
                     raise InputError(f"{file}, {place}: {values.reason}")
                 is_empty = False
-                yield Record(values, f"{file}, {place}", format in ("csv", "tsv"))
+                yield BenchmarkRecord(values, f"{file}, {place}", format in ("csv", "tsv"))
     if is_empty:
         raise InputError(f"{key}={path} holds no question")

@@ -40,8 +40,7 @@ class Prompter:
 
     @property
     def can_chat(self) -> bool:
-        has_template = bool(self.codec.tokenizer.settings.get("chat_template"))
-        return has_template and self.codec.format.continues_prompt
+        return self.codec.tokenizer.has_chat_template and self.codec.format.continues_prompt
 
     @functools.cached_property
     def chat(self) -> Chat:
@@ -61,15 +60,14 @@ class Prompter:
         return Prompt(given, ids, self.options)
 
 
-def prompt_in(value: object) -> str | Conversation:
-    """A string, or a record with a text in `prompt` or `text`, or else with a conversation."""
+def prompt_in(value: object, can_chat: bool) -> str | Conversation:
+    """A string, or a record as `eval.generate` reads it. Its prompt may also be in `text`."""
     record = value if isinstance(value, dict) else {"text": value}
-    fields, text = PromptFields(), record.get("prompt", record.get("text"))
-    has_chat = any(record.get(name) for name in fields.chats)
-    if isinstance(text, str) and (text or not has_chat):
-        return text
-    if has_chat or isinstance(record.get("prompt"), list):
-        return fields.prompt_of(record, has_template=True)
+    if (fields := PromptFields()).kind_of(record, can_chat).names:
+        return fields.prompt_of(record, can_chat)
+    for text in (record.get("prompt"), record.get("text")):
+        if isinstance(text, str):
+            return text
     raise InputError(
         'it has no prompt; write it as {"prompt": "some text"}, or as '
         '{"messages": [{"role": "user", "content": "some text"}]}'

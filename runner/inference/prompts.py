@@ -78,7 +78,8 @@ def read_prompts(config: GenerateConfig, codec: Codec) -> list[Prompt]:
         return lines.parse(lambda line: replace(prompter.prompt(text_of(line)), options=first_line))
     if _is_json_lines(lines):
         return lines.parse(
-            lambda line: prompter.prompt(prompt_in(_json_of(line))), skip_blanks=True
+            lambda line: prompter.prompt(prompt_in(_json_of(line), prompter.can_chat)),
+            skip_blanks=True,
         )
     _check_is_plain_text(lines)
     return lines.parse(prompter.prompt)
@@ -127,7 +128,7 @@ def _is_json_lines(lines: _Lines) -> bool:
     """Whether the file's name or its first line says that it is JSON Lines."""
     first = lines.not_blank[0]
     try:
-        by_content = first.lstrip().startswith("{") and prompt_in(_json_of(first)) is not None
+        by_content = first.lstrip().startswith("{") and prompt_in(_json_of(first), True) is not None
     except InputError:
         by_content = False
     return by_content or named_format(Path(lines.path)) in ("json", "jsonl")

@@ -35,9 +35,9 @@ GENERATE_KEYS = (
     "generation_config",
 )
 
-Record = dict[str, Any]  # a message, or what a line of `generate.input` holds
-One = str | Record | list[Record]
-Several = list[str] | list[list[Record]] | list[One]
+JsonObject = dict[str, Any]  # a message, or what a line of `generate.input` holds
+One = str | JsonObject | list[JsonObject]
+Several = list[str] | list[list[JsonObject]] | list[One]
 
 
 class Generated(NamedTuple):
@@ -87,7 +87,7 @@ class Loaded:
         codec = Codec.of(config.model, self.tokenizer)
         prompter = Prompter(codec, config.generate)
         records = ({"messages": each} if isinstance(each, list) else each for each in given)
-        prompts = [prompter.prompt(prompt_in(record)) for record in records]
+        prompts = [prompter.prompt(prompt_in(record, prompter.can_chat)) for record in records]
 
         def work(engine: Engine) -> list[Generated]:
             return list(

@@ -107,7 +107,7 @@ class VocabParallelHead(TokenTable):
         offsets = None if self.row_offsets is None else self.row_offsets.of_logits(self, x)
         x = self.mesh.numerics.enter_region(x)
         if labels is None:
-            return _capped(self._logits(x, offsets), self.softmax_loss_.cap)
+            return capped(self._logits(x, offsets), self.softmax_loss_.cap)
         x, offsets = x.flatten(0, -2), None if offsets is None else offsets.flatten(0, -2)
         if log_probs:
             most = None if batch is None else batch.most_labels
@@ -171,7 +171,7 @@ def chunk_tokens(vocab_size: int, tp: int, device_type: str) -> int:
     return tokens if device_type == "cpu" else 1 << (tokens.bit_length() - 1)
 
 
-class _Chunks:
+class LogitChunks:
     """Computes this rank's logits for some rows of `x` at a time, and what their gradient gives.
 
     Its part of the vocabulary is cut into the numerics' slices. Slice i has `ids[i]`, and its
@@ -225,7 +225,7 @@ class _CrossEntropy(torch.autograd.Function):
         head: VocabParallelHead,
         learning: bool,
     ) -> tuple[Tensor, ...]:
-        chunks = _Chunks(head, x, offsets)
+        chunks = LogitChunks(head, x, offsets)
         for_x, for_weight = (learning and needed for needed in ctx.needs_input_grad[:2])
         # In fp16, scaling `x` in place of the result could overflow.
         keeps_logits = (
@@ -284,7 +284,7 @@ class _LogProbs(torch.autograd.Function):
         head: VocabParallelHead,
         temperature: float,
     ) -> Tensor:
-        chunks, softmax = _Chunks(head, x, offsets), head.softmax_loss_
+        chunks, softmax = LogitChunks(head, x, offsets), head.softmax_loss_
         log_totals, targets = torch.empty(2, len(x), 1, dtype=torch.float32, device=x.device)
         for rows in chunks.rows(chunks.size):
             statistics = [
@@ -299,7 +299,7 @@ class _LogProbs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, offsets, labels, log_totals = ctx.saved_tensors
-        chunks, softmax = _Chunks(ctx.head, x, offsets), ctx.head.softmax_loss_
+        chunks, softmax = LogitChunks(ctx.head, x, offsets), ctx.head.softmax_loss_
         scales = (grad * (labels != IGNORE))[:, None]
         for_x, for_weight, for_offsets = ctx.needs_input_grad[:3]
         grad_x = torch.empty_like(x) if for_x else None
@@ -353,7 +353,7 @@ class _SoftmaxLoss:
         statistics, kept = [], []
         for logits, own in zip(parts, ids, strict=True):
             scores, slope = self._scores_(logits, own)
-            mine, columns = _own_labels(labels, own.start, own.stop)
+            mine, columns = own_labels(labels, own.start, own.stop)
             target = scores.gather(1, columns) * mine
             peak = scores.amax(1, keepdim=True)
             total = scores.sub_(peak).exp_().sum(1, keepdim=True)
@@ -368,7 +368,7 @@ class _SoftmaxLoss:
     def statistics_(self, logits: Tensor, labels: Tensor, own: range, temperature: float) -> Tensor:
         """`_statistics` of one part, which it may overwrite."""
         scores, _ = self._scores_(logits, own, temperature)
-        mine, columns = _own_labels(labels, own.start, own.stop)
+        mine, columns = own_labels(labels, own.start, own.stop)
         target, peak = scores.gather(1, columns) * mine, scores.amax(1, keepdim=True)
         return torch.stack([peak + scores.sub_(peak).exp_().sum(1, keepdim=True).log(), target])
 
@@ -383,7 +383,7 @@ class _SoftmaxLoss:
     ) -> None:
         """Overwrite `logits` with the gradient of the labels' log-probabilities times `scales`."""
         (scores, slope), scales = self._scores_(logits, own, temperature), scales / temperature
-        mine, columns = _own_labels(labels, own.start, own.stop)
+        mine, columns = own_labels(labels, own.start, own.stop)
         scores.sub_(log_total).exp_().mul_(-scales).scatter_add_(1, columns, scales * mine)
         logits.copy_(scores if slope is None else scores.mul_(slope))
 
@@ -450,7 +450,7 @@ class _CompiledSoftmaxLoss(_SoftmaxLoss):
         return None
 
 
-def _capped(logits: Tensor, cap: float | None) -> Tensor:
+def capped(logits: Tensor, cap: float | None) -> Tensor:
     return logits if cap is None else cap * torch.tanh(logits / cap)
 
 
@@ -463,13 +463,13 @@ def _over_vocabulary(statistics: list[Tensor], tp: Group) -> tuple[Tensor, Tenso
 
 def _statistics(logits: Tensor, labels: Tensor, start: int, stop: int, cap: float | None) -> Tensor:
     """[2, tokens, 1]: the log-sum-exp of ids `start` to `stop`, and the label's logit or 0."""
-    mine, columns = _own_labels(labels, start, stop)
-    scores = _capped(logits.float(), cap)
+    mine, columns = own_labels(labels, start, stop)
+    scores = capped(logits.float(), cap)
     if logits.size(1) > stop - start:  # a mask, as rows of an odd length can't be loaded in vectors
         is_id = torch.arange(logits.size(1), device=logits.device) < stop - start
         scores = scores.where(is_id, -torch.inf)
     log_total = scores.logsumexp(1, keepdim=True)
-    return torch.stack([log_total, _capped(logits.gather(1, columns).float(), cap) * mine])
+    return torch.stack([log_total, capped(logits.gather(1, columns).float(), cap) * mine])
 
 
 def _gradient_(
@@ -483,14 +483,14 @@ def _gradient_(
 ) -> None:
     """Overwrite `logits` with the cross-entropy's gradient. `weights` scale the probabilities."""
     ids = torch.arange(start, start + logits.size(1), device=logits.device)
-    scores = _capped(logits.float(), cap)
+    scores = capped(logits.float(), cap)
     gradient = (scores - log_total).exp() * weights - (ids == labels[:, None]).float()
     if cap is not None:
         gradient = gradient * (1 - (scores / cap).square())
     logits.copy_(torch.where((labels != IGNORE)[:, None] & (ids < stop), gradient, 0))
 
 
-def _own_labels(labels: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor]:
+def own_labels(labels: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor]:
     """Whether this part holds each label's logit, and in which column. Both are [tokens, 1]."""
     mine = ((labels >= start) & (labels < stop))[:, None]
     return mine, (labels[:, None] - start) * mine

@@ -22,7 +22,7 @@ from torch import Tensor
 from runner.distributed.groups import Group
 from runner.kernels.matmul import compute_weight
 from runner.nn.batch import IGNORE
-from runner.nn.head import VocabParallelHead, _capped, _Chunks, _own_labels
+from runner.nn.head import LogitChunks, VocabParallelHead, capped, own_labels
 
 NO_ID = -1e30  # the logit of a column without an id. With -inf, its term of the KL would be NaN
 # Eager mode makes several fp32 copies of what it works on, so it takes a chunk in pieces of these
@@ -38,7 +38,7 @@ class TeacherLogits:
             x = x.to(dtype)
         offsets = None if head.row_offsets is None else head.row_offsets.of_logits(head, x)
         x = head.mesh.numerics.enter_region(x).flatten(0, -2)
-        self.chunks = _Chunks(head, x, None if offsets is None else offsets.flatten(0, -2))
+        self.chunks = LogitChunks(head, x, None if offsets is None else offsets.flatten(0, -2))
         self.head, self.cap, self.done = head, head.softmax_loss_.cap, 0
 
     def next_like(self, parts: Sequence[Tensor], ids: Sequence[range], size: int) -> list[Tensor]:
@@ -173,8 +173,8 @@ def _statistics(labels: Tensor, part: _Slice) -> Tensor:
     log_q, log_p = ours.log_softmax(1), theirs.log_softmax(1)
     totals = [x.amax(1, True) - log.amax(1, True) for x, log in ((ours, log_q), (theirs, log_p))]
     within = -log_q.sub_(log_p).mul_(log_p.exp_()).sum(1, keepdim=True)
-    mine, columns = _own_labels(labels, part.start, part.start + part.width)
-    target = _capped(part.student.gather(1, columns).float(), part.cap) * mine
+    mine, columns = own_labels(labels, part.start, part.start + part.width)
+    target = capped(part.student.gather(1, columns).float(), part.cap) * mine
     return torch.stack([*totals, within, target])
 
 
@@ -188,7 +188,7 @@ def _gradient_(log_totals: Tensor, part: _Slice) -> None:
 
 def _scores(logits: Tensor, width: int, cap: float | None) -> Tensor:
     """In fp32. Only the first `width` columns have ids."""
-    scores = _capped(logits.float(), cap)
+    scores = capped(logits.float(), cap)
     if logits.size(1) == width:
         return scores
     return scores.where(torch.arange(logits.size(1), device=logits.device) < width, NO_ID)

@@ -187,15 +187,23 @@ def _with_pinned_tokenizer(request: Request) -> Request:
 
 
 def _with_pinned_teacher(request: Request, layers: list[StoredSettings]) -> Request:
-    """A run keeps the checkpoint that it started with, even if the teacher's run has moved on."""
-    if not has_teacher(request.config) or (path := request.config.objective.teacher) is None:
+    """A run keeps the checkpoints that it started with, even if the teacher's runs have moved on."""
+    if not has_teacher(request.config) or (given := request.config.objective.teacher) is None:
         return request
-    for stored in layers:
-        if stored.use is Use.RESUME and (saved := stored.values.get(TEACHER)):
-            folder = Path(saved)
-            runs = [folder.parent, folder.parent.parent] if folder.name.startswith("iter_") else []
-            if any(_same_files(path, str(run)) for run in runs):
-                return request.replace({TEACHER: saved})
-    with contextlib.suppress(InputError):  # which is reported with the teacher's other problems
-        request = request.replace({TEACHER: pinned(path)})
-    return request
+    resumed = (stored.values.get(TEACHER) or [] for stored in layers if stored.use is Use.RESUME)
+    saved = [path for each in resumed for path in ([each] if isinstance(each, str) else each)]
+
+    def kept(path: str) -> str:
+        for folder in (Path(each) for each in saved if Path(each).name.startswith("iter_")):
+            if any(_same_files(path, str(each)) for each in (folder, *folder.parents[:2])):
+                if not folder.is_dir():
+                    raise InputError(
+                        f"{TEACHER}: this run learns from {folder}, which has been moved or "
+                        "pruned. Give its new place, or go on with another by checkpoint.branch"
+                    )
+                return str(folder)
+        with contextlib.suppress(InputError):  # which is reported with the teacher's other problems
+            return pinned(path)
+        return path
+
+    return request.replace({TEACHER: keys.map_texts(given, kept)})

@@ -35,7 +35,8 @@ def teacher_of(student: Config) -> Config | None:
             f"objective=distill needs {TEACHER}: a Hugging Face id or folder, a run or a checkpoint"
         )
     with naming_the_teacher(student):
-        asked = {key_that_takes(path): path, "launcher.dry_run": student.launcher.dry_run}
+        key = key_that_takes(path) if isinstance(path, str) else "checkpoint.load"
+        asked = {key: path, "launcher.dry_run": student.launcher.dry_run}
         # Generation inherits the model and its tokenizer, and nothing of its data or objective.
         request = Request(Config().for_task("generate", Purpose.GENERATE))
         request = with_one_start(_giving(request, asked))

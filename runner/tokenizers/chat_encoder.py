@@ -86,7 +86,7 @@ class ChatOptions(NamedTuple):
 
     def cache_key(self, tokenizer: Tokenizer) -> list[object]:
         """What decides a conversation's tokens, besides the tokenizer."""
-        if not tokenizer.settings.get("chat_template"):
+        if not tokenizer.has_chat_template:
             return []
         return [RENDERING_VERSION, sorted(self.drop), self.date if prints_date(tokenizer) else None]
 

@@ -42,6 +42,7 @@ FULL_STOP = re.compile(r"(?<!\.)\.\s*\Z")
 VARIABLES = "chat_template_kwargs"  # the tokenizer's setting that holds `data.chat_template_kwargs`
 AROUND_GENERATION = "lockstep_around_generation"  # a variable: text for both ends of each block
 RESERVED = {"messages", "tools", "add_generation_prompt", "strftime_now", AROUND_GENERATION}
+PROMPT_TAIL = 16  # tokens, which hold `<think>` and the white space after it
 
 
 class TemplateError(InputError):
@@ -359,6 +360,12 @@ class ChatTemplate:
             if token["content"] in self._escapers[0].names:
                 token["normalized"] = False  # or it would be looked for after the deletion
         return Tokenizer(json.dumps(definition), self.tokenizer.settings)
+
+
+def opened_reasoning(tokenizer: Tokenizer, prompt: list[int]) -> str:
+    """`<think>`, if the prompt has opened the reply's reasoning."""
+    tail = tokenizer.decode(prompt[-PROMPT_TAIL:], special=True)
+    return THINK if tail.rstrip().endswith(THINK) else ""
 
 
 def drops_message(conversation: Conversation, index: int) -> str:

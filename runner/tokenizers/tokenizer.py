@@ -95,6 +95,10 @@ class Tokenizer:
         return {self.eod, *self.generation.end_ids}
 
     @property
+    def has_chat_template(self) -> bool:
+        return bool(self.settings.get("chat_template"))
+
+    @property
     def control_tokens(self) -> list[str]:
         """The names of the added tokens that are encoded as one id wherever a text has them."""
         splits = self.settings.get("split_special_tokens")

@@ -29,6 +29,7 @@ from runner.inference.codec import Codec
 from runner.inference.options import Options
 from runner.inference.replicas import Answer, Ask, Decoder
 from runner.pipeline.model import Model
+from runner.tokenizers.chat_template import opened_reasoning
 from runner.tokenizers.tokenizer import Tokenizer
 
 Reward = Callable[[str, Mapping[str, Any]], float]
@@ -52,7 +53,6 @@ class Sampler:
         self.mesh, self.codec = model.mesh, Codec.of(self.config.model, tokenizer)
         self.decoder = Decoder(model, self.codec, self.config)
         self._fields = ReadOptions.of(self.config.data).fields
-        self._has_template = bool(tokenizer.settings.get("chat_template"))
 
     def roll_out(self, samples: Samples, seed: int, *, begins_step: bool) -> list[Rollout]:
         """All ranks call it with their share of a batch, and get the whole batch's rollouts."""
@@ -76,7 +76,7 @@ class Sampler:
 
     def _options_for(self, prompt: StoredPrompt) -> Options:
         assert isinstance(self._fields, PromptFields)
-        given = self._fields.prompt_of(prompt.record, self._has_template)
+        given = self._fields.prompt_of(prompt.record, self.codec.tokenizer.has_chat_template)
         return replace(
             self.options,
             max_tokens=prompt.max_tokens,
@@ -88,8 +88,10 @@ class Sampler:
         """A fault is returned, so that all ranks raise it together."""
         if answer.ending == "not finite":
             return math.nan
+        name = self.config.objective.reward
+        opened = "" if name else opened_reasoning(self.codec.tokenizer, prompt.ids)
         try:
-            reward: Any = self.reward(answer.text, prompt.record)
+            reward: Any = self.reward(opened + answer.text, prompt.record)
         except Exception as error:
             where = traceback.extract_tb(error.__traceback__)[-1]
             fault = f"raised {error!r}, in line {where.lineno} of {where.filename}"
@@ -98,7 +100,6 @@ class Sampler:
             if isinstance(reward, numbers.Real) and math.isfinite(reward):
                 return float(reward)
             fault = f"returned {reward!r:.60}, and not a finite number"
-        name = self.config.objective.reward
         function = f"objective.reward={name}" if name else "the built-in reward, exact match,"
         return (
             f"{function} {fault}.\n  The completion: {answer.text!r:.300}\n"

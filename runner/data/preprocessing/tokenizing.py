@@ -281,7 +281,7 @@ def _fill(writer: IndexedWriter, recipe: Recipe, workers: int, advance: Advance)
 def _batches(recipe: Recipe, start: _InputPosition) -> Iterator[_ChunkGroup]:
     chunks, size = [], 0
     before = sum(file.size for file in recipe.inputs[: start.file])
-    has_template = bool(recipe.tokenizer.settings.get("chat_template"))
+    has_template = recipe.tokenizer.has_chat_template
     for number, source in enumerate(recipe.inputs[start.file :], start.file):
         with opened(source.path) as file:
             found = read_chunks(file, source.path, source.format, recipe.options, has_template)

@@ -36,7 +36,7 @@ class RecordEncoder:
     ) -> None:
         self.fields, self.tokenizer, self.chat_options = fields, tokenizer, chat
         self.begin = [] if begin_token is None else [begin_token]
-        self.has_template = bool(tokenizer.settings.get("chat_template"))
+        self.has_template = tokenizer.has_chat_template
 
     @functools.cached_property
     def chat(self) -> ChatEncoder:

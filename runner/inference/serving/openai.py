@@ -17,8 +17,8 @@ from runner.inference.serving.call_formats import CallFormat, call_format
 from runner.inference.serving.protocol import Admission, Body, HttpError
 from runner.inference.serving.reply_parser import ReplyFormat, ReplyParser
 from runner.inference.serving.tools import checked_schemas, required_names
-from runner.tokenizers.chat_dialect import END_THINK, THINK
-from runner.tokenizers.chat_template import ChatTemplate
+from runner.tokenizers.chat_dialect import END_THINK
+from runner.tokenizers.chat_template import ChatTemplate, opened_reasoning
 from runner.tokenizers.generation_config import Probability
 from runner.tokenizers.messages import Conversation, checked_conversation
 
@@ -28,7 +28,6 @@ Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Zero = Annotated[float, Field(ge=0, le=0)]
 Length = Annotated[int, Field(ge=1)]
 REASONING_FIELDS = ("reasoning", "reasoning_content")  # vLLM's name, and DeepSeek's
-PROMPT_TAIL = 16  # tokens, which hold `<think>` and the white space after it
 
 
 def _no_functions(functions: list[Any]) -> list[Any]:
@@ -273,7 +272,11 @@ class ChatRequest(OpenAiRequest):
             continue_final_message=continues,
             opening=opening,
         )
-        given = conversation.messages[-1]["content"] if continues else _opened(template, ids)
+        given = (
+            conversation.messages[-1]["content"]
+            if continues
+            else opened_reasoning(template.tokenizer, ids)
+        )
         return ids, ReplyFormat(
             has_reasoning=template.has_reasoning,
             calls=calls,
@@ -289,12 +292,6 @@ def _call_format(template: ChatTemplate, conversation: Conversation) -> CallForm
         return call_format(template, conversation.variables)
     except InputError as error:
         raise HttpError(400, f"tools: {error}", "tools") from error
-
-
-def _opened(template: ChatTemplate, prompt: list[int]) -> str:
-    """`<think>`, if the generation prompt has opened the reasoning."""
-    tail = template.tokenizer.decode(prompt[-PROMPT_TAIL:], special=True)
-    return THINK if tail.rstrip().endswith(THINK) else ""
 
 
 class ChatReply(Reply):

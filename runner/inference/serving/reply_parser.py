@@ -28,7 +28,7 @@ class ReplyFormat:
 
 
 @dataclass
-class Parts:
+class ParsedReply:
     reasoning: str = ""
     content: str = ""
     calls: list[Call] = field(default_factory=list)
@@ -38,14 +38,14 @@ class ReplyParser:
     def __init__(self, format: ReplyFormat) -> None:
         self.call_count = 0
         self._format, self._text = format, Cursor(format.given + format.forced)
-        self._new, self._reading = Parts(), self._read()
+        self._new, self._reading = ParsedReply(), self._read()
 
-    def add(self, text: str, *, is_last: bool) -> Parts:
+    def add(self, text: str, *, is_last: bool) -> ParsedReply:
         """The parts that `text` has made final."""
         self._text.text += text
         self._text.is_complete = is_last
         next(self._reading, None)
-        new, self._new = self._new, Parts()
+        new, self._new = self._new, ParsedReply()
         return new
 
     def _read(self) -> Reading[None]:

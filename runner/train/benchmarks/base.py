@@ -9,7 +9,7 @@ from runner.pipeline.pipeline import Pipeline
 from runner.tokenizers.tokenizer import Tokenizer
 
 
-class Result(NamedTuple):
+class BenchmarkScore(NamedTuple):
     metrics: dict[str, float]
     generated: Sequence[dict[str, Any]] = ()  # for each record, what `eval.out` shows of it
 
@@ -29,5 +29,5 @@ class Benchmark(ABC):
         """Read and tokenize the records, and return their fingerprint."""
 
     @abstractmethod
-    def score(self, pipeline: Pipeline, config: Config) -> Result:
+    def score(self, pipeline: Pipeline, config: Config) -> BenchmarkScore:
         """All ranks call it, and get the same."""

@@ -17,8 +17,9 @@ from runner.inference.codec import Codec
 from runner.inference.prompter import Prompt, Prompter
 from runner.inference.replicas import Ask, Decoder
 from runner.pipeline.pipeline import Pipeline
+from runner.tokenizers.chat_template import opened_reasoning
 from runner.tokenizers.tokenizer import Tokenizer
-from runner.train.benchmarks.base import Benchmark, Result
+from runner.train.benchmarks.base import Benchmark, BenchmarkScore
 
 log = logging.getLogger(__name__)
 
@@ -45,20 +46,21 @@ class GeneratedAnswers(Benchmark):
         self._has_warned = False
         return digest([(problem.prompt, problem.answers) for problem in problems])[:16]
 
-    def score(self, pipeline: Pipeline, config: Config) -> Result:
+    def score(self, pipeline: Pipeline, config: Config) -> BenchmarkScore:
         asks = [Ask(prompt.ids, prompt.options, seed=0) for prompt in self.prompts]
         replies = Decoder(pipeline.model, self.codec, config).answer(asks)
         if any(reply.ending == "not finite" for reply in replies):
-            return Result({"exact_match": math.nan})
+            return BenchmarkScore({"exact_match": math.nan})
         rows: list[dict[str, Any]] = [
             prompt.as_json()
             | {
                 "text": reply.text,
                 "finished": reply.ending == "stop",
                 "answer": answers[0] if len(answers) == 1 else answers,
-                "exact_match": exact_match(reply.text, {"answer": answers}),
+                "exact_match": exact_match(opened + reply.text, {"answer": answers}),
             }
             for prompt, reply, answers in zip(self.prompts, replies, self.answers, strict=True)
+            for opened in [opened_reasoning(self.codec.tokenizer, prompt.ids)]
         ]
         cut = sum(not (row["finished"] or row["exact_match"]) for row in rows)
         if cut and not self._has_warned and pipeline.model.mesh.rank == 0:
@@ -68,4 +70,6 @@ class GeneratedAnswers(Benchmark):
                 "the model's %d positions",
                 *(self.key, cut, len(rows), self.max_tokens, self.codec.context),
             )
-        return Result({"exact_match": statistics.fmean(row["exact_match"] for row in rows)}, rows)
+        return BenchmarkScore(
+            {"exact_match": statistics.fmean(row["exact_match"] for row in rows)}, rows
+        )

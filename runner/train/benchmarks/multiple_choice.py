@@ -4,7 +4,7 @@ from runner.config.schema import Config
 from runner.data.choices import choice_set, read_questions
 from runner.pipeline.pipeline import Pipeline
 from runner.tokenizers.tokenizer import Tokenizer
-from runner.train.benchmarks.base import Benchmark, Result
+from runner.train.benchmarks.base import Benchmark, BenchmarkScore
 from runner.train.objectives.multiple_choice import log_likelihoods
 
 
@@ -15,6 +15,6 @@ class MultipleChoice(Benchmark):
         self.choices = choice_set(self.key, list(read_questions(self.key, path)), tokenizer, config)
         return self.choices.fingerprint
 
-    def score(self, pipeline: Pipeline, config: Config) -> Result:
+    def score(self, pipeline: Pipeline, config: Config) -> BenchmarkScore:
         found = log_likelihoods(pipeline, self.choices.continuations, config)
-        return Result(self.choices.accuracies(found))
+        return BenchmarkScore(self.choices.accuracies(found))

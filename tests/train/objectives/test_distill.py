@@ -23,6 +23,7 @@ from runner.tokenizers.tokenizer import char_tokenizer
 from runner.train.data import TrainingData
 from tests.support import (
     assemble,
+    last_checkpoint,
     metrics,
     on_ranks,
     pieces,
@@ -281,3 +282,14 @@ def test_what_cannot_teach_is_refused(overrides, said, tmp_path, monkeypatch, ca
     keys = tiny("objective=distill", "objective.teacher=llama", "run_dir=run", overrides)
     assert said in refusal(capfd, *keys)
     assert not (tmp_path / "run/checkpoints").exists()
+
+
+def test_a_teacher_may_be_an_average_and_its_pruning_is_explained(tmp_path, capfd):
+    one, other = tmp_path / "one", tmp_path / "other"
+    for seed, run in enumerate((one, other)):
+        train(run, "model.layers=1", "train.steps=1", f"seed={seed}", "model.init_std=0.2")
+    keys = "model.layers=1", "objective=distill", f"objective.teacher=[{one},{other}]"
+    (row,) = train(tmp_path / "same", *keys, f"checkpoint.load=[{one},{other}]", "train.stop_at=1")
+    assert row["train/loss"] == pytest.approx(0, abs=1e-6)
+    shutil.rmtree(last_checkpoint(one))
+    assert "has been moved or pruned" in refusal(capfd, f"run_dir={tmp_path}/same")

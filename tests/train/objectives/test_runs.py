@@ -180,3 +180,16 @@ def test_a_users_objective_is_validated_with_its_own_loss(tmp_path):
 )
 def test_refusals(tmp_path, capfd, keys, expected):
     assert expected in refusal(capfd, *tiny(f"run_dir={tmp_path}", *keys.split()))
+
+
+@pytest.mark.parametrize(("opening", "score"), [("A:", 1), ("<think>", 0)])
+def test_a_reply_that_ends_inside_its_reasoning_is_wrong(tmp_path, opening, score):
+    """The model learns to write "7" after either prompt."""
+    pairs = [{"prompt": f"{n}{opening}", "completion": "7", "answer": 7} for n in range(40)]
+    path = write(tmp_path / "sevens.jsonl", json_lines(pairs))
+    keys = "model.layers=1", f"data.path={path}", "data.split=[1,1,0]"
+    learning = "optim.lr=0.02", "train.steps=30", "eval.every=null", f"eval.generate.seven={path}"
+    assert train(tmp_path / "run", *keys, *learning)[-1]["eval/seven/exact_match"] == score
+    keys = "objective=grpo", f"data.path={path}", "generate.max_tokens=3", "generate.top_k=1"
+    (scores,) = api.run(["task=eval", f"checkpoint.load={tmp_path}/run", *keys]).metrics
+    assert scores["valid/reward"] == score and scores["valid/completion_length"] == 2
