@@ -34,6 +34,8 @@ def _record_problems(config: Config) -> Iterator[str]:
         yield f"{name} reads its records from files; write them to one, and set data.path"
     if data.packing == "stream":
         yield f"{name} needs whole records; set data.packing=records, or leave the key out"
+    if any(phase.seq_len for phase in data.phases):
+        yield f"{name} has one record in each sample, so data.phases can't change seq_len"
     if train.tokens or train.tokens_per_parameter:
         yield (
             f"{name} can't know its tokens in advance; give the length in train.steps, "

@@ -68,7 +68,7 @@ def _gives(reply: str, answer: str) -> bool:
 
 
 def _marked_result(solution: str) -> str | None:
-    """The later of the first number after #### and the last \\boxed{}, or a last line after ####."""
+    """The first number after #### or a later \\boxed{}, or else a last line after ####."""
     number = MARKED_NUMBER.search(solution)
     if number and BOX not in solution[number.end() :]:
         return number[1]

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 from runner.assembly import get_model
 from runner.distributed.mesh import Mesh
@@ -69,11 +70,12 @@ def start_trainer(job: Job, mesh: Mesh, also: Sequence[Stateful] = ()) -> Traine
     return load_trainer(job, mesh, also)[0]
 
 
-def load_trainer(job: Job, mesh: Mesh, also: Sequence[Stateful]) -> tuple[Trainer, Weights | None]:
-    """`start_trainer`, and the weights that it was loaded from."""
+def load_trainer(job: Job, mesh: Mesh, also: Sequence[Stateful]) -> tuple[Trainer, dict[str, Any]]:
+    """`start_trainer`, and the `manifest_fields` of its weights, whose files are then unmapped."""
     if job.source is None or not job.resumes:
         model, weights = load_model(job, mesh, wrap_with_ddp=True)
-        return Trainer(job.config, model, start_objective(job, model)), weights
+        fields = weights.manifest_fields() if weights else {}
+        return Trainer(job.config, model, start_objective(job, model)), fields
     model = get_model(job.config, mesh, initialize=False)
     trainer = Trainer(job.config, model, start_objective(job, model))
     check_split_before_first_pass(model, job.config)
@@ -90,7 +92,7 @@ def load_trainer(job: Job, mesh: Mesh, also: Sequence[Stateful]) -> tuple[Traine
     for state in states:
         state.restore(checkpoint)
     _check_loaded(model, job)
-    return trainer, weights
+    return trainer, weights.manifest_fields()
 
 
 def _start_teacher(job: Job, mesh: Mesh) -> Teacher:

@@ -15,6 +15,7 @@ from typing import Any
 
 from runner.assembly import parameter_count
 from runner.config import keys
+from runner.config.objective import completion_tokens
 from runner.config.request import Request
 from runner.config.rules import empty_phases, layout_problems, profile_problems
 from runner.config.schema import Config
@@ -52,6 +53,9 @@ def with_framing(request: Request, corpus: Corpus, origin: LockstepCheckpoint | 
     sample_format_of(request.config).check_corpus(corpus)
     _refuse_held_out_prompts_in_windows(request, corpus, origin)
     request = request.replace({"data.packing": _packing(request, corpus, origin)})
+    if request.config.data.holds == "prompts" and not request.config.model.max_positions:
+        # Its default would otherwise grow with the length that is fitted to it.
+        request = request.replace({"generate.max_tokens": completion_tokens(request.config)})
     config = request.config
     if problems := list(_keys_without_effect(request, corpus)):
         raise InputError.listing(problems)

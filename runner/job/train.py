@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from runner.checkpoint.manifest import FAILED, Manifest
 from runner.config import batches, keys
@@ -41,7 +42,6 @@ from runner.train.data import TrainingData
 from runner.train.divergence import overflowed_weight
 from runner.train.loop import Run, train_loop
 from runner.train.state import Stateful
-from runner.weights.source import Weights
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +99,7 @@ def _train(job: Job, mesh: Mesh, benchmarks: Sequence[Benchmark], began: float) 
     ]
     besides_trainer = data, *callbacks, *users.callbacks.values()
     states = [each for each in besides_trainer if isinstance(each, Stateful)]
-    trainer, weights = load_trainer(job, mesh, states)
+    trainer, of_weights = load_trainer(job, mesh, states)
 
     run = Run(trainer)
     if run.is_ending:
@@ -110,7 +110,7 @@ def _train(job: Job, mesh: Mesh, benchmarks: Sequence[Benchmark], began: float) 
     _show_layout(config, run.model)
     data.start(trainer.progress, mesh)
     data.iterators.describe()
-    manifest = _manifest(job, run, benchmarks, weights)
+    manifest = _manifest(job, run, benchmarks, of_weights)
     states = [*trainer.states, *states]
     callbacks.append(Checkpointing(states, manifest, job.tokenizer, outcome, recording.sync))
     train_loop(run, data.train, callbacks)
@@ -130,7 +130,7 @@ def _record_extension(config: Config) -> None:
 
 
 def _manifest(
-    job: Job, run: Run, benchmarks: Sequence[Benchmark], weights: Weights | None
+    job: Job, run: Run, benchmarks: Sequence[Benchmark], of_weights: dict[str, Any]
 ) -> Manifest:
     """What stays the same throughout a launch."""
     return Manifest(
@@ -139,7 +139,7 @@ def _manifest(
         code=code_versions(job.config),
         tokenizer=job.tokenizer.fingerprint,
         data=job.data.fingerprint,
-        **(weights.manifest_fields() if weights else {}),
+        **of_weights,
         state={
             "valid_data": held_out_fingerprints(job, benchmarks),
             "has_prompts": job.data.has_prompts,

@@ -43,6 +43,7 @@ from runner.nn.linear import parallel_linear
 # Logits in one chunk. Each chunk reads the whole weight, so smaller ones save memory but cost time.
 CHUNK_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 28, "meta": 1 << 28}
 MIN_CHUNK_TOKENS = 256
+CPU_BLOCK_IDS = 2048
 # Tensor cores are several times slower on a vocabulary that isn't a multiple of the first. Such a
 # one is padded to a multiple of the second, which also fills their tiles.
 GPU_ALIGNMENT, GPU_PADDING = 8, 64
@@ -314,9 +315,18 @@ class _LogProbs(torch.autograd.Function):
             chunks.input_gradients_(rows, logits, grad_x, grad_offsets)
             if total is not None:
                 for into, width, part in zip(total.split(widths), widths, logits, strict=True):
-                    _add_unpadded_gradient_(into, width, part, x[rows])
+                    _add_gradient_in_blocks_(into, width, part, x[rows])
             del logits, part  # so that the next chunk's take their place
         return grad_x, returned, grad_offsets, None, None, None
+
+
+def _add_gradient_in_blocks_(total: MainGrad, width: int, grad: Tensor, x: Tensor) -> None:
+    """On a CPU, a product of the weight's size would fragment the heap between varying shapes."""
+    if not (x.is_cpu and isinstance(total, Tensor)):
+        return _add_unpadded_gradient_(total, width, grad, x)
+    for into, part in zip(total.split(CPU_BLOCK_IDS), grad.split(CPU_BLOCK_IDS, 1), strict=True):
+        add_weight_gradient_(into, part.contiguous(), x)
+    return None
 
 
 def _add_unpadded_gradient_(total: MainGrad, width: int, grad: Tensor, x: Tensor) -> None:

@@ -187,7 +187,7 @@ def _with_pinned_tokenizer(request: Request) -> Request:
 
 
 def _with_pinned_teacher(request: Request, layers: list[StoredSettings]) -> Request:
-    """A run keeps the checkpoints that it started with, even if the teacher's runs have moved on."""
+    """A run keeps the checkpoints that it started with, even if the teacher has trained on."""
     if not has_teacher(request.config) or (given := request.config.objective.teacher) is None:
         return request
     resumed = (stored.values.get(TEACHER) or [] for stored in layers if stored.use is Use.RESUME)

@@ -15,6 +15,7 @@ from runner.config.timeline import Progress, Timeline
 from runner.data.blending import merged, sample_numbers
 from runner.data.datasets import build_datasets
 from runner.data.iterators import sample_counts
+from runner.data.preprocessing.preference_records import SIDES
 from runner.data.sample import Sample
 from runner.errors import InputError
 from runner.job.prepare import prepare_job
@@ -56,6 +57,9 @@ def main(request: Request) -> None:
     dataset = build_datasets(config, job.data, counts, data.mixtures, data.format).train
     assert dataset is not None
     as_text = _records_as_text if config.data.packing == "records" else _as_text
+    as_text = {"preferences": _pair_as_text, "prompts": _prompt_as_text}.get(
+        config.data.holds, as_text
+    )
     for number in numbers:
         text = as_text(dataset[number % len(dataset)], job.tokenizer)
         log.info("=== sample %d ===\n%s", number, CONTROL.sub(lambda c: ascii(c[0])[1:-1], text))
@@ -114,6 +118,24 @@ def _records_as_text(sample: Sample, tokenizer: Tokenizer) -> str:
     runs = itertools.groupby(labels, lambda label: label >= 0)
     learned = (_decode(run, tokenizer) for is_learned, run in runs if is_learned)
     return "\n".join([*lines, "--- learns ---", *learned])
+
+
+def _pair_as_text(sample: Sample, tokenizer: Tokenizer) -> str:
+    lines = []
+    for side, tokens, labels in zip(SIDES, sample["tokens"], sample["labels"], strict=True):
+        whole = _decode(tokens[: (labels >= 0).nonzero()[0][-1] + 2], tokenizer)
+        lines += [
+            f"--- {side} ---",
+            whole,
+            "--- learns ---",
+            _decode(labels[labels >= 0], tokenizer),
+        ]
+    return "\n".join(lines)
+
+
+def _prompt_as_text(sample: Sample, tokenizer: Tokenizer) -> str:
+    prompt = sample["prompts"].item()
+    return f"{_decode(prompt.ids, tokenizer)}\n--- its record ---\n{prompt.record}"
 
 
 def _decode(ids: Iterable[int], tokenizer: Tokenizer) -> str:

@@ -65,6 +65,15 @@ def sharegpt(message):
         {"chosen": [*ASKED, YES], "rejected": [*ASKED, NO]},
         {"prompt": "is it red", "chosen": [*ASKED, YES], "rejected": [*ASKED, NO], "score": 1.5},
         {"prompt": ASKED, "chosen": [*ASKED, YES], "rejected": [*ASKED, NO]},
+        {"prompt": ASKED, "chosen": [ASKED[-1], YES], "rejected": [ASKED[-1], NO]},
+        {
+            "prompt": "the cat",
+            "messages": [*ASKED, YES],
+            "chosen": YES["content"],
+            "rejected": "no",
+        },
+        {"system": "sleeps", "history": [["is it red", "no"]], "instruction": "the cat"}
+        | {"chosen": "the small cat", "rejected": "no"},
         {"prompt": ASKED, "chosen": "the small cat", "rejected": "no"},
         {"system": "sleeps", "messages": ASKED[1:], "chosen": YES, "rejected": NO},
         {"conversations": [*map(sharegpt, ASKED)], "chosen": sharegpt(YES), "rejected": [NO]},
@@ -86,12 +95,15 @@ def test_each_form_of_a_preference_has_the_ids_of_the_chat_template(record, toke
 
 
 @pytest.mark.fast
-def test_a_question_with_a_system_text_is_a_conversation(tokenizer, tmp_path):
-    record = {"system": "sleeps", "question": "is it red", "chosen": "no", "rejected": "the cat"}
+@pytest.mark.parametrize("name", ["question", "prompt"])
+def test_a_text_beside_a_system_text_is_a_conversation(name, tokenizer, tmp_path):
+    record = {"system": "sleeps", name: "is it red", "chosen": "no", "rejected": "the cat"}
     path = write(tmp_path / "pairs.jsonl", json_lines([record]))
     (sample,) = samples_of(path, "dpo", f"data.tokenizer={tokenizer}", "data.seq_len=128")
     theirs = transformers.AutoTokenizer.from_pretrained(tokenizer)
     assert learned(sample)[0][0] == their_ids(theirs, ASKED[:2], add_generation_prompt=True)
+    (rollout,) = samples_of(path, "grpo", f"data.tokenizer={tokenizer}", "data.seq_len=128")
+    assert rollout["prompts"].item().ids == learned(sample)[0][0]
 
 
 @pytest.mark.fast
@@ -116,7 +128,12 @@ def test_a_text_completion_ends_with_the_end_token(record, prompt, chosen, rejec
     [
         ({"prompt": "a", "chosen": "b"}, 'needs the fields "chosen" and "rejected"'),
         ({"prompt": "a", "chosen": "b", "rejected": None}, '"rejected" is null'),
-        ({"query": "a", "chosen": "b", "rejected": "c"}, "set data.prompt_field"),
+        ({"chosen": "b", "rejected": "c"}, "set data.prompt_field"),
+        (
+            {"context": "Is it red?", "chosen": "It is", "rejected": "It isn't"},
+            "perhaps to context",
+        ),
+        ({"prompt": ASKED, "chosen": turns("a", "b"), "rejected": turns("a", "c")}, "their own"),
         ({"chosen": [YES], "rejected": [NO]}, "there is no prompt"),
         ({"chosen": turns("a", "b"), "rejected": turns("c", "d")}, "must begin with the same"),
         ({"chosen": turns("a", "b"), "rejected": turns("a", "b", "c")}, None),
@@ -162,15 +179,16 @@ def test_a_prompt_keeps_its_whole_record_and_only_its_completion_is_ever_cut(tmp
 
 
 @pytest.mark.fast
+@pytest.mark.parametrize("count", [2, 6])
 @pytest.mark.parametrize("packing", Packing)
-def test_rows_hold_each_sequence_whole(packing):
+def test_rows_hold_each_sequence_whole(packing, count):
     rng, config = random.Random(0), tiny_config()
     for _ in range(200):
-        tokens, labels = np.zeros((6, 16), np.int64), np.full((6, 16), -100)
-        for row in range(6):  # two letters make common beginnings likely
+        tokens, labels = np.zeros((count, 16), np.int64), np.full((count, 16), -100)
+        for row in range(count):  # two letters make common beginnings likely
             start, stop = sorted(rng.choices(range(9), k=2))
             tokens[row], labels[row, start:stop] = rng.choices((1, 1, 1, 2), k=16), 7 + row
-        samples = {"tokens": tokens, "labels": labels, "sample_ids": np.arange(6)}
+        samples = {"tokens": tokens, "labels": labels, "sample_ids": np.arange(count)}
         fields, places = rows_of(samples, packing, config)
         flat = {name: array.flatten() for name, array in fields.items()}
         assert np.count_nonzero(flat["labels"] >= 0) == np.count_nonzero(labels >= 0)
@@ -179,9 +197,12 @@ def test_rows_hold_each_sequence_whole(packing):
             assert flat["labels"][place] == labels[row, column]
             if packing is Packing.PADDED:
                 continue
-            seen = flat.get("unshared", np.arange(len(flat["tokens"])))
-            place = flat["reshared"][place] if "reshared" in flat else place
-            seen = seen[: place + 1][flat["documents"][: place + 1] == flat["documents"][place]]
+            if "mask" in fields:
+                seen = np.flatnonzero(fields["mask"][0, 0, place])
+            else:
+                seen = flat.get("unshared", np.arange(len(flat["tokens"])))
+                place = flat["reshared"][place] if "reshared" in flat else place
+                seen = seen[: place + 1][flat["documents"][: place + 1] == flat["documents"][place]]
             assert flat["tokens"][seen].tolist() == tokens[row, : column + 1].tolist()
             assert flat["positions"][seen].tolist() == list(range(column + 1))
 
@@ -202,3 +223,23 @@ def test_data_of_another_objective_is_refused(tmp_path, capfd):
         f"data.path={pairs} objective=grpo objective.group_size=2": 'record 1: it has no "answer"',
     }.items():
         assert expected in refusal(capfd, *tiny(run, *keys.split()))
+
+
+@pytest.mark.parametrize(
+    ("keys", "shown"),
+    [
+        ("objective=dpo", "--- rejected ---\n2+2=5<|endoftext|>\n--- learns ---\n5<|endoftext|>"),
+        ("objective=grpo objective.group_size=2", "2+2=\n--- its record ---\n{'prompt': '2+2='"),
+    ],
+)
+def test_the_samples_of_a_step_are_shown(keys, shown, tmp_path, capfd):
+    record = {"prompt": "2+2=", "chosen": "4", "rejected": "5", "answer": "4"}
+    path = write(tmp_path / "pairs.jsonl", json_lines([record]))
+    assert main(["task=samples", f"data.path={path}", "train.global_batch=2", *keys.split()]) == 0
+    assert capfd.readouterr().out.count(shown) == 2
+
+
+def test_a_new_models_length_grows_to_hold_a_prompt_and_its_completion(tmp_path, capfd):
+    path = write(tmp_path / "long.jsonl", json_lines([{"prompt": "p" * 200, "answer": "4"}]))
+    assert main(["task=samples", "objective=grpo", f"data.path={path}"]) == 0
+    assert "data.seq_len=384, for records of up to 264 tokens" in capfd.readouterr().out

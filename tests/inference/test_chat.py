@@ -79,7 +79,7 @@ def test_a_stream_adds_up_to_the_whole_reply(client):
 @pytest.mark.parametrize(
     ("fields", "said"),
     [
-        ({"tools": [{"type": "function"}]}, "calling tools is not supported"),
+        ({"tools": [{"type": "function"}]}, "tool 1 is"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"presence_penalty": 1}, "presence_penalty"),
         ({"max_tokens": 60}, "max_tokens may be"),

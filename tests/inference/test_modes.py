@@ -121,7 +121,7 @@ def test_bad_lines_are_named_and_nothing_is_written(run, tmp_path, capfd):
     message = refusal(capfd, *command(run, "generate.mode=file", f"generate.input={file}"))
     for fault in (
         "3: it isn't JSON",
-        "4: it has no prompt",
+        '4: "prompt" is 3, not a prompt',
         "5: the prompt has 97",
         "6: character",
     ):

@@ -178,22 +178,25 @@ def _with_system(messages: list[Message], system: str) -> list[Message]:
 
 
 def _instruction(record: Mapping[str, Any]) -> list[Message]:
-    """Alpaca's form. The user's turn is the instruction and the input, a blank line apart."""
+    answer = {"role": "assistant", "content": _string(record, "output")}
+    return checked_messages([*instruction_turns(record), answer])
+
+
+def instruction_turns(record: Mapping[str, Any]) -> list[Message]:
+    """Alpaca's form, up to the user's turn: the instruction and the input, a blank line apart."""
     asked = [_string(record, n) for n in ("instruction", "input") if record.get(n) not in BLANKS]
-    answer, history = _string(record, "output"), _structured(record, "history") or []
+    history = _structured(record, "history") or []
     if not asked:
         raise InputError('"instruction" is empty')
     if not isinstance(history, list) or any(
         not isinstance(pair, list) or len(pair) != 2 for pair in history
     ):
         raise InputError(f'"history" is {shown(history)}, not a list of [instruction, output]')
-    return checked_messages(
-        [
-            {"role": role, "content": content}
-            for pair in (*history, ("\n\n".join(asked), answer))
-            for role, content in zip(("user", "assistant"), pair, strict=True)
-        ]
-    )
+    return [
+        {"role": role, "content": content}
+        for pair in (*history, ["\n\n".join(asked)])
+        for role, content in zip(("user", "assistant"), pair, strict=False)
+    ]
 
 
 def _string(record: Mapping[str, Any], name: str) -> str:

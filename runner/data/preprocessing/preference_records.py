@@ -4,23 +4,21 @@
     {"prompt": [USER], "chosen": [REPLY], "rejected": [OTHER]}   by the chat template
     {"chosen": [USER, REPLY], "rejected": [USER, OTHER]}         the prompt is what both begin with
 
-The forms mix, as they do in public sets. If any of the three is a list of messages, or the record
-has a `system` field, a text stands for one turn. A list that has the prompt doesn't repeat it.
+The prompt is read as in `prompt_records.py`. The forms mix, as they do in public sets: if any of the
+three is a conversation, a text stands for one turn.
 """
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from runner.data.preprocessing.fields import (
-    BESIDE_A_CONVERSATION,
-    BLANKS,
-    Fields,
     RecordKind,
     completed_conversation,
     listed_fields,
     messages_in,
 )
+from runner.data.preprocessing.prompt_records import PromptFields
 from runner.errors import InputError
 from runner.tokenizers.messages import Conversation, Message, is_learned, shown
 
@@ -32,28 +30,16 @@ class TextPair(NamedTuple):
     completions: list[str]  # in the order of `SIDES`
 
 
-class PreferenceFields(Fields):
+class PreferenceFields(PromptFields):
     @property
     def known(self) -> list[str]:
-        return [*SIDES, *BESIDE_A_CONVERSATION, *self.prompts]
-
-    @property
-    def prompts(self) -> list[str]:
-        """The fields that may hold the prompt. The first that is filled does."""
-        if self.prompt != Fields().prompt:
-            return [self.prompt]
-        chats = [] if self.messages is None else [self.messages, "conversations"]
-        return [self.prompt, *chats, "question", "instruction", "input"]
+        return [*SIDES, *super().known]
 
     def among(self, names: Iterable[str]) -> list[str]:
         return list(SIDES) if set(SIDES) <= set(names) else []
 
-    def columns(self, names: Sequence[str]) -> list[str]:
-        return [name for name in names if name in self.known] if self.among(names) else []
-
     def kind_of(self, record: Mapping[str, Any], has_template: bool = True) -> RecordKind:
-        filled = [name for name in self.prompts if record.get(name) not in BLANKS]
-        return RecordKind("whole", [*filled[:1], *SIDES])
+        return RecordKind("whole", [*super().kind_of(record, has_template).names, *SIDES])
 
     def missing(self, place: str, names: Iterable[str]) -> InputError:
         return InputError(f"{place}: {_no_pair(names)}")
@@ -63,26 +49,27 @@ class PreferenceFields(Fields):
     ) -> TextPair | list[Conversation]:
         if not self.among(record):
             raise InputError(_no_pair(record))
-        *name, _, _ = self.kind_of(record).names
-        prompt = _text_or_messages(record, name[0]) if name else ""
-        if name == ["instruction"] and record.get("input") not in BLANKS:  # Alpaca's form
-            prompt = f"{prompt}\n\n{record['input']}"
         sides = [_text_or_messages(record, side) for side in SIDES]
         texts = [side for side in sides if isinstance(side, str)]
-        is_asked = has_template and ("system" in record or name not in ([], [self.prompt]))
-        if isinstance(prompt, str) and len(texts) == len(sides) and not (is_asked and prompt):
-            system = record.get("system") if prompt else None
-            return self._text_pair(f"{system}\n\n{prompt}" if system else prompt, texts, record)
-        turns = _with_prompt(_turns(prompt, "user"), [_turns(side, "assistant") for side in sides])
-        return [completed_conversation(messages, record) for messages in turns]
+        has_prompt = len(self.kind_of(record, has_template).names) > len(SIDES)
+        prompt = self.text_or_turns(record, has_template) if has_prompt else ""
+        if isinstance(prompt, str) and len(texts) == len(sides):
+            return TextPair(prompt, texts) if prompt else self._beginning_alike(texts, record)
+        conversations = [_joined(prompt, _turns(side, "assistant")) for side in sides]
+        return [completed_conversation(each, record) for each in _learning_the_rest(conversations)]
 
-    def _text_pair(self, prompt: str, texts: list[str], record: Mapping[str, Any]) -> TextPair:
-        if prompt or self.prompt in record:
-            return TextPair(prompt, texts)
-        if not (prompt := os.path.commonprefix(texts)):  # noqa: RUF071
+    def _beginning_alike(self, texts: list[str], record: Mapping[str, Any]) -> TextPair:
+        """Two replies may begin alike by chance, and their prompt be in a field that isn't read."""
+        prompt = os.path.commonprefix(texts)  # noqa: RUF071
+        others = {name: value for name, value in record.items() if name not in SIDES}
+        longer = [
+            n for n, v in others.items() if isinstance(v, str | list) and len(str(v)) > len(prompt)
+        ]
+        if longer or not (prompt or self.prompt in record):
             raise InputError(
-                f'there is no "{self.prompt}" (its fields: {listed_fields(record)}), and "chosen" '
-                'and "rejected" don\'t begin alike; set data.prompt_field, or fix the file'
+                f'there is no "{self.prompt}", and "chosen" and "rejected" share only '
+                f"{shown(prompt)} (its fields: {listed_fields(record)}); set data.prompt_field"
+                + (f", perhaps to {longer[0]}" if longer else ", or fix the file")
             )
         return TextPair(prompt, [text.removeprefix(prompt) for text in texts])
 
@@ -101,12 +88,25 @@ def _turns(value: str | list[Message], role: str) -> list[Message]:
     return [{"role": role, "content": value}] if value or role == "assistant" else []
 
 
-def _with_prompt(prompt: list[Message], sides: list[list[Message]]) -> list[list[Message]]:
-    """Both whole conversations. The turns that they share are not learned."""
-    if all(side[0]["role"] == "assistant" for side in sides):
-        if not prompt:
+def _joined(prompt: str | list[Message], side: list[Message]) -> list[Message]:
+    """The whole conversation. `side` may repeat the prompt, or its last turns."""
+    turns = _turns(prompt, "user")
+    if side[0]["role"] == "assistant":
+        if not turns:
             raise InputError('there is no prompt, and "chosen" and "rejected" hold only replies')
-        sides = [prompt + side for side in sides]
+        return turns + side
+    if len(turns) < 2:  # public sets repeat a turn as the prompt, and not always to the letter
+        return side
+    if any(side[start : start + len(turns)] == turns for start in range(len(side))):
+        return side
+    for start in range(len(turns)):
+        if side[: len(turns) - start] == turns[start:]:
+            return turns[:start] + side
+    raise InputError('"chosen" and "rejected" have a prompt of their own, unlike the record\'s')
+
+
+def _learning_the_rest(sides: list[list[Message]]) -> list[list[Message]]:
+    """The turns that both conversations begin with are not learned."""
     shared = 0
     while shared < min(map(len, sides)) - 1 and sides[0][shared] == sides[1][shared]:
         shared += 1

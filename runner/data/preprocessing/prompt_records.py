@@ -4,8 +4,8 @@
     {"messages": [{"role": "user", "content": "2+2?"}], "answer": "4"}  by the chat template
     {"question": "What is 2+2?", "answer": "It is 4.\\n#### 4"}          GSM8K: a user's turn
 
-`prompt` may be a list of messages too. Without a chat template, a question is put as
-lm-evaluation-harness puts it.
+`prompt` may be a list of messages too, and beside a `system` field it is a user's turn. Without a
+chat template, a question is put as lm-evaluation-harness puts it.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,13 +17,14 @@ from runner.data.preprocessing.fields import (
     Fields,
     RecordKind,
     completed_conversation,
+    instruction_turns,
     listed_fields,
     messages_in,
 )
 from runner.errors import InputError
-from runner.tokenizers.messages import Conversation, shown
+from runner.tokenizers.messages import Conversation, Message, checked_messages, shown
 
-QUESTIONS = ("question", "problem")  # GSM8K's name, and MATH's
+QUESTIONS = ("question", "problem", "query", "instruction", "input")  # GSM8K's, MATH's and others
 QUESTION_LABEL = "Question:"
 
 
@@ -66,23 +67,31 @@ class PromptFields(Fields):
         return InputError(f"{place}: {self.no_prompt(names)}")
 
     def prompt_of(self, record: Mapping[str, Any], has_template: bool) -> str | Conversation:
+        asked = self.text_or_turns(record, has_template)
+        return asked if isinstance(asked, str) else completed_conversation(asked, record)
+
+    def text_or_turns(self, record: Mapping[str, Any], has_template: bool) -> str | list[Message]:
         """A conversation loses its last turns of the assistant, which are what it is to write."""
-        if not (names := self.kind_of(record, has_template).names):
+        if not (names := PromptFields.kind_of(self, record, has_template).names):
             raise InputError(self.no_prompt(record))
         name, value = names[0], record[names[0]]
-        if (messages := messages_in(record, name)) is None:
-            if not isinstance(value, str) or name in (*self.chats, *PromptFields().chats):
-                raise InputError(f'"{name}" is {shown(value)}, not a prompt or a list of messages')
-            if name == self.prompt or name not in QUESTIONS:
-                return value
-            if not has_template:
-                return f"{QUESTION_LABEL} {value}\nAnswer:"
-            messages = [{"role": "user", "content": value}]
-        while messages and messages[-1]["role"] == "assistant":
-            messages.pop()
-        if not messages:
-            raise InputError(f'"{name}" has only turns of the assistant')
-        return completed_conversation(messages, record)
+        if (messages := messages_in(record, name)) is not None:
+            while messages and messages[-1]["role"] == "assistant":
+                messages.pop()
+            if not messages:
+                raise InputError(f'"{name}" has only turns of the assistant')
+            return messages
+        if not isinstance(value, str) or name in (*self.chats, *PromptFields().chats):
+            raise InputError(f'"{name}" is {shown(value)}, not a prompt or a list of messages')
+        turns = [{"role": "user", "content": value}]
+        if name == "instruction":
+            turns = checked_messages(instruction_turns(record))
+        is_question = name in QUESTIONS and name != self.prompt
+        if turns[1:] or (has_template and (is_question or "system" in record)):
+            return turns
+        text = turns[0]["content"]
+        text = f"{QUESTION_LABEL} {text}\nAnswer:" if is_question else text
+        return f"{record['system']}\n\n{text}" if record.get("system") else text
 
     def no_prompt(self, names: Iterable[str]) -> str:
         return (

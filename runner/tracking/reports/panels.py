@@ -23,8 +23,10 @@ SECTIONS = {
         Panel("train/loss", "Training loss", "loss"),
         Panel("valid/loss", "Validation loss", "loss"),
         Panel("valid/ema_loss", "Validation loss of the EMA", "loss"),
-        Panel("valid/*", "", "loss"),
+        Panel("valid/*loss", "", "loss"),
+        Panel("valid/*cross_entropy", "", "loss"),
     ],
+    "Objective": [Panel("train/*reward*", ""), Panel("valid/*", "")],
     "Benchmarks": [Panel("eval/*", "")],
     "Optimizer": [
         Panel("train/grad_norm", "Gradient norm", "log"),

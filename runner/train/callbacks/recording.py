@@ -85,6 +85,8 @@ class _Terminal:
     def write(self, row: Mapping[str, float]) -> None:
         step = int(row["step"])
         loss = f"loss {row['train/loss']:.4f}" if "train/loss" in row else "no loss"
+        for key in filter(row.__contains__, ("train/reward", "train/reward_accuracy")):
+            loss += f"  {key.removeprefix('train/')} {row[key]:.3f}"
         with contextlib.suppress(OSError):
             self.bar.advance(1, f"{loss}  {row['perf/tokens_per_s']:,.0f} tokens/s")
             if not math.isfinite(row.get("train/grad_norm", 0)):  # the trainer reports spikes

@@ -17,7 +17,7 @@ weights swapped in, and `samples["reference"]` has the log-probabilities of that
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor
@@ -48,6 +48,12 @@ CACHED_KERNELS = 64  # enough for the matmuls of a forward and a backward pass
 Tensors = Mapping[str, Tensor]
 
 
+class _Fields(dict[str, Tensor]):
+    def __missing__(self, name: str) -> NoReturn:
+        hint = "; set uses_reference = True in the class" * (name == "reference")
+        raise InputError(f'the samples have no "{name}", but {", ".join(self)}{hint}')
+
+
 class _RowsOfSamples(Batch):
     """The rows that the model reads, and the samples that they were made of."""
 
@@ -60,6 +66,16 @@ class LogProbObjective(TrainingObjective):
     logged: Sequence[str] = ()  # further terms, whose means are logged as train/NAME and valid/NAME
     options: Mapping[str, Any] = {}  # the defaults of its `objective.options`
     uses_reference = False
+    reserved: Sequence[str] = (
+        "loss",
+        "grad_norm",
+        "lr",
+        "loss_scale",
+        "skipped",
+        "checksum",
+        "tokens",
+        "samples",
+    )
     temperature = 1.0  # which divides the logits
 
     def __init__(self, config: Config, mesh: Mesh, tokenizer: Tokenizer | None = None) -> None:
@@ -69,6 +85,8 @@ class LogProbObjective(TrainingObjective):
             raise InputError(
                 f"objective.options.{name} is not among the options of {type(self).__name__}{hint}"
             )
+        if taken := [name for name in self.logged if name in self.reserved]:
+            raise InputError(f"{type(self).__name__} logs {taken[0]}, which the run has already")
         self.options = {**self.options, **config.objective.options}
         self.reference: WeightCopy | None = None
         if config.data.holds != "documents" and mesh.device.type == "cpu":
@@ -85,6 +103,10 @@ class LogProbObjective(TrainingObjective):
     @property
     def statistics(self) -> Sequence[str]:  # type: ignore[override]
         return [f"train/{name}" for name in self.logged]
+
+    def monitors(self, log_probs: Tensor, samples: Tensors) -> Tensors:
+        """Terms of a built-in objective's further `statistics`, which its subclasses get too."""
+        return {}
 
     def attach(self, pipeline: Pipeline) -> None:
         super().attach(pipeline)
@@ -109,12 +131,14 @@ class LogProbObjective(TrainingObjective):
         assert isinstance(batch, _RowsOfSamples)
         counts = batch.samples["labels"] != IGNORE
         counts = counts if self.per == "token" else counts.flatten(1).any(1)
-        terms = self.terms(self.log_probs(head, batch), batch.samples)
-        self._check(terms, counts.shape)
+        log_probs = self.log_probs(head, batch)
+        terms = self.terms(log_probs, batch.samples)
+        self._check(terms, counts.shape, learns=log_probs.requires_grad)
+        terms = {**terms, **self.monitors(log_probs.detach(), batch.samples)}
         # Each cp rank has the whole sums, and the ranks' results are added up.
         sums = {n: x.float().where(counts, 0).sum() / self.mesh.cp.size for n, x in terms.items()}
-        for name in self.logged:
-            batch.record(f"train/{name}", sums[name])
+        for name in self.statistics:
+            batch.record(name, sums[name.removeprefix("train/")])
         return sums["loss"]
 
     def log_probs(self, head: LastLayer, batch: _RowsOfSamples) -> Tensor:
@@ -182,7 +206,7 @@ class LogProbObjective(TrainingObjective):
             samples = {n: x[..., :longest] if x.ndim > 1 else x for n, x in samples.items()}
         batch = _RowsOfSamples.of(fields, device)
         batch.most_labels = self.labelled_tokens(samples)
-        batch.samples = {name: to_device(array, device) for name, array in samples.items()}
+        batch.samples = _Fields({name: to_device(x, device) for name, x in samples.items()})
         batch.places = None if places is None else to_device(places, device)
         return batch
 
@@ -193,7 +217,7 @@ class LogProbObjective(TrainingObjective):
         for batch in batches:
             batch.auxiliary_weight = count / max(tokens, 1)
 
-    def _check(self, terms: object, shape: torch.Size) -> None:
+    def _check(self, terms: object, shape: torch.Size, *, learns: bool) -> None:
         place, names = f"{type(self).__name__}.terms", ["loss", *self.logged]
         if not isinstance(terms, Mapping) or terms.keys() != set(names):
             found = list(terms) if isinstance(terms, Mapping) else f"a {type(terms).__name__}"
@@ -208,6 +232,8 @@ class LogProbObjective(TrainingObjective):
                     f'{place}: with per="{self.per}", "{name}" needs a value for each {self.per}, '
                     f"of shape {list(shape)}, but is {found}. Lockstep takes the mean"
                 )
+        if learns and not terms["loss"].requires_grad:
+            raise InputError(f'{place}: its "loss" has no gradient, so nothing would be learned')
 
 
 class _ReferencePass(Objective):

@@ -9,7 +9,8 @@ the completions "d e" and "f". A sequence's last token predicts nothing, so it i
     shared    a b c d c        the same, with one copy of what comes before the first label
 
 In the last case only attention sees whole sequences. It gathers their tokens by the field
-`unshared`, [0 1 2 3 0 1 4], and takes its results back to the row by `reshared`, [0 1 2 3 6].
+`unshared`, [0 1 2 3 0 1 4], and takes its results back to the row by `reshared`, [0 1 2 3 6]. On a
+CPU, a short row gets a `mask` instead.
 """
 
 import enum
@@ -29,6 +30,8 @@ Integers = NDArray[np.int64]
 
 # Lengths are rounded up to this, so that the kernels' caches see fewer shapes.
 LENGTH_MULTIPLE = {"cpu": 16, "cuda": 64}
+# A masked row may have this many times the scores of its sequences, and this many tokens.
+MASK_OVER_SEQUENCES, MOST_MASKED = 2, 512
 
 
 class Packing(enum.Enum):
@@ -92,10 +95,13 @@ def rows_of(samples: Samples, packing: Packing, config: Config) -> Rows:
         "tokens": row(tokens[is_own], 0),
         "labels": row(labels[is_own], IGNORE),
         "positions": row(positions[is_own], 0),
-        "documents": row(sequences[is_real], len(tokens)),  # the padding is isolated too
+        "documents": row(sequences[is_real], len(tokens) - 1),  # no token sees a later one
         "sample_ids": ids[:1],
     }
-    if shared.any():
+    if shared.any() and _suits_a_mask(count, lengths, config):
+        del fields["documents"]
+        fields["mask"] = _mask(places, lengths, count + padding)[None, None]
+    elif shared.any():
         fields["unshared"] = row(places[is_real], 0)
         fields["reshared"] = row(np.flatnonzero(is_own[is_real]), 0)
     return Rows(fields, places)
@@ -107,6 +113,19 @@ def _shared_lengths(tokens: Integers, labels: Integers) -> Integers:
     lengths = lengths_of(labels)
     most = np.minimum(lengths[1:], lengths[:-1]) - 1
     return np.append(0, np.minimum(is_same.cumprod(1).sum(1), most))
+
+
+def _suits_a_mask(count: int, lengths: Integers, config: Config) -> bool:
+    """Whether a CPU scores all pairs of a row's tokens sooner than it gathers its sequences."""
+    is_small = count**2 <= MASK_OVER_SEQUENCES * np.square(lengths).sum() and count <= MOST_MASKED
+    return bool(is_small) and config.device == "cpu" and config.model.window is None
+
+
+def _mask(places: Integers, lengths: Integers, size: int) -> NDArray[np.bool_]:
+    mask = np.eye(size, dtype=bool)
+    for own, length in zip(places, lengths, strict=True):
+        mask[np.ix_(own[:length], own[:length])] = True
+    return np.tril(mask)
 
 
 def _rounded(length: int, config: Config) -> int:

@@ -47,3 +47,29 @@ class Summed(api.Objective):
 class Undeclared(api.Objective):
     def terms(self, log_probs, samples):
         return {"loss": -log_probs, "more": log_probs}
+
+
+class Clashing(api.Objective):
+    logged = ["lr"]
+
+
+class Detached(api.Objective):
+    def terms(self, log_probs, samples):
+        return {"loss": -log_probs.detach()}
+
+
+class Unreferenced(api.Objective):
+    def terms(self, log_probs, samples):
+        return {"loss": samples["reference"] - log_probs}
+
+
+class Unguarded(api.GRPO):
+    def advantages(self, rewards):
+        return rewards + float("nan")
+
+
+class Reinforce(api.GRPO):
+    per = "sample"
+
+    def terms(self, log_probs, samples):
+        return {"loss": -samples["reward"] * log_probs.sum(1)}

@@ -66,7 +66,8 @@ def sides(weights, record):
 
 
 @pytest.mark.parametrize(
-    "layout", [ONE, TP_PP, FSDP, CP, f"{FSDP} model.lora.rank=2 model.lora.alpha=6"]
+    "layout",
+    [ONE, "train.micro_batch=1", TP_PP, FSDP, CP, f"{FSDP} model.lora.rank=2 model.lora.alpha=6"],
 )
 def test_dpo(layout, tmp_path):
     path, records = write_pairs(tmp_path / "pairs.jsonl")

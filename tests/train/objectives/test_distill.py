@@ -268,7 +268,7 @@ def test_a_teachers_code_runs_only_if_the_student_is_given_it(tmp_path, capfd):
         ("data.seq_len=128", "objective.teacher=llama has 64 positions"),
         ("parallel.pp=4", "student's layout: model.layers=2 is too few for parallel.pp=4"),
         ("model=t5", "objective.teacher=llama is a decoder-only model"),
-        ("task=plan", "task=plan doesn't count objective.teacher"),
+        ("task=plan", "as it counts no teacher"),
         ("model.hidden=4", "of objective.teacher need at least"),
     ],
 )

@@ -165,6 +165,10 @@ def test_a_users_objective_is_validated_with_its_own_loss(tmp_path):
         (SIMPO, "reads the data of objective=dpo"),
         (f"objective.provider={OWN}:vowels", "must extend api.Objective"),
         (f"objective.provider={OWN}:Focal objective.options.gama=1", "did you mean gamma?"),
+        (f"objective.provider={OWN}:Clashing", "logs lr, which the run has already"),
+        (f"objective.provider={OWN}:Detached", "has no gradient"),
+        (f"objective.provider={OWN}:Unreferenced", "set uses_reference = True"),
+        (f"objective.provider={OWN}:Unguarded {' '.join(GRPO)}", "a finite number for each reward"),
         ("objective.beta=0.5", "it needs objective=dpo or grpo"),
         ("objective=dpo objective.beta=0", "without a gradient"),
         ("objective=dpo model.z_loss=0.1", "it needs objective=lm"),
@@ -193,3 +197,17 @@ def test_a_reply_that_ends_inside_its_reasoning_is_wrong(tmp_path, opening, scor
     keys = "objective=grpo", f"data.path={path}", "generate.max_tokens=3", "generate.top_k=1"
     (scores,) = api.run(["task=eval", f"checkpoint.load={tmp_path}/run", *keys]).metrics
     assert scores["valid/reward"] == score and scores["valid/completion_length"] == 2
+
+
+def test_a_subclass_of_grpo_keeps_its_metrics(tmp_path, data):
+    keys = *GRPO, data, f"objective.provider={OWN}:Reinforce", "objective.beta=1", "train.steps=2"
+    first, second = train(tmp_path / "run", *keys)
+    # Each of the four tokens has about the probability 1 / 257.
+    assert first["train/loss"] == pytest.approx(first["train/reward"] * 4 * math.log(257), rel=0.1)
+    assert first["train/kl"] == 0 < second["train/kl"] and second["train/logprob_gap"] < 1e-5
+
+
+def test_a_run_without_any_signal_says_so(tmp_path, data, capfd):
+    train(tmp_path / "run", *GRPO[:-1], data, "train.steps=21", "eval.every=null")
+    output = capfd.readouterr()
+    assert "reward 0.000" in output.out and output.err.count("nothing to learn") == 1
