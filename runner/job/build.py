@@ -87,7 +87,7 @@ def load_trainer(job: Job, mesh: Mesh, also: Sequence[Stateful]) -> tuple[Traine
             read_shards(model.shards, weights)
             for state in states:
                 state.read(checkpoint, model)
-    assert checkpoint is not None
+    assert weights is not None and checkpoint is not None
     log.info("resuming from step %d of %s", checkpoint.manifest.step, checkpoint.folder)
     for state in states:
         state.restore(checkpoint)

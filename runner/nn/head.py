@@ -324,7 +324,9 @@ def _add_gradient_in_blocks_(total: MainGrad, width: int, grad: Tensor, x: Tenso
     """On a CPU, a product of the weight's size would fragment the heap between varying shapes."""
     if not (x.is_cpu and isinstance(total, Tensor)):
         return _add_unpadded_gradient_(total, width, grad, x)
-    for into, part in zip(total.split(CPU_BLOCK_IDS), grad.split(CPU_BLOCK_IDS, 1), strict=True):
+    for into, part in zip(
+        total.split(CPU_BLOCK_IDS), grad[:, :width].split(CPU_BLOCK_IDS, 1), strict=True
+    ):
         add_weight_gradient_(into, part.contiguous(), x)
     return None
 

@@ -4,7 +4,7 @@
     {"prompt": [USER], "chosen": [REPLY], "rejected": [OTHER]}   by the chat template
     {"chosen": [USER, REPLY], "rejected": [USER, OTHER]}         the prompt is what both begin with
 
-The prompt is read as in `prompt_records.py`. The forms mix, as they do in public sets: if any of the
+The prompt is read as in `prompt_records.py`. The forms mix, as in public sets: if any of the
 three is a conversation, a text stands for one turn.
 """
 
