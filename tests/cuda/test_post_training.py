@@ -8,7 +8,7 @@ from tests.support.runs import GPU_RUN, GPU_TOLERANCE
 
 pytestmark = pytest.mark.gpu
 
-LLAMA = *GPU_RUN, "model=llama", "model.kv_heads=2", "model.layers=2"
+LLAMA = *GPU_RUN, "model=llama", "model.kv_heads=2", "model.dropout=0"  # so rows are packed
 
 
 @pytest.mark.parametrize("objective", ["dpo", "distill"])
@@ -26,9 +26,9 @@ def test_a_run_in_bf16_under_fsdp_matches_the_cpu(machine, objective, tmp_path):
         assert next(curves) == pytest.approx(next(curves), rel=GPU_TOLERANCE["bf16"])
 
 
-def test_grpo_trains_on_what_its_sampler_drew(machine, tmp_path):
-    """A GPU has another generator, so it draws other tokens than the CPU."""
-    keys = "objective=grpo", "objective.group_size=4", "generate.max_tokens=5", REWARD
-    data = f"data.path={write_pairs(tmp_path / 'pairs.jsonl')[0]}"
-    rows = machine.train(tmp_path / "gpu", *LLAMA, *keys, data, "precision=bf16", "parallel.dp=2")
-    assert all(row["train/logprob_gap"] < 0.02 < row["train/grad_norm"] for row in rows)
+def test_grpo_draws_and_learns_as_on_the_cpu(machine, tmp_path):
+    keys = *LLAMA, "objective=grpo", "objective.group_size=4", "generate.max_tokens=5", REWARD
+    keys += (f"data.path={write_pairs(tmp_path / 'pairs.jsonl')[0]}",)
+    found = machine.train(tmp_path / "gpu", *keys, "parallel.dp=2")
+    for row, expected in zip(found, train(tmp_path / "cpu", *keys), strict=True):
+        assert row == pytest.approx(expected, rel=GPU_TOLERANCE["fp32"], abs=1e-5)
