@@ -61,13 +61,14 @@ class Prompter:
 
 
 def prompt_in(value: object, can_chat: bool) -> str | Conversation:
-    """A string, or a record as `eval.generate` reads it. Its prompt may also be in `text`."""
+    """A string, a record's `text`, or else its prompt as `eval.generate` reads it."""
     record = value if isinstance(value, dict) else {"text": value}
+    if isinstance(text := record.get("text"), str) and record.get("prompt") is None:
+        return text
     if (fields := PromptFields()).kind_of(record, can_chat).names:
         return fields.prompt_of(record, can_chat)
-    for text in (record.get("prompt"), record.get("text")):
-        if isinstance(text, str):
-            return text
+    if record.get("prompt") == "":
+        return ""
     raise InputError(
         'it has no prompt; write it as {"prompt": "some text"}, or as '
         '{"messages": [{"role": "user", "content": "some text"}]}'

@@ -52,7 +52,7 @@ def train_until_killed(job, phase, mesh):
 
     if mesh.rank == 0:
         setattr(owner, name, dying)
-    train_ranks.train(job, mesh, choices={})
+    train_ranks.train(job, mesh, benchmarks=())
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +86,7 @@ def train_with_private_disks(job, mesh):
 
     if mesh.rank == 1:
         saving._sync_and_measure = losing
-    train_ranks.train(job, mesh, choices={})
+    train_ranks.train(job, mesh, benchmarks=())
 
 
 def test_a_checkpoint_whose_files_rank_0_cant_see_is_not_committed(tmp_path, capfd):

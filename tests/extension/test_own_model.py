@@ -145,6 +145,7 @@ def test_code_that_a_checkpoint_names_is_never_run(tmp_path, capfd):
     original = Manifest.read(folder)
     for key in keys_with(Trait.CODE, Config):
         planted = original.config | {key: f"{tmp_path}/code.py:thing"}
+        planted |= {"objective.name": "grpo"} if key == "objective.reward" else {}  # which uses it
         original.model_copy(update={"config": planted}).write(folder)
         status = main([f"checkpoint.branch={folder}", f"run_dir={tmp_path / key}", "train.steps=2"])
         assert status == 2
